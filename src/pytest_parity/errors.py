@@ -1,0 +1,28 @@
+"""The exceptions that users meet."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Iterable
+
+
+class ParityError(AssertionError):
+    """A check failed. The message is the report."""
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class WorkerError(RuntimeError):
+    """A model in another interpreter raised, or that interpreter died."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """The remedy for a misspelt word: the nearest known one, or else all of them."""
+    choices = list(known)
+    near = difflib.get_close_matches(str(word), choices, n=1)
+    if near:
+        return f"did you mean {near[0]!r}?"
+    more = ", ..." if len(choices) > 12 else ""
+    return f"use one of {', '.join(map(repr, choices[:12]))}{more}"

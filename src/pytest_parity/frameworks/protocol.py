@@ -1,0 +1,120 @@
+"""What every framework adapter offers, and the plain data that it answers with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable, ContextManager, Dict, Optional, Protocol
+
+from ..numerics.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer of a live model."""
+
+    name: str  # dotted, from the model's root
+    role: str  # its name within its layer, such as "weight", "bias_ih_l0" or "kernel"
+    shape: tuple[int, ...]
+    dtype: str
+    buffer: bool = False
+    trainable: bool = True
+    persistent: bool = True
+    tied_to: str | None = None  # the first name of the same storage, if this is a later one
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A submodule. The model itself is the layer whose path is empty."""
+
+    path: str
+    type: str  # its class's name
+    # "dense", "conv", "depthwise", "conv-transpose", "embedding", "norm", "batch-norm", "lstm",
+    # "gru", "rnn" or "other". Cells have the kind of their layer.
+    kind: str
+    weights: tuple[Weight, ...] = ()  # its own, not its children's
+    settings: dict[str, Any] = field(default_factory=dict)  # plain numbers, strings and flags
+    training: bool = False
+    source: str | None = None  # "file:line" of the code that it runs
+
+
+@dataclass(frozen=True)
+class Event:
+    """The entry to a layer or the exit from it, with the tensors that pass, by argument path.
+
+    The tensors are views that hold only until the visit returns.
+    """
+
+    layer: str
+    edge: str  # "in" or "out"
+    tensors: dict[str, Tensor]
+    serials: dict[str, int]  # equal for as long as a tensor is the same object, unchanged
+
+
+# Returns the tensors to go on with in place of the event's own, if any.
+Visit = Callable[[Event], Optional[Dict[str, Tensor]]]
+
+
+class Framework(Protocol):
+    """An adapter is a module with these names."""
+
+    NAME: str
+
+    def is_tensor(self, value: Any) -> bool: ...
+
+    def is_model(self, value: Any) -> bool: ...
+
+    def export(self, value: Any) -> Tensor:
+        """A tensor's values on the host, sharing memory where that is possible."""
+
+    def adopt(self, tensor: Tensor, model: Any = None) -> Any:
+        """A fresh native tensor, on the model's device."""
+
+    def copy(self, value: Any) -> Any:
+        """A native tensor that later writes to `value` do not reach."""
+
+    def running(self, wide: str | None) -> ContextManager[None]:
+        """Inference. With `wide`, in float64 if it can be, for code whose precision is `wide`."""
+
+    def keeping_rng(self) -> ContextManager[None]: ...
+
+    def keeping_state(self, model: Any) -> ContextManager[None]:
+        """Afterwards, put back what running the model may change."""
+
+    def precision(self, model: Any) -> str | None:
+        """The dtype of most of the model's floating-point parameters."""
+
+    def layers(self, model: Any) -> list[Layer]:
+        """Every layer once, parents first."""
+
+    def read(self, model: Any, name: str) -> Tensor:
+        """A weight's values, which may share its memory."""
+
+    def write(self, model: Any, name: str, tensor: Tensor) -> None: ...
+
+    def intercept(self, model: Any, visit: Visit) -> ContextManager[None]:
+        """Call `visit` at the entry to and exit from every layer."""
+
+
+class Model(Protocol):
+    """A model wherever it lives. Checks use this, and never ask which kind they have."""
+
+    @property
+    def framework(self) -> str: ...
+
+    def adopt(self, tensor: Tensor) -> Any:
+        """An input for the model."""
+
+    def precision(self) -> str | None: ...
+
+    def layers(self) -> list[Layer]: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+    def write(self, name: str, tensor: Tensor) -> None: ...
+
+    def intercept(self, visit: Visit) -> ContextManager[None]: ...
+
+    def keeping_state(self) -> ContextManager[None]: ...
+
+    def rounded(self, names: list[str], dtype: str) -> ContextManager[None]:
+        """Hold these weights at the values that they would have in `dtype`."""

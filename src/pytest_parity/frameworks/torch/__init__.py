@@ -1,0 +1,25 @@
+"""The torch adapter."""
+
+from .hooks import intercept
+from .state import keeping_rng, keeping_state, running
+from .structure import is_model, layers, precision, read, write
+from .tensors import adopt, copy, export, is_tensor
+
+NAME = "torch"
+
+__all__ = [
+    "NAME",
+    "adopt",
+    "copy",
+    "export",
+    "intercept",
+    "is_model",
+    "is_tensor",
+    "keeping_rng",
+    "keeping_state",
+    "layers",
+    "precision",
+    "read",
+    "running",
+    "write",
+]

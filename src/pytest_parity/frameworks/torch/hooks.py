@@ -1,0 +1,94 @@
+"""Seeing, and replacing, the tensors that enter and leave torch modules."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator
+
+import torch
+
+from ...numerics.tensors import Tensor
+from ..introspection import patched
+from ..protocol import Visit
+from ..watcher import Watcher
+from .structure import modules
+from .tensors import borrow, export, unmoded
+
+
+@contextmanager
+def intercept(model: Any, visit: Visit) -> Iterator[None]:
+    owned = {_storage(t) for t in _held(model) if _is_plain(t)}
+    watcher = Watcher(visit, _is_plain, export, functools.partial(_replace, owned), _version)
+    with wrapping(model, watcher.around):
+        yield
+
+
+@contextmanager
+def wrapping(model: Any, around: Callable[..., Any]) -> Iterator[None]:
+    """Route every call of every submodule through `around(path, function, args, kwargs)`."""
+    with ExitStack() as stack:
+        fused = getattr(torch.backends, "mha", None)
+        if fused:  # the fused transformer layer calls none of its submodules
+            stack.callback(fused.set_fastpath_enabled, fused.get_fastpath_enabled())
+            fused.set_fastpath_enabled(False)
+        for path, module in modules(model):
+            if not isinstance(module, torch.jit.ScriptModule):
+                _wrap(stack, path, module, around)
+        yield
+
+
+def _wrap(stack: ExitStack, path: str, module: Any, around: Callable[..., Any]) -> None:
+    """Wrap the whole call, so the module's own hooks count as its work, and a bare `forward`."""
+    inside = False
+
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            nonlocal inside
+            if inside:
+                return function(*args, **kwargs)
+            inside = True
+            try:
+                return around(path, function, args, kwargs)
+            finally:
+                inside = False
+
+        return wrapper
+
+    for name in ("_call_impl", "forward"):
+        stack.enter_context(patched(module, name, wrap(getattr(module, name))))
+
+
+def _held(model: Any) -> Iterator[Any]:
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return itertools.chain(model.parameters(), model.buffers(), attributes)
+
+
+def _is_plain(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    with unmoded():
+        special = getattr(value, "is_nested", False) or value.is_quantized or value.is_meta
+        return value.layout == torch.strided and not special
+
+
+def _storage(tensor: Any) -> int:
+    with unmoded():
+        storage = getattr(tensor, "untyped_storage", tensor.storage)()
+        return int(storage.data_ptr())
+
+
+def _version(tensor: Any) -> int:
+    with unmoded():
+        return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _replace(owned: set[int], old: Any, new: Tensor) -> Any:
+    """In place, so that code which holds on to the tensor, as a residual does, sees it too."""
+    with unmoded(), torch.no_grad():
+        repeats = any(stride == 0 and size > 1 for stride, size in zip(old.stride(), old.shape))
+        if repeats or _storage(old) in owned:
+            return borrow(new).to(old.device, old.dtype, copy=True)
+        return old.copy_(borrow(new))

@@ -1,0 +1,75 @@
+"""Turns a layer's native arguments and results into events, and applies what a visit returns."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from dataclasses import dataclass
+from typing import Any, Callable
+
+from ..numerics.tensors import Tensor
+from ..numerics.trees import map_leaves
+from .protocol import Event, Visit
+
+
+@dataclass
+class _Sighting:
+    alive: Callable[[], Any]
+    version: int
+    serial: int
+    successor: Any = None  # what replaced a tensor that could not be overwritten
+
+
+@dataclass
+class Watcher:
+    """One run's worth of events. The adapter supplies the four operations on its tensors."""
+
+    visit: Visit
+    is_tensor: Callable[[Any], bool]
+    export: Callable[[Any], Tensor]
+    replace: Callable[[Any, Tensor], Any]  # in place where it can be, else a new tensor
+    version: Callable[[Any], int] = lambda tensor: 0  # changes when a tensor is written to
+
+    def __post_init__(self) -> None:
+        self._seen: dict[int, _Sighting] = {}
+        self._serials = itertools.count()
+
+    def around(self, layer: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a layer, with an event before and one after."""
+        given = self.passing(layer, "in", {**dict(enumerate(args)), **kwargs})
+        result = function(*(given[i] for i in range(len(args))), **{k: given[k] for k in kwargs})
+        return self.passing(layer, "out", result)
+
+    def passing(self, layer: str, edge: str, tree: Any) -> Any:
+        """Report the tensors in `tree`, and return the tree to go on with."""
+        natives: dict[str, Any] = {}
+
+        def collect(slot: str, value: Any) -> Any:
+            if self.is_tensor(value):
+                successor = self._sighting(value).successor
+                natives[slot] = value if successor is None else successor
+            return value
+
+        map_leaves(collect, tree)
+        tensors = {slot: self.export(value) for slot, value in natives.items()}
+        serials = {slot: self._sighting(value).serial for slot, value in natives.items()}
+        for slot, tensor in (self.visit(Event(layer, edge, tensors, serials)) or {}).items():
+            old = natives[slot]
+            new = self.replace(old, tensor)
+            self._remember(new, serials[slot])
+            if new is not old:
+                self._sighting(old).successor = new
+                natives.update({other: new for other, value in natives.items() if value is old})
+        return map_leaves(natives.get, tree)
+
+    def _sighting(self, tensor: Any) -> _Sighting:
+        known = self._seen.get(id(tensor))
+        if known and known.alive() is tensor and known.version == self.version(tensor):
+            return known
+        return self._remember(tensor, next(self._serials))
+
+    def _remember(self, tensor: Any, serial: int) -> _Sighting:
+        seen, key = self._seen, id(tensor)
+        alive = weakref.ref(tensor, lambda _: seen.pop(key, None))
+        seen[key] = _Sighting(alive, self.version(tensor), serial)
+        return seen[key]

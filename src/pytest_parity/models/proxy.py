@@ -1,0 +1,167 @@
+"""Stand-ins for objects that live in another interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .. import frameworks
+from ..frameworks.protocol import Layer, Visit
+from ..numerics.tensors import Tensor
+from ..worker.relay import receiving
+
+# Set while a side is rerun in float64, so that the calls which it makes elsewhere are too.
+WIDE: ContextVar[str | None] = ContextVar("wide", default=None)
+
+
+class Channel(Protocol):
+    """Carries the operations of `worker.service.Service`."""
+
+    @property
+    def alive(self) -> bool: ...
+
+    def request(self, operation: str, *args: Any, path: str = "") -> Any:
+        """`path` is what to call any proxies in the answer."""
+
+    def offering(self, function: Callable[[Any], Any]) -> AbstractContextManager[int]:
+        """A number by which the other side can call `function` back."""
+
+
+@dataclass(eq=False)
+class Remote:
+    """What is known here of an object there."""
+
+    channel: Channel
+    path: str
+    handle: int
+    identity: int
+    type: str
+    framework: str | None  # if it is a model
+    method: bool
+    owner: Proxy | None = None  # the object that it is an attribute of
+
+
+class Proxy:
+    """Forwards attributes, indexing and calls. Tensors and plain values come back as copies."""
+
+    __slots__ = ("__weakref__", "_parity_remote")
+
+    def __init__(self, remote: Remote) -> None:
+        object.__setattr__(self, "_parity_remote", remote)
+
+    def __getattr__(self, name: str) -> Any:
+        __tracebackhide__ = True
+        if name.startswith("__") or name == "_parity_remote":  # probes by inspect and pytest
+            raise AttributeError(name)
+        found, value = _request(self, "getattr", f".{name}", name)
+        if not found:
+            raise AttributeError(f"{self!r} has no attribute {name!r}")
+        if isinstance(value, Proxy):
+            remote_of(value).owner = self
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _request(self, "setattr", "", name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        __tracebackhide__ = True
+        return _request(self, "getitem", f"[{key!r}]", key)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return _request(self, "call", "()", args, kwargs, WIDE.get())
+
+    def __len__(self) -> int:
+        return int(_request(self, "len", ""))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_request(self, "items", "[...]"))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Proxy) and _key(self) == _key(other)
+
+    def __hash__(self) -> int:
+        return hash(_key(self))
+
+    def __repr__(self) -> str:
+        return f"<{remote_of(self).type} at {remote_of(self).path}>"
+
+    def __parity_attributes__(self) -> dict[str, Any] | None:
+        found: dict[str, Any] | None = _request(self, "attributes", "")
+        return found
+
+
+def remote_of(proxy: Proxy) -> Remote:
+    remote: Remote = object.__getattribute__(proxy, "_parity_remote")
+    return remote
+
+
+def _key(proxy: Proxy) -> tuple[int, int]:
+    return id(remote_of(proxy).channel), remote_of(proxy).identity
+
+
+def _request(proxy: Proxy, operation: str, step: str, *args: Any) -> Any:
+    __tracebackhide__ = True
+    remote = remote_of(proxy)
+    return remote.channel.request(operation, proxy, *args, path=remote.path + step)
+
+
+def remote_model(proxy: Proxy) -> RemoteModel | None:
+    framework = remote_of(proxy).framework
+    return RemoteModel(proxy, framework) if framework else None
+
+
+class RemoteModel:
+    """The `Model` behind a proxy."""
+
+    def __init__(self, proxy: Proxy, framework: str) -> None:
+        self.proxy = proxy
+        self.framework = framework
+        self.channel = remote_of(proxy).channel
+
+    def adopt(self, tensor: Tensor) -> Any:
+        here = self.framework if frameworks.installed(self.framework) else "numpy"
+        return frameworks.named(here).adopt(tensor)
+
+    def precision(self) -> str | None:
+        dtype: str | None = self._ask("precision")
+        return dtype
+
+    def layers(self) -> list[Layer]:
+        return list(self._ask("layers"))
+
+    def read(self, name: str) -> Tensor:
+        tensor: Tensor = self._ask("read", name)
+        return tensor
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        self._ask("write", name, tensor)
+
+    @contextmanager
+    def intercept(self, visit: Visit) -> Iterator[None]:
+        with self.channel.offering(receiving(visit)) as number, self._within("intercept", number):
+            yield
+
+    def keeping_state(self) -> AbstractContextManager[None]:
+        return self._within("enter", "keeping_state", ())
+
+    def rounded(self, names: list[str], dtype: str) -> AbstractContextManager[None]:
+        return self._within("enter", "rounded", (names, dtype))
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        return self.channel.request("model", self.proxy, method, args)
+
+    @contextmanager
+    def _within(self, operation: str, *args: Any) -> Iterator[None]:
+        context = self.channel.request(operation, self.proxy, *args)
+        try:
+            yield
+        finally:
+            if self.channel.alive:
+                self.channel.request("exit", context)

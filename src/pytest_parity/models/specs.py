@@ -1,0 +1,96 @@
+"""Specs such as "hf:facebook/wav2vec2-base-960h", and loading the models that they name."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import warnings
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError, suggest
+from ..frameworks import loaders
+from .connection import Connection
+from .proxy import Proxy, remote_of
+
+
+@dataclass(frozen=True)
+class Spec:
+    scheme: str
+    target: str
+    python: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: Any, python: Any = None, options: dict[str, Any] | None = None) -> Spec:
+        known = [f"{scheme}:" for scheme in loaders.LOADERS]
+        if not isinstance(text, str):
+            raise UsageError(f"a spec is a string such as 'hf:NAME', not a {type(text).__name__}")
+        scheme, colon, target = (part.strip() for part in text.partition(":"))
+        if not colon:
+            raise UsageError(f"{text!r} is not a spec; start it with one of {', '.join(known)}")
+        if scheme not in loaders.LOADERS:
+            raise UsageError(f"{text!r} has an unknown scheme; {suggest(f'{scheme}:', known)}")
+        if not target or "\0" in target:
+            raise UsageError(f"{text!r} names no model; put its name or path after the colon")
+        return cls(scheme, target, None if python is None else os.fspath(python), options or {})
+
+    def __str__(self) -> str:
+        return f"{self.scheme}:{self.target}"
+
+    def under(self, root: Path) -> Spec:
+        """With its paths made absolute, taking relative ones from `root`."""
+        target = os.path.join(root, os.path.expanduser(self.target))
+        named = self.scheme == "py" or (self.scheme == "hf" and not os.path.isdir(target))
+        if named and self.scheme == "hf" and self.target.startswith((".", "/", "~")):
+            raise UsageError(f"{self}: there is no folder {target}; check the path")
+        python = None if self.python is None else _interpreter(self.python, root)
+        return replace(self, target=self.target if named else target, python=python)
+
+    def load(self) -> tuple[Any, list[str]]:
+        """The model, and what its loader warned of."""
+        if self.python is None:
+            return loaders.load(self.scheme, self.target, self.options)
+        connection = Connection(self.python)
+        try:
+            model, said = connection.request(
+                "load", self.scheme, self.target, self.options, path="model"
+            )
+        except BaseException:
+            connection.process.close()
+            raise
+        return model, said
+
+
+def _interpreter(python: str, root: Path) -> str:
+    # Not resolved: a virtual environment's Python is a link that must be run by its own name.
+    path = os.path.join(root, os.path.expanduser(python))
+    found = shutil.which(os.path.join(path, "bin", "python")) or shutil.which(path)
+    found = found or (None if os.sep in python else shutil.which(python))
+    if not found:
+        raise UsageError(
+            f"there is no Python interpreter at {path}; check the path, or build an environment "
+            "with `parity env DIR PACKAGE...`"
+        )
+    return found
+
+
+def load(spec: str, *, python: str | os.PathLike[str] | None = None, **options: Any) -> Any:
+    """The model that `spec` names, in eval mode. With `python`, a proxy for it in that interpreter.
+
+    Loading runs the framework's own loader, which may run code from the file.
+    """
+    __tracebackhide__ = True
+    model, said = Spec.parse(spec, python, options).under(Path.cwd()).load()
+    for message in said:
+        warnings.warn(message, stacklevel=2)
+    return model
+
+
+def unload(model: Any) -> None:
+    """End the worker behind a proxy now, not when the last reference to it goes."""
+    if isinstance(model, Proxy):
+        channel = remote_of(model).channel
+        if isinstance(channel, Connection):
+            channel.process.close()

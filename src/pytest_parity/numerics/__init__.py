@@ -1,0 +1,1 @@
+"""Trees, layouts, metrics and tolerances, on numpy alone."""

@@ -1,0 +1,112 @@
+"""A tensor that belongs to no framework."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    Array = np.ndarray[Any, Any]
+else:
+    Array = np.ndarray
+
+# Half the gap between 1 and the next number: the largest relative error of one rounding.
+ROUNDOFF = {
+    "float64": 2.0**-53,
+    "float32": 2.0**-24,
+    "float16": 2.0**-11,
+    "bfloat16": 2.0**-8,
+    "complex128": 2.0**-53,
+    "complex64": 2.0**-24,
+}
+HALF = ("float16", "bfloat16")
+
+
+def kind_of(dtype: str) -> str:
+    """The family of a dtype. Values of two families are never the same output."""
+    if "float" in dtype:
+        return "float"
+    if dtype.startswith("complex"):
+        return "complex"
+    if dtype.startswith(("int", "uint")):
+        return "integer"
+    return "boolean" if dtype == "bool" else "other"
+
+
+def is_inexact(dtype: str) -> bool:
+    return kind_of(dtype) in ("float", "complex")
+
+
+def roundoff(dtype: str) -> float:
+    return ROUNDOFF.get(dtype, ROUNDOFF["float64"])
+
+
+def coarsest(*dtypes: str | None) -> str:
+    """The float dtype with the fewest digits among these."""
+    return max((name for name in dtypes if name in ROUNDOFF), key=roundoff, default="float64")
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Values with their dtype's name. numpy has no bfloat16, so `data` then holds uint16 bits."""
+
+    data: Array
+    dtype: str
+
+    @classmethod
+    def of(cls, values: Any, dtype: str | None = None) -> Tensor:
+        """`values` as they are, or rounded to `dtype`."""
+        array = np.asarray(values)
+        if array.dtype.name == "bfloat16":  # ml_dtypes' type, which TensorFlow and JAX hand out
+            return cls(array.view(np.uint16), "bfloat16").astype(dtype or "bfloat16")
+        if array.dtype.name.startswith("float8"):
+            array = array.astype(np.float32)
+        if dtype == "bfloat16":
+            return cls(_bfloat16_bits(array), dtype)
+        if dtype is not None:
+            with np.errstate(over="ignore"):
+                array = array.astype(dtype, copy=False)
+        return cls(array, array.dtype.name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self.data.size)
+
+    def values(self) -> Array:
+        """The values as numpy holds them, with bfloat16 widened to float32."""
+        if self.dtype != "bfloat16":
+            return self.data
+        bits = self.data.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+
+    def astype(self, dtype: str) -> Tensor:
+        return self if dtype == self.dtype else Tensor.of(self.values(), dtype)
+
+    def copy(self) -> Tensor:
+        return Tensor(self.data.copy(), self.dtype)
+
+    def nudged(self, seed: int) -> Tensor:
+        """Each finite, non-zero value moved by one unit in its last place, up or down."""
+        if kind_of(self.dtype) != "float" or self.dtype not in ROUNDOFF:
+            return self
+        bits = self.data.copy().view(f"i{self.data.itemsize}")
+        step = np.random.default_rng(seed).integers(0, 2, self.shape, dtype=np.int8) * 2 - 1
+        moved = Tensor(np.asarray(bits + step).astype(bits.dtype).view(self.data.dtype), self.dtype)
+        values = self.values()
+        free = np.isfinite(values) & (values != 0) & np.isfinite(moved.values())
+        return Tensor(np.where(free, moved.data, self.data), self.dtype)
+
+
+def _bfloat16_bits(array: Array) -> Array:
+    with np.errstate(over="ignore"):
+        single = array.astype(np.float32).reshape(-1)
+    bits = single.view(np.uint32)
+    nearest_even = (bits + (np.uint32(0x7FFF) + ((bits >> 16) & 1))) >> 16
+    return np.where(np.isnan(single), 0x7FC0, nearest_even).astype(np.uint16).reshape(array.shape)

@@ -1,0 +1,109 @@
+"""Nested containers of values."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any, Callable, Mapping, MutableMapping
+
+from ..errors import UsageError
+
+# Far deeper than any model's output, and well inside Python's recursion limit.
+MAX_DEPTH = 64
+
+
+class Record(dict):  # type: ignore[type-arg]
+    """Stands in for a `ModelOutput` or dataclass from another interpreter."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the output has no field {name!r}; it has {', '.join(self)}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, (int, slice)):
+            return tuple(self.values())[key]
+        return super().__getitem__(key)
+
+
+def child_path(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def is_frame(value: Any) -> bool:
+    """Whether this is a pandas DataFrame, without importing pandas."""
+    return any(cls.__name__ == "DataFrame" for cls in type(value).__mro__)
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """The items of a container by key or position, or None for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not _is_ours(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _is_ours(value: Any) -> bool:
+    return isinstance(value, type) or type(value).__module__.startswith("pytest_parity.")
+
+
+def descend(value: Any, path: str, parents: tuple[int, ...]) -> tuple[int, ...]:
+    """The chain of containers above `value`'s items. Refuses one that would never end."""
+    if id(value) in parents:
+        raise UsageError(
+            f"the value at {path!r} contains itself; return the tensors to compare, "
+            "or name that path in ignore="
+        )
+    if len(parents) >= MAX_DEPTH:
+        raise UsageError(f"values are nested over {MAX_DEPTH} deep; return the tensors to compare")
+    return (*parents, id(value))
+
+
+def map_leaves(function: Callable[[str, Any], Any], tree: Any, *, fresh: bool = False) -> Any:
+    """The tree with `function(path, leaf)` for each leaf.
+
+    A container in which nothing changed is returned itself, unless `fresh`. A cycle is left as is.
+    """
+
+    def walk(value: Any, path: str, parents: tuple[int, ...]) -> Any:
+        items = children(value)
+        if items is None:
+            return function(path, value)
+        if id(value) in parents or len(parents) >= MAX_DEPTH:
+            return value
+        inner = (*parents, id(value))
+        mapped = {key: walk(item, child_path(path, key), inner) for key, item in items.items()}
+        if fresh or any(mapped[key] is not item for key, item in items.items()):
+            return _rebuild(value, mapped)
+        return value
+
+    return walk(tree, "", ())
+
+
+def leaves(tree: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+
+    def collect(path: str, leaf: Any) -> Any:
+        found[path] = leaf
+        return leaf
+
+    map_leaves(collect, tree)
+    return found
+
+
+def _rebuild(original: Any, items: dict[Any, Any]) -> Any:
+    if isinstance(original, (tuple, list)):
+        kind: Any = type(original)
+        return kind._make(items.values()) if hasattr(kind, "_make") else kind(items.values())
+    if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
+        return items
+    rebuilt = copy.copy(original)
+    for key, item in items.items():
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = item
+        else:
+            object.__setattr__(rebuilt, key, item)  # it may be frozen
+    return rebuilt

@@ -1,0 +1,1 @@
+"""Turns results into words and pages. It reads results and nothing else."""

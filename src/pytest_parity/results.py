@@ -1,0 +1,118 @@
+"""What a check returns: plain frozen data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """The limit that a row was held to, and where it came from."""
+
+    source: str  # "given", "measured", "derived" or "exact"
+    atol: float = 0.0  # for a measured limit: what it comes to at the largest difference
+    rtol: float = 0.0
+    basis: str = ""  # how a measured or derived limit was arrived at
+
+
+@dataclass(frozen=True)
+class Element:
+    """One position at which the two sides differ."""
+
+    index: tuple[int, ...]
+    reference: float | int | str
+    candidate: float | int | str
+
+
+@dataclass(frozen=True)
+class Row:
+    """The comparison of one tensor or other value."""
+
+    path: str
+    ok: bool
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    cand_shape: tuple[int, ...] | None = None
+    cand_dtype: str | None = None
+    compared: int = 0
+    masked: int = 0
+    over: int = 0
+    max: float | None = None
+    mean: float | None = None
+    cosine: float | None = None  # 1 minus the similarity
+    kl: float | None = None
+    metric: str = "max"
+    allowed: Allowed | None = None
+    used: float | None = None  # the share of its limit that the error took: over 1 fails
+    passing_atol: float | None = None
+    worst: tuple[Element, ...] = ()
+    cause: str | None = None  # set where the failure is plain without any hypothesis
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault: its place on each side, and its cause."""
+
+    reference: str | None
+    candidate: str | None
+    cause: str = "unknown"
+    confirmed: bool = False
+    message: str = ""
+    error: float | None = None  # relative, on identical inputs
+    noise: float | None = None  # the same measure of rounding alone
+    source: str | None = None  # the candidate's "file:line"
+    call: int | None = None  # the first bad call, from 0, of a layer that runs several times
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Place:
+    """A tensor inside the candidate that was judged against one inside the reference."""
+
+    reference: str
+    candidate: str
+    edge: str  # "in" or "out"
+    shape: tuple[int, ...]
+    error: float
+    noise: float
+    verdict: str  # "ok", "fault", "rounding", "equivalent" or "inherited"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the candidate was judged from inside."""
+
+    parameters: int
+    total_parameters: int
+    calls: int
+    total_calls: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """The result of one call on `Parity`. It is true if the two sides agree."""
+
+    name: str
+    kind: str
+    rows: tuple[Row, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()  # what was left uncompared, and other things worth knowing
+    places: tuple[Place, ...] = ()
+    coverage: Coverage | None = None
+    location: tuple[str, int] | None = None  # the file and line that asked for the check
+    ref: Any = field(default=None, repr=False, compare=False)
+    cand: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.rows) and not self.findings and all(row.ok for row in self.rows)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        import importlib  # by name, since plain data does not otherwise depend on the report
+
+        return str(importlib.import_module("pytest_parity.report.terminal").render([self]))

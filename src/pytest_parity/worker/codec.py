@@ -1,0 +1,167 @@
+"""Values as JSON and raw buffers. Decoding runs no code that the sender chose."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+import sys
+from typing import Any, Callable, Mapping
+
+import numpy as np
+
+from .. import frameworks
+from ..frameworks import protocol
+from ..numerics.tensors import Array, Tensor
+from ..numerics.trees import Record, children, child_path, descend, is_frame
+from .wire import WireError
+
+_OURS = {
+    name: kind
+    for name, kind in vars(protocol).items()
+    if dataclasses.is_dataclass(kind) and kind is not Tensor
+}
+_PLAIN = (bool, int, float, str)
+
+
+class Encoder:
+    """`other` gives the JSON for an object that cannot travel by value."""
+
+    def __init__(self, other: Callable[[Any], Any]) -> None:
+        self.other = other
+        self.buffers: list[Array] = []
+
+    def encode(self, value: Any, path: str = "", parents: tuple[int, ...] = ()) -> Any:
+        if value is None or type(value) in _PLAIN:
+            return value
+        if isinstance(value, Tensor):
+            return self._tensor(value, None)
+        framework = frameworks.of_tensor(value)
+        if framework:
+            origin = "scalar" if isinstance(value, np.generic) else framework.NAME
+            return self._tensor(framework.export(value), origin)
+        tag, parts = self._open(value)
+        if tag is None:
+            return ["other", self.other(value)]
+        inner = descend(value, path, parents)
+        return [tag, *(self.encode(p, child_path(path, i), inner) for i, p in enumerate(parts))]
+
+    def _tensor(self, tensor: Tensor, origin: str | None) -> Any:
+        data = tensor.data
+        self.buffers.append(np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+        return ["tensor", len(self.buffers) - 1, data.dtype.str, tensor.dtype, data.shape, origin]
+
+    def _open(self, value: Any) -> tuple[str | None, list[Any]]:
+        """The value's tag and the parts from which `_BUILDERS` makes it again."""
+        kind = type(value)
+        if _OURS.get(kind.__name__) is kind:
+            return "ours", [kind.__name__, dict(vars(value))]
+        if value is Ellipsis:
+            return "ellipsis", []
+        if kind is slice:
+            return "slice", [value.start, value.stop, value.step]
+        if kind is complex:
+            return "complex", [value.real, value.imag]
+        if kind is bytes:
+            return "bytes", [value.hex()]
+        if kind in (set, frozenset):
+            return "set", sorted(value, key=repr)
+        if isinstance(value, os.PathLike):
+            return "text", [os.fspath(value)]
+        if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
+            return "torch", [kind.__name__, str(value).replace("torch.", "")]
+        if isinstance(value, np.ndarray):  # of objects
+            return "list", value.tolist()
+        if is_frame(value):
+            columns = {name: _cells(value[name]) for name in value.columns}
+            return "frame", [columns, _cells(value.index)]
+        if frameworks.of_model(value):  # some are dataclasses
+            return None, []
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return "namedtuple", [list(value._fields), *value]
+        if isinstance(value, (tuple, list)):
+            return "tuple" if isinstance(value, tuple) else "list", list(value)
+        items = children(value)
+        if items is None:
+            return None, []
+        plain = isinstance(value, Mapping) and not dataclasses.is_dataclass(value)
+        tag = "dict" if plain and kind is not Record else "record"
+        return tag, [part for item in items.items() for part in item]
+
+
+def _cells(column: Any) -> Any:
+    array = column.to_numpy()
+    return array if array.dtype.kind != "O" else [None if c is _missing() else c for c in array]
+
+
+def _missing() -> Any:
+    return sys.modules["pandas"].NA
+
+
+def _frame(columns: dict[Any, Any], index: Any) -> Any:
+    try:
+        import pandas
+    except ImportError:
+        return columns
+    series = {name: pandas.Series(cells, index=index) for name, cells in columns.items()}
+    return pandas.DataFrame(series, index=index)
+
+
+def _torch(kind: str, name: str) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return name
+    if kind == "device":
+        return torch.device(name)
+    return next(d for d in [getattr(torch, name)] if isinstance(d, torch.dtype))
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "ours": lambda name, fields: _OURS[name](**fields),  # type: ignore[operator]
+    "ellipsis": lambda: Ellipsis,
+    "slice": slice,
+    "complex": complex,
+    "bytes": bytes.fromhex,
+    "set": lambda *items: set(items),
+    "text": str,
+    "torch": _torch,
+    "frame": _frame,
+    "namedtuple": lambda fields, *items: collections.namedtuple("Output", fields)(*items),
+    "tuple": lambda *items: items,
+    "list": lambda *items: list(items),
+    "dict": lambda *parts: dict(zip(parts[::2], parts[1::2])),
+    "record": lambda *parts: Record(zip(parts[::2], parts[1::2])),
+}
+
+
+def native(tensor: Tensor, origin: str) -> Any:
+    """A tensor in the framework that it came from, or in numpy where that is not installed."""
+    if origin == "scalar":
+        return tensor.values()[()]
+    if origin == "numpy" or not frameworks.installed(origin):
+        return tensor.values()
+    return frameworks.named(origin).adopt(tensor)
+
+
+def decode(
+    body: Any,
+    buffers: list[Array],
+    other: Callable[[Any], Any],
+    adopt: Callable[[Tensor, str], Any] = native,
+) -> Any:
+    def build(node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        tag, *parts = node
+        if tag == "other":
+            return other(*parts)
+        if tag == "tensor":
+            index, storage, dtype, shape, origin = parts
+            tensor = Tensor(buffers[index].view(storage).reshape(shape), dtype)
+            return tensor if origin is None else adopt(tensor, origin)
+        return _BUILDERS[tag](*map(build, parts))
+
+    try:
+        return build(body)
+    except (ValueError, TypeError, LookupError, AttributeError, StopIteration, RecursionError) as e:
+        raise WireError(f"unreadable value ({type(e).__name__}: {e})") from None

@@ -1,0 +1,75 @@
+"""The worker's loop: read a request, do it, send the answer."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from typing import Any
+
+from ..errors import UsageError
+from . import codec, wire
+from .service import Service
+
+
+class Abandoned(BaseException):
+    """The other side's callback raised, so the model's run ends here."""
+
+
+class Server:
+    def __init__(self, requests: int, answers: int) -> None:
+        self.read_into = open(requests, "rb", buffering=0).readinto  # noqa: SIM115
+        self.answers = answers
+        self.service = Service(self.ask)
+
+    def serve(self) -> Any:
+        """Answer requests until the pipe closes, or a callback's result arrives."""
+        while True:
+            (kind, body, released), buffers = wire.receive(self.read_into)
+            for handle in released:
+                self.service.objects.pop(handle, None)
+            if kind == "abandon":
+                raise Abandoned
+            if kind == "result":
+                return self.decode(body, buffers)
+            try:
+                self.send("result", getattr(self.service, kind)(*self.decode(body, buffers)))
+            except UsageError as error:
+                self.send("usage", str(error))
+            except (Exception, Abandoned):
+                self.send("error", _traceback())
+
+    def ask(self, callback: int, value: Any) -> Any:
+        self.send("callback", (callback, value))
+        return self.serve()
+
+    def send(self, kind: str, value: Any) -> None:
+        encoder = codec.Encoder(self.service.hold)
+        body = encoder.encode(value)
+        wire.send(lambda view: os.write(self.answers, view), [kind, body], encoder.buffers)
+
+    def decode(self, body: Any, buffers: Any) -> Any:
+        return codec.decode(body, buffers, self.service.objects.__getitem__)
+
+
+def _traceback() -> str:
+    kind, error, frames = sys.exc_info()
+    ours = os.path.dirname(os.path.dirname(__file__))
+    theirs = [f for f in traceback.extract_tb(frames) if not f.filename.startswith(ours)]
+    return "".join(traceback.format_list(theirs) + traceback.format_exception_only(kind, error))
+
+
+def _die_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)  # nothing is ever written: this returns when the parent is gone
+    os._exit(0)
+
+
+def main(requests: int, answers: int, lifeline: int) -> None:
+    for descriptor in (requests, answers, lifeline):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
+    try:
+        Server(requests, answers).serve()
+    except (EOFError, BrokenPipeError):
+        os._exit(0)

@@ -1,0 +1,49 @@
+"""Events across the pipe. One tensor passes many layer boundaries, and is sent for the first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ..frameworks.protocol import Event, Visit
+from ..numerics.tensors import Tensor
+
+# Both ends remember this many of the latest tensors, enough to span a residual block.
+REMEMBERED = 16
+
+
+def sending(visit: Visit) -> Visit:
+    recent: dict[int, Any] = {}
+
+    def send(event: Event) -> dict[str, Tensor] | None:
+        new = {slot: t for slot, t in event.tensors.items() if event.serials[slot] not in recent}
+        _remember(recent, dict.fromkeys(event.serials.values()))
+        return visit(replace(event, tensors=new))
+
+    return send
+
+
+def receiving(visit: Visit) -> Visit:
+    recent: dict[int, Tensor] = {}
+
+    def receive(event: Event) -> dict[str, Tensor] | None:
+        tensors = {
+            slot: event.tensors[slot] if slot in event.tensors else recent[serial]
+            for slot, serial in event.serials.items()
+        }
+        _remember(recent, {event.serials[slot]: tensor for slot, tensor in tensors.items()})
+        anchors = visit(replace(event, tensors=tensors))
+        for slot, tensor in (anchors or {}).items():
+            if event.serials[slot] in recent:
+                recent[event.serials[slot]] = tensor.astype(tensors[slot].dtype)
+        return anchors
+
+    return receive
+
+
+def _remember(recent: dict[int, Any], latest: dict[int, Any]) -> None:
+    for serial, tensor in latest.items():
+        recent.pop(serial, None)
+        recent[serial] = tensor
+    for serial in list(recent)[:-REMEMBERED]:
+        del recent[serial]

@@ -1,0 +1,109 @@
+"""The operations that a proxy can ask for on the objects that it stands for."""
+
+from __future__ import annotations
+
+import itertools
+from contextlib import ExitStack
+from typing import Any, Callable
+
+from .. import frameworks
+from ..errors import UsageError
+from ..frameworks import loaders
+from ..frameworks.local import LocalModel
+from ..numerics.leaves import attributes_of
+from ..numerics.trees import map_leaves
+from .relay import sending
+
+
+class Service:
+    """Holds objects by handle. Each public method but `hold` is an operation on the wire."""
+
+    def __init__(self, ask: Callable[[int, Any], Any]) -> None:
+        self.ask = ask  # calls back a function on the other side, by its number
+        self.objects: dict[int, Any] = {}
+        self.root: LocalModel | None = None
+        self._handles = itertools.count()
+
+    def hold(self, value: Any) -> dict[str, Any]:
+        """Keep an object here, and describe it for its proxy."""
+        handle = next(self._handles)
+        self.objects[handle] = value
+        adapter = frameworks.of_model(value)
+        owner = getattr(value, "__self__", None) if callable(value) and not adapter else None
+        return {
+            "handle": handle,
+            "identity": id(value),
+            "type": type(value).__name__,
+            "framework": adapter.NAME if adapter else None,
+            "method": owner is not None,
+        }
+
+    def load(self, scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
+        model, warnings = loaders.load(scheme, target, options)
+        self.root = _local(model)
+        return model, warnings
+
+    def resolve(self, target: str) -> Any:
+        return loaders.resolve(target)
+
+    def getattr(self, value: Any, name: str) -> tuple[bool, Any]:
+        return (True, getattr(value, name)) if hasattr(value, name) else (False, None)
+
+    def setattr(self, value: Any, name: str, new: Any) -> None:
+        setattr(value, name, new)
+
+    def getitem(self, value: Any, key: Any) -> Any:
+        return value[key]
+
+    def len(self, value: Any) -> int:
+        return len(value)
+
+    def items(self, value: Any) -> list[Any]:
+        return list(value)
+
+    def attributes(self, value: Any) -> dict[str, Any] | None:
+        return None if frameworks.of_model(value) else attributes_of(value)
+
+    def call(self, function: Any, args: Any, kwargs: Any, wide: str | None) -> Any:
+        model = _local(function) or self.root
+        if model:
+
+            def localise(path: str, value: Any) -> Any:
+                if frameworks.is_tensor(value) and getattr(value, "ndim", 1):
+                    return model.adopt(frameworks.export(value))
+                return value
+
+            args, kwargs = map_leaves(localise, (args, kwargs))
+        # A wrapper's own methods, such as one that trains, decide for themselves about gradients.
+        with frameworks.running(wide) if model or wide else ExitStack():
+            return function(*args, **kwargs)
+
+    def model(self, value: Any, method: str, args: Any) -> Any:
+        """Call a method of the `Model` protocol."""
+        return getattr(_require(value), method)(*args)
+
+    def enter(self, value: Any, method: str, args: Any) -> ExitStack:
+        """Enter a context manager of the `Model` protocol."""
+        stack = ExitStack()
+        if method == "keeping_state":
+            stack.enter_context(frameworks.keeping_rng())
+        stack.enter_context(self.model(value, method, args))
+        return stack
+
+    def exit(self, stack: ExitStack) -> None:
+        stack.close()
+
+    def intercept(self, value: Any, callback: int) -> ExitStack:
+        return self.enter(value, "intercept", [sending(lambda event: self.ask(callback, event))])
+
+
+def _local(value: Any) -> LocalModel | None:
+    adapter = frameworks.of_model(value)
+    return LocalModel(adapter, value) if adapter else None
+
+
+def _require(value: Any) -> LocalModel:
+    model = _local(value)
+    if model is None:
+        raise UsageError(f"a {type(value).__name__} is not a model of a supported framework")
+    return model
