@@ -38,7 +38,7 @@ def named(name: str) -> Framework:
 def require(library: str, extra: str) -> None:
     if not _importable(library):
         raise UsageError(
-            f"{library} is not installed in {sys.executable}; install it, or install "
+            f"{library} is not installed in {sys.executable}; install "
             f"pytest-parity with its [{extra}] extra"
         )
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from contextlib import ExitStack, contextmanager
-from typing import Any, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
-from ..numerics.tensors import Tensor
-from .protocol import Framework, Layer, Visit
+from ..numerics.fingerprints import fingerprint
+from ..numerics.tensors import Tensor, kind_of
+from .protocol import Framework, Gradients, Layer, Seeded, Sighting, Visit
 
 
 class LocalModel:
@@ -36,14 +38,35 @@ class LocalModel:
     def intercept(self, visit: Visit) -> ContextManager[None]:
         return self.adapter.intercept(self.model, visit)
 
+    def reach(self, run: Seeded) -> dict[Sighting, Tensor] | None:
+        return self.adapter.reach(self.model, run)
+
+    def gradients(self, loss: Any, args: Any, kwargs: Any, wide: str | None) -> Gradients:
+        return self.adapter.gradients(self.model, loss, args, kwargs, wide)
+
     def keeping_state(self) -> ContextManager[None]:
         return self.adapter.keeping_state(self.model)
 
+    def fingerprints(self, dtype: str) -> dict[str, int]:
+        return {
+            weight.name: fingerprint(self.read(weight.name), dtype)
+            for layer in self.layers()
+            for weight in layer.weights
+            if kind_of(weight.dtype) == "float"
+        }
+
+    def nudged(self, names: list[str], seed: int) -> ContextManager[None]:
+        seeds = itertools.count(seed * len(names))
+        return self._altered(names, lambda weight: weight.nudged(next(seeds)))
+
+    def rounded(self, names: list[str], dtype: str) -> ContextManager[None]:
+        return self._altered(names, lambda weight: weight.astype(dtype))
+
     @contextmanager
-    def rounded(self, names: list[str], dtype: str) -> Iterator[None]:
+    def _altered(self, names: list[str], alter: Callable[[Tensor], Tensor]) -> Iterator[None]:
         with ExitStack() as undo:
             for name in names:
                 original = self.read(name).copy()
                 undo.callback(self.write, name, original)
-                self.write(name, original.astype(dtype))
+                self.write(name, alter(original))
             yield

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable, ContextManager, Dict, Optional, Protocol
+from typing import Any, Callable, ContextManager, Dict, List, Optional, Protocol, Tuple
 
 from ..numerics.tensors import Tensor
 
@@ -35,6 +35,8 @@ class Layer:
     settings: dict[str, Any] = field(default_factory=dict)  # plain numbers, strings and flags
     training: bool = False
     source: str | None = None  # "file:line" of the code that it runs
+    fed_by: tuple[str, ...] | None = None  # the nearest weighted layers before it, where known
+    alias: str | None = None  # its path in the author's words, where the framework made some up
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,12 @@ class Event:
 
 # Returns the tensors to go on with in place of the event's own, if any.
 Visit = Callable[[Event], Optional[Dict[str, Tensor]]]
+# Where a tensor was seen: the layer, its call from 0, "in" or "out", and the argument's path.
+Sighting = Tuple[str, int, str, str]
+# Runs a model, and returns native outputs, each with the cotangent to send back through it.
+Seeded = Callable[[], List[Tuple[Any, Tensor]]]
+# The loss, and the gradient of each parameter that it reaches, in backward order.
+Gradients = Tuple[Tensor, Dict[str, Tensor]]
 
 
 class Framework(Protocol):
@@ -67,7 +75,7 @@ class Framework(Protocol):
         """A tensor's values on the host, sharing memory where that is possible."""
 
     def adopt(self, tensor: Tensor, model: Any = None) -> Any:
-        """A fresh native tensor, on the model's device."""
+        """A fresh native tensor, on the device of `model`, which may also be a tensor."""
 
     def copy(self, value: Any) -> Any:
         """A native tensor that later writes to `value` do not reach."""
@@ -94,6 +102,17 @@ class Framework(Protocol):
     def intercept(self, model: Any, visit: Visit) -> ContextManager[None]:
         """Call `visit` at the entry to and exit from every layer."""
 
+    def reach(self, model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
+        """Which elements of inner tensors the outputs depend on, for those with idle rows.
+
+        None if the model cannot be differentiated.
+        """
+
+    def gradients(
+        self, model: Any, loss: Callable[..., Any], args: Any, kwargs: Any, wide: str | None
+    ) -> Gradients:
+        """Differentiate `loss(model, *args, **kwargs)`, in float64 with `wide` if it can be."""
+
 
 class Model(Protocol):
     """A model wherever it lives. Checks use this, and never ask which kind they have."""
@@ -114,7 +133,18 @@ class Model(Protocol):
 
     def intercept(self, visit: Visit) -> ContextManager[None]: ...
 
+    def reach(self, run: Seeded) -> dict[Sighting, Tensor] | None: ...
+
+    def gradients(self, loss: Any, args: Any, kwargs: Any, wide: str | None) -> Gradients:
+        """`loss` is a callable of the interpreter in which the model lives."""
+
     def keeping_state(self) -> ContextManager[None]: ...
+
+    def fingerprints(self, dtype: str) -> dict[str, int]:
+        """Of every floating-point weight, as it would be in `dtype`."""
+
+    def nudged(self, names: list[str], seed: int) -> ContextManager[None]:
+        """Hold these weights one unit in the last place away from their values."""
 
     def rounded(self, names: list[str], dtype: str) -> ContextManager[None]:
         """Hold these weights at the values that they would have in `dtype`."""

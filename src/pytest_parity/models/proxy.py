@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .. import frameworks
-from ..frameworks.protocol import Layer, Visit
+from ..errors import UsageError
+from ..frameworks import loaders
+from ..frameworks.protocol import Gradients, Layer, Seeded, Sighting, Visit
 from ..numerics.tensors import Tensor
 from ..worker.relay import receiving
+from .tape import TAPE, Tape
 
 # Set while a side is rerun in float64, so that the calls which it makes elsewhere are too.
 WIDE: ContextVar[str | None] = ContextVar("wide", default=None)
@@ -72,7 +75,9 @@ class Proxy:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return _request(self, "call", "()", args, kwargs, WIDE.get())
+        result = _request(self, "call", "()", args, kwargs, WIDE.get())
+        tape = TAPE.get()
+        return result if tape is None else tape.watch(result)
 
     def __len__(self) -> int:
         return int(_request(self, "len", ""))
@@ -148,8 +153,36 @@ class RemoteModel:
         with self.channel.offering(receiving(visit)) as number, self._within("intercept", number):
             yield
 
+    def reach(self, run: Seeded) -> dict[Sighting, Tensor] | None:
+        def cotangents(_: None) -> list[Tensor | None]:
+            tape = Tape()
+            token = TAPE.set(tape)
+            try:
+                return tape.pull_back(run())
+            finally:
+                TAPE.reset(token)
+
+        with self.channel.offering(cotangents) as number:
+            live: dict[Sighting, Tensor] | None = self.channel.request("reach", self.proxy, number)
+        return live
+
+    def gradients(self, loss: Any, args: Any, kwargs: Any, wide: str | None) -> Gradients:
+        if not isinstance(loss, Proxy):
+            raise UsageError(
+                "a loss must run in the interpreter of its model; put it in a module, and give "
+                "it as 'py:module:function'"
+            )
+        value, by_name = self.channel.request("gradients", self.proxy, loss, args, kwargs, wide)
+        return value, by_name
+
     def keeping_state(self) -> AbstractContextManager[None]:
         return self._within("enter", "keeping_state", ())
+
+    def fingerprints(self, dtype: str) -> dict[str, int]:
+        return dict(self._ask("fingerprints", dtype))
+
+    def nudged(self, names: list[str], seed: int) -> AbstractContextManager[None]:
+        return self._within("enter", "nudged", (names, seed))
 
     def rounded(self, names: list[str], dtype: str) -> AbstractContextManager[None]:
         return self._within("enter", "rounded", (names, dtype))
@@ -165,3 +198,16 @@ class RemoteModel:
         finally:
             if self.channel.alive:
                 self.channel.request("exit", context)
+
+
+def remote_function(function: Any, model: Any) -> Callable[..., Any]:
+    """A callable as it is, or the one that "py:module:function" names where `model` lives."""
+    if isinstance(function, str) and function.startswith("py:"):
+        if isinstance(model, Proxy):
+            function = remote_of(model).channel.request("resolve", function[3:], path=function)
+        else:
+            function = loaders.resolve(function[3:])
+    if not callable(function):
+        raise UsageError(f"{function!r} is not callable; give a function, or 'py:module:function'")
+    checked: Callable[..., Any] = function
+    return checked

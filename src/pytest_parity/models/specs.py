@@ -94,3 +94,7 @@ def unload(model: Any) -> None:
         channel = remote_of(model).channel
         if isinstance(channel, Connection):
             channel.process.close()
+
+
+def is_alive(model: Any) -> bool:
+    return not isinstance(model, Proxy) or remote_of(model).channel.alive

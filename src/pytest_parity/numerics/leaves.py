@@ -21,6 +21,7 @@ class Pair:
     cand: Any
     problem: str = ""  # why the two cannot be compared, if they cannot
     cell: bool = False  # part of a table or a ragged list, where an empty value is ordinary
+    absent: str | None = None  # the side that has nothing at this path
 
 
 @dataclass
@@ -86,14 +87,16 @@ class _Walk:
             return
         named = all(hasattr(type(side), "_fields") for side in (ref, cand))
         ours, theirs = self._items(ref, named), self._items(cand, named)
-        if ours is None or theirs is None or (0 in ours) != (0 in theirs) and ours and theirs:
+        if ours is None or theirs is None or ((0 in ours) != (0 in theirs) and ours and theirs):
             self._leaf(ref, cand, path, loose)
             return
         parents = descend(ref, path, ref_parents), descend(cand, path, cand_parents)
         table = is_frame(ref)
         if table and is_frame(cand) and len(ref) == len(cand) and not ref.index.equals(cand.index):
             index = child_path(path, "index")
-            self.visit(ref.index.to_numpy(), cand.index.to_numpy(), index, *parents, cell=True, loose=loose)
+            self.visit(
+                ref.index.to_numpy(), cand.index.to_numpy(), index, *parents, cell=True, loose=loose
+            )
         if not ours and not theirs:
             self.found.valueless.append(path)
         cell = cell or table or isinstance(ref, list)
@@ -103,9 +106,9 @@ class _Walk:
             if key in ours and key in theirs:
                 self.visit(ours[key], theirs[key], inner, *parents, cell=cell, loose=loose)
             elif not self._ignores(inner):
-                side = "reference" if key in ours else "candidate"
+                side, absent = ("reference", "candidate")[:: 1 if key in ours else -1]
                 problem = f"only the {side} has {inner!r}; if that is expected, name it in ignore="
-                self.found.pairs.append(Pair(inner, ours.get(key), theirs.get(key), problem))
+                self.found.pairs.append(Pair(inner, None, None, problem, absent=absent))
 
     def _ignores(self, path: str) -> bool:
         ignored = matches(path, self.ignore)

@@ -13,7 +13,7 @@ import numpy as np
 from .. import frameworks
 from ..frameworks import protocol
 from ..numerics.tensors import Array, Tensor
-from ..numerics.trees import Record, children, child_path, descend, is_frame
+from ..numerics.trees import Record, child_path, children, descend, is_frame
 from .wire import WireError
 
 _OURS = {

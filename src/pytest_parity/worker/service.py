@@ -6,12 +6,14 @@ import itertools
 from contextlib import ExitStack
 from typing import Any, Callable
 
+import numpy as np
+
 from .. import frameworks
 from ..errors import UsageError
 from ..frameworks import loaders
 from ..frameworks.local import LocalModel
 from ..numerics.leaves import attributes_of
-from ..numerics.trees import map_leaves
+from ..numerics.trees import leaves, map_leaves
 from .relay import sending
 
 
@@ -22,6 +24,7 @@ class Service:
         self.ask = ask  # calls back a function on the other side, by its number
         self.objects: dict[int, Any] = {}
         self.root: LocalModel | None = None
+        self._tape: list[Any] | None = None
         self._handles = itertools.count()
 
     def hold(self, value: Any) -> dict[str, Any]:
@@ -67,16 +70,32 @@ class Service:
     def call(self, function: Any, args: Any, kwargs: Any, wide: str | None) -> Any:
         model = _local(function) or self.root
         if model:
-
-            def localise(path: str, value: Any) -> Any:
-                if frameworks.is_tensor(value) and getattr(value, "ndim", 1):
-                    return model.adopt(frameworks.export(value))
-                return value
-
-            args, kwargs = map_leaves(localise, (args, kwargs))
+            args, kwargs = _localise(model, (args, kwargs))
         # A wrapper's own methods, such as one that trains, decide for themselves about gradients.
         with frameworks.running(wide) if model or wide else ExitStack():
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        if self._tape is not None:
+            self._tape += filter(frameworks.is_tensor, leaves(result).values())
+        return result
+
+    def gradients(self, value: Any, loss: Any, args: Any, kwargs: Any, wide: str | None) -> Any:
+        model = _require(value)
+        args, kwargs = _localise(model, (args, kwargs))
+        return model.gradients(loss, args, kwargs, wide)
+
+    def reach(self, value: Any, callback: int) -> Any:
+        """The other side makes its calls, then gives a cotangent for each tensor that they gave."""
+        tape: list[Any] = []
+
+        def run() -> list[tuple[Any, Any]]:
+            pairs = zip(tape, self.ask(callback, None))
+            return [(output, cotangent) for output, cotangent in pairs if cotangent is not None]
+
+        self._tape = tape
+        try:
+            return _require(value).reach(run)
+        finally:
+            self._tape = None
 
     def model(self, value: Any, method: str, args: Any) -> Any:
         """Call a method of the `Model` protocol."""
@@ -100,6 +119,14 @@ class Service:
 def _local(value: Any) -> LocalModel | None:
     adapter = frameworks.of_model(value)
     return LocalModel(adapter, value) if adapter else None
+
+
+def _localise(model: LocalModel, tree: Any) -> Any:
+    def convert(path: str, value: Any) -> Any:
+        movable = frameworks.is_tensor(value) and not isinstance(value, np.generic)
+        return model.adopt(frameworks.export(value)) if movable else value
+
+    return map_leaves(convert, tree)
 
 
 def _require(value: Any) -> LocalModel:

@@ -49,8 +49,10 @@ def _wrap(path: str, call: Callable[..., Any], around: Callable[..., Any]) -> Ca
 
 
 def is_concrete(value: Any) -> bool:
-    return bool(keras.ops.is_tensor(value)) and not hasattr(value, "assign") and (
-        frameworks.is_tensor(value)
+    return (
+        bool(keras.ops.is_tensor(value))
+        and not hasattr(value, "assign")
+        and (frameworks.is_tensor(value))
     )
 
 

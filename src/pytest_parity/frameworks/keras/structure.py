@@ -12,6 +12,7 @@ from ...numerics.tensors import Tensor, kind_of
 from ..introspection import commonest, join, settings_of, source_of
 from ..protocol import Layer, Weight
 from .tensors import export, tensorflow
+from .wiring import Wiring, aliases
 
 _KINDS = (
     (kl.Dense, "dense"),
@@ -88,6 +89,8 @@ def precision(model: Any) -> str | None:
 
 def layers(model: Any) -> list[Layer]:
     first_names: dict[int, str] = {}
+    found = dict(sublayers(model))
+    fed_by, chosen = Wiring(found).run(model), aliases(found)
     return [
         Layer(
             path=path,
@@ -96,8 +99,10 @@ def layers(model: Any) -> list[Layer]:
             weights=tuple(_weights(path, layer, first_names)),
             settings=_settings(layer),
             source=source_of(getattr(type(layer), "call", None)),
+            fed_by=fed_by.get(path),
+            alias=chosen[path],
         )
-        for path, layer in sublayers(model)
+        for path, layer in found.items()
     ]
 
 

@@ -1,6 +1,8 @@
 """The torch adapter."""
 
+from .gradients import gradients
 from .hooks import intercept
+from .reach import reach
 from .state import keeping_rng, keeping_state, running
 from .structure import is_model, layers, precision, read, write
 from .tensors import adopt, copy, export, is_tensor
@@ -12,6 +14,7 @@ __all__ = [
     "adopt",
     "copy",
     "export",
+    "gradients",
     "intercept",
     "is_model",
     "is_tensor",
@@ -19,6 +22,7 @@ __all__ = [
     "keeping_state",
     "layers",
     "precision",
+    "reach",
     "read",
     "running",
     "write",

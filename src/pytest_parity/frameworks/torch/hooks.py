@@ -19,8 +19,8 @@ from .tensors import borrow, export, unmoded
 
 @contextmanager
 def intercept(model: Any, visit: Visit) -> Iterator[None]:
-    owned = {_storage(t) for t in _held(model) if _is_plain(t)}
-    watcher = Watcher(visit, _is_plain, export, functools.partial(_replace, owned), _version)
+    owned = {_storage(t) for t in _held(model) if is_plain(t)}
+    watcher = Watcher(visit, is_plain, export, functools.partial(_replace, owned), version)
     with wrapping(model, watcher.around):
         yield
 
@@ -66,7 +66,7 @@ def _held(model: Any) -> Iterator[Any]:
     return itertools.chain(model.parameters(), model.buffers(), attributes)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
     with unmoded():
@@ -80,7 +80,7 @@ def _storage(tensor: Any) -> int:
         return int(storage.data_ptr())
 
 
-def _version(tensor: Any) -> int:
+def version(tensor: Any) -> int:
     with unmoded():
         return 0 if tensor.is_inference() else int(tensor._version)
 

@@ -11,6 +11,7 @@ from ...numerics.tensors import Tensor
 from ..introspection import commonest, join, settings_of, source_of
 from ..protocol import Layer, Weight
 from .tensors import borrow, dtype_name, export, unmoded
+from .wiring import Wiring
 
 _KINDS = (
     (nn.Linear, "dense"),
@@ -45,6 +46,7 @@ def precision(model: Any) -> str | None:
 
 def layers(model: Any) -> list[Layer]:
     first_names: dict[int, str] = {}
+    fed_by = Wiring(modules(model)).run(model)
     return [
         Layer(
             path=path,
@@ -54,6 +56,7 @@ def layers(model: Any) -> list[Layer]:
             settings=settings_of({k: v for k, v in vars(module).items() if k not in _BOOKKEEPING}),
             training=bool(getattr(module, "training", False)),
             source=source_of(vars(module).get("forward") or getattr(type(module), "forward", None)),
+            fed_by=fed_by.get(path),
         )
         for path, module in modules(model)
     ]

@@ -51,7 +51,10 @@ def borrow(tensor: Tensor) -> Any:
 def adopt(tensor: Tensor, model: Any = None) -> Any:
     if tensor.data.dtype.kind not in "biufc":  # torch has no strings or dates
         return tensor.data.copy()
-    weights = () if model is None else itertools.chain(model.parameters(), model.buffers())
+    if model is None or is_tensor(model):
+        weights: Any = [] if model is None else [model]
+    else:
+        weights = itertools.chain(model.parameters(), model.buffers())
     with unmoded():
         device = next((w.device for w in weights if w.device.type != "meta"), "cpu")
         return borrow(tensor).to(device, copy=True, memory_format=torch.contiguous_format)

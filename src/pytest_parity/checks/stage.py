@@ -1,0 +1,64 @@
+"""Runs two functions on the same inputs, and compares what they return."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..models.sides import Side, SideError, leaving_no_trace, snapshot
+from ..numerics.tensors import coarsest
+from ..results import Check, Finding, Row
+from ..tracing.noise import Noise
+from ..tracing.reruns import Outputs, Reruns
+from .values import Criteria, judge, tensors_of
+
+
+def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
+    with leaving_no_trace(reference, candidate):
+        return end_to_end(name, "stage", reference, candidate, criteria)
+
+
+def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
+    outputs, errors = [], []
+    for side in (reference, candidate):
+        try:
+            outputs.append(snapshot(side.run()))
+        except SideError as error:
+            outputs.append(None)
+            errors.append(error)
+    if errors:
+        return raised(name, kind, errors, *outputs)
+    return judge_runs(name, kind, reference, candidate, outputs[0], outputs[1], criteria)
+
+
+def judge_runs(
+    name: str, kind: str, reference: Side, candidate: Side, ref: Any, cand: Any, criteria: Criteria
+) -> Check:
+    """Judge the outputs of two sides, which are run again if the tolerance must be measured."""
+
+    def of_reference(output: Any) -> Outputs:
+        pairs = tensors_of(snapshot(output), cand, criteria.ignore)
+        return {path: both[0] for path, both in pairs.items()}
+
+    def of_candidate(output: Any) -> Outputs:
+        pairs = tensors_of(ref, snapshot(output), criteria.ignore)
+        return {path: both[1] for path, both in pairs.items()}
+
+    if criteria.tolerance.given or criteria.exact:
+        return judge(name, kind, ref, cand, criteria)
+    noise = Noise(Reruns(reference, of_reference), Reruns(candidate, of_candidate))
+    known = reference.precision or candidate.precision
+    precision = known and coarsest(reference.precision, candidate.precision)
+    return judge(name, kind, ref, cand, criteria, noise, precision)
+
+
+def raised(
+    name: str, kind: str, errors: list[SideError], ref: Any = None, cand: Any = None
+) -> Check:
+    """The failed check for sides that raised."""
+    messages = [f"the {error.label} raised {error.summary}" for error in errors]
+    findings = tuple(
+        Finding(None, None, "error", message=message, details=tuple(str(error).splitlines()))
+        for message, error in zip(messages, errors)
+    )
+    row = Row("", False, cause="error", detail=messages[0])
+    return Check(name, kind, (row,), findings, ref=ref, cand=cand)

@@ -1,0 +1,179 @@
+"""The verdict on two trees of values, which every check ends in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from .. import frameworks
+from ..errors import UsageError
+from ..numerics.leaves import Pair, Pairing, matches, pair_leaves
+from ..numerics.masks import Masks
+from ..numerics.tensors import Tensor, is_inexact
+from ..numerics.tolerances import Tolerance
+from ..results import Check, Element, Finding, Row
+from .rows import EXACT, Leaf, Measure, Verdict, judge_leaf
+
+LISTED = 4
+MAX_TEXT = 60
+
+
+@dataclass(frozen=True)
+class Criteria:
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    mask: Any = None
+    ignore: tuple[str, ...] = ()
+    exact: bool = False  # with no tolerance given, ask for equal values; always, equal dtypes
+
+
+def globs(ignore: str | Iterable[str] | None) -> tuple[str, ...]:
+    if ignore is None or isinstance(ignore, (str, int)):
+        return () if ignore is None else (str(ignore),)
+    if not isinstance(ignore, Iterable):
+        raise UsageError(f"ignore={ignore!r} names no path; give a glob or a list of them")
+    return tuple(map(str, ignore))
+
+
+def judge(
+    name: str,
+    kind: str,
+    ref: Any,
+    cand: Any,
+    criteria: Criteria,
+    measure: Measure | None = None,
+    precision: str | None = None,
+) -> Check:
+    """`precision` is the coarsest dtype that either side computed in, where that is known."""
+    pairing = pair_leaves(ref, cand, frameworks.is_tensor, criteria.ignore)
+    paths = [pair.path for pair in pairing.pairs]
+    masks = Masks(
+        criteria.mask, ref, paths + pairing.ignored + pairing.valueless, frameworks.export
+    )
+    tensors = {id(pair): _tensors(pair) for pair in pairing.pairs}
+    floats = any(both and is_inexact(both[0].dtype) for both in tensors.values())
+
+    verdicts = []
+    for pair in pairing.pairs:
+        both = tensors[id(pair)]
+        if both is None:
+            verdicts.append(_judge_plain(pair))
+        elif pair.cell and both[0].size == 0 and both[0].shape == both[1].shape:
+            pairing.valueless.append(pair.path)
+        else:
+            leaf = Leaf(pair.path, *both, _mask(masks, pair.path, *both), precision or _held(*both))
+            # Beside floats, a tolerance is meant for them, and must not blur token ids.
+            meant = is_inexact(both[0].dtype) or not floats
+            tolerance = criteria.tolerance if meant else Tolerance()
+            verdicts.append(judge_leaf(leaf, tolerance, exact=criteria.exact, measure=measure))
+    if not verdicts:
+        verdicts.append(Verdict(Row("", False, cause="structure", detail=_why_nothing(pairing))))
+
+    rows = tuple(verdict.row for verdict in verdicts)
+    absent = {pair.path: pair.absent for pair in pairing.pairs}
+    findings = [_finding(v, absent.get(v.row.path)) for v in verdicts if not v.row.ok]
+    notes = _notes(pairing, rows, criteria, ref is cand and ref is not None)
+    return Check(name, kind, rows, tuple(findings), notes, ref=ref, cand=cand)
+
+
+def tensors_of(
+    ref: Any, cand: Any, ignore: tuple[str, ...] = ()
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """The tensors that `judge` would compare, by path."""
+    pairs = pair_leaves(ref, cand, frameworks.is_tensor, ignore).pairs
+    return {pair.path: both for pair in pairs if (both := _tensors(pair))}
+
+
+def _tensors(pair: Pair) -> tuple[Tensor, Tensor] | None:
+    if pair.problem or not frameworks.is_tensor(pair.ref):
+        return None
+    return frameworks.export(pair.ref), frameworks.export(pair.cand)
+
+
+def _mask(masks: Masks, path: str, ref: Tensor, cand: Tensor) -> Any:
+    try:
+        return masks.over(path, ref.shape)
+    except UsageError:
+        if ref.shape == cand.shape:
+            raise
+        return None  # the shapes are the finding, and the mask may be meant for the other's
+
+
+def _held(ref: Tensor, cand: Tensor) -> str | None:
+    """Python floats that came from float32 tensors, through `.item()`, have only its digits."""
+    if ref.dtype != "float64" or cand.dtype != "float64" or ref.size > 1 << 16:
+        return None
+    narrow = [each.astype("float32").data for each in (ref, cand)]
+    exact = all(np.array_equal(n, each.data) for n, each in zip(narrow, (ref, cand)))
+    return "float32" if exact else None
+
+
+def _judge_plain(pair: Pair) -> Verdict:
+    if pair.problem:
+        return Verdict(Row(pair.path, False, cause="structure", detail=pair.problem))
+    dtype = type(pair.ref).__name__
+    row = Row(pair.path, False, (), dtype, (), dtype, compared=1, allowed=EXACT)
+    equal = pair.ref == pair.cand
+    if not isinstance(equal, (bool, np.bool_)):
+        detail = f"a {dtype} cannot be compared; return its tensors, or name it in ignore="
+        return Verdict(replace(row, cause="structure", detail=detail))
+    if equal:
+        return Verdict(replace(row, ok=True))
+    return Verdict(replace(row, over=1, worst=(Element((), *_excerpts(pair.ref, pair.cand)),)))
+
+
+def _excerpts(ref: Any, cand: Any) -> list[str]:
+    """Both values as text, cut to the stretch where they part."""
+    texts = str(ref), str(cand)
+    parting = next((i for i, (a, b) in enumerate(zip(*texts)) if a != b), min(map(len, texts)))
+    start = max(0, parting - MAX_TEXT // 2) if max(map(len, texts)) > MAX_TEXT else 0
+    stop = start + MAX_TEXT
+    return ["..." * (start > 0) + text[start:stop] + "..." * (len(text) > stop) for text in texts]
+
+
+def _why_nothing(pairing: Pairing) -> str:
+    if pairing.ignored:
+        return "ignore= leaves nothing to compare"
+    return "both sides gave None or nothing but empty containers; return the tensors to compare"
+
+
+def _finding(verdict: Verdict, absent: str | None) -> Finding:
+    row = verdict.row
+    place = row.path or None
+    return Finding(
+        None if absent == "reference" else place,
+        None if absent == "candidate" else place,
+        row.cause or "unknown",
+        verdict.confirmed,
+        row.detail,
+    )
+
+
+def _notes(
+    pairing: Pairing, rows: tuple[Row, ...], criteria: Criteria, same: bool
+) -> tuple[str, ...]:
+    notes = []
+    if pairing.ignored:
+        notes.append(f"{len(pairing.ignored)} ignored: {listed(pairing.ignored)}")
+    unused = [g for g in criteria.ignore if not any(matches(p, [g]) for p in pairing.ignored)]
+    if unused:
+        notes.append(f"ignore= matched nothing with {listed(unused)}")
+    valueless = [path for path in pairing.valueless if path]
+    if valueless:
+        notes.append(f"{len(valueless)} with no values to compare: {listed(valueless)}")
+    widths = {
+        (row.dtype, row.cand_dtype)
+        for row in rows
+        if row.compared and row.max is not None and row.dtype != row.cand_dtype
+    }
+    notes += [f"{ours} was compared with {theirs}, by value" for ours, theirs in sorted(widths)]
+    if same:
+        notes.append("both sides are the very same object")
+    return tuple(notes)
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
+    return ", ".join(names[:LISTED]) + more

@@ -1,0 +1,30 @@
+"""The `parity` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ..errors import UsageError
+from . import diff, env
+
+COMMANDS = {
+    "diff": (diff, "compare checkpoints: exit 0 if the same, 1 if not, 2 if they cannot be read"),
+    "env": (env, "build an environment from conda-forge, and print its interpreter"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="parity", description="Tools for porting models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (command, text) in COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=text, description=text))
+    args = parser.parse_args(argv)
+    try:
+        return int(COMMANDS[args.command][0].run(args))
+    except UsageError as error:
+        print(f"parity {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,2 @@
+def gradients(*args):
+    raise NotImplementedError

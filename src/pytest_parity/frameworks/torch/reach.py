@@ -1,0 +1,80 @@
+"""Which rows of a torch model's inner tensors its outputs depend on, by one backward pass."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ...numerics.tensors import Tensor
+from ..protocol import Event, Seeded, Sighting
+from ..sightings import Calls, live_rows
+from ..watcher import Watcher
+from .hooks import is_plain, version, wrapping
+from .tensors import borrow, export, is_tensor
+
+
+def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
+    # Differentiating by one added zero reaches every activation, and spares the weights.
+    zero = torch.zeros((), requires_grad=True)
+    calls = Calls()
+    serials: dict[Sighting, int] = {}
+    watched: set[int] = set()
+    live: dict[int, Tensor | None] = {}
+
+    def note(serial: int, gradient: Any) -> None:
+        if gradient is not None:
+            live[serial] = live_rows((gradient == 0).cpu().numpy())
+
+    def visit(event: Event) -> dict[str, Any]:
+        torch.set_grad_enabled(True)  # models hold frozen parts under no_grad
+        joined = {}
+        for slot, sighting in calls.sightings(event).items():
+            tensor: Any = event.tensors[slot]
+            serial = serials[sighting] = event.serials[slot]
+            if serial not in watched and tensor.is_floating_point():
+                watched.add(serial)
+                if not tensor.requires_grad:
+                    tensor = joined[slot] = tensor + zero.to(tensor.dtype)
+                tensor.register_hook(functools.partial(note, serial))
+        return joined
+
+    watcher = Watcher(visit, is_plain, lambda tensor: tensor, lambda old, new: new, version)
+    with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
+        stack.enter_context(wrapping(model, watcher.around))
+        try:
+            pull_back(run(), [zero])
+        except RuntimeError:  # such as an in-place operation on a tensor that backward needs
+            return None
+    masks = {sighting: live.get(serial) for sighting, serial in serials.items()}
+    return {s: mask for s, mask in masks.items() if mask is not None} if live else None
+
+
+def watch(tensor: Any) -> Any:
+    """A copy through which `pull_back` can reach `tensor`."""
+    if not tensor.is_floating_point():
+        return tensor
+    torch.set_grad_enabled(True)
+    return tensor.requires_grad_().clone()
+
+
+def pull_back(seeds: list[tuple[Any, Tensor]], sources: list[Any]) -> list[Tensor | None]:
+    seeds = [(output, seed) for output, seed in seeds if _in_graph(output)]
+    wanted = [source for source in sources if _in_graph(source)]
+    if not seeds or not wanted:
+        return [None] * len(sources)
+    outputs = [output for output, _ in seeds]
+    cotangents = [borrow(seed).to(output.device, output.dtype) for output, seed in seeds]
+    found = torch.autograd.grad(outputs, wanted, cotangents, allow_unused=True)
+    by_source = {id(source): export(g) for source, g in zip(wanted, found) if g is not None}
+    return [by_source.get(id(source)) for source in sources]
+
+
+def _in_graph(value: Any) -> bool:
+    return is_tensor(value) and bool(value.requires_grad)

@@ -1,0 +1,3 @@
+"""Counts the checks made in this process, so that the plugin can tell a test that made none."""
+
+made = 0

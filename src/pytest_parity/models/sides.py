@@ -1,0 +1,182 @@
+"""One side of a comparison: a function, the models that it runs, and its own copy of the inputs."""
+
+from __future__ import annotations
+
+import copy
+import os
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from .. import frameworks
+from ..errors import UsageError
+from ..frameworks.protocol import Model
+from ..numerics.tensors import Tensor, kind_of
+from ..numerics.trees import leaves, map_leaves
+from . import as_model, open_model
+from .discovery import models_in
+from .proxy import WIDE, Proxy, remote_function
+
+TRACEBACK_FRAMES = 6
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, value: Any) -> Inputs:
+        """A plain tuple is positional arguments, a mapping keywords, anything else one argument."""
+        if isinstance(value, Inputs):
+            return value
+        if type(value) is tuple:
+            return cls(value)
+        return cls((), dict(value.items())) if isinstance(value, Mapping) else cls((value,))
+
+    def has_floats(self) -> bool:
+        tensors = filter(frameworks.is_tensor, leaves((self.args, self.kwargs)).values())
+        return any(kind_of(frameworks.export(each).dtype) == "float" for each in tensors)
+
+
+class SideError(Exception):
+    """A side raised. The message is its traceback, without our own frames."""
+
+    def __init__(self, label: str, error: Exception) -> None:
+        ours = os.path.dirname(os.path.dirname(__file__))
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [f for f in frames if not f.filename.startswith(ours) and not _is_plumbing(f)]
+        if len(theirs) > TRACEBACK_FRAMES:
+            theirs = [theirs[0], *theirs[1 - TRACEBACK_FRAMES :]]
+        lines = traceback.format_list(theirs) + traceback.format_exception_only(error)
+        super().__init__("".join(lines).rstrip())
+        self.label = label
+        self.summary = type(error).__name__
+
+
+def _is_plumbing(frame: traceback.FrameSummary) -> bool:
+    return frame.name in ("_call_impl", "_wrapped_call_impl", "error_handler")
+
+
+class Side:
+    def __init__(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        inputs: Inputs,
+        *,
+        framework: str | None = None,
+        models: list[Model] | None = None,
+    ) -> None:
+        if not callable(function):
+            raise UsageError(
+                f"the {label} is a {type(function).__name__}, not a function or a model; "
+                "for values that are already computed, use parity.compare"
+            )
+        self.label, self.function, self.inputs = label, function, inputs
+        if models is None:
+            models = [model for model in map(as_model, models_in(function)) if model]
+        self.models = models
+        self._adopt: Callable[[Tensor], Any] | None = None
+        adapter = frameworks.named(framework) if framework else frameworks.of_function(function)
+        if models and (not framework or (adapter and models[0].framework == adapter.NAME)):
+            self._adopt = models[0].adopt
+        elif adapter:
+            self._adopt = adapter.adopt
+
+    @classmethod
+    def calling(cls, label: str, model: Any, call: Any, inputs: Inputs) -> Side:
+        """The side that runs `call(model, *args, **kwargs)`, or the model itself."""
+        opened = open_model(model, label)
+        if call is None:
+            return cls(label, model, inputs, models=[opened])
+        function = remote_function(call, model)
+        return cls(label, lambda *a, **k: function(model, *a, **k), inputs, models=[opened])
+
+    @cached_property
+    def precision(self) -> str | None:
+        """The dtype that the side's models compute in, if they agree on one."""
+        dtypes = {model.precision() for model in self.models} - {None}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    def arguments(
+        self, alter: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A fresh copy of the inputs, in this side's framework, device and precision."""
+        copies: dict[int, Any] = {}  # self-attention tells its case by `query is key`
+
+        def convert(path: str, value: Any) -> Any:
+            if id(value) not in copies:
+                copies[id(value)] = self._convert(value, alter)
+            return copies[id(value)]
+
+        args, kwargs = map_leaves(convert, (self.inputs.args, self.inputs.kwargs), fresh=True)
+        return args, kwargs
+
+    def _convert(self, value: Any, alter: Callable[[Tensor], Tensor] | None) -> Any:
+        own = frameworks.of_tensor(value)
+        if own is None:
+            return _duplicate(value)
+        if self._adopt is None and alter is None:
+            return own.copy(value)
+        tensor = own.export(value)
+        if kind_of(tensor.dtype) == "float":
+            tensor = tensor.astype(self.precision or tensor.dtype)
+            tensor = alter(tensor) if alter else tensor
+        return self._adopt(tensor) if self._adopt else own.adopt(tensor, value)
+
+    def run(
+        self, *, wide: str | None = None, alter: Callable[[Tensor], Tensor] | None = None
+    ) -> Any:
+        """The output. `wide` runs it in float64, and names the precision that it has otherwise."""
+        __tracebackhide__ = True
+
+        def widen(tensor: Tensor) -> Tensor:
+            return (alter(tensor) if alter else tensor).astype("float64")
+
+        args, kwargs = self.arguments(widen if wide else alter)
+        token = WIDE.set(wide)
+        try:
+            with frameworks.running(wide):
+                return self.function(*args, **kwargs)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise SideError(self.label, error) from error
+        finally:
+            WIDE.reset(token)
+
+
+def _duplicate(value: Any) -> Any:
+    if isinstance(value, Iterator):
+        raise UsageError("a generator can feed only one side; wrap the input in list()")
+    if isinstance(value, Proxy) or callable(value):
+        return value
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # such as an open file, which the sides must share
+        return value
+
+
+def snapshot(output: Any) -> Any:
+    """The output as it is now: a later run may write to the same memory."""
+
+    def keep(path: str, value: Any) -> Any:
+        framework = frameworks.of_tensor(value)
+        return framework.copy(value) if framework else value
+
+    return map_leaves(keep, output, fresh=True)
+
+
+@contextmanager
+def leaving_no_trace(*sides: Side) -> Iterator[None]:
+    """Random state is put back only at the end, so that two runs of a random model differ."""
+    with ExitStack() as stack:
+        stack.enter_context(frameworks.keeping_rng())
+        for side in sides:
+            for model in side.models:
+                stack.enter_context(model.keeping_state())
+        yield

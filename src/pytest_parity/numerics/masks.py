@@ -1,0 +1,70 @@
+"""Masks: true means compare, and a mask covers a tensor's leading axes."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import numpy as np
+
+from ..errors import UsageError, suggest
+from .leaves import matches
+from .tensors import Array, Tensor
+
+
+class Masks:
+    """The user's `mask=`: one mask, a dict of them by output path, or a function of the output."""
+
+    def __init__(self, mask: Any, output: Any, paths: list[str], export: Callable[[Any], Tensor]):
+        mask = mask(output) if callable(mask) else mask
+        by_path = mask if isinstance(mask, Mapping) else {"*": mask}
+        self._shared = not isinstance(mask, Mapping) and len(paths) > 1
+        self._masks = {
+            str(glob): None if each is None else _as_boolean(each, export)
+            for glob, each in by_path.items()
+        }
+        for glob in self._masks:
+            if paths and not any(matches(path, [glob]) for path in paths):
+                raise UsageError(
+                    f"mask= names {glob!r}, which is no output; {suggest(glob, paths)}"
+                )
+
+    def over(self, path: str, shape: tuple[int, ...]) -> Array | None:
+        globs = [glob for glob in self._masks if matches(path, [glob])]
+        mask = self._masks[path if path in globs else max(globs, key=len)] if globs else None
+        if mask is None or mask.shape == shape[: mask.ndim]:
+            return mask
+        remedy = (
+            "give a dict of masks by output path, for the outputs that need one"
+            if self._shared
+            else "reshape the mask, or transpose the outputs"
+        )
+        raise UsageError(
+            f"a mask of shape {mask.shape} does not fit {repr(path) if path else 'the output'} of "
+            f"shape {shape}. A mask covers the leading axes and is never resampled: {remedy}"
+        )
+
+
+def _as_boolean(mask: Any, export: Callable[[Any], Tensor]) -> Array:
+    try:
+        values = export(mask).values()
+    except ValueError:  # a ragged list
+        values = np.array(None)
+    if values.dtype.kind not in "biuf" or not ((values == 0) | (values == 1)).all():
+        raise UsageError(
+            "a mask holds only True and False, or 1 and 0, with True for what to compare; "
+            "turn lengths or an additive mask into that form"
+        )
+    return values.astype(bool)
+
+
+def select(tensor: Tensor, mask: Array | None) -> Tensor:
+    """The rows that a mask keeps, stacked on one axis."""
+    return tensor if mask is None else Tensor(tensor.data[mask], tensor.dtype)
+
+
+def locate(flat: int, kept: tuple[int, ...], mask: Array | None) -> tuple[int, ...]:
+    """The index in the whole tensor of an element of what `select` returned."""
+    index = np.unravel_index(flat, kept) if kept else ()
+    if mask is not None:
+        index = (*np.argwhere(mask)[index[0]], *index[1:])
+    return tuple(int(each) for each in index)

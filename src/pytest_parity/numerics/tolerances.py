@@ -1,0 +1,98 @@
+"""The limits that values are held to: given, derived from the dtype, or measured."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError, suggest
+from ..results import Allowed
+from .spread import Spread, sentinels
+from .tensors import Tensor
+
+METRICS = ("max", "mean", "cosine", "kl")
+
+# Relative error allowed where nothing can be rerun. The wide types leave room for rounding to
+# build up over a few layers. The 16-bit ones accumulate in float32, and have no digits to spare.
+DERIVED_RTOL = {
+    "float64": 2.0**-36,
+    "complex128": 2.0**-36,
+    "float32": 2.0**-16,
+    "complex64": 2.0**-16,
+    "float16": 2.0**-9,
+    "bfloat16": 2.0**-6,
+}
+# Enough elements for a steady median.
+SAMPLE = 1 << 14
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What the user asked for."""
+
+    atol: float | None = None
+    rtol: float | None = None
+    metric: str = "max"
+
+    def __post_init__(self) -> None:
+        _check_number("atol", self.atol)
+        _check_number("rtol", self.rtol)
+        if self.metric not in METRICS:
+            raise UsageError(f"unknown metric {self.metric!r}; {suggest(self.metric, METRICS)}")
+        if self.rtol and self.metric != "max":
+            raise UsageError(f"metric={self.metric!r} is held to atol alone; leave out rtol")
+
+    @property
+    def given(self) -> Allowed | None:
+        if self.atol is None and self.rtol is None:
+            return None
+        return Allowed("given", float(self.atol or 0), float(self.rtol or 0))
+
+
+def _check_number(name: str, value: Any) -> None:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if value is not None and not (real and 0 <= value < math.inf):
+        raise UsageError(
+            f"{name}={value!r} is not a tolerance; give a finite number, 0 or more, or leave it "
+            "out to have one worked out"
+        )
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A limit on relative error that was found by rerunning the models."""
+
+    limit: Spread
+    basis: str
+    cause: str | None = None  # what the reruns showed of a failure
+    confirmed: bool = False
+    detail: str = ""
+    hidden: float = 0.0  # the share of its own limit that an error seen only in a rerun took
+
+
+def derive(ref: Tensor, dtype: str, basis: str = "") -> Allowed:
+    """A tolerance from the dtype and the reference's typical size, which outliers do not move."""
+    rtol = DERIVED_RTOL[dtype]
+    flat = ref.data.reshape(-1)
+    if flat.size > SAMPLE:
+        flat = flat[np.random.default_rng(0).integers(0, flat.size, SAMPLE)]
+    size = np.abs(Tensor(flat, ref.dtype).values()).astype(np.float64)
+    size = size[np.isfinite(size) & (size > 0)]
+    huge = sentinels(size)
+    size = size if huge is None else size[~huge]
+    typical = (
+        float(np.partition(size, (size.size - 1) // 2)[(size.size - 1) // 2]) if size.size else 0
+    )
+    basis = f"from {dtype} and the reference's scale{basis}"
+    return Allowed("derived", rtol * typical, rtol, basis)
+
+
+def limit_for(metric: str, relative: float, rms: float) -> float:
+    """What a relative error comes to in a metric that gives one figure for the whole tensor."""
+    if metric == "mean":
+        return relative * rms
+    return (relative if metric == "cosine" else relative * rms) ** 2 / 2

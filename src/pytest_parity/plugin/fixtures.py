@@ -1,0 +1,82 @@
+"""The `parity`, `reference_model` and `candidate_model` fixtures."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..errors import UsageError, WorkerError
+from .options import setting
+from .running import ATTEMPT, Attempt
+
+if TYPE_CHECKING:
+    from ..models.specs import Spec
+    from ..session import Parity
+
+LOADED = pytest.StashKey[dict[str, Any]]()
+
+
+@pytest.fixture
+def parity(request: pytest.FixtureRequest) -> Iterator[Parity]:
+    """Compares a port with its reference, and fails the test at its end if they differ."""
+    from ..session import Parity
+
+    attempt = request.node.stash[ATTEMPT] = Attempt(Parity())
+    yield attempt.parity
+    attempt.fail_if_diverged()  # for checks that other fixtures made
+
+
+@pytest.fixture
+def reference_model(request: pytest.FixtureRequest) -> Any:
+    """The model that the parity marker's reference= names, loaded once per run."""
+    return _model(request.node, "reference")
+
+
+@pytest.fixture
+def candidate_model(request: pytest.FixtureRequest) -> Any:
+    """The model that the parity marker's candidate= names, loaded once per run."""
+    return _model(request.node, "candidate")
+
+
+def _model(item: pytest.Item, side: str) -> Any:
+    try:
+        return load_once(item.config, side, spec_of(item, side))
+    except (UsageError, WorkerError) as error:
+        message = f"parity: {side}: {error}"
+    pytest.fail(message, pytrace=False)
+
+
+def spec_of(item: pytest.Item, side: str) -> Spec:
+    from ..models.specs import Spec
+
+    text, options = setting(item, side), setting(item, f"{side}_options") or {}
+    if text is None:
+        raise UsageError(
+            f"no model is named; write @pytest.mark.parity({side}='hf:NAME'), set parity_{side} "
+            f"in the ini file, or define your own {side}_model fixture"
+        )
+    if not isinstance(options, Mapping):
+        raise UsageError(f"{side}_options is a {type(options).__name__}; give a dict")
+    return Spec.parse(text, setting(item, f"{side}_python"), dict(options))
+
+
+def load_once(config: pytest.Config, side: str, spec: Spec) -> Any:
+    from ..models.specs import is_alive, unload
+
+    spec = spec.under(config.rootpath)
+    # By side too: were both one object, a change to the candidate would change the reference.
+    key = repr((side, spec.scheme, spec.target, spec.python, sorted(spec.options.items())))
+    loaded = config.stash.setdefault(LOADED, {})
+    if key not in loaded or not is_alive(loaded[key]):
+        if str(config.rootpath) not in sys.path:
+            sys.path.append(str(config.rootpath))
+        model, said = spec.load()
+        loaded[key] = model
+        config.add_cleanup(lambda: unload(model))
+        for message in said:
+            warnings.warn(message, stacklevel=1)
+    return loaded[key]

@@ -1,0 +1,94 @@
+"""Figures and names as every report writes them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+from ..results import Check, Row
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return "0" if value == 0 else f"{value:.1e}"
+
+
+def at_least(value: float) -> str:
+    """Two digits, rounded up, so that a tolerance which is copied from the report passes."""
+    text = f"{value:.1e}"
+    if float(text) < value:
+        text = f"{float(text) + 10 ** (math.floor(math.log10(value)) - 1):.1e}"
+    return text
+
+
+def given(value: float) -> str:
+    """A number that the user wrote, with all its digits."""
+    texts = (f"{value:.{digits}e}" for digits in range(17))
+    return next(text for text in texts if float(text) == value) if value else "0"
+
+
+def times(ratio: float) -> str:
+    return f"{float(f'{ratio:.2g}'):,.0f}" if 10 <= ratio < 1e9 else f"{ratio:.2g}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it stays on its own line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def short_path(path: str) -> str:
+    _, installed, inside = path.rpartition(f"site-packages{os.sep}")
+    return inside if installed else path.removeprefix(os.getcwd() + os.sep)
+
+
+def allowed(row: Row) -> str:
+    limit = row.allowed
+    if limit is None:
+        return ""
+    if limit.source == "exact":
+        return "exact"
+    if limit.source == "given":
+        parts = [f"{'atol' if row.metric == 'max' else row.metric} {given(limit.atol)}"]
+        parts = parts * (bool(limit.atol) or not limit.rtol) + [f"rtol {given(limit.rtol)}"] * bool(
+            limit.rtol
+        )
+        return f"{', '.join(parts)} (given)"
+    metric = "" if row.metric == "max" else f"{row.metric} "
+    relative = f" + {figure(limit.rtol)} |ref|" if limit.rtol else ""
+    return f"{metric}{figure(limit.atol)}{relative} ({limit.source})"
+
+
+def used(row: Row) -> str:
+    """How close a passing row came to its limit."""
+    if not row.ok or row.used is None or (row.allowed and row.allowed.source == "exact"):
+        return ""
+    return "<1% of limit" if 0 < row.used < 0.01 else f"{row.used:.0%} of limit"
+
+
+def leading_row(check: Check) -> Row:
+    """The first row that failed, or else the one that came closest."""
+    failed = next((row for row in check.rows if not row.ok), None)
+    closest = max(check.rows, key=lambda row: (row.used or 0, row.compared), default=Row("", False))
+    return failed or closest
+
+
+def shape(check: Check) -> str:
+    row = leading_row(check)
+    if len(check.rows) > 1:
+        return count(len(check.rows), "tensor")
+    return "-" if row.shape is None else str(row.shape)
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
+    """Aligned columns. A row of one cell spans them all."""
+    full = [row for row in rows if len(row) > 1]
+    widths = [max(map(len, column)) for column in zip(*full)]
+    return [
+        (indent + "  ".join(c.ljust(w) for c, w in zip(row, widths) if w)).rstrip() for row in rows
+    ]

@@ -1,0 +1,159 @@
+"""The `Parity` object: a thin front over the checks, which keeps their results."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from types import TracebackType
+from typing import Any
+
+from . import ledger
+from .checks.stage import stage
+from .checks.values import Criteria, globs, judge
+from .errors import ParityError, UsageError
+from .models.sides import Inputs, Side
+from .numerics.tolerances import Tolerance
+from .report.terminal import render
+from .results import Check
+
+Globs = str | Iterable[str] | None
+
+
+class Parity:
+    """Runs checks and keeps their results. No check raises on a difference.
+
+    As a pytest fixture it fails the test once, at its end. As a context manager it raises
+    `ParityError` on leaving the block.
+    """
+
+    def __init__(self) -> None:
+        self.checks: list[Check] = []
+        self._shared = Inputs()
+
+    def inputs(self, /, *args: Any, **kwargs: Any) -> None:
+        """Set the arguments that the checks which follow give to both sides."""
+        self._shared = Inputs(args, kwargs)
+
+    def stage(
+        self,
+        name: str,
+        ref_fn: Callable[..., Any],
+        cand_fn: Callable[..., Any],
+        *,
+        inputs: Any = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+        metric: str = "max",
+        mask: Any = None,
+        ignore: Globs = None,
+        frameworks: tuple[str | None, str | None] | None = None,
+    ) -> Check:
+        """Run both functions and compare their outputs. With no tolerance, it is measured."""
+        __tracebackhide__ = True
+        criteria = Criteria(Tolerance(atol, rtol, metric), mask, globs(ignore))
+        pair = frameworks or (None, None)
+        if isinstance(pair, str) or len(pair) != 2:
+            raise UsageError("frameworks= takes one name for each side, as in ('torch', 'keras')")
+        reference = Side("reference", ref_fn, self._inputs(inputs), framework=pair[0])
+        candidate = Side("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
+        return self._keep(stage(str(name), reference, candidate, criteria))
+
+    def compare(
+        self,
+        name: str,
+        ref_value: Any,
+        cand_value: Any,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        metric: str = "max",
+        mask: Any = None,
+        ignore: Globs = None,
+    ) -> Check:
+        """Compare two values. With no tolerance, one is derived from their dtype and scale."""
+        __tracebackhide__ = True
+        criteria = Criteria(Tolerance(atol, rtol, metric), mask, globs(ignore))
+        return self._keep(judge(str(name), "compare", ref_value, cand_value, criteria))
+
+    def bisect(
+        self,
+        reference: Any,
+        candidate: Any,
+        *,
+        inputs: Any = None,
+        ref_call: Callable[..., Any] | str | None = None,
+        cand_call: Callable[..., Any] | str | None = None,
+        mask: Any = None,
+        ignore: Globs = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Check:
+        """Find every faulty place. `ref_call(model, *args, **kwargs)` says how to call a side.
+
+        A tolerance applies to the final outputs. Inner places are held to their own noise.
+        """
+        __tracebackhide__ = True
+        from .checks.bisect import bisect
+
+        criteria = Criteria(Tolerance(atol, rtol), mask, globs(ignore))
+        ref = Side.calling("reference", reference, ref_call, self._inputs(inputs))
+        cand = Side.calling("candidate", candidate, cand_call, self._inputs(inputs))
+        return self._keep(bisect(ref, cand, criteria))
+
+    def weights(
+        self,
+        reference: Any,
+        candidate: Any,
+        *,
+        key: Any = None,
+        ignore: Globs = None,
+        rules: dict[str, Any] | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Check:
+        """Compare the parameters and buffers of models, state dicts or checkpoint files."""
+        __tracebackhide__ = True
+        from .checks.weights import weights
+
+        return self._keep(
+            weights(
+                reference,
+                candidate,
+                key=key,
+                ignore=globs(ignore),
+                rules=rules,
+                atol=atol,
+                rtol=rtol,
+            )
+        )
+
+    def report(self) -> str:
+        """The report on every check so far."""
+        return render(self.checks)
+
+    def __enter__(self) -> Parity:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        __tracebackhide__ = True
+        if isinstance(error, KeyboardInterrupt):
+            return
+        # A later exception often follows from the divergence, and must not hide it.
+        if not all(self.checks) or (error is None and not self.checks):
+            raise ParityError(self.report())
+
+    def _inputs(self, given: Any) -> Inputs:
+        return self._shared if given is None else Inputs.of(given)
+
+    def _keep(self, check: Check) -> Check:
+        caller = sys._getframe(2)
+        check = replace(check, location=(caller.f_code.co_filename, caller.f_lineno))
+        self.checks.append(check)
+        ledger.made += 1
+        return check

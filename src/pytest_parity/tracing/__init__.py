@@ -1,0 +1,1 @@
+"""Measuring noise, pairing the insides of two models, and anchoring one to the other."""
