@@ -15,7 +15,7 @@ import textwrap
 from functools import lru_cache
 from typing import Any, Callable, Iterable, NamedTuple
 
-from pytest_parity.frameworks.constants import Known, fold
+from .constants import Known, fold
 
 NOTHING: frozenset[str] = frozenset()
 

@@ -30,6 +30,9 @@ class Wiring(Flow):
             return inputs
         if isinstance(layer, keras.layers.RNN):
             return self.apply(layer.cell, [inputs])
+        if isinstance(layer, keras.layers.Bidirectional):
+            both = layer.forward_layer, layer.backward_layer
+            return sources(self.apply(direction, [inputs]) for direction in both)
         if isinstance(layer, keras.layers.Wrapper) and type(layer).__module__.startswith("keras"):
             return self.apply(layer.layer, [inputs])
         if not hasattr(layer, "_nodes_by_depth"):

@@ -1,0 +1,196 @@
+"""Compares the parameters and buffers of models, state dicts or checkpoint files."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..models import as_model
+from ..numerics.tensors import Array, Tensor, coarsest
+from ..numerics.tolerances import Tolerance
+from ..results import Allowed, Check, Finding, Row
+from ..weights.aligning import align_checkpoints, align_models
+from ..weights.doubts import is_bookkeeping
+from ..weights.live import Live, open_weights
+from ..weights.names import named_by
+from ..weights.pairs import Matching, Pair
+from ..weights.readers import Checkpoint, Entry
+from ..weights.repairs import account, rounding_limit, where
+from ..weights.rules import Rules
+from .rows import Leaf, judge_leaf
+from .values import globs, listed
+
+_SIDES = ("reference", "candidate")
+# A file does not say which of its tensors are buffers, but these names do.
+_STATISTICS = (
+    "running_mean",
+    "running_var",
+    "num_batches_tracked",
+    "moving_mean",
+    "moving_variance",
+)
+
+
+def weights(
+    reference: Any,
+    candidate: Any,
+    *,
+    key: str | tuple[str | None, str | None] | None = None,
+    ignore: str | Iterable[str] | None = None,
+    rules: Rules | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> Check:
+    """`key` serves both sides, unless it is a pair."""
+    __tracebackhide__ = True
+    tolerance, patterns = Tolerance(atol, rtol), globs(ignore)
+    keys = tuple(key) if isinstance(key, (tuple, list)) else (key, key)
+    if len(keys) != 2 or not all(each is None or isinstance(each, str) for each in keys):
+        raise UsageError(f"key={key!r} names no state dict; give a string, or one for each side")
+    with ExitStack() as stack:
+        lives, opened = [], []
+        for value, label, its_key in zip((reference, candidate), _SIDES, keys):
+            model = as_model(value)
+            lives.append(live := model and Live(model, label))
+            checkpoint = live.checkpoint() if live else open_weights(value, label, its_key)
+            opened.append(stack.enter_context(checkpoint))
+        if lives[0] and lives[1]:
+            everything = align_models(lives[0], lives[1], rules)
+        else:
+            everything = align_checkpoints(opened[0], opened[1], rules)
+        matching = everything.selected(ignore=patterns)
+        notes = _notes(opened, everything, matching, patterns)
+        notes += _set_aside(matching, lives)
+        results = [_judge(pair, tolerance, opened[0]) for pair in matching.pairs]
+    results += [_unpaired(entry, 0) for entry in matching.only_left]
+    results += [_unpaired(entry, 1) for entry in matching.only_right]
+    if not results:
+        why = "no weight is left to compare; name fewer in ignore= or rules="
+        results = [
+            (
+                Row("", False, cause="structure", detail=why),
+                Finding(None, None, "structure", message=why),
+            )
+        ]
+    notes += ["both sides are the very same object"] * (reference is candidate)
+    rows = tuple(row for row, _ in results)
+    findings = tuple(finding for _, finding in results if finding)
+    return Check("weights", "weights", rows, findings, tuple(notes), ref=reference, cand=candidate)
+
+
+def _notes(
+    opened: list[Checkpoint], everything: Matching, matching: Matching, patterns: tuple[str, ...]
+) -> list[str]:
+    notes = [
+        f"not compared in {checkpoint.label}: {listed(list(checkpoint.skipped))}"
+        for checkpoint in opened
+        if checkpoint.skipped
+    ]
+    names = [name for checkpoint in opened for name in checkpoint.entries]
+    if count := len(everything) - len(matching):
+        ignored = dict.fromkeys(name for name in names if named_by(name, patterns))
+        notes.append(f"{count} ignored: {listed(list(ignored))}")
+    if unused := [glob for glob in patterns if not any(named_by(name, [glob]) for name in names)]:
+        notes.append(f"ignore= matched nothing with {listed(unused)}")
+    notes += [
+        f"{len(everything.ruled_out)} left out by rules=: {listed(everything.ruled_out)}"
+    ] * bool(everything.ruled_out)
+    how = Counter(word for pair in matching.pairs for word in pair.how)
+    return notes + [", ".join(f"{count} {word}" for word, count in how.items())] * bool(how)
+
+
+def _set_aside(matching: Matching, lives: list[Live | None]) -> list[str]:
+    """Takes out what has no values, and the buffers that a port or a file need not have."""
+    notes = []
+    for label, live, rest in zip(_SIDES, lives, (matching.only_left, matching.only_right)):
+        spare = [
+            entry
+            for entry in rest
+            if entry.name.endswith("num_batches_tracked")
+            or (live and is_bookkeeping(live.weights[entry.name]))
+        ]
+        if spare:
+            rest[:] = [entry for entry in rest if entry not in spare]
+            names = listed([entry.name for entry in spare])
+            notes.append(f"{len(spare)} counters or unsaved buffers only in the {label}: {names}")
+    if empty := [p for p in matching.pairs if not p.left.size and p.left.shape == p.right.shape]:
+        matching.pairs = [pair for pair in matching.pairs if pair not in empty]
+        notes.append(f"{len(empty)} with no values: {listed([pair.left.name for pair in empty])}")
+    return notes
+
+
+def _unpaired(entry: Entry, side: int) -> tuple[Row, Finding]:
+    message = (
+        f"only the {_SIDES[side]} has {entry.label!r}, {entry.dtype} {entry.shape}; pair it in "
+        "rules=, or if that is expected, name it in ignore="
+    )
+    places = (None, entry.name) if side else (entry.name, None)
+    row = Row(entry.name, False, entry.shape, entry.dtype, cause="structure", detail=message)
+    return row, Finding(*places, "structure", message=message)
+
+
+def _tensor(entry: Entry) -> Tensor:
+    return (
+        Tensor.of(entry.values()) if "float8" in entry.dtype else Tensor(entry.load(), entry.dtype)
+    )
+
+
+def _judge(pair: Pair, tolerance: Tolerance, reference: Checkpoint) -> tuple[Row, Finding | None]:
+    ref, cand = _tensor(pair.left), _tensor(pair.right)
+    leaf = Leaf(pair.right.name, ref, cand)
+    verdict = judge_leaf(leaf, tolerance, exact=True)
+    row, confirmed = verdict.row, verdict.confirmed
+    if pair.computed and not row.ok and not row.cause and tolerance.given is None:
+        tolerance = Tolerance(rounding_limit(ref.values(), coarsest(ref.dtype, cand.dtype)))
+        basis = "the rounding of a weight that one side keeps as two"
+        row = judge_leaf(leaf, tolerance, exact=True).row
+        row = replace(row, allowed=Allowed("derived", tolerance.atol or 0, basis=basis))
+    if row.ok:
+        return row, None
+    cause, message = row.cause, row.detail
+    if cause == "layout":
+        cause = "weight-transposed" if confirmed and ref.shape == cand.shape[::-1] else "shape"
+    elif cause and ref.shape != cand.shape and cause != "dtype":
+        cause = "shape"
+    elif not cause:
+        (cause, message), confirmed = _explain(pair, ref, cand, tolerance, reference), True
+    if pair.left.label != pair.right.label:
+        message += f" ({pair.right.label} against the reference's {pair.left.label})"
+    finding = Finding(pair.left.name, pair.right.name, cause, confirmed, message)
+    return replace(row, cause=cause, detail=message), finding
+
+
+def _explain(
+    pair: Pair, ref: Tensor, cand: Tensor, tolerance: Tolerance, reference: Checkpoint
+) -> tuple[str, str]:
+    def over(a: Array, b: Array) -> Array:
+        if tolerance.given is None:
+            return np.asarray(a != b)
+        return np.asarray(~np.isclose(b, a, tolerance.rtol or 0, tolerance.atol or 0))
+
+    def agree(a: Array, b: Array) -> bool:
+        return not (over(a.flat[:64], b.flat[:64]).any() or over(a, b).any())
+
+    if found := account(ref, cand, agree):
+        return found
+    values = cand.values()
+    buffer = pair.left.buffer or pair.right.buffer or pair.left.name.endswith(_STATISTICS)
+    message = where(over(ref.values(), values), values)
+    # Its layer's other weights are cheap to read, and a dropped bias or a swap shows there.
+    parent = pair.left.name.rsplit(".", 2)[0] if pair.left.name.count(".") > 1 else ""
+    for other in reference.entries.values() if values.min() != values.max() else ():
+        near = other.shape == cand.shape and other.name.startswith(parent)
+        if (
+            near
+            and agree(other.spans()(0, min(other.size, 64)), values.flat[:64])
+            and agree(other.values(), values)
+        ):
+            message += f"; it equals the reference's {other.name}"
+            break
+    return "buffer-differs" if buffer else "weight-differs", message

@@ -1,0 +1,67 @@
+"""`parity diff A B [C ...]`: what moved between checkpoints."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from contextlib import ExitStack
+from pathlib import Path
+
+from ..errors import UsageError
+from ..files import require_writable, write_atomically
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("base", metavar="A", help="a checkpoint file, a model folder or a hub name")
+    parser.add_argument("others", metavar="B", nargs="+", help="more; every pair is compared")
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="count a tensor as changed only if its relative L1 is over X (default: 0)",
+    )
+    for flag, metavar, text in (
+        ("--include", "GLOB", "compare only these tensors or layers; may be repeated"),
+        ("--ignore", "GLOB", "leave out these tensors or layers; may be repeated"),
+        ("--key", "KEY", "the state dict in a nested checkpoint; give one, or one for each file"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    parser.add_argument("--all", action="store_true", help="print every tensor, not a summary")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write one page of charts")
+
+
+def run(args: argparse.Namespace) -> int:
+    """0 if the checkpoints are the same and 1 if not. Raises `UsageError` if it cannot tell."""
+    from ..report.diff_html import diff_page
+    from ..report.diff_text import diff_text
+    from ..weights.diff import diff
+    from ..weights.readers import open_checkpoint
+
+    sources = [args.base, *args.others]
+    _validate(args, sources)
+    keys = args.key if len(args.key) > 1 else (args.key or [None]) * len(sources)
+    with ExitStack() as stack:
+        opened = [stack.enter_context(each) for each in map(open_checkpoint, sources, keys)]
+        result = diff(opened, threshold=args.threshold, include=args.include, ignore=args.ignore)
+    if args.json:
+        write_atomically(args.json, json.dumps(result, indent=1, allow_nan=False) + "\n")
+    if args.html:
+        write_atomically(args.html, diff_page(result))
+    print(diff_text(result, everything=args.all))
+    return 0 if result["same"] else 1
+
+
+def _validate(args: argparse.Namespace, sources: list[str]) -> None:
+    if not 0 <= args.threshold < math.inf:
+        raise UsageError(f"--threshold must be a number from 0 up, not {args.threshold}")
+    if len(args.key) not in (0, 1, len(sources)):
+        raise UsageError(f"give --key once, or once for each of the {len(sources)} checkpoints")
+    for flag, output in (("--json", args.json), ("--html", args.html)):
+        if output is None:
+            continue
+        require_writable(output, flag)
+        if output.resolve() in {Path(source).resolve() for source in sources}:
+            raise UsageError(f"{flag}: {output} is one of the checkpoints; choose another path")

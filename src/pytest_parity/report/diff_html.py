@@ -1,0 +1,172 @@
+"""`parity diff --html`: an overview by depth, then three bar charts of what changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from . import diff_words as say
+from .diff_words import Json
+from .page import Html, page, table, tag
+
+_SERIES = 6  # the colours that the shared style defines
+_CHARTS: dict[str, Callable[[Json], float | None]] = {
+    "Relative L1": lambda row: row["relative_l1"],
+    "Summed |difference|": lambda row: row["sum_abs"],
+    # Similarities of fine-tunes all lie near 1, where bars would look alike.
+    "1 \N{MINUS SIGN} cosine similarity": lambda row: (
+        None if row["cosine"] is None else 1 - row["cosine"]
+    ),
+}
+_CSS = """
+.chart { table-layout: fixed; min-width: 640px; }
+.chart th:first-child { width: 34%; }
+.bar { display: flex; align-items: center; gap: 6px; height: 16px; font-size: 11px; }
+.bar > span { flex: none; width: 56px; white-space: nowrap; }
+.bar > div { flex: 1; }
+.bar i { display: block; height: 10px; min-width: 1px; border-radius: 0 2px 2px 0; }
+.key { white-space: nowrap; margin-right: 16px; }
+.key i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px; }
+.legend { position: sticky; top: 0; background: var(--paper); padding: 6px 0; margin: 0; }
+.note { font-size: 11px; overflow-wrap: anywhere; }
+"""
+
+
+def diff_page(result: Json) -> str:
+    pairs = result["pairs"]
+    files = (
+        _tr(say.letter(index), tag("code", checkpoint["source"]), say.contents(checkpoint))
+        for index, checkpoint in enumerate(result["checkpoints"])
+    )
+    verdicts = (
+        _tr(_key(index, pair), tag("span", say.verdict(pair), class_="good" * pair["same"] or None))
+        for index, pair in enumerate(pairs)
+    )
+    threshold = f"A tensor counts as changed over a relative L1 of {result['threshold']:g}."
+    return page(
+        "parity diff: " + ", ".join(checkpoint["source"] for checkpoint in result["checkpoints"]),
+        tag("h1", "The checkpoints " + ("are the same" if result["same"] else "differ")),
+        table(("", "Checkpoint", "Contents"), files),
+        table(("Pair", "Result"), verdicts),
+        tag("p", threshold, class_="muted") if result["threshold"] else None,
+        _depth(pairs),
+        _changed(pairs),
+        *(_lists(pair) for pair in pairs),
+        css=_CSS,
+    )
+
+
+def _tr(*cells: object) -> Html:
+    return tag("tr", *(tag("td", cell) for cell in cells))
+
+
+def _colour(index: int) -> str:
+    return f"background:var(--series-{index % _SERIES})"
+
+
+def _key(index: int, pair: Json) -> Html:
+    return tag("span", tag("i", style=_colour(index)), say.pair_name(pair), class_="key")
+
+
+def _section(title: str, text: str, pairs: list[Json], chart: Html) -> Html:
+    legend = tag("p", *map(_key, range(len(pairs)), pairs), class_="legend")
+    return tag("section", tag("h2", title), tag("p", text, class_="muted"), legend, chart)
+
+
+def _across(pairs: list[Json], level: str) -> dict[str, list[Json | None]]:
+    """One line for each tensor or block, with its figures in every pair, by its earliest name."""
+    lines: dict[str, list[Json | None]] = {}
+    earliest: dict[tuple[int, str], str] = {}
+    for index, pair in enumerate(pairs):
+        for row in pair[level]:
+            own = row.get("a") or row["name"]
+            line = lines.setdefault(earliest.get((pair["a"], own), own), [None] * len(pairs))
+            line[index] = line[index] if (line[index] or {}).get("changed") else row
+        for tensor in pair["tensors"]:
+            ours, theirs = ("a", "b") if level == "tensors" else ("block", "block_b")
+            name = earliest.get((pair["a"], tensor[ours]), tensor[ours])
+            earliest.setdefault((pair["b"], tensor[theirs]), name)
+    return lines
+
+
+def _bars(
+    pairs: list[Json], line: list[Json | None], measure: Callable[[Json], float | None], top: float
+) -> Html:
+    bars = []
+    for index, (pair, row) in enumerate(zip(pairs, line, strict=True)):
+        value = measure(row) if row else None
+        fill = tag("i", style=f"width:{value / top:.1%};{_colour(index)}") if value else None
+        label = tag("span", say.figure(value), class_=None if value else "muted")
+        if row and row["non_finite"]:
+            label = tag("span", "non-finite", class_="bad")
+        elif row and not row["changed"] and not value:
+            label = tag("span", "unchanged", class_="muted")
+        hint = say.pair_name(pair) + (
+            f": max |difference| {say.figure(row['max_abs'])}, cosine {say.cosine(row['cosine'])}"
+            if row
+            else ": not paired"
+        )
+        bars.append(tag("div", label, tag("div", fill), class_="bar", title=hint))
+    return Html("".join(bars))
+
+
+def _chart(
+    first: str, pairs: list[Json], lines: dict[str, list[Json | None]], titles: list[str]
+) -> Html:
+    rows = [row for line in lines.values() for row in line if row]
+    tops = {title: max((_CHARTS[title](row) or 0 for row in rows), default=0) for title in titles}
+    body = []
+    for name, line in lines.items():
+        notes = (
+            tag("div", f"{say.pair_name(pair)}: {say.remark(row)}", class_="note muted")
+            for pair, row in zip(pairs, line, strict=True)
+            if row and "status" in row and say.remark(row)
+        )
+        label = tag("div", tag("div", name, class_="name"), *notes)
+        body.append(_tr(label, *(_bars(pairs, line, _CHARTS[t], tops[t]) for t in titles)))
+    return table((first, *titles), body, "chart")
+
+
+def _depth(pairs: list[Json]) -> Html:
+    chart = _chart("Block", pairs, _across(pairs, "blocks"), ["Relative L1"])
+    text = "Relative L1 is the summed difference over the larger of the two summed magnitudes."
+    return _section("By depth", text, pairs, chart)
+
+
+def _changed(pairs: list[Json]) -> Html | None:
+    def size(item: tuple[str, list[Json | None]]) -> tuple[bool, float]:
+        rows = list(filter(None, item[1]))
+        return any(row["non_finite"] for row in rows), max(row["relative_l1"] or 0 for row in rows)
+
+    ranked = sorted(_across(pairs, "tensors").items(), key=size, reverse=True)
+    lines = {name: line for name, line in ranked if any(row and row["changed"] for row in line)}
+    if not lines:
+        return None
+    text = "Most changed first. Each column has its own linear scale; point at a bar for more."
+    return _section("Changed tensors", text, pairs, _chart("Tensor", pairs, lines, list(_CHARTS)))
+
+
+def _lists(pair: Json) -> Html | None:
+    alone = [
+        _tr(tag("code", entry["name"]), f"only in {say.letter(pair[side])}: {say.unpaired(entry)}")
+        for side in "ab"
+        for entry in pair[f"only_{side}"]
+    ]
+    moved = [
+        _tr(tag("code", tensor["a"]), say.remark(tensor))
+        for tensor in pair["tensors"]
+        if tensor["how"] and not tensor["changed"]
+    ]
+    parts = [
+        tag(
+            "details",
+            tag("summary", f"{len(rows):,} {title}"),
+            table(("Tensor", ""), rows),
+            open=opened,
+        )
+        for title, rows, opened in (
+            ("with no partner", alone, ""),
+            ("moved but unchanged", moved, None),
+        )
+        if rows
+    ]
+    return tag("section", tag("h2", say.pair_name(pair)), *parts) if parts else None

@@ -1,0 +1,77 @@
+"""`parity diff` on the terminal: for each pair, the layers that moved most."""
+
+from __future__ import annotations
+
+from . import diff_words as say
+from .diff_words import Json
+
+# Enough to see a pattern, and a three-way diff still fits a few screens.
+_ROWS = 15
+_HEADINGS = ("rel. L1", "sum |diff|", "max |diff|", "cosine")
+
+
+def diff_text(result: Json, *, everything: bool = False) -> str:
+    lines = []
+    for index, checkpoint in enumerate(result["checkpoints"]):
+        lines += [f"{say.letter(index)}  {checkpoint['source']}", f"   {say.contents(checkpoint)}"]
+    for pair in result["pairs"]:
+        lines += ["", f"{say.pair_name(pair)}  {say.verdict(pair)}"]
+        for heading, body in _sections(pair, everything):
+            if body:
+                shown = body if everything or len(body) <= _ROWS + 1 else body[:_ROWS]
+                more = [f"... and {len(body) - len(shown):,} more (--all)"] * (shown != body)
+                lines += ["", f"  {heading}", *(f"  {line}" for line in shown + more)]
+    # Names come from files, and must not move the cursor or fail to encode.
+    return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+
+
+def _sections(pair: Json, everything: bool) -> list[tuple[str, list[str]]]:
+    by_layer: dict[str, list[Json]] = {}
+    for tensor in pair["tensors"]:
+        by_layer.setdefault(tensor["layer"], []).append(tensor)
+    rows = []
+    for layer in pair["layers"]:
+        if layer["changed"] or everything:
+            rows.append(_row(layer, layer["name"] + "  (non-finite)" * bool(layer["non_finite"])))
+        if everything:
+            rows += [_row(tensor, f"  {tensor['a']}") for tensor in by_layer[layer["name"]]]
+    remarked = [t for t in pair["tensors"] if say.remark(t)]
+    remarked.sort(
+        key=lambda t: (t["status"] in ("same", "close", "changed"), t["how"] == ["renamed"])
+    )
+    still = [block["name"] for block in pair["blocks"] if not block["changed"]]
+    return [
+        (_cells(_HEADINGS, "layer, most changed first"), rows),
+        ("unchanged", [f"  {name}" for name in _runs(still)] if rows and not everything else []),
+        ("notes", [f"  {tensor['a']}  {say.remark(tensor)}" for tensor in remarked]),
+        *(
+            (
+                f"only in {say.letter(pair[side])}",
+                [f"  {entry['name']}  {say.unpaired(entry)}" for entry in pair[f"only_{side}"]],
+            )
+            for side in "ab"
+        ),
+    ]
+
+
+def _row(figures: Json, name: str) -> str:
+    sizes = (say.figure(figures[key]) for key in ("relative_l1", "sum_abs", "max_abs"))
+    return _cells((*sizes, say.cosine(figures["cosine"])), name)
+
+
+def _cells(cells: tuple[str, ...], name: str) -> str:
+    # The name comes last, so that a long one does not push the figures off the screen.
+    return "".join(f"{cell:<12}" for cell in cells) + name
+
+
+def _runs(names: list[str]) -> list[str]:
+    """Folds layers.0, layers.1, layers.2 into layers.0-2."""
+    runs: list[tuple[str, str, str]] = []
+    for name in names:
+        stem = name.rstrip("0123456789")
+        number = name[len(stem) :]
+        if runs and number and runs[-1][::2] == (stem, str(int(number[:9]) - 1)):
+            runs[-1] = (stem, runs[-1][1], number)
+        else:
+            runs.append((stem, number, number))
+    return [stem + first + f"-{last}" * (last != first) for stem, first, last in runs]

@@ -1,0 +1,72 @@
+"""The wording that the terminal and the HTML page of `parity diff` share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def letter(index: int) -> str:
+    return chr(ord("A") + index) if index < 26 else f"#{index + 1}"
+
+
+def pair_name(pair: Json) -> str:
+    return f"{letter(pair['a'])} vs {letter(pair['b'])}"
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2e}" if value else "0"
+
+
+def cosine(value: float | None) -> str:
+    return "-" if value is None else f"{value:.8f}"
+
+
+def contents(checkpoint: Json) -> str:
+    under = f" under {checkpoint['key']!r}" if checkpoint["key"] else ""
+    skipped = f"; not compared: {', '.join(checkpoint['skipped'][:6])}" * bool(
+        checkpoint["skipped"]
+    )
+    return (
+        f"{checkpoint['format']}, {_count(checkpoint['tensors'], 'tensor')}{under}, "
+        f"{_count(checkpoint['elements'], 'value')}{skipped}"
+    )
+
+
+def verdict(pair: Json) -> str:
+    tensors = pair["tensors"]
+    changed = sum(tensor["changed"] for tensor in tensors)
+    parts = [f"{changed:,} of {_count(len(tensors), 'paired tensor')} changed"]
+    if close := sum(tensor["status"] == "close" for tensor in tensors):
+        parts.append(f"{close:,} within the threshold or a rounding")
+    parts += [f"{n:,} {how}" for how, n in Counter(h for t in tensors for h in t["how"]).items()]
+    for side in "ab":
+        if pair[f"only_{side}"]:
+            parts.append(f"{len(pair[f'only_{side}']):,} only in {letter(pair[side])}")
+    if pair["ignored"]:
+        parts.append(f"{pair['ignored']:,} filtered out")
+    return f"{'same' if pair['same'] else 'different'}: {', '.join(parts)}"
+
+
+def remark(tensor: Json) -> str:
+    """What the figures do not say about a tensor."""
+    parts = []
+    if tensor["non_finite"]:
+        parts.append(f"{tensor['non_finite']:,} NaN or infinite, left out of the figures")
+    if tensor["status"] == "shape":
+        parts.append("shape {} -> {}".format(*map(tuple, tensor["shapes"])))
+    if len(set(tensor["dtypes"])) > 1:
+        parts.append(" -> ".join(tensor["dtypes"]))
+    if tensor["how"]:
+        parts.append(", ".join(tensor["how"]) + f": {tensor['b']}" * (tensor["a"] != tensor["b"]))
+    return "; ".join(parts)
+
+
+def unpaired(entry: Json) -> str:
+    return f"{entry['dtype']} {tuple(entry['shape'])}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,164 @@
+"""Lines up the weights of two things that should hold the same ones, for `parity.weights`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+from ..errors import UsageError, suggest
+from ..frameworks.protocol import Weight
+from ..numerics.tensors import Array
+from . import links as op
+from .by_value import aligned
+from .links import Link, built, links_of, pieces_of
+from .live import Live
+from .mapping import build_map
+from .matching import match
+from .names import affinity, layer_of, named_by, words
+from .pairs import Matching, Pair
+from .readers import Checkpoint, Entry
+from .readers.dtypes import encode
+from .rules import Rules, parse_rules
+
+
+def align_models(source: Live, target: Live, rules: Rules | None) -> Matching:
+    """Through the map that `transfer` uses; what that leaves is matched by name and value."""
+    found = build_map(source, target, rules, use_values=True)
+    pairs = []
+    for link in found.links.values():
+        if not link.operations & set(op.SPREAD):
+            pairs.append(Pair(_made(link, source), target.entry(link.target), _how(link)))
+    # Where the candidate keeps in two weights what the reference has in one, its two are joined.
+    backward = links_of(
+        (piece, group.evidence)
+        for group in found.groups
+        if group.is_pair
+        for piece in pieces_of(group.targets[0], group.sources[0])
+        if piece.operation in (op.SUM, op.FOLD)
+    )
+    for link in backward.values():
+        pairs.append(Pair(source.entry(link.target), _made(link, target), _how(link)))
+    rest = match(
+        map(source.entry, found.unpaired_sources), map(target.entry, found.unpaired_targets)
+    )
+    order = {name: index for index, name in enumerate(source.weights)}
+    pairs += _strict(rest.pairs, source.model.framework != target.model.framework)
+    rest.pairs = sorted(pairs, key=lambda pair: order.get(pair.left.name, len(order)))
+    rest.ruled_out = sorted(found.ruling.kept | found.ruling.dropped)
+    return rest
+
+
+def _how(link: Link) -> tuple[str, ...]:
+    return tuple(link.operations & {op.SUM, op.FOLD})
+
+
+def _made(link: Link, model: Live) -> Entry:
+    first, *others = link.sources or (link.target,)
+    dtype = model.entry(first).dtype
+    return Entry(
+        first.name,
+        link.target.shape,
+        dtype,
+        lambda: encode(built(link, model.values).values(), dtype),
+        buffer=first.buffer,
+        part="".join(f" + {other.name}" for other in others),
+    )
+
+
+def align_checkpoints(left: Checkpoint, right: Checkpoint, rules: Rules | None) -> Matching:
+    """With no layers to go by, a rule's weights are taken as they are stored."""
+    pairs: list[Pair] = []
+    used: set[Entry] = set()
+    ruled_out: list[Entry] = []
+    for name, sources, function in parse_rules(rules):
+        if name is None or not (sources or function):
+            side, globs = (left, sources) if name is None else (right, [name])
+            ruled_out += [entry for entry in side.entries.values() if named_by(entry.name, globs)]
+            continue
+        target, given = _entry(right, name), [_entry(left, source) for source in sources]
+        first = given[0] if given else target
+        if function:
+            made = partial(_apply, function, given, target, first.dtype)
+            first = Entry(first.name, target.shape, first.dtype, made)
+        pairs.append(Pair(first, target))
+        used |= {target, *given}
+    used.update(ruled_out)
+    rest = match(*([e for e in side.entries.values() if e not in used] for side in (left, right)))
+    rest.ruled_out = [entry.name for entry in ruled_out]
+    across = (left.format == "keras") != (right.format == "keras")
+    rest.pairs = pairs + _strict(rest.pairs, across and "torch" in (left.format, right.format))
+    return rest
+
+
+def _entry(checkpoint: Checkpoint, name: str) -> Entry:
+    if name not in checkpoint.entries:
+        remedy = suggest(name, checkpoint.entries)
+        raise UsageError(f"rules: {checkpoint.label} has no weight {name!r}; {remedy}")
+    return checkpoint.entries[name]
+
+
+def _apply(function: Any, given: list[Entry], target: Entry, dtype: str) -> Array:
+    *sources, weight = (Weight(e.name, "", e.shape, e.dtype) for e in (*given, target))
+    link = Link(weight, tuple(sources), "rule", function=function)
+    values = {entry.name: entry.values() for entry in given}
+    return encode(built(link, values.__getitem__).values(), dtype)
+
+
+def _strict(pairs: list[Pair], across: bool) -> list[Pair]:
+    """Values find a partner for a misplaced weight too. This undoes what would hide the fault."""
+    return _uncrossed(_oriented(pairs, across))
+
+
+def _stored(entry: Entry) -> Entry:
+    return entry.base or entry
+
+
+def _oriented(pairs: list[Pair], across: bool) -> list[Pair]:
+    """A square matrix must be transposed if, and only if, the two sides' other matrices are."""
+    matrices = [pair for pair in pairs if len(pair.left.shape) == 2 and not pair.by_name]
+    turned = [pair for pair in matrices if "transposed" in pair.how]
+    square = {
+        id(pair) for pair in matrices if len({*pair.left.shape, *_stored(pair.right).shape}) == 1
+    }
+    transposing = across or any(id(pair) not in square for pair in turned)
+    kept = []
+    for pair in pairs:
+        right = _stored(pair.right)
+        table = any("emb" in name.lower() for name in (pair.left.name, right.name))
+        if pair.by_name:  # one name, so one layout
+            pair = replace(pair, right=right, how=(op.FOLD,) * pair.computed)
+        elif id(pair) in square and len(right.shape) == 2 and not (table or pair.computed):
+            pair = aligned(pair.left, right, (1, 0) if transposing else (0, 1))
+        kept.append(pair)
+    return kept
+
+
+def _uncrossed(pairs: list[Pair]) -> list[Pair]:
+    """Sibling layers whose names say that they hold each other's weights, such as Q and K."""
+    siblings = defaultdict(list)
+    for index, pair in enumerate(pairs):
+        if "renamed" in pair.how:
+            parents = (layer_of(side.name).rpartition(".")[0] for side in (pair.left, pair.right))
+            siblings[(*parents, pair.left.shape, pair.right.name.rpartition(".")[2])].append(index)
+    pairs = list(pairs)
+    for indices in siblings.values():
+        for i, j in combinations(indices, 2):
+            one, other = pairs[i], pairs[j]
+            if (
+                not (_alike(one, one) or _alike(other, other))
+                and _alike(one, other)
+                and _alike(other, one)
+            ):
+                pairs[i], pairs[j] = (
+                    replace(one, right=other.right),
+                    replace(other, right=one.right),
+                )
+    return pairs
+
+
+def _alike(ours: Pair, theirs: Pair) -> bool:
+    left, right = (words(layer_of(e.name).rpartition(".")[2]) for e in (ours.left, theirs.right))
+    return affinity(left, right) > 0

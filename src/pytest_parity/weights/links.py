@@ -1,0 +1,131 @@
+"""How one weight of the target is made from weights of the source."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import frameworks
+from ..errors import UsageError
+from ..frameworks.protocol import Weight
+from ..numerics.tensors import Array, Tensor
+from .layouts import Slot, Unit
+from .views import fold_weight_norm, norm_like
+
+Read = Callable[[str], Array]
+
+COPY, SUM, FOLD = "", "summed", "weight norm"
+# One weight spread over two. Any other way to share it out would serve as well.
+FIRST, ZERO, DIRECTION, GAIN = "as the first of two", "zero", "as the direction", "as its norm"
+SPREAD = (FIRST, ZERO, DIRECTION, GAIN)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One slot of the target."""
+
+    target: Slot
+    sources: tuple[Slot, ...]
+    operation: str = COPY
+
+    def values(self, read: Read) -> Array:
+        first, *others = (slot.view(read(slot.weight.name)) for slot in self.sources)
+        if self.operation == SUM:
+            return np.asarray(first + others[0])
+        if self.operation == FOLD:
+            return fold_weight_norm(others[0], first)
+        if self.operation == GAIN:
+            return norm_like(self.target.shape, first)
+        return np.zeros_like(first) if self.operation == ZERO else first
+
+
+@dataclass(frozen=True)
+class Link:
+    target: Weight
+    sources: tuple[Weight, ...]
+    evidence: str
+    pieces: tuple[Piece, ...] = ()
+    function: Callable[..., Any] | None = None
+    """A rule's own function, in place of pieces."""
+
+    @property
+    def operations(self) -> set[str]:
+        return {piece.operation for piece in self.pieces}
+
+    @property
+    def is_whole(self) -> bool:
+        filled = sum(int(np.prod(piece.target.shape)) for piece in self.pieces)
+        return self.function is not None or filled == np.prod(self.target.shape)
+
+    @property
+    def layout(self) -> str:
+        """What happens on the way, in words."""
+        if self.function:
+            return "by the rule's function"
+        piece = self.pieces[0]
+        ends = (set(slot.layout.split(", ")) for slot in (piece.sources[0], piece.target))
+        return ", ".join(filter(None, [*sorted(set.symmetric_difference(*ends)), piece.operation]))
+
+    def build(self, read: Read) -> Any:
+        """The target's values. `read` gives a source's by its name."""
+        if self.function:
+            return self.function(*(read(source.name).copy() for source in self.sources))
+        parts = [piece.values(read) for piece in self.pieces]
+        whole = np.empty(self.target.shape, np.result_type(*parts))
+        for piece, part in zip(self.pieces, parts):
+            piece.target.put(whole, part)
+        return whole
+
+
+def pieces_of(source: Unit, target: Unit) -> Iterator[Piece]:
+    """A slot that the source cannot fill gets no piece."""
+    have, want = source.slots, target.slots
+    summable = source.kind in ("lstm", "rnn") and "bias" in have
+    for role, slot in want.items():
+        if role == "bias" and summable and "recurrent_bias" in have.keys() - want.keys():
+            yield Piece(slot, (have["bias"], have["recurrent_bias"]), SUM)
+        elif role.endswith("bias") and summable and "recurrent_bias" in want.keys() - have.keys():
+            yield Piece(slot, (have["bias"],), FIRST if role == "bias" else ZERO)
+        elif role == "kernel" and "gain" in have.keys() - want.keys():
+            yield Piece(slot, (have["kernel"], have["gain"]), FOLD)
+        elif role in ("kernel", "gain") and "gain" in want.keys() - have.keys():
+            yield Piece(slot, (have["kernel"],), GAIN if role == "gain" else DIRECTION)
+        elif role in have and have[role].shape == slot.shape:
+            yield Piece(slot, (have[role],))
+
+
+def links_of(pieces: Iterable[tuple[Piece, str]]) -> dict[str, Link]:
+    """Gathers pieces, each with its evidence, into links. Only whole weights get one."""
+    gathered = defaultdict(list)
+    for piece, evidence in pieces:
+        gathered[piece.target.weight].append((piece, evidence))
+    links = {}
+    for target, found in gathered.items():
+        parts = tuple(piece for piece, _ in found)
+        sources = dict.fromkeys(slot.weight for piece in parts for slot in piece.sources)
+        links[target.name] = Link(target, tuple(sources), found[0][1], parts)
+    return {name: link for name, link in links.items() if link.is_whole}
+
+
+def built(link: Link, read: Read) -> Tensor:
+    """What the link makes, in the dtype that it comes out in."""
+    name, shape = link.target.name, link.target.shape
+    try:
+        tensor = frameworks.export(link.build(read))
+    except Exception as error:
+        if not link.function:
+            raise
+        raise UsageError(
+            f"rules: the function for {name!r} raised {type(error).__name__}: {error}; "
+            "it is given one numpy array for each source"
+        ) from error
+    if tensor.shape != shape or tensor.data.dtype.kind not in "biufc":
+        raise UsageError(
+            f"rules: the function for {name!r} returned {tensor.dtype} {tensor.shape}, "
+            f"but the weight is {link.target.dtype} {shape}"
+        )
+    return tensor

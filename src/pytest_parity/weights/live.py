@@ -1,0 +1,81 @@
+"""A live model, or a state dict in memory, seen as a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+from .. import frameworks
+from ..errors import UsageError
+from ..frameworks.protocol import Model, Weight
+from ..numerics.tensors import Array
+from ..numerics.trees import children
+from .layouts import Unit, units_of
+from .readers import Checkpoint, Entry, open_checkpoint
+from .readers.checkpoint import held
+from .readers.dtypes import encode
+from .readers.limits import Damaged
+from .readers.nested import find_state_dict
+
+
+class Live:
+    """A model's layers and weights, asked for once."""
+
+    def __init__(self, model: Model, label: str) -> None:
+        self.model, self.label = model, label
+        self.layers = model.layers()
+        self.weights = {weight.name: weight for layer in self.layers for weight in layer.weights}
+        if not self.weights:
+            raise UsageError(
+                f"the {label} has no weights; if it makes them lazily, as Keras models do, "
+                "call it once first"
+            )
+
+    @cached_property
+    def units(self) -> list[Unit]:
+        return units_of(self.model.framework, self.layers)
+
+    def values(self, name: str) -> Array:
+        return self.model.read(name).values()
+
+    def entry(self, weight: Weight) -> Entry:
+        # Adapters widen float8, which numpy lacks.
+        dtype = "float32" if weight.dtype.startswith("float8") else weight.dtype
+        return Entry(
+            weight.name,
+            weight.shape,
+            dtype,
+            partial(self._bits, weight.name, dtype),
+            storage=weight.tied_to or weight.name,
+            buffer=weight.buffer,
+        )
+
+    def _bits(self, name: str, dtype: str) -> Array:
+        tensor = self.model.read(name)
+        return tensor.data if tensor.dtype == dtype else encode(tensor.values(), dtype)
+
+    def checkpoint(self) -> Checkpoint:
+        entries = {name: self.entry(weight) for name, weight in self.weights.items()}
+        return Checkpoint(self.label, self.model.framework, entries)
+
+
+def open_weights(source: Any, label: str, key: str | None) -> Checkpoint:
+    """A checkpoint's path or hub name, or a state dict."""
+    if isinstance(source, (str, os.PathLike)):
+        return open_checkpoint(source, key)
+    if not isinstance(source, (Mapping, list, tuple)):
+        raise UsageError(
+            f"the {label} is a {type(source).__name__}; pass a model, a state dict, or the path "
+            "of a checkpoint"
+        )
+    try:
+        found = find_state_dict(source, key, children=children, is_tensor=frameworks.is_tensor)
+    except Damaged as error:
+        raise UsageError(f"cannot read the {label}: {error}") from None
+    if not found.tensors:
+        raise UsageError(f"the {label} holds no tensors, so there is nothing to compare")
+    tensors = {name: frameworks.export(value) for name, value in found.tensors.items()}
+    entries = {name: held(name, tensor.data, tensor.dtype) for name, tensor in tensors.items()}
+    return Checkpoint(label, "state dict", entries, found.key, found.skipped)

@@ -1,0 +1,191 @@
+"""The map between the weights of two live models, which transfer, weights and gradients share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from ..frameworks.protocol import Model, Weight
+from ..numerics.tensors import Array
+from . import links as op
+from .by_value import nearest
+from .graph import Graph
+from .layouts import Slot, Unit, loose
+from .links import Link, Piece, links_of, pieces_of
+from .live import Live
+from .matching import match
+from .names import same_names
+from .rules import Rules, Ruling, apply_rules
+from .structure import Group, pair_units, split_off
+
+# Two models share a naming if this share of the smaller one's names match. A few matches prove
+# nothing: "2.weight" is another layer once a Sequential gains a Dropout.
+_SAME_NAMING = 0.9
+
+
+@dataclass(repr=False)
+class WeightMap(Mapping[str, tuple[str, ...]]):
+    """From each weight of the target to those of the source that make it. Prints as a table."""
+
+    source: Live
+    target: Live
+    links: dict[str, Link]
+    groups: list[Group]
+    ruling: Ruling
+    notes: list[str] = field(default_factory=list)
+
+    def __getitem__(self, name: str) -> tuple[str, ...]:
+        return tuple(weight.name for weight in self.links[name].sources)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self.target.weights if name in self.links)
+
+    def __len__(self) -> int:
+        return len(self.links)
+
+    def __repr__(self) -> str:
+        rows = [("target", "shape", "source", "layout", "paired by")]
+        for name in self:
+            link = self.links[name]
+            rows.append(
+                (name, str(link.target.shape), " + ".join(self[name]), link.layout, link.evidence)
+            )
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(lines + [f"note: {note}" for note in self.notes])
+
+    @property
+    def unpaired_sources(self) -> list[Weight]:
+        used = {weight for link in self.links.values() for weight in link.sources}
+        return _rest(self.source, used, self.ruling.dropped)
+
+    @property
+    def unpaired_targets(self) -> list[Weight]:
+        return _rest(self.target, {link.target for link in self.links.values()}, self.ruling.kept)
+
+    def carry_gradients(self, gradients: Mapping[str, Array]) -> dict[str, Array]:
+        """The gradients that the target should have, given the source's, in the target's layout.
+
+        Each of two biases that are summed has the gradient of the sum. A target is left out if a
+        source's gradient is not given, or if no rearrangement relates the two: a rule's function,
+        weight norm on one side, or a tie on one side.
+        """
+        carried = {}
+        for name, link in self.links.items():
+            if link.function or link.operations & {op.FOLD, op.DIRECTION, op.GAIN}:
+                continue
+            pieces = []
+            for piece in link.pieces:
+                given = [slot for slot in piece.sources if _first(slot.weight) in gradients]
+                pieces += [Piece(piece.target, (slot,)) for slot in given[:1]]
+            uses = {_uses(self.source, weight) for weight in link.sources}
+            if len(pieces) == len(link.pieces) and uses == {_uses(self.target, link.target)}:
+                carried[name] = replace(link, pieces=tuple(pieces)).build(
+                    lambda source: np.asarray(gradients[_first(self.source.weights[source])])
+                )
+        return carried
+
+
+def _first(weight: Weight) -> str:
+    return weight.tied_to or weight.name
+
+
+def _uses(model: Live, weight: Weight) -> int:
+    return sum(_first(other) == _first(weight) for other in model.weights.values())
+
+
+def _rest(model: Live, used: set[Weight], ruled_out: set[str]) -> list[Weight]:
+    storages = set(map(_first, used))
+    weights = model.weights.values()
+    return [w for w in weights if _first(w) not in storages and w.name not in ruled_out]
+
+
+def pair_weights(reference: Model, candidate: Model, rules: Rules | None = None) -> WeightMap:
+    """Pairs two models that should hold the same weights: values settle what structure cannot.
+
+    The reference is the map's source. What has no partner is left in `unpaired_sources` and
+    `unpaired_targets`.
+    """
+    source, target = Live(reference, "reference"), Live(candidate, "candidate")
+    found = build_map(source, target, rules, use_values=True)
+    rest = match(
+        map(source.entry, found.unpaired_sources), map(target.entry, found.unpaired_targets)
+    )
+    pieces = []
+    for pair in rest.pairs:
+        if pair.left.shape == pair.right.shape and not pair.computed:
+            ours = Slot(source.weights[pair.left.name], pair.left.view, ", ".join(pair.how))
+            theirs = Slot(target.weights[pair.right.name], pair.right.view)
+            pieces.append((Piece(theirs, (ours,)), "name" if pair.by_name else "value"))
+    found.links.update(links_of(pieces))
+    return found
+
+
+def build_map(source: Live, target: Live, rules: Rules | None, *, use_values: bool) -> WeightMap:
+    ruling = apply_rules(rules, source, target)
+    pinned = {unit for group in ruling.pinned for side in group.sides for unit in side}
+    ruled = {weight.name for link in ruling.links.values() for weight in link.sources}
+    sources = _free(source, pinned, ruled | ruling.dropped)
+    targets = _free(target, pinned, ruling.kept | set(ruling.links))
+    named = _namesakes(source, target, sources, targets)
+    taken = {unit for group in named for side in group.sides for unit in side}
+    groups = pair_units(
+        (Graph(source.units), Graph(target.units)),
+        [unit for unit in sources if unit not in taken],
+        [unit for unit in targets if unit not in taken],
+        ruling.pinned + named,
+        partial(_by_value, source, target) if use_values else None,
+    )
+    links = links_of(
+        (piece, group.evidence)
+        for group in groups
+        if group.is_pair
+        for piece in pieces_of(group.sources[0], group.targets[0])
+        if piece.target.weight.name not in ruling.kept
+    )
+    return WeightMap(source, target, {**links, **ruling.links}, groups, ruling)
+
+
+def _free(model: Live, pinned: set[Unit], ruled: set[str]) -> list[Unit]:
+    """The units still to pair. Where a rule took a layer's kernel, the rest stand alone."""
+    free = []
+    for unit in model.units:
+        if unit in pinned:
+            continue
+        if unit.main.weight.name not in ruled:
+            free.append(unit)
+        elif not unit.part:
+            rest = dict.fromkeys(slot.weight for slot in unit.slots.values())
+            free += [loose(unit.layer, weight) for weight in rest if weight.name not in ruled]
+    return free
+
+
+def _namesakes(source: Live, target: Live, sources: list[Unit], targets: list[Unit]) -> list[Group]:
+    if source.model.framework != target.model.framework:
+        return []
+    # Automatic names, such as Keras's dense_3, count what else the process built before.
+    ours, theirs = ({f"{u.alias}.{u.kind}": u for u in side} for side in (sources, targets))
+    if len(ours) < len(sources) or len(theirs) < len(targets):
+        return []
+    names = same_names(
+        *({n: unit.main.shape for n, unit in side.items()} for side in (ours, theirs))
+    )
+    if len(names) < _SAME_NAMING * min(len(ours), len(theirs)):
+        return []
+    pairs = ((ours[a], theirs[b]) for a, b in names.items())
+    return [Group([a], [b], "name") for a, b in pairs if a.signature == b.signature]
+
+
+def _by_value(source: Live, target: Live, group: Group) -> list[Group] | None:
+    ours, theirs = (
+        (unit.main.view(model.values(unit.main.weight.name)) for unit in side)
+        for model, side in zip((source, target), group.sides)
+    )
+    # In an even group every unit must have a partner, so the nearest is taken however far it is.
+    found = nearest(ours, theirs, only_close=not group.is_even)
+    return split_off(
+        group, [Group([group.sources[i]], [group.targets[j]], "value") for i, j in found]
+    )

@@ -1,0 +1,187 @@
+"""Matches the tensors of two checkpoints: by name, then by value, then by the company they keep."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from . import views
+from .by_value import aligned, by_value
+from .measures import measure
+from .names import affinity, layer_of, normal, numbers, same_names, words
+from .pairs import Matching, Pair
+from .readers.checkpoint import Entry
+
+
+def match(left: Iterable[Entry], right: Iterable[Entry]) -> Matching:
+    """Pairs come in the order of `left`."""
+    matching = Matching([], list(left), list(right))
+    order = {entry.name: index for index, entry in enumerate(matching.only_left)}
+    reshaped = _by_name(matching)
+    _tied(matching, copies=False)
+    _combined(matching, by_name=True)
+    found = by_value(matching.only_left, matching.only_right)
+    matching = Matching(matching.pairs + found.pairs, found.only_left, found.only_right)
+    _combined(matching, by_name=False)
+    for a, b in reshaped:
+        if a in matching.only_left and b in matching.only_right:
+            _add(matching, Pair(a, b, by_name=True), a, b)
+    _cut_like_siblings(matching)
+    _by_company(matching)
+    _tied(matching, copies=True)
+    named = {(a.name, b.name) for a, b in reshaped}
+    matching.pairs = [
+        replace(pair, by_name=True) if (pair.left.name, pair.right.name) in named else pair
+        for pair in sorted(matching.pairs, key=lambda pair: order.get(pair.left.name, -1))
+    ]
+    return matching
+
+
+def _add(matching: Matching, pair: Pair, *used: Entry) -> None:
+    matching.pairs.append(pair)
+    for rest in (matching.only_left, matching.only_right):
+        rest[:] = [entry for entry in rest if entry not in used]
+
+
+def _by_name(matching: Matching) -> list[tuple[Entry, Entry]]:
+    """Returns the namesakes whose shapes differ, which their values may yet explain."""
+    left = {entry.name: entry for entry in matching.only_left}
+    right = {entry.name: entry for entry in matching.only_right}
+    names = same_names(*({name: e.shape for name, e in side.items()} for side in (left, right)))
+    reshaped = []
+    for ours, theirs in names.items():
+        if left[ours].shape == right[theirs].shape:
+            matching.pairs.append(Pair(left.pop(ours), right.pop(theirs), by_name=True))
+        else:
+            reshaped.append((left[ours], right[theirs]))
+    matching.only_left, matching.only_right = list(left.values()), list(right.values())
+    return reshaped
+
+
+def _tied(matching: Matching, *, copies: bool) -> None:
+    """A tied weight is often saved once, so its second name stands on one side only."""
+    for side, rest in (("left", matching.only_left), ("right", matching.only_right)):
+        for entry in list(rest):
+            if entry.part:
+                continue
+            for pair in matching.pairs:
+                twin = getattr(pair, side)
+                if twin.shape != entry.shape or twin.part or "transposed" in pair.how:
+                    continue
+                shared = entry.storage is not None and entry.storage == twin.storage
+                if shared or (copies and len(entry.shape) == 2 and _same_matrix(entry, twin)):
+                    ends = (entry, pair.right) if side == "left" else (pair.left, entry)
+                    # A live model lists both names of a tie, so one with a partner is not spare.
+                    if copies or not _has_shape(matching, entry, side):
+                        matching.pairs.append(Pair(*ends, ("tied",)))
+                        rest.remove(entry)
+                    break
+
+
+def _has_shape(matching: Matching, entry: Entry, side: str) -> bool:
+    others = matching.only_right if side == "left" else matching.only_left
+    return any(other.size == entry.size for other in others)
+
+
+def _same_matrix(one: Entry, other: Entry) -> bool:
+    head = one.spans()(0, min(one.size, 64))
+    varied = bool((head != head[:1]).any())
+    return (
+        varied and np.array_equal(head, other.spans()(0, len(head))) and measure(one, other).equal
+    )
+
+
+def _combined(matching: Matching, *, by_name: bool) -> None:
+    """Pairs a weight with two that the other side keeps apart."""
+    for flipped in (False, True):
+        ours, theirs = (matching.only_left, matching.only_right)[:: -1 if flipped else 1]
+        made = {entry: (how, parts) for entry, how, parts in views.combinations(ours)}
+        if not made:
+            continue
+        sides = (list(made), list(theirs))[:: -1 if flipped else 1]
+        found = Matching([], *sides)
+        if by_name:
+            _by_name(found)
+        else:
+            found = by_value(*sides)
+        for pair in found.pairs:
+            labels = (pair.left.label, pair.right.label)[:: -1 if flipped else 1]
+            whole = next((entry for entry in made if entry.label == labels[0]), None)
+            partner = next((entry for entry in theirs if entry.label == labels[1]), None)
+            if whole and partner and not (by_name and whole.part):
+                how, parts = made[whole]
+                _add(matching, replace(pair, how=(*pair.how, how)), partner, *parts)
+
+
+def _cut_like_siblings(matching: Matching) -> None:
+    """A fused layer's bias divides as its weight does, though zeros cannot show it."""
+    for side, rest in (("left", matching.only_left), ("right", matching.only_right)):
+        lengths = defaultdict(list)
+        for entry in [*(getattr(pair, side) for pair in matching.pairs), *rest]:
+            if found := re.search(r"(\d+):(\d+)\]$", entry.part):
+                lengths[entry.name].append((int(found[1]), int(found[2]) - int(found[1])))
+        for name, spans in lengths.items():
+            parts = tuple(length for _, length in sorted(spans))
+            for entry in list(rest):
+                sibling = layer_of(entry.name) == layer_of(name) and not entry.part
+                if sibling and entry.shape == (sum(parts),):
+                    rest.remove(entry)
+                    rest += views.blocks(entry, (0, parts))
+
+
+def _by_company(matching: Matching) -> None:
+    """Pairs what values cannot (constants, and what has changed) by how the rest were renamed."""
+    layers = {(_place(pair.left), _place(pair.right)) for pair in matching.pairs}
+    patterns = {
+        (_pattern(pair.left.name), _pattern(pair.right.name))
+        for pair in matching.pairs
+        if not pair.by_name
+    }
+    transposing = any("transposed" in pair.how for pair in matching.pairs)
+    constants = {e: _constant(e) for e in matching.only_left + matching.only_right if e.size}
+    options = []
+    for a in matching.only_left:
+        for b in matching.only_right:
+            if a.size != b.size or (axes := _axes(a, b, transposing)) is None:
+                continue
+            numbered = numbers(a.name) == numbers(b.name)
+            known = (_place(a), _place(b)) in layers or (
+                numbered and (_pattern(a.name), _pattern(b.name)) in patterns
+            )
+            equal = constants.get(a) is not None and constants.get(a) == constants.get(b)
+            if known or equal:
+                leaf = normal(a.name).rpartition(".")[2] == normal(b.name).rpartition(".")[2]
+                alike = affinity(words(a.name), words(b.name))
+                options.append(((known, leaf, equal, numbered, alike), a, b, axes))
+    used: set[Entry] = set()
+    for _, a, b, axes in sorted(options, key=lambda option: option[0], reverse=True):
+        if a not in used and b not in used:
+            used |= {a, b}
+            _add(matching, aligned(a, b, axes), a, b)
+
+
+def _place(entry: Entry) -> tuple[str, str]:
+    return layer_of(entry.name), entry.part.strip("[]:, ")
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
+
+
+def _axes(left: Entry, right: Entry, transposing: bool) -> tuple[int, ...] | None:
+    orders = views.orders(len(right.shape))
+    for axes in orders[1:] + orders[:1] if transposing else orders:
+        if tuple(right.shape[axis] for axis in axes) == left.shape:
+            return axes
+    return None
+
+
+def _constant(entry: Entry) -> complex | None:
+    read = entry.spans()
+    head = read(0, min(entry.size, 64))
+    constant = (head == head[0]).all() and (read(0, entry.size) == head[0]).all()
+    return complex(head[0]) if constant else None

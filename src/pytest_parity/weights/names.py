@@ -1,0 +1,126 @@
+"""What the names of weights say: which are the same name, and which are alike."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+# Left in names by DataParallel, torch.compile, FSDP, activation checkpointing and PEFT.
+_WRAPPERS = {
+    "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer",
+}  # fmt: skip
+_OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
+_WEIGHT_NORM = re.compile(r"(?<![^.])parametrizations\.(\w+)\.original([01])$")
+# These name a kind of layer or weight, so they say nothing about which one it is.
+_GENERIC = {
+    "layer", "layers", "linear", "dense", "fc", "proj", "projection", "conv", "convs",
+    "convolution", "convolutions", "norm", "normalization", "bn", "ln", "batch", "block",
+    "blocks", "cell", "weight", "kernel", "bias", "to", "model", "module", "net", "sequential",
+}  # fmt: skip
+_SYNONYMS = {
+    "wq": "query", "wk": "key", "wv": "value", "wo": "output", "reverse": "backward",
+    "mu": "mean", "downsample": "shortcut", "skip": "shortcut", "residual": "shortcut",
+    "actor": "policy", "critic": "value", "src": "source", "tgt": "target",
+}  # fmt: skip
+
+
+def normal(name: str) -> str:
+    """The name without wrappers, and in one spelling where loaders have two."""
+    name = _WEIGHT_NORM.sub(lambda found: f"{found[1]}_{'gv'[int(found[2])]}", name)
+    *path, leaf = re.split(r"[./]", name)
+    return ".".join(
+        [*(part for part in path if part not in _WRAPPERS), _OLD_LEAVES.get(leaf, leaf)]
+    )
+
+
+def layer_of(name: str) -> str:
+    """The layer that holds a weight; a weight at the top is its own layer."""
+    name = re.sub(r"\.parametrizations\.\w+(?=\.original\d*$)", "", name)
+    return name[: max(name.rfind("."), name.rfind("/"), 0)] or name
+
+
+def named_by(name: str, globs: Iterable[str]) -> bool:
+    """Whether a glob matches the name, or a layer above it."""
+    return any(
+        name == glob or fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}[./]*")
+        for glob in globs
+    )
+
+
+def same_names(
+    left: Mapping[str, tuple[int, ...]], right: Mapping[str, tuple[int, ...]]
+) -> dict[str, str]:
+    """Pairs the names of two tables of shapes, seeing through wrappers and old spellings."""
+    pairs = {name: name for name in left if name in right}
+    rest_left = _by_normal(name for name in left if name not in pairs)
+    rest_right = _by_normal(name for name in right if name not in pairs)
+    for name in rest_left.keys() & rest_right.keys():
+        pairs[rest_left.pop(name)] = rest_right.pop(name)
+
+    suffixes = defaultdict(list)
+    for name, given in rest_right.items():
+        for prefix, suffix in _cuts(name):
+            suffixes[suffix, right[given]].append(prefix)
+    votes = Counter(
+        (prefix, other)
+        for name, given in rest_left.items()
+        for prefix, suffix in _cuts(name)
+        for other in suffixes.get((suffix, left[given]), ())
+        # Two layers are not the same because each has a "weight".
+        if "." in suffix or not (prefix and other)
+    )
+    # A wrapper's prefix accounts for most of a model, and no other prefix does as well.
+    ranked = sorted(votes, key=lambda cut: (-votes[cut], len(cut[0] + cut[1])))
+    if ranked and 2 * votes[ranked[0]] >= min(len(left), len(right)):
+        ours, theirs = best = ranked[0]
+        tied = (cut for cut in ranked[1:] if votes[cut] == votes[best])
+        if all(a.startswith(ours) and b == theirs + a[len(ours) :] for a, b in tied):
+            for name, given in rest_left.items():
+                if name.startswith(ours) and (
+                    partner := rest_right.get(theirs + name[len(ours) :])
+                ):
+                    pairs[given] = partner
+    return pairs
+
+
+def _by_normal(names: Iterable[str]) -> dict[str, str]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[normal(name)].append(name)
+    return {name: group[0] for name, group in groups.items() if len(group) == 1}
+
+
+def _cuts(name: str) -> Iterable[tuple[str, str]]:
+    parts = name.split(".")
+    for count in range(len(parts)):
+        yield "".join(f"{part}." for part in parts[:count]), ".".join(parts[count:])
+        if parts[count].isdigit():  # an index belongs to the model, not to a wrapper
+            break
+
+
+def words(name: str) -> frozenset[str]:
+    """The words of a name that could tell its layer from another of the same kind."""
+    name = re.sub(r"(?<=\d)[dD](?![a-z])", "", name)  # conv1d
+    found = (word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    return frozenset(_SYNONYMS.get(word, word) for word in found if word not in _GENERIC)
+
+
+def numbers(name: str) -> tuple[int, ...]:
+    return tuple(int(digits) for digits in re.findall(r"\d{1,9}", name))
+
+
+def affinity(left: Iterable[str], right: frozenset[str]) -> int:
+    """Two points for each shared word, and one for each that is short for a word of the other."""
+    return sum(
+        2 if word in right else any(_abbreviates(word, other) for other in right) for word in left
+    )
+
+
+def _abbreviates(one: str, other: str) -> bool:
+    short, long = sorted((one, other), key=len)
+    letters = iter(long)
+    return long.startswith(short) or (  # q and query; attn and attention
+        len(short) > 2 and short[0] == long[0] and all(letter in letters for letter in short)
+    )

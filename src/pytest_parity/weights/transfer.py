@@ -1,0 +1,68 @@
+"""Copies weights across names, layouts and frameworks, or refuses and says which rule to add."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..models import open_model
+from ..numerics.tensors import Tensor, is_inexact
+from .doubts import notes, refusal
+from .links import Link, built
+from .live import Live
+from .mapping import WeightMap, build_map
+from .rules import Rules
+
+
+def transfer(source: Any, target: Any, *, rules: Rules | None = None) -> WeightMap:
+    """Copies every weight of `source` into `target`, and returns the map, which prints as a table.
+
+    `rules` is `{target: source}` or `{target: (sources, function)}`, for what cannot be worked
+    out. Raises `UsageError`, with the target as it was, unless every weight has a sure place.
+    """
+    __tracebackhide__ = True
+    ours, theirs = (
+        Live(open_model(model, label), label)
+        for model, label in ((source, "source"), (target, "target"))
+    )
+    found = build_map(ours, theirs, rules, use_values=False)
+    if message := refusal(found):
+        raise UsageError(message)
+    found.notes = notes(found)
+    made: dict[str, Tensor] = {}
+    for link in found.links.values():
+        tensor = checked(link, ours)
+        earlier = made.setdefault(name := link.target.tied_to or link.target.name, tensor)
+        if earlier is not tensor and earlier.data.tobytes() != tensor.data.tobytes():
+            raise UsageError(
+                f"the target ties {link.target.name!r} to {name!r}, but their sources differ; "
+                f"untie them, or keep the first with rules={{{link.target.name!r}: None}}"
+            )
+    with ExitStack() as undo:
+        while made:
+            name, tensor = made.popitem()
+            before = theirs.model.read(name).copy()
+            theirs.model.write(name, tensor)
+            undo.callback(theirs.model.write, name, before)
+        undo.pop_all()
+    return found
+
+
+def checked(link: Link, source: Live) -> Tensor:
+    tensor, dtype = built(link, source.values), link.target.dtype
+    with np.errstate(invalid="ignore"):
+        cast = tensor.astype(dtype)
+    before, after = tensor.values(), cast.values()
+    if cast is not tensor and not (
+        np.array_equal(np.isfinite(before), np.isfinite(after))
+        if is_inexact(dtype)
+        else np.array_equal(before, after)
+    ):
+        raise UsageError(
+            f"the values for {link.target.name!r} do not fit its dtype, {dtype}; "
+            f"build the target in {tensor.dtype}"
+        )
+    return cast
