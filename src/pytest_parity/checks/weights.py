@@ -57,7 +57,7 @@ def weights(
         lives, opened = [], []
         for value, label, its_key in zip((reference, candidate), _SIDES, keys):
             model = as_model(value)
-            lives.append(live := model and Live(model, label))
+            lives.append(live := Live(model, label) if model else None)
             checkpoint = live.checkpoint() if live else open_weights(value, label, its_key)
             opened.append(stack.enter_context(checkpoint))
         if lives[0] and lives[1]:
@@ -132,7 +132,7 @@ def _unpaired(entry: Entry, side: int) -> tuple[Row, Finding]:
     )
     places = (None, entry.name) if side else (entry.name, None)
     row = Row(entry.name, False, entry.shape, entry.dtype, cause="structure", detail=message)
-    return row, Finding(*places, "structure", message=message)
+    return row, Finding(places[0], places[1], "structure", message=message)
 
 
 def _tensor(entry: Entry) -> Tensor:

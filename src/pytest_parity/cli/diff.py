@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -50,8 +52,16 @@ def run(args: argparse.Namespace) -> int:
         write_atomically(args.json, json.dumps(result, indent=1, allow_nan=False) + "\n")
     if args.html:
         write_atomically(args.html, diff_page(result))
-    print(diff_text(result, everything=args.all))
+    _show(diff_text(result, everything=args.all))
     return 0 if result["same"] else 1
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # `| head` has seen enough; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _validate(args: argparse.Namespace, sources: list[str]) -> None:

@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 import textwrap
+import weakref
 from functools import lru_cache
 from typing import Any, Callable, Iterable, NamedTuple
 
@@ -24,7 +26,16 @@ _BLIND = {
     "shape", "size", "dim", "ndim", "dtype", "device", "len", "isinstance", "zeros_like",
     "ones_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty",
 }  # fmt: skip
+# Functions that call the layer that they are handed. Others only look at it.
+_CALLERS = re.compile("checkpoint|remat|recompute|scan|loop|map|rnn|chunk")
 _MAX_DEPTH = 40
+# A counted loop that reaches no new layer for this long is over time steps.
+_IDLE_TURNS = 8
+# Real models take about 10.
+_STEPS_PER_LAYER = 500
+
+
+_walked: dict[int, tuple[dict[int, str], dict[str, tuple[str, ...]]]] = {}
 
 
 class _Closure(NamedTuple):
@@ -38,10 +49,13 @@ class Flow:
     method = ""
     """The name of the method that holds a layer's computation."""
 
-    def __init__(self) -> None:
+    def __init__(self, paths: dict[int, str]) -> None:
+        """`paths` has the layers that hold weights, by their `id`."""
+        self.paths = paths
         self.fed_by: dict[str, tuple[str, ...]] = {}
         self._stored: dict[tuple[int, str], Any] = {}
-        self._depth = 0
+        self._running: set[int] = set()
+        self._depth = self._steps = 0
 
     def weighted(self, layer: Any) -> list[str] | None:
         """The paths of the weighted layers in `layer`, itself included; None if it is no layer."""
@@ -52,11 +66,16 @@ class Flow:
         raise NotImplementedError
 
     def run(self, model: Any) -> dict[str, tuple[str, ...]]:
-        try:
-            self.apply(model, [NOTHING])
-        except Exception:  # the wiring is only evidence, and any Python may be in a model
-            return {}
-        return self.fed_by
+        # One check lists a model's layers several times, and a walk takes tens of milliseconds.
+        key = id(model)
+        if key not in _walked or _walked[key][0] != self.paths:
+            try:
+                self.apply(model, [NOTHING])
+            except Exception:  # the wiring is only evidence, and any Python may be in a model
+                self.fed_by = {}
+            _walked[key] = self.paths, self.fed_by
+            weakref.finalize(model, _walked.pop, key, None)
+        return _walked[key][1]
 
     def record(self, path: str, inputs: frozenset[str]) -> frozenset[str]:
         self.fed_by.setdefault(path, tuple(sorted(inputs)))
@@ -69,9 +88,11 @@ class Flow:
         if len(inside) < 2:
             return self.record(inside[0], inputs) if inside else inputs
         output = self.built_in(layer, inputs)
-        if output is not None:
-            return output
-        return self._enter(getattr(type(layer), self.method, None), layer, args, keywords)
+        if output is None and id(layer) not in self._running:  # it may hand itself to a function
+            self._running.add(id(layer))
+            output = self._enter(getattr(type(layer), self.method, None), layer, args, keywords)
+            self._running.remove(id(layer))
+        return inputs if output is None else output
 
     def _enter(self, function: Any, owner: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         function = inspect.unwrap(getattr(function, "python_function", function))
@@ -103,6 +124,9 @@ class Flow:
         return any(self._statement(node, scope) for node in statements)
 
     def _statement(self, node: Any, scope: dict[Any, Any]) -> bool:
+        self._steps += 1
+        if self._steps > _STEPS_PER_LAYER * len(self.paths):
+            raise RuntimeError("the forward pass is too long to follow")
         if isinstance(node, (ast.Return, ast.Raise)):
             if isinstance(node, ast.Return):
                 scope["<return>"] = _merge(scope["<return>"], self._value(node.value, scope))
@@ -116,9 +140,15 @@ class Flow:
                     value = sources([value, self._value(target, scope)])
                 self._assign(target, value, scope)
         elif isinstance(node, ast.For):
+            idle = 0
             for item in _items(self._value(node.iter, scope)):
+                reached = len(self.fed_by)
                 self._assign(node.target, item, scope)
                 self._block(node.body, scope)
+                counting = isinstance(item, Known) and isinstance(item.value, int)
+                idle = idle + 1 if counting and len(self.fed_by) == reached else 0
+                if idle > _IDLE_TURNS:
+                    break
         elif isinstance(node, (ast.While, ast.With, ast.Try)):
             return self._block(node.body, scope) and isinstance(node, ast.With)
         elif isinstance(node, ast.FunctionDef):
@@ -233,7 +263,8 @@ class Flow:
         if name in _BLIND:
             return NOTHING
         result = sources([callee, *given])
-        for run in filter(None, map(self._runner, given)):  # scan, while_loop, checkpoint
+        handed = [each for each in given if isinstance(each, _Closure) or _CALLERS.search(name)]
+        for run in filter(None, map(self._runner, handed)):
             result = sources([run([result] * 8, {})])
         return result
 

@@ -35,15 +35,15 @@ def _sections(pair: Json, everything: bool) -> list[tuple[str, list[str]]]:
             rows.append(_row(layer, layer["name"] + "  (non-finite)" * bool(layer["non_finite"])))
         if everything:
             rows += [_row(tensor, f"  {tensor['a']}") for tensor in by_layer[layer["name"]]]
-    remarked = [t for t in pair["tensors"] if say.remark(t)]
-    remarked.sort(
-        key=lambda t: (t["status"] in ("same", "close", "changed"), t["how"] == ["renamed"])
-    )
+    plain = [t for t in pair["tensors"] if _is_only_renamed(t)]
+    remarked = [t for t in pair["tensors"] if say.remark(t) and not _is_only_renamed(t)]
+    remarked.sort(key=lambda tensor: tensor["status"] in ("same", "close", "changed"))
     still = [block["name"] for block in pair["blocks"] if not block["changed"]]
     return [
         (_cells(_HEADINGS, "layer, most changed first"), rows),
         ("unchanged", [f"  {name}" for name in _runs(still)] if rows and not everything else []),
         ("notes", [f"  {tensor['a']}  {say.remark(tensor)}" for tensor in remarked]),
+        ("renamed", [f"  {a} -> {b}" for a, b in _renamings(plain, fold=not everything)]),
         *(
             (
                 f"only in {say.letter(pair[side])}",
@@ -52,6 +52,24 @@ def _sections(pair: Json, everything: bool) -> list[tuple[str, list[str]]]:
             for side in "ab"
         ),
     ]
+
+
+def _is_only_renamed(tensor: Json) -> bool:
+    return say.remark(tensor) == f"renamed: {tensor['b']}"
+
+
+def _renamings(tensors: list[Json], *, fold: bool) -> list[tuple[str, str]]:
+    """Folded, a renaming stands once: the part of the name that changed, with N for an index."""
+    found = {}
+    for tensor in tensors:
+        a, b = tensor["a"].split("."), tensor["b"].split(".")
+        while fold and min(len(a), len(b)) > 1 and a[-1] == b[-1]:
+            a, b = a[:-1], b[:-1]
+        index = next((part for part in a if fold and part.isdigit() and part in b), None)
+        for parts in (a, b) if index else ():
+            parts[parts.index(index)] = "N"
+        found[".".join(a), ".".join(b)] = None
+    return list(found)
 
 
 def _row(figures: Json, name: str) -> str:

@@ -122,8 +122,8 @@ def _readings(
             continue
         bits = entry.load()
         for cut in ways:
-            for block, index in enumerate(views.block_indices(cut) if cut else [(...,)]):
-                part = bits[index]
+            for block, index in enumerate(views.block_indices(cut) if cut else [()]):
+                part = np.asarray(bits[index])
                 for axes in views.orders(part.ndim)[: None if permute else 1]:
                     sample = _sample(part.transpose(axes), entry.dtype)
                     if sample.min() < sample.max():

@@ -180,10 +180,8 @@ def _namesakes(source: Live, target: Live, sources: list[Unit], targets: list[Un
 
 
 def _by_value(source: Live, target: Live, group: Group) -> list[Group] | None:
-    ours, theirs = (
-        (unit.main.view(model.values(unit.main.weight.name)) for unit in side)
-        for model, side in zip((source, target), group.sides)
-    )
+    ours = (unit.main.view(source.values(unit.main.weight.name)) for unit in group.sources)
+    theirs = (unit.main.view(target.values(unit.main.weight.name)) for unit in group.targets)
     # In an even group every unit must have a partner, so the nearest is taken however far it is.
     found = nearest(ours, theirs, only_close=not group.is_even)
     return split_off(

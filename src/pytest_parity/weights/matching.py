@@ -103,7 +103,7 @@ def _combined(matching: Matching, *, by_name: bool) -> None:
         if not made:
             continue
         sides = (list(made), list(theirs))[:: -1 if flipped else 1]
-        found = Matching([], *sides)
+        found = Matching([], sides[0], sides[1])
         if by_name:
             _by_name(found)
         else:

@@ -75,8 +75,8 @@ def _permuted(a: Array, b: Array, agree: Agree) -> Iterator[Account]:
                     f"{length // count} in the order {', '.join(map(str, order))}",
                 )
     for axis in range(a.ndim):
-        if (order := _order(a, b, axis)) is not None:
-            start = ", ".join(map(str, order[:8])) + ", ..." * (len(order) > 8)
+        if (rows := _order(a, b, axis)) is not None:
+            start = ", ".join(map(str, rows[:8])) + ", ..." * (len(rows) > 8)
             yield "weight-permuted", f"along axis {axis}, the candidate has the order {start}"
     if a.ndim > 1 and np.array_equal(np.sort(a, None), np.sort(b, None)):
         yield "weight-permuted", "the candidate holds the same values in another order"

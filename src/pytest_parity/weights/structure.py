@@ -56,7 +56,7 @@ def pair_units(
     strong = [search.by_traits, search.by_depth, search.by_feeders, search.by_consumers]
     weak = [_by_same_name, _by_words, _by_numbers, _without_ties, by_value, search.by_order]
     # A norm is best known by the layer that feeds it, so the weak evidence tries norms last.
-    steps = [(evidence, True) for evidence in strong]
+    steps: list[tuple[Evidence, bool]] = [(evidence, True) for evidence in strong]
     steps += [(evidence, norms) for norms in (False, True) for evidence in weak if evidence]
     while any(search.split(evidence, norms) for evidence, norms in steps):
         pass
@@ -168,8 +168,8 @@ def _by_words(group: Group) -> list[Group] | None:
         sources = {unit for a in admirers for unit in ours[a]}
         targets = {unit for b in favourites for unit in theirs[b]}
         if len(sources) == len(targets) and all(a in admirers for a, b in liked if b in favourites):
-            kept = ([unit for unit in side if unit in sources | targets] for side in group.sides)
-            parts.append(Group(*kept, "name"))  # type: ignore[call-arg]
+            left, right = ([u for u in side if u in sources | targets] for side in group.sides)
+            parts.append(Group(left, right, "name"))
     return split_off(group, parts)
 
 

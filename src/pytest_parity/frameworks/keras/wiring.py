@@ -15,8 +15,7 @@ class Wiring(Flow):
     method = "call"
 
     def __init__(self, layers: dict[str, Any]) -> None:
-        super().__init__()
-        self.paths = {id(layer): path for path, layer in layers.items() if _has_weights(layer)}
+        super().__init__({id(layer): path for path, layer in layers.items() if _has_weights(layer)})
 
     def weighted(self, layer: Any) -> list[str] | None:
         if not isinstance(layer, keras.Layer):
@@ -73,7 +72,7 @@ def _attribute(parent: Any, layer: Any) -> str:
         if name in ("_layers", "_operations", "_self_tracked_trackables") or "_self_" in name:
             continue
         if value is layer:
-            return name
+            return str(name)
         items = value.items() if isinstance(value, dict) else ()
         for key, item in enumerate(value) if isinstance(value, (list, tuple)) else items:
             if item is layer and not name.startswith("_"):

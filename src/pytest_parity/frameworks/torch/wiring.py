@@ -13,8 +13,7 @@ class Wiring(Flow):
     method = "forward"
 
     def __init__(self, modules: Iterable[tuple[str, Any]]) -> None:
-        super().__init__()
-        self.paths = {id(module): path for path, module in modules if _has_weights(module)}
+        super().__init__({id(module): path for path, module in modules if _has_weights(module)})
 
     def weighted(self, layer: Any) -> list[str] | None:
         if not isinstance(layer, nn.Module):

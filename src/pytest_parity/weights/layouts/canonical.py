@@ -49,7 +49,7 @@ class Slot:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return self.view(np.broadcast_to(np.uint8(0), self.weight.shape)).shape
+        return tuple(self.view(np.broadcast_to(np.uint8(0), self.weight.shape)).shape)
 
     def put(self, whole: Array, values: Array) -> None:
         if np.may_share_memory(window := self.view(whole), whole):

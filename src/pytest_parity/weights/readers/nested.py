@@ -42,7 +42,8 @@ def find_state_dict(
     chosen: dict[str, Any] = {}
     skipped: dict[str, None] = {}
     for place, tensor in tensors.items():
-        if place[: len(path)] != path:
+        training = key is None and not path and len(place) > 1 and _is_training(place[0])
+        if training or place[: len(path)] != path:
             skipped[".".join(place[: max(1, len(path))])] = None
         elif (name := ".".join(place[len(path) :]) or "tensor") in chosen:
             raise Damaged(f"two of its tensors are both named {name!r}")
@@ -89,11 +90,9 @@ def _groups(places: list[tuple[str, ...]]) -> dict[str, list[tuple[str, ...]]]:
 
 def _choose(places: list[tuple[str, ...]]) -> tuple[str, ...]:
     groups = _groups(places)
-    models = [
-        name
-        for name in groups
-        if not _TRAINING.fullmatch(name) or name.lower().startswith(("model", "ema"))
-    ]
+    models = [name for name in groups if not _is_training(name)]
+    if "batch_stats" in groups:  # Flax keeps these beside the parameters of the same model
+        return ()
     # Dotted names beside a nested entry mean that this level is the state dict already.
     if not models or any(len(place) == 1 and "." in place[0] for place in places):
         return ()
@@ -102,12 +101,22 @@ def _choose(places: list[tuple[str, ...]]) -> tuple[str, ...]:
         loose = sum(len(place) == 1 for place in places)
         if named or not loose or len(groups) > 1:
             return (models[0], *_wrapper(groups[models[0]]))
-    elif named or len(groups) > len(models):
+    elif named or _copies([groups[name] for name in models]):
         raise Damaged(
             f"it holds {len(models)} possible state dicts, {_listed(models)}; choose one with "
             f"key={models[0]!r} (--key {models[0]} on the command line), or {WHOLE!r} for all"
         )
     return ()
+
+
+def _is_training(name: str) -> bool:
+    return bool(_TRAINING.fullmatch(name)) and not name.lower().startswith(("model", "ema"))
+
+
+def _copies(groups: list[list[tuple[str, ...]]]) -> bool:
+    """Whether two are state dicts of one architecture, such as a student and its teacher."""
+    flat = [tuple(group) for group in groups if any("." in place[0] for place in group)]
+    return len(set(flat)) < len(flat)
 
 
 def _wrapper(places: list[tuple[str, ...]]) -> tuple[str, ...]:

@@ -91,7 +91,8 @@ class _Machine:
         if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
             return _call(*self._take(3 if op == "NEWOBJ_EX" else 2)[:2])
         if op == "BINPERSID":
-            return Call(PERSISTENT, self.stack.pop())
+            saved = self.stack.pop()  # the legacy format also files a module's class this way
+            return saved[1] if saved[0] == "module" else Call(PERSISTENT, saved)
         if any(word in op for word in _LITERALS):
             return argument
         raise Damaged(f"its pickle uses {op}, which torch.save does not write")
