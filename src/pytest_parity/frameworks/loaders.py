@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import os
+import pickle
 import sys
 from typing import Any, Callable, Iterable
 
@@ -28,7 +29,7 @@ def load(scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[s
 def resolve(target: str) -> Any:
     """The object that "package.module:name" names."""
     module_name, _, name = target.partition(":")
-    if not module_name or not name or module_name.startswith("."):
+    if not name or not all(module_name.split(".")):
         raise UsageError(f"py:{target} names no function; write py:package.module:function")
     try:
         found = importlib.import_module(module_name)
@@ -62,13 +63,28 @@ def _python(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     factory = resolve(target)
     if frameworks.of_model(factory) or not callable(factory):
         raise UsageError(f"py:{target} is not a factory; name a function that returns the model")
-    parameters = inspect.signature(factory).parameters
-    if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
-        check_options(f"py:{target}", options, parameters)
+    _check_call(f"py:{target}", factory, options)
     model = factory(**options)
     if model is None:
         raise UsageError(f"py:{target} returned None; make it return the model")
     return model
+
+
+def _check_call(spec: str, factory: Any, options: dict[str, Any]) -> None:
+    try:
+        signature = inspect.signature(factory)
+    except ValueError:  # a function in C need not have one
+        return
+    if all(each.kind is not each.VAR_KEYWORD for each in signature.parameters.values()):
+        check_options(spec, options, signature.parameters)
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise UsageError(f"{spec} cannot be called ({error}); give it as an option") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def _hugging_face(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
@@ -82,19 +98,19 @@ def _hugging_face(target: str, options: dict[str, Any], warnings: list[str]) -> 
     except (OSError, ValueError) as error:
         raise UsageError(
             f"hf:{target} is neither a model folder nor a model that the hub serves; check the "
-            f"spelling ({str(error).splitlines()[0]})"
+            f"spelling ({_first_line(error)})"
         ) from None
     architecture = (config.architectures or ["AutoModel"])[0]
     kind = getattr(transformers, architecture, None) or _auto_class(config, architecture)
     try:
         model, info = kind.from_pretrained(target, output_loading_info=True, **options)
-    except TypeError as error:
+    except Exception as error:  # each file format has a type of its own
         if "unexpected keyword" in str(error):
             known = [*_HUB_OPTIONS, "attn_implementation", "dtype", "device_map", *vars(config)]
             check_options(f"hf:{target}", options, known)
-        raise
-    except OSError as error:
-        raise UsageError(f"hf:{target}: {str(error).splitlines()[0]}") from None
+        raise UsageError(
+            f"hf:{target} did not load ({_first_line(error)}); check its files and the options"
+        ) from error
     mismatched = [key if isinstance(key, str) else key[0] for key in info["mismatched_keys"]]
     random = sorted([*info["missing_keys"], *mismatched])
     if random:
@@ -151,6 +167,11 @@ def _fairseq(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
             f"{spec} needs {error.filename or error}, which is missing; name the folder that "
             "holds it with the option arg_overrides={'data': FOLDER}"
         ) from None
+    except (pickle.UnpicklingError, EOFError, KeyError, RuntimeError, OSError) as error:
+        raise UsageError(
+            f"{spec} did not load ({type(error).__name__}: {_first_line(error)}); name a whole "
+            "checkpoint that fairseq saved, with its configuration"
+        ) from None
     finally:
         if unset:
             del os.environ[variable]
@@ -167,7 +188,7 @@ def _keras(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
         return keras.saving.load_model(target, **{"compile": False, **options})
     except (TypeError, ValueError, OSError) as error:
         raise UsageError(
-            f"keras:{target} did not load ({str(error).splitlines()[0][:200]}). If it has layers "
+            f"keras:{target} did not load ({_first_line(error)}). If it has layers "
             "of your own, import their module first, or pass the option custom_objects"
         ) from None
 

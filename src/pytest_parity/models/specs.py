@@ -31,22 +31,27 @@ class Spec:
         if not colon:
             raise UsageError(f"{text!r} is not a spec; start it with one of {', '.join(known)}")
         if scheme not in loaders.LOADERS:
-            raise UsageError(f"{text!r} has an unknown scheme; {suggest(f'{scheme}:', known)}")
+            raise UsageError(f"{text!r} has an unknown scheme; {suggest(scheme + ':', known)}")
         if not target or "\0" in target:
             raise UsageError(f"{text!r} names no model; put its name or path after the colon")
-        return cls(scheme, target, None if python is None else os.fspath(python), options or {})
+        if isinstance(python, os.PathLike):
+            python = os.fspath(python)
+        if python is not None and (not isinstance(python, str) or not python or "\0" in python):
+            raise UsageError(f"{python!r} names no interpreter; give the path of a Python")
+        return cls(scheme, target, python, options or {})
 
     def __str__(self) -> str:
         return f"{self.scheme}:{self.target}"
 
     def under(self, root: Path) -> Spec:
         """With its paths made absolute, taking relative ones from `root`."""
-        target = os.path.join(root, os.path.expanduser(self.target))
-        named = self.scheme == "py" or (self.scheme == "hf" and not os.path.isdir(target))
-        if named and self.scheme == "hf" and self.target.startswith((".", "/", "~")):
-            raise UsageError(f"{self}: there is no folder {target}; check the path")
         python = None if self.python is None else _interpreter(self.python, root)
-        return replace(self, target=self.target if named else target, python=python)
+        path = os.path.join(root, os.path.expanduser(self.target))
+        on_hub = self.scheme == "hf" and not os.path.isdir(path)
+        if on_hub and self.target.startswith((".", "/", "~")):
+            raise UsageError(f"{self}: there is no folder {path}; check the path")
+        target = self.target if on_hub or self.scheme == "py" else path
+        return replace(self, target=target, python=python)
 
     def load(self) -> tuple[Any, list[str]]:
         """The model, and what its loader warned of."""

@@ -53,7 +53,10 @@ def setting(item: pytest.Item, key: str) -> Any:
     settings = marker_settings(item)
     if key in settings:
         return settings[key]
-    text = item.config.getini(f"parity_{key}") or item.config.getini(key)
+    try:
+        text = item.config.getini(f"parity_{key}") or item.config.getini(key)
+    except TypeError:  # under [tool.pytest], a value keeps its TOML type
+        raise UsageError(f"parity_{key} is not a string; put its value in quotes") from None
     if not key.endswith("_options") or not text:
         return text.strip("\"'") or None
     for parse in (json.loads, ast.literal_eval):  # pytest gives a TOML table as its repr

@@ -58,7 +58,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _is_parity_test(item: pytest.Item) -> bool:
-    return bool(item.get_closest_marker("parity")) or "parity" in getattr(item, "fixturenames", ())
+    if item.get_closest_marker("parity") or ATTEMPT in item.stash:
+        return True
+    # The name alone will not do: a serial port's tests have a parameter or fixture called parity.
+    fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    homes = [getattr(each.func, "__module__", "") for each in fixtures.get("parity", ())]
+    return bool(homes) and homes[-1] == f"{__package__}.fixtures"
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -92,7 +97,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         pytest.fail(f"parity: {ending}{_line_in(item, ending)}", pytrace=False)
     if ending is not None:
         raise ending
-    if _is_parity_test(item) and not item.stash[MADE] and not (attempt and attempt.parity.checks):
+    checked = item.stash[MADE] or (attempt and attempt.parity.checks)
+    if _is_parity_test(item) and not checked:
         from ..report.terminal import NOTHING
 
         pytest.fail(NOTHING, pytrace=False)

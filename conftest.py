@@ -1,0 +1,29 @@
+"""Settings and fixtures for every suite in the repository."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ENVIRONMENTS = Path(__file__).parent / ".envs"
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program in an environment that the Makefile builds: `program("py38", "python")`."""
+
+    def find(environment, name="python"):
+        path = ENVIRONMENTS / environment / "bin" / name
+        if not path.exists():
+            pytest.fail(f"{path} is missing; build it with `make install`", pytrace=False)
+        return str(path)
+
+    return find

@@ -1,0 +1,171 @@
+"""How a divergence fails a test, and what the run then prints."""
+
+import pytest
+
+MIXED = """
+    import numpy as np
+
+    x = np.linspace(1, 2, 24, dtype="float32").reshape(2, 12)
+
+    def test_good(parity):
+        parity.compare("close", x, x + 2.5e-4, atol=1e-3)
+
+    def test_bad(parity):
+        parity.inputs(x)
+        parity.stage("features", np.exp, lambda x: np.exp(x))
+        parity.stage("encoder", np.tanh, lambda x: np.tanh(x) + 0.5, atol=1e-3)
+        parity.compare("logits", x, x * np.nan)
+        parity.compare("last", x, x.copy())
+"""
+
+
+@pytest.mark.parametrize("xdist", [False, True])
+def test_the_first_divergence_leads_and_the_summary_shows_every_stage(run, xdist):
+    result = run(MIXED, "--parity", xdist=xdist)
+    result.assert_outcomes(passed=1, failed=1)
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(
+        [
+            "parity: 'encoder' is the first of 2 diverging stages",
+            "*= parity =*",
+            "test_port.py::test_bad",
+            "  features *(2, 12)*exact*ok*",
+            "  encoder *5.0e-01*atol 1e-03 (given)*DIVERGED",
+            "  logits *nan*diverged",
+            "test_port.py::test_good",
+            "  close *ok*25% of limit",
+            "3 of 5 stages in agreement",
+        ]
+    )
+
+
+def test_under_xdist_a_run_that_checked_nothing_exits_1(run):
+    result = run("def test_other(): assert 1 + 1 == 2", "--parity", xdist=True)
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["--parity checked nothing*"])
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        ("pytest.skip('later')", "Afterwards the test skipped itself: later"),
+        ("pytest.xfail('later')", "Afterwards the test*later"),
+        ("1 / 0", "Afterwards the test raised ZeroDivisionError at *test_port.py:*"),
+        ("raise SystemExit(0)", "Afterwards the test raised SystemExit*"),
+        ("parity.compare('later', 1, 1)", "*later*ok*"),
+    ],
+)
+def test_nothing_later_hides_a_divergence(run, ending, said):
+    result = run(f"""
+        import pytest
+
+        def test_port(parity):
+            parity.compare("logits", 1.0, 2.0)
+            {ending}
+    """)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["parity: 'logits' *", said])
+
+
+@pytest.mark.parametrize("ending", ["assert 1 == 2", "raise SystemExit(0)"])
+def test_a_test_that_agrees_still_fails_by_its_own_error(run, ending):
+    result = run(f"""
+        def test_port(parity):
+            parity.compare("logits", 1.0, 1.0)
+            {ending}
+    """)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines([f">*{ending}"])
+
+
+def test_a_test_that_compared_nothing_fails(run):
+    source = """
+        import pytest
+
+        def test_checks(parity):
+            parity.compare("logits", 1, 1)
+
+        def test_fixture(parity):
+            parity.inputs(1)
+
+        @pytest.mark.parity
+        def test_marker():
+            pass
+
+        def test_late_fixture(request):
+            request.getfixturevalue("parity")
+    """
+    result = run(source, "--parity")
+    result.assert_outcomes(passed=1, failed=3)
+    result.stdout.fnmatch_lines(["parity: nothing was compared*"])
+
+
+def test_checks_in_other_fixtures_count(run):
+    result = run("""
+        import pytest
+
+        @pytest.fixture
+        def before(parity):
+            parity.compare("before", 1, 2)
+
+        @pytest.fixture
+        def after(parity):
+            yield
+            parity.compare("after", 1, 2)
+
+        @pytest.fixture
+        def skipping(before):
+            pytest.skip("later")
+
+        def test_before(before):
+            pass
+
+        def test_after(parity, after):
+            parity.compare("during", 1, 1)
+
+        def test_skipping(skipping):
+            pass
+    """)
+    result.assert_outcomes(failed=1, passed=1, skipped=1, errors=2)
+    result.stdout.fnmatch_lines(["1 of 4 stages in agreement"])
+
+
+def test_a_marked_test_may_use_the_context_manager(run):
+    source = """
+        import pytest
+        from pytest_parity import Parity
+
+        @pytest.mark.parity
+        @pytest.mark.parametrize("value", [1, 2])
+        def test_port(value):
+            with Parity() as parity:
+                parity.compare("ids", 1, value)
+    """
+    run(source, "--parity").assert_outcomes(passed=1, failed=1)
+    assert run(source, "--parity", "-k", "1").ret == 0
+
+
+def test_bad_input_is_one_line_and_its_place(run):
+    result = run("""
+        def test_port(parity):
+            parity.compare("logits", 1.0, 1.0, atol=-1)
+    """)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["parity: atol=-1 is not a tolerance*", "  at test_port.py:2: *"])
+    result.stdout.no_fnmatch_line("*tolerances.py*")
+
+
+def test_ctrl_c_stops_the_run(run, pytester):
+    pytester.makepyfile("""
+        def interrupted():
+            raise KeyboardInterrupt
+
+        def test_port(parity):
+            parity.stage("slow", interrupted, interrupted)
+
+        def test_next():
+            pass
+    """)
+    record = pytester.inline_run("-p", "pytest_parity.plugin", no_reraise_ctrlc=True)
+    assert record.ret == pytest.ExitCode.INTERRUPTED
+    assert record.countoutcomes() == [0, 0, 0]
