@@ -1,0 +1,73 @@
+# Needs Python 3.11 or later, and make. Every target installs what it needs, once.
+
+PYTHON ?= python3
+BIN := .venv/bin
+# Each worker holds several frameworks and models, so more of them cost memory and gain little.
+JOBS ?= 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --parity
+
+VENV := .venv/.installed
+CHECKPOINTS := .cache/wav2vec2/finetuned.pt
+ENVIRONMENTS := $(foreach name,fairseq tools py38 oldest,.envs/$(name)/.installed)
+
+packages.fairseq := python=3.10 fairseq pytorch-cpu
+packages.tools := actionlint
+# The oldest interpreter that a worker runs in, and the lower bounds in pyproject.toml.
+packages.py38 := python=3.8 numpy=1.17
+packages.oldest := python=3.10 pytest=8.0.0 numpy=1.23.0
+
+.PHONY: help demo test quick lint examples bench install browser
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV) $(CHECKPOINTS) ## Show a correct port passing, and one with a planted fault failing
+	$(BIN)/python examples/demo.py
+
+test: browser install lint ## Lint, then run every test and every example but Ludwig
+	$(PYTEST) tests examples --ignore examples/ludwig
+
+quick: install ## Run the tests that need no pretrained weights, TensorFlow or JAX
+	$(PYTEST) tests -m "not slow"
+
+lint: $(VENV) ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+examples: install .envs/ludwig/.installed ## Run every example
+	$(PYTEST) examples
+
+bench: install ## Measure speed, memory and the fault benchmark; wants a quiet machine
+	set -e; for script in $(wildcard benchmarks/[a-z]*.py); do \
+		$(BIN)/python -m benchmarks.$$(basename $$script .py); \
+	done
+	$(BIN)/python -m benchmarks.faults
+
+install: $(VENV) $(ENVIRONMENTS) $(CHECKPOINTS) ## Only install
+
+browser:
+	@command -v chromium >/dev/null || { \
+		echo "The tests of the HTML reports need 'chromium' on PATH. Install it with"; \
+		echo "'sudo apt-get install chromium' or your system's equivalent, or run 'make quick'."; \
+		exit 1; }
+
+$(VENV): requirements-torch.txt requirements-dev.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "The tests need Python 3.11 or later: run 'make PYTHON=python3.11 ...'."; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements-torch.txt
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.envs/%/.installed: | $(VENV)
+	$(BIN)/parity env $(@D) $(packages.$*)
+	touch $@
+
+.envs/ludwig/.installed: | $(VENV)
+	$(BIN)/python examples/ludwig/setup_env.py
+	touch $@
+
+$(CHECKPOINTS): | $(VENV) .envs/fairseq/.installed
+	$(BIN)/python -m fixtures.wav2vec2
