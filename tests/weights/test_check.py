@@ -40,15 +40,28 @@ def test_a_model_equals_its_copy_its_state_dict_and_its_files(net, tmp_path):
     assert "angles" in " ".join(weights(net, tmp_path).notes)
 
 
+def test_a_layer_under_two_names_and_a_spectral_norms_state(seeded):
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    model = seeded(nn.Sequential(layer, layer))
+    assert weights(model, model.state_dict()).ok
+    port = copy.deepcopy(model)
+    port[0].parametrizations.weight[0]._u[0] += 1
+    assert [finding.cause for finding in weights(model, port).findings] == ["buffer-differs"]
+
+
 def one_row(w):
     w[17, 3] += 1e-6
     return w
 
 
+def swap_gates(w):
+    return torch.cat([w[6:12], w[:6], w[12:]])
+
+
 FAULTS = [
     ("query.weight", lambda w: w.T, "weight-transposed", "transposed"),
     ("gru.weight_ih_l0", lambda w: w.T.reshape(18, 8), "weight-transposed", "reshaped"),
-    ("gru.weight_hh_l0", lambda w: torch.cat([w[6:12], w[:6], w[12:]]), "weight-permuted", "order 1, 0, 2"),
+    ("gru.weight_hh_l0", swap_gates, "weight-permuted", "order 1, 0, 2"),
     ("key.weight", lambda w: w[[0, 2, 4, 6, 1, 3, 5, 7]], "weight-permuted", "0, 2, 4, 6, 1"),
     ("query.weight", lambda w: w / 8**0.5, "scale", "times 0.353553"),
     ("norm.weight", lambda w: w + 1, "offset", "plus 1"),

@@ -129,7 +129,8 @@ def test_a_tied_weight_that_is_saved_once(diff, normal, tmp_path):
 
 
 def test_renamed_transposed_split_and_fused_are_reported_as_just_that(diff, normal):
-    q, k, v, gate, up, conv = normal(16, 12), normal(4, 12), normal(4, 12), *normal(2, 12, 20), normal(5, 3, 2, 2)  # fmt: skip
+    q, k, v = normal(24, 12).split([16, 4, 4])
+    (gate, up), conv = normal(2, 12, 20), normal(5, 3, 2, 2)
     a = {"qkv.w": torch.cat([q, k, v]), "qkv.b": torch.zeros(24), "gate.w": gate, "up.w": up}
     b = {"q.w": q.T, "k.w": k.T, "v.w": v.T, "both.w": torch.cat([gate, up], 1)}
     b |= {"q.b": torch.zeros(16), "k.b": torch.zeros(4), "v.b": torch.zeros(4)}

@@ -270,7 +270,7 @@ def test_a_cut_file_is_always_refused(tmp_path, state, writer):
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_mangled_file_reads_consistently_or_is_refused(tmp_path, state, writer):
     WRITERS[writer](state, path := tmp_path / "f")
-    whole, rng, refused = path.read_bytes(), random.Random(0), 0
+    whole, rng, refused = path.read_bytes(), random.Random(0), []
     for _ in range(120):
         mangled = bytearray(whole)
         for _ in range(rng.choice((1, 1, 4))):
@@ -283,6 +283,5 @@ def test_a_mangled_file_reads_consistently_or_is_refused(tmp_path, state, writer
                     assert values.shape == entry.shape
                     np.testing.assert_array_equal(entry.spans()(0, entry.size), values.ravel())
         except UsageError as error:
-            assert str(path) in str(error)
-            refused += 1
-    assert refused
+            refused.append(str(error))
+    assert refused and all(str(path) in message for message in refused)

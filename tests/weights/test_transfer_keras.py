@@ -51,8 +51,16 @@ LAYERS = {
     "conv3d": (lambda: nn.Conv3d(3, 3, 3), lambda kl: kl.Conv3D(3, 3), 3),
     "pointwise as dense": (lambda: nn.Conv1d(3, 3, 1), lambda kl: kl.Dense(3), 1),
     "transposed 1d": (lambda: nn.ConvTranspose1d(3, 3, 3), lambda kl: kl.Conv1DTranspose(3, 3), 1),
-    "transposed 2d": (lambda: nn.ConvTranspose2d(3, 3, 3, 2), lambda kl: kl.Conv2DTranspose(3, 3, 2), 2),
-    "depthwise": (lambda: nn.Conv2d(3, 9, 3, groups=3), lambda kl: kl.DepthwiseConv2D(3, depth_multiplier=3), 2),
+    "transposed 2d": (
+        lambda: nn.ConvTranspose2d(3, 3, 3, 2),
+        lambda kl: kl.Conv2DTranspose(3, 3, 2),
+        2,
+    ),
+    "depthwise": (
+        lambda: nn.Conv2d(3, 9, 3, groups=3),
+        lambda kl: kl.DepthwiseConv2D(3, depth_multiplier=3),
+        2,
+    ),
     "separable": (
         lambda: nn.Sequential(nn.Conv2d(3, 3, 3, groups=3, bias=False), nn.Conv2d(3, 3, 1)),
         lambda kl: kl.SeparableConv2D(3, 3),
@@ -60,9 +68,13 @@ LAYERS = {
     ),
     "batch norm": (lambda: nn.BatchNorm2d(3), lambda kl: kl.BatchNormalization(epsilon=1e-5), 2),
     "layer norm": (lambda: nn.LayerNorm(3), lambda kl: kl.LayerNormalization(epsilon=1e-5), 0),
-    "group norm": (lambda: nn.GroupNorm(1, 3), lambda kl: kl.GroupNormalization(1, epsilon=1e-5), 1),
+    "group norm": (
+        lambda: nn.GroupNorm(1, 3),
+        lambda kl: kl.GroupNormalization(1, epsilon=1e-5),
+        1,
+    ),
     "prelu": (lambda: nn.PReLU(3), lambda kl: kl.PReLU(shared_axes=[1, 2]), 2),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("kind", LAYERS)

@@ -96,6 +96,19 @@ def test_a_weight_with_no_place_is_refused_until_a_rule_says_so(seeded, suggeste
         assert list(transfer(source, target, rules=rules)) == ["weight"]
 
 
+def test_a_buffer_of_one_side_is_noted_and_does_not_stop_a_transfer(seeded):
+    source = seeded(chain(1))
+    source.register_buffer("mask", torch.ones(3, 3))
+    assert "1 not copied: mask" in str(transfer(source, chain(1)))
+
+
+def test_a_target_with_no_values_is_refused():
+    with pytest.raises(UsageError, match="meta device"):
+        transfer(nn.Linear(2, 2), nn.Linear(2, 2, device="meta"))
+    with pytest.raises(UsageError, match="call it once first"):
+        transfer(nn.Linear(2, 2), nn.LazyLinear(2))
+
+
 def test_a_function_fuses_weights(seeded):
     source, target = seeded(Gated("a", "b")), nn.Linear(6, 12)
     rules = {

@@ -117,8 +117,9 @@ def _set_aside(matching: Matching, lives: list[Live | None]) -> list[str]:
         ]
         if spare:
             rest[:] = [entry for entry in rest if entry not in spare]
-            names = listed([entry.name for entry in spare])
-            notes.append(f"{len(spare)} counters or unsaved buffers only in the {label}: {names}")
+            leaves = Counter(entry.name.rpartition(".")[2] for entry in spare)
+            names = listed([leaf + f" in {n} layers" * (n > 1) for leaf, n in leaves.items()])
+            notes.append(f"not compared, as only the {label} keeps such buffers: {names}")
     if empty := [p for p in matching.pairs if not p.left.size and p.left.shape == p.right.shape]:
         matching.pairs = [pair for pair in matching.pairs if pair not in empty]
         notes.append(f"{len(empty)} with no values: {listed([pair.left.name for pair in empty])}")

@@ -2,7 +2,7 @@
 
 There are no inputs to run a model on when its weights are transferred, and tracers give up at the
 first branch on a shape. So this walks the syntax tree. An expression's value is the set of
-weighted layers that it came from, a tuple of values, or a `_Known` object such as a sublayer.
+weighted layers that it came from, a tuple of values, or a `Known` object such as a sublayer.
 A branch that cannot be decided is taken both ways, and a loop of unknown length runs once.
 A layer that the walk never reaches is left out, which callers must treat as not known.
 """
@@ -15,11 +15,9 @@ import re
 import textwrap
 import weakref
 from functools import lru_cache
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, NamedTuple
 
-from .constants import Known, fold
-
-NOTHING: frozenset[str] = frozenset()
+from .flow_values import NOTHING, Known, fold, items_of, merge, sources, zipped
 
 # What these give depends on a tensor's shape or type, but not on its values.
 _BLIND = {
@@ -115,7 +113,7 @@ class Flow:
             if isinstance(closure.node, ast.Lambda):
                 return self._value(closure.node.body, scope)
             self._block(closure.node.body, scope)
-            return _merge(scope["<return>"], None) or NOTHING
+            return merge(scope["<return>"], None) or NOTHING
         finally:
             self._depth -= 1
 
@@ -129,7 +127,7 @@ class Flow:
             raise RuntimeError("the forward pass is too long to follow")
         if isinstance(node, (ast.Return, ast.Raise)):
             if isinstance(node, ast.Return):
-                scope["<return>"] = _merge(scope["<return>"], self._value(node.value, scope))
+                scope["<return>"] = merge(scope["<return>"], self._value(node.value, scope))
             return True
         if isinstance(node, ast.If):
             return self._branch(node, scope)
@@ -141,7 +139,7 @@ class Flow:
                 self._assign(target, value, scope)
         elif isinstance(node, ast.For):
             idle = 0
-            for item in _items(self._value(node.iter, scope)):
+            for item in items_of(self._value(node.iter, scope)):
                 reached = len(self.fed_by)
                 self._assign(node.target, item, scope)
                 self._block(node.body, scope)
@@ -167,14 +165,14 @@ class Flow:
             alive = [
                 way.get(name) for way, end in zip(ways, ended) if not end or name == "<return>"
             ]
-            scope[name] = _merge(alive[0], alive[-1]) if alive else None
+            scope[name] = merge(alive[0], alive[-1]) if alive else None
         return all(ended)
 
     def _assign(self, target: Any, value: Any, scope: dict[Any, Any]) -> None:
         if isinstance(target, ast.Name):
             scope[target.id] = value
         elif isinstance(target, (ast.Tuple, ast.List)):
-            parts = _items(value)
+            parts = items_of(value)
             if len(parts) != len(target.elts):
                 parts = [sources([value])] * len(target.elts)
             for element, part in zip(target.elts, parts):
@@ -205,11 +203,11 @@ class Flow:
         if isinstance(node, ast.IfExp):
             test = fold("bool", [of(node.test)])
             if test is None:
-                return _merge(of(node.body), of(node.orelse))
+                return merge(of(node.body), of(node.orelse))
             return of(node.body if test.value else node.orelse)
         if isinstance(node, (ast.ListComp, ast.GeneratorExp, ast.DictComp)):
             inner, made = dict(scope), []
-            for item in _items(of(node.generators[0].iter)):
+            for item in items_of(of(node.generators[0].iter)):
                 self._assign(node.generators[0].target, item, inner)
                 made.append(self._value(getattr(node, "elt", None) or node.value, inner))  # type: ignore[union-attr]
             return made
@@ -254,8 +252,8 @@ class Flow:
             return run(args, keywords)
         if isinstance(node.func, ast.Name):
             if name in ("zip", "enumerate") and args:
-                return _zipped(
-                    [Known(range(len(_items(args[0])))), args[0]] if name != "zip" else args
+                return zipped(
+                    [Known(range(len(items_of(args[0])))), args[0]] if name != "zip" else args
                 )
             folded = fold(name, args)
             if folded is not None:
@@ -289,35 +287,8 @@ def _parsed(function: Any) -> ast.stmt | None:
         return None
 
 
-def sources(values: Iterable[Any]) -> frozenset[str]:
-    parts = (sources(value) if isinstance(value, list) else value for value in values)
-    return NOTHING.union(*(part for part in parts if isinstance(part, frozenset)))
-
-
 def _is_context(node: ast.AST) -> bool:
     return isinstance(node, ast.expr_context)
-
-
-def _merge(one: Any, other: Any) -> Any:
-    if one is None or other is None or one is other:
-        return other if one is None else one
-    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-        return [_merge(a, b) for a, b in zip(one, other)]
-    return sources([one, other])
-
-
-def _items(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return value
-    listed = fold("list", [value])
-    return [Known(item) for item in listed.value] if listed else [sources([value])]
-
-
-def _zipped(args: list[Any]) -> list[Any]:
-    columns = [_items(arg) for arg in args]
-    lengths = [len(column) for arg, column in zip(args, columns) if not isinstance(arg, frozenset)]
-    rows = range(min(lengths, default=1))
-    return [[column[min(row, len(column) - 1)] for column in columns] for row in rows]
 
 
 def _inherited(function: Any, owner: Any, name: str) -> Any:

@@ -21,7 +21,8 @@ _CSS = """
 .chart { table-layout: fixed; min-width: 640px; }
 .chart th:first-child { width: 34%; }
 .bar { display: flex; align-items: center; gap: 6px; height: 16px; font-size: 11px; }
-.bar > span { flex: none; width: 56px; white-space: nowrap; }
+.bar > span { flex: none; width: 62px; white-space: nowrap; }
+.bar > b { flex: none; width: 5px; height: 5px; border-radius: 50%; }
 .bar > div { flex: 1; }
 .bar i { display: block; height: 10px; min-width: 1px; border-radius: 0 2px 2px 0; }
 .key { white-space: nowrap; margin-right: 16px; }
@@ -91,6 +92,8 @@ def _across(pairs: list[Json], level: str) -> dict[str, list[Json | None]]:
 def _bars(
     pairs: list[Json], line: list[Json | None], measure: Callable[[Json], float | None], top: float
 ) -> Html:
+    if all(row and not row["changed"] and not row["max_abs"] for row in line):
+        return tag("div", "unchanged", class_="bar muted")
     bars = []
     for index, (pair, row) in enumerate(zip(pairs, line, strict=True)):
         value = measure(row) if row else None
@@ -105,7 +108,16 @@ def _bars(
             if row
             else ": not paired"
         )
-        bars.append(tag("div", label, tag("div", fill), class_="bar", title=hint))
+        bars.append(
+            tag(
+                "div",
+                tag("b", style=_colour(index)),
+                label,
+                tag("div", fill),
+                class_="bar",
+                title=hint,
+            )
+        )
     return Html("".join(bars))
 
 

@@ -60,7 +60,7 @@ def _is_only_renamed(tensor: Json) -> bool:
 
 def _renamings(tensors: list[Json], *, fold: bool) -> list[tuple[str, str]]:
     """Folded, a renaming stands once: the part of the name that changed, with N for an index."""
-    found = {}
+    found: dict[tuple[str, str], None] = {}
     for tensor in tensors:
         a, b = tensor["a"].split("."), tensor["b"].split(".")
         while fold and min(len(a), len(b)) > 1 and a[-1] == b[-1]:

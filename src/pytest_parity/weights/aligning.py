@@ -88,8 +88,10 @@ def align_checkpoints(left: Checkpoint, right: Checkpoint, rules: Rules | None) 
     used.update(ruled_out)
     rest = match(*([e for e in side.entries.values() if e not in used] for side in (left, right)))
     rest.ruled_out = [entry.name for entry in ruled_out]
-    across = (left.format == "keras") != (right.format == "keras")
-    rest.pairs = pairs + _strict(rest.pairs, across and "torch" in (left.format, right.format))
+    across = any(
+        a.format == "keras" and _named_like_torch(b) for a, b in ((left, right), (right, left))
+    )
+    rest.pairs = pairs + _strict(rest.pairs, across)
     return rest
 
 
@@ -117,23 +119,29 @@ def _stored(entry: Entry) -> Entry:
 
 
 def _oriented(pairs: list[Pair], across: bool) -> list[Pair]:
-    """A square matrix must be transposed if, and only if, the two sides' other matrices are."""
-    matrices = [pair for pair in pairs if len(pair.left.shape) == 2 and not pair.by_name]
-    turned = [pair for pair in matrices if "transposed" in pair.how]
-    square = {
-        id(pair) for pair in matrices if len({*pair.left.shape, *_stored(pair.right).shape}) == 1
-    }
-    transposing = across or any(id(pair) not in square for pair in turned)
+    """A square matrix must be transposed if the two sides' other matrices are, and not if not."""
+    oblong = (pair for pair in pairs if _is_matrix(pair) and len(set(pair.left.shape)) > 1)
+    ways = {"transposed" in pair.how for pair in oblong} or {across}
     kept = []
     for pair in pairs:
         right = _stored(pair.right)
-        table = any("emb" in name.lower() for name in (pair.left.name, right.name))
         if pair.by_name:  # one name, so one layout
             pair = replace(pair, right=right, how=(op.FOLD,) * pair.computed)
-        elif id(pair) in square and len(right.shape) == 2 and not (table or pair.computed):
-            pair = aligned(pair.left, right, (1, 0) if transposing else (0, 1))
+        elif _is_matrix(pair) and len({*pair.left.shape, *right.shape}) == len(ways) == 1:
+            pair = aligned(pair.left, right, (1, 0) if True in ways else (0, 1))
         kept.append(pair)
     return kept
+
+
+def _is_matrix(pair: Pair) -> bool:
+    """An embedding table is not one: every framework keeps it by rows."""
+    sides = pair.left, _stored(pair.right)
+    flat = all(len(side.shape) == 2 and "emb" not in side.name.lower() for side in sides)
+    return flat and not (pair.by_name or pair.computed or "tied" in pair.how)
+
+
+def _named_like_torch(checkpoint: Checkpoint) -> bool:
+    return any("weight" in name.rpartition(".")[2] for name in checkpoint.entries)
 
 
 def _uncrossed(pairs: list[Pair]) -> list[Pair]:

@@ -143,11 +143,21 @@ def _sample(array: Array, dtype: str = "") -> Array:
     return np.asarray(np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0))
 
 
-def _distances(sample: Array, others: Array) -> Array:
-    with np.errstate(all="ignore"):
-        gaps = np.square(others - sample).mean(1)
-        distances = np.where(gaps == 0, 0, gaps / (others.var(1) + sample.var()))
-    return np.asarray(np.nan_to_num(distances, nan=np.inf))
+class _Samples:
+    def __init__(self, samples: Iterable[Array]) -> None:
+        self.rows = np.array(list(samples))
+        with np.errstate(all="ignore"):
+            self.squares, self.spreads = np.square(self.rows).mean(1), self.rows.var(1)
+
+    def distances(self, sample: Array) -> Array:
+        with np.errstate(all="ignore"):
+            spreads = self.spreads + sample.var()
+            scale = self.squares + np.square(sample).mean()
+            gaps = scale - 2 * (self.rows @ sample) / len(sample)
+            # The product is quick but cancels, so the few that are close are done again directly.
+            near = np.flatnonzero(gaps <= _CLOSE * spreads + _CAST * scale)
+            gaps[near] = np.square(self.rows[near] - sample).mean(1)
+            return np.asarray(np.nan_to_num(np.where(gaps == 0, 0, gaps / spreads), nan=np.inf))
 
 
 def _limit(sample: Array) -> float:
@@ -157,9 +167,17 @@ def _limit(sample: Array) -> float:
 def _close(
     ours: list[_Reading], theirs: list[_Reading]
 ) -> Iterator[tuple[float, _Reading, _Reading]]:
-    samples = np.array([reading.sample for reading in theirs])
-    for a in ours if theirs else ():
-        distances = _distances(a.sample, samples)
+    if not theirs:
+        return
+    samples = _Samples(reading.sample for reading in theirs)
+    equals = defaultdict(list)  # a shortcut for plain renaming, the common case
+    for b in theirs:
+        equals[b.sample.tobytes()].append(b)
+    for a in ours:
+        if found := [b for b in equals.get(a.sample.tobytes(), ()) if not (a.cut and b.cut)]:
+            yield from ((0.0, a, b) for b in found)
+            continue
+        distances = samples.distances(a.sample)
         for index in np.flatnonzero(distances < _limit(a.sample)):
             if not (a.cut and theirs[index].cut):
                 yield float(distances[index]), a, theirs[index]
@@ -171,10 +189,10 @@ def nearest(
     """Pairs arrays of one shape by index, the closest first, and equals in their order."""
     # A square matrix that was copied without its transpose should still find its partner.
     both = [(_sample(b), _sample(b.T if b.shape == b.shape[::-1] else b)) for b in theirs]
-    plain, turned = map(np.array, zip(*both))
+    plain, turned = map(_Samples, zip(*both))
     edges = []
     for i, sample in enumerate(map(_sample, ours)):
-        distances = np.minimum(_distances(sample, plain), _distances(sample, turned))
+        distances = np.minimum(plain.distances(sample), turned.distances(sample))
         edges += [
             (distance if distance < _limit(sample) else math.inf, i, j)
             for j, distance in enumerate(distances)

@@ -30,6 +30,9 @@ def is_bookkeeping(weight: Weight) -> bool:
 def refusal(found: WeightMap) -> str | None:
     doubts = [*_ambiguous(found), *_layouts(found)]
     covered = {weight for doubt in doubts for weight in doubt.covers}
+    # A mask or a table of positions with no counterpart is one that the model makes for itself.
+    units = found.source.units + found.target.units
+    covered |= {w for w in _weights([unit for unit in units if unit.kind == "other"]) if w.buffer}
     sources, targets = (
         [weight for weight in side if weight not in covered and not is_bookkeeping(weight)]
         for side in (found.unpaired_sources, found.unpaired_targets)
@@ -45,6 +48,9 @@ def refusal(found: WeightMap) -> str | None:
 
 
 def _listed(names: list[str]) -> str:
+    leaves = {name.rpartition(".")[2] for name in names}
+    if len(names) > _NAMES_SHOWN and leaves == {"num_batches_tracked"}:
+        return "the batch norms' num_batches_tracked"
     more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
@@ -109,13 +115,13 @@ def _unpaired(found: WeightMap, sources: list[Weight], targets: list[Weight]) ->
     rules: dict[str | None, str] = {}
     spare = list(sources)
     for target in targets:
-        fitting = [w for w in spare if target.shape in (w.shape, w.shape[::-1])]
+        fitting = [w for w in spare if _reshaping(w.shape, target.shape)]
         best = max(fitting, key=lambda w: affinity(words(w.name), words(target.name)), default=None)
         rules[target.name] = "None"
         if best:
             spare.remove(best)
-            function = "lambda w: w" + ".T" * (best.shape != target.shape)
-            rules[target.name] = f"([{best.name!r}], {function})"
+            function = _reshaping(best.shape, target.shape)
+            rules[target.name] = f"([{best.name!r}], lambda w: {function})"
     if targets:
         yield _Doubt(
             f"nothing in the source fits the target's {_about(found.target.units, targets)} "
@@ -128,6 +134,13 @@ def _unpaired(found: WeightMap, sources: list[Weight], targets: list[Weight]) ->
             "(list under None the weights to drop)",
             {None: repr([weight.name for weight in spare])} if spare else {},
         )
+
+
+def _reshaping(shape: tuple[int, ...], target: tuple[int, ...]) -> str | None:
+    if target in (shape, shape[::-1]):
+        return "w" if shape == target else "w.T"
+    squeezed = [[n for n in each if n != 1] for each in (shape, target)]
+    return f"w.reshape({target})" if squeezed[0] == squeezed[1] else None
 
 
 def _about(units: list[Unit], weights: list[Weight]) -> str:

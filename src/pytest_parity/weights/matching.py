@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -135,28 +135,53 @@ def _cut_like_siblings(matching: Matching) -> None:
 
 def _by_company(matching: Matching) -> None:
     """Pairs what values cannot (constants, and what has changed) by how the rest were renamed."""
-    layers = {(_place(pair.left), _place(pair.right)) for pair in matching.pairs}
-    patterns = {
-        (_pattern(pair.left.name), _pattern(pair.right.name))
-        for pair in matching.pairs
-        if not pair.by_name
-    }
-    transposing = any("transposed" in pair.how for pair in matching.pairs)
+    places, patterns = defaultdict(set), defaultdict(set)
+    for pair in matching.pairs:
+        places[_place(pair.left)].add(_place(pair.right))
+        if not pair.by_name:
+            patterns[_pattern(pair.left.name)].add(_pattern(pair.right.name))
     constants = {e: _constant(e) for e in matching.only_left + matching.only_right if e.size}
+
+    def renamings(entry: Entry) -> list[Hashable]:
+        numbered = ((each, numbers(entry.name)) for each in patterns[_pattern(entry.name)])
+        return [*places[_place(entry)], *numbered]
+
+    def names(entry: Entry) -> list[Hashable]:
+        return [_place(entry), (_pattern(entry.name), numbers(entry.name))]
+
+    def constant(entry: Entry) -> list[Hashable]:
+        return [] if constants.get(entry) is None else [constants[entry]]
+
+    _join(matching, renamings, names, constants)
+    _join(matching, constant, constant, constants)
+
+
+def _join(
+    matching: Matching,
+    wants: Callable[[Entry], list[Hashable]],
+    offers: Callable[[Entry], list[Hashable]],
+    constants: dict[Entry, complex | None],
+) -> None:
+    """Pairs entries of one size that share a key, the likeliest first."""
+    transposing = any("transposed" in pair.how for pair in matching.pairs)
+    offered = defaultdict(list)
+    for b in matching.only_right:
+        for key in offers(b):
+            offered[b.size, key].append(b)
+    place = {entry: index for index, entry in enumerate(matching.only_right)}
     options = []
     for a in matching.only_left:
-        for b in matching.only_right:
-            if a.size != b.size or (axes := _axes(a, b, transposing)) is None:
-                continue
-            numbered = numbers(a.name) == numbers(b.name)
-            known = (_place(a), _place(b)) in layers or (
-                numbered and (_pattern(a.name), _pattern(b.name)) in patterns
-            )
-            equal = constants.get(a) is not None and constants.get(a) == constants.get(b)
-            if known or equal:
-                leaf = normal(a.name).rpartition(".")[2] == normal(b.name).rpartition(".")[2]
-                alike = affinity(words(a.name), words(b.name))
-                options.append(((known, leaf, equal, numbered, alike), a, b, axes))
+        for b in sorted(
+            {b for key in wants(a) for b in offered[a.size, key]}, key=place.__getitem__
+        ):
+            if (axes := _axes(a, b, transposing)) is not None:
+                likeness = (
+                    normal(a.name).rpartition(".")[2] == normal(b.name).rpartition(".")[2],
+                    constants.get(a) is not None and constants.get(a) == constants.get(b),
+                    numbers(a.name) == numbers(b.name),
+                    affinity(words(a.name), words(b.name)),
+                )
+                options.append((likeness, a, b, axes))
     used: set[Entry] = set()
     for _, a, b, axes in sorted(options, key=lambda option: option[0], reverse=True):
         if a not in used and b not in used:

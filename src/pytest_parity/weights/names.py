@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 # Left in names by DataParallel, torch.compile, FSDP, activation checkpointing and PEFT.
 _WRAPPERS = {
@@ -24,8 +25,11 @@ _SYNONYMS = {
     "mu": "mean", "downsample": "shortcut", "skip": "shortcut", "residual": "shortcut",
     "actor": "policy", "critic": "value", "src": "source", "tgt": "target",
 }  # fmt: skip
+# Each name is weighed against many others.
+_remembered = lru_cache(maxsize=2**14)
 
 
+@_remembered
 def normal(name: str) -> str:
     """The name without wrappers, and in one spelling where loaders have two."""
     name = _WEIGHT_NORM.sub(lambda found: f"{found[1]}_{'gv'[int(found[2])]}", name)
@@ -100,6 +104,7 @@ def _cuts(name: str) -> Iterable[tuple[str, str]]:
             break
 
 
+@_remembered
 def words(name: str) -> frozenset[str]:
     """The words of a name that could tell its layer from another of the same kind."""
     name = re.sub(r"(?<=\d)[dD](?![a-z])", "", name)  # conv1d
@@ -107,6 +112,7 @@ def words(name: str) -> frozenset[str]:
     return frozenset(_SYNONYMS.get(word, word) for word in found if word not in _GENERIC)
 
 
+@_remembered
 def numbers(name: str) -> tuple[int, ...]:
     return tuple(int(digits) for digits in re.findall(r"\d{1,9}", name))
 

@@ -53,7 +53,7 @@ def pair_units(
         for unit in units:
             groups[unit.signature].sides[side].append(unit)
     search = _Search(graphs, [*pinned, *groups.values()])
-    strong = [search.by_traits, search.by_depth, search.by_feeders, search.by_consumers]
+    strong = [search.by_depth, search.by_traits, search.by_feeders, search.by_consumers]
     weak = [_by_same_name, _by_words, _by_numbers, _without_ties, by_value, search.by_order]
     # A norm is best known by the layer that feeds it, so the weak evidence tries norms last.
     steps: list[tuple[Evidence, bool]] = [(evidence, True) for evidence in strong]

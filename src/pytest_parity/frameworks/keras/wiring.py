@@ -7,7 +7,8 @@ from typing import Any
 
 import keras
 
-from ..dataflow import Flow, sources
+from ..dataflow import Flow
+from ..flow_values import sources
 from ..introspection import join
 
 

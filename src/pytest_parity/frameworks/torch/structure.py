@@ -7,6 +7,7 @@ from typing import Any, Iterator
 import torch
 from torch import nn
 
+from ...errors import UsageError
 from ...numerics.tensors import Tensor
 from ..introspection import commonest, join, settings_of, source_of
 from ..protocol import Layer, Weight
@@ -63,11 +64,16 @@ def layers(model: Any) -> list[Layer]:
 
 
 def _weights(path: str, module: Any, first_names: dict[int, str]) -> Iterator[Weight]:
-    parameters = {role: value for role, value in module._parameters.items() if value is not None}
+    parameters, buffers = (
+        {role: value for role, value in own.items() if value is not None}
+        for own in (module._parameters, module._buffers)
+    )
     if "parametrizations" in module._modules:
         parameters.update(module.parametrizations.named_parameters("parametrizations"))
-    buffers = {role: value for role, value in module._buffers.items() if value is not None}
+        buffers.update(module.parametrizations.named_buffers("parametrizations"))
     for role, value in {**parameters, **buffers}.items():
+        if nn.parameter.is_lazy(value):  # it has no shape until the first call
+            continue
         name = join(path, role)
         first = first_names.setdefault(id(value), name)
         yield Weight(
@@ -90,7 +96,10 @@ def find(model: Any, name: str) -> Any:
 
 
 def read(model: Any, name: str) -> Tensor:
-    return export(find(model, name))
+    weight = find(model, name)
+    if weight.is_meta:
+        raise UsageError(f"{name!r} is on the meta device, so it has no values; load it on another")
+    return export(weight)
 
 
 def write(model: Any, name: str, tensor: Tensor) -> None:

@@ -6,7 +6,8 @@ from typing import Any, Iterable
 
 from torch import nn
 
-from ..dataflow import Flow, sources
+from ..dataflow import Flow
+from ..flow_values import sources
 
 
 class Wiring(Flow):

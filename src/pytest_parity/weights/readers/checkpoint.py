@@ -73,9 +73,10 @@ class Checkpoint:
         self.resources.close()
 
 
-def held(name: str, array: Array, dtype: str | None = None) -> Entry:
+def held(name: str, array: Array, dtype: str) -> Entry:
     """An entry for an array that is already in memory."""
-    return Entry(name, array.shape, dtype or array.dtype.name, lambda: array)
+    storage = (array.ctypes.data, array.shape, array.strides, dtype) if array.size else None
+    return Entry(name, array.shape, dtype, lambda: array, storage=storage)
 
 
 def on_disk(path: Path, offset: int, name: str, shape: tuple[int, ...], dtype: str) -> Entry:

@@ -1,9 +1,11 @@
-"""Works out the parts of a forward pass that need no tensor: flags, counts, lists of layers."""
+"""The values of a forward pass that is read and not run. Flags, counts and layers can be known."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
+
+NOTHING: frozenset[str] = frozenset()
 
 # No model has more layers in one list; a longer loop is over time steps.
 _MAX_ITEMS = 512
@@ -49,3 +51,30 @@ def fold(operation: str, operands: list[Any]) -> Known | None:
         return Known(_OPERATIONS[operation](*values))
     except Exception:  # the model would not get here with these values
         return None
+
+
+def sources(values: Iterable[Any]) -> frozenset[str]:
+    parts = (sources(value) if isinstance(value, list) else value for value in values)
+    return NOTHING.union(*(part for part in parts if isinstance(part, frozenset)))
+
+
+def merge(one: Any, other: Any) -> Any:
+    if one is None or other is None or one is other:
+        return other if one is None else one
+    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+        return [merge(a, b) for a, b in zip(one, other)]
+    return sources([one, other])
+
+
+def items_of(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    listed = fold("list", [value])
+    return [Known(item) for item in listed.value] if listed else [sources([value])]
+
+
+def zipped(args: list[Any]) -> list[Any]:
+    columns = [items_of(arg) for arg in args]
+    lengths = [len(column) for arg, column in zip(args, columns) if not isinstance(arg, frozenset)]
+    rows = range(min(lengths, default=1))
+    return [[column[min(row, len(column) - 1)] for column in columns] for row in rows]
