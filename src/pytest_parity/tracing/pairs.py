@@ -1,0 +1,73 @@
+"""A tensor of the candidate with its counterpart: how far apart they are, and the anchor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..frameworks.protocol import Sighting
+from ..numerics.spread import Spread, spread
+from ..numerics.tensors import Array, Tensor
+from .alignment import Alignment
+from .reference import Live
+from .trace import Value
+
+
+@dataclass(frozen=True)
+class Link:
+    value: Value
+    alignment: Alignment
+
+    def ours(self) -> Array:
+        return self.alignment.ours(self.value.kept.get())
+
+    def live(self, live: Live) -> Array | None:
+        mask = live.get(self.value.index)
+        return (
+            None if mask is None else self.alignment.ours(np.broadcast_to(mask, self.value.shape))
+        )
+
+    def error(self, cand: Array, live: Live) -> Spread:
+        parts = [self.ours(), self.alignment.theirs(cand), self.live(live)]
+        if parts[0].size == self.value.size:  # rows as the noise was measured
+            parts = [part if part is None else part.reshape(self.value.shape) for part in parts]
+        return spread(Tensor.of(parts[0]), Tensor.of(parts[1], parts[0].dtype.name), parts[2])
+
+
+@dataclass(frozen=True)
+class Birth:
+    """Where a tensor of the candidate was first seen."""
+
+    sighting: Sighting
+    enclosing: str  # the layer whose own code was running just before
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    sighting: Sighting  # where it is anchored
+    born: Sighting  # where this very tensor was first seen
+    birth: Birth  # where its values were, if it only rearranges an earlier tensor
+    shape: tuple[int, ...]
+    links: tuple[Link, ...]  # several, if the candidate fused what the reference keeps apart
+    partner: str | None = None  # the reference's layer, if it was paired by weights or name
+    plain: tuple[Link, ...] = ()  # the links without the reordering of channels, if there is one
+    # The layer's input and its partner's, if those are different values of the reference.
+    gap: tuple[Value, Value] | None = None
+
+    def errors(self, cand: Array, live: Live) -> tuple[Spread, ...]:
+        return tuple(link.error(cand, live) for link in self.links)
+
+    def anchor(self, cand: Array, live: Live, links: tuple[Link, ...] = ()) -> Array:
+        """The reference's values in the candidate's layout.
+
+        Idle elements stay the candidate's own, so that it still shows if they leak.
+        """
+        links = links or self.links
+        first = links[0]
+        if first.alignment.covers_candidate and first.value.index not in live:
+            return first.alignment.whole(first.value.kept.get(), cand.shape)
+        anchored = np.array(cand, order="C", ndmin=1)
+        for link in links:
+            link.alignment.put(anchored, link.ours(), link.live(live))
+        return anchored.reshape(cand.shape)

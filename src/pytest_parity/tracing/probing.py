@@ -1,0 +1,136 @@
+"""Finds, from a few elements, which value of the reference a tensor is and how it is laid out."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ..numerics.spread import SENTINEL
+from ..numerics.tensors import Array
+from .alignment import Alignment, Shape, alignments
+from .pairs import Link
+from .reference import Live
+from .trace import END, Trace, Value
+
+SAMPLE = 128
+# Drawn so that enough are left once padding and mask values are dropped.
+DRAWN = 2048
+# How many unpaired values of one shape are tried, after and before the last pair. Bounding them
+# keeps the search linear in depth.
+AHEAD = 24
+BEHIND = 8
+# So close that there is no point in looking for a closer one.
+CERTAIN = 1e-5
+# Further apart than this, two tensors have too little in common to show their layout.
+RELATED = 0.8
+
+
+class Prober:
+    def __init__(self, trace: Trace, live: Live) -> None:
+        self.cursor = 0
+        self.taken: set[Value] = set()
+        self._trace, self._live = trace, live
+        self._free: dict[Shape, list[int]] = defaultdict(list)
+        for value in trace.values:
+            if value.origin[2] != END:
+                self._free[value.shape].append(value.index)
+        self._fitting: dict[Shape, list[Shape]] = {}
+        self._samples: dict[Link, tuple[tuple[Array, ...], Array]] = {}
+        self._habits: dict[object, Alignment] = {}
+
+    def distance(self, link: Link, cand: Array) -> float:
+        """The relative L2 distance, on a sample."""
+        at, ours = self._sample(link)
+        with np.errstate(all="ignore"):
+            gap = link.alignment.theirs(cand)[at] - ours
+            apart = math.sqrt(gap @ gap / (ours @ ours)) if gap.any() else 0.0
+        return apart if apart == apart else math.inf
+
+    def nearest(self, links: Iterable[Link], cand: Array) -> tuple[Link | None, float]:
+        best, least = None, math.inf
+        for link in links:
+            apart = self.distance(link, cand)
+            if apart < least:
+                best, least = link, apart
+            if least <= CERTAIN:
+                break
+        return best, least
+
+    def around(self, shape: Shape) -> Iterator[Link]:
+        """Links to the unpaired values near the last pair that hold more than one number."""
+        if shape not in self._fitting:
+            self._fitting[shape] = [ours for ours in self._free if alignments(ours, shape)]
+        ahead, behind = [], []
+        for ours in self._fitting[shape]:
+            free = self._free[ours]
+            split = bisect.bisect_left(free, self.cursor)
+            ahead += free[split : split + AHEAD]
+            behind += free[max(0, split - BEHIND) : split]
+        for index in [*sorted(ahead), *sorted(behind, reverse=True)]:
+            value = self._trace.values[index]
+            for link in self.links(value, shape):
+                sample = self._sample(link)[1]
+                if sample.any() and (sample.size == 1 or sample.min() < sample.max()):
+                    yield link
+
+    def links(self, value: Value, shape: Shape) -> list[Link]:
+        return [Link(value, alignment) for alignment in alignments(value.shape, shape)]
+
+    def habitual(self, links: list[Link]) -> Link | None:
+        """For values too unlike to show their layout: the one that earlier pairs had."""
+        for key in (_by_shape, _by_rank):
+            for link in links:
+                habit = self._habits.get(key(link.alignment))
+                if habit and _manner(habit, key) == _manner(link.alignment, key):
+                    return link
+        return next((link for link in links if not link.alignment.crops), None)
+
+    def take(self, link: Link, agrees: bool) -> None:
+        value = link.value
+        if value not in self.taken:
+            self.taken.add(value)
+            free = self._free[value.shape]
+            del free[bisect.bisect_left(free, value.index)]
+            self.cursor = value.index
+        if agrees:
+            for key in (_by_shape, _by_rank):
+                self._habits[key(link.alignment)] = link.alignment
+
+    def _sample(self, link: Link) -> tuple[tuple[Array, ...], Array]:
+        if link not in self._samples:
+            ours, live = link.ours(), link.live(self._live)
+            flat = np.arange(ours.size) if ours.size <= SAMPLE else (_DRAWS * ours.size).astype(int)
+            if live is not None and ours.size > SAMPLE and live.flat[flat].sum() < SAMPLE:
+                flat = np.flatnonzero(live)
+                flat = flat[:: max(1, flat.size // DRAWN)]
+            if live is None and flat.size > 2 * SAMPLE and ours.flat[flat[:SAMPLE]].any():
+                flat = flat[: 2 * SAMPLE]
+            at = np.unravel_index(flat, ours.shape)
+            values = ours[at].astype(np.float64)
+            usable = np.isfinite(values) if live is None else np.isfinite(values) & live[at]
+            modest = usable & (np.abs(values) < SENTINEL)
+            kept = np.flatnonzero(modest if modest.any() else usable)[: 2 * SAMPLE]
+            self._samples[link] = tuple(axis[kept] for axis in at), values[kept]
+        return self._samples[link]
+
+
+_DRAWS = np.random.default_rng(0).random(DRAWN)
+
+
+def _by_shape(alignment: Alignment) -> object:
+    return tuple(sorted(alignment.ref_shape)), tuple(sorted(alignment.cand_shape))
+
+
+def _by_rank(alignment: Alignment) -> object:
+    return len(alignment.order)
+
+
+def _manner(alignment: Alignment, key: object) -> object:
+    if key is _by_shape:
+        return alignment.order, alignment.ref_cut, alignment.cand_cut
+    cuts = (alignment.ref_cut, alignment.cand_cut)
+    return alignment.order, [[start for start, _ in cut] for cut in cuts]

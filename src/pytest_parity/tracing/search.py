@@ -1,0 +1,256 @@
+"""The search for faulty places: capture, pair and anchor, measure the noise, clear the innocent."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..frameworks.protocol import Event
+from ..models.sides import Side, SideError
+from ..numerics.spread import Spread
+from ..numerics.tensors import HALF, coarsest, roundoff
+from ..progress import Progress
+from .absorption import absorbed
+from .anchoring import Candidate, Errors, Finished, Survey
+from .ends import Ends
+from .gauge import Gauge, size
+from .noise import FACTOR, NUDGE_FACTOR, ceiling
+from .pairing import Pairer, Setting
+from .pairs import Pair
+from .partners import Partnering
+from .reference import Reference, Regime
+from .rounding import plan_rounding, take_inventory
+from .store import Store
+from .trace import END
+
+MAX_ROUNDS = 8
+# Within this, two tensors are one quantity. It is far over rounding, and far under the distance
+# between neighbouring values of a residual stream.
+CLOSE = 1e-3
+CLOSE_IN_HALF = 2e-2
+# An error this large is worth a backward pass, to see whether it lies in padding.
+NOTICEABLE = 1e-5
+# Only an error this large, or one in a layer with other weights, can be a deliberate rewrite.
+GROSS = 1e-3
+# An inner difference this many times the error of the outputs has not reached them.
+UNFELT = 1000
+# No rounding is this many times the reference's, so there is no need to try float64.
+BEYOND_ROUNDING = 4096
+# Rounded weights are the whole of a folded 16-bit layer's error, and vary little from their mean.
+FOLDED_SHARE = 0.5
+# How many pairs back a reordering of channels is looked for.
+REORDER_SPAN = 8
+
+
+@dataclass
+class Outcome:
+    survey: Survey
+    pairer: Pairer
+    gauge: Gauge
+    faults: list[Pair] = field(default_factory=list)
+    rounding: list[Pair] = field(default_factory=list)
+    inherited: list[Pair] = field(default_factory=list)
+    equivalent: Errors = field(default_factory=dict)
+    # For a fault that lies in the order of its channels: the later pair at which that showed.
+    shown_at: dict[Pair, Pair] = field(default_factory=dict)
+
+
+class Search:
+    def __init__(self, reference: Reference, side: Side, ends: Ends, store: Store) -> None:
+        self.reference, self.ends, self.store = reference, ends, store
+        self.differentiable: bool | None = None  # not known until it is needed
+        self.precision = coarsest(reference.precision, side.precision)
+        if not (reference.precision or side.precision):
+            self.precision = "float32"
+        self.ours = reference.inventory(self.precision)
+        self.theirs = take_inventory(side.models[0], self.precision)
+        half = self.precision if self.precision in HALF else None
+        self.upcasts = _upcasts(side, ends)
+        wide = side.precision if side.precision in HALF and self.upcasts else None
+        self.candidate = Candidate(side, ends, wide, half)
+        # Unless a 16-bit side can be run in float64, its own noise is the least that can be seen.
+        self.coarse = side.precision in HALF and not self.upcasts
+        self.regime = Regime()
+        if half:
+            plan = plan_rounding(self.ours, self.theirs)
+            self.regime = Regime(half, tuple(plan.shared), bool(plan.unshared))
+        trace = reference.capture(self.regime, store)
+        self.setting = Setting(
+            trace,
+            Partnering(self.ours, self.theirs, trace),
+            {layer.path: layer for layer in self.ours.layers},
+            {layer.path: layer for layer in self.theirs.layers},
+            CLOSE_IN_HALF if half else CLOSE,
+            {
+                trace.ends[path].index: mask
+                for path, mask in ends.live.items()
+                if path in trace.ends
+            },
+        )
+        self._gauges: dict[frozenset[int], Gauge] = {}
+
+    def run(self, *, clear: bool = True) -> Outcome:
+        """Without `clear`, only measure each place."""
+        equivalent: Errors = {}
+        for remaining in reversed(range(MAX_ROUNDS)):
+            survey, pairer = self._survey()
+            if self._padding_matters(survey, None):
+                survey, pairer = self._survey()
+            cleared = self._unfelt(survey) if remaining and clear else []
+            if not cleared:
+                gauge = self._gauge(survey)
+                if self._padding_matters(survey, gauge):
+                    continue
+                outcome = Outcome(survey, pairer, gauge, equivalent=equivalent)
+                outcome.faults = [p for p, e in survey.errors.items() if gauge.suspects(p, e)]
+                cleared = self._absorbed(outcome) if remaining and clear else []
+            if not cleared:
+                break
+            for pair in cleared:
+                equivalent[pair] = survey.errors[pair]
+                refuted = self.setting.refuted.setdefault(pair.born, set())
+                refuted.update(link.value for link in pair.links)
+        if clear:
+            self._set_aside_rounding(outcome)
+            self._set_aside_inherited(outcome)
+            self._blame_reordering(outcome)
+        return outcome
+
+    def _survey(self) -> tuple[Survey, Pairer]:
+        with Progress("bisect", len(self.setting.trace.values)) as bar:
+            return self.candidate.survey(self.setting, self.store, bar.advance)
+
+    def _padding_matters(self, survey: Survey, gauge: Gauge | None) -> bool:
+        """Find the idle rows, once something differs. True if the run must be made again."""
+        differing = [
+            pair
+            for pair, errors in survey.errors.items()
+            if (gauge.suspects(pair, errors) if gauge else size(errors) > NOTICEABLE)
+        ]
+        if self.differentiable is not None or not differing:
+            return False
+        live = self.reference.live()
+        self.differentiable = live is not None
+        self.setting.live.update(live or {})
+        for pair in differing:
+            if any(link.value.index in (live or ()) for link in pair.links):
+                kept = survey.actual.get(pair)
+                errors = pair.errors(kept.get(), self.setting.live) if kept else None
+                if errors is None or size(errors) * 2 < size(survey.errors[pair]):
+                    self._gauges.clear()
+                    return True
+                survey.errors[pair] = errors
+        return False
+
+    def _gauge(self, survey: Survey) -> Gauge:
+        fine = "float64" if self.precision == "float64" else "float32"
+        gauge = Gauge(roundoff(self.precision if self.coarse else fine))
+        if not any(gauge.suspects(pair, errors) for pair, errors in survey.errors.items()):
+            return gauge
+        anchored = frozenset(link.value.index for pair in survey.errors for link in pair.links)
+        if anchored not in self._gauges:
+            limit = ceiling(self.precision if self.regime.folded else fine)
+            noise = self.reference.noise(set(anchored), self.setting.live)
+            measured = {i: self._adjusted(n) for i, n in noise.items() if n.whole <= limit}
+            self._gauges[anchored] = Gauge(gauge.floor, measured, complete=True)
+        return self._gauges[anchored]
+
+    def _adjusted(self, noise: Spread) -> Spread:
+        rounded_weights = self.regime.folded and noise.whole > roundoff(self.precision) / 16
+        return noise * FOLDED_SHARE if rounded_weights else noise
+
+    def _unfelt(self, survey: Survey) -> list[Pair]:
+        if not self.ends.agree or self.ends.error is None:
+            return []
+        limit = max(GROSS, UNFELT * self.ends.error)
+        return [p for p, e in survey.errors.items() if size(e) > limit and p.sighting[2] != END]
+
+    def _absorbed(self, outcome: Outcome) -> list[Pair]:
+        errors = outcome.survey.errors
+
+        def may_be_deliberate(pair: Pair) -> bool:
+            layer = self.setting.cand_layers[pair.sighting[0]]
+            rewritten = self.setting.partnering.weights_differ(layer, pair.partner)
+            return pair.sighting[2] != END and (size(errors[pair]) > GROSS or rewritten)
+
+        def trial(free: Collection[Pair]) -> Errors:
+            return self.candidate.replay(errors, self.setting.live, free=free)
+
+        testable = list(filter(may_be_deliberate, outcome.faults))
+        return absorbed(errors, outcome.faults, testable, outcome.gauge, trial)
+
+    def _set_aside_rounding(self, outcome: Outcome) -> None:
+        """An error that goes when the candidate runs in float64 is no fault of logic."""
+        errors, gauge = outcome.survey.errors, outcome.gauge
+        ratios = {pair: gauge.ratio(pair, errors[pair]) for pair in outcome.faults}
+        faint = [pair for pair in outcome.faults if ratios[pair] < BEYOND_ROUNDING]
+        if not faint or self.candidate.wide:
+            return
+        if self.upcasts:
+            precision = self.candidate.side.precision or "float32"
+            wide = self.candidate.replay(errors, self.setting.live, judged=faint, wide=precision)
+            outcome.rounding = [p for p in faint if p in wide and not gauge.suspects(p, wide[p])]
+        elif not self.coarse:
+            outcome.rounding = [pair for pair in faint if ratios[pair] <= NUDGE_FACTOR]
+        outcome.faults = [pair for pair in outcome.faults if pair not in outcome.rounding]
+
+    def _set_aside_inherited(self, outcome: Outcome) -> None:
+        """Where tensors cannot be overwritten, a residual carries an error past its anchor."""
+        actual, live = outcome.survey.actual, self.setting.live
+        carried: dict[tuple[int, ...], Pair] = {}
+        gaps = set()
+        for pair in outcome.faults:
+            earlier = carried.get(pair.shape)
+            if pair.gap in gaps:  # another reader of the same wrong input
+                outcome.inherited.append(pair)
+            elif earlier and pair in actual:
+                before = actual[earlier].get()
+                with np.errstate(invalid="ignore"):
+                    rest = actual[pair].get() - (before - earlier.anchor(before, live))
+                errors = pair.errors(rest, live)
+                if outcome.gauge.ratio(pair, errors) <= 2 * FACTOR:
+                    outcome.inherited.append(pair)
+            gaps |= {pair.gap} - {None}
+            if pair in actual and pair.sighting[2] == "in":
+                carried[pair.shape] = pair
+        outcome.faults = [pair for pair in outcome.faults if pair not in outcome.inherited]
+
+    def _blame_reordering(self, outcome: Outcome) -> None:
+        """A fault that goes when earlier channels are put in the reference's order lies there."""
+        errors = outcome.survey.errors
+        order = list(errors)
+        before = {}
+        for pair in outcome.faults:
+            position = order.index(pair)
+            before[pair] = [p for p in order[max(0, position - REORDER_SPAN) : position] if p.plain]
+        tried = [pair for pair in outcome.faults if before[pair]]
+        if not tried:
+            return
+        plain = {earlier for pair in tried for earlier in before[pair][-2:]}
+        again = self.candidate.replay(errors, self.setting.live, plain=plain, judged=tried)
+        for pair in tried:
+            if pair in again and not outcome.gauge.suspects(pair, again[pair]):
+                outcome.faults.remove(pair)
+                outcome.shown_at.update(dict.fromkeys(before[pair][-2:], pair))
+        outcome.faults = sorted({*outcome.faults, *outcome.shown_at}, key=order.index)
+
+
+def _upcasts(side: Side, ends: Ends) -> bool:
+    """Whether the candidate's layers compute in float64 when asked to."""
+    if side.precision == "float64":
+        return False
+    dtypes = []
+
+    def visit(event: Event) -> None:
+        floats = [t.dtype for t in event.tensors.values() if "float" in t.dtype]
+        if event.edge == "out" and floats:
+            dtypes.extend(floats)
+            raise Finished
+
+    try:
+        Candidate(side, ends, None, None).run(visit, side.precision or "float32")
+    except SideError:
+        return False
+    return "float64" in dtypes

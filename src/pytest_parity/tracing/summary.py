@@ -1,0 +1,116 @@
+"""What a search covered, as plain results."""
+
+from __future__ import annotations
+
+from ..numerics.spread import Spread
+from ..results import Coverage, Place
+from .faults import blame, reference_place
+from .gauge import size
+from .pairs import Pair
+from .partners import ancestors, size_of
+from .search import Outcome, Search
+from .trace import END
+
+RANKED = 10
+NAMED = 3
+
+
+def places_of(outcome: Outcome) -> tuple[Place, ...]:
+    verdicts = {
+        **dict.fromkeys(outcome.equivalent, "equivalent"),
+        **dict.fromkeys(outcome.rounding, "rounding"),
+        **dict.fromkeys(outcome.inherited, "inherited"),
+        **dict.fromkeys(outcome.faults, "fault"),
+    }
+
+    def place(pair: Pair, errors: tuple[Spread, ...]) -> Place:
+        layer, _, edge, _ = pair.birth.sighting
+        noise = max(outcome.gauge.noise(link.value).whole for link in pair.links)
+        edge = "out" if edge == END else edge
+        verdict = verdicts.get(pair, "ok")
+        return Place(reference_place(pair), layer, edge, pair.shape, size(errors), noise, verdict)
+
+    found = [
+        (pair, errors)
+        for pair, errors in {**outcome.survey.errors, **outcome.equivalent}.items()
+        if pair.sighting[2] != END or pair in verdicts
+    ]
+    found.sort(key=lambda each: each[0].links[0].value.index)
+    return tuple(place(*each) for each in found)
+
+
+def coverage_of(search: Search, outcome: Outcome) -> Coverage:
+    judged = outcome.pairer.judged_layers
+    sizes = {
+        layer.path: size_of(w for w in layer.weights if not w.buffer and not w.tied_to)
+        for layer in search.theirs.layers
+    }
+    # A projection inside a fused attention is judged with the layer just above it.
+    seen = [p for p in sizes if p in judged or any(a and a in judged for a in [*ancestors(p)][1:2])]
+    calls = sum(outcome.survey.calls.counts.values())
+    return Coverage(
+        sum(sizes[p] for p in seen), sum(sizes.values()), outcome.pairer.judged_calls, calls
+    )
+
+
+def ranking(outcome: Outcome) -> list[str]:
+    """The layers that add the most error, with how much."""
+    added: dict[str, float] = {}
+    for pair, errors in outcome.survey.errors.items():
+        place = blame(pair, pair).candidate or "(the model)"
+        added[place] = max(added.get(place, 0.0), size(errors))
+    ranked = sorted(added.items(), key=lambda each: -each[1])[:RANKED]
+    return [f"{place} ({error:.1e})" for place, error in ranked if error]
+
+
+def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
+    errors, gauge = outcome.survey.errors, outcome.gauge
+    notes = []
+    if not any(pair.sighting[0] for pair in errors):
+        notes.append("the models have no submodules in common, so nothing could be placed")
+    if outcome.equivalent:
+        notes.append(f"different, with no effect on what follows: {_named([*outcome.equivalent])}")
+    if outcome.rounding:
+        notes.append(f"the same logic, with more rounding: {_named(outcome.rounding)}")
+    unmeasured = [
+        p for p in errors if gauge.complete and p.links[0].value.index not in gauge.measured
+    ]
+    if unmeasured:
+        notes.append(f"held to a coarse limit, as the noise was not measured: {_named(unmeasured)}")
+    if search.differentiable is False and outcome.faults:
+        notes.append("the reference cannot be differentiated, so padded positions were judged too")
+    if search.coarse:
+        notes.append(
+            f"the candidate cannot be upcast, so a fault below {search.precision} noise is unseen"
+        )
+    unused = _unexercised(search, outcome)
+    if unused:
+        notes.append(
+            f"other weights, with the same results on these inputs: {_named(unused)}; see parity.weights"
+        )
+    for side, inventory in (("reference", search.ours), ("candidate", search.theirs)):
+        opaque = next((layer for layer in inventory.layers if "opaque" in layer.settings), None)
+        if opaque:
+            where = opaque.path or "model"
+            notes.append(f"cannot see inside the {side}'s {where}: {opaque.settings['opaque']}")
+    if search.store.spilt:
+        notes.append(f"{search.store.spilt >> 20:,} MB of captures went to disk")
+    return tuple(notes)
+
+
+def _unexercised(search: Search, outcome: Outcome) -> list[Pair]:
+    """Tables that agree in the rows that were looked up, and not in all the others."""
+    setting = search.setting
+    return [
+        pair
+        for pair, errors in outcome.survey.errors.items()
+        if pair.partner is not None and pair.sighting[2] == "out" and size(errors) == 0
+        if (layer := setting.cand_layers[pair.sighting[0]]).kind == "embedding"
+        if setting.partnering.weights_differ(layer, pair.partner)
+    ]
+
+
+def _named(pairs: list[Pair]) -> str:
+    names = list(dict.fromkeys(pair.birth.sighting[0] or "the output" for pair in pairs))
+    more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
+    return ", ".join(names[:NAMED]) + more
