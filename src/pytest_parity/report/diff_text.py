@@ -59,11 +59,11 @@ def _is_only_renamed(tensor: Json) -> bool:
 
 
 def _renamings(tensors: list[Json], *, fold: bool) -> list[tuple[str, str]]:
-    """Folded, a renaming stands once: the part of the name that changed, with N for an index."""
+    """Folded, a renaming stands once for its layer, with N for an index."""
     found: dict[tuple[str, str], None] = {}
     for tensor in tensors:
         a, b = tensor["a"].split("."), tensor["b"].split(".")
-        while fold and min(len(a), len(b)) > 1 and a[-1] == b[-1]:
+        if fold and min(len(a), len(b)) > 1 and a[-1] == b[-1]:
             a, b = a[:-1], b[:-1]
         index = next((part for part in a if fold and part.isdigit() and part in b), None)
         for parts in (a, b) if index else ():
