@@ -8,26 +8,27 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..frameworks.protocol import Event, Layer, Sighting
-from ..numerics.fingerprints import fingerprint
-from ..numerics.tensors import Array, Tensor
+from ..numerics.tensors import Array
 from .alignment import bands, match_columns, with_columns
 from .pairs import Birth, Link, Pair
 from .partners import Option, Partnering
 from .probing import RELATED, Prober
 from .reference import Live
+from .strays import Strays, signature
 from .trace import END, Call, Trace, Value, floats_of
 
 # Calls of the reference that are tried for one call of the candidate.
 CALLS_TRIED = 4
 # A convolution may have a norm and an activation folded into it.
 FOLLOWERS = 2
-STRAYS_KEPT = 32
+# Values of the reference, before a wrong one, against which the strays are held.
+LOOK_BACK = 4
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Pairer:
         self._prober = Prober(setting.trace, setting.live)
         self._pairs: dict[int, Pair] = {}
         self._births: dict[int, Birth] = {}
-        self._strays: deque[tuple[int, int, Birth]] = deque(maxlen=STRAYS_KEPT)
+        self._strays = Strays(setting.live)
         self._bands: set[tuple[Value, object]] = set()
         self._readers: dict[Value, list[Call]] = defaultdict(list)
         for calls in setting.trace.calls.values():
@@ -108,7 +109,7 @@ class Pairer:
             match = self._match(frame, sighting, birth, cand, fresh, first, siblings)
             if match is None:
                 if fresh:
-                    self._strays.append((*_signature(cand), birth))
+                    self._strays.add(cand, birth)
                 continue
             siblings = match.calls if first else siblings
             pair = self._accept(match, frame, sighting, birth, cand)
@@ -130,7 +131,7 @@ class Pairer:
         if value is None or value.shape != cand.shape:
             return None
         sighting = ("", 0, END, path)
-        birth = self._earlier(cand) or Birth(sighting, "")
+        birth = self._strays.rearranged(cand) or Birth(sighting, "")
         return Pair(
             sighting, sighting, birth, cand.shape, (self._prober.links(value, cand.shape)[0],)
         )
@@ -173,25 +174,17 @@ class Pairer:
             self._prober.take(link, agrees)
             self._bands.add((link.value, link.alignment.ref_columns))
         gap, born = None, birth.sighting
-        if not agrees and not self._is_shuffled(match.links[0], cand):
-            birth = self._earlier(cand) or birth
+        if not agrees and (sighting[2] == "in" or not frame.leaf):
+            index = match.links[0].value.index
+            nearby = self.setting.trace.values[max(0, index - LOOK_BACK) : index]
+            birth = self._strays.origin(match.links[0], cand, nearby) or birth
         wanted = match.calls[0].main("in") if match.calls else None
         if sighting[2] == "out" and wanted and frame.entry and not agrees:
             given = frame.entry.links[0].value
-            if _signature(given.kept.get()) != _signature(wanted.kept.get()):
+            if signature(given.kept.get()) != signature(wanted.kept.get()):
                 gap = given, wanted
         partner = match.calls[-1].layer if match.calls else None
         return Pair(sighting, born, birth, cand.shape, match.links, partner, match.plain, gap)
-
-    def _earlier(self, cand: Array) -> Birth | None:
-        """The birth of an unpaired tensor of which this one is only a rearrangement."""
-        signature = _signature(cand)
-        return next((birth for *stray, birth in self._strays if tuple(stray) == signature), None)
-
-    def _is_shuffled(self, link: Link, cand: Array) -> bool:
-        """The right values in the wrong order: then the rearrangement itself is the fault."""
-        sizes = [float(np.abs(array).sum(dtype=np.float64)) for array in (link.ours(), cand)]
-        return math.isclose(*sizes, rel_tol=self.setting.close / 100)
 
     def _by_weights(self, frame: Frame, edge: str, cand: Array) -> Match | None:
         partners = self.setting.partnering.by_layer.get(frame.layer)
@@ -362,7 +355,3 @@ class Pairer:
                 if match and match.distance < RELATED:
                     return match
         return None
-
-
-def _signature(array: Array) -> tuple[int, int]:
-    return array.size, fingerprint(Tensor.of(array), "float32")

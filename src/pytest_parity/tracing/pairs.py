@@ -28,8 +28,16 @@ class Link:
             None if mask is None else self.alignment.ours(np.broadcast_to(mask, self.value.shape))
         )
 
+    def counted(self, cand: Array, live: Live) -> Array | None:
+        """The elements that are judged and anchored. No mask stops a NaN, so it is never idle."""
+        mask = self.live(live)
+        if mask is None or np.isfinite(cand.sum()):
+            return mask
+        counted: Array = mask | np.isnan(self.alignment.theirs(cand))
+        return counted
+
     def error(self, cand: Array, live: Live) -> Spread:
-        parts = [self.ours(), self.alignment.theirs(cand), self.live(live)]
+        parts = [self.ours(), self.alignment.theirs(cand), self.counted(cand, live)]
         if parts[0].size == self.value.size:  # rows as the noise was measured
             parts = [part if part is None else part.reshape(self.value.shape) for part in parts]
         return spread(Tensor.of(parts[0]), Tensor.of(parts[1], parts[0].dtype.name), parts[2])
@@ -69,5 +77,5 @@ class Pair:
             return first.alignment.whole(first.value.kept.get(), cand.shape)
         anchored = np.array(cand, order="C", ndmin=1)
         for link in links:
-            link.alignment.put(anchored, link.ours(), link.live(live))
+            link.alignment.put(anchored, link.ours(), link.counted(cand, live))
         return anchored.reshape(cand.shape)
