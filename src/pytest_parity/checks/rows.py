@@ -36,14 +36,14 @@ class Leaf:
 class Verdict:
     row: Row
     confirmed: bool = False  # of `row.cause`
+    blank: bool = False  # both sides are all zeros, which says little about either
 
 
 def judge_leaf(
     leaf: Leaf, tolerance: Tolerance, *, exact: bool = False, measure: Measure | None = None
 ) -> Verdict:
     """With no given tolerance: exact if `exact`, else measured if it can be, else derived."""
-    whole = leaf.ref, leaf.cand
-    row = Row(leaf.path, False, whole[0].shape, whole[0].dtype, whole[1].shape, whole[1].dtype)
+    row = Row(leaf.path, False, leaf.ref.shape, leaf.ref.dtype, leaf.cand.shape, leaf.cand.dtype)
     unfit = _unfit(leaf, row, exact)
     if unfit:
         return unfit
@@ -58,20 +58,11 @@ def judge_leaf(
         return Verdict(replace(row, ok=not over.size, over=over.size, worst=worst, allowed=EXACT))
 
     inexact = is_inexact(ref.dtype)
-    metric = tolerance.metric if inexact else "max"
-    allowed = tolerance.given
-    if allowed is None and (exact or measure or not inexact):
-        allowed = EXACT
-    dtype = coarsest(ref.dtype, cand.dtype, leaf.precision)
-    allowed = allowed or derive(ref, dtype)
-    found = difference(ref, cand, allowed.atol, allowed.rtol)
-    measured = None
-    if allowed is EXACT and measure and inexact and found.max and not found.non_finite:
-        measured = measure(leaf.path, leaf.ref, leaf.cand, leaf.mask)
-        if measured is None:
-            allowed = derive(ref, dtype, ", since the noise could not be measured")
-            found = difference(ref, cand, allowed.atol, allowed.rtol)
-
+    if not inexact and not tolerance.given:
+        tolerance = Tolerance()  # exact, whatever the metric
+    allowed, found, measured = _find_limit(
+        leaf, ref, cand, tolerance, exact or not inexact, measure
+    )
     row = replace(
         row,
         ok=not found.over,
@@ -79,33 +70,64 @@ def judge_leaf(
         max=found.max,
         mean=found.mean,
         cosine=found.cosine,
-        metric=metric,
+        metric=tolerance.metric,
         allowed=allowed,
         used=found.used,
         passing_atol=found.passing_atol if found.over else None,
         worst=_elements([index for _, index in found.worst], ref, cand, leaf.mask),
     )
     if found.non_finite:
-        return Verdict(_non_finite(row, ref, cand, found))
-    if metric != "max":
-        row = _by_figure(row, leaf, ref, cand, found, measured)
+        return Verdict(_non_finite(row, ref, cand))
+    if tolerance.metric != "max":
+        row = _by_figure(row, allowed, leaf, ref, cand, measured)
     elif measured:
-        row = _by_spread(row, ref, cand, leaf.mask, measured)
+        row = _by_spread(row, ref, cand, measured)
     if measured and (not row.ok or measured.hidden):
         used = max(row.used or 0, measured.hidden)
         detail = measured.detail or row.detail
         row = replace(row, ok=False, used=used, cause=measured.cause, detail=detail)
         return Verdict(row, measured.confirmed)
-    return Verdict(row)
+    return Verdict(row, blank=inexact and ref.size > 1 and not found.ref_ref and not found.max)
+
+
+def _find_limit(
+    leaf: Leaf,
+    ref: Tensor,
+    cand: Tensor,
+    tolerance: Tolerance,
+    exact: bool,
+    measure: Measure | None,
+) -> tuple[Allowed, Difference, Measured | None]:
+    def held_to(allowed: Allowed) -> Difference:
+        return difference(ref, cand, allowed.atol, allowed.rtol, precise=tolerance.metric != "max")
+
+    if tolerance.given or exact:
+        allowed = tolerance.given or EXACT
+        return allowed, held_to(allowed), None
+    why = ""
+    if measure:
+        found = held_to(EXACT)
+        if not found.max or found.non_finite:  # no rerun could change the verdict
+            return EXACT, found, None
+        measured = measure(leaf.path, leaf.ref, leaf.cand, leaf.mask)
+        if measured:
+            return EXACT, found, measured
+        why = ", since the noise could not be measured"
+    allowed = derive(ref, coarsest(ref.dtype, cand.dtype, leaf.precision), why)
+    return allowed, held_to(allowed), None
+
+
+def _dtypes_clash(ref: Tensor, cand: Tensor, exact: bool) -> bool:
+    if kind_of(ref.dtype) != kind_of(cand.dtype):
+        return True
+    if kind_of(ref.dtype) == "other":  # strings of two lengths are one kind
+        return bool(ref.data.dtype.kind != cand.data.dtype.kind)
+    return exact and ref.dtype != cand.dtype
 
 
 def _unfit(leaf: Leaf, row: Row, exact: bool) -> Verdict | None:
     ref, cand = leaf.ref, leaf.cand
-    kinds = [ref.data.dtype.kind, cand.data.dtype.kind]
-    other = kind_of(ref.dtype) == "other"
-    if kind_of(ref.dtype) != kind_of(cand.dtype) or (
-        kinds[0] != kinds[1] if other else exact and ref.dtype != cand.dtype
-    ):
+    if _dtypes_clash(ref, cand, exact):
         detail = f"the reference is {ref.dtype} and the candidate {cand.dtype}"
         return Verdict(replace(row, cause="dtype", detail=detail))
     if ref.shape == cand.shape:
@@ -121,7 +143,7 @@ def _unfit(leaf: Leaf, row: Row, exact: bool) -> Verdict | None:
 
 def _elements(flat: Any, ref: Tensor, cand: Tensor, mask: Array | None) -> tuple[Element, ...]:
     def value(tensor: Tensor, index: int) -> Any:
-        item = Tensor(tensor.data.flat[index : index + 1], tensor.dtype).values().item()
+        item = tensor.take(np.array([index])).values().item()
         return item if type(item) in (bool, int, float, str) else str(item)
 
     return tuple(
@@ -130,25 +152,24 @@ def _elements(flat: Any, ref: Tensor, cand: Tensor, mask: Array | None) -> tuple
     )
 
 
-def _non_finite(row: Row, ref: Tensor, cand: Tensor, found: Difference) -> Row:
+def _non_finite(row: Row, ref: Tensor, cand: Tensor) -> Row:
     counts = []
     for side, tensor in (("reference", ref), ("candidate", cand)):
         values = tensor.values()
         kinds = {"NaN": np.isnan(values).sum(), "infinite": np.isinf(values).sum()}
         has = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
         counts += [f"the {side} has {has}"] if has else []
-    detail = f"{'; '.join(counts) or 'the difference overflows'}. NaN matches nothing, and an infinity only itself"
+    seen = "; ".join(counts) or "the difference overflows"
+    detail = f"{seen}. NaN matches nothing, and an infinity only itself"
     nothing = math.nan
     row = replace(row, max=nothing, mean=nothing, cosine=nothing, used=math.inf, passing_atol=None)
     return replace(row, cause="non-finite", detail=detail)
 
 
 def _by_figure(
-    row: Row, leaf: Leaf, ref: Tensor, cand: Tensor, found: Difference, measured: Measured | None
+    row: Row, allowed: Allowed, leaf: Leaf, ref: Tensor, cand: Tensor, measured: Measured | None
 ) -> Row:
     """A metric that gives one figure for the whole tensor decides."""
-    assert row.allowed is not None
-    allowed = row.allowed
     if row.metric == "kl":
         rank = len(leaf.ref.shape) - (0 if leaf.mask is None else leaf.mask.ndim)
         if rank < 1 or ref.shape[-1] < 2:
@@ -158,27 +179,27 @@ def _by_figure(
             )
         row = replace(row, kl=float(kl_by_row(ref.values(), cand.values()).max()))
     if measured:
-        limit = limit_for(row.metric, measured.limit.row, found.rms)
+        limit = limit_for(row.metric, measured.limit.row, ref)
         allowed = Allowed("measured", limit, basis=measured.basis)
     elif allowed.source == "derived":
-        limit = limit_for(row.metric, allowed.rtol, allowed.atol / allowed.rtol * 2)
+        limit = limit_for(row.metric, allowed.rtol, ref)
         allowed = replace(allowed, atol=limit, rtol=0.0)
     figure = float(getattr(row, row.metric))
-    ok = figure <= allowed.atol and (allowed is not EXACT or not found.max)
+    ok = row.max == 0 if allowed is EXACT else figure <= allowed.atol
     used = figure / allowed.atol if allowed.atol else (0.0 if ok else math.inf)
     row = replace(row, ok=ok, allowed=allowed, used=used, over=0, worst=() if ok else row.worst)
     return replace(row, passing_atol=None if ok else figure)
 
 
-def _by_spread(row: Row, ref: Tensor, cand: Tensor, mask: Array | None, measured: Measured) -> Row:
+def _by_spread(row: Row, ref: Tensor, cand: Tensor, measured: Measured) -> Row:
     """The error relative to the reference decides: in the whole, each row and each element."""
     error = spread(ref, cand)
     used = error / measured.limit
     limits = allowance(ref, cand, measured.limit).reshape(-1)
-    with np.errstate(invalid="ignore"):
-        size = np.nan_to_num(
-            np.abs(cand.values() - ref.values().astype(np.result_type(ref.values(), np.float32)))
-        ).reshape(-1)
+    ours, theirs = ref.values().reshape(-1), cand.values().reshape(-1)
+    with np.errstate(all="ignore"):
+        size = np.abs(np.subtract(theirs, ours, dtype=np.result_type(ours, theirs, np.float32)))
+    size[np.isnan(size)] = 0  # the same infinity on both sides
     allowed = Allowed("measured", float(limits[size.argmax()]), basis=measured.basis)
     if used <= 1:
         return replace(

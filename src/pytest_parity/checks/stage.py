@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from ..models.sides import Side, SideError, leaving_no_trace, snapshot
+from ..models.sides import Side, SideError, leaving_no_trace, sameness, snapshot
 from ..numerics.tensors import coarsest
 from ..results import Check, Finding, Row
 from ..tracing.noise import Noise
@@ -14,7 +15,8 @@ from .values import Criteria, judge, tensors_of
 
 def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
     with leaving_no_trace(reference, candidate):
-        return end_to_end(name, "stage", reference, candidate, criteria)
+        check = end_to_end(name, "stage", reference, candidate, criteria)
+    return replace(check, notes=check.notes + sameness(reference, candidate))
 
 
 def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:

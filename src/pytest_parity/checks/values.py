@@ -12,13 +12,15 @@ from .. import frameworks
 from ..errors import UsageError
 from ..numerics.leaves import Pair, Pairing, matches, pair_leaves
 from ..numerics.masks import Masks
-from ..numerics.tensors import Tensor, is_inexact
+from ..numerics.tensors import Array, Tensor, is_inexact
 from ..numerics.tolerances import Tolerance
 from ..results import Check, Element, Finding, Row
 from .rows import EXACT, Leaf, Measure, Verdict, judge_leaf
 
 LISTED = 4
 MAX_TEXT = 60
+# A longer float64 tensor did not come from a list.
+MAX_PYTHON_FLOATS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def judge(
         elif pair.cell and both[0].size == 0 and both[0].shape == both[1].shape:
             pairing.valueless.append(pair.path)
         else:
-            leaf = Leaf(pair.path, *both, _mask(masks, pair.path, *both), precision or _held(*both))
+            leaf = Leaf(pair.path, *both, _mask(masks, pair, *both), precision or _held(*both))
             # Beside floats, a tolerance is meant for them, and must not blur token ids.
             meant = is_inexact(both[0].dtype) or not floats
             tolerance = criteria.tolerance if meant else Tolerance()
@@ -74,8 +76,8 @@ def judge(
     rows = tuple(verdict.row for verdict in verdicts)
     absent = {pair.path: pair.absent for pair in pairing.pairs}
     findings = [_finding(v, absent.get(v.row.path)) for v in verdicts if not v.row.ok]
-    notes = _notes(pairing, rows, criteria, ref is cand and ref is not None)
-    return Check(name, kind, rows, tuple(findings), notes, ref=ref, cand=cand)
+    notes = _omissions(pairing, rows, criteria) + _doubts(pairing, verdicts)
+    return Check(name, kind, rows, tuple(findings), tuple(notes), ref=ref, cand=cand)
 
 
 def tensors_of(
@@ -92,22 +94,27 @@ def _tensors(pair: Pair) -> tuple[Tensor, Tensor] | None:
     return frameworks.export(pair.ref), frameworks.export(pair.cand)
 
 
-def _mask(masks: Masks, path: str, ref: Tensor, cand: Tensor) -> Any:
+def _mask(masks: Masks, pair: Pair, ref: Tensor, cand: Tensor) -> Array | None:
     try:
-        return masks.over(path, ref.shape)
+        mask = masks.over(pair.path, ref.shape)
     except UsageError:
         if ref.shape == cand.shape:
             raise
         return None  # the shapes are the finding, and the mask may be meant for the other's
+    if mask is None or pair.visible is None:
+        return pair.visible if mask is None else mask
+    both: Array = (pair.visible.T & mask.T).T  # transposed, so that the leading axes line up
+    return both
 
 
 def _held(ref: Tensor, cand: Tensor) -> str | None:
     """Python floats that came from float32 tensors, through `.item()`, have only its digits."""
-    if ref.dtype != "float64" or cand.dtype != "float64" or ref.size > 1 << 16:
+    if ref.dtype != "float64" or cand.dtype != "float64" or ref.size > MAX_PYTHON_FLOATS:
         return None
-    narrow = [each.astype("float32").data for each in (ref, cand)]
-    exact = all(np.array_equal(n, each.data) for n, each in zip(narrow, (ref, cand)))
-    return "float32" if exact else None
+    narrow = all(np.array_equal(each.astype("float32").data, each.data) for each in (ref, cand))
+    # A count fits float32 too, and owes nothing to its rounding.
+    whole = all(np.array_equal(each.data.round(), each.data) for each in (ref, cand))
+    return "float32" if narrow and not whole else None
 
 
 def _judge_plain(pair: Pair) -> Verdict:
@@ -115,7 +122,10 @@ def _judge_plain(pair: Pair) -> Verdict:
         return Verdict(Row(pair.path, False, cause="structure", detail=pair.problem))
     dtype = type(pair.ref).__name__
     row = Row(pair.path, False, (), dtype, (), dtype, compared=1, allowed=EXACT)
-    equal = pair.ref == pair.cand
+    try:
+        equal = pair.ref == pair.cand
+    except Exception:  # as a container of tensors does
+        equal = None
     if not isinstance(equal, (bool, np.bool_)):
         detail = f"a {dtype} cannot be compared; return its tensors, or name it in ignore="
         return Verdict(replace(row, cause="structure", detail=detail))
@@ -151,9 +161,8 @@ def _finding(verdict: Verdict, absent: str | None) -> Finding:
     )
 
 
-def _notes(
-    pairing: Pairing, rows: tuple[Row, ...], criteria: Criteria, same: bool
-) -> tuple[str, ...]:
+def _omissions(pairing: Pairing, rows: tuple[Row, ...], criteria: Criteria) -> list[str]:
+    """What was left out of the comparison."""
     notes = []
     if pairing.ignored:
         notes.append(f"{len(pairing.ignored)} ignored: {listed(pairing.ignored)}")
@@ -169,9 +178,20 @@ def _notes(
         if row.compared and row.max is not None and row.dtype != row.cand_dtype
     }
     notes += [f"{ours} was compared with {theirs}, by value" for ours, theirs in sorted(widths)]
-    if same:
-        notes.append("both sides are the very same object")
-    return tuple(notes)
+    return notes
+
+
+def _doubts(pairing: Pairing, verdicts: list[Verdict]) -> list[str]:
+    """Ways in which agreeing would mean little."""
+    # Python shares small numbers and strings of its own accord.
+    shared = [p.path for p in pairing.pairs if p.ref is p.cand and getattr(p.ref, "ndim", 0)]
+    blank = [verdict.row.path for verdict in verdicts if verdict.blank]
+    doubts = {"both sides are the very same object": shared, "both sides are all zeros": blank}
+    return [
+        f"{doubt} at {listed(paths)}" if any(paths) else doubt
+        for doubt, paths in doubts.items()
+        if paths
+    ]
 
 
 def listed(names: list[str]) -> str:

@@ -30,7 +30,8 @@ def models_in(function: Any) -> list[Any]:
         if isinstance(value, Proxy):
             remote = remote_of(value)
             if remote.framework:
-                found.extend([] if value in [m for m in found if isinstance(m, Proxy)] else [value])
+                if not any(value == each for each in found):  # one object may have many proxies
+                    found.append(value)
             elif remote.method:
                 search(remote.owner, names, steps)
         elif frameworks.of_model(value):
@@ -73,7 +74,8 @@ def _reachable(value: Any, names: frozenset[Any]) -> Iterator[Any]:
     elif isinstance(value, dict):
         yield from (value[key] for key in sorted(names) if key in value)
     elif isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
-        yield from value if len(value) <= MAX_ITEMS else ()
+        if len(value) <= MAX_ITEMS:
+            yield from value
     elif not isinstance(value, (ModuleType, type)) and not frameworks.is_tensor(value):
         for name in sorted(names):
             if isinstance(value, tuple) and name in getattr(value, "_fields", ()):

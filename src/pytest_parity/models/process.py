@@ -40,7 +40,10 @@ main(int(requests), int(answers), int(lifeline))
 PIPE_BYTES = 1 << 20
 # How often a silent worker is checked for life: a child of its own may hold the pipe open.
 POLL_SECONDS = 0.25
+# An interpreter with a framework loaded closes its pipes some time before it has exited.
+EXIT_SECONDS = 2
 LOG_LINES = 20
+LOG_BYTES = 4000
 
 
 class Process:
@@ -66,7 +69,9 @@ class Process:
                 start_new_session=True,  # so that its own children can be ended with it
             )
         except OSError as error:
-            theirs += ours  # type: ignore[assignment]
+            for descriptor in ours:
+                os.close(descriptor)
+            self._log.close()
             raise UsageError(f"cannot start {python} ({error.strerror}); name a Python") from None
         finally:
             for descriptor in theirs:
@@ -99,7 +104,10 @@ class Process:
 
     def _write(self, view: memoryview) -> int:
         self._wait(self._requests, select.POLLOUT)
-        return os.write(self._requests, view)
+        try:
+            return os.write(self._requests, view)
+        except BlockingIOError:  # there is room, but too little for a write that must be atomic
+            return 0
 
     def _read_into(self, view: memoryview) -> int:
         self._wait(self._answers, select.POLLIN)
@@ -114,15 +122,17 @@ class Process:
 
     def _describe_death(self, error: Exception) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(2)
+            self._child.wait(EXIT_SECONDS)
         code = self._child.returncode
         if code is None:
-            how = f"stopped answering ({error or 'it closed its pipe'})"
+            how = f"stopped answering ({str(error) or 'it closed its pipe'})"
         elif code == -signal.SIGKILL:
             how = "died of SIGKILL, which often means that memory ran out"
+        elif code < 0:
+            how = f"died of signal {-code} ({signal.strsignal(-code)})"
         else:
-            how = f"died of {signal.Signals(-code).name}" if code < 0 else f"died with exit {code}"
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 4000))
+            how = f"died with exit {code}"
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LOG_BYTES))
         lines = self._log.read().decode(errors="replace").splitlines()[-LOG_LINES:]
         output = "".join(f"\n  {line}" for line in lines)
         said = f"Its last output:{output}" if lines else "It printed nothing."

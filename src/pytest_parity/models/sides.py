@@ -9,12 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MethodType
 from typing import Any
+
+import numpy as np
 
 from .. import frameworks
 from ..errors import UsageError
+from ..frameworks.local import LocalModel
 from ..frameworks.protocol import Model
-from ..numerics.tensors import Tensor, kind_of
+from ..numerics.tensors import Array, Tensor, kind_of
 from ..numerics.trees import leaves, map_leaves
 from . import as_model, open_model
 from .discovery import models_in
@@ -102,6 +106,18 @@ class Side:
         dtypes = {model.precision() for model in self.models} - {None}
         return dtypes.pop() if len(dtypes) == 1 else None
 
+    @cached_property
+    def tf32(self) -> bool:
+        """Whether a torch model in this interpreter has TF32 switched on for its device."""
+        local = [
+            m.model for m in self.models if isinstance(m, LocalModel) and m.framework == "torch"
+        ]
+        if not local:
+            return False
+        from ..frameworks.torch.state import uses_tf32
+
+        return any(map(uses_tf32, local))
+
     def arguments(
         self, alter: Callable[[Tensor], Tensor] | None = None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -126,7 +142,10 @@ class Side:
         if kind_of(tensor.dtype) == "float":
             tensor = tensor.astype(self.precision or tensor.dtype)
             tensor = alter(tensor) if alter else tensor
-        return self._adopt(tensor) if self._adopt else own.adopt(tensor, value)
+        converted = self._adopt(tensor) if self._adopt else own.adopt(tensor, value)
+        if type(converted) is np.ndarray and isinstance(value, np.ndarray):
+            return _in_class_of(value, converted)
+        return converted
 
     def run(
         self, *, wide: str | None = None, alter: Callable[[Tensor], Tensor] | None = None
@@ -150,6 +169,15 @@ class Side:
             WIDE.reset(token)
 
 
+def _in_class_of(original: Array, values: Array) -> Array:
+    """A masked array keeps its mask, and a matrix its way of multiplying."""
+    if type(original) is np.ndarray:
+        return values
+    twin = copy.deepcopy(original).astype(values.dtype)
+    np.asarray(twin)[...] = values
+    return twin
+
+
 def _duplicate(value: Any) -> Any:
     if isinstance(value, Iterator):
         raise UsageError("a generator can feed only one side; wrap the input in list()")
@@ -169,6 +197,21 @@ def snapshot(output: Any) -> Any:
         return framework.copy(value) if framework else value
 
     return map_leaves(keep, output, fresh=True)
+
+
+def sameness(reference: Side, candidate: Side) -> tuple[str, ...]:
+    """A note, if the sides agree because they are one and the same."""
+    if _same(reference.function, candidate.function):
+        return ("both sides are the very same callable",)
+    ours, theirs = (models_in(side.function) for side in (reference, candidate))
+    if len(ours) == len(theirs) == 1 and _same(ours[0], theirs[0]):
+        return ("both sides run the very same model",)
+    return ()
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    # A method or a proxy is a new object each time that it is asked for.
+    return ours is theirs or (isinstance(ours, (MethodType, Proxy)) and ours == theirs)
 
 
 @contextmanager

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from types import SimpleNamespace
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from .trees import child_path, children, descend, is_frame
+from .tensors import Array
+from .trees import child_path, children, descend, is_frame, is_series, leaves
 
 _NUMBERS = (bool, int, float, complex)
+# Lists of numbers that are nested deeper than this are compared row by row.
+MAX_RANK = 8
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Pair:
     problem: str = ""  # why the two cannot be compared, if they cannot
     cell: bool = False  # part of a table or a ragged list, where an empty value is ordinary
     absent: str | None = None  # the side that has nothing at this path
+    visible: Array | None = None  # of two masked arrays, the elements that neither hides
 
 
 @dataclass
@@ -53,8 +58,20 @@ def pair_leaves(
     ref: Any, cand: Any, is_tensor: Callable[[Any], bool], ignore: Iterable[str] = ()
 ) -> Pairing:
     walk = _Walk(is_tensor, tuple(ignore))
-    walk.visit(ref, cand, "", (), (), cell=False, loose=False)
+    walk.visit(ref, cand, _Position())
     return walk.found
+
+
+@dataclass(frozen=True)
+class _Position:
+    path: str = ""
+    ref_parents: tuple[int, ...] = ()
+    cand_parents: tuple[int, ...] = ()
+    cell: bool = False
+    loose: bool = False  # inside an ordinary object, which holds more than outputs
+
+    def at(self, key: Any) -> _Position:
+        return replace(self, path=child_path(self.path, key))
 
 
 class _Walk:
@@ -63,52 +80,47 @@ class _Walk:
         self.ignore = ignore
         self.found = Pairing()
 
-    def visit(
-        self,
-        ref: Any,
-        cand: Any,
-        path: str,
-        ref_parents: tuple[int, ...],
-        cand_parents: tuple[int, ...],
-        *,
-        cell: bool,
-        loose: bool,
-    ) -> None:
-        """`loose` is true inside an ordinary object, which holds more than outputs."""
-        if self._ignores(path):
+    def visit(self, ref: Any, cand: Any, here: _Position) -> None:
+        if self._ignores(here.path):
             return
-        if ref is None and cand is None:
-            self.found.valueless.append(path)
-            return
+        if here.loose and _is_placement(ref) and _is_placement(cand):
+            return  # the tensors beside it show their own
+        if _labels_differ(ref, cand):
+            labels = ref.index.to_numpy(), cand.index.to_numpy()
+            self.visit(labels[0], labels[1], replace(here.at("index"), cell=True))
         ref, cand = _unwrap(ref), _unwrap(cand)
+        if ref is None and cand is None:
+            self.found.valueless.append(here.path)
+            return
         numeric = self._numeric(ref), self._numeric(cand)
         if numeric[0] is not None and numeric[1] is not None:
-            self.found.pairs.append(Pair(path, *numeric, cell=cell))
+            self.found.pairs.append(_tensor_pair(numeric[0], numeric[1], here))
             return
         named = all(hasattr(type(side), "_fields") for side in (ref, cand))
         ours, theirs = self._items(ref, named), self._items(cand, named)
-        if ours is None or theirs is None or ((0 in ours) != (0 in theirs) and ours and theirs):
-            self._leaf(ref, cand, path, loose)
+        if ours is None or theirs is None or _is_sequence(ref) != _is_sequence(cand):
+            self._leaf(ref, cand, here)
             return
-        parents = descend(ref, path, ref_parents), descend(cand, path, cand_parents)
-        table = is_frame(ref)
-        if table and is_frame(cand) and len(ref) == len(cand) and not ref.index.equals(cand.index):
-            index = child_path(path, "index")
-            self.visit(
-                ref.index.to_numpy(), cand.index.to_numpy(), index, *parents, cell=True, loose=loose
-            )
         if not ours and not theirs:
-            self.found.valueless.append(path)
-        cell = cell or table or isinstance(ref, list)
-        loose = loose or (children(ref) is None and not table)
+            self.found.valueless.append(here.path)
+        inside = _Position(
+            here.path,
+            descend(ref, here.path, here.ref_parents),
+            descend(cand, here.path, here.cand_parents),
+            cell=here.cell or is_frame(ref) or isinstance(ref, list),
+            loose=here.loose or not (children(ref) is not None or is_frame(ref)),
+        )
         for key in {**ours, **theirs}:
-            inner = child_path(path, key)
             if key in ours and key in theirs:
-                self.visit(ours[key], theirs[key], inner, *parents, cell=cell, loose=loose)
-            elif not self._ignores(inner):
-                side, absent = ("reference", "candidate")[:: 1 if key in ours else -1]
-                problem = f"only the {side} has {inner!r}; if that is expected, name it in ignore="
-                self.found.pairs.append(Pair(inner, None, None, problem, absent=absent))
+                self.visit(ours[key], theirs[key], inside.at(key))
+            else:
+                self._one_sided(inside.at(key).path, in_reference=key in ours)
+
+    def _one_sided(self, path: str, *, in_reference: bool) -> None:
+        if not self._ignores(path):
+            has, lacks = ("reference", "candidate") if in_reference else ("candidate", "reference")
+            problem = f"only the {has} has {path!r}; if that is expected, name it in ignore="
+            self.found.pairs.append(Pair(path, None, None, problem, absent=lacks))
 
     def _ignores(self, path: str) -> bool:
         ignored = matches(path, self.ignore)
@@ -128,10 +140,11 @@ class _Walk:
         array = np.asarray(value)
         return None if array.dtype.kind == "O" else array
 
-    def _stacked(self, rows: list[Any], depth: int = 0) -> Any:
+    def _stacked(self, rows: list[Any]) -> Any:
         """Nested lists of numbers as one array, unless they are ragged."""
         first: Any = rows
-        while isinstance(first, list) and first and depth < 8:
+        depth = 0
+        while isinstance(first, list) and first and depth < MAX_RANK:
             first, depth = first[0], depth + 1
         if not isinstance(first, _NUMBERS) or not _rectangular(rows, depth):
             return None
@@ -145,28 +158,37 @@ class _Walk:
         if is_frame(value):
             names = list(value.columns)
             return {
-                name if names.index(name) == i else f"{name}#{i}": value.iloc[:, i]
+                name if names.index(name) == i else f"{name}#{i}": _cells(value.iloc[:, i])
                 for i, name in enumerate(names)
             }
         if named:
             return dict(value._asdict())
         items = children(value)
-        return attributes_of(value) if items is None and not _has_equality(value) else items
+        if items is not None:
+            return items
+        attributes = attributes_of(value)
+        if attributes is None or not _has_equality(value) or isinstance(value, SimpleNamespace):
+            return attributes
+        # Its `==` would ask a tensor for one truth value, and knows no tolerance.
+        return attributes if any(map(self.is_tensor, leaves(attributes).values())) else None
 
-    def _leaf(self, ref: Any, cand: Any, path: str, loose: bool) -> None:
+    def _leaf(self, ref: Any, cand: Any, here: _Position) -> None:
         kinds = self._describe(ref), self._describe(cand)
         if any(isinstance(side, Iterator) for side in (ref, cand)):
             problem = "a generator has no values yet; wrap it in list()"
+        elif here.loose and callable(ref) and callable(cand):
+            self.found.valueless.append(here.path)
+            return
         elif kinds[0] != kinds[1]:
             problem = f"the reference gives {kinds[0]} and the candidate {kinds[1]}"
         elif _has_equality(ref) and children(ref) is None:
             problem = ""
-        elif loose:
-            self.found.valueless.append(path)
+        elif here.loose:
+            self.found.valueless.append(here.path)
             return
         else:
             problem = f"{kinds[0]} cannot be compared; return its tensors, or name it in ignore="
-        self.found.pairs.append(Pair(path, ref, cand, problem))
+        self.found.pairs.append(Pair(here.path, ref, cand, problem))
 
     def _describe(self, value: Any) -> str:
         if value is None:
@@ -178,7 +200,36 @@ class _Walk:
         if isinstance(value, Mapping):
             return f"a mapping of {', '.join(map(str, list(value)[:6]))}"
         size = f" of {len(value)}" if isinstance(value, (tuple, list)) else ""
-        return f"a {type(value).__name__}{size}"
+        name = type(value).__name__
+        return f"{'an' if name[0] in 'aeiouAEIO' else 'a'} {name}{size}"
+
+
+def _tensor_pair(ref: Any, cand: Any, here: _Position) -> Pair:
+    pair = Pair(here.path, ref, cand, cell=here.cell)
+    masked = any(hasattr(side, "filled") and np.ma.is_masked(side) for side in (ref, cand))
+    if not masked or tuple(ref.shape) != tuple(cand.shape):
+        return pair
+    ours, theirs = (np.broadcast_to(np.ma.getmask(side), ref.shape) for side in (ref, cand))
+    differing = np.count_nonzero(ours != theirs)
+    if differing:
+        problem = f"the masks of these masked arrays differ at {differing:,} of their elements"
+        return replace(pair, problem=problem)
+    return replace(pair, visible=~ours)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, (tuple, list, np.ndarray))
+
+
+def _is_placement(value: Any) -> bool:
+    """Whether this is a framework's dtype or device."""
+    return isinstance(value, np.dtype) or type(value).__name__.lower() in ("dtype", "device")
+
+
+def _labels_differ(ref: Any, cand: Any) -> bool:
+    """Whether two tables, or two columns, of one length name their rows differently."""
+    labelled = all(is_frame(side) or is_series(side) for side in (ref, cand))
+    return labelled and len(ref) == len(cand) and not ref.index.equals(cand.index)
 
 
 def _rectangular(value: Any, depth: int) -> bool:
@@ -190,10 +241,17 @@ def _rectangular(value: Any, depth: int) -> bool:
     return all(isinstance(item, _NUMBERS) for item in level)
 
 
+def _cells(column: Any) -> Any:
+    """A pandas column's values. A missing string or integer is None, where a float's is NaN."""
+    if not isinstance(column.dtype, np.dtype) and column.hasnans:
+        return column.astype(object).where(column.notna(), None).to_numpy()
+    return column.to_numpy()
+
+
 def _unwrap(value: Any) -> Any:
     """A pandas column as its values, and an array of objects as lists."""
-    if type(value).__name__ == "Series" and hasattr(value, "to_numpy"):
-        value = value.to_numpy()
+    if is_series(value):
+        value = _cells(value)
     if isinstance(value, np.str_):
         return str(value)
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
@@ -205,4 +263,5 @@ def _has_equality(value: Any) -> bool:
     """Whether `==` on this object says something about its value."""
     if hasattr(type(value), "__parity_attributes__") or callable(value):
         return False
-    return isinstance(value, enum.Enum) or type(value).__eq__ is not object.__eq__
+    by_identity = isinstance(value, enum.Enum) or _is_placement(value)
+    return by_identity or type(value).__eq__ is not object.__eq__

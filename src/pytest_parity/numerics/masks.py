@@ -59,7 +59,7 @@ def _as_boolean(mask: Any, export: Callable[[Any], Tensor]) -> Array:
 
 def select(tensor: Tensor, mask: Array | None) -> Tensor:
     """The rows that a mask keeps, stacked on one axis."""
-    return tensor if mask is None else Tensor(tensor.data[mask], tensor.dtype)
+    return tensor if mask is None else tensor.rows(mask)
 
 
 def locate(flat: int, kept: tuple[int, ...], mask: Array | None) -> tuple[int, ...]:

@@ -1,38 +1,56 @@
-"""How far apart two tensors of one shape are, in one pass over cache-sized blocks."""
+"""How far apart two tensors of one shape are, in one pass and with no whole copy of either."""
 
 from __future__ import annotations
 
+import heapq
 import math
-from dataclasses import dataclass, field
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple, Tuple
 
 import numpy as np
 
-from .tensors import Array, Tensor, is_inexact
+from . import blocks
+from .tensors import SINGLE_OR_LESS, Arithmetic, Array, Resident, Tensor
 
-# Two blocks and their difference fit in a core's own cache.
-BLOCK = 1 << 15
+# Two blocks and their temporaries fit in a core's own cache.
+BLOCK = 1 << 16
+# What one thread, or one round of a GPU's kernels, takes at a time.
+SPAN = 1 << 20
+# More would only wait for memory.
+MAX_THREADS = 4
 WORST_KEPT = 3
-# A block that float32 arithmetic finds this close to its limit is judged again in float64.
-MARGIN = 1 - 2.0**-20
-# Squares of differences outside this range leave float32's range.
-SQUARABLE = (1e-15, 1e15)
+
+_ONES = np.ones(BLOCK, np.float32)  # BLAS adds several times faster than `sum`
+_HOST = Arithmetic(np, lambda values: float(values @ _ONES[: values.size]), np.asarray)
+_Span = Tuple[int, Tuple[slice, ...]]  # its first element's flat index, and its slices
 
 
-@dataclass
+class _Block(NamedTuple):
+    start: int
+    stop: int
+    sums: blocks.Sums
+
+
+@dataclass(frozen=True)
 class Difference:
-    """Sums over the elements that are finite on both sides, and counts of the rest."""
+    """`blocks.Sums` for whole tensors, and the metrics that follow from them."""
 
-    count: int = 0
-    max: float = 0.0
-    total: float = 0.0
-    over: int = 0  # outside atol + rtol * |ref|, counting `non_finite`
-    used: float = 0.0  # the largest share of its allowance that an element took
-    passing_atol: float = 0.0
-    non_finite: int = 0  # NaN, or an infinity that the other side lacks
-    worst: list[tuple[float, int]] = field(default_factory=list)  # (excess, flat index)
-    ref_ref: float = 0.0
-    ref_diff: float = 0.0
-    diff_diff: float = 0.0
+    count: int
+    max: float
+    total: float
+    ref_ref: float
+    ref_diff: float
+    diff_diff: float
+    used: float
+    over: int
+    non_finite: int
+    worst: list[tuple[float, int]]  # (excess, flat index), worst first
+
+    @property
+    def passing_atol(self) -> float:
+        return self.worst[0][0] if self.worst else 0.0
 
     @property
     def mean(self) -> float:
@@ -55,108 +73,124 @@ class Difference:
         return min(max((self.diff_diff - stretch * stretch) / (2 * ref * cand), 0.0), 2.0)
 
 
-def difference(ref: Tensor, cand: Tensor, atol: float, rtol: float) -> Difference:
-    found = Difference(count=ref.size)
-    flat = ref.data.reshape(-1), cand.data.reshape(-1)
-    quick = {ref.dtype, cand.dtype} <= {"float32", "float16", "bfloat16"}
-    with np.errstate(all="ignore"):
-        for start in range(0, ref.size, BLOCK):
-            r = Tensor(flat[0][start : start + BLOCK], ref.dtype).values()
-            c = Tensor(flat[1][start : start + BLOCK], cand.dtype).values()
-            if not (quick and _add_passing(found, r, c, atol, rtol)):
-                _add_exactly(found, r, c, atol, rtol, start, is_inexact(ref.dtype))
-    return found
+def difference(
+    ref: Tensor, cand: Tensor, atol: float, rtol: float, *, precise: bool = False
+) -> Difference:
+    """Which elements are over is always exact. The sums have float32's digits unless `precise`."""
+    quick = not precise and ref.dtype in SINGLE_OR_LESS and cand.dtype in SINGLE_OR_LESS
 
+    def judge(span: _Span) -> list[_Block]:
+        start, index = span
+        with np.errstate(all="ignore"):
+            return _judge_span(start, ref.part(index), cand.part(index), atol, rtol, quick)
 
-def _add_passing(found: Difference, r: Array, c: Array, atol: float, rtol: float) -> bool:
-    """Add a block in float32, if it plainly passes."""
-    r = r.astype(np.float32, copy=False)
-    diff = c - r
-    ref_ref, ref_diff, diff_diff = float(r @ r), float(r @ diff), float(diff @ diff)
-    size = np.abs(diff, out=diff)
-    top = float(size.max())
-    if not SQUARABLE[0] ** 2 < ref_ref < math.inf or not (
-        top == 0 or SQUARABLE[0] < top < SQUARABLE[1]
-    ):
-        return False
-    used = top / atol if atol else (math.inf if top else 0.0)
-    # The bound above ignores rtol. It will do if it cannot be the largest so far.
-    if rtol and used > found.used:
-        allowance = np.abs(r)
-        allowance *= np.float32(rtol)
-        allowance += np.float32(max(atol, np.finfo(np.float32).tiny))
-        used = float(np.divide(size, allowance, out=allowance).max())
-    if not used <= MARGIN:
-        return False
-    found.max, found.used = max(found.max, top), max(found.used, used)
-    found.total += float(size @ _ONES[: size.size])
-    found.ref_ref += ref_ref
-    found.ref_diff += ref_diff
-    found.diff_diff += diff_diff
-    return True
-
-
-_ONES = np.ones(BLOCK, np.float32)
-
-
-def _add_exactly(
-    found: Difference, r: Array, c: Array, atol: float, rtol: float, start: int, inexact: bool
-) -> None:
-    wide = np.complex128 if "c" in (r.dtype.kind, c.dtype.kind) else np.float64
-    if inexact:
-        r, c = r.astype(wide), c.astype(wide)
-        diff = c - r
+    spans = list(_spans(ref.shape))
+    # Another thread would queue its kernels on another stream than the one that made the values.
+    on_device = isinstance(ref, Resident) or isinstance(cand, Resident)
+    threads = 1 if on_device or len(spans) < 2 else _threads()
+    if threads > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            judged = [block for part in pool.map(judge, spans) for block in part]
     else:
-        diff, r = _integer_difference(r, c), r.astype(wide)
-    size = np.abs(diff)
-    broken = None
-    if not np.isfinite(size.max()):
-        finite = np.isfinite(size)
-        broken = ~finite & (r != c)
-        found.non_finite += int(np.count_nonzero(broken))
-        r, diff, size = np.where(finite, r, 0), np.where(finite, diff, 0), np.where(finite, size, 0)
-    found.max = max(found.max, float(size.max()))
-    found.total += float(size.sum())
-    found.ref_ref += float(np.vdot(r, r).real)
-    found.ref_diff += float(np.vdot(r, diff).real)
-    found.diff_diff += float(size @ size)
+        judged = [block for span in spans for block in judge(span)]
 
-    slack = rtol * np.abs(r) if rtol else 0.0
-    allowance = atol + slack
-    found.used = max(found.used, float(np.fmax.reduce(size / allowance, initial=0.0)))
-    over = size > allowance
-    excess = size - slack
-    if broken is not None:
-        over |= broken
-        excess[broken] = np.inf
-    count = int(np.count_nonzero(over))
-    found.over += count
-    for _ in range(min(count, WORST_KEPT)):
-        index = int(excess.argmax())
-        if len(found.worst) == WORST_KEPT and excess[index] <= found.worst[-1][0]:
-            break
-        found.worst.append((float(excess[index]), start + index))
-        found.worst = sorted(found.worst, key=lambda item: -item[0])[:WORST_KEPT]
-        found.passing_atol = found.worst[0][0]
-        excess[index] = -np.inf
+    sums = [block.sums for block in judged]
+    return Difference(
+        count=ref.size,
+        max=max((each.max for each in sums), default=0.0),
+        total=sum(each.total for each in sums),
+        ref_ref=sum(each.ref_ref for each in sums),
+        ref_diff=sum(each.ref_diff for each in sums),
+        diff_diff=sum(each.diff_diff for each in sums),
+        used=max((each.used for each in sums), default=0.0),
+        over=sum(each.over for each in sums),
+        non_finite=sum(each.non_finite for each in sums),
+        worst=_worst(judged, ref, cand, atol, rtol),
+    )
 
 
-def _integer_difference(r: Array, c: Array) -> Array:
-    """Exact where it matters: float64 cannot tell neighbours apart above 2**53."""
-    diff: Array = c.astype(np.float64) - r.astype(np.float64)
-    if max(r.itemsize, c.itemsize) == 8:
-        wrapped = (c.astype(np.uint64) - r.astype(np.uint64)).view(np.int64)
-        diff = np.where(np.abs(diff) < 2.0**62, wrapped, diff)
-    return diff
+def _threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(MAX_THREADS, int(asked) if asked.isdecimal() else cores or 1)
+
+
+def _spans(shape: tuple[int, ...]) -> Iterator[_Span]:
+    """Runs of at most SPAN elements that can be sliced out, whatever the strides."""
+    if math.prod(shape) <= SPAN:
+        yield 0, ()
+        return
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= SPAN)
+    length, width = shape[axis], math.prod(shape[axis + 1 :])
+    step = SPAN // width
+    for number, outer in enumerate(np.ndindex(*shape[:axis])):
+        above = [slice(i, i + 1) for i in outer]
+        for first in range(0, length, step):
+            yield (number * length + first) * width, (*above, slice(first, first + step))
+
+
+def _judge_span(
+    start: int, ref: Tensor, cand: Tensor, atol: float, rtol: float, quick: bool
+) -> list[_Block]:
+    if quick and isinstance(ref, Resident) and isinstance(cand, Resident) and ref.beside(cand):
+        sums = blocks.quickly(ref.flat(), cand.flat(), atol, rtol, ref.arithmetic)
+        if sums:
+            return [_Block(start, start + ref.size, sums)]
+    ours, theirs = _flatten(ref.data), _flatten(cand.data)
+    judged = []
+    for first in range(0, ours.size, BLOCK):
+        r = Tensor(ours[first : first + BLOCK], ref.dtype).values()
+        c = Tensor(theirs[first : first + BLOCK], cand.dtype).values()
+        sums = None
+        if quick:
+            r, c = r.astype(np.float32, copy=False), c.astype(np.float32, copy=False)
+            sums = blocks.quickly(r, c, atol, rtol, _HOST)
+        sums = sums or blocks.exactly(r, c, atol, rtol)
+        judged.append(_Block(start + first, start + first + r.size, sums))
+    return judged
+
+
+def _flatten(array: Array) -> Array:
+    """A transposed array is copied in strips, since each of its rows touches every cache line."""
+    if array.size <= BLOCK or array.flags.c_contiguous or array.strides[-1] == array.itemsize:
+        return np.ascontiguousarray(array).reshape(-1)
+    packed = np.empty(array.shape, array.dtype)
+    strip = max(64, BLOCK * array.shape[-1] // array.size // 8)
+    for first in range(0, array.shape[-1], strip):
+        packed[..., first : first + strip] = array[..., first : first + strip].copy(order="K")
+    return packed.reshape(-1)
+
+
+def _worst(
+    judged: list[_Block], ref: Tensor, cand: Tensor, atol: float, rtol: float
+) -> list[tuple[float, int]]:
+    failing = [block for block in judged if block.sums.over]
+    found = []
+    for start, stop, _ in heapq.nlargest(WORST_KEPT, failing, key=lambda b: b.sums.excess):
+        r, c = (each.take(np.arange(start, stop)).values() for each in (ref, cand))
+        with np.errstate(all="ignore"):
+            in_block = blocks.worst(r, c, atol, rtol, WORST_KEPT)
+        found += [(excess, start + index) for excess, index in in_block]
+    return heapq.nlargest(WORST_KEPT, found, key=lambda item: item[0])
 
 
 def kl_by_row(ref: Array, cand: Array) -> Array:
     """KL(softmax(ref) || softmax(cand)) over the last axis."""
+    ours, theirs = ref.reshape(-1, ref.shape[-1]), cand.reshape(-1, ref.shape[-1])
+    step = max(1, BLOCK // ref.shape[-1])
     with np.errstate(all="ignore"):
-        p, q = _log_softmax(ref), _log_softmax(cand)
-        terms = np.where(np.isneginf(p), 0.0, np.exp(p) * (p - q))
+        parts = [_kl(ours[i : i + step], theirs[i : i + step]) for i in range(0, len(ours), step)]
+    return np.concatenate(parts).reshape(ref.shape[:-1])
+
+
+def _kl(ref: Array, cand: Array) -> Array:
+    log_p, log_q = _log_softmax(ref), _log_softmax(cand)
+    p, q, gap = np.exp(log_p), np.exp(log_q), log_p - log_q
+    # Adding q - p, which sums to 0, leaves no term negative, so a tiny result keeps its digits.
+    terms = np.where(np.abs(gap) < 1, p * (gap + np.expm1(-gap)), p * gap + q - p)
+    terms = np.where(np.isneginf(log_p), q, terms)
     same = (ref == cand).all(axis=-1)  # covers a row of nothing but minus infinity
-    return np.where(same, 0.0, np.maximum(terms.sum(axis=-1), 0.0))
+    return np.where(same, 0.0, terms.sum(axis=-1))
 
 
 def _log_softmax(logits: Array) -> Array:

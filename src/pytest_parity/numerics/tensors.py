@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
@@ -22,6 +23,7 @@ ROUNDOFF = {
     "complex64": 2.0**-24,
 }
 HALF = ("float16", "bfloat16")
+SINGLE_OR_LESS = ("float32", *HALF)
 
 
 def kind_of(dtype: str) -> str:
@@ -92,6 +94,17 @@ class Tensor:
     def copy(self) -> Tensor:
         return Tensor(self.data.copy(), self.dtype)
 
+    def part(self, index: tuple[slice, ...]) -> Tensor:
+        return Tensor(self.data[index], self.dtype) if index else self
+
+    def take(self, flat: Array) -> Tensor:
+        """The elements at these flat indices."""
+        return Tensor(self.data.flat[flat], self.dtype)
+
+    def rows(self, mask: Array) -> Tensor:
+        """What a mask over the leading axes keeps, stacked on one axis."""
+        return Tensor(self.data[mask], self.dtype)
+
     def nudged(self, seed: int) -> Tensor:
         """Each finite, non-zero value moved by one unit in its last place, up or down."""
         if kind_of(self.dtype) != "float" or self.dtype not in ROUNDOFF:
@@ -102,6 +115,29 @@ class Tensor:
         values = self.values()
         free = np.isfinite(values) & (values != 0) & np.isfinite(moved.values())
         return Tensor(np.where(free, moved.data, self.data), self.dtype)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What it takes to compare arrays in the place where they are."""
+
+    library: Any  # with numpy's abs, divide and count_nonzero
+    total: Callable[[Any], float]
+    fetch: Callable[[Any], Array]  # to the host
+
+
+class Resident(Tensor, ABC):
+    """A tensor on an accelerator. Only reading `data` copies the whole of it to the host."""
+
+    arithmetic: Arithmetic
+
+    @abstractmethod
+    def beside(self, other: Resident) -> bool:
+        """Whether the two are on one device."""
+
+    @abstractmethod
+    def flat(self) -> Any:
+        """The values on their device, in float32."""
 
 
 def _bfloat16_bits(array: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import UsageError, suggest
 from ..results import Allowed
-from .spread import Spread, sentinels
+from .spread import SENTINEL, Spread, sentinels
 from .tensors import Tensor
 
 METRICS = ("max", "mean", "cosine", "kl")
@@ -41,7 +41,7 @@ class Tolerance:
     def __post_init__(self) -> None:
         _check_number("atol", self.atol)
         _check_number("rtol", self.rtol)
-        if self.metric not in METRICS:
+        if not isinstance(self.metric, str) or self.metric not in METRICS:
             raise UsageError(f"unknown metric {self.metric!r}; {suggest(self.metric, METRICS)}")
         if self.rtol and self.metric != "max":
             raise UsageError(f"metric={self.metric!r} is held to atol alone; leave out rtol")
@@ -75,24 +75,29 @@ class Measured:
 
 
 def derive(ref: Tensor, dtype: str, basis: str = "") -> Allowed:
-    """A tolerance from the dtype and the reference's typical size, which outliers do not move."""
+    """A tolerance from the dtype and the reference's typical size."""
     rtol = DERIVED_RTOL[dtype]
-    flat = ref.data.reshape(-1)
-    if flat.size > SAMPLE:
-        flat = flat[np.random.default_rng(0).integers(0, flat.size, SAMPLE)]
-    size = np.abs(Tensor(flat, ref.dtype).values()).astype(np.float64)
-    size = size[np.isfinite(size) & (size > 0)]
+    basis = f"from {dtype} and the reference's scale{basis}"
+    return Allowed("derived", rtol * typical_size(ref), rtol, basis)
+
+
+def typical_size(tensor: Tensor) -> float:
+    """The median magnitude, which neither outliers, zeros nor a mask's fill value move."""
+    if tensor.size > SAMPLE:
+        tensor = tensor.take(np.random.default_rng(0).integers(0, tensor.size, SAMPLE))
+    every = np.abs(tensor.values()).astype(np.float64).reshape(-1)
+    size = every[np.isfinite(every) & (every > 0)]
     huge = sentinels(size)
     size = size if huge is None else size[~huge]
-    typical = (
-        float(np.partition(size, (size.size - 1) // 2)[(size.size - 1) // 2]) if size.size else 0
-    )
-    basis = f"from {dtype} and the reference's scale{basis}"
-    return Allowed("derived", rtol * typical, rtol, basis)
+    if not size.size or (SENTINEL <= size.min() == size.max() and not every.all()):
+        return 0.0  # nothing but zeros, or an additive mask
+    middle = (size.size - 1) // 2
+    return float(np.partition(size, middle)[middle])
 
 
-def limit_for(metric: str, relative: float, rms: float) -> float:
+def limit_for(metric: str, relative: float, ref: Tensor) -> float:
     """What a relative error comes to in a metric that gives one figure for the whole tensor."""
-    if metric == "mean":
-        return relative * rms
-    return (relative if metric == "cosine" else relative * rms) ** 2 / 2
+    if metric == "cosine":
+        return relative**2 / 2
+    error = relative * 2 * typical_size(ref)  # as for an element of that size, under `derive`
+    return error if metric == "mean" else error**2 / 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections import OrderedDict
 from typing import Any, Callable, Mapping, MutableMapping
 
 from ..errors import UsageError
@@ -33,6 +34,10 @@ def child_path(path: str, key: Any) -> str:
 def is_frame(value: Any) -> bool:
     """Whether this is a pandas DataFrame, without importing pandas."""
     return any(cls.__name__ == "DataFrame" for cls in type(value).__mro__)
+
+
+def is_series(value: Any) -> bool:
+    return any(cls.__name__ == "Series" for cls in type(value).__mro__) and hasattr(value, "iloc")
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -101,6 +106,11 @@ def _rebuild(original: Any, items: dict[Any, Any]) -> Any:
     if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
         return items
     rebuilt = copy.copy(original)
+    if isinstance(original, Mapping):  # a shallow copy shares the dict that it wraps
+        attributes = getattr(rebuilt, "__dict__", {})
+        for name, value in attributes.items():
+            if type(value) in (dict, OrderedDict):
+                attributes[name] = value.copy()
     for key, item in items.items():
         if isinstance(rebuilt, MutableMapping):
             rebuilt[key] = item

@@ -24,6 +24,9 @@ ULP_FACTOR = 3
 FEW_ELEMENTS = 16
 EXTRA_RUNS = 3
 SINGLE = roundoff("float32")
+# TF32 multiplies with the digits of float16.
+TF32_DIGITS = "float16"
+REMAINS = "the difference remains when both sides run in float64"
 
 
 def ceiling(precision: str) -> float:
@@ -46,9 +49,17 @@ class _View:
 
     @property
     def precision(self) -> str:
-        return coarsest(self.plain.dtype, self.reruns.side.precision).replace(
-            "complex64", "float32"
-        )
+        dtype = coarsest(self.plain.dtype, self.reruns.side.precision)
+        return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+    @property
+    def tf32(self) -> bool:
+        return self.precision == "float32" and self.reruns.side.tf32
+
+    @property
+    def digits(self) -> str:
+        """The dtype whose rounding the side's arithmetic has."""
+        return TF32_DIGITS if self.tf32 else self.precision
 
     @property
     def floor(self) -> Spread:
@@ -62,29 +73,41 @@ class _View:
         return spread(select(first, self.mask), select(second, self.mask))
 
     def wide(self) -> Tensor | None:
+        # Keras computes in its own dtype, even where the code around it hands back float64.
+        if any(model.framework == "keras" for model in self.reruns.side.models):
+            return None
         wide = self.pick(self.reruns.wide(self.precision))
-        usable = wide is not None and self.between(wide, self.plain).whole <= ceiling(
-            self.precision
-        )
-        return wide if usable else None
+        if wide is None or self.between(wide, self.plain).whole > ceiling(self.digits):
+            return None
+        return wide
 
     def noise(self) -> Spread | None:
         wide = self.wide()
         if wide is None:
             return None
         noise = self.between(wide, self.plain) | self.floor
-        few = select(wide, self.mask).size < FEW_ELEMENTS
-        return noise | (self.sensitivity() or noise) if few else noise
+        return noise | (self.sensitivity() or noise) if self.is_small() else noise
+
+    def is_small(self) -> bool:
+        return select(self.plain, self.mask).size < FEW_ELEMENTS
+
+    def unseen_noise(self, wide: Tensor) -> Spread:
+        """The noise of a float32 core that the rerun did not reach, such as a compiled kernel.
+
+        The sign of one is a rerun that changed nothing but the last rounding.
+        """
+        if self.between(wide, self.plain).whole > self.floor.whole:
+            return self.floor
+        return self.sensitivity() or self.floor
 
     def sensitivity(self) -> Spread | None:
-        few = select(self.plain, self.mask).size < FEW_ELEMENTS
         noise = self.floor
-        for seed in range(EXTRA_RUNS if few else 1):
+        for seed in range(EXTRA_RUNS if self.is_small() else 1):
             moved = self.pick(self.reruns.nudged(seed))
             if moved is None:
                 return None
             noise |= self.between(self.plain, moved)
-        return noise if noise.whole <= ceiling(self.precision) else None
+        return noise if noise.whole <= ceiling(self.digits) else None
 
     def instability(self) -> float:
         """How far the side is from itself, beyond what the order of a parallel sum explains."""
@@ -95,7 +118,7 @@ class _View:
         first, second = (self.pick(self.reruns.wide(self.precision, n)) for n in (0, 1))
         if first is not None and second is not None:
             return apart if self.between(first, second).whole > SINGLE else 0.0
-        return apart if apart > NUDGE_FACTOR * roundoff(self.precision) else 0.0
+        return apart if apart > NUDGE_FACTOR * roundoff(self.digits) else 0.0
 
 
 class Noise:
@@ -108,26 +131,24 @@ class Noise:
     def __call__(self, path: str, ref: Tensor, cand: Tensor, mask: Array | None) -> Measured | None:
         views = [_View(self.reference, path, ref, mask), _View(self.candidate, path, cand, mask)]
         # The coarser side's noise is what separates the two. In a tie it is the reference's.
-        coarse, fine = sorted(views, key=lambda view: -roundoff(view.precision))
+        coarse, fine = sorted(views, key=lambda view: -roundoff(view.digits))
         error = views[0].between(ref, cand)
-        measured = self._measure(coarse, fine, error)
-        # A side that is random would pass its randomness off as noise.
-        if (
-            measured is None
-            or measured.limit.whole > NUDGE_FACTOR * SINGLE
-            or error / measured.limit > 1
-        ):
-            passing = measured is not None and error / measured.limit <= 1
-            for view in views:
-                if passing and view.label not in (measured.basis if measured else ""):
-                    continue
-                apart = view.instability()
-                if apart:
-                    return _unstable(view, apart)
+        measured, source = self._measure(coarse, fine, error)
+        if measured is None or error / measured.limit > 1:
+            suspects = views
+        else:  # a side that is random would pass its randomness off as noise
+            suspects = source if measured.limit.whole > NUDGE_FACTOR * SINGLE else []
+        for view in suspects:
+            apart = view.instability()
+            if apart:
+                return _unstable(view, apart)
         return measured
 
-    def _measure(self, coarse: _View, fine: _View, error: Spread) -> Measured | None:
-        peers = [coarse, fine] if coarse.precision == fine.precision else [coarse]
+    def _measure(
+        self, coarse: _View, fine: _View, error: Spread
+    ) -> tuple[Measured | None, list[_View]]:
+        """The limit, and the sides whose noise went into it."""
+        peers = [coarse, fine] if coarse.digits == fine.digits else [coarse]
         for view in peers:
             noise = view.noise()
             if noise is None:
@@ -135,18 +156,20 @@ class Noise:
             other = fine if view is coarse else coarse
             basis = f"{FACTOR} times the {view.label}'s rounding noise, from a rerun in float64"
             measured = Measured(noise * FACTOR, basis)
+            if view.tf32:
+                return _beneath_tf32(view, other, measured, noise), [view]
             if view.precision in HALF:
-                return self._beneath_half_precision(view, other, measured, noise)
+                return self._beneath_half_precision(view, other, measured, noise), [view]
             if error / measured.limit > 1:
-                return _second_opinion(view, other, measured, error, noise)
-            return measured
+                return _second_opinion(view, other, measured, error, noise), [view, other]
+            return measured, [view]
         for view in peers:
             noise = view.sensitivity()
             if noise is not None:
                 factor = ULP_FACTOR if view.precision in HALF else NUDGE_FACTOR
                 basis = f"{factor} times the {view.label}'s response to a change of one ulp"
-                return Measured(noise * factor, basis)
-        return None
+                return Measured(noise * factor, basis), [view]
+        return None, []
 
     def _beneath_half_precision(
         self, coarse: _View, fine: _View, measured: Measured, noise: Spread
@@ -172,7 +195,8 @@ class Noise:
             )
 
         single = noise * (SINGLE / roundoff(dtype))
-        limit = (single | (single if fine.precision in HALF else fine.noise() or single)) * FACTOR
+        own = None if fine.digits in HALF else fine.noise()
+        limit = (single | (own or single)) * FACTOR
         logic = fine.between(ours, theirs)
         if logic / limit > 1 and plan.unshared:
             moved = coarse.pick(
@@ -194,21 +218,39 @@ def _plan(fine: Reruns, coarse: Reruns, dtype: str) -> Rounding | None:
     return plan_rounding(*(take_inventory(each.side.models[0], dtype) for each in (fine, coarse)))
 
 
+def _beneath_tf32(view: _View, other: _View, measured: Measured, noise: Spread) -> Measured:
+    """TF32 hides faults as 16 bits do. It rounds no weight for good, and float64 is free of it."""
+    basis = f"{measured.basis}, with TF32 on"
+    ours, theirs = view.wide(), other.wide()
+    if ours is None or theirs is None:
+        return replace(measured, basis=f"{basis}; a fault below TF32 noise is unseen")
+    # Where few operations take TF32, scaling its noise down leaves less than float32's own.
+    single = noise * (SINGLE / roundoff(TF32_DIGITS)) | view.floor
+    own = (other.sensitivity() if other.tf32 else other.noise()) or single
+    limit = (single | (own & single * ROUNDING_FACTOR)) * FACTOR
+    logic = view.between(ours, theirs) / limit
+    if logic > 1:
+        return replace(measured, basis=basis, hidden=logic, detail=REMAINS)
+    return replace(measured, basis=f"{basis}; in float64 the two also agree")
+
+
 def _second_opinion(
     view: _View, other: _View, measured: Measured, error: Spread, noise: Spread
 ) -> Measured:
     """The error is over one side's noise. It may be the other side's rounding."""
+    either = f"{FACTOR} times the rounding noise of the {view.label} or {other.label}"
     ours, theirs = view.wide(), other.wide()
     if ours is None or theirs is None:
-        moved = other.sensitivity()
+        # Against float64, what the rounding of this side's own inputs does is noise as well.
+        moved = (other if other.precision == view.precision else view).sensitivity()
         if moved is None:
             return measured
-        limit = (noise | moved) * FACTOR & noise * ROUNDING_FACTOR
-        return Measured(
-            limit, f"{FACTOR} times the rounding noise of the {view.label} or {other.label}"
-        )
+        return Measured(((noise | moved) * FACTOR) & (noise * ROUNDING_FACTOR), either)
     if view.between(ours, theirs) / measured.limit > 1:
-        return replace(measured, detail="the difference remains when both sides run in float64")
+        unseen = view.unseen_noise(ours) | other.unseen_noise(theirs)
+        if unseen.whole > FACTOR * view.floor.whole:
+            return Measured((noise | unseen) * FACTOR, either)
+        return replace(measured, detail=REMAINS)
     basis = (
         f"{ROUNDING_FACTOR} times the {view.label}'s rounding noise, as the two agree in float64"
     )

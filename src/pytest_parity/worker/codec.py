@@ -11,6 +11,7 @@ from typing import Any, Callable, Mapping
 import numpy as np
 
 from .. import frameworks
+from ..errors import UsageError
 from ..frameworks import protocol
 from ..numerics.tensors import Array, Tensor
 from ..numerics.trees import Record, child_path, children, descend, is_frame
@@ -37,6 +38,8 @@ class Encoder:
         if isinstance(value, Tensor):
             return self._tensor(value, None)
         framework = frameworks.of_tensor(value)
+        if framework and isinstance(value, np.ma.MaskedArray):
+            return ["masked", self.encode(value.data), self.encode(np.ma.getmaskarray(value))]
         if framework:
             origin = "scalar" if isinstance(value, np.generic) else framework.NAME
             return self._tensor(framework.export(value), origin)
@@ -113,7 +116,10 @@ def _torch(kind: str, name: str) -> Any:
         return name
     if kind == "device":
         return torch.device(name)
-    return next(d for d in [getattr(torch, name)] if isinstance(d, torch.dtype))
+    dtype = vars(torch)[name]
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch.{name} is not a dtype")
+    return dtype
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -126,6 +132,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "text": str,
     "torch": _torch,
     "frame": _frame,
+    "masked": lambda data, mask: np.ma.MaskedArray(data, mask),
     "namedtuple": lambda fields, *items: collections.namedtuple("Output", fields)(*items),
     "tuple": lambda *items: items,
     "list": lambda *items: list(items),
@@ -140,6 +147,10 @@ def native(tensor: Tensor, origin: str) -> Any:
         return tensor.values()[()]
     if origin == "numpy" or not frameworks.installed(origin):
         return tensor.values()
+    if origin == "torch" and tensor.data.dtype.kind in "biufc":
+        from ..frameworks.torch.tensors import borrow
+
+        return borrow(tensor)  # nothing else holds the buffer, so it need not be copied
     return frameworks.named(origin).adopt(tensor)
 
 
@@ -158,10 +169,14 @@ def decode(
         if tag == "tensor":
             index, storage, dtype, shape, origin = parts
             tensor = Tensor(buffers[index].view(storage).reshape(shape), dtype)
+            if tensor.data.dtype.name != ("uint16" if dtype == "bfloat16" else dtype):
+                raise ValueError(f"a {dtype} tensor is not stored as {storage}")
             return tensor if origin is None else adopt(tensor, origin)
         return _BUILDERS[tag](*map(build, parts))
 
     try:
         return build(body)
-    except (ValueError, TypeError, LookupError, AttributeError, StopIteration, RecursionError) as e:
-        raise WireError(f"unreadable value ({type(e).__name__}: {e})") from None
+    except UsageError:
+        raise
+    except Exception as error:  # each builder and each framework has types of its own
+        raise WireError(f"unreadable value ({type(error).__name__}: {error})") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -62,7 +63,12 @@ def _traceback() -> str:
 
 def _die_with_parent(lifeline: int) -> None:
     os.read(lifeline, 1)  # nothing is ever written: this returns when the parent is gone
-    os._exit(0)
+    _die()
+
+
+def _die() -> None:
+    """With any children of the model's own: the worker leads their process group."""
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main(requests: int, answers: int, lifeline: int) -> None:
@@ -72,4 +78,4 @@ def main(requests: int, answers: int, lifeline: int) -> None:
     try:
         Server(requests, answers).serve()
     except (EOFError, BrokenPipeError):
-        os._exit(0)
+        _die()

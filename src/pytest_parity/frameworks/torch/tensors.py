@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...numerics.tensors import Tensor
+from ...errors import UsageError
+from ...numerics.tensors import SINGLE_OR_LESS, Arithmetic, Array, Resident, Tensor
 
 # Our own handling of tensors must not pass through the float64 mode.
 unmoded = torch._C.DisableTorchFunction
@@ -22,19 +25,73 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).replace("torch.", "")
 
 
+def on_accelerator(value: Any) -> bool:
+    return value.device.type not in ("cpu", "meta")
+
+
 def export(value: Any) -> Tensor:
     with unmoded():
+        if value.is_meta:
+            raise UsageError("a tensor on the meta device has no values; load the model's weights")
         value = value.detach()
+        if getattr(value, "is_nested", False):
+            value = torch.nested.to_padded_tensor(value, 0.0)
         if value.is_quantized:
             value = value.dequantize()
         if value.layout != torch.strided:
             value = value.to_dense()
+        if on_accelerator(value) and dtype_name(value.dtype) in SINGLE_OR_LESS:
+            return _Resident(value)
+        return _to_host(value)
+
+
+def _to_host(value: Any) -> Tensor:
+    with unmoded():
         value = value.cpu().resolve_conj().resolve_neg()
         if value.dtype == torch.bfloat16:
             return Tensor(value.view(torch.int16).numpy().view(np.uint16), "bfloat16")
         if dtype_name(value.dtype).startswith("float8"):
             value = value.float()
         return Tensor.of(value.numpy())
+
+
+class _Resident(Resident):
+    arithmetic = Arithmetic(torch, lambda values: float(values.sum()), lambda v: _to_host(v).data)
+    _native: Any
+
+    def __init__(self, native: Any) -> None:
+        vars(self).update(_native=native, dtype=dtype_name(native.dtype))  # the class is frozen
+
+    @cached_property
+    def data(self) -> Array:  # type: ignore[override]
+        return _to_host(self._native).data
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._native.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def beside(self, other: Resident) -> bool:
+        return isinstance(other, _Resident) and other._native.device == self._native.device
+
+    def flat(self) -> Any:
+        return self._native.reshape(-1).float()
+
+    def copy(self) -> Tensor:
+        return _to_host(self._native).copy()
+
+    def part(self, index: tuple[slice, ...]) -> Tensor:
+        return _Resident(self._native[index])
+
+    def take(self, flat: Array) -> Tensor:
+        indices = torch.as_tensor(flat, dtype=torch.int64, device=self._native.device)
+        return _to_host(self._native.take(indices))
+
+    def rows(self, mask: Array) -> Tensor:
+        return _Resident(self._native[torch.tensor(mask, device=self._native.device)])
 
 
 def borrow(tensor: Tensor) -> Any:

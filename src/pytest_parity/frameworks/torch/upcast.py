@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
@@ -9,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...numerics.tensors import HALF
+from ..introspection import patched
 
 _WIDER = {
     torch.float32: torch.float64,
@@ -81,8 +84,16 @@ def in_float64(precision: str) -> Iterator[None]:
         stack.enter_context(_forgetting_caches())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
+        stack.enter_context(patched(torch, "finfo", functools.partial(_narrow_finfo, torch.finfo)))
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # or it would recompile
         stack.enter_context(_Float64(precision))
         yield
+
+
+def _narrow_finfo(finfo: Any, dtype: Any = torch.float64) -> Any:
+    """An epsilon that follows the dtype is part of the logic, and must not pass for noise."""
+    return finfo(torch.float32 if dtype is torch.float64 else dtype)
 
 
 @contextmanager
@@ -91,6 +102,9 @@ def _forgetting_caches() -> Iterator[None]:
     saved: dict[int, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
 
     def remember(module: Any, args: Any) -> None:
+        if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
+            # Given token ids it would run, in float32, and seem to have no noise.
+            raise RuntimeError("TorchScript cannot be run in float64")
         if id(module) not in saved:
             tables = [t for t in (vars(module), module._buffers) if isinstance(t, dict)]
             saved[id(module)] = [(table, dict(table)) for table in tables]

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis.extra import numpy as arrays
+
+from pytest_parity.numerics.fingerprints import MODULUS, fingerprint
+from pytest_parity.numerics.tensors import Tensor, coarsest
+
+
+@given(arrays.arrays(np.float32, arrays.array_shapes(min_dims=0)))
+def test_bfloat16_rounds_as_torch_does(values):
+    expected = torch.tensor(values).bfloat16().float().numpy()
+    np.testing.assert_array_equal(Tensor.of(values, "bfloat16").values(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def test_a_nudge_is_one_ulp_either_way_and_spares_special_values(dtype):
+    ulp = torch.finfo(getattr(torch, dtype)).eps
+    values = Tensor.of([0, np.inf, -np.inf, *[1.5] * 40], dtype).nudged(0).values()
+    assert values[:3].tolist() == [0, np.inf, -np.inf]
+    assert set(values[3:].tolist()) == {1.5 - ulp, 1.5 + ulp}
+
+
+def test_the_coarsest_dtype():
+    assert coarsest("float64", None, "float32") == "float32"
+    assert coarsest("float16", "bfloat16", "int8") == "bfloat16"
+    assert coarsest(None) == "float64"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_fingerprint_survives_transposing_and_adds_up(dtype):
+    weight = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
+    whole, turned, top, rest = (
+        fingerprint(Tensor.of(each), dtype) for each in (weight, weight.T, weight[:2], weight[2:])
+    )
+    assert whole == turned == (top + rest) % MODULUS != top
