@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from ..models.sides import Side, SideError
 from ..numerics.leaves import pair_leaves
 from ..numerics.masks import Masks
 from ..numerics.spread import spread
-from ..numerics.tensors import is_inexact
+from ..numerics.tensors import is_inexact, roundoff
 from ..numerics.trees import leaves
 from ..results import Check, Finding
 from ..tracing.ends import Ends
@@ -21,6 +22,7 @@ from ..tracing.reference import open_reference
 from ..tracing.search import Outcome, Search
 from ..tracing.store import Store
 from ..tracing.summary import coverage_of, notes_on, places_of, ranking
+from ..tracing.trace import END
 from .explaining import explain
 from .values import Criteria, tensors_of
 
@@ -56,7 +58,7 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
 
 def _with_faults(check: Check, search: Search, outcome: Outcome) -> Check:
     placed = [(fault, _placed(fault, search, outcome)) for fault in faults_of(search, outcome)]
-    findings = explain(placed, search, outcome)
+    findings = explain(placed, search, outcome) + _native(search, outcome)
     kept = [f for f in check.findings if f.cause in STRUCTURAL]
     frames = outcome.pairer.frames
     if outcome.survey.raised and frames:
@@ -81,13 +83,29 @@ def _with_faults(check: Check, search: Search, outcome: Outcome) -> Check:
     return _noted(check, "every paired layer agrees within its rounding noise")
 
 
+def _native(search: Search, outcome: Outcome) -> list[Finding]:
+    findings: dict[str | None, Finding] = {}
+    for pair, (error, noise) in outcome.native.items():
+        finding = _placed(blame(pair, pair), search, outcome)
+        finite = math.isfinite(error)
+        message = (
+            f"it agrees when run in float64, and {'not' if finite else 'overflows'} in "
+            f"{search.precision}; compute this step in float32"
+        )
+        cause = "precision" if finite else "non-finite"
+        noise = noise if finite else roundoff(search.precision)
+        finding = replace(finding, error=error, noise=noise, cause=cause, message=message)
+        findings.setdefault(finding.candidate, replace(finding, confirmed=True))
+    return [*findings.values()]
+
+
 def _placed(fault: Fault, search: Search, outcome: Outcome) -> Finding:
     pair, gauge = fault.shown_at, outcome.gauge
     errors = outcome.survey.errors[pair]
     error = size(errors)
     ratio = gauge.ratio(pair, errors)
-    layer, call, _, _ = fault.pair.birth.sighting
-    total = outcome.survey.calls.counts[layer]
+    layer, call, edge, _ = fault.pair.birth.sighting
+    total = 1 if edge == END else outcome.survey.calls.counts[layer]
     details = []
     if fault.before is not None:
         details.append(f"the value is wrong before {fault.before or 'the model'} is called")

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -38,6 +38,7 @@ class Alignment:
     cand_cut: Cut = ()
     ref_columns: Columns | None = None
     cand_columns: Columns | None = None
+    window_end: int = 0  # if the cut is the next few steps of a sequence: where they stop
 
     def ours(self, ref: Array) -> Array:
         return _take(ref, self.ref_columns).reshape(self.ref_shape)[_slices(self.ref_cut)]
@@ -115,7 +116,8 @@ def _rearrangements(ref: Shape, cand: Shape) -> Iterator[Alignment]:
     for order, turned in _orders(ref):
         if len(ref) > len(cand) and order != tuple(sorted(order)) and _splits(turned, cand):
             yield Alignment(ref, turned, tuple(map(int, np.argsort(order))))
-    yield straight
+    if sorted(ref) != sorted(cand):  # a reshape that only swaps lengths is a mistaken transpose
+        yield straight
 
 
 def _crops(ref: Shape, cand: Shape) -> Iterator[Alignment]:
@@ -136,12 +138,21 @@ def _cut(shape: Shape, keep: Shape, share: float) -> Cut:
     return () if shape == keep else tuple((s, s + kept) for s, kept in zip(starts, keep))
 
 
-def with_columns(
-    ref: Shape, cand: Shape, ours: Columns | None, theirs: Columns | None
-) -> list[Alignment]:
-    ref = ref if ours is None else (*ref[:-1], len(ours))
-    cand = cand if theirs is None else (*cand[:-1], len(theirs))
-    return [replace(a, ref_columns=ours, cand_columns=theirs) for a in alignments(ref, cand)]
+def windows(ref: Shape, cand: Shape, start: int) -> list[Alignment]:
+    """For a candidate that takes a few steps at a time where the reference takes them all."""
+    shapes = (
+        [cand] if len(cand) == len(ref) else [(*cand[:a], 1, *cand[a:]) for a in range(len(cand))]
+    )
+    found = []
+    for shape in shapes:
+        axes = [axis for axis, (a, b) in enumerate(zip(ref, shape)) if a != b]
+        if len(shape) == len(ref) and len(axes) == 1 and axes[0] < len(ref) - 1:
+            cut = [(0, length) for length in ref]
+            cut[axes[0]] = start, start + shape[axes[0]]
+            if cut[axes[0]][1] <= ref[axes[0]]:
+                order = tuple(range(len(ref)))
+                found.append(Alignment(ref, shape, order, tuple(cut), window_end=cut[axes[0]][1]))
+    return found
 
 
 def bands(total: int, width: int) -> list[range]:

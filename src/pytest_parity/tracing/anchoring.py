@@ -12,7 +12,8 @@ from ..models.sides import Side, SideError
 from ..numerics.spread import Spread
 from ..numerics.tensors import Array, Tensor
 from .ends import Ends
-from .pairing import Pairer, Setting
+from .expectations import Setting
+from .pairing import Pairer
 from .pairs import Pair
 from .reference import Live
 from .store import Kept, Store
@@ -101,11 +102,13 @@ class Candidate:
         plain: Collection[Pair] = (),
         judged: Collection[Pair] | None = None,
         wide: str | None = None,
+        rounding: str | None = None,
         seen: Callable[[Pair, Array], None] = lambda pair, cand: None,
     ) -> Errors:
         """Run again with known pairs, as far as the last of `judged`.
 
         Those in `free` are not anchored, and those in `plain` get the reference's channel order.
+        `rounding` names a dtype through which the anchors pass.
         """
         by_sighting = {pair.sighting: pair for pair in pairs}
         waiting = set(pairs if judged is None else judged)
@@ -127,7 +130,7 @@ class Candidate:
                     judge(pair, cand)
                     if pair not in free:
                         links = pair.plain if pair in plain else ()
-                        anchors[slot] = Tensor.of(pair.anchor(cand, live, links))
+                        anchors[slot] = Tensor.of(pair.anchor(cand, live, links), rounding)
             if not waiting:
                 raise Finished
             return anchors

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from ..frameworks.protocol import Layer, Sighting
+from ..frameworks.protocol import Layer
 from .gauge import size
 from .pairs import Pair
 from .search import Outcome, Search
-from .trace import END
 
 # No other setting of a norm is a positive number this small.
 MAX_EPSILON = 2e-3
@@ -50,10 +49,12 @@ def blame(pair: Pair, shown_at: Pair, epsilons: tuple[float, float] | None = Non
 
 
 def reference_place(pair: Pair) -> str:
-    origin: Sighting = pair.links[0].value.origin
-    if pair.partner is not None and pair.birth.sighting == pair.sighting and origin[2] == "out":
-        return origin[0] if len(pair.links) > 1 else pair.partner
-    return "" if origin[2] == END else origin[0]
+    """The layer of the reference that made the value, named as `blame` names the candidate's."""
+    layer, _, edge, _ = pair.links[0].value.origin
+    if edge == "in":
+        return pair.links[0].value.enclosing or layer
+    own_exit = pair.birth.sighting == pair.sighting and pair.sighting[2] == "out"
+    return pair.partner if own_exit and pair.partner is not None and len(pair.links) == 1 else layer
 
 
 def _other_epsilons(search: Search, outcome: Outcome) -> list[tuple[Pair, tuple[float, float]]]:

@@ -31,7 +31,7 @@ class Link:
     def counted(self, cand: Array, live: Live) -> Array | None:
         """The elements that are judged and anchored. No mask stops a NaN, so it is never idle."""
         mask = self.live(live)
-        if mask is None or np.isfinite(cand.sum()):
+        if mask is None or not np.isnan(cand.max()):
             return mask
         counted: Array = mask | np.isnan(self.alignment.theirs(cand))
         return counted

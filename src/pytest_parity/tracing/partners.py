@@ -1,13 +1,15 @@
-"""Which layers of the reference may do the work of each layer of the candidate, by their weights."""
+"""Which layers of the reference may do the work of each of the candidate's, by their weights."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..frameworks.protocol import Layer, Weight
+from ..numerics.fingerprints import MODULUS, fingerprint
+from ..numerics.tensors import Tensor
 from .trace import Trace
 from .twins import MAX_FUSED, Inventory, twins
 
@@ -46,6 +48,11 @@ def _is_matrix(weight: Weight) -> bool:
     return sum(length > 1 for length in weight.shape) > 1 and not weight.buffer
 
 
+def _is_default(weight: Weight, print_: int) -> bool:
+    ones = (fingerprint(Tensor.of(1.0), dtype) for dtype in ("float32", "bfloat16"))
+    return print_ == 0 or any(print_ == one * size_of([weight]) % MODULUS for one in ones)
+
+
 def _near(a: int, b: int) -> bool:
     return abs(a - b) <= SIZE_SLACK * max(a, b)
 
@@ -67,10 +74,17 @@ class Partnering:
                     self.held[host].append(weight)
         self._core = {h: size_of(filter(_is_matrix, ws)) for h, ws in self.held.items()}
         self._claimed = set().union(*self.twins.values())
+        self._fingerprints = candidate.fingerprints
+        # Of two tied weights, the candidate may have only one right.
+        takers = Counter(frozenset(names) for names in self.twins.values())
+        tied = {n for n, w in self._weights.items() if w.tied_to} | {
+            w.tied_to for w in reference.weights
+        }
+        settled = self._claimed.difference(*(ns & tied for ns, n in takers.items() if n < len(ns)))
         self._spare = [
             host
             for host in sorted(self.held, key=self._times.__getitem__)
-            if not self._claimed.issuperset(w.name for w in self._main(self.held[host]))
+            if not settled.issuperset(weight.name for weight in self._main(self.held[host]))
         ]
         self.by_layer = self._pair(candidate)
 
@@ -119,10 +133,12 @@ class Partnering:
             sizes = (math.prod(weight.shape) for weight in self.held[host])
             return not self._core[host] and max(sizes) == length
 
-        each = [[h for h in self._hosts([weight]) if alike(h)] for weight in own]
-        # A weight that is still at its default matches many, so trust the one that matches fewest.
+        # A weight that is still at its default is equal to others by no merit of its own.
+        telling = [w for w in own if not _is_default(w, self._fingerprints[w.name])]
+        each = [[host for host in self._hosts([weight]) if alike(host)] for weight in telling]
         hosts = min(filter(None, each), key=len, default=None)
-        return [Option((h,)) for h in hosts or filter(alike, self._spare)], hosts is not None
+        fallback = dict.fromkeys(filter(alike, [*self._spare, *self._hosts(own)]))
+        return [Option((host,)) for host in hosts or fallback], hosts is not None
 
     def _for_matrices(self, matrices: list[Weight]) -> tuple[list[Option], bool]:
         size = size_of(matrices)

@@ -6,12 +6,13 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ..numerics.spread import SENTINEL
 from ..numerics.tensors import Array
-from .alignment import Alignment, Shape, alignments
+from .alignment import Alignment, Columns, Shape, alignments, windows
 from .pairs import Link
 from .reference import Live
 from .trace import END, Trace, Value
@@ -77,8 +78,22 @@ class Prober:
                 if sample.any() and (sample.size == 1 or sample.min() < sample.max()):
                     yield link
 
-    def links(self, value: Value, shape: Shape) -> list[Link]:
-        return [Link(value, alignment) for alignment in alignments(value.shape, shape)]
+    def links(
+        self,
+        value: Value,
+        shape: Shape,
+        ours: Columns | None = None,
+        theirs: Columns | None = None,
+        step: int | None = None,
+    ) -> list[Link]:
+        """Every way to lay one over the other. `step` also allows a window that starts there."""
+        ref = value.shape if ours is None else (*value.shape[:-1], len(ours))
+        shape = shape if theirs is None else (*shape[:-1], len(theirs))
+        fits = [] if step is None else windows(ref, shape, step)
+        fits += [] if step else alignments(ref, shape)
+        if ours is not None or theirs is not None:
+            fits = [replace(fit, ref_columns=ours, cand_columns=theirs) for fit in fits]
+        return [Link(value, fit) for fit in fits]
 
     def habitual(self, links: list[Link]) -> Link | None:
         """For values too unlike to show their layout: the one that earlier pairs had."""
@@ -87,7 +102,12 @@ class Prober:
                 habit = self._habits.get(key(link.alignment))
                 if habit and _manner(habit, key) == _manner(link.alignment, key):
                     return link
-        return next((link for link in links if not link.alignment.crops), None)
+        later = (
+            link
+            for link in links
+            if link.alignment.window_end and any(start for start, _ in link.alignment.ref_cut)
+        )
+        return next((link for link in links if not link.alignment.crops), next(later, None))
 
     def take(self, link: Link, agrees: bool) -> None:
         value = link.value

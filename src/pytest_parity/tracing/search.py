@@ -15,9 +15,10 @@ from ..progress import Progress
 from .absorption import absorbed
 from .anchoring import Candidate, Errors, Finished, Survey
 from .ends import Ends
+from .expectations import Setting
 from .gauge import Gauge, size
 from .noise import FACTOR, NUDGE_FACTOR, ceiling
-from .pairing import Pairer, Setting
+from .pairing import Pairer
 from .pairs import Pair
 from .partners import Partnering
 from .reference import Reference, Regime
@@ -55,6 +56,8 @@ class Outcome:
     equivalent: Errors = field(default_factory=dict)
     # For a fault that lies in the order of its channels: the later pair at which that showed.
     shown_at: dict[Pair, Pair] = field(default_factory=dict)
+    # Faults that show only in the candidate's own 16 bits, with their error and noise there.
+    native: dict[Pair, tuple[float, float]] = field(default_factory=dict)
 
 
 class Search:
@@ -113,9 +116,11 @@ class Search:
                 refuted = self.setting.refuted.setdefault(pair.born, set())
                 refuted.update(link.value for link in pair.links)
         if clear:
+            self._set_aside_unanchored(outcome)
             self._set_aside_rounding(outcome)
             self._set_aside_inherited(outcome)
             self._blame_reordering(outcome)
+            self._judge_natively(outcome)
         return outcome
 
     def _survey(self) -> tuple[Survey, Pairer]:
@@ -181,6 +186,17 @@ class Search:
         testable = list(filter(may_be_deliberate, outcome.faults))
         return absorbed(errors, outcome.faults, testable, outcome.gauge, trial)
 
+    def _set_aside_unanchored(self, outcome: Outcome) -> None:
+        """Where a part of the reference's tensors went unpaired, the outputs carry its noise."""
+        counts, calls = outcome.survey.calls.counts, self.setting.trace.calls
+        uneven = any(
+            counts[pair.sighting[0]] > len(calls[pair.partner])
+            for pair in outcome.survey.errors
+            if pair.partner is not None
+        )
+        if uneven and self.ends.agree:
+            outcome.faults = [pair for pair in outcome.faults if pair.sighting[2] != END]
+
     def _set_aside_rounding(self, outcome: Outcome) -> None:
         """An error that goes when the candidate runs in float64 is no fault of logic."""
         errors, gauge = outcome.survey.errors, outcome.gauge
@@ -216,6 +232,25 @@ class Search:
             if pair in actual and pair.sighting[2] == "in":
                 carried[pair.shape] = pair
         outcome.faults = [pair for pair in outcome.faults if pair not in outcome.inherited]
+
+    def _judge_natively(self, outcome: Outcome) -> None:
+        """Float64 hides an overflow, or a sum or an angle that 16 bits cannot hold."""
+        if not self.candidate.wide:
+            return
+        errors, live = outcome.survey.errors, self.setting.live
+        sound = [pair for pair in errors if pair not in outcome.faults]
+        native = Candidate(self.candidate.side, self.ends, None, self.precision)
+        found = native.replay(errors, live, judged=sound)
+        floor = Spread.even(roundoff(self.precision) / 2)
+        doubtful = [pair for pair in found if max(e / floor for e in found[pair]) > FACTOR]
+        if not doubtful:
+            return
+        # What rounding the stretch's inputs does to it, no 16-bit kernel can avoid.
+        unavoidable = self.candidate.replay(errors, live, judged=doubtful, rounding=self.precision)
+        for pair in filter(unavoidable.__contains__, doubtful):
+            ratio = max(e / (noise | floor) for e, noise in zip(found[pair], unavoidable[pair]))
+            if ratio > FACTOR:
+                outcome.native[pair] = size(found[pair]), size(found[pair]) / ratio
 
     def _blame_reordering(self, outcome: Outcome) -> None:
         """A fault that goes when earlier channels are put in the reference's order lies there."""

@@ -20,7 +20,7 @@ def places_of(outcome: Outcome) -> tuple[Place, ...]:
         **dict.fromkeys(outcome.equivalent, "equivalent"),
         **dict.fromkeys(outcome.rounding, "rounding"),
         **dict.fromkeys(outcome.inherited, "inherited"),
-        **dict.fromkeys(outcome.faults, "fault"),
+        **dict.fromkeys([*outcome.faults, *outcome.native], "fault"),
     }
 
     def place(pair: Pair, errors: tuple[Spread, ...]) -> Place:

@@ -28,6 +28,7 @@ class Value:
     index: int  # in the order of execution
     origin: Sighting  # where it was first seen
     kept: Kept
+    enclosing: str = ""  # if that is an entry: the layer whose own code made it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,8 +60,8 @@ class Trace:
     calls: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     ends: dict[str, Value] = field(default_factory=dict)
 
-    def add(self, origin: Sighting, kept: Kept) -> Value:
-        self.values.append(Value(len(self.values), origin, kept))
+    def add(self, origin: Sighting, kept: Kept, enclosing: str = "") -> Value:
+        self.values.append(Value(len(self.values), origin, kept, enclosing))
         if origin[2] == END:
             self.ends[origin[3]] = self.values[-1]
         return self.values[-1]
@@ -102,4 +103,5 @@ class Capture:
         if self._narrow or array.itemsize < 4:
             with np.errstate(over="ignore"):
                 array = array.astype(np.float32, copy=False)
-        return self.trace.add(origin, self._store.keep(array))
+        enclosing = self._open[-2].layer if origin[2] == "in" and len(self._open) > 1 else ""
+        return self.trace.add(origin, self._store.keep(array), enclosing)
