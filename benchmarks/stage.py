@@ -76,7 +76,7 @@ def pipe():
 
         whole, transfer, peer = best_times(stage, remote, bare)
     print(
-        f"stage in another interpreter, {OUTPUT_BYTES // 10**6} MB of output: {whole * 1e3:.0f} ms, "
+        f"stage in another interpreter, {OUTPUT_BYTES // 10**6} MB out: {whole * 1e3:.0f} ms, "
         f"{whole / peer:.1f} times a bare pipe (the transfer alone: {transfer / peer:.1f}); "
         f"target {MAX_PIPE_RATIO} {verdict(whole / peer <= MAX_PIPE_RATIO)}"
     )

@@ -157,8 +157,8 @@ class TestMaskedArrays:
         ref = np.ma.masked_invalid([[1.0, np.nan], [3.0, 4.0]])
         check = compare(ref, np.ma.masked_equal([[1.0, 9], [3, 4]], 9))
         assert check and (check.rows[0].compared, check.rows[0].masked) == (3, 1)
-        assert compare(ref, ref + [[0], [1]]).rows[0].worst[0].index[0] == 1
-        assert compare(ref, ref + [[0], [1]], mask=[True, False]).rows[0].compared == 1
+        assert compare(ref, ref + np.c_[0:2]).rows[0].worst[0].index[0] == 1
+        assert compare(ref, ref + np.c_[0:2], mask=[True, False]).rows[0].compared == 1
 
     def test_the_masks_must_agree(self):
         data = np.arange(3.0)

@@ -41,9 +41,13 @@ class Inputs:
             return cls(value)
         return cls((), dict(value.items())) if isinstance(value, Mapping) else cls((value,))
 
-    def has_floats(self) -> bool:
+    def float_dtypes(self) -> set[str]:
         tensors = filter(frameworks.is_tensor, leaves((self.args, self.kwargs)).values())
-        return any(kind_of(frameworks.export(each).dtype) == "float" for each in tensors)
+        dtypes = {frameworks.export(each).dtype for each in tensors}
+        return {dtype for dtype in dtypes if kind_of(dtype) == "float"}
+
+    def has_floats(self) -> bool:
+        return bool(self.float_dtypes())
 
 
 class SideError(Exception):

@@ -102,6 +102,9 @@ class _View:
 
     def sensitivity(self) -> Spread | None:
         noise = self.floor
+        side = self.reruns.side
+        if side.precision is None and "float32" in side.inputs.float_dtypes():
+            noise |= Spread.even(SINGLE)  # even if the result leaves as a Python float
         for seed in range(EXTRA_RUNS if self.is_small() else 1):
             moved = self.pick(self.reruns.nudged(seed))
             if moved is None:
@@ -113,11 +116,15 @@ class _View:
         """How far the side is from itself, beyond what the order of a parallel sum explains."""
         again = self.pick(self.reruns.again())
         apart = self.between(self.plain, again).whole if again is not None else 0.0
-        if apart == 0:
+        if again is None or apart == 0:
             return 0.0
         first, second = (self.pick(self.reruns.wide(self.precision, n)) for n in (0, 1))
         if first is not None and second is not None:
-            return apart if self.between(first, second).whole > SINGLE else 0.0
+            random = self.between(first, second).whole > SINGLE
+            # State that only the first run met, such as a patch not yet made, shows as well.
+            later = (self.between(first, again) | self.floor).whole
+            settled = apart > later * (NUDGE_FACTOR if self.is_small() else FACTOR)
+            return apart if random or settled else 0.0
         return apart if apart > NUDGE_FACTOR * roundoff(self.digits) else 0.0
 
 
