@@ -13,14 +13,17 @@ from ...numerics.tensors import Tensor
 from ..introspection import patched
 from ..protocol import Visit
 from ..watcher import Watcher
+from .compiled import eagerly
 from .structure import modules
 from .tensors import borrow, export, unmoded
 
 
 @contextmanager
-def intercept(model: Any, visit: Visit) -> Iterator[None]:
+def intercept(
+    model: Any, visit: Visit, exporting: Callable[[Any], Tensor] = export
+) -> Iterator[None]:
     owned = {_storage(t) for t in _held(model) if is_plain(t)}
-    watcher = Watcher(visit, is_plain, export, functools.partial(_replace, owned), version)
+    watcher = Watcher(visit, is_plain, exporting, functools.partial(_replace, owned), version)
     with wrapping(model, watcher.around):
         yield
 
@@ -29,13 +32,13 @@ def intercept(model: Any, visit: Visit) -> Iterator[None]:
 def wrapping(model: Any, around: Callable[..., Any]) -> Iterator[None]:
     """Route every call of every submodule through `around(path, function, args, kwargs)`."""
     with ExitStack() as stack:
+        stack.enter_context(eagerly())
         fused = getattr(torch.backends, "mha", None)
         if fused:  # the fused transformer layer calls none of its submodules
             stack.callback(fused.set_fastpath_enabled, fused.get_fastpath_enabled())
             fused.set_fastpath_enabled(False)
         for path, module in modules(model):
-            if not isinstance(module, torch.jit.ScriptModule):
-                _wrap(stack, path, module, around)
+            _wrap(stack, path, module, around)
         yield
 
 
@@ -58,7 +61,8 @@ def _wrap(stack: ExitStack, path: str, module: Any, around: Callable[..., Any]) 
         return wrapper
 
     for name in ("_call_impl", "forward"):
-        stack.enter_context(patched(module, name, wrap(getattr(module, name))))
+        if hasattr(module, name):  # a scripted container has no forward
+            stack.enter_context(patched(module, name, wrap(getattr(module, name))))
 
 
 def _held(model: Any) -> Iterator[Any]:
