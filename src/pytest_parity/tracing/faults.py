@@ -67,13 +67,16 @@ def _other_epsilons(search: Search, outcome: Outcome) -> list[tuple[Pair, tuple[
         origin = pair.links[0].value.origin
         if edge != "out" or origin[2] != "out" or path in blamed or size(errors) > setting.close:
             continue
-        ours, theirs = _epsilon(setting.ref_layers[origin[0]]), _epsilon(setting.cand_layers[path])
+        ours, theirs = (
+            epsilon_of(setting.ref_layers[origin[0]]),
+            epsilon_of(setting.cand_layers[path]),
+        )
         if ours and theirs and abs(ours / theirs - 1) > 1e-3 and pair.partner == origin[0]:
             found.append((pair, (ours, theirs)))
     return found
 
 
-def _epsilon(layer: Layer) -> float | None:
+def epsilon_of(layer: Layer) -> float | None:
     norm = "norm" in layer.kind or (layer.weights and all(len(w.shape) < 2 for w in layer.weights))
     small = {
         name: value
