@@ -37,7 +37,8 @@ lint: $(VENV) ## Run ruff, mypy and import-linter
 	$(BIN)/lint-imports
 
 examples: install .envs/ludwig/.installed ## Run every example
-	$(PYTEST) examples
+	$(PYTEST) examples --ignore examples/ludwig
+	OMP_NUM_THREADS=1 .envs/ludwig/bin/python -m pytest --parity examples/ludwig
 
 bench: install ## Measure speed, memory and the fault benchmark; wants a quiet machine
 	set -e; for script in $(wildcard benchmarks/[a-z]*.py); do \

@@ -264,4 +264,4 @@ def _has_equality(value: Any) -> bool:
     if hasattr(type(value), "__parity_attributes__") or callable(value):
         return False
     by_identity = isinstance(value, enum.Enum) or _is_placement(value)
-    return by_identity or type(value).__eq__ is not object.__eq__
+    return by_identity or any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])

@@ -22,8 +22,7 @@ class WireError(Exception):
 
 def send(write: Callable[[memoryview], int], body: Any, buffers: list[Array]) -> None:
     header = json.dumps([body, [buffer.nbytes for buffer in buffers]]).encode()
-    for part in (_LENGTH.pack(len(header)) + header, *(buffer.data for buffer in buffers)):
-        view = memoryview(part)
+    for view in [memoryview(_LENGTH.pack(len(header)) + header), *(b.data for b in buffers)]:
         while view:
             view = view[write(view) :]
 

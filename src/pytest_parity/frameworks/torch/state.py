@@ -87,7 +87,7 @@ def uses_tf32(model: Any) -> bool:
 
 
 def has_tf32(device: Any) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= AMPERE
+    return device.type == "cuda" and tuple(torch.cuda.get_device_capability(device)) >= AMPERE
 
 
 def _allows_tf32(switch: Any) -> bool:

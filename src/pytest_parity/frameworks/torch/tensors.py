@@ -34,6 +34,8 @@ def export(value: Any) -> Tensor:
         if value.is_meta:
             raise UsageError("a tensor on the meta device has no values; load the model's weights")
         value = value.detach()
+        if hasattr(value, "full_tensor"):  # a DTensor, which every rank must then ask for
+            value = value.full_tensor()
         if getattr(value, "is_nested", False):
             value = torch.nested.to_padded_tensor(value, 0.0)
         if value.is_quantized:
@@ -63,7 +65,7 @@ class _Resident(Resident):
         vars(self).update(_native=native, dtype=dtype_name(native.dtype))  # the class is frozen
 
     @cached_property
-    def data(self) -> Array:  # type: ignore[override]
+    def data(self) -> Array:
         return _to_host(self._native).data
 
     @property
