@@ -26,6 +26,15 @@ class Element:
 
 
 @dataclass(frozen=True)
+class Heat:
+    """Where in a tensor the error lies: its last axis runs across, and all the others down."""
+
+    shape: tuple[int, ...]
+    peak: float
+    cells: tuple[str, ...]  # a character for each block: its level from 0 to 9, on a log scale
+
+
+@dataclass(frozen=True)
 class Row:
     """The comparison of one tensor or other value."""
 
@@ -49,6 +58,8 @@ class Row:
     worst: tuple[Element, ...] = ()
     cause: str | None = None  # set where the failure is plain without any hypothesis
     detail: str = ""
+    cell: str = ""  # in a DataFrame: the column, and the row that differs most
+    heat: Heat | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,7 @@ class Finding:
     source: str | None = None  # the candidate's "file:line"
     call: int | None = None  # the first bad call, from 0, of a layer that runs several times
     details: tuple[str, ...] = ()
+    heat: Heat | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,20 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Step:
+    """One step of decoding. Step 0 is the prefill."""
+
+    index: int
+    ok: bool
+    reference: tuple[int, ...]  # the likeliest token of each row
+    candidate: tuple[int, ...]
+    top1: float  # the share of rows in which those are the same
+    tie: bool = False  # they are not, but the logits agree
+    kl: float | None = None  # of the worst row
+    max: float | None = None
+
+
+@dataclass(frozen=True)
 class Check:
     """The result of one call on `Parity`. It is true if the two sides agree."""
 
@@ -101,6 +127,7 @@ class Check:
     notes: tuple[str, ...] = ()  # what was left uncompared, and other things worth knowing
     places: tuple[Place, ...] = ()
     coverage: Coverage | None = None
+    steps: tuple[Step, ...] = ()
     location: tuple[str, int] | None = None  # the file and line that asked for the check
     ref: Any = field(default=None, repr=False, compare=False)
     cand: Any = field(default=None, repr=False, compare=False)

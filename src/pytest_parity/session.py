@@ -10,6 +10,7 @@ from typing import Any
 
 from . import ledger
 from .checks.stage import stage
+from .checks.tables import with_cells
 from .checks.values import Criteria, globs, judge
 from .errors import ParityError, UsageError
 from .models.sides import Inputs, Side
@@ -18,6 +19,7 @@ from .report.terminal import render
 from .results import Check
 
 Globs = str | Iterable[str] | None
+Function = Callable[..., Any] | str  # or "py:module:function", to run where the model lives
 
 
 class Parity:
@@ -128,6 +130,102 @@ class Parity:
             )
         )
 
+    def roundtrip(
+        self,
+        model: Any,
+        save: Function,
+        load: Function,
+        *,
+        inputs: Any = None,
+        call: Function | None = None,
+        module: Function | None = None,
+        ignore: Globs = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Check:
+        """Compare a model with what `load(directory)` gives after `save(model, directory)`.
+
+        `call(model, *args, **kwargs)` says how to run it, and `module(model)` gives the network
+        inside a wrapper. With no tolerance, weights, buffers and outputs must be equal.
+        """
+        __tracebackhide__ = True
+        from .checks.roundtrip import roundtrip
+
+        criteria = Criteria(Tolerance(atol, rtol), None, globs(ignore), exact=True)
+        return self._keep(
+            roundtrip(model, save, load, self._inputs(inputs), call, module, criteria)
+        )
+
+    def gradients(
+        self,
+        reference: Any,
+        candidate: Any,
+        *,
+        inputs: Any = None,
+        ref_loss: Function | None = None,
+        cand_loss: Function | None = None,
+        ignore: Globs = None,
+        rules: dict[str, Any] | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Check:
+        """Compare `ref_loss(model, *args, **kwargs)` with `cand_loss`, then every gradient.
+
+        With no loss function, the model's own output is the loss, or that output's `loss` field.
+        """
+        __tracebackhide__ = True
+        from .checks.gradients import differentiating, gradients
+
+        criteria = Criteria(Tolerance(atol, rtol), None, globs(ignore))
+        ref = differentiating("reference", reference, ref_loss, self._inputs(inputs))
+        cand = differentiating("candidate", candidate, cand_loss, self._inputs(inputs))
+        return self._keep(gradients(ref, cand, rules, criteria))
+
+    def decode(
+        self,
+        ref_step: Callable[..., Any],
+        cand_step: Callable[..., Any],
+        prompt: Any,
+        *,
+        steps: int = 16,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Check:
+        """Compare the logits at each step, with both sides fed the reference's likeliest tokens.
+
+        A step takes all the tokens so far, and returns the next token's logits.
+        """
+        __tracebackhide__ = True
+        from .checks.decode import decode
+
+        criteria = Criteria(Tolerance(atol, rtol))
+        return self._keep(decode(ref_step, cand_step, prompt, steps, criteria))
+
+    def invariance(
+        self,
+        model: Any,
+        *,
+        inputs: Any = None,
+        call: Function | None = None,
+        lengths: Any = None,
+        padding_side: str | None = None,
+        ignore: Globs = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Check:
+        """Compare two runs of a model, then each row alone with the same row in its batch.
+
+        `lengths` gives each row's true length on axis 1. `padding_side` is "left" or "right",
+        for inputs that do not show it.
+        """
+        __tracebackhide__ = True
+        from .checks.batches import Batch
+        from .checks.invariance import invariance, running
+
+        criteria = Criteria(Tolerance(atol, rtol), None, globs(ignore))
+        batch = Batch.of(self._inputs(inputs), lengths, padding_side)
+        return self._keep(invariance(running(model, call, batch.inputs), batch, criteria))
+
     def report(self) -> str:
         """The report on every check so far."""
         return render(self.checks)
@@ -153,7 +251,7 @@ class Parity:
 
     def _keep(self, check: Check) -> Check:
         caller = sys._getframe(2)
-        check = replace(check, location=(caller.f_code.co_filename, caller.f_lineno))
+        check = replace(with_cells(check), location=(caller.f_code.co_filename, caller.f_lineno))
         self.checks.append(check)
         ledger.made += 1
         return check

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ..results import Check, Element, Finding, Row
 from . import words
+from .steps import step_summary, step_table
 from .words import count, figure, printable
 
 WIDTH = 96  # pytest may indent it by four
@@ -33,7 +34,7 @@ def render(checks: Sequence[Check]) -> str:
     if len(failed) > CHECKS_SHOWN:
         lines += ["", f"... and {count(len(failed) - CHECKS_SHOWN, 'more diverging stage')}"]
     said = [line for check in checks for line in notes(check)]
-    return "\n".join(lines + ([""] + said if said else []))
+    return "\n".join(lines + (["", *said] if said else []))
 
 
 def headline(checks: Sequence[Check]) -> str:
@@ -78,6 +79,8 @@ def notes(check: Check) -> list[str]:
             else ""
         )
         said.insert(0, f"judged {share}{c.calls:,} of {count(c.total_calls, 'layer call')}")
+    if check.steps:
+        said.insert(0, step_summary(check))
     masked = sum(row.masked for row in check.rows)
     if masked and check.ok:
         said.append(f"{count(masked, 'element')} masked")
@@ -87,12 +90,14 @@ def notes(check: Check) -> list[str]:
 def describe(check: Check, *, brief: bool = False) -> list[str]:
     """A failed check in full: its rows that failed, then its findings."""
     failed = [row for row in check.rows if not row.ok]
-    shown = failed[: 1 if brief else ROWS_SHOWN]
+    shown = failed[: 1 if brief or check.steps else ROWS_SHOWN]
     lines = []
     for row in shown:
         lines += _row(check, row, brief)
         lines += [line for f in check.findings if _is_of(f, row) for line in _cause(f, "  ")]
-    if len(failed) > len(shown):
+    if check.steps and not brief:
+        lines += ["", *step_table(check)]
+    elif len(failed) > len(shown):
         others = [printable(row.path) for row in failed[len(shown) :]]
         more = ", ..." if len(others) > FOLD else ""
         lines += _wrap(f"  and {len(others):,} more: ", ", ".join(others[:FOLD]) + more, "    ")
@@ -123,6 +128,7 @@ def _is_of(finding: Finding, row: Row) -> bool:
 
 def _row(check: Check, row: Row, brief: bool) -> list[str]:
     title = printable(f"{check.name}, {row.path}" if row.path else check.name)
+    title += printable(f" ({row.cell})") if row.cell else ""
     if not row.compared:
         return [f"{title}:"]
     what = f"{row.dtype} {row.shape}" if row.shape else str(row.dtype)

@@ -1,0 +1,160 @@
+"""Compares the logits of every decoding step, with both sides fed the reference's tokens."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .. import frameworks
+from ..errors import UsageError
+from ..models.sides import Inputs, SideError, leaving_no_trace
+from ..numerics.metrics import kl_by_row
+from ..numerics.spread import Spread, spread
+from ..numerics.tensors import Array, Tensor, coarsest
+from ..numerics.tolerances import Measured
+from ..results import Check, Finding, Row, Step
+from ..tracing.noise import Noise
+from ..tracing.rehearsal import rehearse
+from ..tracing.stepping import Stepper, by_step
+from .rows import Measure
+from .stage import raised
+from .values import Criteria, judge, listed
+
+NAME = "decode"
+
+
+def decode(
+    ref_step: Callable[..., Any],
+    cand_step: Callable[..., Any],
+    prompt: Any,
+    steps: int,
+    criteria: Criteria,
+) -> Check:
+    if not isinstance(steps, numbers.Integral) or isinstance(steps, bool) or steps < 1:
+        raise UsageError(f"steps={steps!r} decodes nothing; give a whole number, 1 or more")
+    tokens = _tokens(prompt)
+    rows = tokens.shape[:-1]
+    reference, candidate = (
+        Stepper("reference", ref_step, rows),
+        Stepper("candidate", cand_step, rows),
+    )
+    with leaving_no_trace(reference.side, candidate.side):
+        error = None
+        try:
+            # The reference goes first and alone, so that its calls never depend on the candidate.
+            for _ in range(steps):
+                chosen = reference.step(_like(prompt, tokens)).values().argmax(-1)
+                tokens = np.concatenate([tokens, chosen[..., None].astype(tokens.dtype)], axis=-1)
+            if not criteria.tolerance.given:
+                rehearse(reference.reruns(), by_step(reference.logits))
+            for fed in reference.fed:
+                candidate.step(fed)
+        except SideError as caught:
+            error = caught
+        done = len(candidate.logits)
+        check = _compare(reference, candidate, criteria) if done else Check(NAME, NAME)
+    if error:
+        at = done if error.label == "candidate" else len(reference.logits)
+        failure, path = raised(NAME, NAME, [error]), f"step {at}"
+        finding = replace(failure.findings[0], reference=path, candidate=path, call=at)
+        row = replace(failure.rows[0], path=path)
+        return replace(check, rows=(*check.rows, row), findings=(*check.findings, finding))
+    return check
+
+
+def _tokens(prompt: Any) -> Array:
+    try:
+        tokens = frameworks.export(prompt).values()
+    except ValueError:  # a ragged list
+        tokens = np.array(None)
+    if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2) or not tokens.size:
+        raise UsageError(
+            "the prompt must be token ids, of shape (tokens,) or (rows, tokens), and not empty; "
+            "from a tokenizer, pass its input_ids"
+        )
+    return tokens
+
+
+def _like(prompt: Any, tokens: Array) -> Inputs:
+    own = frameworks.of_tensor(prompt)
+    return Inputs((own.adopt(Tensor.of(tokens), prompt) if own else tokens.tolist(),))
+
+
+def _compare(reference: Stepper, candidate: Stepper, criteria: Criteria) -> Check:
+    cand = by_step(candidate.logits)
+    ref = by_step(reference.logits[: len(cand)])
+    measure = None if criteria.tolerance.given else _measure(reference, candidate, ref, cand)
+    known = reference.side.precision, candidate.side.precision
+    precision = coarsest(*known) if any(known) else None
+
+    def judged(ours: Any, theirs: Any) -> Check:
+        return judge(NAME, NAME, ours, theirs, criteria, measure, precision)
+
+    check = judged(ref, cand)
+    steps = tuple(map(_step, range(len(cand)), check.rows, ref.values(), cand.values()))
+    findings = check.findings[:1]  # a later step inherits the fault
+    if findings:
+        bad = next(step.index for step in steps if not step.ok)
+        path, finding = check.rows[bad].path, replace(findings[0], call=bad)
+        if bad and finding.cause not in ("training-mode", "precision", "non-finite", "shape"):
+            fresh = candidate.at_once(bad)
+            repaired = fresh is not None and judged({path: ref[path]}, {path: fresh}).ok
+            same = fresh is not None and judged({path: cand[path]}, {path: fresh}).ok
+            finding = _blame_cache(finding, bad, repaired, same)
+        findings = (finding,)
+    notes = [*check.notes, *reference.notes, *candidate.notes]
+    if ties := [str(step.index) for step in steps if step.tie]:
+        notes.append(f"near-tied tokens swap places, which is no fault, at step {listed(ties)}")
+    ours, theirs = ([each.values() for each in side.values()] for side in (ref, cand))
+    return replace(check, findings=findings, notes=tuple(notes), steps=steps, ref=ours, cand=theirs)
+
+
+def _measure(
+    reference: Stepper, candidate: Stepper, ref: dict[str, Tensor], cand: dict[str, Tensor]
+) -> Measure:
+    noise = Noise(reference.reruns(), candidate.reruns())
+
+    @cache
+    def of(path: str) -> Measured | None:
+        comparable = ref[path].shape == cand[path].shape and spread(ref[path], cand[path]).whole
+        return noise(path, ref[path], cand[path], None) if comparable else None
+
+    def measure(path: str, *_: Any) -> Measured | None:
+        """Logits share most of their rounding error, so one step's may be small by luck."""
+        own = of(path)
+        if own is None:
+            return None
+        limits = [measured.limit.parts for measured in map(of, ref) if measured]
+        return replace(own, limit=own.limit | Spread(*np.median(limits, axis=0).tolist()))
+
+    return measure
+
+
+def _step(index: int, row: Row, ref: Tensor, cand: Tensor) -> Step:
+    ours, theirs = (tuple(map(int, each.values().argmax(-1).flat)) for each in (ref, cand))
+    fits = ref.shape == cand.shape
+    kl = float(kl_by_row(ref.values(), cand.values()).max()) if fits else None
+    top1 = float(np.mean(np.equal(ours, theirs)))
+    # Logits that agree can swap only where they are closer than the tolerance.
+    return Step(index, row.ok, ours, theirs, top1, tie=row.ok and top1 < 1, kl=kl, max=row.max)
+
+
+def _blame_cache(finding: Finding, bad: int, repaired: bool, same: bool) -> Finding:
+    start = f"the prefill agrees, and step {bad} is the first that does not"
+    remedy = "check the positions, the mask and the counter of cached steps"
+    if repaired:
+        message = f"{start}. Given the same tokens at once, the candidate agrees; {remedy}"
+    elif same and bad > 1:
+        message = (
+            f"{start}. Given the same tokens at once, the candidate differs just as much; look "
+            "for what depends on the length or on the token, or at the reference's cache"
+        )
+        return replace(finding, message=message, cause="unknown", confirmed=False)
+    else:
+        message = f"{start}; {remedy}"
+    return replace(finding, cause="cache", confirmed=repaired, message=message)

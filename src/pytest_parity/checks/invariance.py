@@ -1,0 +1,170 @@
+"""One model against itself: run to run, and each row alone against the same row in its batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .. import frameworks
+from ..models import as_model
+from ..models.proxy import remote_function
+from ..models.sides import Inputs, Side, SideError, leaving_no_trace, snapshot
+from ..numerics.leaves import matches
+from ..numerics.trees import child_path, children, is_frame
+from ..results import Check, Finding, Row
+from ..tracing.parting import first_parting
+from .batches import Batch
+from .stage import judge_runs, raised
+from .values import Criteria, listed
+
+NAME = "invariance"
+RERUN = "second run"
+
+
+def running(model: Any, call: Any, inputs: Inputs) -> Side:
+    """The model may also be a plain function, or a wrapper that `call` knows how to run."""
+    if as_model(model):
+        return Side.calling("model", model, call, inputs)
+    function = model if call is None else partial(remote_function(call, model), model)
+    return Side("model", function, inputs)
+
+
+def invariance(side: Side, batch: Batch, criteria: Criteria) -> Check:
+    with leaving_no_trace(side):
+        try:
+            first, second = snapshot(side.run()), snapshot(side.run())
+            twice = _twice(side, first, second, criteria)
+            if not twice or (batch.size < 2 and not batch.is_padded(0)):
+                why = "there is no batch of several rows" if twice else "two runs already differ"
+                return replace(twice, notes=(*twice.notes, f"no row was run alone, as {why}"))
+            rows = _by_row(side, batch, first, criteria)
+        except SideError as error:
+            return raised(NAME, NAME, [error])
+    return replace(rows, rows=twice.rows + rows.rows, notes=twice.notes + rows.notes)
+
+
+def _twice(side: Side, first: Any, second: Any, criteria: Criteria) -> Check:
+    check = judge_runs(NAME, NAME, side, side, first, second, criteria)
+
+    def renamed(path: str | None) -> str:
+        return f"{RERUN}, {path}" if path else RERUN
+
+    findings = []
+    for finding in check.findings:
+        if finding.cause not in ("training-mode", "non-finite", "structure"):
+            remedy = _training(side) or "look for dropout, sampling, or state kept between calls"
+            message = f"two runs on the same inputs differ; {remedy}"
+            finding = replace(finding, cause="training-mode", confirmed=False, message=message)
+        place = renamed(finding.candidate or finding.reference)
+        findings.append(replace(finding, reference=place, candidate=place))
+    rows = tuple(replace(row, path=renamed(row.path)) for row in check.rows)
+    return replace(check, rows=rows, findings=tuple(findings))
+
+
+def _training(side: Side, kind: str | None = None) -> str | None:
+    for layer in (layer for model in side.models for layer in model.layers()):
+        if layer.training and kind in (None, layer.kind):
+            return f"{layer.path or layer.type} is in training mode, so call .eval()"
+    return None
+
+
+def _by_row(side: Side, batch: Batch, whole: Any, criteria: Criteria) -> Check:
+    def each_alone(*rows: Any) -> list[Any]:
+        return [snapshot(side.function(*args, **kwargs)) for args, kwargs in rows]
+
+    rows = Inputs(tuple((row.args, row.kwargs) for row in map(batch.alone, range(batch.size))))
+    alone = Side("model, on one row alone,", each_alone, rows, models=side.models).run()
+    skipped: dict[str, None] = {}
+
+    def paired(singles: list[Any], together: Any, which: int) -> dict[str, Any]:
+        found = {}
+        for row, single in enumerate(singles):
+            for path, pair in _parts(batch, row, single, together, "", criteria.ignore):
+                if pair is None:
+                    skipped[path or "the output"] = None
+                else:
+                    found[f"row {row}, {path}" if path else f"row {row}"] = pair[which]
+        return found
+
+    ref, cand = paired(alone, whole, 0), paired(alone, whole, 1)
+    if not ref:
+        why = "no output has an axis for the rows; return one value or more for each row in call="
+        finding = Finding(None, None, "structure", message=why)
+        return Check(NAME, NAME, (Row("", False, cause="structure", detail=why),), (finding,))
+    lone = Side("lone row", lambda *a: paired(each_alone(*a), whole, 0), rows, models=side.models)
+    joint = Side(
+        "batch",
+        lambda *a, **k: paired(alone, side.function(*a, **k), 1),
+        side.inputs,
+        models=side.models,
+    )
+    check = judge_runs(NAME, NAME, lone, joint, ref, cand, replace(criteria, ignore=()))
+    notes = [f"not compared by row: {listed(list(skipped))}"] * bool(skipped)
+    notes += ["the padding is on the left"] * batch.left
+    if not check:
+        notes.append("the reference is the row alone, and the candidate that row in the batch")
+        check = replace(check, findings=_explain(side, batch, check))
+    return replace(check, notes=(*check.notes, *notes), ref=alone, cand=whole)
+
+
+def _parts(
+    batch: Batch, row: int, alone: Any, whole: Any, path: str, ignore: tuple[str, ...]
+) -> Iterator[tuple[str, tuple[Any, Any] | None]]:
+    """Each output of a row alone with its part of the batch's, or None if it has no rows."""
+    if matches(path, ignore) or (alone is None and whole is None):
+        return
+    ours, theirs = children(alone), children(whole)
+    if frameworks.is_tensor(alone) and frameworks.is_tensor(whole):
+        single = frameworks.export(alone)
+        part = batch.part(frameworks.export(whole), single.shape, row)
+        yield path, None if part is None else (single, part)
+    elif is_frame(alone) and is_frame(whole) and (len(alone), len(whole)) == (1, batch.size):
+        yield path, (alone.reset_index(drop=True), whole.iloc[[row]].reset_index(drop=True))
+    elif isinstance(whole, list) and ours and len(ours) == 1 and len(whole) == batch.size > 1:
+        yield path, (ours[0], whole[row])
+    elif ours is None or theirs is None:
+        yield path, None
+    else:
+        for key in {**ours, **theirs}:
+            inner = child_path(path, key)
+            if key in ours and key in theirs:
+                yield from _parts(batch, row, ours[key], theirs[key], inner, ignore)
+            elif not matches(inner, ignore):
+                yield inner, (ours.get(key), theirs.get(key))
+
+
+def _explain(side: Side, batch: Batch, check: Check) -> tuple[Finding, ...]:
+    failed = [row.path for row in check.rows if not row.ok]
+    bad = [
+        row
+        for row in range(batch.size)
+        if any(matches(path.partition(",")[0], [f"row {row}"]) for path in failed)
+    ]
+    if any(f.cause in ("precision", "training-mode", "structure") for f in check.findings):
+        return check.findings
+    if all(map(batch.is_padded, bad)):
+        cause, message = "padding", "only padded rows differ, so the padding reaches real positions"
+    elif remedy := _training(side, "batch-norm"):
+        cause, message = "training-mode", f"a row depends on the other rows; {remedy}"
+    else:
+        cause = "unknown"
+        message = (
+            "a row with no padding depends on the other rows; look for statistics over the "
+            "batch, or a reshape that mixes rows"
+        )
+        message += "" if batch.lengths else ". If the rows are padded, give lengths="
+    shortest = min(bad, key=lambda row: batch.lengths[row] if batch.lengths else 0)
+    lone = Side(side.label, side.function, batch.alone(shortest), models=side.models)
+    parting = first_parting(lone, side, lambda whole, like: batch.part(whole, like, shortest))
+    if parting is None:
+        return tuple(
+            f
+            if f.cause == "non-finite"
+            else replace(f, cause=cause, confirmed=False, message=message)
+            for f in check.findings
+        )
+    layer, error = parting
+    message += f". Row {shortest} first differs at the output of this {layer.type}, by {error:.1e}"
+    return (Finding(layer.path, layer.path, cause, False, message, error, source=layer.source),)
