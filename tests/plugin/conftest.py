@@ -7,6 +7,7 @@ def run(pytester, monkeypatch):
     """Runs pytest on a test file, with no other plugin. Only xdist needs a process of its own."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
 
     def run_pytest(source, *flags, xdist=False):
         pytester.makepyfile(test_port=source)

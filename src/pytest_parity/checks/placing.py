@@ -9,16 +9,18 @@ from typing import Any
 
 from .. import frameworks
 from ..models.sides import Side, SideError
+from ..numerics.heat import WANTED, heat
 from ..numerics.leaves import pair_leaves
 from ..numerics.masks import Masks
 from ..numerics.spread import spread
-from ..numerics.tensors import is_inexact, roundoff
+from ..numerics.tensors import Tensor, is_inexact, roundoff
 from ..numerics.trees import leaves
-from ..results import Check, Finding
+from ..results import Check, Finding, Heat
 from ..tracing.ends import Ends
 from ..tracing.faults import Fault, blame, faults_of
 from ..tracing.gauge import size
-from ..tracing.reference import open_reference
+from ..tracing.pairs import Pair
+from ..tracing.recorded import as_recorded, open_reference
 from ..tracing.search import Outcome, Search
 from ..tracing.store import Store
 from ..tracing.summary import coverage_of, notes_on, places_of, ranking
@@ -52,8 +54,8 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
             notes=check.notes + notes_on(search, outcome),
         )
         if quantised:
-            return _quantised(check, outcome, criteria)
-        return _with_faults(check, search, outcome)
+            return as_recorded(_quantised(check, outcome, criteria), search, outcome)
+        return as_recorded(_with_faults(check, search, outcome), search, outcome)
 
 
 def _with_faults(check: Check, search: Search, outcome: Outcome) -> Check:
@@ -121,7 +123,16 @@ def _placed(fault: Fault, search: Search, outcome: Outcome) -> Finding:
         source=search.setting.cand_layers[fault.owner].source,
         call=call if total > 1 else None,
         details=tuple(details),
+        heat=_heat(pair, search, outcome),
     )
+
+
+def _heat(pair: Pair, search: Search, outcome: Outcome) -> Heat | None:
+    kept, link = outcome.survey.actual.get(pair), pair.links[0]
+    if kept is None or not WANTED.get():
+        return None
+    theirs = link.alignment.theirs(kept.get())
+    return heat(Tensor.of(link.ours()), Tensor.of(theirs), link.live(search.setting.live))
 
 
 def _quantised(check: Check, outcome: Outcome, criteria: Criteria) -> Check:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..numerics.heat import heat
 from ..numerics.layouts import reconcile
 from ..numerics.masks import locate, select
 from ..numerics.metrics import WORST_KEPT, Difference, difference, kl_by_row
@@ -43,6 +44,13 @@ def judge_leaf(
     leaf: Leaf, tolerance: Tolerance, *, exact: bool = False, measure: Measure | None = None
 ) -> Verdict:
     """With no given tolerance: exact if `exact`, else measured if it can be, else derived."""
+    verdict = _judge(leaf, tolerance, exact, measure)
+    if verdict.row.ok or not verdict.row.compared:
+        return verdict
+    return replace(verdict, row=replace(verdict.row, heat=heat(leaf.ref, leaf.cand, leaf.mask)))
+
+
+def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | None) -> Verdict:
     row = Row(leaf.path, False, leaf.ref.shape, leaf.ref.dtype, leaf.cand.shape, leaf.cand.dtype)
     unfit = _unfit(leaf, row, exact)
     if unfit:

@@ -9,13 +9,17 @@ from ..models.sides import Side, SideError, leaving_no_trace, sameness, snapshot
 from ..numerics.tensors import coarsest
 from ..results import Check, Finding, Row
 from ..tracing.noise import Noise
+from ..tracing.rehearsal import rehearse_output
 from ..tracing.reruns import Outputs, Reruns
+from .sharded import on_every_rank
 from .values import Criteria, judge, tensors_of
 
 
 def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
     with leaving_no_trace(reference, candidate):
-        check = end_to_end(name, "stage", reference, candidate, criteria)
+        check = on_every_rank(
+            candidate, lambda c: end_to_end(name, "stage", reference, c, criteria)
+        )
     return replace(check, notes=check.notes + sameness(reference, candidate))
 
 
@@ -27,6 +31,8 @@ def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria:
         except SideError as error:
             outputs.append(None)
             errors.append(error)
+    if outputs[0] is not None and not criteria.tolerance.given:
+        rehearse_output(reference, outputs[0])
     if errors:
         return raised(name, kind, errors, *outputs)
     return judge_runs(name, kind, reference, candidate, outputs[0], outputs[1], criteria)

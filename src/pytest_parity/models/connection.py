@@ -18,6 +18,8 @@ from .proxy import Proxy, Remote, remote_of
 class Connection:
     """The `Channel` to a live worker."""
 
+    is_remote = True
+
     def __init__(self, python: str) -> None:
         self.process = Process(python)
         self._callbacks: dict[int, Callable[[Any], Any]] = {}

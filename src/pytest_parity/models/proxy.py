@@ -26,6 +26,10 @@ class Channel(Protocol):
     @property
     def alive(self) -> bool: ...
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether the objects are in another interpreter, where no function of this one can go."""
+
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         """`path` is what to call any proxies in the answer."""
 
@@ -83,7 +87,8 @@ class Proxy:
         return int(_request(self, "len", ""))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_request(self, "items", "[...]"))
+        items: list[Any] = _request(self, "items", "[...]")
+        return iter(items)
 
     def __bool__(self) -> bool:
         return True
@@ -96,6 +101,12 @@ class Proxy:
 
     def __repr__(self) -> str:
         return f"<{remote_of(self).type} at {remote_of(self).path}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise UsageError(
+            f"{self!r} cannot be copied, as it is recorded or in another interpreter; load a "
+            "second model instead"
+        )
 
     def __parity_attributes__(self) -> dict[str, Any] | None:
         found: dict[str, Any] | None = _request(self, "attributes", "")
@@ -167,7 +178,7 @@ class RemoteModel:
         return live
 
     def gradients(self, loss: Any, args: Any, kwargs: Any, wide: str | None) -> Gradients:
-        if not isinstance(loss, Proxy):
+        if self.channel.is_remote and not isinstance(loss, Proxy):
             raise UsageError(
                 "a loss must run in the interpreter of its model; put it in a module, and give "
                 "it as 'py:module:function'"

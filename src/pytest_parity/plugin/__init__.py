@@ -2,6 +2,7 @@
 
 from .fixtures import candidate_model, parity, reference_model
 from .options import pytest_addoption
+from .recordings import pytest_collection_modifyitems_for_recordings
 from .running import (
     pytest_collection_modifyitems,
     pytest_configure,
@@ -14,6 +15,7 @@ __all__ = [
     "parity",
     "pytest_addoption",
     "pytest_collection_modifyitems",
+    "pytest_collection_modifyitems_for_recordings",
     "pytest_configure",
     "pytest_runtest_call",
     "pytest_runtest_makereport",

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..errors import UsageError, WorkerError
 from .options import setting
+from .recordings import reference_for
 from .running import ATTEMPT, Attempt
 
 if TYPE_CHECKING:
@@ -23,28 +26,38 @@ LOADED = pytest.StashKey[dict[str, Any]]()
 @pytest.fixture
 def parity(request: pytest.FixtureRequest) -> Iterator[Parity]:
     """Compares a port with its reference, and fails the test at its end if they differ."""
+    from ..numerics.heat import WANTED
     from ..session import Parity
 
-    attempt = request.node.stash[ATTEMPT] = Attempt(Parity())
+    attempt = request.node.stash[ATTEMPT] = Attempt(Parity(), request.node)
+    token = WANTED.set(bool(request.config.getoption("parity_html")))
     yield attempt.parity
+    WANTED.reset(token)
     attempt.fail_if_diverged()  # for checks that other fixtures made
 
 
 @pytest.fixture
-def reference_model(request: pytest.FixtureRequest) -> Any:
-    """The model that the parity marker's reference= names, loaded once per run."""
-    return _model(request.node, "reference")
+def reference_model(request: pytest.FixtureRequest) -> Iterator[Any]:
+    """The model that the parity marker's reference= names, or the recording of it."""
+    item = request.node
+
+    def open_reference(spec: Spec) -> Any:
+        load = partial(load_once, item.config, "reference", spec)
+        return stack.enter_context(reference_for(item, spec, load))
+
+    with ExitStack() as stack:
+        yield _model(item, "reference", open_reference)
 
 
 @pytest.fixture
 def candidate_model(request: pytest.FixtureRequest) -> Any:
     """The model that the parity marker's candidate= names, loaded once per run."""
-    return _model(request.node, "candidate")
+    return _model(request.node, "candidate", partial(load_once, request.config, "candidate"))
 
 
-def _model(item: pytest.Item, side: str) -> Any:
+def _model(item: pytest.Item, side: str, load: Callable[[Spec], Any]) -> Any:
     try:
-        return load_once(item.config, side, spec_of(item, side))
+        return load(spec_of(item, side))
     except (UsageError, WorkerError) as error:
         message = f"parity: {side}: {error}"
     pytest.fail(message, pytrace=False)

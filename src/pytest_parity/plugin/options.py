@@ -10,6 +10,8 @@ import pytest
 
 from ..errors import UsageError, suggest
 
+# Enough for every place of a base-sized model on a short input, and still fit to commit.
+RECORD_MB = 64
 KEYS = {
     f"{side}{suffix}": text.format(side)
     for side in ("reference", "candidate")
@@ -25,6 +27,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("parity", "comparing a ported model with its reference")
     group.addoption("--parity", action="store_true", help="also run the tests marked parity")
     group.addoption("--parity-only", action="store_true", help="run nothing but parity tests")
+    group.addoption("--parity-json", metavar="FILE", help="write the results as JSON")
+    group.addoption("--parity-html", metavar="FILE", help="write the results as one web page")
+    group.addoption(
+        "--parity-record",
+        action="store_true",
+        help="store what reference_model gives in __parity__/, for later runs to use in its place",
+    )
+    group.addoption(
+        "--parity-live", action="store_true", help="run the reference even if it is recorded"
+    )
+    parser.addini("parity_record_mb", "most MB of inner tensors to record for one bisect")
     for key, text in KEYS.items():
         parser.addini(f"parity_{key}", text)
         parser.addini(key, f"same as parity_{key}")
@@ -34,6 +47,18 @@ def enabled(config: pytest.Config) -> bool:
     """Every --parity-* flag implies --parity."""
     flags = vars(config.option).items()
     return any(value for name, value in flags if name.partition("_")[0] == "parity")
+
+
+def recording_budget(config: pytest.Config) -> int:
+    try:
+        size = float(config.getini("parity_record_mb") or RECORD_MB)
+    except TypeError:  # under [tool.pytest], a value keeps its TOML type
+        raise UsageError("parity_record_mb is not a string; put its value in quotes") from None
+    except ValueError:
+        size = -1
+    if not 0 <= size < 1e9:
+        raise UsageError("parity_record_mb is not a size; give a number of MB, such as 64")
+    return int(size * 1e6)
 
 
 def marker_settings(item: pytest.Item) -> dict[str, Any]:

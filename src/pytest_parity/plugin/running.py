@@ -10,6 +10,7 @@ import pytest
 from .. import ledger
 from ..errors import UsageError
 from .options import enabled, marker_settings
+from .recordings import RECORDER, REPLAYER, UNUSED, save
 from .summary import Summary
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 class Attempt:
     """One test's checks, and how many of them have been acted on and sent."""
 
-    def __init__(self, parity: Parity) -> None:
-        self.parity = parity
+    def __init__(self, parity: Parity, item: pytest.Item) -> None:
+        self.parity, self.item = parity, item
         self.judged = 0
         self.sent = 0
 
@@ -30,6 +31,10 @@ class Attempt:
         self.judged = len(self.parity.checks)
         if not all(fresh):
             after = "" if later is None else f"\n\nAfterwards the test {_ending(later)}"
+            if replayer := self.item.stash.get(REPLAYER, None):
+                from ..report.outcomes import replayed
+
+                after = f"\n\n  {replayed(replayer.subject.label)}{after}"
             raise pytest.fail.Exception(self.parity.report() + after, pytrace=False) from None
 
 
@@ -45,6 +50,7 @@ def _ending(error: BaseException) -> str:
 
 ATTEMPT = pytest.StashKey[Attempt]()
 MADE = pytest.StashKey[int]()
+UNSENT = pytest.StashKey[dict[str, Any]]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -54,7 +60,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "candidate_options=): a comparison of two models, which runs with --parity",
     )
     if not hasattr(config, "workerinput"):  # under xdist, only the controller reports
-        config.pluginmanager.register(Summary(config), "parity-summary")
+        summary = Summary(config)
+        config.pluginmanager.register(summary, "parity-summary")
+        config.pluginmanager.register(summary.reports, "parity-reports")
 
 
 def _is_parity_test(item: pytest.Item) -> bool:
@@ -91,6 +99,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         ending = error
     item.stash[MADE] = ledger.made - before
     attempt = item.stash.get(ATTEMPT, None)
+    if REPLAYER in item.stash:  # a stale recording fails a test that caught the error, too
+        ending = item.stash[REPLAYER].failure or ending
+    save(item, item.stash.setdefault(UNSENT, {}), _obstacle(attempt, ending))
     if attempt:
         attempt.fail_if_diverged(ending)
     if isinstance(ending, UsageError) and _is_parity_test(item):
@@ -103,6 +114,16 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
 
         pytest.fail(NOTHING, pytrace=False)
     return result
+
+
+def _obstacle(attempt: Attempt | None, ending: BaseException | None) -> str | None:
+    """Why what the reference gave in this run should not replace its recording."""
+    if ending is not None:
+        return "the test did not reach its end"
+    said = (
+        f.message for check in (attempt.parity.checks if attempt else ()) for f in check.findings
+    )
+    return next((text for text in said if text.startswith("the reference raised")), None)
 
 
 def _line_in(item: pytest.Item, error: BaseException) -> str:
@@ -121,11 +142,32 @@ def pytest_runtest_makereport(
     attempt = item.stash.get(ATTEMPT, None)
     if call.when == "call" and item.stash.get(MADE, 0):
         vars(report)["parity_made"] = True
-    if attempt and len(attempt.parity.checks) > attempt.sent:
-        from ..report.data import to_data
-
-        vars(report)["parity_checks"] = to_data(attempt.parity.checks[attempt.sent :])
-        attempt.sent = len(attempt.parity.checks)
-    if attempt and call.when == "teardown":
-        del item.stash[ATTEMPT]  # the checks hold the outputs
+    if UNUSED in item.config.stash:  # only the process that collects can tell
+        vars(report)["parity_unused"] = item.config.stash[UNUSED]
+        del item.config.stash[UNUSED]
+    if _is_parity_test(item) and (enabled(item.config) or attempt):
+        vars(report)["parity"] = _news(item, attempt)
+        report.user_properties = list(item.user_properties)
+    held: tuple[pytest.StashKey[Any], ...] = ATTEMPT, RECORDER, REPLAYER
+    for key in held if call.when == "teardown" else ():
+        if key in item.stash:
+            del item.stash[key]  # each holds the outputs
     return report
+
+
+def _news(item: pytest.Item, attempt: Attempt | None) -> dict[str, Any]:
+    """What has happened since the test's last report. JUnit takes it from the user properties."""
+    news, item.stash[UNSENT] = item.stash.get(UNSENT, {}), {}
+    if replayer := item.stash.get(REPLAYER, None):
+        news |= {"recording": replayer.subject.label, "notes": list(replayer.notes)}
+        if ("parity.recording", replayer.subject.label) not in item.user_properties:
+            item.user_properties.append(("parity.recording", replayer.subject.label))
+    if attempt and (fresh := attempt.parity.checks[attempt.sent :]):
+        from ..report.data import to_data
+        from ..report.junit import properties
+
+        news["checks"] = to_data(fresh)
+        for number, check in enumerate(fresh, attempt.sent + 1):
+            item.user_properties.extend(properties(number, check))
+        attempt.sent += len(fresh)
+    return news

@@ -54,10 +54,6 @@ class Reference(Protocol):
         """The rounding noise of these values, each computed from exact copies of the others."""
 
 
-def open_reference(side: Side, ends: Ends) -> Reference:
-    return LiveReference(side, ends)
-
-
 class LiveReference:
     def __init__(self, side: Side, ends: Ends) -> None:
         self.side, self.ends = side, ends

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from ..frameworks.protocol import Model
+from ..models.recordings.scopes import Unrecorded, extra
 from ..models.sides import Side, SideError
 from ..numerics.tensors import Tensor, is_inexact
 
@@ -50,11 +51,11 @@ class Reruns:
         """Nothing, if the side cannot be run this way."""
         if key not in self._made:
             try:
-                with ExitStack() as stack:
+                with extra(key), ExitStack() as stack:
                     for model in self.side.models:
                         stack.enter_context(within(model))
                     self._made[key] = self._flatten(self.side.run(**how))
-            except SideError:
+            except (SideError, Unrecorded):
                 self._made[key] = {}
         return self._made[key]
 

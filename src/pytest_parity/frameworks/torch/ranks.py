@@ -1,0 +1,109 @@
+"""Keeps the ranks of a sharded model in step, so that none waits for one that has gone its way.
+
+Before each collective, the ranks tell each other what they are about to do, on a group of their
+own. If one has raised or is elsewhere, they all learn of it at the same moment.
+"""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...errors import UsageError
+from .tensors import unmoded
+
+RAISED = "raised"
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+# These involve one rank, or two.
+_PRIVATE = ("wait", "_wrap", "send", "recv", "isend", "irecv", "mesh_")
+
+
+class RankError(RuntimeError):
+    """A rank raised, or ran other code than the rest."""
+
+
+@functools.lru_cache(maxsize=None)
+def _group(world: Any, members: tuple[int, ...]) -> Any:
+    return dist.new_group(list(members), backend="gloo", use_local_synchronization=True)
+
+
+class Ranks:
+    def __init__(self, members: list[int]) -> None:
+        self.members = members
+        self.own = members.index(dist.get_rank())
+        self._group = _group(dist.group.WORLD, tuple(members))
+        self._running = self._busy = False
+        self._stop: Exception | None = None
+
+    def exchange(self, step: str, news: Any = None) -> list[Any]:
+        """Every rank's `news`, if all are at the same step."""
+        if self._stop:
+            raise self._stop
+        heard: list[Any] = [None] * len(self.members)
+        with self.aside():
+            dist.all_gather_object(heard, (self._running, step, news), group=self._group)
+        running, steps, told = zip(*heard)
+        if len(set(steps)) == 1:
+            return list(told)
+        places = "; ".join(f"rank {rank} is at {at}" for rank, at in zip(self.members, steps))
+        if not all(running):
+            self._stop = UsageError(
+                f"the ranks are out of step ({places}); make the same checks on every rank, with "
+                "the same reference and the same inputs"
+            )
+        elif RAISED in steps:
+            first = steps.index(RAISED)
+            self._stop = RankError(f"on rank {self.members[first]}:\n{told[first]}")
+        else:
+            self._stop = RankError(f"the ranks run different code: {places}")
+        raise self._stop
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For collectives of our own, which the ranks have already agreed on."""
+        busy, self._busy = self._busy, True
+        try:
+            with unmoded():
+                yield
+        finally:
+            self._busy = busy
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """One run of the model, which ends in the same way on every rank."""
+        self.exchange("the start of a run")
+        self._running = True
+        try:
+            with _Announcing(self):
+                yield
+            self.exchange("the end of a run")
+        except Exception as error:
+            frame = traceback.format_tb(error.__traceback__)[-1]
+            self.exchange(RAISED, f"{frame}{type(error).__name__}: {error}")
+            raise
+        finally:
+            self._running = False
+            self._stop = None if isinstance(self._stop, RankError) else self._stop
+
+    def announce(self, operation: Any) -> None:
+        name = operation.__name__.partition(".")[0]
+        if not self._busy and operation.namespace in _COLLECTIVES and not name.startswith(_PRIVATE):
+            self.exchange(name)
+
+
+class _Announcing(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # it comes back as local operations and collectives
+        self.ranks.announce(func)
+        return func(*args, **(kwargs or {}))

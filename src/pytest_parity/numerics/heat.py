@@ -1,0 +1,61 @@
+"""A small picture of where in a tensor the error lies."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+
+import numpy as np
+
+from ..results import Heat
+from .tensors import Array, Tensor, kind_of
+
+# It costs a pass over both tensors, so it is made only for a report that draws it.
+WANTED: ContextVar[bool] = ContextVar("heat wanted", default=False)
+ROWS, COLUMNS = 32, 96
+# Levels 1 to 9 span this many decades below the peak.
+DECADES = 4
+MASKED, NON_FINITE = ".", "x"
+_BLOCK = 1 << 20
+
+
+def heat(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Heat | None:
+    """The last axis runs across and all the others down. `mask` covers the leading axes."""
+    drawable = ref.shape == cand.shape and ref.size > 1 and kind_of(ref.dtype) != "other"
+    if not WANTED.get() or not drawable:
+        return None
+    width = ref.shape[-1]
+    ours, theirs = (Tensor(each.data.reshape(-1, width), each.dtype) for each in (ref, cand))
+    height = ours.shape[0]
+    if mask is not None:
+        mask = mask.reshape(mask.shape + (1,) * (len(ref.shape) - mask.ndim))
+        mask = np.broadcast_to(mask, (*ref.shape[:-1], mask.shape[-1])).reshape(height, -1)
+    down, across = _edges(height, ROWS), _edges(width, COLUMNS)
+    grid = np.full((len(down) - 1, len(across) - 1), -1.0)
+    step = max(1, _BLOCK // width)
+    for cells, first, last in zip(grid, down, down[1:]):
+        for start in range(first, last, step):
+            part = (slice(start, min(start + step, last)),)
+            size = _size(ours.part(part).values(), theirs.part(part).values())
+            size = size if mask is None else np.where(mask[part], size, -1.0)
+            np.maximum(cells, np.maximum.reduceat(size.max(axis=0), across[:-1]), out=cells)
+    peak = float(grid[np.isfinite(grid)].max(initial=0.0))
+    return Heat(ref.shape, peak, tuple("".join(_level(v, peak) for v in row) for row in grid))
+
+
+def _edges(length: int, most: int) -> list[int]:
+    cells = min(length, most)
+    return [length * index // cells for index in range(cells + 1)]
+
+
+def _size(ours: Array, theirs: Array) -> Array:
+    with np.errstate(all="ignore"):
+        size = np.abs(np.subtract(theirs, ours, dtype=np.result_type(ours, theirs, np.float32)))
+    return np.where(ours == theirs, 0.0, np.where(np.isnan(size), np.inf, size))
+
+
+def _level(value: float, peak: float) -> str:
+    if value <= 0:
+        return "0" if value == 0 else MASKED
+    if not np.isfinite(value):
+        return NON_FINITE
+    return str(max(1, 9 - round(float(np.log10(peak) - np.log10(value)) * 8 / DECADES)))

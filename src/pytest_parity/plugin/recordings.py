@@ -1,0 +1,112 @@
+"""Whether a test's reference is live, recorded or replayed, and what is said of that."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .options import recording_budget
+
+if TYPE_CHECKING:
+    from ..models.recordings.recorder import Recorder
+    from ..models.recordings.replayer import Replayer
+    from ..models.specs import Spec
+
+FOLDER = "__parity__"
+RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
+REPLAYER: pytest.StashKey[Replayer] = pytest.StashKey()
+UNUSED = pytest.StashKey[dict[str, list[str]]]()
+OVERRIDDEN = (
+    "not recorded, since the test has a reference_model fixture of its own; move that code to a "
+    "function, and name it in the marker as reference='py:module:function'"
+)
+
+
+def name_of(item: pytest.Item) -> str:
+    """Within its module. xdist may add to the node id, so that will not do."""
+    chain = item.listchain()
+    start = max((n for n, node in enumerate(chain) if isinstance(node, pytest.File)), default=0)
+    return "::".join(node.name for node in chain[start + 1 :])
+
+
+def path_of(item: pytest.Item) -> Path:
+    from ..models.recordings.folders import recording_path
+
+    return recording_path(item.path.parent / FOLDER, item.path, name_of(item))
+
+
+@contextmanager
+def reference_for(item: pytest.Item, spec: Spec, load: Callable[[], Any]) -> Iterator[Any]:
+    config, path = item.config, path_of(item)
+    record = config.getoption("parity_record")
+    if not record and (config.getoption("parity_live") or not os.path.lexists(path)):
+        yield load()
+        return
+    from ..models.recordings.recorder import Recorder
+    from ..models.recordings.replayer import Replayer
+    from ..models.recordings.scopes import REHEARSING
+    from ..models.recordings.script import Subject
+
+    subject = Subject(path, config.rootpath, name_of(item), spec)
+    if not record:
+        item.stash[REPLAYER] = Replayer(subject)
+        yield item.stash[REPLAYER].model
+        return
+    item.stash[RECORDER] = Recorder(subject, load(), recording_budget(config))
+    token = REHEARSING.set(True)
+    try:
+        yield item.stash[RECORDER].model
+    finally:
+        REHEARSING.reset(token)
+
+
+def save(item: pytest.Item, sent: dict[str, Any], obstacle: str | None) -> None:
+    """Write the test's recording, if one is wanted. A port that diverges is no obstacle."""
+    recorder = item.stash.get(RECORDER, None)
+    if recorder is None:
+        if item.config.getoption("parity_record") and _uses_reference(item):
+            sent["notes"] = [OVERRIDDEN]
+        return
+    obstacle = obstacle or (None if recorder.alive else "the reference's interpreter died")
+    if obstacle:
+        sent["notes"] = [f"not recorded, since {obstacle}"]
+        return
+    try:
+        sent["saved"] = {str(path): size for path, size in recorder.save().items()}
+    except OSError as error:
+        raise pytest.fail.Exception(
+            f"parity: cannot write the recording {recorder.subject.label} ({error.strerror}); any "
+            "earlier one is still whole, so mend that and run --parity-record again",
+            pytrace=False,
+        ) from None
+    sent["notes"] = recorder.notes
+
+
+def _uses_reference(item: pytest.Item) -> bool:
+    return "reference_model" in getattr(item, "fixturenames", ())
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_collection_modifyitems")
+def pytest_collection_modifyitems_for_recordings(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, None, None]:
+    """Finds the unused recordings before -k and -m deselect any test."""
+    modules = {item.path for item in items}
+    folders = [f for f in sorted({m.parent / FOLDER for m in modules}) if os.path.isdir(f)]
+    if folders:
+        from ..models.recordings.folders import unused_manifests
+
+        here = config.invocation_params.dir
+        picked = {Path(os.path.abspath(here / a.split("::")[0])) for a in config.args if "::" in a}
+        whole = set() if config.getoption("lf", False) else modules - picked
+        wanted = {path_of(item) for item in items if _uses_reference(item)}
+        config.stash[UNUSED] = {
+            str(folder): list(map(str, unused_manifests(folder, whole, wanted)))
+            for folder in folders
+        }
+    return (yield)

@@ -1,0 +1,117 @@
+"""`--parity-html`: each test's stages, and for each fault its place, its cause and its shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..results import Check, Finding, Place
+from . import plots, terminal, words
+from .outcomes import Outcome, Run, cause
+from .page import Html, page, table, tag
+from .words import figure, printable
+
+# A fault in the weights or the gradients may give hundreds of findings, much alike.
+FINDINGS_SHOWN = 10
+MAPS_SHOWN = 3
+_CSS = """
+h2 { overflow-wrap: anywhere; } h2 .name { font-size: 15px; font-weight: 600; }
+h3 { font-size: 15px; margin: 24px 0 8px; overflow-wrap: anywhere; }
+dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: 2px 20px;
+  margin: 0 0 12px; padding: 10px 14px; background: var(--panel);
+  border-left: 3px solid var(--bad); }
+dt { color: var(--muted); } dd { margin: 0; overflow-wrap: anywhere; }
+tr.bad td { font-weight: 600; }
+.note { margin: 0 0 4px; font-size: 13px; color: var(--muted); overflow-wrap: anywhere; }
+"""
+
+
+def html_report(run: Run) -> str:
+    tests = sorted(run.tests, key=lambda test: not test.failed)
+    unused = [tag("li", tag("code", printable(path))) for path in run.unused]
+    return page(
+        f"parity: {run.headline}",
+        tag("h1", run.headline, class_="good" if run.ok else "bad"),
+        *map(_test, tests),
+        tag("section", tag("h2", "Unused recordings"), tag("ul", *unused)) if unused else None,
+        css=plots.CSS + _CSS,
+    )
+
+
+def _test(test: Outcome) -> Html:
+    colour = {"passed": "good", "failed": "bad"}.get(test.status, "muted")
+    status = tag("span", test.status.capitalize(), class_=colour)
+    headings = ("Stage", "Shape", "Max |difference|", "Allowed", "Result")
+    notes = (" ".join(terminal.notes(check)) for check in test.checks)
+    return tag(
+        "section",
+        tag("h2", status, " ", _name(test.id)),
+        *(tag("p", printable(remark), class_="note") for remark in test.remarks),
+        tag("pre", test.error) if test.error else None,
+        table(headings, map(_stage, test.checks), "stages") if test.checks else None,
+        *(tag("p", note, class_="note") for note in notes if note),
+        *(tag("div", *_check(check)) for check in test.checks if not check.ok or check.places),
+    )
+
+
+def _name(text: str) -> Html:
+    return tag("span", printable(text), class_="name")
+
+
+def _row(*cells: object, bad: bool) -> Html:
+    return tag("tr", *(tag("td", cell) for cell in cells), class_="bad" if bad else None)
+
+
+def _stage(check: Check) -> Html:
+    row = words.leading_row(check)
+    used = words.used(row)
+    verdict = tag("span", "ok" + f", {used}" * bool(used), class_="good") if check else "diverged"
+    cells = _name(check.name), words.shape(check), figure(row.max), words.allowed(row), verdict
+    return _row(*cells, bad=not check.ok)
+
+
+def _check(check: Check) -> Iterator[Html]:
+    yield tag("h3", f"'{printable(check.name)}' {'agrees' if check.ok else 'diverges'}")
+    yield from (_finding(check, finding) for finding in check.findings[:FINDINGS_SHOWN])
+    if len(check.findings) > FINDINGS_SHOWN:
+        more = words.count(len(check.findings) - FINDINGS_SHOWN, "more finding")
+        yield tag("p", f"... and {more}", class_="note")
+    if check.places:
+        yield plots.depth_plot(check.places)
+    maps = [(f.heat, f.candidate or "the model") for f in check.findings if f.heat]
+    maps += [(row.heat, row.path or "the output") for row in check.rows if row.heat]
+    yield from (plots.heat_map(heat, printable(title)) for heat, title in maps[:MAPS_SHOWN])
+    if check.places:
+        headings = ("", "Candidate", "Reference", "Shape", "Error", "Noise", "Verdict")
+        rows = table(headings, (_place(n, p) for n, p in enumerate(check.places, 1)), "places")
+        title = f"The paired layers: {words.count(len(check.places), 'place')}"
+        yield tag("details", tag("summary", title), rows)
+    if not check.ok:
+        text = tag("pre", "\n".join(terminal.describe(check)))
+        yield tag("details", tag("summary", "The figures"), text, open=None if check.places else "")
+
+
+def _finding(check: Check, finding: Finding) -> Html:
+    def place(path: str | None) -> Html | None:
+        return None if path is None else _name(path or "(the model's own code)")
+
+    error = None
+    if finding.error is not None:
+        error = f"{figure(finding.error)}, where rounding gives {figure(finding.noise)}"
+    said = printable(finding.message)
+    asked = check.location and f"{check.location[0]}:{check.location[1]}"
+    facts = {
+        "Candidate": place(finding.candidate),
+        "Reference": place(finding.reference),
+        "First at call": finding.call,
+        "Source": _name(words.short_path(at)) if (at := finding.source or asked) else None,
+        "Error": error,
+        "Cause": tag("span", tag("b", cause(finding)), f": {said}" if said else None),
+    }
+    pairs = ((tag("dt", k), tag("dd", v)) for k, v in facts.items() if v is not None)
+    return tag("dl", *(part for pair in pairs for part in pair))
+
+
+def _place(number: int, place: Place) -> Html:
+    names = _name(plots.place_name(place)), _name(place.reference or "(the model)")
+    figures = place.shape, figure(place.error), figure(place.noise)
+    return _row(number, *names, *figures, place.verdict, bad=place.verdict == "fault")
