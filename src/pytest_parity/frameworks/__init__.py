@@ -21,9 +21,11 @@ from .protocol import Framework
 LIBRARIES = {
     "keras": ("keras", "tensorflow"),
     "torch": ("torch",),
+    "jax": ("jax", "jaxlib", "flax"),
+    "onnx": ("onnx", "onnxruntime"),
     "numpy": ("numpy",),
 }
-ALIASES = {"tensorflow": "keras", "tf": "keras", "pytorch": "torch", "np": "numpy"}
+ALIASES = {"tensorflow": "keras", "tf": "keras", "pytorch": "torch", "np": "numpy", "flax": "jax"}
 
 
 @lru_cache(maxsize=None)
@@ -73,11 +75,13 @@ def of_model(value: Any) -> Framework | None:
 
 
 def of_function(function: Any) -> Framework | None:
-    """The framework that defines a function such as `torch.relu`."""
-    library = (getattr(function, "__module__", None) or "").partition(".")[0]
+    """The framework that defines a function such as `torch.relu`, or that compiled it."""
     if isinstance(function, np.ufunc):
-        library = "numpy"
-    return next((named(name) for name, its in LIBRARIES.items() if library in its), None)
+        return named("numpy")
+    modules = (getattr(each, "__module__", None) or "" for each in (type(function), function))
+    libraries = [module.partition(".")[0] for module in modules]
+    names = (name for library in libraries for name, its in LIBRARIES.items() if library in its)
+    return next((named(name) for name in names if installed(name)), None)
 
 
 def is_tensor(value: Any) -> bool:

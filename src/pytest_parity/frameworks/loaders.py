@@ -193,9 +193,29 @@ def _keras(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
         ) from None
 
 
+def _onnx(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
+    spec = f"onnx:{target}"
+    check_options(spec, options, ["providers"])
+    require_file(spec, target)
+    frameworks.require("onnx", "onnx")
+    frameworks.require("onnxruntime", "onnx")
+    import onnxruntime
+
+    from .onnx import OnnxModel
+
+    asked = options.get("providers", "CPUExecutionProvider")
+    providers = [asked] if isinstance(asked, str) else list(asked)
+    available = onnxruntime.get_available_providers()
+    for name in (each if isinstance(each, str) else each[0] for each in providers):
+        if name not in available:  # the runtime would fall back on the CPU, and that would pass
+            raise UsageError(f"{spec}: onnxruntime has no {name} here, only {', '.join(available)}")
+    return OnnxModel(target, providers)
+
+
 LOADERS: dict[str, Callable[[str, dict[str, Any], list[str]], Any]] = {
     "hf": _hugging_face,
     "fairseq": _fairseq,
     "keras": _keras,
+    "onnx": _onnx,
     "py": _python,
 }

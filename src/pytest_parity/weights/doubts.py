@@ -104,8 +104,8 @@ def _layouts(found: WeightMap) -> Iterator[_Doubt]:
                 else f"w.reshape(-1, {channels}, {outputs}).T.reshape({outputs}, -1)"
             )
             yield _Doubt(
-                f"{theirs.name} follows a flatten, which is channels-last in Keras; if torch's is "
-                "channels-first it needs the rule below, and if not, "
+                f"{theirs.name} follows a flatten, which is channels-last in Keras and Flax; if "
+                "torch's is channels-first it needs the rule below, and if not, "
                 f"{theirs.name!r}: {ours.name!r}",
                 {theirs.name: f"([{ours.name!r}], lambda w: {function})"},
             )

@@ -1,10 +1,11 @@
 """The adapter for Keras 3 and TensorFlow."""
 
+from .compiled import layers
 from .gradients import gradients
 from .hooks import intercept
 from .reach import reach
 from .state import keeping_rng, keeping_state, running
-from .structure import is_model, layers, precision, read, write
+from .structure import is_model, precision, read, write
 from .tensors import adopt, copy, export, is_tensor
 
 NAME = "keras"

@@ -34,7 +34,26 @@ def wrapping(model: Any, around: Callable[..., Any]) -> Iterator[None]:
         for path, layer in sublayers(model):
             if isinstance(layer, keras.layers.Layer):
                 stack.enter_context(patched(layer, "call", _wrap(path, layer.call, around)))
+            elif callable(layer):
+                stack.enter_context(_wrapping_module(path, layer, around))
         yield
+
+
+@contextmanager
+def _wrapping_module(path: str, module: Any, around: Callable[..., Any]) -> Iterator[None]:
+    """A bare tf.Module has only `__call__`, which Python looks up on the class."""
+    cls = next(each for each in type(module).__mro__ if "__call__" in vars(each))
+    original = vars(cls)["__call__"]
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bound = original.__get__(self, type(self))
+        return (_wrap(path, bound, around) if self is module else bound)(*args, **kwargs)
+
+    cls.__call__ = call  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        cls.__call__ = original  # type: ignore[method-assign]
 
 
 def _wrap(path: str, call: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,10 +1,11 @@
 """The torch adapter."""
 
+from .compiled import layers, read, write
 from .gradients import gradients
 from .hooks import intercept
 from .reach import reach
 from .state import keeping_rng, keeping_state, running
-from .structure import is_model, layers, precision, read, write
+from .structure import is_model, precision
 from .tensors import adopt, copy, export, is_tensor
 
 NAME = "torch"

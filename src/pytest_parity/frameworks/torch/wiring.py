@@ -32,5 +32,5 @@ class Wiring(Flow):
 
 
 def _has_weights(module: Any) -> bool:
-    own = [*module._parameters.values(), module._buffers.get("running_mean")]
+    own = [*module._parameters.values(), dict(module._buffers.items()).get("running_mean")]
     return "parametrizations" in module._modules or any(each is not None for each in own)

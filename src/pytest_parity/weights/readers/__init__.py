@@ -12,6 +12,7 @@ from .keras_file import read_hdf5, weights_member
 from .limits import Damaged
 from .locate import locate, shards_of
 from .npz import read_npz
+from .onnx import is_onnx, read_onnx
 from .safetensors import read_safetensors
 from .torch_file import read_torch_legacy, read_torch_zip
 
@@ -48,11 +49,13 @@ def _read(path: Path, key: str | None, resources: ExitStack, *, shard: bool) -> 
         return read_hdf5(path, resources)
     if head.startswith(b"\x80"):
         return read_torch_legacy(path, key)
+    if is_onnx(head):
+        return read_onnx(path)
     if text.startswith(b"{") and not shard:
         return _read_shards(path, key, resources)
     if text.lower().startswith((b"<!doctype", b"<html")):
         raise Damaged("it is a web page, not the weights; download it again by its direct link")
-    raise Damaged("it is not a torch, safetensors, npz, Keras or HDF5 file, or it is cut short")
+    raise Damaged("it is not a torch, safetensors, npz, ONNX, Keras or HDF5 file, or is cut short")
 
 
 def _read_zip(path: Path, key: str | None, resources: ExitStack) -> Checkpoint:

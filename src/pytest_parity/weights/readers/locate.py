@@ -23,7 +23,7 @@ _USUAL = [
     )
     for index in ("", ".index.json")
 ]
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".keras", ".h5")
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".keras", ".h5", ".onnx")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -32,7 +32,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
     """The one file to open: a checkpoint, or the index of its shards."""
     text = os.fspath(source)
     prefix, _, rest = text.partition(":")
-    if prefix in ("hf", "fairseq", "keras") and rest and not os.path.exists(text):
+    if prefix in ("hf", "fairseq", "keras", "onnx") and rest and not os.path.exists(text):
         text = rest
     path = Path(os.path.expanduser(text))
     if os.path.isdir(path):

@@ -1,0 +1,159 @@
+"""onnxruntime sessions: one for the whole graph as deployed, and one for each kind of node."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from ...errors import UsageError
+from .graph import Graph, subgraphs
+
+_FATAL_ONLY = 4  # the runtime would print each error as well as raise it
+_UNKNOWN = re.compile(
+    r"(?:([\w.]+):)?(\w+)\(-?\d+\) is not a registered|No Op registered for (\w+)"
+    r"|Could not find an implementation for (\w+)\("
+)
+# Where in the runtime's own source an error arose: a file, a line and a C++ signature.
+_PREAMBLE = re.compile(
+    r"^\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:\s*"
+    r"|\S+\.(?:cc|h):\d+ .*?\)(?: const)? (?:\[with .*?\] )?(?:.*? was false\. )?"
+)
+
+
+def gist(error: Exception) -> str:
+    return " ".join(_PREAMBLE.sub("", str(error)).split())[:400].rstrip(". ")
+
+
+class Runtime:
+    def __init__(self, graph: Graph, providers: Any) -> None:
+        self.graph, self.providers = graph, providers
+        self._nodes: dict[Any, Any] = {}
+        self._altered: tuple[dict[str, Any], Any, Any] | None = None
+        try:
+            self._whole = self._session(graph.path, self._options())
+        except Exception as error:  # the runtime's errors share no base class
+            raise UsageError(f"onnx:{graph.path} {self._why_not(error)}") from None
+
+    def _why_not(self, error: Exception) -> str:
+        import onnxruntime
+
+        runtime = f"onnxruntime {onnxruntime.__version__}"
+        found = _UNKNOWN.search(str(error))
+        if not found:
+            return f"does not load in {runtime}: {gist(error)}; export it again"
+        operator = found[2] or found[3] or found[4]
+        node = next((each for each in self.graph.nodes if each.op_type == operator), None)
+        name = ".".join(filter(None, [node and node.domain, operator]))
+        where = f" (node {node.name!r})" if node and node.name else ""
+        limits = "" if found[2] else " for these types and this opset"
+        return (
+            f"uses the operator {name}{where}, which {runtime} does not have{limits}; export "
+            "without it or for another opset, or upgrade onnxruntime"
+        )
+
+    def _options(self) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        return options
+
+    def _session(self, source: Any, options: Any) -> Any:
+        import onnxruntime
+
+        return onnxruntime.InferenceSession(source, options, providers=self.providers)
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        """The whole graph, with the runtime's default optimisations."""
+        altered = self.graph.altered
+        if not altered:
+            self._altered = None
+            return _run(self._whole, feeds)
+        built_for = self._altered[0] if self._altered else {}
+        if not self._altered or _identities(built_for) != _identities(altered):
+            self._altered = (dict(altered), *self._rebuilt())
+        return _run(self._altered[1], feeds)
+
+    def _rebuilt(self) -> tuple[Any, Any]:
+        """A session with the weights as they are now, and the arrays that it borrows."""
+        import onnx
+        import onnxruntime
+
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.graph.proto)
+        external = {}
+        for tensor in proto.graph.initializer:
+            name = tensor.name
+            if tensor.data_location == tensor.EXTERNAL:
+                external[name] = onnxruntime.OrtValue.ortvalue_from_numpy(self.graph.value(name))
+            elif name in self.graph.altered:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(self.graph.value(name), name))
+        options = self._options()
+        if external:
+            options.add_external_initializers(list(external), list(external.values()))
+        return self._session(proto.SerializeToString(), options), external
+
+    def run_node(self, index: int, given: list[Any]) -> list[Any]:
+        """One node, unoptimised. Weights are inputs here, so like nodes share a session."""
+        import onnx
+
+        node = onnx.NodeProto()
+        node.CopyFrom(self.graph.nodes[index])
+        names = self.graph.needs[index]
+        if not subgraphs(node):  # whose bodies know values by name
+            renamed = {name: f"in{position}" for position, name in enumerate(names)}
+            node.input[:] = [renamed.get(name, "") for name in node.input]
+            node.output[:] = [name and f"out{i}" for i, name in enumerate(node.output)]
+            names = list(renamed.values())
+        for field in ("name", "doc_string", "metadata_props"):
+            node.ClearField(field)
+        types = [_declared(name, value) for name, value in zip(names, given)]
+        key = node.SerializeToString(), *(each.SerializeToString() for each in types)
+        if key not in self._nodes:
+            self._nodes[key] = self._alone(node, types)
+        try:
+            return _run(self._nodes[key], dict(zip(names, given)))
+        except RuntimeError as error:
+            raise RuntimeError(f"at node {self.graph.nodes[index].name!r}: {error}") from None
+
+    def _alone(self, node: Any, inputs: list[Any]) -> Any:
+        import onnx
+        import onnxruntime
+
+        whole = self.graph.proto
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        model = onnx.helper.make_model(
+            onnx.helper.make_graph([node], "node", inputs, outputs),
+            ir_version=whole.ir_version,
+            opset_imports=whole.opset_import,
+            functions=whole.functions,
+        )
+        options = self._options()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # There may be hundreds of these, so none keeps threads or memory of its own.
+        options.intra_op_num_threads = 1
+        options.enable_cpu_mem_arena = False
+        return self._session(model.SerializeToString(), options)
+
+
+def _identities(arrays: dict[str, Any]) -> dict[str, int]:
+    return {name: id(array) for name, array in arrays.items()}
+
+
+def _run(session: Any, feeds: dict[str, Any]) -> list[Any]:
+    try:
+        return list(session.run(None, feeds))
+    except Exception as error:
+        raise RuntimeError(f"onnxruntime failed: {gist(error)}") from None
+
+
+def _declared(name: str, value: Any) -> Any:
+    from onnx import helper
+
+    if isinstance(value, list):
+        dtype = value[0].dtype if value else np.dtype("float32")
+        code = helper.np_dtype_to_tensor_dtype(dtype)
+        return helper.make_tensor_sequence_value_info(name, code, None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
