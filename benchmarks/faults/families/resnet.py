@@ -137,6 +137,8 @@ CASES = [
             "training-mode",
             "stem.bn stem",
             Edit("self.stem(images)", "self.stem(images, training=True)"),
+            # Keras would hand the flag on to every later layer that is not given its own.
+            Edit("block(x)", "block(x, training=False)"),
         ),
     ),
     case(

@@ -111,7 +111,7 @@ def _placed(fault: Fault, search: Search, outcome: Outcome) -> Finding:
     details = []
     if fault.before is not None:
         details.append(f"the value is wrong before {fault.before or 'the model'} is called")
-    if fault.pair.sighting in outcome.pairer.unfed:
+    if fault.pair.birth.sighting in outcome.pairer.unfed:
         details.append("its input has no counterpart, so the fault may lie earlier")
     if total > 1:
         details.append(f"{fault.bad_calls:,} of its {total:,} calls differ")

@@ -9,18 +9,27 @@ from ..models.sides import Side, SideError, leaving_no_trace, sameness, snapshot
 from ..numerics.tensors import coarsest
 from ..results import Check, Finding, Row
 from ..tracing.noise import Noise
+from ..tracing.recorded import is_recorded
 from ..tracing.rehearsal import rehearse_output
 from ..tracing.reruns import Outputs, Reruns
+from .placing import look_inside
 from .sharded import on_every_rank
 from .values import Criteria, judge, tensors_of
 
 
 def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
+    def compare(seen: Side) -> Check:
+        check = end_to_end(name, "stage", reference, seen, criteria)
+        numeric = any(not row.ok and row.compared and row.max is not None for row in check.rows)
+        between_models = len(reference.models) == len(seen.models) == 1 and not same
+        if numeric and between_models and not is_recorded(reference):
+            return look_inside(check, reference, seen, criteria)
+        return check
+
+    same = sameness(reference, candidate)
     with leaving_no_trace(reference, candidate):
-        check = on_every_rank(
-            candidate, lambda c: end_to_end(name, "stage", reference, c, criteria)
-        )
-    return replace(check, notes=check.notes + sameness(reference, candidate))
+        check = on_every_rank(candidate, compare)
+    return replace(check, notes=check.notes + same)
 
 
 def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:

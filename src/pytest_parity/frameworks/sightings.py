@@ -9,6 +9,9 @@ import numpy as np
 from ..numerics.tensors import Array, Tensor
 from .protocol import Event, Sighting
 
+# Along a shorter axis, such as a small batch, a ReLU leaves whole lines of zeros by chance.
+MIN_ROW = 4
+
 
 class Calls:
     def __init__(self) -> None:
@@ -38,6 +41,6 @@ def live_rows(idle: Array) -> Tensor | None:
         return None
     dead = np.zeros(idle.shape, bool)
     for axis, length in enumerate(idle.shape):
-        if length > 1:
+        if length >= MIN_ROW:
             dead |= idle.all(axis=axis, keepdims=True)
     return Tensor.of(~dead) if dead.any() else None

@@ -52,7 +52,7 @@ def absorbed(
         freed = trial(set(alone))
         for pair in alone:
             later = order[order.index(pair) + 1 :]
-            changed = next((p for p in later if p in freed and freed[p] != base[p]), None)
+            changed = next((p for p in later if _follows(p, pair, base, freed)), None)
             if changed and (
                 _unharmed(changed, freed, gauge, size(base[pair]))
                 or (changed in suspects and size(freed[changed]) * RELIEVED < size(base[changed]))
@@ -70,10 +70,16 @@ def _clusters(
     for pair in order:
         if pair in tested:
             cluster.append(pair)
-        elif cluster and pair in freed and freed[pair] != base[pair]:
+        elif cluster and _follows(pair, cluster[-1], base, freed):
             found.append((cluster, pair))
             cluster = []
     return [*found, (cluster, None)] if cluster else found
+
+
+def _follows(pair: Pair, suspect: Pair, base: Errors, freed: Errors) -> bool:
+    """Whether a place depends on the suspect, or is the true counterpart of its reference value."""
+    claims_it = pair.links == suspect.links
+    return pair in freed and (claims_it or freed[pair] != base[pair])
 
 
 def _unharmed(pair: Pair, errors: Errors, gauge: Gauge, cause: float) -> bool:

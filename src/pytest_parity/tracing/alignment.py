@@ -65,6 +65,10 @@ class Alignment:
     def crops(self) -> bool:
         return bool(self.ref_cut or self.cand_cut)
 
+    @property
+    def starts_late(self) -> bool:
+        return any(start for start, _ in self.ref_cut)
+
     def _turn(self, band: Array) -> Array:
         return band.reshape(self.cand_shape).transpose(self.order)[_slices(self.cand_cut)]
 

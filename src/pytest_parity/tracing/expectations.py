@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +19,8 @@ from .trace import Call, Trace, Value
 CALLS_TRIED = 4
 # A convolution may have a norm and an activation folded into it.
 FOLLOWERS = 2
+# An unusual layout is believed only if it brings the values this much nearer.
+CLEARLY_NEARER = 4
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Frame:
     entry: Pair | None = None
     fed: bool = False  # it was given a float
     leaf: bool = True
+    cursor: int = 0  # how far the reference had come when it began
+    given: tuple[Pair | None, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,8 @@ class Expectations:
             return best
         shuffled = self._reordered(matches[0], cand)
         # Among unrelated tensors the nearest is so by chance, and the likeliest call is the guide.
-        return shuffled or (best if best.distance < RELATED else matches[0])
+        clear = best.distance * CLEARLY_NEARER < min(matches[0].distance, 2 * RELATED)
+        return shuffled or (best if clear else matches[0])
 
     def _due(self, option: Option, frame: Frame) -> list[tuple[Call, ...]]:
         """The hosts' calls that have no counterpart yet, starting from the same call number."""
@@ -162,13 +166,20 @@ class Expectations:
 
     def _choose(self, links: list[Link], cand: Array, calls: tuple[Call, ...]) -> Match | None:
         link, distance = self._prober.nearest(links, cand)
-        if link and link.alignment.crops and distance > self.setting.close:
-            # A crop at another offset would hide a shift, so keep to the one that is known.
-            link, distance = None, math.inf
-        if distance >= RELATED:
-            link = self._prober.habitual(links)
-            distance = self._prober.distance(link, cand) if link else math.inf
-        return Match((link,), distance, calls) if link else None
+        if link and distance < RELATED:
+            links = [
+                each
+                for each in links
+                if (each.value, each.alignment.ref_columns)
+                == (link.value, link.alignment.ref_columns)
+            ]
+        usual = self._prober.habitual(links)
+        if usual is None or usual == link:
+            return Match((link,), distance, calls) if link else None
+        apart = self._prober.distance(usual, cand)
+        if link is None or distance >= RELATED or distance * CLEARLY_NEARER >= apart:
+            return Match((usual,), apart, calls)
+        return Match((link,), distance, calls, () if link.alignment.crops else (usual,))
 
     def _band_of(self, value: Value, cand: Array, calls: tuple[Call, ...]) -> Match | None:
         entry = calls[0].main("in")

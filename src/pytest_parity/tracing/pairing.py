@@ -13,10 +13,10 @@ import numpy as np
 from ..frameworks.protocol import Event, Sighting
 from ..numerics.tensors import Array
 from .expectations import Expectations, Frame, Match, Setting
-from .pairs import Birth, Pair
+from .pairs import Birth, Link, Pair
 from .probing import Prober
 from .strays import Strays, signature
-from .trace import END, Call, floats_of
+from .trace import END, Call, Value, floats_of
 
 # Values of the reference, before a wrong one, against which the strays are held.
 LOOK_BACK = 4
@@ -41,7 +41,7 @@ class Pairer:
         if not leaving:
             if self.frames:
                 self.frames[-1].leaf = False
-            self.frames.append(Frame(event.layer, number))
+            self.frames.append(Frame(event.layer, number, cursor=self._prober.cursor))
         frame = self.frames[-1]
         above = self.frames[-2].layer if len(self.frames) > 1 else ""
         found: dict[str, Pair] = {}
@@ -73,9 +73,9 @@ class Pairer:
                 self.judged_calls += 1
                 self.judged_layers.add(event.layer)
             if frame.fed and frame.entry is None and frame.leaf:
-                self.unfed.update(pair.sighting for pair in found.values())
+                self.unfed.update((event.layer, number, "out", slot) for slot in slots)
         elif paired:
-            frame.fed, frame.entry = True, paired[0]
+            frame.fed, frame.entry, frame.given = True, paired[0], tuple(paired)
         return found
 
     def pair_output(self, path: str, cand: Array) -> Pair | None:
@@ -122,18 +122,52 @@ class Pairer:
         self, match: Match, frame: Frame, sighting: Sighting, birth: Birth, cand: Array
     ) -> Pair:
         agrees = match.distance <= self.setting.close
+        born, gap = birth.sighting, None
+        if not agrees:
+            gap = _gap(match, frame) if sighting[2] == "out" else None
+            if sighting[2] == "out" and birth.sighting in self.unfed and not frame.leaf:
+                # The reference does all this in one step, so the last layer is only one suspect.
+                birth = (
+                    Birth(sighting, frame.layer)
+                    if match.calls[-1:] and match.calls[-1].leaf
+                    else birth
+                )
+            birth = self._traced_back(match.links[0], birth, cand) or birth
+            birth = self._skipped_before(frame, gap[1]) or birth if gap else birth
         for link in match.links:
             self._prober.take(link, agrees)
             self._expect.met(link, sighting)
-        gap, born = None, birth.sighting
-        if not agrees and (sighting[2] == "in" or not frame.leaf):
-            index = match.links[0].value.index
-            nearby = self.setting.trace.values[max(0, index - LOOK_BACK) : index]
-            birth = self._strays.origin(match.links[0], cand, nearby) or birth
-        wanted = match.calls[0].main("in") if match.calls else None
-        if sighting[2] == "out" and wanted and frame.entry and not agrees:
-            given = frame.entry.links[0].value
-            if signature(given.kept.get()) != signature(wanted.kept.get()):
-                gap = given, wanted
+        self._strays.since_pair = 0
         partner = match.calls[-1].layer if match.calls else None
         return Pair(sighting, born, birth, cand.shape, match.links, partner, match.plain, gap)
+
+    def _traced_back(self, link: Link, birth: Birth, cand: Array) -> Birth | None:
+        """An earlier tensor with no counterpart, if the error began there."""
+        layer, _, edge, _ = birth.sighting
+        if edge == "out" and self.setting.cand_layers[layer].weights:
+            return None
+        values, index = self.setting.trace.values, link.value.index
+        origin = self._strays.origin(link, cand, values[max(0, index - LOOK_BACK) : index])
+        found = (origin or birth).sighting
+        between = values[max(index - 2 * LOOK_BACK, min(self._prober.cursor, index)) : index]
+        if found in self.unfed:  # that layer only passed on what it was given
+            return self._strays.first_near(between) or origin
+        if found[2] == "in":
+            unpaired = [value for value in between if value not in self._prober.taken]
+            return self._strays.first_near(unpaired) or origin
+        return origin
+
+    def _skipped_before(self, frame: Frame, wanted: Value) -> Birth | None:
+        """Where the wrong input was handed down from, if the right one was due long before."""
+        for above, outer in zip(self.frames, self.frames[1:]):
+            if frame.entry in outer.given and wanted.index < outer.cursor:
+                return Birth((outer.layer, outer.number, "in", ""), above.layer)
+        return None
+
+
+def _gap(match: Match, frame: Frame) -> tuple[Value, Value] | None:
+    wanted = match.calls[0].main("in") if match.calls else None
+    if wanted is None or frame.entry is None:
+        return None
+    given = frame.entry.links[0].value
+    return None if signature(given.kept.get()) == signature(wanted.kept.get()) else (given, wanted)

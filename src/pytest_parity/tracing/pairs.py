@@ -13,6 +13,9 @@ from .alignment import Alignment
 from .reference import Live
 from .trace import Value
 
+# Idle elements that differ this much more than the others follow another convention.
+OWN_FILLING = 16
+
 
 @dataclass(frozen=True)
 class Link:
@@ -29,12 +32,22 @@ class Link:
         )
 
     def counted(self, cand: Array, live: Live) -> Array | None:
-        """The elements that are judged and anchored. No mask stops a NaN, so it is never idle."""
+        """The elements that are judged. No mask stops a NaN, so it is never idle."""
         mask = self.live(live)
         if mask is None or not np.isnan(cand.max()):
             return mask
         counted: Array = mask | np.isnan(self.alignment.theirs(cand))
         return counted
+
+    def overwritten(self, cand: Array, live: Live) -> Array | None:
+        """The elements to anchor: all, unless the candidate fills the idle ones in its own way."""
+        mask = self.counted(cand, live)
+        if mask is None:
+            return None
+        with np.errstate(all="ignore"):
+            gap = np.abs(self.alignment.theirs(cand) - self.ours())
+            alike = gap.max() <= OWN_FILLING * np.where(mask, gap, 0).max()
+        return None if alike else mask
 
     def error(self, cand: Array, live: Live) -> Spread:
         parts = [self.ours(), self.alignment.theirs(cand), self.counted(cand, live)]
@@ -67,15 +80,12 @@ class Pair:
         return tuple(link.error(cand, live) for link in self.links)
 
     def anchor(self, cand: Array, live: Live, links: tuple[Link, ...] = ()) -> Array:
-        """The reference's values in the candidate's layout.
-
-        Idle elements stay the candidate's own, so that it still shows if they leak.
-        """
+        """The reference's values in the candidate's layout."""
         links = links or self.links
         first = links[0]
         if first.alignment.covers_candidate and first.value.index not in live:
             return first.alignment.whole(first.value.kept.get(), cand.shape)
         anchored = np.array(cand, order="C", ndmin=1)
         for link in links:
-            link.alignment.put(anchored, link.ours(), link.counted(cand, live))
+            link.alignment.put(anchored, link.ours(), link.overwritten(cand, live))
         return anchored.reshape(cand.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -76,11 +76,15 @@ class Partnering:
         self._claimed = set().union(*self.twins.values())
         self._fingerprints = candidate.fingerprints
         # Of two tied weights, the candidate may have only one right.
-        takers = Counter(frozenset(names) for names in self.twins.values())
+        self._takers: dict[frozenset[str], list[str]] = defaultdict(list)
+        for name, names in self.twins.items():
+            self._takers[frozenset(names)].append(name)
         tied = {n for n, w in self._weights.items() if w.tied_to} | {
             w.tied_to for w in reference.weights
         }
-        settled = self._claimed.difference(*(ns & tied for ns, n in takers.items() if n < len(ns)))
+        settled = self._claimed.difference(
+            *(ns & tied for ns, by in self._takers.items() if len(by) < len(ns))
+        )
         self._spare = [
             host
             for host in sorted(self.held, key=self._times.__getitem__)
@@ -102,9 +106,10 @@ class Partnering:
         return list(filter(_is_matrix, weights)) or weights
 
     def _pair(self, candidate: Inventory) -> dict[str, Partners]:
+        paths = {layer.path for layer in candidate.layers}
         beneath: dict[str, list[Weight]] = defaultdict(list)
         for layer in candidate.layers:
-            for path in ancestors(layer.path):
+            for path in filter(paths.__contains__, ancestors(layer.path)):
                 beneath[path] += filter(_is_matrix, layer.weights)
         found: dict[str, Partners] = {}
         done: set[str] = set()  # layers with a paired layer inside
@@ -144,8 +149,11 @@ class Partnering:
         size = size_of(matrices)
         hosts = self._hosts(matrices)
         whole = [Option((host,)) for host in hosts if _near(self._core[host], size)]
-        if whole:
-            return whole, True
+        spare = [Option((host,)) for host in self._spare if _near(self._core[host], size)]
+        if whole:  # or it was given the weights of another layer
+            return [
+                *dict.fromkeys(whole + spare * (len(self._takers_of(matrices)) > len(whole)))
+            ], True
         if len(hosts) > 1 and _near(sum(self._core[host] for host in hosts), size):
             return [Option(tuple(hosts))], True
         single = len(matrices) == 1
@@ -153,11 +161,15 @@ class Partnering:
             return [Option((h,), part=True) for h in hosts if self._is_fusion(h, size)], True
         if all(weight.name in self.twins for weight in matrices):
             return [], True
-        options = [Option((host,)) for host in self._spare if _near(self._core[host], size)]
+        options = spare
         if single:
             options += [Option((h,), part=True) for h in self._spare if self._is_fusion(h, size)]
             options += self._fusions(size)
         return options, False
+
+    def _takers_of(self, matrices: list[Weight]) -> list[str]:
+        """The candidate's weights that hold the same values as the first of these."""
+        return self._takers.get(frozenset(self.twins.get(matrices[0].name, ())), [])
 
     def _is_fusion(self, host: str, size: int) -> bool:
         """Whether a host is one matrix, of which one of `size` could be a band."""

@@ -41,7 +41,7 @@ class Prober:
                 self._free[value.shape].append(value.index)
         self._fitting: dict[Shape, list[Shape]] = {}
         self._samples: dict[Link, tuple[tuple[Array, ...], Array]] = {}
-        self._habits: dict[object, Alignment] = {}
+        self._habits: dict[object, int] = {}  # when each manner of layout last agreed
 
     def distance(self, link: Link, cand: Array) -> float:
         """The relative L2 distance, on a sample."""
@@ -97,17 +97,15 @@ class Prober:
 
     def habitual(self, links: list[Link]) -> Link | None:
         """For values too unlike to show their layout: the one that earlier pairs had."""
-        for key in (_by_shape, _by_rank):
-            for link in links:
-                habit = self._habits.get(key(link.alignment))
-                if habit and _manner(habit, key) == _manner(link.alignment, key):
-                    return link
-        later = (
-            link
-            for link in links
-            if link.alignment.window_end and any(start for start, _ in link.alignment.ref_cut)
-        )
-        return next((link for link in links if not link.alignment.crops), next(later, None))
+        for manner in (_exact_manner, _general_manner):
+            met = [link for link in links if manner(link.alignment) in self._habits]
+            if met:
+                return max(met, key=lambda link: self._habits[manner(link.alignment)])
+        # The first window of a sequence is believed only if its values agree.
+        known = [
+            link for link in links if not link.alignment.window_end or link.alignment.starts_late
+        ]
+        return min(known, key=lambda link: link.alignment.crops, default=None)
 
     def take(self, link: Link, agrees: bool) -> None:
         value = link.value
@@ -117,8 +115,8 @@ class Prober:
             del free[bisect.bisect_left(free, value.index)]
             self.cursor = value.index
         if agrees:
-            for key in (_by_shape, _by_rank):
-                self._habits[key(link.alignment)] = link.alignment
+            for manner in (_exact_manner, _general_manner):
+                self._habits[manner(link.alignment)] = len(self.taken)
 
     def _sample(self, link: Link) -> tuple[tuple[Array, ...], Array]:
         if link not in self._samples:
@@ -141,16 +139,10 @@ class Prober:
 _DRAWS = np.random.default_rng(0).random(DRAWN)
 
 
-def _by_shape(alignment: Alignment) -> object:
-    return tuple(sorted(alignment.ref_shape)), tuple(sorted(alignment.cand_shape))
+def _exact_manner(alignment: Alignment) -> object:
+    return replace(alignment, ref_columns=None, cand_columns=None)
 
 
-def _by_rank(alignment: Alignment) -> object:
-    return len(alignment.order)
-
-
-def _manner(alignment: Alignment, key: object) -> object:
-    if key is _by_shape:
-        return alignment.order, alignment.ref_cut, alignment.cand_cut
+def _general_manner(alignment: Alignment) -> object:
     cuts = (alignment.ref_cut, alignment.cand_cut)
-    return alignment.order, [[start for start, _ in cut] for cut in cuts]
+    return alignment.order, *(tuple(start for start, _ in cut) for cut in cuts)

@@ -39,6 +39,11 @@ def open_reference(side: Side, ends: Ends) -> Reference:
     return LiveReference(side, ends)
 
 
+def is_recorded(side: Side) -> bool:
+    model = side.models[0]
+    return isinstance(model, RemoteModel) and isinstance(model.channel, (Recorder, Replayer))
+
+
 def as_recorded(check: Check, search: Search, outcome: Outcome) -> Check:
     """A finished search's check: recorded if that is wanted, and honest about a thin recording."""
     if isinstance(search.reference, RecordingReference):
@@ -117,14 +122,14 @@ def _holder(paths: list[str]) -> str:
 
 class ReplayedReference:
     def __init__(self, side: Side, ends: Ends, model: RemoteModel, replayer: Replayer) -> None:
-        self.side, self.ends, self.model, self._replayer = side, ends, model, replayer
+        self.ends, self._model, self._replayer = ends, model, replayer
         self.precision = side.precision
         self._kept = replayer.kept(("bisect", model.proxy), "the inner tensors that bisect needs")
         self._shapes: list[tuple[int, ...]] = []
 
     def inventory(self, dtype: str) -> Inventory:
         try:
-            return take_inventory(self.model, dtype)
+            return take_inventory(self._model, dtype)
         except Unrecorded:
             self._replayer.fail(f"is stale: it was not made for a comparison in {dtype}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -41,8 +42,8 @@ UNFELT = 1000
 BEYOND_ROUNDING = 4096
 # Rounded weights are the whole of a folded 16-bit layer's error, and vary little from their mean.
 FOLDED_SHARE = 0.5
-# How many pairs back a reordering of channels is looked for.
-REORDER_SPAN = 8
+# How many of the latest reorderings are undone for a fault: queries and keys go together.
+REORDERINGS = 2
 
 
 @dataclass
@@ -184,7 +185,10 @@ class Search:
             return self.candidate.replay(errors, self.setting.live, free=free)
 
         testable = list(filter(may_be_deliberate, outcome.faults))
-        return absorbed(errors, outcome.faults, testable, outcome.gauge, trial)
+        cleared = absorbed(errors, outcome.faults, testable, outcome.gauge, trial)
+        # In a loop, what holds for most of a layer's calls holds for the rest.
+        tried, passed = (Counter(map(_site, pairs)) for pairs in (testable, cleared))
+        return [p for p in testable if p in cleared or 2 * passed[_site(p)] > tried[_site(p)]]
 
     def _set_aside_unanchored(self, outcome: Outcome) -> None:
         """Where a part of the reference's tensors went unpaired, the outputs carry its noise."""
@@ -255,21 +259,31 @@ class Search:
     def _blame_reordering(self, outcome: Outcome) -> None:
         """A fault that goes when earlier channels are put in the reference's order lies there."""
         errors = outcome.survey.errors
-        order = list(errors)
-        before = {}
-        for pair in outcome.faults:
-            position = order.index(pair)
-            before[pair] = [p for p in order[max(0, position - REORDER_SPAN) : position] if p.plain]
-        tried = [pair for pair in outcome.faults if before[pair]]
-        if not tried:
-            return
-        plain = {earlier for pair in tried for earlier in before[pair][-2:]}
-        again = self.candidate.replay(errors, self.setting.live, plain=plain, judged=tried)
-        for pair in tried:
-            if pair in again and not outcome.gauge.suspects(pair, again[pair]):
-                outcome.faults.remove(pair)
-                outcome.shown_at.update(dict.fromkeys(before[pair][-2:], pair))
-        outcome.faults = sorted({*outcome.faults, *outcome.shown_at}, key=order.index)
+        faulty = set(outcome.faults)
+        latest: list[Pair] = []
+        before: dict[Pair, list[Pair]] = {}
+        for pair in errors:
+            if pair in faulty and latest:
+                before[pair] = latest
+            if pair.plain:
+                latest = [*latest, pair][-REORDERINGS:]
+        for undone in range(1, REORDERINGS + 1):
+            tried = {p: b[-undone:] for p, b in before.items() if p in faulty and len(b) >= undone}
+            if not tried:
+                break
+            plain = {earlier for each in tried.values() for earlier in each}
+            again = self.candidate.replay(errors, self.setting.live, plain=plain, judged=tried)
+            for pair in filter(again.__contains__, tried):
+                if not outcome.gauge.suspects(pair, again[pair]):
+                    faulty.remove(pair)
+                    for earlier in tried[pair]:
+                        outcome.shown_at.setdefault(earlier, pair)
+        outcome.faults = [pair for pair in errors if pair in faulty or pair in outcome.shown_at]
+
+
+def _site(pair: Pair) -> tuple[str, str, str]:
+    layer, _, edge, slot = pair.sighting
+    return layer, edge, slot
 
 
 def _upcasts(side: Side, ends: Ends) -> bool:
