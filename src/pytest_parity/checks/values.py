@@ -15,9 +15,12 @@ from ..numerics.masks import Masks
 from ..numerics.tensors import Array, Tensor, is_inexact
 from ..numerics.tolerances import Tolerance
 from ..results import Check, Element, Finding, Row
+from .explaining import explain_values
 from .rows import EXACT, Leaf, Measure, Verdict, judge_leaf
 
 LISTED = 4
+# Later outputs mostly inherit their error from these first ones.
+EXPLAINED = 4
 MAX_TEXT = 60
 # A longer float64 tensor did not come from a list.
 MAX_PYTHON_FLOATS = 1 << 16
@@ -58,6 +61,7 @@ def judge(
     floats = any(both and is_inexact(both[0].dtype) for both in tensors.values())
 
     verdicts = []
+    unexplained: dict[str, tuple[Leaf, Row]] = {}
     for pair in pairing.pairs:
         both = tensors[id(pair)]
         if both is None:
@@ -70,12 +74,20 @@ def judge(
             meant = is_inexact(both[0].dtype) or not floats
             tolerance = criteria.tolerance if meant else Tolerance()
             verdicts.append(judge_leaf(leaf, tolerance, exact=criteria.exact, measure=measure))
+            if not verdicts[-1].row.ok and verdicts[-1].row.cause is None:
+                unexplained[pair.path] = leaf, verdicts[-1].row
     if not verdicts:
         verdicts.append(Verdict(Row("", False, cause="structure", detail=_why_nothing(pairing))))
 
     rows = tuple(verdict.row for verdict in verdicts)
     absent = {pair.path: pair.absent for pair in pairing.pairs}
     findings = [_finding(v, absent.get(v.row.path)) for v in verdicts if not v.row.ok]
+    if kind != "bisect":  # which looks inside for its causes
+        chosen = dict(list(unexplained.items())[:EXPLAINED])
+        findings = [
+            explain_values(f, *chosen[path]) if (path := f.candidate or "") in chosen else f
+            for f in findings
+        ]
     notes = _omissions(pairing, rows, criteria) + _doubts(pairing, verdicts)
     return Check(name, kind, rows, tuple(findings), tuple(notes), ref=ref, cand=cand)
 

@@ -1,0 +1,133 @@
+"""`layout`: the same values in another order."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..frameworks.programs import Edits, Op, Program
+from ..numerics.tensors import Array
+from ..tracing.alignment import match_columns
+from .evidence import MIN_ELEMENTS, Evidence, Explanation
+from .fitting import at
+
+CAUSE = "layout"
+MAX_RANK = 5
+# Sorting more than this costs more than the rest of a comparison.
+MAX_SORTED = 1 << 20
+
+
+def order_in_words(order: Array) -> str:
+    """A permutation, as blocks or as a transposed grid where it is one."""
+    size = len(order)
+    starts = np.flatnonzero(np.diff(order, prepend=order[0] - 2) != 1)
+    if len(starts) <= 4:
+        spans = (f"{run[0]}:{run[-1] + 1}" for run in np.split(order, starts[1:]))
+        return f"the order {', '.join(spans)}"
+    for rows in (n for n in range(2, size) if size % n == 0):
+        if np.array_equal(order, np.arange(size).reshape(rows, -1).T.reshape(-1)):
+            return f"the order ({size // rows}, {rows}) for ({rows}, {size // rows})"
+    return f"the order {', '.join(map(str, order[:8]))}" + ", ..." * (size > 8)
+
+
+def other_order(evidence: Evidence) -> Iterator[Explanation]:
+    actual, shape = evidence.actual, evidence.actual.shape
+    if len(np.unique(evidence.expected.flat[evidence.sample])) < MIN_ELEMENTS - 2:
+        return
+    actual = np.ascontiguousarray(actual)
+    for axes in itertools.permutations(range(len(shape))) if len(shape) <= MAX_RANK else ():
+        if axes == tuple(sorted(axes)):
+            continue
+        held = tuple(shape[axis] for axis in axes)
+        back = tuple(map(int, np.argsort(axes)))
+        if held == shape:
+            message = f"the candidate's axes are in another order; transpose them by {back}"
+        else:
+            message = f"the values lie as {held} and were reshaped; transpose them by {back}"
+        yield from evidence.tried(actual.reshape(held).transpose(back), CAUSE, message)
+        if held != shape:
+            message = f"the values were transposed by {back} where the reference reshapes them"
+            yield from evidence.tried(actual.transpose(axes), CAUSE, message)
+    for axis in range(len(shape)):
+        yield from evidence.tried(np.flip(actual, axis), CAUSE, f"axis {axis} is reversed")
+    if evidence.live is None and actual.size <= MAX_SORTED:
+        ours, theirs = (np.sort(each, axis=None) for each in (evidence.expected, actual))
+        if np.abs(ours - theirs.astype(float)).max() > np.abs(evidence.error).max() / 100:
+            return
+        yield from _along_one_axis(evidence)
+        yield Explanation(CAUSE, "the candidate has the reference's values in another order")
+    elif evidence.live is not None and actual.size <= MAX_SORTED:
+        yield from _along_one_axis(evidence)
+
+
+def _along_one_axis(evidence: Evidence) -> Iterator[Explanation]:
+    for axis in reversed(range(evidence.actual.ndim)):
+        ours, theirs = (np.moveaxis(a, axis, -1) for a in (evidence.expected, evidence.actual))
+        live = None if evidence.live is None else np.moveaxis(evidence.live, axis, -1)
+        rows = np.ones(ours.shape[:-1], bool) if live is None else live.all(axis=-1)
+        if ours.shape[-1] < 2 or not rows.any():
+            continue
+        ours, theirs = (each[rows].astype(np.float64) for each in (ours, theirs))
+        sums = [np.sort(each.sum(axis=0)) for each in (ours, theirs)]
+        if np.abs(sums[0] - sums[1]).max() > 1e-2 * np.abs(sums[0]).max():
+            continue
+        found = match_columns(ours, theirs, None)
+        if found and found.ref_columns:
+            order = np.array(found.ref_columns)
+            message = f"along axis {axis}, the candidate has the values in {order_in_words(order)}"
+            yield from evidence.tried(evidence.actual.take(np.argsort(order), axis), CAUSE, message)
+
+
+def inner_order(evidence: Evidence) -> Iterator[Explanation]:
+    """Copies tiled and not repeated, or the parts of a join or a split in another order."""
+    program = evidence.program
+    if program is None:
+        return
+    for name, has, needs in (
+        ("repeat", "tiles", "repeats each one in place, as repeat_interleave does"),
+        ("repeat_interleave", "repeats each head in place", "tiles them, as repeat does"),
+        ("expand", "spreads its copies one way", "spreads them the other way"),
+    ):
+        ops = program.named(name, *(["tile"] if name == "repeat" else []))
+        edits: Edits = {op: e for op in ops if (e := _other_copies(program, op)) is not None}
+        if edits:
+            message = f"the candidate {has}{at(next(iter(edits)))}; the reference {needs}"
+            yield from evidence.edited(edits, CAUSE, message)
+    for op in program.named("cat", "stack")[-3:]:
+        parts = op.argument(0, "tensors")
+        for order in _reorderings(len(parts)):
+            message = f"the parts that {op.name} joins{at(op)} must be in the order {order}"
+            edits = {op: {op.key(0, "tensors"): [parts[index] for index in order]}}
+            yield from evidence.edited(edits, CAUSE, message)
+    for op in program.named("chunk", "split", "unbind")[-2:]:
+        items = [each for each in program.readers(op) if each.name == "item"]
+        for order in _reorderings(len(items)):
+            message = f"the parts that {op.name} gives{at(op)} must be read in the order {order}"
+            edits = {item: {1: items[index].arguments[1]} for item, index in zip(items, order)}
+            yield from evidence.edited(edits, CAUSE, message)
+
+
+def _reorderings(count: int) -> list[tuple[int, ...]]:
+    return list(itertools.permutations(range(count)))[1:] if count <= 3 else []
+
+
+def _other_copies(program: Program, op: Op) -> Array | None:
+    before, after = op.inputs[0].shape or (), op.shape or ()
+    grown = [axis for axis, (a, b) in enumerate(zip(before, after)) if a != b]
+    if len(before) != len(after) or len(grown) != 1 or "float" not in op.dtype:
+        return None
+    axis, source = grown[0], program.value(op.inputs[0])
+    count = after[axis] // before[axis]
+    if op.name == "repeat_interleave":
+        return np.concatenate([source] * count, axis)
+    if op.name != "expand":
+        return source.repeat(count, axis)
+    # The new axis is merged with a neighbour next, and which neighbour decides the order.
+    merged = next((each.shape for each in program.readers(op) if each.shape), None)
+    if not merged or len(merged) != len(after) - 1 or math.prod(merged) != math.prod(after):
+        return None
+    other = axis - 1 if axis and merged[axis - 1] != after[axis - 1] else axis + 1
+    return program.value(op).swapaxes(axis, other).reshape(after) if other < len(after) else None

@@ -1,0 +1,109 @@
+"""`mask` and `padding`: which positions see which."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..numerics.tensors import Array
+from .attention import Attention
+from .evidence import Evidence, Explanation
+from .fitting import at
+from .profile import differing, first_differing
+
+
+def other_mask(evidence: Evidence) -> Iterator[Explanation]:
+    attention, site = Attention.last(evidence.program), evidence.site
+    if attention is None or site is None:
+        return
+    visible, shape = attention.visible, attention.shape
+    where = at(attention.op)
+    keys = visible.any(axis=-2, keepdims=True) if len(shape) > 2 else np.array(True)
+    pattern = visible.any(axis=tuple(range(len(shape) - 2))) if len(shape) > 2 else np.array(True)
+    pattern = pattern | ~pattern.any(axis=0) if pattern.ndim else pattern
+    paddings: dict[str, list[Array]] = {"": [keys], "must hide the padded keys": []}
+    for real in site.paddings(shape[-1]):
+        if shape[0] % len(real) == 0:  # heads may be folded into the batch
+            real = real.repeat(shape[0] // len(real), axis=0)
+            paddings["must hide the padded keys"] += [
+                real.reshape(-1, *[1] * (len(shape) - 2), shape[-1])
+            ]
+    paddings["hides keys that the reference does not"] = [np.array(True)]
+    patterns = {"": pattern, **(_patterns(evidence, pattern, shape) if len(shape) > 2 else {})}
+    seen = {visible.tobytes()} if not attention.fused else set()
+    for (first, rule), (second, masks) in itertools.product(patterns.items(), paddings.items()):
+        for mask in masks:
+            trial = np.broadcast_to(rule & mask, shape)
+            if trial.tobytes() not in seen:
+                seen.add(trial.tobytes())
+                words = " and ".join(filter(None, (first, second))) or "adds its mask as 0 and 1"
+                message = f"the candidate's attention{where} {words}"
+                yield from evidence.edited(attention.masked(trial), "mask", message)
+    if not visible.all():
+        message = f"the candidate's attention mask{where} is inverted"
+        yield from evidence.edited(attention.masked(~visible), "mask", message)
+
+
+def _patterns(evidence: Evidence, now: Array, shape: tuple[int, ...]) -> dict[str, Array]:
+    queries, keys = shape[-2:]
+    age = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+    back, ahead = int(age[now].max(initial=0)), int(-age[now].min(initial=0))
+    has = f"sees {ahead} ahead" if ahead else f"sees a window of {back + 1}"
+    found = {
+        f"{has}, but must see every earlier position and no later one": age >= 0,
+        f"{has}, but must see every position": np.ones_like(age, bool),
+    }
+    widths = {back, back + 2} if back < keys - 1 else set()
+    axes = (axis for axis, length in enumerate(evidence.actual.shape) if length == queries)
+    widths |= {first_differing(evidence, axis) + keys - queries for axis in axes}
+    if evidence.site:
+        layers = evidence.site.search.setting.ref_layers.values()
+        stated = {v for each in layers for k, v in each.settings.items() if "window" in k}
+        widths |= {v + more for v in stated if isinstance(v, int) for more in (0, 1)}
+    for width in sorted(each for each in widths if 0 < each < keys):
+        if ahead:
+            words = f"sees {ahead} ahead, but must see {width - 1} to each side"
+            found[words] = abs(age) < width
+        found[f"{has}, but must see a window of {width}"] = (age >= 0) & (age < width)
+    return found
+
+
+def only_padded_rows(evidence: Evidence) -> Iterator[Explanation]:
+    live = evidence.live
+    for axis in range(min(2, live.ndim - 1)) if live is not None else ():
+        assert live is not None
+        others = tuple(each for each in range(live.ndim) if each != axis)
+        padded, wrong = ~live.all(axis=others), differing(evidence, axis)
+        # Along time, the late positions are the padded ones, and differing there says nothing.
+        batch = axis == 0 or live.shape[1] < live.shape[0]
+        if batch and wrong.any() and not padded.all() and not (wrong & ~padded).any():
+            message = "only rows with padding differ, so the padding reaches real positions"
+            yield Explanation("padding", message)
+
+
+def from_one_index(evidence: Evidence) -> Iterator[Explanation]:
+    """The signatures of a window, of rotary positions and of a cache, where all else failed."""
+    attention, shape = Attention.last(evidence.program), evidence.actual.shape
+    if attention and len(attention.shape) > 2 and attention.shape[-1] > attention.shape[-2]:
+        assert evidence.site is not None
+        if evidence.site.fault.pair.birth.sighting[1]:
+            yield Explanation("cache", "the first call agrees; check the cached steps' positions")
+    if evidence.site and attention is None and evidence.program:
+        return
+    for axis in range(1, len(shape) - 1) if len(shape) > 2 else ():
+        wrong, first = differing(evidence, axis), first_differing(evidence, axis)
+        if first == 0 or shape[axis] < 4 or wrong[first:].mean() < 0.9:
+            continue
+        seen = f"along axis {axis}, everything before index {first} agrees and the rest differs"
+        if first > 1:
+            yield Explanation("mask", f"{seen}; look for a window or a length limit")
+        elif evidence.program is None and _grows(evidence, axis):
+            yield Explanation("rope", f"{seen}, by more and more; check the rotary positions")
+
+
+def _grows(evidence: Evidence, axis: int) -> bool:
+    sizes = np.abs(np.moveaxis(evidence.error, axis, 0)).reshape(evidence.error.shape[axis], -1)
+    early, late = np.array_split(sizes.mean(axis=1)[1:], 2)
+    return bool(late.mean() > 1.3 * early.mean())

@@ -1,0 +1,107 @@
+"""The stretch of the candidate that ends in a faulty pair, as a program that can be run alone."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import importlib.util
+from collections.abc import Collection
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, cast
+
+from .. import frameworks
+from ..frameworks.local import LocalModel
+from ..frameworks.programs import Op, Program, Recorder
+from ..numerics.tensors import Array, Tensor
+from .pairs import Pair
+from .partners import ancestors
+from .search import Outcome, Search
+from .trace import END
+
+
+def stretches(search: Search, outcome: Outcome, pairs: Collection[Pair]) -> dict[Pair, Program]:
+    """From one anchored run, which stops at the last of `pairs`."""
+    recorder = _recorder(search)
+    if recorder is None:
+        return {pair: _through_weights(search, outcome, pair) for pair in pairs}
+    candidate, function = copy.copy(search.candidate), search.candidate.side.function
+    outputs, found = [], {}
+
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        with recorder.recording():
+            outputs.append(function(*args, **kwargs))
+        return outputs[0]
+
+    def seen(pair: Pair, cand: Array) -> None:
+        _, _, edge, slot = pair.sighting
+        if edge == END:
+            found[pair] = recorder.program(search.ends.of_candidate(outputs[0])[slot])
+        else:
+            found[pair] = recorder.passing(slot)
+
+    candidate.side = copy.copy(candidate.side)
+    candidate.side.function, candidate.model = recorded, cast(Any, recorder)
+    if pairs:
+        candidate.replay(outcome.survey.errors, search.setting.live, judged=pairs, seen=seen)
+    return {pair: program for pair, program in found.items() if program}
+
+
+def _recorder(search: Search) -> Recorder | None:
+    model = search.candidate.model
+    if not isinstance(model, LocalModel):
+        return None
+    adapter = frameworks.named(model.framework)
+    name = f"{adapter.__name__}.recording"  # type: ignore[attr-defined]
+    if not hasattr(adapter, "__path__") or not importlib.util.find_spec(name):
+        return None
+    recorder: Recorder = importlib.import_module(name).Recording(model.model, search.candidate.wide)
+    return recorder
+
+
+class _Arrays:
+    def export(self, native: Any) -> Tensor:
+        return Tensor.of(native)
+
+    def like(self, values: Array, native: Any) -> Any:
+        return values
+
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def _through_weights(search: Search, outcome: Outcome, pair: Pair) -> Program:
+    """Where calls cannot be kept: one step, a rerun of the model with the layer's weights set."""
+    model, owner = search.candidate.model, pair.birth.enclosing
+    inside = pair.birth.sighting[2] == "out" and pair.partner is not None
+    layers = [
+        layer
+        for path, layer in search.setting.cand_layers.items()
+        if path == owner or (inside and owner in ancestors(path))
+    ]
+    held = {
+        weight.name: model.read(weight.name).copy() for each in layers for weight in each.weights
+    }
+    given = [
+        Op("given", tensor.shape, tensor.dtype, native=tensor.values(), weight=name)
+        for name, tensor in held.items()
+    ]
+
+    def again(*values: Array) -> Array:
+        changed = {op.weight: new for op, new in zip(given, values) if new is not op.native}
+        if not changed and pair in outcome.survey.actual:
+            return outcome.survey.actual[pair].get()
+        results = []
+        with ExitStack() as undo:
+            for name, tensor in held.items():
+                if name in changed:
+                    undo.callback(model.write, name, tensor)
+                    model.write(name, Tensor.of(changed[name], tensor.dtype))
+            search.candidate.replay(
+                outcome.survey.errors,
+                search.setting.live,
+                judged=[pair],
+                seen=lambda _, cand: results.append(cand.copy()),
+            )
+        return results[0]
+
+    return Program(Op("model", pair.shape, "", again, dict(enumerate(given))), _Arrays())
