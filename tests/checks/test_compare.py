@@ -125,6 +125,12 @@ class TestNoFalseAlarm:
         assert compare(X.astype(">f4"), ROUNDED)
         assert compare(torch.ones(1).expand(5), np.broadcast_to(np.float32(1), 5))
 
+    def test_large_values_beside_zeros_are_not_a_mask(self):
+        assert compare(np.float32([0, 1e5, 2e5]), np.float32([0.01, 1e5, 2e5]))
+
+    def test_complex_numbers(self):
+        assert compare(X * 1j, ROUNDED * 1j) and not compare(X * 1j, X * -1j)
+
     def test_a_loss_that_went_through_item(self):
         loss = torch.tensor(0.7)
         assert compare(loss.item(), loss.nextafter(loss + 1).item())

@@ -133,6 +133,7 @@ def test_large_integers_that_float64_cannot_tell_apart(dtype):
 
 def test_integers_that_wrap_to_the_same_bits():
     assert not Parity().compare("x", np.int64([-1]), np.uint64([2**64 - 1]))
+    assert not Parity().compare("x", np.uint64([2**64 - 1]), np.int64([-1]))
 
 
 def test_a_transposed_pair_is_not_copied_whole(monkeypatch):
@@ -158,5 +159,23 @@ def test_kl_is_that_of_torch():
 def test_kl_keeps_its_digits_near_zero_and_knows_masked_logits():
     assert kl_by_row(np.zeros(2), np.array([1e-9, -1e-9])) == pytest.approx(5e-19, 1e-5, 0)
     assert kl_by_row(np.array([0, -np.inf]), np.zeros(2)) == pytest.approx(math.log(2))
+    assert kl_by_row(np.array([1e4, -1e9]), np.full(2, 1e4)) == pytest.approx(math.log(2))
     assert kl_by_row(np.zeros(2), np.array([0, -np.inf])) == math.inf
     assert kl_by_row(np.full(2, -np.inf), np.full(2, -np.inf)) == 0
+
+
+def test_elements_near_the_limit_are_counted_with_those_plainly_over():
+    ref, cand = np.float32([2, 2, 2]), np.float32([3, np.nextafter(np.float32(2.5), np.inf), 2.5])
+    assert Parity().compare("x", ref, cand, atol=0.5).rows[0].over == 2
+
+
+def test_only_elements_that_are_over_are_listed_as_worst():
+    (row,) = (
+        Parity().compare("x", np.float32([1, 1]), np.float32([1.25, 2]), atol=0.2, rtol=0.2).rows
+    )
+    assert [element.index for element in row.worst] == [(1,)]
+
+
+def test_the_share_of_the_limit_is_known_beside_zeros():
+    (row,) = Parity().compare("x", np.float32([0, 4]), np.float32([0, 5]), rtol=0.5).rows
+    assert row.used == 0.5

@@ -32,9 +32,11 @@ def test_a_loud_row_does_not_hide_a_fault_in_an_ordinary_one():
 
 
 def test_a_silent_row_is_judged_on_a_share_of_the_others_scale():
-    ref = np.ones((9, 16))
+    ref = np.full((9, 16), 0.1)
     ref[0] = 0
-    assert between(ref, ref + (ref == 0) * 0.01)[1:] == pytest.approx((0.04, 0.04))
+    cand = ref + (ref == 0) * 0.001
+    assert between(ref, cand)[1:] == pytest.approx((0.04, 0.04))
+    assert allowance(Tensor.of(ref), Tensor.of(cand), Spread.even(1))[0, 0] == pytest.approx(0.025)
 
 
 def test_short_rows_are_merged_and_long_ones_are_not():
@@ -54,7 +56,9 @@ def test_a_masks_fill_value_sets_no_scale(fill):
 
 def test_a_fill_value_that_differs_counts_in_proportion():
     ref = np.float32([1] * 15 + [-1e9])
-    assert 0.1 < between(ref, np.float32([1] * 15 + [0]))[0] < 1
+    rms = math.sqrt(15 / 16)
+    expected = (15**-0.5, 15**-0.5, 1 / (1 + rms))
+    assert between(ref, np.float32([1] * 15 + [0])) == pytest.approx(expected)
 
 
 def test_non_finite_values_match_only_themselves():

@@ -22,6 +22,15 @@ def test_a_nudge_is_one_ulp_either_way_and_spares_special_values(dtype):
     assert set(values[3:].tolist()) == {1.5 - ulp, 1.5 + ulp}
 
 
+def test_a_nudge_neither_overflows_nor_touches_integers():
+    assert np.isfinite(Tensor.of([65504] * 40, "float16").nudged(0).values()).all()
+    assert Tensor.of([7] * 40).nudged(0).values().tolist() == [7] * 40
+
+
+def test_bfloat16_rounds_a_tie_to_even():
+    assert Tensor.of([1 + 2**-8, 1 + 3 * 2**-8], "bfloat16").values().tolist() == [1, 1 + 2**-6]
+
+
 def test_the_coarsest_dtype():
     assert coarsest("float64", None, "float32") == "float32"
     assert coarsest("float16", "bfloat16", "int8") == "bfloat16"

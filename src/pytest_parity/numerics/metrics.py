@@ -57,10 +57,6 @@ class Difference:
         return self.total / self.count
 
     @property
-    def rms(self) -> float:
-        return math.sqrt(self.ref_ref / self.count)
-
-    @property
     def cosine(self) -> float:
         """1 minus the similarity, from the difference, which keeps its digits near 0."""
         if self.max == 0:
