@@ -9,7 +9,7 @@ from ..models.sides import Side, SideError, leaving_no_trace, sameness, snapshot
 from ..numerics.tensors import coarsest
 from ..results import Check, Finding, Row
 from ..tracing.noise import Noise
-from ..tracing.recorded import is_recorded
+from ..tracing.recorded import OUTPUTS_ALONE, is_recorded
 from ..tracing.rehearsal import rehearse_output
 from ..tracing.reruns import Outputs, Reruns
 from .placing import look_inside
@@ -22,9 +22,11 @@ def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Ch
         check = end_to_end(name, "stage", reference, seen, criteria)
         numeric = any(not row.ok and row.compared and row.max is not None for row in check.rows)
         between_models = len(reference.models) == len(seen.models) == 1 and not same
-        if numeric and between_models and not is_recorded(reference):
-            return look_inside(check, reference, seen, criteria)
-        return check
+        if not (numeric and between_models):
+            return check
+        if is_recorded(reference):
+            return replace(check, notes=(*check.notes, OUTPUTS_ALONE))
+        return look_inside(check, reference, seen, criteria)
 
     same = sameness(reference, candidate)
     with leaving_no_trace(reference, candidate):

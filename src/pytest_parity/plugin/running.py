@@ -30,6 +30,9 @@ class Attempt:
         fresh = self.parity.checks[self.judged :]
         self.judged = len(self.parity.checks)
         if not all(fresh):
+            if later is not None:
+                sent = self.item.stash.setdefault(UNSENT, {})
+                sent["notes"] = [*sent.get("notes", ()), f"afterwards the test {_ending(later)}"]
             after = "" if later is None else f"\n\nAfterwards the test {_ending(later)}"
             if replayer := self.item.stash.get(REPLAYER, None):
                 from ..report.outcomes import replayed
@@ -41,6 +44,8 @@ class Attempt:
 def _ending(error: BaseException) -> str:
     if isinstance(error, pytest.skip.Exception):
         return f"skipped itself: {error}"
+    if isinstance(error, UsageError):
+        return f"stopped: {error}"
     import traceback
 
     frames = traceback.extract_tb(error.__traceback__)
@@ -159,7 +164,8 @@ def _news(item: pytest.Item, attempt: Attempt | None) -> dict[str, Any]:
     """What has happened since the test's last report. JUnit takes it from the user properties."""
     news, item.stash[UNSENT] = item.stash.get(UNSENT, {}), {}
     if replayer := item.stash.get(REPLAYER, None):
-        news |= {"recording": replayer.subject.label, "notes": list(replayer.notes)}
+        news["recording"] = replayer.subject.label
+        news["notes"] = [*news.get("notes", ()), *replayer.notes]
         if ("parity.recording", replayer.subject.label) not in item.user_properties:
             item.user_properties.append(("parity.recording", replayer.subject.label))
     if attempt and (fresh := attempt.parity.checks[attempt.sent :]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache
 
+from ..models.recordings.scopes import Unrecorded, extra
 from ..numerics.masks import select
 from ..numerics.spread import Spread, spread
 from ..numerics.tensors import HALF, Array, Tensor, coarsest, roundoff
@@ -222,7 +223,11 @@ class Noise:
 def _plan(fine: Reruns, coarse: Reruns, dtype: str) -> Rounding | None:
     if len(fine.side.models) != 1 or len(coarse.side.models) != 1:
         return None
-    return plan_rounding(*(take_inventory(each.side.models[0], dtype) for each in (fine, coarse)))
+    try:
+        with extra("inventory"):
+            return plan_rounding(*(take_inventory(e.side.models[0], dtype) for e in (fine, coarse)))
+    except Unrecorded:
+        return None
 
 
 def _beneath_tf32(view: _View, other: _View, measured: Measured, noise: Spread) -> Measured:

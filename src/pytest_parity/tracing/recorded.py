@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,17 +16,17 @@ from ..models.sides import Side, SideError
 from ..numerics.spread import Spread
 from ..results import Check, Finding
 from .ends import Ends
+from .faults import faults_of
 from .partners import ancestors
 from .reference import Live, LiveReference, Reference, Regime
 from .rounding import take_inventory
+from .search import Outcome, Search
 from .store import Store
 from .thinning import bytes_of, from_plain, squeezed, thin, to_plain
 from .trace import Trace, Value
 from .twins import Inventory
 
-if TYPE_CHECKING:
-    from .search import Outcome, Search
-
+OUTPUTS_ALONE = "only its outputs are recorded; to place the fault, use bisect or --parity-live"
 EXACTLY = "for the exact place, run it with --parity-live"
 
 
@@ -49,7 +49,7 @@ def as_recorded(check: Check, search: Search, outcome: Outcome) -> Check:
     if isinstance(search.reference, RecordingReference):
         search.reference.record(search, outcome)
     if isinstance(search.reference, ReplayedReference):
-        return search.reference.coarsened(check)
+        return search.reference.coarsened(check, search, outcome)
     return check
 
 
@@ -101,9 +101,10 @@ class RecordingReference(LiveReference):
         self._recorder.keep(self._label, content)
 
 
-def _gaps(kept: list[Value], lost: set[Value], shared: dict[Value, str]) -> list[tuple[Any, ...]]:
-    """For each place that follows lost ones: its layer on each side, and those that hold them."""
-    gaps = []
+def _gaps(kept: list[Value], lost: set[Value], shared: dict[Value, str]) -> dict[int, Any]:
+    """For each place that follows lost ones: the layer on each side that holds them all."""
+    numbers = {value: number for number, value in enumerate(kept)}
+    gaps = {}
     pending: list[Value] = []
     for value in sorted((v for v in (*kept, *lost) if v in shared), key=lambda v: v.index):
         if value in lost:
@@ -111,7 +112,7 @@ def _gaps(kept: list[Value], lost: set[Value], shared: dict[Value, str]) -> list
         elif pending:
             stretch = [*pending, value]
             ours = _holder([each.origin[0] for each in stretch])
-            gaps.append((shared[value], _holder([shared[each] for each in stretch]), ours))
+            gaps[numbers[value]] = _holder([shared[each] for each in stretch]), ours
             pending = []
     return gaps
 
@@ -167,21 +168,24 @@ class ReplayedReference:
                 found[index] = Spread(*map(max, zip(*known)))
         return found
 
-    def coarsened(self, check: Check) -> Check:
+    def coarsened(self, check: Check, search: Search, outcome: Outcome) -> Check:
         """An error that is first seen after lost places may have begun in any of them."""
-        gaps = {place: holders for place, *holders in self._kept["gaps"]}
+        if not self._kept["note"]:
+            return check
+        places = ((f.candidate, f.pair.links[0].value.index) for f in faults_of(search, outcome))
+        gaps = {place: self._kept["gaps"].get(index) for place, index in places}
 
         def widened(finding: Finding) -> Finding:
-            if finding.error is None or finding.candidate not in gaps:
+            if finding.error is None or not (gap := gaps.get(finding.candidate or "")):
                 return finding
-            candidate, reference = gaps[finding.candidate]
+            candidate, reference = gap
+            if candidate not in search.setting.cand_layers:  # it has been renamed since
+                candidate = ""
             seen = f"first seen at {finding.candidate or 'the output'}; {EXACTLY}"
             if not finding.confirmed:  # it was guessed from the last layer alone
                 finding = replace(finding, cause="unknown", message="")
             wider = replace(finding, candidate=candidate, reference=reference)
             return replace(wider, source=None, details=(seen,))
 
-        if not self._kept["note"]:
-            return check
         findings = tuple(map(widened, check.findings))
         return replace(check, findings=findings, notes=(*check.notes, self._kept["note"]))

@@ -48,7 +48,7 @@ def stretches(search: Search, outcome: Outcome, pairs: Collection[Pair]) -> dict
 
 def _recorder(search: Search) -> Recorder | None:
     model = search.candidate.model
-    if not isinstance(model, LocalModel):
+    if type(model) is not LocalModel:  # a sharded one must be run whole, in step with its ranks
         return None
     adapter = frameworks.named(model.framework)
     name = f"{adapter.__name__}.recording"  # type: ignore[attr-defined]

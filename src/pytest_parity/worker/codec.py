@@ -88,7 +88,7 @@ class Encoder:
         if items is None:
             return None, []
         plain = isinstance(value, Mapping) and not dataclasses.is_dataclass(value)
-        tag = "dict" if plain and kind is not Record else "record"
+        tag = "dict" if plain and not isinstance(value, Record) else "record"
         return tag, [part for item in items.items() for part in item]
 
 
@@ -127,6 +127,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "ellipsis": lambda: Ellipsis,
     "slice": slice,
     "complex": complex,
+    "float": float,  # a recording is strict JSON, which has no NaN
     "bytes": bytes.fromhex,
     "set": lambda *items: set(items),
     "text": str,

@@ -7,10 +7,13 @@ own. If one has raised or is elsewhere, they all learn of it at the same moment.
 from __future__ import annotations
 
 import functools
+import hashlib
+import pickle
 import traceback
 from contextlib import contextmanager
 from typing import Any, Iterator
 
+import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,9 +48,15 @@ class Ranks:
         """Every rank's `news`, if all are at the same step."""
         if self._stop:
             raise self._stop
-        heard: list[Any] = [None] * len(self.members)
+        said = self._running, step, news
+        heard: list[Any] = [said] * len(self.members)
         with self.aside():
-            dist.all_gather_object(heard, (self._running, step, news), group=self._group)
+            # Mostly they all say the same, which one small collective shows.
+            mark = torch.tensor(list(hashlib.sha256(pickle.dumps(said)).digest()), device="cpu")
+            marks = [torch.empty_like(mark) for _ in self.members]
+            dist.all_gather(marks, mark, group=self._group)
+            if not all(torch.equal(each, mark) for each in marks):
+                dist.all_gather_object(heard, said, group=self._group)
         running, steps, told = zip(*heard)
         if len(set(steps)) == 1:
             return list(told)
@@ -85,7 +94,10 @@ class Ranks:
             self.exchange("the end of a run")
         except Exception as error:
             frame = traceback.format_tb(error.__traceback__)[-1]
-            self.exchange(RAISED, f"{frame}{type(error).__name__}: {error}")
+            try:
+                self.exchange(RAISED, f"{frame}{type(error).__name__}: {error}")
+            except RankError as stop:  # anew, so that every rank has the same traceback
+                raise RankError(str(stop)) from None
             raise
         finally:
             self._running = False

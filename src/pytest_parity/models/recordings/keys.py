@@ -125,6 +125,7 @@ def _is_installed(path: str | None) -> bool:
 
 
 def _definitions(code: CodeType) -> list[ast.AST]:
+    linecache.checkcache(code.co_filename)
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
     except SyntaxError:
