@@ -125,15 +125,14 @@ class Pairer:
         born, gap = birth.sighting, None
         if not agrees:
             gap = _gap(match, frame) if sighting[2] == "out" else None
-            if sighting[2] == "out" and birth.sighting in self.unfed and not frame.leaf:
+            atomic = sighting[2] == "out" and not frame.leaf and any(c.leaf for c in match.calls)
+            if atomic and birth.sighting in self.unfed:
                 # The reference does all this in one step, so the last layer is only one suspect.
-                birth = (
-                    Birth(sighting, frame.layer)
-                    if match.calls[-1:] and match.calls[-1].leaf
-                    else birth
-                )
-            birth = self._traced_back(match.links[0], birth, cand) or birth
-            birth = self._skipped_before(frame, gap[1]) or birth if gap else birth
+                birth = Birth(sighting, frame.layer)
+            elif gap:
+                birth = self._skipped_before(frame, gap[1]) or birth
+            else:
+                birth = self._traced_back(match.links[0], birth, cand) or birth
         for link in match.links:
             self._prober.take(link, agrees)
             self._expect.met(link, sighting)

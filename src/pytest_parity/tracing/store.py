@@ -43,7 +43,7 @@ class Kept:
 
 class Store:
     def __init__(self) -> None:
-        self._room = budget_bytes()
+        self._room = budget_bytes() // 2  # the rest is for the tensors being worked on
         self._file: IO[bytes] | None = None
         self.spilt = 0
 

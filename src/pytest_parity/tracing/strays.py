@@ -17,6 +17,8 @@ from .reference import Live
 from .trace import Value
 
 KEPT = 6
+# They only sharpen a place, which is not worth the memory of a very large tensor.
+MAX_BYTES = 1 << 24
 # Two errors whose sizes are this close are one error, carried on by an addition.
 SAME_ERROR = 1e-3
 # The same for relative errors, carried on through masking or scaling.
@@ -35,8 +37,9 @@ class Strays:
         self._kept: deque[tuple[Array, Birth]] = deque(maxlen=KEPT)
 
     def add(self, cand: Array, birth: Birth) -> None:
-        self._kept.append((cand.copy(), birth))
-        self.since_pair += 1
+        if cand.nbytes <= MAX_BYTES:
+            self._kept.append((cand.copy(), birth))
+            self.since_pair += 1
 
     def first_near(self, nearby: list[Value]) -> Birth | None:
         """Of those since the last pair, the first that is like one of these values."""

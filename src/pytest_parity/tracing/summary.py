@@ -86,7 +86,7 @@ def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
     unused = _unexercised(search, outcome)
     if unused:
         notes.append(
-            f"other weights, with the same results on these inputs: {_named(unused)}; see parity.weights"
+            f"other weights in rows that these inputs miss: {_named(unused)}; see parity.weights"
         )
     for side, inventory in (("reference", search.ours), ("candidate", search.theirs)):
         opaque = next((layer for layer in inventory.layers if "opaque" in layer.settings), None)
