@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
@@ -34,8 +34,12 @@ class Parity:
         self._shared = Inputs()
 
     def inputs(self, /, *args: Any, **kwargs: Any) -> None:
-        """Set the arguments that the checks which follow give to both sides."""
-        self._shared = Inputs(args, kwargs)
+        """Set the arguments that the checks which follow give to both sides.
+
+        A tokenizer's output, given alone, is spread as keywords.
+        """
+        batch = len(args) == 1 and isinstance(args[0], Mapping) and not isinstance(args[0], dict)
+        self._shared = Inputs((), {**args[0], **kwargs}) if batch else Inputs(args, kwargs)
 
     def stage(
         self,

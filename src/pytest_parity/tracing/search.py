@@ -130,25 +130,17 @@ class Search:
 
     def _padding_matters(self, survey: Survey, gauge: Gauge | None) -> bool:
         """Find the idle rows, once something differs. True if the run must be made again."""
-        differing = [
-            pair
+        differs = any(
+            gauge.suspects(pair, errors) if gauge else size(errors) > NOTICEABLE
             for pair, errors in survey.errors.items()
-            if (gauge.suspects(pair, errors) if gauge else size(errors) > NOTICEABLE)
-        ]
-        if self.differentiable is not None or not differing:
+        )
+        if self.differentiable is not None or not differs:
             return False
         live = self.reference.live()
         self.differentiable = live is not None
         self.setting.live.update(live or {})
-        for pair in differing:
-            if any(link.value.index in (live or ()) for link in pair.links):
-                kept = survey.actual.get(pair)
-                errors = pair.errors(kept.get(), self.setting.live) if kept else None
-                if errors is None or size(errors) * 2 < size(survey.errors[pair]):
-                    self._gauges.clear()
-                    return True
-                survey.errors[pair] = errors
-        return False
+        self._gauges.clear()
+        return any(link.value.index in (live or ()) for pair in survey.errors for link in pair.links)
 
     def _gauge(self, survey: Survey) -> Gauge:
         fine = "float64" if self.precision == "float64" else "float32"
