@@ -87,13 +87,18 @@ def _with_faults(check: Check, search: Search, outcome: Outcome) -> Check:
 
 def _native(search: Search, outcome: Outcome) -> list[Finding]:
     findings: dict[str | None, Finding] = {}
-    for pair, (error, noise) in outcome.native.items():
+    for pair, fault in outcome.native.items():
+        error, noise = fault.error, fault.noise
         finding = _placed(blame(pair, pair), search, outcome)
         finite = math.isfinite(error)
         message = (
             f"it agrees when run in float64, and {'not' if finite else 'overflows'} in "
             f"{search.precision}; compute this step in float32"
         )
+        if fault.angle:
+            message = (
+                f"angles of up to {fault.angle:g} radians are held in {search.precision}; {message}"
+            )
         cause = "precision" if finite else "non-finite"
         noise = noise if finite else roundoff(search.precision)
         finding = replace(finding, error=error, noise=noise, cause=cause, message=message)
@@ -111,7 +116,8 @@ def _placed(fault: Fault, search: Search, outcome: Outcome) -> Finding:
     details = []
     if fault.before is not None:
         details.append(f"the value is wrong before {fault.before or 'the model'} is called")
-    if fault.pair.birth.sighting in outcome.pairer.unfed:
+    unfed = fault.pair.birth.sighting in outcome.pairer.unfed
+    if unfed:
         details.append("its input has no counterpart, so the fault may lie earlier")
     if total > 1:
         details.append(f"{fault.bad_calls:,} of its {total:,} calls differ")
@@ -124,6 +130,7 @@ def _placed(fault: Fault, search: Search, outcome: Outcome) -> Finding:
         call=call if total > 1 else None,
         details=tuple(details),
         heat=_heat(pair, search, outcome),
+        inputs_agree=not unfed and bool(fault.owner),
     )
 
 

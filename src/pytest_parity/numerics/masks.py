@@ -18,6 +18,7 @@ class Masks:
         mask = mask(output) if callable(mask) else mask
         by_path = mask if isinstance(mask, Mapping) else {"*": mask}
         self._shared = not isinstance(mask, Mapping) and len(paths) > 1
+        self._paths = paths
         self._masks = {
             str(glob): None if each is None else _as_boolean(each, export)
             for glob, each in by_path.items()
@@ -28,13 +29,16 @@ class Masks:
                     f"mask= names {glob!r}, which is no output; {suggest(glob, paths)}"
                 )
 
+    def _example(self, unfit: str) -> str:
+        return next((path for path in self._paths if path != unfit), unfit)
+
     def over(self, path: str, shape: tuple[int, ...]) -> Array | None:
         globs = [glob for glob in self._masks if matches(path, [glob])]
         mask = self._masks[path if path in globs else max(globs, key=len)] if globs else None
         if mask is None or mask.shape == shape[: mask.ndim]:
             return mask
         remedy = (
-            "give a dict of masks by output path, for the outputs that need one"
+            f"name the outputs that it is for, as in mask={{{self._example(path)!r}: mask}}"
             if self._shared
             else "reshape the mask, or transpose the outputs"
         )

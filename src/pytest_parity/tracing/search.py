@@ -18,6 +18,7 @@ from .anchoring import Candidate, Errors, Finished, Survey
 from .ends import Ends
 from .expectations import Setting
 from .gauge import Gauge, size
+from .native import NativeFault, native_faults
 from .noise import FACTOR, NUDGE_FACTOR, ceiling
 from .pairing import Pairer
 from .pairs import Pair
@@ -57,8 +58,7 @@ class Outcome:
     equivalent: Errors = field(default_factory=dict)
     # For a fault that lies in the order of its channels: the later pair at which that showed.
     shown_at: dict[Pair, Pair] = field(default_factory=dict)
-    # Faults that show only in the candidate's own 16 bits, with their error and noise there.
-    native: dict[Pair, tuple[float, float]] = field(default_factory=dict)
+    native: dict[Pair, NativeFault] = field(default_factory=dict)
 
 
 class Search:
@@ -121,7 +121,10 @@ class Search:
             self._set_aside_rounding(outcome)
             self._set_aside_inherited(outcome)
             self._blame_reordering(outcome)
-            self._judge_natively(outcome)
+            sound = [pair for pair in outcome.survey.errors if pair not in outcome.faults]
+            outcome.native = native_faults(
+                self.candidate, [*outcome.survey.errors], sound, self.setting.live
+            )
         return outcome
 
     def _survey(self) -> tuple[Survey, Pairer]:
@@ -140,7 +143,9 @@ class Search:
         self.differentiable = live is not None
         self.setting.live.update(live or {})
         self._gauges.clear()
-        return any(link.value.index in (live or ()) for pair in survey.errors for link in pair.links)
+        return any(
+            link.value.index in (live or ()) for pair in survey.errors for link in pair.links
+        )
 
     def _gauge(self, survey: Survey) -> Gauge:
         fine = "float64" if self.precision == "float64" else "float32"
@@ -228,25 +233,6 @@ class Search:
             if pair in actual and pair.sighting[2] == "in":
                 carried[pair.shape] = pair
         outcome.faults = [pair for pair in outcome.faults if pair not in outcome.inherited]
-
-    def _judge_natively(self, outcome: Outcome) -> None:
-        """Float64 hides an overflow, or a sum or an angle that 16 bits cannot hold."""
-        if not self.candidate.wide:
-            return
-        errors, live = outcome.survey.errors, self.setting.live
-        sound = [pair for pair in errors if pair not in outcome.faults]
-        native = Candidate(self.candidate.side, self.ends, None, self.precision)
-        found = native.replay(errors, live, judged=sound)
-        floor = Spread.even(roundoff(self.precision) / 2)
-        doubtful = [pair for pair in found if max(e / floor for e in found[pair]) > FACTOR]
-        if not doubtful:
-            return
-        # What rounding the stretch's inputs does to it, no 16-bit kernel can avoid.
-        unavoidable = self.candidate.replay(errors, live, judged=doubtful, rounding=self.precision)
-        for pair in filter(unavoidable.__contains__, doubtful):
-            ratio = max(e / (noise | floor) for e, noise in zip(found[pair], unavoidable[pair]))
-            if ratio > FACTOR:
-                outcome.native[pair] = size(found[pair]), size(found[pair]) / ratio
 
     def _blame_reordering(self, outcome: Outcome) -> None:
         """A fault that goes when earlier channels are put in the reference's order lies there."""

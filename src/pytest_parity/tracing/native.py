@@ -1,0 +1,57 @@
+"""Faults that show only in a candidate's own 16 bits: an overflow, or digits that it lacks."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from .. import frameworks
+from ..numerics.spread import Spread
+from ..numerics.tensors import roundoff
+from .anchoring import Candidate
+from .gauge import size
+from .noise import FACTOR
+from .pairs import Pair
+from .reference import Live
+
+
+@dataclass(frozen=True)
+class NativeFault:
+    error: float
+    noise: float
+    angle: float = 0.0  # the largest angle that was held in 16 bits, if that is the evidence
+
+
+def native_faults(
+    candidate: Candidate, pairs: list[Pair], sound: list[Pair], live: Live
+) -> dict[Pair, NativeFault]:
+    """Among the pairs that are `sound` in float64."""
+    dtype = candidate.wide
+    if dtype is None:
+        return {}
+    native = Candidate(candidate.side, candidate.ends, None, dtype)
+    with ExitStack() as stack:
+        angles = None
+        if candidate.model.framework == "torch" and frameworks.installed("torch"):
+            from ..frameworks.torch.angles import CoarseAngles
+
+            angles = stack.enter_context(CoarseAngles())
+        found = native.replay(pairs, live, judged=sound)
+    floor = Spread.even(roundoff(dtype) / 2)
+    doubtful = [pair for pair in found if max(error / floor for error in found[pair]) > FACTOR]
+    if not doubtful:
+        return {}
+    # What rounding a stretch's inputs does to it, no 16-bit kernel can avoid.
+    unavoidable = candidate.replay(pairs, live, judged=doubtful, rounding=dtype)
+    ratios = {
+        pair: max(error / (noise | floor) for error, noise in zip(found[pair], unavoidable[pair]))
+        for pair in doubtful
+        if pair in unavoidable
+    }
+    faulty = [pair for pair in ratios if ratios[pair] > FACTOR]
+    angle = 0.0
+    if not faulty and angles and angles.largest:
+        # Such angles are a fault by themselves. The place is where they cost the most.
+        worst = max(ratios, key=ratios.__getitem__, default=None)
+        faulty, angle = [worst] if worst and ratios[worst] > FACTOR / 2 else [], angles.largest
+    return {p: NativeFault(size(found[p]), size(found[p]) / ratios[p], angle) for p in faulty}
