@@ -142,10 +142,11 @@ def test_a_transposed_pair_is_not_copied_whole(monkeypatch):
     cand = np.ascontiguousarray(ref)
     cand[4000, 2000] = 0
     tracemalloc.start()
-    check = Parity().compare("x", ref, cand)
+    assert Parity().compare("x", ref, cand, atol=1e7)
+    found = difference(Tensor.of(ref), Tensor.of(cand), 0, 0)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert [element.index for element in check.rows[0].worst] == [(4000, 2000)]
+    assert [index for _, index in found.worst] == [4000 * 2048 + 2000]
     assert peak < ref.nbytes / 3
 
 

@@ -83,3 +83,19 @@ def test_arithmetic():
     assert ((low | high).parts, (low & high).parts) == ((2, 8, 6), (1, 2, 3))
     assert (low * 2).parts == (2, 16, 6)
     assert (low / high, high / low) == (4, 2)
+
+
+def test_an_error_counts_in_either_direction():
+    ref = np.ones(16)
+    assert between(ref, ref - 0.5) == between(ref, ref + 0.5) == (0.5, 0.5, 0.25)
+
+
+def test_large_values_that_shade_into_the_rest_are_no_fill():
+    ref = np.array([5e3] * 8 + [1e4] * 8)
+    assert between(ref, ref + 1)[0] == pytest.approx(4 / np.linalg.norm(ref))
+
+
+def test_tiny_values_beside_a_fill_keep_their_scale():
+    ref = np.array([1e-12] * 15 + [-1e9])
+    cand = np.where(ref > 0, 2 * ref, ref)
+    assert between(ref, cand)[2] == pytest.approx(1 / (1 + math.sqrt(15 / 16)))

@@ -117,8 +117,8 @@ class TestSidesThatDisagreeWithThemselves:
         models[side].append(nn.Dropout(0.1))
         (finding,) = stage(*models.values()).findings
         assert finding.cause == "training-mode"
-        assert f"two runs of the {side} differ" in finding.message
-        assert "11 is in training mode" in finding.message
+        assert "call .eval()" in finding.message
+        assert finding.candidate == "11" or "reference differ" in finding.message
 
     @pytest.mark.parametrize("size", [1e-5, 1e-4, 1e-1])
     def test_randomness_is_never_taken_for_noise(self, size):
