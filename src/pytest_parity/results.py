@@ -11,7 +11,7 @@ class Allowed:
     """The limit that a row was held to, and where it came from."""
 
     source: str  # "given", "measured", "derived" or "exact"
-    atol: float = 0.0  # for a measured limit: what it comes to at the largest difference
+    atol: float = 0.0  # if measured: the largest difference, were the error scaled to its limit
     rtol: float = 0.0
     basis: str = ""  # how a measured or derived limit was arrived at
 
@@ -77,6 +77,7 @@ class Finding:
     call: int | None = None  # the first bad call, from 0, of a layer that runs several times
     details: tuple[str, ...] = ()
     heat: Heat | None = None
+    inputs_agree: bool = False  # the place was shown to be given the reference's own inputs
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,9 @@ def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | Non
         row = _by_spread(row, ref, cand, measured)
     if measured and (not row.ok or measured.hidden):
         used = max(row.used or 0, measured.hidden)
-        detail = measured.detail or row.detail
+        detail = "; ".join(filter(None, (row.detail, measured.detail)))
+        if measured.hidden:  # a tolerance that passes this would only hide it
+            row = replace(row, passing_atol=None)
         row = replace(row, ok=False, used=used, cause=measured.cause, detail=detail)
         return Verdict(row, measured.confirmed)
     return Verdict(row, blank=inexact and ref.size > 1 and not found.ref_ref and not found.max)
@@ -208,7 +210,9 @@ def _by_spread(row: Row, ref: Tensor, cand: Tensor, measured: Measured) -> Row:
     with np.errstate(all="ignore"):
         size = np.abs(np.subtract(theirs, ours, dtype=np.result_type(ours, theirs, np.float32)))
     size[np.isnan(size)] = 0  # the same infinity on both sides
-    allowed = Allowed("measured", float(limits[size.argmax()]), basis=measured.basis)
+    # Three measures decide, so the limit is stated as the size at which this error would meet one.
+    reach = size.max() / used if 0 < used < math.inf else limits[size.argmax()]
+    allowed = Allowed("measured", float(reach), basis=measured.basis)
     if used <= 1:
         return replace(
             row, ok=True, allowed=allowed, used=used, over=0, worst=(), passing_atol=None

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 
-from ..results import Check, Element, Finding, Row
-from . import words
+from ..results import Check, Finding, Row
+from . import findings, outputs, words
 from .steps import step_summary, step_table
-from .words import count, figure, printable
+from .words import count, figure, printable, wrap
 
-WIDTH = 96  # pytest may indent it by four
 # A run of passing stages longer than this is folded.
 FOLD = 6
 CHECKS_SHOWN = 5
 ROWS_SHOWN = 3
 FINDINGS_SHOWN = 5
-LABEL = 21
 
 NOTHING = (
     "parity: nothing was compared, so nothing is known. Make a check, such as parity.stage(...) "
     "or parity.compare(...)"
 )
+# What passing and failing mean, for the checks that have no name of the user's.
+VERDICTS = {
+    "bisect": ("bisect finds no fault", "the outputs differ, but bisect cannot say where"),
+    "weights": ("the weights agree", "the weights differ"),
+    "roundtrip": ("the model survives its round trip", "the model does not survive its round trip"),
+    "gradients": ("the gradients agree", "the gradient check fails"),
+    "decode": ("decoding agrees at every step", "decoding diverges"),
+    "invariance": ("the model agrees with itself", "the model disagrees with itself"),
+}
 
 
 def render(checks: Sequence[Check]) -> str:
@@ -32,7 +38,8 @@ def render(checks: Sequence[Check]) -> str:
     for position, check in enumerate(failed[:CHECKS_SHOWN]):
         lines += ["", *describe(check, brief=position > 0)]
     if len(failed) > CHECKS_SHOWN:
-        lines += ["", f"... and {count(len(failed) - CHECKS_SHOWN, 'more diverging stage')}"]
+        more = count(len(failed) - CHECKS_SHOWN, f"more diverging {_noun(failed)}")
+        lines += ["", f"... and {more}"]
     said = [line for check in checks for line in notes(check)]
     return "\n".join(lines + (["", *said] if said else []))
 
@@ -40,16 +47,44 @@ def render(checks: Sequence[Check]) -> str:
 def headline(checks: Sequence[Check]) -> str:
     failed = [check for check in checks if not check.ok]
     if not failed:
-        return f"parity: {count(len(checks), 'stage')} {'agrees' if len(checks) == 1 else 'agree'}"
+        if len(checks) == 1:
+            return f"parity: {_success(checks[0])}"
+        noun = _noun(checks)
+        return f"parity: {count(len(checks), noun)} {'agree' if noun == 'stage' else 'pass'}"
+    if failed[0].kind in VERDICTS:
+        others = f" (the first of {len(failed)} failed checks)" * (len(failed) > 1)
+        return f"parity: {_failure(failed[0])}{others}"
     name = f"'{printable(failed[0].name)}'"
     if len(failed) > 1:
-        return f"parity: {name} is the first of {len(failed)} diverging stages"
-    return f"parity: {name} {'is the only diverging stage' if len(checks) > 1 else 'diverges'}"
+        return f"parity: {name} is the first of {len(failed)} diverging {_noun(failed)}s"
+    only = f"is the only diverging {_noun(checks)}"
+    return f"parity: {name} {only if len(checks) > 1 else 'diverges'}"
+
+
+def _noun(checks: Sequence[Check]) -> str:
+    return "check" if any(check.kind in VERDICTS for check in checks) else "stage"
+
+
+def _success(check: Check) -> str:
+    if check.kind == "bisect" and not any(place.candidate for place in check.places):
+        return "the outputs agree, but bisect could judge nothing inside"
+    return VERDICTS[check.kind][0] if check.kind in VERDICTS else "1 stage agrees"
+
+
+def _failure(check: Check) -> str:
+    placed = [finding for finding in _inside(check) if finding.candidate is not None]
+    if check.kind == "bisect" and placed:
+        return f"bisect finds {count(len(placed), 'faulty place')}"
+    if any(row.cause == "error" for row in check.rows):
+        return f"{check.name} stopped at an exception"
+    if check.kind == "bisect" and any(finding.cause != "unknown" for finding in check.findings):
+        return "bisect finds that the models differ"
+    return VERDICTS[check.kind][1]
 
 
 def stage_table(checks: Sequence[Check], *, fold: bool = False) -> list[str]:
     first = next((check for check in checks if not check.ok), None)
-    rows: list[Sequence[str]] = [("stage", "shape", "max |diff|", "allowed", "")]
+    rows: list[Sequence[str]] = [(_noun(checks), "shape", "max |diff|", "allowed", "")]
     passing: list[Sequence[str]] = []
     for check in [*checks, None]:
         if check is not None and check.ok:
@@ -60,7 +95,8 @@ def stage_table(checks: Sequence[Check], *, fold: bool = False) -> list[str]:
         rows += passing
         passing = []
         if check is not None:
-            rows.append(_cells(check, "DIVERGED" if check is first else "diverged"))
+            verdict = "DIVERGED" if check is first else "diverged"
+            rows.append(_cells(check, f"{verdict} {words.where(check)}"))
     return words.table(rows)
 
 
@@ -84,37 +120,54 @@ def notes(check: Check) -> list[str]:
     masked = sum(row.masked for row in check.rows)
     if masked and check.ok:
         said.append(f"{count(masked, 'element')} masked")
-    return _wrap(f"  {printable(check.name)}: ", "; ".join(said), "    ") if said else []
+    return wrap(f"  {printable(check.name)}: ", "; ".join(said), "    ") if said else []
 
 
 def describe(check: Check, *, brief: bool = False) -> list[str]:
-    """A failed check in full: its rows that failed, then its findings."""
-    failed = [row for row in check.rows if not row.ok]
-    shown = failed[: 1 if brief or check.steps else ROWS_SHOWN]
-    lines = []
-    for row in shown:
-        lines += _row(check, row, brief)
-        lines += [line for f in check.findings if _is_of(f, row) for line in _cause(f, "  ")]
-    if check.steps and not brief:
-        lines += ["", *step_table(check)]
-    elif len(failed) > len(shown):
-        others = [printable(row.path) for row in failed[len(shown) :]]
-        more = ", ..." if len(others) > FOLD else ""
-        lines += _wrap(f"  and {len(others):,} more: ", ", ".join(others[:FOLD]) + more, "    ")
-    if not failed:
-        lines.append(f"{printable(check.name)}: the outputs agree, but the models differ inside")
-    placed = [f for f in check.findings if not any(_is_of(f, row) for row in failed)]
+    """A failed check in full. Bisect was asked for the places, so there they come first."""
+    inside = _inside(check)
+    leading = check.kind == "bisect" and bool(inside)
     limit = 1 if brief else FINDINGS_SHOWN
-    for position, finding in enumerate(placed[:limit]):
-        lines += ["", *_place(finding, first=position == 0)]
-    if len(placed) > limit:
-        others = [printable(f.candidate or f.reference or "(the model)") for f in placed[limit:]]
-        more = ", ..." if len(others) > FOLD else ""
-        lines += [
-            "",
-            *_wrap(f"  and {len(others):,} more: ", ", ".join(others[:FOLD]) + more, "    "),
-        ]
-    return lines
+    blocks = [findings.place(f, first=not position) for position, f in enumerate(inside[:limit])]
+    blocks.append(_more([f.candidate or f.reference or "(the model)" for f in inside[limit:]]))
+    if leading and brief:  # the headline is another check's
+        blocks[0].insert(0, f"{_failure(check)}:")
+    blocks.insert(len(blocks) if leading else 0, _outputs(check, brief or leading))
+    return [line for block in blocks if block for line in ("", *block)][1:]
+
+
+def _outputs(check: Check, brief: bool) -> list[str]:
+    failed = [row for row in check.rows if not row.ok]
+    if not failed:
+        name = outputs.title(check, Row("", True))
+        return wrap(f"{name}: ", "within its tolerance on these inputs; the fault is inside", "  ")
+    shown = failed[: 1 if brief or check.steps else ROWS_SHOWN]
+    lines = [line for row in shown for line in _row(check, row, brief)]
+    if check.steps and not brief:
+        return [*lines, "", *step_table(check)]
+    return lines + _more([row.path for row in failed[len(shown) :]])
+
+
+def _row(check: Check, row: Row, brief: bool) -> list[str]:
+    own = [finding for finding in check.findings if _is_of(finding, row)]
+    start = f"{outputs.title(check, row)}: "
+    if row.compared:
+        lines = outputs.figures(check, row, brief=brief)
+    elif own and own[0].message:
+        lines = findings.cause(own.pop(0), start)
+    else:  # an exception's text is given at its place
+        lines = wrap(start, "none" if row.cause == "error" else row.detail or "not compared", "  ")
+    return lines + [line for finding in own for line in findings.cause(finding)]
+
+
+def _more(names: list[str]) -> list[str]:
+    listed = ", ".join(names[:FOLD]) + ", ..." * (len(names) > FOLD)
+    return wrap(f"  and {len(names):,} more: ", listed, "    ")
+
+
+def _inside(check: Check) -> list[Finding]:
+    failed = [row for row in check.rows if not row.ok]
+    return [f for f in check.findings if not any(_is_of(f, row) for row in failed)]
 
 
 def _is_of(finding: Finding, row: Row) -> bool:
@@ -123,99 +176,4 @@ def _is_of(finding: Finding, row: Row) -> bool:
         finding.error is None
         and row.path in {finding.reference or "", finding.candidate or ""}
         and (bool(row.path) or not (finding.reference or finding.candidate))
-    )
-
-
-def _row(check: Check, row: Row, brief: bool) -> list[str]:
-    title = printable(f"{check.name}, {row.path}" if row.path else check.name)
-    title += printable(f" ({row.cell})") if row.cell else ""
-    if not row.compared:
-        return [f"{title}:"]
-    what = f"{row.dtype} {row.shape}" if row.shape else str(row.dtype)
-    if row.metric == "max":
-        how = f"{row.over:,} of {count(row.compared, 'compared element')} over"
-    else:
-        how = (
-            f"{row.metric} {figure(getattr(row, row.metric))} over {count(row.compared, 'element')}"
-        )
-    lines = _wrap(
-        f"{title}: ", f"{what}, {how}" + f"; {row.masked:,} masked" * bool(row.masked), "  "
-    )
-    if row.worst:
-        passing = (
-            f"; would pass at atol {words.at_least(row.passing_atol)}" if row.passing_atol else ""
-        )
-        lines += _wrap("  ", f"worst{_element(row.worst[0])}{passing}", "    ")
-    if brief:
-        return lines
-    lines += [f"  then{_element(element)}" for element in row.worst[1:]]
-    if row.max is not None and row.cause != "non-finite":
-        figures = f"max {figure(row.max)}, mean {figure(row.mean)}, 1 - cosine {figure(row.cosine)}"
-        lines.append(f"  |diff|: {figures}")
-    if row.allowed and row.allowed.basis:
-        lines += _wrap("  allowed: ", row.allowed.basis, "    ")
-    return lines
-
-
-def _element(element: Element) -> str:
-    values = element.reference, element.candidate
-    texts = [repr(value) for value in values]
-    if all(isinstance(value, float) for value in values):
-        shown = ([f"{value:.{digits}g}" for value in values] for digits in range(5, 18))
-        texts = next((pair for pair in shown if pair[0] != pair[1]), texts)
-    where = f" at {list(element.index)}" if element.index else ""
-    return f"{where}: reference {texts[0]}, candidate {texts[1]}"
-
-
-def _cause(finding: Finding, indent: str, pad: int = 0) -> list[str]:
-    if finding.cause == "unknown":
-        label, text = (
-            ("cause", f"unknown{'; ' * bool(finding.message)}{finding.message}")
-            if pad
-            else ("", finding.message)
-        )
-    else:
-        # These state what was seen, and need no trial.
-        plain = finding.cause in ("error", "structure", "shape", "dtype", "non-finite")
-        label = "cause" if plain else f"cause ({'confirmed' if finding.confirmed else 'likely'})"
-        text = f"{finding.cause}{': ' * bool(finding.message)}{finding.message}"
-    start = indent + (label.ljust(pad) if pad else f"{label} " * bool(label))
-    hang = indent + " " * (pad or 2)
-    lines = _wrap(start, text, hang) if text else []
-    return lines + [hang + printable(detail) for detail in finding.details]
-
-
-def _place(finding: Finding, *, first: bool) -> list[str]:
-    def name(path: str | None) -> str:
-        return "(none)" if path is None else path or "(the model's own code)"
-
-    call = "" if finding.call is None else f", first at call {finding.call}"
-    facts = {
-        "first faulty place" if first else "next faulty place": name(finding.candidate) + call,
-        "source": finding.source and words.short_path(finding.source),
-        "reference": name(finding.reference),
-    }
-    if finding.error is not None and finding.noise:
-        ratio = finding.error / finding.noise
-        size = (
-            f"{words.times(ratio)} times its rounding noise" if ratio < 1e12 else "far over noise"
-        )
-        facts["error"] = f"{figure(finding.error)}, {size}; its inputs agree"
-    lines = [
-        line
-        for label, text in facts.items()
-        if text
-        for line in _wrap(f"  {label:<{LABEL}}", text, " " * (LABEL + 2))
-    ]
-    return lines + _cause(finding, "  ", LABEL)
-
-
-def _wrap(start: str, text: str, hang: str) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        WIDTH,
-        initial_indent=start,
-        subsequent_indent=hang,
-        break_long_words=False,
-        break_on_hyphens=False,
     )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import textwrap
 from collections.abc import Sequence
 
 from ..results import Check, Row
+
+WIDTH = 96  # pytest may indent it by four
 
 
 def figure(value: float | None) -> str:
@@ -53,6 +56,8 @@ def allowed(row: Row) -> str:
         return ""
     if limit.source == "exact":
         return "exact"
+    if is_unmeasured(row):
+        return "(not measured)"
     if limit.source == "given":
         parts = [f"{'atol' if row.metric == 'max' else row.metric} {given(limit.atol)}"]
         parts = parts * (bool(limit.atol) or not limit.rtol) + [f"rtol {given(limit.rtol)}"] * bool(
@@ -62,6 +67,27 @@ def allowed(row: Row) -> str:
     metric = "" if row.metric == "max" else f"{row.metric} "
     relative = f" + {figure(limit.rtol)} |ref|" if limit.rtol else ""
     return f"{metric}{figure(limit.atol)}{relative} ({limit.source})"
+
+
+def is_unmeasured(row: Row) -> bool:
+    """A side that disagrees with itself has no noise to measure."""
+    return row.cause == "training-mode" and bool(row.allowed and row.allowed.source == "measured")
+
+
+def is_plain(row: Row) -> bool:
+    """Whether the row is a string or another value that is no tensor."""
+    return row.shape == () and row.compared == 1 and row.max is None
+
+
+def where(check: Check) -> str:
+    """Why a check failed although the figures beside it are within their limit."""
+    row = leading_row(check)
+    if row.ok:
+        return "inside"
+    size = getattr(row, row.metric)
+    measured = row.allowed and row.allowed.source == "measured" and not is_unmeasured(row)
+    within = row.allowed and size is not None and size <= row.allowed.atol
+    return "in float64" if measured and within else ""
 
 
 def used(row: Row) -> str:
@@ -79,10 +105,24 @@ def leading_row(check: Check) -> Row:
 
 
 def shape(check: Check) -> str:
-    row = leading_row(check)
+    paired = [row for row in check.rows if row.shape is not None]
+    if not paired:
+        return "-"
     if len(check.rows) > 1:
-        return count(len(check.rows), "tensor")
-    return "-" if row.shape is None else str(row.shape)
+        return count(len(paired), "value" if any(map(is_plain, paired)) else "tensor")
+    return str(paired[0].dtype if is_plain(paired[0]) else paired[0].shape)
+
+
+def wrap(start: str, text: str, hang: str) -> list[str]:
+    """Lines that fit the report. Paths and other long words stay whole, so they can be copied."""
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=start,
+        subsequent_indent=hang,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
