@@ -24,9 +24,9 @@ def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
     watched: set[int] = set()
     live: dict[int, Tensor | None] = {}
 
-    def note(serial: int, gradient: Any) -> None:
-        if gradient is not None:
-            live[serial] = live_rows((gradient == 0).cpu().numpy())
+    def note(serial: int, position: int, gradients: Any) -> None:
+        if gradients[position] is not None:
+            live[serial] = live_rows((gradients[position] == 0).cpu().numpy())
 
     def visit(event: Event) -> dict[str, Any]:
         torch.set_grad_enabled(True)  # models hold frozen parts under no_grad
@@ -36,9 +36,11 @@ def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
             serial = serials[sighting] = event.serials[slot]
             if serial not in watched and tensor.is_floating_point():
                 watched.add(serial)
-                if not tensor.requires_grad:
+                # Backward skips a view, such as a Linear's result, that is then written in place.
+                if tensor.grad_fn is None or (event.edge == "out" and tensor._is_view()):
                     tensor = joined[slot] = tensor + zero.to(tensor.dtype)
-                tensor.register_hook(functools.partial(note, serial))
+                # On such a view, a second Tensor.register_hook crashes the interpreter.
+                tensor.grad_fn.register_prehook(functools.partial(note, serial, tensor.output_nr))
         return joined
 
     watcher = Watcher(visit, is_plain, lambda tensor: tensor, lambda old, new: new, version)
