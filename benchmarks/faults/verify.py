@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks.faults.case import Case, Port
+from benchmarks.faults.foreign import events_of, is_foreign, layers_of
 from benchmarks.faults.outputs import candidate_output, raw_candidate_output, reference_output
 from benchmarks.faults.planting import submodules
 
@@ -26,7 +27,8 @@ def verify(case: Case) -> tuple[str, list[str]]:
             allowed = ROUNDING[_dtype(port.candidate)]
             problems = [] if error <= allowed else [f"is not within {allowed:.0e} of the reference"]
             return f"error {error:.1e}", problems
-        paths, events = submodules(port.candidate), _events(port)
+        paths = (layers_of if is_foreign(port.candidate) else submodules)(port.candidate)
+        events = _events(port)
 
     changes, problems = [], []
     for index, fault in enumerate(case.faults):
@@ -52,6 +54,8 @@ def _dtype(model: Any) -> torch.dtype:
 
 def _events(port: Port) -> list[tuple[str, list[bytes]]]:
     """The tensors at each entry to and exit from a module of the candidate, in order."""
+    if is_foreign(port.candidate):
+        return events_of(port)
     events = []
 
     def watch(path: str, module: Any) -> None:

@@ -91,8 +91,10 @@ def int8(model):
 
 def test_int8_fails_unless_a_tolerance_is_given(net):
     model = int8(net)
-    assert not Parity().stage("y", net, model, inputs=X)
-    assert not Parity().stage("y", model, net, inputs=X)
+    for exact in net, copy.deepcopy(net).bfloat16():
+        assert "the candidate is quantised" in said(Parity().stage("y", exact, model, inputs=X))
+        assert not Parity().stage("y", exact, model, inputs=X)
+        assert not Parity().stage("y", model, exact, inputs=X)
     assert not Parity().bisect(net, model, inputs=X)
     assert Parity().stage("y", net, model, inputs=X, atol=0.05)
     assert Parity().bisect(net, model, inputs=X, atol=0.05)

@@ -13,6 +13,7 @@ from ..tracing.recorded import OUTPUTS_ALONE, is_recorded
 from ..tracing.rehearsal import rehearse_output
 from ..tracing.reruns import Outputs, Reruns
 from .placing import look_inside
+from .quantised import unless_quantised
 from .sharded import on_every_rank
 from .values import Criteria, judge, tensors_of
 
@@ -65,9 +66,10 @@ def judge_runs(
     if criteria.tolerance.given or criteria.exact:
         return judge(name, kind, ref, cand, criteria)
     noise = Noise(Reruns(reference, of_reference), Reruns(candidate, of_candidate))
+    measure = unless_quantised(noise, reference, candidate)
     known = reference.precision or candidate.precision
     precision = known and coarsest(reference.precision, candidate.precision)
-    return judge(name, kind, ref, cand, criteria, noise, precision)
+    return judge(name, kind, ref, cand, criteria, measure, precision)
 
 
 def raised(

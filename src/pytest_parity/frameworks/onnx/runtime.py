@@ -58,6 +58,8 @@ class Runtime:
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
+        # Waiting threads would take the cores from the other side, which runs next.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         return options
 
     def _session(self, source: Any, options: Any) -> Any:
