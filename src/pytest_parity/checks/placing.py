@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -38,13 +38,15 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
     if any("reference disagrees" in row.allowed.basis for row in check.rows if row.allowed):
         return _noted(check, "nothing was placed, since the reference disagrees with itself")
     ends = _ends(check, criteria)
-    with closing(Store()) as store:
+    with closing(Store()) as store, ExitStack() as stack:
         try:
             search = Search(open_reference(reference, ends), candidate, ends, store)
         except SideError as error:
             return _noted(
                 check, f"nothing was placed: the reference raised {error.summary} when watched"
             )
+        if search.unrounded:
+            stack.enter_context(search.candidate.model.rounded(search.unrounded, search.precision))
         quantised = bool(search.theirs.layers[0].settings.get("quantised"))
         outcome = search.run(clear=not quantised)
         check = replace(
@@ -130,7 +132,7 @@ def _placed(fault: Fault, search: Search, outcome: Outcome) -> Finding:
         call=call if total > 1 else None,
         details=tuple(details),
         heat=_heat(pair, search, outcome),
-        inputs_agree=not unfed and bool(fault.owner),
+        inputs_agree=bool(fault.owner) and not (unfed or fault.pair.gap),
     )
 
 

@@ -152,7 +152,7 @@ class Partnering:
         spare = [Option((host,)) for host in self._spare if _near(self._core[host], size)]
         if whole:  # or it was given the weights of another layer
             return [
-                *dict.fromkeys(whole + spare * (len(self._takers_of(matrices)) > len(whole)))
+                *dict.fromkeys(whole + spare * (len(self._takers_of(matrices)) > len(hosts)))
             ], True
         if len(hosts) > 1 and _near(sum(self._core[host] for host in hosts), size):
             return [Option(tuple(hosts))], True

@@ -77,6 +77,10 @@ class Search:
         # Unless a 16-bit side can be run in float64, its own noise is the least that can be seen.
         self.coarse = side.precision in HALF and not self.upcasts
         self.regime = Regime()
+        # The candidate's finer weights, of which a 16-bit reference holds only a rounding.
+        self.unrounded: list[str] = []
+        if half and side.precision != half:
+            self.unrounded = plan_rounding(self.theirs, self.ours).shared
         if half:
             plan = plan_rounding(self.ours, self.theirs)
             self.regime = Regime(half, tuple(plan.shared), bool(plan.unshared))
@@ -240,10 +244,13 @@ class Search:
         faulty = set(outcome.faults)
         latest: list[Pair] = []
         before: dict[Pair, list[Pair]] = {}
+        sources: dict[Pair, Pair] = {}  # of an order that was only passed on
         for pair in errors:
             if pair in faulty and latest:
                 before[pair] = latest
             if pair.plain:
+                if latest and self._passes_on(latest[-1], pair):
+                    sources[pair] = sources.get(latest[-1], latest[-1])
                 latest = [*latest, pair][-REORDERINGS:]
         for undone in range(1, REORDERINGS + 1):
             tried = {p: b[-undone:] for p, b in before.items() if p in faulty and len(b) >= undone}
@@ -255,8 +262,16 @@ class Search:
                 if not outcome.gauge.suspects(pair, again[pair]):
                     faulty.remove(pair)
                     for earlier in tried[pair]:
-                        outcome.shown_at.setdefault(earlier, pair)
+                        outcome.shown_at.setdefault(sources.get(earlier, earlier), pair)
         outcome.faults = [pair for pair in errors if pair in faulty or pair in outcome.shown_at]
+
+    def _passes_on(self, earlier: Pair, pair: Pair) -> bool:
+        """Whether code with no weights kept an order of channels, as an activation does."""
+        layer, _, edge, _ = pair.born
+        first, second = (each.links[0].alignment for each in (earlier, pair))
+        columns = first.ref_columns, first.cand_columns
+        kept = any(columns) and columns == (second.ref_columns, second.cand_columns)
+        return kept and (edge == "in" or not self.setting.cand_layers[layer].weights)
 
 
 def _site(pair: Pair) -> tuple[str, str, str]:
