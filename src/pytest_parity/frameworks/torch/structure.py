@@ -42,7 +42,8 @@ def modules(model: Any) -> Iterator[tuple[str, Any]]:
 
 def precision(model: Any) -> str | None:
     floats = (weight for weight in model.parameters() if weight.is_floating_point())
-    return commonest((dtype_name(weight.dtype), weight.numel()) for weight in floats)
+    built = (weight for weight in floats if not nn.parameter.is_lazy(weight))
+    return commonest((dtype_name(weight.dtype), weight.numel()) for weight in built)
 
 
 def layers(model: Any) -> list[Layer]:
