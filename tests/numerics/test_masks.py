@@ -65,5 +65,5 @@ def test_a_mask_that_does_not_fit_is_an_error(mask, said):
 
 
 def test_one_mask_for_unlike_outputs_suggests_a_dict():
-    with pytest.raises(UsageError, match="give a dict of masks"):
+    with pytest.raises(UsageError, match=r"name the outputs that it is for, as in mask=\{"):
         compare((X, 1.0), (X, 1.0), REAL)

@@ -1,0 +1,174 @@
+"""Time and memory of `bisect`, against one plain run of both models.
+
+Run: python -m benchmarks.bisect [wav2vec2] [gpt2] [depth] [memory]
+"""
+
+import copy
+import subprocess
+import sys
+import threading
+import time
+from contextlib import nullcontext
+
+import torch
+import transformers
+
+from benchmarks._timing import best_times, verdict
+from fixtures import wav2vec2
+from fixtures.audio import load_batch
+from pytest_parity import Parity, load
+from pytest_parity.tracing.store import DEFAULT_BUDGET_MB
+
+PASSING, FAILING = 5, 12
+
+
+def hidden(model, *inputs):
+    return model(*inputs).last_hidden_state
+
+
+def ratio(reference, candidate, inputs, ref_call, cand_call, *, faulty=None):
+    """Seconds for a plain run of both, and for bisect."""
+
+    def plain():
+        with torch.no_grad():
+            ref_call(reference, *inputs), cand_call(candidate, *inputs)
+
+    def bisect():
+        check = Parity().bisect(
+            reference, candidate, inputs=inputs, ref_call=ref_call, cand_call=cand_call
+        )
+        assert [finding.candidate for finding in check.findings] == [faulty] * bool(faulty), check
+
+    return best_times(plain, bisect, rounds=2)
+
+
+def show(label, plain, bisect, target):
+    times = bisect / plain
+    print(
+        f"{label:<32}{bisect:6.2f} s, {times:4.1f} times a plain run of {plain:.2f} s"
+        f" (at most {target}: {verdict(times <= target)})"
+    )
+
+
+def time_wav2vec2():
+    wav2vec2.build()
+    reference = load(f"fairseq:{wav2vec2.FINETUNED}", python=wav2vec2.FAIRSEQ_PYTHON)
+    candidate = wav2vec2.load_hub_model(attn_implementation="eager")
+    audio = torch.from_numpy(load_batch().values[:1])
+    calls = (
+        lambda model, x: model(source=x, padding_mask=None)["encoder_out"].transpose(0, 1),
+        lambda model, x: model(x).logits,
+    )
+    for label, target, fault in (
+        ("passing", PASSING, nullcontext()),
+        ("one fault", FAILING, wav2vec2.planted(candidate, "epsilon")),
+    ):
+        with fault as faulty:
+            times = ratio(reference, candidate, (audio,), *calls, faulty=faulty)
+        show(f"wav2vec2, {label}", *times, target)
+
+
+def kernels(build):
+    """The same weights under two attention kernels."""
+    reference = build().eval()
+    candidate = copy.deepcopy(reference)
+    reference.set_attn_implementation("eager")
+    candidate.set_attn_implementation("sdpa")
+    return reference, candidate
+
+
+def tokens(length):
+    return (torch.randint(1000, (1, length), generator=torch.Generator().manual_seed(0)),)
+
+
+def gpt2():
+    return transformers.GPT2Model.from_pretrained("openai-community/gpt2", use_cache=False)
+
+
+def seeded_gpt2(layers, width):
+    torch.manual_seed(0)
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": width // 64}
+    return transformers.GPT2Model(transformers.GPT2Config(**sizes, use_cache=False))
+
+
+def time_gpt2():
+    pair = kernels(gpt2)
+    show("GPT-2, passing", *ratio(*pair, tokens(256), hidden, hidden), PASSING)
+    pair[1].h[6].mlp.act = torch.nn.GELU()
+    times = ratio(*pair, tokens(256), hidden, hidden, faulty="h.6.mlp.act")
+    show("GPT-2, one fault", *times, FAILING)
+
+
+def time_depth():
+    seconds = {}
+    for layers in (4, 40):
+        pair = kernels(lambda layers=layers: seeded_gpt2(layers, 256))
+        _, seconds[layers] = ratio(*pair, tokens(256), hidden, hidden)
+    growth = seconds[40] / seconds[4]
+    print(
+        f"{'40 layers against 4':<32}{seconds[40]:6.2f} s, {growth:4.1f} times {seconds[4]:.2f} s"
+        f" (in step with depth: {verdict(growth <= 12)})"
+    )
+
+
+def resident_mb():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("RssAnon")) / 1024
+
+
+def peak_mb(work):
+    peak, done = resident_mb(), threading.Event()
+    worker = threading.Thread(target=lambda: (work(), done.set()))
+    worker.start()
+    while worker.is_alive():
+        peak = max(peak, resident_mb())
+        time.sleep(0.005)
+    assert done.is_set()
+    return peak
+
+
+def long_input():
+    pair = kernels(lambda: wav2vec2.load_hub_model().wav2vec2)
+    return (
+        "wav2vec2, 46 s of audio",
+        pair,
+        (torch.from_numpy(load_batch().values[:1]).repeat(1, 10),),
+    )
+
+
+def large_pair():
+    return "a pair of 400M parameters", kernels(lambda: seeded_gpt2(28, 1024)), tokens(128)
+
+
+def measure_memory(case):
+    label, pair, inputs = {"long": long_input, "large": large_pair}[case]()
+
+    def plain():
+        with torch.no_grad():
+            for model in pair:
+                model(*inputs)
+
+    def bisect():
+        assert Parity().bisect(*pair, inputs=inputs, ref_call=hidden, cand_call=hidden)
+
+    own = peak_mb(plain)
+    extra = peak_mb(bisect) - own
+    print(
+        f"{label:<32}{extra:6,.0f} MB over the {own:,.0f} MB of a plain run"
+        f" (at most {DEFAULT_BUDGET_MB:,}: {verdict(extra <= DEFAULT_BUDGET_MB)})"
+    )
+
+
+def memory():
+    for case in ("long", "large"):  # each in a fresh process, whose heap holds nothing else
+        code = f"from benchmarks.bisect import measure_memory; measure_memory({case!r})"
+        subprocess.run([sys.executable, "-c", code], check=True)
+
+
+PARTS = {"wav2vec2": time_wav2vec2, "gpt2": time_gpt2, "depth": time_depth, "memory": memory}
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()
