@@ -15,6 +15,6 @@ def test_the_port_passes_until_one_rank_drifts(tmp_path):
     print(printed)
     before, _, after = " ".join(printed.split()).partition("With a fault on rank 1:")
     assert codes == [1, 1], printed
-    assert "parity: 2 stages agree" in before
+    assert "parity: 2 checks pass" in before
     assert "first faulty place model.layers.1.post_attention_layernorm" in after
-    assert "differs first on rank 1" in after
+    assert after.count("differs first on rank 1") == 2

@@ -30,7 +30,8 @@ class Heat:
     """Where in a tensor the error lies: its last axis runs across, and all the others down."""
 
     shape: tuple[int, ...]
-    peak: float
+    peak: float  # the size of level 9
+    least: float  # of level 1
     cells: tuple[str, ...]  # a character for each block: its level from 0 to 9, on a log scale
 
 

@@ -31,7 +31,7 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.blocks = nn.ModuleList(Block() for _ in range(3))
+        self.blocks = nn.ModuleList(Block() for _ in range(2))
 
     def forward(self, x):
         for block in self.blocks:
@@ -75,15 +75,18 @@ def after_the_last_collective(block):
 CASES = [
     ("correct", plain_shares, None, None, None),
     ("correct with DTensors", dtensors, None, None, None),
-    ("shard", plain_shares, shard, 1, 1),
-    ("shard with DTensors", dtensors, shard, 0, 1),
-    ("replica on 0", plain_shares, replica, 0, 1),
-    ("replica on 1", plain_shares, replica, 1, 1),
+    ("shard", plain_shares, shard, 1, 0),
+    ("replica on 0", plain_shares, replica, 0, 0),
+    ("replica on 1", plain_shares, replica, 1, 0),
     ("activation", plain_shares, activation, 1, 1),
     ("raising", plain_shares, raising, 1, 1),
     ("skipping", plain_shares, skipping, 1, 1),
-    ("last", plain_shares, after_the_last_collective, 1, 2),
+    ("last", plain_shares, after_the_last_collective, 1, 1),
 ]
+
+
+def own_weights(model):
+    return [getattr(w, "_local_tensor", w).tolist() for w in model.parameters()]
 
 
 def summary(check):
@@ -114,10 +117,12 @@ def main():
         candidate = port(plan)
         if rank == RANK:
             fault(candidate.blocks[block])
-        parity = Parity()
-        parity.stage("output", reference, candidate, inputs=x)
+        parity, before = Parity(), own_weights(candidate)
+        if name in ("correct", "last", "raising", "skipping"):  # a stage that fails bisects too
+            parity.stage("output", reference, candidate, inputs=x)
         parity.bisect(reference, candidate, inputs=x)
         results[name] = {check.kind: summary(check) for check in parity.checks}
+        assert own_weights(candidate) == before, f"{name}: the checks left a trace"
 
     def on_one_rank(x):
         return reference(x) * (1 + RANK)

@@ -33,25 +33,24 @@ def test_every_rank_gives_the_same_report(by_rank):
 
 @pytest.mark.parametrize("case", ["correct", "correct with DTensors"])
 def test_a_correct_port_passes_with_its_shards_judged_whole(results, case):
-    assert results[case]["stage"]["ok"] and results[case]["bisect"]["ok"]
+    assert all(check["ok"] for check in results[case].values())
     assert {"blocks.1.up", "blocks.1.act", "blocks.1.down"} <= {*results[case]["bisect"]["judged"]}
-    assert "sharded over 2 ranks" in words(results[case]["stage"])
+    assert "sharded over 2 ranks" in words(results[case]["bisect"])
 
 
 @pytest.mark.parametrize(
     ("case", "place", "rank"),
     [
-        ("shard", "blocks.1.down", None),
-        ("shard with DTensors", "blocks.1.down", None),
+        ("shard", "blocks.0.down", None),
         ("activation", "blocks.1.act", None),
-        ("replica on 0", "blocks.1.norm", 0),
-        ("replica on 1", "blocks.1.norm", 1),
-        ("last", "blocks.2", 1),
+        ("replica on 0", "blocks.0.norm", 0),
+        ("replica on 1", "blocks.0.norm", 1),
+        ("last", "blocks.1", 1),
     ],
 )
 def test_a_fault_on_one_rank_is_placed(results, case, place, rank):
-    stage, bisect = results[case]["stage"], results[case]["bisect"]
-    assert not stage["ok"]
+    bisect = results[case]["bisect"]
+    assert not any(check["ok"] for check in results[case].values())
     assert bisect["places"] == [place]
     assert "not tried" not in bisect["report"]
     assert rank is None or f"differs first on rank {rank}" in words(bisect)

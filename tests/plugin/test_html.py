@@ -101,6 +101,7 @@ def test_the_heat_grid_is_bounded_and_shows_errors_masks_and_nan():
     ref = np.zeros((2, 320, 960), np.float32)
     cand = ref.copy()
     cand[0, 0, 0], cand[0, 20, 959], cand[1, 0, 15], cand[1, 319, 0] = 1, 1e-2, np.nan, 50
+    cand[0, 100, 0] = 1e-9
     mask = np.broadcast_to(np.arange(320) < 300, (2, 320))
     assert heat(Tensor.of(ref), Tensor.of(cand), mask) is None
     token = WANTED.set(True)

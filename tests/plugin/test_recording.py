@@ -5,8 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch  # noqa: F401  (pytester unloads what a run imports, and torch loads only once)
-import torch._dynamo  # noqa: F401
+import torch._dynamo  # noqa: F401  (pytester unloads what a run imports, and torch loads only once)
 from safetensors.numpy import load_file
 
 STORED = Path(__file__).parents[1] / "stored" / "v1"

@@ -189,7 +189,7 @@ def test_a_kill_leaves_the_earlier_recording_whole(run, recorded, pytester):
     result.stdout.fnmatch_lines(["2 unused recording files to delete:"])
     time.sleep(0.02)  # file times are coarse
     run(SUITE, "--parity-record")
-    assert {p for p in pytester.path.glob("__parity__/*/*")} == set(recorded)
+    assert set(pytester.path.glob("__parity__/*/*")) == set(recorded)
 
 
 @pytest.mark.parametrize(

@@ -19,21 +19,19 @@ from fixtures import audio, wav2vec2
 )
 def test_port(parity, reference_model, candidate_model):
     parity.inputs(torch.from_numpy(audio.read_clip("short")[4000:16000])[None])
-    for fault in os.environ["FAULTS"].split(","):
-        with wav2vec2.planted(candidate_model, fault) if fault else contextlib.nullcontext():
-            parity.bisect(
-                reference_model.w2v_encoder.w2v_model,
-                candidate_model.wav2vec2,
-                ref_call=lambda model, x: model(x, mask=False, features_only=True)["x"],
-                cand_call=lambda model, x: model(x).last_hidden_state,
-            )
+    fault = os.environ["FAULT"]
+    with wav2vec2.planted(candidate_model, fault) if fault else contextlib.nullcontext():
+        parity.bisect(
+            reference_model.w2v_encoder.w2v_model,
+            candidate_model.wav2vec2,
+            ref_call=lambda model, x: model(x, mask=False, features_only=True)["x"],
+            cand_call=lambda model, x: model(x).last_hidden_state,
+        )
 """
 
 
 @pytest.mark.slow
-def test_the_correct_port_passes_and_a_fault_is_placed_as_it_is_live(
-    pytester, program, monkeypatch
-):
+def test_the_correct_port_passes_and_a_fault_is_placed(pytester, program, monkeypatch):
     wav2vec2.build()
     links = {"checkpoints": wav2vec2.FOLDER, "env": Path(program("fairseq")).parents[1]}
     for name, target in links.items():
@@ -43,19 +41,15 @@ def test_the_correct_port_passes_and_a_fault_is_placed_as_it_is_live(
     monkeypatch.setenv("HOME", HOME)  # pytester moves it, and the hub's cache is there
     monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
 
-    def places(faults, *flags):
-        monkeypatch.setenv("FAULTS", faults)
-        pytester.runpytest_subprocess("--parity-json=out.json", *flags)
+    def findings(fault, *flags):
+        monkeypatch.setenv("FAULT", fault)
+        result = pytester.runpytest_subprocess("--parity-json=out.json", *flags)
+        assert result.ret == bool(fault)
         (test,) = json.loads((pytester.path / "out.json").read_text())["tests"]
-        return [
-            (check["ok"], [(f["reference"], f["candidate"]) for f in check["findings"]])
-            for check in test["checks"]
-        ]
+        return [(f["candidate"], f["cause"], f["confirmed"]) for f in test["checks"][0]["findings"]]
 
-    correct, faulty = places(",gelu", "--parity-record")
-    assert correct == (True, [])
-    assert [candidate for _, candidate in faulty[1]] == [wav2vec2.FAULTS["gelu"]]
+    assert findings("", "--parity-record") == []
     for name in links:
         (pytester.path / name).unlink()
-    # The other way round, so that the fault meets what was recorded with the correct port.
-    assert places("gelu,") == [faulty, correct]
+    assert findings("") == []
+    assert findings("gelu") == [(wav2vec2.FAULTS["gelu"], "activation", True)]

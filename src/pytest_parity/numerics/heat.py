@@ -12,7 +12,7 @@ from .tensors import Array, Tensor, kind_of
 # It costs a pass over both tensors, so it is made only for a report that draws it.
 WANTED: ContextVar[bool] = ContextVar("heat wanted", default=False)
 ROWS, COLUMNS = 32, 96
-# Levels 1 to 9 span this many decades below the peak.
+# Levels 1 to 9 span at most this many decades below the peak.
 DECADES = 4
 MASKED, NON_FINITE = ".", "x"
 _BLOCK = 1 << 20
@@ -39,7 +39,9 @@ def heat(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Heat | None:
             size = size if mask is None else np.where(mask[part], size, -1.0)
             np.maximum(cells, np.maximum.reduceat(size.max(axis=0), across[:-1]), out=cells)
     peak = float(grid[np.isfinite(grid)].max(initial=0.0))
-    return Heat(ref.shape, peak, tuple("".join(_level(v, peak) for v in row) for row in grid))
+    least = max(float(grid[grid > 0].min(initial=peak)), peak / 10**DECADES)
+    rows = tuple("".join(_level(value, peak, least) for value in row) for row in grid)
+    return Heat(ref.shape, peak, least, rows)
 
 
 def _edges(length: int, most: int) -> list[int]:
@@ -53,9 +55,10 @@ def _size(ours: Array, theirs: Array) -> Array:
     return np.where(ours == theirs, 0.0, np.where(np.isnan(size), np.inf, size))
 
 
-def _level(value: float, peak: float) -> str:
+def _level(value: float, peak: float, least: float) -> str:
     if value <= 0:
         return "0" if value == 0 else MASKED
     if not np.isfinite(value):
         return NON_FINITE
-    return str(max(1, 9 - round(float(np.log10(peak) - np.log10(value)) * 8 / DECADES)))
+    depth = np.log(peak / max(value, least)) / np.log(peak / least) if peak > least else 0
+    return str(9 - round(8 * float(depth)))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .options import recording_budget
+from .options import enabled, recording_budget
 
 if TYPE_CHECKING:
     from ..models.recordings.recorder import Recorder
@@ -98,7 +98,7 @@ def pytest_collection_modifyitems_for_recordings(
     """Finds the unused recordings before -k and -m deselect any test."""
     modules = {item.path for item in items}
     folders = [f for f in sorted({m.parent / FOLDER for m in modules}) if os.path.isdir(f)]
-    if folders:
+    if folders and enabled(config):
         from ..models.recordings.folders import unused_manifests
 
         here = config.invocation_params.dir

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..numerics.heat import DECADES, MASKED, NON_FINITE
+from ..numerics.heat import MASKED, NON_FINITE
 from ..results import Heat, Place
 from .page import Html, tag
 from .words import figure, printable
@@ -82,7 +82,7 @@ def depth_plot(places: Sequence[Place]) -> Html:
         tag("text", f"place {len(places):,}", x=WIDTH - EDGE, y=HEIGHT - 8, text_anchor="end")
     )
     caption = (
-        _key("var(--series-0)", "relative error, on identical inputs"),
+        _key("var(--series-0)", "relative error on identical inputs, with 0 on the bottom line"),
         _key("var(--series-1)", "rounding noise"),
         _key("var(--bad)", "fault"),
     )
@@ -110,14 +110,16 @@ def heat_map(heat: Heat, title: str) -> Html:
         *(tag("path", d="".join(runs[k]), fill=c) for k, c in _COLOURS.items() if k in runs),
         viewBox=f"0 0 {columns} {rows}",
         preserveAspectRatio="none",
-        style=f"height:{max(rows * CELL * 0.6, 4 * CELL):.0f}px;max-width:{columns * 4 * CELL}px",
+        style=f"height:{max(rows * CELL * 0.4, 4 * CELL):.0f}px;max-width:{columns * 4 * CELL}px",
         role="img",
         aria_label=f"Where the error lies in {title}",
         class_="heat",
     )
     keys = [
-        _key(_COLOURS[level], figure(heat.peak * 10 ** ((int(level) - 9) * DECADES / 8)))
-        for level in ("97531" if heat.peak else "")
+        _key(
+            _COLOURS[level], figure(heat.peak * (heat.least / heat.peak) ** ((9 - int(level)) / 8))
+        )
+        for level in ("97531" if heat.peak > heat.least else "9" * bool(heat.peak))
     ]
     named = {MASKED: "masked", NON_FINITE: "not finite"}
     keys += [_key(_COLOURS[level], name) for level, name in named.items() if level in runs]

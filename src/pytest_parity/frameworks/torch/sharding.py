@@ -98,6 +98,7 @@ class ShardedModel(LocalModel):
     def __init__(self, model: LocalModel, view: Viewpoint) -> None:
         super().__init__(model.adapter, model.model)
         self.view = view
+        self._writes: dict[str, bool] = {}
 
     def layers(self) -> list[Layer]:
         every = self.view.ranks.exchange("the list of layers", super().layers())
@@ -109,7 +110,10 @@ class ShardedModel(LocalModel):
 
     def write(self, name: str, tensor: Tensor) -> None:
         weight = find(self.model, name)
-        if self.view.choose(self.view.copies(name, weight))[1]:
+        # Settled once: after a trial repair the copies agree, and undoing it would reach them all.
+        if name not in self._writes:
+            self._writes[name] = self.view.choose(self.view.copies(name, weight))[1]
+        if self._writes[name]:
             with unmoded(), torch.no_grad():
                 _local(weight).copy_(borrow(self.view.share_of(weight, tensor)))
 

@@ -59,7 +59,8 @@ class Describer:
 
         def walk(node: Any) -> Any:
             if isinstance(node, str):
-                named = self.files and len(node) < MAX_PATH and os.path.isfile(node)
+                pathlike = len(node) < MAX_PATH and ("." in node or os.sep in node)
+                named = self.files and pathlike and os.path.isfile(node)
                 return ["file", file_digest(node)] if named else portable(node, self.root)
             if not isinstance(node, list) or node[0] == "other":
                 return node

@@ -139,7 +139,7 @@ class Recorder:
             if self._worker or (operation == "gradients" and value is args[1]):
                 return value  # a worker's own channel says what it cannot take
             raise UsageError(
-                f"type {type(value).__name__} cannot be given to a reference that is being recorded, "
+                f"type {type(value).__name__} cannot be given to a reference that is recorded, "
                 "since a recording could not do to it what the reference does; pass tensors, plain "
                 "values, or objects that the reference gave"
             )
