@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
+from ..frameworks.local import LocalModel
 from ..models.recordings.scopes import off_the_record
 from ..models.sides import Side, leaving_no_trace, sameness
 from ..results import Check
@@ -21,4 +24,16 @@ def bisect(reference: Side, candidate: Side, criteria: Criteria) -> Check:
 
     with leaving_no_trace(reference, candidate):
         check = on_every_rank(candidate, compare)
-    return replace(check, notes=check.notes + sameness(reference, candidate))
+    notes = sameness(reference, candidate) or _sharing(reference, candidate)
+    return replace(check, notes=check.notes + notes)
+
+
+def _sharing(reference: Side, candidate: Side) -> tuple[str, ...]:
+    """A note, if the two hold the very same weights, as a shallow copy does."""
+    ours, theirs = reference.models[0], candidate.models[0]
+    if not (isinstance(ours, LocalModel) and isinstance(theirs, LocalModel)):
+        return ()
+    names = [[w.name for layer in m.layers() for w in layer.weights][:1] for m in (ours, theirs)]
+    if all(names) and np.may_share_memory(ours.read(*names[0]).data, theirs.read(*names[1]).data):
+        return ("the two models share weights in memory, so a change to one is a change to both",)
+    return ()

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from .. import frameworks
-from ..models.sides import Side, SideError
-from ..numerics.heat import WANTED, heat
+from ..models.sides import Side, SideError, runs_model_of
 from ..numerics.leaves import pair_leaves
 from ..numerics.masks import Masks
 from ..numerics.spread import spread
-from ..numerics.tensors import Tensor, is_inexact, roundoff
+from ..numerics.tensors import coarsest, is_inexact
 from ..numerics.trees import leaves
-from ..results import Check, Finding, Heat
+from ..results import Allowed, Check, Finding
 from ..tracing.ends import Ends
-from ..tracing.faults import Fault, blame, faults_of
-from ..tracing.gauge import size
+from ..tracing.faults import blame, faults_of
 from ..tracing.pairs import Pair
 from ..tracing.recorded import as_recorded, open_reference
 from ..tracing.search import Outcome, Search
 from ..tracing.store import Store
 from ..tracing.summary import coverage_of, notes_on, places_of, ranking
-from ..tracing.trace import END
 from .explaining import explain
-from .values import Criteria, tensors_of
+from .inner_findings import finding_at, native_findings
+from .values import Criteria, listed, tensors_of
 
 # What the outputs show of these is not explained by a wrong value inside.
 STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")
@@ -49,6 +48,10 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
             stack.enter_context(search.candidate.model.rounded(search.unrounded, search.precision))
         quantised = bool(search.theirs.layers[0].settings.get("quantised"))
         outcome = search.run(clear=not quantised)
+        if not outcome.survey.calls.counts and runs_model_of(candidate, reference):
+            return _never_ran(check, "candidate", "reference")
+        if not search.setting.trace.calls and runs_model_of(reference, candidate):
+            return _never_ran(check, "reference", "candidate")
         check = replace(
             check,
             places=places_of(outcome),
@@ -57,12 +60,43 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
         )
         if quantised:
             return as_recorded(_quantised(check, outcome, criteria), search, outcome)
+        if check.ok and criteria.tolerance.given:
+            check = _tolerating(check, search, outcome, criteria.tolerance.given)
         return as_recorded(_with_faults(check, search, outcome), search, outcome)
 
 
+def _never_ran(check: Check, idle: str, other: str) -> Check:
+    message = f"no layer of the {idle} ran, and the function that should call it uses the {other}"
+    return replace(check, findings=(*check.findings, Finding(None, None, "error", message=message)))
+
+
+def _tolerating(check: Check, search: Search, outcome: Outcome, given: Allowed) -> Check:
+    """The outputs are within a given tolerance, so a place is a fault only if it is not."""
+
+    def exceeds(pair: Pair) -> bool:
+        kept = outcome.survey.actual.get(pair)
+        for link in pair.links if kept else ():
+            assert kept is not None
+            ours, live = link.ours(), link.live(search.setting.live)
+            within = np.isclose(link.alignment.theirs(kept.get()), ours, given.rtol, given.atol)
+            if not (within if live is None else within | ~live).all():
+                return True
+        return False
+
+    before = {fault.candidate: None for fault in faults_of(search, outcome)}
+    outcome.faults = [p for p in outcome.faults if exceeds(outcome.shown_at.get(p, p))]
+    outcome.native, outcome.settings_count = {}, False
+    after = {fault.candidate for fault in faults_of(search, outcome)}
+    spared = [place or "the model's own code" for place in before if place not in after]
+    check = replace(check, places=places_of(outcome))
+    if not spared:
+        return check
+    return _noted(check, f"over rounding noise, but within the given tolerance: {listed(spared)}")
+
+
 def _with_faults(check: Check, search: Search, outcome: Outcome) -> Check:
-    placed = [(fault, _placed(fault, search, outcome)) for fault in faults_of(search, outcome)]
-    findings = explain(placed, search, outcome) + _native(search, outcome)
+    placed = [(fault, finding_at(fault, search, outcome)) for fault in faults_of(search, outcome)]
+    findings = explain(placed, search, outcome) + native_findings(search, outcome)
     kept = [f for f in check.findings if f.cause in STRUCTURAL]
     frames = outcome.pairer.frames
     if outcome.survey.raised and frames:
@@ -78,70 +112,13 @@ def _with_faults(check: Check, search: Search, outcome: Outcome) -> Check:
     if outcome.rounding:
         errors = outcome.survey.errors
         worst = max(outcome.rounding, key=lambda pair: outcome.gauge.ratio(pair, errors[pair]))
-        finding = _placed(blame(worst, worst), search, outcome)
+        finding = finding_at(blame(worst, worst), search, outcome)
         message = "the logic agrees, but the candidate loses far more to rounding here"
         finding = replace(finding, cause="precision", confirmed=search.upcasts, message=message)
         return replace(check, findings=(finding, *kept))
     if unobserved:
         return _noted(check, f"every layer agrees when run alone: it differs only {unobserved}")
     return _noted(check, "every paired layer agrees within its rounding noise")
-
-
-def _native(search: Search, outcome: Outcome) -> list[Finding]:
-    findings: dict[str | None, Finding] = {}
-    for pair, fault in outcome.native.items():
-        error, noise = fault.error, fault.noise
-        finding = _placed(blame(pair, pair), search, outcome)
-        finite = math.isfinite(error)
-        message = (
-            f"it agrees when run in float64, and {'not' if finite else 'overflows'} in "
-            f"{search.precision}; compute this step in float32"
-        )
-        if fault.angle:
-            message = (
-                f"angles of up to {fault.angle:g} radians are held in {search.precision}; {message}"
-            )
-        cause = "precision" if finite else "non-finite"
-        noise = noise if finite else roundoff(search.precision)
-        finding = replace(finding, error=error, noise=noise, cause=cause, message=message)
-        findings.setdefault(finding.candidate, replace(finding, confirmed=True))
-    return [*findings.values()]
-
-
-def _placed(fault: Fault, search: Search, outcome: Outcome) -> Finding:
-    pair, gauge = fault.shown_at, outcome.gauge
-    errors = outcome.survey.errors[pair]
-    error = size(errors)
-    ratio = gauge.ratio(pair, errors)
-    layer, call, edge, _ = fault.pair.birth.sighting
-    total = 1 if edge == END else outcome.survey.calls.counts[layer]
-    details = []
-    if fault.before is not None:
-        details.append(f"the value is wrong before {fault.before or 'the model'} is called")
-    unfed = fault.pair.birth.sighting in outcome.pairer.unfed
-    if unfed:
-        details.append("its input has no counterpart, so the fault may lie earlier")
-    if total > 1:
-        details.append(f"{fault.bad_calls:,} of its {total:,} calls differ")
-    return Finding(
-        fault.reference,
-        fault.candidate,
-        error=error,
-        noise=error / ratio if 0 < ratio < float("inf") else gauge.floor,
-        source=search.setting.cand_layers[fault.owner].source,
-        call=call if total > 1 else None,
-        details=tuple(details),
-        heat=_heat(pair, search, outcome),
-        inputs_agree=bool(fault.owner) and not (unfed or fault.pair.gap),
-    )
-
-
-def _heat(pair: Pair, search: Search, outcome: Outcome) -> Heat | None:
-    kept, link = outcome.survey.actual.get(pair), pair.links[0]
-    if kept is None or not WANTED.get():
-        return None
-    theirs = link.alignment.theirs(kept.get())
-    return heat(Tensor.of(link.ours()), Tensor.of(theirs), link.live(search.setting.live))
 
 
 def _quantised(check: Check, outcome: Outcome, criteria: Criteria) -> Check:
@@ -169,7 +146,7 @@ def _ends(check: Check, criteria: Criteria) -> Ends:
 
     both = tensors_of(check.ref, check.cand, criteria.ignore) if check.cand is not None else {}
     masks = Masks(criteria.mask, check.ref, [], frameworks.export)
-    live, errors = {}, []
+    live, errors, dtypes = {}, [], []
     for path, (ref, cand) in both.items():
         if (
             ref.shape == cand.shape
@@ -180,6 +157,7 @@ def _ends(check: Check, criteria: Criteria) -> Ends:
             mask = masks.over(path, ref.shape)
             if mask is not None:
                 live[path] = mask.reshape(mask.shape + (1,) * (len(ref.shape) - mask.ndim))
+            dtypes.append(cand.dtype)
             errors.append(spread(ref, cand, live.get(path)).whole)
     return Ends(
         lambda output: natives(output, check.cand, "ref"),
@@ -187,6 +165,7 @@ def _ends(check: Check, criteria: Criteria) -> Ends:
         live,
         check.ok,
         max(errors, default=None),
+        coarsest(*dtypes),
     )
 
 

@@ -213,6 +213,12 @@ def sameness(reference: Side, candidate: Side) -> tuple[str, ...]:
     return ()
 
 
+def runs_model_of(side: Side, other: Side) -> bool:
+    """Whether a side's function reaches for the model that the other side is given."""
+    given = [getattr(model, "model", getattr(model, "proxy", None)) for model in other.models]
+    return any(_same(found, model) for found in models_in(side.function) for model in given)
+
+
 def _same(ours: Any, theirs: Any) -> bool:
     # A method or a proxy is a new object each time that it is asked for.
     return ours is theirs or (isinstance(ours, (MethodType, Proxy)) and ours == theirs)

@@ -16,3 +16,4 @@ class Ends:
     live: dict[str, Array]  # the user's masks, shaped to broadcast over their outputs
     agree: bool  # the verdict on the plain run
     error: float | None  # its largest relative error, if floats were compared
+    dtype: str  # the coarsest of the candidate's outputs

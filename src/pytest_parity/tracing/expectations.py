@@ -89,9 +89,8 @@ class Expectations:
             self._step = None
 
     def _among(self, partners: Partners, frame: Frame, edge: str, cand: Array) -> Match | None:
-        choices = [
-            (option, calls) for option in partners.options for calls in self._due(option, frame)
-        ]
+        options = [*partners.options, *self._exchanged(partners, frame)]
+        choices = [(option, calls) for option in options for calls in self._due(option, frame)]
         choices.sort(key=lambda choice: self._unlikeliness(choice[1][0], frame))
         matches = []
         for option, calls in choices:
@@ -109,6 +108,19 @@ class Expectations:
         # Among unrelated tensors the nearest is so by chance, and the likeliest call is the guide.
         clear = best.distance * CLEARLY_NEARER < min(matches[0].distance, 2 * RELATED)
         return shuffled or (best if clear else matches[0])
+
+    def _exchanged(self, partners: Partners, frame: Frame) -> list[Option]:
+        """Layers that read this input, if the weights here are those of one that does not."""
+        if frame.entry is None or not partners.twinned:
+            return []
+        readers = [call.layer for call in self._readers.get(frame.entry.links[0].value, ())]
+        hosts = [host for option in partners.options for host in option.hosts]
+        if len(hosts) > 1 or hosts[0] in readers or partners.options[0].part:
+            return []
+        partnering = self.setting.partnering
+        shapes = {h: [w.shape for w in partnering.held.get(h, ())] for h in (*hosts, *readers)}
+        alike = [reader for reader in readers if shapes[reader] == shapes[hosts[0]]]
+        return [Option((reader,)) for reader in alike if not partnering.is_spare(reader)]
 
     def _due(self, option: Option, frame: Frame) -> list[tuple[Call, ...]]:
         """The hosts' calls that have no counterpart yet, starting from the same call number."""

@@ -29,7 +29,7 @@ class Fault:
 def faults_of(search: Search, outcome: Outcome) -> list[Fault]:
     found: dict[str, Fault] = {}
     calls: dict[str, set[int]] = defaultdict(set)
-    faint = dict(_other_epsilons(search, outcome))
+    faint = dict(_other_epsilons(search, outcome)) if outcome.settings_count else {}
     faulty = set(outcome.faults)
     for pair in outcome.survey.errors:
         if pair in faulty or pair in faint:

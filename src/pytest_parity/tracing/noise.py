@@ -82,12 +82,14 @@ class _View:
             return None
         return wide
 
-    def noise(self) -> Spread | None:
+    def noise(self, error: Spread | None = None) -> Spread | None:
         wide = self.wide()
         if wide is None:
             return None
         noise = self.between(wide, self.plain) | self.floor
-        return noise | (self.sensitivity() or noise) if self.is_small() else noise
+        if not self.is_small() or (error is not None and error / noise <= FACTOR):
+            return noise  # further runs could only raise it
+        return noise | (self.sensitivity() or noise)
 
     def is_small(self) -> bool:
         return select(self.plain, self.mask).size < FEW_ELEMENTS
@@ -158,7 +160,7 @@ class Noise:
         """The limit, and the sides whose noise went into it."""
         peers = [coarse, fine] if coarse.digits == fine.digits else [coarse]
         for view in peers:
-            noise = view.noise()
+            noise = view.noise(error)
             if noise is None:
                 continue
             other = fine if view is coarse else coarse

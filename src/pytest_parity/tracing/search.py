@@ -59,6 +59,7 @@ class Outcome:
     # For a fault that lies in the order of its channels: the later pair at which that showed.
     shown_at: dict[Pair, Pair] = field(default_factory=dict)
     native: dict[Pair, NativeFault] = field(default_factory=dict)
+    settings_count: bool = True  # whether another epsilon is a fault even where it does not show
 
 
 class Search:
@@ -73,6 +74,10 @@ class Search:
         half = self.precision if self.precision in HALF else None
         self.upcasts = _upcasts(side, ends)
         wide = side.precision if side.precision in HALF and self.upcasts else None
+        if (
+            self.upcasts and not half and ends.dtype in HALF
+        ):  # autocast: the weights stay as they are
+            wide = ends.dtype
         self.candidate = Candidate(side, ends, wide, half)
         # Unless a 16-bit side can be run in float64, its own noise is the least that can be seen.
         self.coarse = side.precision in HALF and not self.upcasts

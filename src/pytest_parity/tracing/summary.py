@@ -68,6 +68,8 @@ def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
     notes = []
     if not any(pair.sighting[0] for pair in errors):
         notes.append("the models have no submodules in common, so nothing could be placed")
+    elif unmatched := _unmatched(search, outcome):
+        notes.append(f"no counterpart was found for the reference's {_listed(unmatched)}")
     if outcome.equivalent:
         notes.append(f"different, with no effect on what follows: {_named([*outcome.equivalent])}")
     if outcome.rounding:
@@ -110,7 +112,26 @@ def _unexercised(search: Search, outcome: Outcome) -> list[Pair]:
     ]
 
 
+def _unmatched(search: Search, outcome: Outcome) -> list[str]:
+    """The reference's weighted layers whose weights and results are nowhere in the candidate."""
+    linked = {link.value for pair in outcome.survey.errors for link in pair.links}
+    partnering, calls = search.setting.partnering, search.setting.trace.calls
+    return [
+        host
+        for host in partnering.held
+        if host and partnering.is_spare(host) and all(call.leaf for call in calls[host])
+        if not any(
+            v in linked
+            for call in calls[host]
+            for v in (*call.entries.values(), *call.exits.values())
+        )
+    ]
+
+
 def _named(pairs: list[Pair]) -> str:
-    names = list(dict.fromkeys(pair.birth.sighting[0] or "the output" for pair in pairs))
+    return _listed([*dict.fromkeys(pair.birth.sighting[0] or "the output" for pair in pairs)])
+
+
+def _listed(names: list[str]) -> str:
     more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
     return ", ".join(names[:NAMED]) + more
