@@ -1,16 +1,21 @@
-"""The wording of the report on stages."""
+"""The wording of the report in the terminal."""
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import linear
 
 from pytest_parity import Parity
 from pytest_parity.report import words
 from pytest_parity.report.data import check_from, to_data
-from pytest_parity.report.terminal import render
+from pytest_parity.report.terminal import headline, render
+from tests.tracing import ports
 
 X = np.linspace(1, 2, 2 * 50 * 32, dtype=np.float32).reshape(2, 50, 32)
 
@@ -63,3 +68,131 @@ def test_checks_survive_the_journey_as_strict_json():
     checks = diverging().checks
     arrived = json.loads(json.dumps(to_data(checks), allow_nan=False))
     assert render([check_from(data) for data in arrived]) == render(checks)
+
+
+def lines_of(*checks):
+    report = render(checks)
+    assert max(map(len, report.splitlines())) <= 100, report
+    return [re.sub(" +", " ", line).strip() for line in report.splitlines()]
+
+
+def compare(ref, cand, **how):
+    return Parity().compare("x", ref, cand, **how)
+
+
+def test_a_missing_key_is_named_on_one_line_and_is_no_tensor():
+    lines = lines_of(compare({"a": X, "b": X}, {"a": X + 0}))
+    assert lines[3] == "x 1 tensor - DIVERGED"
+    assert lines[5].startswith("x, b: only the reference has 'b'")
+
+
+def test_strings_are_not_counted_in_elements():
+    lines = lines_of(compare("cat", "hat"))
+    assert lines[3:] == [
+        "x str - exact DIVERGED",
+        "",
+        "x: the strings differ",
+        "reference 'cat', candidate 'hat'",
+    ]
+
+
+def test_no_tolerance_is_offered_for_token_ids():
+    report = str(compare(np.arange(4), np.arange(4) * 2))
+    assert "worst at [3]: reference 3, candidate 6" in report and "would pass" not in report
+
+
+def test_a_metrics_tolerance_stands_beside_its_figure():
+    lines = lines_of(compare(X, X + np.float32(0.0155), metric="mean", atol=1e-3))
+    assert lines[5].endswith("mean 1.5e-02 across 3,200 elements; would pass at atol 1.6e-02")
+    assert lines[6].startswith("largest |diff| at [") and "would pass" not in lines[6]
+
+
+def test_a_side_that_disagrees_with_itself_has_no_limit():
+    check = Parity().stage("x", torch.nn.Identity(), torch.nn.Dropout(), inputs=X)
+    assert lines_of(check)[3].endswith("(not measured) DIVERGED")
+    assert "would pass" not in str(check) and "elements over" not in str(check)
+
+
+def test_an_exception_is_wrapped():
+    lines = lines_of(Parity().stage("x", np.exp, lambda x: int("word " * 30), inputs=X))
+    assert lines[5] == "x: the candidate raised ValueError"
+    assert lines[6].startswith('File "tests/report/test_terminal.py"')
+
+
+@pytest.mark.parametrize("factor", [1, 1.00003, 1.01])
+def test_a_measured_limit_agrees_with_the_share_that_was_used(factor):
+    reference, candidate = ports.encoders(1)
+    (row,) = ports.bisect(reference, ports.scaled(candidate, "out", factor)).rows
+    assert row.allowed.source == "measured" and row.ok == (factor == 1)
+    assert row.max / row.allowed.atol == pytest.approx(row.used)
+
+
+def test_a_verdict_from_float64_says_so_and_offers_no_tolerance():
+    reference, candidate = ports.encoders(1)
+    candidate.bfloat16().tower[0].feed.approximate = "tanh"
+    check = Parity().stage("x", reference, lambda x: candidate(x.bfloat16()), inputs=ports.X)
+    assert lines_of(check)[3].endswith("(measured) DIVERGED in float64")
+    assert "would pass" not in str(check) and "0 of" not in str(check)
+
+
+class TestBisect:
+    @pytest.fixture
+    def check(self):
+        return ports.bisect(ports.reference(), ports.faulty_candidate())
+
+    def test_the_first_place_and_its_cause_lead_and_the_output_follows(self, check):
+        lines = lines_of(check)
+        assert lines[0] == "parity: bisect finds 2 faulty places"
+        assert lines[5] == "first faulty place tower.0.mix.value"
+        assert re.fullmatch(r"source torch/nn/modules/linear.py:\d+", lines[6])
+        assert lines[7] == "reference layers.0.v"
+        assert re.fullmatch(r"error .*000 times its rounding noise; its inputs agree", lines[8])
+        assert lines[9].startswith("cause (confirmed) weight-differs: ")
+        assert "next faulty place tower.2.feed" in lines[10:-4]
+        assert lines[-4].startswith("output: float32 (2, 7, 10)") and lines[-3].startswith("worst")
+        assert lines[-1] == "bisect: judged 100% of parameters and 35 of 35 layer calls"
+
+    def test_after_another_failure_it_has_a_title(self, check):
+        lines = lines_of(compare(X, -X), check)
+        assert lines[0] == "parity: 'x' is the first of 2 diverging checks"
+        at = lines.index("bisect finds 2 faulty places:")
+        assert lines[at + 1] == "first faulty place tower.0.mix.value"
+
+    def test_inputs_with_no_counterpart_are_not_said_to_agree(self):
+        reference, candidate = (
+            ports.Calling(lambda m, x: m.b(m.a(x).relu()), **ports.linears("ab")) for _ in "rc"
+        )
+        check = ports.bisect(
+            reference,
+            ports.scaled(candidate, "a"),
+            ref_call=lambda m, x: linear(linear(x, *m.a.parameters()).relu(), *m.b.parameters()),
+        )
+        assert "has no counterpart" in str(check) and "inputs agree" not in str(check)
+
+    def test_a_fault_that_shows_only_inside_does_not_blame_the_output(self):
+        reference, candidate = ports.encoders(1)
+        candidate.tower[0].pre_mix.eps = 1e-6
+        lines = lines_of(ports.bisect(reference, candidate, ports.X * 100))
+        assert lines[3].endswith("(measured) DIVERGED inside")
+        assert lines[8].endswith("too little to tell from rounding on these inputs")
+        assert "output: within its tolerance on these inputs; the fault is inside" in lines
+
+    def test_a_pass_says_whether_it_saw_inside(self):
+        check = ports.bisect(*ports.encoders(1))
+        assert headline([check]) == "parity: bisect finds no fault"
+        assert "could judge nothing inside" in headline([replace(check, places=())])
+
+
+def test_headlines_speak_of_stages_only_for_stages():
+    same, other = (Parity().weights({"w": X}, {"w": X + d}) for d in (0, 1))
+    stage = compare(X, X + 0)
+    for checks, said in (
+        ([stage], "1 stage agrees"),
+        ([stage, stage], "2 stages agree"),
+        ([same], "the weights agree"),
+        ([same, stage], "2 checks pass"),
+        ([stage, other], "the weights differ"),
+        ([other, other], "the weights differ (the first of 2 failed checks)"),
+        ([replace(other, kind="decode")], "decoding diverges"),
+    ):
+        assert headline(checks) == f"parity: {said}"

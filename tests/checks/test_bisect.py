@@ -1,0 +1,276 @@
+"""`bisect`: its verdict, the places that it names, and what it says of them."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_parity import Parity, UsageError
+from tests.tracing import ports
+from tests.tracing.ports import WIDTH, Calling, X, bisect, encoders, linears, noise, places, scaled
+
+
+def test_a_reference_anchored_to_itself_shows_no_error():
+    for model, x in ((ports.reference(), X), (ports.convolutional(True), noise(2, 3, 8, 8))):
+        check = bisect(model, copy.deepcopy(model), x)
+        assert check and len(check.places) > 5, check
+        assert {(place.error, place.verdict) for place in check.places} == {(0, "ok")}
+
+
+def test_a_correct_port_passes_and_is_judged_in_full():
+    check = bisect(*encoders())
+    assert check and check.notes == (), check
+    assert check.coverage.parameters == check.coverage.total_parameters > 20_000
+    assert check.coverage.calls == check.coverage.total_calls
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("layers.0.norm1", "tower.0.pre_mix"),
+        ("layers.0.q", "tower.0.mix.query"),
+        ("layers.1.k", "tower.1.mix.key"),
+        ("layers.1.o", "tower.1.mix.merge"),
+        ("layers.2.mlp.0", "tower.2.feed.up"),
+        ("layers.2.mlp.2", "tower.2.feed.down"),
+        ("head", "out"),
+    ],
+)
+@pytest.mark.parametrize("factor", [1.001, -3])
+def test_the_innermost_faulty_module_is_named_on_both_sides(ours, theirs, factor):
+    reference, candidate = encoders()
+    check = bisect(reference, scaled(candidate, theirs, factor))
+    assert [(f.reference, f.candidate) for f in check.findings] == [(ours, theirs)], check
+    assert check.findings[0].error > 100 * check.findings[0].noise > 0
+    assert check.findings[0].inputs_agree
+
+
+def test_a_fault_in_functional_code_is_placed_in_the_enclosing_module_with_its_source():
+    reference, candidate = encoders()
+    candidate.tower[1].feed.approximate = "tanh"
+    (finding,) = bisect(reference, candidate).findings
+    assert (finding.candidate, finding.reference) == ("tower.1.feed", "layers.1.mlp.1")
+    file, _, line = finding.source.rpartition(":")
+    lines, start = inspect.getsourcelines(ports.Feed)
+    assert file == ports.__file__ and start <= int(line) < start + len(lines)
+
+
+def test_a_fault_in_the_models_own_code_names_the_next_module_to_run():
+    parts = linears("ab")
+    reference = Calling(lambda m, x: m.b(m.a(x).relu()), **parts)
+    check = bisect(reference, Calling(lambda m, x: m.b(m.a(x).abs()), **parts))
+    assert places(check) == ["b"] and "wrong before b is called" in str(check), check
+    assert not check.findings[0].inputs_agree
+
+
+def test_a_fault_after_the_last_module_is_seen():
+    parts = linears("ab")
+    reference = Calling(lambda m, x: m.b(m.a(x)).softmax(-1), **parts)
+    check = bisect(reference, Calling(lambda m, x: m.b(m.a(x)).softmax(1), **parts))
+    assert places(check) == [""], check
+
+
+def test_a_gross_fault_hides_no_faint_one_and_nothing_inherited_is_reported():
+    reference, candidate = encoders()
+    merge = candidate.tower[0].mix.merge
+    merge.weight.data = merge.weight.data.T.contiguous()
+    candidate.tower[1].pre_feed.eps = 1e-6
+    candidate.tower[2].feed.approximate = "tanh"
+    check = bisect(reference, candidate)
+    assert places(check) == ["tower.0.mix.merge", "tower.1.pre_feed", "tower.2.feed"], check
+
+
+def test_weights_that_were_never_loaded_are_each_found():
+    reference, candidate = encoders(1)
+    for layer in (candidate.tower[0].feed.up, candidate.out):
+        layer.weight.data, layer.bias.data = noise(*layer.weight.shape), noise(*layer.bias.shape)
+    assert places(bisect(reference, candidate)) == ["tower.0.feed.up", "out"]
+
+
+def test_an_epsilon_that_the_values_cannot_show_is_found_in_the_settings():
+    reference, candidate = encoders(1)
+    candidate.tower[0].pre_mix.eps = 1e-6
+    check = bisect(reference, candidate, X * 100)
+    assert all(row.ok for row in check.rows) and not check
+    assert [(f.candidate, f.cause) for f in check.findings] == [("tower.0.pre_mix", "norm-epsilon")]
+
+
+def looping(wrong_from):
+    def run(model, x):
+        state = x[:, 0]
+        for step in range(x.shape[1]):
+            state = model.cell(state + x[:, step], step)
+        return model.out(state)
+
+    def step(cell, state, number):
+        return torch.tanh(cell.a(state)) * (1.01 if number >= wrong_from else 1)
+
+    parts = linears(["a", "out"])
+    return Calling(run, cell=Calling(step, a=parts["a"]), out=parts["out"])
+
+
+def test_a_loop_gives_its_first_bad_call():
+    check = bisect(looping(99), looping(4))
+    assert [(f.candidate, f.call) for f in check.findings] == [("cell", 4)], check
+    assert "3 of its 7 calls differ" in str(check)
+
+
+def test_models_with_nothing_in_common_still_get_a_verdict():
+    parts = linears("ab")
+    reference = Calling(lambda m, x: m.b(m.a(x).relu()), **parts)
+    weights = {
+        f"{name}_{role}": tensor
+        for name, part in parts.items()
+        for role, tensor in part.named_parameters()
+    }
+
+    def flat(act):
+        def run(m, x):
+            return act(x @ m.a_weight.T + m.a_bias) @ m.b_weight.T + m.b_bias
+
+        return Calling(run, **weights)
+
+    right, wrong = bisect(reference, flat(torch.relu)), bisect(reference, flat(torch.abs))
+    assert right and not wrong and not any(places(wrong))
+    for check in (right, wrong):
+        assert "nothing could be placed" in " ".join(check.notes), check
+
+
+def test_a_candidate_that_raises_is_placed_where_it_did_with_the_faults_before():
+    reference, candidate = encoders()
+    candidate.tower[1].feed.down = nn.Linear(47, WIDTH)
+    check = bisect(reference, scaled(candidate, "tower.0.mix.value"))
+    assert places(check) == ["tower.0.mix.value", "tower.1.feed.down"], check
+    assert check.findings[1].cause == "error" and "cannot be multiplied" in str(check)
+
+
+def test_a_reference_that_raises_fails_the_check():
+    reference, candidate = encoders(1)
+    reference.head = nn.Linear(3, 3)
+    check = bisect(reference, candidate)
+    assert [f.cause for f in check.findings] == ["error"] and "reference raised" in str(check)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_the_first_value_that_is_not_finite_is_placed_once(value):
+    reference, candidate = encoders()
+    candidate.tower[1].feed.up.weight.data[3, 4] = value
+    check = bisect(reference, candidate)
+    assert places(check) == ["tower.1.feed.up"], check
+
+
+def test_nan_on_both_sides_does_not_pass():
+    x = X.clone()
+    x[0, 0, 0] = float("nan")
+    check = bisect(*encoders(1), x)
+    assert [f.cause for f in check.findings] == ["non-finite"], check
+
+
+def test_dropout_left_on_is_placed():
+    reference = ports.seeded(lambda: nn.Sequential(*linears("ab").values()))
+    reference.insert(1, nn.Dropout(0.3).eval())
+    candidate = copy.deepcopy(reference).train()
+    check = bisect(reference, candidate)
+    assert [(f.candidate, f.cause) for f in check.findings] == [("1", "training-mode")], check
+    check = bisect(candidate, reference)
+    assert [f.cause for f in check.findings] == ["training-mode"], check
+    assert "the reference disagrees with itself" in " ".join(check.notes)
+
+
+def test_an_output_on_one_side_only_fails_unless_it_is_ignored():
+    reference, candidate = encoders(1)
+    how = {"ref_call": lambda m, x: {"y": m(x), "x": x}, "cand_call": lambda m, x: {"y": m(x)}}
+    assert [f.cause for f in bisect(reference, candidate, **how).findings] == ["structure"]
+    assert bisect(reference, candidate, ignore="x", **how)
+
+
+def test_a_fault_that_an_argmax_hides_is_found():
+    reference, candidate = encoders(1)
+    how = dict.fromkeys(("ref_call", "cand_call"), lambda m, x: m(x).argmax(-1))
+    assert bisect(reference, candidate, **how)
+    for factor in (1.0001, 1.01):
+        check = bisect(
+            reference, scaled(copy.deepcopy(candidate), "tower.0.feed.up", factor), **how
+        )
+        assert places(check) == ["tower.0.feed.up"], check
+
+
+def test_a_given_tolerance_is_what_outputs_and_inner_places_are_held_to():
+    reference, candidate = encoders()
+    assert bisect(reference, candidate, atol=1e-4).rows[0].allowed.source == "given"
+    assert not bisect(reference, candidate, atol=1e-12)
+    candidate.tower[1].feed.approximate = "tanh"
+    check = bisect(reference, candidate, atol=1e-2)
+    assert check and "within the given tolerance: tower.1.feed" in check.notes[-1], check
+    assert places(bisect(reference, candidate, atol=1e-6)) == ["tower.1.feed"]
+
+
+def test_a_call_that_runs_the_other_model_fails():
+    reference, candidate = encoders()
+    check = bisect(reference, candidate, cand_call=lambda model, x: reference(x))
+    assert not check and "no layer of the candidate ran" in str(check)
+
+
+def test_a_shallow_copy_is_noted():
+    reference, _ = encoders()
+    assert "share weights in memory" in bisect(reference, copy.copy(reference)).notes[-1]
+
+
+def test_autocast_is_a_lower_precision_and_hides_no_fault():
+    def autocast(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x)
+
+    reference = nn.Sequential(nn.Linear(X.shape[-1], 64), nn.GELU(), nn.Linear(64, 32))
+    candidate = copy.deepcopy(reference)
+    assert bisect(reference, candidate, cand_call=autocast)
+    candidate[1].approximate = "tanh"
+    assert places(bisect(reference, candidate, cand_call=autocast)) == ["1"]
+
+
+def test_exchanged_layers_are_two_findings():
+    width = X.shape[-1]
+    layers = (
+        nn.Linear(width, width),
+        nn.GELU(),
+        nn.Linear(width, width),
+        nn.Tanh(),
+        nn.Linear(width, 4),
+    )
+    reference = nn.Sequential(*layers)
+    candidate = copy.deepcopy(reference)
+    candidate[0], candidate[2] = candidate[2], candidate[0]
+    assert places(bisect(reference, candidate)) == ["0", "2"]
+
+
+def test_lazy_layers_that_were_never_loaded():
+    models = [nn.Sequential(nn.Tanh(), nn.LazyLinear(4)) for _ in range(2)]
+    models[0](X)
+    assert places(bisect(*models)) == ["1"]
+
+
+def test_what_is_not_a_model_is_refused():
+    with pytest.raises(UsageError, match="model"):
+        bisect(torch.relu, torch.relu)
+
+
+class TestInAStage:
+    def test_one_that_fails_goes_on_to_the_place(self):
+        check = Parity().stage("encoder", ports.reference(), ports.faulty_candidate(), inputs=X)
+        assert places(check) == ["tower.0.mix.value", "tower.2.feed"], check
+
+    def test_so_does_one_between_lambdas(self):
+        reference, candidate = ports.reference(), ports.faulty_candidate()
+        check = Parity().stage(
+            "pooled", lambda x: reference(x).mean(1), lambda x: candidate(x).mean(1), inputs=X
+        )
+        assert places(check) == ["tower.0.mix.value", "tower.2.feed"], check
+
+    def test_one_that_passes_calls_each_side_once(self):
+        models, calls = encoders(), []
+        for model in models:
+            model.register_forward_hook(lambda model, *_: calls.append(model))
+        check = Parity().stage("encoder", *models, inputs=X, atol=1e-4)
+        assert check and calls == list(models) and check.coverage is None
