@@ -24,7 +24,16 @@ _CURVES = frozenset(
     "square".split()
 )
 # The names under which Keras layers take one as a setting.
-_SETTINGS = ("sigmoid", "tanh", "relu", "gelu", "silu", "hard_sigmoid", "elu", "relu6", "linear")
+BY_SETTING = {
+    "sigmoid": "sigmoid",
+    "tanh": "tanh",
+    "relu": "ReLU",
+    "gelu": "exact GELU",
+    "silu": "SiLU",
+    "hard_sigmoid": "hard sigmoid",
+    "elu": "ELU",
+    "relu6": "ReLU6",
+}
 
 
 @cache
@@ -137,7 +146,7 @@ def _of_the_layer(evidence: Evidence) -> Iterator[Explanation]:
 
 
 def _as_a_setting(evidence: Evidence, op: Op, key: str, theirs: str) -> Iterator[Explanation]:
-    for ours in _SETTINGS:
+    for ours in ("linear", *BY_SETTING):
         if ours != theirs:
             cause = (
                 "extra-op" if ours == "linear" else "missing-op" if theirs == "linear" else CAUSE

@@ -60,7 +60,7 @@ class Attention:
         if bias.dtype == bool:
             bias = np.where(bias, 0, HIDDEN)
         if self.op.argument(5, "is_causal"):
-            bias = np.where(np.tri(*self.shape[-2:], dtype=bool), bias, HIDDEN)
+            bias = np.where(np.tri(*self.shape[-2:], dtype=np.bool_), bias, HIDDEN)
         return bias
 
     @cached_property

@@ -22,6 +22,7 @@ LIKELY_GAIN = 100
 SAMPLE = 2048
 # Reruns of one stretch. A model has about as many stretches, so this is a few runs of it at most.
 MAX_RERUNS = 160
+COSTLY = 3  # the same, where each is a run of the whole model
 # Any few numbers fit a ratio, an offset or another order.
 MIN_ELEMENTS = 6
 
@@ -109,7 +110,7 @@ class Evidence:
 
     def rerun(self, edits: Edits) -> Array | None:
         """The stretch's result with a change, or None if it cannot be run that way."""
-        if self.program is None or self.reruns >= MAX_RERUNS:
+        if self.program is None or self.reruns >= (COSTLY if self.program.costly else MAX_RERUNS):
             return None
         self.reruns += 1
         try:

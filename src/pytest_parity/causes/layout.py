@@ -28,7 +28,7 @@ def order_in_words(order: Array) -> str:
         spans = (f"{run[0]}:{run[-1] + 1}" for run in np.split(order, starts[1:]))
         return f"the order {', '.join(spans)}"
     for rows in (n for n in range(2, size) if size % n == 0):
-        if np.array_equal(order, np.arange(size).reshape(rows, -1).T.reshape(-1)):
+        if order[1] == size // rows and (order == np.arange(size).reshape(rows, -1).T.flat).all():
             return f"the order ({size // rows}, {rows}) for ({rows}, {size // rows})"
     return f"the order {', '.join(map(str, order[:8]))}" + ", ..." * (size > 8)
 
@@ -51,7 +51,7 @@ def other_order(evidence: Evidence) -> Iterator[Explanation]:
         if held != shape:
             message = f"the values were transposed by {back} where the reference reshapes them"
             yield from evidence.tried(actual.transpose(axes), CAUSE, message)
-    for axis in range(len(shape)):
+    for axis in (axis for axis, length in enumerate(shape) if length > 2):
         yield from evidence.tried(np.flip(actual, axis), CAUSE, f"axis {axis} is reversed")
     if evidence.live is None and actual.size <= MAX_SORTED:
         ours, theirs = (np.sort(each, axis=None) for each in (evidence.expected, actual))

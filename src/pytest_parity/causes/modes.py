@@ -9,7 +9,7 @@ import numpy as np
 
 from ..frameworks.programs import Edits, Op, Program
 from .attention import HIDDEN
-from .evidence import Evidence, Explanation
+from .evidence import MIN_ELEMENTS, Evidence, Explanation
 from .fitting import at, numbers
 from .weights import right_weights
 
@@ -68,6 +68,18 @@ def training_mode(evidence: Evidence) -> Iterator[Explanation]:
             yield Explanation("training-mode", message)
     elif site.layer.training and (site.layer.kind == "batch-norm" or "Drop" in site.layer.type):
         yield Explanation("training-mode", f"{site.layer.type} is in training mode; {remedy}")
+
+
+def dropped_out(evidence: Evidence) -> Iterator[Explanation]:
+    """Each wrong element is zero, or larger by one factor."""
+    ours, theirs = (each.flat[evidence.sample] for each in (evidence.expected, evidence.actual))
+    wrong = ~np.isclose(theirs, ours, rtol=1e-2, atol=0) & (ours != 0)
+    ratios = theirs[wrong] / ours[wrong]
+    kept = ratios[ratios != 0]
+    if MIN_ELEMENTS <= len(kept) < len(ratios) and 1 < kept.max() < kept.min() * 1.02:
+        rate = 1 - 1 / np.median(kept)
+        message = f"the candidate's values are the reference's after a dropout of {rate:.2g}"
+        yield Explanation("training-mode", message)
 
 
 def _switched_off(op: Op) -> dict[int | str, object] | None:

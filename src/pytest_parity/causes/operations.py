@@ -70,7 +70,9 @@ def skipped_layer(evidence: Evidence) -> Iterator[Explanation]:
     site, program = evidence.site, evidence.program
     if site is None:
         return
-    link = site.identify(evidence.actual)
+    # A layer with the wrong weights may do nothing, as a fresh BatchNorm does, and still be there.
+    present = site.layer.weights and site.fault.pair.birth.sighting[2] == "out" and site.fault.owner
+    link = None if present else site.identify(evidence.actual)
     if link and (between := _between(site, link.value, site.value)):
         message = f"the candidate leaves out {between}"
         # The reference's own run is the trial: this very input gave the right value there.

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..frameworks.programs import Edits, Op
+from ..frameworks.programs import Edits, Op, Program
 from ..numerics.tensors import Array
 from .attention import Attention
 from .evidence import MIN_ELEMENTS, Evidence, Explanation
@@ -137,6 +137,20 @@ def _known_gain(evidence: Evidence, gains: Array) -> str | None:
             if _near(gains, values):
                 return f"the candidate {words}"
     return None
+
+
+def one_plus_gain(evidence: Evidence) -> Iterator[Explanation]:
+    program = evidence.program
+    for op in program.ops if program else ():
+        if program and op.weight and len(op.shape or ()) == 1 and not _is_added(program, op):
+            for step, theirs, ours in ((1, "w", "1 + w"), (-1, "1 + w", "w")):
+                message = f"the candidate multiplies by {theirs}, the reference by {ours}"
+                edits = {op: program.value(op) + np.float64(step)}
+                yield from evidence.edited(edits, "scale", f"{message}, where w is {op.weight}")
+
+
+def _is_added(program: Program, op: Op) -> bool:
+    return any(each.name == "add" and each.shape != op.shape for each in program.readers(op))
 
 
 def attention_scale(evidence: Evidence) -> Iterator[Explanation]:

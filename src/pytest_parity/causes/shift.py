@@ -27,7 +27,7 @@ def shifted(evidence: Evidence) -> Iterator[Explanation]:
         for size in range(1, MAX_SHIFT + 1)
         for axis, length in enumerate(shape)
         for step in (size, -size)
-        if 2 * size < length
+        if 2 * size <= length > 2
     ]
     if len(shape) == 4:
         moves += [
@@ -41,14 +41,20 @@ def shifted(evidence: Evidence) -> Iterator[Explanation]:
         inside = np.all([(moved[axis] >= 0) & (moved[axis] < shape[axis]) for axis in move], axis=0)
         left = np.abs(evidence.actual[tuple(each[inside] for each in moved)] - wanted[inside])
         # Most of what was wrong must be put right, and not merely cut off with the edge.
-        mended = np.count_nonzero(left < before[inside] / 100)
-        if mended >= max(MIN_ELEMENTS - 2, np.count_nonzero(before) / 3):
-            step = next(iter(move.values()))
+        axis, step = next(iter(move.items()))
+        mended = index[axis][inside][left < before[inside] / 100]
+        enough = len(mended) >= max(MIN_ELEMENTS - 2, np.count_nonzero(before) / 3)
+        if enough and np.ptp(mended) and not _swaps_blocks(evidence, axis, step):
             message = (
                 f"the candidate's values come {abs(step)} {'later' if step > 0 else 'earlier'} "
                 f"along axis {' and '.join(map(str, move))}; check padding, cropping and offsets"
             )
             yield from evidence.tried(_moved_back(evidence, move), CAUSE, message)
+
+
+def _swaps_blocks(evidence: Evidence, axis: int, step: int) -> bool:
+    large = 3 * abs(step) >= evidence.actual.shape[axis]
+    return large and evidence.repairs(np.roll(evidence.actual, -step, axis))
 
 
 def _moved_back(evidence: Evidence, move: dict[int, int]) -> Array:

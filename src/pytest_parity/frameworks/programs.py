@@ -82,9 +82,10 @@ class Recorder(Protocol):
 class Program:
     """Running it never changes the model. Only what an edit reaches is computed again."""
 
-    def __init__(self, result: Op, natives: Natives) -> None:
+    def __init__(self, result: Op, natives: Natives, costly: bool = False) -> None:
+        self.costly = costly  # each run is one of the whole model
         self.result, self.ops = result, result.ancestry()
-        self._natives = natives
+        self.natives = natives
         self._plain: dict[Op, Any] = {}
 
     def named(self, *names: str) -> list[Op]:
@@ -95,13 +96,13 @@ class Program:
 
     def value(self, op: Op) -> Array:
         if op.function is None:
-            return self._natives.export(op.native).values()
+            return self.natives.export(op.native).values()
         return self.run({}, op)
 
     def run(self, edits: Edits, until: Op | None = None) -> Array:
         until = until or self.result
         changed: dict[Op, Any] = {}
-        with self._natives.running(), np.errstate(all="ignore"):
+        with self.natives.running(), np.errstate(all="ignore"):
             for op in self.ops:
                 if op not in self._plain:
                     self._plain[op] = self._call(op, op.arguments, {})
@@ -109,21 +110,21 @@ class Program:
                     changed[op] = self._edited(op, edits.get(op), changed)
                 if op is until:
                     break
-        return self._natives.export(changed.get(until, self._plain[until])).values()
+        return self.natives.export(changed.get(until, self._plain[until])).values()
 
     def _edited(self, op: Op, edit: Any, changed: dict[Op, Any]) -> Any:
         plain = self._plain[op]
         if isinstance(edit, Op):
             return changed.get(edit, self._plain[edit])
         if isinstance(edit, np.ndarray):
-            return self._natives.like(edit, plain)
+            return self.natives.like(edit, plain)
         arguments = dict(op.arguments)
         for key, value in edit.items() if isinstance(edit, dict) else ():
             is_array = isinstance(value, np.ndarray)
-            arguments[key] = self._natives.like(value, plain) if is_array else value
+            arguments[key] = self.natives.like(value, plain) if is_array else value
         result = self._call(op, arguments, changed)
         if callable(edit):
-            return self._natives.like(edit(self._natives.export(result).values()), result)
+            return self.natives.like(edit(self.natives.export(result).values()), result)
         return result
 
     def _call(self, op: Op, arguments: dict[int | str, Any], changed: dict[Op, Any]) -> Any:

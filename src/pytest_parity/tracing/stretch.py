@@ -11,7 +11,9 @@ from typing import Any, cast
 
 from .. import frameworks
 from ..frameworks.local import LocalModel
-from ..frameworks.programs import Op, Program, Recorder
+from ..frameworks.programs import Edits, Op, Program, Recorder
+from ..frameworks.protocol import Event, Sighting, Visit
+from ..frameworks.sightings import Calls
 from ..numerics.tensors import Array, Tensor
 from .pairs import Pair
 from .partners import ancestors
@@ -25,6 +27,7 @@ def stretches(search: Search, outcome: Outcome, pairs: Collection[Pair]) -> dict
     if recorder is None:
         return {pair: _through_weights(search, outcome, pair) for pair in pairs}
     candidate, function = copy.copy(search.candidate), search.candidate.side.function
+    births = _Births(recorder, {pair.birth.sighting for pair in pairs})
     outputs, found = [], {}
 
     def recorded(*args: Any, **kwargs: Any) -> Any:
@@ -38,12 +41,47 @@ def stretches(search: Search, outcome: Outcome, pairs: Collection[Pair]) -> dict
             found[pair] = recorder.program(search.ends.of_candidate(outputs[0])[slot])
         else:
             found[pair] = recorder.passing(slot)
+        born = births.programs.get(pair.birth.sighting)
+        if found[pair] is None and born:
+            found[pair] = _Continued(born, cand.copy())
 
     candidate.side = copy.copy(candidate.side)
-    candidate.side.function, candidate.model = recorded, cast(Any, recorder)
-    if pairs:
-        candidate.replay(outcome.survey.errors, search.setting.live, judged=pairs, seen=seen)
+    candidate.side.function, candidate.model = recorded, cast(Any, births)
+    candidate.replay(outcome.survey.errors, search.setting.live, judged=pairs, seen=seen)
     return {pair: program for pair, program in found.items() if program}
+
+
+class _Births:
+    """Stands in for the model, and keeps the programs of tensors where they are first seen."""
+
+    def __init__(self, recorder: Recorder, wanted: set[Sighting]) -> None:
+        self.programs: dict[Sighting, Program | None] = {}
+        self._recorder, self._wanted = recorder, wanted
+
+    def intercept(self, visit: Visit) -> AbstractContextManager[None]:
+        calls = Calls()
+
+        def visiting(event: Event) -> dict[str, Tensor] | None:
+            for slot, sighting in calls.sightings(event).items():
+                if sighting in self._wanted:
+                    self.programs[sighting] = self._recorder.passing(slot)
+            return visit(event)
+
+        return self._recorder.intercept(visiting)
+
+
+class _Continued(Program):
+    """An earlier layer's program, on the guess that what follows only adds to its result."""
+
+    def __init__(self, earlier: Program, later: Array) -> None:
+        super().__init__(earlier.result, earlier.natives)
+        self._later = later
+
+    def run(self, edits: Edits, until: Op | None = None) -> Array:
+        if until:
+            return super().run(edits, until)
+        plain, edited = (super(_Continued, self).run(each).astype(float) for each in ({}, edits))
+        return self._later + (edited - plain).reshape(self._later.shape)
 
 
 def _recorder(search: Search) -> Recorder | None:
@@ -104,4 +142,5 @@ def _through_weights(search: Search, outcome: Outcome, pair: Pair) -> Program:
             )
         return results[0]
 
-    return Program(Op("model", pair.shape, "", again, dict(enumerate(given))), _Arrays())
+    whole = Op("model", pair.shape, "", again, dict(enumerate(given)))
+    return Program(whole, _Arrays(), costly=True)

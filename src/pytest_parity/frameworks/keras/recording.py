@@ -16,6 +16,9 @@ from .hooks import intercept, is_concrete, wrapping
 from .structure import _settings, sublayers, variables
 from .tensors import adopt, export
 
+# A two-way LSTM has five. A block of more has anchors inside, which a second call would lack.
+MAX_LAYERS = 5
+
 
 class Recording:
     export = staticmethod(export)
@@ -57,6 +60,8 @@ class Recording:
             return None
         path, call, args, kwargs = self._returned
         layer = self._layers[path]
+        if len(list(sublayers(layer))) > MAX_LAYERS:
+            return None
         holder = getattr(layer, "cell", layer)
         weights = {join(path, name): each for name, each in variables(layer).items()}
         settings = {k: v for k, v in _settings(holder).items() if k not in kwargs}

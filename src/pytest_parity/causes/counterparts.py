@@ -1,0 +1,114 @@
+"""What each weight of a stretch may have to be, going by the weights of the layer's partner."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..frameworks.programs import Op
+from ..numerics.tensors import Array, Tensor
+from ..weights.views import fold_weight_norm, orders
+from .evidence import Evidence
+from .site import Site
+
+# A stretch with more weights than a two-way LSTM, or a few layers, is no single mistake.
+MAX_WEIGHTS = 16
+# A weight from elsewhere in the reference is tried only if so few have its shape.
+MAX_LOOKALIKES = 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    rank: int  # of its source
+    values: Array
+    held: bool  # the candidate has these already
+
+
+def choices_of(evidence: Evidence) -> dict[Op, list[Choice]]:
+    """For each weight, with the values that it has first, if they are among them."""
+    site, program, ops = evidence.site, evidence.program, weights_of(evidence)
+    if site is None or program is None or not ops:
+        return {}
+    now = {op: program.value(op) for op in ops}
+    two_biases = any("hh" in str(op.weight) and len(op.shape or ()) == 1 for op in ops)
+    sources = _sources(site, {each.size for each in now.values()}, two_biases)
+    return {op: _options(site, op, sources, current) for op, current in now.items()}
+
+
+def weights_of(evidence: Evidence) -> list[Op]:
+    ops = [op for op in evidence.program.ops if op.weight] if evidence.program else []
+    ops = [op for op in ops if "float" in op.dtype]
+    if evidence.site:
+        listed = {w.name: i for i, w in enumerate(evidence.site.search.theirs.weights)}
+        ops.sort(key=lambda op: listed.get(op.weight or "", 0))
+    return ops if len(ops) <= MAX_WEIGHTS else []
+
+
+def _sources(site: Site, sizes: set[int], two_biases: bool) -> list[Array]:
+    """The partner's weights, and what a port may make of several."""
+    own = [w for layer in site.reference_layers() for w in layer.weights if "float" in w.dtype]
+    read = {w: site.read(w) for w in own} if len(own) <= MAX_WEIGHTS else {}
+    values = {weight: array for weight, array in read.items() if array is not None}
+    made, summed = [], set()
+    for (first, a), (second, b) in itertools.combinations(values.items(), 2):
+        if "bias_ih" in first.role and second.name == first.name.replace("bias_ih", "bias_hh"):
+            made.append(a + b)
+            summed |= set() if two_biases else {first, second}
+        elif first.role.endswith(("_g", "original0")) and a.ndim == b.ndim:
+            made.append(fold_weight_norm(a, b).astype(b.dtype))
+    for role in dict.fromkeys(weight.role for weight in values):
+        alike = [array for weight, array in values.items() if weight.role == role]
+        for parts in (alike[:count] for count in range(2, len(alike) + 1)):
+            if sum(part.size for part in parts) in sizes:
+                made += [
+                    np.concatenate(parts, axis)
+                    for axis in range(parts[0].ndim)
+                    if len({p.shape[:axis] + p.shape[axis + 1 :] for p in parts}) == 1
+                ]
+    band = (site.fault.pair.plain or site.fault.pair.links)[0].alignment.ref_columns
+    for array in values.values() if band else ():
+        axes = [axis for axis, length in enumerate(array.shape) if length == site.value.shape[-1]]
+        made += [array.take(band, axis) for axis in axes]
+    return made + [array for weight, array in values.items() if weight not in summed]
+
+
+def _options(site: Site, op: Op, sources: list[Array], current: Array) -> list[Choice]:
+    fitting = [source for source in sources if source.size == current.size]
+    ranks = {id(source): rank for rank, source in enumerate(sources)}
+    if not fitting and op.weight not in site.search.setting.partnering.twins:
+        ours = site.search.ours
+        alike = {ours.fingerprints[w.name]: w for w in ours.weights if w.shape == current.shape}
+        read = map(site.read, alike.values() if len(alike) <= MAX_LOOKALIKES else ())
+        fitting = [array for array in read if array is not None]
+    options = []
+    for source in fitting:
+        # The search compares a 16-bit candidate with a reference that is rounded to match.
+        rounded = Tensor.of(source, op.dtype).values()
+        for layout in _layouts(rounded, current.shape):
+            options.append(Choice(ranks.get(id(source), -1), layout, equal(layout, current)))
+    return sorted(options, key=lambda choice: not choice.held)
+
+
+def _layouts(source: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """The source in each layout that frameworks use, with axes split or merged to fit."""
+    source = source.squeeze()
+    wanted = set(itertools.accumulate(shape, operator.mul)) - {1}
+    for axes in orders(source.ndim):
+        moved = source.transpose(axes)
+        edges = set(itertools.accumulate(moved.shape, operator.mul))
+        if edges <= wanted or wanted <= edges:
+            yield moved.reshape(shape)
+
+
+def equal(a: Array, b: Array) -> bool:
+    """Up to the rounding of a sum."""
+    if a.shape != b.shape:
+        return False
+    step = slice(None, None, max(1, a.size // 61))
+    if not np.allclose(a.flat[step], b.flat[step], rtol=1e-6, atol=0):
+        return False
+    return bool(np.array_equal(a, b) or np.allclose(a, b, rtol=1e-6, atol=0))
