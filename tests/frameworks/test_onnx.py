@@ -162,6 +162,8 @@ def test_a_layer_that_the_exporter_cut_up_is_one_layer(exported):
     ]
     assert [weight.role for weight in layers[2].weights] == ["weight", "bias"]
     assert layers[1].settings["epsilon"] == 1e-5
+    in_gelu = [each for each in open_model(exported).layers() if each.alias == "blocks.0.act"]
+    assert [layer.type for layer in in_gelu] in (["Gelu"], ["Erf"])
 
 
 def test_a_replaced_value_reaches_every_later_user(net, traced):

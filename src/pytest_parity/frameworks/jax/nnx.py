@@ -17,7 +17,9 @@ from .tensors import is_array
 
 # nnx.jit and the other transforms run a copy of a module, which has its attributes but not its id.
 _MARK = "_parity_place"
-_CONTAINERS = tuple(getattr(nnx, name) for name in ("List", "Dict") if hasattr(nnx, name))
+_MAPPINGS: Any = (dict, getattr(nnx, "Dict", dict))
+_SEQUENCES: Any = (list, tuple, getattr(nnx, "List", list))
+_CONTAINERS: Any = (_MAPPINGS, _SEQUENCES)
 
 
 def _members(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -30,9 +32,9 @@ def _members(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
         return
     items: Any = ()
-    if isinstance(value, (dict, getattr(nnx, "Dict", dict))):
+    if isinstance(value, _MAPPINGS):
         items = value.items()
-    elif isinstance(value, (list, tuple, *_CONTAINERS)):
+    elif isinstance(value, _SEQUENCES):
         items = enumerate(value)
     elif not name:
         items = vars(value).items()
@@ -151,7 +153,8 @@ def wrapping(model: Any, around: Around) -> Iterator[None]:
     with ExitStack() as stack:
         for path, module in modules.items():
             stack.enter_context(patched(module, _MARK, owner + path))
-        for cls in {cls for module in modules.values() for cls in type(module).__mro__}:
+        classes: set[Any] = {cls for module in modules.values() for cls in type(module).__mro__}
+        for cls in classes:
             if "__call__" in vars(cls) and issubclass(cls, nnx.Module):
                 stack.callback(setattr, cls, "__call__", vars(cls)["__call__"])
                 cls.__call__ = wrap(vars(cls)["__call__"])

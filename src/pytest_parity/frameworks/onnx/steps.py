@@ -1,20 +1,23 @@
 """Divides a graph into the steps that checks see as layers.
 
 A step is one node, but for the few that exporters cut out of one layer: a product and its bias, a
-norm written out in arithmetic, an int8 product with its scaling. Their inner values have no partner
-in the model that they came from. A step is named after its main node.
+norm or an activation written out in arithmetic, an int8 product with its scaling. Their inner
+values have no partner in the model that they came from. A step is named after its main node.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Iterator
 
 from .graph import Graph, subgraphs
 
 PRODUCTS = ("MatMul", "MatMulInteger", "ConvInteger")
 _NORM_PARTS = {"ReduceMean", "Sub", "Pow", "Add", "Sqrt", "Div", "Mul", "Reciprocal", "Cast"}
-# The longest way to write a norm has this many nodes before its gain.
-_MAX_NORM = 10
+_GATES = {"Erf", "Tanh", "Sigmoid", "HardSigmoid"}
+_ARITHMETIC = {"Add", "Mul", "Div", "Pow"}
+# The longest way to write a norm or an activation has this many nodes before its last.
+_MAX_NODES = 10
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 _ON_SHAPES = {
     "Gather", "Slice", "Concat", "Unsqueeze", "Squeeze", "Reshape", "Cast", "Add", "Sub", "Mul",
@@ -42,6 +45,11 @@ def plan(graph: Graph) -> list[Step]:
     taken: set[int] = set()
     for index in reversed(range(len(graph.nodes))):  # a norm is found from its last nodes
         if index in taken or (index in helpers and not _is_output(graph, index)):
+            continue
+        if activation := _activation(graph, index, constants):
+            gate = next(each for each in activation if graph.nodes[each].op_type in _GATES)
+            taken.update(activation)
+            groups[index] = gate, activation, False
             continue
         norm = _norm_before(graph, index, constants)
         members = [*norm, index, *_followers(graph, index, constants, bool(norm))]
@@ -135,28 +143,52 @@ def _is_vector(graph: Graph, name: str, constants: set[str]) -> bool:
     return name in graph.stored and len(graph.shape(name)) == 1
 
 
-def _norm_before(graph: Graph, index: int, constants: set[str]) -> list[int]:
-    """If this node applies a norm's gain, the nodes that normalise."""
-    needs = graph.needs[index]
-    gains = [name for name in needs if _is_vector(graph, name, constants)]
-    if graph.nodes[index].op_type != "Mul" or len(gains) != 1:
-        return []
-    members, frontier = [index], set(needs) - constants
-    while frontier and len(members) <= _MAX_NORM:
+def _stretches(
+    graph: Graph, index: int, constants: set[str], allowed: set[str]
+) -> Iterator[tuple[list[int], set[str]]]:
+    """Ever longer runs of nodes that serve only this one, each with the values that enter it."""
+    members, frontier = [index], set(graph.needs[index]) - constants
+    while frontier and len(members) <= _MAX_NODES:
         latest = max(graph.makers.get(name, -1) for name in frontier)
-        if latest < 0 or graph.nodes[latest].op_type not in _NORM_PARTS:
-            break
+        if latest < 0 or graph.nodes[latest].op_type not in allowed:
+            return
         name = graph.nodes[latest].output[0]
         if name in graph.outputs or not set(graph.users[name]) <= set(members):
+            return
+        members = [latest, *members]
+        frontier = (frontier - {name}) | (set(graph.needs[latest]) - constants)
+        yield members, frontier
+
+
+def _norm_before(graph: Graph, index: int, constants: set[str]) -> list[int]:
+    """If this node applies a norm's gain, the nodes that normalise."""
+    gains = [name for name in graph.needs[index] if _is_vector(graph, name, constants)]
+    found: list[int] = []
+    if graph.nodes[index].op_type != "Mul" or len(gains) != 1:
+        return found
+    for members, frontier in _stretches(graph, index, constants, _NORM_PARTS):
+        if found and not any(_centres(graph, each) for each in members[: -len(found) - 1]):
             break
         operators = {graph.nodes[each].op_type for each in members}
-        whole = len(frontier) == 1 and {"ReduceMean", "Sqrt"} <= operators
-        if whole and not _centres(graph, latest):
+        if len(frontier) == 1 and {"ReduceMean", "Sqrt"} <= operators:
+            found = members[:-1]
+    return found
+
+
+def _activation(graph: Graph, index: int, constants: set[str]) -> list[int]:
+    """The nodes that end here, if they multiply a value by a gate of itself, as GELU does."""
+    if graph.nodes[index].op_type != "Mul":
+        return []
+    forked = False
+    for members, frontier in _stretches(graph, index, constants, _GATES | _ARITHMETIC):
+        stored = {name for each in members for name in graph.needs[each] if name in graph.stored}
+        if any(graph.size(name) > 1 for name in stored):
             break
-        members.append(latest)
-        frontier = (frontier - {name}) | (set(graph.needs[latest]) - constants)
-    operators = {graph.nodes[each].op_type for each in members}
-    return members[:0:-1] if len(frontier) == 1 and {"ReduceMean", "Sqrt"} <= operators else []
+        gated = any(graph.nodes[each].op_type in _GATES for each in members)
+        forked |= len(frontier) > 1 or len(set(graph.needs[index]) - constants) > 1
+        if gated and forked and len(frontier) == 1:
+            return members
+    return []
 
 
 def _centres(graph: Graph, index: int) -> bool:
