@@ -21,6 +21,7 @@ from ..tracing.faults import blame, faults_of
 from ..tracing.pairs import Pair
 from ..tracing.recorded import as_recorded, open_reference
 from ..tracing.search import Outcome, Search
+from ..tracing.sifting import sift
 from ..tracing.store import Store
 from ..tracing.summary import coverage_of, notes_on, places_of, ranking
 from .explaining import explain
@@ -36,6 +37,8 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
         return check
     if any("reference disagrees" in row.allowed.basis for row in check.rows if row.allowed):
         return _noted(check, "nothing was placed, since the reference disagrees with itself")
+    if not check.ok and criteria.mask is None and reference.inputs.has_padding_mask():
+        check = _noted(check, "padded positions were compared too; give mask= to leave them out")
     ends = _ends(check, criteria)
     with closing(Store()) as store, ExitStack() as stack:
         try:
@@ -48,6 +51,8 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
             stack.enter_context(search.candidate.model.rounded(search.unrounded, search.precision))
         quantised = bool(search.theirs.layers[0].settings.get("quantised"))
         outcome = search.run(clear=not quantised)
+        if not quantised:
+            sift(search, outcome)
         if not outcome.survey.calls.counts and runs_model_of(candidate, reference):
             return _never_ran(check, "candidate", "reference")
         if not search.setting.trace.calls and runs_model_of(reference, candidate):

@@ -46,6 +46,12 @@ class Inputs:
         dtypes = {frameworks.export(each).dtype for each in tensors}
         return {dtype for dtype in dtypes if kind_of(dtype) == "float"}
 
+    def has_padding_mask(self) -> bool:
+        """Whether an input looks like an attention mask that hides something."""
+        tensors = filter(frameworks.is_tensor, leaves((self.args, self.kwargs)).values())
+        grids = (frameworks.export(each).values() for each in tensors if len(each.shape) == 2)
+        return any(grid.dtype.kind in "biu" and set(np.unique(grid)) == {0, 1} for grid in grids)
+
     def has_floats(self) -> bool:
         return bool(self.float_dtypes())
 

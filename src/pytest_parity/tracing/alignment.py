@@ -38,7 +38,7 @@ class Alignment:
     cand_cut: Cut = ()
     ref_columns: Columns | None = None
     cand_columns: Columns | None = None
-    window_end: int = 0  # if the cut is the next few steps of a sequence: where they stop
+    window: bool = False  # the cut is the next few steps of a sequence
 
     def ours(self, ref: Array) -> Array:
         return _take(ref, self.ref_columns).reshape(self.ref_shape)[_slices(self.ref_cut)]
@@ -64,6 +64,12 @@ class Alignment:
     @property
     def crops(self) -> bool:
         return bool(self.ref_cut or self.cand_cut)
+
+    @property
+    def cut_end(self) -> int:
+        """Where the cut of the reference stops, if it is on one axis."""
+        stops = [b for (a, b), length in zip(self.ref_cut, self.ref_shape) if b - a < length]
+        return stops[0] if len(stops) == 1 else 0
 
     @property
     def starts_late(self) -> bool:
@@ -155,7 +161,7 @@ def windows(ref: Shape, cand: Shape, start: int) -> list[Alignment]:
             cut[axes[0]] = start, start + shape[axes[0]]
             if cut[axes[0]][1] <= ref[axes[0]]:
                 order = tuple(range(len(ref)))
-                found.append(Alignment(ref, shape, order, tuple(cut), window_end=cut[axes[0]][1]))
+                found.append(Alignment(ref, shape, order, tuple(cut), window=True))
     return found
 
 

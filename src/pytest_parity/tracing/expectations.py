@@ -74,15 +74,17 @@ class Expectations:
     def met(self, link: Link, sighting: Sighting) -> None:
         layer, _, edge, _ = sighting
         self._bands.add((link.value, link.alignment.ref_columns, self._steps.get(layer, 0)))
-        if edge == "out" and link.alignment.window_end:
-            self._steps[layer] = link.alignment.window_end
+        if edge == "out" and link.alignment.cut_end:
+            self._steps[layer] = link.alignment.cut_end
 
     def by_weights(self, frame: Frame, edge: str, cand: Array) -> Match | None:
         partners = self.setting.partnering.by_layer.get(frame.layer)
         if partners is None:
             return None
         stepwise = self.setting.cand_layers[frame.layer].kind not in RECURRENT
-        self._step = self._steps.get(frame.layer, 0) if stepwise else None
+        runs = (self.setting.trace.calls[option.hosts[0]] for option in partners.options)
+        beyond = all(frame.number >= len(run) for run in runs)
+        self._step = (self._steps.get(frame.layer, 0) if beyond else 0) if stepwise else None
         try:
             return self._among(partners, frame, edge, cand)
         finally:

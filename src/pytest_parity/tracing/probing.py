@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -42,6 +43,7 @@ class Prober:
         self._fitting: dict[Shape, list[Shape]] = {}
         self._samples: dict[Link, tuple[tuple[Array, ...], Array]] = {}
         self._habits: dict[object, int] = {}  # when each manner of layout last agreed
+        self._clock = itertools.count()
 
     def distance(self, link: Link, cand: Array) -> float:
         """The relative L2 distance, on a sample."""
@@ -102,9 +104,7 @@ class Prober:
             if met:
                 return max(met, key=lambda link: self._habits[manner(link.alignment)])
         # The first window of a sequence is believed only if its values agree.
-        known = [
-            link for link in links if not link.alignment.window_end or link.alignment.starts_late
-        ]
+        known = [link for link in links if not link.alignment.window or link.alignment.starts_late]
         return min(known, key=lambda link: link.alignment.crops, default=None)
 
     def take(self, link: Link, agrees: bool) -> None:
@@ -116,7 +116,7 @@ class Prober:
             self.cursor = value.index
         if agrees:
             for manner in (_exact_manner, _general_manner):
-                self._habits[manner(link.alignment)] = len(self.taken)
+                self._habits[manner(link.alignment)] = next(self._clock)
 
     def _sample(self, link: Link) -> tuple[tuple[Array, ...], Array]:
         if link not in self._samples:

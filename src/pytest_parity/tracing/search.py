@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from ..frameworks.protocol import Event
 from ..models.sides import Side, SideError
 from ..numerics.spread import Spread
@@ -18,8 +16,8 @@ from .anchoring import Candidate, Errors, Finished, Survey
 from .ends import Ends
 from .expectations import Setting
 from .gauge import Gauge, size
-from .native import NativeFault, native_faults
-from .noise import FACTOR, NUDGE_FACTOR, ceiling
+from .native import NativeFault
+from .noise import ceiling
 from .pairing import Pairer
 from .pairs import Pair
 from .partners import Partnering
@@ -39,12 +37,8 @@ NOTICEABLE = 1e-5
 GROSS = 1e-3
 # An inner difference this many times the error of the outputs has not reached them.
 UNFELT = 1000
-# No rounding is this many times the reference's, so there is no need to try float64.
-BEYOND_ROUNDING = 4096
 # Rounded weights are the whole of a folded 16-bit layer's error, and vary little from their mean.
 FOLDED_SHARE = 0.5
-# How many of the latest reorderings are undone for a fault: queries and keys go together.
-REORDERINGS = 2
 
 
 @dataclass
@@ -125,15 +119,6 @@ class Search:
                 equivalent[pair] = survey.errors[pair]
                 refuted = self.setting.refuted.setdefault(pair.born, set())
                 refuted.update(link.value for link in pair.links)
-        if clear:
-            self._set_aside_unanchored(outcome)
-            self._set_aside_rounding(outcome)
-            self._set_aside_inherited(outcome)
-            self._blame_reordering(outcome)
-            sound = [pair for pair in outcome.survey.errors if pair not in outcome.faults]
-            outcome.native = native_faults(
-                self.candidate, [*outcome.survey.errors], sound, self.setting.live
-            )
         return outcome
 
     def _survey(self) -> tuple[Survey, Pairer]:
@@ -195,88 +180,6 @@ class Search:
         # In a loop, what holds for most of a layer's calls holds for the rest.
         tried, passed = (Counter(map(_site, pairs)) for pairs in (testable, cleared))
         return [p for p in testable if p in cleared or 2 * passed[_site(p)] > tried[_site(p)]]
-
-    def _set_aside_unanchored(self, outcome: Outcome) -> None:
-        """Where a part of the reference's tensors went unpaired, the outputs carry its noise."""
-        counts, calls = outcome.survey.calls.counts, self.setting.trace.calls
-        uneven = any(
-            counts[pair.sighting[0]] > len(calls[pair.partner])
-            for pair in outcome.survey.errors
-            if pair.partner is not None
-        )
-        if uneven and self.ends.agree:
-            outcome.faults = [pair for pair in outcome.faults if pair.sighting[2] != END]
-
-    def _set_aside_rounding(self, outcome: Outcome) -> None:
-        """An error that goes when the candidate runs in float64 is no fault of logic."""
-        errors, gauge = outcome.survey.errors, outcome.gauge
-        ratios = {pair: gauge.ratio(pair, errors[pair]) for pair in outcome.faults}
-        faint = [pair for pair in outcome.faults if ratios[pair] < BEYOND_ROUNDING]
-        if not faint or self.candidate.wide:
-            return
-        if self.upcasts:
-            precision = self.candidate.side.precision or "float32"
-            wide = self.candidate.replay(errors, self.setting.live, judged=faint, wide=precision)
-            outcome.rounding = [p for p in faint if p in wide and not gauge.suspects(p, wide[p])]
-        elif not self.coarse:
-            outcome.rounding = [pair for pair in faint if ratios[pair] <= NUDGE_FACTOR]
-        outcome.faults = [pair for pair in outcome.faults if pair not in outcome.rounding]
-
-    def _set_aside_inherited(self, outcome: Outcome) -> None:
-        """Where tensors cannot be overwritten, a residual carries an error past its anchor."""
-        actual, live = outcome.survey.actual, self.setting.live
-        carried: dict[tuple[int, ...], Pair] = {}
-        gaps = set()
-        for pair in outcome.faults:
-            earlier = carried.get(pair.shape)
-            if pair.gap in gaps:  # another reader of the same wrong input
-                outcome.inherited.append(pair)
-            elif earlier and pair in actual:
-                before = actual[earlier].get()
-                with np.errstate(invalid="ignore"):
-                    rest = actual[pair].get() - (before - earlier.anchor(before, live))
-                errors = pair.errors(rest, live)
-                if outcome.gauge.ratio(pair, errors) <= 2 * FACTOR:
-                    outcome.inherited.append(pair)
-            gaps |= {pair.gap} - {None}
-            if pair in actual and pair.sighting[2] == "in":
-                carried[pair.shape] = pair
-        outcome.faults = [pair for pair in outcome.faults if pair not in outcome.inherited]
-
-    def _blame_reordering(self, outcome: Outcome) -> None:
-        """A fault that goes when earlier channels are put in the reference's order lies there."""
-        errors = outcome.survey.errors
-        faulty = set(outcome.faults)
-        latest: list[Pair] = []
-        before: dict[Pair, list[Pair]] = {}
-        sources: dict[Pair, Pair] = {}  # of an order that was only passed on
-        for pair in errors:
-            if pair in faulty and latest:
-                before[pair] = latest
-            if pair.plain:
-                if latest and self._passes_on(latest[-1], pair):
-                    sources[pair] = sources.get(latest[-1], latest[-1])
-                latest = [*latest, pair][-REORDERINGS:]
-        for undone in range(1, REORDERINGS + 1):
-            tried = {p: b[-undone:] for p, b in before.items() if p in faulty and len(b) >= undone}
-            if not tried:
-                break
-            plain = {earlier for each in tried.values() for earlier in each}
-            again = self.candidate.replay(errors, self.setting.live, plain=plain, judged=tried)
-            for pair in filter(again.__contains__, tried):
-                if not outcome.gauge.suspects(pair, again[pair]):
-                    faulty.remove(pair)
-                    for earlier in tried[pair]:
-                        outcome.shown_at.setdefault(sources.get(earlier, earlier), pair)
-        outcome.faults = [pair for pair in errors if pair in faulty or pair in outcome.shown_at]
-
-    def _passes_on(self, earlier: Pair, pair: Pair) -> bool:
-        """Whether code with no weights kept an order of channels, as an activation does."""
-        layer, _, edge, _ = pair.born
-        first, second = (each.links[0].alignment for each in (earlier, pair))
-        columns = first.ref_columns, first.cand_columns
-        kept = any(columns) and columns == (second.ref_columns, second.cand_columns)
-        return kept and (edge == "in" or not self.setting.cand_layers[layer].weights)
 
 
 def _site(pair: Pair) -> tuple[str, str, str]:
