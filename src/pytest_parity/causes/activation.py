@@ -169,7 +169,8 @@ def _pointwise(program: Program) -> list[tuple[Op, Op]]:
             if op.name in _CURVES or bent.intersection(tensors):
                 bent.add(op)
     runs = [(starts[op], op) for op in program.ops if op in bent and "float" in op.dtype]
-    whole = [run for run in runs if not all(r in bent for r in program.readers(run[1]) or [None])]
+    ends = {op for _, op in runs if op is program.result or not bent >= {*program.readers(op)}}
+    whole = [run for run in runs if run[1] in ends]
     # A scale or a cast after the curve is no part of it, so a curve alone is tried as well.
     alone = [(op.inputs[0], op) for _, op in runs if op.name in ("gelu", "relu", "silu", "tanh")]
     return [run for run in dict.fromkeys(whole + alone) if "float" in run[0].dtype]

@@ -72,7 +72,7 @@ def _sources(site: Site, sizes: set[int], two_biases: bool) -> list[Array]:
     band = (site.fault.pair.plain or site.fault.pair.links)[0].alignment.ref_columns
     for array in values.values() if band else ():
         axes = [axis for axis, length in enumerate(array.shape) if length == site.value.shape[-1]]
-        made += [array.take(band, axis) for axis in axes]
+        made += [array.take(np.array(band), axis) for axis in axes]
     return made + [array for weight, array in values.items() if weight not in summed]
 
 

@@ -53,7 +53,8 @@ class Evidence:
 
     @cached_property
     def error(self) -> Array:
-        error = np.subtract(self.actual, self.expected, dtype=np.result_type(self.actual, "f4"))
+        dtype = np.result_type(self.actual, np.float32)
+        error: Array = np.subtract(self.actual, self.expected, dtype=dtype)
         error[self.actual == self.expected] = 0  # the same infinity
         return error if self.live is None else np.where(self.live, error, 0)
 

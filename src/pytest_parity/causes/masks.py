@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,10 @@ def other_mask(evidence: Evidence) -> Iterator[Explanation]:
         return
     visible, shape = attention.visible, attention.shape
     where = at(attention.op)
-    keys = visible.any(axis=-2, keepdims=True) if len(shape) > 2 else np.array(True)
-    pattern = visible.any(axis=tuple(range(len(shape) - 2))) if len(shape) > 2 else np.array(True)
+    keys: Any = visible.any(axis=-2, keepdims=True) if len(shape) > 2 else np.array(True)
+    pattern: Any = (
+        visible.any(axis=tuple(range(len(shape) - 2))) if len(shape) > 2 else np.array(True)
+    )
     pattern = pattern | ~pattern.any(axis=0) if pattern.ndim else pattern
     paddings: dict[str, list[Array]] = {"": [keys], "must hide the padded keys": []}
     for real in site.paddings(shape[-1]):

@@ -159,7 +159,7 @@ def _base(rates: Array) -> float | None:
     middle = len(rates) // 2
     if not middle or not 0 < rates[middle] < 1 or abs(rates[0] - 1) > _KEPT:
         return None
-    return float(rates[middle]) ** (-len(rates) / middle)
+    return math.pow(rates[middle], -len(rates) / middle)
 
 
 def _account(

@@ -155,7 +155,7 @@ def _is_added(program: Program, op: Op) -> bool:
 
 def attention_scale(evidence: Evidence) -> Iterator[Explanation]:
     attention = Attention.last(evidence.program)
-    product = attention and attention.product
+    product = attention.product if attention else None
     if attention is None or product is None:
         return
     lengths = {n for op in product.inputs for n in (op.shape or ())[-1:]} - {attention.shape[-1], 1}

@@ -130,7 +130,7 @@ class Site:
         live = self.search.setting.live
         for index in sorted(live, key=lambda index: abs(index - self.value.index))[:NEARBY]:
             if live[index].ndim == 3 and length in live[index].shape[:2]:
-                rows = live[index].any(axis=2)
+                rows = np.asarray(live[index].any(axis=2))
                 yield rows if rows.shape[1] == length else rows.T
 
 

@@ -105,15 +105,15 @@ def _account(site: Site, op: Op, right: Array, held: Array) -> tuple[str, str]:
     if math.isclose(*(float(np.abs(a).sum(dtype=float)) for a in (right, held)), rel_tol=1e-7):
         square = math.isqrt(held.size)
         if square**2 == held.size and held.squeeze().ndim > 2 and _is_square(held.shape):
-            flat = (each.reshape(square, square) for each in (right, held))
-            found = account(*map(Tensor.of, flat), equal)
+            ours, theirs = (Tensor.of(each.reshape(square, square)) for each in (right, held))
+            found = account(ours, theirs, equal)
         found = found or account(Tensor.of(right), Tensor.of(held), equal)
     if found and found[0].startswith("weight"):
         return found[0], f"{name}: {found[1]}"
     step = slice(None, None, max(1, held.size // _SAMPLE) | 1)
     differs = ~np.isclose(right, held, rtol=1e-6, atol=0)
     if differs.flat[step].mean() > 0.5:
-        found = account(*(Tensor.of(each.flat[step]) for each in (right, held)), equal)
+        found = account(Tensor.of(right.flat[step]), Tensor.of(held.flat[step]), equal)
     if found and found[0] == "precision":
         return "precision", f"{name}: {found[1]}"
     weight: Weight | None = next(

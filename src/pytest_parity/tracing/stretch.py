@@ -9,6 +9,8 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, cast
 
+import numpy as np
+
 from .. import frameworks
 from ..frameworks.local import LocalModel
 from ..frameworks.programs import Edits, Op, Program, Recorder
@@ -81,7 +83,7 @@ class _Continued(Program):
         if until:
             return super().run(edits, until)
         plain, edited = (super(_Continued, self).run(each).astype(float) for each in ({}, edits))
-        return self._later + (edited - plain).reshape(self._later.shape)
+        return np.asarray(self._later + (edited - plain).reshape(self._later.shape))
 
 
 def _recorder(search: Search) -> Recorder | None:

@@ -82,7 +82,8 @@ class Recording:
             k: map_nested(_given, v) for k, v in {**dict(enumerate(args)), **kwargs}.items()
         }
         arguments["weights_now"] = [_leaf(each, name) for name, each in weights.items()]
-        return Program(Op(type(layer).__name__, None, "", again, {**arguments, **settings}), self)
+        arguments.update(settings.items())
+        return Program(Op(type(layer).__name__, None, "", again, arguments), self)
 
 
 def _given(value: Any) -> Any:
