@@ -77,6 +77,10 @@ def raised(
 ) -> Check:
     """The failed check for sides that raised."""
     messages = [f"the {error.label} raised {error.summary}" for error in errors]
+    if len(errors) == 2 and len({str(error).splitlines()[-1] for error in errors}) == 1:
+        messages = [
+            f"both sides raised the same {errors[0].summary}; check the inputs and the call"
+        ]
     findings = tuple(
         Finding(None, None, "error", message=message, details=tuple(str(error).splitlines()))
         for message, error in zip(messages, errors)

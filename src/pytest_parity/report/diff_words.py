@@ -57,6 +57,8 @@ def remark(tensor: Json) -> str:
         parts.append(f"{tensor['non_finite']:,} NaN or infinite, left out of the figures")
     if tensor["status"] == "shape":
         parts.append("shape {} -> {}".format(*map(tuple, tensor["shapes"])))
+    if tensor["status"] == "crossed":
+        parts.append(f"saved under another weight's name, {tensor['b']}")
     if len(set(tensor["dtypes"])) > 1:
         parts.append(" -> ".join(tensor["dtypes"]))
     if tensor["how"]:

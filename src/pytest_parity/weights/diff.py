@@ -16,6 +16,7 @@ from ..progress import Progress
 from .matching import match
 from .measures import Measures, measure, total
 from .names import layer_of
+from .oddities import oddities
 from .pairs import Matching, Pair
 from .readers import Checkpoint, Entry
 from .repairs import is_transposed, within_rounding
@@ -84,6 +85,9 @@ def _measured(pairs: list[Pair], bar: Progress) -> Iterator[Measures | None]:
 def _compare(matching: Matching, threshold: float, bar: Progress) -> Json:
     measured = list(_measured(matching.pairs, bar))
     tensors = [_tensor(p, m, threshold) for p, m in zip(matching.pairs, measured, strict=True)]
+    for index, status in oddities(matching.pairs).items():
+        if not tensors[index]["changed"]:
+            tensors[index].update(status=status, changed=True)
     rows = list(zip(tensors, measured, strict=True))
     layers = _roll_up(rows, "layer")
     layers.sort(key=lambda layer: (-bool(layer["non_finite"]), -(layer["relative_l1"] or 0)))

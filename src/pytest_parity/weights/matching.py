@@ -12,7 +12,7 @@ import numpy as np
 from . import views
 from .by_value import aligned, by_value
 from .measures import measure
-from .names import affinity, layer_of, normal, numbers, same_names, words
+from .names import affinity, layer_of, normal, numbers, pattern, same_names, words
 from .pairs import Matching, Pair
 from .readers.checkpoint import Entry
 
@@ -139,15 +139,15 @@ def _by_company(matching: Matching) -> None:
     for pair in matching.pairs:
         places[_place(pair.left)].add(_place(pair.right))
         if not pair.by_name:
-            patterns[_pattern(pair.left.name)].add(_pattern(pair.right.name))
+            patterns[pattern(pair.left.name)].add(pattern(pair.right.name))
     constants = {e: _constant(e) for e in matching.only_left + matching.only_right if e.size}
 
     def renamings(entry: Entry) -> list[Hashable]:
-        numbered = ((each, numbers(entry.name)) for each in patterns[_pattern(entry.name)])
+        numbered = ((each, numbers(entry.name)) for each in patterns[pattern(entry.name)])
         return [*places[_place(entry)], *numbered]
 
     def names(entry: Entry) -> list[Hashable]:
-        return [_place(entry), (_pattern(entry.name), numbers(entry.name))]
+        return [_place(entry), (pattern(entry.name), numbers(entry.name))]
 
     def constant(entry: Entry) -> list[Hashable]:
         return [] if constants.get(entry) is None else [constants[entry]]
@@ -191,10 +191,6 @@ def _join(
 
 def _place(entry: Entry) -> tuple[str, str]:
     return layer_of(entry.name), entry.part.strip("[]:, ")
-
-
-def _pattern(name: str) -> str:
-    return re.sub(r"\d+", "#", name)
 
 
 def _axes(left: Entry, right: Entry, transposing: bool) -> tuple[int, ...] | None:

@@ -117,6 +117,11 @@ def numbers(name: str) -> tuple[int, ...]:
     return tuple(int(digits) for digits in re.findall(r"\d{1,9}", name))
 
 
+def pattern(name: str) -> str:
+    """The name that this weight has in every layer."""
+    return re.sub(r"\d+", "#", name)
+
+
 def affinity(left: Iterable[str], right: frozenset[str]) -> int:
     """Two points for each shared word, and one for each that is short for a word of the other."""
     return sum(
