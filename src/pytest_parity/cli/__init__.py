@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 
 from ..errors import UsageError
@@ -28,3 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:  # Python's own exit code, 1, would read as "the checkpoints differ"
+        traceback.print_exc()
+        print(f"parity {args.command}: stopped by the unexpected error above", file=sys.stderr)
+        return 2
