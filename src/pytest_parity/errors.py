@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from typing import Iterable
 
 
@@ -20,6 +19,8 @@ class WorkerError(RuntimeError):
 
 def suggest(word: object, known: Iterable[str]) -> str:
     """The remedy for a misspelt word: the nearest known one, or else all of them."""
+    import difflib  # here, since every pytest run imports this module
+
     choices = list(known)
     near = difflib.get_close_matches(str(word), choices, n=1)
     if near:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Callable
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,8 @@ class Check:
     location: tuple[str, int] | None = None  # the file and line that asked for the check
     ref: Any = field(default=None, repr=False, compare=False)
     cand: Any = field(default=None, repr=False, compare=False)
+    # `Parity` gives it the report's wording, on which plain data may not depend.
+    _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -142,6 +144,4 @@ class Check:
         return self.ok
 
     def __str__(self) -> str:
-        import importlib  # by name, since plain data does not otherwise depend on the report
-
-        return str(importlib.import_module("pytest_parity.report.terminal").render([self]))
+        return self._render([self]) if self._render else repr(self)

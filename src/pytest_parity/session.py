@@ -255,7 +255,8 @@ class Parity:
 
     def _keep(self, check: Check) -> Check:
         caller = sys._getframe(2)
-        check = replace(with_cells(check), location=(caller.f_code.co_filename, caller.f_lineno))
+        location = caller.f_code.co_filename, caller.f_lineno
+        check = replace(with_cells(check), location=location, _render=render)
         self.checks.append(check)
         ledger.made += 1
         return check

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from ..results import Check
+from .terminal import render
 
 _hints = cache(typing.get_type_hints)
 _NON_FINITE = ("nan", "inf", "-inf")
@@ -28,16 +29,16 @@ def to_data(value: Any) -> Any:
 
 def check_from(data: dict[str, Any]) -> Check:
     check: Check = _build(Check, data)
-    return check
+    return dataclasses.replace(check, _render=render)
 
 
 def _build(kind: Any, data: Any) -> Any:
     union = typing.get_origin(kind) in (typing.Union, types.UnionType)
     options = typing.get_args(kind) if union else (kind,)
     if isinstance(data, dict):
-        cls = next(option for option in options if dataclasses.is_dataclass(option))
+        cls: Any = next(option for option in options if dataclasses.is_dataclass(option))
         hints = _hints(cls)
-        return cls(**{k: _build(hints[k], v) for k, v in data.items() if k in hints})  # type: ignore[operator]
+        return cls(**{k: _build(hints[k], v) for k, v in data.items() if k in hints})
     if isinstance(data, list):
         item = next(typing.get_args(o)[0] for o in options if typing.get_origin(o) is tuple)
         return tuple(_build(item, each) for each in data)

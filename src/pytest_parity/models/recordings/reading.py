@@ -47,7 +47,8 @@ class _WatchedRecord(_Watched, Record):
 
 def watched(output: Any, reading: Reading) -> Any:
     """A mapping that calls `reading` with the keys that are read. Anything else, as it is."""
-    kind = {dict: _Watched, Record: _WatchedRecord}.get(type(output))
+    kinds: dict[type, type[_Watched]] = {dict: _Watched, Record: _WatchedRecord}
+    kind = kinds.get(type(output))
     if kind is None:
         return output
     mapping = kind(output)
