@@ -21,6 +21,11 @@ class Weight:
     persistent: bool = True
     tied_to: str | None = None  # the first name of the same storage, if this is a later one
 
+    @property
+    def first_name(self) -> str:
+        """The name that it shares with every weight that is tied to it."""
+        return self.tied_to or self.name
+
 
 @dataclass(frozen=True)
 class Layer:

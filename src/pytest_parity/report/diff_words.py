@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from .words import count
+
 Json = dict[str, Any]
 
 
@@ -30,15 +32,15 @@ def contents(checkpoint: Json) -> str:
         checkpoint["skipped"]
     )
     return (
-        f"{checkpoint['format']}, {_count(checkpoint['tensors'], 'tensor')}{under}, "
-        f"{_count(checkpoint['elements'], 'value')}{skipped}"
+        f"{checkpoint['format']}, {count(checkpoint['tensors'], 'tensor')}{under}, "
+        f"{count(checkpoint['elements'], 'value')}{skipped}"
     )
 
 
 def verdict(pair: Json) -> str:
     tensors = pair["tensors"]
     changed = sum(tensor["changed"] for tensor in tensors)
-    parts = [f"{changed:,} of {_count(len(tensors), 'paired tensor')} changed"]
+    parts = [f"{changed:,} of {count(len(tensors), 'paired tensor')} changed"]
     if close := sum(tensor["status"] == "close" for tensor in tensors):
         parts.append(f"{close:,} within the threshold or a rounding")
     parts += [f"{n:,} {how}" for how, n in Counter(h for t in tensors for h in t["how"]).items()]
@@ -68,7 +70,3 @@ def remark(tensor: Json) -> str:
 
 def unpaired(entry: Json) -> str:
     return f"{entry['dtype']} {tuple(entry['shape'])}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

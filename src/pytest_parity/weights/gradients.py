@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..frameworks.protocol import Weight
 from ..numerics.tensors import Array, Tensor
 from .links import COPY, DIRECTION, FOLD, GAIN, Link
 from .mapping import WeightMap
@@ -36,10 +35,6 @@ class Entry:
         return bool(self.sources and self.candidate)
 
 
-def _first(weight: Weight) -> str:
-    return weight.tied_to or weight.name
-
-
 class GradientMap:
     """A tied parameter has one gradient, under its first name."""
 
@@ -47,7 +42,7 @@ class GradientMap:
         self.weights = weights
         self.links: dict[str, Link] = {}
         for name in weights:
-            self.links.setdefault(_first(weights.links[name].target), weights.links[name])
+            self.links.setdefault(weights.links[name].target.first_name, weights.links[name])
 
     def entries(self, ours: list[str], theirs: list[str]) -> list[Entry]:
         """In the reference's backward order, given each side's names in its own."""
@@ -57,7 +52,7 @@ class GradientMap:
         ranked, position = [], -1.0
         for name in dict.fromkeys([*theirs, *self.links]):
             link = self.links.get(name)
-            sources = tuple(map(_first, link.sources)) if link else ()
+            sources = tuple(each.first_name for each in link.sources) if link else ()
             used.update(sources)
             ranks = [rank[source] for source in sources if source in rank]
             position = min(ranks, default=position)
@@ -79,7 +74,7 @@ class GradientMap:
 
         def read(name: str) -> Array:
             weight = self.weights.source.weights[name]
-            found = arrays.get(_first(weight))
+            found = arrays.get(weight.first_name)
             return np.zeros(weight.shape, np.float16) if found is None else found
 
         rearranged: dict[str, Array] | None = None
@@ -124,8 +119,8 @@ class GradientMap:
         link = self.links.get(name)
         for other in self.weights.links.values() if link else ():
             assert link is not None
-            ours = {*map(_first, link.sources)} == {*map(_first, other.sources)}
-            theirs = _first(link.target) == _first(other.target)
+            ours = {w.first_name for w in link.sources} == {w.first_name for w in other.sources}
+            theirs = link.target.first_name == other.target.first_name
             if ours != theirs and link.sources != other.sources:
                 side = "reference" if ours else "candidate"
                 return f"it is tied to {other.target.name} in the {side} only"

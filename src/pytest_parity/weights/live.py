@@ -48,7 +48,7 @@ class Live:
             weight.shape,
             dtype,
             partial(self._bits, weight.name, dtype),
-            storage=weight.tied_to or weight.name,
+            storage=weight.first_name,
             buffer=weight.buffer,
         )
 

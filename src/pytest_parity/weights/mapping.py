@@ -79,28 +79,24 @@ class WeightMap(Mapping[str, tuple[str, ...]]):
                 continue
             pieces = []
             for piece in link.pieces:
-                given = [slot for slot in piece.sources if _first(slot.weight) in gradients]
+                given = [slot for slot in piece.sources if slot.weight.first_name in gradients]
                 pieces += [Piece(piece.target, (slot,)) for slot in given[:1]]
             uses = {_uses(self.source, weight) for weight in link.sources}
             if len(pieces) == len(link.pieces) and uses == {_uses(self.target, link.target)}:
                 carried[name] = replace(link, pieces=tuple(pieces)).build(
-                    lambda source: np.asarray(gradients[_first(self.source.weights[source])])
+                    lambda source: np.asarray(gradients[self.source.weights[source].first_name])
                 )
         return carried
 
 
-def _first(weight: Weight) -> str:
-    return weight.tied_to or weight.name
-
-
 def _uses(model: Live, weight: Weight) -> int:
-    return sum(_first(other) == _first(weight) for other in model.weights.values())
+    return sum(other.first_name == weight.first_name for other in model.weights.values())
 
 
 def _rest(model: Live, used: set[Weight], ruled_out: set[str]) -> list[Weight]:
-    storages = set(map(_first, used))
+    storages = {weight.first_name for weight in used}
     weights = model.weights.values()
-    return [w for w in weights if _first(w) not in storages and w.name not in ruled_out]
+    return [w for w in weights if w.first_name not in storages and w.name not in ruled_out]
 
 
 def pair_weights(reference: Model, candidate: Model, rules: Rules | None = None) -> WeightMap:

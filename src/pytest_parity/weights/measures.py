@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from ..numerics.blocks import LARGEST, SMALLEST
 from .readers.checkpoint import Entry
 from .readers.dtypes import Array
 
@@ -15,8 +16,6 @@ from .readers.dtypes import Array
 _CHUNK = 2**16
 # One read of a few MB costs little more than the copy itself.
 _READ = 2**20
-# Outside this range float32 squares underflow or overflow, so the chunk is redone in float64.
-_FLOAT32_SAFE = (1e-15, 1e15)
 _ONES = np.ones(_CHUNK, np.float32)
 
 
@@ -87,7 +86,7 @@ def _quick(a: Array, b: Array, scratch: Array) -> tuple[float, ...] | None:
     np.abs(np.subtract(a, b, out=scratch), out=scratch)
     summed, largest, squares = scratch.dot(ones), scratch.max(), scratch.dot(scratch)
     left, right = np.abs(a, out=scratch).dot(ones), np.abs(b, out=scratch).dot(ones)
-    low, high = _FLOAT32_SAFE
+    low, high = SMALLEST, LARGEST  # outside them, the chunk is redone in float64
     if not all(value == 0 or low < value < high for value in (summed, left, right)):
         return None
     return tuple(map(float, (summed, largest, left, right, squares, a.dot(a), b.dot(b), 0)))

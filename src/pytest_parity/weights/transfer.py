@@ -35,7 +35,7 @@ def transfer(source: Any, target: Any, *, rules: Rules | None = None) -> WeightM
     made: dict[str, Tensor] = {}
     for link in found.links.values():
         tensor = checked(link, ours)
-        earlier = made.setdefault(name := link.target.tied_to or link.target.name, tensor)
+        earlier = made.setdefault(name := link.target.first_name, tensor)
         if earlier is not tensor and earlier.data.tobytes() != tensor.data.tobytes():
             raise UsageError(
                 f"the target ties {link.target.name!r} to {name!r}, but their sources differ; "

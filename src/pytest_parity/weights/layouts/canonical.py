@@ -121,6 +121,10 @@ def gates(whole: Mapping[str, Slot], order: Sequence[str], layout: str = "") -> 
     }
 
 
+def channels_first(kernel: Array) -> Array:
+    return np.moveaxis(kernel, (-1, -2), (0, 1))
+
+
 def convolution(layer: Layer, found: dict[str, Slot], **more: Any) -> Unit:
     """A kernel of size 1 makes a dense layer, and ports write it either way."""
     kernel = found["kernel"]

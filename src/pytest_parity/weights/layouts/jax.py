@@ -9,7 +9,7 @@ import numpy as np
 
 from ...frameworks.protocol import Layer
 from ...numerics.tensors import Array
-from .canonical import Unit, convolution, norm, slots
+from .canonical import Unit, channels_first, convolution, norm, slots
 
 _MOVED = "transposed"
 
@@ -28,18 +28,14 @@ def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
         for trait, name in (("stride", "strides"), ("dilation", "kernel_dilation"))
     }
     if layer.kind == "conv":
-        found = slots(layer, kernel=("kernel", _channels_first, _MOVED), bias="bias")
+        found = slots(layer, kernel=("kernel", channels_first, _MOVED), bias="bias")
         return [convolution(layer, found, traits=traits)]
     if layer.kind != "conv-transpose":
         return []
     kernel = ("kernel", _mirrored, f"{_MOVED}, mirrored")
     if layer.settings.get("transpose_kernel"):
-        kernel = ("kernel", _channels_first, _MOVED)
+        kernel = ("kernel", channels_first, _MOVED)
     return [Unit(layer, layer.kind, slots(layer, kernel=kernel, bias="bias"), traits=traits)]
-
-
-def _channels_first(kernel: Array) -> Array:
-    return np.moveaxis(kernel, (-1, -2), (0, 1))
 
 
 def _mirrored(kernel: Array) -> Array:

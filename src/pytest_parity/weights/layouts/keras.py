@@ -10,7 +10,7 @@ import numpy as np
 
 from ...frameworks.protocol import Layer
 from ...numerics.tensors import Array
-from .canonical import Unit, convolution, gates, norm, slots, then
+from .canonical import Unit, channels_first, convolution, gates, norm, slots, then
 
 _MOVED = "transposed"
 
@@ -26,7 +26,7 @@ def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
         return [Unit(layer, "embedding", slots(layer, kernel="embeddings"))]
     if roles >= {"depthwise_kernel", "pointwise_kernel"}:
         first = slots(layer, kernel=("depthwise_kernel", _depthwise, _MOVED))
-        second = slots(layer, kernel=("pointwise_kernel", _channels_first, _MOVED), bias="bias")
+        second = slots(layer, kernel=("pointwise_kernel", channels_first, _MOVED), bias="bias")
         return [
             convolution(layer, first, part="depthwise", traits=traits),
             convolution(layer, second, part="pointwise", stage=1),
@@ -35,7 +35,7 @@ def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
         return norm(layer)
     if "equation" in settings:
         return _einsum(layer)
-    view = _depthwise if layer.kind == "depthwise" else _channels_first
+    view = _depthwise if layer.kind == "depthwise" else channels_first
     found = slots(layer, kernel=("kernel", view, _MOVED), bias="bias")
     if layer.kind in ("conv", "depthwise"):
         return [convolution(layer, found, traits=traits)]
@@ -46,13 +46,9 @@ def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
     return []
 
 
-def _channels_first(kernel: Array) -> Array:
-    return np.moveaxis(kernel, (-1, -2), (0, 1))
-
-
 def _depthwise(kernel: Array) -> Array:
     """(*space, channels, multiplier) is a grouped convolution with one input to each group."""
-    return _channels_first(kernel.reshape(*kernel.shape[:-2], 1, -1))
+    return channels_first(kernel.reshape(*kernel.shape[:-2], 1, -1))
 
 
 def _flattened(width: int, before: Sequence[Layer]) -> int:
