@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .models.specs import load
     from .results import Check, Finding, Row
     from .session import Parity
-    from .weights import transfer
+    from .weights.transfer import transfer
 
 __all__ = ["Check", "Finding", "Parity", "ParityError", "Row", "UsageError", "load", "transfer"]
 

@@ -64,7 +64,8 @@ class Evidence:
         size = self.actual.size
         chosen = np.arange(size) if size <= SAMPLE else self._draw(size)
         chosen = chosen[np.isfinite(self.expected.flat[chosen])]
-        return chosen if self.live is None else chosen[self.live.flat[chosen]]
+        live: Array = chosen if self.live is None else chosen[self.live.flat[chosen]]
+        return live
 
     def _draw(self, size: int) -> Array:
         count = SAMPLE // 4

@@ -196,7 +196,7 @@ def _omissions(pairing: Pairing, rows: tuple[Row, ...], criteria: Criteria) -> l
 def _doubts(pairing: Pairing, verdicts: list[Verdict]) -> list[str]:
     """Ways in which agreeing would mean little."""
     # Python shares small numbers and strings of its own accord.
-    shared = [p.path for p in pairing.pairs if p.ref is p.cand and getattr(p.ref, "ndim", 0)]
+    shared = [p.path for p in pairing.pairs if p.ref is p.cand and getattr(p.ref, "ndim", 0) > 0]
     blank = [verdict.row.path for verdict in verdicts if verdict.blank]
     doubts = {"both sides are the very same object": shared, "both sides are all zeros": blank}
     return [

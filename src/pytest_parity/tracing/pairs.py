@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,7 @@ class Link:
         return None if alike else mask
 
     def error(self, cand: Array, live: Live) -> Spread:
-        parts = [self.ours(), self.alignment.theirs(cand), self.counted(cand, live)]
+        parts: list[Any] = [self.ours(), self.alignment.theirs(cand), self.counted(cand, live)]
         if parts[0].size == self.value.size:  # rows as the noise was measured
             parts = [part if part is None else part.reshape(self.value.shape) for part in parts]
         return spread(Tensor.of(parts[0]), Tensor.of(parts[1], parts[0].dtype.name), parts[2])
