@@ -49,7 +49,10 @@ class Summary:
         test = self.tests[report.nodeid]
         for check in map(check_from, sent.get("checks", ())):
             at = check.location and (self._relative(check.location[0]), check.location[1])
-            test.checks.append(replace(check, location=at))
+            found = (
+                replace(f, source=f.source and self._relative(f.source)) for f in check.findings
+            )
+            test.checks.append(replace(check, location=at, findings=tuple(found)))
         test.recording = sent.get("recording", test.recording)
         test.notes += [note for note in sent.get("notes", ()) if note not in test.notes]
         if "saved" in sent:

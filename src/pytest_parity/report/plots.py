@@ -30,7 +30,7 @@ circle { fill: var(--series-0); } circle.fault { fill: var(--bad); }
 circle.excused { fill: var(--paper); stroke: var(--series-0); stroke-width: 1.5; }
 svg text.fault { fill: var(--bad); }
 svg.heat { background: var(--panel); shape-rendering: crispEdges; }
-.key { white-space: nowrap; margin-right: 16px; }
+.key { display: inline-block; margin-right: 16px; }
 .key i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; }
 """
 # One hue that darkens, so that it reads in grey and under colour blindness.
