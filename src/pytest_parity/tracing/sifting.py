@@ -8,7 +8,7 @@ from .native import native_faults
 from .noise import FACTOR, NUDGE_FACTOR
 from .pairs import Pair
 from .search import Outcome, Search
-from .trace import END
+from .trace import END, Value
 
 # No rounding is this many times the reference's, so there is no need to try float64.
 BEYOND_ROUNDING = 4096
@@ -60,10 +60,11 @@ def _set_aside_inherited(search: Search, outcome: Outcome) -> None:
     """Where tensors cannot be overwritten, a residual carries an error past its anchor."""
     actual, live = outcome.survey.actual, search.setting.live
     carried: dict[tuple[int, ...], Pair] = {}
-    gaps = set()
+    gaps: dict[tuple[Value, Value], None] = {}
     for pair in outcome.faults:
         earlier = carried.get(pair.shape)
-        if pair.gap in gaps:  # another reader of the same wrong input
+        # Another reader of the same wrong input, or a residual sum that holds it.
+        if pair.gap in gaps or any(_holds(search, outcome, pair, *gap) for gap in [*gaps][-1:]):
             outcome.inherited.append(pair)
         elif earlier and pair in actual:
             before = actual[earlier].get()
@@ -72,10 +73,21 @@ def _set_aside_inherited(search: Search, outcome: Outcome) -> None:
             errors = pair.errors(rest, live)
             if outcome.gauge.ratio(pair, errors) <= 2 * FACTOR:
                 outcome.inherited.append(pair)
-        gaps |= {pair.gap} - {None}
+        if pair.gap:
+            gaps[pair.gap] = None
         if pair in actual and pair.sighting[2] == "in":
             carried[pair.shape] = pair
     outcome.faults = [pair for pair in outcome.faults if pair not in outcome.inherited]
+
+
+def _holds(search: Search, outcome: Outcome, pair: Pair, given: Value, wanted: Value) -> bool:
+    """Whether a tensor's whole error is that of having been given one value for another."""
+    link, kept = pair.links[0], outcome.survey.actual.get(pair)
+    alike = link.value.shape == given.shape == wanted.shape
+    if kept is None or not alike or not link.alignment.covers_candidate:
+        return False
+    rest = kept.get() - link.alignment.whole(given.kept.get() - wanted.kept.get(), pair.shape)
+    return outcome.gauge.ratio(pair, pair.errors(rest, search.setting.live)) <= 2 * FACTOR
 
 
 def _blame_reordering(search: Search, outcome: Outcome) -> None:
