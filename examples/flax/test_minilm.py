@@ -51,4 +51,4 @@ def test_the_defaults_are_found(reference, variables, batch):
     causes = [finding.cause for finding in check.findings]
     assert (check.findings[0].candidate, causes[0]) == ("embedding_norm", "norm-epsilon")
     assert causes.count("activation") == DEPTH
-    assert all("norm" in f.candidate for f in check.findings if f.cause != "activation")
+    assert set(causes) == {"norm-epsilon", "activation"}

@@ -135,7 +135,9 @@ def test_a_side_that_raises_is_a_failed_check_with_its_traceback(sides):
     ref, cand = (broken if side in sides else torch.relu for side in ("reference", "candidate"))
     check = stage(ref, cand, inputs=X)
     assert not check
-    assert [f.message for f in check.findings] == [f"the {s} raised RuntimeError" for s in sides]
+    both = "both sides raised the same RuntimeError; check the inputs and the call"
+    alone = f"the {sides[0]} raised RuntimeError"
+    assert [f.message for f in check.findings] == [both if len(sides) == 2 else alone]
     details = "\n".join(check.findings[0].details)
     assert "return x @ x" in details and "pytest_parity" not in details
 
