@@ -74,14 +74,18 @@ def _patterns(evidence: Evidence, now: Array, shape: tuple[int, ...]) -> dict[st
 
 
 def only_padded_rows(evidence: Evidence) -> Iterator[Explanation]:
-    live = evidence.live
-    for axis in range(min(2, live.ndim - 1)) if live is not None else ():
-        assert live is not None
-        others = tuple(each for each in range(live.ndim) if each != axis)
-        padded, wrong = ~live.all(axis=others), differing(evidence, axis)
+    live, shape = evidence.live, evidence.actual.shape
+    stated = evidence.site.padded_rows() if evidence.site else None
+    for axis in range(min(2, len(shape) - 1)):
+        if stated is not None and len(stated) == shape[axis]:
+            padded = stated
         # Along time, the late positions are the padded ones, and differing there says nothing.
-        batch = axis == 0 or live.shape[1] < live.shape[0]
-        if batch and wrong.any() and not padded.all() and not (wrong & ~padded).any():
+        elif live is not None and (axis == 0 or shape[1] < shape[0]):
+            padded = ~np.moveaxis(live, axis, 0).reshape(shape[axis], -1).all(axis=1)
+        else:
+            continue
+        wrong = differing(evidence, axis)
+        if wrong.any() and not padded.all() and not (wrong & ~padded).any():
             message = "only rows with padding differ, so the padding reaches real positions"
             yield Explanation("padding", message)
 

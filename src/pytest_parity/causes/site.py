@@ -119,10 +119,18 @@ class Site:
                 break
         return list(found.values())
 
-    def _paddings(self, length: int) -> Iterator[Array]:
+    def padded_rows(self) -> Array | None:
+        """Which rows of the batch are padded, going by a mask among the inputs."""
+        masks = (each for each in self._inputs() if each.ndim == 2 and np.isin(each, (0, 1)).all())
+        return next((np.asarray(mask.min(axis=1) != mask.max(axis=1)) for mask in masks), None)
+
+    def _inputs(self) -> Iterator[Array]:
         inputs = self.search.candidate.side.inputs
         for leaf in filter(frameworks.is_tensor, leaves((inputs.args, inputs.kwargs)).values()):
-            given = frameworks.export(leaf).values()
+            yield frameworks.export(leaf).values()
+
+    def _paddings(self, length: int) -> Iterator[Array]:
+        for given in self._inputs():
             if given.shape[1:] == (length,) and np.isin(given, (0, 1)).all():
                 yield from (given != 0, given == 0)
             elif given.ndim == 1 and given.dtype.kind in "iu":
