@@ -22,14 +22,14 @@ from .faults.families import resnet, rotary, t5, tacotron2, wav2vec2
 THREADS = (1, 2)
 # How many inputs each port gets, 200 in all. The cheap ones get most.
 DRAWS = {
-    "t5/correct": 20,
-    "t5/correct-folded-scale": 12,
-    "t5/correct-one-plus-gain": 8,
-    "t5/correct-in-place": 8,
-    "t5/correct-bf16": 6,
-    "rotary/correct": 16,
-    "rotary/correct-interleaved": 8,
-    "rotary/correct-grouped-kernel": 8,
+    "t5/correct": 8,
+    "t5/correct-folded-scale": 4,
+    "t5/correct-one-plus-gain": 4,
+    "t5/correct-in-place": 2,
+    "t5/correct-bf16": 4,
+    "rotary/correct": 28,
+    "rotary/correct-interleaved": 18,
+    "rotary/correct-grouped-kernel": 18,
     "rotary/correct-bf16": 4,
     "gpt2/correct": 16,
     "gpt2/correct-one-pass-variance": 8,
@@ -42,9 +42,9 @@ DRAWS = {
     "roberta/correct-bf16": 4,
     "resnet/correct": 12,
     "resnet/correct-folded-batch-norm": 8,
-    "tacotron2/correct": 8,
+    "tacotron2/correct": 4,
     "tacotron2/correct-keras-to-torch": 4,
-    "wav2vec2/correct": 4,
+    "wav2vec2/correct": 8,
     "wav2vec2/correct-sdpa": 4,
 }
 

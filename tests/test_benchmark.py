@@ -16,7 +16,7 @@ def test_every_fault_is_placed_and_nothing_else_is_claimed(case):
     assert not [claim for _, claim in result.misnamed if claim.confirmed], result.report
 
 
-@pytest.mark.parametrize("port", ["t5/correct", "rotary/correct", "gpt2/correct"])
+@pytest.mark.parametrize("port", ["rotary/correct", "gpt2/correct", "roberta/correct"])
 def test_fresh_inputs_raise_no_false_alarm_on_one_or_two_threads(port):
     trials = list(seeds.trials(port, range(1000, 1004)))
     assert {trial.threads for trial in trials} == {1, 2}
