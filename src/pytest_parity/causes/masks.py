@@ -81,7 +81,7 @@ def only_padded_rows(evidence: Evidence) -> Iterator[Explanation]:
             padded = stated
         # Along time, the late positions are the padded ones, and differing there says nothing.
         elif live is not None and (axis == 0 or shape[1] < shape[0]):
-            padded = ~np.moveaxis(live, axis, 0).reshape(shape[axis], -1).all(axis=1)
+            padded = ~np.asarray(np.moveaxis(live, axis, 0).reshape(shape[axis], -1).all(axis=1))
         else:
             continue
         wrong = differing(evidence, axis)
