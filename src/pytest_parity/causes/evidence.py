@@ -32,6 +32,7 @@ class Explanation:
     cause: str
     message: str
     confirmed: bool = False
+    weight: str | None = None  # the candidate's weight that the repair changed
 
 
 class Hypothesis(Protocol):

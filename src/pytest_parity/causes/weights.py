@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -62,10 +63,11 @@ def other_weights(evidence: Evidence) -> Iterator[Explanation]:
             cause, message = _account(site, op, right, program.value(op))
             names = ", ".join(str(each.weight).rpartition(".")[2] for each, _ in others)
             also = f"; the repair also changed its {names}" if others else ""
-            yield Explanation(cause, message + also, confirmed=True)
+            yield Explanation(cause, message + also, confirmed=True, weight=op.weight)
     for op, base in itertools.product(weights_of(evidence), bases):
         for cause, words, right in _rearranged(program.value(op)):
-            yield from evidence.edited({**base, op: right}, cause, f"{op.weight} {words}")
+            for found in evidence.edited({**base, op: right}, cause, f"{op.weight} {words}"):
+                yield replace(found, weight=op.weight)
 
 
 def unmatched_weights(evidence: Evidence) -> Iterator[Explanation]:

@@ -125,7 +125,18 @@ class _Explainer:
             self._last[kind] = diagnosis.by
         else:
             self._vain[kind] += 1
-        return _with_cause(finding, evidence, diagnosis)
+        return self._narrowed(_with_cause(finding, evidence, diagnosis), diagnosis)
+
+    def _narrowed(self, finding: Finding, diagnosis: Diagnosis) -> Finding:
+        """A repair of one weight shows which layer inside the stretch is at fault."""
+        found = diagnosis.explanation
+        if not (found and found.confirmed and found.weight and finding.candidate):
+            return finding
+        for layer in self._search.theirs.layers:
+            holds = any(weight.name == found.weight for weight in layer.weights)
+            if holds and layer.path.startswith(f"{finding.candidate}."):
+                return replace(finding, candidate=layer.path)
+        return finding
 
     def _evidence(self, site: Site, program: Program | None) -> Evidence | None:
         pair, live, gauge = site.fault.pair, self._search.setting.live, self._outcome.gauge
