@@ -103,7 +103,7 @@ def test_a_tie_that_is_lost():
 
     check = roundtrip(load=then(untie))
     assert faults(check) == [("head.weight", "weight-differs")]
-    assert "was tied to embed.weight, and is not tied" in str(check)
+    assert "was tied to embed.weight, and is not tied" in " ".join(str(check).split())
 
 
 def test_a_forgotten_eval():

@@ -84,6 +84,7 @@ def by_channel(evidence: Evidence) -> Iterator[Explanation]:
         if (
             np.linalg.norm(theirs * gains - ours) < limit
             and np.count_nonzero(gains) > len(gains) / 2
+            and np.count_nonzero(~np.isclose(gains, 1)) > 1  # one wrong index is no gain
         ):
             words = _known_gain(evidence, gains)
             message = words or f"each index of axis {axis} is off by its own factor, as by a gain"
