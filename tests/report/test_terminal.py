@@ -144,7 +144,7 @@ class TestBisect:
         lines = lines_of(check)
         assert lines[0] == "parity: bisect finds 2 faulty places"
         assert lines[5] == "first faulty place tower.0.mix.value"
-        assert re.fullmatch(r"source torch/nn/modules/linear.py:\d+", lines[6])
+        assert re.fullmatch(r"source tests/tracing/ports.py:\d+", lines[6])
         assert lines[7] == "reference layers.0.v"
         assert re.fullmatch(r"error .*000 times its rounding noise; its inputs agree", lines[8])
         assert lines[9].startswith("cause (confirmed) weight-differs: ")
