@@ -97,7 +97,7 @@ class Parity:
     ) -> Check:
         """Find every faulty place. `ref_call(model, *args, **kwargs)` says how to call a side.
 
-        A tolerance applies to the final outputs. Inner places are held to their own noise.
+        With a tolerance, an inner place is a fault only if it exceeds that as well as its noise.
         """
         __tracebackhide__ = True
         from .checks.bisect import bisect
