@@ -126,7 +126,7 @@ class Pairer:
         if not agrees:
             gap = _gap(match, frame) if sighting[2] == "out" else None
             atomic = sighting[2] == "out" and not frame.leaf and any(c.leaf for c in match.calls)
-            if atomic and birth.sighting in self.unfed:
+            if atomic and (birth.sighting in self.unfed or birth.sighting == sighting):
                 # The reference does all this in one step, so the last layer is only one suspect.
                 birth = Birth(sighting, frame.layer)
             elif gap:

@@ -42,7 +42,7 @@ class Prober:
                 self._free[value.shape].append(value.index)
         self._fitting: dict[Shape, list[Shape]] = {}
         self._samples: dict[Link, tuple[tuple[Array, ...], Array]] = {}
-        self._habits: dict[object, int] = {}  # when each manner of layout last agreed
+        self._habits: dict[object, int] = {}  # how often, or when last, a layout agreed
         self._clock = itertools.count()
 
     def distance(self, link: Link, cand: Array) -> float:
@@ -115,8 +115,10 @@ class Prober:
             del free[bisect.bisect_left(free, value.index)]
             self.cursor = value.index
         if agrees:
-            for manner in (_exact_manner, _general_manner):
-                self._habits[manner(link.alignment)] = next(self._clock)
+            # Between two given shapes the commonest counts, since the latest may be the fault.
+            exact = _exact_manner(link.alignment)
+            self._habits[exact] = self._habits.get(exact, 0) + 1
+            self._habits[_general_manner(link.alignment)] = next(self._clock)
 
     def _sample(self, link: Link) -> tuple[tuple[Array, ...], Array]:
         if link not in self._samples:
