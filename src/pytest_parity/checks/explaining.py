@@ -19,6 +19,7 @@ from ..numerics.tensors import Array, Resident, Tensor, kind_of
 from ..results import Finding, Row
 from ..tracing.faults import Fault
 from ..tracing.noise import FACTOR
+from ..tracing.partners import RECURRENT
 from ..tracing.search import Outcome, Search
 from ..tracing.stretch import stretches
 from .rows import Leaf
@@ -132,9 +133,11 @@ class _Explainer:
         found = diagnosis.explanation
         if not (found and found.confirmed and found.weight and finding.candidate):
             return finding
+        recurrent = self._search.setting.cand_layers[finding.candidate].kind in RECURRENT
         for layer in self._search.theirs.layers:
             holds = any(weight.name == found.weight for weight in layer.weights)
-            if holds and layer.path.startswith(f"{finding.candidate}."):
+            # A recurrent layer's cell is no place of its own to the person who wrote the port.
+            if holds and layer.path.startswith(f"{finding.candidate}.") and not recurrent:
                 return replace(finding, candidate=layer.path)
         return finding
 
