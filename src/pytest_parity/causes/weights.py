@@ -33,19 +33,25 @@ def reordered_channels(evidence: Evidence) -> Iterator[Explanation]:
     held = pair.links[0].alignment.ref_columns or pair.links[0].alignment.cand_columns
     order = order_in_words(np.array(held)) if held and len(pair.links) == 1 else "another order"
     bands = [link.alignment.cand_columns for link in pair.links]
-    if len(bands) > 1 and all(isinstance(band, range) for band in bands):
+    fused = len(bands) > 1 and all(isinstance(band, range) for band in bands)
+    if fused:
         links = sorted(pair.links, key=lambda link: (link.alignment.cand_columns or [0])[0])
         order = f"the order {', '.join(link.value.origin[0].rpartition('.')[2] for link in links)}"
     weighted = pair.birth.sighting[2] == "out" and pair.partner is not None and site.layer.weights
     choices = choices_of(evidence) if weighted else {}
-    if not weighted or (choices and all(each and each[0].held for each in choices.values())):
+    # The parts of a fused result are in the order of its weight's blocks, each of which is right.
+    in_order = not fused and choices and all(each and each[0].held for each in choices.values())
+    if not weighted or in_order:
         yield from other_order(evidence)
         yield Explanation("layout", f"the channels are in {order}", confirmed=True)
     found = next(other_weights(evidence), None)
     if found and found.confirmed and order == "another order":
         yield found
     message = f"its weight gives the channels in {order}; the code after it needs the reference's"
-    yield Explanation("weight-permuted", message, confirmed=bool(found and found.confirmed))
+    # Exchanging the parts of a fused result, as the search did, exchanges its weight's blocks.
+    yield Explanation(
+        "weight-permuted", message, confirmed=fused or bool(found and found.confirmed)
+    )
 
 
 def other_weights(evidence: Evidence) -> Iterator[Explanation]:
