@@ -36,6 +36,8 @@ def main():
     print(f"{'family':12}{'ports':>6}{'median':>8}{'worst':>8}")
     for family in options.family or family_names():
         shares = {c.name: share(c) for c in cases([family], "*", options.quick) if c.faults}
+        if not shares:
+            continue
         worst = max(shares, key=shares.get)
         print(
             f"{family:12}{len(shares):6}{statistics.median(shares.values()):8.0%}"
