@@ -1,6 +1,6 @@
 """Time and memory of `bisect`, against one plain run of both models.
 
-Run: python -m benchmarks.bisect [wav2vec2] [gpt2] [depth] [memory]
+Run: python -m benchmarks.bisection [wav2vec2] [gpt2] [depth] [memory]
 """
 
 import copy
@@ -161,7 +161,7 @@ def measure_memory(case):
 
 def memory():
     for case in ("long", "large"):  # each in a fresh process, whose heap holds nothing else
-        code = f"from benchmarks.bisect import measure_memory; measure_memory({case!r})"
+        code = f"from benchmarks.bisection import measure_memory; measure_memory({case!r})"
         subprocess.run([sys.executable, "-c", code], check=True)
 
 
