@@ -1,14 +1,26 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from pytest_parity.numerics.spread import Spread, allowance, spread
+from pytest_parity.numerics import gaps
+from pytest_parity.numerics.spread import Spread, count_over, spread
 from pytest_parity.numerics.tensors import Tensor
 
 
 def between(ref, cand, live=None):
     return spread(Tensor.of(ref), Tensor.of(cand), live).parts
+
+
+def over(ref, cand, *levels):
+    return [count_over(Tensor.of(ref), Tensor.of(cand), Spread(0, 0, level)) for level in levels]
+
+
+@pytest.fixture(autouse=True, params=[None, (32, 100), (5, 12)], ids=["whole", "rows", "cut rows"])
+def pieces(request, monkeypatch):
+    for name, size in zip(("BLOCK", "SPAN"), request.param or ()):
+        monkeypatch.setattr(gaps, name, size)
 
 
 @pytest.mark.parametrize(
@@ -19,8 +31,7 @@ def test_the_three_measures_at_any_scale(dtype, unit):
     cand = ref.copy()
     cand[1, 3] = 3 * unit
     assert between(ref, cand) == pytest.approx((1 / 16, 1 / 8, 1 / 4))
-    allowed = allowance(Tensor.of(ref), Tensor.of(cand), Spread.even(0.5))
-    np.testing.assert_allclose(allowed, ref, rtol=1e-6)
+    assert over(ref, cand, 0.24, 0.26) == [1, 0]
 
 
 def test_a_loud_row_does_not_hide_a_fault_in_an_ordinary_one():
@@ -36,7 +47,7 @@ def test_a_silent_row_is_judged_on_a_share_of_the_others_scale():
     ref[0] = 0
     cand = ref + (ref == 0) * 0.001
     assert between(ref, cand)[1:] == pytest.approx((0.04, 0.04))
-    assert allowance(Tensor.of(ref), Tensor.of(cand), Spread.even(1))[0, 0] == pytest.approx(0.025)
+    assert over(ref, cand, 0.039, 0.041) == [16, 0]
 
 
 def test_short_rows_are_merged_and_long_ones_are_not():
@@ -70,6 +81,7 @@ def test_non_finite_values_match_only_themselves():
 
 def test_anything_against_zeros_is_all_error():
     assert between(np.zeros(20), np.full(20, 1e-12)) == (1, 1, 1)
+    assert over(np.zeros(20), np.arange(20) * 1e-12, 1) == [19]
 
 
 def test_only_live_elements_count():
@@ -99,3 +111,59 @@ def test_tiny_values_beside_a_fill_keep_their_scale():
     ref = np.array([1e-12] * 15 + [-1e9])
     cand = np.where(ref > 0, 2 * ref, ref)
     assert between(ref, cand)[2] == pytest.approx(1 / (1 + math.sqrt(15 / 16)))
+
+
+def by_definition(ref, cand, live):
+    """For a matrix of finite values with no fill among them."""
+    size, error = abs(ref) * live, abs(cand - ref) * live
+    counts = np.maximum(live.sum(axis=1, keepdims=True), 1)
+    rms, row_error = (np.sqrt((x**2).sum(axis=1, keepdims=True) / counts) for x in (size, error))
+    rms = np.maximum(rms, np.median(rms[rms > 0]) / 4)
+    whole = np.linalg.norm(error) / np.linalg.norm(size)
+    return whole, (row_error / rms).max(), (error / (size + rms)).max()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16", "complex64"])
+@pytest.mark.parametrize(("shape", "width"), [((12, 17), 17), ((2, 5, 6, 3), 18), ((3, 110), 110)])
+def test_pieces_add_up_to_the_whole(dtype, shape, width):
+    rng = np.random.default_rng(0)
+    for _ in range(3):
+        rows = rng.normal(size=shape).reshape(-1, width)
+        rows[1:] *= rng.choice([0, 0.01, 1, 1, 30], (len(rows) - 1, 1))
+        error = rng.normal(size=rows.shape) * rng.choice([0, 0.02, 0.1], (len(rows), 1))
+        ref, cand = (Tensor.of(each.reshape(shape), dtype) for each in (rows, rows + error))
+        cand = Tensor(np.asfortranarray(cand.data), dtype)
+        live = rng.random(shape) < 0.7
+        r, c = (each.values().astype(complex).reshape(-1, width) for each in (ref, cand))
+        expected = by_definition(r, c, live.reshape(-1, width))
+        assert spread(ref, cand, live).parts == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("value", [2, np.nan])
+def test_one_bad_element_is_found_wherever_it_is(value):
+    ref = np.ones((7, 16), "f4")
+    for index in (0, 4, 5, 15, 16, 31, 32, 95, 96, 111):
+        cand = ref.copy()
+        cand.flat[index] = value
+        assert between(ref, cand)[2] == (0.5 if value == 2 else math.inf)
+
+
+def test_the_same_bits_in_two_dtypes_are_not_the_same_values():
+    ref = Tensor.of(np.ones(16), "bfloat16")
+    assert spread(ref, Tensor.of(ref.data)).whole > 1000
+
+
+def test_shapes_never_broadcast():
+    with pytest.raises(ValueError, match="shapes"):
+        between(np.ones((2, 16)), np.ones(16))
+
+
+@pytest.mark.parametrize("pieces", [None], indirect=True)
+@pytest.mark.parametrize("shape", [(2048, 1024), (1 << 21,)])
+def test_no_whole_copy_is_made(shape):
+    ref, cand = np.ones(shape), np.full(shape, 1.5, "f4")
+    tracemalloc.start()
+    parts = between(ref, cand)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert parts == (0.5, 0.5, 0.25) and peak < ref.nbytes / 4

@@ -13,10 +13,10 @@ from ..errors import UsageError
 from ..numerics.heat import heat
 from ..numerics.layouts import reconcile
 from ..numerics.masks import locate, select
-from ..numerics.metrics import WORST_KEPT, Difference, difference, kl_by_row
-from ..numerics.spread import allowance, spread
+from ..numerics.metrics import WORST_KEPT, Difference, count_non_finite, difference, kl_by_row
+from ..numerics.spread import count_over, spread
 from ..numerics.tensors import Array, Tensor, coarsest, is_inexact, kind_of
-from ..numerics.tolerances import Measured, Tolerance, derive, limit_for
+from ..numerics.tolerances import Measured, Tolerance, derive, limit_for, typical_size
 from ..results import Allowed, Element, Row
 
 EXACT = Allowed("exact")
@@ -165,8 +165,7 @@ def _elements(flat: Any, ref: Tensor, cand: Tensor, mask: Array | None) -> tuple
 def _non_finite(row: Row, ref: Tensor, cand: Tensor) -> Row:
     counts = []
     for side, tensor in (("reference", ref), ("candidate", cand)):
-        values = tensor.values()
-        kinds = {"NaN": np.isnan(values).sum(), "infinite": np.isinf(values).sum()}
+        kinds = dict(zip(("NaN", "infinite"), count_non_finite(tensor)))
         has = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
         counts += [f"the {side} has {has}"] if has else []
     seen = "; ".join(counts) or "the difference overflows"
@@ -205,19 +204,17 @@ def _by_spread(row: Row, ref: Tensor, cand: Tensor, measured: Measured) -> Row:
     """The error relative to the reference decides: in the whole, each row and each element."""
     error = spread(ref, cand)
     used = error / measured.limit
-    limits = allowance(ref, cand, measured.limit).reshape(-1)
-    ours, theirs = ref.values().reshape(-1), cand.values().reshape(-1)
-    with np.errstate(all="ignore"):
-        size = np.abs(np.subtract(theirs, ours, dtype=np.result_type(ours, theirs, np.float32)))
-    size[np.isnan(size)] = 0  # the same infinity on both sides
     # Three measures decide, so the limit is stated as the size at which this error would meet one.
-    reach = size.max() / used if 0 < used < math.inf else limits[size.argmax()]
-    allowed = Allowed("measured", float(reach), basis=measured.basis)
+    if row.max and 0 < used < math.inf:
+        reach = row.max / used
+    else:
+        reach = measured.limit.element * typical_size(ref)
+    allowed = Allowed("measured", reach, basis=measured.basis)
     if used <= 1:
         return replace(
             row, ok=True, allowed=allowed, used=used, over=0, worst=(), passing_atol=None
         )
-    over = int(np.count_nonzero(size > limits))
+    over = count_over(ref, cand, measured.limit)
     detail = ""
     if not over:
         detail = (

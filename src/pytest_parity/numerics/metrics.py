@@ -7,24 +7,17 @@ import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Iterator, NamedTuple, Tuple
+from typing import NamedTuple
 
 import numpy as np
 
 from . import blocks
-from .tensors import SINGLE_OR_LESS, Arithmetic, Array, Resident, Tensor
+from .spans import BLOCK, SPAN, Span, spans
+from .tensors import HOST, SINGLE_OR_LESS, Array, Resident, Tensor, on_one_device
 
-# Two blocks and their temporaries fit in a core's own cache.
-BLOCK = 1 << 16
-# What one thread, or one round of a GPU's kernels, takes at a time.
-SPAN = 1 << 20
 # More would only wait for memory.
 MAX_THREADS = 4
 WORST_KEPT = 3
-
-_ONES = np.ones(BLOCK, np.float32)  # BLAS adds several times faster than `sum`
-_HOST = Arithmetic(np, lambda values: float(values @ _ONES[: values.size]), np.asarray)
-_Span = Tuple[int, Tuple[slice, ...]]  # its first element's flat index, and its slices
 
 
 class _Block(NamedTuple):
@@ -75,20 +68,20 @@ def difference(
     """Which elements are over is always exact. The sums have float32's digits unless `precise`."""
     quick = not precise and ref.dtype in SINGLE_OR_LESS and cand.dtype in SINGLE_OR_LESS
 
-    def judge(span: _Span) -> list[_Block]:
+    def judge(span: Span) -> list[_Block]:
         start, index = span
         with np.errstate(all="ignore"):
             return _judge_span(start, ref.part(index), cand.part(index), atol, rtol, quick)
 
-    spans = list(_spans(ref.shape))
+    parts = list(spans(ref.shape, SPAN))
     # Another thread would queue its kernels on another stream than the one that made the values.
     on_device = isinstance(ref, Resident) or isinstance(cand, Resident)
-    threads = 1 if on_device or len(spans) < 2 else _threads()
+    threads = 1 if on_device or len(parts) < 2 else _threads()
     if threads > 1:
         with ThreadPoolExecutor(threads) as pool:
-            judged = [block for part in pool.map(judge, spans) for block in part]
+            judged = [block for part in pool.map(judge, parts) for block in part]
     else:
-        judged = [block for span in spans for block in judge(span)]
+        judged = [block for span in parts for block in judge(span)]
 
     sums = [block.sums for block in judged]
     return Difference(
@@ -111,28 +104,16 @@ def _threads() -> int:
     return min(MAX_THREADS, int(asked) if asked.isdecimal() else cores or 1)
 
 
-def _spans(shape: tuple[int, ...]) -> Iterator[_Span]:
-    """Runs of at most SPAN elements that can be sliced out, whatever the strides."""
-    if math.prod(shape) <= SPAN:
-        yield 0, ()
-        return
-    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= SPAN)
-    length, width = shape[axis], math.prod(shape[axis + 1 :])
-    step = SPAN // width
-    for number, outer in enumerate(np.ndindex(*shape[:axis])):
-        above = [slice(i, i + 1) for i in outer]
-        for first in range(0, length, step):
-            yield (number * length + first) * width, (*above, slice(first, first + step))
-
-
 def _judge_span(
     start: int, ref: Tensor, cand: Tensor, atol: float, rtol: float, quick: bool
 ) -> list[_Block]:
-    if quick and isinstance(ref, Resident) and isinstance(cand, Resident) and ref.beside(cand):
-        sums = blocks.quickly(ref.flat(), cand.flat(), atol, rtol, ref.arithmetic)
+    there = on_one_device(ref, cand) if quick else None
+    if there:
+        r, c, on = there
+        sums = blocks.quickly(r, c, atol, rtol, on)
         if sums:
             return [_Block(start, start + ref.size, sums)]
-    ours, theirs = _flatten(ref.data), _flatten(cand.data)
+    ours, theirs = ref.flattened().data, cand.flattened().data
     judged = []
     for first in range(0, ours.size, BLOCK):
         r = Tensor(ours[first : first + BLOCK], ref.dtype).values()
@@ -140,21 +121,10 @@ def _judge_span(
         sums = None
         if quick:
             r, c = r.astype(np.float32, copy=False), c.astype(np.float32, copy=False)
-            sums = blocks.quickly(r, c, atol, rtol, _HOST)
+            sums = blocks.quickly(r, c, atol, rtol, HOST)
         sums = sums or blocks.exactly(r, c, atol, rtol)
         judged.append(_Block(start + first, start + first + r.size, sums))
     return judged
-
-
-def _flatten(array: Array) -> Array:
-    """A transposed array is copied in strips, since each of its rows touches every cache line."""
-    if array.size <= BLOCK or array.flags.c_contiguous or array.strides[-1] == array.itemsize:
-        return np.ascontiguousarray(array).reshape(-1)
-    packed = np.empty(array.shape, array.dtype)
-    strip = max(64, BLOCK * array.shape[-1] // array.size // 8)
-    for first in range(0, array.shape[-1], strip):
-        packed[..., first : first + strip] = array[..., first : first + strip].copy(order="K")
-    return packed.reshape(-1)
 
 
 def _worst(
@@ -168,6 +138,16 @@ def _worst(
             in_block = blocks.worst(r, c, atol, rtol, WORST_KEPT)
         found += [(excess, start + index) for excess, index in in_block]
     return heapq.nlargest(WORST_KEPT, found, key=lambda item: item[0])
+
+
+def count_non_finite(tensor: Tensor) -> tuple[int, int]:
+    """How many elements are NaN, and how many infinite."""
+    nans = infinities = 0
+    for _, index in spans(tensor.shape, SPAN):
+        values = tensor.part(index).values()
+        nans += int(np.count_nonzero(np.isnan(values)))
+        infinities += int(np.count_nonzero(np.isinf(values)))
+    return nans, infinities
 
 
 def kl_by_row(ref: Array, cand: Array) -> Array:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
+from .gaps import Gaps, Piece
 from .tensors import Array, Tensor
 
-# A row of fewer elements has no steady scale, so trailing axes are merged until it has this many.
-MIN_ROW = 16
 # A nearly silent row is judged on this share of the typical row's scale, not on its own.
 QUIET_ROW = 0.25
 # Masks are written as -1e4 or less. Such values must not set the scale for the real ones.
 SENTINEL = 9e3
 SENTINEL_GAP = 8
+# Beyond these magnitudes, and this error, squares would leave float32's range.
+SMALLEST, LARGEST, LARGEST_ERROR = 1e-9, 1e9, 1e15
+# An error of more units than this is held to it, so that its square is finite in float64.
+MAX_UNITS = 1e99
 
 
 @dataclass(frozen=True)
@@ -52,98 +56,133 @@ def spread(ref: Tensor, cand: Tensor, live: Array | None = None) -> Spread:
 
     The same non-finite value on both sides is no error here; any other is an infinite one.
     """
-    parts = _prepare(ref, cand, live)
-    if isinstance(parts, Spread):
-        return parts
-    size, error, scale, counts, _ = parts
-    ref_squares = np.einsum("ij,ij->i", size, size).astype(np.float64)
-    squares = np.einsum("ij,ij->i", error, error).astype(np.float64)
-    if not ref_squares.any():
-        return Spread.even(1.0)
-    rms = _row_scale(ref_squares, counts)
-    scale = size if scale is None else scale
-    scale += rms[:, None].astype(scale.dtype)
-    return Spread(
-        math.sqrt(squares.sum() / ref_squares.sum()),
-        float((np.sqrt(squares / counts) / rms).max()),
-        float(np.divide(error, scale, out=scale).max()),
-    )
+    gaps = Gaps(ref, cand, live)
+    if gaps.plainly_none():
+        return Spread.even(0.0)
+    with np.errstate(all="ignore"):
+        survey = _survey(gaps)
+        if survey.worst in (0, math.inf):
+            return Spread.even(survey.worst)
+        if not survey.top:
+            return Spread.even(1.0)
+        rms = survey.row_scales()
+        return Spread(
+            math.sqrt(survey.squares.sum() / survey.ref_squares.sum()),
+            float((np.sqrt(survey.squares / survey.counts) / rms).max()),
+            survey.worst_element(rms),
+        )
 
 
-def allowance(ref: Tensor, cand: Tensor, limit: Spread, live: Array | None = None) -> Array:
-    """What `limit.element` allows each element, in the tensors' own units."""
-    parts = _prepare(ref, cand, live)
-    if isinstance(parts, Spread):
-        return np.zeros(ref.shape)
-    size, _, scale, counts, unit = parts
-    squares = np.einsum("ij,ij->i", size, size).astype(np.float64)
-    rms = _row_scale(squares, counts) if squares.any() else np.zeros(len(size))
-    allowed: Array = limit.element * unit * ((size if scale is None else scale) + rms[:, None])
-    return allowed.reshape(ref.shape)
+def count_over(ref: Tensor, cand: Tensor, limit: Spread) -> int:
+    """How many elements are over `limit.element`."""
+    with np.errstate(all="ignore"):
+        survey = _survey(Gaps(ref, cand, None))
+        return sum(int((each > limit.element).sum()) for each in survey.ratios(survey.row_scales()))
 
 
 def sentinels(size: Array) -> Array | None:
     """Where magnitudes stand far above all the others, as the fill value of a mask does."""
     huge: Array = size >= SENTINEL
     rest = float(size.max(where=~huge, initial=0))
-    return huge if huge.any() and 0 < rest < SENTINEL / SENTINEL_GAP else None
+    return huge if huge.any() and _is_far_below_fill(rest) else None
 
 
-def _prepare(
-    ref: Tensor, cand: Tensor, live: Array | None
-) -> Spread | tuple[Array, Array, Array | None, Array, float]:
-    """By rows: |ref| for the scale, |error|, all of |ref| if that is more, counts, and the unit."""
-    r, c = ref.values(), cand.values()
-    work = np.result_type(r.dtype, c.dtype, np.float32)
-    width = _row_width(ref.shape)
-    counts = np.array(width)
-    with np.errstate(all="ignore"):
-        error = np.subtract(c, r, dtype=work, order="C").reshape(-1, width)
-        error = np.abs(error, out=None if work.kind == "c" else error)
-        size = np.abs(r, order="C").reshape(-1, width).astype(error.dtype, copy=False)
-    if live is not None:
-        dead = ~np.broadcast_to(live, ref.shape).reshape(-1, width)
-        error[dead] = size[dead] = 0
-        counts = np.maximum(width - dead.sum(axis=1), 1)
-    worst = error.max()
-    if not np.isfinite(worst):
-        odd = ~np.isfinite(error)
-        same = ((r == c) | (np.isnan(r) & np.isnan(c))).reshape(-1, width)
-        if (odd & ~same).any():
-            return Spread.even(math.inf)
-        error[odd] = size[odd] = 0
-        worst = error.max()
-    if worst == 0:
-        return Spread.even(0.0)
-
-    scale, top = None, float(size.max())
-    huge = sentinels(size) if top >= SENTINEL else None
-    if huge is not None:
-        scale, size = size, np.where(huge, 0, size)
-        # A sentinel's own error counts in proportion to it.
-        error[huge] *= float(size.max()) / scale[huge]
-        scale[huge] = top = float(size.max())
-    unit = 1.0
-    if top and not (1e-9 < top < 1e9 and worst < 1e15):  # squares would leave the dtype's range
-        unit = top
-        size, error = (
-            size.astype(np.float64) / top,
-            np.minimum(error.astype(np.float64) / top, 1e99),
-        )
-        scale = None if scale is None else scale.astype(np.float64) / top
-    return size, error, scale, counts, unit
+def _is_far_below_fill(rest: float) -> bool:
+    return 0 < rest < SENTINEL / SENTINEL_GAP
 
 
-def _row_width(shape: tuple[int, ...]) -> int:
-    width = 1
-    for length in reversed(shape):
-        if width >= MIN_ROW:
-            break
-        width *= length
-    return width
+def _survey(gaps: Gaps) -> _Survey:
+    """Most tensors are read once. What the first pass finds may call for another."""
+    plain = _Survey(gaps)
+    filled = plain.top >= SENTINEL and _is_far_below_fill(plain.rest)
+    top = plain.rest if filled else plain.top
+    in_range = not top or (SMALLEST < top < LARGEST and plain.worst < LARGEST_ERROR)
+    if not plain.worst or (in_range and not filled):
+        return plain
+    return _Survey(gaps, top if filled else None, None if in_range else top)
 
 
-def _row_scale(squares: Array, counts: Array) -> Array:
-    rms = np.sqrt(squares / counts)
-    scale: Array = np.maximum(rms, QUIET_ROW * np.median(rms[rms > 0]))
-    return scale
+class _Peak(NamedTuple):
+    """A piece's worst element, were each row judged on its own RMS. No floor can raise it."""
+
+    ratio: float
+    row: int
+    rows: slice
+
+
+class _Survey:
+    """Sums by row, from one pass. A mask's fill counts as `fill`, and all is divided by `unit`."""
+
+    def __init__(self, gaps: Gaps, fill: float | None = None, unit: float | None = None) -> None:
+        self._gaps, self._fill, self._unit = gaps, fill, unit
+        self.ref_squares, self.squares = np.zeros(gaps.height), np.zeros(gaps.height)
+        self.counts = np.full(gaps.height, gaps.width)
+        self.worst = self.top = 0.0  # the largest error, and the largest |reference|
+        self.rest = 0.0  # the largest |reference| that cannot be a fill
+        self._peaks: list[_Peak] = []
+        for piece, scale in self._pieces():
+            self._add(piece, scale)
+        np.maximum(self.counts, 1, out=self.counts)
+
+    def _pieces(self, wanted: Array | None = None) -> Iterator[tuple[Piece, Any]]:
+        """Each with the |reference| that its elements are judged by, which a fill has too."""
+        # A unit takes float64, which not every device has.
+        for piece in self._gaps.pieces(wanted, on_host=self._unit is not None):
+            size, error, scale = piece.size, piece.error, piece.size
+            if self._fill is not None:
+                where, huge = piece.on.library.where, size >= SENTINEL
+                # A fill's own error counts in proportion to it.
+                error = where(huge, error * (self._fill / size), error)
+                size, scale = where(huge, 0, size), where(huge, self._fill, size)
+            if self._unit is not None:
+                size, error, scale = (x.astype(float) / self._unit for x in (size, error, scale))
+                np.minimum(error, MAX_UNITS, out=error)
+            yield piece._replace(size=size, error=error), scale
+
+    def _add(self, piece: Piece, scale: Any) -> None:
+        rows, size, error, worst, dead, on = piece
+        top = float(size.max())
+        rest = top if top < SENTINEL else float(on.library.where(size < SENTINEL, size, 0).max())
+        self.worst, self.top = max(self.worst, worst), max(self.top, top)
+        self.rest = max(self.rest, rest)
+        ref_squares = on.fetch(on.squares(size))
+        self._dtype = ref_squares.dtype  # numpy's name for the one that the pieces are in
+        self.ref_squares[rows] += ref_squares
+        self.counts[rows] -= dead
+        if not worst:
+            return
+        self.squares[rows] += on.fetch(on.squares(error))
+        width = self._gaps.width
+        if size.shape[1] < width:  # the rest of the row is yet to come
+            self._peaks.append(_Peak(math.inf, rows.start, rows))
+            return
+        rms = np.sqrt(self.ref_squares[rows] / np.maximum(self.counts[rows], 1))
+        ratios = self._ratios(piece, scale, rms).reshape(-1)
+        at = int(ratios.argmax())
+        self._peaks.append(_Peak(float(ratios[at]), rows.start + at // width, rows))
+
+    def _ratios(self, piece: Piece, scale: Any, rms: Array) -> Any:
+        least = np.finfo(self._dtype).tiny  # so that a silent row gives no 0/0
+        scale += piece.on.send(np.maximum(rms, least).astype(self._dtype)[:, None], scale)
+        return piece.on.library.divide(piece.error, scale, out=scale)
+
+    def ratios(self, rms: Array, wanted: Array | None = None) -> Iterator[Any]:
+        """|error| / (|reference| + `rms`), piece by piece."""
+        return (self._ratios(each, scale, rms[each.rows]) for each, scale in self._pieces(wanted))
+
+    def row_scales(self) -> Array:
+        rms: Array = np.sqrt(self.ref_squares / self.counts)
+        if rms.min() < QUIET_ROW * rms.max():
+            np.maximum(rms, QUIET_ROW * np.median(rms[rms > 0], overwrite_input=True), out=rms)
+        return rms
+
+    def worst_element(self, rms: Array) -> float:
+        """Only a piece whose peak lies in a quiet row, or is not known, may need reading again."""
+        loud = np.sqrt(self.ref_squares / self.counts) >= rms
+        sure = (peak.ratio for peak in self._peaks if loud[peak.row] and peak.ratio < math.inf)
+        worst = max(sure, default=0.0)
+        doubtful = np.zeros(len(rms), bool)
+        for peak in self._peaks:
+            doubtful[peak.rows] |= peak.ratio > worst
+        again = self.ratios(rms, doubtful) if doubtful.any() else ()
+        return max([worst, *(float(each.max()) for each in again)])

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
+from .spans import BLOCK
+
 if TYPE_CHECKING:
     Array = np.ndarray[Any, Any]
 else:
@@ -24,6 +26,7 @@ ROUNDOFF = {
 }
 HALF = ("float16", "bfloat16")
 SINGLE_OR_LESS = ("float32", *HALF)
+_ONES = np.ones(BLOCK, np.float32)  # BLAS adds several times faster than `sum`
 
 
 def kind_of(dtype: str) -> str:
@@ -101,6 +104,10 @@ class Tensor:
         """The elements at these flat indices."""
         return Tensor(self.data.flat[flat], self.dtype)
 
+    def flattened(self) -> Tensor:
+        """On the host, in one run of memory."""
+        return Tensor(_flatten(self.data), self.dtype)
+
     def rows(self, mask: Array) -> Tensor:
         """What a mask over the leading axes keeps, stacked on one axis."""
         return Tensor(self.data[mask], self.dtype)
@@ -121,9 +128,20 @@ class Tensor:
 class Arithmetic:
     """What it takes to compare arrays in the place where they are."""
 
-    library: Any  # with numpy's abs, divide and count_nonzero
+    library: Any  # with numpy's abs, divide, count_nonzero, isfinite, isnan and where
     total: Callable[[Any], float]
+    squares: Callable[[Any], Any]  # their sum in each row
     fetch: Callable[[Any], Array]  # to the host
+    send: Callable[[Array, Any], Any]  # from the host, to where the second array is
+
+
+HOST = Arithmetic(
+    np,
+    total=lambda values: float(values @ _ONES[: values.size]),
+    squares=lambda rows: np.einsum("ij,ij->i", rows, rows),
+    fetch=np.asarray,
+    send=lambda values, _: values,
+)
 
 
 class Resident(Tensor, ABC):
@@ -136,8 +154,27 @@ class Resident(Tensor, ABC):
         """Whether the two are on one device."""
 
     @abstractmethod
-    def flat(self) -> Any:
-        """The values on their device, in float32."""
+    def flat(self, dtype: str) -> Any:
+        """The values on their device, widened to `dtype`."""
+
+
+def on_one_device(ref: Tensor, cand: Tensor) -> tuple[Any, Any, Arithmetic] | None:
+    """Both, flat and in one dtype, with the arithmetic for them. None if they are not there."""
+    if not (isinstance(ref, Resident) and isinstance(cand, Resident) and ref.beside(cand)):
+        return None
+    dtype = "float64" if "float64" in (ref.dtype, cand.dtype) else "float32"
+    return ref.flat(dtype), cand.flat(dtype), ref.arithmetic
+
+
+def _flatten(array: Array) -> Array:
+    """A transposed array is copied in strips, since each of its rows touches every cache line."""
+    if array.size <= BLOCK or array.flags.c_contiguous or array.strides[-1] == array.itemsize:
+        return np.ascontiguousarray(array).reshape(-1)
+    packed = np.empty(array.shape, array.dtype)
+    strip = max(64, BLOCK * array.shape[-1] // array.size // 8)
+    for first in range(0, array.shape[-1], strip):
+        packed[..., first : first + strip] = array[..., first : first + strip].copy(order="K")
+    return packed.reshape(-1)
 
 
 def _bfloat16_bits(array: Array) -> Array:

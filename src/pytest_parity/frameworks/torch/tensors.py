@@ -42,7 +42,7 @@ def export(value: Any) -> Tensor:
             value = value.dequantize()
         if value.layout != torch.strided:
             value = value.to_dense()
-        if on_accelerator(value) and dtype_name(value.dtype) in SINGLE_OR_LESS:
+        if on_accelerator(value) and dtype_name(value.dtype) in ("float64", *SINGLE_OR_LESS):
             return _Resident(value)
         return _to_host(value)
 
@@ -58,7 +58,13 @@ def _to_host(value: Any) -> Tensor:
 
 
 class _Resident(Resident):
-    arithmetic = Arithmetic(torch, lambda values: float(values.sum()), lambda v: _to_host(v).data)
+    arithmetic = Arithmetic(
+        torch,
+        total=lambda values: float(values.sum()),
+        squares=lambda rows: (rows * rows).sum(1),
+        fetch=lambda values: _to_host(values).data,
+        send=lambda values, beside: torch.tensor(values, device=beside.device),
+    )
     _native: Any
 
     def __init__(self, native: Any) -> None:
@@ -79,8 +85,8 @@ class _Resident(Resident):
     def beside(self, other: Resident) -> bool:
         return isinstance(other, _Resident) and other._native.device == self._native.device
 
-    def flat(self) -> Any:
-        return self._native.reshape(-1).float()
+    def flat(self, dtype: str) -> Any:
+        return self._native.reshape(-1).to(getattr(torch, dtype))
 
     def copy(self) -> Tensor:
         return _to_host(self._native).copy()

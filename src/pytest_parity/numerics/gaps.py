@@ -1,0 +1,101 @@
+"""|reference| and |error| by rows, a piece at a time, on the device where the tensors are."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator, NamedTuple
+
+import numpy as np
+
+from .spans import BLOCK, SPAN, spans
+from .tensors import HOST, Arithmetic, Array, Resident, Tensor, on_one_device
+
+# A row of fewer elements has no steady scale, so trailing axes are merged until it has this many.
+MIN_ROW = 16
+
+
+class Piece(NamedTuple):
+    """Some whole rows, or a part of one. Its arrays are its own, and may be written to."""
+
+    rows: slice
+    size: Any  # 0 where an element is dead or not finite
+    error: Any  # 0 for the same non-finite value on both sides, and infinite for any other
+    worst: float  # the largest error
+    dead: Array | int  # how many elements of each row do not count
+    on: Arithmetic
+
+
+class Gaps:
+    """`live`, which broadcasts to the tensors, says which elements count."""
+
+    def __init__(self, ref: Tensor, cand: Tensor, live: Array | None) -> None:
+        if ref.shape != cand.shape:
+            raise ValueError(f"tensors of shapes {ref.shape} and {cand.shape} have no distance")
+        self._ref, self._cand = ref, cand
+        self._live = None if live is None else np.broadcast_to(live, ref.shape)
+        self.width = _row_width(ref.shape)
+        self.height = ref.size // self.width if ref.size else 0
+
+    def plainly_none(self) -> bool:
+        """A quick test for equal tensors, which stops at the first block that differs."""
+        ref, cand = self._ref, self._cand
+        if ref.dtype != cand.dtype or isinstance(ref, Resident) or isinstance(cand, Resident):
+            return not self.height
+        return all((ref.data[at] == cand.data[at]).all() for _, at in spans(ref.shape, BLOCK))
+
+    def pieces(self, wanted: Array | None = None, *, on_host: bool = False) -> Iterator[Piece]:
+        """Those that hold a `wanted` row, or all."""
+        for start, index in spans(self._ref.shape, SPAN):
+            ref, cand = self._ref.part(index), self._cand.part(index)
+            if wanted is not None and not wanted[self._rows(start, ref.size)].any():
+                continue
+            shape = -1, min(self.width, ref.size)
+            dead = None if self._live is None else np.reshape(~self._live[index], shape)
+            there = None if on_host else on_one_device(ref, cand)
+            if there:
+                r, c, on = there
+                yield _piece(
+                    self._rows(start, ref.size), r.reshape(shape), c.reshape(shape), dead, on
+                )
+                continue
+            ours, theirs = (each.flattened().data.reshape(shape) for each in (ref, cand))
+            for first, at in spans(ours.shape, BLOCK):
+                rows = self._rows(start + first, ours[at].size)
+                if wanted is None or wanted[rows].any():
+                    r, c = _floats(Tensor(ours[at], ref.dtype), Tensor(theirs[at], cand.dtype))
+                    yield _piece(rows, r, c, None if dead is None else dead[at], HOST)
+
+    def _rows(self, start: int, count: int) -> slice:
+        return slice(start // self.width, (start + count - 1) // self.width + 1)
+
+
+def _row_width(shape: tuple[int, ...]) -> int:
+    width = 1
+    for length in reversed(shape):
+        if width >= MIN_ROW:
+            break
+        width *= length
+    return width
+
+
+def _floats(ref: Tensor, cand: Tensor) -> tuple[Array, Array]:
+    r, c = ref.values(), cand.values()
+    work = np.result_type(r.dtype, c.dtype, np.float32)
+    return r.astype(work, copy=False), c.astype(work, copy=False)
+
+
+def _piece(rows: slice, r: Any, c: Any, dead: Array | None, on: Arithmetic) -> Piece:
+    xp = on.library
+    size, error = xp.abs(r), c - r
+    error = xp.abs(error, out=error if error.dtype == size.dtype else None)  # unless complex
+    count: Array | int = 0
+    if dead is not None and dead.any():
+        count, hidden = np.count_nonzero(dead, axis=1), on.send(dead, error)
+        error[hidden] = size[hidden] = 0
+    worst = float(error.max())
+    if not math.isfinite(worst):
+        odd = ~xp.isfinite(error)
+        error[odd] = size[odd] = 0
+        error[odd & (r != c) & ~(xp.isnan(r) & xp.isnan(c))] = math.inf
+        worst = float(error.max())
+    return Piece(rows, size, error, worst, count, on)
