@@ -1,3 +1,29 @@
-"""Counts the checks made in this process, so that the plugin can tell a test that made none."""
+"""Counts the checks made in this process.
 
-made = 0
+The plugin reads it to tell what a test did with a `Parity` of its own, which it cannot see. It is
+apart from `session.py` because the plugin may not import numpy for a test that makes no check.
+"""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass
+class Count:
+    made: int = 0
+    diverged: int = 0
+
+
+_total = Count()
+
+
+def note(ok: bool) -> None:
+    _total.made += 1
+    _total.diverged += not ok
+
+
+def now() -> Count:
+    return replace(_total)
+
+
+def since(then: Count) -> Count:
+    return Count(_total.made - then.made, _total.diverged - then.diverged)

@@ -258,5 +258,5 @@ class Parity:
         location = caller.f_code.co_filename, caller.f_lineno
         check = replace(with_cells(check), location=location, _render=render)
         self.checks.append(check)
-        ledger.made += 1
+        ledger.note(check.ok)
         return check

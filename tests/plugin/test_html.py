@@ -49,7 +49,7 @@ def written(tmp_path, check, test="test"):
 
 
 @pytest.mark.slow
-def test_the_page_shows_the_stages_the_place_the_cause_and_the_pictures(
+def test_the_page_shows_the_checks_the_place_the_cause_and_the_pictures(
     run, pytester, monkeypatch, visit
 ):
     shutil.copytree(STORED, pytester.path, dirs_exist_ok=True)
@@ -58,8 +58,8 @@ def test_the_page_shows_the_stages_the_place_the_cause_and_the_pictures(
     page = visit(pytester.path / "report.html")
     assert "1 of 1 parity test failed" in page.inner_text("h1")
     assert "the reference was a recording" in page.inner_text("main")
-    stages = page.locator(".stages td:first-child").all_inner_texts()
-    assert stages == ["logits", "bisect", "gradients", "decode"]
+    checks = page.locator(".checks td:first-child").all_inner_texts()
+    assert checks == ["logits", "bisect", "gradients", "decode"]
     card = page.locator("dl", has_text="layers.1.act").inner_text()
     assert "blocks.1.gelu" in card and "activation (" in card
 
@@ -80,7 +80,7 @@ def test_names_stay_text(tmp_path, visit):
     check = Check(HOSTILE, "bisect", (Row(HOSTILE, False),), (finding,), (HOSTILE,), (place,))
     page = visit(written(tmp_path, check, HOSTILE))
     assert page.locator("script, img").count() == 0
-    assert page.inner_text(".stages td") == HOSTILE.replace("\n", "\\n")
+    assert page.inner_text(".checks td") == HOSTILE.replace("\n", "\\n")
 
 
 @pytest.mark.slow

@@ -237,7 +237,7 @@ def test_an_own_reference_fixture_is_told_how_to_be_recorded(run):
     )
     result = run(source, "--parity-record")
     assert result.ret == 1
-    result.stdout.fnmatch_lines(["*not recorded*reference='py:*", "*recorded nothing*"])
+    result.stdout.fnmatch_lines(["*not recorded*", "*reference='py:*", "*recorded nothing*"])
 
 
 def test_a_fixture_that_wraps_the_reference_is_recorded(run, monkeypatch):
@@ -254,7 +254,7 @@ def test_a_missing_rerun_is_noted_and_not_stale(run, recorded):
     first = SUITE[: SUITE.index('    parity.stage("second"')]
     result = run(first.replace(", atol=0", "").replace("x + 1", "x + 1 + 1e-15"), "--parity")
     result.assert_outcomes(passed=1)
-    result.stdout.fnmatch_lines(["*the recording lacks a rerun*--parity-record"])
+    result.stdout.fnmatch_lines(["*the recording lacks a rerun*", "*--parity-record"])
 
 
 def test_what_cannot_be_recorded_is_refused_with_a_remedy(run):

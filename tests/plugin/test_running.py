@@ -24,6 +24,7 @@ def test_the_first_divergence_leads_and_the_summary_shows_every_stage(run, xdist
     result = run(MIXED, "--parity", xdist=xdist)
     result.assert_outcomes(passed=1, failed=1)
     assert result.ret == 1
+    result.stdout.no_fnmatch_line("*traceback entries*")
     result.stdout.fnmatch_lines(
         [
             "parity: 'encoder' is the first of 2 diverging stages",
@@ -130,6 +131,63 @@ def test_checks_in_other_fixtures_count(run):
     result.stdout.fnmatch_lines(["1 of 4 stages in agreement"])
 
 
+def test_a_skip_in_teardown_or_in_a_test_case_hides_no_divergence(run):
+    result = run("""
+        import pytest, unittest
+
+        @pytest.fixture
+        def after(parity):
+            yield
+            parity.compare("after", 1, 2)
+            pytest.skip("later")
+
+        def test_after(parity, after):
+            parity.compare("during", 1, 1)
+
+        class TestPort(unittest.TestCase):
+            @pytest.fixture(autouse=True)
+            def keep(self, parity):
+                self.parity = parity
+
+            def test_diverges(self):
+                self.parity.compare("logits", 1, 2)
+                self.skipTest("later")
+
+            def test_only_skips(self):
+                self.skipTest("no checkpoint")
+    """)
+    result.assert_outcomes(passed=1, errors=1, failed=1, skipped=1)
+    result.stdout.fnmatch_lines(["parity: 'after' is *", "parity: 'logits' diverges"])
+
+
+@pytest.mark.parametrize(("value", "code"), [(1, 0), (2, 1)])
+def test_a_test_that_ends_the_run_cannot_pass_it_after_a_divergence(run, value, code):
+    result = run(f"""
+        import pytest
+
+        def test_port(parity):
+            parity.compare("logits", 1, {value})
+            pytest.exit("enough", returncode=0)
+    """)
+    assert result.ret == code
+    assert ("'logits' diverges" in result.stdout.str()) == bool(code)
+
+
+def test_a_divergence_that_nothing_enforces_is_pointed_out(run):
+    source = """
+        import pytest
+        from pytest_parity import Parity
+
+        @pytest.mark.parity
+        @pytest.mark.parametrize("value", [1, 2])
+        def test_port(value):
+            Parity().compare("ids", 1, value)
+    """
+    result = run(source, "--parity")
+    result.stdout.fnmatch_lines(["*::test_port[[]2]", "*own Parity() diverged*"], consecutive=True)
+    result.stdout.no_fnmatch_line("*::test_port[[]1]")
+
+
 def test_a_marked_test_may_use_the_context_manager(run):
     source = """
         import pytest
@@ -153,6 +211,7 @@ def test_bad_input_is_one_line_and_its_place(run):
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["parity: atol=-1 is not a tolerance*", "  at test_port.py:2: *"])
     result.stdout.no_fnmatch_line("*tolerances.py*")
+    result.stdout.no_fnmatch_line("*traceback entries*")
 
 
 def test_ctrl_c_stops_the_run(run, pytester):
@@ -161,6 +220,7 @@ def test_ctrl_c_stops_the_run(run, pytester):
             raise KeyboardInterrupt
 
         def test_port(parity):
+            parity.compare("logits", 1, 2)
             parity.stage("slow", interrupted, interrupted)
 
         def test_next():

@@ -89,6 +89,14 @@ def test_someone_elses_parity_is_left_alone(run):
     run(source, "--parity-only").assert_outcomes(deselected=3)
 
 
+def test_another_plugins_option_does_not_imply_the_flag(run, pytester):
+    pytester.makeconftest("""
+        def pytest_addoption(parser):
+            parser.addoption("--parity-bit", default="even")
+    """)
+    run(SUITE).assert_outcomes(passed=2, skipped=1)
+
+
 def test_an_unused_plugin_imports_nothing_heavy(pytester):
     pytester.makepyfile("""
         import sys

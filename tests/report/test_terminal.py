@@ -14,6 +14,10 @@ from torch.nn.functional import linear
 from pytest_parity import Parity
 from pytest_parity.report import words
 from pytest_parity.report.data import check_from, to_data
+from pytest_parity.report.github import summary
+from pytest_parity.report.html_report import html_report
+from pytest_parity.report.outcomes import Outcome, Run
+from pytest_parity.report.summary import section
 from pytest_parity.report.terminal import headline, render
 from tests.tracing import ports
 
@@ -84,6 +88,12 @@ def test_a_missing_key_is_named_on_one_line_and_is_no_tensor():
     lines = lines_of(compare({"a": X, "b": X}, {"a": X + 0}))
     assert lines[3] == "x 1 tensor - DIVERGED"
     assert lines[5].startswith("x, b: only the reference has 'b'")
+
+
+def test_what_is_left_out_is_named_for_what_it_is():
+    ref, cand = (dict.fromkeys("abcd", X + step) for step in (0, 1))
+    assert lines_of(compare(ref, cand))[-1] == "... and 1 more diverging output: d"
+    assert "... and 1 more diverging weight: d" in lines_of(Parity().weights(ref, cand))
 
 
 def test_strings_are_not_counted_in_elements():
@@ -196,3 +206,15 @@ def test_headlines_speak_of_stages_only_for_stages():
         ([replace(other, kind="decode")], "decoding diverges"),
     ):
         assert headline(checks) == f"parity: {said}"
+
+
+def test_reports_of_a_run_speak_of_stages_only_for_stages():
+    stage, weights = compare(X, X + 0), Parity().weights({"w": X}, {"w": X + 0})
+    for checks, noun, other in (
+        ([stage] * 2, "stage", "check"),
+        ([stage, weights], "check", "stage"),
+    ):
+        run = Run([Outcome("test", checks=checks)], True, [])
+        page = re.sub("<style>.*</style>|<[^>]*>", " ", html_report(run), flags=re.DOTALL)
+        for text in (page, summary(run), " ".join(line for line, _ in section(run))):
+            assert f"2 of 2 {noun}s in agreement" in text and other not in text.lower()

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..errors import UsageError, WorkerError
+from .attempt import ATTEMPT, Attempt
 from .options import setting
 from .recordings import reference_for
-from .running import ATTEMPT, Attempt
 
 if TYPE_CHECKING:
     from ..models.specs import Spec
@@ -29,11 +29,10 @@ def parity(request: pytest.FixtureRequest) -> Iterator[Parity]:
     from ..numerics.heat import WANTED
     from ..session import Parity
 
-    attempt = request.node.stash[ATTEMPT] = Attempt(Parity(), request.node)
+    attempt = request.node.stash[ATTEMPT] = Attempt(Parity())
     token = WANTED.set(bool(request.config.getoption("parity_html")))
     yield attempt.parity
     WANTED.reset(token)
-    attempt.fail_if_diverged()  # for checks that other fixtures made
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ KEYS = {
         ("_options", "options for loading the {}, as a JSON object"),
     )
 }
+MARKER = f"parity({'=, '.join(KEYS)}=): a comparison of two models, which runs with --parity"
+FLAGS = ("parity", "parity_only", "parity_json", "parity_html", "parity_record", "parity_live")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,9 +46,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def enabled(config: pytest.Config) -> bool:
-    """Every --parity-* flag implies --parity."""
-    flags = vars(config.option).items()
-    return any(value for name, value in flags if name.partition("_")[0] == "parity")
+    """Each of our flags implies --parity. Another plugin's --parity-bit does not."""
+    return any(map(config.getoption, FLAGS))
 
 
 def recording_budget(config: pytest.Config) -> int:
@@ -87,6 +88,8 @@ def setting(item: pytest.Item, key: str) -> Any:
     for parse in (json.loads, ast.literal_eval):  # pytest gives a TOML table as its repr
         try:
             return parse(text)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-    raise UsageError(f'parity_{key} = {text} is not a JSON object; write it as {{"name": value}}')
+    raise UsageError(
+        f'parity_{key} = {text[:200]} is not a JSON object; write it as {{"name": value}}'
+    )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .attempt import remark, unsent
 from .options import enabled, recording_budget
 
 if TYPE_CHECKING:
@@ -65,26 +66,26 @@ def reference_for(item: pytest.Item, spec: Spec, load: Callable[[], Any]) -> Ite
         REHEARSING.reset(token)
 
 
-def save(item: pytest.Item, sent: dict[str, Any], obstacle: str | None) -> None:
-    """Write the test's recording, if one is wanted. A port that diverges is no obstacle."""
+def save(item: pytest.Item, obstacle: str | None) -> str | None:
+    """Write the test's recording, if one is wanted. Returns what went wrong, if anything did."""
     recorder = item.stash.get(RECORDER, None)
     if recorder is None:
         if item.config.getoption("parity_record") and _uses_reference(item):
-            sent["notes"] = [OVERRIDDEN]
-        return
+            remark(item, OVERRIDDEN)
+        return None
     obstacle = obstacle or (None if recorder.alive else "the reference's interpreter died")
     if obstacle:
-        sent["notes"] = [f"not recorded, since {obstacle}"]
-        return
+        remark(item, f"not recorded, since {obstacle}")
+        return None
     try:
-        sent["saved"] = {str(path): size for path, size in recorder.save().items()}
+        unsent(item)["saved"] = {str(path): size for path, size in recorder.save().items()}
     except OSError as error:
-        raise pytest.fail.Exception(
-            f"parity: cannot write the recording {recorder.subject.label} ({error.strerror}); any "
-            "earlier one is still whole, so mend that and run --parity-record again",
-            pytrace=False,
-        ) from None
-    sent["notes"] = recorder.notes
+        return (
+            f"cannot write the recording {recorder.subject.label} ({error.strerror}); any earlier "
+            "one is still whole, so mend that and run --parity-record again"
+        )
+    remark(item, *recorder.notes)
+    return None
 
 
 def _uses_reference(item: pytest.Item) -> bool:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 # With these, pytest runs no test, and so no check is expected.
 _DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
 _QUIET = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-UNUSED_SHOWN = 20
 
 
 class Summary:
@@ -29,6 +28,7 @@ class Summary:
         self.reports = Reports(config)
         self.tests: dict[str, Outcome] = {}
         self.checked = False
+        self.vacuity: str | None = None  # why a run in which no test failed may not pass
         self.saved: dict[str, dict[str, int]] = {}  # by test: its recording's files and sizes
         self.unused: dict[str, list[str]] = {}  # by folder
         self.started = time.time()
@@ -36,7 +36,7 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.unused.update(getattr(report, "parity_unused", {}))
         sent = getattr(report, "parity", None)
-        self.checked |= hasattr(report, "parity_made") or bool(sent and sent.get("checks"))
+        self.checked |= hasattr(report, "parity_checked") or bool(sent and sent.get("checks"))
         if sent is None and report.nodeid not in self.tests:
             return
         from ..report.data import check_from
@@ -67,8 +67,7 @@ class Summary:
     def dry(self) -> bool:
         return any(self.config.getoption(name, False) for name in _DRY_RUNS)
 
-    @property
-    def vacuity(self) -> str | None:
+    def _vacuity(self) -> str | None:
         if not enabled(self.config) or self.dry:
             return None
         if not self.checked:
@@ -78,6 +77,8 @@ class Summary:
         return None
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus != pytest.ExitCode.INTERRUPTED:
+            self.vacuity = self._vacuity()
         if self.vacuity and session.exitstatus in _QUIET:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self.dry or not (self.tests or enabled(self.config)):
@@ -85,7 +86,11 @@ class Summary:
         from ..report.outcomes import Run
 
         tests = [self.tests[test] for test in sorted(self.tests)]  # xdist reports in any order
-        run = Run(tests, session.exitstatus == pytest.ExitCode.OK, self._tidy())
+        saved = {
+            test: {self._relative(path): size for path, size in files.items()}
+            for test, files in self.saved.items()
+        }
+        run = Run(tests, session.exitstatus == pytest.ExitCode.OK, self._tidy(), saved)
         if not self.reports.write(run) and session.exitstatus in _QUIET:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -106,47 +111,18 @@ class Summary:
         return path.removeprefix(f"{self.config.rootpath}{os.sep}")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        run = self.reports.run
-        shown = [test for test in run.tests if test.checks or test.remarks] if run else []
-        if run is None or not (shown or self.vacuity or self.reports.lines):
+        if self.reports.run is None:
             return
-        from ..report import terminal, words
+        from ..report.summary import section
 
-        line = terminalreporter.line
-        terminalreporter.section("parity")
-        for test in shown:
-            line(words.printable(test.id), bold=True)
-            if test.checks:
-                header, *rows = terminal.stage_table(test.checks)
-                line(header)
-                for check, row in zip(test.checks, rows):
-                    line(row, green=check.ok, red=not check.ok)
-            for note in (note for check in test.checks for note in terminal.notes(check)):
-                line(note)
-            for remark in test.remarks + self._recorded(test.id):
-                line(f"  {words.printable(remark)}")
-        if every := [check for test in shown for check in test.checks]:
-            line(f"{sum(map(bool, every))} of {words.count(len(every), 'stage')} in agreement")
-        if self.saved:
-            files = {path: size for each in self.saved.values() for path, size in each.items()}
-            line(f"{words.count(len(self.saved), 'recording')}, {_size(files)} in all")
-        if run.unused:
-            line(f"{words.count(len(run.unused), 'unused recording file')} to delete:", yellow=True)
-            for path in run.unused[:UNUSED_SHOWN] + ["..."] * (len(run.unused) > UNUSED_SHOWN):
-                line(f"  {words.printable(path)}")
-        for text, failed in self.reports.lines:
-            line(text, red=failed)
+        lines = list(section(self.reports.run))
+        lines += [(text, {"red": failed}) for text, failed in self.reports.lines]
         if self.vacuity:
-            line(self.vacuity, red=True, bold=True)
-
-    def _recorded(self, test: str) -> list[str]:
-        files = self.saved.get(test)
-        return [f"recorded in {self._relative(next(iter(files)))}, {_size(files)}"] if files else []
-
-
-def _size(files: dict[str, int]) -> str:
-    total = sum(files.values())
-    return f"{total / 1e6:,.1f} MB" if total >= 1e6 else f"{total / 1e3:,.1f} kB"
+            lines.append((self.vacuity, {"red": True, "bold": True}))
+        if lines:
+            terminalreporter.section("parity")
+        for text, markup in lines:
+            terminalreporter.line(text, **markup)
 
 
 def _why(report: pytest.TestReport) -> str:

@@ -24,9 +24,9 @@ def place(finding: Finding, *, first: bool) -> list[str]:
     call = "" if finding.call is None else f", first at call {finding.call}"
     located = finding.candidate is not None or finding.reference is not None
     facts = {
-        f"{'first' if first else 'next'} faulty place": located and _name(finding.candidate) + call,
+        f"{'first' if first else 'next'} faulty place": located and name(finding.candidate) + call,
         "source": finding.source and words.short_path(finding.source),
-        "reference": located and finding.cause != "error" and _name(finding.reference),
+        "reference": located and finding.cause != "error" and name(finding.reference),
         "error": _error(finding),
         _label(finding): _named_cause(finding),
     }
@@ -48,7 +48,12 @@ def cause(finding: Finding, start: str = "  ") -> list[str]:
     return wrap(start, text, "    ") + _details(finding, "    ")
 
 
-def _name(path: str | None) -> str:
+def verdict(finding: Finding) -> str:
+    """The cause's name, and how sure it is."""
+    return finding.cause + _certainty(finding)
+
+
+def name(path: str | None) -> str:
     return "(none)" if path is None else path or "(the model's own code)"
 
 
@@ -66,10 +71,14 @@ def _error(finding: Finding) -> str:
     return size + "; its inputs agree" * finding.inputs_agree
 
 
-def _label(finding: Finding) -> str:
+def _certainty(finding: Finding) -> str:
     if finding.cause in (*SEEN, "unknown"):
-        return "cause"
-    return f"cause ({'confirmed' if finding.confirmed else 'likely'})"
+        return ""
+    return " (confirmed)" if finding.confirmed else " (likely)"
+
+
+def _label(finding: Finding) -> str:
+    return f"cause{_certainty(finding)}"
 
 
 def _named_cause(finding: Finding) -> str:

@@ -10,7 +10,7 @@ from .outcomes import Outcome, Run
 
 # GitHub drops a step's summary over 1 MiB, and other tools write to it too.
 SUMMARY_BYTES = 1 << 19
-STAGES_SHOWN = 50
+ROWS_SHOWN = 50
 # GitHub cuts an annotation at 4,096 characters.
 MESSAGE_LENGTH = 4000
 _COMMAND = re.compile(r"(?<!\S)::|##\[")
@@ -47,22 +47,22 @@ def summary(run: Run) -> str:
             break
         parts.append(text)
     if run.unused:
-        parts.append("Unused recordings: " + ", ".join(map(_code, run.unused[:STAGES_SHOWN])))
+        parts.append("Unused recordings: " + ", ".join(map(_code, run.unused[:ROWS_SHOWN])))
     return "\n\n".join(parts) + "\n"
 
 
 def _section(test: Outcome) -> str:
     parts = [f"### {test.status.capitalize()}: {_code(test.id)}", *map(_code, test.remarks)]
     if test.checks:
-        rows = ["| Stage | Shape | Largest difference | Allowed | Result |", "|---" * 5 + "|"]
-        for check in test.checks[:STAGES_SHOWN]:
-            row = words.leading_row(check)
-            cells = check.name, words.shape(check), words.figure(row.max), words.allowed(row)
+        noun = words.noun(test.checks)
+        headings = f"| {noun.capitalize()} | Shape | Largest difference | Allowed | Result |"
+        rows = [headings, "|---" * 5 + "|"]
+        for check in test.checks[:ROWS_SHOWN]:
             verdict = "ok" if check.ok else "**diverged**"
-            rows.append(f"| {' | '.join(map(_code, cells))} | {verdict} |")
+            rows.append(f"| {' | '.join(map(_code, words.columns(check)))} | {verdict} |")
         parts.append("\n".join(rows))
-        if len(test.checks) > STAGES_SHOWN:
-            parts.append(f"... and {words.count(len(test.checks) - STAGES_SHOWN, 'more stage')}")
+        if len(test.checks) > ROWS_SHOWN:
+            parts.append(f"... and {words.count(len(test.checks) - ROWS_SHOWN, f'more {noun}')}")
     if test.failed:
         account = _account(test)
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", account))])

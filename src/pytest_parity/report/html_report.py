@@ -1,12 +1,12 @@
-"""`--parity-html`: each test's stages, and for each fault its place, its cause and its shape."""
+"""`--parity-html`: each test's checks, and for each fault its place, its cause and its shape."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from ..results import Check, Finding, Place
-from . import plots, terminal, words
-from .outcomes import Outcome, Run, cause
+from . import findings, plots, terminal, words
+from .outcomes import Outcome, Run
 from .page import Html, page, table, tag
 from .words import figure, printable
 
@@ -40,14 +40,15 @@ def html_report(run: Run) -> str:
 def _test(test: Outcome) -> Html:
     colour = {"passed": "good", "failed": "bad"}.get(test.status, "muted")
     status = tag("span", test.status.capitalize(), class_=colour)
-    headings = ("Stage", "Shape", "Max |difference|", "Allowed", "Result")
+    noun = words.noun(test.checks).capitalize()
+    headings = (noun, "Shape", "Max |difference|", "Allowed", "Result")
     notes = (" ".join(terminal.notes(check)) for check in test.checks)
     return tag(
         "section",
         tag("h2", status, " ", _name(test.id)),
         *(tag("p", printable(remark), class_="note") for remark in test.remarks),
         tag("pre", test.error) if test.error else None,
-        table(headings, map(_stage, test.checks), "stages") if test.checks else None,
+        table(headings, map(_check_row, test.checks), "checks") if test.checks else None,
         *(tag("p", note, class_="note") for note in notes if note),
         *(tag("div", *_check(check)) for check in test.checks if not check.ok or check.places),
     )
@@ -61,12 +62,11 @@ def _row(*cells: object, bad: bool) -> Html:
     return tag("tr", *(tag("td", cell) for cell in cells), class_="bad" if bad else None)
 
 
-def _stage(check: Check) -> Html:
-    row = words.leading_row(check)
-    used = words.used(row)
+def _check_row(check: Check) -> Html:
+    used = words.used(words.leading_row(check))
     verdict = tag("span", "ok" + f", {used}" * bool(used), class_="good") if check else "diverged"
-    cells = _name(check.name), words.shape(check), figure(row.max), words.allowed(row), verdict
-    return _row(*cells, bad=not check.ok)
+    name, *figures = words.columns(check)
+    return _row(_name(name), *figures, verdict, bad=not check.ok)
 
 
 def _check(check: Check) -> Iterator[Html]:
@@ -92,7 +92,7 @@ def _check(check: Check) -> Iterator[Html]:
 
 def _finding(check: Check, finding: Finding) -> Html:
     def place(path: str | None) -> Html | None:
-        return None if path is None else _name(path or "(the model's own code)")
+        return None if path is None else _name(findings.name(path))
 
     error = None
     if finding.error is not None:
@@ -105,7 +105,7 @@ def _finding(check: Check, finding: Finding) -> Html:
         "First at call": finding.call,
         "Source": _name(words.short_path(at)) if (at := finding.source or asked) else None,
         "Error": error,
-        "Cause": tag("span", tag("b", cause(finding)), f": {said}" if said else None),
+        "Cause": tag("span", tag("b", findings.verdict(finding)), f": {said}" if said else None),
     }
     pairs = ((tag("dt", k), tag("dd", v)) for k, v in facts.items() if v is not None)
     return tag("dl", *(part for pair in pairs for part in pair))

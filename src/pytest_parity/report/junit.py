@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..results import Check
 from . import words
-from .outcomes import cause
+from .findings import verdict
 
 
 def properties(number: int, check: Check) -> Iterator[tuple[str, str]]:
@@ -20,7 +20,8 @@ def properties(number: int, check: Check) -> Iterator[tuple[str, str]]:
     }
     if check.findings:
         first = check.findings[0]
-        facts |= {"candidate": first.candidate, "reference": first.reference, "cause": cause(first)}
+        facts |= {"candidate": first.candidate, "reference": first.reference}
+        facts["cause"] = verdict(first)
     for key, value in facts.items():
         if value:
             yield f"parity.{number}.{key}", words.printable(value)

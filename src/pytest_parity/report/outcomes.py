@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..results import Check, Finding
-from .words import count
+from ..results import Check
+from .words import count, noun
 
 
 @dataclass
@@ -32,24 +32,26 @@ class Run:
     tests: list[Outcome]
     ok: bool
     unused: list[str]  # recordings that no test reads
+    # By test: the files of the recording that it made, the manifest first, with their sizes.
+    saved: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    @property
+    def checks(self) -> list[Check]:
+        return [check for test in self.tests for check in test.checks]
 
     @property
     def headline(self) -> str:
-        failed = sum(test.failed for test in self.tests)
-        checks = [check for test in self.tests for check in test.checks]
-        agreeing = f"{sum(map(bool, checks))} of {count(len(checks), 'stage')} in agreement"
-        if failed:
+        agreeing = agreement(self.checks)
+        if failed := sum(test.failed for test in self.tests):
             return f"{failed} of {count(len(self.tests), 'parity test')} failed; {agreeing}"
         if self.ok:
             return agreeing
-        return f"The run did not pass; {agreeing}" if checks else "Nothing was checked"
+        return f"The run did not pass; {agreeing}" if self.checks else "Nothing was checked"
+
+
+def agreement(checks: list[Check]) -> str:
+    return f"{sum(map(bool, checks))} of {count(len(checks), noun(checks))} in agreement"
 
 
 def replayed(recording: str) -> str:
     return f"the reference was a recording, {recording}"
-
-
-def cause(finding: Finding) -> str:
-    if finding.cause in ("unknown", "error", "structure", "shape", "dtype", "non-finite"):
-        return finding.cause
-    return f"{finding.cause} ({'confirmed' if finding.confirmed else 'likely'})"

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from ..results import Check, Finding, Row
 from . import findings, outputs, words
 from .steps import step_summary, step_table
-from .words import count, figure, printable, wrap
+from .words import count, printable, wrap
 
-# A run of passing stages longer than this is folded.
+# A run of passing checks longer than this is folded.
 FOLD = 6
 CHECKS_SHOWN = 5
 ROWS_SHOWN = 3
@@ -28,17 +28,18 @@ VERDICTS = {
     "decode": ("decoding agrees at every step", "decoding diverges"),
     "invariance": ("the model agrees with itself", "the model disagrees with itself"),
 }
+ROW_NOUNS = {"weights": "weight", "gradients": "gradient", "roundtrip": "value", "decode": "step"}
 
 
 def render(checks: Sequence[Check]) -> str:
     if not checks:
         return NOTHING
     failed = [check for check in checks if not check.ok]
-    lines = [headline(checks), "", *stage_table(checks, fold=True)]
+    lines = [headline(checks), "", *check_table(checks, fold=True)]
     for position, check in enumerate(failed[:CHECKS_SHOWN]):
         lines += ["", *describe(check, brief=position > 0)]
     if len(failed) > CHECKS_SHOWN:
-        more = count(len(failed) - CHECKS_SHOWN, f"more diverging {_noun(failed)}")
+        more = count(len(failed) - CHECKS_SHOWN, f"more diverging {words.noun(failed)}")
         lines += ["", f"... and {more}"]
     said = [line for check in checks for line in notes(check)]
     return "\n".join(lines + (["", *said] if said else []))
@@ -49,20 +50,16 @@ def headline(checks: Sequence[Check]) -> str:
     if not failed:
         if len(checks) == 1:
             return f"parity: {_success(checks[0])}"
-        noun = _noun(checks)
+        noun = words.noun(checks)
         return f"parity: {count(len(checks), noun)} {'agree' if noun == 'stage' else 'pass'}"
     if failed[0].kind in VERDICTS:
         others = f" (the first of {len(failed)} failed checks)" * (len(failed) > 1)
         return f"parity: {_failure(failed[0])}{others}"
     name = f"'{printable(failed[0].name)}'"
     if len(failed) > 1:
-        return f"parity: {name} is the first of {len(failed)} diverging {_noun(failed)}s"
-    only = f"is the only diverging {_noun(checks)}"
+        return f"parity: {name} is the first of {len(failed)} diverging {words.noun(failed)}s"
+    only = f"is the only diverging {words.noun(checks)}"
     return f"parity: {name} {only if len(checks) > 1 else 'diverges'}"
-
-
-def _noun(checks: Sequence[Check]) -> str:
-    return "check" if any(check.kind in VERDICTS for check in checks) else "stage"
 
 
 def _success(check: Check) -> str:
@@ -82,13 +79,13 @@ def _failure(check: Check) -> str:
     return VERDICTS[check.kind][1]
 
 
-def stage_table(checks: Sequence[Check], *, fold: bool = False) -> list[str]:
+def check_table(checks: Sequence[Check], *, fold: bool = False) -> list[str]:
     first = next((check for check in checks if not check.ok), None)
-    rows: list[Sequence[str]] = [(_noun(checks), "shape", "max |diff|", "allowed", "")]
+    rows: list[Sequence[str]] = [(words.noun(checks), "shape", "max |diff|", "allowed", "")]
     passing: list[Sequence[str]] = []
     for check in [*checks, None]:
         if check is not None and check.ok:
-            passing.append(_cells(check, f"ok  {words.used(words.leading_row(check))}"))
+            passing.append((*words.columns(check), f"ok  {words.used(words.leading_row(check))}"))
             continue
         if fold and len(passing) > FOLD:
             passing[2:-2] = [(f"... {len(passing) - 4} more agree",)]
@@ -96,13 +93,8 @@ def stage_table(checks: Sequence[Check], *, fold: bool = False) -> list[str]:
         passing = []
         if check is not None:
             verdict = "DIVERGED" if check is first else "diverged"
-            rows.append(_cells(check, f"{verdict} {words.where(check)}"))
+            rows.append((*words.columns(check), f"{verdict} {words.where(check)}"))
     return words.table(rows)
-
-
-def _cells(check: Check, verdict: str) -> tuple[str, ...]:
-    row = words.leading_row(check)
-    return printable(check.name), words.shape(check), figure(row.max), words.allowed(row), verdict
 
 
 def notes(check: Check) -> list[str]:
@@ -129,7 +121,8 @@ def describe(check: Check, *, brief: bool = False) -> list[str]:
     leading = check.kind == "bisect" and bool(inside)
     limit = 1 if brief else FINDINGS_SHOWN
     blocks = [findings.place(f, first=not position) for position, f in enumerate(inside[:limit])]
-    blocks.append(_more([f.candidate or f.reference or "(the model)" for f in inside[limit:]]))
+    others = [f.candidate or f.reference or "(the model)" for f in inside[limit:]]
+    blocks.append(_more("faulty place", others))
     if leading and brief:  # the headline is another check's
         blocks[0].insert(0, f"{_failure(check)}:")
     blocks.insert(len(blocks) if leading else 0, _outputs(check, brief or leading))
@@ -145,7 +138,8 @@ def _outputs(check: Check, brief: bool) -> list[str]:
     lines = [line for row in shown for line in _row(check, row, brief)]
     if check.steps and not brief:
         return [*lines, "", *step_table(check)]
-    return lines + _more([row.path for row in failed[len(shown) :]])
+    what = f"diverging {ROW_NOUNS.get(check.kind, 'output')}"
+    return lines + _more(what, [row.path for row in failed[len(shown) :]])
 
 
 def _row(check: Check, row: Row, brief: bool) -> list[str]:
@@ -160,9 +154,9 @@ def _row(check: Check, row: Row, brief: bool) -> list[str]:
     return lines + [line for finding in own for line in findings.cause(finding)]
 
 
-def _more(names: list[str]) -> list[str]:
+def _more(what: str, names: list[str]) -> list[str]:
     listed = ", ".join(names[:FOLD]) + ", ..." * (len(names) > FOLD)
-    return wrap(f"  and {len(names):,} more: ", listed, "    ")
+    return wrap(f"... and {count(len(names), f'more {what}')}: ", listed, "    ")
 
 
 def _inside(check: Check) -> list[Finding]:

@@ -40,6 +40,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def noun(checks: Sequence[Check]) -> str:
+    """What to call these. A stage is a check that the user named."""
+    named = checks and all(check.kind in ("stage", "compare") for check in checks)
+    return "stage" if named else "check"
+
+
 def printable(text: str) -> str:
     """Users' text with its control characters spelt out, so that it stays on its own line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -59,10 +65,9 @@ def allowed(row: Row) -> str:
     if is_unmeasured(row):
         return "(not measured)"
     if limit.source == "given":
-        parts = [f"{'atol' if row.metric == 'max' else row.metric} {given(limit.atol)}"]
-        parts = parts * (bool(limit.atol) or not limit.rtol) + [f"rtol {given(limit.rtol)}"] * bool(
-            limit.rtol
-        )
+        parts = [f"rtol {given(limit.rtol)}"] if limit.rtol else []
+        if limit.atol or not limit.rtol:
+            parts.insert(0, f"{'atol' if row.metric == 'max' else row.metric} {given(limit.atol)}")
         return f"{', '.join(parts)} (given)"
     metric = "" if row.metric == "max" else f"{row.metric} "
     relative = f" + {figure(limit.rtol)} |ref|" if limit.rtol else ""
@@ -111,6 +116,12 @@ def shape(check: Check) -> str:
     if len(check.rows) > 1:
         return count(len(paired), "value" if any(map(is_plain, paired)) else "tensor")
     return str(paired[0].dtype if is_plain(paired[0]) else paired[0].shape)
+
+
+def columns(check: Check) -> tuple[str, str, str, str]:
+    """A check's line in any table: its name, shape, largest difference and limit."""
+    row = leading_row(check)
+    return printable(check.name), shape(check), figure(row.max), allowed(row)
 
 
 def wrap(start: str, text: str, hang: str) -> list[str]:

@@ -1,0 +1,53 @@
+"""Puts a test's results on its reports as JSON data, which crosses to xdist's controller."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .attempt import ATTEMPT, UNSENT, Attempt, remark, unsent
+from .options import enabled
+from .recordings import RECORDER, REPLAYER, UNUSED
+from .selection import is_parity_test
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    attempt = item.stash.get(ATTEMPT, None)
+    if item.stash.get(UNSENT, {}).get("checked"):  # any test may use a Parity of its own
+        vars(report)["parity_checked"] = True
+    if UNUSED in item.config.stash:  # only the process that collects can tell
+        vars(report)["parity_unused"] = item.config.stash[UNUSED]
+        del item.config.stash[UNUSED]
+    if is_parity_test(item) and (enabled(item.config) or attempt):
+        vars(report)["parity"] = _news(item, attempt)
+        report.user_properties = list(item.user_properties)
+    held: tuple[pytest.StashKey[Any], ...] = ATTEMPT, RECORDER, REPLAYER
+    for key in (UNSENT, *(held if call.when == "teardown" else ())):  # those hold the outputs
+        if key in item.stash:
+            del item.stash[key]
+    return report
+
+
+def _news(item: pytest.Item, attempt: Attempt | None) -> dict[str, Any]:
+    """What has happened since the test's last report. JUnit takes it from the user properties."""
+    news = unsent(item)
+    if replayer := item.stash.get(REPLAYER, None):
+        news["recording"] = replayer.subject.label
+        remark(item, *replayer.notes)
+        if ("parity.recording", replayer.subject.label) not in item.user_properties:
+            item.user_properties.append(("parity.recording", replayer.subject.label))
+    if attempt and (fresh := attempt.parity.checks[attempt.sent :]):
+        from ..report.data import to_data
+        from ..report.junit import properties
+
+        news["checks"] = to_data(fresh)
+        for number, check in enumerate(fresh, attempt.sent + 1):
+            item.user_properties.extend(properties(number, check))
+        attempt.sent += len(fresh)
+    return news
