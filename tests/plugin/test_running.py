@@ -226,6 +226,7 @@ def test_ctrl_c_stops_the_run(run, pytester):
         def test_next():
             pass
     """)
-    record = pytester.inline_run("-p", "pytest_parity.plugin", no_reraise_ctrlc=True)
+    flags = "-p", "pytest_parity.plugin", "-p", "no:unraisableexception"
+    record = pytester.inline_run(*flags, no_reraise_ctrlc=True)
     assert record.ret == pytest.ExitCode.INTERRUPTED
     assert record.countoutcomes() == [0, 0, 0]
