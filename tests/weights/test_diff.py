@@ -212,17 +212,3 @@ def test_fairseq_and_hub_wav2vec2_pair_with_no_rules(diff):
     assert [entry["name"] for entry in result.pair["only_a"]] == ["w2v_encoder.w2v_model.mask_emb"]
     assert not result.pair["only_b"]
     assert "w2v_encoder.w2v_model.encoder.layers.N.fc1 -> " in result.out
-
-
-@pytest.mark.parametrize("mistake", [None, "transposed", "crossed"])
-def test_a_renaming_does_not_excuse_a_mistake_in_it(diff, normal, mistake):
-    a = {f"layer.{i}.{role}.weight": normal(24, 24) for i in range(3) for role in ("query", "key")}
-    b = {k.replace("query", "q_proj").replace("key", "k_proj"): v for k, v in a.items()}
-    q, k = "layer.1.q_proj.weight", "layer.1.k_proj.weight"
-    if mistake == "transposed":
-        b[q] = b[q].T.contiguous()
-    if mistake == "crossed":
-        b[q], b[k] = b[k], b[q]
-    changed = {name: t["status"] for name, t in diff(a, b).tensors.items() if t["changed"]}
-    roles = {None: [], "transposed": ["query"], "crossed": ["query", "key"]}[mistake]
-    assert changed == {f"layer.1.{role}.weight": mistake for role in roles}

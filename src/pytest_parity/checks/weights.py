@@ -16,9 +16,10 @@ from ..numerics.tensors import Array, Tensor, coarsest
 from ..numerics.tolerances import Tolerance
 from ..results import Allowed, Check, Finding, Row
 from ..weights.aligning import align_checkpoints, align_models
+from ..weights.crossings import interchangeable
 from ..weights.doubts import is_bookkeeping
 from ..weights.live import Live, open_weights
-from ..weights.names import named_by
+from ..weights.names import layer_of, named_by, pattern
 from ..weights.pairs import Matching, Pair
 from ..weights.readers import Checkpoint, Entry
 from ..weights.repairs import account, rounding_limit, where
@@ -67,6 +68,7 @@ def weights(
         matching = everything.selected(ignore=patterns)
         notes = _notes(opened, everything, matching, patterns)
         notes += _set_aside(matching, lives)
+        notes += [] if all(lives) else _unvouched(matching.pairs)
         results = [_judge(pair, tolerance, opened[0]) for pair in matching.pairs]
     results += [_unpaired(entry, 0) for entry in matching.only_left]
     results += [_unpaired(entry, 1) for entry in matching.only_right]
@@ -103,6 +105,16 @@ def _notes(
     ] * bool(everything.ruled_out)
     how = Counter(word for pair in matching.pairs for word in pair.how)
     return notes + [", ".join(f"{count} {word}" for word, count in how.items())] * bool(how)
+
+
+def _unvouched(pairs: list[Pair]) -> list[str]:
+    """Between files, an exchange shows only if the names give it away."""
+    first: dict[tuple[str, str], str] = {}  # one layer stands for all
+    for pair in map(pairs.__getitem__, sorted(interchangeable(pairs))):
+        kind = pattern(layer_of(pair.left.name)), pattern(layer_of(pair.right.name))
+        first.setdefault(kind, f"{pair.left.label} -> {pair.right.label}")
+    note = f"paired by value alone, so an exchange would not show: {listed(list(first.values()))}"
+    return [note] if first else []
 
 
 def _set_aside(matching: Matching, lives: list[Live | None]) -> list[str]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
 from typing import Any
 
 from ..errors import UsageError, suggest
@@ -13,11 +11,13 @@ from ..frameworks.protocol import Weight
 from ..numerics.tensors import Array
 from . import links as op
 from .by_value import aligned
+from .crossings import crossings
 from .links import Link, built, links_of, pieces_of
 from .live import Live
 from .mapping import build_map
 from .matching import match
-from .names import affinity, layer_of, named_by, words
+from .names import named_by
+from .oddities import conventions, is_square_matrix
 from .pairs import Matching, Pair
 from .readers import Checkpoint, Entry
 from .readers.dtypes import encode
@@ -114,30 +114,18 @@ def _strict(pairs: list[Pair], across: bool) -> list[Pair]:
     return _uncrossed(_oriented(pairs, across))
 
 
-def _stored(entry: Entry) -> Entry:
-    return entry.base or entry
-
-
 def _oriented(pairs: list[Pair], across: bool) -> list[Pair]:
     """A square matrix must be transposed if the two sides' other matrices are, and not if not."""
-    oblong = (pair for pair in pairs if _is_matrix(pair) and len(set(pair.left.shape)) > 1)
-    ways = {"transposed" in pair.how for pair in oblong} or {across}
+    ways = conventions(pairs) or {across}
     kept = []
     for pair in pairs:
-        right = _stored(pair.right)
+        right = pair.right.base or pair.right
         if pair.by_name:  # one name, so one layout
             pair = replace(pair, right=right, how=(op.FOLD,) * pair.computed)
-        elif _is_matrix(pair) and len({*pair.left.shape, *right.shape}) == len(ways) == 1:
+        elif is_square_matrix(pair) and len(ways) == 1:
             pair = aligned(pair.left, right, (1, 0) if True in ways else (0, 1))
         kept.append(pair)
     return kept
-
-
-def _is_matrix(pair: Pair) -> bool:
-    """An embedding table is not one: every framework keeps it by rows."""
-    sides = pair.left, _stored(pair.right)
-    flat = all(len(side.shape) == 2 and "emb" not in side.name.lower() for side in sides)
-    return flat and not (pair.by_name or pair.computed or "tied" in pair.how)
 
 
 def _named_like_torch(checkpoint: Checkpoint) -> bool:
@@ -145,28 +133,5 @@ def _named_like_torch(checkpoint: Checkpoint) -> bool:
 
 
 def _uncrossed(pairs: list[Pair]) -> list[Pair]:
-    """Sibling layers whose names say that they hold each other's weights, such as Q and K."""
-    siblings = defaultdict(list)
-    for index, pair in enumerate(pairs):
-        if "renamed" in pair.how:
-            parents = (layer_of(side.name).rpartition(".")[0] for side in (pair.left, pair.right))
-            siblings[(*parents, pair.left.shape, pair.right.name.rpartition(".")[2])].append(index)
-    pairs = list(pairs)
-    for indices in siblings.values():
-        for i, j in combinations(indices, 2):
-            one, other = pairs[i], pairs[j]
-            if (
-                not (_alike(one, one) or _alike(other, other))
-                and _alike(one, other)
-                and _alike(other, one)
-            ):
-                pairs[i], pairs[j] = (
-                    replace(one, right=other.right),
-                    replace(other, right=one.right),
-                )
-    return pairs
-
-
-def _alike(ours: Pair, theirs: Pair) -> bool:
-    left, right = (words(layer_of(e.name).rpartition(".")[2]) for e in (ours.left, theirs.right))
-    return affinity(left, right) > 0
+    wanted = crossings(pairs)
+    return [replace(pair, right=pairs[wanted.get(i, i)].right) for i, pair in enumerate(pairs)]

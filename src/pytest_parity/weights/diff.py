@@ -16,7 +16,7 @@ from ..progress import Progress
 from .matching import match
 from .measures import Measures, measure, total
 from .names import layer_of
-from .oddities import oddities
+from .oddities import INTERCHANGEABLE, with_oddities
 from .pairs import Matching, Pair
 from .readers import Checkpoint, Entry
 from .repairs import is_transposed, within_rounding
@@ -38,7 +38,7 @@ def diff(
     """Every pair of `checkpoints`. A tensor has changed if its relative L1 is over `threshold`."""
     indices = list(combinations(range(len(checkpoints)), 2))
     everything = [match(*(checkpoints[i].entries.values() for i in pair)) for pair in indices]
-    chosen = [matching.selected(include, ignore) for matching in everything]
+    chosen = [with_oddities(matching).selected(include, ignore) for matching in everything]
     if not all(chosen):
         raise UsageError(
             "the name filters leave no tensor to compare; a filter is a glob: '*.bias'"
@@ -85,9 +85,6 @@ def _measured(pairs: list[Pair], bar: Progress) -> Iterator[Measures | None]:
 def _compare(matching: Matching, threshold: float, bar: Progress) -> Json:
     measured = list(_measured(matching.pairs, bar))
     tensors = [_tensor(p, m, threshold) for p, m in zip(matching.pairs, measured, strict=True)]
-    for index, status in oddities(matching.pairs).items():
-        if not tensors[index]["changed"]:
-            tensors[index].update(status=status, changed=True)
     rows = list(zip(tensors, measured, strict=True))
     layers = _roll_up(rows, "layer")
     layers.sort(key=lambda layer: (-bool(layer["non_finite"]), -(layer["relative_l1"] or 0)))
@@ -120,6 +117,8 @@ def _tensor(pair: Pair, measures: Measures | None, threshold: float) -> Json:
         status = pair.how[-1]
     elif pair.left.dtype != pair.right.dtype and not threshold:
         status = "dtype"
+    elif pair.oddity not in ("", INTERCHANGEABLE):
+        status = pair.oddity
     else:
         status = "same" if measures.equal else "close"
     return {
@@ -131,6 +130,7 @@ def _tensor(pair: Pair, measures: Measures | None, threshold: float) -> Json:
         "shapes": [list(pair.left.shape), list((pair.right.base or pair.right).shape)],
         "dtypes": [pair.left.dtype, pair.right.dtype],
         "how": how,
+        "interchangeable": pair.oddity == INTERCHANGEABLE,
         "status": status,
         "changed": status not in ("same", "close"),
         **_figures(measures),

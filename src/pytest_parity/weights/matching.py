@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
@@ -122,10 +121,10 @@ def _cut_like_siblings(matching: Matching) -> None:
     for side, rest in (("left", matching.only_left), ("right", matching.only_right)):
         lengths = defaultdict(list)
         for entry in [*(getattr(pair, side) for pair in matching.pairs), *rest]:
-            if found := re.search(r"(\d+):(\d+)\]$", entry.part):
-                lengths[entry.name].append((int(found[1]), int(found[2]) - int(found[1])))
+            if extent := views.extent_of(entry):
+                lengths[entry.name].append(extent)
         for name, spans in lengths.items():
-            parts = tuple(length for _, length in sorted(spans))
+            parts = tuple(stop - start for start, stop in sorted(spans))
             for entry in list(rest):
                 sibling = layer_of(entry.name) == layer_of(name) and not entry.part
                 if sibling and entry.shape == (sum(parts),):

@@ -2,53 +2,56 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
+from dataclasses import replace
 
-from .names import affinity, numbers, pattern, words
-from .pairs import Pair
+from .crossings import crossings, interchangeable
+from .measures import measure
+from .names import pattern
+from .pairs import Matching, Pair
+from .repairs import is_transposed
 
-# Tensors of one shape in one block are few, unless they are experts, whose names say nothing.
-MAX_SIBLINGS = 16
-
-
-def oddities(pairs: list[Pair]) -> dict[int, str]:
-    """A status for each pair, by position, that is out of line with the others."""
-    renamed = {
-        index: pair
-        for index, pair in enumerate(pairs)
-        if not (pair.by_name or pair.left.part or pair.right.part or "tied" in pair.how)
-        and len(pair.left.shape) == 2
-    }
-    return dict.fromkeys(_lone_transposes(renamed), "transposed") | dict.fromkeys(
-        _crossed(renamed), "crossed"
-    )
+INTERCHANGEABLE = "interchangeable"
 
 
-def _lone_transposes(pairs: dict[int, Pair]) -> list[int]:
-    """Square weights that were turned where the same weight of most other layers was not."""
+def with_oddities(matching: Matching) -> Matching:
+    """Marks each pair that is out of line with the others. A filter must come after this."""
+    pairs = matching.pairs
+    odd = dict.fromkeys(interchangeable(pairs), INTERCHANGEABLE)
+    odd |= dict.fromkeys(_stray_transposes(pairs), "transposed")
+    for index, wanted in crossings(pairs).items():
+        if not measure(pairs[index].left, pairs[wanted].right).equal:  # as two zero biases are
+            odd[index] = "crossed"
+    return replace(matching, pairs=[replace(p, oddity=odd.get(i, "")) for i, p in enumerate(pairs)])
+
+
+def conventions(pairs: list[Pair]) -> set[bool]:
+    """Whether the oblong matrices are transposed. Their shapes leave no room for a mistake."""
+    oblong = (pair for pair in pairs if _is_matrix(pair) and len(set(pair.left.shape)) > 1)
+    return {"transposed" in pair.how for pair in oblong}
+
+
+def is_square_matrix(pair: Pair) -> bool:
+    return _is_matrix(pair) and len({*pair.left.shape, *(pair.right.base or pair.right).shape}) == 1
+
+
+def _is_matrix(pair: Pair) -> bool:
+    """An embedding table is not one: every framework keeps it by rows."""
+    sides = pair.left, pair.right.base or pair.right
+    flat = all(len(side.shape) == 2 and "emb" not in side.name.lower() for side in sides)
+    return flat and not (pair.by_name or pair.computed or "tied" in pair.how)
+
+
+def _stray_transposes(pairs: list[Pair]) -> list[int]:
+    """Square weights turned unlike the oblong ones, or else unlike those of most other layers."""
     kinds: dict[object, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    for index, pair in pairs.items():
-        if pair.left.shape[0] == pair.left.shape[1]:
+    for index, pair in enumerate(pairs):
+        if is_square_matrix(pair):
             kind = pattern(pair.left.name), pattern(pair.right.name)
             kinds[kind]["transposed" not in pair.how].append(index)
-    return [index for both in kinds.values() for index in min(both, key=len)]
-
-
-def _crossed(pairs: dict[int, Pair]) -> list[int]:
-    """Two weights that each went to the other's name, as a query saved as a key."""
-    blocks = defaultdict(list)
-    for index, pair in pairs.items():
-        blocks[pair.left.shape, numbers(pair.left.name)].append(index)
-
-    def likeness(left: int, right: int) -> int:
-        return affinity(words(pairs[left].left.name), words(pairs[right].right.name))
-
-    return [
-        index
-        for siblings in blocks.values()
-        if len(siblings) <= MAX_SIBLINGS
-        for a, b in itertools.combinations(siblings, 2)
-        if likeness(a, b) > likeness(a, a) and likeness(b, a) > likeness(b, b)
-        for index in (a, b)
-    ]
+    ways = conventions(pairs)
+    strays = (
+        both[True in ways] if len(ways) == 1 else min(both, key=len) for both in kinds.values()
+    )
+    # A symmetric matrix fits either way.
+    return [index for stray in strays for index in stray if not is_transposed(pairs[index])]

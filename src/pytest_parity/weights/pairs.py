@@ -18,6 +18,8 @@ class Pair:
     how: tuple[str, ...] = ()
     """Any of renamed, transposed, reshaped, split, fused, tied, summed and weight norm."""
     by_name: bool = False
+    oddity: str = ""
+    """What the other pairs say of this one: crossed, transposed or interchangeable."""
 
     @property
     def computed(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -75,6 +76,12 @@ def blocks(entry: Entry, cut: Cut) -> list[Entry]:
         )
 
     return list(map(block, block_indices(cut), lengths))
+
+
+def extent_of(entry: Entry) -> tuple[int, int] | None:
+    """Where a block starts and stops in the tensor that it was cut from."""
+    found = re.search(r"(\d+):(\d+)\]$", entry.part)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def norm_like(gain_shape: Sequence[int], direction: Array) -> Array:

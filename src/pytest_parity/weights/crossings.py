@@ -1,0 +1,140 @@
+"""Renamed tensors that went to each other's names, as a query saved as a key."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
+from itertools import combinations
+
+from .names import affinity, layer_of, normal, numbers, pattern, words
+from .pairs import Pair
+from .readers import Entry
+from .views import extent_of
+
+# Tensors of one shape in one block are few. Each is weighed against all the others.
+MAX_SIBLINGS = 64
+# `words` leaves these out, since they do not tell layers apart. They do tell a layer's weights.
+_ROLES = {"weight": "<gain>", "kernel": "<gain>", "scale": "<gain>", "bias": "<bias>"}
+
+
+def crossings(pairs: list[Pair]) -> dict[int, int]:
+    """For each crossed pair, by position, the pair whose right side its name asks for."""
+    names = _Names(pairs)
+    crossed: dict[int, int] = {}
+    for siblings in names.groups(lambda pair: numbers(pair.left.name)):
+        if len(siblings) <= MAX_SIBLINGS:
+            wishes = {a: names.preferred(a, siblings) for a in siblings}
+            crossed.update(_cycles(wishes))
+    for alike in names.groups(lambda pair: (pattern(pair.left.label), pattern(pair.right.label))):
+        holders = defaultdict(list)
+        for b in alike:
+            holders[numbers(pairs[b].right.name), names.right[b]].append(b)
+        wishes = {a: holders[numbers(pairs[a].left.name), names.right[a]] for a in alike}
+        crossed.update(
+            _cycles({a: b for a, b in wishes.items() if a not in b and a not in crossed})
+        )
+    return crossed
+
+
+def interchangeable(pairs: list[Pair]) -> set[int]:
+    """The pairs whose names would fit as well if two of them were exchanged."""
+    names = _Names(pairs)
+    layers = defaultdict(list)
+    for pair in pairs:
+        layers[layer_of(pair.left.name)].append(pair.left.shape)
+
+    def kind(pair: Pair) -> Hashable:
+        name = pair.left.name
+        return numbers(name)[:1], _leaf(name), *sorted(layers[layer_of(name)])
+
+    def fit(a: int, b: int) -> int:
+        same_numbers = numbers(pairs[a].left.name) == numbers(pairs[b].right.name)
+        return names.likeness(a, b) + same_numbers
+
+    return {
+        index
+        for siblings in names.groups(kind)
+        if len(siblings) <= MAX_SIBLINGS
+        for a, b in combinations(siblings, 2)
+        if fit(a, b) + fit(b, a) >= fit(a, a) + fit(b, b)
+        for index in (a, b)
+    }
+
+
+class _Names:
+    """The words of both sides of each pair that was not made by name."""
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        self._pairs = {i: p for i, p in enumerate(pairs) if not (p.by_name or "tied" in p.how)}
+        self.left = _words_of({index: pair.left for index, pair in self._pairs.items()})
+        self.right = _words_of({index: pair.right for index, pair in self._pairs.items()})
+        self._affinity = cache(affinity)  # every layer asks the same
+
+    def groups(self, key: Callable[[Pair], Hashable]) -> Iterator[list[int]]:
+        """Of pairs of one shape."""
+        found = defaultdict(list)
+        for index, pair in self._pairs.items():
+            if pair.left.shape == pair.right.shape:
+                found[pair.left.shape, key(pair)].append(index)
+        return (group for group in found.values() if len(group) > 1)
+
+    def likeness(self, left: int, right: int) -> int:
+        return self._affinity(self.left[left], self.right[right])
+
+    def preferred(self, index: int, siblings: list[int]) -> list[int]:
+        """Those whose right side fits this left side better than its own does, the best first."""
+        own = self.likeness(index, index)
+        better = (other for other in siblings if self.likeness(index, other) > own)
+        return sorted(better, key=lambda other: -self.likeness(index, other))
+
+
+def _cycles(wishes: dict[int, list[int]]) -> dict[int, int]:
+    """The rings in which each wishes for the next. One wish alone is a chance likeness."""
+    found: dict[int, int] = {}
+    pending = set(wishes)
+    for start in wishes:
+        path = [start] if start in pending else []
+        while path:
+            wanted = next((each for each in wishes[path[-1]] if each in pending), None)
+            if wanted is None:
+                pending.remove(path.pop())
+            elif wanted in path:
+                path, ring = path[: path.index(wanted)], path[path.index(wanted) :]
+                found.update(zip(ring, ring[1:] + ring[:1]))
+                pending.difference_update(ring)
+            else:
+                path.append(wanted)
+    return found
+
+
+def _leaf(name: str) -> str:
+    return normal(name).rpartition(".")[2]
+
+
+def _words_of(entries: dict[int, Entry]) -> dict[int, frozenset[str]]:
+    """A block of a fused tensor has the one word that its place in the tensor stands for."""
+    found, fused = {}, defaultdict(list)
+    for index, entry in entries.items():
+        role = _ROLES.get(_leaf(entry.name))
+        found[index] = words(entry.name) | {role} if role else words(entry.name)
+        if extent := extent_of(entry):
+            fused[entry.name].append((extent, index))
+    for name, blocks in fused.items():
+        spelled, parts = _spelling(name, len(blocks))
+        for (_, index), part in zip(sorted(blocks), parts):
+            found[index] = found[index] - spelled | {part}
+    return found
+
+
+def _spelling(name: str, count: int) -> tuple[frozenset[str], list[str]]:
+    """The words of a fused tensor's name that list its blocks, and the word for each block."""
+    own = re.split(r"[./]", layer_of(name))[-1]
+    listed = [word for part in own.split("_") for word in sorted(words(part))]
+    for word in words(name):
+        if found := re.fullmatch(f"w?([qkv]{{{count}}})", word):
+            return frozenset([word]), list(found[1])
+    if len(listed) == count:  # gate_up_proj, query_key_value
+        return frozenset(listed), listed
+    return frozenset(), list("qkv" if count == 3 else "")  # as in c_attn and in_proj_weight
