@@ -129,6 +129,13 @@ def test_noise_on_stdout_and_a_tensor_larger_than_the_pipe(model):
     assert np.array_equal(back, large) and read == ""
 
 
+def test_a_value_too_large_to_send_is_refused_and_the_worker_goes_on(model, monkeypatch):
+    monkeypatch.setattr("pytest_parity.worker.wire.MAX_HEADER_BYTES", 1000)
+    with pytest.raises(UsageError, match="too large to send"):
+        model(list(range(1000)))
+    assert model.gain == 2
+
+
 def test_an_exception_there_is_a_failed_check_and_the_worker_goes_on(model):
     (finding,) = Parity().stage("x", model.fail, np.tanh, inputs=X).findings
     assert finding.cause == "error" and "KeyError: 'no such layer'" in finding.details[-1]

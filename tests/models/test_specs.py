@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_parity import UsageError
+from pytest_parity import UsageError, load
 from pytest_parity.models.specs import Spec
+from tests.models.fuzzing import capped
 
 VALID = ["hf:facebook/wav2vec2-base", "fairseq:~/a.pt", "keras:./a b.keras", "py:a.b:build"]
 
@@ -37,6 +38,7 @@ def test_an_environments_folder_names_its_interpreter(tmp_path):
         ("fairsec:model.pt", None, "did you mean 'fairseq:'"),
         ("hf:", None, "names no model"),
         (Path("model.pt"), None, "a spec is a string"),
+        ("py:a:b", "~\ud800", "names no interpreter"),
         ("py:a:b", 3.8, "names no interpreter"),
         ("py:a:b", "gone/python", "parity env DIR PACKAGE"),
     ],
@@ -61,6 +63,24 @@ def damaged(draw, texts):
 @settings(max_examples=250)
 @given(damaged(VALID), st.none() | damaged([sys.executable, "python3", "~/python"]))
 def test_a_damaged_spec_is_a_spec_or_a_clear_error(text, python):
-    with contextlib.suppress(UsageError):
+    with capped(), contextlib.suppress(UsageError):
         spec = Spec.parse(text, python).under(Path(__file__).parent)
         assert text.strip().startswith(spec.scheme) and spec.target
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("specs")
+    (folder / "fuzzed_zoo.py").write_text("def build():\n    return abs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        assert load("py:fuzzed_zoo:build") is abs
+        yield
+    del sys.modules["fuzzed_zoo"]
+
+
+@settings(max_examples=100)
+@given(damaged(["py:fuzzed_zoo:build"]))
+def test_a_damaged_spec_loads_its_model_or_gives_a_clear_error(zoo, text):
+    with capped(), contextlib.suppress(UsageError):
+        assert load(text) is abs

@@ -68,6 +68,14 @@ def test_options_may_be_a_toml_table(run, pytester):
     run(USES_BOTH).stdout.fnmatch_lines(["*reference 3, candidate 4.5*"])
 
 
+@pytest.mark.parametrize("text", ['{"by": ', "{[1]: 2}", "[" * 100_000], ids=range(3))
+def test_damaged_options_are_a_short_error(run, text):
+    flags = "-o", "parity_reference=py:zoo:scale", "-o", f"parity_reference_options={text}"
+    result = run(USES_BOTH, *flags)
+    result.stdout.fnmatch_lines(["parity: reference: parity_reference_options = *not a JSON*"])
+    assert len(result.stdout.str()) < 2000
+
+
 def test_a_users_own_fixture_replaces_ours(run, pytester):
     pytester.makeconftest("""
         import pytest

@@ -160,6 +160,16 @@ def test_a_loss_is_keyed_on_what_it_closes_over_and_not_on_its_layout(report):
         assert "other values or another loss" in report(source.replace(old, new))["error"]
 
 
+def test_a_test_that_needs_the_absent_frameworks_tensors_is_told_why(report):
+    source = HEAD + (
+        "def test_port(parity, reference_model):\n"
+        "    parity.compare('shape', reference_model(TOKENS)['logits'].numel(), 132)\n"
+    )
+    assert report(source, "--parity-record")["status"] == "passed"
+    test = report(source + "TOKENS = TOKENS.numpy()\nimport sys\nsys.modules['torch'] = None")
+    assert "numel" in test["error"] and "torch is not installed here" in test["notes"][0]
+
+
 def test_an_edited_mask_is_stale_for_bisect(report):
     source = HEAD + (
         "def test_port(parity, reference_model, candidate_model):\n"

@@ -9,6 +9,8 @@ import time
 
 import pytest
 
+from tests.models.fuzzing import capped
+
 MODELS = """
 import os
 import numpy as np
@@ -142,7 +144,8 @@ def test_mutated_files_are_refused_or_give_the_same_answers(recorded, pytester):
         junk = chance.choice([b"", b" ", b"null", b"9" * 30, b"../", chance.randbytes(3)])
         path.write_bytes(whole[:start] + junk + whole[stop:])
         try:
-            assert Replayer(subject).model(np.arange(4.0)).tolist() == [1, 3, 5, 7]
+            with capped():
+                assert Replayer(subject).model(np.arange(4.0)).tolist() == [1, 3, 5, 7]
         except RecordingError as error:
             refusals.append(str(error))
         path.write_bytes(whole)
@@ -197,6 +200,7 @@ def test_a_kill_leaves_the_earlier_recording_whole(run, recorded, pytester):
     [
         ("    raise KeyError", "the test did not reach its end"),
         ("    parity.stage('s', reference_model, abs, inputs=None)", "the reference raised"),
+        ("    parity.stage('s', *[lambda: reference_model(None)] * 2)", "both sides raised"),
     ],
 )
 def test_a_run_that_went_wrong_keeps_the_earlier_recording(run, recorded, extra, why):

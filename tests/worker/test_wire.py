@@ -6,7 +6,6 @@ import dataclasses
 import io
 import json
 import struct
-import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -15,9 +14,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_parity import Parity
+from pytest_parity import Parity, UsageError
 from pytest_parity.frameworks.protocol import Weight
 from pytest_parity.worker import codec, wire
+from tests.models.fuzzing import MEMORY_BYTES, ODD_VALUES, capped, slots
 
 PLAIN = [
     *(None, True, 2**70, -0.5, float("inf"), "é\n", b"\0\xff", 1j, ..., slice(1, None, 2), {1, 2}),
@@ -43,7 +43,8 @@ TENSORS = [
 
 def to_bytes(value):
     encoder, stream = codec.Encoder(repr), io.BytesIO()
-    wire.send(lambda view: stream.write(view[:7]), encoder.encode(value), encoder.buffers)
+    message = wire.frame(encoder.encode(value), encoder.buffers)
+    wire.send(lambda view: stream.write(view[:7]), message)
     return stream.getvalue()
 
 
@@ -115,28 +116,35 @@ def test_damaged_bytes_give_a_value_or_a_clear_error(damage):
     data = bytearray(VALID)
     for position, new in damage:
         data[position : position + len(new)] = new
-    with contextlib.suppress(wire.WireError, EOFError):
+    # A header is set aside at the size that it declares.
+    cap = wire.MAX_HEADER_BYTES + MEMORY_BYTES
+    with capped(cap), contextlib.suppress(wire.WireError, EOFError):
         assert isinstance(from_bytes(data), list)
 
 
-def lists_in(node):
-    if isinstance(node, list):
-        yield node
-        for item in node:
-            yield from lists_in(item)
-
-
 @settings(max_examples=200)
-@given(st.integers(0, 10**6), st.sampled_from([None, -1, 10**9, 1.5, "", "tensor", [], [[]], {}]))
+@given(st.integers(0, 10**6), st.sampled_from(ODD_VALUES))
 def test_a_damaged_value_gives_a_value_or_a_clear_error_in_little_memory(choice, new):
     header = json.loads(VALID[8:HEADER_END])
-    slots = [(node, i) for node in lists_in(header[0]) for i in range(len(node))]
-    node, index = slots[choice % len(slots)]
+    places = slots(header[0])
+    node, index = places[choice % len(places)]
     node[index] = new
-    tracemalloc.start()
-    try:
-        with contextlib.suppress(wire.WireError):
-            from_bytes(framed(json.dumps(header).encode(), VALID[HEADER_END:]))
-        assert tracemalloc.get_traced_memory()[1] < 10**7
-    finally:
-        tracemalloc.stop()
+    with capped(), contextlib.suppress(wire.WireError):
+        from_bytes(framed(json.dumps(header).encode(), VALID[HEADER_END:]))
+
+
+def test_nesting_has_one_limit_for_both_ends():
+    value = np.ma.array([1.0], mask=[1])
+    for _ in range(64):
+        value = [value]
+    assert len(from_bytes(to_bytes(value))) == 1
+    with pytest.raises(UsageError, match="nested over 64 deep"):
+        to_bytes([value])
+    with pytest.raises(wire.WireError, match="nested over 64 deep"):
+        from_bytes(framed(b"[" + b'["list",' * 70 + b"1" + b"]" * 70 + b", []]"))
+
+
+@pytest.mark.parametrize("data", [struct.pack("<Q", 2**28 + 1), framed(b"[0, [%d]]" % (2**37 + 1))])
+def test_a_size_past_its_limit_is_refused_before_memory_is_set_aside(data):
+    with capped(), pytest.raises(wire.WireError, match="and the limit is"):
+        from_bytes(data)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ..errors import UsageError, WorkerError
 from ..worker import codec
+from .callbacks import Callbacks
 from .process import Process
 from .proxy import Proxy, Remote, remote_of
 
@@ -22,8 +22,7 @@ class Connection:
 
     def __init__(self, python: str) -> None:
         self.process = Process(python)
-        self._callbacks: dict[int, Callable[[Any], Any]] = {}
-        self._numbers = itertools.count()
+        self._callbacks = Callbacks()
         self._released: list[int] = []
         self._lock = threading.RLock()
 
@@ -37,7 +36,7 @@ class Connection:
             kind, value = self._exchange(operation, args, path)
             while kind == "callback":
                 try:
-                    result = self._callbacks[value[0]](value[1])
+                    result = self._callbacks.call(*value)
                 except BaseException:
                     self._exchange("abandon", None, path)
                     raise
@@ -48,14 +47,8 @@ class Connection:
             raise WorkerError(f"in {self.process.python}:\n{value.rstrip()}")
         return value
 
-    @contextmanager
-    def offering(self, function: Callable[[Any], Any]) -> Iterator[int]:
-        number = next(self._numbers)
-        self._callbacks[number] = function
-        try:
-            yield number
-        finally:
-            del self._callbacks[number]
+    def offering(self, function: Callable[[Any], Any]) -> AbstractContextManager[int]:
+        return self._callbacks.offering(function)
 
     def _exchange(self, kind: str, value: Any, path: str) -> tuple[str, Any]:
         encoder = codec.Encoder(self._handle_of)

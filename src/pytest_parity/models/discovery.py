@@ -38,11 +38,11 @@ def models_in(function: Any) -> list[Any]:
             found.append(value)
         else:
             if inspect.ismethod(value):
-                names = _names(getattr(value.__func__, "__code__", None))
+                names = mentioned(getattr(value.__func__, "__code__", None))
             elif isinstance(value, FunctionType):
-                names = _names(value.__code__)
+                names = mentioned(value.__code__)
             elif steps == 0:
-                names = _names(getattr(type(value).__call__, "__code__", None))
+                names = mentioned(getattr(type(value).__call__, "__code__", None))
             for each in _reachable(value, names):
                 search(each, names, steps + 1)
 
@@ -50,11 +50,11 @@ def models_in(function: Any) -> list[Any]:
     return found
 
 
-def _names(code: CodeType | None) -> frozenset[Any]:
+def mentioned(code: CodeType | None) -> frozenset[Any]:
     """The globals, attributes and keys that code mentions."""
     if code is None:
         return frozenset()
-    nested = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    nested = [mentioned(each) for each in code.co_consts if isinstance(each, CodeType)]
     keys = [each for each in code.co_consts if isinstance(each, str)]
     return frozenset([*code.co_names, *keys]).union(*nested)
 

@@ -10,7 +10,7 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .. import frameworks
-from .discovery import MAX_ITEMS, _names
+from .discovery import MAX_ITEMS, mentioned
 from .proxy import Proxy
 
 # From a function through its cache object and that one's layers to a tensor, with room to spare.
@@ -26,9 +26,8 @@ def fork(function: Any) -> Any:
 
 class _Fork:
     def __init__(self) -> None:
-        self._made: dict[
-            int, tuple[Any, Any]
-        ] = {}  # holds the original, so that its id stays its own
+        # With each copy its original, so that the id stays its own.
+        self._made: dict[int, tuple[Any, Any]] = {}
 
     def of(self, value: Any, steps: int) -> Any:
         if id(value) in self._made:
@@ -81,7 +80,7 @@ class _Fork:
             with contextlib.suppress(ValueError):  # not yet bound
                 self.of(cell, steps).cell_contents = self.of(cell.cell_contents, steps)
         if "site-packages" not in old.__code__.co_filename:
-            for name in sorted(_names(old.__code__) & old.__globals__.keys()):
+            for name in sorted(mentioned(old.__code__) & old.__globals__.keys()):
                 scope[name] = self.of(old.__globals__[name], steps)
         new.__defaults__ = self.of(old.__defaults__, steps)
         new.__kwdefaults__ = self.of(old.__kwdefaults__, steps)

@@ -91,8 +91,9 @@ class Process:
         """Send one message and wait for the next."""
         if not self.alive:
             raise WorkerError(self._epitaph)
+        message = wire.frame(body, buffers)
         try:
-            wire.send(self._write, body, buffers)
+            wire.send(self._write, message)
             return wire.receive(self._read_into)
         except (EOFError, BrokenPipeError, wire.WireError) as error:
             self._epitaph = self._describe_death(error)

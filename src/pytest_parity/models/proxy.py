@@ -160,8 +160,11 @@ class RemoteModel:
         self._ask("write", name, tensor)
 
     @contextmanager
-    def intercept(self, visit: Visit) -> Iterator[None]:
-        with self.channel.offering(receiving(visit)) as number, self._within("intercept", number):
+    def intercept(self, visit: Visit, reading: set[str] | None = None) -> Iterator[None]:
+        with (
+            self.channel.offering(receiving(visit, reading)) as number,
+            self._within("intercept", number, reading),
+        ):
             yield
 
     def reach(self, run: Seeded) -> dict[Sighting, Tensor] | None:

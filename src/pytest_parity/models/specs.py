@@ -32,11 +32,11 @@ class Spec:
             raise UsageError(f"{text!r} is not a spec; start it with one of {', '.join(known)}")
         if scheme not in loaders.LOADERS:
             raise UsageError(f"{text!r} has an unknown scheme; {suggest(scheme + ':', known)}")
-        if not target or "\0" in target:
+        if not _may_be_path(target):
             raise UsageError(f"{text!r} names no model; put its name or path after the colon")
         if isinstance(python, os.PathLike):
             python = os.fspath(python)
-        if python is not None and (not isinstance(python, str) or not python or "\0" in python):
+        if python is not None and not (isinstance(python, str) and _may_be_path(python)):
             raise UsageError(f"{python!r} names no interpreter; give the path of a Python")
         return cls(scheme, target, python, options or {})
 
@@ -66,6 +66,13 @@ class Spec:
             connection.process.close()
             raise
         return model, said
+
+
+def _may_be_path(text: str) -> bool:
+    try:
+        return bool(text) and b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
 
 
 def _interpreter(python: str, root: Path) -> str:

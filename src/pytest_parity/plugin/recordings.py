@@ -88,6 +88,12 @@ def save(item: pytest.Item, obstacle: str | None) -> str | None:
     return None
 
 
+def explain_numpy(item: pytest.Item) -> None:
+    """For a test that raised: it may have taken an array for a tensor of the reference's."""
+    for name in item.stash[REPLAYER].absent if REPLAYER in item.stash else ():
+        remark(item, f"{name} is not installed here, so the recording gives numpy arrays")
+
+
 def _uses_reference(item: pytest.Item) -> bool:
     return "reference_model" in getattr(item, "fixturenames", ())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -11,8 +11,11 @@ from .. import ledger
 from ..errors import UsageError
 from .attempt import ATTEMPT, Attempt, remark, unsent
 from .options import marker_settings
-from .recordings import REPLAYER, save
+from .recordings import REPLAYER, explain_numpy, save
 from .selection import is_parity_test
+
+if TYPE_CHECKING:
+    from ..results import Finding
 
 # Of a later exception's message. The divergence is what matters.
 MESSAGE_LENGTH = 500
@@ -44,7 +47,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     attempt = item.stash.get(ATTEMPT, None)
     if REPLAYER in item.stash:  # a stale recording fails a test that caught the error, too
         ending = item.stash[REPLAYER].failure or ending
-    if problem := save(item, _obstacle(attempt, ending)):
+    findings = [f for check in (attempt.parity.checks if attempt else ()) for f in check.findings]
+    if isinstance(ending, (AttributeError, TypeError)) or any(f.cause == "error" for f in findings):
+        explain_numpy(item)
+    if problem := save(item, _obstacle(findings, ending)):
         _fail(f"parity: {problem}")
     _fail_if_diverged(item, ending)
     if isinstance(ending, UsageError) and is_parity_test(item):
@@ -130,15 +136,13 @@ def _ending(error: BaseException) -> str:
     return f"raised {type(error).__name__}{where}: {str(error)[:MESSAGE_LENGTH]}".removesuffix(": ")
 
 
-def _obstacle(attempt: Attempt | None, ending: BaseException | None) -> str | None:
+def _obstacle(findings: list[Finding], ending: BaseException | None) -> str | None:
     """Why what the reference gave in this run should not replace its recording."""
     if ending is not None:
         return "the test did not reach its end"
-    said = (
-        f.message for check in (attempt.parity.checks if attempt else ()) for f in check.findings
-    )
+    said = (finding.message.partition(";")[0] for finding in findings)
     raised = ("the reference raised", "both sides raised")
-    return next((text.partition(";")[0] for text in said if text.startswith(raised)), None)
+    return next((text for text in said if text.startswith(raised)), None)
 
 
 def _line_in(item: pytest.Item, error: BaseException) -> str:

@@ -96,6 +96,8 @@ class Summary:
 
     def _tidy(self) -> list[str]:
         """The unused files. Where a recording was made, tensors that it left behind are deleted."""
+        if not (self.saved or self.unused):
+            return []
         from ..models.recordings.folders import orphans
 
         renewed = {Path(next(iter(files))).parents[1] for files in self.saved.values()}

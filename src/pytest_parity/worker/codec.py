@@ -14,7 +14,7 @@ from .. import frameworks
 from ..errors import UsageError
 from ..frameworks import protocol
 from ..numerics.tensors import Array, Tensor
-from ..numerics.trees import Record, child_path, children, descend, is_frame
+from ..numerics.trees import MAX_DEPTH, Record, child_path, children, descend, is_frame
 from .wire import WireError
 
 _OURS = {
@@ -161,9 +161,11 @@ def decode(
     other: Callable[[Any], Any],
     adopt: Callable[[Tensor, str], Any] = native,
 ) -> Any:
-    def build(node: Any) -> Any:
+    def build(node: Any, depth: int) -> Any:
         if not isinstance(node, list):
             return node
+        if depth > MAX_DEPTH + 1:  # a masked array is a leaf that holds two more
+            raise ValueError(f"it is nested over {MAX_DEPTH} deep")
         tag, *parts = node
         if tag == "other":
             return other(*parts)
@@ -173,10 +175,10 @@ def decode(
             if tensor.data.dtype.name != ("uint16" if dtype == "bfloat16" else dtype):
                 raise ValueError(f"a {dtype} tensor is not stored as {storage}")
             return tensor if origin is None else adopt(tensor, origin)
-        return _BUILDERS[tag](*map(build, parts))
+        return _BUILDERS[tag](*(build(part, depth + 1) for part in parts))
 
     try:
-        return build(body)
+        return build(body, 0)
     except UsageError:
         raise
     except Exception as error:  # each builder and each framework has types of its own

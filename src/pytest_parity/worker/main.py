@@ -48,7 +48,8 @@ class Server:
     def send(self, kind: str, value: Any) -> None:
         encoder = codec.Encoder(self.service.hold)
         body = encoder.encode(value)
-        wire.send(lambda view: os.write(self.answers, view), [kind, body], encoder.buffers)
+        message = wire.frame([kind, body], encoder.buffers)
+        wire.send(lambda view: os.write(self.answers, view), message)
 
     def decode(self, body: Any, buffers: Any) -> Any:
         return codec.decode(body, buffers, self.service.objects.__getitem__)

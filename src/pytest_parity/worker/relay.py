@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..frameworks.protocol import Event, Visit
 from ..numerics.tensors import Tensor
 
@@ -12,10 +14,12 @@ from ..numerics.tensors import Tensor
 REMEMBERED = 16
 
 
-def sending(visit: Visit) -> Visit:
+def sending(visit: Visit, reading: set[str] | None) -> Visit:
     recent: dict[int, Any] = {}
 
     def send(event: Event) -> dict[str, Tensor] | None:
+        if reading is not None and event.layer not in reading:
+            return visit(replace(event, tensors={s: _hollow(t) for s, t in event.tensors.items()}))
         new = {slot: t for slot, t in event.tensors.items() if event.serials[slot] not in recent}
         _remember(recent, dict.fromkeys(event.serials.values()))
         return visit(replace(event, tensors=new))
@@ -23,22 +27,34 @@ def sending(visit: Visit) -> Visit:
     return send
 
 
-def receiving(visit: Visit) -> Visit:
+def receiving(visit: Visit, reading: set[str] | None) -> Visit:
     recent: dict[int, Tensor] = {}
 
     def receive(event: Event) -> dict[str, Tensor] | None:
-        tensors = {
-            slot: event.tensors[slot] if slot in event.tensors else recent[serial]
-            for slot, serial in event.serials.items()
-        }
-        _remember(recent, {event.serials[slot]: tensor for slot, tensor in tensors.items()})
+        if reading is not None and event.layer not in reading:
+            tensors = {slot: _blank(tensor) for slot, tensor in event.tensors.items()}
+        else:
+            tensors = {
+                slot: event.tensors[slot] if slot in event.tensors else recent[serial]
+                for slot, serial in event.serials.items()
+            }
+            _remember(recent, {event.serials[slot]: tensor for slot, tensor in tensors.items()})
         anchors = visit(replace(event, tensors=tensors))
         for slot, tensor in (anchors or {}).items():
-            if event.serials[slot] in recent:
+            if event.serials.get(slot) in recent:
                 recent[event.serials[slot]] = tensor.astype(tensors[slot].dtype)
         return anchors
 
     return receive
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    """Its shape and dtype, in no bytes."""
+    return Tensor(np.empty((*tensor.shape, 0), bool), tensor.dtype)
+
+
+def _blank(hollow: Tensor) -> Tensor:
+    return Tensor(np.broadcast_to(False, hollow.shape[:-1]), hollow.dtype)
 
 
 def _remember(recent: dict[int, Any], latest: dict[int, Any]) -> None:

@@ -112,8 +112,9 @@ class Service:
     def exit(self, stack: ExitStack) -> None:
         stack.close()
 
-    def intercept(self, value: Any, callback: int) -> ExitStack:
-        return self.enter(value, "intercept", [sending(lambda event: self.ask(callback, event))])
+    def intercept(self, value: Any, callback: int, reading: set[str] | None) -> ExitStack:
+        visit = sending(lambda event: self.ask(callback, event), reading)
+        return self.enter(value, "intercept", [visit])
 
 
 def _local(value: Any) -> LocalModel | None:

@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from ..errors import UsageError
 from ..numerics.tensors import Array
 
 _LENGTH = struct.Struct("<Q")
@@ -20,9 +21,20 @@ class WireError(Exception):
     """The bytes on the pipe are not a message."""
 
 
-def send(write: Callable[[memoryview], int], body: Any, buffers: list[Array]) -> None:
-    header = json.dumps([body, [buffer.nbytes for buffer in buffers]]).encode()
-    for view in [memoryview(_LENGTH.pack(len(header)) + header), *(b.data for b in buffers)]:
+def frame(body: Any, buffers: list[Array]) -> list[memoryview]:
+    """A message's bytes. One that the other end would refuse is refused here, with a remedy."""
+    sizes = [buffer.nbytes for buffer in buffers]
+    header = json.dumps([body, sizes]).encode()
+    if len(header) > MAX_HEADER_BYTES or max(sizes, default=0) > MAX_BUFFER_BYTES:
+        raise UsageError(
+            f"a value is too large to send: the limits are {MAX_HEADER_BYTES >> 20} MiB of plain "
+            f"values and {MAX_BUFFER_BYTES >> 30} GiB a tensor; put long lists in arrays"
+        )
+    return [memoryview(_LENGTH.pack(len(header)) + header), *(buffer.data for buffer in buffers)]
+
+
+def send(write: Callable[[memoryview], int], message: list[memoryview]) -> None:
+    for view in message:
         while view:
             view = view[write(view) :]
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from collections.abc import Collection
 from pathlib import Path
+
+from .store import FILE_NAME, TENSORS, Unreadable, read_manifest
 
 # With the rest of a path, this stays inside the 260 characters that Windows allows.
 SLUG_LENGTH = 60
@@ -34,8 +35,8 @@ def orphans(folder: Path) -> list[Path]:
     named: set[str] = set()
     for manifest in folder.glob("*/*.json"):
         try:
-            named.update(json.loads(manifest.read_bytes())["files"])
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            named.update(read_manifest(manifest)["files"])
+        except Unreadable:
             return []  # it may name any of them
-    tensors = (p for p in folder.glob("tensors/*.safetensors") if re.fullmatch(r"\w{24}", p.stem))
+    tensors = (path for path in folder.glob(f"{TENSORS}/*") if FILE_NAME.fullmatch(path.name))
     return sorted([*(p for p in tensors if p.name not in named), *folder.glob("*/.*.tmp")])

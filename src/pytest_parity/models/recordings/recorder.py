@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,12 +15,14 @@ from ...frameworks.local import LocalModel
 from ...numerics.trees import leaves
 from ...worker import codec
 from ...worker.service import Service
+from ..callbacks import Callbacks
 from ..proxy import Proxy, remote_of
 from . import store
 from .keys import portable
 from .reading import watched
 from .scopes import EXTRA, off_the_record
 from .script import (
+    ACTS,
     CONTEXTS,
     FACTS,
     ROOT,
@@ -56,9 +57,8 @@ class Recorder:
         far = (each for each in leaves(model).values() if isinstance(each, Proxy))
         self._worker = next((remote_of(each).channel for each in far), None)
         self.is_remote = self._worker is not None
-        self._callbacks: dict[int, Callable[[Any], Any]] = {}
-        self._numbers = itertools.count()
-        self._service = Service(lambda number, value: self._callbacks[number](value))
+        self._callbacks = Callbacks()
+        self._service = Service(self._callbacks.call)
         if adapter := frameworks.of_model(model):
             self._service.root = LocalModel(adapter, model)
         self._objects: list[Any] = []
@@ -75,14 +75,14 @@ class Recorder:
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         __tracebackhide__ = True
         kind, extra = kind_of_request(operation, args), EXTRA.get()
-        if operation in CONTEXTS or (extra and extra.label is None and kind not in FACTS):
-            if kind in ("nudged", "rounded") and not (extra and extra.label is None):
-                self.script.key(operation, args, path)
+        unrecorded = extra is not None and extra.label is None
+        if operation in CONTEXTS and kind in ACTS and not unrecorded:
+            self.script.key(operation, args, path)  # it has no answer, but later ones depend on it
+        # Off the record, facts are still kept, but for the weights, which are too large.
+        if operation in CONTEXTS or (unrecorded and (kind not in FACTS or kind == "read")):
             return self._give(self._answer(self._live(operation, args, path)), path)
         key = self.script.key(operation, args, path)
         if kind in FACTS:
-            if extra and extra.label is None and kind == "read":
-                return self._give(self._answer(self._live(operation, args, path)), path)
             key += f"@{len(self.script.calls)}"
         if key not in self._answers or self._answers[key].kind != "value":
             try:
@@ -97,17 +97,9 @@ class Recorder:
 
     @contextmanager
     def offering(self, function: Callable[[Any], Any]) -> Iterator[int]:
-        with off_the_record():  # a run that calls back here cannot be replayed
-            if self._worker:
-                with self._worker.offering(function) as number:
-                    yield number
-                return
-            number = next(self._numbers)
-            self._callbacks[number] = function
-            try:
-                yield number
-            finally:
-                del self._callbacks[number]
+        # A run that calls back here cannot be replayed.
+        with off_the_record(), (self._worker or self._callbacks).offering(function) as number:
+            yield number
 
     def keep(self, label: Any, value: Any) -> None:
         """Store something for a check, which `Replayer.kept` gives back."""

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
+from ... import frameworks
 from ...errors import UsageError, WorkerError
 from ...worker import codec
 from ...worker.wire import WireError
 from . import store
+from .narrowing import narrowings
 from .reading import watched
 from .scopes import EXTRA, RENEW, RecordingError, Unrecorded
 from .script import (
@@ -23,7 +25,7 @@ from .script import (
     kind_of_request,
     proxy_for,
 )
-from .sources import checkpoint_digests, function_digest
+from .sources import changed_files, function_digest
 
 _UNREAD = object()
 LACKING = (
@@ -40,13 +42,14 @@ class Replayer:
         self.subject, self.script = subject, Script(subject.root)
         self.notes: list[str] = []
         self.failure: RecordingError | None = None  # kept, in case the test catches it
+        self._frameworks: set[str] = set()  # of the models that it has given
         try:
             self._open(store.read_manifest(subject.path))
         except store.Unreadable as error:
             self.fail(str(error))
         except RecordingError:
             raise
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             self.fail(f"is damaged ({type(error).__name__}: {error})")
         except OSError as error:
             self.fail(f"cannot be checked, as {error.filename} cannot be read ({error.strerror})")
@@ -55,11 +58,10 @@ class Replayer:
         subject = self.subject
         for key, now in subject.identity.items():
             if manifest[key] != now:
-                told = f"with the {key} {manifest[key]}, not {now}"
-                self.fail(f"is stale: it was made {told if key != 'options' else _OPTIONS}")
-        then = manifest["checkpoint"]
-        found = checkpoint_digests(subject.spec, subject.root, list(then))
-        changed = [label for label in found if found[label] != then[label]]
+                told = f"the {key} {manifest[key]}, not {now}"
+                told = "other reference_options" if key == "options" else told
+                self.fail(f"is stale: it was made with {told}")
+        changed = changed_files(subject.spec, subject.root, manifest["checkpoint"])
         for name, before in manifest["functions"].items():
             changed += [f"py:{name}"] * (function_digest(name, subject.root) not in (None, before))
         if changed:
@@ -72,6 +74,11 @@ class Replayer:
             self._facts.setdefault(fact, []).append(int(position))
         self.model = self._give(ROOT, "model")
 
+    @property
+    def absent(self) -> list[str]:
+        """The reference's frameworks that are not installed, for which numpy stands in."""
+        return sorted(name for name in self._frameworks if not frameworks.installed(name))
+
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         __tracebackhide__ = True
         kind, extra = kind_of_request(operation, args), EXTRA.get()
@@ -80,6 +87,8 @@ class Replayer:
             return None
         if unrecorded and kind not in FACTS:
             raise Unrecorded("the reference is a recording, and cannot be run another way")
+        if kind in ("call", "gradients"):
+            args = self._as_recorded(operation, args)
         key = self.script.key(operation, args, path)
         if operation in CONTEXTS:
             return None
@@ -103,6 +112,11 @@ class Replayer:
             was = f"had {self._calls[number - 1]} there"
         self.fail(f"is stale: call {number} to the reference is {asked}, and the test then {was}")
 
+    def _as_recorded(self, operation: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        forms = [form for name in self.absent for form in narrowings(args, name)]
+        known = (f for f in (args, *forms) if self.script.peek(operation, f) in self._answers)
+        return next(known, args) if forms else args
+
     def offering(self, function: Callable[[Any], Any]) -> AbstractContextManager[int]:
         if EXTRA.get():
             raise Unrecorded("the reference is a recording, and its layers cannot be watched")
@@ -119,7 +133,11 @@ class Replayer:
         __tracebackhide__ = True
 
         def other(held: Any) -> Any:
-            return _UNREAD if held is None else proxy_for(self, held, path)
+            if held is None:
+                return _UNREAD
+            if held["framework"]:
+                self._frameworks.add(str(held["framework"]))
+            return proxy_for(self, held, path)
 
         def reading(keys: Iterable[Any]) -> None:
             __tracebackhide__ = True
@@ -130,9 +148,11 @@ class Replayer:
 
         try:
             kind, body = self._answers[key]
+            if kind not in ("value", "usage", "error"):
+                raise WireError("an answer is of no known kind")
             value = codec.decode(body, self._tensors, other)  # type: ignore[arg-type]
         except (WireError, TypeError, ValueError) as error:
-            self.fail(f"is damaged: it holds an {error}")
+            self.fail(f"is damaged ({error})")
         if kind == "usage":
             raise UsageError(value)
         if kind == "error":
@@ -145,6 +165,3 @@ class Replayer:
         error = RecordingError(f"the recording {self.subject.label} {problem}. {RENEW}")
         self.failure = self.failure or error  # after one stale call, every later one is
         raise self.failure from None
-
-
-_OPTIONS = "with other reference_options"

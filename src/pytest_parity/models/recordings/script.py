@@ -55,21 +55,26 @@ class Script:
         self.chain = ""
         self.calls: list[str] = []
 
-    def key(self, operation: str, args: tuple[Any, ...], path: str) -> str:
-        """The request's key. If it may change the reference, later keys depend on it."""
+    def peek(self, operation: str, args: tuple[Any, ...]) -> str:
+        """The key that a request would have here."""
         kind, extra = kind_of_request(operation, args), EXTRA.get()
         if kind in FACTS:
             return digest(kind, self.describe(args))
         if extra is None:
-            key = digest(self.chain, operation, self.describe(args))
-            if kind in ACTS:
-                self.chain = key
-                self.calls.append(call_text(operation, args, path))
-            return key
+            return digest(self.chain, operation, self.describe(args))
         # A rerun's label says which weights are altered, better than the candidate's names do.
         asked = kind if operation in CONTEXTS else self.describe(args)
-        key = digest(extra.chain or [self.chain, extra.label], operation, asked)
-        extra.chain = key if kind in ACTS else extra.chain
+        return digest(extra.chain or [self.chain, extra.label], operation, asked)
+
+    def key(self, operation: str, args: tuple[Any, ...], path: str) -> str:
+        """The request's key. If it may change the reference, later keys depend on it."""
+        key, extra = self.peek(operation, args), EXTRA.get()
+        if kind_of_request(operation, args) in ACTS:
+            if extra is None:
+                self.chain = key
+                self.calls.append(call_text(operation, args, path))
+            else:
+                extra.chain = key
         return key
 
     def aside(self, label: Any) -> str:

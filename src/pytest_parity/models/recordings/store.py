@@ -6,9 +6,11 @@ in one step, so the earlier recording stays whole until the new one is.
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import math
+import operator
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,8 +28,8 @@ VERSION = 1
 TENSORS = "tensors"
 # A tensor this large has a file to itself, so that tests which share it store it once.
 OWN_FILE_BYTES = 1 << 18
-# A model of 10,000 layers makes a manifest of about 10 MB.
-MAX_MANIFEST_BYTES = 1 << 27
+# Of a manifest or a tensor file's header. A model of 10,000 layers makes a manifest of about 10 MB.
+MAX_JSON_BYTES = 1 << 27
 FILE_NAME = re.compile(r"[0-9a-f]{24}\.safetensors")
 _DTYPES = {
     "bool": "BOOL",
@@ -82,6 +84,9 @@ def write(path: Path, content: dict[str, Any], blobs: dict[str, Blob]) -> dict[P
         files[name] = sum(map(len, parts))
     content = {"format": FORMAT, "version": VERSION, **content, "files": files}
     text = _layout({**content, "checksum": digest(content)})
+    if len(text) > MAX_JSON_BYTES:  # it could not be read back
+        limit = f"its manifest is over {MAX_JSON_BYTES >> 20} MiB, as when numbers come in lists"
+        raise OSError(errno.EFBIG, limit)
     write_atomically(path, text)
     return {path: len(text), **{tensor_folder(path) / n: size for n, size in files.items()}}
 
@@ -128,8 +133,8 @@ def _width(blob: Blob) -> int:
 
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_MANIFEST_BYTES:
-            raise Unreadable(f"is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB for a manifest")
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise Unreadable(f"is over the limit of {MAX_JSON_BYTES >> 20} MiB for a manifest")
         _refuse_pointer(path, "is")
         content = json.loads(path.read_bytes())
         checksum = content.pop("checksum", None)
@@ -170,12 +175,27 @@ class Tensors:
                 raise Unreadable(f"is cut short: {label} has {found:,} of its {size:,} bytes")
             if not name.startswith(file_digest(path)):
                 raise Unreadable(f"is damaged: {label} does not match its checksum")
-            with open(path, "rb") as file:
-                start = 8 + int.from_bytes(file.read(8), "little")
-                for tensor, about in json.loads(file.read(min(start, size) - 8)).items():
-                    first, last = (min(start + offset, size) for offset in about["data_offsets"])
-                    self._spans[tensor] = path, first, last - first
+            try:
+                self._spans |= {key: (path, *span) for key, span in _spans(path, found).items()}
+            except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+                raise Unreadable(f"is damaged: {label} is not safetensors ({error})") from None
 
     def __getitem__(self, name: str) -> Array:
         path, offset, count = self._spans[name]
         return np.fromfile(path, np.uint8, count, offset=offset)
+
+
+def _spans(path: Path, size: int) -> dict[str, tuple[int, int]]:
+    """Each tensor's offset and length. None may reach past the file, so that bounds its size."""
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, MAX_JSON_BYTES):
+            raise ValueError(f"it declares a header of {length:,} bytes")
+        header = json.loads(file.read(length))
+    spans, start = {}, 8 + length
+    for name, about in header.items():
+        first, last = map(operator.index, about["data_offsets"])
+        if not 0 <= first <= last <= size - start:
+            raise ValueError("a tensor lies outside it")
+        spans[name] = start + first, last - first
+    return spans
