@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -63,3 +66,15 @@ def seeded():
 def suggested():
     """The rules that a refusal prints, as a user would paste them."""
     return lambda error: eval(str(error.value).partition("  rules=")[2])
+
+
+@pytest.fixture
+def mangle():
+    """Fuzzes the readers from these valid files, in a process that a hang or a crash may end."""
+
+    def run(*files, rounds=40):
+        command = [sys.executable, Path(__file__).with_name("mangling.py"), str(rounds), *files]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, (done.stdout[-300:], done.stderr)
+
+    return run

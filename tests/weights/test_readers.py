@@ -3,7 +3,6 @@ import io
 import json
 import os
 import pickle
-import random
 import subprocess
 import sys
 import types
@@ -11,6 +10,7 @@ import zipfile
 
 import h5py
 import numpy as np
+import onnx
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -68,6 +68,17 @@ def save_deflated(state, path):
             new.writestr(name, old.read(name))
 
 
+def save_onnx(state, path, *, raw=True, **options):
+    tensors = []
+    for name, array in arrays(state).items():
+        code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        values = array.tobytes() if raw else array
+        tensors.append(onnx.helper.make_tensor(name, code, array.shape, values, raw))
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], tensors))
+    del model.opset_import[:]  # it follows the graph, so a cut there would lose no weight
+    onnx.save(model, str(path), format="protobuf", **options)
+
+
 WRITERS = {
     "torch": torch.save,
     "torch protocol 5": lambda state, path: torch.save(state, path, pickle_protocol=5),
@@ -78,6 +89,9 @@ WRITERS = {
     "npz compressed": save_npz(np.savez_compressed),
     "h5": save_h5,
     "h5 compressed": lambda state, path: save_h5(state, path, compression="gzip"),
+    "onnx": save_onnx,
+    "onnx by element": lambda state, path: save_onnx(state, path, raw=False),
+    "onnx external": lambda s, p: save_onnx(s, p, save_as_external_data=True, size_threshold=0),
 }
 
 
@@ -96,6 +110,8 @@ def assert_holds(path, state, key=None):
 @pytest.mark.parametrize("writer", WRITERS)
 def test_every_format_is_known_by_its_content(tmp_path, state, writer):
     WRITERS[writer](state, path := tmp_path / "misnamed.txt")
+    if "onnx" in writer:  # where one integer is a literal of the graph, such as an axis
+        del state["c.count"]
     assert_holds(path, state)
 
 
@@ -267,21 +283,90 @@ def test_a_cut_file_is_always_refused(tmp_path, state, writer):
             read(path)
 
 
-@pytest.mark.parametrize("writer", WRITERS)
-def test_a_mangled_file_reads_consistently_or_is_refused(tmp_path, state, writer):
+def test_a_mangled_file_reads_consistently_or_is_refused(tmp_path, state, sharded, mangle):
+    for name, write in WRITERS.items():
+        write(state, tmp_path / name)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    torch.save({"model": model, "args": argparse.Namespace(seeds={1})}, tmp_path / "module")
+    files = [tmp_path / name for name in (*WRITERS, "module")]
+    mangle(*files, sharded / "model.safetensors.index.json")
+
+
+def test_a_damaged_table_of_strings_does_not_hang_hdf5(tmp_path):
+    with h5py.File(path := tmp_path / "f", "w") as file:
+        file.create_dataset("w", data=[1.0]).attrs["dtype"] = "longer than one read" * 400
+    assert list(read(path)) == ["w"]
+    content = path.read_bytes()
+    at = content.index(b"GCOL") + 16
+    path.write_bytes(content[:at] + bytes(16) + content[at + 16 :])
+    # In a process of its own, since nothing could interrupt the hang.
+    command = [
+        sys.executable,
+        "-c",
+        "from pytest_parity.cli import main; main()",
+        "diff",
+        path,
+        path,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert "table of strings is damaged" in done.stderr
+
+
+@pytest.mark.parametrize("field", [20, 24], ids=["packed", "unpacked"])
+@pytest.mark.parametrize("writer", ["torch", "npz compressed"])
+def test_a_member_may_not_declare_more_than_the_archive_holds(tmp_path, state, writer, field):
     WRITERS[writer](state, path := tmp_path / "f")
-    whole, rng, refused = path.read_bytes(), random.Random(0), []
-    for _ in range(120):
-        mangled = bytearray(whole)
-        for _ in range(rng.choice((1, 1, 4))):
-            mangled[rng.randrange(len(whole))] = rng.choice((0, 255, rng.randrange(256)))
-        path.write_bytes(mangled)
-        try:
-            with open_checkpoint(path) as checkpoint:
-                for entry in checkpoint.entries.values():
-                    values = entry.values()
-                    assert values.shape == entry.shape
-                    np.testing.assert_array_equal(entry.spans()(0, entry.size), values.ravel())
-        except UsageError as error:
-            refused.append(str(error))
-    assert refused and all(str(path) in message for message in refused)
+    content = path.read_bytes()
+    at = content.index(b"PK\x01\x02") + field
+    path.write_bytes(content[:at] + (2**31).to_bytes(4, "little") + content[at + 4 :])
+    with pytest.raises(UsageError, match="declares more bytes than the file can hold"):
+        read(path)
+
+
+def vast_npz(path, shape):
+    with zipfile.ZipFile(path, "w") as archive, archive.open("w.npy", "w") as file:
+        about = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, about)
+
+
+def vast_h5(path, shape):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("w", shape, "f4", chunks=(1, 1))
+
+
+def vast_onnx(path, shape):
+    tensor = onnx.TensorProto(name="w", dims=shape, data_type=1, raw_data=bytes(4))
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], [tensor]))
+    path.write_bytes(model.SerializeToString())
+
+
+def vast_torch(path, shape):
+    torch.save({"w": torch.ones(1).expand(shape)}, path)
+
+
+@pytest.mark.parametrize("write", [vast_npz, vast_h5, vast_onnx, vast_torch])
+@pytest.mark.parametrize(
+    ("side", "cause"), [(2**20, "over the limit of 256 GiB"), (2**15, r"\(32768, 32768\)")]
+)
+def test_a_tensor_that_is_only_declared_is_refused_on_opening(tmp_path, write, side, cause):
+    write(tmp_path / "f", (side, side))
+    with pytest.raises(UsageError, match=cause):
+        open_checkpoint(tmp_path / "f")
+
+
+@pytest.mark.parametrize(
+    ("writer", "limit", "cause"),
+    [
+        ("torch", "limits.HEADER_BYTES", "its header declares"),
+        ("torch legacy", "limits.HEADER_BYTES", "its header declares"),
+        ("onnx", "limits.HEADER_BYTES", "its header declares"),
+        ("onnx", "onnx.NODES", "more than 0 objects"),
+        ("h5", "keras_file.NESTING", "nested over 0 deep"),
+        ("h5", "keras_file.NODES", "over 0 groups"),
+    ],
+)
+def test_each_reader_applies_the_limits(tmp_path, state, monkeypatch, writer, limit, cause):
+    WRITERS[writer](state, path := tmp_path / "f")
+    monkeypatch.setattr(f"pytest_parity.weights.readers.{limit}", 0)
+    with pytest.raises(UsageError, match=cause):
+        open_checkpoint(path)

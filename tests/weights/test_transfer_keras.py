@@ -259,13 +259,6 @@ def test_bfloat16_survives_a_transfer_and_a_file(keras, seeded, tmp_path):
     assert weights(source, model).ok and weights(source, tmp_path / "m.keras").ok
 
 
-def test_a_mangled_keras_file_reads_or_is_refused(keras, tmp_path, diff):
-    keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)]).save(good := tmp_path / "m.keras")
-    whole, rng = good.read_bytes(), np.random.default_rng(0)
-    codes = set()
-    for place in rng.integers(0, len(whole), 40):
-        (bad := tmp_path / "bad").write_bytes(whole[:place] + b"\xff" * 8 + whole[place + 8 :])
-        codes.add(diff(good, bad).code)
-        bad.write_bytes(whole[:place])
-        assert diff(good, bad).code == 2
-    assert 2 in codes
+def test_a_mangled_keras_file_reads_or_is_refused(keras, tmp_path, mangle):
+    keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)]).save(path := tmp_path / "m.keras")
+    mangle(path)

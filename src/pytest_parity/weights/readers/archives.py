@@ -13,17 +13,21 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 def open_zip(path: Path) -> zipfile.ZipFile:
     try:
-        return zipfile.ZipFile(path)
+        archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile:
         raise Damaged(
             "it is a zip archive that is cut short or damaged; copy or download it again"
         ) from None
+    size = path.stat().st_size
+    for member in archive.infolist():  # zipfile would allocate what a member declares
+        if member.compress_size > size or member.file_size > EXPANSION * member.compress_size:
+            archive.close()
+            raise Damaged(f"{member.filename!r} declares more bytes than the file can hold")
+    return archive
 
 
 def offset_of(path: Path, member: zipfile.ZipInfo) -> int | None:
     """Where the member's bytes lie in the file, or None if they are compressed."""
-    if member.file_size > EXPANSION * min(member.compress_size, path.stat().st_size):
-        raise Damaged(f"{member.filename!r} declares more bytes than the file can hold")
     if member.compress_type != zipfile.ZIP_STORED:
         return None
     with path.open("rb") as file:

@@ -12,6 +12,7 @@ import numpy as np
 
 from .checkpoint import Checkpoint, Entry, on_disk, reading
 from .dtypes import Array, stored_as
+from .heaps import CheckedHeaps
 from .limits import EXPANSION, NESTING, NODES, Damaged, checked_shape
 
 _TRAINING = ("optimizer", "optimizer_weights", "metrics")
@@ -26,7 +27,8 @@ def read_hdf5(
         import h5py
     except ImportError:
         raise Damaged("Keras and HDF5 files need h5py: pip install h5py") from None
-    file = resources.enter_context(h5py.File(inside or path, "r"))
+    source = inside or resources.enter_context(path.open("rb"))
+    file = resources.enter_context(h5py.File(CheckedHeaps(source), "r"))
     entries: dict[str, Entry] = {}
     seen: set[Any] = set()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections import defaultdict
@@ -15,7 +16,7 @@ import numpy as np
 from ...frameworks.onnx.names import is_data, is_path
 from .checkpoint import Checkpoint, Entry, held, on_disk
 from .dtypes import stored_as
-from .limits import Damaged, check_header, checked_shape
+from .limits import NODES, Damaged, check_header, checked_shape
 
 # The numbers of the fields, from onnx.proto.
 _GRAPH = 7
@@ -81,6 +82,7 @@ def _varint(file: BinaryIO) -> int:
 def _message(file: BinaryIO, span: _Span) -> _Message:
     """Where the bytes of each field lie, without reading them."""
     fields: _Message = defaultdict(list)
+    count = 0
     file.seek(span.start)
     while file.tell() < span.stop:
         number, wire = divmod(_varint(file), 8)
@@ -93,6 +95,8 @@ def _message(file: BinaryIO, span: _Span) -> _Message:
         if file.tell() + length > span.stop:
             raise Damaged(_CUT)
         fields[number].append(_Span(start, file.seek(length, os.SEEK_CUR)))
+        if (count := count + 1) > NODES:
+            raise Damaged(f"it holds more than {NODES:,} objects")
     return fields
 
 
@@ -118,7 +122,8 @@ def _tensor(file: BinaryIO, path: Path, fields: _Message) -> Entry:
         raise Damaged(f"{name!r} has ONNX data type {code}, which is not supported")
     dtype = _DTYPES[code]
     stored = stored_as(dtype)
-    shape = checked_shape(name, list(_numbers(file, fields[_DIMS])), stored.itemsize)
+    dims = itertools.islice(_numbers(file, fields[_DIMS]), NODES)
+    shape = checked_shape(name, list(dims), stored.itemsize)
     size = math.prod(shape) * stored.itemsize
     if fields[_EXTERNAL]:
         pairs = [_message(file, span) for span in fields[_EXTERNAL]]
