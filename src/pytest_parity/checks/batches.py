@@ -11,7 +11,7 @@ import numpy as np
 from .. import frameworks
 from ..errors import UsageError, suggest
 from ..models.sides import Inputs
-from ..numerics.tensors import Array, Tensor
+from ..numerics.tensors import Array, Tensor, option_values
 from ..numerics.trees import is_frame, leaves, map_leaves
 
 SIDES = ("right", "left")
@@ -133,10 +133,7 @@ def _is_listed(value: Any) -> bool:
 
 
 def _counts(lengths: Any) -> tuple[int, ...]:
-    try:
-        values = frameworks.export(lengths).values()
-    except ValueError:  # a ragged list
-        values = np.array(None)
+    values = option_values(lengths, frameworks.export)
     whole = values.dtype.kind in "iu" or (values.dtype.kind == "f" and (values % 1 == 0).all())
     if values.ndim != 1 or not values.size or not whole or values.min() < 1:
         raise UsageError(

@@ -15,7 +15,7 @@ from ..errors import UsageError
 from ..models.sides import Inputs, SideError, leaving_no_trace
 from ..numerics.metrics import kl_by_row
 from ..numerics.spread import Spread, spread
-from ..numerics.tensors import Array, Tensor, coarsest
+from ..numerics.tensors import Array, Tensor, coarsest, option_values
 from ..numerics.tolerances import Measured
 from ..results import Check, Finding, Row, Step
 from ..tracing.noise import Noise
@@ -68,10 +68,7 @@ def decode(
 
 
 def _tokens(prompt: Any) -> Array:
-    try:
-        tokens = frameworks.export(prompt).values()
-    except ValueError:  # a ragged list
-        tokens = np.array(None)
+    tokens = option_values(prompt, frameworks.export)
     if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2) or not tokens.size:
         raise UsageError(
             "the prompt must be token ids, of shape (tokens,) or (rows, tokens), and not empty; "

@@ -27,7 +27,7 @@ from ..weights.gradients import Entry, GradientMap
 from ..weights.rules import Rules
 from .batches import without_padding
 from .stage import raised
-from .values import Criteria, judge, listed
+from .values import Criteria, judge, listed, nothing_compared
 
 NAME = "gradients"
 LOSS = "loss"
@@ -123,9 +123,9 @@ def _compare(
             rows.append(Row(path, False, cause="structure", detail=message))
             findings.append(Finding(entry.reference, entry.candidate, "structure", False, message))
     if len(rows) == 1 and not findings:
-        why = "no gradient is left to compare; name fewer in ignore="
-        rows.append(Row("", False, cause="structure", detail=why))
-        findings.append(Finding(None, None, "structure", message=why))
+        row, finding = nothing_compared("no gradient is left to compare; name fewer in ignore=")
+        rows.append(row)
+        findings.append(finding)
     if findings and findings[0].cause not in (*PLAIN, "structure"):
         first = findings[0]
         findings[0] = _of_gradient(first, rows, pairing) if rows[0].ok else _of_loss(first, *runs)

@@ -13,11 +13,11 @@ from ..models.proxy import remote_function
 from ..models.sides import Inputs, Side, SideError, leaving_no_trace, snapshot
 from ..numerics.leaves import matches
 from ..numerics.trees import child_path, children, is_frame
-from ..results import Check, Finding, Row
+from ..results import Check, Finding
 from ..tracing.parting import first_parting
 from .batches import Batch
 from .stage import judge_runs, raised
-from .values import Criteria, listed
+from .values import Criteria, listed, nothing_compared
 
 NAME = "invariance"
 RERUN = "second run"
@@ -91,8 +91,8 @@ def _by_row(side: Side, batch: Batch, whole: Any, criteria: Criteria) -> Check:
     ref, cand = paired(alone, whole, 0), paired(alone, whole, 1)
     if not ref:
         why = "no output has an axis for the rows; return one value or more for each row in call="
-        finding = Finding(None, None, "structure", message=why)
-        return Check(NAME, NAME, (Row("", False, cause="structure", detail=why),), (finding,))
+        row, finding = nothing_compared(why)
+        return Check(NAME, NAME, (row,), (finding,))
     lone = Side("lone row", lambda *a: paired(each_alone(*a), whole, 0), rows, models=side.models)
     joint = Side(
         "batch",

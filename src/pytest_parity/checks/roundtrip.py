@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +13,18 @@ import numpy as np
 
 from .. import frameworks
 from ..errors import UsageError
-from ..frameworks.protocol import Layer, Model, Weight
+from ..frameworks.protocol import Model
 from ..models import as_model, open_model
 from ..models.proxy import Proxy, remote_function
 from ..models.sides import Inputs, Side, SideError, leaving_no_trace, snapshot
 from ..numerics.leaves import matches
-from ..numerics.tensors import Tensor
-from ..results import Check, Finding, Row
-from ..weights.repairs import account, where
-from .rows import Leaf, judge_leaf
+from ..results import Check, Finding
 from .stage import raised
+from .states import Result, State, compare_states, put_back
 from .tables import column_dtypes
 from .values import Criteria, judge, listed
 
 NAME = "roundtrip"
-Result = tuple[Row, Finding | None]
-
-
-@dataclass(frozen=True)
-class _State:
-    """A model as it was at one moment."""
-
-    network: Any
-    model: Model | None
-    layers: list[Layer]
-    weights: dict[str, Weight]
-    values: dict[str, Tensor]
-    output: Any
-
-    @property
-    def training(self) -> list[str]:
-        return [layer.path or layer.type for layer in self.layers if layer.training]
-
-    @property
-    def outline(self) -> list[tuple[str, str]]:
-        return [(layer.type, weight.role) for layer in self.layers for weight in layer.weights]
 
 
 def roundtrip(
@@ -57,11 +34,11 @@ def roundtrip(
     call, module = (each and remote_function(each, model) for each in (call, module))
     runs = call is not None or bool(inputs.args or inputs.kwargs)
 
-    def state(label: str, value: Any, run: bool) -> _State:
+    def state(label: str, value: Any, run: bool) -> State:
         network = _attempt("module function", module, value) if module else value
         opened = open_model(network, "result of module=") if module else as_model(network)
         output = _output(label, value, call, inputs, opened) if run else None
-        return _state(network, opened, output)
+        return State.of(network, opened, output)
 
     with ExitStack() as stack:
         stack.enter_context(frameworks.keeping_rng())
@@ -75,7 +52,7 @@ def roundtrip(
                 )
             if before.model:
                 stack.enter_context(before.model.keeping_state())
-                stack.callback(_put_back, before)
+                stack.callback(put_back, before)
             _attempt("save function", save, model, folder)
             if not any(path.is_file() and path.stat().st_size for path in folder.rglob("*")):
                 raise UsageError("save wrote nothing; write into the directory that it is given")
@@ -86,7 +63,7 @@ def roundtrip(
             _refuse_shared(before, after)
         except SideError as error:
             return raised(NAME, NAME, [error])
-        results += _weights(before, after, criteria)
+        results += compare_states(before, after, criteria)
         return _conclude(before, after, results, runs, criteria)
 
 
@@ -106,21 +83,11 @@ def _output(label: str, value: Any, call: Any, inputs: Inputs, opened: Model | N
         return snapshot(side.run())
 
 
-def _state(network: Any, model: Model | None, output: Any) -> _State:
-    layers = model.layers() if model else []
-    weights = {weight.name: weight for layer in layers for weight in layer.weights}
-    values: dict[str, Tensor] = {}
-    for name, weight in weights.items() if model else ():
-        assert model is not None
-        values[name] = values[weight.tied_to] if weight.tied_to else model.read(name).copy()
-    return _State(network, model, layers, weights, values, output)
-
-
 def _is_same(first: Any, second: Any) -> bool:
     return first is second or (isinstance(first, Proxy) and first == second)
 
 
-def _refuse_stand_in(model: Any, loaded: Any, before: _State) -> None:
+def _refuse_stand_in(model: Any, loaded: Any, before: State) -> None:
     if _is_same(model, loaded):
         raise UsageError(
             "load returned the same object that was saved, which proves nothing; build a new "
@@ -130,7 +97,7 @@ def _refuse_stand_in(model: Any, loaded: Any, before: _State) -> None:
         raise UsageError(f"load returned a {type(loaded).__name__}; return the loaded model")
 
 
-def _refuse_shared(before: _State, after: _State) -> None:
+def _refuse_shared(before: State, after: State) -> None:
     ours, theirs = before.model, after.model
     if ours is None or theirs is None:
         return
@@ -144,80 +111,15 @@ def _refuse_shared(before: _State, after: _State) -> None:
         )
 
 
-def _is_identical(first: Tensor, second: Tensor) -> bool:
-    alike = (first.dtype, first.shape) == (second.dtype, second.shape)
-    return alike and first.data.tobytes() == second.data.tobytes()
-
-
-def _put_back(before: _State) -> None:
-    """Undoes what `save` or `load` wrote over the model's own weights."""
-    assert before.model is not None
-    for weight in (weight for layer in before.model.layers() for weight in layer.weights):
-        old = before.values.get(weight.name)
-        fits = old is not None and (old.dtype, old.shape) == (weight.dtype, weight.shape)
-        if old is not None and fits and not _is_identical(old, before.model.read(weight.name)):
-            before.model.write(weight.name, old)
-
-
-def _changed_by_saving(before: _State, saved: _State, criteria: Criteria) -> Iterator[Result]:
-    for row, finding in _weights(before, saved, criteria):
+def _changed_by_saving(before: State, saved: State, criteria: Criteria) -> Iterator[Result]:
+    for row, finding in compare_states(before, saved, criteria):
         if finding and row.cause != "non-finite":
             message = f"save changed the model that it was given; {finding.message}"
             yield replace(row, detail=message), replace(finding, message=message)
 
 
-def _weights(before: _State, after: _State, criteria: Criteria) -> Iterator[Result]:
-    partner = {name: name for name in before.weights if name in after.weights}
-    # Keras numbers its layers anew when a model is built again.
-    if before.outline == after.outline and before.weights.keys() != after.weights.keys():
-        partner = dict(zip(before.weights, after.weights))
-    arrived = set(partner.values())
-    for name, weight in before.weights.items():
-        if matches(name, criteria.ignore):
-            continue
-        if name not in partner:
-            yield _fault(weight, name, None, _kind(weight), "it was there, and now is not")
-            continue
-        other = after.weights[partner[name]]
-        ours, theirs = before.values[name], after.values[other.name]
-        if partner.get(weight.tied_to or "") != other.tied_to:
-            was, now = (
-                f"tied to {w.tied_to}" if w.tied_to else "not tied" for w in (weight, other)
-            )
-            yield _fault(weight, name, other.name, "weight-differs", f"it was {was}, and is {now}")
-        elif ours.size or ours.shape != theirs.shape:
-            yield _values(weight, other.name, ours, theirs, criteria)
-    for name, weight in after.weights.items():
-        if name not in arrived and not matches(name, criteria.ignore):
-            yield _fault(weight, None, name, _kind(weight), "it was not there before")
-
-
-def _kind(weight: Weight) -> str:
-    return "buffer-differs" if weight.buffer else "weight-differs"
-
-
-def _fault(weight: Weight, ref: str | None, cand: str | None, cause: str, message: str) -> Result:
-    row = Row(weight.name, False, weight.shape, weight.dtype, cause=cause, detail=message)
-    return row, Finding(ref, cand, cause, True, message)
-
-
-def _values(weight: Weight, other: str, ours: Tensor, theirs: Tensor, criteria: Criteria) -> Result:
-    row = judge_leaf(Leaf(weight.name, ours, theirs), criteria.tolerance, exact=True).row
-    if row.ok:
-        return row, None
-    cause, message = row.cause, row.detail
-    if cause is None:
-        plain = _kind(weight), where(ours.values() != theirs.values(), theirs.values())
-        explained = None if weight.buffer else account(ours, theirs, np.array_equal)
-        cause, message = explained or plain
-        if not weight.persistent:
-            message += "; it is a non-persistent buffer, which no state dict holds"
-    finding = Finding(weight.name, other, cause, True, message)
-    return replace(row, cause=cause, detail=message), finding
-
-
 def _conclude(
-    before: _State, after: _State, results: list[Result], ran: bool, criteria: Criteria
+    before: State, after: State, results: list[Result], ran: bool, criteria: Criteria
 ) -> Check:
     by_path: dict[str, Result] = {}
     for result in results:  # what `save` changed is also wrong once loaded, and is said once
@@ -253,7 +155,7 @@ def _conclude(
     return replace(outputs, rows=tuple(rows), findings=tuple(findings), notes=(*notes, *said))
 
 
-def _of_output(finding: Finding, before: _State, after: _State) -> Finding:
+def _of_output(finding: Finding, before: State, after: State) -> Finding:
     """The outputs differ, and no weight does."""
     for label, state in (("loaded", after), ("saved", before)):
         if state.training:

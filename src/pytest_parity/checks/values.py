@@ -206,6 +206,11 @@ def _doubts(pairing: Pairing, verdicts: list[Verdict]) -> list[str]:
     ]
 
 
+def nothing_compared(why: str) -> tuple[Row, Finding]:
+    row = Row("", False, cause="structure", detail=why)
+    return row, Finding(None, None, "structure", message=why)
+
+
 def listed(names: list[str]) -> str:
     more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
     return ", ".join(names[:LISTED]) + more

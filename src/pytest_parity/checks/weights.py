@@ -25,7 +25,7 @@ from ..weights.readers import Checkpoint, Entry
 from ..weights.repairs import account, rounding_limit, where
 from ..weights.rules import Rules
 from .rows import Leaf, judge_leaf
-from .values import globs, listed
+from .values import globs, listed, nothing_compared
 
 _SIDES = ("reference", "candidate")
 # A file does not say which of its tensors are buffers, but these names do.
@@ -73,12 +73,8 @@ def weights(
     results += [_unpaired(entry, 0) for entry in matching.only_left]
     results += [_unpaired(entry, 1) for entry in matching.only_right]
     if not results:
-        why = "no weight is left to compare; name fewer in ignore= or rules="
         results = [
-            (
-                Row("", False, cause="structure", detail=why),
-                Finding(None, None, "structure", message=why),
-            )
+            nothing_compared("no weight is left to compare; name fewer in ignore= or rules=")
         ]
     notes += ["both sides are the very same object"] * (reference is candidate)
     rows = tuple(row for row, _ in results)

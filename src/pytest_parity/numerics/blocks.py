@@ -36,7 +36,7 @@ def quickly(r: Any, c: Any, atol: float, rtol: float, on: Arithmetic) -> Sums | 
     ref_ref, ref_diff, diff_diff = float(r @ r), float(r @ diff), float(diff @ diff)
     size = xp.abs(diff, out=diff)
     top = float(size.max())
-    if not (SMALLEST**2 < ref_ref < math.inf and all(map(_is_safe, (top, atol, rtol)))):
+    if not (SMALLEST**2 < ref_ref < math.inf and all(map(is_safe, (top, atol, rtol)))):
         return None
 
     # An element is over if its ratio is over the bound. Dividing through by rtol leaves |ref|
@@ -65,7 +65,7 @@ def quickly(r: Any, c: Any, atol: float, rtol: float, on: Arithmetic) -> Sums | 
     return sums._replace(over=over, excess=excess)
 
 
-def _is_safe(value: float) -> bool:
+def is_safe(value: float) -> bool:
     return value == 0 or SMALLEST < value < LARGEST
 
 

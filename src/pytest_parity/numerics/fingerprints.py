@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
+from .spans import SPAN
 from .tensors import HALF, Tensor
 
 MODULUS = 1 << 32
-_BLOCK = 1 << 20
 
 
 def fingerprint(tensor: Tensor, dtype: str) -> int:
     """The sum of the values' bit patterns, after rounding to `dtype`."""
     flat = tensor.data.reshape(-1)
     total = 0
-    for start in range(0, flat.size, _BLOCK):
-        block = Tensor(flat[start : start + _BLOCK], tensor.dtype)
+    for start in range(0, flat.size, SPAN):
+        block = Tensor(flat[start : start + SPAN], tensor.dtype)
         values = block.astype(dtype if dtype in HALF else "float32").values()
         bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
         if dtype in HALF:  # sums of so few bits would collide unless they were scattered first

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from ..results import Heat
+from .spans import SPAN
 from .tensors import Array, Tensor, kind_of
 
 # It costs a pass over both tensors, so it is made only for a report that draws it.
@@ -15,7 +16,6 @@ ROWS, COLUMNS = 32, 96
 # Levels 1 to 9 span at most this many decades below the peak.
 DECADES = 4
 MASKED, NON_FINITE = ".", "x"
-_BLOCK = 1 << 20
 
 
 def heat(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Heat | None:
@@ -31,7 +31,7 @@ def heat(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Heat | None:
         mask = np.broadcast_to(mask, (*ref.shape[:-1], mask.shape[-1])).reshape(height, -1)
     down, across = _edges(height, ROWS), _edges(width, COLUMNS)
     grid = np.full((len(down) - 1, len(across) - 1), -1.0)
-    step = max(1, _BLOCK // width)
+    step = max(1, SPAN // width)
     for cells, first, last in zip(grid, down, down[1:]):
         for start in range(first, last, step):
             part = (slice(start, min(start + step, last)),)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import UsageError, suggest
 from .leaves import matches
-from .tensors import Array, Tensor
+from .tensors import Array, Tensor, option_values
 
 
 class Masks:
@@ -49,10 +49,7 @@ class Masks:
 
 
 def _as_boolean(mask: Any, export: Callable[[Any], Tensor]) -> Array:
-    try:
-        values = export(mask).values()
-    except ValueError:  # a ragged list
-        values = np.array(None)
+    values = option_values(mask, export)
     if values.dtype.kind not in "biuf" or not ((values == 0) | (values == 1)).all():
         raise UsageError(
             "a mask holds only True and False, or 1 and 0, with True for what to compare; "

@@ -7,7 +7,7 @@ from typing import Iterator, Tuple
 
 import numpy as np
 
-# Two blocks and their temporaries fit in a core's own cache.
+# Two blocks and their temporaries fit in a core's own cache, and a float32 sum keeps 6 digits.
 BLOCK = 1 << 16
 # What one thread, or one round of a GPU's kernels, takes at a time.
 SPAN = 1 << 20

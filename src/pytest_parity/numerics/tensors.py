@@ -166,6 +166,14 @@ def on_one_device(ref: Tensor, cand: Tensor) -> tuple[Any, Any, Arithmetic] | No
     return ref.flat(dtype), cand.flat(dtype), ref.arithmetic
 
 
+def option_values(value: Any, export: Callable[[Any], Tensor]) -> Array:
+    """What the user gave as a mask, lengths or tokens. A ragged list comes back as no numbers."""
+    try:
+        return export(value).values()
+    except ValueError:
+        return np.array(None)
+
+
 def _flatten(array: Array) -> Array:
     """A transposed array is copied in strips, since each of its rows touches every cache line."""
     if array.size <= BLOCK or array.flags.c_contiguous or array.strides[-1] == array.itemsize:

@@ -8,15 +8,11 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from ..numerics.blocks import LARGEST, SMALLEST
+from ..numerics.blocks import is_safe
+from ..numerics.spans import BLOCK, SPAN
+from ..numerics.tensors import HOST
 from .readers.checkpoint import Entry
 from .readers.dtypes import Array
-
-# Two chunks and a scratch array stay in the L2 cache, and float32 sums this short keep 6 digits.
-_CHUNK = 2**16
-# One read of a few MB costs little more than the copy itself.
-_READ = 2**20
-_ONES = np.ones(_CHUNK, np.float32)
 
 
 @dataclass(frozen=True)
@@ -59,15 +55,15 @@ def total(parts: Iterable[Measures]) -> Measures:
 def measure(left: Entry, right: Entry) -> Measures:
     """Both entries have the same size and order of elements."""
     read_left, read_right = left.spans(), right.spans()
-    scratch = np.empty(min(_CHUNK, left.size), np.float32)
+    scratch = np.empty(min(BLOCK, left.size), np.float32)
     rows = []
     with np.errstate(all="ignore"):
-        for start in range(0, left.size, _READ):
-            stop = min(start + _READ, left.size)
+        for start in range(0, left.size, SPAN):
+            stop = min(start + SPAN, left.size)
             a, b = read_left(start, stop), read_right(start, stop)
             narrow = all(side.dtype in (np.float32, np.float16) for side in (a, b))
-            for at in range(0, len(a), _CHUNK):
-                x, y = a[at : at + _CHUNK], b[at : at + _CHUNK]
+            for at in range(0, len(a), BLOCK):
+                x, y = a[at : at + BLOCK], b[at : at + BLOCK]
                 rows.append((narrow and _quick(x, y, scratch[: len(x)])) or _careful(x, y))
     return _combine(rows)
 
@@ -82,13 +78,11 @@ def _combine(rows: list[tuple[float, ...]]) -> Measures:
 
 def _quick(a: Array, b: Array, scratch: Array) -> tuple[float, ...] | None:
     a, b = a.astype(np.float32, copy=False), b.astype(np.float32, copy=False)
-    ones = _ONES[: len(a)]  # a dot product with ones is the fastest sum that numpy has
     np.abs(np.subtract(a, b, out=scratch), out=scratch)
-    summed, largest, squares = scratch.dot(ones), scratch.max(), scratch.dot(scratch)
-    left, right = np.abs(a, out=scratch).dot(ones), np.abs(b, out=scratch).dot(ones)
-    low, high = SMALLEST, LARGEST  # outside them, the chunk is redone in float64
-    if not all(value == 0 or low < value < high for value in (summed, left, right)):
-        return None
+    summed, largest, squares = HOST.total(scratch), scratch.max(), scratch.dot(scratch)
+    left, right = (HOST.total(np.abs(side, out=scratch)) for side in (a, b))
+    if not all(map(is_safe, (summed, left, right))):
+        return None  # to be redone in float64
     return tuple(map(float, (summed, largest, left, right, squares, a.dot(a), b.dot(b), 0)))
 
 
