@@ -16,11 +16,12 @@ class Block(nn.Module):
         self.q, self.o = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.k, self.v = nn.Linear(WIDTH, KV * HEAD), nn.Linear(WIDTH, KV * HEAD)
         self.up, self.down = nn.Linear(WIDTH, 96), nn.Linear(96, WIDTH)
+        self.register_buffer("rates", 2e4 ** (-torch.arange(0, HEAD, 2) / HEAD))
 
     def forward(self, x, real):
         h = self.norm1(x)
         q, k, v = (f(h).unflatten(-1, (-1, HEAD)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        angles = torch.arange(x.shape[1])[:, None] * 2e4 ** (-torch.arange(0, HEAD, 2) / HEAD)
+        angles = torch.arange(x.shape[1])[:, None] * self.rates
         turn = torch.polar(torch.ones_like(angles), angles)
         q, k = (torch.complex(*t.chunk(2, -1)) * turn for t in (q, k))
         q, k = (torch.cat([t.real, t.imag], -1) for t in (q, k))
@@ -96,14 +97,17 @@ class Storey(nn.Module):
             f(h).view(rows, length, -1, HEAD).transpose(1, 2)
             for f in (self.ask, self.key, self.value)
         )
-        scores = self.rotate(q) @ self.spread(self.rotate(k)).mT
+        q = q if self.fault == "no-rotation" else self.rotate(q)
+        k = k if self.fault in ("no-rotation", "keys-not-rotated") else self.rotate(k)
+        scores = q @ self.spread(k).mT
         scores /= math.sqrt(WIDTH if self.fault == "scale" else HEAD)
         age = torch.arange(length)[:, None] - torch.arange(length)
         hidden = (age < 0) | (age >= (5 if self.fault == "window" else length))
         if self.fault == "not-causal":
             hidden = torch.zeros_like(hidden)
         scores = scores + (hidden | ~real[:, None, None]) * -1e9
-        mixed = (scores.softmax(-1) @ self.spread(v)).transpose(1, 2).reshape(x.shape)
+        shares = scores.softmax(-1, dtype=torch.bfloat16 if self.fault == "coarse" else None)
+        mixed = (shares.to(v.dtype) @ self.spread(v)).transpose(1, 2).reshape(x.shape)
         x = (h if self.fault == "residual" else x) + self.tell(mixed)
         h = self.wide(self.b(x))
         if self.fault == "strange":

@@ -29,6 +29,9 @@ def finding(ref, cand, **options):
         (X.transpose(1, 0, 2).reshape(X.shape), "layout", "transpose them by (1, 0, 2)"),
         (np.concatenate([X[..., 8:], X[..., :8]], -1), "layout", "the order 8:16, 0:8"),
         (np.tanh(X), "extra-op", "also applies tanh"),
+        (np.exp(X) / np.exp(X).sum(-1, keepdims=True), "extra-op", "also applies a softmax"),
+        (X / np.linalg.norm(X, axis=-1, keepdims=True), "extra-op", "unit length"),
+        ((X - 0.5) / 0.25, "scale", "(x - 0.5) / 0.25"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -57,6 +60,7 @@ def test_token_ids_that_are_one_off():
         (X + NOISE * (np.arange(10) >= 6)[:, None], {}, "mask"),
         (X + NOISE * np.arange(10)[:, None], {}, "rope"),
         (X * (NOISE > -1) / 0.84, {}, "training-mode"),
+        (X * CHANNELS + CHANNELS[::-1], {}, "scale"),
         (X * 2 + NOISE * 1e-3, {"atol": 1e-5}, "scale"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

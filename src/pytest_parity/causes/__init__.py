@@ -9,13 +9,21 @@ import numpy as np
 
 from . import (
     activation,
+    affine,
     epsilon,
+    heads,
+    inventory,
     layout,
     masks,
     modes,
+    norms,
     operations,
+    options,
+    pooling,
     precision,
+    rebuilt,
     rope,
+    routing,
     scale,
     shift,
     weights,
@@ -31,28 +39,49 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     precision.narrowing_cast,
     epsilon.other_epsilon,
     rope.other_rotation,
+    inventory.other_size,
+    inventory.out_of_turn,
     weights.other_weights,
     activation.other_activation,
     shift.other_indices,
-    scale.constant,
+    affine.constant,
     shift.shifted,
     layout.other_order,
     precision.coarser_grid,
     scale.attention_scale,
     masks.other_mask,
-    layout.inner_order,
+    routing.inner_order,
+    routing.exchanged_inputs,
+    options.other_margins,
     shift.uneven_padding,
+    options.other_window,
+    pooling.other_pooling,
     operations.skipped_layer,
     scale.one_plus_gain,
-    scale.by_channel,
+    affine.by_channel,
+    affine.normalised_again,
     operations.one_sided_activation,
+    operations.one_sided_ending,
     operations.missing_term,
+    norms.other_norm,
     operations.extra_call,
+    activation.other_place,
+    heads.other_count,
+    routing.other_time_axis,
+    routing.missing_transpose,
+    options.other_option,
+    rope.other_channels,
+    rebuilt.other_attention,
     scale.inner_factor,
+    scale.term_factor,
+    operations.extra_steps,
+    heads.stated_counts,
     weights.unmatched_weights,
     masks.only_padded_rows,
     masks.from_one_index,
 )
+# Where one of these fits, the right value is no guide, so no other trial can be judged.
+OVERRIDING: tuple[Hypothesis, ...] = (modes.non_finite, inventory.out_of_turn)
 
 
 @dataclass(frozen=True)
@@ -75,7 +104,7 @@ def diagnose(evidence: Evidence, hypotheses: Sequence[Hypothesis] = HYPOTHESES) 
                     best = best if best[0] else (found, hypothesis)
         except Exception as error:  # a finding must never be lost for want of its cause
             notes.append(failure(getattr(hypothesis, "__name__", "a hypothesis"), error))
-        if best[1] is modes.non_finite:  # no other trial can be judged
+        if best[1] in OVERRIDING:
             break
     return Diagnosis(*best, tuple(notes))
 

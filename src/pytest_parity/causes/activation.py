@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -119,6 +119,28 @@ def other_activation(evidence: Evidence) -> Iterator[Explanation]:
                 yield from _as_a_setting(evidence, op, str(key), theirs)
 
 
+def other_place(evidence: Evidence) -> Iterator[Explanation]:
+    """The right function, on the other side of a sum or a product."""
+    program = evidence.program
+    for source, op in _pointwise(program) if program else ():
+        assert program is not None
+        joins = [each for each in (source, *program.readers(op)) if _is_join(each)]
+        name = which(program.value(source), program.value(op)) if joins else None
+        for join in joins if name else ():
+            sides = ("after", "before") if join is source else ("before", "after")
+            message = (
+                f"the candidate applies {name}{at(op)} {sides[0]} its {join.name}{at(join)}, "
+                f"and the reference {sides[1]} it"
+            )
+            for place in join.inputs if join is source else [join]:
+                edits = {op: source, place: partial(apply, name or "")}
+                yield from evidence.edited(edits, CAUSE, message)
+
+
+def _is_join(op: Op) -> bool:
+    return op.name in ("add", "mul") and [each.shape for each in op.inputs] == [op.shape] * 2
+
+
 def _likeliest(evidence: Evidence, x: Array, y: Array) -> list[str]:
     """The table, in the order of how well each would account for the size of the error."""
     step = slice(None, None, max(1, x.size // 1021))
@@ -135,9 +157,7 @@ def _likeliest(evidence: Evidence, x: Array, y: Array) -> list[str]:
 
 def _of_the_layer(evidence: Evidence) -> Iterator[Explanation]:
     """Needs no rerun: both results are functions of the input that the reference's layer got."""
-    site = evidence.site
-    entry = site and site.call and site.call.main("in")
-    x = site.turned(entry) if site and entry else None
+    x = evidence.site.entry() if evidence.site else None
     if x is None:
         return
     ours, theirs = (which(x, y, evidence.sample) for y in (evidence.expected, evidence.actual))

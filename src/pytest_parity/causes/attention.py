@@ -12,6 +12,7 @@ from ..numerics.spread import SENTINEL
 from ..numerics.tensors import Array
 
 FUSED = "scaled_dot_product_attention"
+MULTI_HEAD = "multi_head_attention_forward"  # with its projections, so it is no `Attention`
 # What a hidden score is set to: finite in float16, and far under any real one.
 HIDDEN = -6e4
 _PRODUCTS = ("matmul", "bmm", "einsum", "baddbmm")
@@ -51,6 +52,21 @@ class Attention:
         if self.fused:
             return self.op
         return self._path[-1] if self._path[-1].name in _PRODUCTS else None
+
+    def operands(self) -> dict[Op, tuple[int, int]]:
+        """The queries and the keys, each with its axes of time and of channels."""
+        product = self.product
+        if product is None or product.name == "baddbmm" or len(product.inputs) < 2:
+            return {}
+        queries, keys = product.inputs[:2]
+        if product.name not in (FUSED, "einsum"):
+            return {queries: (-2, -1), keys: (-1, -2)}
+        time = -2 if (queries.shape or ())[-2:-1] == self.shape[-2:-1] else -3
+        return dict.fromkeys((queries, keys), (time, -1))
+
+    @property
+    def is_causal(self) -> bool:
+        return not np.triu(self.visible, 1).any()
 
     @cached_property
     def _bias(self) -> Array:

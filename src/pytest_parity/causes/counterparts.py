@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..frameworks.programs import Op
+from ..frameworks.protocol import Weight
 from ..numerics.tensors import Array, Tensor
 from ..weights.views import fold_weight_norm, orders
 from .evidence import Evidence
@@ -62,6 +63,7 @@ def _sources(site: Site, sizes: set[int], two_biases: bool) -> list[Array]:
             made.append(fold_weight_norm(a, b).astype(b.dtype))
     for role in dict.fromkeys(weight.role for weight in values):
         alike = [array for weight, array in values.items() if weight.role == role]
+        alike = _with_zeros(site, values) if role == "bias" else alike
         for parts in (alike[:count] for count in range(2, len(alike) + 1)):
             if sum(part.size for part in parts) in sizes:
                 made += [
@@ -74,6 +76,17 @@ def _sources(site: Site, sizes: set[int], two_biases: bool) -> list[Array]:
         axes = [axis for axis, length in enumerate(array.shape) if length == site.value.shape[-1]]
         made += [array.take(np.array(band), axis) for axis in axes]
     return made + [array for weight, array in values.items() if weight not in summed]
+
+
+def _with_zeros(site: Site, values: dict[Weight, Array]) -> list[Array]:
+    """Each layer's bias. One without, as the keys' often is, has zeros in a fused bias."""
+    biases = [
+        [values[w] for w in each.weights if w.role == "bias" and w in values]
+        for each in site.reference_layers()
+        if each.weights
+    ]
+    zeros = np.zeros_like(next(filter(None, biases))[0])
+    return [each[0] if each else zeros for each in biases]
 
 
 def _options(site: Site, op: Op, sources: list[Array], current: Array) -> list[Choice]:

@@ -16,7 +16,7 @@ CAUSE = "norm-epsilon"
 _POSITION = {"layer_norm": 4, "group_norm": 4, "rms_norm": 3, "batch_norm": 7, "instance_norm": 7}
 _ROOTS = ("sqrt", "rsqrt", "pow")
 _SPREADS = ("sqrt", "std", "norm", "linalg_norm", "linalg_vector_norm")
-_CUSTOMARY = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8)
+CUSTOMARY = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8)
 
 
 def differing(theirs: float, ours: float, where: str = "") -> str:
@@ -38,7 +38,7 @@ def other_epsilon(evidence: Evidence) -> Iterator[Explanation]:
         found = fit(evidence, edit, value, value * 2 + 1e-7)
         if found is not None and found < MAX_EPSILON * 10:
             # An epsilon far under the variance cannot be told from a smaller one.
-            near = sorted(_CUSTOMARY, key=lambda each: abs(each - found))[0]
+            near = sorted(CUSTOMARY, key=lambda each: abs(each - found))[0]
             for ours in (near, float(f"{found:.2g}"), found):
                 if ours >= 0 and not same(ours, value):
                     yield from evidence.edited(edit(ours), CAUSE, differing(value, ours, at(op)))

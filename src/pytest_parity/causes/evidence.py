@@ -25,6 +25,7 @@ MAX_RERUNS = 160
 COSTLY = 3  # the same, where each is a run of the whole model
 # Any few numbers fit a ratio, an offset or another order.
 MIN_ELEMENTS = 6
+MIN_SAMPLE = 16  # the same, where one of many functions or tensors may fit
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from ..frameworks.programs import Edits, Op, Program
+from ..numerics.tensors import Array
 from .evidence import Evidence
 
 MAX_STEPS = 8
@@ -15,6 +16,11 @@ MAX_STEPS = 8
 PROMISE = 0.3
 # Two numbers this close are the same, for the purpose of naming one.
 SAME = 2e-4
+# Inside a model, a fault this faint may pass for a factor: a wrong epsilon does, on even rows.
+FAINT = 1e-3
+# A number for each channel must be fitted to at least this many rows to prove anything.
+MIN_ROWS = 4
+MAX_ROWS = 256
 
 
 def numbers(program: Program, op: Op) -> Iterator[tuple[int | str, float]]:
@@ -48,6 +54,21 @@ def fit(evidence: Evidence, edit: Callable[[float], Edits], a: float, b: float) 
     return b
 
 
+def rows(array: Array, axis: int, live: Array | None = None) -> Array:
+    """Some of the rows along `axis`, of those that count whole."""
+    array = np.moveaxis(array, axis, -1)
+    whole = np.ones(array.shape[:-1], bool) if live is None else live.all(axis=axis)
+    chosen = tuple(each[:: max(1, len(each) // MAX_ROWS)] for each in np.nonzero(whole))
+    return array[chosen].astype(np.float64)
+
+
+def lines(x: Array, y: Array) -> tuple[Array, Array]:
+    """For each column, the slope and the intercept that best take `x` to `y`."""
+    centred = x - x.mean(axis=0)
+    slopes = (centred * y).sum(axis=0) / (centred * centred).sum(axis=0)
+    return slopes, (y - slopes * x).mean(axis=0)
+
+
 def same(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=SAME)
 
@@ -62,6 +83,14 @@ def named(ratio: float, lengths: Iterable[int]) -> str:
                 if abs(ratio - each) < SAME * 5 * abs(each - 1) * min(1, each) and words != f"{n}":
                     return f"{ratio:.6g}, which is {words}"
     return f"{ratio:.6g}"
+
+
+def lengths_near(evidence: Evidence) -> set[int]:
+    """The lengths of axes that a ratio may come from."""
+    shapes = [op.shape or () for op in evidence.program.ops] if evidence.program else []
+    if evidence.site:
+        shapes += [weight.shape for weight in evidence.site.layer.weights]
+    return {length for shape in (evidence.actual.shape, *shapes) for length in shape}
 
 
 def at(op: Op) -> str:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from ..frameworks.programs import Edits, Op, Program
 from ..numerics.tensors import Array
 from ..tracing.alignment import match_columns
 from .evidence import MIN_ELEMENTS, Evidence, Explanation
-from .fitting import at
 
 CAUSE = "layout"
 MAX_RANK = 5
@@ -79,55 +76,3 @@ def _along_one_axis(evidence: Evidence) -> Iterator[Explanation]:
             order = np.array(found.ref_columns)
             message = f"along axis {axis}, the candidate has the values in {order_in_words(order)}"
             yield from evidence.tried(evidence.actual.take(np.argsort(order), axis), CAUSE, message)
-
-
-def inner_order(evidence: Evidence) -> Iterator[Explanation]:
-    """Copies tiled and not repeated, or the parts of a join or a split in another order."""
-    program = evidence.program
-    if program is None:
-        return
-    for name, has, needs in (
-        ("repeat", "tiles", "repeats each one in place, as repeat_interleave does"),
-        ("repeat_interleave", "repeats each head in place", "tiles them, as repeat does"),
-        ("expand", "spreads its copies one way", "spreads them the other way"),
-    ):
-        ops = program.named(name, *(["tile"] if name == "repeat" else []))
-        edits: Edits = {op: e for op in ops if (e := _other_copies(program, op)) is not None}
-        if edits:
-            message = f"the candidate {has}{at(next(iter(edits)))}; the reference {needs}"
-            yield from evidence.edited(edits, CAUSE, message)
-    for op in program.named("cat", "stack")[-3:]:
-        parts = op.argument(0, "tensors")
-        for order in _reorderings(len(parts)):
-            message = f"the parts that {op.name} joins{at(op)} must be in the order {order}"
-            edits = {op: {op.key(0, "tensors"): [parts[index] for index in order]}}
-            yield from evidence.edited(edits, CAUSE, message)
-    for op in program.named("chunk", "split", "unbind")[-2:]:
-        items = [each for each in program.readers(op) if each.name == "item"]
-        for order in _reorderings(len(items)):
-            message = f"the parts that {op.name} gives{at(op)} must be read in the order {order}"
-            edits = {item: {1: items[index].arguments[1]} for item, index in zip(items, order)}
-            yield from evidence.edited(edits, CAUSE, message)
-
-
-def _reorderings(count: int) -> list[tuple[int, ...]]:
-    return list(itertools.permutations(range(count)))[1:] if count <= 3 else []
-
-
-def _other_copies(program: Program, op: Op) -> Array | None:
-    before, after = op.inputs[0].shape or (), op.shape or ()
-    grown = [axis for axis, (a, b) in enumerate(zip(before, after)) if a != b]
-    if len(before) != len(after) or len(grown) != 1 or "float" not in op.dtype:
-        return None
-    axis, source = grown[0], program.value(op.inputs[0])
-    count = after[axis] // before[axis]
-    if op.name == "repeat_interleave":
-        return np.concatenate([source] * count, axis)
-    if op.name != "expand":
-        return source.repeat(count, axis)
-    # The new axis is merged with a neighbour next, and which neighbour decides the order.
-    merged = next((each.shape for each in program.readers(op) if each.shape), None)
-    if not merged or len(merged) != len(after) - 1 or math.prod(merged) != math.prod(after):
-        return None
-    other = axis - 1 if axis and merged[axis - 1] != after[axis - 1] else axis + 1
-    return program.value(op).swapaxes(axis, other).reshape(after) if other < len(after) else None

@@ -21,6 +21,9 @@ def other_mask(evidence: Evidence) -> Iterator[Explanation]:
         return
     visible, shape = attention.visible, attention.shape
     where = at(attention.op)
+    if not visible.all():
+        message = f"the candidate's attention mask{where} is inverted"
+        yield from evidence.edited(attention.masked(~visible), "mask", message)
     keys: Any = visible.any(axis=-2, keepdims=True) if len(shape) > 2 else np.array(True)
     pattern: Any = (
         visible.any(axis=tuple(range(len(shape) - 2))) if len(shape) > 2 else np.array(True)
@@ -41,12 +44,9 @@ def other_mask(evidence: Evidence) -> Iterator[Explanation]:
             trial = np.broadcast_to(rule & mask, shape)
             if trial.tobytes() not in seen:
                 seen.add(trial.tobytes())
-                words = " and ".join(filter(None, (first, second))) or "adds its mask as 0 and 1"
+                words = ", and ".join(filter(None, (first, second))) or "adds its mask as 0 and 1"
                 message = f"the candidate's attention{where} {words}"
                 yield from evidence.edited(attention.masked(trial), "mask", message)
-    if not visible.all():
-        message = f"the candidate's attention mask{where} is inverted"
-        yield from evidence.edited(attention.masked(~visible), "mask", message)
 
 
 def _patterns(evidence: Evidence, now: Array, shape: tuple[int, ...]) -> dict[str, Array]:
@@ -54,6 +54,10 @@ def _patterns(evidence: Evidence, now: Array, shape: tuple[int, ...]) -> dict[st
     age = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
     back, ahead = int(age[now].max(initial=0)), int(-age[now].min(initial=0))
     has = f"sees {ahead} ahead" if ahead else f"sees a window of {back + 1}"
+    if (back, ahead) == (keys - 1, 0):
+        has = "is causal"
+    elif now.all():
+        has = "sees every position"
     found = {
         f"{has}, but must see every earlier position and no later one": age >= 0,
         f"{has}, but must see every position": np.ones_like(age, bool),

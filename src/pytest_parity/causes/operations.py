@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ..frameworks.programs import Op
 from ..numerics.spread import SENTINEL
+from ..numerics.tensors import Array
 from ..tracing.pairs import Link
 from ..tracing.trace import Value
 from .activation import apply, which
 from .attention import Attention
-from .evidence import Evidence, Explanation
+from .evidence import MIN_SAMPLE, Evidence, Explanation
 from .fitting import at, given, numbers
-from .site import Site, place_of
+from .site import Site, broadcasts, place_of
 
 MISSING, EXTRA = "missing-op", "extra-op"
 MAX_DROPPED = 24
 MAX_INPUTS = 3
+MAX_BIASES = 4
 # These only move values about, so leaving one out is a matter of layout.
 _MOVES = frozenset(
     "view reshape transpose permute contiguous t T mT flip roll getitem item clone detach to "  # noqa: SIM905
@@ -38,6 +41,28 @@ def extra_call(evidence: Evidence) -> Iterator[Explanation]:
                 yield from evidence.edited({op: source}, cause, message)
 
 
+def extra_steps(evidence: Evidence) -> Iterator[Explanation]:
+    """Several calls in a row, as a norm is when written out: up to a weight or a new shape."""
+    site, program = evidence.site, evidence.program
+    if site is None or program is None:
+        return
+    # The reference's own weights belong in the port, so only a second use of them can be extra.
+    again = site.fault.pair.birth.sighting[1] > 0
+    needed = () if again else site.search.setting.partnering.twins
+    ends = [program.result]
+    for op in program.ops:
+        weighted = any(each.weight for each in op.inputs)
+        ends += [each for each in op.inputs if weighted or each.shape != op.shape]
+    for source, end in itertools.product(given(program)[:MAX_INPUTS], dict.fromkeys(ends)):
+        before = end.ancestry() if end.shape == source.shape else []
+        steps = [op for op in before if op.function and source in op.ancestry()]
+        several = sum(op.name not in _MOVES for op in steps) > 1
+        if several and not any(op.weight in needed for op in before):
+            span = f"{steps[0].name}{at(steps[0])} to {end.name}{at(end)}"
+            message = f"the candidate agrees without its steps from {span}; leave them out"
+            yield from evidence.edited({end: source}, EXTRA, message)
+
+
 def _dropped(evidence: Evidence, op: Op, source: Op) -> tuple[str, str]:
     assert evidence.program is not None
     literal = next((value for _, value in numbers(evidence.program, op)), None)
@@ -55,7 +80,7 @@ def _dropped(evidence: Evidence, op: Op, source: Op) -> tuple[str, str]:
 
 def one_sided_activation(evidence: Evidence) -> Iterator[Explanation]:
     ours, theirs = evidence.expected, evidence.actual
-    if len(evidence.sample) < 16 or theirs.dtype.kind != "f":
+    if len(evidence.sample) < MIN_SAMPLE or theirs.dtype.kind != "f":
         return
     if name := which(theirs, ours, evidence.sample):
         message = f"the reference also applies {name}"
@@ -63,6 +88,33 @@ def one_sided_activation(evidence: Evidence) -> Iterator[Explanation]:
     if name := which(ours, theirs, evidence.sample):
         message = f"the candidate also applies {name}"
         yield from evidence.tried(ours + (theirs - apply(name, ours)), EXTRA, message)
+
+
+def one_sided_ending(evidence: Evidence) -> Iterator[Explanation]:
+    """Logits for probabilities, or an embedding that only one side makes a unit long."""
+    ours, theirs = evidence.expected, evidence.actual
+    if len(evidence.sample) < MIN_SAMPLE or theirs.dtype.kind != "f" or theirs.shape[-1] < 2:
+        return
+    row = np.unravel_index(evidence.sample[0], ours.shape)[:-1]
+    for name, function in _ENDINGS.items():
+        if np.allclose(function(theirs[row]), ours[row], rtol=1e-2, atol=1e-4):
+            message = f"the reference also {name}, along the last axis"
+            yield from evidence.tried(function(theirs.astype(np.float64)), MISSING, message)
+        if np.allclose(function(ours[row]), theirs[row], rtol=1e-2, atol=1e-4):
+            rest = theirs - function(ours.astype(np.float64))
+            message = f"the candidate also {name}, along the last axis"
+            yield from evidence.tried(ours + rest, EXTRA, message)
+
+
+def _log_softmax(x: Array) -> Array:
+    return np.asarray(x - np.logaddexp.reduce(x, axis=-1, keepdims=True))
+
+
+_ENDINGS: dict[str, Callable[[Array], Array]] = {
+    "applies a softmax": lambda x: np.exp(_log_softmax(x)),
+    "applies a log-softmax": _log_softmax,
+    "scales to unit length": lambda x: x / np.linalg.norm(x, axis=-1, keepdims=True),
+}
 
 
 def skipped_layer(evidence: Evidence) -> Iterator[Explanation]:
@@ -115,10 +167,9 @@ def missing_term(evidence: Evidence) -> Iterator[Explanation]:
     if site is None:
         return
     actual, sample = evidence.actual, evidence.sample
-    for value in site.earlier(actual.size):
-        term = site.turned(value)
+    for value, term in site.terms():
         for sign, cause, words in ((1, MISSING, "must add"), (-1, EXTRA, "must not add")):
-            if term is None or evidence.distance(term) < 1e-3:
+            if evidence.distance(term) < 1e-3:
                 continue
             if (
                 np.abs(evidence.residual(actual) + sign * term.flat[sample]).max()
@@ -144,8 +195,7 @@ def _biases(site: Site, attention: Attention) -> list[Value]:
     shape = attention.shape
 
     def fits(value: Value) -> bool:
-        lengths = zip(value.shape, shape)
-        rank = len(value.shape) == len(shape) and value.shape[-1] == shape[-1]
-        return rank and all(a in (1, b) for a, b in lengths)
+        alike = len(value.shape) == len(shape) and value.shape[-1] == shape[-1]
+        return alike and broadcasts(value.shape, shape)
 
-    return list(filter(fits, site.search.setting.trace.values[: site.value.index]))[:-5:-1]
+    return list(filter(fits, site.before()))[:MAX_BIASES]

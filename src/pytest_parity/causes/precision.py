@@ -13,11 +13,12 @@ from .fitting import at
 
 CAUSE = "precision"
 _CASTS = ("to", "type", "type_as", "half", "bfloat16")
+_WIDE = ("float32", "float64")
 
 
 def narrowing_cast(evidence: Evidence) -> Iterator[Explanation]:
     program = evidence.program
-    casts = [op for op in program.named(*_CASTS) if _narrows(op)] if program else []
+    casts = [op for op in program.ops if _narrows(op)] if program else []
     for chosen in ([op] for op in casts) if len(casts) > 1 else ():
         yield from _without(evidence, chosen)
     if casts:
@@ -25,12 +26,14 @@ def narrowing_cast(evidence: Evidence) -> Iterator[Explanation]:
 
 
 def _narrows(op: Op) -> bool:
-    return op.dtype in HALF and op.inputs[0].dtype in ("float32", "float64")
+    casts = op.name in _CASTS or "dtype" in op.arguments
+    return casts and op.dtype in HALF and any(i.dtype in _WIDE for i in op.inputs[:1])
 
 
 def _without(evidence: Evidence, casts: list[Op]) -> Iterator[Explanation]:
     message = f"the cast to {casts[0].dtype}{at(casts[0])} loses digits that the reference keeps"
-    return evidence.edited({op: op.inputs[0] for op in casts}, CAUSE, message)
+    edits = {op: op.inputs[0] if op.name in _CASTS else {"dtype": None} for op in casts}
+    return evidence.edited(edits, CAUSE, message)
 
 
 def coarser_grid(evidence: Evidence) -> Iterator[Explanation]:

@@ -1,88 +1,30 @@
-"""`rope`, and the faults of position that show through it: `cache`, `padding` and `precision`.
-
-A rotation is known by what it does, however it is written: it keeps the length of every head.
-"""
+"""`rope`, and the faults of position that show through it: `cache`, `padding` and `precision`."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..frameworks.programs import Edits, Op, Program
+from ..frameworks.programs import Edits
 from ..numerics.tensors import Array
 from .attention import Attention
 from .evidence import Evidence, Explanation
 from .fitting import at, fit
+from .rotations import HALVES, KEPT, PAIRS, Rotation, rotations_in, turned, turns_at
 
 CAUSE = "rope"
-HALVES, PAIRS = "the two halves of each head", "neighbouring pairs"
 _BASES = (1e4, 1e5, 5e5, 1e6, 5e4, 1e3)
-# Lengths are kept to within this, even by tables in 16 bits.
-_KEPT = 1e-2
 # Angles that are off by less than this share of themselves were rounded, not miscomputed.
 _ROUNDED = 2.0**-7
 
 
-@dataclass(frozen=True, eq=False)
-class Rotation:
-    op: Op
-    before: Array
-    after: Array
-
-    def planes(self, style: str) -> tuple[Array, Array]:
-        return _as_complex(self.before, style), _as_complex(self.after, style)
-
-    def fits(self, style: str) -> bool:
-        before, after = map(np.abs, self.planes(style))
-        return bool(np.abs(before - after).max() <= _KEPT * before.max())
-
-    def turns(self, style: str) -> Array:
-        """The unit number by which each plane was multiplied."""
-        before, after = self.planes(style)
-        return np.asarray(np.exp(1j * np.angle(after * before.conj())))
-
-    def turned(self, style: str, turns: Array) -> Array:
-        planes = _as_complex(self.before, style) * turns
-        if style == HALVES:
-            return np.concatenate([planes.real, planes.imag], axis=-1)
-        return np.stack([planes.real, planes.imag], axis=-1).reshape(self.before.shape)
-
-
-def _as_complex(array: Array, style: str) -> Array:
-    real, imag = (
-        np.split(array, 2, axis=-1) if style == HALVES else (array[..., ::2], array[..., 1::2])
-    )
-    return np.asarray(real + 1j * imag.astype(np.float64))
-
-
-def _rotations(program: Program) -> list[Rotation]:
-    """The last two: of the queries and the keys. Earlier ones are those of cached steps."""
-    found: list[Rotation] = []
-    for op in program.named("add", "sub", "cat", "flatten", "reshape", "view", "setitem"):
-        shape = op.shape or ()
-        if len(shape) < 3 or shape[-1] % 2 or "float" not in op.dtype:
-            continue
-        ancestry = op.ancestry()[:-1]
-        # At position 0 a turn changes nothing, so each half of it passes for one as well.
-        inner = [rotation for rotation in found if rotation.op in ancestry]
-        if inner and any(2 * each.before.shape[-1] != shape[-1] for each in inner):
-            continue
-        products = [each for each in ancestry if each.name == "mul"]
-        for source in (each for each in ancestry if each.shape == shape and "float" in each.dtype):
-            if any(source in product.ancestry()[:-1] for product in products):
-                rotation = Rotation(op, program.value(source), program.value(op))
-                if rotation.fits(HALVES) or rotation.fits(PAIRS):
-                    found = [each for each in found if each not in inner] + [rotation]
-                    break
-    return found[-2:]
-
-
 def other_rotation(evidence: Evidence) -> Iterator[Explanation]:
     program = evidence.program
-    rotations = _rotations(program) if program and program.named("mul") else []
+    # Those of the queries and the keys. Earlier ones belong to cached steps.
+    rotations = rotations_in(program)[-2:] if program and program.named("mul") else []
     if not rotations:
         return
     where = at(rotations[0].op)
@@ -123,14 +65,12 @@ def _other_angles(
     planes = rotations[0].before.shape[-1] // 2
 
     def edits(rates: Array) -> Edits:
-        # In float32, as references take them: at a late position, that rounding is felt.
-        angles = positions.astype(np.float32) * rates.astype(np.float32)
-        return {r.op: r.turned(style, np.exp(1j * angles.astype(np.float64))) for r in rotations}
+        return {r.op: r.turned(style, turns_at(positions, rates)) for r in rotations}
 
     def geometric(base: float) -> Array:
-        return np.asarray(base ** (-np.arange(planes) / planes))
+        return _geometric(base, planes)
 
-    tables = [*_reference_rates(evidence, planes), *map(geometric, _BASES)]
+    tables = [*_reference_rates(evidence, range(planes, planes + 1)), *map(geometric, _BASES)]
     distances = []
     for rates in tables:
         trial = evidence.rerun(edits(rates))
@@ -145,10 +85,55 @@ def _other_angles(
             yield from evidence.edited(edits(rates), *_account(rotations, style, positions, rates))
 
 
-def _reference_rates(evidence: Evidence, planes: int) -> Iterator[Array]:
+def other_channels(evidence: Evidence) -> Iterator[Explanation]:
+    """The reference rotates Q and K, or the first channels of each head, and nothing else."""
+    attention = Attention.last(evidence.program)
+    operands = attention.operands() if attention else {}
+    if attention is None or not operands or attention.shape[-1] != attention.shape[-2]:
+        return
+    width = (next(iter(operands)).shape or (0,))[-1]
+    stated = list(_reference_rates(evidence, range(2, width // 2 + 1)))
+    rotations = rotations_in(attention.program)
+    if not (stated or rotations or attention.is_causal) or width % 2:
+        return
+    sizes = {each.before.shape[-1] for each in rotations}
+    count = len(rotations)
+    has = f"rotates {min(sizes)} channels in {count} tensor{'s' * (count > 1)}" if sizes else ""
+    where = at(rotations[-1].op if rotations else attention.op)
+    undone: Edits = {each.op: each.before for each in rotations}
+    usual = [_geometric(_BASES[0], planes) for planes in (width // 2, width // 4) if planes]
+    for rates, style in itertools.product(stated or usual, (HALVES, PAIRS)):
+        turns = turns_at(np.arange(attention.shape[-1])[:, None], rates)
+        edits = {op: _turning(undone.get(op), style, turns, axes) for op, axes in operands.items()}
+        message = (
+            f"the candidate {has or 'has no rotary positions'}{where}; the reference rotates "
+            f"{2 * len(rates)} of each head's {width} channels, in the queries and the keys"
+        )
+        yield from evidence.edited({**undone, **edits}, CAUSE, message)
+
+
+def _turning(
+    plain: Array | None, style: str, turns: Array, axes: tuple[int, int]
+) -> Callable[[Array], Array]:
+    """Rotates the first channels of `plain`, or else of the call's own result."""
+
+    def edit(values: Array) -> Array:
+        values = np.array(values if plain is None else plain, np.float64)
+        first = np.moveaxis(values, axes, (-2, -1))[..., : 2 * turns.shape[-1]]
+        first[...] = turned(first, style, turns)
+        return values
+
+    return edit
+
+
+def _geometric(base: float, planes: int) -> Array:
+    return np.asarray(base ** (-np.arange(planes) / planes))
+
+
+def _reference_rates(evidence: Evidence, planes: range) -> Iterator[Array]:
     site = evidence.site
     weights = [w for w in site.search.ours.weights if w.buffer] if site else []
-    for weight in [w for w in weights if w.shape == (planes,)][:2]:
+    for weight in [w for w in weights if len(w.shape) == 1 and w.shape[0] in planes][:2]:
         rates = site.read(weight) if site else None
         if rates is not None:
             yield rates
@@ -157,9 +142,13 @@ def _reference_rates(evidence: Evidence, planes: int) -> Iterator[Array]:
 def _base(rates: Array) -> float | None:
     """Of rates that fall geometrically from 1."""
     middle = len(rates) // 2
-    if not middle or not 0 < rates[middle] < 1 or abs(rates[0] - 1) > _KEPT:
+    if not middle or not 0 < rates[middle] < 1 or abs(rates[0] - 1) > KEPT:
         return None
     return math.pow(rates[middle], -len(rates) / middle)
+
+
+def _time_axis(positions: Array) -> int:
+    return max((axis for axis, length in enumerate(positions.shape) if length > 1), default=0)
 
 
 def _account(
@@ -177,19 +166,19 @@ def _account(
         return "precision", f"the rotary angles{where} are rounded; compute them in float32"
     slow = len(rates) * 3 // 4  # a plane that turns too slowly to have come full circle
     steps = np.round(off[..., slow : slow + 1] / rates[slow])
-    if np.mean(np.abs(np.angle(np.exp(1j * (off - steps * rates)))) < _KEPT) > 0.99:
+    if np.mean(np.abs(np.angle(np.exp(1j * (off - steps * rates)))) < KEPT) > 0.99:
         worst = np.unravel_index(np.abs(steps).argmax(), steps.shape)
         ours = int(np.broadcast_to(positions, steps.shape)[worst])
         cause = "cache" if positions.min() > 0 else "padding" if len(positions) > 1 else CAUSE
         seen = f"position {ours + int(steps[worst])}{where} where the reference takes {ours}"
         remedy = {"cache": "; count the cached tokens, once", "padding": "; leave the padding out"}
         return cause, f"the candidate rotates by {seen}{remedy.get(cause, '')}"
-    first = np.broadcast_to(positions, off.shape)[..., 0] == 1
-    theirs = (
-        _base(np.median(np.angle(rotation.turns(style)[first]), axis=0)) if first.any() else None
-    )
+    # From one position to the next, since a padded row may start counting anywhere.
+    turns = np.moveaxis(rotation.turns(style), _time_axis(positions), 0)
+    steps = np.angle(turns[1:] * turns[:-1].conj()).reshape(-1, len(rates))
+    theirs = _base(np.median(steps, axis=0)) if len(steps) else None
     base = _base(rates)
-    if theirs and base and abs(theirs / base - 1) > _KEPT:
+    if theirs and base and abs(theirs / base - 1) > KEPT:
         ours_base, their_base = (f"{float(f'{each:.3g}'):,.0f}" for each in (base, theirs))
         return CAUSE, f"the candidate's rotary base is {their_base} and the reference's {ours_base}"
     return CAUSE, f"the candidate's rotary rates{where} are not the reference's"

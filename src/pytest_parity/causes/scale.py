@@ -1,143 +1,22 @@
-"""`scale` and `offset`: a factor or an addend, on the result or on one part of the stretch."""
+"""`scale` inside a stretch: a factor on one of its parts."""
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from ..frameworks.programs import Edits, Op, Program
 from ..numerics.tensors import Array
 from .attention import Attention
-from .evidence import MIN_ELEMENTS, Evidence, Explanation
-from .fitting import at, fit, given, named, numbers
+from .evidence import LIKELY_GAIN, MIN_SAMPLE, Evidence, Explanation
+from .fitting import FAINT, SAME, at, fit, given, lengths_near, named, numbers
+from .site import place_of
 
-# A number for each channel must be fitted to at least this many rows to prove anything.
-MIN_ROWS = 4
 MAX_FITS = 8
-# Inside a model, a fault this faint may pass for a factor: a wrong epsilon does, on even rows.
-FAINT = 1e-3
-
-
-def _sampled(evidence: Evidence) -> tuple[Array, Array] | None:
-    ours, theirs = (
-        each.flat[evidence.sample].astype(np.float64)
-        for each in (evidence.expected, evidence.actual)
-    )
-    varied = len(ours) >= MIN_ELEMENTS and len(np.unique(ours)) > 2 and len(np.unique(theirs)) > 2
-    return (ours, theirs) if varied and np.isfinite(theirs).all() else None
-
-
-def constant(evidence: Evidence) -> Iterator[Explanation]:
-    both = _sampled(evidence)
-    if both is None:
-        return
-    ours, theirs = both
-    before = np.linalg.norm(theirs - ours)
-    ratio, offset = float(ours @ theirs / (ours @ ours)), float(np.mean(theirs - ours))
-    if ratio and np.linalg.norm(theirs / ratio - ours) < before / 2:
-        words = named(ratio, _lengths(evidence))
-        message = f"the candidate's values are the reference's times {words}"
-        faint = evidence.site is not None and abs(ratio - 1) < FAINT and "which" not in words
-        for found in evidence.tried(evidence.actual / np.float64(ratio), "scale", message):
-            yield replace(found, confirmed=found.confirmed and not faint)
-    if np.linalg.norm(theirs - offset - ours) < before / 2:
-        sign = "plus" if offset > 0 else "minus"
-        message = f"the candidate's values are the reference's {sign} {abs(offset):.6g}"
-        yield from evidence.tried(evidence.actual - np.float64(offset), "offset", message)
-
-
-def _lengths(evidence: Evidence) -> set[int]:
-    shapes = [op.shape or () for op in evidence.program.ops] if evidence.program else []
-    if evidence.site:
-        shapes += [weight.shape for weight in evidence.site.layer.weights]
-    return {length for shape in (evidence.actual.shape, *shapes) for length in shape}
-
-
-def by_channel(evidence: Evidence) -> Iterator[Explanation]:
-    shape = evidence.actual.shape
-    if _sampled(evidence) is None:
-        return
-    for axis in dict.fromkeys((len(shape) - 1, 1)) if len(shape) > 1 else ():
-        ours, theirs, live = (
-            np.moveaxis(each, axis, -1).reshape(-1, shape[axis])
-            for each in np.broadcast_arrays(
-                evidence.expected, evidence.actual, True if evidence.live is None else evidence.live
-            )
-        )
-        rows = np.flatnonzero(live.all(axis=1))
-        rows = rows[:: max(1, len(rows) // 256)]
-        ours, theirs = ours[rows].astype(np.float64), theirs[rows].astype(np.float64)
-        if shape[axis] < 2 or len(np.unique(ours[:, :8], axis=0)) < MIN_ROWS:
-            continue
-        along = [-1 if each == axis else 1 for each in range(len(shape))]
-        limit = np.linalg.norm(theirs - ours) / 2
-        offsets = (theirs - ours).mean(axis=0)
-        if np.linalg.norm(theirs - offsets - ours) < limit:
-            words = _known_offset(evidence, offsets)
-            message = words or f"each index of axis {axis} is off by its own constant, as by a bias"
-            trial = evidence.actual - offsets.reshape(along)
-            yield from _unless_weights(evidence, evidence.tried(trial, "offset", message), words)
-        gains = np.nan_to_num((ours * theirs).sum(axis=0) / (theirs * theirs).sum(axis=0), nan=1)
-        if (
-            np.linalg.norm(theirs * gains - ours) < limit
-            and np.count_nonzero(gains) > len(gains) / 2
-            and np.count_nonzero(~np.isclose(gains, 1)) > 1  # one wrong index is no gain
-        ):
-            words = _known_gain(evidence, gains)
-            message = words or f"each index of axis {axis} is off by its own factor, as by a gain"
-            trial = evidence.actual * gains.reshape(along)
-            yield from _unless_weights(evidence, evidence.tried(trial, "scale", message), words)
-
-
-def _unless_weights(
-    evidence: Evidence, found: Iterator[Explanation], known: str | None
-) -> Iterator[Explanation]:
-    """A wrong bias or gain that could not be tried looks just the same."""
-    doubtful = evidence.site is not None and evidence.site.weights_differ and not known
-    return (replace(each, confirmed=False) if doubtful else each for each in found)
-
-
-def _vectors(evidence: Evidence, length: int) -> Iterator[tuple[str, Array]]:
-    """Weights near the fault, on either side, with one number for each channel."""
-    program, site = evidence.program, evidence.site
-    for op in program.ops if program else ():
-        if program and op.weight and math.prod(op.shape or ()) == length:
-            yield f"its {op.weight}", program.value(op).reshape(-1)
-    for layer in site.reference_layers() if site else ():
-        for weight in layer.weights:
-            values = site.read(weight) if site and math.prod(weight.shape) == length else None
-            if values is not None:
-                yield f"the reference's {weight.name}", values.reshape(-1)
-
-
-def _near(a: Array, b: Array) -> bool:
-    return bool(np.median(np.abs(a - b)) < 1e-2 * np.median(np.abs(b)))
-
-
-def _known_offset(evidence: Evidence, offsets: Array) -> str | None:
-    for name, values in _vectors(evidence, len(offsets)):
-        if _near(offsets, values):
-            return f"the candidate adds {name} once too often"
-        if _near(offsets, -values):
-            return f"the candidate leaves out {name}"
-    return None
-
-
-def _known_gain(evidence: Evidence, gains: Array) -> str | None:
-    for name, w in _vectors(evidence, len(gains)):
-        forms = {
-            f"multiplies by w, the reference by 1 + w, where w is {name}": (1 + w) / w,
-            f"multiplies by 1 + w, the reference by w, where w is {name}": w / (1 + w),
-            f"leaves out the factor {name}": w,
-            f"multiplies by {name} once too often": 1 / w,
-        }
-        for words, values in forms.items():
-            if _near(gains, values):
-                return f"the candidate {words}"
-    return None
+# Words, positions and segments make three.
+MAX_TERMS = 3
 
 
 def one_plus_gain(evidence: Evidence) -> Iterator[Explanation]:
@@ -175,7 +54,7 @@ def attention_scale(evidence: Evidence) -> Iterator[Explanation]:
 
 
 def _scores(evidence: Evidence, attention: Attention, factor: float) -> str:
-    words = named(factor, _lengths(evidence))
+    words = named(factor, lengths_near(evidence))
     return f"the attention scores{at(attention.op)} must be multiplied by {words}"
 
 
@@ -210,11 +89,38 @@ def inner_factor(evidence: Evidence) -> Iterator[Explanation]:
             yield from _factor_on(evidence, op, what)
 
 
+def term_factor(evidence: Evidence) -> Iterator[Explanation]:
+    """Needs no rerun: the error is a multiple of one term of a sum, such as an embedding."""
+    error = evidence.residual(evidence.actual)
+    wanted = evidence.expected.flat[evidence.sample].astype(np.float64)
+    terms = list(evidence.site.terms()) if evidence.site and len(error) >= MIN_SAMPLE else []
+    samples = [term.flat[evidence.sample].astype(np.float64) for _, term in terms]
+    for (value, term), sample in zip(terms, samples):
+        surplus = float(sample @ error / (sample @ sample))
+        if not np.linalg.norm(error - surplus * sample) < np.linalg.norm(error) / LIKELY_GAIN:
+            continue
+        ours = _coefficient(sample, [each for each in samples if each is not sample], wanted)
+        if ours and abs(surplus / ours) > FAINT < abs(1 + surplus / ours):
+            words = named(ours / (ours + surplus), lengths_near(evidence))
+            message = f"in its sum, {place_of(value)} must be multiplied by {words}"
+            yield from evidence.tried(evidence.actual - surplus * term, "scale", message)
+
+
+def _coefficient(term: Array, others: list[Array], total: Array) -> float | None:
+    """The term's, in the shortest sum that gives the total."""
+    for count in range(1, MAX_TERMS):
+        for rest in itertools.combinations(others, count):
+            factors, left, *_ = np.linalg.lstsq(np.stack([term, *rest], axis=1), total, rcond=SAME)
+            if left.size and left[0] < SAME**2 * (total @ total):
+                return float(factors[0]) if abs(factors[0]) > SAME else None
+    return None
+
+
 def _factor_on(evidence: Evidence, op: Op, what: str) -> Iterator[Explanation]:
     def edit(factor: float) -> Edits:
         return {op: lambda values: values * factor}
 
     factor = fit(evidence, edit, 1.0, 0.9)
     if factor is not None and abs(factor) > FAINT**2 and abs(factor - 1) > FAINT:
-        message = f"{what} must be multiplied by {named(factor, _lengths(evidence))}"
+        message = f"{what} must be multiplied by {named(factor, lengths_near(evidence))}"
         yield from evidence.edited(edit(factor), "scale", message)

@@ -78,7 +78,7 @@ def _slid(array: Array, move: dict[int, int]) -> Array:
 def uneven_padding(evidence: Evidence) -> Iterator[Explanation]:
     """With a stride, the output is no shift of the right one, but the input was read as if so."""
     program, shape = evidence.program, evidence.actual.shape
-    windows = [op for op in program.ops if _is_window(op)] if program else []
+    windows = [op for op in program.ops if is_window(op)] if program else []
     if program is None or not windows or not given(program) or len(shape) < 3:
         return
     source = next((op for op in windows[0].inputs if op.weight is None), None)
@@ -102,7 +102,7 @@ def uneven_padding(evidence: Evidence) -> Iterator[Explanation]:
             yield from evidence.tried(np.where(inner, trial, evidence.expected), CAUSE, message)
 
 
-def _is_window(op: Op) -> bool:
+def is_window(op: Op) -> bool:
     return "conv" in op.name.lower() or "pool" in op.name.lower()
 
 
@@ -162,6 +162,11 @@ def _reference_indices(evidence: Evidence, op: Op) -> Iterator[Array]:
 def _other_slice(evidence: Evidence, op: Op) -> Iterator[Explanation]:
     index = op.arguments.get(1)
     parts = index if isinstance(index, tuple) else (index,)
+    for place, part in enumerate(parts):
+        if type(part) is int and part in (0, -1) and "float" in op.dtype:
+            other = {op: {1: (*parts[:place], -1 - part, *parts[place + 1 :])}}
+            message = f"the index {part}{at(op)} must be {-1 - part}"
+            yield from evidence.edited(other, CAUSE, message)
     table = op.inputs[0].weight or op.inputs[0].name in ("sin", "cos", "cat")
     for place, part in enumerate(parts) if table else ():
         if isinstance(part, slice) and isinstance(part.stop, int):

@@ -72,6 +72,22 @@ class Site:
         own = self.fault.pair.birth.sighting[2] == "out" and partner is not None
         return bool(own and both and partnering.weights_differ(self.layer, partner))
 
+    @property
+    def is_input(self) -> bool:
+        """Whether the reference has the right value before any of its weighted layers has run."""
+        values = (self.value, *self.before())
+        return self.value.origin[2] != END and not any(map(self.is_weighted, values))
+
+    def is_weighted(self, value: Value) -> bool:
+        """Whether a layer with weights returned this tensor of the reference."""
+        layer, _, edge, _ = value.origin
+        return edge == "out" and bool(self.search.setting.partnering.held.get(layer))
+
+    def entry(self) -> Array | None:
+        """What the reference's layer made the right value from, laid out as that is."""
+        value = self.call.main("in") if self.call else None
+        return self.turned(value) if value else None
+
     def reference_layers(self) -> list[Layer]:
         """The hosts and the layers inside them."""
         layers = self.search.setting.ref_layers.values()
@@ -80,6 +96,18 @@ class Site:
     def settings(self) -> dict[str, object]:
         return {k: v for layer in self.reference_layers()[::-1] for k, v in layer.settings.items()}
 
+    def other_settings(self) -> list[str]:
+        """Those that the layer and its partner both state, and not alike."""
+        pair, layers = self.fault.pair, self.search.setting.ref_layers
+        if pair.partner is None or pair.birth.sighting[2] != "out":
+            return []
+        ours, theirs = layers[pair.partner].settings, self.layer.settings
+        return [
+            f"its {name} is {value!r}, and the reference's {ours[name]!r}"
+            for name, value in theirs.items()
+            if type(ours.get(name)) is type(value) and ours[name] != value and name != "name"
+        ]
+
     def read(self, weight: Weight) -> Array | None:
         """A weight of the reference. A recording has none, and must not gain them here."""
         reference = self.search.reference
@@ -87,17 +115,31 @@ class Site:
             return None
         return reference.model.read(weight.name).values()
 
+    def before(self) -> list[Value]:
+        """The reference's tensors before the right value, the nearest first."""
+        values = self.search.setting.trace.values[: self.value.index]
+        return [value for value in reversed(values) if value.origin[2] != END]
+
     def earlier(self, size: int) -> list[Value]:
-        """The reference's tensors of this size before the right value, the nearest first."""
-        before = self.search.setting.trace.values[: self.value.index]
-        return [v for v in reversed(before) if v.size == size and v.origin[2] != END][:NEARBY]
+        return [value for value in self.before() if value.size == size][:NEARBY]
 
     def turned(self, value: Value) -> Array | None:
         """A tensor of the reference, laid out as the candidate lays out the right value."""
-        link, shape = self.fault.pair.links[0], self.fault.pair.shape
-        if value.shape != link.value.shape or not link.alignment.covers_candidate:
-            return None
-        return link.alignment.whole(value.kept.get(), shape)
+        covers = self.fault.pair.links[0].alignment.covers_candidate
+        return (
+            self._laid_out(value.kept.get()) if covers and value.shape == self.value.shape else None
+        )
+
+    def terms(self) -> Iterator[tuple[Value, Array]]:
+        """The earlier tensors that the right value may be a sum of, laid out as that is."""
+        fitting = [value for value in self.before() if broadcasts(value.shape, self.value.shape)]
+        for value in (
+            fitting[:NEARBY] if self.fault.pair.links[0].alignment.covers_candidate else ()
+        ):
+            yield value, self._laid_out(np.broadcast_to(value.kept.get(), self.value.shape))
+
+    def _laid_out(self, array: Array) -> Array:
+        return self.fault.pair.links[0].alignment.whole(array, self.fault.pair.shape)
 
     def identify(self, array: Array) -> Link | None:
         """Which of the reference's earlier tensors this one of the candidate is."""
@@ -109,11 +151,11 @@ class Site:
                     return link
         return None
 
-    def paddings(self, length: int) -> list[Array]:
+    def paddings(self, length: int, rows: int | None = None) -> list[Array]:
         """Masks of shape (rows, length) that may mark the real positions of a padded batch."""
         found: dict[bytes, Array] = {}
         for mask in self._paddings(length):
-            if mask.any(axis=1).all() and not mask.all():
+            if rows in (None, len(mask)) and mask.any(axis=1).all() and not mask.all():
                 found.setdefault(mask.tobytes(), mask)
             if len(found) == MAX_PADDINGS:
                 break
@@ -140,6 +182,10 @@ class Site:
             if live[index].ndim == 3 and length in live[index].shape[:2]:
                 rows = np.asarray(live[index].any(axis=2))
                 yield rows if rows.shape[1] == length else rows.T
+
+
+def broadcasts(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    return len(shape) <= len(whole) and all(a in (1, b) for a, b in zip(shape[::-1], whole[::-1]))
 
 
 def _glance(link: Link, array: Array) -> bool:

@@ -17,6 +17,7 @@ from ..weights.repairs import account, where
 from .activation import BY_SETTING, FUNCTIONS
 from .counterparts import Choice, choices_of, equal, weights_of
 from .evidence import Evidence, Explanation
+from .inventory import other_size
 from .layout import order_in_words, other_order
 from .site import Site
 
@@ -57,6 +58,8 @@ def reordered_channels(evidence: Evidence) -> Iterator[Explanation]:
 def other_weights(evidence: Evidence) -> Iterator[Explanation]:
     site, program = evidence.site, evidence.program
     if site is None or program is None or not weights_of(evidence):
+        return
+    if any(other_size(evidence)):
         return
     bases: list[Edits] = [{}]
     # A Keras layer may hold the activation that the candidate applies after its own.
@@ -128,6 +131,8 @@ def _account(site: Site, op: Op, right: Array, held: Array) -> tuple[str, str]:
         (w for w in site.search.theirs.weights if w.name == op.weight), None
     )
     cause = "buffer-differs" if weight and weight.buffer else "weight-differs"
+    if len(others := site.search.setting.partnering.twins.get(name or "", ())) == 1:
+        return cause, f"{name} has the values of another weight, the reference's {min(others)}"
     return cause, f"{name} is not the reference's: {found[1] if found else where(differs, held)}"
 
 

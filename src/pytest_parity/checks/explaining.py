@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from ..causes import HYPOTHESES, Diagnosis, diagnose, failure
+from ..causes import HYPOTHESES, OVERRIDING, Diagnosis, diagnose, failure
 from ..causes.epsilon import differing
 from ..causes.evidence import Evidence, Hypothesis
 from ..causes.profile import shape_of_error
@@ -26,6 +26,8 @@ from .rows import Leaf
 
 # After this many alike stretches that nothing explains, the rest are not rerun.
 MAX_VAIN = 3
+# The settings that are listed beside an unknown cause.
+MAX_SETTINGS = 3
 # Each trial copies the tensor, and beyond this that would cost more than the comparison did.
 MAX_ELEMENTS = 1 << 24
 
@@ -89,8 +91,9 @@ def _as_floats(tensor: Tensor) -> Array:
 def _with_cause(finding: Finding, evidence: Evidence, diagnosis: Diagnosis) -> Finding:
     found = diagnosis.explanation
     if found is None:
+        settings = evidence.site.other_settings()[:MAX_SETTINGS] if evidence.site else []
         with np.errstate(all="ignore"):
-            details = (*finding.details, *shape_of_error(evidence), *diagnosis.notes)
+            details = (*finding.details, *settings, *shape_of_error(evidence), *diagnosis.notes)
         return replace(finding, details=details)
     return replace(
         finding,
@@ -117,7 +120,9 @@ class _Explainer:
         evidence = self._evidence(site, program)
         if evidence is None:
             return finding
-        diagnosis = diagnose(evidence, [self._last[kind]] if kind in self._last else [])
+        diagnosis = diagnose(
+            evidence, [*OVERRIDING, self._last[kind]] if kind in self._last else []
+        )
         if not (diagnosis.explanation and diagnosis.explanation.confirmed):
             if self._vain[kind] >= MAX_VAIN:
                 evidence.program = None

@@ -82,7 +82,7 @@ class Recording(TorchFunctionMode):  # type: ignore[misc]
         if target is not None and version(target) != before:
             self._note(target, _name(func), functools.partial(_on_a_copy, func), arguments)
         elif is_plain(result):
-            if "out" not in kwargs and (result is not target or _is_switch(func)):
+            if kwargs.get("out") is None and (result is not target or _is_switch(func)):
                 self._note(result, _name(func), func, arguments)
         elif isinstance(result, (tuple, list)) and any(map(is_plain, result)):
             whole = Op(_name(func), None, "", func, arguments, source=_caller())
