@@ -17,7 +17,7 @@ from benchmarks._timing import best_times, verdict
 from fixtures import wav2vec2
 from fixtures.audio import load_batch
 from pytest_parity import Parity, load
-from pytest_parity.tracing.store import DEFAULT_BUDGET_MB
+from pytest_parity.numerics.store import DEFAULT_BUDGET_MB
 
 PASSING, FAILING = 5, 12
 
@@ -129,19 +129,35 @@ def peak_mb(work):
 
 def long_input():
     pair = kernels(lambda: wav2vec2.load_hub_model().wav2vec2)
-    return (
-        "wav2vec2, 46 s of audio",
-        pair,
-        (torch.from_numpy(load_batch().values[:1]).repeat(1, 10),),
-    )
+    return pair, (torch.from_numpy(load_batch().values[:1]).repeat(1, 10),), None
 
 
 def large_pair():
-    return "a pair of 400M parameters", kernels(lambda: seeded_gpt2(28, 1024)), tokens(128)
+    return kernels(lambda: seeded_gpt2(28, 1024)), tokens(128), None
 
 
-def measure_memory(case):
-    label, pair, inputs = {"long": long_input, "large": large_pair}[case]()
+def long_input_with_a_fault():
+    pair, inputs, _ = long_input()
+    pair[1].encoder.layers[5].feed_forward.intermediate_act_fn = torch.nn.GELU("tanh")
+    return pair, inputs, "encoder.layers.5.feed_forward.intermediate_act_fn"
+
+
+def large_pair_in_bf16():
+    (reference, candidate), inputs, _ = large_pair()
+    return (reference, candidate.bfloat16()), inputs, None
+
+
+HEAVY = {
+    "wav2vec2, 46 s of audio": long_input,
+    "the same, with one fault": long_input_with_a_fault,
+    "a pair of 400M parameters": large_pair,
+    "the same, one side in bf16": large_pair_in_bf16,
+}
+
+
+def measure_memory(label):
+    quieten()
+    pair, inputs, faulty = HEAVY[label]()
 
     def plain():
         with torch.no_grad():
@@ -149,7 +165,8 @@ def measure_memory(case):
                 model(*inputs)
 
     def bisect():
-        assert Parity().bisect(*pair, inputs=inputs, ref_call=hidden, cand_call=hidden)
+        check = Parity().bisect(*pair, inputs=inputs, ref_call=hidden, cand_call=hidden)
+        assert [finding.candidate for finding in check.findings] == [faulty] * bool(faulty), check
 
     own = peak_mb(plain)
     extra = peak_mb(bisect) - own
@@ -160,15 +177,19 @@ def measure_memory(case):
 
 
 def memory():
-    for case in ("long", "large"):  # each in a fresh process, whose heap holds nothing else
+    for case in HEAVY:  # each in a fresh process, whose heap holds nothing else
         code = f"from benchmarks.bisection import measure_memory; measure_memory({case!r})"
         subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def quieten():
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 PARTS = {"wav2vec2": time_wav2vec2, "gpt2": time_gpt2, "depth": time_depth, "memory": memory}
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quieten()
     for name in sys.argv[1:] or PARTS:
         PARTS[name]()

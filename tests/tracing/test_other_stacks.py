@@ -95,6 +95,8 @@ def test_a_reference_in_another_interpreter():
     candidate = ports.candidate()
     candidate.padding = 0.0
     assert (check := bisect(reference, candidate, (X, real), mask=real)), check
+    here = bisect(ports.reference(), candidate, (X, real), mask=real)
+    assert (check.places, check.notes) == (here.places, ())
     check = bisect(reference, ports.faulty_candidate())
     assert [f.reference for f in check.findings] == ["layers.0.v", "layers.2.mlp.1"], check
 

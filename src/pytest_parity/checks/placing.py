@@ -13,6 +13,7 @@ from ..models.sides import Side, SideError, runs_model_of
 from ..numerics.leaves import pair_leaves
 from ..numerics.masks import Masks
 from ..numerics.spread import spread
+from ..numerics.store import Store
 from ..numerics.tensors import coarsest, is_inexact
 from ..numerics.trees import leaves
 from ..results import Allowed, Check, Finding
@@ -22,7 +23,6 @@ from ..tracing.pairs import Pair
 from ..tracing.recorded import as_recorded, open_reference
 from ..tracing.search import Outcome, Search
 from ..tracing.sifting import sift
-from ..tracing.store import Store
 from ..tracing.summary import coverage_of, notes_on, places_of, ranking
 from .explaining import explain
 from .inner_findings import finding_at, native_findings

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
 from ..numerics.fingerprints import fingerprint
+from ..numerics.store import Kept, Store
 from ..numerics.tensors import Tensor, kind_of
 from .protocol import Framework, Gradients, Layer, Seeded, Sighting, Visit
+
+# Of the memory budget, for the true values of weights that are altered. The rest wait on disk.
+ORIGINALS_SHARE = 1 / 8
 
 
 class LocalModel:
@@ -35,7 +39,7 @@ class LocalModel:
     def write(self, name: str, tensor: Tensor) -> None:
         self.adapter.write(self.model, name, tensor)
 
-    def intercept(self, visit: Visit) -> ContextManager[None]:
+    def intercept(self, visit: Visit, reading: set[str] | None = None) -> ContextManager[None]:
         return self.adapter.intercept(self.model, visit)
 
     def reach(self, run: Seeded) -> dict[Sighting, Tensor] | None:
@@ -65,8 +69,13 @@ class LocalModel:
     @contextmanager
     def _altered(self, names: list[str], alter: Callable[[Tensor], Tensor]) -> Iterator[None]:
         with ExitStack() as undo:
+            store = undo.enter_context(closing(Store(ORIGINALS_SHARE)))
+
+            def restore(name: str, kept: Kept, dtype: str) -> None:
+                self.write(name, Tensor(kept.get(), dtype))
+
             for name in names:
-                original = self.read(name).copy()
-                undo.callback(self.write, name, original)
+                original = self.read(name)
+                undo.callback(restore, name, store.keep(original.data), original.dtype)
                 self.write(name, alter(original))
             yield

@@ -55,10 +55,13 @@ class Event:
     edge: str  # "in" or "out"
     tensors: dict[str, Tensor]
     serials: dict[str, int]  # equal for as long as a tensor is the same object, unchanged
+    skippable: bool = False  # the visit may answer with the layer's `RESULT`
 
 
 # Returns the tensors to go on with in place of the event's own, if any.
 Visit = Callable[[Event], Optional[Dict[str, Tensor]]]
+# In a visit's answer: what the layer returns. It is then not called, and its exit shows no tensor.
+RESULT = "->"
 # Where a tensor was seen: the layer, its call from 0, "in" or "out", and the argument's path.
 Sighting = Tuple[str, int, str, str]
 # Runs a model, and returns native outputs, each with the cotangent to send back through it.
@@ -136,7 +139,8 @@ class Model(Protocol):
 
     def write(self, name: str, tensor: Tensor) -> None: ...
 
-    def intercept(self, visit: Visit) -> ContextManager[None]: ...
+    def intercept(self, visit: Visit, reading: set[str] | None = None) -> ContextManager[None]:
+        """At a layer that the visit is not `reading`, a tensor may have only its shape and dtype."""
 
     def reach(self, run: Seeded) -> dict[Sighting, Tensor] | None: ...
 

@@ -39,8 +39,9 @@ def live_rows(idle: Array) -> Tensor | None:
     """
     if not idle.any():
         return None
-    dead = np.zeros(idle.shape, bool)
+    dead = np.array(False)  # it grows only the axes along which it varies
     for axis, length in enumerate(idle.shape):
-        if length >= MIN_ROW:
-            dead |= idle.all(axis=axis, keepdims=True)
-    return Tensor.of(~dead) if dead.any() else None
+        rows = idle.all(axis=axis, keepdims=True)
+        if length >= MIN_ROW and rows.any():
+            dead = dead | rows
+    return Tensor.of(np.broadcast_to(~dead, idle.shape)) if dead.any() else None

@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from ..numerics.tensors import Tensor
 from ..numerics.trees import map_leaves
-from .protocol import Event, Visit
+from .protocol import RESULT, Event, Visit
 
 
 @dataclass
@@ -22,13 +22,15 @@ class _Sighting:
 
 @dataclass
 class Watcher:
-    """One run's worth of events. The adapter supplies the four operations on its tensors."""
+    """One run's worth of events. The adapter supplies the operations on its tensors."""
 
     visit: Visit
     is_tensor: Callable[[Any], bool]
     export: Callable[[Any], Tensor]
     replace: Callable[[Any, Tensor], Any]  # in place where it can be, else a new tensor
     version: Callable[[Any], int] = lambda tensor: 0  # changes when a tensor is written to
+    # A layer's result, on the device and in the dtype of its argument. None if none is skipped.
+    make: Callable[[Tensor, Any], Any] | None = None
 
     def __post_init__(self) -> None:
         self._seen: dict[int, _Sighting] = {}
@@ -36,12 +38,22 @@ class Watcher:
 
     def around(self, layer: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a layer, with an event before and one after."""
-        given = self.passing(layer, "in", {**dict(enumerate(args)), **kwargs})
+        # A layer that is given more than one tensor may have more to do, such as to fill a cache.
+        make = self.make if len(args) == 1 and not kwargs and self.is_tensor(args[0]) else None
+        given, known = self._visit(layer, "in", {**dict(enumerate(args)), **kwargs}, bool(make))
+        if make and known:
+            self.visit(Event(layer, "out", {}, {}))
+            return make(known, given[0])
         result = function(*(given[i] for i in range(len(args))), **{k: given[k] for k in kwargs})
         return self.passing(layer, "out", result)
 
     def passing(self, layer: str, edge: str, tree: Any) -> Any:
         """Report the tensors in `tree`, and return the tree to go on with."""
+        return self._visit(layer, edge, tree, False)[0]
+
+    def _visit(
+        self, layer: str, edge: str, tree: Any, skippable: bool
+    ) -> tuple[Any, Tensor | None]:
         natives: dict[str, Any] = {}
 
         def collect(slot: str, value: Any) -> Any:
@@ -53,14 +65,16 @@ class Watcher:
         map_leaves(collect, tree)
         tensors = {slot: self.export(value) for slot, value in natives.items()}
         serials = {slot: self._sighting(value).serial for slot, value in natives.items()}
-        for slot, tensor in (self.visit(Event(layer, edge, tensors, serials)) or {}).items():
+        answer = dict(self.visit(Event(layer, edge, tensors, serials, skippable)) or {})
+        result = answer.pop(RESULT, None)
+        for slot, tensor in answer.items():
             old = natives[slot]
             new = self.replace(old, tensor)
             self._remember(new, serials[slot])
             if new is not old:
                 self._sighting(old).successor = new
                 natives.update({other: new for other, value in natives.items() if value is old})
-        return map_leaves(natives.get, tree)
+        return map_leaves(natives.get, tree), result
 
     def _sighting(self, tensor: Any) -> _Sighting:
         known = self._seen.get(id(tensor))

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 from .. import frameworks
-from ..frameworks.protocol import Event, Visit
+from ..frameworks.protocol import RESULT, Event, Visit
 from ..frameworks.sightings import Calls
 from ..models.sides import Side, SideError
 from ..numerics.spread import Spread
+from ..numerics.store import Kept, Store
 from ..numerics.tensors import Array, Tensor
 from .ends import Ends
 from .expectations import Setting
 from .pairing import Pairer
 from .pairs import Pair
 from .reference import Live
-from .store import Kept, Store
+from .shortcuts import Finished, due
 from .trace import END, floats_of
 
 # A tensor with less error than this is hardly ever a fault, and is not kept as evidence.
 WORTH_KEEPING = Spread(2e-6, 4e-6, 2e-5)
 
 Errors = dict[Pair, tuple[Spread, ...]]  # in the order of execution; one for each link
-
-
-class Finished(BaseException):
-    """Ends a run that has shown what it was made for."""
 
 
 @dataclass
@@ -103,12 +101,14 @@ class Candidate:
         judged: Collection[Pair] | None = None,
         wide: str | None = None,
         rounding: str | None = None,
+        skipping: Set[str] = frozenset(),
         seen: Callable[[Pair, Array], None] = lambda pair, cand: None,
     ) -> Errors:
         """Run again with known pairs, as far as the last of `judged`.
 
         Those in `free` are not anchored, and those in `plain` get the reference's channel order.
-        `rounding` names a dtype through which the anchors pass.
+        `rounding` names a dtype through which the anchors pass. The layers in `skipping` are not
+        called, but give their anchors.
         """
         by_sighting = {pair.sighting: pair for pair in pairs}
         waiting = set(pairs if judged is None else judged)
@@ -133,12 +133,18 @@ class Candidate:
                         anchors[slot] = Tensor.of(pair.anchor(cand, live, links), rounding)
             if not waiting:
                 raise Finished
+            if result := due(event, calls, skipping):
+                anchors[RESULT] = Tensor.of(by_sighting[result].settled())
             return anchors
 
         try:
             outputs = self.run(visit, wide)
         except SideError:
-            return errors
+            if not skipping:
+                return errors
+            # A result that was put in may be laid out otherwise than the code after it expects.
+            how: Any = {"free": free, "plain": plain, "wide": wide, "rounding": rounding}
+            return errors | self.replay(pairs, live, judged=waiting, seen=seen, **how)
         for path, cand in outputs.items():
             pair = by_sighting.get(("", 0, END, path))
             if pair and cand.shape == pair.shape:

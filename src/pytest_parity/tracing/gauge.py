@@ -17,14 +17,15 @@ UNMEASURED = 1024
 class Gauge:
     floor: float
     measured: dict[int, Spread] = field(default_factory=dict)
-    complete: bool = False  # a value that is missing from `measured` was tried, and failed
+    tried: frozenset[int] = frozenset()  # the others agree too closely to need a measure
 
     def noise(self, value: Value) -> Spread:
-        known = self.measured.get(value.index)
-        noise = Spread.even(self.floor * (UNMEASURED if known is None and self.complete else 1))
-        noise = noise if known is None else noise | known
+        floor = Spread.even(self.floor)
+        if value.index not in self.tried:
+            return floor
+        noise = self.measured.get(value.index, floor * UNMEASURED) | floor
         # The noise of a few elements may be small by luck.
-        return noise * FACTOR if value.size < FEW_ELEMENTS and self.complete else noise
+        return noise * FACTOR if value.size < FEW_ELEMENTS else noise
 
     def ratio(self, pair: Pair, errors: tuple[Spread, ...]) -> float:
         """How many times its noise the error is."""

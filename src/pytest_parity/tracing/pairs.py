@@ -32,6 +32,10 @@ class Link:
             None if mask is None else self.alignment.ours(np.broadcast_to(mask, self.value.shape))
         )
 
+    def has_idle(self, live: Live) -> bool:
+        mask = self.live(live)
+        return mask is not None and not mask.all()
+
     def counted(self, cand: Array, live: Live) -> Array | None:
         """The elements that are judged. No mask stops a NaN, so it is never idle."""
         mask = self.live(live)
@@ -80,11 +84,19 @@ class Pair:
     def errors(self, cand: Array, live: Live) -> tuple[Spread, ...]:
         return tuple(link.error(cand, live) for link in self.links)
 
+    def is_settled(self, live: Live) -> bool:
+        """Whether the anchor owes nothing to the candidate's own values."""
+        first = self.links[0]
+        return first.alignment.covers_candidate and not first.has_idle(live)
+
+    def settled(self) -> Array:
+        return self.links[0].alignment.whole(self.links[0].value.kept.get(), self.shape)
+
     def anchor(self, cand: Array, live: Live, links: tuple[Link, ...] = ()) -> Array:
         """The reference's values in the candidate's layout."""
         links = links or self.links
         first = links[0]
-        if first.alignment.covers_candidate and first.value.index not in live:
+        if first.alignment.covers_candidate and not first.has_idle(live):
             return first.alignment.whole(first.value.kept.get(), cand.shape)
         anchored = np.array(cand, order="C", ndmin=1)
         for link in links:

@@ -44,7 +44,7 @@ def size_of(weights: Iterable[Weight]) -> int:
     return sum(math.prod(weight.shape) for weight in weights)
 
 
-def _is_matrix(weight: Weight) -> bool:
+def is_matrix(weight: Weight) -> bool:
     return sum(length > 1 for length in weight.shape) > 1 and not weight.buffer
 
 
@@ -72,7 +72,7 @@ class Partnering:
                 if host is not None and weight.name in self._weights:
                     self._host[weight.name] = host
                     self.held[host].append(weight)
-        self._core = {h: size_of(filter(_is_matrix, ws)) for h, ws in self.held.items()}
+        self._core = {h: size_of(filter(is_matrix, ws)) for h, ws in self.held.items()}
         self._claimed = set().union(*self.twins.values())
         self._fingerprints = candidate.fingerprints
         # Of two tied weights, the candidate may have only one right.
@@ -103,14 +103,14 @@ class Partnering:
 
     @staticmethod
     def _main(weights: list[Weight]) -> list[Weight]:
-        return list(filter(_is_matrix, weights)) or weights
+        return list(filter(is_matrix, weights)) or weights
 
     def _pair(self, candidate: Inventory) -> dict[str, Partners]:
         paths = {layer.path for layer in candidate.layers}
         beneath: dict[str, list[Weight]] = defaultdict(list)
         for layer in candidate.layers:
             for path in filter(paths.__contains__, ancestors(layer.path)):
-                beneath[path] += filter(_is_matrix, layer.weights)
+                beneath[path] += filter(is_matrix, layer.weights)
         found: dict[str, Partners] = {}
         done: set[str] = set()  # layers with a paired layer inside
         for layer in reversed(candidate.layers):
@@ -120,7 +120,7 @@ class Partnering:
                 continue
             options, twinned = self._for_matrices(matrices) if matrices else self._for_vectors(own)
             recurrent = layer.kind in RECURRENT
-            if options and (recurrent or layer.path not in done or any(map(_is_matrix, own))):
+            if options and (recurrent or layer.path not in done or any(map(is_matrix, own))):
                 found[layer.path] = Partners(tuple(options), twinned)
                 if not all(option.part for option in options):
                     done.update(ancestors(layer.path))
@@ -173,7 +173,7 @@ class Partnering:
 
     def _is_fusion(self, host: str, size: int) -> bool:
         """Whether a host is one matrix, of which one of `size` could be a band."""
-        one = sum(map(_is_matrix, self.held[host])) == 1
+        one = sum(map(is_matrix, self.held[host])) == 1
         return one and size < self._core[host] <= 4 * MAX_FUSED * size
 
     def _fusions(self, size: int) -> Iterator[Option]:

@@ -14,6 +14,7 @@ from ..models.recordings.replayer import Replayer
 from ..models.recordings.scopes import Unrecorded
 from ..models.sides import Side, SideError
 from ..numerics.spread import Spread
+from ..numerics.store import Store
 from ..results import Check, Finding
 from .ends import Ends
 from .faults import faults_of
@@ -21,7 +22,6 @@ from .partners import ancestors
 from .reference import Live, LiveReference, Reference, Regime
 from .rounding import take_inventory
 from .search import Outcome, Search
-from .store import Store
 from .thinning import bytes_of, from_plain, squeezed, thin, to_plain
 from .trace import Trace, Value
 from .twins import Inventory
@@ -74,7 +74,8 @@ class RecordingReference(LiveReference):
         live = {**search.setting.live, **(reached or {})}
 
         def measure(values: list[Value]) -> dict[int, tuple[float, ...]]:
-            noise = self.noise({value.index for value in values}, live) if values else {}
+            indices = {value.index for value in values}
+            noise = self.noise(indices, indices, live) if values else {}
             return {numbers[i]: tuple(map(float, n.parts)) for i, n in sorted(noise.items())}
 
         anchored = {link.value for pair in outcome.survey.errors for link in pair.links}
@@ -157,11 +158,11 @@ class ReplayedReference:
             return None
         return {i: np.broadcast_to(mask.data, self._shapes[i]) for i, mask in masks.items()}
 
-    def noise(self, anchored: set[int], live: Live) -> dict[int, Spread]:
+    def noise(self, wanted: set[int], anchored: set[int], live: Live) -> dict[int, Spread]:
         usual, loose = self._kept["noise"], self._kept["loose_noise"]
         before = dict(zip(list(usual)[1:], usual))
         found = {}
-        for index in anchored:
+        for index in wanted:
             alike = index in usual and before.get(index, index) in anchored
             tables = (usual,) if alike else (usual, loose)
             if known := [table[index] for table in tables if index in table]:

@@ -11,16 +11,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import frameworks
-from ..frameworks.protocol import Event, Sighting, Visit
+from ..frameworks.protocol import RESULT, Event, Layer, Sighting, Visit
 from ..frameworks.sightings import Calls
 from ..models.sides import Side, SideError
 from ..numerics.spread import Spread, spread
+from ..numerics.store import Store
 from ..numerics.tensors import HALF, Array, Tensor, kind_of
 from .ends import Ends
 from .reruns import parameters
 from .rounding import take_inventory
-from .store import Store
-from .trace import END, Capture, Trace, Value, floats_of
+from .shortcuts import Finished, due, skipped
+from .trace import END, Capture, Trace, Value
 from .twins import Inventory
 
 # Moving the anchors by one ulp shows about this much less of the noise than float64 does.
@@ -50,8 +51,8 @@ class Reference(Protocol):
     def live(self) -> Live | None:
         """None if the reference cannot be differentiated."""
 
-    def noise(self, anchored: set[int], live: Live) -> dict[int, Spread]:
-        """The rounding noise of these values, each computed from exact copies of the others."""
+    def noise(self, wanted: set[int], anchored: set[int], live: Live) -> dict[int, Spread]:
+        """The rounding noise of the `wanted` values, from exact copies of the `anchored` ones."""
 
 
 class LiveReference:
@@ -61,9 +62,12 @@ class LiveReference:
         self.precision = side.precision
         self._regime = Regime()
         self._trace = Trace()
+        self._layers: list[Layer] = []
 
     def inventory(self, dtype: str) -> Inventory:
-        return take_inventory(self.model, dtype)
+        inventory = take_inventory(self.model, dtype)
+        self._layers = inventory.layers
+        return inventory
 
     def capture(self, regime: Regime, store: Store) -> Trace:
         self._regime = regime
@@ -102,34 +106,44 @@ class LiveReference:
         found = ((value, masks.get(value.origin)) for value in self._trace.values)
         return {v.index: mask.data for v, mask in found if mask and mask.shape == v.shape}
 
-    def noise(self, anchored: set[int], live: Live) -> dict[int, Spread]:
+    def noise(self, wanted: set[int], anchored: set[int], live: Live) -> dict[int, Spread]:
         values = [self._trace.values[index] for index in anchored]
+        counts = {layer: len(calls) for layer, calls in self._trace.calls.items()}
+        known = {value.origin for value in values if value.index not in wanted}
+        skipping = skipped(self._layers, counts, known)
+        reading = {value.origin[0] for value in values if value.index in wanted}
+
+        def remeasure(wide: str | None) -> dict[int, Spread]:
+            # A result that was put in may be laid out otherwise than the code after it expects.
+            for layers in (skipping, set()) if skipping else (skipping,):
+                visit = _Remeasure(values, wanted, layers, live, nudge=wide is None)
+                try:
+                    for path, tensor in self._run(visit, wide, visit.move, reading).items():
+                        visit.measure(("", 0, END, path), tensor)
+                except Finished:
+                    pass
+                except SideError:
+                    continue
+                return visit.noise
+            return {}
+
         with ExitStack() as stack:
             if self._regime.folded and self._regime.dtype:
                 shared = set(self._regime.shared)
                 own = [name for name in parameters(self.model) if name not in shared]
                 stack.enter_context(self.model.rounded(own, self._regime.dtype))
             wide = self.precision if self.precision in HALF else self._regime.dtype
-            found = {}
-            if self.precision != "float64":
-                found = self._remeasure(_Remeasure(values, live, nudge=False), wide or "float32")
-            return found or self._remeasure(_Remeasure(values, live, nudge=True), None)
+            found = {} if self.precision == "float64" else remeasure(wide or "float32")
+            return found or remeasure(None)
 
-    def _remeasure(self, visit: _Remeasure, wide: str | None) -> dict[int, Spread]:
-        try:
-            outputs = self._run(visit, wide, visit.move)
-        except SideError:
-            return {}
-        for path, tensor in outputs.items():
-            visit.measure(("", 0, END, path), tensor)
-        return visit.noise
-
-    def _run(self, visit: Visit, wide: str | None, move: Any = None) -> dict[str, Tensor]:
+    def _run(
+        self, visit: Visit, wide: str | None, move: Any = None, reading: set[str] | None = None
+    ) -> dict[str, Tensor]:
         def alter(tensor: Tensor) -> Tensor:
             tensor = tensor.astype(self._regime.dtype or tensor.dtype).astype(tensor.dtype)
             return move(tensor) if move else tensor
 
-        with self._rounded(), frameworks.keeping_rng(), self.model.intercept(visit):
+        with self._rounded(), frameworks.keeping_rng(), self.model.intercept(visit, reading):
             output = self.side.run(wide=wide, alter=alter)
         return {p: frameworks.export(t) for p, t in self.ends.of_reference(output).items()}
 
@@ -144,9 +158,12 @@ class LiveReference:
 class _Remeasure:
     """Compares a second run of the reference with the first, and anchors it to the first."""
 
-    def __init__(self, values: list[Value], live: Live, nudge: bool) -> None:
+    def __init__(
+        self, values: list[Value], wanted: set[int], skipping: set[str], live: Live, nudge: bool
+    ) -> None:
         self.noise: dict[int, Spread] = {}
         self._values = {value.origin: value for value in values}
+        self._waiting, self._skipping = set(wanted), skipping
         self._live, self._nudge = live, nudge
         self._calls = Calls()
         self._seeds = itertools.count()
@@ -159,6 +176,10 @@ class _Remeasure:
                 anchors[slot] = self.move(
                     first.astype(event.tensors[slot].dtype) if self._nudge else first
                 )
+        if not self._waiting:
+            raise Finished
+        if result := due(event, self._calls, self._skipping):
+            anchors[RESULT] = self.move(Tensor.of(self._values[result].kept.get()))
         return anchors
 
     def move(self, tensor: Tensor) -> Tensor:
@@ -166,9 +187,12 @@ class _Remeasure:
 
     def measure(self, sighting: Sighting, tensor: Tensor) -> Tensor | None:
         value = self._values.get(sighting)
-        if value is None or tensor.shape != value.shape or floats_of(tensor) is None:
+        if value is None or tensor.shape != value.shape or kind_of(tensor.dtype) != "float":
             return None
         first = Tensor.of(value.kept.get())
+        if value.index not in self._waiting:
+            return first
+        self._waiting.remove(value.index)
         if self._nudge:
             moved = spread(first, tensor, self._live.get(value.index))
             self.noise[value.index] = moved * NUDGE_SHORTFALL

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ..frameworks.protocol import Event
 from ..models.sides import Side, SideError
 from ..numerics.spread import Spread
+from ..numerics.store import Store
 from ..numerics.tensors import HALF, coarsest, roundoff
 from ..progress import Progress
 from .absorption import absorbed
-from .anchoring import Candidate, Errors, Finished, Survey
+from .anchoring import Candidate, Errors, Survey
 from .ends import Ends
 from .expectations import Setting
 from .gauge import Gauge, size
@@ -23,7 +24,7 @@ from .pairs import Pair
 from .partners import Partnering
 from .reference import Reference, Regime
 from .rounding import plan_rounding, take_inventory
-from .store import Store
+from .shortcuts import Finished, skipped
 from .trace import END
 
 MAX_ROUNDS = 8
@@ -121,6 +122,12 @@ class Search:
                 refuted.update(link.value for link in pair.links)
         return outcome
 
+    def needless(self, survey: Survey, judged: Collection[Pair]) -> set[str]:
+        """The candidate's layers that a replay for these pairs may skip."""
+        others = set(survey.errors).difference(judged)
+        known = {pair.sighting for pair in others if pair.is_settled(self.setting.live)}
+        return skipped(self.theirs.layers, survey.calls.counts, known)
+
     def _survey(self) -> tuple[Survey, Pairer]:
         with Progress("bisect", len(self.setting.trace.values)) as bar:
             return self.candidate.survey(self.setting, self.store, bar.advance)
@@ -137,21 +144,23 @@ class Search:
         self.differentiable = live is not None
         self.setting.live.update(live or {})
         self._gauges.clear()
-        return any(
-            link.value.index in (live or ()) for pair in survey.errors for link in pair.links
-        )
+        return any(link.has_idle(live or {}) for pair in survey.errors for link in pair.links)
 
     def _gauge(self, survey: Survey) -> Gauge:
         fine = "float64" if self.precision == "float64" else "float32"
         gauge = Gauge(roundoff(self.precision if self.coarse else fine))
-        if not any(gauge.suspects(pair, errors) for pair, errors in survey.errors.items()):
+        doubtful = [pair for pair, errors in survey.errors.items() if gauge.suspects(pair, errors)]
+        if not doubtful:
             return gauge
-        anchored = frozenset(link.value.index for pair in survey.errors for link in pair.links)
-        if anchored not in self._gauges:
+        anchored = wanted = _indices(survey.errors)
+        # A trial that leaves a suspect free moves the places after it, so they need their noise.
+        if not any(self._may_be_deliberate(pair, survey) for pair in doubtful):
+            wanted = _indices([*doubtful, *(pair for pair in survey.errors if pair.plain)])
+        if anchored not in self._gauges or not wanted <= self._gauges[anchored].tried:
             limit = ceiling(self.precision if self.regime.folded else fine)
-            noise = self.reference.noise(set(anchored), self.setting.live)
+            noise = self.reference.noise(set(wanted), set(anchored), self.setting.live)
             measured = {i: self._adjusted(n) for i, n in noise.items() if n.whole <= limit}
-            self._gauges[anchored] = Gauge(gauge.floor, measured, complete=True)
+            self._gauges[anchored] = Gauge(gauge.floor, measured, wanted)
         return self._gauges[anchored]
 
     def _adjusted(self, noise: Spread) -> Spread:
@@ -164,22 +173,26 @@ class Search:
         limit = max(GROSS, UNFELT * self.ends.error)
         return [p for p, e in survey.errors.items() if size(e) > limit and p.sighting[2] != END]
 
+    def _may_be_deliberate(self, pair: Pair, survey: Survey) -> bool:
+        layer = self.setting.cand_layers[pair.sighting[0]]
+        rewritten = self.setting.partnering.weights_differ(layer, pair.partner)
+        return pair.sighting[2] != END and (size(survey.errors[pair]) > GROSS or rewritten)
+
     def _absorbed(self, outcome: Outcome) -> list[Pair]:
         errors = outcome.survey.errors
-
-        def may_be_deliberate(pair: Pair) -> bool:
-            layer = self.setting.cand_layers[pair.sighting[0]]
-            rewritten = self.setting.partnering.weights_differ(layer, pair.partner)
-            return pair.sighting[2] != END and (size(errors[pair]) > GROSS or rewritten)
 
         def trial(free: Collection[Pair]) -> Errors:
             return self.candidate.replay(errors, self.setting.live, free=free)
 
-        testable = list(filter(may_be_deliberate, outcome.faults))
+        testable = [p for p in outcome.faults if self._may_be_deliberate(p, outcome.survey)]
         cleared = absorbed(errors, outcome.faults, testable, outcome.gauge, trial)
         # In a loop, what holds for most of a layer's calls holds for the rest.
         tried, passed = (Counter(map(_site, pairs)) for pairs in (testable, cleared))
         return [p for p in testable if p in cleared or 2 * passed[_site(p)] > tried[_site(p)]]
+
+
+def _indices(pairs: Iterable[Pair]) -> frozenset[int]:
+    return frozenset(link.value.index for pair in pairs for link in pair.links)
 
 
 def _site(pair: Pair) -> tuple[str, str, str]:

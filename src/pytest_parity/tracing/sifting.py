@@ -49,7 +49,10 @@ def _set_aside_rounding(search: Search, outcome: Outcome) -> None:
         return
     if search.upcasts:
         precision = search.candidate.side.precision or "float32"
-        wide = search.candidate.replay(errors, search.setting.live, judged=faint, wide=precision)
+        skipping = search.needless(outcome.survey, faint)
+        wide = search.candidate.replay(
+            errors, search.setting.live, judged=faint, wide=precision, skipping=skipping
+        )
         outcome.rounding = [p for p in faint if p in wide and not gauge.suspects(p, wide[p])]
     elif not search.coarse:
         outcome.rounding = [pair for pair in faint if ratios[pair] <= NUDGE_FACTOR]

@@ -49,7 +49,8 @@ def stretches(search: Search, outcome: Outcome, pairs: Collection[Pair]) -> dict
 
     candidate.side = copy.copy(candidate.side)
     candidate.side.function, candidate.model = recorded, cast(Any, births)
-    candidate.replay(outcome.survey.errors, search.setting.live, judged=pairs, seen=seen)
+    errors, skipping = outcome.survey.errors, search.needless(outcome.survey, pairs)
+    candidate.replay(errors, search.setting.live, judged=pairs, skipping=skipping, seen=seen)
     return {pair: program for pair, program in found.items() if program}
 
 

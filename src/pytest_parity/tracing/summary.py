@@ -74,9 +74,8 @@ def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
         notes.append(f"different, with no effect on what follows: {_named([*outcome.equivalent])}")
     if outcome.rounding:
         notes.append(f"the same logic, with more rounding: {_named(outcome.rounding)}")
-    unmeasured = [
-        p for p in errors if gauge.complete and p.links[0].value.index not in gauge.measured
-    ]
+    failed = gauge.tried.difference(gauge.measured)
+    unmeasured = [pair for pair in errors if pair.links[0].value.index in failed]
     if unmeasured:
         notes.append(f"held to a coarse limit, as the noise was not measured: {_named(unmeasured)}")
     if search.differentiable is False and outcome.faults:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..numerics.store import Store
 from ..numerics.tensors import Array, Tensor
 from .partners import ancestors
-from .store import Store
 from .trace import END, Call, Trace, Value
 
 # A place is worth this many of those one level further in.

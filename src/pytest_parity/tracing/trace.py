@@ -9,8 +9,8 @@ import numpy as np
 
 from ..frameworks.protocol import Event, Sighting
 from ..frameworks.sightings import Calls
+from ..numerics.store import Kept, Store
 from ..numerics.tensors import Array, Tensor, kind_of
-from .store import Kept, Store
 
 # The edge of the sighting of a compared output, whose slot is the output's path.
 END = "end"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..frameworks.protocol import Event, Visit
-from ..numerics.tensors import Tensor
+from ..numerics.tensors import Tensor, kind_of
 
 # Both ends remember this many of the latest tensors, enough to span a residual block.
 REMEMBERED = 16
@@ -49,12 +49,13 @@ def receiving(visit: Visit, reading: set[str] | None) -> Visit:
 
 
 def _hollow(tensor: Tensor) -> Tensor:
-    """Its shape and dtype, in no bytes."""
-    return Tensor(np.empty((*tensor.shape, 0), bool), tensor.dtype)
+    """Its shape, and its dtype if that is a number's, in no bytes."""
+    dtype = "bool" if kind_of(tensor.dtype) == "other" else tensor.dtype
+    return Tensor.of(np.empty((*tensor.shape, 0)), dtype)
 
 
 def _blank(hollow: Tensor) -> Tensor:
-    return Tensor(np.broadcast_to(False, hollow.shape[:-1]), hollow.dtype)
+    return Tensor(np.broadcast_to(np.zeros((), hollow.data.dtype), hollow.shape[:-1]), hollow.dtype)
 
 
 def _remember(recent: dict[int, Any], latest: dict[int, Any]) -> None:

@@ -22,8 +22,9 @@ from .tensors import borrow, export, unmoded
 def intercept(
     model: Any, visit: Visit, exporting: Callable[[Any], Tensor] = export
 ) -> Iterator[None]:
-    owned = {_storage(t) for t in _held(model) if is_plain(t)}
-    watcher = Watcher(visit, is_plain, exporting, functools.partial(_replace, owned), version)
+    owned = {storage_of(t) for t in _held(model) if is_plain(t)}
+    replace = functools.partial(_replace, owned)
+    watcher = Watcher(visit, is_plain, exporting, replace, version, _like)
     with wrapping(model, watcher.around):
         yield
 
@@ -78,7 +79,7 @@ def is_plain(value: Any) -> bool:
         return value.layout == torch.strided and not special
 
 
-def _storage(tensor: Any) -> int:
+def storage_of(tensor: Any) -> int:
     with unmoded():
         storage = getattr(tensor, "untyped_storage", tensor.storage)()
         return int(storage.data_ptr())
@@ -93,6 +94,12 @@ def _replace(owned: set[int], old: Any, new: Tensor) -> Any:
     """In place, so that code which holds on to the tensor, as a residual does, sees it too."""
     with unmoded(), torch.no_grad():
         repeats = any(stride == 0 and size > 1 for stride, size in zip(old.stride(), old.shape))
-        if repeats or _storage(old) in owned:
-            return borrow(new).to(old.device, old.dtype, copy=True)
+        if repeats or storage_of(old) in owned:
+            return _like(new, old)
         return old.copy_(borrow(new))
+
+
+def _like(values: Tensor, native: Any) -> Any:
+    with unmoded():
+        packed = torch.contiguous_format
+        return borrow(values).to(native.device, native.dtype, copy=True, memory_format=packed)

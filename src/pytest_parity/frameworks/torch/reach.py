@@ -13,6 +13,7 @@ from ..protocol import Event, Seeded, Sighting
 from ..sightings import Calls, live_rows
 from ..watcher import Watcher
 from .hooks import is_plain, version, wrapping
+from .saving import saving_to_disk
 from .tensors import borrow, export, is_tensor
 
 
@@ -50,6 +51,7 @@ def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
         stack.enter_context(wrapping(model, watcher.around))
+        stack.enter_context(saving_to_disk(model))
         try:
             pull_back(run(), [zero])
         except RuntimeError:  # such as an in-place operation on a tensor that backward needs

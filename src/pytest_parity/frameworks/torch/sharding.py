@@ -118,9 +118,9 @@ class ShardedModel(LocalModel):
                 _local(weight).copy_(borrow(self.view.share_of(weight, tensor)))
 
     @contextmanager
-    def intercept(self, visit: Visit) -> Iterator[None]:
+    def intercept(self, visit: Visit, reading: set[str] | None = None) -> Iterator[None]:
         held = (_local(each) for each in hooks._held(self.model) if hooks.is_plain(each))
-        owned = set(map(hooks._storage, held))
+        owned = set(map(hooks.storage_of, held))
 
         def replace(old: Any, new: Tensor) -> Any:
             local = _local(old)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...numerics.tensors import HALF
 from ..introspection import patched
+from .piecewise import PIECEWISE
 
 _WIDER = {
     torch.float32: torch.float64,
@@ -55,9 +57,29 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if in_place and args and _is_narrow(args[0]):
             return func(*_narrow(args, args[0].dtype), **kwargs)
+        if (
+            func in PIECEWISE
+            and not torch.is_grad_enabled()
+            and _are_ordinary(*args, *kwargs.values())
+        ):
+            result = PIECEWISE[func](func, *args, **kwargs)
+            if result is not None:
+                return result
         wide = {key: value if key == "out" else _widen(value) for key, value in kwargs.items()}
         result = func(*_widen(args), **wide)
         return _widen(result) if _is_narrow(result) else result
+
+
+def _are_ordinary(*values: Any) -> bool:
+    """Whether the tensors among these hold real floats, and can be sliced as they are."""
+    return all(
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and value.is_floating_point()
+        and not value.is_nested
+        for value in values
+        if isinstance(value, torch.Tensor)
+    )
 
 
 def _is_narrow(value: Any) -> bool:
@@ -111,7 +133,9 @@ def _forgetting_caches() -> Iterator[None]:
 
     handle = torch.nn.modules.module.register_module_forward_pre_hook(remember)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* global hooks on modules")  # it means ours
+            yield
     finally:
         handle.remove()
         for tables in saved.values():
