@@ -25,6 +25,11 @@ def cases():
     given = {"atol": 1e-2, "rtol": 1.6e-2}
     yield "bfloat16, passing", ref.bfloat16(), far.bfloat16(), given, True, 3
     yield "bfloat16, failing", ref.bfloat16(), (far * 1.03).bfloat16(), given, False, 3
+    # The largest tensor whose failure is searched for a cause. The targets are for the whole size.
+    ref, far = ref[: SIDE // 4], far[: SIDE // 4]
+    given = {"atol": 1e-5, "rtol": 1e-5}
+    yield "float32, 2^24, failing with no cause", ref, far, given, False, None
+    yield "float32, 2^24, failing by a factor", ref, ref * 1.5, given, False, None
 
 
 def measure(ref, cand, tolerance, agree):
@@ -51,10 +56,10 @@ def main():
     print(f"{'':38}{'ms':>6}{'assert_close':>14}{'faster':>8}{'reads':>7}{'extra MB':>10}  target")
     for name, ref, cand, tolerance, agree, target in cases():
         ours, peer, read, extra = measure(ref, cand, tolerance, agree)
-        met = peer / ours >= target and extra <= MAX_EXTRA_MB
+        met = target and peer / ours >= target and extra <= MAX_EXTRA_MB
         print(
             f"{name:38}{ours * 1e3:6.0f}{peer * 1e3:14.0f}{peer / ours:7.1f}x{ours / read:7.1f}"
-            f"{extra:10.1f}  {target}x {verdict(met)}"
+            f"{extra:10.1f}  " + (f"{target}x {verdict(met)}" if target else "none")
         )
 
 
