@@ -19,6 +19,7 @@ from ..numerics.trees import leaves
 from ..results import Allowed, Check, Finding
 from ..tracing.ends import Ends
 from ..tracing.faults import blame, faults_of
+from ..tracing.noise import UNSTEADY
 from ..tracing.pairs import Pair
 from ..tracing.recorded import as_recorded, open_reference
 from ..tracing.search import Outcome, Search
@@ -35,7 +36,7 @@ STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")
 def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criteria) -> Check:
     if check.ref is None:
         return check
-    if any("reference disagrees" in row.allowed.basis for row in check.rows if row.allowed):
+    if UNSTEADY.format(reference.label) in (row.allowed.basis for row in check.rows if row.allowed):
         return _noted(check, "nothing was placed, since the reference disagrees with itself")
     if not check.ok and criteria.mask is None and reference.inputs.has_padding_mask():
         check = _noted(check, "padded positions were compared too; give mask= to leave them out")

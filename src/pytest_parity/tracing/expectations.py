@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ..frameworks.protocol import Layer, Sighting
 from ..numerics.tensors import Array
-from .alignment import bands, match_columns
+from .overlay import CLEARLY_NEARER, Bands, Match, Overlay
 from .pairs import Link, Pair
 from .partners import RECURRENT, Option, Partnering, Partners
 from .probing import RELATED, Prober
@@ -19,8 +19,6 @@ from .trace import Call, Trace, Value
 CALLS_TRIED = 4
 # A convolution may have a norm and an activation folded into it.
 FOLLOWERS = 2
-# An unusual layout is believed only if it brings the values this much nearer.
-CLEARLY_NEARER = 4
 
 
 @dataclass
@@ -34,14 +32,6 @@ class Frame:
     leaf: bool = True
     cursor: int = 0  # how far the reference had come when it began
     given: tuple[Pair | None, ...] = ()
-
-
-@dataclass(frozen=True)
-class Match:
-    links: tuple[Link, ...]
-    distance: float
-    calls: tuple[Call, ...] = ()
-    plain: tuple[Link, ...] = ()
 
 
 @dataclass
@@ -61,9 +51,8 @@ class Setting:
 class Expectations:
     def __init__(self, setting: Setting, prober: Prober) -> None:
         self.setting, self._prober = setting, prober
-        self._bands: set[tuple[Value, object, int]] = set()
+        self._bands: Bands = set()
         self._steps: dict[str, int] = {}  # how far each layer that goes step by step has come
-        self._step: int | None = None
         self._readers: dict[Value, list[Call]] = defaultdict(list)
         for calls in setting.trace.calls.values():
             for call in calls:
@@ -84,29 +73,30 @@ class Expectations:
         stepwise = self.setting.cand_layers[frame.layer].kind not in RECURRENT
         runs = (self.setting.trace.calls[option.hosts[0]] for option in partners.options)
         beyond = all(frame.number >= len(run) for run in runs)
-        self._step = (self._steps.get(frame.layer, 0) if beyond else 0) if stepwise else None
-        try:
-            return self._among(partners, frame, edge, cand)
-        finally:
-            self._step = None
+        step = (self._steps.get(frame.layer, 0) if beyond else 0) if stepwise else None
+        return self._among(partners, frame, edge, Overlay(self._prober, cand, step))
 
-    def _among(self, partners: Partners, frame: Frame, edge: str, cand: Array) -> Match | None:
+    def _among(self, partners: Partners, frame: Frame, edge: str, overlay: Overlay) -> Match | None:
         options = [*partners.options, *self._exchanged(partners, frame)]
-        choices = [(option, calls) for option in options for calls in self._due(option, frame)]
+        choices = [
+            (option, calls)
+            for option in options
+            for calls in self._due(option, frame, overlay.step)
+        ]
         choices.sort(key=lambda choice: self._unlikeliness(choice[1][0], frame))
         matches = []
         for option, calls in choices:
             if edge == "in":
-                match = self._onto([calls[0].main("in")], cand, calls)
+                match = overlay.onto([calls[0].main("in")], calls)
             else:
-                match = self._at_exit(option, calls, cand)
+                match = self._at_exit(option, calls, overlay)
             matches += [match] if match else []
             if len(matches) == CALLS_TRIED or (match and match.distance <= self.setting.close):
                 break
         best = min(matches, key=lambda match: match.distance, default=None)
         if best is None or best.distance <= self.setting.close:
             return best
-        shuffled = self._reordered(matches[0], cand)
+        shuffled = overlay.reordered(matches[0], self.setting.live, self.setting.close)
         # Among unrelated tensors the nearest is so by chance, and the likeliest call is the guide.
         clear = best.distance * CLEARLY_NEARER < min(matches[0].distance, 2 * RELATED)
         return shuffled or (best if clear else matches[0])
@@ -124,7 +114,7 @@ class Expectations:
         alike = [reader for reader in readers if shapes[reader] == shapes[hosts[0]]]
         return [Option((reader,)) for reader in alike if not partnering.is_spare(reader)]
 
-    def _due(self, option: Option, frame: Frame) -> list[tuple[Call, ...]]:
+    def _due(self, option: Option, frame: Frame, step: int | None) -> list[tuple[Call, ...]]:
         """The hosts' calls that have no counterpart yet, starting from the same call number."""
         runs = [self.setting.trace.calls[host] for host in option.hosts]
         count = min(map(len, runs))
@@ -136,7 +126,7 @@ class Expectations:
         due = []
         for number in numbers:
             calls = tuple(run[number] for run in runs)
-            if option.part or self._step or calls[-1].main("out") not in self._prober.taken:
+            if option.part or step or calls[-1].main("out") not in self._prober.taken:
                 due.append(calls)
         return due
 
@@ -145,14 +135,14 @@ class Expectations:
         lead = call.time - self._prober.cursor
         return not fed_alike, call.number != frame.number, lead < 0, abs(lead)
 
-    def _at_exit(self, option: Option, calls: tuple[Call, ...], cand: Array) -> Match | None:
+    def _at_exit(self, option: Option, calls: tuple[Call, ...], overlay: Overlay) -> Match | None:
         exits = [call.main("out") for call in calls]
         values = [value for value in exits if value]
         if len(values) < len(exits):
             return None
         if option.part:
-            return self._band_of(values[0], cand, calls)
-        fused = self._fused(values, cand, calls) if len(values) > 1 else None
+            return overlay.band_of(values[0], calls, self._bands)
+        fused = overlay.fused(values, calls) if len(values) > 1 else None
         if fused:
             return fused
         chain, likeliest = [values[-1]], values[-1]
@@ -162,7 +152,7 @@ class Expectations:
             if follower and result:
                 chain.append(result)
                 likeliest = result if follower.layer in self.setting.partnering.held else likeliest
-        return self._onto([likeliest, *chain], cand, calls)
+        return overlay.onto([likeliest, *chain], calls)
 
     def _may_be_folded(self, call: Call) -> bool:
         partnering = self.setting.partnering
@@ -170,80 +160,6 @@ class Expectations:
         vectors = all(len(weight.shape) < 2 for weight in held or ())
         changes = call.main("out") is not call.main("in")
         return changes and (not held or (vectors and partnering.is_spare(call.layer)))
-
-    def _onto(
-        self, values: list[Value | None], cand: Array, calls: tuple[Call, ...]
-    ) -> Match | None:
-        """The nearest of these values, or the first if none is near."""
-        options = [self._prober.links(v, cand.shape, step=self._step) for v in values if v]
-        return self._choose([link for links in options for link in links], cand, calls)
-
-    def _choose(self, links: list[Link], cand: Array, calls: tuple[Call, ...]) -> Match | None:
-        link, distance = self._prober.nearest(links, cand)
-        if link and distance < RELATED:
-            links = [
-                each
-                for each in links
-                if (each.value, each.alignment.ref_columns)
-                == (link.value, link.alignment.ref_columns)
-            ]
-        usual = self._prober.habitual(links)
-        if usual is None or usual == link:
-            return Match((link,), distance, calls) if link else None
-        apart = self._prober.distance(usual, cand)
-        if link is None or distance >= RELATED or distance * CLEARLY_NEARER >= apart:
-            return Match((usual,), apart, calls)
-        return Match((link,), distance, calls, () if link.alignment.crops else (usual,))
-
-    def _band_of(self, value: Value, cand: Array, calls: tuple[Call, ...]) -> Match | None:
-        entry = calls[0].main("in")
-        if not value.shape or not cand.ndim or entry is None:
-            return None
-        rows = value.size // value.shape[-1]
-        width = cand.size // rows if cand.size % rows == 0 else cand.shape[-1]
-        width = width if cand.size == rows * width and cand.shape[-1] <= width else cand.shape[-1]
-        free = [
-            b
-            for b in bands(value.shape[-1], width)
-            if (value, b, self._step or 0) not in self._bands
-        ]
-        fits = (self._prober.links(value, cand.shape, band, None, self._step) for band in free)
-        return self._choose([link for links in fits for link in links], cand, calls)
-
-    def _fused(self, values: list[Value], cand: Array, calls: tuple[Call, ...]) -> Match | None:
-        widths = [value.shape[-1] if value.shape else 0 for value in values]
-        if not cand.ndim or sum(widths) != cand.shape[-1]:
-            return None
-        orders = []
-        for order in itertools.permutations(range(len(values))):
-            parts, start = [], 0
-            for index in order:
-                band = range(start, start := start + widths[index])
-                fits = self._prober.links(values[index], cand.shape, None, band, self._step)
-                parts.append(self._choose(fits, cand, calls))
-            found = [part for part in parts if part]
-            if len(found) < len(parts):
-                return None
-            # A part that is grossly wrong must not decide the order of the others.
-            score = sum(min(part.distance, RELATED) for part in found)
-            links = tuple(part.links[0] for part in found)
-            orders.append((score, Match(links, max(part.distance for part in found), calls)))
-        best = min(orders, key=lambda each: each[0])[1]
-        return best if best is orders[0][1] else replace(best, plain=orders[0][1].links)
-
-    def _reordered(self, match: Match, cand: Array) -> Match | None:
-        """The same values with the channels in another order, if that is what they are."""
-        links = []
-        for link in match.links:
-            mask = self.setting.live.get(link.value.index)
-            alignment = match_columns(link.value.kept.get(), cand, mask)
-            if alignment is None:
-                return None
-            links.append(Link(link.value, alignment))
-        distance = max(self._prober.distance(link, cand) for link in links)
-        if distance > self.setting.close:
-            return None
-        return Match(tuple(links), distance, match.calls, match.plain or match.links)
 
     def by_name(self, sighting: Sighting, cand: Array) -> Match | None:
         """Where the two share code, a layer's namesake is its partner."""
@@ -258,14 +174,14 @@ class Expectations:
             return None
         if value in self._prober.taken:
             return None
-        return self._onto([value], cand, (call,))
+        return Overlay(self._prober, cand).onto([value], (call,))
 
     def beside(self, calls: tuple[Call, ...], edge: str, cand: Array) -> Match | None:
         """A further argument or result of a paired call, such as a recurrent state."""
         call = calls[0 if edge == "in" else -1]
         values = (call.entries if edge == "in" else call.exits).values()
         free = [v for v in values if v not in self._prober.taken and v.size == cand.size]
-        match = self._onto([*free], cand, calls)
+        match = Overlay(self._prober, cand).onto([*free], calls)
         recurrent = self.setting.ref_layers[call.layer].kind in RECURRENT
         return match if match and (recurrent or match.distance < RELATED) else None
 
@@ -277,7 +193,7 @@ class Expectations:
             result = call.main("out")
             spare = call.layer not in self.setting.partnering.held
             if result and spare and result not in self._prober.taken and result.size == cand.size:
-                match = self._onto([result], cand, (call,))
+                match = Overlay(self._prober, cand).onto([result], (call,))
                 if match and match.distance < RELATED:
                     return match
         return None

@@ -27,6 +27,7 @@ EXTRA_RUNS = 3
 SINGLE = roundoff("float32")
 # TF32 multiplies with the digits of float16.
 TF32_DIGITS = "float16"
+UNSTEADY = "not measured, since the {} disagrees with itself"
 REMAINS = "the difference remains when both sides run in float64"
 
 
@@ -288,5 +289,5 @@ def _unstable(view: _View, apart: float) -> Measured:
         else "look for dropout that ignores eval mode, sampling, or state kept between calls"
     )
     detail = f"two runs of the {view.label} differ by {apart:.1e} relative; {remedy}"
-    basis = f"not measured, since the {view.label} disagrees with itself"
+    basis = UNSTEADY.format(view.label)
     return Measured(view.floor * FACTOR, basis, "training-mode", False, detail, float("inf"))

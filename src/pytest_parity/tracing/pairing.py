@@ -12,7 +12,8 @@ import numpy as np
 
 from ..frameworks.protocol import Event, Sighting
 from ..numerics.tensors import Array
-from .expectations import Expectations, Frame, Match, Setting
+from .expectations import Expectations, Frame, Setting
+from .overlay import Match
 from .pairs import Birth, Link, Pair
 from .probing import Prober
 from .strays import Strays, signature
