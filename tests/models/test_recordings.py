@@ -1,10 +1,15 @@
 """Recordings without pytest around them: what makes one stale, and what no file can make it do."""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
 import json
+import os
 import random
 import sys
+import time
+import types
 
 import numpy as np
 import pytest
@@ -12,13 +17,16 @@ import torch
 
 from pytest_parity import Parity
 from pytest_parity.errors import WorkerError
+from pytest_parity.models import open_model
 from pytest_parity.models.recordings import store
-from pytest_parity.models.recordings.keys import digest
+from pytest_parity.models.recordings.keys import Describer, digest
 from pytest_parity.models.recordings.recorder import Recorder
 from pytest_parity.models.recordings.replayer import Replayer
 from pytest_parity.models.recordings.scopes import REHEARSING, RecordingError
 from pytest_parity.models.recordings.script import Subject
+from pytest_parity.models.recordings.sources import function_digest
 from pytest_parity.models.specs import Spec
+from pytest_parity.numerics.tensors import Tensor
 from tests.models.fuzzing import ODD_VALUES, capped, slots
 
 X = np.arange(4.0)
@@ -87,6 +95,164 @@ def test_a_folder_is_stale_if_another_model_would_load(record, tmp_path, before,
     subject = record(np.tanh, spec="hf:model[1]")
     (folder / written).write_text("now")
     assert is_stale(subject) == stale
+
+
+def test_a_checkpoint_is_stale_for_its_last_byte_whatever_its_date(record, tmp_path):
+    path = tmp_path / "model.keras"
+    path.write_bytes(bytes(3 << 20))
+    subject, then = record(np.tanh, spec="keras:model.keras"), path.stat()
+    time.sleep(0.02)  # file times are coarse
+    path.write_bytes(bytes((3 << 20) - 1) + b"1")
+    os.utime(path, ns=(then.st_atime_ns, then.st_mtime_ns))  # as `cp -p` leaves it
+    assert is_stale(subject)
+
+
+def test_a_new_revision_in_the_hubs_cache_is_stale(record, tmp_path):
+    home = tmp_path / "cache" / "models--org--name"
+
+    def download(revision):
+        for path in (home / "snapshots" / revision / "config.json", home / "refs" / "main"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(revision)
+
+    download("a" * 40)
+    subject = record(np.tanh, spec="hf:org/name", cache_dir=str(home.parent))
+    assert not is_stale(subject)
+    download("b" * 40)
+    assert is_stale(subject)
+
+
+@pytest.mark.parametrize("tail", ["", "print 'Python 2'"])
+def test_a_named_function_is_keyed_on_the_helpers_that_it_calls(tmp_path, tail):
+    def digest_with(scale):
+        source = f"K = {scale}\ndef helper(x): return K * x\ndef loss(x): return helper(x)\n{tail}"
+        (tmp_path / "own_losses.py").write_text(source)
+        return function_digest("own_losses:loss", tmp_path)
+
+    assert digest_with(2) == digest_with(2) != digest_with(30)
+
+
+class Scaler:
+    def __init__(self, by):
+        self.by = by
+
+    def loss(self, x):
+        return self.by * x
+
+
+def in_module(by):
+    module = types.ModuleType("settings")
+    module.__file__, module.by = __file__, by
+    return lambda x: module.by * x
+
+
+def teacher(by=1, eps=1e-5):
+    layer = torch.nn.LayerNorm(4, eps)
+    layer.weight.data *= by
+    return lambda x: layer(x)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda n: Scaler(n).loss,
+        lambda n: functools.partial(np.multiply, n),
+        lambda n: lambda x, by=n: by * x,
+        lambda n: lambda x, *, by=n: by * x,
+        in_module,
+        teacher,
+        lambda n: teacher(eps=n),
+    ],
+    ids=["method", "partial", "default", "keyword", "module", "weights", "setting"],
+)
+def test_a_loss_is_keyed_on_a_value_wherever_it_holds_it(tmp_path, loss):
+    describe = Describer(tmp_path)
+    assert describe(loss(2)) == describe(loss(2)) != describe(loss(3))
+
+
+def test_an_argument_that_names_a_file_stands_for_its_contents(record, tmp_path):
+    path = tmp_path / "clip.wav"
+    path.write_text("then")
+    subject = record(os.path.getsize, lambda model: model(str(path)))
+    assert Replayer(subject).model(str(path)) == 4
+    path.write_text("longer now")
+    with pytest.raises(RecordingError, match="gave it other values"):
+        Replayer(subject).model(str(path))
+
+
+def test_one_layer_is_not_answered_for_another(record):
+    subject = record([np.tanh, np.exp], lambda layers: layers[0](X))
+    with pytest.raises(RecordingError, match="is stale"):
+        Replayer(subject).model[1](X)
+
+
+def test_what_was_never_asked_or_raised_is_not_answered(record):
+    def use(model):
+        with pytest.raises(TypeError):
+            model.loss(None)
+
+    subject = record(Scaler(2), use)
+    with pytest.raises(WorkerError, match="when it was recorded: TypeError"):
+        Replayer(subject).model.loss(None)
+    with pytest.raises(RecordingError, match="asks for model.by"):
+        getattr(Replayer(subject).model, "by", 2)
+    with pytest.raises(RecordingError, match="made with the test test, not other"):
+        Replayer(dataclasses.replace(subject, test="other"))
+
+
+@pytest.mark.parametrize("change", ["setattr", "write"])
+def test_an_answer_from_after_a_change_is_not_given_without_it(record, change):
+    def use(model):
+        if change == "setattr":
+            model.eps = 1.0
+        else:
+            open_model(model).write("weight", Tensor.of(np.zeros(4, "f4")))
+        model(X.astype("f4"))
+
+    subject = record(torch.nn.LayerNorm(4), use)
+    use(Replayer(subject).model)
+    with pytest.raises(RecordingError, match="is stale"):
+        Replayer(subject).model(X.astype("f4"))
+
+
+def test_weights_and_inner_tensors_are_replayed_as_they_were_at_that_point(record):
+    def use(model):
+        before = open_model(model).read("running_mean").data.tolist()
+        model(np.array([[1], [3]], "f4"))
+        return before, open_model(model).read("running_mean").data.tolist()
+
+    subject = record(torch.nn.BatchNorm1d(1, momentum=1), use)
+    assert use(Replayer(subject).model) == ([0], [2])
+
+
+def test_each_bisect_has_inner_tensors_of_its_own(record):
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()).eval()
+
+    def use(model):
+        return [Parity().bisect(model, build(), inputs=X + step).ok for step in (0, 1)]
+
+    assert use(Replayer(record(build(), use)).model) == [True, True]
+    stages = record(build(), lambda model: Parity().stage("x", model, build(), inputs=X))
+    with pytest.raises(RecordingError, match="lacks the inner tensors"):
+        use(Replayer(stages).model)
+
+
+def test_later_writes_to_an_output_do_not_reach_the_recording(record):
+    kept = np.zeros(2)
+
+    def use(model):
+        model()[0] = 1  # the test's copy
+        kept[1] = 1  # the reference's own
+
+    assert Replayer(record(lambda: kept, use)).model().tolist() == [0, 0]
+
+
+def test_another_dtype_is_stale_where_the_framework_is_installed(record):
+    subject = record(torch.nn.Tanh(), lambda model: model(torch.ones(2).bfloat16()))
+    with pytest.raises(RecordingError, match="is stale"):
+        Replayer(subject).model(np.ones(2, "f4"))
 
 
 def replayed_without(library, subject, use):

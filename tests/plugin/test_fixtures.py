@@ -47,6 +47,39 @@ def test_a_spec_is_loaded_once_for_each_side_and_set_of_options(run):
     run(source, "--parity").assert_outcomes(passed=3)
 
 
+def test_specs_that_differ_in_anything_do_not_share_a_model(run):
+    source = """
+        import os, sys, numpy as np, pytest
+        from pytest import mark, param
+
+        def twice():
+            return lambda: 2
+
+        def process():
+            return os.getpid
+
+        def middle(of):
+            return lambda: int(of[5000])
+
+        def case(expected, name, **keys):
+            return param(expected, marks=mark.parity(candidate=f"py:test_port:{name}", **keys))
+
+        @mark.parametrize("expected", [
+            case(2, "twice"),
+            case(os.getpid(), "process"),
+            case(None, "process", candidate_python=sys.executable),
+            case(0, "middle", candidate_options={"of": np.zeros(10_000, int)}),
+            case(1, "middle", candidate_options={"of": np.eye(1, 10_000, 5000, int)[0]}),
+        ])
+        def test_port(parity, candidate_model, expected):
+            if expected is None:
+                parity.compare("elsewhere", True, candidate_model() != os.getpid())
+            else:
+                parity.compare("value", expected, candidate_model())
+    """
+    run(source, "--parity").assert_outcomes(passed=5)
+
+
 def test_ini_defaults_yield_to_the_marker(run, pytester):
     pytester.makeini("""
         [pytest]

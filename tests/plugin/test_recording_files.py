@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import sys
 import time
 
 import pytest
@@ -22,6 +23,8 @@ class Counter:
     def __call__(self, x):
         self.calls += 1
         return x * self.scale + self.calls
+    def die(self):
+        os._exit(1)
 
 def reference(weights="weights.txt", unused=None):
     assert not os.environ.get("NO_REFERENCE")
@@ -90,8 +93,11 @@ def test_another_spec_option_or_input_is_stale(run, recorded, old, new, why):
     refused(run(SUITE.replace(old, new), "--parity"), why)
 
 
-def test_a_test_that_swallows_the_error_still_fails(run, recorded):
-    source = SUITE + "    try:\n        reference_model(X)\n    except Exception:\n        pass\n"
+@pytest.mark.parametrize("then", ["pass", "pytest.skip('no reference')"])
+def test_a_test_that_swallows_the_error_still_fails(run, recorded, then):
+    source = (
+        SUITE + f"    try:\n        reference_model(X)\n    except Exception:\n        {then}\n"
+    )
     refused(run(source, "--parity"), "had no such call")
 
 
@@ -219,6 +225,27 @@ def test_unused_recordings_are_listed_but_not_those_of_deselected_tests(run, rec
     result.stdout.fnmatch_lines(
         ["2 unused recording files*", "  __parity__/test_gone/*", "  __parity__/test_port/*"]
     )
+
+
+def test_tests_of_one_name_in_two_classes_have_a_recording_each(run):
+    source = SUITE[: SUITE.index("def test_port")] + (
+        "class TestA:\n"
+        "    x = 1\n"
+        "    def test_port(self, parity, reference_model):\n"
+        "        parity.compare('x', reference_model(self.x) > 0, True)\n"
+        "class TestB(TestA):\n"
+        "    x = 2\n"
+    )
+    run(source, "--parity-record").assert_outcomes(passed=2)
+    run(source, "--parity").assert_outcomes(passed=2)
+
+
+def test_a_worker_that_died_keeps_the_earlier_recording(run, recorded):
+    before = recorded[0].read_bytes()
+    source = SUITE + "    with pytest.raises(RuntimeError):\n        reference_model.die()\n"
+    result = run(source, "--parity-record", "-o", f"parity_reference_python={sys.executable}")
+    result.stdout.fnmatch_lines(["*not recorded, since the reference's interpreter died"])
+    assert recorded[0].read_bytes() == before
 
 
 def test_a_name_never_chooses_a_path(run, pytester):

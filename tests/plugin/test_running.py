@@ -1,5 +1,7 @@
 """How a divergence fails a test, and what the run then prints."""
 
+import json
+
 import pytest
 
 MIXED = """
@@ -131,6 +133,64 @@ def test_checks_in_other_fixtures_count(run):
     result.stdout.fnmatch_lines(["1 of 4 stages in agreement"])
 
 
+@pytest.mark.parametrize(
+    "parts",
+    ["(Row('', False),)", "(Row('', True),), (Finding('a', 'b'),)", "()"],
+    ids=["a row alone", "a finding alone", "no row"],
+)
+def test_each_way_in_which_a_check_fails_reaches_every_report(run, pytester, parts):
+    source = f"""
+        from pytest_parity import Check, Finding, Row
+
+        def test_port(parity):
+            parity.compare("first", 1, 1)
+            parity.checks.append(Check("bisect", "bisect", {parts}))
+    """
+    run(source, "--parity-json=out.json", "--junitxml=out.xml").assert_outcomes(failed=1)
+    (test,) = json.loads((pytester.path / "out.json").read_text())["tests"]
+    assert [check["ok"] for check in test["checks"]] == [True, False]
+    assert 'name="parity.2.ok" value="false"' in (pytester.path / "out.xml").read_text()
+
+
+def test_an_error_in_any_phase_is_a_failure_in_the_report(run, pytester):
+    source = """
+        import pytest
+
+        @pytest.fixture
+        def breaks():
+            yield
+            raise KeyError("in teardown")
+
+        @pytest.fixture
+        def skips():
+            yield
+            pytest.skip("in teardown")
+
+        def test_agrees(parity, breaks):
+            parity.compare("logits", 1, 1)
+
+        def test_diverges(parity, skips):
+            parity.compare("logits", 1, 2)
+    """
+    result = run(source, "--parity-json=out.json")
+    result.assert_outcomes(passed=1, errors=1, failed=1, skipped=1)
+    tests = json.loads((pytester.path / "out.json").read_text())["tests"]
+    assert [test["status"] for test in tests] == ["failed", "failed"]
+
+
+def test_a_crashed_xdist_worker_fails_its_test_in_the_report(run, pytester):
+    source = """
+        import os
+
+        def test_port(parity):
+            parity.compare("logits", 1, 1)
+            os._exit(0)
+    """
+    assert run(source, "--parity-json=out.json", "--max-worker-restart=0", xdist=True).ret == 1
+    report = json.loads((pytester.path / "out.json").read_text())
+    assert not report["ok"] and report["tests"][0]["status"] == "failed"
+
+
 def test_a_skip_in_teardown_or_in_a_test_case_hides_no_divergence(run):
     result = run("""
         import pytest, unittest
@@ -226,7 +286,8 @@ def test_ctrl_c_stops_the_run(run, pytester):
         def test_next():
             pass
     """)
-    flags = "-p", "pytest_parity.plugin", "-p", "no:unraisableexception"
+    flags = "-p", "pytest_parity.plugin", "-p", "no:unraisableexception", "--parity-json=out.json"
     record = pytester.inline_run(*flags, no_reraise_ctrlc=True)
     assert record.ret == pytest.ExitCode.INTERRUPTED
     assert record.countoutcomes() == [0, 0, 0]
+    assert not json.loads((pytester.path / "out.json").read_text())["ok"]

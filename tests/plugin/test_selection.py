@@ -23,8 +23,9 @@ def test_only_the_marker_skips_and_the_reason_names_the_flag(run):
     result.stdout.fnmatch_lines(["SKIPPED*run it with --parity"])
 
 
-def test_the_flag_runs_everything(run):
-    result = run(SUITE, "--parity")
+@pytest.mark.parametrize("flag", ["", "-live", "-json=out.json", "-html=out.html"])
+def test_the_flag_runs_everything_and_the_others_imply_it(run, flag):
+    result = run(SUITE, f"--parity{flag}")
     result.assert_outcomes(passed=3)
     assert result.ret == 0
 

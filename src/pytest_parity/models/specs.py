@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import UsageError, suggest
 from ..frameworks import loaders
+from ..numerics.trees import map_leaves
 from .connection import Connection
 from .proxy import Proxy, remote_of
 
@@ -42,6 +43,16 @@ class Spec:
 
     def __str__(self) -> str:
         return f"{self.scheme}:{self.target}"
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Its repr is equal only for specs that load the same model, while their options live."""
+
+        def exact(path: str, value: Any) -> Any:  # a large array's repr leaves most of it out
+            plain = value is None or isinstance(value, (int, float, str, os.PathLike))
+            return value if plain else (type(value), id(value))
+
+        return str(self), self.python, map_leaves(exact, sorted(self.options.items()))
 
     def under(self, root: Path) -> Spec:
         """With its paths made absolute, taking relative ones from `root`."""

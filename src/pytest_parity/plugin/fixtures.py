@@ -81,7 +81,7 @@ def load_once(config: pytest.Config, side: str, spec: Spec) -> Any:
 
     spec = spec.under(config.rootpath)
     # By side too: were both one object, a change to the candidate would change the reference.
-    key = repr((side, spec.scheme, spec.target, spec.python, sorted(spec.options.items())))
+    key = repr((side, spec.identity))
     loaded = config.stash.setdefault(LOADED, {})
     if key not in loaded or not is_alive(loaded[key]):
         if str(config.rootpath) not in sys.path:
