@@ -108,17 +108,20 @@ def test_a_checkpoint_is_stale_for_its_last_byte_whatever_its_date(record, tmp_p
 
 
 def test_a_new_revision_in_the_hubs_cache_is_stale(record, tmp_path):
-    home = tmp_path / "cache" / "models--org--name"
+    cache = tmp_path / "cache"
 
-    def download(revision):
+    def download(name, revision):
+        home = cache / f"models--org--{name}"
         for path in (home / "snapshots" / revision / "config.json", home / "refs" / "main"):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(revision)
 
-    download("a" * 40)
-    subject = record(np.tanh, spec="hf:org/name", cache_dir=str(home.parent))
+    download("name", "a" * 40)
+    download("other", "a" * 40)
+    subject = record(np.tanh, spec="hf:org/name", cache_dir=str(cache))
+    download("other", "b" * 40)
     assert not is_stale(subject)
-    download("b" * 40)
+    download("name", "b" * 40)
     assert is_stale(subject)
 
 

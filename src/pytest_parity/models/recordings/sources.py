@@ -31,7 +31,8 @@ ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x01-\x7f])")
 
 def checkpoint_files(spec: Spec, root: Path) -> dict[str, Path]:
     """What the spec and its options name, by a label that is the same in every checkout."""
-    options = leaves(spec.options).values()
+    # The hub's cache holds other models too.
+    options = leaves({k: v for k, v in spec.options.items() if k != "cache_dir"}).values()
     named = [os.fspath(each) for each in options if isinstance(each, (str, os.PathLike))]
     found: dict[str, Path] = {}
     for text in named + [spec.target] * (spec.scheme != "py"):
