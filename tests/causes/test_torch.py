@@ -80,6 +80,20 @@ def test_a_fault_in_a_weight_and_every_trial_is_undone(name, change, cause, word
     assert all(torch.equal(value, before[key]) for key, value in port.state_dict().items())
 
 
+@pytest.mark.parametrize("cause", ["weight-differs", "weight-transposed"])
+def test_a_wrong_weight_in_a_16_bit_port(cause):
+    torch.manual_seed(0)
+    original, port = (nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 8)).eval() for _ in range(2))
+    port[0].load_state_dict(original[0].state_dict())
+    if cause == "weight-transposed":
+        port[1].weight.data = original[1].weight.data.T.reshape(8, 24)
+    check = Parity().bisect(
+        original, port.bfloat16(), inputs=torch.randn(12, 8), cand_call=lambda m, x: m(x.bfloat16())
+    )
+    found = check.findings[0]
+    assert (found.candidate, found.cause, found.confirmed) == ("1", cause, True)
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [(nn.BatchNorm1d.reset_running_stats, "buffer-differs"), (nn.Module.train, "training-mode")],

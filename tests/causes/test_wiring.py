@@ -185,7 +185,7 @@ class Strip(nn.Module):
     ("fault", "cause", "words"),
     [
         ("dilation", "shift", "dilation=(2,)"),
-        ("no-places", "missing-op", "must add the output of places"),
+        ("no-places", "missing-op", "must add what the reference has as the output of places"),
         ("relu", "activation", "before its add"),
         ("pads", "padding", "the reference the mean without the padding"),
         ("axis", "layout", "has dim=0"),

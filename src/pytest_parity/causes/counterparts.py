@@ -99,10 +99,10 @@ def _options(site: Site, op: Op, sources: list[Array], current: Array) -> list[C
         fitting = [array for array in read if array is not None]
     options = []
     for source in fitting:
-        # The search compares a 16-bit candidate with a reference that is rounded to match.
+        # A 16-bit candidate can hold only rounded values, but a trial is judged against exact ones.
         rounded = Tensor.of(source, op.dtype).values()
-        for layout in _layouts(rounded, current.shape):
-            options.append(Choice(ranks.get(id(source), -1), layout, equal(layout, current)))
+        for exact, layout in zip(*(_layouts(each, current.shape) for each in (source, rounded))):
+            options.append(Choice(ranks.get(id(source), -1), exact, equal(layout, current)))
     return sorted(options, key=lambda choice: not choice.held)
 
 

@@ -21,7 +21,7 @@ LIKELY_GAIN = 100
 # Trials are first judged on this many elements, a quarter of them the worst.
 SAMPLE = 2048
 # Reruns of one stretch. A model has about as many stretches, so this is a few runs of it at most.
-MAX_RERUNS = 160
+MAX_RERUNS = 200
 COSTLY = 3  # the same, where each is a run of the whole model
 # Any few numbers fit a ratio, an offset or another order.
 MIN_ELEMENTS = 6

@@ -175,7 +175,7 @@ def missing_term(evidence: Evidence) -> Iterator[Explanation]:
                 np.abs(evidence.residual(actual) + sign * term.flat[sample]).max()
                 < np.abs(term.flat[sample]).max() / 10
             ):
-                message = f"the candidate {words} {place_of(value)}, as the reference has it"
+                message = f"the candidate {words} what the reference has as {place_of(value)}"
                 yield from evidence.tried(actual + sign * term, cause, message)
     attention = Attention.last(program)
     for value in _biases(site, attention) if attention else ():

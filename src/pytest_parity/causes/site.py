@@ -113,7 +113,10 @@ class Site:
         reference = self.search.reference
         if type(reference) is not LiveReference:
             return None
-        return reference.model.read(weight.name).values()
+        tensor, regime = reference.model.read(weight.name), self.search.regime
+        # As it was in the traced run, where a 16-bit candidate's weights are rounded on both sides.
+        rounded = regime.dtype if weight.name in regime.shared else None
+        return (tensor.astype(rounded) if rounded else tensor).values()
 
     def before(self) -> list[Value]:
         """The reference's tensors before the right value, the nearest first."""

@@ -111,7 +111,7 @@ def _unlikeliness(chosen: tuple[Choice, ...]) -> tuple[int, int, int]:
 
 
 def _account(site: Site, op: Op, right: Array, held: Array) -> tuple[str, str]:
-    right, name = right.astype(held.dtype), op.weight
+    right, name = Tensor.of(right, op.dtype).values().astype(held.dtype), op.weight
     found = None
     if math.isclose(*(float(np.abs(a).sum(dtype=float)) for a in (right, held)), rel_tol=1e-7):
         square = math.isqrt(held.size)

@@ -13,7 +13,7 @@ from typing import Any, Callable, ContextManager
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...numerics.tensors import Array, Tensor
+from ...numerics.tensors import HALF, Array, Tensor
 from ..programs import Op, Program, map_nested
 from ..protocol import Event, Visit
 from .hooks import intercept, is_plain, version
@@ -126,9 +126,12 @@ class _Natives:
                 return new
             if new.is_floating_point() != native.is_floating_point():
                 return new.to(native.device)
+            # A 16-bit model that runs in float64 must not round a trial's values on the way in.
+            widened = self._wide in HALF and dtype_name(native.dtype) == self._wide
+            dtype = torch.float64 if widened else native.dtype
             if new.shape == native.shape:  # with its strides, which a later `view` relies on
-                return torch.empty_like(native).copy_(new)
-            return new.to(native.device, native.dtype)
+                return torch.empty_like(native, dtype=dtype).copy_(new)
+            return new.to(native.device, dtype)
 
     def running(self) -> ContextManager[None]:
         return running(self._wide)
