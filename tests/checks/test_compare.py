@@ -71,6 +71,13 @@ class TestNoFalsePass:
     def test_a_count_held_as_a_float_is_not_given_float32s_slack(self):
         assert not compare(100_000.0, 100_001.0)
 
+    def test_a_float64_is_not_given_it_because_the_other_side_fits_float32(self):
+        assert not compare(0.5, 0.5 + 1e-7) and not compare(0.5 + 1e-7, 0.5)
+
+    def test_an_empty_item_of_a_list_matches_only_an_empty_one(self):
+        assert compare([X, np.ones(0)], [X, np.ones(0)])
+        assert not compare([X, np.ones(0)], [X, np.ones(2)])
+
     @pytest.mark.parametrize("metric", ["max", "mean", "kl"])
     @pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo("f4").min, -np.inf])
     def test_masked_logits_set_no_scale(self, metric, fill):

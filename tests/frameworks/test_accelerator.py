@@ -99,6 +99,13 @@ def test_the_relative_error_is_that_of_the_host(watched, dtype, fill, unit):
     assert max(copies) <= (SPAN // 128 if unit == 1 else SPAN)  # a sum for each row
 
 
+def test_the_relative_error_against_the_host_is_taken_span_by_span(watched):
+    with watched() as copies:
+        host, there = tensors.Tensor.of(X.numpy()), tensors.export(X.to(DEVICE))
+        assert spread(host, there).whole == spread(there, host).whole == 0
+    assert max(copies) <= SPAN
+
+
 @pytest.mark.parametrize("fault", [0, 1e-3])
 def test_a_measured_tolerance_copies_no_output_whole(watched, fault):
     torch.manual_seed(0)

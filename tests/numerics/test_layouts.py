@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from pytest_parity import Parity
+from pytest_parity.numerics.layouts import reconcile
+from pytest_parity.numerics.tensors import Tensor
 
 X = np.random.default_rng(0).normal(size=(2, 5, 5, 4)).astype(np.float32)
 
@@ -33,3 +35,14 @@ def test_padding_does_not_spoil_the_remedy():
     cand = X.copy()
     cand[1] = 9
     assert Parity().compare("x", X, cand.swapaxes(0, 1), mask=[1, 0]).findings[0].confirmed
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_values_line_up_to_the_rounding_of_the_coarser_side(dtypes):
+    ref, cand = (Tensor.of(each, dtype) for each, dtype in zip((X, X.T), dtypes))
+    assert reconcile(ref, cand).agrees
+    assert not reconcile(ref, Tensor.of(X.T * 1.1, cand.dtype)).agrees
+
+
+def test_empty_tensors_confirm_no_remedy():
+    assert not reconcile(Tensor.of(np.ones((0, 3))), Tensor.of(np.ones((3, 0)))).agrees

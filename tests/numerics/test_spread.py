@@ -90,6 +90,21 @@ def test_only_live_elements_count():
     assert between(ref, np.where(live, 1.5, np.nan)[None], live) == pytest.approx((0.5, 0.5, 0.25))
 
 
+def test_a_row_with_one_live_element_or_none():
+    ref, live = np.ones((3, 16)), np.arange(16) < np.c_[[16, 1, 0]]
+    cand = ref + np.c_[[0, 0.5, 9]]
+    assert between(ref, cand, live) == pytest.approx((0.5 / 17**0.5, 0.5, 0.25))
+
+
+def test_a_single_number():
+    assert between(2.0, 3.0) == (0.5, 0.5, 0.25)
+
+
+def test_an_error_too_large_to_square_stays_finite():
+    assert between(np.ones(16, "f4"), np.full(16, 1e30, "f4"))[0] == pytest.approx(1e30)
+    assert 1e90 < between(np.ones(16), np.full(16, 1e300))[0] < math.inf
+
+
 def test_arithmetic():
     low, high = Spread(1, 8, 3), Spread(2, 2, 6)
     assert ((low | high).parts, (low & high).parts) == ((2, 8, 6), (1, 2, 3))

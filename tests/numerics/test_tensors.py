@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
+from pytest_parity.numerics import fingerprints
 from pytest_parity.numerics.fingerprints import MODULUS, fingerprint
 from pytest_parity.numerics.tensors import Tensor, coarsest
 
@@ -44,3 +45,16 @@ def test_a_fingerprint_survives_transposing_and_adds_up(dtype):
         fingerprint(Tensor.of(each), dtype) for each in (weight, weight.T, weight[:2], weight[2:])
     )
     assert whole == turned == (top + rest) % MODULUS != top
+
+
+def test_a_fingerprint_keeps_its_value_since_recordings_hold_it():
+    weight = Tensor.of([1.0, -2.5, 0.1])
+    assert fingerprint(weight, "float32") == (0x3F800000 + 0xC0200000 + 0x3DCCCCCD) % MODULUS
+    for dtype, tenth in (("bfloat16", 0x3DCD0000), ("float16", 0x3DCCC000)):
+        mixed = [(bits >> 13) * 2654435761 % MODULUS for bits in (0x3F800000, 0xC0200000, tenth)]
+        assert fingerprint(weight, dtype) == sum(x ^ x >> 15 for x in mixed) % MODULUS
+
+
+def test_a_fingerprint_takes_in_every_span(monkeypatch):
+    monkeypatch.setattr(fingerprints, "SPAN", 4)
+    assert fingerprint(Tensor.of(np.ones(11)), "float32") == 11 * 0x3F800000 % MODULUS
