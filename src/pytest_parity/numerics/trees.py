@@ -72,20 +72,30 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, *, fresh: bool = 
 
     A container in which nothing changed is returned itself, unless `fresh`. A cycle is left as is.
     """
+    return _map(function, fresh, tree, "", ())
 
-    def walk(value: Any, path: str, parents: tuple[int, ...]) -> Any:
-        items = children(value)
-        if items is None:
-            return function(path, value)
-        if id(value) in parents or len(parents) >= MAX_DEPTH:
-            return value
-        inner = (*parents, id(value))
-        mapped = {key: walk(item, child_path(path, key), inner) for key, item in items.items()}
-        if fresh or any(mapped[key] is not item for key, item in items.items()):
-            return _rebuild(value, mapped)
+
+# Not a closure: one that calls itself would keep its tensors until the next garbage collection.
+def _map(
+    function: Callable[[str, Any], Any],
+    fresh: bool,
+    value: Any,
+    path: str,
+    parents: tuple[int, ...],
+) -> Any:
+    items = children(value)
+    if items is None:
+        return function(path, value)
+    if id(value) in parents or len(parents) >= MAX_DEPTH:
         return value
-
-    return walk(tree, "", ())
+    inner = (*parents, id(value))
+    mapped = {
+        key: _map(function, fresh, item, child_path(path, key), inner)
+        for key, item in items.items()
+    }
+    if fresh or any(mapped[key] is not item for key, item in items.items()):
+        return _rebuild(value, mapped)
+    return value
 
 
 def leaves(tree: Any) -> dict[str, Any]:

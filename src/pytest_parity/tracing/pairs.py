@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..frameworks.protocol import Sighting
+from ..numerics.spans import BLOCK, spans
 from ..numerics.spread import Spread, spread
 from ..numerics.tensors import Array, Tensor
 from .alignment import Alignment
@@ -49,10 +50,12 @@ class Link:
         mask = self.counted(cand, live)
         if mask is None:
             return None
+        ours, theirs, widest = self.ours(), self.alignment.theirs(cand), np.zeros(2)
         with np.errstate(all="ignore"):
-            gap = np.abs(self.alignment.theirs(cand) - self.ours())
-            alike = gap.max() <= OWN_FILLING * np.where(mask, gap, 0).max()
-        return None if alike else mask
+            for _, part in spans(ours.shape, BLOCK):
+                gap = np.abs(theirs[part] - ours[part])
+                widest = np.maximum(widest, (gap.max(), gap.max(where=mask[part], initial=0)))
+        return None if widest[0] <= OWN_FILLING * widest[1] else mask
 
     def error(self, cand: Array, live: Live) -> Spread:
         parts: list[Any] = [self.ours(), self.alignment.theirs(cand), self.counted(cand, live)]
@@ -95,10 +98,10 @@ class Pair:
     def anchor(self, cand: Array, live: Live, links: tuple[Link, ...] = ()) -> Array:
         """The reference's values in the candidate's layout."""
         links = links or self.links
-        first = links[0]
-        if first.alignment.covers_candidate and not first.has_idle(live):
+        first, masks = links[0], [link.overwritten(cand, live) for link in links]
+        if first.alignment.covers_candidate and masks[0] is None:
             return first.alignment.whole(first.value.kept.get(), cand.shape)
         anchored = np.array(cand, order="C", ndmin=1)
-        for link in links:
-            link.alignment.put(anchored, link.ours(), link.overwritten(cand, live))
+        for link, mask in zip(links, masks):
+            link.alignment.put(anchored, link.ours(), mask)
         return anchored.reshape(cand.shape)
