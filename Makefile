@@ -5,6 +5,8 @@ BIN := .venv/bin
 # Each worker holds several frameworks and models, so more of them cost memory and gain little.
 JOBS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --parity
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 VENV := .venv/.installed
 CHECKPOINTS := .cache/wav2vec2/finetuned.pt
@@ -58,8 +60,10 @@ $(VENV): requirements-torch.txt requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 		echo "The tests need Python 3.11 or later: run 'make PYTHON=python3.11 ...'."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements-torch.txt
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-torch.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	@# pip would compile on one core. Some packages ship files for other versions of Python.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 .envs/%/.installed: | $(VENV)

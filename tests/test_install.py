@@ -82,7 +82,7 @@ def test_it_installs_and_works(origin, source, tmp_path, program):
     code, output = call(program("oldest"), "-m", "pytest", "--parity", "-W", "error", **how)
     assert code == 1 and "1 failed, 1 passed" in output, output
     assert "'root' is the first of 2 diverging stages" in output
-    assert "4 of 6 stages in agreement" in output
+    assert "4 of 6 checks in agreement" in output
 
     code, output = call(program("oldest"), "-m", "pytest_parity", "env", "new", "python", **how)
     assert code == 2 and "[env] extra" in output
