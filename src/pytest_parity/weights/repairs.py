@@ -76,8 +76,11 @@ def _permuted(a: Array, b: Array, agree: Agree) -> Iterator[Account]:
                 )
     for axis in range(a.ndim):
         if (rows := _order(a, b, axis)) is not None:
-            start = ", ".join(map(str, rows[:8])) + ", ..." * (len(rows) > 8)
-            yield "weight-permuted", f"along axis {axis}, the candidate has the order {start}"
+            moved = next((i for i, row in enumerate(rows) if i != row), 0)
+            first = moved if moved >= 4 else 0  # or the rows shown would be in their places
+            start = ", ".join(map(str, rows[first : first + 8])) + ", ..." * (len(rows) > first + 8)
+            where = f"along axis {axis}" + f" from index {first}" * bool(first)
+            yield "weight-permuted", f"{where}, the candidate has the order {start}"
     if a.ndim > 1 and np.array_equal(np.sort(a, None), np.sort(b, None)):
         yield "weight-permuted", "the candidate holds the same values in another order"
 

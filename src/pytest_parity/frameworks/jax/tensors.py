@@ -39,7 +39,8 @@ def is_tensor(value: Any) -> bool:
 def export(value: Any) -> Tensor:
     value = _unboxed(value)
     if is_traced(value):  # while it is differentiated, an array still has values
-        value = jax.core.concrete_or_error(None, value)
+        concrete = value.to_concrete_value()
+        value = value if concrete is None else concrete  # for which JAX raises its own error
     return Tensor.of(np.asarray(value))
 
 
