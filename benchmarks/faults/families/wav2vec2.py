@@ -157,7 +157,7 @@ CASES = [
     case("wrong-end-cropped", replaced("shift", f"{POSITIONS}.padding", CropFirst)),
     case(
         "layer-norm-for-group-norm",
-        bug("unknown", "layer_norm", normalise_channels, at=f"{CONVOLUTIONS}.0"),
+        bug("layout unknown", "layer_norm", normalise_channels, at=f"{CONVOLUTIONS}.0"),
     ),
     case(
         "scaled-by-model-width",
