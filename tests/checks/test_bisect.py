@@ -65,6 +65,55 @@ def test_a_fault_in_the_models_own_code_names_the_next_module_to_run():
     assert not check.findings[0].inputs_agree
 
 
+def test_a_repair_moves_a_finding_to_the_earlier_module_that_it_changed():
+    class Shift(nn.Module):
+        def forward(self, x):
+            return x + torch.arange(WIDTH)
+
+    parts = linears("ab")
+    ours = Calling(lambda m, x: m.b(nn.functional.gelu(m.a(x)) + torch.arange(WIDTH)), **parts)
+    theirs = nn.Sequential(parts["a"], nn.GELU("tanh"), Shift(), parts["b"])
+    (finding,) = bisect(ours, theirs).findings
+    assert (finding.candidate, finding.cause, finding.details) == ("1", "activation", ())
+
+
+def test_a_lengthened_sequence_is_not_taken_for_the_shorter_one_in_it():
+    def rest(model, h):
+        return model.norm(torch.cat([h[:, :1] * 0, h], 1) + model.table.weight)
+
+    table, norm = ports.seeded(nn.Embedding, 8, WIDTH), ports.seeded(nn.LayerNorm, WIDTH)
+    parts = {**linears("a"), "table": table, "norm": norm}
+    ours = Calling(lambda m, x: rest(m, m.drop(m.a(x).tanh())), drop=nn.Dropout(), **parts)
+    theirs = Calling(lambda m, x: rest(m, m.a(x).tanh()), **parts)
+    theirs.table.weight.data.zero_()
+    (finding,) = bisect(ours, theirs).findings
+    assert finding.cause == "weight-differs" and "table.weight" in finding.message
+
+
+def test_an_input_in_other_units_is_found_inside_its_padding():
+    conv = ports.seeded(nn.Conv2d, 3, 4, 5, padding=2)
+    bare = copy.deepcopy(conv)
+    bare.padding = (0, 0)
+    theirs = Calling(lambda m, x: m.c(nn.functional.pad(x / 255, [2] * 4)), c=bare)
+    (finding,) = bisect(nn.Sequential(conv), theirs, noise(2, 3, 12, 12)).findings
+    assert (finding.cause, finding.confirmed) == ("scale", True)
+
+
+def test_a_square_image_on_its_side_is_not_blamed_on_the_kernel():
+    ours, x = ports.convolutional(), noise(2, 3, 8, 8)
+    (finding,) = bisect(ours, Calling(lambda m, x: m.net(x.mT), net=ours), x).findings
+    assert (finding.cause, finding.confirmed) == ("layout", True)
+
+
+def test_a_port_that_holds_every_image_on_its_side_is_correct():
+    ours, x = ports.convolutional()[:6], noise(2, 3, 8, 8)
+    theirs = Calling(lambda m, x: m.net(x.mT).mT, net=ours)
+    for conv in theirs.net[::3]:
+        conv.weight.data = conv.weight.data.mT.contiguous()
+    assert (check := bisect(ours, theirs, x)), check
+    assert places(bisect(ours, scaled(theirs, "net.0"), x)) == ["net.0"]
+
+
 def test_a_fault_after_the_last_module_is_seen():
     parts = linears("ab")
     reference = Calling(lambda m, x: m.b(m.a(x)).softmax(-1), **parts)

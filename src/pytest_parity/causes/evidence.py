@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -34,6 +34,7 @@ class Explanation:
     message: str
     confirmed: bool = False
     weight: str | None = None  # the candidate's weight that the repair changed
+    layer: str | None = None  # or the layer whose calls it changed
 
 
 class Hypothesis(Protocol):
@@ -124,4 +125,6 @@ class Evidence:
         return result if result.shape == self.actual.shape else None
 
     def edited(self, edits: Edits, cause: str, message: str) -> Iterator[Explanation]:
-        return self.tried(self.rerun(edits), cause, message)
+        layers = {op.layer for op in edits}
+        layer = layers.pop() if len(layers) == 1 else None
+        return (replace(e, layer=layer) for e in self.tried(self.rerun(edits), cause, message))

@@ -22,6 +22,7 @@ from ..tracing.noise import FACTOR
 from ..tracing.partners import RECURRENT
 from ..tracing.search import Outcome, Search
 from ..tracing.stretch import stretches
+from .inner_findings import UNFED, moved_earlier
 from .rows import Leaf
 
 # After this many alike stretches that nothing explains, the rest are not rerun.
@@ -134,8 +135,10 @@ class _Explainer:
         return self._narrowed(_with_cause(finding, evidence, diagnosis), diagnosis)
 
     def _narrowed(self, finding: Finding, diagnosis: Diagnosis) -> Finding:
-        """A repair of one weight shows which layer inside the stretch is at fault."""
+        """A repair of one weight or call shows which layer in the stretch is at fault."""
         found = diagnosis.explanation
+        if found and found.confirmed and found.layer and UNFED in finding.details:
+            return moved_earlier(finding, found.layer, self._search)
         if not (found and found.confirmed and found.weight and finding.candidate):
             return finding
         recurrent = self._search.setting.cand_layers[finding.candidate].kind in RECURRENT

@@ -20,6 +20,7 @@ from ..tracing.trace import END
 
 # The fault is never in a framework's own layer, but in how the port builds or calls it.
 _STOCK = re.compile(r"[/\\](torch[/\\]nn|keras[/\\]src|flax[/\\](linen|nnx))[/\\]")
+UNFED = "its input has no counterpart, so the fault may lie earlier"
 
 
 def native_findings(search: Search, outcome: Outcome) -> list[Finding]:
@@ -55,7 +56,7 @@ def finding_at(fault: Fault, search: Search, outcome: Outcome) -> Finding:
         details.append(f"the value is wrong before {fault.before or 'the model'} is called")
     unfed = fault.pair.birth.sighting in outcome.pairer.unfed
     if unfed:
-        details.append("its input has no counterpart, so the fault may lie earlier")
+        details.append(UNFED)
     if total > 1:
         details.append(f"{fault.bad_calls:,} of its {total:,} calls differ")
     return Finding(
@@ -69,6 +70,13 @@ def finding_at(fault: Fault, search: Search, outcome: Outcome) -> Finding:
         heat=_heat(pair, search, outcome),
         inputs_agree=bool(fault.owner) and not (unfed or fault.pair.gap),
     )
+
+
+def moved_earlier(finding: Finding, layer: str, search: Search) -> Finding:
+    """A finding that was `UNFED`, once a repair has shown the layer in which it lies."""
+    details = tuple(detail for detail in finding.details if detail != UNFED)
+    source = _source(layer, search.setting.cand_layers)
+    return replace(finding, candidate=layer, source=source, details=details)
 
 
 def _heat(pair: Pair, search: Search, outcome: Outcome) -> Heat | None:

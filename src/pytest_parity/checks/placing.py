@@ -25,6 +25,7 @@ from ..tracing.recorded import as_recorded, open_reference
 from ..tracing.search import Outcome, Search
 from ..tracing.sifting import sift
 from ..tracing.summary import coverage_of, notes_on, places_of, ranking
+from ..tracing.turning import mistaken_turns
 from .explaining import explain
 from .inner_findings import finding_at, native_findings
 from .values import Criteria, listed, tensors_of
@@ -53,6 +54,9 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
         quantised = bool(search.theirs.layers[0].settings.get("quantised"))
         outcome = search.run(clear=not quantised)
         if not quantised:
+            if turned := mistaken_turns(search, outcome):
+                search.setting.straight.update(pair.born for pair in turned)
+                outcome = search.run()
             sift(search, outcome)
         if not outcome.survey.calls.counts and runs_model_of(candidate, reference):
             return _never_ran(check, "candidate", "reference")

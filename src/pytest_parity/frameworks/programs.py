@@ -26,6 +26,7 @@ class Op:
     native: Any = None
     weight: str | None = None
     source: str = ""  # "file:line" of the call
+    layer: str = ""  # the innermost that was running, where that is known
     time: int = field(default_factory=lambda: next(_clock))
 
     @property

@@ -46,6 +46,8 @@ class Setting:
     live: Live = field(default_factory=dict)
     # Tensors of the candidate, by birth, that proved to be other quantities than these values.
     refuted: dict[Sighting, set[Value]] = field(default_factory=dict)
+    # Those whose unusual layout proved to be a mistake, and no convention of the candidate's.
+    straight: set[Sighting] = field(default_factory=set)
 
 
 class Expectations:

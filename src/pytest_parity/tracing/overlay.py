@@ -47,12 +47,21 @@ class Overlay:
                 == (link.value, link.alignment.ref_columns)
             ]
         usual = self.prober.habitual(links)
+        if usual and distance >= RELATED:
+            usual = self._rescaled(usual, links)
         if usual is None or usual == link:
             return Match((link,), distance, calls) if link else None
         apart = self.prober.distance(usual, self.cand)
         if link is None or distance >= RELATED or distance * CLEARLY_NEARER >= apart:
             return Match((usual,), apart, calls)
         return Match((link,), distance, calls, () if link.alignment.crops else (usual,))
+
+    def _rescaled(self, usual: Link, links: list[Link]) -> Link:
+        """The crop under which the values are the reference's in other units, else the usual."""
+        crops = [link for link in links if link.value is usual.value and link.alignment.crops]
+        apart = {link: self.prober.unlikeness(link, self.cand) for link in (usual, *crops)}
+        best = min(apart, key=apart.__getitem__)
+        return best if apart[best] * CLEARLY_NEARER < apart[usual] else usual
 
     def band_of(self, value: Value, calls: tuple[Call, ...], met: Bands) -> Match | None:
         entry = calls[0].main("in")

@@ -6,6 +6,7 @@ where its layer has a partner, since a near miss in a residual stream is some ot
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -107,6 +108,8 @@ class Pairer:
             expected = expected or self._expect.by_name(sighting, cand)
             if expected is None and siblings:
                 expected = self._expect.beside(siblings, edge, cand)
+        if expected and expected.plain and birth.sighting in self.setting.straight:
+            return Match(expected.plain, math.inf, expected.calls)
         if expected and expected.distance <= self.setting.close / 100:
             return expected
         if fresh:

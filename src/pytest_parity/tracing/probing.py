@@ -25,6 +25,7 @@ DRAWN = 2048
 # keeps the search linear in depth.
 AHEAD = 24
 BEHIND = 8
+SOON = 2
 # So close that there is no point in looking for a closer one.
 CERTAIN = 1e-5
 # Further apart than this, two tensors have too little in common to show their layout.
@@ -53,6 +54,15 @@ class Prober:
             apart = math.sqrt(gap @ gap / (ours @ ours)) if gap.any() else 0.0
         return apart if apart == apart else math.inf
 
+    def unlikeness(self, link: Link, cand: Array) -> float:
+        """The same, but for a gain and an offset."""
+        at, ours = self._sample(link)
+        if ours.size < SAMPLE:  # so few values are alike by chance
+            return 1.0
+        with np.errstate(all="ignore"):
+            likeness = float(np.corrcoef(ours, link.alignment.theirs(cand)[at])[0, 1])
+        return math.sqrt(max(0.0, 1 - likeness**2)) if likeness == likeness else 1.0
+
     def nearest(self, links: Iterable[Link], cand: Array) -> tuple[Link | None, float]:
         best, least = None, math.inf
         for link in links:
@@ -73,8 +83,13 @@ class Prober:
             split = bisect.bisect_left(free, self.cursor)
             ahead += free[split : split + AHEAD]
             behind += free[max(0, split - BEHIND) : split]
+        values, size = self._trace.values, math.prod(shape)
+        whole = [index for index in ahead if values[index].size == size]
         for index in [*sorted(ahead), *sorted(behind, reverse=True)]:
-            value = self._trace.values[index]
+            value = values[index]
+            # The reference lengthens it too, as with a class token, so that is the counterpart.
+            if value.size < size and any(0 < later - index <= SOON for later in whole):
+                continue
             for link in self.links(value, shape):
                 sample = self._sample(link)[1]
                 if sample.any() and (sample.size == 1 or sample.min() < sample.max()):

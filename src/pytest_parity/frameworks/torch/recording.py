@@ -47,6 +47,7 @@ class Recording(TorchFunctionMode):  # type: ignore[misc]
         self._names = {id(weight): name for name, weight in weights}
         self._made: dict[int, tuple[Any, int, Op]] = {}
         self._passing: dict[str, Any] = {}
+        self._running = [""]
 
     def intercept(self, visit: Visit) -> ContextManager[None]:
         natives: dict[int, Any] = {}
@@ -59,6 +60,10 @@ class Recording(TorchFunctionMode):  # type: ignore[misc]
         def visiting(event: Event) -> dict[str, Tensor] | None:
             self._passing = {slot: natives[id(tensor)] for slot, tensor in event.tensors.items()}
             natives.clear()
+            if event.edge == "in":
+                self._running.append(event.layer)
+            else:
+                self._running.pop()
             return visit(event)
 
         return intercept(self._model, visiting, exporting)
@@ -107,7 +112,8 @@ class Recording(TorchFunctionMode):  # type: ignore[misc]
     def _note(self, tensor: Any, name: str, function: Any, arguments: dict[Any, Any]) -> Op:
         with unmoded():
             op = Op(name, tuple(tensor.shape), dtype_name(tensor.dtype), function, arguments)
-        op.source = _caller() if function else ""
+        if function:
+            op.source, op.layer = _caller(), self._running[-1]
         made, key = self._made, id(tensor)
         made[key] = weakref.ref(tensor, lambda _: made.pop(key, None)), version(tensor), op
         return op
