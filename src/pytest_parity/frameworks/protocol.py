@@ -140,7 +140,7 @@ class Model(Protocol):
     def write(self, name: str, tensor: Tensor) -> None: ...
 
     def intercept(self, visit: Visit, reading: set[str] | None = None) -> ContextManager[None]:
-        """At a layer that the visit is not `reading`, a tensor may have only its shape and dtype."""
+        """At a layer that the visit is not `reading`, tensors may lack their values."""
 
     def reach(self, run: Seeded) -> dict[Sighting, Tensor] | None: ...
 

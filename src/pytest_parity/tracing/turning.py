@@ -7,6 +7,7 @@ a square image on its side, the next layer is blamed although it is sound.
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
 from ..numerics.tensors import Array
 from .alignment import alignments
@@ -17,10 +18,10 @@ from .search import Outcome, Search
 def mistaken_turns(search: Search, outcome: Outcome) -> list[Pair]:
     """The turned tensors after which a faulty layer agrees, if neither is taken to be turned."""
     errors, live = outcome.survey.errors, search.setting.live
-    order, faulty = list(errors), set(outcome.faults)
+    faulty = set(outcome.faults)
     turned = {
         pair: earlier
-        for earlier, pair in zip(order, order[1:])
+        for earlier, pair in pairwise(errors)
         if pair in faulty and earlier.plain and _is_turned(earlier) and _is_turned(pair)
     }
     found = []
