@@ -74,6 +74,10 @@ class TestNoFalsePass:
     def test_a_float64_is_not_given_it_because_the_other_side_fits_float32(self):
         assert not compare(0.5, 0.5 + 1e-7) and not compare(0.5 + 1e-7, 0.5)
 
+    def test_the_wider_side_is_not_rounded_to_the_other(self):
+        wide = X.astype(float) * (1 + 1e-12)
+        assert not compare(X, wide, atol=0) and not compare(wide, X, atol=0)
+
     def test_an_empty_item_of_a_list_matches_only_an_empty_one(self):
         assert compare([X, np.ones(0)], [X, np.ones(0)])
         assert not compare([X, np.ones(0)], [X, np.ones(2)])
@@ -159,6 +163,7 @@ def test_the_tolerance_that_is_not_given_is_zero():
     assert not compare(1e-12, 2e-12, rtol=0.5)
     assert not compare(X, ROUNDED, atol=0) and not compare(X, ROUNDED, rtol=0)
     assert compare(2.0, 1.0, rtol=0.5) and not compare(1.0, 2.0, rtol=0.5)
+    assert compare(2, 1, rtol=0.5) and not compare(1, 2, rtol=0.5)
 
 
 @pytest.mark.parametrize(
