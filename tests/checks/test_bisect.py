@@ -114,6 +114,14 @@ def test_a_port_that_holds_every_image_on_its_side_is_correct():
     assert places(bisect(ours, scaled(theirs, "net.0"), x)) == ["net.0"]
 
 
+def test_one_module_used_for_every_layer_is_noted():
+    ours, theirs = encoders()
+    assert not bisect(ours, scaled(copy.deepcopy(theirs), "out")).notes
+    theirs.tower = nn.ModuleList([theirs.tower[2]] * 3)
+    check = bisect(ours, theirs)
+    assert not check and any("reuses tower.0.pre_mix" in note for note in check.notes), check
+
+
 def test_a_fault_after_the_last_module_is_seen():
     parts = linears("ab")
     reference = Calling(lambda m, x: m.b(m.a(x)).softmax(-1), **parts)

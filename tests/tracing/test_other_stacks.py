@@ -57,7 +57,7 @@ def test_a_keras_reference():
     reference, candidate = convolutional(), ports.folded(ports.convolutional())
     assert (check := bisect(reference, candidate, IMAGES)), check
     check = bisect(reference, scaled(candidate, "2"), IMAGES)
-    assert places(check) == ["2"], check
+    assert places(check) == ["2"] and not check.notes, check
 
 
 def test_keras_on_both_sides_is_left_as_it_was():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from ..numerics.spread import Spread
 from ..results import Coverage, Place
 from .faults import blame, reference_place
-from .gauge import size
+from .gauge import Gauge, size
 from .pairs import Pair
 from .partners import ancestors, size_of
 from .search import Outcome, Search
@@ -70,12 +72,21 @@ def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
         notes.append("the models have no submodules in common, so nothing could be placed")
     elif unmatched := _unmatched(search, outcome):
         notes.append(f"no counterpart was found for the reference's {_listed(unmatched)}")
+    if outcome.faults and (reused := _reused(search, outcome)):
+        notes.append(
+            f"the candidate reuses {_listed(reused)} where the reference has layers with weights "
+            "of their own; was a list built as [layer] * n?"
+        )
     if outcome.equivalent:
         notes.append(f"different, with no effect on what follows: {_named([*outcome.equivalent])}")
     if outcome.rounding:
         notes.append(f"the same logic, with more rounding: {_named(outcome.rounding)}")
-    failed = gauge.tried.difference(gauge.measured)
-    unmeasured = [pair for pair in errors if pair.links[0].value.index in failed]
+    failed, finest = gauge.tried.difference(gauge.measured), Gauge(gauge.floor)
+    unmeasured = [
+        pair
+        for pair in errors
+        if pair.links[0].value.index in failed and finest.suspects(pair, errors[pair])
+    ]
     if unmeasured:
         notes.append(f"held to a coarse limit, as the noise was not measured: {_named(unmeasured)}")
     if search.differentiable is False and outcome.faults:
@@ -114,17 +125,33 @@ def _unexercised(search: Search, outcome: Outcome) -> list[Pair]:
 def _unmatched(search: Search, outcome: Outcome) -> list[str]:
     """The reference's weighted layers whose weights and results are nowhere in the candidate."""
     linked = {link.value for pair in outcome.survey.errors for link in pair.links}
+    partners = {pair.partner for pair in outcome.survey.errors}
     partnering, calls = search.setting.partnering, search.setting.trace.calls
     return [
         host
         for host in partnering.held
         if host and partnering.is_spare(host) and all(call.leaf for call in calls[host])
+        if host not in partners
         if not any(
             v in linked
             for call in calls[host]
             for v in (*call.entries.values(), *call.exits.values())
         )
     ]
+
+
+def _reused(search: Search, outcome: Outcome) -> list[str]:
+    """The candidate's layers that run as often as their partner and the unpaired ones like it."""
+    partnering, calls = search.setting.partnering, search.setting.trace.calls
+    sizes = {host: size_of(weights) for host, weights in partnering.held.items()}
+    spare = Counter(sizes[host] for host in sizes if partnering.is_spare(host))
+    found = []
+    for layer, count in outcome.survey.calls.counts.items():
+        partners = partnering.by_layer.get(layer)
+        if partners and partners.twinned and len(partners.options) == 1:
+            host = partners.options[0].hosts[0]
+            found += [layer] * (0 < count - len(calls[host]) <= spare[sizes[host]])
+    return found
 
 
 def _named(pairs: list[Pair]) -> str:
