@@ -129,6 +129,7 @@ def test_an_exchange_that_no_name_could_show_is_pointed_out(diff, stack):
         name.split(".")[2] for name, t in diff(a, b).tensors.items() if t["interchangeable"]
     }
     assert doubtful == {"gate_proj", "up_proj"}
+    assert "paired by value alone" in " ".join(diff(a, b).out.split())
     assert weights(a, b).notes[-1] == (
         "paired by value alone, so an exchange would not show: "
         "layer.0.gate_proj.weight -> h.0.w1.weight, layer.0.up_proj.weight -> h.0.w3.weight"

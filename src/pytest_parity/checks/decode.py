@@ -17,13 +17,14 @@ from ..numerics.metrics import kl_by_row
 from ..numerics.spread import Spread, spread
 from ..numerics.tensors import Array, Tensor, coarsest, option_values
 from ..numerics.tolerances import Measured
+from ..phrases import listed
 from ..results import Check, Finding, Row, Step
 from ..tracing.noise import Noise
 from ..tracing.rehearsal import rehearse
 from ..tracing.stepping import Stepper, by_step
 from .rows import Measure
 from .stage import raised
-from .values import Criteria, judge, listed
+from .values import Criteria, judge
 
 NAME = "decode"
 

@@ -14,6 +14,7 @@ from ..causes.evidence import Evidence, Hypothesis
 from ..causes.profile import shape_of_error
 from ..causes.site import Site
 from ..frameworks.programs import Program
+from ..numerics.spans import BLOCK, spans
 from ..numerics.spread import Spread, spread
 from ..numerics.tensors import Array, Resident, Tensor, kind_of
 from ..results import Finding, Row
@@ -75,8 +76,11 @@ def explain_values(finding: Finding, leaf: Leaf, row: Row) -> Finding:
         if trial is actual:
             return np.inf
         if row.metric == "max" and allowed.source != "measured":
-            close = np.isclose(trial, expected, allowed.rtol, allowed.atol)
-            return 0.0 if close.all(where=True if live is None else live) else 2.0
+            for _, at in spans(expected.shape, BLOCK):
+                close = np.isclose(trial[at], expected[at], allowed.rtol, allowed.atol)
+                if not close.all(where=True if live is None else live[at]):
+                    return 2.0
+            return 0.0
         error = spread(ref, Tensor.of(trial), live)
         return 0.0 if error & limit() == error else 2.0
 

@@ -17,6 +17,7 @@ from ..models.sides import Inputs, Side, SideError, leaving_no_trace
 from ..numerics.leaves import matches
 from ..numerics.spread import spread
 from ..numerics.tensors import Tensor, coarsest, roundoff
+from ..phrases import listed
 from ..results import Check, Finding, Row
 from ..tracing.cancelling import GradientNoise, Run
 from ..tracing.noise import ROUNDING_FACTOR, ceiling
@@ -27,7 +28,7 @@ from ..weights.gradients import Entry, GradientMap
 from ..weights.rules import Rules
 from .batches import without_padding
 from .stage import raised
-from .values import Criteria, judge, listed, nothing_compared
+from .values import Criteria, judge, nothing_compared
 
 NAME = "gradients"
 LOSS = "loss"

@@ -13,11 +13,12 @@ from ..models.proxy import remote_function
 from ..models.sides import Inputs, Side, SideError, leaving_no_trace, snapshot
 from ..numerics.leaves import matches
 from ..numerics.trees import child_path, children, is_frame
+from ..phrases import listed
 from ..results import Check, Finding
 from ..tracing.parting import first_parting
 from .batches import Batch
 from .stage import judge_runs, raised
-from .values import Criteria, listed, nothing_compared
+from .values import Criteria, nothing_compared
 
 NAME = "invariance"
 RERUN = "second run"

@@ -16,6 +16,7 @@ from ..numerics.spread import spread
 from ..numerics.store import Store
 from ..numerics.tensors import coarsest, is_inexact
 from ..numerics.trees import leaves
+from ..phrases import listed
 from ..results import Allowed, Check, Finding
 from ..tracing.ends import Ends
 from ..tracing.faults import blame, faults_of
@@ -28,7 +29,7 @@ from ..tracing.summary import coverage_of, notes_on, places_of, ranking
 from ..tracing.turning import mistaken_turns
 from .explaining import explain
 from .inner_findings import finding_at, native_findings
-from .values import Criteria, listed, tensors_of
+from .values import Criteria, tensors_of
 
 # What the outputs show of these is not explained by a wrong value inside.
 STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")

@@ -18,11 +18,12 @@ from ..models import as_model, open_model
 from ..models.proxy import Proxy, remote_function
 from ..models.sides import Inputs, Side, SideError, leaving_no_trace, snapshot
 from ..numerics.leaves import matches
+from ..phrases import listed
 from ..results import Check, Finding
 from .stage import raised
 from .states import Result, State, compare_states, put_back
 from .tables import column_dtypes
-from .values import Criteria, judge, listed
+from .values import Criteria, judge
 
 NAME = "roundtrip"
 

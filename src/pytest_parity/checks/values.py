@@ -14,11 +14,11 @@ from ..numerics.leaves import Pair, Pairing, matches, pair_leaves
 from ..numerics.masks import Masks
 from ..numerics.tensors import Array, Tensor, is_inexact
 from ..numerics.tolerances import Tolerance
+from ..phrases import listed
 from ..results import Check, Element, Finding, Row
 from .explaining import explain_values
 from .rows import EXACT, Leaf, Measure, Verdict, judge_leaf
 
-LISTED = 4
 # Later outputs mostly inherit their error from these first ones.
 EXPLAINED = 4
 MAX_TEXT = 60
@@ -209,8 +209,3 @@ def _doubts(pairing: Pairing, verdicts: list[Verdict]) -> list[str]:
 def nothing_compared(why: str) -> tuple[Row, Finding]:
     row = Row("", False, cause="structure", detail=why)
     return row, Finding(None, None, "structure", message=why)
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
-    return ", ".join(names[:LISTED]) + more

@@ -14,6 +14,7 @@ from ..errors import UsageError
 from ..models import as_model
 from ..numerics.tensors import Array, Tensor, coarsest
 from ..numerics.tolerances import Tolerance
+from ..phrases import listed
 from ..results import Allowed, Check, Finding, Row
 from ..weights.aligning import align_checkpoints, align_models
 from ..weights.crossings import interchangeable
@@ -25,7 +26,7 @@ from ..weights.readers import Checkpoint, Entry
 from ..weights.repairs import account, rounding_limit, where
 from ..weights.rules import Rules
 from .rows import Leaf, judge_leaf
-from .values import globs, listed, nothing_compared
+from .values import globs, nothing_compared
 
 _SIDES = ("reference", "candidate")
 # A file does not say which of its tensors are buffers, but these names do.

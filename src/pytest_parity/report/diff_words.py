@@ -44,6 +44,8 @@ def verdict(pair: Json) -> str:
     if close := sum(tensor["status"] == "close" for tensor in tensors):
         parts.append(f"{close:,} within the threshold or a rounding")
     parts += [f"{n:,} {how}" for how, n in Counter(h for t in tensors for h in t["how"]).items()]
+    if unsure := sum(tensor["interchangeable"] for tensor in tensors):
+        parts.append(f"{unsure:,} paired by value alone, so an exchange would not show")
     for side in "ab":
         if pair[f"only_{side}"]:
             parts.append(f"{len(pair[f'only_{side}']):,} only in {letter(pair[side])}")

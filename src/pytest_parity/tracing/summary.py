@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from ..numerics.spread import Spread
+from ..phrases import listed
 from ..results import Coverage, Place
 from .faults import blame, reference_place
 from .gauge import Gauge, size
@@ -14,7 +15,6 @@ from .search import Outcome, Search
 from .trace import END
 
 RANKED = 10
-NAMED = 3
 
 
 def places_of(outcome: Outcome) -> tuple[Place, ...]:
@@ -71,10 +71,10 @@ def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
     if not any(pair.sighting[0] for pair in errors):
         notes.append("the models have no submodules in common, so nothing could be placed")
     elif unmatched := _unmatched(search, outcome):
-        notes.append(f"no counterpart was found for the reference's {_listed(unmatched)}")
+        notes.append(f"no counterpart was found for the reference's {listed(unmatched)}")
     if outcome.faults and (reused := _reused(search, outcome)):
         notes.append(
-            f"the candidate reuses {_listed(reused)} where the reference has layers with weights "
+            f"the candidate reuses {listed(reused)} where the reference has layers with weights "
             "of their own; was a list built as [layer] * n?"
         )
     if outcome.equivalent:
@@ -155,9 +155,4 @@ def _reused(search: Search, outcome: Outcome) -> list[str]:
 
 
 def _named(pairs: list[Pair]) -> str:
-    return _listed([*dict.fromkeys(pair.birth.sighting[0] or "the output" for pair in pairs)])
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
-    return ", ".join(names[:NAMED]) + more
+    return listed([*dict.fromkeys(pair.birth.sighting[0] or "the output" for pair in pairs)])

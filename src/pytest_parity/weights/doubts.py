@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..frameworks.protocol import Weight
+from ..phrases import LISTED, listed
 from .layouts import Unit
 from .mapping import WeightMap
 from .names import affinity, words
 from .rules import describe
-
-_NAMES_SHOWN = 4
 
 
 @dataclass
@@ -49,10 +48,9 @@ def refusal(found: WeightMap) -> str | None:
 
 def _listed(names: list[str]) -> str:
     leaves = {name.rpartition(".")[2] for name in names}
-    if len(names) > _NAMES_SHOWN and leaves == {"num_batches_tracked"}:
+    if len(names) > LISTED and leaves == {"num_batches_tracked"}:
         return "the batch norms' num_batches_tracked"
-    more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-    return ", ".join(names[:_NAMES_SHOWN]) + more
+    return listed(names)
 
 
 def _weights(units: list[Unit]) -> set[Weight]:

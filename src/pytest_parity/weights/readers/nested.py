@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...phrases import listed
 from .limits import NESTING, NODES, Damaged
 
 WHOLE = "."
@@ -138,4 +139,4 @@ def _follow(places: list[tuple[str, ...]], key: str) -> tuple[str, ...]:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+    return listed([repr(name) for name in names], most=8)
