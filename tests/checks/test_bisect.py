@@ -114,6 +114,25 @@ def test_a_port_that_holds_every_image_on_its_side_is_correct():
     assert places(bisect(ours, scaled(theirs, "net.0"), x)) == ["net.0"]
 
 
+def test_blocks_in_another_order_are_one_finding_after_the_faults_before_them():
+    ours, theirs = encoders(4)
+    theirs.tower[1], theirs.tower[2] = theirs.tower[2], theirs.tower[1]
+    check = bisect(ours, scaled(theirs, "tower.0.feed.up"))
+    assert places(check) == ["tower.0.feed.up", "tower.1"], check
+    assert check.findings[1].message.endswith(
+        "tower.1 has those of layers.2, tower.2 has those of layers.1"
+    )
+
+
+def test_parallel_blocks_in_another_order_hide_no_later_fault():
+    def both(model, x):
+        return model.out(model.pair[0](x) + model.pair[1](x))
+
+    pair = nn.ModuleList(ports.seeded(ports.Feed, seed=seed) for seed in (1, 2))
+    ours, theirs = (Calling(both, pair=p, out=linears("o")["o"]) for p in (pair, pair[::-1]))
+    assert places(bisect(ours, scaled(theirs, "out"))) == ["out"]
+
+
 def test_one_module_used_for_every_layer_is_noted():
     ours, theirs = encoders()
     assert not bisect(ours, scaled(copy.deepcopy(theirs), "out")).notes

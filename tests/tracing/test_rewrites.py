@@ -141,6 +141,18 @@ def test_a_scale_folded_into_the_queries(side):
     holds(*models, "tower.1.feed.up")
 
 
+def test_a_gain_in_a_module_of_its_own_is_not_taken_for_the_block_that_holds_it():
+    class Gain(nn.Module):
+        def forward(self, x):
+            return x * self.gain
+
+    ours = Calling(lambda m, x: m.b(x + m.gain * m.a(x)), **linears("ab"))
+    theirs = Calling(lambda m, x: m.b(x + m.scale(m.a(x))), scale=Gain(), **linears("ab"))
+    ours.gain, theirs.scale.gain = (nn.Parameter(noise(WIDTH)) for _ in range(2))
+    check = bisect(ours, theirs)
+    assert check and not check.notes, check
+
+
 def test_a_key_bias_that_softmax_cannot_see():
     reference, candidate = encoders()
     candidate.tower[1].mix.key.bias = None
@@ -181,6 +193,23 @@ def test_16_bits_hide_no_faint_fault(dtype, sides):
     models[1].tower[1].feed.approximate = "tanh"
     check = bisect(*models, **how)
     assert places(check) == ["tower.1.feed"], check
+
+
+def test_large_scores_in_16_bits_are_sound_and_a_variance_that_cancels_is_not():
+    def attend(model, x):
+        q, k = model.drop(x + 4), model.drop(x.flip(1) + 4)
+        return model.drop((q @ k.mT / 128).softmax(-1))
+
+    ours, x = Calling(attend, drop=nn.Dropout(), unused=nn.LayerNorm(1)), noise(2, 24, 256) / 4
+    assert (check := bisect(ours, copy.deepcopy(ours).half(), x)), check
+
+    def variance(model, x):
+        h = model.drop(x + 4)
+        return (h * h).mean(-1) - h.mean(-1) ** 2
+
+    ours.code = variance
+    (finding,) = bisect(ours, copy.deepcopy(ours).half(), x).findings
+    assert finding.cause == "precision"
 
 
 def test_batch_norm_folded_and_then_rounded_to_bf16():

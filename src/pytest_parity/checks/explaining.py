@@ -20,7 +20,7 @@ from ..numerics.tensors import Array, Resident, Tensor, kind_of
 from ..results import Finding, Row
 from ..tracing.faults import Fault
 from ..tracing.noise import FACTOR
-from ..tracing.partners import RECURRENT
+from ..tracing.partners import RECURRENT, ancestors
 from ..tracing.search import Outcome, Search
 from ..tracing.stretch import stretches
 from .inner_findings import UNFED, moved_earlier
@@ -141,10 +141,12 @@ class _Explainer:
     def _narrowed(self, finding: Finding, diagnosis: Diagnosis) -> Finding:
         """A repair of one weight or call shows which layer in the stretch is at fault."""
         found = diagnosis.explanation
-        if found and found.confirmed and found.layer and UNFED in finding.details:
-            return moved_earlier(finding, found.layer, self._search)
-        if not (found and found.confirmed and found.weight and finding.candidate):
+        if not (found and found.confirmed and finding.candidate):
             return finding
+        # A change to the code around a layer may only make up for that layer's wrong weights.
+        around = found.layer in ancestors(finding.candidate)
+        if found.layer and not around and UNFED in finding.details:
+            return moved_earlier(finding, found.layer, self._search)
         recurrent = self._search.setting.cand_layers[finding.candidate].kind in RECURRENT
         for layer in self._search.theirs.layers:
             holds = any(weight.name == found.weight for weight in layer.weights)

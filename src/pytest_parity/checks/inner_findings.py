@@ -10,9 +10,11 @@ from dataclasses import replace
 from ..frameworks.protocol import Layer
 from ..numerics.heat import WANTED, heat
 from ..numerics.tensors import Tensor, roundoff
+from ..phrases import listed
 from ..results import Finding, Heat
 from ..tracing.faults import Fault, blame
 from ..tracing.gauge import size
+from ..tracing.order import out_of_order
 from ..tracing.pairs import Pair
 from ..tracing.partners import ancestors
 from ..tracing.search import Outcome, Search
@@ -77,6 +79,28 @@ def moved_earlier(finding: Finding, layer: str, search: Search) -> Finding:
     details = tuple(detail for detail in finding.details if detail != UNFED)
     source = _source(layer, search.setting.cand_layers)
     return replace(finding, candidate=layer, source=source, details=details)
+
+
+def up_to_a_reordering(
+    placed: list[tuple[Fault, Finding]], search: Search, outcome: Outcome
+) -> tuple[list[tuple[Fault, Finding]], list[Finding]]:
+    """The faults before blocks that are out of order, and one finding for all that follows."""
+    moved = out_of_order(search, outcome)
+    inside = (i for i, (f, _) in enumerate(placed) if moved[0].block in ancestors(f.candidate))
+    first = next(inside, None) if moved else None
+    if first is None:
+        return placed, []
+    holders = listed([f"{each.block} has those of {each.holds}" for each in moved])
+    finding = replace(
+        placed[first][1],
+        candidate=moved[0].block,
+        reference=moved[0].due,
+        source=_source(moved[0].block, search.setting.cand_layers),
+        cause="weight-permuted",
+        message=f"the blocks run their weights in another order than the reference's: {holders}",
+        details=("nothing after it was placed; put the blocks in order first",),
+    )
+    return placed[:first], [finding]
 
 
 def _heat(pair: Pair, search: Search, outcome: Outcome) -> Heat | None:

@@ -24,11 +24,11 @@ from ..tracing.noise import UNSTEADY
 from ..tracing.pairs import Pair
 from ..tracing.recorded import as_recorded, open_reference
 from ..tracing.search import Outcome, Search
+from ..tracing.sideways import mistaken_turns
 from ..tracing.sifting import sift
 from ..tracing.summary import coverage_of, notes_on, places_of, ranking
-from ..tracing.turning import mistaken_turns
 from .explaining import explain
-from .inner_findings import finding_at, native_findings
+from .inner_findings import finding_at, native_findings, up_to_a_reordering
 from .values import Criteria, tensors_of
 
 # What the outputs show of these is not explained by a wrong value inside.
@@ -107,7 +107,10 @@ def _tolerating(check: Check, search: Search, outcome: Outcome, given: Allowed) 
 
 def _with_faults(check: Check, search: Search, outcome: Outcome) -> Check:
     placed = [(fault, finding_at(fault, search, outcome)) for fault in faults_of(search, outcome)]
-    findings = explain(placed, search, outcome) + native_findings(search, outcome)
+    reordered: list[Finding] = []
+    if not check.ok:
+        placed, reordered = up_to_a_reordering(placed, search, outcome)
+    findings = explain(placed, search, outcome) + reordered + native_findings(search, outcome)
     kept = [f for f in check.findings if f.cause in STRUCTURAL]
     frames = outcome.pairer.frames
     if outcome.survey.raised and frames:

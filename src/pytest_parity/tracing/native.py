@@ -14,6 +14,10 @@ from .noise import FACTOR
 from .pairs import Pair
 from .reference import Live
 
+# Rounding the inputs of a sum of n like terms costs sqrt(n) times less than rounding the sum, as a
+# sound attention does to its scores. This is twice that, for heads of 256 channels.
+OWN_FACTOR = 32
+
 
 @dataclass(frozen=True)
 class NativeFault:
@@ -48,7 +52,7 @@ def native_faults(
         for pair in doubtful
         if pair in unavoidable
     }
-    faulty = [pair for pair in ratios if ratios[pair] > FACTOR]
+    faulty = [pair for pair in ratios if ratios[pair] > OWN_FACTOR]
     angle = 0.0
     if not faulty and angles and angles.largest:
         # Such angles are a fault by themselves. The place is where they cost the most.

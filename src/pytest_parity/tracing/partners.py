@@ -73,6 +73,8 @@ class Partnering:
                     self._host[weight.name] = host
                     self.held[host].append(weight)
         self._core = {h: size_of(filter(is_matrix, ws)) for h, ws in self.held.items()}
+        # One that holds a matrix, at any depth, does more than to apply a vector of its own.
+        self._blocks = {a for host, core in self._core.items() if core for a in ancestors(host)}
         self._claimed = set().union(*self.twins.values())
         self._fingerprints = candidate.fingerprints
         # Of two tied weights, the candidate may have only one right.
@@ -136,7 +138,7 @@ class Partnering:
 
         def alike(host: str) -> bool:
             sizes = (math.prod(weight.shape) for weight in self.held[host])
-            return not self._core[host] and max(sizes) == length
+            return host not in self._blocks and max(sizes) == length
 
         # A weight that is still at its default is equal to others by no merit of its own.
         telling = [w for w in own if not _is_default(w, self._fingerprints[w.name])]

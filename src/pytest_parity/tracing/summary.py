@@ -68,9 +68,10 @@ def ranking(outcome: Outcome) -> list[str]:
 def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
     errors, gauge = outcome.survey.errors, outcome.gauge
     notes = []
-    if not any(pair.sighting[0] for pair in errors):
+    whole = not outcome.survey.raised  # or much is unpaired only because it never ran
+    if whole and not any(pair.sighting[0] for pair in errors):
         notes.append("the models have no submodules in common, so nothing could be placed")
-    elif unmatched := _unmatched(search, outcome):
+    elif whole and (unmatched := _unmatched(search, outcome)):
         notes.append(f"no counterpart was found for the reference's {listed(unmatched)}")
     if outcome.faults and (reused := _reused(search, outcome)):
         notes.append(
