@@ -22,10 +22,12 @@ from . import (
     pooling,
     precision,
     rebuilt,
+    resizing,
     rope,
     routing,
     scale,
     shift,
+    unloaded,
     weights,
 )
 from .evidence import Evidence, Explanation, Hypothesis
@@ -42,6 +44,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     inventory.other_size,
     inventory.out_of_turn,
     weights.other_weights,
+    unloaded.nearby_weights,
     activation.other_activation,
     shift.other_indices,
     affine.constant,
@@ -70,6 +73,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     routing.other_time_axis,
     routing.missing_transpose,
     options.other_option,
+    resizing.other_target,
     rope.other_channels,
     rebuilt.other_attention,
     scale.inner_factor,
@@ -106,6 +110,8 @@ def diagnose(evidence: Evidence, hypotheses: Sequence[Hypothesis] = HYPOTHESES) 
             notes.append(failure(getattr(hypothesis, "__name__", "a hypothesis"), error))
         if best[1] in OVERRIDING:
             break
+    if best[0] is None:
+        notes += resizing.resizes_in_words(evidence)
     return Diagnosis(*best, tuple(notes))
 
 

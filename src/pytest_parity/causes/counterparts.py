@@ -101,12 +101,12 @@ def _options(site: Site, op: Op, sources: list[Array], current: Array) -> list[C
     for source in fitting:
         # A 16-bit candidate can hold only rounded values, but a trial is judged against exact ones.
         rounded = Tensor.of(source, op.dtype).values()
-        for exact, layout in zip(*(_layouts(each, current.shape) for each in (source, rounded))):
+        for exact, layout in zip(*(layouts(each, current.shape) for each in (source, rounded))):
             options.append(Choice(ranks.get(id(source), -1), exact, equal(layout, current)))
     return sorted(options, key=lambda choice: not choice.held)
 
 
-def _layouts(source: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+def layouts(source: Array, shape: tuple[int, ...]) -> Iterator[Array]:
     """The source in each layout that frameworks use, with axes split or merged to fit."""
     source = source.squeeze()
     wanted = set(itertools.accumulate(shape, operator.mul)) - {1}

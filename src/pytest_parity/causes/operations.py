@@ -11,12 +11,13 @@ from ..frameworks.programs import Op
 from ..numerics.spread import SENTINEL
 from ..numerics.tensors import Array
 from ..tracing.pairs import Link
-from ..tracing.trace import Value
+from ..tracing.trace import END, Value
 from .activation import apply, which
 from .attention import Attention
 from .evidence import MIN_SAMPLE, Evidence, Explanation
 from .fitting import at, given, numbers
 from .site import Site, broadcasts, place_of
+from .unloaded import idle_stand_in
 
 MISSING, EXTRA = "missing-op", "extra-op"
 MAX_DROPPED = 24
@@ -125,10 +126,10 @@ def skipped_layer(evidence: Evidence) -> Iterator[Explanation]:
     # A layer with the wrong weights may do nothing, as a fresh BatchNorm does, and still be there.
     present = site.layer.weights and site.fault.pair.birth.sighting[2] == "out" and site.fault.owner
     link = None if present else site.identify(evidence.actual)
-    if link and (between := _between(site, link.value, site.value)):
-        message = f"the candidate leaves out {between}"
+    if link and (layer := _between(site, link.value, site.value)) is not None:
         # The reference's own run is the trial: this very input gave the right value there.
-        yield Explanation(MISSING, message, confirmed=True)
+        left_out = Explanation(MISSING, _leaves_out(site, layer), confirmed=True)
+        yield idle_stand_in(evidence, layer) or left_out
     for op in given(program)[:MAX_INPUTS] if program else ():
         assert program is not None
         link = site.identify(program.value(op))
@@ -136,30 +137,43 @@ def skipped_layer(evidence: Evidence) -> Iterator[Explanation]:
             if link and value.shape == link.value.shape and value is not link.value:
                 yield from _other_input(evidence, op, link, value)
     if site.fault.pair.gap:
-        yield Explanation(*_mistaken(site, *site.fault.pair.gap))
+        gap = site.fault.pair.gap
+        yield _idle(evidence, site, *gap) or Explanation(*_mistaken(site, *gap))
 
 
 def _other_input(evidence: Evidence, op: Op, link: Link, value: Value) -> Iterator[Explanation]:
     assert evidence.site is not None
     other = link.alignment.whole(value.kept.get(), op.shape or ())
     if evidence.distance(other) > 1e-3:  # or it would only be a copy of the right value
-        yield from evidence.edited({op: other}, *_mistaken(evidence.site, link.value, value))
+        for found in evidence.edited({op: other}, *_mistaken(evidence.site, link.value, value)):
+            yield _idle(evidence, evidence.site, link.value, value) or found
+
+
+def _idle(evidence: Evidence, site: Site, taken: Value, wanted: Value) -> Explanation | None:
+    layer = _between(site, taken, wanted)
+    return None if layer is None else idle_stand_in(evidence, layer)
 
 
 def _mistaken(site: Site, taken: Value, wanted: Value) -> tuple[str, str]:
-    if between := _between(site, taken, wanted):
-        return MISSING, f"the candidate leaves out {between}"
+    if (layer := _between(site, taken, wanted)) is not None:
+        return MISSING, _leaves_out(site, layer)
     cause = MISSING if taken.index < wanted.index else EXTRA
     return cause, f"the candidate uses {place_of(taken)}; the reference, {place_of(wanted)}"
 
 
 def _between(site: Site, start: Value, end: Value) -> str | None:
     """The reference's layer that turns one tensor into the other."""
+    if end.origin[2] == END:  # a compared output is kept apart from the result that it is
+        alike = (value for value in site.earlier(end.size) if value.shape == end.shape)
+        end = next((v for v in alike if np.array_equal(v.kept.get(), end.kept.get())), end)
     layer, number, edge, _ = end.origin
     call = site.search.setting.trace.calls[layer][number] if edge == "out" else None
-    if call is None or call.main("in") is not start:
-        return None
-    return f"the reference's {layer or 'last step'}, a {site.search.setting.ref_layers[layer].type}"
+    return layer if call is not None and call.main("in") is start else None
+
+
+def _leaves_out(site: Site, layer: str) -> str:
+    kind = site.search.setting.ref_layers[layer].type
+    return f"the candidate leaves out the reference's {layer or 'last step'}, a {kind}"
 
 
 def missing_term(evidence: Evidence) -> Iterator[Explanation]:

@@ -69,7 +69,7 @@ def other_weights(evidence: Evidence) -> Iterator[Explanation]:
         if repair := right_weights(evidence, base):
             # The largest weight names the cause, as the bias only follows its rows.
             (op, right), *others = repair.items()
-            cause, message = _account(site, op, right, program.value(op))
+            cause, message = account_for(site, op, right, program.value(op))
             names = ", ".join(str(each.weight).rpartition(".")[2] for each, _ in others)
             also = f"; the repair also changed its {names}" if others else ""
             yield Explanation(cause, message + also, confirmed=True, weight=op.weight)
@@ -110,8 +110,15 @@ def _unlikeliness(chosen: tuple[Choice, ...]) -> tuple[int, int, int]:
     return len(ranks) - len(set(ranks)), sum(not each.held for each in chosen), inversions
 
 
-def _account(site: Site, op: Op, right: Array, held: Array) -> tuple[str, str]:
+def account_for(site: Site, op: Op, right: Array, held: Array) -> tuple[str, str]:
     right, name = Tensor.of(right, op.dtype).values().astype(held.dtype), op.weight
+    weight: Weight | None = next(
+        (w for w in site.search.theirs.weights if w.name == op.weight), None
+    )
+    cause = "buffer-differs" if weight and weight.buffer else "weight-differs"
+    differs = ~np.isclose(right, held, rtol=1e-6, atol=0)
+    if differs.mean() > 0.5 and (message := never_loaded(name, held)):
+        return cause, message
     found = None
     if math.isclose(*(float(np.abs(a).sum(dtype=float)) for a in (right, held)), rel_tol=1e-7):
         square = math.isqrt(held.size)
@@ -122,18 +129,20 @@ def _account(site: Site, op: Op, right: Array, held: Array) -> tuple[str, str]:
     if found and found[0].startswith("weight"):
         return found[0], f"{name}: {found[1]}"
     step = slice(None, None, max(1, held.size // _SAMPLE) | 1)
-    differs = ~np.isclose(right, held, rtol=1e-6, atol=0)
     if differs.flat[step].mean() > 0.5:
         found = account(Tensor.of(right.flat[step]), Tensor.of(held.flat[step]), equal)
     if found and found[0] == "precision":
         return "precision", f"{name}: {found[1]}"
-    weight: Weight | None = next(
-        (w for w in site.search.theirs.weights if w.name == op.weight), None
-    )
-    cause = "buffer-differs" if weight and weight.buffer else "weight-differs"
     if len(others := site.search.setting.partnering.twins.get(name or "", ())) == 1:
         return cause, f"{name} has the values of another weight, the reference's {min(others)}"
     return cause, f"{name} is not the reference's: {found[1] if found else where(differs, held)}"
+
+
+def never_loaded(name: str | None, held: Array) -> str | None:
+    """The words for a weight that has one value throughout, as many start out."""
+    if held.size > 1 and held.flat[0] == held.flat[-1] and held.min() == held.max():
+        return f"{name} is all {held.flat[0]:g}, as if it was never loaded"
+    return None
 
 
 def _is_square(shape: tuple[int, ...]) -> bool:
