@@ -13,6 +13,7 @@ from .checks.stage import stage
 from .checks.tables import with_cells
 from .checks.values import Criteria, globs, judge
 from .errors import ParityError, UsageError
+from .models.calls import check_call
 from .models.sides import Inputs, Side
 from .numerics.tolerances import Tolerance
 from .report.terminal import render
@@ -103,6 +104,7 @@ class Parity:
         from .checks.bisect import bisect
 
         criteria = Criteria(Tolerance(atol, rtol), mask, globs(ignore))
+        self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
         ref = Side.calling("reference", reference, ref_call, self._inputs(inputs))
         cand = Side.calling("candidate", candidate, cand_call, self._inputs(inputs))
         return self._keep(bisect(ref, cand, criteria))
@@ -156,6 +158,7 @@ class Parity:
         from .checks.roundtrip import roundtrip
 
         criteria = Criteria(Tolerance(atol, rtol), None, globs(ignore), exact=True)
+        self._check_calls(inputs, call=call)
         return self._keep(
             roundtrip(model, save, load, self._inputs(inputs), call, module, criteria)
         )
@@ -181,6 +184,7 @@ class Parity:
         from .checks.gradients import differentiating, gradients
 
         criteria = Criteria(Tolerance(atol, rtol), None, globs(ignore))
+        self._check_calls(inputs, ref_loss=ref_loss, cand_loss=cand_loss)
         ref = differentiating("reference", reference, ref_loss, self._inputs(inputs))
         cand = differentiating("candidate", candidate, cand_loss, self._inputs(inputs))
         return self._keep(gradients(ref, cand, rules, criteria))
@@ -227,6 +231,7 @@ class Parity:
         from .checks.invariance import invariance, running
 
         criteria = Criteria(Tolerance(atol, rtol), None, globs(ignore))
+        self._check_calls(inputs, call=call)
         batch = Batch.of(self._inputs(inputs), lengths, padding_side)
         return self._keep(invariance(running(model, call, batch.inputs), batch, criteria))
 
@@ -252,6 +257,11 @@ class Parity:
 
     def _inputs(self, given: Any) -> Inputs:
         return self._shared if given is None else Inputs.of(given)
+
+    def _check_calls(self, inputs: Any, **calls: Function | None) -> None:
+        __tracebackhide__ = True
+        for name, call in calls.items():
+            check_call(name, call, self._inputs(inputs))
 
     def _keep(self, check: Check) -> Check:
         caller = sys._getframe(2)

@@ -23,6 +23,12 @@ def test_only_the_marker_skips_and_the_reason_names_the_flag(run):
     result.stdout.fnmatch_lines(["SKIPPED*run it with --parity"])
 
 
+def test_a_forgotten_flag_is_named_even_in_a_quiet_run(run):
+    assert "1 parity test skipped; run with --parity" in run(SUITE, "-q").outlines
+    assert "run with --parity" not in run(SUITE, "-k", "other").stdout.str()
+    assert "run with --parity" not in run(SUITE, "--parity").stdout.str()
+
+
 @pytest.mark.parametrize("flag", ["", "-live", "-json=out.json", "-html=out.html"])
 def test_the_flag_runs_everything_and_the_others_imply_it(run, flag):
     result = run(SUITE, f"--parity{flag}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ..errors import UsageError
+from ..models.calls import NO_INPUTS, lacks_inputs
 from ..models.sides import Side, SideError, leaving_no_trace, sameness, snapshot
 from ..numerics.tensors import coarsest
 from ..results import Check, Finding, Row
@@ -43,6 +45,8 @@ def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria:
         except SideError as error:
             outputs.append(None)
             errors.append(error)
+    if len(errors) == 2 and any(map(lacks_inputs, (reference, candidate))):
+        raise UsageError(NO_INPUTS)
     if outputs[0] is not None and not criteria.tolerance.given:
         rehearse_output(reference, outputs[0])
     if errors:
@@ -76,6 +80,8 @@ def raised(
     name: str, kind: str, errors: list[SideError], ref: Any = None, cand: Any = None
 ) -> Check:
     """The failed check for sides that raised."""
+    if any(error.wants_inputs for error in errors):
+        raise UsageError(NO_INPUTS)
     messages = [f"the {error.label} raised {error.summary}" for error in errors]
     if len(errors) == 2 and len({str(error).splitlines()[-1] for error in errors}) == 1:
         messages = [

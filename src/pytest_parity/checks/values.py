@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,7 +65,7 @@ def judge(
     for pair in pairing.pairs:
         both = tensors[id(pair)]
         if both is None:
-            verdicts.append(_judge_plain(pair))
+            verdicts.append(_judge_plain(pair, kind))
         elif pair.cell and both[0].size == 0 and both[0].shape == both[1].shape:
             pairing.valueless.append(pair.path)
         else:
@@ -129,9 +129,27 @@ def _held(ref: Tensor, cand: Tensor) -> str | None:
     return "float32" if narrow and not whole else None
 
 
-def _judge_plain(pair: Pair) -> Verdict:
+def _how_to_pick(pair: Pair, kind: str) -> str:
+    """The remedy where one side gives several tensors, and the other a bare one."""
+    for side, several, bare in (("ref", pair.ref, pair.cand), ("cand", pair.cand, pair.ref)):
+        if pair.path or not (frameworks.is_tensor(bare) and isinstance(several, (Mapping, tuple))):
+            continue
+        items = several.items() if isinstance(several, Mapping) else enumerate(several)
+        shapes = {key: tuple(item.shape) for key, item in items if frameworks.is_tensor(item)}
+        if not shapes:
+            continue
+        key = min(shapes, key=lambda key: shapes[key] != tuple(bare.shape))
+        named = isinstance(key, str) and frameworks.is_tensor(getattr(several, key, None))
+        pick = f".{key}" if named else f"[{key!r}]"
+        forms = {"bisect": f"{side}_call=lambda m, x: m(x)", "stage": "lambda x: model(x)"}
+        return f"; pick one, as in {forms.get(kind, 'output')}{pick}"
+    return ""
+
+
+def _judge_plain(pair: Pair, kind: str) -> Verdict:
     if pair.problem:
-        return Verdict(Row(pair.path, False, cause="structure", detail=pair.problem))
+        detail = pair.problem + _how_to_pick(pair, kind)
+        return Verdict(Row(pair.path, False, cause="structure", detail=detail))
     dtype = type(pair.ref).__name__
     row = Row(pair.path, False, (), dtype, (), dtype, compared=1, allowed=EXACT)
     try:

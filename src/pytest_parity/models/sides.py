@@ -59,7 +59,7 @@ class Inputs:
 class SideError(Exception):
     """A side raised. The message is its traceback, without our own frames."""
 
-    def __init__(self, label: str, error: Exception) -> None:
+    def __init__(self, label: str, error: Exception, *, fed: bool = True) -> None:
         ours = os.path.dirname(os.path.dirname(__file__))
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [f for f in frames if not f.filename.startswith(ours) and not _is_plumbing(f)]
@@ -69,6 +69,9 @@ class SideError(Exception):
         super().__init__("".join(lines).rstrip())
         self.label = label
         self.summary = type(error).__name__
+        # It was given nothing, and refused that before any code of the user's ran.
+        refused = isinstance(error, TypeError) and "argument" in str(error) and not theirs
+        self.wants_inputs = refused and not fed
 
 
 def _is_plumbing(frame: traceback.FrameSummary) -> bool:
@@ -174,7 +177,7 @@ class Side:
         except UsageError:
             raise
         except Exception as error:
-            raise SideError(self.label, error) from error
+            raise SideError(self.label, error, fed=bool(args or kwargs)) from error
         finally:
             WIDE.reset(token)
 

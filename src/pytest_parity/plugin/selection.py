@@ -7,6 +7,8 @@ import pytest
 from .attempt import ATTEMPT
 from .options import enabled
 
+SKIPPED = "a parity test: run it with --parity"
+
 
 def is_parity_test(item: pytest.Item) -> bool:
     if item.get_closest_marker("parity") or ATTEMPT in item.stash:
@@ -21,7 +23,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if not enabled(config):
         for item in items:
             if item.get_closest_marker("parity"):
-                item.add_marker(pytest.mark.skip(reason="a parity test: run it with --parity"))
+                item.add_marker(pytest.mark.skip(reason=SKIPPED))
     elif config.getoption("parity_only"):
         config.hook.pytest_deselected(items=[i for i in items if not is_parity_test(i)])
         items[:] = filter(is_parity_test, items)

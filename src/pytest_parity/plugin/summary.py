@@ -13,6 +13,7 @@ import pytest
 
 from .options import enabled
 from .reports import Reports
+from .selection import SKIPPED
 
 if TYPE_CHECKING:
     from ..report.outcomes import Outcome
@@ -28,12 +29,15 @@ class Summary:
         self.reports = Reports(config)
         self.tests: dict[str, Outcome] = {}
         self.checked = False
+        self.skipped = 0  # for want of the flag
         self.vacuity: str | None = None  # why a run in which no test failed may not pass
         self.saved: dict[str, dict[str, int]] = {}  # by test: its recording's files and sizes
         self.unused: dict[str, list[str]] = {}  # by folder
         self.started = time.time()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.skipped and isinstance(report.longrepr, tuple):
+            self.skipped += report.longrepr[2].endswith(SKIPPED)
         self.unused.update(getattr(report, "parity_unused", {}))
         sent = getattr(report, "parity", None)
         self.checked |= hasattr(report, "parity_checked") or bool(sent and sent.get("checks"))
@@ -113,6 +117,9 @@ class Summary:
         return path.removeprefix(f"{self.config.rootpath}{os.sep}")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.skipped:
+            tests = f"{self.skipped:,} parity test{'s' * (self.skipped > 1)}"
+            terminalreporter.line(f"{tests} skipped; run with --parity", yellow=True)
         if self.reports.run is None:
             return
         from ..report.summary import section
