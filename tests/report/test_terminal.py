@@ -19,6 +19,7 @@ from pytest_parity.report.html_report import html_report
 from pytest_parity.report.outcomes import Outcome, Run
 from pytest_parity.report.summary import section
 from pytest_parity.report.terminal import headline, render
+from pytest_parity.results import Check, Finding, Row
 from tests.tracing import ports
 
 X = np.linspace(1, 2, 2 * 50 * 32, dtype=np.float32).reshape(2, 50, 32)
@@ -191,6 +192,36 @@ class TestBisect:
         check = ports.bisect(*ports.encoders(1))
         assert headline([check]) == "parity: bisect finds no fault"
         assert "could judge nothing inside" in headline([replace(check, places=())])
+
+
+def placed(*faults):
+    found = (
+        Finding("r", place, cause, True, message, 0.1, 1e-7, details=("wrong before <x>",))
+        for place, cause, message in faults
+    )
+    return Check("bisect", "bisect", (Row("", True),), tuple(found))
+
+
+def test_one_mistake_in_every_layer_is_told_once_and_hides_no_other():
+    every = [(f"blocks.{n}.attn", "offset", f"blocks.{n}.bias is added twice") for n in range(12)]
+    check = placed(*every, ("blocks.12.attn", "offset", "it adds 2"), ("head", "scale", "halved"))
+    lines = lines_of(check)
+    assert lines[0] == "parity: bisect finds 14 faulty places"
+    assert [line.split()[-1] for line in lines[1:] if "faulty place" in line] == [
+        "blocks.0.attn",
+        "blocks.12.attn",
+        "head",
+    ]
+    same = "the same in " + ", ".join(place for place, _, _ in every[1:])
+    assert same in " ".join(lines)
+    page = html_report(Run([Outcome("test", checks=[check])], False, []))
+    cards = re.findall("<dl>.*?</dl>", page, re.DOTALL)
+    assert len(cards) == 3 and same in cards[0] and "wrong before &lt;x&gt;" in cards[0]
+
+
+def test_faults_with_other_figures_are_not_called_the_same():
+    check = placed(("a.0", "scale", "multiply by 0.5"), ("a.1", "scale", "multiply by 0.25"))
+    assert "much the same in a.1" in lines_of(check)
 
 
 def test_headlines_speak_of_stages_only_for_stages():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 
+from ..phrases import listed
 from ..results import Finding
 from . import words
 from .words import figure, wrap
@@ -17,10 +19,35 @@ WITHIN_NOISE = 8
 # A larger ratio only says that there was no noise.
 MAX_RATIO = 1e12
 FRAME = re.compile(r'(?<=^  File ")[^"]+')  # the path in a line of a traceback
+# The places that are named for one mistake: all the others of a model with 12 layers.
+REPEATS_LISTED = 11
+_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*(?:e[-+]\d+)?")
+_INDEX = re.compile(r"(?<=[A-Za-z_][./_])\d+|(?<=[A-Za-z])\d+|\b\d+(?=\.[A-Za-z_])")  # in a path
 
 
-def place(finding: Finding, *, first: bool) -> list[str]:
-    """A place inside the models: one fact to a line."""
+def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
+    """One mistake in every layer gives findings that differ only in their numbers."""
+    groups: dict[object, list[Finding]] = {}
+    for position, f in enumerate(found):
+        texts = (_NUMBER.sub("#", text) for text in (f.candidate or "", f.message))
+        # With no cause, only the code that they share shows two faults to be alike.
+        key = (*texts, f.cause, f.confirmed, f.source if f.cause == "unknown" else None)
+        groups.setdefault(key if f.candidate and f.cause != "error" else position, []).append(f)
+    return list(groups.values())
+
+
+def repeats(group: Sequence[Finding]) -> str:
+    """Where else the first of a group is found. It is `the same` only if its figures are too."""
+    if len(group) == 1:
+        return ""
+    same = group[0].cause != "unknown" and len({_INDEX.sub("#", f.message) for f in group}) == 1
+    places = listed([name(f.candidate) for f in group[1:]], REPEATS_LISTED)
+    return f"{'the same' if same else 'much the same'} in {places}"
+
+
+def place(group: Sequence[Finding], *, first: bool) -> list[str]:
+    """A place inside the models, one fact to a line, and the places that are like it."""
+    finding = group[0]
     call = "" if finding.call is None else f", first at call {finding.call}"
     located = finding.candidate is not None or finding.reference is not None
     facts = {
@@ -37,7 +64,8 @@ def place(finding: Finding, *, first: bool) -> list[str]:
         if text
         for line in wrap(f"  {label:<{LABEL}}", text, hang)
     ]
-    return lines + _details(finding, "    " if finding.cause == "error" else hang)
+    lines += _details(finding, "    " if finding.cause == "error" else hang)
+    return lines + wrap("  ", repeats(group), "    ")
 
 
 def cause(finding: Finding, start: str = "  ") -> list[str]:
@@ -86,6 +114,9 @@ def _named_cause(finding: Finding) -> str:
     return finding.cause + (joint + finding.message) * bool(finding.message)
 
 
+def details(finding: Finding) -> list[str]:
+    return [FRAME.sub(lambda path: words.short_path(path[0]), d) for d in finding.details]
+
+
 def _details(finding: Finding, indent: str) -> list[str]:
-    details = (FRAME.sub(lambda path: words.short_path(path[0]), d) for d in finding.details)
-    return [line for detail in details for line in wrap(indent, detail, indent + "  ")]
+    return [line for detail in details(finding) for line in wrap(indent, detail, indent + "  ")]

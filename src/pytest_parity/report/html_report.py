@@ -20,6 +20,7 @@ dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: 2px 
   margin: 0 0 12px; padding: 10px 14px; background: var(--panel);
   border-left: 3px solid var(--bad); }
 dt { color: var(--muted); } dd { margin: 0; overflow-wrap: anywhere; }
+.detail { font: 13px/1.6 ui-monospace, "DejaVu Sans Mono", monospace; white-space: pre-wrap; }
 tr.bad td { font-weight: 600; }
 .note { margin: 0 0 4px; font-size: 13px; color: var(--muted); overflow-wrap: anywhere; }
 """
@@ -71,9 +72,10 @@ def _check_row(check: Check) -> Html:
 
 def _check(check: Check) -> Iterator[Html]:
     yield tag("h3", f"'{printable(check.name)}' {'agrees' if check.ok else 'diverges'}")
-    yield from (_finding(check, finding) for finding in check.findings[:FINDINGS_SHOWN])
-    if len(check.findings) > FINDINGS_SHOWN:
-        more = words.count(len(check.findings) - FINDINGS_SHOWN, "more finding")
+    groups = findings.grouped(check.findings)
+    yield from (_finding(check, group) for group in groups[:FINDINGS_SHOWN])
+    if len(groups) > FINDINGS_SHOWN:
+        more = words.count(sum(map(len, groups[FINDINGS_SHOWN:])), "more finding")
         yield tag("p", f"... and {more}", class_="note")
     if check.places:
         yield plots.depth_plot(check.places)
@@ -90,15 +92,16 @@ def _check(check: Check) -> Iterator[Html]:
         yield tag("details", tag("summary", "The figures"), text, open=None if check.places else "")
 
 
-def _finding(check: Check, finding: Finding) -> Html:
+def _finding(check: Check, group: list[Finding]) -> Html:
     def place(path: str | None) -> Html | None:
         return None if path is None else _name(findings.name(path))
 
-    error = None
+    finding, error = group[0], None
     if finding.error is not None:
         error = f"{figure(finding.error)}, where rounding gives {figure(finding.noise)}"
     said = printable(finding.message)
     asked = check.location and f"{check.location[0]}:{check.location[1]}"
+    details = [tag("div", printable(d), class_="detail") for d in findings.details(finding)]
     facts = {
         "Candidate": place(finding.candidate),
         "Reference": place(finding.reference),
@@ -106,6 +109,8 @@ def _finding(check: Check, finding: Finding) -> Html:
         "Source": _name(words.short_path(at)) if (at := finding.source or asked) else None,
         "Error": error,
         "Cause": tag("span", tag("b", findings.verdict(finding)), f": {said}" if said else None),
+        "Details": tag("div", *details) if details else None,
+        "Elsewhere": printable(findings.repeats(group)) or None,
     }
     pairs = ((tag("dt", k), tag("dd", v)) for k, v in facts.items() if v is not None)
     return tag("dl", *(part for pair in pairs for part in pair))

@@ -120,8 +120,9 @@ def describe(check: Check, *, brief: bool = False) -> list[str]:
     inside = _inside(check)
     leading = check.kind == "bisect" and bool(inside)
     limit = 1 if brief else FINDINGS_SHOWN
-    blocks = [findings.place(f, first=not position) for position, f in enumerate(inside[:limit])]
-    others = [f.candidate or f.reference or "(the model)" for f in inside[limit:]]
+    groups = findings.grouped(inside)
+    blocks = [findings.place(g, first=not position) for position, g in enumerate(groups[:limit])]
+    others = [f.candidate or f.reference or "(the model)" for g in groups[limit:] for f in g]
     blocks.append(_more("faulty place", others))
     if leading and brief:  # the headline is another check's
         blocks[0].insert(0, f"{_failure(check)}:")
