@@ -27,10 +27,12 @@ from .rules import Rules, parse_rules
 def align_models(source: Live, target: Live, rules: Rules | None) -> Matching:
     """Through the map that `transfer` uses; what that leaves is matched by name and value."""
     found = build_map(source, target, rules, use_values=True)
-    pairs = []
+    pairs: list[Pair] = []
+    by_value: list[Pair] = []
     for link in found.links.values():
         if not link.operations & set(op.SPREAD):
-            pairs.append(Pair(_made(link, source), target.entry(link.target), _how(link)))
+            pair = Pair(_made(link, source), target.entry(link.target), _how(link))
+            (by_value if link.evidence in ("value", "elimination") else pairs).append(pair)
     # Where the candidate keeps in two weights what the reference has in one, its two are joined.
     backward = links_of(
         (piece, group.evidence)
@@ -45,7 +47,8 @@ def align_models(source: Live, target: Live, rules: Rules | None) -> Matching:
         map(source.entry, found.unpaired_sources), map(target.entry, found.unpaired_targets)
     )
     order = {name: index for index, name in enumerate(source.weights)}
-    pairs += _strict(rest.pairs, source.model.framework != target.model.framework)
+    across = source.model.framework != target.model.framework
+    pairs += _uncrossed(by_value + _oriented(rest.pairs, across))
     rest.pairs = sorted(pairs, key=lambda pair: order.get(pair.left.name, len(order)))
     rest.ruled_out = sorted(found.ruling.kept | found.ruling.dropped)
     return rest
@@ -91,7 +94,7 @@ def align_checkpoints(left: Checkpoint, right: Checkpoint, rules: Rules | None) 
     across = any(
         a.format == "keras" and _named_like_torch(b) for a, b in ((left, right), (right, left))
     )
-    rest.pairs = pairs + _strict(rest.pairs, across)
+    rest.pairs = pairs + _uncrossed(_oriented(rest.pairs, across))
     return rest
 
 
@@ -107,11 +110,6 @@ def _apply(function: Any, given: list[Entry], target: Entry, dtype: str) -> Arra
     link = Link(weight, tuple(sources), "rule", function=function)
     values = {entry.name: entry.values() for entry in given}
     return encode(built(link, values.__getitem__).values(), dtype)
-
-
-def _strict(pairs: list[Pair], across: bool) -> list[Pair]:
-    """Values find a partner for a misplaced weight too. This undoes what would hide the fault."""
-    return _uncrossed(_oriented(pairs, across))
 
 
 def _oriented(pairs: list[Pair], across: bool) -> list[Pair]:
@@ -133,5 +131,6 @@ def _named_like_torch(checkpoint: Checkpoint) -> bool:
 
 
 def _uncrossed(pairs: list[Pair]) -> list[Pair]:
+    """Values find a partner for a misplaced weight too, which would hide the fault."""
     wanted = crossings(pairs)
     return [replace(pair, right=pairs[wanted.get(i, i)].right) for i, pair in enumerate(pairs)]

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import combinations
 
-from .names import affinity, layer_of, normal, numbers, pattern, words
+from .names import affinity, layer_of, normal, numbers, pattern, spelling, words
+from .numbering import MAX_SIBLINGS, Wishes, exchanged_in_a_block, out_of_order, unlike_the_rest
 from .pairs import Pair
 from .readers import Entry
 from .views import extent_of
 
-# Tensors of one shape in one block are few. Each is weighed against all the others.
-MAX_SIBLINGS = 64
+# So many first values tell nearly all tensors apart, and the rest need not be read.
+_HEAD = 64
 # `words` leaves these out, since they do not tell layers apart. They do tell a layer's weights.
 _ROLES = {"weight": "<gain>", "kernel": "<gain>", "scale": "<gain>", "bias": "<bias>"}
 
@@ -35,7 +35,37 @@ def crossings(pairs: list[Pair]) -> dict[int, int]:
         crossed.update(
             _cycles({a: b for a, b in wishes.items() if a not in b and a not in crossed})
         )
-    return crossed
+    return crossed | _misnumbered({i: p for i, p in names.pairs.items() if i not in crossed})
+
+
+def _misnumbered(pairs: dict[int, Pair]) -> dict[int, int]:
+    # Of several equal tensors, any may have been given any partner, so they prove nothing.
+    copies = _copies(pairs)
+
+    def rings(*rules: Callable[[dict[int, Pair]], Wishes]) -> dict[int, int]:
+        found: dict[int, int] = {}
+        for rule in rules:
+            wishes = rule({i: p for i, p in pairs.items() if i not in copies and i not in found})
+            found |= _cycles({a: b for a, b in wishes.items() if a not in found})
+        return found
+
+    by_majority = partial(unlike_the_rest, pairs)
+    found = rings(out_of_order, by_majority, exchanged_in_a_block)
+    # One exchange can break two rules, and the wrong one would blame its neighbours too.
+    other = found and rings(exchanged_in_a_block, out_of_order, by_majority)
+    return other if 0 < len(other) < len(found) else found
+
+
+def _copies(pairs: dict[int, Pair]) -> set[int]:
+    """The pairs whose left side equals that of another."""
+    heads, wholes = defaultdict(list), defaultdict(list)
+    for index, pair in pairs.items():
+        if size := pair.left.size:
+            heads[pair.left.shape, pair.left.spans()(0, min(size, _HEAD)).tobytes()].append(index)
+    for head, indices in heads.items():
+        for index in indices if len(indices) > 1 else ():
+            wholes[head, hash(pairs[index].left.load().tobytes())].append(index)
+    return {index for indices in wholes.values() if len(indices) > 1 for index in indices}
 
 
 def interchangeable(pairs: list[Pair]) -> set[int]:
@@ -67,15 +97,15 @@ class _Names:
     """The words of both sides of each pair that was not made by name."""
 
     def __init__(self, pairs: list[Pair]) -> None:
-        self._pairs = {i: p for i, p in enumerate(pairs) if not (p.by_name or "tied" in p.how)}
-        self.left = _words_of({index: pair.left for index, pair in self._pairs.items()})
-        self.right = _words_of({index: pair.right for index, pair in self._pairs.items()})
+        self.pairs = {i: p for i, p in enumerate(pairs) if not (p.by_name or "tied" in p.how)}
+        self.left = _words_of({index: pair.left for index, pair in self.pairs.items()})
+        self.right = _words_of({index: pair.right for index, pair in self.pairs.items()})
         self._affinity = cache(affinity)  # every layer asks the same
 
     def groups(self, key: Callable[[Pair], Hashable]) -> Iterator[list[int]]:
         """Of pairs of one shape."""
         found = defaultdict(list)
-        for index, pair in self._pairs.items():
+        for index, pair in self.pairs.items():
             if pair.left.shape == pair.right.shape:
                 found[pair.left.shape, key(pair)].append(index)
         return (group for group in found.values() if len(group) > 1)
@@ -122,19 +152,7 @@ def _words_of(entries: dict[int, Entry]) -> dict[int, frozenset[str]]:
         if extent := extent_of(entry):
             fused[entry.name].append((extent, index))
     for name, blocks in fused.items():
-        spelled, parts = _spelling(name, len(blocks))
+        spelled, parts = spelling(name, len(blocks))
         for (_, index), part in zip(sorted(blocks), parts):
             found[index] = found[index] - spelled | {part}
     return found
-
-
-def _spelling(name: str, count: int) -> tuple[frozenset[str], list[str]]:
-    """The words of a fused tensor's name that list its blocks, and the word for each block."""
-    own = re.split(r"[./]", layer_of(name))[-1]
-    listed = [word for part in own.split("_") for word in sorted(words(part))]
-    for word in words(name):
-        if found := re.fullmatch(f"w?([qkv]{{{count}}})", word):
-            return frozenset([word]), list(found[1])
-    if len(listed) == count:  # gate_up_proj, query_key_value
-        return frozenset(listed), listed
-    return frozenset(), list("qkv" if count == 3 else "")  # as in c_attn and in_proj_weight

@@ -122,6 +122,18 @@ def pattern(name: str) -> str:
     return re.sub(r"\d+", "#", name)
 
 
+def spelling(name: str, count: int) -> tuple[frozenset[str], list[str]]:
+    """The words of a fused tensor's name that list its blocks, and the word for each block."""
+    own = re.split(r"[./]", layer_of(name))[-1]
+    listed = [word for part in own.split("_") for word in sorted(words(part))]
+    for word in words(name):
+        if found := re.fullmatch(f"w?([qkv]{{{count}}})", word):
+            return frozenset([word]), list(found[1])
+    if len(listed) == count:  # gate_up_proj, query_key_value
+        return frozenset(listed), listed
+    return frozenset(), list("qkv" if count == 3 else "")  # as in c_attn and in_proj_weight
+
+
 def affinity(left: Iterable[str], right: frozenset[str]) -> int:
     """Two points for each shared word, and one for each that is short for a word of the other."""
     return sum(
