@@ -262,3 +262,18 @@ def test_bfloat16_survives_a_transfer_and_a_file(keras, seeded, tmp_path):
 def test_a_mangled_keras_file_reads_or_is_refused(keras, tmp_path, mangle):
     keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)]).save(path := tmp_path / "m.keras")
     mangle(path)
+
+
+def test_the_suggested_joins_and_slices_follow_the_layout(keras, seeded, suggested, normal):
+    parts = seeded(nn.ModuleDict({name: nn.Linear(3, 3) for name in ("query", "key", "value")}))
+    fused = keras.Sequential([keras.Input((3,)), keras.layers.Dense(9, name="qkv")])
+    x = normal(2, 3)
+    expected = torch.cat([part(x) for part in parts.values()], 1).detach()
+    for source, target in ((parts, fused), (fused, parts)):
+        with pytest.raises(UsageError, match="may be fused") as error:
+            transfer(source, target)
+        transfer(source, target, rules=suggested(error))
+        np.testing.assert_allclose(fused(x.numpy()), expected, atol=1e-5)
+        if target is fused:
+            seeded(parts, seed=1)
+    torch.testing.assert_close(torch.cat([part(x) for part in parts.values()], 1), expected)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..frameworks.protocol import Weight
 from ..phrases import LISTED, listed
+from .guesses import Fusion, Places, fusions
 from .layouts import Unit
 from .mapping import WeightMap
 from .names import affinity, words
-from .rules import describe
+from .rules import FORMS, describe
 
 
 @dataclass
@@ -27,7 +29,10 @@ def is_bookkeeping(weight: Weight) -> bool:
 
 
 def refusal(found: WeightMap) -> str | None:
-    doubts = [*_ambiguous(found), *_layouts(found)]
+    places = Places(found.groups)
+    fused = list(fusions(found.groups, places))
+    taken = {unit for fusion in fused for unit in fusion.units}
+    doubts = [*_fused(fused), *_ambiguous(found, places, taken), *_layouts(found)]
     covered = {weight for doubt in doubts for weight in doubt.covers}
     # A mask or a table of positions with no counterpart is one that the model makes for itself.
     units = found.source.units + found.target.units
@@ -36,14 +41,17 @@ def refusal(found: WeightMap) -> str | None:
         [weight for weight in side if weight not in covered and not is_bookkeeping(weight)]
         for side in (found.unpaired_sources, found.unpaired_targets)
     )
-    doubts += _unpaired(found, sources, targets)
+    doubts += _unpaired(found, places, sources, targets)
     if not doubts:
         return None
     lines = ["transfer is not sure of every weight, so it has written none:"]
     lines += [f"  - {doubt.reason}" for doubt in doubts]
-    lines += ["Check these guesses, correct them, and add them:", "  rules={"]
-    lines += [f"      {key!r}: {text}," for doubt in doubts for key, text in doubt.rules.items()]
-    return "\n".join([*lines, "  }"])
+    rules = [f"      {key!r}: {text}," for doubt in doubts for key, text in doubt.rules.items()]
+    if rules:
+        lines += ["Check these guesses, correct them, and add them:", "  rules={", *rules, "  }"]
+    else:
+        lines += [f"Add rules=, a dict of {FORMS}"]
+    return "\n".join(lines)
 
 
 def _listed(names: list[str]) -> str:
@@ -57,15 +65,32 @@ def _weights(units: list[Unit]) -> set[Weight]:
     return {slot.weight for unit in units for slot in unit.slots.values()}
 
 
-def _ambiguous(found: WeightMap) -> Iterator[_Doubt]:
-    for group in found.groups:
-        if group.is_pair or not all(group.sides) or is_bookkeeping(group.targets[0].main.weight):
+def _fused(fused: list[Fusion]) -> Iterator[_Doubt]:
+    for in_target, side in ((True, "target"), (False, "source")):
+        if not (alike := [fusion for fusion in fused if fusion.in_target == in_target]):
             continue
-        ours, theirs = (_listed([unit.name for unit in side]) for side in group.sides)
-        pairs = list(zip(group.sources, group.targets))
-        why = "lie on parallel branches" if group.is_even else "differ in number"
+        doubt = _Doubt(
+            f"the {side}'s {_listed([fusion.whole.name for fusion in alike])} may be fused from "
+            f"layers such as {_listed([unit.name for unit in alike[0].parts])}; the guess is that "
+            "they lie end to end in that order, not head by head" + " (np is numpy)" * in_target
+        )
+        for target, sources, function in (rule for fusion in alike for rule in fusion.rules()):
+            doubt.rules[target.weight.name] = f"({[s.weight.name for s in sources]}, {function})"
+            doubt.covers |= {slot.weight for slot in (target, *sources)}
+        yield doubt
+
+
+def _ambiguous(found: WeightMap, places: Places, taken: set[Unit]) -> Iterator[_Doubt]:
+    for group in found.groups:
+        sources, targets = ([unit for unit in side if unit not in taken] for side in group.sides)
+        if group.is_pair or not (sources and targets) or is_bookkeeping(targets[0].main.weight):
+            continue
+        ours, theirs = (_listed([unit.name for unit in side]) for side in (sources, targets))
+        pairs = list(places.pairs(sources, targets))
+        why = "differ in number" if len(sources) != len(targets) else "remain beside those"
+        why = "lie on parallel branches" if group.is_even else why
         yield _Doubt(
-            f"layers of one shape ({describe(group.targets[0])}) {why}, and their names do not "
+            f"layers of one shape ({describe(targets[0])}) {why}, and their names do not "
             f"say which is which: the target's {theirs}; the source's {ours}",
             dict(_rule(source, target) for source, target in pairs),
             _weights([unit for pair in pairs for unit in pair]),
@@ -109,29 +134,48 @@ def _layouts(found: WeightMap) -> Iterator[_Doubt]:
             )
 
 
-def _unpaired(found: WeightMap, sources: list[Weight], targets: list[Weight]) -> Iterator[_Doubt]:
-    rules: dict[str | None, str] = {}
-    spare = list(sources)
-    for target in targets:
-        fitting = [w for w in spare if _reshaping(w.shape, target.shape)]
-        best = max(fitting, key=lambda w: affinity(words(w.name), words(target.name)), default=None)
-        rules[target.name] = "None"
-        if best:
-            spare.remove(best)
-            function = _reshaping(best.shape, target.shape)
-            rules[target.name] = f"([{best.name!r}], lambda w: {function})"
+def _unpaired(
+    found: WeightMap, places: Places, sources: list[Weight], targets: list[Weight]
+) -> Iterator[_Doubt]:
+    guessed = dict(_lookalikes(places, sources, targets))
+    rules: dict[str | None, str] = {
+        target.name: f"([{source.name!r}], lambda w: {_reshaping(source.shape, target.shape)})"
+        for target, source in guessed.items()
+    }
+    spare = [weight.name for weight in sources if weight not in guessed.values()]
+    unfilled = [weight.name for weight in targets if weight not in guessed]
+    # With weights left on both sides, some probably belong together, and None would lose them.
     if targets:
         yield _Doubt(
-            f"nothing in the source fits the target's {_about(found.target.units, targets)} "
+            f"nothing in the source surely fits the target's {_about(found.target.units, targets)} "
             "(a rule of None keeps a weight as it is)",
-            rules,
+            rules | dict.fromkeys([] if spare else unfilled, "None"),
         )
     if sources:
         yield _Doubt(
-            f"nothing in the target takes the source's {_about(found.source.units, sources)} "
-            "(list under None the weights to drop)",
-            {None: repr([weight.name for weight in spare])} if spare else {},
+            f"nothing in the target surely takes the source's {_about(found.source.units, sources)}"
+            " (list under None the weights to drop)",
+            {None: repr(spare)} if spare and not unfilled else {},
         )
+
+
+def _lookalikes(
+    places: Places, sources: list[Weight], targets: list[Weight]
+) -> Iterator[tuple[Weight, Weight]]:
+    """Each target with the source in its place whose shape fits, if neither has a rival."""
+    homes = {source: places.of(source.name, 0) for source in sources}
+    scores: dict[tuple[Weight, Weight], int] = {}
+    by_target, by_source = defaultdict(list), defaultdict(list)
+    for target in targets:
+        home = places.of(target.name, 1)
+        for source in sources:
+            if homes[source] == home and _reshaping(source.shape, target.shape):
+                scores[target, source] = score = affinity(words(source.name), words(target.name))
+                by_target[target].append(score)
+                by_source[source].append(score)
+    for (target, source), score in scores.items():
+        if sum(rival >= score for rival in by_target[target] + by_source[source]) == 2:
+            yield target, source
 
 
 def _reshaping(shape: tuple[int, ...], target: tuple[int, ...]) -> str | None:

@@ -16,7 +16,7 @@ from .structure import Group
 
 Rules = Mapping[Any, Any]
 
-_FORMS = "{target: source}, {target: (sources, function)}, {target: None} or {None: sources}"
+FORMS = "{target: source}, {target: (sources, function)}, {target: None} or {None: sources}"
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Ruling:
 def parse_rules(rules: Rules | None) -> list[tuple[str | None, list[str], Any]]:
     """Each rule as its target, its sources, and its function or None."""
     if not isinstance(rules or {}, Mapping):
-        raise UsageError(f"rules is a {type(rules).__name__}; give a dict of {_FORMS}")
+        raise UsageError(f"rules is a {type(rules).__name__}; give a dict of {FORMS}")
     parsed = []
     for target, value in (rules or {}).items():
         with_function = isinstance(value, (tuple, list)) and len(value) == 2 and callable(value[1])
@@ -40,7 +40,7 @@ def parse_rules(rules: Rules | None) -> list[tuple[str | None, list[str], Any]]:
         sources = list(given) if isinstance(given, (tuple, list)) else [given] * (given is not None)
         plain = function or target is None or value is None or len(sources) == 1
         if not plain or not all(isinstance(name, str) for name in (target or "", *sources)):
-            raise UsageError(f"the rule for {target!r} is not one of {_FORMS}")
+            raise UsageError(f"the rule for {target!r} is not one of {FORMS}")
         parsed.append((target, sources, function))
     return parsed
 
