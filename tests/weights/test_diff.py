@@ -96,6 +96,42 @@ def test_threshold_and_filters_decide_the_exit_code(diff, base):
         assert diff(base, other, *bad).code == 2
 
 
+def test_a_filter_that_matches_nothing_is_pointed_out(diff, base):
+    result = diff(base, base, "--ignore", "3.bias", "--ignore", "layers.4", "--ignore", "nowhere")
+    assert result.code == 0
+    assert result.err.splitlines() == [
+        "parity diff: warning: --ignore '3.bias' matches no tensor; did you mean '*3.bias'?",
+        "parity diff: warning: --ignore 'nowhere' matches no tensor",
+    ]
+    assert "--include 'x'" in diff(base, base, "--include", "x", "--include", "layers.1").err
+
+
+def test_what_differs_comes_first_and_the_rest_is_folded(diff, normal, tmp_path):
+    a, b = {"token": normal(5)}, {}
+    for i, j in enumerate((0, 2, 1)):
+        a |= {f"layer.{i}.{name}.weight": normal(8, 8) for name in "qkv"}
+        b[f"h.{i}.qkv.weight"] = torch.cat([a[f"layer.{i}.{name}.weight"] for name in "qkv"])
+        a[f"layer.{i}.scale1"] = b[f"h.{j}.g"] = normal(7)
+    lines = diff(a, b, "--html", tmp_path / "page.html").out.partition("A vs B")[2].splitlines()
+    assert "2 of 12 paired tensors changed (2 saved under each other's names), 1 only" in lines[0]
+    assert [line.strip() for line in lines[1:] if line] == [
+        "only in A",
+        "token  float32 (5,)",
+        "mismatched",
+        "layer.1.scale1  saved under another weight's name, h.2.g",
+        "layer.2.scale1  saved under another weight's name, h.1.g",
+        "notes",
+        "layer.N.q.weight  fused: h.N.qkv.weight[0:8]",
+        "layer.N.k.weight  fused: h.N.qkv.weight[8:16]",
+        "layer.N.v.weight  fused: h.N.qkv.weight[16:24]",
+        "renamed",
+        "layer.N.scale1 -> h.N.g",
+    ]
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert page.index("2 mismatched") < page.index("By depth") and "Changed tensors" not in page
+    assert "different: 1 only in A, 0 of 9" in diff(a, b, "--ignore", "*.g").out
+
+
 def test_a_report_never_replaces_a_checkpoint(diff, base, tmp_path):
     assert "is one of the checkpoints" in diff(base, base, "--html", tmp_path / "0.pt").err
 

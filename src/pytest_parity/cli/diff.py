@@ -8,6 +8,7 @@ import math
 import os
 import sys
 from contextlib import ExitStack
+from itertools import filterfalse
 from pathlib import Path
 
 from ..errors import UsageError
@@ -48,12 +49,27 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         opened = [stack.enter_context(each) for each in map(open_checkpoint, sources, keys)]
         result = diff(opened, threshold=args.threshold, include=args.include, ignore=args.ignore)
+        names = [name for checkpoint in opened for name in checkpoint.entries]
     if args.json:
         write_atomically(args.json, json.dumps(result, indent=1, allow_nan=False) + "\n")
     if args.html:
         write_atomically(args.html, diff_page(result))
     _show(diff_text(result, everything=args.all))
+    _warn_of_idle_filters(args, names)
     return 0 if result["same"] else 1
+
+
+def _warn_of_idle_filters(args: argparse.Namespace, names: list[str]) -> None:
+    from ..weights.names import named_by
+
+    def matches(glob: str) -> bool:
+        return any(named_by(name, [glob]) for name in names)
+
+    for flag, globs in (("--include", args.include), ("--ignore", args.ignore)):
+        for glob in filterfalse(matches, globs):
+            wider = next(filter(matches, (f"*{glob}", f"*{glob}*")), None)
+            hint = f"; did you mean {wider!r}?" if wider else ""
+            print(f"parity diff: warning: {flag} {glob!r} matches no tensor{hint}", file=sys.stderr)
 
 
 def _show(text: str) -> None:

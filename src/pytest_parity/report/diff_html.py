@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from . import diff_words as say
 from .diff_words import Json
@@ -49,9 +49,10 @@ def diff_page(result: Json) -> str:
         table(("", "Checkpoint", "Contents"), files),
         table(("Pair", "Result"), verdicts),
         tag("p", threshold, class_="muted") if result["threshold"] else None,
+        *map(_misfits, pairs),
         _depth(pairs),
         _changed(pairs),
-        *(_lists(pair) for pair in pairs),
+        *map(_moved, pairs),
         css=_CSS,
     )
 
@@ -150,35 +151,42 @@ def _changed(pairs: list[Json]) -> Html | None:
         return any(row["non_finite"] for row in rows), max(row["relative_l1"] or 0 for row in rows)
 
     ranked = sorted(_across(pairs, "tensors").items(), key=size, reverse=True)
-    lines = {name: line for name, line in ranked if any(row and row["changed"] for row in line)}
+    lines = {name: line for name, line in ranked if any(map(say.has_moved, filter(None, line)))}
     if not lines:
         return None
     text = "Most changed first. Each column has its own linear scale; point at a bar for more."
     return _section("Changed tensors", text, pairs, _chart("Tensor", pairs, lines, list(_CHARTS)))
 
 
-def _lists(pair: Json) -> Html | None:
+def _misfits(pair: Json) -> Html | None:
+    """The differences that no chart shows."""
     alone = [
         _tr(tag("code", entry["name"]), f"only in {say.letter(pair[side])}: {say.unpaired(entry)}")
         for side in "ab"
         for entry in pair[f"only_{side}"]
     ]
-    moved = [
-        _tr(tag("code", tensor["a"]), say.remark(tensor))
-        for tensor in pair["tensors"]
-        if tensor["how"] and not tensor["changed"]
-    ]
+    mismatched = _remarks(filter(say.is_mismatched, pair["tensors"]))
+    return _lists(pair, {"with no partner": alone, "mismatched": mismatched}, opened=True)
+
+
+def _moved(pair: Json) -> Html | None:
+    moved = _remarks(t for t in pair["tensors"] if t["how"] and not t["changed"])
+    return _lists(pair, {"moved but unchanged": moved}, opened=False)
+
+
+def _remarks(tensors: Iterable[Json]) -> list[Html]:
+    return [_tr(tag("code", tensor["a"]), say.remark(tensor)) for tensor in tensors]
+
+
+def _lists(pair: Json, lists: dict[str, list[Html]], *, opened: bool) -> Html | None:
     parts = [
         tag(
             "details",
             tag("summary", f"{len(rows):,} {title}"),
             table(("Tensor", ""), rows),
-            open=opened,
+            open="" if opened else None,
         )
-        for title, rows, opened in (
-            ("with no partner", alone, ""),
-            ("moved but unchanged", moved, None),
-        )
+        for title, rows in lists.items()
         if rows
     ]
     return tag("section", tag("h2", say.pair_name(pair)), *parts) if parts else None

@@ -1,6 +1,8 @@
-"""`parity diff` on the terminal: for each pair, the layers that moved most."""
+"""`parity diff` on the terminal: for each pair, what differs, and then how the rest was matched."""
 
 from __future__ import annotations
+
+import re
 
 from . import diff_words as say
 from .diff_words import Json
@@ -8,6 +10,7 @@ from .diff_words import Json
 # Enough to see a pattern, and a three-way diff still fits a few screens.
 _ROWS = 15
 _HEADINGS = ("rel. L1", "sum |diff|", "max |diff|", "cosine")
+_INDEX = re.compile(r"(?<![^._/])\d+(?![^./])")  # as in layers.3 and block_3, but not fc1
 
 
 def diff_text(result: Json, *, everything: bool = False) -> str:
@@ -31,19 +34,18 @@ def _sections(pair: Json, everything: bool) -> list[tuple[str, list[str]]]:
         by_layer.setdefault(tensor["layer"], []).append(tensor)
     rows = []
     for layer in pair["layers"]:
-        if layer["changed"] or everything:
+        if everything or any(map(say.has_moved, by_layer[layer["name"]])):
             rows.append(_row(layer, layer["name"] + "  (non-finite)" * bool(layer["non_finite"])))
         if everything:
             rows += [_row(tensor, f"  {tensor['a']}") for tensor in by_layer[layer["name"]]]
-    plain = [t for t in pair["tensors"] if _is_only_renamed(t)]
-    remarked = [t for t in pair["tensors"] if say.remark(t) and not _is_only_renamed(t)]
-    remarked.sort(key=lambda tensor: tensor["status"] in ("same", "close", "changed"))
+    mismatched = [t for t in pair["tensors"] if say.is_mismatched(t)]
+    mismatched.sort(key=lambda tensor: tensor["status"] == "dtype")  # a cast may touch them all
+    rest = [t for t in pair["tensors"] if say.remark(t) and not say.is_mismatched(t)]
+    plain = [t for t in rest if _is_only_renamed(t)]
+    remarked = [t for t in rest if not _is_only_renamed(t)]
+    remarked.sort(key=lambda tensor: not tensor["non_finite"])
     still = [block["name"] for block in pair["blocks"] if not block["changed"]]
     return [
-        (_cells(_HEADINGS, "layer, most changed first"), rows),
-        ("unchanged", [f"  {name}" for name in _runs(still)] if rows and not everything else []),
-        ("notes", [f"  {tensor['a']}  {say.remark(tensor)}" for tensor in remarked]),
-        ("renamed", [f"  {a} -> {b}" for a, b in _renamings(plain, fold=not everything)]),
         *(
             (
                 f"only in {say.letter(pair[side])}",
@@ -51,7 +53,37 @@ def _sections(pair: Json, everything: bool) -> list[tuple[str, list[str]]]:
             )
             for side in "ab"
         ),
+        ("mismatched", _notes(mismatched, fold=False)),
+        (_cells(_HEADINGS, "layer, most changed first"), rows),
+        ("unchanged", [f"  {name}" for name in _runs(still)] if rows and not everything else []),
+        ("notes", _notes(remarked, fold=not everything)),
+        ("renamed", [f"  {a} -> {b}" for a, b in _renamings(plain, fold=not everything)]),
     ]
+
+
+def _notes(tensors: list[Json], *, fold: bool) -> list[str]:
+    """Folded, a note that several layers share stands once."""
+    alike: dict[str, list[Json]] = {}
+    for tensor in tensors:
+        a, b = tensor["a"], tensor["b"]
+        if fold and not tensor["non_finite"]:
+            a, b = _unnumbered(a, b)
+        alike.setdefault(_note({**tensor, "a": a, "b": b}), []).append(tensor)
+    return [line if len(each) > 1 else _note(each[0]) for line, each in alike.items()]
+
+
+def _note(tensor: Json) -> str:
+    return f"  {tensor['a']}  {say.remark(tensor)}"
+
+
+def _unnumbered(a: str, b: str) -> tuple[str, str]:
+    """With N for the first index that both names have."""
+    ours, theirs = _INDEX.findall(a), _INDEX.findall(b)
+    index = next((each for each in ours if each in theirs), None)
+    if index is None:
+        return a, b
+    shared = re.compile(_INDEX.pattern.replace(r"\d+", index))
+    return shared.sub("N", a, count=1), shared.sub("N", b, count=1)
 
 
 def _is_only_renamed(tensor: Json) -> bool:
@@ -65,10 +97,8 @@ def _renamings(tensors: list[Json], *, fold: bool) -> list[tuple[str, str]]:
         a, b = tensor["a"].split("."), tensor["b"].split(".")
         if fold and min(len(a), len(b)) > 1 and a[-1] == b[-1]:
             a, b = a[:-1], b[:-1]
-        index = next((part for part in a if fold and part.isdigit() and part in b), None)
-        for parts in (a, b) if index else ():
-            parts[parts.index(index)] = "N"
-        found[".".join(a), ".".join(b)] = None
+        names = ".".join(a), ".".join(b)
+        found[_unnumbered(*names) if fold else names] = None
     return list(found)
 
 

@@ -40,18 +40,33 @@ def contents(checkpoint: Json) -> str:
 def verdict(pair: Json) -> str:
     tensors = pair["tensors"]
     changed = sum(tensor["changed"] for tensor in tensors)
-    parts = [f"{changed:,} of {count(len(tensors), 'paired tensor')} changed"]
+    paired = f"{changed:,} of {count(len(tensors), 'paired tensor')} changed"
+    if crossed := sum(tensor["status"] == "crossed" for tensor in tensors):
+        paired += f" ({crossed:,} saved under each other's names)"
+    alone = [
+        f"{len(pair[f'only_{side}']):,} only in {letter(pair[side])}"
+        for side in "ab"
+        if pair[f"only_{side}"]
+    ]
+    parts = [paired, *alone] if changed else [*alone, paired]
     if close := sum(tensor["status"] == "close" for tensor in tensors):
         parts.append(f"{close:,} within the threshold or a rounding")
     parts += [f"{n:,} {how}" for how, n in Counter(h for t in tensors for h in t["how"]).items()]
     if unsure := sum(tensor["interchangeable"] for tensor in tensors):
         parts.append(f"{unsure:,} paired by value alone, so an exchange would not show")
-    for side in "ab":
-        if pair[f"only_{side}"]:
-            parts.append(f"{len(pair[f'only_{side}']):,} only in {letter(pair[side])}")
     if pair["ignored"]:
         parts.append(f"{pair['ignored']:,} filtered out")
     return f"{'same' if pair['same'] else 'different'}: {', '.join(parts)}"
+
+
+def is_mismatched(tensor: Json) -> bool:
+    """Whether it differs in place, layout or dtype, which its figures do not show."""
+    return tensor["status"] in ("crossed", "transposed", "reshaped", "shape", "dtype")
+
+
+def has_moved(tensor: Json) -> bool:
+    """Whether it differs in its values."""
+    return tensor["changed"] and not is_mismatched(tensor)
 
 
 def remark(tensor: Json) -> str:
@@ -65,7 +80,7 @@ def remark(tensor: Json) -> str:
         parts.append(f"saved under another weight's name, {tensor['b']}")
     if len(set(tensor["dtypes"])) > 1:
         parts.append(" -> ".join(tensor["dtypes"]))
-    if tensor["how"]:
+    if tensor["how"] and tensor["status"] != "crossed":
         parts.append(", ".join(tensor["how"]) + f": {tensor['b']}" * (tensor["a"] != tensor["b"]))
     return "; ".join(parts)
 
