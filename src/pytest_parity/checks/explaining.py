@@ -144,7 +144,7 @@ class _Explainer:
         if not (found and found.confirmed and finding.candidate):
             return finding
         # A change to the code around a layer may only make up for that layer's wrong weights.
-        around = found.layer in ancestors(finding.candidate)
+        around = (found.layer or "") in ancestors(finding.candidate)
         if found.layer and not around and UNFED in finding.details:
             return moved_earlier(finding, found.layer, self._search)
         recurrent = self._search.setting.cand_layers[finding.candidate].kind in RECURRENT

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,3 +107,19 @@ class Pair:
         for link, mask in zip(links, masks):
             link.alignment.put(anchored, link.ours(), mask)
         return anchored.reshape(cand.shape)
+
+
+def wholly_anchored(pairs: Iterable[Pair]) -> frozenset[int]:
+    """The values of which the candidate takes every column.
+
+    Where it takes only some, as the queries of a fused projection, the rounding of the others
+    reaches the places that follow, and is part of their noise.
+    """
+    columns: dict[Value, set[int]] = defaultdict(set)
+    whole = set()
+    for link in (link for pair in pairs for link in pair.links):
+        if link.alignment.ref_columns is None:
+            whole.add(link.value.index)
+        else:
+            columns[link.value].update(link.alignment.ref_columns)
+    return frozenset(whole | {v.index for v, taken in columns.items() if len(taken) == v.shape[-1]})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..numerics.store import Store
 from ..results import Check, Finding
 from .ends import Ends
 from .faults import faults_of
+from .pairs import wholly_anchored
 from .partners import ancestors
 from .reference import Live, LiveReference, Reference, Regime
 from .rounding import take_inventory
@@ -73,13 +75,16 @@ class RecordingReference(LiveReference):
         reached = self.live()
         live = {**search.setting.live, **(reached or {})}
 
-        def measure(values: list[Value]) -> dict[int, tuple[float, ...]]:
+        def measure(
+            values: list[Value], free: Set[int] = frozenset()
+        ) -> dict[int, tuple[float, ...]]:
             indices = {value.index for value in values}
-            noise = self.noise(indices, indices, live) if values else {}
+            noise = self.noise(indices, indices - free, live) if values else {}
             return {numbers[i]: tuple(map(float, n.parts)) for i, n in sorted(noise.items())}
 
         anchored = {link.value for pair in outcome.survey.errors for link in pair.links}
         usual = [value for value in kept if value in anchored]
+        in_part = {value.index for value in usual} - wholly_anchored(outcome.survey.errors)
         masks = {numbers[i]: squeezed(m) for i, m in (reached or {}).items() if i in numbers}
         note = None
         if lost := wanted.difference(kept):
@@ -93,7 +98,7 @@ class RecordingReference(LiveReference):
             "dtype": search.regime.dtype,
             "masks": {path: squeezed(mask) for path, mask in self.ends.live.items()},
             "live": None if reached is None else masks,
-            "noise": measure(usual),
+            "noise": measure(usual, in_part),
             # With every other place left free, for a port that shares other places than this one.
             "loose_noise": measure(kept[::2]) | measure(kept[1::2]),
             "gaps": _gaps(kept, lost, shared),

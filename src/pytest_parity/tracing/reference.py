@@ -107,7 +107,7 @@ class LiveReference:
         return {v.index: mask.data for v, mask in found if mask and mask.shape == v.shape}
 
     def noise(self, wanted: set[int], anchored: set[int], live: Live) -> dict[int, Spread]:
-        values = [self._trace.values[index] for index in anchored]
+        values = [self._trace.values[index] for index in anchored | wanted]
         counts = {layer: len(calls) for layer, calls in self._trace.calls.items()}
         known = {value.origin for value in values if value.index not in wanted}
         skipping = skipped(self._layers, counts, known)
@@ -116,7 +116,7 @@ class LiveReference:
         def remeasure(wide: str | None) -> dict[int, Spread]:
             # A result that was put in may be laid out otherwise than the code after it expects.
             for layers in (skipping, set()) if skipping else (skipping,):
-                visit = _Remeasure(values, wanted, layers, live, nudge=wide is None)
+                visit = _Remeasure(values, wanted, anchored, layers, live, nudge=wide is None)
                 try:
                     for path, tensor in self._run(visit, wide, visit.move, reading).items():
                         visit.measure(("", 0, END, path), tensor)
@@ -159,11 +159,17 @@ class _Remeasure:
     """Compares a second run of the reference with the first, and anchors it to the first."""
 
     def __init__(
-        self, values: list[Value], wanted: set[int], skipping: set[str], live: Live, nudge: bool
+        self,
+        values: list[Value],
+        wanted: set[int],
+        anchored: set[int],
+        skipping: set[str],
+        live: Live,
+        nudge: bool,
     ) -> None:
         self.noise: dict[int, Spread] = {}
         self._values = {value.origin: value for value in values}
-        self._waiting, self._skipping = set(wanted), skipping
+        self._waiting, self._anchored, self._skipping = set(wanted), anchored, skipping
         self._live, self._nudge = live, nudge
         self._calls = Calls()
         self._seeds = itertools.count()
@@ -172,7 +178,7 @@ class _Remeasure:
         anchors = {}
         for slot, sighting in self._calls.sightings(event).items():
             first = self.measure(sighting, event.tensors[slot])
-            if first is not None:
+            if first is not None and self._values[sighting].index in self._anchored:
                 anchors[slot] = self.move(
                     first.astype(event.tensors[slot].dtype) if self._nudge else first
                 )

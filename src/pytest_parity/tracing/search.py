@@ -20,7 +20,7 @@ from .gauge import Gauge, size
 from .native import NativeFault
 from .noise import ceiling
 from .pairing import Pairer
-from .pairs import Pair
+from .pairs import Pair, wholly_anchored
 from .partners import Partnering
 from .reference import Reference, Regime
 from .rounding import plan_rounding, take_inventory
@@ -152,7 +152,7 @@ class Search:
         doubtful = [pair for pair, errors in survey.errors.items() if gauge.suspects(pair, errors)]
         if not doubtful:
             return gauge
-        anchored = wanted = _indices(survey.errors)
+        anchored, wanted = wholly_anchored(survey.errors), _indices(survey.errors)
         # A trial that leaves a suspect free moves the places after it, so they need their noise.
         if not any(self._may_be_deliberate(pair, survey) for pair in doubtful):
             wanted = _indices([*doubtful, *(pair for pair in survey.errors if pair.plain)])
