@@ -205,7 +205,7 @@ def test_a_kill_leaves_the_earlier_recording_whole(run, recorded, pytester):
     ("extra", "why"),
     [
         ("    raise KeyError", "the test did not reach its end"),
-        ("    parity.stage('s', reference_model, abs, inputs=None)", "the reference raised"),
+        ("    parity.stage('s', reference_model, str, inputs='text')", "the reference raised"),
         ("    parity.stage('s', *[lambda: reference_model(None)] * 2)", "both sides raised"),
     ],
 )
