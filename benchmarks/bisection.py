@@ -143,8 +143,9 @@ def long_input_with_a_fault():
 
 
 def large_pair_in_bf16():
-    (reference, candidate), inputs, _ = large_pair()
-    return (reference, candidate.bfloat16()), inputs, None
+    (reference, candidate), _, _ = large_pair()
+    # Few tokens, since a CPU without bf16 instructions takes seconds for each.
+    return (reference, candidate.bfloat16()), tokens(4), None
 
 
 HEAVY = {
