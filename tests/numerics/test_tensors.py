@@ -1,3 +1,6 @@
+import itertools
+
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -6,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 from pytest_parity.numerics import fingerprints
 from pytest_parity.numerics.fingerprints import MODULUS, fingerprint
-from pytest_parity.numerics.tensors import Tensor, coarsest
+from pytest_parity.numerics.tensors import Tensor, coarsest, roundoff
 
 
 @given(arrays.arrays(np.float32, arrays.array_shapes(min_dims=0)))
@@ -21,6 +24,36 @@ def test_a_nudge_is_one_ulp_either_way_and_spares_special_values(dtype):
     values = Tensor.of([0, np.inf, -np.inf, *[1.5] * 40], dtype).nudged(0).values()
     assert values[:3].tolist() == [0, np.inf, -np.inf]
     assert set(values[3:].tolist()) == {1.5 - ulp, 1.5 + ulp}
+
+
+def test_a_nudge_moves_one_and_leaves_infinity_whatever_the_draw():
+    values = Tensor.of([[1.0, 0.0, np.inf]] * 40, "float32").nudged(0).values()
+    assert (values[:, 0] != 1).all() and (values[:, 1:] == [0, np.inf]).all()
+
+
+def test_a_nudge_leaves_complex_numbers():
+    values = Tensor.of([1 + 2j] * 4, "complex64")
+    assert values.nudged(0) is values
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float64", "float32", "float16", "bfloat16", "complex128", "complex64"]
+)
+def test_the_roundoff_is_half_of_the_epsilon(dtype):
+    assert roundoff(dtype) == torch.finfo(getattr(torch, dtype)).eps / 2
+
+
+def test_a_numpy_bfloat16_array_keeps_its_dtype_unless_another_is_asked_for():
+    values = np.array([1.5, -3], ml_dtypes.bfloat16)
+    assert Tensor.of(values).dtype == "bfloat16"
+    wide = Tensor.of(values, "float64")
+    assert (wide.dtype, wide.data.tolist()) == ("float64", [1.5, -3])
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_flattening_keeps_the_order_of_elements_whatever_the_strides(order):
+    values = np.arange(3 * 301 * 211).reshape(3, 301, 211).transpose(order)
+    np.testing.assert_array_equal(Tensor.of(values).flattened().data, values.ravel())
 
 
 def test_a_nudge_neither_overflows_nor_touches_integers():
