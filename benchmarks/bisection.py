@@ -7,7 +7,6 @@ import copy
 import subprocess
 import sys
 import threading
-import time
 from contextlib import nullcontext
 
 import torch
@@ -117,14 +116,17 @@ def resident_mb():
 
 
 def peak_mb(work):
-    peak, done = resident_mb(), threading.Event()
-    worker = threading.Thread(target=lambda: (work(), done.set()))
-    worker.start()
-    while worker.is_alive():
-        peak = max(peak, resident_mb())
-        time.sleep(0.005)
-    assert done.is_set()
-    return peak
+    """The work runs on the main thread, as a test does: malloc treats other threads differently."""
+    samples, done = [resident_mb()], threading.Event()
+
+    def sample():
+        while not done.wait(0.005):
+            samples.append(resident_mb())
+
+    threading.Thread(target=sample, daemon=True).start()
+    work()
+    done.set()
+    return max(samples)
 
 
 def long_input():

@@ -1,7 +1,12 @@
 """The shortcuts that save a search time and memory change nothing that it finds."""
 
 import itertools
+import mmap
+import platform
+from contextlib import closing
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -111,6 +116,22 @@ def test_a_large_tensor_sends_earlier_captures_to_disk(monkeypatch):
     assert store.spilt == small.nbytes + large.nbytes
     assert (kept[0].get() == small).all() and (kept[1].get() == large).all()
     store.close()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
+def test_freed_memory_goes_back_to_the_system_once_a_store_is_full():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    pieces = [np.ones(1 << 16, np.uint8) for _ in range(2048)]
+    del pieces[::2]  # 64 MiB of holes, between pieces that are still in use
+    with closing(Store(share=0)) as store:
+        before = resident()
+        store.make_room()
+        assert before - resident() < 16 << 20
+        store.keep(pieces[0])
+        store.make_room()
+        assert before - resident() > 48 << 20
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
+import sys
 import tempfile
 from typing import IO
 
@@ -95,6 +97,18 @@ class Store:
         self.spilt += size
         return size
 
+    def make_room(self) -> None:
+        """Before a run, if memory is short. Pages that are given back take time to get again."""
+        if self.spilt:
+            _trim_heap()
+
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+
+def _trim_heap() -> None:
+    """glibc holds on to what a run freed, though the next run's large tensors cannot use it."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    if trim:
+        trim(ctypes.c_size_t(0))

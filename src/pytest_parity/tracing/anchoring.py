@@ -40,8 +40,10 @@ class Survey:
 class Candidate:
     """`wide` names the candidate's precision if it is to be run in float64 throughout."""
 
-    def __init__(self, side: Side, ends: Ends, wide: str | None, dtype: str | None) -> None:
-        self.side, self.ends, self.wide = side, ends, wide
+    def __init__(
+        self, side: Side, ends: Ends, store: Store, wide: str | None, dtype: str | None
+    ) -> None:
+        self.side, self.ends, self.store, self.wide = side, ends, store, wide
         self._dtype = dtype  # to which the inputs are rounded
         self.model = side.models[0]
 
@@ -51,6 +53,7 @@ class Candidate:
         def alter(tensor: Tensor) -> Tensor:
             return tensor.astype(self._dtype or tensor.dtype).astype(tensor.dtype)
 
+        self.store.make_room()
         try:
             with frameworks.keeping_rng(), self.model.intercept(visit):
                 output = self.side.run(wide=wide or self.wide, alter=alter)
@@ -60,16 +63,14 @@ class Candidate:
         arrays = {path: floats_of(frameworks.export(tensor)) for path, tensor in tensors}
         return {path: array for path, array in arrays.items() if array is not None}
 
-    def survey(
-        self, setting: Setting, store: Store, tick: Callable[[], None]
-    ) -> tuple[Survey, Pairer]:
+    def survey(self, setting: Setting, tick: Callable[[], None]) -> tuple[Survey, Pairer]:
         """Pair and anchor in one run: behind a gross fault, nothing would pair afterwards."""
         survey, pairer = Survey(), Pairer(setting)
 
         def judge(pair: Pair, cand: Array) -> bool:
             errors = survey.errors[pair] = pair.errors(cand, setting.live)
             if any(error / WORTH_KEEPING > 1 for error in errors):
-                survey.actual[pair] = store.keep(cand)
+                survey.actual[pair] = self.store.keep(cand)
             tick()
             return any(error.whole for error in errors)
 

@@ -33,7 +33,7 @@ def native_faults(
     dtype = candidate.wide
     if dtype is None:
         return {}
-    native = Candidate(candidate.side, candidate.ends, None, dtype)
+    native = Candidate(candidate.side, candidate.ends, candidate.store, None, dtype)
     with ExitStack() as stack:
         angles = None
         if candidate.model.framework == "torch" and frameworks.installed("torch"):

@@ -61,7 +61,7 @@ class LiveReference:
         self.model = side.models[0]
         self.precision = side.precision
         self._regime = Regime()
-        self._trace = Trace()
+        self._trace, self._store = Trace(), Store()
         self._layers: list[Layer] = []
 
     def inventory(self, dtype: str) -> Inventory:
@@ -70,18 +70,18 @@ class LiveReference:
         return inventory
 
     def capture(self, regime: Regime, store: Store) -> Trace:
-        self._regime = regime
+        self._regime, self._store = regime, store
         wide = self.precision if self.precision in HALF else None
         try:
-            self._trace = self._capture(store, wide)
+            self._trace = self._capture(wide)
         except SideError:
             if wide is None:
                 raise
-            self._trace = self._capture(store, None)
+            self._trace = self._capture(None)
         return self._trace
 
-    def _capture(self, store: Store, wide: str | None) -> Trace:
-        capture = Capture(store, narrow=wide is not None)
+    def _capture(self, wide: str | None) -> Trace:
+        capture = Capture(self._store, narrow=wide is not None)
         for path, tensor in self._run(capture, wide).items():
             capture.keep(("", 0, END, path), tensor)
         return capture.trace
@@ -97,6 +97,7 @@ class LiveReference:
                     seeds.append((output, Tensor.of(cotangent * self.ends.live.get(path, True))))
             return seeds
 
+        self._store.make_room()
         try:
             masks = self.model.reach(seeded)
         except SideError:
@@ -143,6 +144,7 @@ class LiveReference:
             tensor = tensor.astype(self._regime.dtype or tensor.dtype).astype(tensor.dtype)
             return move(tensor) if move else tensor
 
+        self._store.make_room()
         with self._rounded(), frameworks.keeping_rng(), self.model.intercept(visit, reading):
             output = self.side.run(wide=wide, alter=alter)
         return {p: frameworks.export(t) for p, t in self.ends.of_reference(output).items()}

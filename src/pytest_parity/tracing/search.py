@@ -67,13 +67,13 @@ class Search:
         self.ours = reference.inventory(self.precision)
         self.theirs = take_inventory(side.models[0], self.precision)
         half = self.precision if self.precision in HALF else None
-        self.upcasts = _upcasts(side, ends)
+        self.upcasts = _upcasts(side, ends, store)
         wide = side.precision if side.precision in HALF and self.upcasts else None
         if (
             self.upcasts and not half and ends.dtype in HALF
         ):  # autocast: the weights stay as they are
             wide = ends.dtype
-        self.candidate = Candidate(side, ends, wide, half)
+        self.candidate = Candidate(side, ends, store, wide, half)
         # Unless a 16-bit side can be run in float64, its own noise is the least that can be seen.
         self.coarse = side.precision in HALF and not self.upcasts
         self.regime = Regime()
@@ -130,7 +130,7 @@ class Search:
 
     def _survey(self) -> tuple[Survey, Pairer]:
         with Progress("bisect", len(self.setting.trace.values)) as bar:
-            return self.candidate.survey(self.setting, self.store, bar.advance)
+            return self.candidate.survey(self.setting, bar.advance)
 
     def _padding_matters(self, survey: Survey, gauge: Gauge | None) -> bool:
         """Find the idle rows, once something differs. True if the run must be made again."""
@@ -200,7 +200,7 @@ def _site(pair: Pair) -> tuple[str, str, str]:
     return layer, edge, slot
 
 
-def _upcasts(side: Side, ends: Ends) -> bool:
+def _upcasts(side: Side, ends: Ends, store: Store) -> bool:
     """Whether the candidate's layers compute in float64 when asked to."""
     if side.precision == "float64":
         return False
@@ -213,7 +213,7 @@ def _upcasts(side: Side, ends: Ends) -> bool:
             raise Finished
 
     try:
-        Candidate(side, ends, None, None).run(visit, side.precision or "float32")
+        Candidate(side, ends, store, None, None).run(visit, side.precision or "float32")
     except SideError:
         return False
     return "float64" in dtypes
