@@ -133,6 +133,15 @@ def test_what_went_uncompared_is_counted():
     assert "leaves nothing" in compare({"a": 1}, {"a": 1}, ignore="*").findings[0].message
 
 
+def test_an_object_without_tensors_is_held_to_its_own_equality():
+    class Tagged(str):
+        """Its text is none of its attributes."""
+
+    ref, same, other = Tagged("cat"), Tagged("cat"), Tagged("dog")
+    ref.language = same.language = other.language = "en"
+    assert compare(ref, same) and not compare(ref, other)
+
+
 def test_a_tuple_is_not_a_mapping():
     assert "a tuple of 1 and the candidate a mapping of a" in str(compare((1,), {"a": 1}))
 

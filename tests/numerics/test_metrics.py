@@ -180,3 +180,18 @@ def test_only_elements_that_are_over_are_listed_as_worst():
 def test_the_share_of_the_limit_is_known_beside_zeros():
     (row,) = Parity().compare("x", np.float32([0, 4]), np.float32([0, 5]), rtol=0.5).rows
     assert row.used == 0.5
+
+
+def test_a_float_is_not_truncated_to_meet_an_integer():
+    found = difference(Tensor.of([1, 2], "int64"), Tensor.of([1.5, 2.0]), 0, 0)
+    assert (found.max, found.over) == (0.5, 1)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_the_cosine_does_not_depend_on_scale(scale):
+    ref, cand = Tensor.of([scale, 0.0]), Tensor.of([scale, float(scale)])
+    assert difference(ref, cand, 0, 0).cosine == pytest.approx(1 - math.sqrt(0.5))
+
+
+def test_nans_and_infinities_are_counted_apart():
+    assert metrics.count_non_finite(Tensor.of([np.nan, np.inf, -np.inf, 1])) == (1, 2)
