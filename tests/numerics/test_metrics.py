@@ -195,3 +195,8 @@ def test_the_cosine_does_not_depend_on_scale(scale):
 
 def test_nans_and_infinities_are_counted_apart():
     assert metrics.count_non_finite(Tensor.of([np.nan, np.inf, -np.inf, 1])) == (1, 2)
+
+
+def test_an_infinity_on_both_sides_adds_nothing_to_the_cosine():
+    ref, cand = Tensor.of([1e-6, 0, -np.inf]), Tensor.of([0, 1e-6, -np.inf])
+    assert difference(ref, cand, 0, 0).cosine == pytest.approx(1)
