@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from ._timing import verdict
+from ._timing import all_times, verdict
 
 MAX_EXTRA_MS = 20
 # One start varies by more than the target, so the figure is the median of many paired differences.
@@ -23,16 +23,12 @@ def main():
         Path(folder, "test_one.py").write_text("def test_one():\n    pass\n")
         # `-p` has a cost of its own, a scan of the installed packages, so the peer pays it too.
         Path(folder, "empty.py").touch()
-
-        def seconds(plugin):
-            command = [sys.executable, "-m", "pytest", "-q", "-p", plugin]
-            start = time.perf_counter()
-            subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
-            return time.perf_counter() - start
-
-        pairs = [(seconds("pytest_parity.plugin"), seconds("empty")) for _ in range(ROUNDS)]
-    extra = median(ours - theirs for ours, theirs in pairs) * 1e3
-    peer = median(theirs for _, theirs in pairs) * 1e3
+        run = partial(subprocess.run, cwd=folder, env=environment, check=True, capture_output=True)
+        command = [sys.executable, "-m", "pytest", "-q", "-p"]
+        starts = [partial(run, [*command, plugin]) for plugin in ("pytest_parity.plugin", "empty")]
+        ours, theirs = all_times(*starts, rounds=ROUNDS)
+    extra = median(a - b for a, b in zip(ours, theirs, strict=True)) * 1e3
+    peer = median(theirs) * 1e3
     print(
         f"pytest's start: {extra:+.0f} ms on {peer:.0f} ms with the plugin unused "
         f"({1 + extra / peer:.2f} times); target {MAX_EXTRA_MS} ms {verdict(extra <= MAX_EXTRA_MS)}"

@@ -1,12 +1,11 @@
 """The shortcuts that save a search time and memory change nothing that it finds."""
 
 import itertools
-import mmap
 import platform
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -121,7 +120,7 @@ def test_a_large_tensor_sends_earlier_captures_to_disk(monkeypatch):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
 def test_freed_memory_goes_back_to_the_system_once_a_store_is_full():
     def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        return psutil.Process().memory_info().rss
 
     pieces = [np.ones(1 << 16, np.uint8) for _ in range(2048)]
     del pieces[::2]  # 64 MiB of holes, between pieces that are still in use
