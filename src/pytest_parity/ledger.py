@@ -4,6 +4,8 @@ The plugin reads it to tell what a test did with a `Parity` of its own, which it
 apart from `session.py` because the plugin may not import numpy for a test that makes no check.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 
@@ -14,11 +16,24 @@ class Count:
 
 
 _total = Count()
+_listeners: list[Callable[[], None]] = []
 
 
 def note(ok: bool) -> None:
     _total.made += 1
     _total.diverged += not ok
+    for listener in _listeners:
+        listener()
+
+
+@contextmanager
+def listening(listener: Callable[[], None]) -> Iterator[None]:
+    """Call `listener` after each check."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def now() -> Count:

@@ -34,7 +34,7 @@ def run(pytester, monkeypatch):
         off = ("-p", "no:cacheprovider", "-p", "no:unraisableexception")
         flags = ("-p", "pytest_parity.plugin", *off, *flags)
         if xdist:
-            return pytester.runpytest_subprocess("-p", "xdist.plugin", "-n", "2", *flags)
+            return pytester.runpytest_subprocess("-p", "xdist", "-n", "2", *flags)
         return pytester.runpytest_inprocess(*flags)
 
     return run_pytest

@@ -248,6 +248,45 @@ def test_a_divergence_that_nothing_enforces_is_pointed_out(run):
     result.stdout.no_fnmatch_line("*::test_port[[]1]")
 
 
+BARE = """
+    import pytest
+    from pytest_parity import Parity
+
+    @pytest.fixture
+    def checked():
+        Parity().compare("ids", 1, 2)
+
+    def test_in_a_fixture(checked):
+        pass
+
+    def test_agrees():
+        Parity().compare("ids", 1, 1)
+
+    def test_fails():
+        assert Parity().compare("ids", 1, 2)
+
+    @pytest.mark.parametrize("value", range(2, 8))
+    def test_port(value):
+        Parity().compare("ids", 1, value)
+
+    def test_with_the_fixture(parity):
+        parity.compare("ids", 1, 1)
+        Parity().compare("ids", 1, 2)
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--parity-json=out.json"]])
+def test_so_is_one_in_an_unmarked_test_which_stays_out_of_the_reports(run, pytester, flags):
+    result = run(BARE, *flags, xdist=bool(flags))
+    result.assert_outcomes(passed=9, failed=1)
+    listed = ["*::test_in_a_fixture", *["*::test_port[[]?]"] * 4, "  ... and 2 more"]
+    result.stdout.fnmatch_lines(["7 tests passed *check diverged*", *listed], consecutive=True)
+    result.stdout.fnmatch_lines(["*::test_with_the_fixture", "*own Parity() diverged*"])
+    if flags:
+        tests = json.loads((pytester.path / "out.json").read_text())["tests"]
+        assert [test["id"] for test in tests] == ["test_port.py::test_with_the_fixture"]
+
+
 def test_a_marked_test_may_use_the_context_manager(run):
     source = """
         import pytest

@@ -8,10 +8,12 @@ from .recordings import pytest_collection_modifyitems_for_recordings
 from .running import (
     pytest_runtest_call,
     pytest_runtest_makereport_for_unittest,
+    pytest_runtest_setup,
     pytest_runtest_teardown,
 )
 from .selection import pytest_collection_modifyitems
 from .sending import pytest_runtest_makereport
+from .subtests import pytest_runtest_makereport_for_subtests
 from .summary import Summary
 
 __all__ = [
@@ -23,7 +25,9 @@ __all__ = [
     "pytest_configure",
     "pytest_runtest_call",
     "pytest_runtest_makereport",
+    "pytest_runtest_makereport_for_subtests",
     "pytest_runtest_makereport_for_unittest",
+    "pytest_runtest_setup",
     "pytest_runtest_teardown",
     "reference_model",
 ]

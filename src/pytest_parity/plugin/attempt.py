@@ -2,14 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
+
+from .. import ledger
 
 if TYPE_CHECKING:
     from ..results import Check
     from ..session import Parity
+
+_SERIALS = itertools.count()
+
+
+@dataclass
+class Execution:
+    """One run of any test, from its setup on. A plugin that reruns the test starts another."""
+
+    id: str = field(default_factory=lambda: f"{os.getpid()}:{next(_SERIALS)}")
+    before: ledger.Count = field(default_factory=ledger.now)
+    in_body: bool = False  # a report that is made meanwhile is a subtest's
+    subtests: list[str] = field(default_factory=list)  # their outcomes
+    cut_short: bool = False  # a subtest raised
+    passed: bool = True  # in every phase so far
+    properties: list[tuple[str, str]] = field(default_factory=list)  # ours, for JUnit
+
+
+class Moment(NamedTuple):
+    """When a check was made."""
+
+    time: float
+    subtest: object  # unittest's current one, if any
 
 
 @dataclass
@@ -20,15 +47,31 @@ class Attempt:
     judged: int = 0
     sent: int = 0
     failure: BaseException | None = None  # the last that was raised for them
+    moments: dict[int, Moment] = field(default_factory=dict)  # by a check's index
+    claimed: set[int] = field(default_factory=set)  # by subtests
 
     def unjudged(self) -> list[Check]:
         """The checks since this was last asked."""
         fresh, self.judged = self.parity.checks[self.judged :], len(self.parity.checks)
         return fresh
 
+    def claim(self, is_inside: Callable[[Moment], bool]) -> list[Check]:
+        """The checks of a subtest that has ended, without those of the subtests within it."""
+        own = {index for index, at in self.moments.items() if is_inside(at)} - self.claimed
+        self.claimed |= own
+        return [check for index, check in enumerate(self.parity.checks) if index in own]
 
+    def diverged_only_in_subtests(self) -> bool:
+        return all(check or n in self.claimed for n, check in enumerate(self.parity.checks))
+
+
+EXECUTION = pytest.StashKey[Execution]()
 ATTEMPT = pytest.StashKey[Attempt]()
 UNSENT = pytest.StashKey[dict[str, Any]]()
+
+
+def execution_of(item: pytest.Item) -> Execution:
+    return item.stash.setdefault(EXECUTION, Execution())
 
 
 def unsent(item: pytest.Item) -> dict[str, Any]:

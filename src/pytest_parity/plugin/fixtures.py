@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .. import ledger
 from ..errors import UsageError, WorkerError
 from .attempt import ATTEMPT, Attempt
 from .options import setting
 from .recordings import reference_for
+from .subtests import note_moment
 
 if TYPE_CHECKING:
     from ..models.specs import Spec
@@ -31,7 +33,8 @@ def parity(request: pytest.FixtureRequest) -> Iterator[Parity]:
 
     attempt = request.node.stash[ATTEMPT] = Attempt(Parity())
     token = WANTED.set(bool(request.config.getoption("parity_html")))
-    yield attempt.parity
+    with ledger.listening(partial(note_moment, request.node, attempt)):
+        yield attempt.parity
     WANTED.reset(token)
 
 

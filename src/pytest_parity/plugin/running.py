@@ -9,7 +9,8 @@ import pytest
 
 from .. import ledger
 from ..errors import UsageError
-from .attempt import ATTEMPT, Attempt, remark, unsent
+from .attempt import ATTEMPT, EXECUTION, Execution, execution_of, remark, unsent
+from .failures import ParityErrorFailed, account, ending_in
 from .options import marker_settings
 from .recordings import REPLAYER, explain_numpy, save
 from .selection import is_parity_test
@@ -17,20 +18,24 @@ from .selection import is_parity_test
 if TYPE_CHECKING:
     from ..results import Finding
 
-# Of a later exception's message. The divergence is what matters.
-MESSAGE_LENGTH = 500
-UNENFORCED = (
-    "a check on the test's own Parity() diverged, and the test passed; only the parity fixture "
-    "or a with block fails a test for that"
-)
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    if earlier := item.stash.get(EXECUTION, None):  # a rerun has the same item
+        kept = [each for each in item.user_properties if each not in earlier.properties]
+        item.user_properties[:] = kept
+    item.stash[EXECUTION] = Execution()
+    yield
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     __tracebackhide__ = True
-    before = ledger.now()
+    before, execution = ledger.now(), execution_of(item)
     ending: BaseException | None = None
     result = None
+    execution.in_body = True
     try:
         result = yield
         marker_settings(item)  # a misspelt key is an error even if no model was asked for
@@ -41,29 +46,31 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         raise
     except BaseException as error:
         ending = error
+    finally:
+        execution.in_body = False
     count = ledger.since(before)
     if count.made:
         unsent(item)["checked"] = True
     attempt = item.stash.get(ATTEMPT, None)
+    vacuous = is_parity_test(item) and not count.made and not (attempt and attempt.parity.checks)
+    if vacuous and ending is None and set(execution.subtests) == {"skipped"}:
+        ending = pytest.skip.Exception("every subtest was skipped")
     if REPLAYER in item.stash:  # a stale recording fails a test that caught the error, too
         ending = item.stash[REPLAYER].failure or ending
     findings = [f for check in (attempt.parity.checks if attempt else ()) for f in check.findings]
     if isinstance(ending, (AttributeError, TypeError)) or any(f.cause == "error" for f in findings):
         explain_numpy(item)
-    if problem := save(item, _obstacle(findings, ending)):
+    if problem := save(item, _obstacle(findings, ending, execution)):
         _fail(f"parity: {problem}")
     _fail_if_diverged(item, ending)
     if isinstance(ending, UsageError) and is_parity_test(item):
         _fail(f"parity: {ending}{_line_in(item, ending)}")
     if ending is not None:
         raise ending
-    if is_parity_test(item) and not (attempt and attempt.parity.checks):
-        if not count.made:
-            from ..report.terminal import NOTHING
+    if vacuous:
+        from ..report.terminal import NOTHING
 
-            _fail(NOTHING)
-        if count.diverged:  # not a failure, since the test may have asserted just that
-            remark(item, UNENFORCED)
+        _fail(NOTHING)
     return result
 
 
@@ -94,27 +101,23 @@ def pytest_runtest_makereport_for_unittest(
     return report
 
 
-def _fail(message: str, attempt: Attempt | None = None) -> NoReturn:
+def _fail(message: str) -> NoReturn:
     # This frame is not hidden, or pytest would add a line to say that all of them are.
-    failure = pytest.fail.Exception(message, pytrace=False)
-    if attempt:
-        attempt.failure = failure
-    raise failure from None
+    raise pytest.fail.Exception(message, pytrace=False) from None
 
 
 def _fail_if_diverged(item: pytest.Item, later: BaseException | None) -> None:
     attempt = item.stash.get(ATTEMPT, None)
     if attempt is None or all(attempt.unjudged()):
         return
-    parts = [attempt.parity.report()]
-    if replayer := item.stash.get(REPLAYER, None):
-        from ..report.outcomes import replayed
-
-        parts.append(f"  {replayed(replayer.subject.label)}")
+    message = account(item, attempt.parity.checks)
+    if attempt.diverged_only_in_subtests():
+        message = f"{message.splitlines()[0]}; each failed subtest has its report"
     if later is not None:
-        remark(item, f"afterwards the test {_ending(later)}")
-        parts.append(f"Afterwards the test {_ending(later)}")
-    _fail("\n\n".join(parts), attempt)
+        remark(item, f"afterwards the test {ending_in(later)}")
+        message += f"\n\nAfterwards the test {ending_in(later)}"
+    attempt.failure = ParityErrorFailed(message)
+    raise attempt.failure from None
 
 
 def _exit_as_failed_if_diverged(item: pytest.Item, error: Any) -> None:
@@ -124,22 +127,14 @@ def _exit_as_failed_if_diverged(item: pytest.Item, error: Any) -> None:
         error.returncode = error.returncode or pytest.ExitCode.TESTS_FAILED
 
 
-def _ending(error: BaseException) -> str:
-    if isinstance(error, pytest.skip.Exception):
-        return f"skipped itself: {error}"
-    if isinstance(error, UsageError):
-        return f"stopped: {error}"
-    import traceback
-
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"raised {type(error).__name__}{where}: {str(error)[:MESSAGE_LENGTH]}".removesuffix(": ")
-
-
-def _obstacle(findings: list[Finding], ending: BaseException | None) -> str | None:
+def _obstacle(
+    findings: list[Finding], ending: BaseException | None, execution: Execution
+) -> str | None:
     """Why what the reference gave in this run should not replace its recording."""
     if ending is not None:
         return "the test did not reach its end"
+    if execution.cut_short:
+        return "a subtest did not reach its end"
     said = (finding.message.partition(";")[0] for finding in findings)
     raised = ("the reference raised", "both sides raised")
     return next((text for text in said if text.startswith(raised)), None)

@@ -7,10 +7,16 @@ from typing import Any
 
 import pytest
 
-from .attempt import ATTEMPT, UNSENT, Attempt, remark, unsent
+from .. import ledger
+from .attempt import ATTEMPT, UNSENT, Attempt, Execution, execution_of, remark, unsent
 from .options import enabled
 from .recordings import RECORDER, REPLAYER, UNUSED
 from .selection import is_parity_test
+
+UNENFORCED = (
+    "a check on the test's own Parity() diverged, and the test passed; only the parity fixture "
+    "or a with block fails a test for that"
+)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -18,14 +24,26 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    attempt = item.stash.get(ATTEMPT, None)
+    attempt, execution = item.stash.get(ATTEMPT, None), execution_of(item)
+    reported = is_parity_test(item) and (enabled(item.config) or attempt)
+    if execution.in_body:  # its checks go with the test's own report, in their order
+        if reported:
+            vars(report)["parity"] = {"execution": execution.id, "subtest": True}
+        return report
+    execution.passed &= report.passed and "failed" not in execution.subtests
+    # Not a failure, since the test may have asserted just that.
+    if call.when == "teardown" and execution.passed and ledger.since(execution.before).diverged:
+        if reported:
+            remark(item, UNENFORCED)
+        else:
+            vars(report)["parity_unenforced"] = True
     if item.stash.get(UNSENT, {}).get("checked"):  # any test may use a Parity of its own
         vars(report)["parity_checked"] = True
     if UNUSED in item.config.stash:  # only the process that collects can tell
         vars(report)["parity_unused"] = item.config.stash[UNUSED]
         del item.config.stash[UNUSED]
-    if is_parity_test(item) and (enabled(item.config) or attempt):
-        vars(report)["parity"] = _news(item, attempt)
+    if reported:
+        vars(report)["parity"] = _news(item, attempt, execution)
         report.user_properties = list(item.user_properties)
     held: tuple[pytest.StashKey[Any], ...] = ATTEMPT, RECORDER, REPLAYER
     for key in (UNSENT, *(held if call.when == "teardown" else ())):  # those hold the outputs
@@ -34,20 +52,23 @@ def pytest_runtest_makereport(
     return report
 
 
-def _news(item: pytest.Item, attempt: Attempt | None) -> dict[str, Any]:
+def _news(item: pytest.Item, attempt: Attempt | None, execution: Execution) -> dict[str, Any]:
     """What has happened since the test's last report. JUnit takes it from the user properties."""
-    news = unsent(item)
+    news, added = unsent(item), []
+    news["execution"] = execution.id
     if replayer := item.stash.get(REPLAYER, None):
         news["recording"] = replayer.subject.label
         remark(item, *replayer.notes)
         if ("parity.recording", replayer.subject.label) not in item.user_properties:
-            item.user_properties.append(("parity.recording", replayer.subject.label))
+            added.append(("parity.recording", replayer.subject.label))
     if attempt and (fresh := attempt.parity.checks[attempt.sent :]):
         from ..report.data import to_data
         from ..report.junit import properties
 
         news["checks"] = to_data(fresh)
         for number, check in enumerate(fresh, attempt.sent + 1):
-            item.user_properties.extend(properties(number, check))
+            added += properties(number, check)
         attempt.sent += len(fresh)
+    item.user_properties += added
+    execution.properties += added
     return news

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,18 +15,20 @@ from .reports import Reports
 from .selection import SKIPPED
 
 if TYPE_CHECKING:
-    from ..report.outcomes import Outcome
+    from .gathering import Gathered
 
 # With these, pytest runs no test, and so no check is expected.
 _DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
 _QUIET = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+UNENFORCED_SHOWN = 5
 
 
 class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.reports = Reports(config)
-        self.tests: dict[str, Outcome] = {}
+        self.tests: dict[str, Gathered] = {}
+        self.unenforced: set[str] = set()  # other tests, which passed though a check diverged
         self.checked = False
         self.skipped = 0  # for want of the flag
         self.vacuity: str | None = None  # why a run in which no test failed may not pass
@@ -39,33 +40,17 @@ class Summary:
         if report.skipped and isinstance(report.longrepr, tuple):
             self.skipped += report.longrepr[2].endswith(SKIPPED)
         self.unused.update(getattr(report, "parity_unused", {}))
+        if hasattr(report, "parity_unenforced"):
+            self.unenforced.add(report.nodeid)
         sent = getattr(report, "parity", None)
         self.checked |= hasattr(report, "parity_checked") or bool(sent and sent.get("checks"))
         if sent is None and report.nodeid not in self.tests:
             return
-        from ..report.data import check_from
-        from ..report.outcomes import Outcome
+        from .gathering import Gathered
 
-        sent = sent or {}  # a report on a crashed xdist worker carries nothing
-        if report.nodeid not in self.tests or report.when == "setup":  # a test may be run again
-            line = (report.location[1] or 0) + 1
-            self.tests[report.nodeid] = Outcome(report.nodeid, location=(report.location[0], line))
-        test = self.tests[report.nodeid]
-        for check in map(check_from, sent.get("checks", ())):
-            at = check.location and (self._relative(check.location[0]), check.location[1])
-            found = (
-                replace(f, source=f.source and self._relative(f.source)) for f in check.findings
-            )
-            test.checks.append(replace(check, location=at, findings=tuple(found)))
-        test.recording = sent.get("recording", test.recording)
-        test.notes += [note for note in sent.get("notes", ()) if note not in test.notes]
-        if "saved" in sent:
-            self.saved[test.id] = sent["saved"]
-        if report.failed and not test.failed:
-            test.status = "failed"
-            test.error = _why(report) if all(test.checks) else None
-        elif report.skipped and not test.failed:
-            test.status = "xfailed" if hasattr(report, "wasxfail") else "skipped"
+        self.tests.setdefault(report.nodeid, Gathered(self._relative)).add(report, sent or {})
+        if sent and "saved" in sent:
+            self.saved[report.nodeid] = sent["saved"]
 
     @property
     def dry(self) -> bool:
@@ -89,7 +74,8 @@ class Summary:
             return
         from ..report.outcomes import Run
 
-        tests = [self.tests[test] for test in sorted(self.tests)]  # xdist reports in any order
+        # Sorted, since xdist reports in any order.
+        tests = [self.tests[test].outcome() for test in sorted(self.tests)]
         saved = {
             test: {self._relative(path): size for path, size in files.items()}
             for test, files in self.saved.items()
@@ -120,6 +106,8 @@ class Summary:
         if self.skipped:
             tests = f"{self.skipped:,} parity test{'s' * (self.skipped > 1)}"
             terminalreporter.line(f"{tests} skipped; run with --parity", yellow=True)
+        for text in _unenforced(sorted(self.unenforced)):
+            terminalreporter.line(text, yellow=True)
         if self.reports.run is None:
             return
         from ..report.summary import section
@@ -134,7 +122,16 @@ class Summary:
             terminalreporter.line(text, **markup)
 
 
-def _why(report: pytest.TestReport) -> str:
-    """Without the traceback, and so without the banner that xdist puts above it."""
-    crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longrepr).removeprefix("Failed: ")
+def _unenforced(tests: list[str]) -> list[str]:
+    """Kept short, since a suite may assert many divergences on purpose."""
+    if not tests:
+        return []
+    from ..report.words import count, printable
+
+    rest = len(tests) - UNENFORCED_SHOWN
+    return [
+        f"{count(len(tests), 'test')} passed though a check diverged; only the parity fixture "
+        "or a with block fails a test for that:",
+        *(f"  {printable(test)}" for test in tests[:UNENFORCED_SHOWN]),
+        *([f"  ... and {rest:,} more"] if rest > 0 else []),
+    ]
