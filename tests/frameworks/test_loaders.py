@@ -1,5 +1,6 @@
 """`load`, for each scheme."""
 
+import json
 import sys
 
 import numpy as np
@@ -88,6 +89,149 @@ class TestHuggingFace:
             load(f"hf:{tmp_path}")
 
 
+OWN_CODE = """
+import transformers
+
+class {name}(transformers.LlamaForCausalLM):
+    def __init__(self, config, **ignored):
+        config._attn_implementation = "eager"
+        super().__init__(config)
+
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        output.logits = output.logits * 2
+        return output
+"""
+OWN_CONFIG = """
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+Own.config_class = OwnConfig
+"""
+SIZES = {
+    "vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}  # fmt: skip
+
+
+def amend(folder, **settings):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **settings}))
+    return f"hf:{folder}"
+
+
+def ship(folder, name, more="", **settings):
+    """Give a checkpoint code of its own, which doubles the logits."""
+    (folder / "own.py").write_text(OWN_CODE.format(name=name) + more)
+    return amend(folder, **{"auto_map": {"AutoModelForCausalLM": f"own.{name}"}, **settings})
+
+
+def logits(model):
+    return model(torch.arange(6)[None]).logits.detach()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:hf")
+class TestTheClassThatRuns:
+    @pytest.fixture
+    def llama(self, tmp_path, monkeypatch):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        # transformers copies a checkpoint's code here, and imports it as a package.
+        modules = tmp_path / "modules"
+        monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(modules))
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        model = LlamaForCausalLM(LlamaConfig(**SIZES)).eval()
+        model.save_pretrained(tmp_path)
+        yield model
+        for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+            del sys.modules[name]
+
+    @pytest.mark.parametrize(
+        ("own", "named"),
+        [
+            ("LlamaForCausalLM", ["LlamaForCausalLM"]),
+            ("Own", ["LlamaForCausalLM"]),
+            ("Own", ["Own"]),
+            ("Own", None),
+        ],
+    )
+    def test_trust_remote_code_loads_the_checkpoints_own(self, llama, tmp_path, own, named):
+        model = load(ship(tmp_path, own, architectures=named), trust_remote_code=True)
+        torch.testing.assert_close(logits(model), 2 * logits(llama))
+
+    def test_without_it_the_built_in_one_runs_and_a_warning_says_so(self, llama, tmp_path):
+        spec = ship(tmp_path, "LlamaForCausalLM")
+        original, port = load(spec, trust_remote_code=True), load(spec, trust_remote_code=False)
+        assert type(port) is type(llama)
+        assert not Parity().compare("logits", logits(original), logits(port))
+        with pytest.warns(UserWarning, match="has code of its own, but transformers' Llama"):
+            assert type(load(spec)) is type(llama)
+
+    def test_among_several_of_its_own_none_is_guessed(self, llama, tmp_path):
+        classes = {"AutoModelForCausalLM": "own.Own", "AutoModelForMaskedLM": "own.Other"}
+        spec = ship(tmp_path, "Own", auto_map=classes, architectures=None)
+        with pytest.raises(UsageError, match="has Other, Own, .* the option architectures="):
+            load(spec, trust_remote_code=True)
+        assert type(load(spec, trust_remote_code=True, architectures=["Own"])).__name__ == "Own"
+
+    def test_a_registered_port_does_not_stand_in_for_it(self, llama, tmp_path, monkeypatch):
+        from transformers import AutoModelForCausalLM
+
+        classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+        spec = ship(tmp_path, "Own", OWN_CONFIG, auto_map=classes, model_type="own")
+        with pytest.raises(UsageError, match="give the option trust_remote_code=True"):
+            load(spec, trust_remote_code=False)
+        monkeypatch.setattr(AutoModelForCausalLM._model_mapping, "_extra_content", {})
+        config = type(load(spec, trust_remote_code=True).config)
+
+        class Port(type(llama)):
+            config_class = config
+
+        AutoModelForCausalLM.register(config, Port, exist_ok=True)
+        with pytest.raises(UsageError, match=r"built .*Port, .* not the checkpoint's own own\.Own"):
+            load(spec, trust_remote_code=True)
+
+    def test_an_option_that_its_own_class_would_ignore(self, llama, tmp_path):
+        spec = ship(tmp_path, "Own")
+        with pytest.raises(UsageError, match="did you mean 'attn_implementation'"):
+            load(spec, trust_remote_code=True, atn_implementation="sdpa")
+        with pytest.warns(UserWarning, match="the attention 'eager' in place of 'sdpa'"):
+            load(spec, trust_remote_code=True, attn_implementation="sdpa")
+
+    @pytest.mark.parametrize(
+        "name", ["LLaMAForCausalLM", "LlamaLMHeadModel", "TFLlamaForCausalLM", "MistralForCausalLM"]
+    )
+    def test_an_old_or_foreign_name_loads_as_with_the_auto_classes(self, llama, tmp_path, name):
+        model = load(amend(tmp_path, architectures=[name]))
+        assert type(model) is type(llama) and torch.equal(logits(model), logits(llama))
+
+    def test_an_old_name_of_an_encoder_decoder(self, tmp_path):
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        config = T5Config(vocab_size=16, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+        T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+        model = load(amend(tmp_path, architectures=["T5WithLMHeadModel"]))
+        assert type(model) is T5ForConditionalGeneration
+
+    def test_a_name_that_loses_weights_warns_and_one_with_no_task_fails(self, llama, tmp_path):
+        with pytest.warns(UserWarning, match="LlamaModel does not use lm_head.weight"):
+            load(amend(tmp_path, architectures=["LlamaRewardModel"]))
+        with pytest.raises(UsageError, match="has no class LlamaForJuggling"):
+            load(amend(tmp_path, architectures=["LlamaForJuggling"]))
+
+    def test_the_options_may_name_another(self, llama, tmp_path):
+        config = type(llama.config)(**SIZES, architectures=["LlamaModel"])
+        for options in {"architectures": ["LlamaModel"]}, {"config": config}:
+            assert type(load(f"hf:{tmp_path}", **options)) is type(llama.model)
+
+    def test_an_adapter_that_is_left_out_is_named(self, llama, tmp_path, monkeypatch):
+        monkeypatch.setitem(sys.modules, "peft", None)
+        (tmp_path / "adapter_config.json").write_text("{}")
+        with pytest.warns(UserWarning, match="without its adapter; install peft"):
+            load(f"hf:{tmp_path}")
+
+
 @pytest.mark.slow
 def test_keras(tmp_path):
     import keras
@@ -104,11 +248,12 @@ def test_keras(tmp_path):
 @pytest.mark.slow
 class TestFairseq:
     def test_arg_overrides_reach_the_model(self, program):
-        model = load(
-            f"fairseq:{wav2vec2.build() / 'finetuned.pt'}",
-            python=program("fairseq"),
-            arg_overrides={"final_dropout": 0.25},
-        )
+        with pytest.warns(UserWarning, match="has no setting final_dropot, so"):
+            model = load(
+                f"fairseq:{wav2vec2.build() / 'finetuned.pt'}",
+                python=program("fairseq"),
+                arg_overrides={"final_dropout": 0.25, "final_dropot": 0.5},
+            )
         assert model.w2v_encoder.final_dropout.p == 0.25
         assert model.training is False
 

@@ -38,18 +38,18 @@ def named(name: str) -> Framework:
 
 
 def require(library: str, extra: str) -> None:
-    if not _importable(library):
+    if not importable(library):
         raise UsageError(
-            f"{library} is not installed in {sys.executable}; install "
-            f"pytest-parity with its [{extra}] extra"
+            f"{library} is not installed in {sys.executable}; it comes with the [{extra}] extra: "
+            f"in a clone of pytest-parity, run `pip install '.[{extra}]'`"
         )
 
 
 def installed(name: str) -> bool:
-    return name in LIBRARIES and _importable(LIBRARIES[name][0])
+    return name in LIBRARIES and importable(LIBRARIES[name][0])
 
 
-def _importable(library: str) -> bool:
+def importable(library: str) -> bool:
     if library in sys.modules:
         return sys.modules[library] is not None
     return importlib.util.find_spec(library) is not None

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import argparse
+import difflib
 import importlib
 import inspect
 import os
 import pickle
 import sys
-from typing import Any, Callable, Iterable
+from contextlib import suppress
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from .. import frameworks
 from ..errors import UsageError, suggest
+from . import hf_classes
 
 FAIRSEQ_ENV = "parity env .envs/fairseq python=3.10 fairseq pytorch-cpu"
 
@@ -90,58 +94,113 @@ def _first_line(error: Exception) -> str:
 def _hugging_face(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     frameworks.require("transformers", "hf")
     frameworks.require("torch", "hf")
-    import transformers
-
+    spec = f"hf:{target}"
     where = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    config: Any = options.get("config")
+    if not hasattr(config, "model_type"):  # it may be given as an object or as a path
+        config = _hf_config(spec, os.fspath(config or target), where)
+    architecture = _architecture(spec, options.get("architectures", config.architectures))
     try:
-        config = transformers.AutoConfig.from_pretrained(target, **where)
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"hf:{target} is neither a model folder nor a model that the hub serves; check the "
-            f"spelling ({_first_line(error)})"
-        ) from None
-    architecture = (config.architectures or ["AutoModel"])[0]
-    kind = getattr(transformers, architecture, None) or _auto_class(config, architecture)
+        choice = hf_classes.choose(config, architecture, bool(options.get("trust_remote_code")))
+    except UsageError as error:
+        raise UsageError(f"{spec}: {error}") from None
+    known = [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
     try:
-        model, info = kind.from_pretrained(target, output_loading_info=True, **options)
+        model, info = choice.loader.from_pretrained(target, output_loading_info=True, **options)
     except Exception as error:  # each file format has a type of its own
         if "unexpected keyword" in str(error):
-            known = [*_HUB_OPTIONS, "attn_implementation", "dtype", "device_map", *vars(config)]
-            check_options(f"hf:{target}", options, known)
+            check_options(spec, options, known)
         raise UsageError(
-            f"hf:{target} did not load ({_first_line(error)}); check its files and the options"
+            f"{spec} did not load ({_first_line(error)}); check its files and the options"
         ) from error
+    _refuse_misspellings(spec, model, [key for key in options if not hasattr(config, key)], known)
+    if choice.own_code:
+        hf_classes.require_own(model, choice.own_code, target, where)
     mismatched = [key if isinstance(key, str) else key[0] for key in info["mismatched_keys"]]
-    random = sorted([*info["missing_keys"], *mismatched])
-    if random:
-        more = f" and {len(random) - 5} more" if len(random) > 5 else ""
-        warnings.append(
-            f"hf:{target} has no values for {', '.join(random[:5])}{more}: left at random"
-        )
+    if random := [*info["missing_keys"], *mismatched]:
+        warnings.append(f"{spec} has no values for {_some(random)}: left at random")
+    built = type(model).__name__
+    if architecture not in (None, built) and (unused := info["unexpected_keys"]):
+        warnings.append(f"{spec} names {architecture}, and {built} does not use {_some(unused)}")
+    warnings += _substitutions(target, model, config, options)
     return model
 
 
 _HUB_OPTIONS = (
     "revision",
+    "code_revision",
     "subfolder",
+    "gguf_file",
     "token",
     "cache_dir",
+    "force_download",
     "local_files_only",
+    "proxies",
     "trust_remote_code",
 )
+_MODEL_OPTIONS = ("attn_implementation", "experts_implementation", "dtype", "device_map", "variant")
+# difflib's ratio, above which an unknown option is taken for a slip of the keyboard.
+_MISSPELT = 0.8
 
 
-def _auto_class(config: Any, architecture: str) -> Any:
-    """The Auto class for an architecture whose code ships with the checkpoint."""
+def _hf_config(spec: str, target: str, where: dict[str, Any]) -> Any:
     import transformers
 
-    for auto, name in getattr(config, "auto_map", {}).items():
-        if str(name).endswith(f".{architecture}"):
-            return getattr(transformers, auto)
+    try:
+        return transformers.AutoConfig.from_pretrained(target, **where)
+    except (OSError, ValueError) as error:
+        why = _first_line(error)
+    try:
+        stored, _ = transformers.PretrainedConfig.get_config_dict(target, **where)
+    except (OSError, ValueError):
+        stored = {}
+    if "AutoConfig" in stored.get("auto_map", ()) and not where.get("trust_remote_code"):
+        raise UsageError(
+            f"{spec} needs code of its own; if you trust it, give the option trust_remote_code=True"
+        )
+    if stored:
+        raise UsageError(f"{spec} has a config that does not load ({why}); check its files")
     raise UsageError(
-        f"transformers {transformers.__version__} has no class {architecture}; upgrade it, or "
-        "build the model in a py: factory"
+        f"{spec} is neither a model folder nor a model that the hub serves; check the "
+        f"spelling ({why})"
     )
+
+
+def _architecture(spec: str, listed: Any) -> str | None:
+    if isinstance(listed, str):
+        raise UsageError(f"{spec}: architectures is a list; write [{listed!r}]")
+    return str(listed[0]) if listed else None
+
+
+def _refuse_misspellings(spec: str, model: Any, options: list[str], known: list[str]) -> None:
+    """A class that takes any keyword would ignore one."""
+    taken = inspect.signature(type(model).__init__).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        known = [*known, *taken, *inspect.signature(model.from_pretrained).parameters]
+        near = [key for key in options if difflib.get_close_matches(key, known, 1, _MISSPELT)]
+        check_options(spec, near, known)
+
+
+def _substitutions(target: str, model: Any, config: Any, options: dict[str, Any]) -> Iterator[str]:
+    """Where transformers may have run something else than was meant."""
+    built_in = type(model).__module__.startswith("transformers.")
+    if built_in and hf_classes.own_classes(config) and options.get("trust_remote_code") is None:
+        yield (
+            f"hf:{target} has code of its own, but transformers' {type(model).__name__} runs; "
+            "choose with the option trust_remote_code=True or False"
+        )
+    asked = options.get("attn_implementation")
+    used = getattr(model.config, "_attn_implementation", asked)
+    if isinstance(asked, str) and used != asked:
+        yield f"hf:{target} runs the attention {used!r} in place of {asked!r}"
+    has_adapter = os.path.exists(os.path.join(target, "adapter_config.json"))
+    if has_adapter and not frameworks.importable("peft"):
+        yield f"hf:{target} runs without its adapter; install peft"
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")
 
 
 def _fairseq(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
@@ -161,7 +220,7 @@ def _fairseq(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     unset = variable not in os.environ
     os.environ.setdefault(variable, "1")
     try:
-        models, _, _ = checkpoint_utils.load_model_ensemble_and_task([target], **options)
+        models, config, _ = checkpoint_utils.load_model_ensemble_and_task([target], **options)
     except FileNotFoundError as error:
         raise UsageError(
             f"{spec} needs {error.filename or error}, which is missing; name the folder that "
@@ -175,7 +234,18 @@ def _fairseq(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     finally:
         if unset:
             del os.environ[variable]
+    if ignored := set(options.get("arg_overrides") or ()) - set(_settings(config)):
+        warnings.append(f"{spec} has no setting {_some(ignored)}, so that override does nothing")
     return models[0]
+
+
+def _settings(config: Any) -> Iterator[str]:
+    """Every key of a fairseq configuration, at any depth."""
+    table = vars(config) if isinstance(config, argparse.Namespace) else config
+    for key in table if isinstance(table, Mapping) else ():
+        yield key
+        with suppress(Exception):  # omegaconf raises for a value that was never filled in
+            yield from _settings(table[key])
 
 
 def _keras(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
@@ -185,7 +255,7 @@ def _keras(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     import keras
 
     try:
-        return keras.saving.load_model(target, **{"compile": False, **options})
+        return keras.models.load_model(target, **{"compile": False, **options})
     except (TypeError, ValueError, OSError) as error:
         raise UsageError(
             f"keras:{target} did not load ({_first_line(error)}). If it has layers "
@@ -199,17 +269,12 @@ def _onnx(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     require_file(spec, target)
     frameworks.require("onnx", "onnx")
     frameworks.require("onnxruntime", "onnx")
-    import onnxruntime
+    from .onnx import OnnxModel, providers
 
-    from .onnx import OnnxModel
-
-    asked = options.get("providers", "CPUExecutionProvider")
-    providers = [asked] if isinstance(asked, str) else list(asked)
-    available = onnxruntime.get_available_providers()
-    for name in (each if isinstance(each, str) else each[0] for each in providers):
-        if name not in available:  # the runtime would fall back on the CPU, and that would pass
-            raise UsageError(f"{spec}: onnxruntime has no {name} here, only {', '.join(available)}")
-    return OnnxModel(target, providers)
+    asked = providers.parse(spec, options.get("providers", providers.CPU))
+    model = OnnxModel(target, asked)
+    warnings += model.warnings
+    return model
 
 
 LOADERS: dict[str, Callable[[str, dict[str, Any], list[str]], Any]] = {

@@ -9,6 +9,7 @@ from typing import Any, Iterator
 
 from ...errors import UsageError
 from ...numerics.tensors import Array
+from . import external
 
 
 class Graph:
@@ -21,6 +22,10 @@ class Graph:
         self.proto = _parse(path)
         graph = self.proto.graph
         _hoist_constants(self.proto)
+        inner = [t for body in [graph, *self.proto.functions] for t in _inner_tensors(body)]
+        self._data_files = external.files(path, [*graph.initializer, *inner])
+        for tensor in inner:  # a node that runs by itself has no folder to look in
+            external.inline(path, tensor)
         self.stored = {tensor.name: tensor for tensor in graph.initializer}
         self.altered: dict[str, Array] = {}
         self._decoded: dict[str, Array] = {}
@@ -34,7 +39,9 @@ class Graph:
             for name in names:
                 self.users[name].append(index)
         self.numpy_type = onnx.helper.tensor_dtype_to_np_dtype
-        _require_data(path, graph.initializer)
+
+    def has_linked_data(self) -> bool:
+        return any(external.is_linked(self.path, file) for file in self._data_files)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.stored[name].dims)
@@ -50,8 +57,9 @@ class Graph:
 
         if name not in self._decoded:
             tensor = onnx.TensorProto()
-            tensor.CopyFrom(self.stored[name])  # decoding moves external data into the message
-            self._decoded[name] = onnx.numpy_helper.to_array(tensor, os.path.dirname(self.path))
+            tensor.CopyFrom(self.stored[name])
+            external.inline(self.path, tensor)
+            self._decoded[name] = onnx.numpy_helper.to_array(tensor)
         return self._decoded[name]
 
     def value(self, name: str) -> Array:
@@ -66,6 +74,15 @@ class Graph:
 
 def subgraphs(node: Any) -> list[Any]:
     return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def _inner_tensors(graph: Any) -> Iterator[Any]:
+    """The tensors in its nodes' attributes, and in the bodies of an If or a Loop."""
+    for node in graph.node:
+        yield from (t for a in node.attribute for t in ([a.t] if a.HasField("t") else a.tensors))
+        for body in subgraphs(node):
+            yield from body.initializer
+            yield from _inner_tensors(body)
 
 
 def _needs(node: Any) -> Iterator[str]:
@@ -108,18 +125,3 @@ def _hoist_constants(proto: Any) -> None:
             tensor.name = node.output[0]
             del nodes[index]
     proto.ir_version = max(proto.ir_version, 4)  # before it, every initializer was an input too
-
-
-def _require_data(path: str, tensors: Any) -> None:
-    for tensor in tensors:
-        where = {each.key: each.value for each in tensor.external_data}
-        if tensor.data_location != tensor.EXTERNAL:
-            continue
-        file = os.path.join(os.path.dirname(path), where.get("location", ""))
-        if not os.path.isfile(file):
-            raise UsageError(
-                f"onnx:{path} keeps its weights in {where.get('location')}, which is missing; "
-                "put that file beside it, under that name"
-            )
-        if int(where.get("offset", 0)) + int(where.get("length", 0)) > os.path.getsize(file):
-            raise UsageError(f"onnx:{path}: its data file {file} is cut short; copy it again")

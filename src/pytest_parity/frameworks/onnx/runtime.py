@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import UsageError
+from . import providers as execution
 from .graph import Graph, subgraphs
 
 _FATAL_ONLY = 4  # the runtime would print each error as well as raise it
+_INLINE = 64  # a tensor this small may be a shape, which is read only from the graph itself
 _UNKNOWN = re.compile(
     r"(?:([\w.]+):)?(\w+)\(-?\d+\) is not a registered|No Op registered for (\w+)"
     r"|Could not find an implementation for (\w+)\("
@@ -32,9 +34,21 @@ class Runtime:
         self._nodes: dict[Any, Any] = {}
         self._altered: tuple[dict[str, Any], Any, Any] | None = None
         try:
-            self._whole = self._session(graph.path, self._options())
+            self._whole, self._borrowed = self._opened()
+        except UsageError:
+            raise
         except Exception as error:  # the runtime's errors share no base class
             raise UsageError(f"onnx:{graph.path} {self._why_not(error)}") from None
+        self.warnings = execution.check_used(f"onnx:{graph.path}", self._whole, providers)
+
+    def _opened(self) -> tuple[Any, Any]:
+        try:
+            return self._session(self.graph.path, self._options()), None
+        except Exception as error:
+            if isinstance(error, UsageError) or not self.graph.has_linked_data():
+                raise
+        # The runtime refuses most links, such as DVC's and git-annex's, so it is given the values.
+        return self._rebuilt()
 
     def _why_not(self, error: Exception) -> str:
         import onnxruntime
@@ -60,12 +74,26 @@ class Runtime:
         options.log_severity_level = _FATAL_ONLY
         # Waiting threads would take the cores from the other side, which runs next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return options
 
     def _session(self, source: Any, options: Any) -> Any:
         import onnxruntime
 
-        return onnxruntime.InferenceSession(source, options, providers=self.providers)
+        spec = f"onnx:{self.graph.path}"
+        try:
+            session = onnxruntime.InferenceSession(
+                source, options, providers=self.providers, enable_fallback=0
+            )
+        except (ValueError, RuntimeError) as error:  # a provider's; a graph's have their own types
+            if others := execution.accelerators(self.providers):
+                raise execution.not_started(spec, others, gist(error)) from None
+            raise
+        session.disable_fallback()  # for the releases that ignore the keyword
+        started = session.get_providers()
+        if missing := [name for name in execution.names(self.providers) if name not in started]:
+            raise execution.not_started(spec, missing, f"it would run on {started[0]}")
+        return session
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         """The whole graph, with the runtime's default optimisations."""
@@ -88,9 +116,10 @@ class Runtime:
         external = {}
         for tensor in proto.graph.initializer:
             name = tensor.name
-            if tensor.data_location == tensor.EXTERNAL:
+            is_external = tensor.data_location == tensor.EXTERNAL
+            if is_external and self.graph.size(name) > _INLINE:
                 external[name] = onnxruntime.OrtValue.ortvalue_from_numpy(self.graph.value(name))
-            elif name in self.graph.altered:
+            elif is_external or name in self.graph.altered:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(self.graph.value(name), name))
         options = self._options()
         if external:

@@ -1,0 +1,63 @@
+"""The execution providers that were asked for. onnxruntime would replace any of them by the CPU."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from ...errors import UsageError
+
+CPU = "CPUExecutionProvider"
+
+
+def parse(spec: str, asked: Any) -> list[Any]:
+    """Names, and pairs of a name and its options. The ini file's JSON gives a pair as a list."""
+    import onnxruntime
+
+    listed = [asked] if isinstance(asked, str) or _is_pair(asked) else asked
+    is_list = isinstance(listed, (list, tuple)) and len(listed) > 0
+    if not is_list or not all(isinstance(each, str) or _is_pair(each) for each in listed):
+        raise UsageError(
+            f"{spec}: providers={asked!r} names no provider; give a list of names, or of pairs "
+            "such as ('CUDAExecutionProvider', {'device_id': 0})"
+        )
+    providers = [each if isinstance(each, str) else (each[0], dict(each[1])) for each in listed]
+    available = onnxruntime.get_available_providers()
+    for name in names(providers):
+        if name not in available:
+            raise UsageError(f"{spec}: onnxruntime has no {name} here, only {', '.join(available)}")
+    return providers
+
+
+def _is_pair(value: Any) -> bool:
+    if not isinstance(value, (list, tuple)) or len(value) != 2:
+        return False
+    return isinstance(value[0], str) and isinstance(value[1], Mapping)
+
+
+def names(providers: list[Any]) -> list[str]:
+    return [each if isinstance(each, str) else each[0] for each in providers]
+
+
+def accelerators(providers: list[Any]) -> list[str]:
+    return [name for name in names(providers) if name != CPU]
+
+
+def not_started(spec: str, failed: list[str], why: str) -> UsageError:
+    return UsageError(
+        f"{spec}: {' or '.join(failed)} did not start ({why}); install the libraries that it "
+        "needs and check its options, or leave it out of providers="
+    )
+
+
+def check_used(spec: str, session: Any, providers: list[Any]) -> list[str]:
+    """A provider may start and take no node. That is a warning if one after it was asked for."""
+    asked = names(providers)
+    if asked[0] == CPU or not hasattr(session, "get_provider_graph_assignment_info"):
+        return []  # older releases do not tell
+    used = sorted({part.ep_name for part in session.get_provider_graph_assignment_info()})
+    if not used or asked[0] in used:
+        return []
+    problem = f"{spec}: {asked[0]} takes none of its nodes, so it runs on {', '.join(used)}"
+    if set(used).isdisjoint(asked):
+        raise UsageError(f"{problem}; add that to providers= if it will do")
+    return [problem]
