@@ -9,6 +9,7 @@ import keras
 
 from ..protocol import Layer
 from . import structure
+from .tensors import LAYER
 
 
 def layers(model: Any) -> list[Layer]:
@@ -24,7 +25,9 @@ def layers(model: Any) -> list[Layer]:
 
 
 def _why_opaque(layer: Any) -> str | None:
-    if not isinstance(layer, keras.Layer):
+    if not LAYER and isinstance(layer, keras.layers.Layer):
+        return "a Keras 2 model counts as one layer; Keras 3 is seen inside"
+    if not isinstance(layer, LAYER):
         return "a tf.Module that is not a Keras layer counts as one layer"
     if isinstance(layer, keras.layers.TFSMLayer):
         return "a SavedModel function runs as one graph"

@@ -6,15 +6,13 @@ import functools
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
 
-import keras
-
 from ... import frameworks
 from ...numerics.tensors import Tensor
 from ..introspection import patched
 from ..protocol import Visit
 from ..watcher import Watcher
 from .structure import sublayers
-from .tensors import adopt, tensorflow
+from .tensors import LAYER, adopt, dtype_of, ops, tensorflow
 
 
 @contextmanager
@@ -32,7 +30,7 @@ def wrapping(model: Any, around: Callable[..., Any]) -> Iterator[None]:
             stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
             tf.config.run_functions_eagerly(True)
         for path, layer in sublayers(model):
-            if isinstance(layer, keras.layers.Layer):
+            if isinstance(layer, LAYER):
                 stack.enter_context(patched(layer, "call", _wrap(path, layer.call, around)))
             elif callable(layer):
                 stack.enter_context(_wrapping_module(path, layer, around))
@@ -69,14 +67,14 @@ def _wrap(path: str, call: Callable[..., Any], around: Callable[..., Any]) -> Ca
 
 def is_concrete(value: Any) -> bool:
     return (
-        bool(keras.ops.is_tensor(value))
+        bool(ops().is_tensor(value))
         and not hasattr(value, "assign")
         and (frameworks.is_tensor(value))
     )
 
 
 def _replace(old: Any, new: Tensor) -> Any:
-    replacement = adopt(new.astype(keras.backend.standardize_dtype(old.dtype)))
+    replacement = adopt(new.astype(dtype_of(old)))
     mask = getattr(old, "_keras_mask", None)
     if mask is not None:
         replacement._keras_mask = mask

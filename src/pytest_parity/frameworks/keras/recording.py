@@ -14,7 +14,7 @@ from ..programs import Op, Program, map_nested
 from ..protocol import Event, Visit
 from .hooks import intercept, is_concrete, wrapping
 from .structure import _settings, sublayers, variables
-from .tensors import adopt, export
+from .tensors import adopt, dtype_of, export
 
 # A two-way LSTM has five. A block of more has anchors inside, which a second call would lack.
 MAX_LAYERS = 5
@@ -53,7 +53,7 @@ class Recording:
         return None
 
     def like(self, values: Array, native: Any) -> Any:
-        return adopt(Tensor.of(values, keras.backend.standardize_dtype(native.dtype)))
+        return adopt(Tensor.of(values, dtype_of(native)))
 
     def passing(self, slot: str) -> Program | None:
         if self._returned is None:
@@ -91,7 +91,7 @@ def _given(value: Any) -> Any:
 
 
 def _leaf(value: Any, weight: str | None) -> Op:
-    dtype = keras.backend.standardize_dtype(value.dtype)
+    dtype = dtype_of(value)
     return Op("given", tuple(value.shape), dtype, native=value, weight=weight)
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any, Iterator
 
-import keras
 from keras import layers as kl
 
 from ...numerics.tensors import Tensor, kind_of
 from ..introspection import commonest, join, settings_of, source_of
 from ..protocol import Layer, Weight
-from .tensors import export, tensorflow
+from .tensors import LAYER, dtype_of, export, ops, tensorflow
 from .wiring import Wiring, aliases
 
+_NEWER_NORMS = [getattr(kl, name, ()) for name in ("GroupNormalization", "RMSNormalization")]
 _KINDS = (
     (kl.Dense, "dense"),
     ((kl.Conv1D, kl.Conv2D, kl.Conv3D), "conv"),
@@ -21,7 +21,7 @@ _KINDS = (
     ((kl.Conv1DTranspose, kl.Conv2DTranspose, kl.Conv3DTranspose), "conv-transpose"),
     (kl.Embedding, "embedding"),
     (kl.BatchNormalization, "batch-norm"),
-    ((kl.LayerNormalization, kl.GroupNormalization, getattr(kl, "RMSNormalization", ())), "norm"),
+    ((kl.LayerNormalization, *_NEWER_NORMS), "norm"),
     ((kl.LSTM, kl.LSTMCell), "lstm"),
     ((kl.GRU, kl.GRUCell), "gru"),
     ((kl.SimpleRNN, kl.SimpleRNNCell), "rnn"),
@@ -57,7 +57,7 @@ def _unique(name: str, taken: set[str]) -> str:
 
 
 def own_variables(layer: Any) -> dict[str, Any]:
-    if isinstance(layer, kl.Layer):
+    if isinstance(layer, LAYER):
         own = [*layer._trainable_variables, *layer._non_trainable_variables]
     else:  # a bare tf.Module is one layer
         own = layer.variables
@@ -73,14 +73,10 @@ def variables(model: Any) -> dict[str, Any]:
     }
 
 
-def _dtype(variable: Any) -> str:
-    return str(keras.backend.standardize_dtype(variable.dtype))
-
-
 def precision(model: Any) -> str | None:
     """Under a mixed policy, layers compute in fewer bits than their variables have."""
     sizes = [
-        (getattr(layer, "compute_dtype", None) or _dtype(variable), math.prod(variable.shape))
+        (getattr(layer, "compute_dtype", None) or dtype_of(variable), math.prod(variable.shape))
         for _, layer in sublayers(model)
         for variable in own_variables(layer).values()
     ]
@@ -122,7 +118,7 @@ def _weights(path: str, layer: Any, first_names: dict[int, str]) -> Iterator[Wei
             name=name,
             role=role,
             shape=tuple(variable.shape),
-            dtype=_dtype(variable),
+            dtype=dtype_of(variable),
             buffer=id(variable) in state,
             trainable=bool(variable.trainable),
             tied_to=None if first == name else first,
@@ -135,4 +131,4 @@ def read(model: Any, name: str) -> Tensor:
 
 def write(model: Any, name: str, tensor: Tensor) -> None:
     variable = variables(model)[name]
-    variable.assign(keras.ops.cast(tensor.values(), _dtype(variable)))
+    variable.assign(ops().cast(tensor.values(), dtype_of(variable)))

@@ -10,6 +10,10 @@ import numpy as np
 
 from ...numerics.tensors import Tensor
 
+# Keras 2, which TensorFlow brings up to 2.15, has neither. Its layers count as bare tf.Modules.
+LAYER: Any = getattr(keras, "Layer", ())
+_VARIABLE: Any = getattr(keras, "Variable", ())
+
 
 def tensorflow() -> Any:
     """The module, or None: Keras may be on another backend."""
@@ -18,7 +22,16 @@ def tensorflow() -> Any:
 
 def is_tensor(value: Any) -> bool:
     tf = tensorflow()
-    return isinstance(value, (keras.Variable, tf.Tensor, tf.Variable) if tf else keras.Variable)
+    return isinstance(value, (_VARIABLE, tf.Tensor, tf.Variable) if tf else _VARIABLE)
+
+
+def ops() -> Any:
+    """A module with `cast`, `convert_to_tensor` and `is_tensor`."""
+    return keras.ops if LAYER else tensorflow()
+
+
+def dtype_of(value: Any) -> str:
+    return str(keras.backend.standardize_dtype(value.dtype) if LAYER else value.dtype.name)
 
 
 def export(value: Any) -> Tensor:
@@ -28,8 +41,8 @@ def export(value: Any) -> Tensor:
 
 def adopt(tensor: Tensor, model: Any = None) -> Any:
     if tensor.data.dtype.kind not in "biufc":
-        return keras.ops.convert_to_tensor(tensor.data.copy())
-    return keras.ops.cast(keras.ops.convert_to_tensor(tensor.values().copy()), tensor.dtype)
+        return ops().convert_to_tensor(tensor.data.copy())
+    return ops().cast(ops().convert_to_tensor(tensor.values().copy()), tensor.dtype)
 
 
 def copy(value: Any) -> Any:

@@ -10,6 +10,7 @@ import keras
 from ..dataflow import Flow
 from ..flow_values import sources
 from ..introspection import join
+from .tensors import LAYER
 
 
 class Wiring(Flow):
@@ -19,7 +20,7 @@ class Wiring(Flow):
         super().__init__({id(layer): path for path, layer in layers.items() if _has_weights(layer)})
 
     def weighted(self, layer: Any) -> list[str] | None:
-        if not isinstance(layer, keras.Layer):
+        if not isinstance(layer, LAYER):
             return None
         return [self.paths[id(each)] for each in layer._flatten_layers() if id(each) in self.paths]
 
