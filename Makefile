@@ -18,7 +18,7 @@ packages.tools := actionlint
 packages.py38 := python=3.8 numpy=1.17
 packages.oldest := python=3.10 pytest=8.0.0 numpy=1.23.0
 
-.PHONY: help demo test quick lint examples bench install browser
+.PHONY: help demo test quick lint examples score bench gpu install browser
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
@@ -42,11 +42,14 @@ examples: install .envs/ludwig/.installed ## Run every example
 	$(PYTEST) examples --ignore examples/ludwig
 	OMP_NUM_THREADS=1 .envs/ludwig/bin/python -m pytest --parity examples/ludwig
 
-bench: install ## Measure speed, memory and the fault benchmark; wants a quiet machine
+score: install ## Score the fault benchmark against its golden file, then the zoo
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.faults
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --jobs $(JOBS)
+
+bench: install ## Measure speed and memory; wants a quiet machine
 	set -e; for script in $(wildcard benchmarks/[a-z]*.py); do \
 		$(BIN)/python -m benchmarks.$$(basename $$script .py); \
 	done
-	$(BIN)/python -m benchmarks.faults
 
 install: $(VENV) $(ENVIRONMENTS) $(CHECKPOINTS) ## Only install
 

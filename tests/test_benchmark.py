@@ -1,19 +1,28 @@
-"""The quick part of the fault benchmark: real weights, independent ports and known answers."""
+"""A slice of the fault benchmark: real weights, independent ports and known answers."""
 
 import pytest
 
 from benchmarks import seeds
-from benchmarks.faults import cases, score
+from benchmarks.faults import cases, family_names, golden, score
 
 pytestmark = pytest.mark.slow
 
+SLICE = golden.tested_slice(cases())
 
-@pytest.mark.parametrize("case", cases(quick=True), ids=lambda case: case.id)
-def test_every_fault_is_placed_and_nothing_else_is_claimed(case):
+
+@pytest.mark.parametrize("case", SLICE, ids=lambda case: case.id)
+def test_the_verdict_places_and_causes_are_those_of_the_golden_file(case):
     result = score(case)
     assert result.ok is (not case.faults), result.report
-    assert not result.missed and not result.extra, result.report
+    assert golden.answer(result) == golden.read()[case.id], result.report
     assert not [claim for _, claim in result.misnamed if claim.confirmed], result.report
+    if case.quick:
+        assert not result.missed and not result.extra, result.report
+
+
+def test_the_golden_file_has_every_case_and_the_slice_every_family():
+    assert set(golden.read()) == {case.id for case in cases()}
+    assert {case.family for case in SLICE} == set(family_names())
 
 
 def test_the_rounding_of_keys_that_cannot_be_anchored_counts_as_noise():

@@ -6,14 +6,14 @@ import argparse
 import sys
 from collections import defaultdict
 
-from benchmarks.faults import Case, cases, family_names
+from benchmarks.faults import Case, cases, family_names, golden
 from benchmarks.faults.peers import score_peers
 from benchmarks.faults.scoring import score_port
 from benchmarks.faults.tables import confusion, summary
 from benchmarks.faults.verify import verify
 
 
-def run(chosen: list[Case], verbose: bool) -> int:
+def run(chosen: list[Case], verbose: bool, accept: bool) -> int:
     tools = defaultdict(list)
     width = max(len(case.id) for case in chosen)
     for case in chosen:
@@ -28,7 +28,14 @@ def run(chosen: list[Case], verbose: bool) -> int:
         if verbose:
             print(f"\n{ours.report}\n", flush=True)
     print(f"\n{summary(tools)}\n\n{confusion(tools['bisect'])}")
-    return int(any(score.ok is not (not score.case.faults) for score in tools["bisect"]))
+    scores = tools["bisect"]
+    if accept:
+        golden.write(golden.read() | {score.case.id: golden.answer(score) for score in scores})
+    changes = golden.changes(scores, golden.read())
+    if changes:
+        print(f"\nchanged since {golden.PATH.name}; if for the better, run with --accept:")
+        print(*changes, sep="\n")
+    return int(bool(changes) or any(score.ok is not (not score.case.faults) for score in scores))
 
 
 def run_verify(chosen: list[Case]) -> int:
@@ -51,14 +58,15 @@ def main() -> int:
     add = parser.add_argument
     add("--family", action="append", default=[], choices=family_names(), help="may be repeated")
     add("--case", default="*", metavar="GLOB", help="matches NAME or FAMILY/NAME")
-    add("--quick", action="store_true", help="only the subset that the tests run")
+    add("--quick", action="store_true", help="only the cases that are marked quick")
     add("--verbose", action="store_true", help="print each report")
     add("--verify", action="store_true", help="check the known answers instead, without bisect")
+    add("--accept", action="store_true", help="write these answers to the golden file")
     options = parser.parse_args()
     chosen = cases(options.family, options.case, options.quick)
     if not chosen:
         parser.error(f"no case matches {options.case!r}; try a pattern such as '*epsilon*'")
-    return run_verify(chosen) if options.verify else run(chosen, options.verbose)
+    return run_verify(chosen) if options.verify else run(chosen, options.verbose, options.accept)
 
 
 if __name__ == "__main__":

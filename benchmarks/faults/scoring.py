@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from benchmarks.faults.case import Case, Fault, Port
 
 
@@ -99,6 +101,7 @@ def _match(faults: Sequence[Fault], claims: Sequence[Claim]) -> dict[int, int]:
 def score_port(case: Case, port: Port) -> Score:
     from pytest_parity import Parity
 
+    torch.manual_seed(0)  # a port with dropout on must not depend on what ran before it
     start = time.perf_counter()
     try:
         check = Parity().bisect(

@@ -25,7 +25,7 @@ def summary(tools: Mapping[str, Sequence[Score]]) -> str:
                 f"{sum(score.seconds for score in scores):.0f} s",
             )
         )
-    return _aligned(rows, "<>>>>>")
+    return aligned(rows, "<>>>>>")
 
 
 def confusion(scores: Sequence[Score]) -> str:
@@ -51,7 +51,7 @@ def confusion(scores: Sequence[Score]) -> str:
         others = ", ".join(f"{name} {count}" for name, count in otherwise[cause].most_common())
         rows.append((cause, str(planted[cause]), str(right[cause]), str(confirmed[cause]), others))
     return (
-        f"{_aligned(rows, '<>>><')}\n\ncauses right: {_share(right.total(), planted.total())}; "
+        f"{aligned(rows, '<>>><')}\n\ncauses right: {_share(right.total(), planted.total())}; "
         f"confirmed wrongly: {confirmed_wrongly}"
     )
 
@@ -60,6 +60,6 @@ def _share(count: int, total: int) -> str:
     return f"{count}/{total} ({count / total:.0%})" if total else "-"
 
 
-def _aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in rows)

@@ -100,6 +100,7 @@ def ignore_eval(dropout):
             return super().call(inputs, training=True)
 
     dropout.__class__ = AlwaysOn
+    dropout.seed_generator.state.assign([0, 0])  # Keras drew it at random
 
 
 def copy_forward_direction(both):
