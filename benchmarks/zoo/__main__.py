@@ -1,0 +1,104 @@
+"""Score `bisect` on every transformers architecture that can be shrunk."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from fnmatch import fnmatchcase
+from functools import partial
+
+import torch
+
+from benchmarks.faults.tables import aligned
+from benchmarks.zoo.architectures import LISTING, Architecture, kind_of, listed, model_types
+from benchmarks.zoo.scoring import WRONG, Score, score_all
+from benchmarks.zoo.variants import VARIANTS, main_output
+from pytest_parity.files import write_atomically
+
+MIN_JUDGED = 0.95
+
+
+def table(scores: Sequence[Score], by: str) -> str:
+    rows = [(by, "models", "correct", "faulty", *WRONG, "placed", "median judged")]
+    for group in [*dict.fromkeys(getattr(score, by) for score in scores), "all"]:
+        own = [s for s in scores if s.verdict != "unfit" and group in (getattr(s, by), "all")]
+        faulty = [s for s in own if VARIANTS[s.variant].fault]
+        verdicts = Counter(score.verdict for score in own)
+        counts = [len({s.architecture for s in own}), len(own) - len(faulty), len(faulty)]
+        counts += [*(verdicts[each] for each in WRONG), sum(bool(s.placed) for s in faulty)]
+        judged = median_judged(own)
+        rows.append((group, *map(str, counts), "-" if judged is None else f"{judged:.1%}"))
+    return aligned(rows, "<" + ">" * 8)
+
+
+def median_judged(scores: Sequence[Score]) -> float | None:
+    """A model counts as its least judged correct port."""
+    least: dict[str, float] = {}
+    for score in (score for score in scores if score.judged is not None):
+        least[score.architecture] = min(score.judged, least.get(score.architecture, 1.0))
+    return statistics.median(least.values()) if least else None
+
+
+def run(chosen: list[Architecture], variants: list[str], jobs: int, verbose: bool) -> int:
+    scores: list[Score] = []
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for own in pool.map(partial(score_all, variants=variants), chosen):
+            scores += own
+            wrong = [f"{s.verdict.upper()} {s.variant}" for s in own if s.verdict in WRONG]
+            judged = median_judged(own)
+            share = "" if judged is None else f"{judged:.0%}"
+            print(f"{own[0].architecture:36}{share:>5}  {'; '.join(wrong)}".rstrip(), flush=True)
+            for score in own if verbose else ():
+                print(f"\n{score.id}: {score.verdict}\n{score.report}\n", flush=True)
+    print(f"\n{table(scores, 'variant')}\n\n{table(scores, 'kind')}")
+    medians = median_judged(scores), median_judged([s for s in scores if s.kind == "experts"])
+    too_little = any(each is not None and each < MIN_JUDGED for each in medians)
+    return int(too_little or any(score.verdict in WRONG for score in scores))
+
+
+def discover() -> int:
+    lines = []
+    for architecture in map(Architecture, model_types()):
+        try:
+            model = architecture.build()
+            inputs = architecture.inputs(model)
+            with torch.no_grad():
+                main_output(model, **inputs)
+        except Exception as error:
+            print(f"{architecture.name}: {type(error).__name__}: {str(error)[:100]!r}", flush=True)
+        else:
+            lines.append(f"{architecture.name} {kind_of(model, inputs)}\n")
+    write_atomically(LISTING, "".join(lines))
+    print(f"\n{len(lines)} architectures are in {LISTING.name}")
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", default=["*"], metavar="GLOB", help="of model types, or of kinds")
+    add("--variant", action="append", metavar="GLOB", help=f"of {', '.join(VARIANTS)}")
+    add("--jobs", type=int, default=1)
+    add("--verbose", action="store_true", help="print each report")
+    add("--discover", action="store_true", help="list the architectures that shrink, instead")
+    options = parser.parse_args()
+    if options.discover:
+        return discover()
+    chosen = [
+        each
+        for each in listed()
+        if any(fnmatchcase(each.name, glob) or each.kind == glob for glob in options.names)
+    ]
+    variants = [v for v in VARIANTS if any(fnmatchcase(v, g) for g in options.variant or ["*"])]
+    if not chosen or not variants:
+        parser.error(f"nothing matches; {LISTING.name} has the names, and --help the variants")
+    return run(chosen, variants, options.jobs, options.verbose)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""Runs `bisect` on the zoo's ports, and holds its verdicts against the answers."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import transformers
+
+from benchmarks.zoo.architectures import Architecture, Unfit
+from benchmarks.zoo.variants import Port, port_of
+from pytest_parity import Parity
+
+WRONG = ("false pass", "false alarm", "crash")
+
+
+@dataclass(frozen=True)
+class Score:
+    architecture: str
+    kind: str
+    variant: str
+    verdict: str  # "right", one of `WRONG`, or "unfit" where there is no certain answer
+    judged: float | None = None  # the share of the candidate's parameters, in a correct port
+    placed: bool | None = None  # the first finding is the wrong weight's module, or next to it
+    report: str = ""
+
+    @property
+    def id(self) -> str:
+        return f"{self.architecture}/{self.variant}"
+
+
+def score_all(architecture: Architecture, variants: Iterable[str]) -> list[Score]:
+    transformers.logging.set_verbosity_error()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [_score(architecture, variant) for variant in variants]
+
+
+def _score(architecture: Architecture, variant: str) -> Score:
+    case = architecture.name, architecture.kind, variant
+    try:
+        port = port_of(architecture, variant)
+    except Unfit as why:
+        return Score(*case, "unfit", report=str(why))
+    try:
+        check = Parity().bisect(
+            port.reference,
+            port.candidate,
+            inputs=port.inputs,
+            ref_call=port.ref_call,
+            cand_call=port.cand_call,
+            mask=port.mask,
+        )
+    except Exception:
+        return Score(*case, "crash", report=traceback.format_exc())
+    if port.wrong_weight:
+        placed = not check.ok and _is_placed(check.findings[0].candidate, port)
+        report = f"{port.wrong_weight} is wrong\n{check}"
+        return Score(*case, "false pass" if check.ok else "right", None, placed, report)
+    coverage = check.coverage
+    judged = coverage.parameters / coverage.total_parameters if coverage else 0.0
+    return Score(*case, "right" if check.ok else "false alarm", judged, None, str(check))
+
+
+def _is_placed(place: str | None, port: Port) -> bool:
+    """At a module that holds the weight, under any of its names, or at the one above."""
+    wrong = port.candidate.get_parameter(port.wrong_weight)
+    names = (n for n, w in port.candidate.named_parameters(remove_duplicate=False) if w is wrong)
+    owners = {name.rpartition(".")[0] for name in names}
+    return place in owners or place in {owner.rpartition(".")[0] for owner in owners}

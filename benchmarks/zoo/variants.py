@@ -1,0 +1,163 @@
+"""The ports that are made of each architecture, and their answers, found without `bisect`."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from benchmarks.zoo.architectures import Architecture, Unfit
+
+GAIN = 1.05
+# A fault must move the float32 output this much, which is about 1,000 times its rounding.
+FELT = 1e-4
+# The error of a correct port's median row. A flipped route changes a few rows wholly.
+ROUNDING = {"float32": 2e-5, "fp16": 1e-2, "bf16": 8e-2}
+DRAWS = 6
+
+Call = Callable[..., Any]
+
+
+def main_output(model: Any, **inputs: Any) -> torch.Tensor:
+    output = model(**inputs)
+    names = [name for name in ("logits", "last_hidden_state") if output.get(name) is not None]
+    return output[names[0]] if names else next(filter(torch.is_tensor, output.values()))
+
+
+def under_autocast(model: Any, **inputs: Any) -> torch.Tensor:
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return main_output(model, **inputs)
+
+
+def with_cache(model: Any, **inputs: Any) -> Any:
+    return model(**inputs, use_cache=True)
+
+
+@dataclass(frozen=True)
+class Side:
+    build: Callable[[Architecture], Any]
+    precision: str = "float32"
+    call: Call = main_output
+
+
+PLAIN = Side(lambda each: each.build())
+EAGER = Side(lambda each: each.build(eager=True))
+BF16 = Side(lambda each: each.build(torch.bfloat16), "bf16")
+AUTOCAST = replace(PLAIN, precision="bf16", call=under_autocast)
+PRECISIONS = {
+    "float32": EAGER,
+    "bf16": BF16,
+    "fp16": Side(lambda each: each.build().half(), "fp16"),
+    "autocast": AUTOCAST,
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    reference: Side
+    candidate: Side
+    padded: bool = False
+    fault: str | None = None  # "early" or "late"
+
+
+VARIANTS = {
+    "kernel": Variant(PLAIN, EAGER),
+    "padded": Variant(PLAIN, EAGER, padded=True),
+    "cache": Variant(replace(PLAIN, call=with_cache), replace(EAGER, call=with_cache)),
+    **{name: Variant(PLAIN, side) for name, side in PRECISIONS.items() if side is not EAGER},
+    "bf16-cast": Variant(PLAIN, Side(lambda each: each.build(eager=True).bfloat16(), "bf16")),
+    "bf16-reference": Variant(BF16, EAGER),
+    **{
+        f"{name}+{when}": Variant(PLAIN, side, fault=when)
+        for name, side in PRECISIONS.items()
+        for when in ("early", "late")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """The arguments of one call to `bisect`."""
+
+    reference: Any
+    candidate: Any
+    inputs: dict[str, torch.Tensor]
+    ref_call: Call
+    cand_call: Call
+    mask: torch.Tensor | None
+    wrong_weight: str | None
+
+
+def port_of(architecture: Architecture, name: str) -> Port:
+    """Raises `Unfit` unless the answer is certain."""
+    try:
+        with torch.no_grad():
+            return _checked(architecture, name, VARIANTS[name])
+    except Unfit:
+        raise
+    except Exception as error:
+        raise Unfit(f"transformers raised {type(error).__name__}: {error}") from error
+
+
+def _checked(architecture: Architecture, name: str, variant: Variant) -> Port:
+    sides = variant.reference, variant.candidate
+    reference, candidate = (side.build(architecture) for side in sides)
+    inputs = architecture.inputs(reference, padded=variant.padded)
+    expected, actual, again = (
+        _tensor(side, model, inputs)
+        for side, model in zip((*sides, sides[0]), (reference, candidate, reference))
+    )
+    mask = inputs.get("attention_mask")
+    mask = None if mask is None or "decoder_input_ids" in inputs else mask.bool()
+    if mask is not None:
+        expected, actual, again = expected[mask], actual[mask], again[mask]
+    if not torch.equal(expected, again) or not (expected.isfinite() & actual.isfinite()).all():
+        raise Unfit("it is random, or not finite")
+    _require_rounding(expected, actual, max(ROUNDING[side.precision] for side in sides))
+    wrong = None
+    if variant.fault:
+        wrong = _felt_weight(reference, inputs, variant.fault, f"{architecture.name}/{name}")
+        candidate.get_parameter(wrong).mul_(GAIN)
+    return Port(reference, candidate, inputs, sides[0].call, sides[1].call, mask, wrong)
+
+
+def _tensor(side: Side, model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    dtype = next(model.parameters()).dtype
+    cast = {k: v.to(dtype) if v.is_floating_point() else v for k, v in inputs.items()}
+    output = side.call(model, **cast)
+    if side.call is with_cache:
+        if not any("cache" in key or "past" in key for key in output):
+            raise Unfit("it returns no cache")
+        output = output[0]
+    return output.double()
+
+
+def _require_rounding(expected: torch.Tensor, actual: torch.Tensor, limit: float) -> None:
+    rows = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    # In float32 every row counts: another kernel may drop a soft cap, and then it is no port.
+    error = rows.max() if limit == ROUNDING["float32"] else rows.median()
+    if error > limit:
+        raise Unfit(f"transformers differs from itself by {error:.1e}")
+
+
+def _felt_weight(model: Any, inputs: dict[str, torch.Tensor], when: str, seed: str) -> str:
+    """A matrix from the first or last third of the model, whose gain the output shows."""
+    matrices = [
+        name
+        for name, weight in model.named_parameters()
+        if weight.is_floating_point() and sum(length > 1 for length in weight.shape) > 1
+    ]
+    plain = main_output(model, **inputs)
+    third = max(1, len(matrices) // 3)
+    pool = matrices[:third] if when == "early" else matrices[-third:]
+    for name in random.Random(seed).sample(pool, min(DRAWS, len(pool))):
+        weight = model.get_parameter(name)
+        true, weight.data = weight.data, weight.data * GAIN
+        moved = (main_output(model, **inputs) - plain).norm() / plain.norm()
+        weight.data = true
+        if moved >= FELT:
+            return name
+    raise Unfit(f"no {when} weight moves the output")
