@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from pytest_parity.checks.weights import weights
 from pytest_parity.cli import main
 
 
@@ -76,5 +77,21 @@ def mangle():
         command = [sys.executable, Path(__file__).with_name("mangling.py"), str(rounds), *files]
         done = subprocess.run(command, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, (done.stdout[-300:], done.stderr)
+
+    return run
+
+
+@pytest.fixture
+def changed(diff):
+    """The names that `parity diff` calls changed. `parity.weights` must agree with its verdict."""
+
+    def run(a, b):
+        result = diff(a, b)
+        assert result.code in (0, 1), result.err
+        assert weights(a, b).ok == (result.code == 0)
+        alone = [entry["name"] for side in "ab" for entry in result.pair[f"only_{side}"]]
+        names = [name for name, tensor in result.tensors.items() if tensor["changed"]] + alone
+        assert bool(names) == (result.code == 1)
+        return names
 
     return run

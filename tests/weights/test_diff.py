@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from pytest_parity import progress
+from pytest_parity.checks.weights import weights
 
 
 def figures(a, b):
@@ -83,6 +84,20 @@ def test_layers_come_most_changed_first_for_every_pair(diff, base):
     assert top == [("layers.10", 2), ("layers.3", 2), ("layers.0", 0)]
     assert "A vs B  different: 4 of 24 paired tensors changed" in result.out
     assert "unchanged\n    layers.0-2\n    layers.4-9\n    layers.11\n" in result.out
+
+
+def test_a_few_changed_tensors_are_named_and_many_are_summed_up_by_layer(diff, base):
+    def listed(other):
+        rows = diff(base, other).out.partition("most changed first\n")[2].partition("\n\n")[0]
+        return [row.split()[-1] for row in rows.splitlines()]
+
+    few = {
+        "layers.3.bias": base["layers.3.bias"] * 1.1,
+        "layers.7.weight": -base["layers.7.weight"],
+    }
+    assert listed(base | few) == ["layers.7.weight", "layers.3.bias"]
+    many = moved(base, **{f"l{i}": 0.1 * (i + 1) for i in range(6)})
+    assert listed(many) == [f"layers.{i}" for i in range(5, -1, -1)]
 
 
 def test_threshold_and_filters_decide_the_exit_code(diff, base):
@@ -195,6 +210,25 @@ def test_renamed_transposed_split_and_fused_are_reported_as_just_that(diff, norm
 def test_a_transpose_under_the_same_name_is_a_difference(diff, normal, shape):
     result = diff({"w": (w := normal(*shape))}, {"w": w.T})
     assert (result.code, result.tensors["w"]["status"]) == (1, "transposed")
+
+
+@pytest.mark.parametrize(
+    ("shape", "port", "wrong"),
+    [
+        ((8, 4), lambda w: w.reshape(4, 8), True),
+        ((8, 4), lambda w: w.reshape(4, 8).T, True),
+        ((5, 3, 2, 2), lambda w: w.reshape(2, 2, 3, 5), True),
+        ((8, 4), lambda w: w.T.reshape(4, 2, 4), False),
+        ((8, 4), lambda w: w.reshape(8, 4, 1), False),
+    ],
+)
+def test_a_reshape_in_place_of_a_transpose_shows_under_a_new_name(diff, normal, shape, port, wrong):
+    a = {"l.weight": normal(*shape), "m.weight": normal(6, 4)}
+    b = {"l.kernel": port(a["l.weight"]), "m.kernel": a["m.weight"].T}
+    result = diff(a, b)
+    assert result.code == wrong
+    assert result.tensors["l.weight"]["status"] == ("reshaped" if wrong else "same")
+    assert [finding.cause for finding in weights(a, b).findings] == ["weight-transposed"] * wrong
 
 
 def test_renamed_tensors_are_found_after_fine_tuning_and_constants_follow_them(diff, normal):

@@ -116,11 +116,23 @@ def test_every_format_is_known_by_its_content(tmp_path, state, writer):
 
 
 @pytest.mark.parametrize("writer", ["torch", "safetensors"])
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
 def test_every_float8_code_has_torchs_value(tmp_path, writer, dtype):
-    codes = torch.arange(256, dtype=torch.uint8).view(dtype)
+    codes = torch.arange(256, dtype=torch.uint8).view(getattr(torch, f"float8_{dtype}"))
     WRITERS[writer]({"w": codes}, tmp_path / "f")
     assert_holds(tmp_path / "f", {"w": codes.float()})
+
+
+@pytest.mark.parametrize("writer", ["torch", "safetensors"])
+def test_float4_is_unpacked(tmp_path, writer):
+    pairs = torch.tensor([[0x21, 0xF7], [0x09, 0x53]], dtype=torch.uint8)
+    WRITERS[writer]({"w": pairs.view(torch.float4_e2m1fn_x2)}, tmp_path / "f")
+    assert_holds(tmp_path / "f", {"w": torch.tensor([[0.5, 1, 6, -6], [-0.5, 0, 1.5, 3]])})
+
+
+def test_one_array_of_numpys_is_a_checkpoint(tmp_path, normal):
+    np.save(tmp_path / "w.npy", (w := normal(3, 2)).numpy())
+    assert_holds(tmp_path / "w.npy", {"tensor": w})
 
 
 def test_a_whole_module_reads_like_its_state_dict(tmp_path, seeded):
@@ -267,10 +279,12 @@ def test_deep_and_vast_trees_are_refused(tmp_path, monkeypatch):
             read(tmp_path / "f")
 
 
-def test_a_sparse_tensor_is_refused_not_skipped(tmp_path):
-    torch.save({"dense": torch.ones(2), "thin": torch.eye(2).to_sparse()}, tmp_path / "f")
-    with pytest.raises(UsageError, match="'thin' is not a plain dense tensor"):
-        read(tmp_path / "f")
+@pytest.mark.parametrize("writer", ["torch", "torch legacy", "safetensors", "npz"])
+def test_two_files_in_one_are_not_read_as_one_of_them(tmp_path, state, writer):
+    WRITERS[writer](state, path := tmp_path / "f")
+    path.write_bytes(2 * path.read_bytes())
+    with pytest.raises(UsageError, match="several archives in a row|follows? its last tensor"):
+        read(path)
 
 
 @pytest.mark.parametrize("writer", WRITERS)

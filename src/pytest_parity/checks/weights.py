@@ -16,13 +16,16 @@ from ..numerics.tensors import Array, Tensor, coarsest
 from ..numerics.tolerances import Tolerance
 from ..phrases import listed
 from ..results import Allowed, Check, Finding, Row
+from ..weights.accounting import Account, account_for
 from ..weights.aligning import align_checkpoints, align_models
 from ..weights.crossings import interchangeable
 from ..weights.doubts import is_bookkeeping
 from ..weights.live import Live, open_weights
+from ..weights.measures import measure
 from ..weights.names import layer_of, named_by, pattern
-from ..weights.pairs import Matching, Pair
-from ..weights.readers import Checkpoint, Entry
+from ..weights.pairs import RESHAPED, Matching, Pair
+from ..weights.readers import Checkpoint, Entry, Unread
+from ..weights.readers.dtypes import CODED
 from ..weights.repairs import account, rounding_limit, where
 from ..weights.rules import Rules
 from .rows import Leaf, judge_leaf
@@ -60,19 +63,24 @@ def weights(
         for value, label, its_key in zip((reference, candidate), _SIDES, keys):
             model = as_model(value)
             lives.append(live := Live(model, label) if model else None)
-            checkpoint = live.checkpoint() if live else open_weights(value, label, its_key)
+            checkpoint = (
+                live.checkpoint() if live else open_weights(value, label, its_key, patterns)
+            )
             opened.append(stack.enter_context(checkpoint))
         if lives[0] and lives[1]:
             everything = align_models(lives[0], lives[1], rules)
         else:
             everything = align_checkpoints(opened[0], opened[1], rules)
+        rest = account_for(opened, everything, ignore=patterns)
         matching = everything.selected(ignore=patterns)
         notes = _notes(opened, everything, matching, patterns)
+        notes += _accounted(rest)
         notes += _set_aside(matching, lives)
         notes += [] if all(lives) else _unvouched(matching.pairs)
         results = [_judge(pair, tolerance, opened[0]) for pair in matching.pairs]
-    results += [_unpaired(entry, 0) for entry in matching.only_left]
-    results += [_unpaired(entry, 1) for entry in matching.only_right]
+    results += _alone(matching.only_left, 0, opened[0])
+    results += _alone(matching.only_right, 1, opened[1])
+    results += [_unread(unread, side) for side, unread in rest.unread]
     if not results:
         results = [
             nothing_compared("no weight is left to compare; name fewer in ignore= or rules=")
@@ -87,11 +95,13 @@ def _notes(
     opened: list[Checkpoint], everything: Matching, matching: Matching, patterns: tuple[str, ...]
 ) -> list[str]:
     notes = [
-        f"not compared in {checkpoint.label}: {listed(list(checkpoint.skipped))}"
+        f"not compared in {checkpoint.label}: {listed(list(checkpoint.skipped), 8)}"
         for checkpoint in opened
         if checkpoint.skipped
     ]
-    names = [name for checkpoint in opened for name in checkpoint.entries]
+    names = [name for checkpoint in opened for name in checkpoint.names]
+    if files := [name for checkpoint in opened for name in checkpoint.ignored]:
+        notes.append(f"ignored files: {listed(list(dict.fromkeys(files)))}")
     if count := len(everything) - len(matching):
         ignored = dict.fromkeys(name for name in names if named_by(name, patterns))
         notes.append(f"{count} ignored: {listed(list(ignored))}")
@@ -102,6 +112,16 @@ def _notes(
     ] * bool(everything.ruled_out)
     how = Counter(word for pair in matching.pairs for word in pair.how)
     return notes + [", ".join(f"{count} {word}" for word, count in how.items())] * bool(how)
+
+
+def _accounted(rest: Account) -> list[str]:
+    notes = [
+        f"not compared, as only the {label} keeps such constants: {listed(names)}"
+        for label, names in zip(_SIDES, rest.lone_constants)
+        if names
+    ]
+    identical = f"not read, but equal byte for byte: {listed(rest.identical)}"
+    return notes + [identical] * bool(rest.identical)
 
 
 def _unvouched(pairs: list[Pair]) -> list[str]:
@@ -135,23 +155,61 @@ def _set_aside(matching: Matching, lives: list[Live | None]) -> list[str]:
     return notes
 
 
+def _alone(entries: list[Entry], side: int, checkpoint: Checkpoint) -> list[tuple[Row, Finding]]:
+    """A file that has no counterpart stands for all its tensors."""
+    counts = Counter(entry.file for entry in entries)
+    files = [name for name, count in counts.items() if count == checkpoint.files.get(name)]
+    remedy = "if that is expected, name it in ignore="
+    return [
+        *(
+            _missed(f, side, f"only the {_SIDES[side]} has the weights in {f}; {remedy}")
+            for f in files
+        ),
+        *(_unpaired(entry, side) for entry in entries if entry.file not in files),
+    ]
+
+
+def _unread(unread: Unread, side: int) -> tuple[Row, Finding]:
+    message = (
+        f"the {_SIDES[side]}'s {unread.name!r} was not compared: {unread.why}; "
+        "to do without it, name it in ignore="
+    )
+    return _missed(unread.name, side, message)
+
+
+def _missed(name: str, side: int, message: str) -> tuple[Row, Finding]:
+    places = (None, name) if side else (name, None)
+    row = Row(name, False, cause="structure", detail=message)
+    return row, Finding(places[0], places[1], "structure", message=message)
+
+
 def _unpaired(entry: Entry, side: int) -> tuple[Row, Finding]:
     message = (
         f"only the {_SIDES[side]} has {entry.label!r}, {entry.dtype} {entry.shape}; pair it in "
         "rules=, or if that is expected, name it in ignore="
     )
-    places = (None, entry.name) if side else (entry.name, None)
-    row = Row(entry.name, False, entry.shape, entry.dtype, cause="structure", detail=message)
-    return row, Finding(places[0], places[1], "structure", message=message)
+    row, finding = _missed(entry.name, side, message)
+    return replace(row, shape=entry.shape, dtype=entry.dtype), finding
 
 
 def _tensor(entry: Entry) -> Tensor:
-    return (
-        Tensor.of(entry.values()) if "float8" in entry.dtype else Tensor(entry.load(), entry.dtype)
+    return Tensor.of(entry.values()) if entry.dtype in CODED else Tensor(entry.load(), entry.dtype)
+
+
+def _scrambled(pair: Pair) -> tuple[Row, Finding]:
+    left, right, cause = pair.left, pair.right.base or pair.right, "weight-transposed"
+    message = (
+        f"the candidate's weight was reshaped, not transposed ({right.label} {right.shape} "
+        f"against the reference's {left.label} {left.shape})"
     )
+    confirmed = measure(left, pair.right).equal
+    row = Row(right.name, False, left.shape, left.dtype, cause=cause, detail=message)
+    return row, Finding(left.name, right.name, cause, confirmed, message)
 
 
 def _judge(pair: Pair, tolerance: Tolerance, reference: Checkpoint) -> tuple[Row, Finding | None]:
+    if pair.oddity == RESHAPED:
+        return _scrambled(pair)
     ref, cand = _tensor(pair.left), _tensor(pair.right)
     leaf = Leaf(pair.right.name, ref, cand)
     verdict = judge_leaf(leaf, tolerance, exact=True)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for flag, metavar, text in (
         ("--include", "GLOB", "compare only these tensors or layers; may be repeated"),
-        ("--ignore", "GLOB", "leave out these tensors or layers; may be repeated"),
+        ("--ignore", "GLOB", "leave out these tensors, layers or files; may be repeated"),
         ("--key", "KEY", "the state dict in a nested checkpoint; give one, or one for each file"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
@@ -47,16 +47,26 @@ def run(args: argparse.Namespace) -> int:
     _validate(args, sources)
     keys = args.key if len(args.key) > 1 else (args.key or [None]) * len(sources)
     with ExitStack() as stack:
-        opened = [stack.enter_context(each) for each in map(open_checkpoint, sources, keys)]
+        opened = [
+            stack.enter_context(open_checkpoint(source, key, args.ignore))
+            for source, key in zip(sources, keys, strict=True)
+        ]
         result = diff(opened, threshold=args.threshold, include=args.include, ignore=args.ignore)
-        names = [name for checkpoint in opened for name in checkpoint.entries]
+        names = [name for checkpoint in opened for name in checkpoint.names]
     if args.json:
         write_atomically(args.json, json.dumps(result, indent=1, allow_nan=False) + "\n")
     if args.html:
         write_atomically(args.html, diff_page(result))
     _show(diff_text(result, everything=args.all))
     _warn_of_idle_filters(args, names)
-    return 0 if result["same"] else 1
+    if any(pair["differs"] for pair in result["pairs"]):
+        return 1
+    if unread := [each["name"] for pair in result["pairs"] for each in pair["unread"]]:
+        raise UsageError(
+            f"cannot tell whether they are the same, as {unread[0]!r} was not compared; convert "
+            "it to a format that can be read, or leave it out with --ignore"
+        )
+    return 0
 
 
 def _warn_of_idle_filters(args: argparse.Namespace, names: list[str]) -> None:

@@ -35,7 +35,7 @@ _CSS = """
 def diff_page(result: Json) -> str:
     pairs = result["pairs"]
     files = (
-        _tr(say.letter(index), tag("code", checkpoint["source"]), say.contents(checkpoint))
+        _tr(say.letter(index), tag("code", checkpoint["source"]), _contents(checkpoint))
         for index, checkpoint in enumerate(result["checkpoints"])
     )
     verdicts = (
@@ -45,16 +45,31 @@ def diff_page(result: Json) -> str:
     threshold = f"A tensor counts as changed over a relative L1 of {result['threshold']:g}."
     return page(
         "parity diff: " + ", ".join(checkpoint["source"] for checkpoint in result["checkpoints"]),
-        tag("h1", "The checkpoints " + ("are the same" if result["same"] else "differ")),
+        tag("h1", f"The checkpoints {_outcome(result)}"),
         table(("", "Checkpoint", "Contents"), files),
         table(("Pair", "Result"), verdicts),
         tag("p", threshold, class_="muted") if result["threshold"] else None,
         *map(_misfits, pairs),
+        *(
+            tag("p", f"{say.pair_name(pair)}: {line}", class_="muted")
+            for pair in pairs
+            for line in say.beside_the_tensors(pair)
+        ),
         _depth(pairs),
         _changed(pairs),
         *map(_moved, pairs),
         css=_CSS,
     )
+
+
+def _outcome(result: Json) -> str:
+    if any(pair["differs"] for pair in result["pairs"]):
+        return "differ"
+    return "are the same" if result["same"] else "could not be compared in full"
+
+
+def _contents(checkpoint: Json) -> str:
+    return "; ".join([say.contents(checkpoint), *say.left_out(checkpoint)])
 
 
 def _tr(*cells: object) -> Html:
@@ -166,7 +181,9 @@ def _misfits(pair: Json) -> Html | None:
         for entry in pair[f"only_{side}"]
     ]
     mismatched = _remarks(filter(say.is_mismatched, pair["tensors"]))
-    return _lists(pair, {"with no partner": alone, "mismatched": mismatched}, opened=True)
+    unread = [_tr(tag("code", name), why) for name, why in say.unread(pair)]
+    lists = {"that could not be read": unread, "with no partner": alone, "mismatched": mismatched}
+    return _lists(pair, lists, opened=True)
 
 
 def _moved(pair: Json) -> Html | None:

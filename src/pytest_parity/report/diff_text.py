@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 
 from . import diff_words as say
 from .diff_words import Json
+from .words import count
 
 # Enough to see a pattern, and a three-way diff still fits a few screens.
 _ROWS = 15
+# Up to so many changed tensors are named, and more are summed up by layer.
+_FEW = 10
 _HEADINGS = ("rel. L1", "sum |diff|", "max |diff|", "cosine")
 _INDEX = re.compile(r"(?<![^._/])\d+(?![^./])")  # as in layers.3 and block_3, but not fc1
 
@@ -17,9 +21,10 @@ def diff_text(result: Json, *, everything: bool = False) -> str:
     lines = []
     for index, checkpoint in enumerate(result["checkpoints"]):
         lines += [f"{say.letter(index)}  {checkpoint['source']}", f"   {say.contents(checkpoint)}"]
+        lines += [f"   {line}" for line in say.left_out(checkpoint)]
     for pair in result["pairs"]:
         lines += ["", f"{say.pair_name(pair)}  {say.verdict(pair)}"]
-        for heading, body in _sections(pair, everything):
+        for heading, body in _sections(pair, result["checkpoints"], everything):
             if body:
                 shown = body if everything or len(body) <= _ROWS + 1 else body[:_ROWS]
                 more = [f"... and {len(body) - len(shown):,} more (--all)"] * (shown != body)
@@ -28,7 +33,12 @@ def diff_text(result: Json, *, everything: bool = False) -> str:
     return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
 
 
-def _sections(pair: Json, everything: bool) -> list[tuple[str, list[str]]]:
+def _changed(pair: Json, everything: bool) -> tuple[str, list[str]]:
+    moved = list(filter(say.has_moved, pair["tensors"]))
+    if len(moved) <= _FEW and not everything:
+        moved.sort(key=lambda tensor: (not tensor["non_finite"], -(tensor["relative_l1"] or 0)))
+        rows = [_row(t, t["a"] + "  (non-finite)" * bool(t["non_finite"])) for t in moved]
+        return _cells(_HEADINGS, "tensor, most changed first"), rows
     by_layer: dict[str, list[Json]] = {}
     for tensor in pair["tensors"]:
         by_layer.setdefault(tensor["layer"], []).append(tensor)
@@ -38,6 +48,25 @@ def _sections(pair: Json, everything: bool) -> list[tuple[str, list[str]]]:
             rows.append(_row(layer, layer["name"] + "  (non-finite)" * bool(layer["non_finite"])))
         if everything:
             rows += [_row(tensor, f"  {tensor['a']}") for tensor in by_layer[layer["name"]]]
+    return _cells(_HEADINGS, "layer, most changed first"), rows
+
+
+def _alone(entries: list[Json], checkpoint: Json, *, fold: bool) -> list[str]:
+    """Folded, a file that has no counterpart stands for all its tensors."""
+    counts = Counter(entry["file"] for entry in entries)
+    files = [f for f in checkpoint["files"] if fold and counts[f["name"]] == f["tensors"] > 0]
+    folded = {file["name"] for file in files}
+    return [
+        *(
+            f"  {file['name']}  the whole file, {count(file['tensors'], 'tensor')}"
+            for file in files
+        ),
+        *(f"  {e['name']}  {say.unpaired(e)}" for e in entries if e["file"] not in folded),
+    ]
+
+
+def _sections(pair: Json, checkpoints: list[Json], everything: bool) -> list[tuple[str, list[str]]]:
+    heading, rows = _changed(pair, everything)
     mismatched = [t for t in pair["tensors"] if say.is_mismatched(t)]
     mismatched.sort(key=lambda tensor: tensor["status"] == "dtype")  # a cast may touch them all
     rest = [t for t in pair["tensors"] if say.remark(t) and not say.is_mismatched(t)]
@@ -46,18 +75,20 @@ def _sections(pair: Json, everything: bool) -> list[tuple[str, list[str]]]:
     remarked.sort(key=lambda tensor: not tensor["non_finite"])
     still = [block["name"] for block in pair["blocks"] if not block["changed"]]
     return [
+        ("could not be read", [f"  {name}  {why}" for name, why in say.unread(pair)]),
         *(
             (
                 f"only in {say.letter(pair[side])}",
-                [f"  {entry['name']}  {say.unpaired(entry)}" for entry in pair[f"only_{side}"]],
+                _alone(pair[f"only_{side}"], checkpoints[pair[side]], fold=not everything),
             )
             for side in "ab"
         ),
         ("mismatched", _notes(mismatched, fold=False)),
-        (_cells(_HEADINGS, "layer, most changed first"), rows),
+        (heading, rows),
         ("unchanged", [f"  {name}" for name in _runs(still)] if rows and not everything else []),
         ("notes", _notes(remarked, fold=not everything)),
         ("renamed", [f"  {a} -> {b}" for a, b in _renamings(plain, fold=not everything)]),
+        ("beside the tensors", [f"  {line}" for line in say.beside_the_tensors(pair)]),
     ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from ..phrases import listed
 from .words import count
 
 Json = dict[str, Any]
@@ -28,13 +29,40 @@ def cosine(value: float | None) -> str:
 
 def contents(checkpoint: Json) -> str:
     under = f" under {checkpoint['key']!r}" if checkpoint["key"] else ""
-    skipped = f"; not compared: {', '.join(checkpoint['skipped'][:6])}" * bool(
-        checkpoint["skipped"]
-    )
+    files = [file["name"] for file in checkpoint["files"]]
     return (
         f"{checkpoint['format']}, {count(checkpoint['tensors'], 'tensor')}{under}, "
-        f"{count(checkpoint['elements'], 'value')}{skipped}"
+        f"{count(checkpoint['elements'], 'value')}" + f", in {listed(files)}" * bool(files)
     )
+
+
+def left_out(checkpoint: Json) -> list[str]:
+    """What was only noted, or not opened. A note that gives its reason has a line to itself."""
+    explained = [each for each in checkpoint["skipped"] if each.endswith(")")]
+    names = [each for each in checkpoint["skipped"] if each not in explained]
+    lines = [f"not compared: {each}" for each in [listed(names, 6), *explained] if each]
+    ignored = checkpoint["ignored_files"]
+    return lines + [f"filtered out: {listed(ignored)}"] * bool(ignored)
+
+
+def unread(pair: Json) -> list[tuple[str, str]]:
+    """Each name, with where it is and why it was not read."""
+    sides: dict[tuple[str, str], list[str]] = {}
+    for each in pair["unread"]:
+        sides.setdefault((each["name"], each["reason"]), []).append(letter(each["checkpoint"]))
+    return [(name, f"in {' and '.join(where)}: {why}") for (name, why), where in sides.items()]
+
+
+def beside_the_tensors(pair: Json) -> list[str]:
+    constants, identical = pair["constants"], pair["identical_bytes"]
+    lines = [f"{count(constants['equal'], 'constant')} equal"] * bool(constants["equal"])
+    lines += [
+        f"{count(len(names), 'constant')} in the code of {letter(pair[side])} alone, "
+        f"not compared: {listed(names, 2)}"
+        for side in "ab"
+        if (names := constants[f"only_{side}"])
+    ]
+    return lines + [f"not read, but equal byte for byte: {listed(identical)}"] * bool(identical)
 
 
 def verdict(pair: Json) -> str:
@@ -56,7 +84,11 @@ def verdict(pair: Json) -> str:
         parts.append(f"{unsure:,} paired by value alone, so an exchange would not show")
     if pair["ignored"]:
         parts.append(f"{pair['ignored']:,} filtered out")
-    return f"{'same' if pair['same'] else 'different'}: {', '.join(parts)}"
+    if pair["unread"]:
+        missed = f"{len({each['name'] for each in pair['unread']}):,} could not be read"
+        parts.insert(len(parts) if pair["differs"] else 0, missed)
+    word = "same" if pair["same"] else "different" if pair["differs"] else "cannot tell"
+    return f"{word}: {', '.join(parts)}"
 
 
 def is_mismatched(tensor: Json) -> bool:
@@ -78,11 +110,17 @@ def remark(tensor: Json) -> str:
         parts.append("shape {} -> {}".format(*map(tuple, tensor["shapes"])))
     if tensor["status"] == "crossed":
         parts.append(f"saved under another weight's name, {tensor['b']}")
+    if tensor["status"] == "reshaped" and _is_reordered(*tensor["shapes"]):
+        parts.append("{} -> {} without moving its values".format(*map(tuple, tensor["shapes"])))
     if len(set(tensor["dtypes"])) > 1:
         parts.append(" -> ".join(tensor["dtypes"]))
     if tensor["how"] and tensor["status"] != "crossed":
         parts.append(", ".join(tensor["how"]) + f": {tensor['b']}" * (tensor["a"] != tensor["b"]))
     return "; ".join(parts)
+
+
+def _is_reordered(a: list[int], b: list[int]) -> bool:
+    return a != b and sorted(a) == sorted(b)
 
 
 def unpaired(entry: Json) -> str:

@@ -20,7 +20,7 @@ from .names import named_by
 from .oddities import conventions, is_square_matrix
 from .pairs import Matching, Pair
 from .readers import Checkpoint, Entry
-from .readers.dtypes import encode
+from .readers.dtypes import encode, upcast_dtype
 from .rules import Rules, parse_rules
 
 
@@ -84,8 +84,9 @@ def align_checkpoints(left: Checkpoint, right: Checkpoint, rules: Rules | None) 
         target, given = _entry(right, name), [_entry(left, source) for source in sources]
         first = given[0] if given else target
         if function:
-            made = partial(_apply, function, given, target, first.dtype)
-            first = Entry(first.name, target.shape, first.dtype, made)
+            dtype = upcast_dtype(first.dtype)
+            made = partial(_apply, function, given, target, dtype)
+            first = Entry(first.name, target.shape, dtype, made)
         pairs.append(Pair(first, target))
         used |= {target, *given}
     used.update(ruled_out)
@@ -106,7 +107,9 @@ def _entry(checkpoint: Checkpoint, name: str) -> Entry:
 
 
 def _apply(function: Any, given: list[Entry], target: Entry, dtype: str) -> Array:
-    *sources, weight = (Weight(e.name, "", e.shape, e.dtype) for e in (*given, target))
+    *sources, weight = (
+        Weight(e.name, "", e.shape, upcast_dtype(e.dtype)) for e in (*given, target)
+    )
     link = Link(weight, tuple(sources), "rule", function=function)
     values = {entry.name: entry.values() for entry in given}
     return encode(built(link, values.__getitem__).values(), dtype)
@@ -119,7 +122,7 @@ def _oriented(pairs: list[Pair], across: bool) -> list[Pair]:
     for pair in pairs:
         right = pair.right.base or pair.right
         if pair.by_name:  # one name, so one layout
-            pair = replace(pair, right=right, how=(op.FOLD,) * pair.computed)
+            pair = replace(pair, right=right, how=(op.FOLD,) * pair.computed, oddity="")
         elif is_square_matrix(pair) and len(ways) == 1:
             pair = aligned(pair.left, right, (1, 0) if True in ways else (0, 1))
         kept.append(pair)

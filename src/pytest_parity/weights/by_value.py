@@ -17,7 +17,7 @@ import numpy as np
 
 from . import views
 from .names import affinity, normal, numbers, words
-from .pairs import Matching, Pair
+from .pairs import RESHAPED, Matching, Pair
 from .readers.checkpoint import Entry
 from .readers.dtypes import Array, decode
 
@@ -72,7 +72,11 @@ def aligned(left: Entry, right: Entry, axes: tuple[int, ...]) -> Pair:
     }
     if how["split"] or how["fused"]:
         how["renamed"] = False
-    return Pair(left, views.permuted(right, axes, left.shape), tuple(filter(how.get, how)))
+    # A reshape may split or merge axes. One that only reorders them scrambles the weight.
+    ours, theirs = [n for n in left.shape if n != 1], [right.shape[axis] for axis in moved]
+    oddity = RESHAPED if ours != theirs and sorted(ours) == sorted(theirs) else ""
+    moved_right = views.permuted(right, axes, left.shape)
+    return Pair(left, moved_right, tuple(filter(how.get, how)), oddity=oddity)
 
 
 class _Claims:

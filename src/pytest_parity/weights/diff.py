@@ -13,6 +13,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..progress import Progress
+from .accounting import Account, account_for
 from .matching import match
 from .measures import Measures, measure, total
 from .names import layer_of
@@ -38,7 +39,12 @@ def diff(
     """Every pair of `checkpoints`. A tensor has changed if its relative L1 is over `threshold`."""
     indices = list(combinations(range(len(checkpoints)), 2))
     everything = [match(*(checkpoints[i].entries.values() for i in pair)) for pair in indices]
-    chosen = [with_oddities(matching).selected(include, ignore) for matching in everything]
+    everything = list(map(with_oddities, everything))
+    accounts = [
+        account_for([checkpoints[i] for i in pair], matching, include, ignore)
+        for pair, matching in zip(indices, everything, strict=True)
+    ]
+    chosen = [matching.selected(include, ignore) for matching in everything]
     if not all(chosen):
         raise UsageError(
             "the name filters leave no tensor to compare; a filter is a glob: '*.bias'"
@@ -48,6 +54,8 @@ def diff(
             {"a": a, "b": b, **_compare(kept, threshold, bar), "ignored": len(whole) - len(kept)}
             for (a, b), whole, kept in zip(indices, everything, chosen, strict=True)
         ]
+    for pair, account in zip(pairs, accounts, strict=True):
+        pair |= _accounted(pair, account)
     return {
         "format": "pytest-parity diff",
         "version": FORMAT_VERSION,
@@ -66,6 +74,25 @@ def _about(checkpoint: Checkpoint) -> Json:
         "tensors": len(checkpoint.entries),
         "elements": sum(entry.size for entry in checkpoint.entries.values()),
         "skipped": list(checkpoint.skipped),
+        "files": [{"name": name, "tensors": count} for name, count in checkpoint.files.items()],
+        "ignored_files": list(checkpoint.ignored),
+    }
+
+
+def _accounted(pair: Json, account: Account) -> Json:
+    return {
+        "same": pair["same"] and not account.unread,
+        "differs": not pair["same"],
+        "unread": [
+            {"checkpoint": pair["ab"[side]], "name": unread.name, "reason": unread.why}
+            for side, unread in account.unread
+        ],
+        "identical_bytes": account.identical,
+        "constants": {
+            "equal": account.equal_constants,
+            "only_a": account.lone_constants[0],
+            "only_b": account.lone_constants[1],
+        },
     }
 
 
@@ -146,7 +173,8 @@ def _figures(measures: Measures | None) -> Json:
 
 
 def _unpaired(entry: Entry) -> Json:
-    return {"name": entry.label, "shape": list(entry.shape), "dtype": entry.dtype}
+    about = {"name": entry.label, "shape": list(entry.shape), "dtype": entry.dtype}
+    return {**about, "file": entry.file or None}
 
 
 def _roll_up(rows: list[tuple[Json, Measures | None]], level: str) -> list[Json]:

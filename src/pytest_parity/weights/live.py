@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,11 +14,11 @@ from ..frameworks.protocol import Model, Weight
 from ..numerics.tensors import Array
 from ..numerics.trees import children
 from .layouts import Unit, units_of
-from .readers import Checkpoint, Entry, open_checkpoint
+from .readers import Checkpoint, Entry, Unread, open_checkpoint
 from .readers.checkpoint import held
 from .readers.dtypes import encode
 from .readers.limits import Damaged
-from .readers.nested import find_state_dict
+from .readers.nested import read_tree
 
 
 class Live:
@@ -61,21 +62,48 @@ class Live:
         return Checkpoint(self.label, self.model.framework, entries)
 
 
-def open_weights(source: Any, label: str, key: str | None) -> Checkpoint:
+def open_weights(source: Any, label: str, key: str | None, ignore: Sequence[str]) -> Checkpoint:
     """A checkpoint's path or hub name, or a state dict."""
     if isinstance(source, (str, os.PathLike)):
-        return open_checkpoint(source, key)
+        return open_checkpoint(source, key, ignore)
     if not isinstance(source, (Mapping, list, tuple)):
         raise UsageError(
             f"the {label} is a {type(source).__name__}; pass a model, a state dict, or the path "
             "of a checkpoint"
         )
     try:
-        found = find_state_dict(source, key, children=children, is_tensor=frameworks.is_tensor)
+        checkpoint = read_tree(source, key, _InMemory(), label, "state dict")
     except Damaged as error:
         raise UsageError(f"cannot read the {label}: {error}") from None
-    if not found.tensors:
+    if not checkpoint.entries:
         raise UsageError(f"the {label} holds no tensors, so there is nothing to compare")
-    tensors = {name: frameworks.export(value) for name, value in found.tensors.items()}
-    entries = {name: held(name, tensor.data, tensor.dtype) for name, tensor in tensors.items()}
-    return Checkpoint(label, "state dict", entries, found.key, found.skipped)
+    return checkpoint
+
+
+class _InMemory:
+    """The `Tree` of a state dict. An object that may hide weights stands in for a tensor."""
+
+    def is_tensor(self, node: Any) -> bool:
+        packed = type(node).__name__ == "ScriptObject"  # a quantised layer's weights
+        return frameworks.is_tensor(node) or packed or frameworks.of_model(node) is not None
+
+    def is_module(self, node: Any) -> bool:
+        return False
+
+    def children(self, node: Any) -> Mapping[Any, Any] | None:
+        if isinstance(node, io.BytesIO):
+            return {"bytes": node.getvalue()}
+        return children(node)
+
+    def attributes(self, node: Any) -> Mapping[Any, Any]:
+        return {}
+
+    def scalar(self, node: Any) -> Any:
+        return None if frameworks.is_tensor(node) else node
+
+    def read(self, name: str, tensor: Any) -> list[Entry | Unread]:
+        if not frameworks.is_tensor(tensor):
+            why = f"it is a {type(tensor).__name__}, not a tensor; put its tensors in its place"
+            return [Unread(name, why)]
+        exported = frameworks.export(tensor)
+        return [held(name, exported.data, exported.dtype)]

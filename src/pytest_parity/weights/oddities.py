@@ -8,7 +8,7 @@ from dataclasses import replace
 from .crossings import crossings, interchangeable
 from .measures import measure
 from .names import pattern
-from .pairs import Matching, Pair
+from .pairs import RESHAPED, Matching, Pair
 from .repairs import is_transposed
 
 INTERCHANGEABLE = "interchangeable"
@@ -19,6 +19,7 @@ def with_oddities(matching: Matching) -> Matching:
     pairs = matching.pairs
     odd = dict.fromkeys(interchangeable(pairs), INTERCHANGEABLE)
     odd |= dict.fromkeys(_stray_transposes(pairs), "transposed")
+    odd |= {index: pair.oddity for index, pair in enumerate(pairs) if pair.oddity}
     for index, wanted in crossings(pairs).items():
         if not measure(pairs[index].left, pairs[wanted].right).equal:  # as two zero biases are
             odd[index] = "crossed"
@@ -39,7 +40,8 @@ def _is_matrix(pair: Pair) -> bool:
     """An embedding table is not one: every framework keeps it by rows."""
     sides = pair.left, pair.right.base or pair.right
     flat = all(len(side.shape) == 2 and "emb" not in side.name.lower() for side in sides)
-    return flat and not (pair.by_name or pair.computed or "tied" in pair.how)
+    sound = pair.oddity != RESHAPED and not pair.computed and "tied" not in pair.how
+    return flat and sound and not pair.by_name
 
 
 def _stray_transposes(pairs: list[Pair]) -> list[int]:

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from .names import named_by
 from .readers.checkpoint import Entry
 
+RESHAPED = "reshaped"
+"""The oddity of a tensor that was reshaped where it should have been transposed."""
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -19,7 +22,7 @@ class Pair:
     """Any of renamed, transposed, reshaped, split, fused, tied, summed and weight norm."""
     by_name: bool = False
     oddity: str = ""
-    """What the other pairs say of this one: crossed, transposed or interchangeable."""
+    """What gives this pair away: crossed, transposed, reshaped or interchangeable."""
 
     @property
     def computed(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .names import normal
 from .readers.checkpoint import Entry
-from .readers.dtypes import Array, decode, encode
+from .readers.dtypes import Array, decode, encode, upcast_dtype
 
 Cut = tuple[int, tuple[int, ...]]
 """An axis, and the lengths of the blocks along it."""
@@ -114,10 +114,12 @@ def _is_gain(gain: tuple[int, ...], direction: tuple[int, ...]) -> bool:
 
 
 def _combined(first: Entry, second: Entry, folded: str | None) -> Entry:
+    dtype = upcast_dtype(second.dtype)
+
     def load() -> Array:
         a, b = (decode(entry.load(), entry.dtype) for entry in (first, second))
-        return encode(fold_weight_norm(a, b) if folded else a + b, second.dtype)
+        return encode(fold_weight_norm(a, b) if folded else a + b, dtype)
 
     if folded:
-        return Entry(folded, second.shape, second.dtype, load)
-    return Entry(first.name, first.shape, second.dtype, load, part=f" + {second.name}")
+        return Entry(folded, second.shape, dtype, load)
+    return Entry(first.name, first.shape, dtype, load, part=f" + {second.name}")

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import io
 import struct
 import zipfile
 from pathlib import Path
 
+import numpy as np
+
+from .checkpoint import Entry, reading
+from .dtypes import Array
 from .limits import EXPANSION, Damaged
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
-def open_zip(path: Path) -> zipfile.ZipFile:
+def open_zip(source: Path | bytes) -> zipfile.ZipFile:
     try:
-        archive = zipfile.ZipFile(path)
+        archive = zipfile.ZipFile(source if isinstance(source, Path) else io.BytesIO(source))
     except zipfile.BadZipFile:
         raise Damaged(
             "it is a zip archive that is cut short or damaged; copy or download it again"
         ) from None
-    size = path.stat().st_size
+    if min((member.header_offset for member in archive.infolist()), default=0) > 0:
+        archive.close()  # zipfile sees only the last
+        raise Damaged("it is several archives in a row; save each to a file of its own")
+    size = source.stat().st_size if isinstance(source, Path) else len(source)
     for member in archive.infolist():  # zipfile would allocate what a member declares
         if member.compress_size > size or member.file_size > EXPANSION * member.compress_size:
             archive.close()
@@ -37,3 +45,13 @@ def offset_of(path: Path, member: zipfile.ZipInfo) -> int | None:
     if magic != b"PK\x03\x04" or offset + member.file_size > path.stat().st_size:
         raise Damaged(f"its member {member.filename!r} is damaged; copy or download it again")
     return offset
+
+
+def member_bytes(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> Entry:
+    """A member that is no tensor, such as a vocabulary, as a tensor of its bytes."""
+
+    def load() -> Array:
+        with reading(path):
+            return np.frombuffer(archive.read(member), np.uint8)
+
+    return Entry(name, (member.file_size,), "uint8", load)

@@ -2,69 +2,153 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
 import zipfile
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from .checkpoint import Checkpoint, Entry, on_disk, reading
+from .archives import member_bytes, offset_of
+from .checkpoint import (
+    Checkpoint,
+    Constant,
+    Entry,
+    Unread,
+    by_name,
+    held,
+    held_bytes,
+    on_disk,
+    reading,
+)
 from .dtypes import Array, stored_as
 from .heaps import CheckedHeaps
-from .limits import EXPANSION, NESTING, NODES, Damaged, checked_shape
+from .limits import EXPANSION, NESTING, NODES, Damaged, check_header, checked_shape
 
+_WEIGHTS = "model.weights.h5"
+_ARCHIVE = "keras archive"
 _TRAINING = ("optimizer", "optimizer_weights", "metrics")
 _LISTS = ("layers", "_layers", "model_weights")
 
 
-def read_hdf5(
-    path: Path, resources: ExitStack, inside: IO[bytes] | None = None, offset: int | None = 0
+def read_hdf5(paths: Sequence[Path], resources: ExitStack) -> Checkpoint:
+    """One file, or the shards of one model."""
+    files = []
+    for path in paths:
+        with reading(path):
+            files.append((path, _open(resources.enter_context(path.open("rb")), resources)))
+    return _read(files, 0)
+
+
+def read_keras_zip(
+    path: Path, archive: zipfile.ZipFile, weights: str, resources: ExitStack
 ) -> Checkpoint:
-    """Reads `path`, or the HDF5 file `inside` it, which starts at `offset` unless compressed."""
+    file = _open(resources.enter_context(archive.open(weights)), resources)
+    checkpoint = _read([(path, file)], offset_of(path, archive.getinfo(weights)))
+    folder = weights.removesuffix(_WEIGHTS)
+    for member in archive.infolist():
+        name = member.filename.removeprefix(folder)
+        if name == "config.json":
+            check_header(member.file_size)
+            config = json.loads(archive.read(member)).get("config")
+            checkpoint.add(map(by_name, _configured(config, "config")))
+        elif not member.is_dir() and name not in (_WEIGHTS, "metadata.json"):
+            entry = member_bytes(path, archive, member, name)
+            # An asset is a layer's vocabulary, which only another such archive has.
+            checkpoint.add([by_name(entry, _ARCHIVE) if name.startswith("assets/") else entry])
+    checkpoint.programs.add(_ARCHIVE)
+    return checkpoint
+
+
+def _configured(node: Any, name: str) -> Iterator[Entry]:
+    """The floats and vocabularies that layers were given, such as a `Normalization`'s mean."""
+    floats = node if isinstance(node, list) else [node]
+    if floats and all(type(each) is float for each in floats):
+        yield held(name, np.array(node), "float64")
+    elif isinstance(node, list) and name.endswith(".vocabulary"):
+        yield held_bytes(name, json.dumps(node).encode())
+    elif isinstance(node, list):
+        for index, each in enumerate(node):
+            yield from _configured(each, f"{name}.{index}")
+    elif isinstance(node, dict):
+        for key, each in node.items():
+            step = node.get("class_name", key) if key == "config" else key
+            if not key.endswith(("initializer", "regularizer", "compile_config")):
+                yield from _configured(each, f"{name}.{step}")
+
+
+def weights_member(archive: zipfile.ZipFile) -> str | None:
+    names = (name for name in archive.namelist() if name.endswith(_WEIGHTS))
+    return min(names, key=len, default=None)
+
+
+def _open(source: IO[bytes], resources: ExitStack) -> Any:
     try:
         import h5py
     except ImportError:
         raise Damaged("Keras and HDF5 files need h5py: pip install h5py") from None
-    source = inside or resources.enter_context(path.open("rb"))
-    file = resources.enter_context(h5py.File(CheckedHeaps(source), "r"))
-    entries: dict[str, Entry] = {}
-    seen: set[Any] = set()
+    return resources.enter_context(h5py.File(CheckedHeaps(source), "r"))
 
-    def visit(group: Any, place: tuple[str, ...], depth: int) -> None:
-        if depth > NESTING or len(seen) > NODES:
+
+def _read(files: list[tuple[Path, Any]], offset: int | None) -> Checkpoint:
+    """Each HDF5 file starts at `offset` in its path, unless it is compressed."""
+    import h5py
+
+    roots = [file for _, file in files]
+    keras = any("vars" in f or "model_weights" in f or "layer_names" in f.attrs for f in roots)
+    skipped = tuple(key for key in _TRAINING if any(key in list(root) for root in roots))
+    checkpoint = Checkpoint(str(files[0][0]), "keras" if keras else "hdf5", {}, skipped=skipped)
+    above: list[Any] = []
+    visited = 0
+
+    def visit(path: Path, group: Any, place: tuple[str, ...]) -> None:
+        nonlocal visited
+        if len(above) > NESTING or visited > NODES:
             raise Damaged(f"it is nested over {NESTING} deep, or holds over {NODES:,} groups")
-        seen.add(group.id)
+        visited += 1
+        above.append(group.id)
+        checkpoint.add(_attributes(group, ".".join(place)))
         for key in group:
             if not isinstance(group.get(key, getlink=True), h5py.HardLink):
                 raise Damaged(f"{key!r} is a link, which is not followed; save the arrays in place")
-            node = group[key]
-            if not isinstance(node, h5py.Dataset):
-                if node.id not in seen and (depth or key not in _TRAINING):
-                    visit(node, place + _step(key, node, place), depth + 1)
+            if len(above) == 1 and key in skipped:
                 continue
-            name = ".".join((*place, key.removesuffix(":0")))
-            if name in entries:
-                name = node.name.strip("/").replace("/", ".")
-            if entry := _entry(path, name, node, offset):
-                entries[name] = entry
+            node = group[key]
+            if isinstance(node, h5py.Dataset):
+                name = ".".join((*place, key.removesuffix(":0")))
+                if name in checkpoint.entries:
+                    name = node.name.strip("/").replace("/", ".")
+                checkpoint.add([*_dataset(path, name, node, offset), *_attributes(node, name)])
+            elif isinstance(node, h5py.Group) and node.id not in above:
+                visit(path, node, place + _step(key, node, place, roots))
+        above.pop()
 
-    visit(file, (), 0)
-    skipped = tuple(key for key in _TRAINING if key in file)
-    keras = "vars" in file or "model_weights" in file or "layer_names" in file.attrs
-    return Checkpoint(str(path), "keras" if keras else "hdf5", entries, skipped=skipped)
+    for path, file in files:
+        with reading(path):
+            visit(path, file, ())
+    return checkpoint
 
 
-def weights_member(archive: zipfile.ZipFile) -> str | None:
-    return next((name for name in archive.namelist() if name.endswith("model.weights.h5")), None)
+def _attributes(node: Any, owner: str) -> Iterator[Constant]:
+    for key in node.attrs:
+        about = node.attrs.get_id(key)
+        if about.shape is not None and about.dtype.kind in "biufc":
+            array = np.asarray(node.attrs[key], about.dtype.newbyteorder("="))
+            if array.size:
+                yield by_name(held(f"{owner}.{key}".lstrip("."), array, array.dtype.name))
 
 
-def _step(key: str, group: Any, place: tuple[str, ...]) -> tuple[str, ...]:
+def _step(key: str, group: Any, place: tuple[str, ...], roots: list[Any]) -> tuple[str, ...]:
     """What a group adds to the names of the arrays in it."""
     if key == "vars" or key in _LISTS or place[-1:] == (key,):  # legacy files repeat the layer
         return ()
-    given = group["vars"].attrs.get("name") if "vars" in group else None
+    # A layer's name may be in another shard than the weights of the layers within it.
+    own = (root[where] for root in roots if (where := f"{group.name}/vars") in root)
+    given = next((each.attrs["name"] for each in own if "name" in each.attrs), None)
     # Keras files a listed layer under its class and position. The name that the user gave says
     # more, but an automatic one (dense_17) depends on what else the process had built.
     listed = group.parent.name.rpartition("/")[2] in _LISTS
@@ -77,17 +161,35 @@ def _stem(name: str) -> str:
     return re.sub(r"_\d+$", "", name).replace("_", "")
 
 
-def _entry(path: Path, name: str, dataset: Any, offset: int | None) -> Entry | None:
-    bfloat16 = dataset.attrs.get("dtype") == "bfloat16"
-    if dataset.shape is None or not (bfloat16 or dataset.dtype.kind in "biufc"):
-        return None
-    dtype = "bfloat16" if bfloat16 else dataset.dtype.name
-    stored = stored_as(dtype)
-    shape = checked_shape(name, dataset.shape, stored.itemsize)
+def _dataset(
+    path: Path, name: str, dataset: Any, offset: int | None
+) -> list[Entry | Constant | Unread]:
+    import h5py
+
+    if dataset.shape is None:
+        return []
+    shape = checked_shape(name, dataset.shape, dataset.dtype.itemsize)
     if dataset.external or dataset.is_virtual:
         raise Damaged(f"{name!r} is kept in another file, which is not followed")
-    if dataset.size * stored.itemsize > EXPANSION * path.stat().st_size:
+    if dataset.size * dataset.dtype.itemsize > EXPANSION * path.stat().st_size:
         raise Damaged(f"{name!r} declares shape {shape}, more than the file can hold")
+    if dataset.attrs.get("dtype") == "bfloat16" and dataset.dtype.itemsize == 2:
+        return [_entry(path, name, dataset, "bfloat16", offset)]
+    if dataset.dtype.kind in "biufc":
+        return [_entry(path, name, dataset, dataset.dtype.name, offset)]
+    if h5py.check_string_dtype(dataset.dtype):  # labels, or a configuration
+        return [by_name(held_bytes(name, b"\0".join(np.ravel(dataset[()]))))]
+
+    def digest() -> str:
+        with reading(path):
+            return f"{dataset.dtype} {shape} {hashlib.sha256(dataset[()].tobytes()).hexdigest()}"
+
+    why = f"its elements are of dtype {dataset.dtype}; save plain arrays instead"
+    return [Unread(name, why, None if dataset.dtype.hasobject else digest, is_tensor=True)]
+
+
+def _entry(path: Path, name: str, dataset: Any, dtype: str, offset: int | None) -> Entry:
+    stored, shape = stored_as(dtype), dataset.shape
     start = dataset.id.get_offset() if dataset.size else None
     if offset is not None and start is not None and dataset.dtype.isnative:
         return on_disk(path, offset + start, name, shape, dtype)
@@ -95,6 +197,6 @@ def _entry(path: Path, name: str, dataset: Any, offset: int | None) -> Entry | N
     def load() -> Array:
         with reading(path):
             array = np.asarray(dataset[()])
-            return array.view(stored) if bfloat16 else array.astype(stored, copy=False)
+            return array.view(stored) if dtype == "bfloat16" else array.astype(stored, copy=False)
 
     return Entry(name, shape, dtype, load)

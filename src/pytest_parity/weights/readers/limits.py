@@ -15,6 +15,8 @@ AXES = 32
 TENSOR_BYTES = 2**38
 # A small pickle can describe a vast tree by sharing its branches.
 NODES = 2_000_000
+# A model's folder has tens of files, and one from a large run some thousands.
+FILES = 100_000
 # Deflate cannot exceed 1032 to 1, so a larger claim is false.
 EXPANSION = 1100
 

@@ -1,57 +1,76 @@
-"""numpy's `.npz`: a zip of `.npy` arrays."""
+"""numpy's `.npy`, and its `.npz`: a zip of those."""
 
 from __future__ import annotations
 
+import hashlib
 import math
 import zipfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from .archives import offset_of
-from .checkpoint import Checkpoint, Entry, on_disk, reading
+from .archives import member_bytes, offset_of
+from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, on_disk, reading
 from .dtypes import Array
 from .limits import Damaged, checked_shape
 
 
+def read_npy(path: Path) -> Checkpoint:
+    checkpoint = Checkpoint(str(path), "npy", {})
+    checkpoint.add([_array(path, lambda: path.open("rb"), 0, path.stat().st_size, "tensor")])
+    return checkpoint
+
+
 def read_npz(path: Path, archive: zipfile.ZipFile) -> Checkpoint:
-    entries, skipped = {}, []
+    checkpoint = Checkpoint(str(path), "npz", {})
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")
-        entry = _entry(path, archive, member, name) if name != member.filename else None
-        if entry is None:
-            skipped.append(name)
-        else:
-            entries[name] = entry
-    return Checkpoint(str(path), "npz", entries, skipped=tuple(skipped))
+        if name != member.filename:
+            opener, offset = partial(archive.open, member), offset_of(path, member)
+            checkpoint.add([_array(path, opener, offset, member.file_size, name)])
+        elif not member.is_dir():
+            checkpoint.add([member_bytes(path, archive, member, name)])
+    return checkpoint
 
 
-def _entry(
-    path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str
-) -> Entry | None:
-    offset = offset_of(path, member)
-    with archive.open(member) as file:
+def _array(
+    path: Path, opener: Callable[[], IO[bytes]], offset: int | None, size: int, name: str
+) -> Entry | Constant | Unread:
+    """`offset` is where the array's `size` bytes lie in the file, unless they are compressed."""
+
+    def content() -> bytes:
+        with reading(path), opener() as file:
+            return file.read()
+
+    with opener() as file:
         old = npy.read_magic(file) == (1, 0)
         declared, fortran, stored = (
             npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)
         )
         header = file.tell()
     # numpy writes the bfloat16 of JAX and TensorFlow as two opaque bytes.
-    dtype = "bfloat16" if stored.str == "|V2" else stored.name
+    dtype = "bfloat16" if stored.str == "|V2" and not stored.names else stored.name
     if dtype == "bfloat16":
         stored = np.dtype(np.uint16)
+    elif stored.kind in "SU":  # labels, or a configuration
+        return by_name(Entry(name, (size,), "uint8", lambda: np.frombuffer(content(), np.uint8)))
     elif stored.kind not in "biufc":
-        return None
+        what = "pickled objects" if stored.hasobject else f"of dtype {stored}"
+        why = f"its elements are {what}; save plain arrays instead"
+        return Unread(name, why, lambda: hashlib.sha256(content()).hexdigest())
     shape = checked_shape(name, declared, stored.itemsize)
-    if header + math.prod(shape) * stored.itemsize != member.file_size:
+    if header + math.prod(shape) * stored.itemsize != size:
         raise Damaged(f"{name!r} does not hold the {dtype} {shape} that it declares")
     if offset is not None and not fortran and stored.isnative:
         return on_disk(path, offset + header, name, shape, dtype)
 
     def load() -> Array:
         with reading(path):
-            flat = np.frombuffer(archive.read(member), stored, offset=header)
+            flat = np.frombuffer(content(), stored, offset=header)
         native = flat.astype(stored.newbyteorder("="), copy=False)
         return native.reshape(shape, order="F" if fortran else "C")
 

@@ -1,43 +1,38 @@
-"""An ONNX file's initializers, found by walking its protobuf fields, with their external data."""
+"""Every value in an ONNX file: initializers, constants and attributes, in subgraphs too."""
 
 from __future__ import annotations
 
-import itertools
-import math
-import os
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from ...frameworks.onnx.names import is_data, is_path
-from .checkpoint import Checkpoint, Entry, held, on_disk
-from .dtypes import stored_as
-from .limits import NODES, Damaged, check_header, checked_shape
+from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, held
+from .dtypes import CODED
+from .limits import NESTING, NODES, Damaged
+from .onnx_tensors import Tensors
+from .protobuf import Message, Span, content, message, numbers, text
 
-# The numbers of the fields, from onnx.proto.
-_GRAPH = 7
-_NODE, _INITIALIZER = 1, 5
-_INPUT, _OUTPUT, _OPERATOR = 1, 2, 4
-_DIMS, _TYPE, _NAME, _RAW, _EXTERNAL = 1, 2, 8, 9, 13
-_FLOATS, _INTEGERS = (4, 10), (5, 7, 11)
-_DTYPES = {
-    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64",
-    9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 14: "complex64",
-    15: "complex128", 16: "bfloat16", 17: "float8_e4m3fn", 19: "float8_e5m2",
-}  # fmt: skip
-_CUT = "it is cut short; copy or download it again"
+GRAPH = "graph"
+"""The kind of program that an ONNX file is."""
 
-
-class _Span(NamedTuple):
-    start: int
-    stop: int
-
-
-_Message = dict[int, list[_Span]]
+# The numbers of the fields, from onnx.proto: of a model, graph, function, node and attribute.
+_GRAPH, _TRAINING, _FUNCTION = 7, 20, 25
+_NODE, _INITIALIZER, _SPARSE_INITIALIZER = 1, 5, 15
+_FUNCTION_NAME, _FUNCTION_NODE, _DEFAULT = (10, 1, 13), 7, 11
+_INPUT, _OUTPUT, _OPERATOR, _ATTRIBUTE, _DOMAIN = 1, 2, 4, 5, 7
+_NAME, _FLOAT, _INT, _STRING, _FLOATS, _INTS, _STRINGS = 1, 2, 3, 4, 7, 8, 9
+_TENSORS, _SUBGRAPHS, _SPARSE_TENSORS = (5, 10), (6, 11), (22, 23)
+# These keep a whole model, such as a forest, in lists of integers and strings.
+_CLASSICAL = "ai.onnx.ml"
+# After their first input, these take sizes and factors, which may be several floats.
+_RESIZING = ("Resize", "Upsample")
+# The most integers that a shape or a padding has. More of them are a table.
+_SHAPE_LIKE = 16
 
 
 def is_onnx(head: bytes) -> bool:
@@ -46,109 +41,160 @@ def is_onnx(head: bytes) -> bool:
 
 
 def read_onnx(path: Path) -> Checkpoint:
-    entries, literals = {}, []
     with path.open("rb") as file:
-        graphs = _message(file, _Span(0, path.stat().st_size))[_GRAPH]
-        if not graphs:
+        model = message(file, Span(0, path.stat().st_size))
+        if not model[_GRAPH]:
             raise Damaged("it starts like an ONNX file, but holds no graph")
-        graph = _message(file, graphs[0])
-        for span in graph[_INITIALIZER]:
-            entry = _tensor(file, path, _message(file, span))
-            if is_data(entry.name, entry.dtype, entry.size):
-                entries[entry.name] = entry
-            else:
-                literals.append(entry.name)
-        for node in (_message(file, span) for span in graph[_NODE]):
-            if _text(file, node[_OPERATOR]) == "Identity":  # how torch stores equal weights once
-                source, name = _text(file, node[_INPUT]), _text(file, node[_OUTPUT])
-                if source in entries and is_path(name):
-                    entries[name] = replace(entries[source], name=name)
-    skipped = (f"{len(literals)} literals such as {literals[0]}",) if literals else ()
-    return Checkpoint(str(path), "onnx", entries, skipped=skipped)
+        walk = _Walk(file, Tensors(file, path))
+        walk.graph(message(file, *model[_GRAPH]), "", ChainMap())
+        for span in model[_FUNCTION]:
+            walk.function(message(file, span))
+    skipped = ("training_info",) * bool(model[_TRAINING])
+    checkpoint = Checkpoint(str(path), "onnx", {}, skipped=skipped, programs={GRAPH})
+    checkpoint.data_files = walk.tensors.data_files
+    for value in walk.values:
+        checkpoint.add(value.classified())
+    return checkpoint
 
 
-def _varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = file.read(1)
-        if not byte:
-            break
-        value |= (byte[0] & 127) << shift
-        if byte[0] < 128:
-            return value
-    raise Damaged(_CUT)
+class _Use(NamedTuple):
+    operator: str
+    slot: int | str
+    """The index of the input, or the name of the attribute."""
+    by_output: Hashable
+    by_position: Hashable
 
 
-def _message(file: BinaryIO, span: _Span) -> _Message:
-    """Where the bytes of each field lie, without reading them."""
-    fields: _Message = defaultdict(list)
-    count = 0
-    file.seek(span.start)
-    while file.tell() < span.stop:
-        number, wire = divmod(_varint(file), 8)
-        if wire not in (0, 1, 2, 5):
-            raise Damaged("it starts like an ONNX file, but is not one")
-        length = _varint(file) if wire == 2 else {0: 0, 1: 8, 5: 4}[wire]
-        start = file.tell()
-        if wire == 0:
-            _varint(file)
-        if file.tell() + length > span.stop:
-            raise Damaged(_CUT)
-        fields[number].append(_Span(start, file.seek(length, os.SEEK_CUR)))
-        if (count := count + 1) > NODES:
+@dataclass
+class _Value:
+    scope: str
+    parts: Sequence[Entry | Unread]
+    is_weight: bool | None = None
+    """None where its name and size are to tell."""
+    uses: list[_Use] = field(default_factory=list)
+
+    def classified(self) -> Iterator[Entry | Constant | Unread]:
+        for part in self.parts:
+            scoped = replace(part, name=self.scope + part.name)
+            if isinstance(scoped, Unread) or len(self.parts) > 1 or self._weighs(part.name, scoped):
+                yield scoped
+                continue
+            # Exporters differ in the axes and shapes that they write, but not in an epsilon.
+            needed = "float" in scoped.dtype or scoped.size > _SHAPE_LIKE
+            places = [(use.by_output, use.by_position) for use in self.uses]
+            yield from (Constant(scoped, each, GRAPH * needed) for each in places)
+            if not places:
+                yield by_name(scoped, GRAPH * needed)
+
+    def _weighs(self, name: str, entry: Entry) -> bool:
+        if self.is_weight is not None:
+            return self.is_weight
+        if self.uses and all(use.operator in _RESIZING and use.slot != 0 for use in self.uses):
+            return False
+        narrow = entry.dtype in CODED or entry.dtype.startswith("complex")
+        return (narrow and entry.size > 1) or is_data(name, entry.dtype, entry.size)
+
+
+@dataclass
+class _Walk:
+    file: BinaryIO
+    tensors: Tensors
+    values: list[_Value] = field(default_factory=list)
+    visited: int = 0
+
+    def graph(self, graph: Message, scope: str, outer: ChainMap[str, _Value]) -> None:
+        if len(outer.maps) > NESTING:
+            raise Damaged(f"it is nested more than {NESTING} levels deep")
+        self._count(graph[_INITIALIZER] + graph[_SPARSE_INITIALIZER])
+        known = outer.new_child()
+        stored = [[self.tensors.dense(span)] for span in graph[_INITIALIZER]]
+        for parts in (*stored, *map(self.tensors.sparse, graph[_SPARSE_INITIALIZER])):
+            known[parts[0].name] = self._keep(_Value(scope, parts))
+        self._nodes(graph[_NODE], scope, known)
+
+    def function(self, function: Message) -> None:
+        names = (text(self.file, function[number]) for number in _FUNCTION_NAME)
+        scope = ".".join(filter(None, names)) + "/"
+        for attribute in (message(self.file, span) for span in function[_DEFAULT]):
+            self._attribute(attribute, text(self.file, attribute[_NAME]), scope, ChainMap())
+        self._nodes(function[_FUNCTION_NODE], scope, ChainMap())
+
+    def _nodes(self, spans: list[Span], scope: str, known: ChainMap[str, _Value]) -> None:
+        file = self.file
+        self._count(spans)
+        nodes = [message(file, span) for span in spans]
+        operators = [text(file, node[_OPERATOR]) for node in nodes]
+        # Two graphs with the same operators in order have their constants in the same places.
+        outline, position = hash(tuple(op for op in operators if op != "Constant")), 0
+        for node, operator in zip(nodes, operators):
+            inputs = [text(file, [span]) for span in node[_INPUT]]
+            outputs = (text(file, [span]) for span in node[_OUTPUT])
+            output = next(filter(None, outputs), f"{operator}_{position}")
+            attributes = [message(file, span) for span in node[_ATTRIBUTE]]
+            if operator == "Constant":
+                for parts in filter(None, (self._held(each, output) for each in attributes)):
+                    known[output] = self._keep(_Value(scope, parts))
+                continue
+            position += 1
+            used: dict[int | str, _Value | None] = {n: known.get(i) for n, i in enumerate(inputs)}
+            if operator == "Identity" and (source := used.get(0)) and is_path(output):
+                # This is how torch stores equal weights once.
+                (first, *others) = source.parts
+                if not others:
+                    self._keep(_Value(scope, [replace(first, name=output)]))
+            classical = text(file, node[_DOMAIN]) == _CLASSICAL
+            for attribute in attributes:
+                key = text(file, attribute[_NAME])
+                name = f"{output}/{key}"
+                used[key] = self._attribute(attribute, name, scope, known, classical=classical)
+            for slot, value in used.items():
+                if value:
+                    places = (scope, output, operator, slot), (scope, outline, position, slot)
+                    value.uses.append(_Use(operator, slot, *places))
+
+    def _attribute(
+        self,
+        attribute: Message,
+        name: str,
+        scope: str,
+        known: ChainMap[str, _Value],
+        *,
+        classical: bool = False,
+    ) -> _Value | None:
+        """Its value, unless that only sets up its operator, as an axis or a mode does."""
+        graphs = [span for number in _SUBGRAPHS for span in attribute[number]]
+        for span, inner in zip(graphs, _numbered(name, len(graphs))):
+            self.graph(message(self.file, span), f"{scope}{inner}/", known)
+        setting = any(attribute[number] for number in (_INT, _INTS, _STRING, _STRINGS))
+        if (setting and not classical) or not (parts := self._held(attribute, name)):
+            return None
+        first = parts[0]
+        return self._keep(_Value(scope, parts, isinstance(first, Entry) and first.size > 1))
+
+    def _held(self, attribute: Message, name: str) -> list[Entry | Unread]:
+        if spans := attribute[_FLOAT] + attribute[_FLOATS]:
+            floats = np.frombuffer(content(self.file, spans), "<f4")
+            return [held(name, floats.reshape(-1 if attribute[_FLOATS] else ()), "float32")]
+        if spans := attribute[_INT] + attribute[_INTS]:
+            ints = np.fromiter(numbers(self.file, spans), np.uint64).view(np.int64)
+            return [held(name, ints.reshape(-1 if attribute[_INTS] else ()), "int64")]
+        if spans := attribute[_STRING] + attribute[_STRINGS]:
+            return [self.tensors.strings(spans, name)]
+        if spans := [span for number in _TENSORS for span in attribute[number]]:
+            return list(map(self.tensors.dense, spans, _numbered(name, len(spans))))
+        spans = [span for number in _SPARSE_TENSORS for span in attribute[number]]
+        sparse = map(self.tensors.sparse, spans, _numbered(name, len(spans)))
+        return [part for parts in sparse for part in parts]
+
+    def _keep(self, value: _Value) -> _Value:
+        self.values.append(value)
+        return value
+
+    def _count(self, spans: list[Span]) -> None:
+        self.visited += len(spans)
+        if self.visited > NODES:
             raise Damaged(f"it holds more than {NODES:,} objects")
-    return fields
 
 
-def _bytes(file: BinaryIO, spans: list[_Span]) -> bytes:
-    return b"".join(file.read(stop - file.seek(start)) for start, stop in spans)
-
-
-def _text(file: BinaryIO, spans: list[_Span]) -> str:
-    check_header(sum(stop - start for start, stop in spans))
-    return _bytes(file, spans).decode(errors="replace")
-
-
-def _numbers(file: BinaryIO, spans: list[_Span]) -> Iterator[int]:
-    for start, stop in spans:
-        file.seek(start)
-        while file.tell() < stop:
-            yield _varint(file)
-
-
-def _tensor(file: BinaryIO, path: Path, fields: _Message) -> Entry:
-    name, code = _text(file, fields[_NAME]), next(_numbers(file, fields[_TYPE]), 0)
-    if code not in _DTYPES:
-        raise Damaged(f"{name!r} has ONNX data type {code}, which is not supported")
-    dtype = _DTYPES[code]
-    stored = stored_as(dtype)
-    dims = itertools.islice(_numbers(file, fields[_DIMS]), NODES)
-    shape = checked_shape(name, list(dims), stored.itemsize)
-    size = math.prod(shape) * stored.itemsize
-    if fields[_EXTERNAL]:
-        pairs = [_message(file, span) for span in fields[_EXTERNAL]]
-        where = {_text(file, pair[1]): _text(file, pair[2]) for pair in pairs}
-        offset = int(where.get("offset", 0))
-        data = _beside(path, where.get("location", ""), offset + size)
-        return on_disk(data, offset, name, shape, dtype)
-    spans = [span for number in (_RAW, *_FLOATS) for span in fields[number]]
-    if len(spans) == 1 and spans[0].stop - spans[0].start == size:
-        return on_disk(path, spans[0].start, name, shape, dtype)
-    # Integers, and the bits of 16-bit floats, may be stored one varint each.
-    numbers = _numbers(file, [span for number in _INTEGERS for span in fields[number]])
-    bits = np.fromiter(numbers, np.uint64).astype(f"u{min(stored.itemsize, 8)}")
-    content = _bytes(file, spans) or bits.tobytes()
-    if len(content) != size:
-        raise Damaged(f"{name!r} has {len(content)} bytes, which is not {dtype} {shape}")
-    return held(name, np.frombuffer(content, stored).reshape(shape), dtype)
-
-
-def _beside(path: Path, location: str, size: int) -> Path:
-    if os.path.isabs(location) or ".." in Path(location).parts:
-        raise Damaged(f"its data file {location!r} lies outside its folder")
-    data = path.parent / location
-    if not data.is_file():
-        raise Damaged(f"it keeps its weights in {location}, which is missing; put that beside it")
-    if data.stat().st_size < size:
-        raise Damaged(f"its data file {location} is cut short; copy or download it again")
-    return data
+def _numbered(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}.{index}" for index in range(count)]

@@ -106,16 +106,20 @@ class _Machine:
         return taken
 
 
-def _call(function: Call, args: Any) -> Call:
+def _call(function: Call, args: Any) -> Call | bytes:
+    if function.name == "_codecs.encode" and args[1:] == ("latin1",):  # bytes, before protocol 3
+        return str.encode(args[0], "latin1")
+    if function.name in ("__builtin__.bytes", "builtins.bytes") and not args:
+        return b""
     made = Call(function.name, args)
     if function.name == "collections.OrderedDict" and args:  # Python 2 passes the items here
-        made.items = _pairs([part for pair in args[0] for part in pair])
+        made.args, made.items = (), _pairs([part for pair in args[0] for part in pair])
     return made
 
 
 def _pairs(flat: list[Any]) -> dict[Any, Any]:
     # Other keys get a stand-in: hashing a deeply nested tuple would overflow the C stack.
     return {
-        key if isinstance(key, (str, int, float)) else Call("<key>"): value
+        key if isinstance(key, (str, int, float, Call)) else Call("<key>"): value
         for key, value in zip(flat[::2], flat[1::2], strict=True)
     }

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import math
 from pathlib import Path
+from typing import Any
 
-from .checkpoint import Checkpoint, on_disk
-from .dtypes import stored_as
+from .checkpoint import Checkpoint, Entry, Unread, digest_of, on_disk
+from .dtypes import byte_count, stored_as
 from .limits import Damaged, check_header, checked_shape
 
 _DTYPES = {
@@ -15,6 +16,12 @@ _DTYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
+    "F4": "float4_e2m1fn",
     "C64": "complex64",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -31,19 +38,33 @@ def read_safetensors(path: Path) -> Checkpoint:
             raise Damaged("it is cut short inside its header; copy or download it again")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    entries = {}
+    checkpoint = Checkpoint(str(path), "safetensors", {})
+    end = base = 8 + length
     for name, about in header.items():
-        if (dtype := _DTYPES.get(about["dtype"])) is None:
-            raise Damaged(f"{name!r} has dtype {about['dtype']}, which is not supported")
-        itemsize = stored_as(dtype).itemsize
-        shape = checked_shape(name, about["shape"], itemsize)
-        start, stop = map(int, about["data_offsets"])
-        if start < 0 or stop - start != math.prod(shape) * itemsize:
-            raise Damaged(f"{name!r} has {stop - start} bytes, which is not {dtype} {shape}")
-        if 8 + length + stop > file_size:
+        start, stop = (base + int(offset) for offset in about["data_offsets"])
+        if not base <= start <= stop:
+            raise Damaged(f"{name!r} has no valid place in the file")
+        checkpoint.add([_tensor(path, name, about, start, stop)])
+        if stop > file_size:
             raise Damaged(
                 f"it is cut short at {file_size:,} bytes, before the end of {name!r}; "
                 "copy or download it again"
             )
-        entries[name] = on_disk(path, 8 + length + start, name, shape, dtype)
-    return Checkpoint(str(path), "safetensors", entries)
+        end = max(end, stop)
+    if end < file_size:
+        raise Damaged(f"{file_size - end:,} bytes follow its last tensor; save it again")
+    return checkpoint
+
+
+def _tensor(path: Path, name: str, about: dict[str, Any], start: int, stop: int) -> Entry | Unread:
+    if (dtype := _DTYPES.get(about["dtype"])) is None:
+        return Unread(
+            name,
+            f"its dtype, {about['dtype']}, is not supported",
+            lambda: f"{about['dtype']} {about.get('shape')} {digest_of(path, start, stop)}",
+            is_tensor=True,
+        )
+    shape = checked_shape(name, about["shape"], stored_as(dtype).itemsize)
+    if stop - start != byte_count(math.prod(shape), dtype):
+        raise Damaged(f"{name!r} has {stop - start} bytes, which is not {dtype} {shape}")
+    return on_disk(path, start, name, shape, dtype)

@@ -1,0 +1,104 @@
+"""Reads one checkpoint, with the shards that it names. A format is known by its content."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from .archives import open_zip
+from .checkpoint import Checkpoint, reading
+from .distributed import METADATA, SHARD, read_distributed
+from .keras_file import read_hdf5, read_keras_zip, weights_member
+from .limits import Damaged, check_header
+from .npz import read_npy, read_npz
+from .onnx import is_onnx, read_onnx
+from .safetensors import read_safetensors
+from .torch_file import main_pickle, read_torch_legacy, read_torch_zip
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+def read_file(
+    path: Path, key: str | None, resources: ExitStack, *, shard: bool = False
+) -> Checkpoint:
+    if not path.is_file():
+        raise Damaged("it is not a regular file")
+    with path.open("rb") as file:
+        head = file.read(64)
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not head:
+        raise Damaged("it is empty; copy or download it again")
+    if text.startswith(LFS_POINTER):
+        raise Damaged("it is a git-lfs pointer, not the weights; run `git lfs pull`")
+    if path.name == METADATA:
+        return read_distributed(path, key)
+    if path.suffix == SHARD:
+        if not (metadata := path.with_name(METADATA)).is_file():
+            raise Damaged(f"it is a shard, and the {METADATA} that describes it is not beside it")
+        return read_distributed(metadata, key, path)
+    if head[4:9] == b"\0\0\0\0{":
+        return read_safetensors(path)
+    if head.startswith(b"PK"):
+        return _read_zip(path, key, resources)
+    if head.startswith(b"\x89HDF"):
+        return read_hdf5([path], resources)
+    if head.startswith(b"\x93NUMPY"):
+        return read_npy(path)
+    if head.startswith(b"\x80"):
+        return read_torch_legacy(path, key)
+    if is_onnx(head):
+        return read_onnx(path)
+    if text.startswith(b"{") and not shard:
+        return _read_shards(path, key, resources)
+    if text.lower().startswith((b"<!doctype", b"<html")):
+        raise Damaged("it is a web page, not the weights; download it again by its direct link")
+    raise Damaged("it is not a torch, safetensors, npz, ONNX, Keras or HDF5 file, or is cut short")
+
+
+def shards_of(index: Path) -> dict[str, list[str]]:
+    """The names of the tensors that an index promises, by the file that holds them."""
+    check_header(index.stat().st_size)
+    listed = json.loads(index.read_text(encoding="utf-8-sig")).get("weight_map")
+    if not isinstance(listed, dict):
+        raise Damaged("it is JSON, but not an index of shards: it has no 'weight_map'")
+    shards: dict[str, list[str]] = {}
+    for name, files in listed.items():
+        for shard in files if isinstance(files, list) else [files]:  # Keras may split a layer
+            if os.path.isabs(shard) or ".." in Path(shard).parts:
+                raise Damaged(f"its shard {shard!r} lies outside its folder")
+            shards.setdefault(shard, []).append(name)
+    return shards
+
+
+def _read_zip(path: Path, key: str | None, resources: ExitStack) -> Checkpoint:
+    archive = resources.enter_context(open_zip(path))
+    if pickle := main_pickle(archive):
+        return read_torch_zip(path, archive, pickle, key)
+    if member := weights_member(archive):
+        return read_keras_zip(path, archive, member, resources)
+    if any(name.endswith(".npy") for name in archive.namelist()):
+        return read_npz(path, archive)
+    raise Damaged("it is a zip archive, but not a torch, npz or Keras file; unpack it first")
+
+
+def _read_shards(index: Path, key: str | None, resources: ExitStack) -> Checkpoint:
+    shards = shards_of(index)
+    for shard in shards:
+        if not (index.parent / shard).exists():
+            raise Damaged(f"its shard {shard} is missing; copy or download it again")
+    # Keras and TensorFlow list a shard's groups and variables, which are not its tensors' names.
+    if shards and all(shard.endswith(".h5") for shard in shards):
+        return read_hdf5([index.parent / shard for shard in shards], resources)
+    whole = Checkpoint(str(index), "", {})
+    for shard, names in shards.items():
+        with reading(path := index.parent / shard):
+            part = read_file(path, key, resources, shard=True)
+            if missing := sorted(set(names) - set(part.names)):
+                raise Damaged(f"it lacks {missing[0]!r}, which {index.name} says that it holds")
+            if twice := sorted(part.entries.keys() & whole.entries.keys()):
+                raise Damaged(f"it holds {twice[0]!r}, and so does another shard")
+        whole.absorb(part)
+        whole.format = part.format
+    return whole

@@ -1,0 +1,111 @@
+"""ONNX's dense and sparse tensors, with their external data."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from .checkpoint import Entry, Unread, held, held_bytes, on_disk
+from .dtypes import CODED, Array, byte_count, stored_as, unpack
+from .limits import NODES, Damaged, checked_shape
+from .protobuf import Message, Span, content, message, numbers, text
+from .sparse import densified
+
+# The numbers of the fields, from onnx.proto.
+_DIMS, _TYPE, _STRINGS, _NAME, _RAW, _EXTERNAL = 1, 2, 6, 8, 9, 13
+_FLOATS, _INTEGERS = (4, 10), (5, 7, 11)
+_VALUES, _INDICES, _DENSE_DIMS = 1, 2, 3
+_STRING = 8
+_DTYPES = {
+    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64",
+    9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 14: "complex64",
+    15: "complex128", 16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz",
+    19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4_e2m1fn",
+    24: "float8_e8m0fnu", 25: "uint2", 26: "int2", 27: "float6_e2m3fn", 28: "float6_e3m2fn",
+}  # fmt: skip
+
+
+@dataclass
+class Tensors:
+    """Reads those of one open file."""
+
+    file: BinaryIO
+    path: Path
+    data_files: set[Path] = field(default_factory=set)
+
+    def dense(self, span: Span, name: str | None = None) -> Entry | Unread:
+        """Under its own name, unless another is given."""
+        file, fields = self.file, message(self.file, span)
+        name = text(file, fields[_NAME]) if name is None else name
+        code = next(numbers(file, fields[_TYPE]), 0)
+        if code == _STRING:
+            return self.strings(fields[_STRINGS], name)
+        if code not in _DTYPES:
+            return Unread(name, f"its ONNX data type, {code}, is not supported", is_tensor=True)
+        dtype = _DTYPES[code]
+        shape = self._shape(name, fields[_DIMS], dtype)
+        size = byte_count(math.prod(shape), dtype)
+        if fields[_EXTERNAL]:
+            pairs = [message(file, span) for span in fields[_EXTERNAL]]
+            where = {text(file, pair[1]): text(file, pair[2]) for pair in pairs}
+            offset = int(where.get("offset", 0))
+            data = _beside(self.path, where.get("location", ""), offset + size)
+            self.data_files.add(data)
+            return on_disk(data, offset, name, shape, dtype)
+        spans = [span for number in (_RAW, *_FLOATS) for span in fields[number]]
+        if len(spans) == 1 and spans[0].stop - spans[0].start == size:
+            return on_disk(self.path, spans[0].start, name, shape, dtype)
+        return held(name, self._by_element(name, fields, spans, shape, dtype), dtype)
+
+    def sparse(self, span: Span, name: str | None = None) -> Sequence[Entry | Unread]:
+        fields = message(self.file, span)
+        (values,), (indices,) = (map(self.dense, fields[part]) for part in (_VALUES, _INDICES))
+        name = values.name if name is None else name
+        if isinstance(values, Unread) or isinstance(indices, Unread):
+            return [Unread(name, "its ONNX data type is not supported", is_tensor=True)]
+        shape = self._shape(name, fields[_DENSE_DIMS], values.dtype)
+
+        def coordinates() -> Sequence[Array]:
+            places = indices.values()
+            return np.unravel_index(places, shape) if places.ndim == 1 else list(places.T)
+
+        return densified(self.path, name, shape, values, [indices], coordinates)
+
+    def strings(self, spans: list[Span], name: str) -> Entry:
+        return held_bytes(name, b"\0".join(content(self.file, [span]) for span in spans))
+
+    def _shape(self, name: str, spans: list[Span], dtype: str) -> tuple[int, ...]:
+        dims = itertools.islice(numbers(self.file, spans), NODES)
+        return checked_shape(name, list(dims), stored_as(dtype).itemsize)
+
+    def _by_element(
+        self, name: str, fields: Message, floats: list[Span], shape: tuple[int, ...], dtype: str
+    ) -> Array:
+        """Integers, and the bits of narrow floats, may be stored one varint each."""
+        varints = numbers(self.file, [span for number in _INTEGERS for span in fields[number]])
+        bits = np.fromiter(varints, np.uint64).astype(f"u{min(stored_as(dtype).itemsize, 8)}")
+        count = math.prod(shape)
+        if CODED.get(dtype) == 6 and bits.size == count:  # unlike the other widths, not packed
+            return np.asarray(bits & 63).reshape(shape)
+        data = content(self.file, floats) or bits.tobytes()
+        if len(data) != byte_count(count, dtype):
+            raise Damaged(f"{name!r} has {len(data)} bytes, which is not {dtype} {shape}")
+        return unpack(np.frombuffer(data, np.uint8), dtype)[:count].reshape(shape)
+
+
+def _beside(path: Path, location: str, size: int) -> Path:
+    if os.path.isabs(location) or ".." in Path(location).parts:
+        raise Damaged(f"its data file {location!r} lies outside its folder")
+    data = path.parent / location
+    if not data.is_file():
+        raise Damaged(f"it keeps its weights in {location}, which is missing; put that beside it")
+    if data.stat().st_size < size:
+        raise Damaged(f"its data file {location} is cut short; copy or download it again")
+    return data

@@ -1,0 +1,89 @@
+"""numpy's arrays and scalars, rebuilt from the inert record of their pickle."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .checkpoint import Entry, held
+from .dtypes import CODED, Array, stored_as
+from .limits import Damaged, checked_shape
+from .pickles import Call
+
+_NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)")
+
+
+class _Pickled(NamedTuple):
+    data: Any
+    dtype: Call
+    shape: Any
+    fortran: bool
+    axes: Any = None
+
+
+def is_array(node: Any) -> bool:
+    """Whether it is an array of numbers. Any other is walked as the objects that it is made of."""
+    pickled = _pickled(node)
+    return pickled is not None and _dtype(pickled.dtype) is not None
+
+
+def array_entry(name: str, node: Call) -> Entry:
+    pickled = _pickled(node)
+    dtype = pickled and _dtype(pickled.dtype)
+    if not pickled or not dtype:
+        raise Damaged(f"{name!r} is not an array of numbers")
+    flat = _elements(pickled.data, pickled.dtype, dtype)
+    shape = checked_shape(name, pickled.shape, flat.itemsize)
+    if flat.size != math.prod(shape):
+        raise Damaged(f"{name!r} does not hold the {dtype} {shape} that it declares")
+    array = flat.reshape(shape, order="F" if pickled.fortran else "C")
+    return held(name, array.transpose(pickled.axes) if pickled.axes else array, dtype)
+
+
+def as_number(node: Any) -> Any:
+    """One of numpy's scalars rebuilt, and anything else as it is."""
+    if (
+        _is_numpys(node, "scalar")
+        and (dtype := _dtype(node.args[0]))
+        and dtype == stored_as(dtype).name
+    ):
+        return _elements(node.args[1], node.args[0], dtype).reshape(())[()]
+    return node
+
+
+def _is_numpys(node: Any, function: str) -> bool:
+    return (
+        isinstance(node, Call)
+        and node.args is not None
+        and node.name.startswith("numpy.")
+        and node.name.endswith(f".{function}")
+    )
+
+
+def _pickled(node: Any) -> _Pickled | None:
+    if _is_numpys(node, "_frombuffer"):  # protocol 5
+        data, dtype, shape, order, *axes = node.args
+        return _Pickled(data, dtype, shape, order == "F", *axes)
+    if _is_numpys(node, "_reconstruct") and isinstance(node.state, tuple) and len(node.state) == 5:
+        _version, shape, dtype, fortran, data = node.state
+        return _Pickled(data, dtype, shape, fortran)
+    return None
+
+
+def _dtype(call: Call) -> str | None:
+    code = call.args[0]
+    if isinstance(code, Call):  # one of ml_dtypes', which JAX hands out
+        name = code.name.rpartition(".")[2]
+        return name if name == "bfloat16" or name in CODED else None
+    return np.dtype(code).name if _NUMERIC.fullmatch(code) else None
+
+
+def _elements(data: Any, call: Call, dtype: str) -> Array:
+    stored = stored_as(dtype)
+    content = data.encode("latin1") if isinstance(data, str) else data  # Python 2 had no bytes
+    flat = np.frombuffer(content, stored.newbyteorder(">") if call.state[1] == ">" else stored)
+    flat = flat.astype(stored, copy=False)
+    return flat & np.uint8(2 ** CODED[dtype] - 1) if dtype in CODED else flat
