@@ -18,7 +18,7 @@ import torch
 from pytest_parity import Parity
 from pytest_parity.errors import WorkerError
 from pytest_parity.models import open_model
-from pytest_parity.models.recordings import store
+from pytest_parity.models.recordings import checkpoints, store
 from pytest_parity.models.recordings.keys import Describer, digest
 from pytest_parity.models.recordings.recorder import Recorder
 from pytest_parity.models.recordings.replayer import Replayer
@@ -82,6 +82,7 @@ def test_weights_beside_an_onnx_graph_are_part_of_the_checkpoint(record, tmp_pat
         ("pytorch_model.bin", "pytorch_model.bin", True),
         ("pytorch_model.bin", "config.json", True),
         ("pytorch_model.bin", "model.safetensors", True),
+        ("model.safetensors", "adapter_model.safetensors", True),
         ("model.safetensors", "pytorch_model.bin", False),
         ("model.safetensors", "model.onnx", False),
         ("model.safetensors", "README.md", False),
@@ -95,6 +96,104 @@ def test_a_folder_is_stale_if_another_model_would_load(record, tmp_path, before,
     subject = record(np.tanh, spec="hf:model[1]")
     (folder / written).write_text("now")
     assert is_stale(subject) == stale
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).unlink() if text is None else (root / name).write_text(text)
+
+
+def pointer(text):
+    return f"version https://git-lfs\noid sha256:{hashlib.sha256(text.encode()).hexdigest()}\n"
+
+
+INDEX = {
+    "d/index.json": json.dumps({"weight_map": {"v": "s0", "w": ["s1"]}}),
+    "d/s0": "",
+    "d/s1": "",
+}
+STEPS = {"ck/step1.npy": "1", "ck/step2.npy": "2"}
+TENSORFLOW = {"ckpt-1.index": "", "ckpt-1.data-00000-of-00001": "", "ckpt-10.index": ""}
+LATEST = {**TENSORFLOW, "checkpoint": 'model_checkpoint_path: "ckpt-1"'}
+CHUNKS = {f"ck/chunk{n}": "" for n in range(checkpoints.MAX_LABELS)} | {"ck/config.json": "{}"}
+# What an option names, the files when it is recorded, those written later, and whether it is stale.
+CHANGES = {
+    "a shard": ("d/index.json", INDEX, {"d/s0": "new"}, True),
+    "one of a list of shards": ("d/index.json", INDEX, {"d/s1": "new"}, True),
+    "a shard that is not at hand": ("d/index.json", INDEX, {"d/s0": None}, False),
+    "a file beside the shards": ("d/index.json", INDEX, {"d/s2": "new"}, False),
+    "in a configuration": (
+        "c.yaml",
+        {"c.yaml": "path: w/a.pt", "w/a.pt": ""},
+        {"w/a.pt": "1"},
+        True,
+    ),
+    "a prefix": ("ckpt-1", TENSORFLOW, {"ckpt-1.data-00000-of-00001": "new"}, True),
+    "a longer number": ("ckpt-1", TENSORFLOW, {"ckpt-10.index": "new"}, False),
+    "a new step of a prefix": ("ckpt", TENSORFLOW, {"ckpt-11.index": ""}, True),
+    "a folder of a prefix": ("run", {"run-5/w": ""}, {"run-9/w": ""}, True),
+    "beside an index": ("ckpt-1.index", TENSORFLOW, {"ckpt-1.data-00000-of-00001": "1"}, True),
+    "behind a pointer": ("checkpoint", LATEST, {"ckpt-1.data-00000-of-00001": "1"}, True),
+    "a word that is no prefix": (
+        "train",
+        {"train.py": ""},
+        {"train.py": "1", "train.csv": ""},
+        False,
+    ),
+    "a glob": ("ck/*.npy", STEPS, {"ck/step3.npy": "3"}, True),
+    "a newer step": ("ck", STEPS, {"ck/step3.npy": "3"}, True),
+    "a newer step with no suffix": ("ck", {"ck/1/state": ""}, {"ck/2/state": ""}, True),
+    "other weights": ("ck", STEPS, {"ck/best.pt": ""}, True),
+    "a step taken back": ("ck", STEPS, {"ck/step2.npy": None}, True),
+    "no step at hand": ("ck", STEPS, dict.fromkeys(STEPS), False),
+    "logs": ("ck", STEPS, {"ck/run1.log": "", "ck/events.out.tfevents.1": ""}, False),
+    "the same, not fetched": ("ck", STEPS, {"ck/step2.npy": pointer("2")}, False),
+    "another, not fetched": ("ck", STEPS, {"ck/step2.npy": pointer("3")}, True),
+    "fetched since": ("ck", {"ck/w.npy": pointer("2")}, {"ck/w.npy": "2"}, False),
+    "in a large folder": ("ck", CHUNKS, {"ck/chunk7": "new"}, True),
+    "new in a large folder": ("ck", CHUNKS, {"ck/w.npy": ""}, True),
+    "a large folder's settings": ("ck", CHUNKS, {"ck/config.json": "[]"}, True),
+    "data in a large folder": ("ck", CHUNKS, {"ck/clip.wav": ""}, False),
+    "a folder that grew large": ("ck", {"ck/w": ""}, CHUNKS | {"ck/w": "new"}, True),
+}
+
+
+@pytest.mark.parametrize(("option", "before", "after", "stale"), CHANGES.values(), ids=CHANGES)
+def test_the_files_behind_an_option_count(record, tmp_path, option, before, after, stale):
+    write(tmp_path, before)
+    subject = record(np.tanh, path=option)
+    assert np.array_equal(Replayer(subject).model(X), np.tanh(X))
+    write(tmp_path, after)
+    assert is_stale(subject) == stale
+
+
+def test_a_linked_folder_is_part_of_the_checkpoint(record, tmp_path):
+    write(tmp_path, {"run/w.npy": "1", "ck/config.json": "{}"})
+    (tmp_path / "ck/latest").symlink_to("../run")
+    (tmp_path / "run/back").symlink_to("../ck")
+    subject = record(np.tanh, path="ck")
+    write(tmp_path, {"run/w.npy": "22"})
+    assert is_stale(subject)
+
+
+def test_a_recording_that_listed_less_still_replays(record, tmp_path):
+    write(tmp_path, STEPS)
+    subject = record(np.tanh, path="ck")
+    content = json.loads(subject.path.read_text())
+    del content["listed"], content["checkpoint"]["ck/step2.npy"]
+    sign(subject, content)
+    assert np.array_equal(Replayer(subject).model(X), np.tanh(X))
+    write(tmp_path, {"ck/step1.npy": "new"})
+    assert is_stale(subject)
+
+
+def test_a_folder_too_large_to_list_is_pointed_out(record, tmp_path, monkeypatch):
+    write(tmp_path, STEPS)
+    subject = record(np.tanh, path="ck")
+    monkeypatch.setattr(checkpoints, "MAX_FILES", 1)
+    assert is_stale(subject)
+    assert "ck holds over 1 files" in Recorder(subject, np.tanh, 10**6).notes[0]
 
 
 def test_a_checkpoint_is_stale_for_its_last_byte_whatever_its_date(record, tmp_path):

@@ -80,6 +80,16 @@ def test_a_changed_checkpoint_is_stale_but_a_touched_or_unfetched_one_is_not(
     refused(run(SUITE, "--parity"), "weights.txt has changed")
 
 
+def test_a_newer_step_is_stale_and_named(run, pytester):
+    pytester.makepyfile(counting=MODELS.replace("open(weights)", "open(weights + '/step1.npy')"))
+    (pytester.mkdir("ck") / "step1.npy").write_text("2")
+    suite = SUITE.replace("weights.txt", "ck")
+    run(suite, "--parity-record").assert_outcomes(passed=1)
+    run(suite, "--parity").assert_outcomes(passed=1)
+    (pytester.path / "ck/step2.npy").write_text("9")
+    refused(run(suite, "--parity"), "ck/step2.npy has changed")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "why"),
     [

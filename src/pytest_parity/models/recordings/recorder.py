@@ -18,6 +18,7 @@ from ...worker.service import Service
 from ..callbacks import Callbacks
 from ..proxy import Proxy, remote_of
 from . import store
+from .checkpoints import describe_checkpoint
 from .keys import portable
 from .reading import watched
 from .scopes import EXTRA, off_the_record
@@ -33,7 +34,7 @@ from .script import (
     kind_of_request,
     proxy_for,
 )
-from .sources import checkpoint_digests, function_digest
+from .sources import function_digest
 
 # A smaller field of an output is kept even if the test did not read it.
 UNREAD_BYTES = 1 << 16
@@ -65,7 +66,8 @@ class Recorder:
         self._numbered: dict[int, int] = {}
         self._answers = {ROOT: self._answer(model)}
         self._functions: dict[str, str | None] = {}
-        self._checkpoint = checkpoint_digests(subject.spec, subject.root)
+        self._checkpoint, undigested = describe_checkpoint(subject.spec, subject.root)
+        self.notes += undigested
         self.model = self._give(self._answers[ROOT], "model")
 
     @property
@@ -114,7 +116,7 @@ class Recorder:
             requests[key] = distinct.setdefault(json.dumps(frozen), len(distinct))
         content = {
             **self.subject.identity,
-            "checkpoint": self._checkpoint,
+            **self._checkpoint,
             "functions": {name: found for name, found in self._functions.items() if found},
             "calls": self.script.calls,
             "requests": requests,

@@ -11,6 +11,7 @@ from ...errors import UsageError, WorkerError
 from ...worker import codec
 from ...worker.wire import WireError
 from . import store
+from .checkpoints import changed_files
 from .narrowing import narrowings
 from .reading import watched
 from .scopes import EXTRA, RENEW, RecordingError, Unrecorded
@@ -25,7 +26,7 @@ from .script import (
     kind_of_request,
     proxy_for,
 )
-from .sources import changed_files, function_digest
+from .sources import function_digest
 
 _UNREAD = object()
 LACKING = (
@@ -61,7 +62,7 @@ class Replayer:
                 told = f"the {key} {manifest[key]}, not {now}"
                 told = "other reference_options" if key == "options" else told
                 self.fail(f"is stale: it was made with {told}")
-        changed = changed_files(subject.spec, subject.root, manifest["checkpoint"])
+        changed = changed_files(subject.spec, subject.root, manifest)
         for name, before in manifest["functions"].items():
             changed += [f"py:{name}"] * (function_digest(name, subject.root) not in (None, before))
         if changed:

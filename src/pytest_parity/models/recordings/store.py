@@ -20,8 +20,8 @@ import numpy as np
 
 from ...files import write_atomically
 from ...numerics.tensors import Array
+from .checkpoints import is_pointer
 from .keys import digest, file_digest
-from .sources import is_pointer
 
 FORMAT = "pytest-parity recording"
 VERSION = 1
