@@ -102,6 +102,7 @@ class Coverage:
     total_parameters: int
     calls: int
     total_calls: int
+    missed: str = ""  # the parts whose parameters were not judged, and why
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,8 @@ class Check:
     location: tuple[str, int] | None = None  # the file and line that asked for the check
     ref: Any = field(default=None, repr=False, compare=False)
     cand: Any = field(default=None, repr=False, compare=False)
+    # Why a pass says less than usual: little was judged, or the limit is a coarse one.
+    caveats: tuple[str, ...] = ()
     # `Parity` gives it the report's wording, on which plain data may not depend.
     _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
 

@@ -191,7 +191,10 @@ class TestBisect:
     def test_a_pass_says_whether_it_saw_inside(self):
         check = ports.bisect(*ports.encoders(1))
         assert headline([check]) == "parity: bisect finds no fault"
-        assert "could judge nothing inside" in headline([replace(check, places=())])
+        whole = ports.bisect(torch.nn.Tanh(), torch.nn.Tanh())
+        assert (
+            headline([whole]) == "parity: the outputs agree, but bisect could judge nothing inside"
+        )
 
 
 def placed(*faults):

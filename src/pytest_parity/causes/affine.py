@@ -72,6 +72,7 @@ def by_channel(evidence: Evidence) -> Iterator[Explanation]:
             np.linalg.norm(theirs * gains - ours) < limit
             and np.count_nonzero(gains) > len(gains) / 2
             and np.count_nonzero(~np.isclose(gains, 1)) > 1  # one wrong index is no gain
+            and _vary(gains - 1)
         ):
             words = _known_gain(evidence, gains)
             message = words or f"each index of axis {axis} is off by its own factor, as by a gain"
@@ -79,6 +80,11 @@ def by_channel(evidence: Evidence) -> Iterator[Explanation]:
             if enough or words:
                 found = evidence.tried(trial, "scale", message)
                 yield from _unless_weights(evidence, found, words)
+
+
+def _vary(changes: Array) -> bool:
+    """One change to every index is no change of each, though a fit for each is a little closer."""
+    return bool(changes.std() > FAINT * np.abs(changes).mean())
 
 
 def normalised_again(evidence: Evidence) -> Iterator[Explanation]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import frameworks
 from ..errors import UsageError
-from ..models.sides import Inputs, SideError, leaving_no_trace
+from ..models.sides import Inputs, SideError, leaving_no_trace, sameness
 from ..numerics.metrics import kl_by_row
 from ..numerics.spread import Spread, spread
 from ..numerics.tensors import Array, Tensor, coarsest, option_values
@@ -21,9 +21,10 @@ from ..phrases import listed
 from ..results import Check, Finding, Row, Step
 from ..tracing.noise import Noise
 from ..tracing.rehearsal import rehearse
+from ..tracing.reruns import Reruns
 from ..tracing.stepping import Stepper, by_step
 from .rows import Measure
-from .stage import raised
+from .stage import but_for_ties, raised
 from .values import Criteria, judge
 
 NAME = "decode"
@@ -86,14 +87,25 @@ def _like(prompt: Any, tokens: Array) -> Inputs:
 def _compare(reference: Stepper, candidate: Stepper, criteria: Criteria) -> Check:
     cand = by_step(candidate.logits)
     ref = by_step(reference.logits[: len(cand)])
-    measure = None if criteria.tolerance.given else _measure(reference, candidate, ref, cand)
     known = reference.side.precision, candidate.side.precision
     precision = coarsest(*known) if any(known) else None
+    measure = None
 
     def judged(ours: Any, theirs: Any) -> Check:
         return judge(NAME, NAME, ours, theirs, criteria, measure, precision)
 
-    check = judged(ref, cand)
+    def measured(ours: Reruns, theirs: Reruns, instead: dict[str, Any] | None = None) -> Check:
+        nonlocal measure
+        for path, both in (instead or {}).items():
+            ref[path], cand[path] = both
+        measure = _measure(Noise(ours, theirs), ref, cand)
+        return judged(ref, cand)
+
+    ours, theirs = ([each.values() for each in side.values()] for side in (ref, cand))
+    if criteria.tolerance.given:
+        check = judged(ref, cand)
+    else:
+        check = but_for_ties(measured, reference.reruns(), candidate.reruns())
     steps = tuple(map(_step, range(len(cand)), check.rows, ref.values(), cand.values()))
     findings = check.findings[:1]  # a later step inherits the fault
     if findings:
@@ -108,15 +120,11 @@ def _compare(reference: Stepper, candidate: Stepper, criteria: Criteria) -> Chec
     notes = [*check.notes, *reference.notes, *candidate.notes]
     if ties := [str(step.index) for step in steps if step.tie]:
         notes.append(f"near-tied tokens swap places, which is no fault, at step {listed(ties)}")
-    ours, theirs = ([each.values() for each in side.values()] for side in (ref, cand))
+    notes += sameness(reference.side, candidate.side)
     return replace(check, findings=findings, notes=tuple(notes), steps=steps, ref=ours, cand=theirs)
 
 
-def _measure(
-    reference: Stepper, candidate: Stepper, ref: dict[str, Tensor], cand: dict[str, Tensor]
-) -> Measure:
-    noise = Noise(reference.reruns(), candidate.reruns())
-
+def _measure(noise: Noise, ref: dict[str, Tensor], cand: dict[str, Tensor]) -> Measure:
     @cache
     def of(path: str) -> Measured | None:
         comparable = ref[path].shape == cand[path].shape and spread(ref[path], cand[path]).whole
@@ -125,8 +133,8 @@ def _measure(
     def measure(path: str, *_: Any) -> Measured | None:
         """Logits share most of their rounding error, so one step's may be small by luck."""
         own = of(path)
-        if own is None:
-            return None
+        if own is None or own.of_part:
+            return own
         limits = [measured.limit.parts for measured in map(of, ref) if measured]
         return replace(own, limit=own.limit | Spread(*np.median(limits, axis=0).tolist()))
 

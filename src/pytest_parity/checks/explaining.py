@@ -19,7 +19,7 @@ from ..numerics.spread import Spread, spread
 from ..numerics.tensors import Array, Resident, Tensor, kind_of
 from ..results import Finding, Row
 from ..tracing.faults import Fault
-from ..tracing.noise import FACTOR
+from ..tracing.limits import FACTOR
 from ..tracing.partners import RECURRENT, ancestors
 from ..tracing.search import Outcome, Search
 from ..tracing.stretch import stretches

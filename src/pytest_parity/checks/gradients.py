@@ -13,14 +13,14 @@ from ..frameworks.protocol import Gradients
 from ..models import open_model
 from ..models.proxy import WIDE, remote_function
 from ..models.recordings.scopes import REHEARSING, extra
-from ..models.sides import Inputs, Side, SideError, leaving_no_trace
+from ..models.sides import Inputs, Side, SideError, leaving_no_trace, sameness
 from ..numerics.leaves import matches
 from ..numerics.spread import spread
 from ..numerics.tensors import Tensor, coarsest, roundoff
 from ..phrases import listed
 from ..results import Check, Finding, Row
 from ..tracing.cancelling import GradientNoise, Run
-from ..tracing.noise import ROUNDING_FACTOR, ceiling
+from ..tracing.limits import ROUNDING_FACTOR, ceiling
 from ..tracing.rehearsal import rehearse_output, rehearse_weights
 from ..tracing.reruns import Outputs, Reruns
 from ..weights import pair_weights
@@ -69,7 +69,8 @@ def gradients(reference: Side, candidate: Side, rules: Rules | None, criteria: C
                 f"model that the function is given, unfreeze its parameters, and {CUT}"
             )
         pairing = GradientMap(pair_weights(reference.models[0], candidate.models[0], rules))
-        return _compare(reference, candidate, ours, theirs, pairing, criteria)
+        check = _compare(reference, candidate, ours, theirs, pairing, criteria)
+    return replace(check, notes=check.notes + sameness(reference, candidate))
 
 
 def _compare(

@@ -27,20 +27,19 @@ UNFED = "its input has no counterpart, so the fault may lie earlier"
 
 def native_findings(search: Search, outcome: Outcome) -> list[Finding]:
     findings: dict[str | None, Finding] = {}
+    dtype = search.candidate.wide or search.precision
     for pair, fault in outcome.native.items():
         error, noise = fault.error, fault.noise
         finding = finding_at(blame(pair, pair), search, outcome)
         finite = math.isfinite(error)
         message = (
             f"it agrees when run in float64, and {'not' if finite else 'overflows'} in "
-            f"{search.precision}; compute this step in float32"
+            f"{dtype}; compute this step in float32"
         )
         if fault.angle:
-            message = (
-                f"angles of up to {fault.angle:g} radians are held in {search.precision}; {message}"
-            )
+            message = f"angles of up to {fault.angle:g} radians are held in {dtype}; {message}"
         cause = "precision" if finite else "non-finite"
-        noise = noise if finite else roundoff(search.precision)
+        noise = noise if finite else roundoff(dtype)
         finding = replace(finding, error=error, noise=noise, cause=cause, message=message)
         findings.setdefault(finding.candidate, replace(finding, confirmed=True))
     return [*findings.values()]

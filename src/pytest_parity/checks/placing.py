@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from .. import frameworks
-from ..models.sides import Side, SideError, runs_model_of
+from ..models.sides import Side, SideError, runs_another_model, runs_model_of
 from ..numerics.leaves import pair_leaves
 from ..numerics.masks import Masks
 from ..numerics.spread import spread
 from ..numerics.store import Store
 from ..numerics.tensors import coarsest, is_inexact
 from ..numerics.trees import leaves
-from ..phrases import listed
+from ..phrases import listed, percent
 from ..results import Allowed, Check, Finding
+from ..tracing.coverage import ENOUGH, coverage_of
 from ..tracing.ends import Ends
 from ..tracing.faults import blame, faults_of
 from ..tracing.noise import UNSTEADY
@@ -26,13 +27,14 @@ from ..tracing.recorded import as_recorded, open_reference
 from ..tracing.search import Outcome, Search
 from ..tracing.sideways import mistaken_turns
 from ..tracing.sifting import sift
-from ..tracing.summary import coverage_of, notes_on, places_of, ranking
+from ..tracing.summary import caveats_on, notes_on, places_of, ranking
 from .explaining import explain
 from .inner_findings import finding_at, native_findings, up_to_a_reordering
 from .values import Criteria, tensors_of
 
 # What the outputs show of these is not explained by a wrong value inside.
 STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")
+NOTHING_INSIDE = "bisect could judge nothing inside"
 
 
 def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criteria) -> Check:
@@ -47,9 +49,8 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
         try:
             search = Search(open_reference(reference, ends), candidate, ends, store)
         except SideError as error:
-            return _noted(
-                check, f"nothing was placed: the reference raised {error.summary} when watched"
-            )
+            why = f"the reference raised {error.summary} when watched"
+            return _noted(_limited(check, f"{NOTHING_INSIDE}: {why}"), f"nothing was placed: {why}")
         if search.unrounded:
             stack.enter_context(search.candidate.model.rounded(search.unrounded, search.precision))
         quantised = bool(search.theirs.layers[0].settings.get("quantised"))
@@ -59,16 +60,12 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
                 search.setting.straight.update(pair.born for pair in turned)
                 outcome = search.run()
             sift(search, outcome)
-        if not outcome.survey.calls.counts and runs_model_of(candidate, reference):
-            return _never_ran(check, "candidate", "reference")
-        if not search.setting.trace.calls and runs_model_of(reference, candidate):
-            return _never_ran(check, "reference", "candidate")
-        check = replace(
-            check,
-            places=places_of(outcome),
-            coverage=coverage_of(search, outcome),
-            notes=check.notes + notes_on(search, outcome),
-        )
+        ran = {candidate: outcome.survey.calls.counts, reference: search.setting.trace.calls}
+        for side, other in ((candidate, reference), (reference, candidate)):
+            if not ran[side] and runs_another_model(side):
+                uses = f"the {other.label}" if runs_model_of(side, other) else "another model"
+                return _never_ran(check, side.label, uses)
+        check = _covered(check, search, outcome)
         if quantised:
             return as_recorded(_quantised(check, outcome, criteria), search, outcome)
         if check.ok and criteria.tolerance.given:
@@ -76,8 +73,24 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
         return as_recorded(_with_faults(check, search, outcome), search, outcome)
 
 
+def _covered(check: Check, search: Search, outcome: Outcome) -> Check:
+    """With what was judged, and what was not."""
+    coverage = coverage_of(search, outcome)
+    check = replace(check, places=places_of(outcome), coverage=coverage)
+    raised, missed = outcome.survey.raised, coverage.missed
+    if raised and check.cand is not None:
+        missed = f"the candidate raised {raised.summary} when watched"
+    check = _limited(check, *caveats_on(search, outcome))
+    if not any(place.candidate for place in check.places):
+        check = _limited(check, ": ".join(filter(None, (NOTHING_INSIDE, missed))))
+    elif raised or coverage.parameters < ENOUGH * coverage.total_parameters:
+        share = percent(coverage.parameters, coverage.total_parameters)
+        check = _limited(check, f"judged only {share} of the parameters: {missed}")
+    return _noted(check, *notes_on(search, outcome))
+
+
 def _never_ran(check: Check, idle: str, other: str) -> Check:
-    message = f"no layer of the {idle} ran, and the function that should call it uses the {other}"
+    message = f"no layer of the {idle} ran, and the function that should call it uses {other}"
     return replace(check, findings=(*check.findings, Finding(None, None, "error", message=message)))
 
 
@@ -183,5 +196,10 @@ def _ends(check: Check, criteria: Criteria) -> Ends:
     )
 
 
-def _noted(check: Check, note: str) -> Check:
-    return replace(check, notes=(*check.notes, note))
+def _noted(check: Check, *notes: str) -> Check:
+    return replace(check, notes=check.notes + notes)
+
+
+def _limited(check: Check, *caveats: str) -> Check:
+    """The latest come first."""
+    return replace(check, caveats=tuple(dict.fromkeys(caveats + check.caveats)))

@@ -14,12 +14,15 @@ from ..numerics.heat import heat
 from ..numerics.layouts import reconcile
 from ..numerics.masks import locate, select
 from ..numerics.metrics import WORST_KEPT, Difference, count_non_finite, difference, kl_by_row
+from ..numerics.quiet import QUIET, STEADY, quiet_parts
 from ..numerics.spread import count_over, spread
-from ..numerics.tensors import Array, Tensor, coarsest, is_inexact, kind_of
+from ..numerics.tensors import Array, Resident, Tensor, coarsest, is_inexact, kind_of
 from ..numerics.tolerances import Measured, Tolerance, derive, limit_for, typical_size
+from ..phrases import count
 from ..results import Allowed, Element, Row
 
 EXACT = Allowed("exact")
+UNMEASURED = "the limit is derived from the dtype, as the noise could not be measured"
 # Given an output's path, both tensors and the mask: the limit, if one could be measured.
 Measure = Callable[[str, Tensor, Tensor, Array | None], Measured | None]
 
@@ -38,6 +41,7 @@ class Verdict:
     row: Row
     confirmed: bool = False  # of `row.cause`
     blank: bool = False  # both sides are all zeros, which says little about either
+    caveat: str = ""
 
 
 def judge_leaf(
@@ -97,7 +101,24 @@ def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | Non
             row = replace(row, passing_atol=None)
         row = replace(row, ok=False, used=used, cause=measured.cause, detail=detail)
         return Verdict(row, measured.confirmed)
-    return Verdict(row, blank=inexact and ref.size > 1 and not found.ref_ref and not found.max)
+    blank = inexact and ref.size > 1 and not found.ref_ref and not found.max
+    caveat = measured.caveat if measured else ""
+    if row.ok and allowed.source == "derived" and found.max:
+        caveat = UNMEASURED if measure else _hidden_part(ref, cand, allowed)
+    return Verdict(row, blank=blank, caveat=caveat)
+
+
+def _hidden_part(ref: Tensor, cand: Tensor, allowed: Allowed) -> str:
+    """With nothing to rerun, a small part that differs may be a fault or cancelling terms."""
+    on_device = isinstance(ref, Resident) or isinstance(cand, Resident)
+    for part in () if on_device else quiet_parts(ref):
+        error = spread(ref.take(part.flat), cand.take(part.flat)).whole
+        if error > allowed.rtol * QUIET and ref.size // ref.shape[part.axis] >= STEADY:
+            return (
+                f"{count(len(part.slices), 'slice')} of axis {part.axis}, {part.times:,.0f} "
+                f"times smaller than the whole, differ by {error:.1e} relative; compare them apart"
+            )
+    return ""
 
 
 def _find_limit(
@@ -216,7 +237,7 @@ def _by_spread(row: Row, ref: Tensor, cand: Tensor, measured: Measured) -> Row:
         )
     over = count_over(ref, cand, measured.limit)
     detail = ""
-    if not over:
+    if not over and not measured.of_part:
         detail = (
             f"no one element stands out, but the relative error is {error.whole:.1e} in all and "
             f"{error.row:.1e} in the worst row, where {measured.limit.whole:.1e} and "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..tracing.noise import Noise
 from ..tracing.recorded import OUTPUTS_ALONE, is_recorded
 from ..tracing.rehearsal import rehearse_output
 from ..tracing.reruns import Outputs, Reruns
+from ..tracing.ties import untie
 from .placing import look_inside
 from .quantised import unless_quantised
 from .sharded import on_every_rank
@@ -41,7 +43,8 @@ def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria:
     outputs, errors = [], []
     for side in (reference, candidate):
         try:
-            outputs.append(snapshot(side.run()))
+            with side.resetting():
+                outputs.append(snapshot(side.run()))
         except SideError as error:
             outputs.append(None)
             errors.append(error)
@@ -69,11 +72,25 @@ def judge_runs(
 
     if criteria.tolerance.given or criteria.exact:
         return judge(name, kind, ref, cand, criteria)
-    noise = Noise(Reruns(reference, of_reference), Reruns(candidate, of_candidate))
-    measure = unless_quantised(noise, reference, candidate)
     known = reference.precision or candidate.precision
     precision = known and coarsest(reference.precision, candidate.precision)
-    return judge(name, kind, ref, cand, criteria, measure, precision)
+
+    def judged(ours: Reruns, theirs: Reruns, instead: Any = None) -> Check:
+        measure = unless_quantised(Noise(ours, theirs), reference, candidate)
+        return judge(name, kind, ref, cand, criteria, measure, precision, instead)
+
+    return but_for_ties(judged, Reruns(reference, of_reference), Reruns(candidate, of_candidate))
+
+
+def but_for_ties(judged: Callable[..., Check], reference: Reruns, candidate: Reruns) -> Check:
+    """`judged(reference, candidate, instead)`, made again if rounding decided a top-k."""
+    check = judged(reference, candidate)
+    random = any(row.cause == "training-mode" for row in check.rows)
+    untied = None if random else untie(reference, candidate, check.ok)
+    if untied is None:
+        return check
+    check = judged(untied.reference, untied.candidate, untied.outputs)
+    return replace(check, notes=(*check.notes, untied.note))
 
 
 def raised(

@@ -50,14 +50,18 @@ def judge(
     criteria: Criteria,
     measure: Measure | None = None,
     precision: str | None = None,
+    instead: Mapping[str, tuple[Tensor, Tensor]] | None = None,
 ) -> Check:
-    """`precision` is the coarsest dtype that either side computed in, where that is known."""
+    """`precision` is the coarsest dtype that either side computed in, where that is known.
+
+    `instead` has tensors, by path, to judge in the place of the trees' own.
+    """
     pairing = pair_leaves(ref, cand, frameworks.is_tensor, criteria.ignore)
     paths = [pair.path for pair in pairing.pairs]
     masks = Masks(
         criteria.mask, ref, paths + pairing.ignored + pairing.valueless, frameworks.export
     )
-    tensors = {id(pair): _tensors(pair) for pair in pairing.pairs}
+    tensors = {id(p): (instead or {}).get(p.path) or _tensors(p) for p in pairing.pairs}
     floats = any(both and is_inexact(both[0].dtype) for both in tensors.values())
 
     verdicts = []
@@ -89,7 +93,8 @@ def judge(
             for f in findings
         ]
     notes = _omissions(pairing, rows, criteria) + _doubts(pairing, verdicts)
-    return Check(name, kind, rows, tuple(findings), tuple(notes), ref=ref, cand=cand)
+    check = Check(name, kind, rows, tuple(findings), tuple(notes), ref=ref, cand=cand)
+    return replace(check, caveats=tuple(dict.fromkeys(v.caveat for v in verdicts if v.caveat)))
 
 
 def tensors_of(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
 from ..numerics.fingerprints import fingerprint
 from ..numerics.store import Kept, Store
 from ..numerics.tensors import Tensor, kind_of
-from .protocol import Framework, Gradients, Layer, Seeded, Sighting, Visit
+from .interrupts import undoing
+from .protocol import Framework, Gradients, Layer, Offloaded, Seeded, Sighting, Visit
 
 # Of the memory budget, for the true values of weights that are altered. The rest wait on disk.
 ORIGINALS_SHARE = 1 / 8
@@ -29,6 +30,10 @@ class LocalModel:
 
     def precision(self) -> str | None:
         return self.adapter.precision(self.model)
+
+    def uses_tf32(self) -> bool:
+        uses = getattr(self.adapter, "uses_tf32", None)  # only some frameworks can tell
+        return bool(uses and uses(self.model))
 
     def layers(self) -> list[Layer]:
         return self.adapter.layers(self.model)
@@ -51,13 +56,20 @@ class LocalModel:
     def keeping_state(self) -> ContextManager[None]:
         return self.adapter.keeping_state(self.model)
 
+    def resetting(self) -> ContextManager[None]:
+        return self.adapter.resetting(self.model)
+
     def fingerprints(self, dtype: str) -> dict[str, int]:
-        return {
-            weight.name: fingerprint(self.read(weight.name), dtype)
-            for layer in self.layers()
-            for weight in layer.weights
-            if kind_of(weight.dtype) == "float"
-        }
+        weights = (weight for layer in self.layers() for weight in layer.weights)
+        floats = [weight.name for weight in weights if kind_of(weight.dtype) == "float"]
+        return {name: fingerprint(tensor, dtype) for name, tensor in self._at_hand(floats)}
+
+    def _at_hand(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for name in names:
+            try:
+                yield name, self.read(name)
+            except Offloaded:
+                continue
 
     def nudged(self, names: list[str], seed: int) -> ContextManager[None]:
         seeds = itertools.count(seed * len(names))
@@ -68,14 +80,13 @@ class LocalModel:
 
     @contextmanager
     def _altered(self, names: list[str], alter: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        with ExitStack() as undo:
+        with undoing() as undo:
             store = undo.enter_context(closing(Store(ORIGINALS_SHARE)))
 
             def restore(name: str, kept: Kept, dtype: str) -> None:
                 self.write(name, Tensor(kept.get(), dtype))
 
-            for name in names:
-                original = self.read(name)
+            for name, original in self._at_hand(names):
                 undo.callback(restore, name, store.keep(original.data), original.dtype)
                 self.write(name, alter(original))
             yield

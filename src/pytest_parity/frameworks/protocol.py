@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Callable, ContextManager, Dict, List, Optional, Protocol, Tuple
 
-from ..numerics.tensors import Tensor
+from ..errors import UsageError
+from ..numerics.tensors import HALF, Tensor, coarsest
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,56 @@ class Event:
     skippable: bool = False  # the visit may answer with the layer's `RESULT`
 
 
+@dataclass(frozen=True)
+class Route:
+    """What one top-k, argmax or sort chose, as a router does among experts."""
+
+    scores: Tensor  # a standardised corner of them, by which the call is known
+    chosen: Tensor  # for each row, the indices in the order of their scores
+    width: int
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    # In float64: the dtype that tensors claim to have, for code that checks it.
+    claimed_dtype: str | None = None
+    # In float64: round otherwise wherever a kernel falls back, to show what that costs.
+    dither: bool = False
+    # The choices to make where they tie. With None, a run in its own precision logs none.
+    routes: tuple[Route, ...] | None = None
+    slack: float = 0.0  # of a row's largest score: two scores this close are tied
+
+
+@dataclass
+class RunLog:
+    """What a run showed of a side's arithmetic."""
+
+    autocast: str | None = None
+    tf32: bool = False  # known only of a worker's run
+    # The operations that refused float64, and the dtype that each ran in.
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    no_float64: bool = False  # its device has none
+    routes: list[Route] = field(default_factory=list)
+    ties: int = 0  # the rows that took the choice in `RunOptions.routes` for their own
+
+    def note_autocast(self, dtype: str) -> None:
+        if dtype in HALF:
+            self.autocast = coarsest(self.autocast, dtype)
+
+    def add(self, other: RunLog) -> None:
+        self.note_autocast(other.autocast or "")
+        self.tf32 |= other.tf32
+        self.no_float64 |= other.no_float64
+        for name, dtype in other.fallbacks.items():
+            self.fallbacks[name] = coarsest(self.fallbacks.get(name), dtype)
+        self.routes += other.routes
+        self.ties += other.ties
+
+
+class Offloaded(UsageError):
+    """A weight has no values between runs."""
+
+
 # Returns the tensors to go on with in place of the event's own, if any.
 Visit = Callable[[Event], Optional[Dict[str, Tensor]]]
 # In a visit's answer: what the layer returns. It is then not called, and its exit shows no tensor.
@@ -95,6 +146,9 @@ class Framework(Protocol):
 
     def keeping_state(self, model: Any) -> ContextManager[None]:
         """Afterwards, put back what running the model may change."""
+
+    def resetting(self, model: Any) -> ContextManager[None]:
+        """The same but for its random state, so that two runs of a random model differ."""
 
     def precision(self, model: Any) -> str | None:
         """The dtype of most of the model's floating-point parameters."""
@@ -149,8 +203,10 @@ class Model(Protocol):
 
     def keeping_state(self) -> ContextManager[None]: ...
 
+    def resetting(self) -> ContextManager[None]: ...
+
     def fingerprints(self, dtype: str) -> dict[str, int]:
-        """Of every floating-point weight, as it would be in `dtype`."""
+        """Of every floating-point weight that is not offloaded, as it would be in `dtype`."""
 
     def nudged(self, names: list[str], seed: int) -> ContextManager[None]:
         """Hold these weights one unit in the last place away from their values."""

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..errors import UsageError, WorkerError
+from ..frameworks import runs
 from ..worker import codec
 from .callbacks import Callbacks
 from .process import Process
@@ -32,6 +33,11 @@ class Connection:
 
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         __tracebackhide__ = True
+        if operation in ("call", "gradients"):
+            options, log = runs.current()
+            value, theirs = self.request("logged", options, operation, args, path=path)
+            log.add(theirs)
+            return value
         with self._lock:
             kind, value = self._exchange(operation, args, path)
             while kind == "callback":

@@ -108,6 +108,9 @@ class Proxy:
             "second model instead"
         )
 
+    def __parity_class__(self) -> str:
+        return remote_of(self).type
+
     def __parity_attributes__(self) -> dict[str, Any] | None:
         found: dict[str, Any] | None = _request(self, "attributes", "")
         return found
@@ -191,6 +194,9 @@ class RemoteModel:
 
     def keeping_state(self) -> AbstractContextManager[None]:
         return self._within("enter", "keeping_state", ())
+
+    def resetting(self) -> AbstractContextManager[None]:
+        return self._within("enter", "resetting", ())
 
     def fingerprints(self, dtype: str) -> dict[str, int]:
         return dict(self._ask("fingerprints", dtype))

@@ -7,7 +7,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MethodType
 from typing import Any
@@ -16,15 +16,19 @@ import numpy as np
 
 from .. import frameworks
 from ..errors import UsageError
+from ..frameworks import runs
 from ..frameworks.local import LocalModel
-from ..frameworks.protocol import Model
-from ..numerics.tensors import Array, Tensor, kind_of
+from ..frameworks.protocol import Model, Route, RunLog, RunOptions
+from ..numerics.objects import with_own_tensors
+from ..numerics.tensors import HALF, Array, Tensor, coarsest, kind_of
 from ..numerics.trees import leaves, map_leaves
 from . import as_model, open_model
 from .discovery import models_in
 from .proxy import WIDE, Proxy, remote_function
 
 TRACEBACK_FRAMES = 6
+# TF32 multiplies with the digits of float16.
+TF32_DIGITS = "float16"
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,17 @@ def _is_plumbing(frame: traceback.FrameSummary) -> bool:
     return frame.name in ("_call_impl", "_wrapped_call_impl", "error_handler")
 
 
+@dataclass
+class Known:
+    """What a side's runs have shown so far."""
+
+    log: RunLog = field(default_factory=RunLog)  # of them all, but for their routes
+    latest: RunLog = field(default_factory=RunLog)
+    routed: bool = False  # it chooses by top-k
+    upcasts: bool | None = None  # it runs to its end when asked for float64
+    claimed_dtype: str | None = None  # what it then has to be told
+
+
 class Side:
     def __init__(
         self,
@@ -97,6 +112,7 @@ class Side:
         if models is None:
             models = [model for model in map(as_model, models_in(function)) if model]
         self.models = models
+        self.options, self.known = RunOptions(), Known()
         self._adopt: Callable[[Tensor], Any] | None = None
         adapter = frameworks.named(framework) if framework else frameworks.of_function(function)
         if models and (not framework or (adapter and models[0].framework == adapter.NAME)):
@@ -119,17 +135,45 @@ class Side:
         dtypes = {model.precision() for model in self.models} - {None}
         return dtypes.pop() if len(dtypes) == 1 else None
 
-    @cached_property
+    @property
     def tf32(self) -> bool:
-        """Whether a torch model in this interpreter has TF32 switched on for its device."""
-        local = [
-            m.model for m in self.models if isinstance(m, LocalModel) and m.framework == "torch"
-        ]
-        if not local:
-            return False
-        from ..frameworks.torch.state import uses_tf32
+        """Whether a model of the side has TF32 switched on for its device."""
+        return self._tf32_here or self.known.log.tf32
 
-        return any(map(uses_tf32, local))
+    @cached_property
+    def _tf32_here(self) -> bool:
+        return any(model.uses_tf32() for model in self.models if isinstance(model, LocalModel))
+
+    @property
+    def digits(self) -> str:
+        """The dtype whose rounding its arithmetic has. Autocast is known once it has run."""
+        dtype = coarsest(self.precision or "float32", self.known.log.autocast)
+        return TF32_DIGITS if dtype == "float32" and self.tf32 else dtype
+
+    @property
+    def fallback(self) -> str | None:
+        """The coarsest dtype to which a kernel fell back when it was asked for float64."""
+        dtypes = self.known.log.fallbacks.values()
+        return coarsest(*dtypes) if dtypes else None
+
+    def is_upcast(self, dtype: str) -> bool:
+        """On a device with no float64, float32 serves a 16-bit side as well."""
+        best = dtype == "float32" and self.known.log.no_float64 and self.digits in HALF
+        return best or dtype in ("float64", "complex128")
+
+    def following(self, routes: list[Route], slack: float) -> Side:
+        """The same side, making these choices wherever its own are within `slack` of them."""
+        other = copy.copy(self)
+        other.options = replace(self.options, routes=tuple(routes), slack=slack)
+        return other
+
+    @contextmanager
+    def resetting(self) -> Iterator[None]:
+        """Around a run, so that the next one starts from the same state."""
+        with ExitStack() as stack:
+            for model in self.models:
+                stack.enter_context(model.resetting())
+            yield
 
     def arguments(
         self, alter: Callable[[Tensor], Tensor] | None = None
@@ -161,7 +205,11 @@ class Side:
         return converted
 
     def run(
-        self, *, wide: str | None = None, alter: Callable[[Tensor], Tensor] | None = None
+        self,
+        *,
+        wide: str | None = None,
+        alter: Callable[[Tensor], Tensor] | None = None,
+        dither: bool = False,
     ) -> Any:
         """The output. `wide` runs it in float64, and names the precision that it has otherwise."""
         __tracebackhide__ = True
@@ -170,9 +218,11 @@ class Side:
             return (alter(tensor) if alter else tensor).astype("float64")
 
         args, kwargs = self.arguments(widen if wide else alter)
+        options = replace(self.options, claimed_dtype=self.known.claimed_dtype, dither=dither)
+        log = self.known.latest = RunLog()
         token = WIDE.set(wide)
         try:
-            with frameworks.running(wide):
+            with runs.logged(options, log), frameworks.running(wide):
                 return self.function(*args, **kwargs)
         except UsageError:
             raise
@@ -180,6 +230,8 @@ class Side:
             raise SideError(self.label, error, fed=bool(args or kwargs)) from error
         finally:
             WIDE.reset(token)
+            self.known.log.add(replace(log, routes=[]))
+            self.known.routed |= bool(log.routes)
 
 
 def _in_class_of(original: Array, values: Array) -> Array:
@@ -205,18 +257,18 @@ def _duplicate(value: Any) -> Any:
 def snapshot(output: Any) -> Any:
     """The output as it is now: a later run may write to the same memory."""
 
-    def keep(path: str, value: Any) -> Any:
+    def keep(value: Any) -> Any:
         framework = frameworks.of_tensor(value)
         return framework.copy(value) if framework else value
 
-    return map_leaves(keep, output, fresh=True)
+    return with_own_tensors(output, frameworks.is_tensor, keep)
 
 
 def sameness(reference: Side, candidate: Side) -> tuple[str, ...]:
     """A note, if the sides agree because they are one and the same."""
     if _same(reference.function, candidate.function):
         return ("both sides are the very same callable",)
-    ours, theirs = (models_in(side.function) for side in (reference, candidate))
+    ours, theirs = (models_in(side.function) or _given(side) for side in (reference, candidate))
     if len(ours) == len(theirs) == 1 and _same(ours[0], theirs[0]):
         return ("both sides run the very same model",)
     return ()
@@ -224,8 +276,18 @@ def sameness(reference: Side, candidate: Side) -> tuple[str, ...]:
 
 def runs_model_of(side: Side, other: Side) -> bool:
     """Whether a side's function reaches for the model that the other side is given."""
-    given = [getattr(model, "model", getattr(model, "proxy", None)) for model in other.models]
+    given = _given(other)
     return any(_same(found, model) for found in models_in(side.function) for model in given)
+
+
+def runs_another_model(side: Side) -> bool:
+    """Whether a side's function reaches for a model that is no part of the one it is given."""
+    given = _given(side)
+    return any(not any(_same(found, m) for m in given) for found in models_in(side.function))
+
+
+def _given(side: Side) -> list[Any]:
+    return [getattr(model, "model", getattr(model, "proxy", None)) for model in side.models]
 
 
 def _same(ours: Any, theirs: Any) -> bool:

@@ -10,12 +10,15 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
+from .objects import attributes_of, behaviour_of, beside_items, holds_tensors, is_sealed
 from .tensors import Array
 from .trees import child_path, children, descend, is_frame, is_series, leaves
 
 _NUMBERS = (bool, int, float, complex)
 # Lists of numbers that are nested deeper than this are compared row by row.
 MAX_RANK = 8
+# The path, inside an object, of its class.
+CLASS = "__class__"
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,6 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
         path == glob or fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}.*")
         for glob in patterns
     )
-
-
-def attributes_of(value: Any) -> dict[str, Any] | None:
-    """The state of an ordinary object, such as a decoder's cache."""
-    if hasattr(type(value), "__parity_attributes__"):
-        found: dict[str, Any] | None = value.__parity_attributes__()
-        return found
-    if callable(value) or isinstance(value, (Iterator, enum.Enum)):
-        return None
-    return dict(getattr(value, "__dict__", {})) or None
 
 
 def pair_leaves(
@@ -101,6 +94,8 @@ class _Walk:
         if ours is None or theirs is None or _is_sequence(ref) != _is_sequence(cand):
             self._leaf(ref, cand, here)
             return
+        if not isinstance(ref, (Mapping, tuple, list)) and not is_frame(ref):
+            self._classes(ref, cand, here.at(CLASS).path)
         if not ours and not theirs:
             self.found.valueless.append(here.path)
         inside = _Position(
@@ -115,6 +110,16 @@ class _Walk:
                 self.visit(ours[key], theirs[key], inside.at(key))
             else:
                 self._one_sided(inside.at(key).path, in_reference=key in ours)
+
+    def _classes(self, ref: Any, cand: Any, path: str) -> None:
+        """A normal and a Laplace distribution have the same attributes."""
+        ours, theirs = (None if isinstance(s, Mapping) else behaviour_of(s) for s in (ref, cand))
+        if ours and theirs and ours != theirs and not self._ignores(path):
+            problem = (
+                f"the reference gives {self._describe(ref)} and the candidate "
+                f"{self._describe(cand)}; if the two do the same, name {path!r} in ignore="
+            )
+            self.found.pairs.append(Pair(path, None, None, problem))
 
     def _one_sided(self, path: str, *, in_reference: bool) -> None:
         if not self._ignores(path):
@@ -165,7 +170,7 @@ class _Walk:
             return dict(value._asdict())
         items = children(value)
         if items is not None:
-            return items
+            return {**beside_items(value, self.is_tensor), **items}
         attributes = attributes_of(value)
         if attributes is None or not _has_equality(value) or isinstance(value, SimpleNamespace):
             return attributes
@@ -174,16 +179,17 @@ class _Walk:
 
     def _leaf(self, ref: Any, cand: Any, here: _Position) -> None:
         kinds = self._describe(ref), self._describe(cand)
+        hidden = any(holds_tensors(side, self.is_tensor) for side in (ref, cand))
         if any(isinstance(side, Iterator) for side in (ref, cand)):
             problem = "a generator has no values yet; wrap it in list()"
-        elif here.loose and callable(ref) and callable(cand):
+        elif here.loose and callable(ref) and callable(cand) and not hidden:
             self.found.valueless.append(here.path)
             return
         elif kinds[0] != kinds[1]:
             problem = f"the reference gives {kinds[0]} and the candidate {kinds[1]}"
         elif _has_equality(ref) and children(ref) is None:
             problem = ""
-        elif here.loose:
+        elif here.loose and not hidden and not is_sealed(ref):
             self.found.valueless.append(here.path)
             return
         else:
@@ -200,7 +206,7 @@ class _Walk:
         if isinstance(value, Mapping):
             return f"a mapping of {', '.join(map(str, list(value)[:6]))}"
         size = f" of {len(value)}" if isinstance(value, (tuple, list)) else ""
-        name = type(value).__name__
+        name = behaviour_of(value) or type(value).__name__
         return f"{'an' if name[0] in 'aeiouAEIO' else 'a'} {name}{size}"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,8 @@ QUIET_ROW = 0.25
 # Masks are written as -1e4 or less. Such values must not set the scale for the real ones.
 SENTINEL = 9e3
 SENTINEL_GAP = 8
+# Masks are added to one another, so fills come in small multiples.
+SUMMED_FILLS = 16
 # Beyond these magnitudes, and this error, squares would leave float32's range.
 SMALLEST, LARGEST, LARGEST_ERROR = 1e-9, 1e9, 1e15
 # An error of more units than this is held to it, so that its square is finite in float64.
@@ -82,24 +84,56 @@ def count_over(ref: Tensor, cand: Tensor, limit: Spread) -> int:
 
 def sentinels(size: Array) -> Array | None:
     """Where magnitudes stand far above all the others, as the fill value of a mask does."""
-    huge: Array = size >= SENTINEL
-    rest = float(size.max(where=~huge, initial=0))
-    return huge if huge.any() and _is_far_below_fill(rest) else None
+
+    def around(cut: float) -> tuple[float, float]:
+        return float(size.max(where=size < cut, initial=0)), float(size[size >= cut].min())
+
+    top = float(size.max(initial=0))
+    fill = _fill(top, around) if SENTINEL <= top < math.inf else None
+    return size >= fill.cut if fill and fill.rest else None
 
 
-def _is_far_below_fill(rest: float) -> bool:
-    return 0 < rest < SENTINEL / SENTINEL_GAP
+class _Fill(NamedTuple):
+    cut: float  # every magnitude from here up is a fill
+    rest: float  # the largest of the others
+
+
+def _fill(top: float, around: Callable[[float], tuple[float, float]]) -> _Fill | None:
+    """`around` gives the largest magnitude under a cut, and the smallest from there up."""
+    rest = around(SENTINEL)[0]
+    if 0 < rest < SENTINEL / SENTINEL_GAP:
+        return _Fill(SENTINEL, rest)
+    found = None
+    while top >= SENTINEL:  # one mask's fill may lie far above another's
+        cut = top / SUMMED_FILLS
+        rest, least = around(cut)
+        # Beside nothing but zeros, only one constant value is a fill.
+        if rest * SENTINEL_GAP >= cut or not (rest or least == top):
+            break
+        found, top = _Fill(cut, rest), rest
+    return found
 
 
 def _survey(gaps: Gaps) -> _Survey:
     """Most tensors are read once. What the first pass finds may call for another."""
+
+    def around(cut: float) -> tuple[float, float]:
+        if cut == SENTINEL:
+            return plain.rest, math.nan
+        rest, least = 0.0, math.inf
+        for piece in gaps.pieces():
+            where, under = piece.on.library.where, piece.size < cut
+            rest = max(rest, float(where(under, piece.size, 0).max()))
+            least = min(least, float(where(under, math.inf, piece.size).min()))
+        return rest, least
+
     plain = _Survey(gaps)
-    filled = plain.top >= SENTINEL and _is_far_below_fill(plain.rest)
-    top = plain.rest if filled else plain.top
+    fill = _fill(plain.top, around) if plain.worst and plain.top >= SENTINEL else None
+    top = (fill.rest or 1.0) if fill else plain.top
     in_range = not top or (SMALLEST < top < LARGEST and plain.worst < LARGEST_ERROR)
-    if not plain.worst or (in_range and not filled):
+    if not plain.worst or (in_range and not fill):
         return plain
-    return _Survey(gaps, top if filled else None, None if in_range else top)
+    return _Survey(gaps, fill, None if in_range else top)
 
 
 class _Peak(NamedTuple):
@@ -111,9 +145,9 @@ class _Peak(NamedTuple):
 
 
 class _Survey:
-    """Sums by row, from one pass. A mask's fill counts as `fill`, and all is divided by `unit`."""
+    """Sums by row, from one pass. A fill counts as the largest other value. All is over `unit`."""
 
-    def __init__(self, gaps: Gaps, fill: float | None = None, unit: float | None = None) -> None:
+    def __init__(self, gaps: Gaps, fill: _Fill | None = None, unit: float | None = None) -> None:
         self._gaps, self._fill, self._unit = gaps, fill, unit
         self.ref_squares, self.squares = np.zeros(gaps.height), np.zeros(gaps.height)
         self.counts = np.full(gaps.height, gaps.width)
@@ -130,10 +164,13 @@ class _Survey:
         for piece in self._gaps.pieces(wanted, on_host=self._unit is not None):
             size, error, scale = piece.size, piece.error, piece.size
             if self._fill is not None:
-                where, huge = piece.on.library.where, size >= SENTINEL
+                where, huge = piece.on.library.where, size >= self._fill.cut
+                # Among zeros it is an additive mask, whose unit is that of a logit.
+                like = self._fill.rest or 1.0
                 # A fill's own error counts in proportion to it.
-                error = where(huge, error * (self._fill / size), error)
-                size, scale = where(huge, 0, size), where(huge, self._fill, size)
+                error = where(huge, error / size * like, error)
+                scale = where(huge, like, size)
+                size = where(huge, 0 if self._fill.rest else like, size)
             if self._unit is not None:
                 size, error, scale = (x.astype(float) / self._unit for x in (size, error, scale))
                 np.minimum(error, MAX_UNITS, out=error)

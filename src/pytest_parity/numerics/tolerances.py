@@ -72,6 +72,8 @@ class Measured:
     confirmed: bool = False
     detail: str = ""
     hidden: float = 0.0  # the share of its own limit that an error seen only in a rerun took
+    caveat: str = ""  # why a pass says less than usual
+    of_part: bool = False  # set by a part that is too small to show in the whole
 
 
 def derive(ref: Tensor, dtype: str, basis: str = "") -> Allowed:

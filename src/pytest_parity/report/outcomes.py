@@ -50,7 +50,9 @@ class Run:
 
 
 def agreement(checks: list[Check]) -> str:
-    return f"{sum(map(bool, checks))} of {count(len(checks), noun(checks))} in agreement"
+    limited = sum(bool(check.ok and check.caveats) for check in checks)
+    agreeing = f"{sum(map(bool, checks))} of {count(len(checks), noun(checks))} in agreement"
+    return f"{agreeing}, {limited} with a caveat" if limited else agreeing
 
 
 def replayed(recording: str) -> str:

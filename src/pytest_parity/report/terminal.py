@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..phrases import percent
 from ..results import Check, Finding, Row
 from . import findings, outputs, words
 from .steps import step_summary, step_table
@@ -41,17 +42,15 @@ def render(checks: Sequence[Check]) -> str:
     if len(failed) > CHECKS_SHOWN:
         more = count(len(failed) - CHECKS_SHOWN, f"more diverging {words.noun(failed)}")
         lines += ["", f"... and {more}"]
-    said = [line for check in checks for line in notes(check)]
+    headed = None if failed else next((check for check in checks if check.caveats), None)
+    said = [line for check in checks for line in notes(check, headed=check is headed)]
     return "\n".join(lines + (["", *said] if said else []))
 
 
 def headline(checks: Sequence[Check]) -> str:
     failed = [check for check in checks if not check.ok]
     if not failed:
-        if len(checks) == 1:
-            return f"parity: {_success(checks[0])}"
-        noun = words.noun(checks)
-        return f"parity: {count(len(checks), noun)} {'agree' if noun == 'stage' else 'pass'}"
+        return f"parity: {_success(checks)}"
     if failed[0].kind in VERDICTS:
         others = f" (the first of {len(failed)} failed checks)" * (len(failed) > 1)
         return f"parity: {_failure(failed[0])}{others}"
@@ -62,10 +61,18 @@ def headline(checks: Sequence[Check]) -> str:
     return f"parity: {name} {only if len(checks) > 1 else 'diverges'}"
 
 
-def _success(check: Check) -> str:
-    if check.kind == "bisect" and not any(place.candidate for place in check.places):
-        return "the outputs agree, but bisect could judge nothing inside"
-    return VERDICTS[check.kind][0] if check.kind in VERDICTS else "1 stage agrees"
+def _success(checks: Sequence[Check]) -> str:
+    """With the first reason, if any, for which the pass says less than usual."""
+    noun, first = words.noun(checks), checks[0]
+    limited = next((check for check in checks if check.caveats), None)
+    caveat = printable(limited.caveats[0]) if limited else ""
+    if len(checks) > 1:
+        passed = f"{count(len(checks), noun)} {'agree' if noun == 'stage' else 'pass'}"
+        return f"{passed}, but in '{printable(limited.name)}' {caveat}" if limited else passed
+    passed = VERDICTS[first.kind][0] if first.kind in VERDICTS else "1 stage agrees"
+    if first.kind == "bisect" and not any(place.candidate for place in first.places):
+        passed = "the outputs agree"
+    return f"{passed}, but {caveat}" if limited else passed
 
 
 def _failure(check: Check) -> str:
@@ -85,7 +92,9 @@ def check_table(checks: Sequence[Check], *, fold: bool = False) -> list[str]:
     passing: list[Sequence[str]] = []
     for check in [*checks, None]:
         if check is not None and check.ok:
-            passing.append((*words.columns(check), f"ok  {words.used(words.leading_row(check))}"))
+            verdict = "ok, with a caveat" if check.caveats else "ok"
+            used = words.used(words.leading_row(check))
+            passing.append((*words.columns(check), f"{verdict}  {used}"))
             continue
         if fold and len(passing) > FOLD:
             passing[2:-2] = [(f"... {len(passing) - 4} more agree",)]
@@ -97,16 +106,18 @@ def check_table(checks: Sequence[Check], *, fold: bool = False) -> list[str]:
     return words.table(rows)
 
 
-def notes(check: Check) -> list[str]:
+def notes(check: Check, *, headed: bool = False) -> list[str]:
+    """`headed` leaves out the caveat that the headline has given."""
     said = list(check.notes)
-    if check.coverage and check.coverage.total_calls:
+    if check.coverage and any(place.candidate for place in check.places):
         c = check.coverage
-        share = (
-            f"{c.parameters / c.total_parameters:.0%} of parameters and "
-            if c.total_parameters
-            else ""
-        )
-        said.insert(0, f"judged {share}{c.calls:,} of {count(c.total_calls, 'layer call')}")
+        share = f"{percent(c.parameters, c.total_parameters)} of parameters and "
+        calls = f"{c.calls:,} of {count(c.total_calls, 'layer call')}"
+        told = not c.missed or any(c.missed in caveat for caveat in check.caveats)
+        missed = "" if told else f" ({c.missed})"
+        said.insert(0, f"judged {share * bool(c.total_parameters)}{calls}{missed}")
+    if check.ok:
+        said[:0] = check.caveats[headed:]
     if check.steps:
         said.insert(0, step_summary(check))
     masked = sum(row.masked for row in check.rows)

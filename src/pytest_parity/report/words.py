@@ -7,6 +7,7 @@ import os
 import textwrap
 from collections.abc import Sequence
 
+from ..phrases import count as count
 from ..results import Check, Row
 
 WIDTH = 96  # pytest may indent it by four
@@ -34,10 +35,6 @@ def given(value: float) -> str:
 
 def times(ratio: float) -> str:
     return f"{float(f'{ratio:.2g}'):,.0f}" if 10 <= ratio < 1e9 else f"{ratio:.2g}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def noun(checks: Sequence[Check]) -> str:

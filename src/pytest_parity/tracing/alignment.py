@@ -39,17 +39,26 @@ class Alignment:
     ref_columns: Columns | None = None
     cand_columns: Columns | None = None
     window: bool = False  # the cut is the next few steps of a sequence
+    # In the place of a cut: the rows of the tokens that both sides gave to an expert.
+    ref_rows: tuple[int, ...] | None = None
+    cand_rows: tuple[int, ...] | None = None
 
     def ours(self, ref: Array) -> Array:
-        return _take(ref, self.ref_columns).reshape(self.ref_shape)[_slices(self.ref_cut)]
+        cut = _take(ref, self.ref_columns).reshape(self.ref_shape)[_slices(self.ref_cut)]
+        return cut if self.ref_rows is None else cut[list(self.ref_rows)]
 
     def theirs(self, cand: Array) -> Array:
-        return self._turn(_take(cand, self.cand_columns))
+        turned = self._turn(_take(cand, self.cand_columns))
+        return turned if self.cand_rows is None else turned[list(self.cand_rows)]
 
     def put(self, cand: Array, values: Array, where: Array | None) -> None:
         """Write `values`, shaped as `ours` gives them, into a contiguous `cand`."""
         band = np.ascontiguousarray(_take(cand, self.cand_columns))
-        np.copyto(self._turn(band), values, where=True if where is None else where)
+        turned = self._turn(band)
+        rows = turned if self.cand_rows is None else turned[list(self.cand_rows)]
+        np.copyto(rows, values, where=True if where is None else where)
+        if self.cand_rows is not None:
+            turned[list(self.cand_rows)] = rows
         if self.cand_columns is not None:
             cand[..., _index(self.cand_columns)] = band
 
@@ -59,7 +68,11 @@ class Alignment:
 
     @property
     def covers_candidate(self) -> bool:
-        return self.cand_columns is None and not self.cand_cut
+        return self.cand_columns is None and self.cand_rows is None and not self.cand_cut
+
+    @property
+    def gathers(self) -> bool:
+        return self.ref_rows is not None
 
     @property
     def crops(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from .. import frameworks
 from ..frameworks.protocol import RESULT, Event, Visit
 from ..frameworks.sightings import Calls
-from ..models.sides import Side, SideError
+from ..models.sides import Side, SideError, snapshot
 from ..numerics.spread import Spread
 from ..numerics.store import Kept, Store
 from ..numerics.tensors import Array, Tensor
@@ -37,29 +37,31 @@ class Survey:
     raised: SideError | None = None
 
 
+@dataclass
 class Candidate:
-    """`wide` names the candidate's precision if it is to be run in float64 throughout."""
+    side: Side
+    ends: Ends
+    store: Store
+    wide: str | None  # its precision, if it is to be run in float64 throughout
+    dtype: str | None  # to which the inputs are rounded
+    dither: bool = False
 
-    def __init__(
-        self, side: Side, ends: Ends, store: Store, wide: str | None, dtype: str | None
-    ) -> None:
-        self.side, self.ends, self.store, self.wide = side, ends, store, wide
-        self._dtype = dtype  # to which the inputs are rounded
-        self.model = side.models[0]
+    def __post_init__(self) -> None:
+        self.model = self.side.models[0]
 
     def run(self, visit: Visit, wide: str | None = None) -> dict[str, Array]:
         """The float outputs. Every run draws the same random numbers."""
 
         def alter(tensor: Tensor) -> Tensor:
-            return tensor.astype(self._dtype or tensor.dtype).astype(tensor.dtype)
+            return tensor.astype(self.dtype or tensor.dtype).astype(tensor.dtype)
 
         self.store.make_room()
         try:
-            with frameworks.keeping_rng(), self.model.intercept(visit):
-                output = self.side.run(wide=wide or self.wide, alter=alter)
+            with frameworks.keeping_rng(), self.side.resetting(), self.model.intercept(visit):
+                output = self.side.run(wide=wide or self.wide, alter=alter, dither=self.dither)
+                tensors = snapshot(self.ends.of_candidate(output)).items()
         except Finished:
             return {}
-        tensors = self.ends.of_candidate(output).items()
         arrays = {path: floats_of(frameworks.export(tensor)) for path, tensor in tensors}
         return {path: array for path, array in arrays.items() if array is not None}
 

@@ -10,7 +10,8 @@ import numpy as np
 from ..numerics.spread import Spread, spread
 from ..numerics.tensors import Array, Tensor, coarsest, roundoff
 from ..numerics.tolerances import Measured
-from .noise import EXTRA_RUNS, FACTOR, FEW_ELEMENTS, NUDGE_FACTOR, Noise, ceiling
+from .limits import EXTRA_RUNS, FACTOR, FEW_ELEMENTS, NUDGE_FACTOR, ceiling
+from .noise import Noise
 from .reruns import Outputs, Reruns
 
 # A relative limit over this says little, so the two are also held to it in float64, if they can be.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ..frameworks.protocol import Layer, Sighting
 from ..numerics.tensors import Array
+from .gathering import find_gather, rows_in
 from .overlay import CLEARLY_NEARER, Bands, Match, Overlay
 from .pairs import Link, Pair
 from .partners import RECURRENT, Option, Partnering, Partners
@@ -32,6 +33,8 @@ class Frame:
     leaf: bool = True
     cursor: int = 0  # how far the reference had come when it began
     given: tuple[Pair | None, ...] = ()
+    input: Array | None = None  # its first float argument
+    tokens: int = 0  # the most rows that a call around it was given
 
 
 @dataclass
@@ -88,6 +91,7 @@ class Expectations:
         choices.sort(key=lambda choice: self._unlikeliness(choice[1][0], frame))
         matches = []
         for option, calls in choices:
+            self._note_gather(frame, calls[0])
             if edge == "in":
                 match = overlay.onto([calls[0].main("in")], calls)
             else:
@@ -102,6 +106,21 @@ class Expectations:
         # Among unrelated tensors the nearest is so by chance, and the likeliest call is the guide.
         clear = best.distance * CLEARLY_NEARER < min(matches[0].distance, 2 * RELATED)
         return shuffled or (best if clear else matches[0])
+
+    def _note_gather(self, frame: Frame, call: Call) -> None:
+        """Where either side's layer is given a list of some tokens, find which they are."""
+        ours, theirs = call.main("in"), frame.input
+        if ours is None or theirs is None or 2 not in (len(ours.shape), theirs.ndim):
+            return
+        rows = rows_in(ours.shape), rows_in(theirs.shape)
+        if not all((ours.shape, theirs.shape)) or rows[0] == rows[1] >= frame.tokens:
+            return
+        before, self._prober.gather = self._prober.gather, None
+        step = self._steps.get(frame.layer, 0)
+        links = (self._prober.links(ours, theirs.shape, step=each) for each in {0, step})
+        if self._prober.nearest(itertools.chain(*links), theirs)[1] > self.setting.close:
+            # If no row agrees, as behind a fault inside the expert, they are still the same tokens.
+            self._prober.gather = find_gather(ours.kept.get(), theirs, self.setting.close) or before
 
     def _exchanged(self, partners: Partners, frame: Frame) -> list[Option]:
         """Layers that read this input, if the weights here are those of one that does not."""

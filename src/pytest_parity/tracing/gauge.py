@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..numerics.spread import Spread
-from .noise import FACTOR, FEW_ELEMENTS
+from .limits import FACTOR, FEW_ELEMENTS, SINGLE
 from .pairs import Pair
 from .trace import Value
 
@@ -23,9 +23,14 @@ class Gauge:
         floor = Spread.even(self.floor)
         if value.index not in self.tried:
             return floor
-        noise = self.measured.get(value.index, floor * UNMEASURED) | floor
+        noise = self.measured.get(value.index, Spread.even(self._unmeasured)) | floor
         # The noise of a few elements may be small by luck.
         return noise * FACTOR if value.size < FEW_ELEMENTS else noise
+
+    @property
+    def _unmeasured(self) -> float:
+        """So many roundings of 16 bits would be no limit at all."""
+        return UNMEASURED * min(self.floor, SINGLE)
 
     def ratio(self, pair: Pair, errors: tuple[Spread, ...]) -> float:
         """How many times its noise the error is."""

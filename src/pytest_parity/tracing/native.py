@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import frameworks
 from ..numerics.spread import Spread
-from ..numerics.tensors import roundoff
+from ..numerics.tensors import HALF, roundoff
 from .anchoring import Candidate
 from .gauge import size
-from .noise import FACTOR
+from .limits import FACTOR, ceiling
 from .pairs import Pair
 from .reference import Live
 
@@ -31,9 +31,13 @@ def native_faults(
 ) -> dict[Pair, NativeFault]:
     """Among the pairs that are `sound` in float64."""
     dtype = candidate.wide
-    if dtype is None:
+    if dtype is None or dtype not in HALF:
         return {}
-    native = Candidate(candidate.side, candidate.ends, candidate.store, None, dtype)
+    if candidate.side.known.routed:  # or a tie between two experts would read as lost digits
+        candidate.replay(pairs, live)
+        side = candidate.side.following(candidate.side.known.latest.routes, ceiling(dtype))
+        candidate = replace(candidate, side=side)
+    native = replace(candidate, wide=None, dtype=dtype)
     with ExitStack() as stack:
         angles = None
         if candidate.model.framework == "torch" and frameworks.installed("torch"):

@@ -2,134 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
-from ..models.recordings.scopes import Unrecorded, extra
-from ..numerics.masks import select
-from ..numerics.spread import Spread, spread
-from ..numerics.tensors import HALF, Array, Tensor, coarsest, roundoff
-from ..numerics.tolerances import Measured
-from .reruns import Outputs, Reruns
-from .rounding import Rounding, plan_rounding, take_inventory
+import numpy as np
 
-# Correct code has reached 5 times the noise, and the faintest fault over 200.
-FACTOR = 8
-# Moving the inputs by one ulp sees less of the noise than float64 does.
-NUDGE_FACTOR = 64
-# An honest but careless kernel, such as a DFT by matrix, loses up to this much more.
-ROUNDING_FACTOR = 256
-# A whole ulp is some 3.5 times a rounding error, so this is near FACTOR times that.
-ULP_FACTOR = 3
-# With fewer elements, one run's noise may be small by luck.
-FEW_ELEMENTS = 16
-EXTRA_RUNS = 3
-SINGLE = roundoff("float32")
-# TF32 multiplies with the digits of float16.
-TF32_DIGITS = "float16"
+from ..models.sides import TF32_DIGITS, Side
+from ..numerics.quiet import Part, quiet_parts
+from ..numerics.spread import Spread
+from ..numerics.tensors import HALF, Array, Tensor, roundoff
+from ..numerics.tolerances import Measured
+from ..phrases import count, listed
+from .limits import (
+    EXTRA_RUNS,
+    FACTOR,
+    NUDGE_FACTOR,
+    ROUNDING_FACTOR,
+    SINGLE,
+    ULP_FACTOR,
+    WIDE_LIMIT,
+    nudge_factor,
+)
+from .reruns import Reruns
+from .rounding import Rounding, plan_between
+from .views import View
+
 UNSTEADY = "not measured, since the {} disagrees with itself"
 REMAINS = "the difference remains when both sides run in float64"
-
-
-def ceiling(precision: str) -> float:
-    """Noise above this is not rounding: the rerun computed something else."""
-    return max(1e-3, 32 * roundoff(precision))
-
-
-@dataclass(frozen=True)
-class _View:
-    """One side's part in one output."""
-
-    reruns: Reruns
-    path: str
-    plain: Tensor
-    mask: Array | None
-
-    @property
-    def label(self) -> str:
-        return self.reruns.side.label
-
-    @property
-    def precision(self) -> str:
-        dtype = coarsest(self.plain.dtype, self.reruns.side.precision)
-        return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
-
-    @property
-    def tf32(self) -> bool:
-        return self.precision == "float32" and self.reruns.side.tf32
-
-    @property
-    def digits(self) -> str:
-        """The dtype whose rounding the side's arithmetic has."""
-        return TF32_DIGITS if self.tf32 else self.precision
-
-    @property
-    def floor(self) -> Spread:
-        return Spread.even(roundoff(self.precision))
-
-    def pick(self, outputs: Outputs) -> Tensor | None:
-        tensor = outputs.get(self.path)
-        return tensor if tensor is not None and tensor.shape == self.plain.shape else None
-
-    def between(self, first: Tensor, second: Tensor) -> Spread:
-        return spread(select(first, self.mask), select(second, self.mask))
-
-    def wide(self) -> Tensor | None:
-        # Keras computes in its own dtype, even where the code around it hands back float64.
-        if any(model.framework == "keras" for model in self.reruns.side.models):
-            return None
-        wide = self.pick(self.reruns.wide(self.precision))
-        if wide is None or self.between(wide, self.plain).whole > ceiling(self.digits):
-            return None
-        return wide
-
-    def noise(self, error: Spread | None = None) -> Spread | None:
-        wide = self.wide()
-        if wide is None:
-            return None
-        noise = self.between(wide, self.plain) | self.floor
-        if not self.is_small() or (error is not None and error / noise <= FACTOR):
-            return noise  # further runs could only raise it
-        return noise | (self.sensitivity() or noise)
-
-    def is_small(self) -> bool:
-        return select(self.plain, self.mask).size < FEW_ELEMENTS
-
-    def unseen_noise(self, wide: Tensor) -> Spread:
-        """The noise of a float32 core that the rerun did not reach, such as a compiled kernel.
-
-        The sign of one is a rerun that changed nothing but the last rounding.
-        """
-        if self.between(wide, self.plain).whole > self.floor.whole:
-            return self.floor
-        return self.sensitivity() or self.floor
-
-    def sensitivity(self) -> Spread | None:
-        noise = self.floor
-        side = self.reruns.side
-        if side.precision is None and "float32" in side.inputs.float_dtypes():
-            noise |= Spread.even(SINGLE)  # even if the result leaves as a Python float
-        for seed in range(EXTRA_RUNS if self.is_small() else 1):
-            moved = self.pick(self.reruns.nudged(seed))
-            if moved is None:
-                return None
-            noise |= self.between(self.plain, moved)
-        return noise if noise.whole <= ceiling(self.digits) else None
-
-    def instability(self) -> float:
-        """How far the side is from itself, beyond what the order of a parallel sum explains."""
-        again = self.pick(self.reruns.again())
-        apart = self.between(self.plain, again).whole if again is not None else 0.0
-        if again is None or apart == 0:
-            return 0.0
-        first, second = (self.pick(self.reruns.wide(self.precision, n)) for n in (0, 1))
-        if first is not None and second is not None:
-            random = self.between(first, second).whole > SINGLE
-            # State that only the first run met, such as a patch not yet made, shows as well.
-            later = (self.between(first, again) | self.floor).whole
-            settled = apart > later * (NUDGE_FACTOR if self.is_small() else FACTOR)
-            return apart if random or settled else 0.0
-        return apart if apart > NUDGE_FACTOR * roundoff(self.digits) else 0.0
+UNSEEN = "a fault below {} noise is unseen"
 
 
 class Noise:
@@ -137,14 +37,15 @@ class Noise:
 
     def __init__(self, reference: Reruns, candidate: Reruns) -> None:
         self.reference, self.candidate = reference, candidate
-        self._rounding = cache(_plan)
+        self._rounding = cache(plan_between)
 
     def __call__(self, path: str, ref: Tensor, cand: Tensor, mask: Array | None) -> Measured | None:
-        views = [_View(self.reference, path, ref, mask), _View(self.candidate, path, cand, mask)]
-        # The coarser side's noise is what separates the two. In a tie it is the reference's.
-        coarse, fine = sorted(views, key=lambda view: -roundoff(view.digits))
+        views = [View(self.reference, path, ref, mask), View(self.candidate, path, cand, mask)]
         error = views[0].between(ref, cand)
-        measured, source = self._measure(coarse, fine, error)
+        digits = [view.digits for view in views]
+        measured, source = self._measure(views, error)
+        if digits != [view.digits for view in views]:  # a rerun showed autocast or TF32
+            measured, source = self._measure(views, error)
         if measured is None or error / measured.limit > 1:
             suspects = views
         else:  # a side that is random would pass its randomness off as noise
@@ -153,12 +54,42 @@ class Noise:
             apart = view.instability()
             if apart:
                 return _unstable(view, apart)
-        return measured
+        if measured is None or measured.hidden or error / measured.limit > 1:
+            return measured
+        if measured.limit.whole > WIDE_LIMIT and not any(view.digits in HALF for view in views):
+            caveat = f"its noise is so large that the limit is {measured.limit.whole:.1%}"
+            measured = replace(measured, caveat=caveat)
+        parts = quiet_parts(views[0].counted(ref))
+        failures = (self._in_part(views, part, error) for part in parts)
+        return next(filter(None, failures), measured)
 
-    def _measure(
-        self, coarse: _View, fine: _View, error: Spread
-    ) -> tuple[Measured | None, list[_View]]:
+    def _in_part(self, whole: list[View], part: Part, whole_error: Spread) -> Measured | None:
+        """A limit that the whole fails, if a part that is too small to show in it differs."""
+        views = [replace(view, part=part.flat) for view in whole]
+        if any(each.wide() for each in whole) and not any(view.wide() for view in views):
+            return None  # it is small since its terms cancel, and is mostly rounding
+        error = views[0].between(views[0].plain, views[1].plain)
+        measured = self._measure(views, error)[0] if error.whole else None
+        if measured is None or measured.cause == "precision":
+            return None
+        # A part has few elements, so its noise may be small by luck.
+        over = max(error / measured.limit, measured.hidden) / FACTOR
+        # Many kernels, such as a sigmoid's, are exact to a rounding of 1, not of their result.
+        unit = SINGLE if measured.hidden else max(roundoff(view.digits) for view in views)
+        size = float(np.abs(views[0].counted(views[0].plain).values()).mean())
+        if over <= 1 or error.whole * size <= FACTOR * unit * min(1, size * part.times):
+            return None
+        detail = (
+            f"{count(len(part.slices), 'slice')} of axis {part.axis} "
+            f"({listed(list(map(str, part.slices)))}), {part.times:,.0f} times smaller than the "
+            f"whole, differ by {error.whole:.1e} relative"
+        )
+        return Measured(whole_error * (1 / over), measured.basis, detail=detail, of_part=True)
+
+    def _measure(self, views: list[View], error: Spread) -> tuple[Measured | None, list[View]]:
         """The limit, and the sides whose noise went into it."""
+        # The coarser side's noise is what separates the two. In a tie it is the reference's.
+        coarse, fine = sorted(views, key=lambda view: -roundoff(view.digits))
         peers = [coarse, fine] if coarse.digits == fine.digits else [coarse]
         for view in peers:
             noise = view.noise(error)
@@ -177,17 +108,21 @@ class Noise:
         for view in peers:
             noise = view.sensitivity()
             if noise is not None:
-                factor = ULP_FACTOR if view.precision in HALF else NUDGE_FACTOR
+                factor = ULP_FACTOR if view.precision in HALF else nudge_factor(noise)
                 basis = f"{factor} times the {view.label}'s response to a change of one ulp"
-                return Measured(noise * factor, basis), [view]
+                caveat = f"the limit is a coarser one, as the {view.label} cannot be upcast"
+                if view.digits in HALF:
+                    caveat = f"{UNSEEN.format(view.digits)}, as the {view.label} cannot be upcast"
+                native = view.precision == "float64"
+                return Measured(noise * factor, basis, caveat="" if native else caveat), [view]
         return None, []
 
     def _beneath_half_precision(
-        self, coarse: _View, fine: _View, measured: Measured, noise: Spread
+        self, coarse: View, fine: View, measured: Measured, noise: Spread
     ) -> Measured:
         """16-bit noise hides real faults, so compare both sides in float64 as well."""
         dtype = coarse.precision
-        plan = self._rounding(fine.reruns, coarse.reruns, dtype)
+        plan = self._rounding(fine.reruns.side, coarse.reruns.side, dtype)
         theirs = coarse.wide()
         ours = None
         if plan is not None and fine.wide() is not None:
@@ -201,21 +136,24 @@ class Noise:
                 )
             )
         if plan is None or ours is None or theirs is None:
-            return replace(
-                measured, basis=f"{measured.basis}; a fault below {dtype} noise is unseen"
-            )
-
+            why = "each side must run one model" if plan is None else "a side cannot be upcast"
+            unseen = UNSEEN.format(dtype)
+            return replace(measured, basis=f"{measured.basis}; {unseen}", caveat=f"{unseen}: {why}")
         single = noise * (SINGLE / roundoff(dtype))
         own = None if fine.digits in HALF else fine.noise()
         limit = (single | (own or single)) * FACTOR
         logic = fine.between(ours, theirs)
-        if logic / limit > 1 and plan.unshared:
-            moved = coarse.pick(
-                coarse.reruns.run("unshared", lambda m: m.nudged(plan.unshared, 0), wide=dtype)
-            )
-            limit |= limit if moved is None else fine.between(theirs, moved) * ULP_FACTOR
+        agreed, caveat = "in which the two also agree", ""
+        if logic / limit > 1:
+            limit |= (coarse.fallback_noise() | fine.fallback_noise()) * ULP_FACTOR
+            caveat = fallback_caveat(fine.reruns.side, coarse.reruns.side)
+        if logic / limit > 1 and (plan.unshared or plan.tables):
+            limit |= _unshared_noise(coarse, theirs, plan)
+            caveat = unshared_caveat(coarse.label, plan, dtype)
+        if caveat:
+            agreed = f"in which the two agree to {dtype}'s digits alone"
         if logic / limit <= 1:
-            return replace(measured, basis=f"{measured.basis}, in which the two also agree")
+            return replace(measured, basis=f"{measured.basis}, {agreed}", caveat=caveat)
         detail = (
             f"rerun in float64 with the same {dtype} weights, the two still differ by "
             f"{logic.whole:.1e} relative, where rounding explains {limit.whole:.1e}"
@@ -223,26 +161,55 @@ class Noise:
         return replace(measured, hidden=logic / limit, detail=detail)
 
 
-def _plan(fine: Reruns, coarse: Reruns, dtype: str) -> Rounding | None:
-    if len(fine.side.models) != 1 or len(coarse.side.models) != 1:
-        return None
-    try:
-        with extra("inventory"):
-            return plan_rounding(*(take_inventory(e.side.models[0], dtype) for e in (fine, coarse)))
-    except Unrecorded:
-        return None
+def _unshared_noise(view: View, wide: Tensor, plan: Rounding) -> Spread:
+    """The response to one ulp in the rounded weights that the other side could not be given.
+
+    That is 3.5 times what their rounding did, so no factor is added. The largest of a few draws
+    is not small by luck.
+    """
+    names, noise = [*plan.unshared, *plan.tables], Spread.even(0.0)
+    for seed in range(EXTRA_RUNS):
+        moved = view.reruns.run(
+            ("unshared", seed) if seed else "unshared",
+            lambda model, seed=seed: model.nudged(names, seed),  # type: ignore[misc]
+            wide=view.precision,
+        )
+        noise |= view.between(wide, view.pick(moved) or wide)
+    return noise * ULP_FACTOR if view.is_small() else noise
 
 
-def _beneath_tf32(view: _View, other: _View, measured: Measured, noise: Spread) -> Measured:
+def unshared_caveat(label: str, plan: Rounding, dtype: str) -> str:
+    names = [*plan.unshared, *plan.tables]
+    return (
+        f"{UNSEEN.format(dtype)} in {count(len(names), 'weight')} of the {label} with no equal "
+        f"on the other side ({listed(names)})"
+    )
+
+
+def fallback_caveat(*sides: Side) -> str:
+    for side in sides:
+        if side.fallback in HALF:
+            names = [name for name, dtype in side.known.log.fallbacks.items() if dtype in HALF]
+            return (
+                f"{UNSEEN.format(side.fallback)} in the {side.label}'s {listed(names)}, which "
+                "takes no wider type"
+            )
+    return ""
+
+
+def _beneath_tf32(view: View, other: View, measured: Measured, noise: Spread) -> Measured:
     """TF32 hides faults as 16 bits do. It rounds no weight for good, and float64 is free of it."""
     basis = f"{measured.basis}, with TF32 on"
     ours, theirs = view.wide(), other.wide()
     if ours is None or theirs is None:
-        return replace(measured, basis=f"{basis}; a fault below TF32 noise is unseen")
+        unseen = UNSEEN.format("TF32")
+        caveat = f"{unseen}: a side cannot be upcast"
+        return replace(measured, basis=f"{basis}; {unseen}", caveat=caveat)
     # Where few operations take TF32, scaling its noise down leaves less than float32's own.
     single = noise * (SINGLE / roundoff(TF32_DIGITS)) | view.floor
     own = (other.sensitivity() if other.tf32 else other.noise()) or single
     limit = (single | (own & single * ROUNDING_FACTOR)) * FACTOR
+    limit |= (view.fallback_noise() | other.fallback_noise()) * ULP_FACTOR
     logic = view.between(ours, theirs) / limit
     if logic > 1:
         return replace(measured, basis=basis, hidden=logic, detail=REMAINS)
@@ -250,7 +217,7 @@ def _beneath_tf32(view: _View, other: _View, measured: Measured, noise: Spread) 
 
 
 def _second_opinion(
-    view: _View, other: _View, measured: Measured, error: Spread, noise: Spread
+    view: View, other: View, measured: Measured, error: Spread, noise: Spread
 ) -> Measured:
     """The error is over one side's noise. It may be the other side's rounding."""
     either = f"{FACTOR} times the rounding noise of the {view.label} or {other.label}"
@@ -262,7 +229,7 @@ def _second_opinion(
             return measured
         return Measured(((noise | moved) * FACTOR) & (noise * ROUNDING_FACTOR), either)
     if view.between(ours, theirs) / measured.limit > 1:
-        unseen = view.unseen_noise(ours) | other.unseen_noise(theirs)
+        unseen = view.unseen_noise(ours) | other.unseen_noise(theirs) | other.fallback_noise()
         if unseen.whole > FACTOR * view.floor.whole:
             return Measured((noise | unseen) * FACTOR, either)
         return replace(measured, detail=REMAINS)
@@ -276,7 +243,7 @@ def _second_opinion(
     return Measured(noise * ROUNDING_FACTOR, basis, "precision", True, detail)
 
 
-def _unstable(view: _View, apart: float) -> Measured:
+def _unstable(view: View, apart: float) -> Measured:
     training = [
         layer.path or layer.type
         for model in view.reruns.side.models

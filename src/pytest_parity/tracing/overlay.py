@@ -45,6 +45,7 @@ class Overlay:
                 for each in links
                 if (each.value, each.alignment.ref_columns)
                 == (link.value, link.alignment.ref_columns)
+                and each.alignment.gathers == link.alignment.gathers
             ]
         usual = self.prober.habitual(links)
         if usual and distance >= RELATED:

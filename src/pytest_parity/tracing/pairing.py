@@ -14,6 +14,7 @@ import numpy as np
 from ..frameworks.protocol import Event, Sighting
 from ..numerics.tensors import Array
 from .expectations import Expectations, Frame, Setting
+from .gathering import rows_in
 from .overlay import Match
 from .pairs import Birth, Link, Pair
 from .probing import Prober
@@ -49,6 +50,12 @@ class Pairer:
         found: dict[str, Pair] = {}
         siblings: tuple[Call, ...] = ()
         slots = [slot for slot, tensor in event.tensors.items() if "float" in tensor.dtype]
+        if not leaving:
+            outer = self.frames[-2] if len(self.frames) > 1 else frame
+            frame.tokens = max(
+                outer.tokens, 0 if outer.input is None else rows_in(outer.input.shape)
+            )
+            frame.input = floats_of(event.tensors[slots[0]]) if slots else None
         for slot in slots:
             serial, sighting = event.serials[slot], (event.layer, number, event.edge, slot)
             cand = None if serial in self._pairs else floats_of(event.tensors[slot])

@@ -60,7 +60,14 @@ class Link:
         return None if widest[0] <= OWN_FILLING * widest[1] else mask
 
     def error(self, cand: Array, live: Live) -> Spread:
-        parts: list[Any] = [self.ours(), self.alignment.theirs(cand), self.counted(cand, live)]
+        return self._spread(self.ours(), cand, live)
+
+    def between(self, first: Array, second: Array, live: Live) -> Spread:
+        """How far apart two runs of the candidate are."""
+        return self._spread(self.alignment.theirs(first), second, live)
+
+    def _spread(self, expected: Array, cand: Array, live: Live) -> Spread:
+        parts: list[Any] = [expected, self.alignment.theirs(cand), self.counted(cand, live)]
         if parts[0].size == self.value.size:  # rows as the noise was measured
             parts = [part if part is None else part.reshape(self.value.shape) for part in parts]
         return spread(Tensor.of(parts[0]), Tensor.of(parts[1], parts[0].dtype.name), parts[2])

@@ -9,7 +9,7 @@ from ..frameworks.protocol import Event, Layer
 from ..models.sides import Side, SideError
 from ..numerics.spread import spread
 from ..numerics.tensors import Tensor, is_inexact, roundoff
-from .noise import ceiling
+from .limits import ceiling
 
 # Rounding grows a few times over from one layer to the next, and never this much.
 JUMP = 64

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..frameworks.protocol import Layer, Weight
 from ..numerics.fingerprints import MODULUS, fingerprint
 from ..numerics.tensors import Tensor
+from .stacks import stacks
 from .trace import Trace
 from .twins import MAX_FUSED, Inventory, twins
 
@@ -17,6 +18,8 @@ from .twins import MAX_FUSED, Inventory, twins
 SIZE_SLACK = 0.02
 # A layer that holds more matrices than a two-way, two-level LSTM is a block, not one operation.
 MAX_MATRICES = 8
+# The least block may be a list of experts, which is never called.
+BLOCKS_TRIED = 2
 RECURRENT = ("lstm", "gru", "rnn")
 
 
@@ -57,6 +60,19 @@ def _near(a: int, b: int) -> bool:
     return abs(a - b) <= SIZE_SLACK * max(a, b)
 
 
+def _holders(names: Iterable[str]) -> list[str]:
+    """The paths that hold all these weights, the innermost first."""
+    first, *others = ([*ancestors(name)][1:] for name in names)
+    return [path for path in first if all(path in each for each in others)]
+
+
+def _sizes_beneath(inventory: Inventory) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for weight in (weight for weight in inventory.weights if not weight.buffer):
+        sizes.update(dict.fromkeys(ancestors(weight.name), size_of([weight])))
+    return sizes
+
+
 class Partnering:
     def __init__(self, reference: Inventory, candidate: Inventory, trace: Trace) -> None:
         self.twins = twins(reference, candidate)
@@ -75,7 +91,11 @@ class Partnering:
         self._core = {h: size_of(filter(is_matrix, ws)) for h, ws in self.held.items()}
         # One that holds a matrix, at any depth, does more than to apply a vector of its own.
         self._blocks = {a for host, core in self._core.items() if core for a in ancestors(host)}
-        self._claimed = set().union(*self.twins.values())
+        self._stacks = [
+            stack for stack in stacks(reference, candidate) if not self.twins.keys() & stack.cand
+        ]
+        self._stacked = {name for stack in self._stacks for name in stack.cand}
+        self._claimed = set().union(*self.twins.values(), *(stack.ref for stack in self._stacks))
         self._fingerprints = candidate.fingerprints
         # Of two tied weights, the candidate may have only one right.
         self._takers: dict[frozenset[str], list[str]] = defaultdict(list)
@@ -92,7 +112,12 @@ class Partnering:
             for host in sorted(self.held, key=self._times.__getitem__)
             if not settled.issuperset(weight.name for weight in self._main(self.held[host]))
         ]
-        self.by_layer = self._pair(candidate)
+        # The candidate's blocks whose experts one side stacks, each with the reference's block.
+        self.stacked_blocks = self._around_stacks(reference, candidate)
+        self.by_layer = self._pair(candidate) | {
+            block: Partners((Option((host,)),), False)
+            for block, host in self.stacked_blocks.items()
+        }
 
     def is_spare(self, host: str) -> bool:
         """Whether none of a reference layer's weights turned up in the candidate."""
@@ -101,7 +126,25 @@ class Partnering:
     def weights_differ(self, layer: Layer, host: str | None) -> bool:
         ours = {w.name for w in self.held.get(host or "", ())} if host is not None else set()
         theirs = [w.name for w in layer.weights if "float" in w.dtype]
-        return not self._claimed.issuperset(ours) or not all(n in self.twins for n in theirs)
+        return not self._claimed.issuperset(ours) or not all(map(self._has_equal, theirs))
+
+    def _has_equal(self, name: str) -> bool:
+        return name in self.twins or name in self._stacked
+
+    def _around_stacks(self, reference: Inventory, candidate: Inventory) -> dict[str, str]:
+        """No layer on one side is one expert, so the least blocks with the same weights pair."""
+        ours, theirs = map(_sizes_beneath, (reference, candidate))
+        blocks: dict[str, str] = {}
+        for stack in self._stacks:
+            hosts = [each for each in _holders(stack.ref) if each and each in self._times]
+            same = [
+                (block, host)
+                for block in filter(None, _holders(stack.cand))
+                for host in hosts
+                if theirs[block] == ours[host]
+            ]
+            blocks.update(reversed(same[:BLOCKS_TRIED]))
+        return blocks
 
     @staticmethod
     def _main(weights: list[Weight]) -> list[Weight]:
@@ -118,7 +161,8 @@ class Partnering:
         for layer in reversed(candidate.layers):
             own = [w for w in layer.weights if w.name in candidate.fingerprints]
             matrices = beneath[layer.path]
-            if len(matrices) > MAX_MATRICES or not (matrices or own):
+            stacked = any(weight.name in self._stacked for weight in matrices or own)
+            if len(matrices) > MAX_MATRICES or not (matrices or own) or stacked:
                 continue
             options, twinned = self._for_matrices(matrices) if matrices else self._for_vectors(own)
             recurrent = layer.kind in RECURRENT

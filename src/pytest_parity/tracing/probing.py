@@ -14,6 +14,7 @@ import numpy as np
 from ..numerics.spread import SENTINEL
 from ..numerics.tensors import Array
 from .alignment import Alignment, Columns, Shape, alignments, windows
+from .gathering import Gather
 from .pairs import Link
 from .reference import Live
 from .trace import END, Trace, Value
@@ -36,6 +37,7 @@ class Prober:
     def __init__(self, trace: Trace, live: Live) -> None:
         self.cursor = 0
         self.taken: set[Value] = set()
+        self.gather: Gather | None = None  # the rows of the expert that is running
         self._trace, self._live = trace, live
         self._free: dict[Shape, list[int]] = defaultdict(list)
         for value in trace.values:
@@ -108,12 +110,17 @@ class Prober:
         shape = shape if theirs is None else (*shape[:-1], len(theirs))
         fits = [] if step is None else windows(ref, shape, step)
         fits += [] if step else alignments(ref, shape)
+        gathered = self.gather and self.gather.over(ref, shape)
+        if gathered:
+            fits = [gathered, *(fit for fit in fits if not fit.crops)]
         if ours is not None or theirs is not None:
             fits = [replace(fit, ref_columns=ours, cand_columns=theirs) for fit in fits]
         return [Link(value, fit) for fit in fits]
 
     def habitual(self, links: list[Link]) -> Link | None:
         """For values too unlike to show their layout: the one that earlier pairs had."""
+        if links and links[0].alignment.gathers:
+            return links[0]
         for manner in (_exact_manner, _general_manner):
             met = [link for link in links if manner(link.alignment) in self._habits]
             if met:
@@ -129,7 +136,8 @@ class Prober:
             free = self._free[value.shape]
             del free[bisect.bisect_left(free, value.index)]
             self.cursor = value.index
-        if agrees:
+        if agrees and not link.alignment.gathers:
+            self.gather = None
             # Between two given shapes the commonest counts, since the latest may be the fault.
             exact = _exact_manner(link.alignment)
             self._habits[exact] = self._habits.get(exact, 0) + 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import WorkerError
+from ..frameworks.protocol import Route
 from ..models.proxy import RemoteModel
 from ..models.recordings.recorder import Recorder
 from ..models.recordings.replayer import Replayer
@@ -21,7 +22,8 @@ from .ends import Ends
 from .faults import faults_of
 from .pairs import wholly_anchored
 from .partners import ancestors
-from .reference import Live, LiveReference, Reference, Regime
+from .reference import Live, LiveReference, Reference
+from .regime import Regime, is_lossy
 from .rounding import take_inventory
 from .search import Outcome, Search
 from .thinning import bytes_of, from_plain, squeezed, thin, to_plain
@@ -96,6 +98,7 @@ class RecordingReference(LiveReference):
         content = {
             **to_plain(trace, kept),
             "dtype": search.regime.dtype,
+            "upcast": self.upcast,
             "masks": {path: squeezed(mask) for path, mask in self.ends.live.items()},
             "live": None if reached is None else masks,
             "noise": measure(usual, in_part),
@@ -130,7 +133,9 @@ def _holder(paths: list[str]) -> str:
 class ReplayedReference:
     def __init__(self, side: Side, ends: Ends, model: RemoteModel, replayer: Replayer) -> None:
         self.ends, self._model, self._replayer = ends, model, replayer
-        self.precision = side.precision
+        self.side, self.precision = side, side.precision
+        self.upcast = False
+        self.routes: list[Route] = []
         self._kept = replayer.kept(("bisect", model.proxy), "the inner tensors that bisect needs")
         self._shapes: list[tuple[int, ...]] = []
 
@@ -152,6 +157,7 @@ class ReplayedReference:
         )
         if any(changed) or (then and not now and self.ends.error is not None):
             self._replayer.fail("is stale: bisect had another mask when it was made")
+        self.upcast = self._kept.get("upcast", is_lossy(self.side))
         trace = from_plain(self._kept, store)
         self._shapes = [value.shape for value in trace.values]
         del self._kept["values"]  # the store has them now, within its budget

@@ -5,41 +5,35 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from .. import frameworks
-from ..frameworks.protocol import RESULT, Event, Layer, Sighting, Visit
+from ..frameworks.protocol import RESULT, Event, Layer, Route, Sighting, Visit
 from ..frameworks.sightings import Calls
-from ..models.sides import Side, SideError
+from ..models.sides import Side, SideError, snapshot
 from ..numerics.spread import Spread, spread
 from ..numerics.store import Store
-from ..numerics.tensors import HALF, Array, Tensor, kind_of
+from ..numerics.tensors import Array, Tensor, coarsest, kind_of
 from .ends import Ends
+from .limits import FACTOR, NUDGED_SHARE, ceiling, nudge_factor
+from .regime import Regime, is_lossy, precision_of, upcasts
 from .reruns import parameters
 from .rounding import take_inventory
 from .shortcuts import Finished, due, skipped
 from .trace import END, Capture, Trace, Value
 from .twins import Inventory
 
-# Moving the anchors by one ulp shows about this much less of the noise than float64 does.
-NUDGE_SHORTFALL = 8
-
 Live = dict[int, Array]  # by value: the elements that the outputs depend on, where not all do
 
 
-@dataclass(frozen=True)
-class Regime:
-    """How the reference is run so that it is comparable with a 16-bit candidate."""
-
-    dtype: str | None = None  # the candidate's, to which the inputs and `shared` are rounded
-    shared: tuple[str, ...] = ()
-    folded: bool = False  # the candidate has rounded parameters of its own
-
-
 class Reference(Protocol):
+    side: Side
+    # Known once it is captured:
+    upcast: bool  # it was captured in float64
+    routes: list[Route]
+
     @property
     def precision(self) -> str | None: ...
 
@@ -60,6 +54,8 @@ class LiveReference:
         self.side, self.ends = side, ends
         self.model = side.models[0]
         self.precision = side.precision
+        self.upcast = False
+        self.routes: list[Route] = []
         self._regime = Regime()
         self._trace, self._store = Trace(), Store()
         self._layers: list[Layer] = []
@@ -71,13 +67,20 @@ class LiveReference:
 
     def capture(self, regime: Regime, store: Store) -> Trace:
         self._regime, self._store = regime, store
-        wide = self.precision if self.precision in HALF else None
+        with frameworks.keeping_rng():
+            self.upcast = is_lossy(self.side) and upcasts(self.side, throughout=True)
+        routed = self.side.known.routed
+        self.side = self.side.following([], 0) if routed else self.side
         try:
-            self._trace = self._capture(wide)
+            self._trace = self._capture(precision_of(self.side) if self.upcast else None)
         except SideError:
-            if wide is None:
+            if not self.upcast:
                 raise
-            self._trace = self._capture(None)
+            self.upcast, self._trace = False, self._capture(None)
+        if routed:
+            self.routes = self.side.known.latest.routes
+            digits = coarsest(self.side.digits, regime.dtype)
+            self.side = self.side.following(self.routes, ceiling(digits))
         return self._trace
 
     def _capture(self, wide: str | None) -> Trace:
@@ -99,7 +102,8 @@ class LiveReference:
 
         self._store.make_room()
         try:
-            masks = self.model.reach(seeded)
+            with self.side.resetting():
+                masks = self.model.reach(seeded)
         except SideError:
             return None
         if masks is None:
@@ -119,7 +123,7 @@ class LiveReference:
             for layers in (skipping, set()) if skipping else (skipping,):
                 visit = _Remeasure(values, wanted, anchored, layers, live, nudge=wide is None)
                 try:
-                    for path, tensor in self._run(visit, wide, visit.move, reading).items():
+                    for path, tensor in self._run(visit, wide, visit.move, reading, True).items():
                         visit.measure(("", 0, END, path), tensor)
                 except Finished:
                     pass
@@ -133,21 +137,38 @@ class LiveReference:
                 shared = set(self._regime.shared)
                 own = [name for name in parameters(self.model) if name not in shared]
                 stack.enter_context(self.model.rounded(own, self._regime.dtype))
-            wide = self.precision if self.precision in HALF else self._regime.dtype
-            found = {} if self.precision == "float64" else remeasure(wide or "float32")
-            return found or remeasure(None)
+            wide: str | None = coarsest(precision_of(self.side), self._regime.dtype)
+            if self.precision == "float64" or (is_lossy(self.side) and not self.upcast):
+                wide = None
+            found = (remeasure(wide) if wide else {}) or remeasure(None)
+        if self.upcast and self._regime.own:
+            with self.model.nudged([*self._regime.own], 0):
+                for index, noise in remeasure(wide).items():
+                    found[index] = found.get(index, noise * 0) | noise * NUDGED_SHARE
+        return found
 
     def _run(
-        self, visit: Visit, wide: str | None, move: Any = None, reading: set[str] | None = None
+        self,
+        visit: Visit,
+        wide: str | None,
+        move: Any = None,
+        reading: set[str] | None = None,
+        dither: bool = False,
     ) -> dict[str, Tensor]:
         def alter(tensor: Tensor) -> Tensor:
             tensor = tensor.astype(self._regime.dtype or tensor.dtype).astype(tensor.dtype)
             return move(tensor) if move else tensor
 
         self._store.make_room()
-        with self._rounded(), frameworks.keeping_rng(), self.model.intercept(visit, reading):
-            output = self.side.run(wide=wide, alter=alter)
-        return {p: frameworks.export(t) for p, t in self.ends.of_reference(output).items()}
+        with (
+            self._rounded(),
+            frameworks.keeping_rng(),
+            self.side.resetting(),
+            self.model.intercept(visit, reading),
+        ):
+            output = self.side.run(wide=wide, alter=alter, dither=dither)
+            tensors = snapshot(self.ends.of_reference(output))
+        return {path: frameworks.export(tensor) for path, tensor in tensors.items()}
 
     @contextmanager
     def _rounded(self) -> Iterator[None]:
@@ -203,7 +224,7 @@ class _Remeasure:
         self._waiting.remove(value.index)
         if self._nudge:
             moved = spread(first, tensor, self._live.get(value.index))
-            self.noise[value.index] = moved * NUDGE_SHORTFALL
+            self.noise[value.index] = moved * (nudge_factor(moved) / FACTOR)
         elif tensor.dtype == "float64":
             # Half an ulp more, lost here, makes the sums twice as quick.
             narrow = tensor.astype(first.dtype)

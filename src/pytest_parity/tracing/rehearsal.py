@@ -12,8 +12,9 @@ from ..models.recordings.scopes import REHEARSING, extra
 from ..models.sides import Side
 from ..numerics.tensors import is_inexact
 from ..numerics.trees import leaves
-from .noise import EXTRA_RUNS, _View
+from .limits import EXTRA_RUNS
 from .reruns import Outputs, Reruns
+from .views import View
 
 # Outputs with fewer elements in all cost so little that every rerun of them is kept.
 CHEAP_ELEMENTS = 1 << 14
@@ -43,7 +44,7 @@ def rehearse(reruns: Reruns, plain: Outputs) -> None:
         model.layers()
         model.precision()
     floats = {path: each for path, each in plain.items() if is_inexact(each.dtype) and each.size}
-    views = [_View(reruns, path, tensor, None) for path, tensor in floats.items()]
+    views = [View(reruns, path, tensor, None) for path, tensor in floats.items()]
     wides = [view.wide() for view in views]
     cheap = sum(tensor.size for tensor in floats.values()) <= CHEAP_ELEMENTS
     small = any(view.is_small() for view in views)

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..frameworks.protocol import Model
+from ..models.recordings.scopes import Unrecorded, extra
+from ..models.sides import Side
 from ..numerics.tensors import HALF
+from .stacks import stacks
 from .twins import Inventory, twins
 
 
@@ -13,6 +16,7 @@ from .twins import Inventory, twins
 class Rounding:
     shared: list[str]  # the finer model's weights that the coarser one holds rounded
     unshared: list[str]  # the coarser one's parameters that are no such rounding, as when folded
+    tables: list[str]  # its buffers that are none, as where the finer one computes them each time
 
 
 def take_inventory(model: Model, dtype: str) -> Inventory:
@@ -21,9 +25,34 @@ def take_inventory(model: Model, dtype: str) -> Inventory:
 
 def plan_rounding(fine: Inventory, coarse: Inventory) -> Rounding:
     partners = twins(fine, coarse)
+    for stack in stacks(fine, coarse):
+        for name in stack.cand:
+            partners.setdefault(name, set(stack.ref))
     halves = [weight for weight in coarse.weights if weight.dtype in HALF]
     shared = {name for weight in halves for name in partners.get(weight.name, ())}
+    own = [w for w in halves if w.name not in partners and not w.tied_to]
     return Rounding(
         [w.name for w in fine.weights if w.name in shared and not w.tied_to],
-        [w.name for w in halves if w.name not in partners and not w.buffer and not w.tied_to],
+        [w.name for w in own if not w.buffer],
+        [w.name for w in own if w.buffer],
     )
+
+
+def plan_between(fine: Side, coarse: Side, dtype: str) -> Rounding | None:
+    """None unless each side runs one model, and the finer one's weights can be rounded."""
+    if len(fine.models) != 1 or len(coarse.models) != 1:
+        return None
+    try:
+        with extra("inventory"):
+            ours, theirs = (take_inventory(side.models[0], dtype) for side in (fine, coarse))
+    except Unrecorded:
+        return None
+    return plan_rounding(ours, theirs) if can_round(ours, theirs) else None
+
+
+def can_round(*inventories: Inventory) -> bool:
+    """Offloaded weights cannot be, which matters only if the sides hold theirs in other dtypes."""
+    weights = [(each, w) for each in inventories for layer in each.layers for w in layer.weights]
+    floats = [(each, w) for each, w in weights if "float" in w.dtype and not w.buffer]
+    at_hand = all(w.name in each.fingerprints for each, w in floats)
+    return at_hand or len({w.dtype for _, w in floats}) == 1

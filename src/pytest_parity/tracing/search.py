@@ -4,27 +4,30 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ..frameworks.protocol import Event
-from ..models.sides import Side, SideError
+from .. import frameworks
+from ..models.sides import Side
 from ..numerics.spread import Spread
 from ..numerics.store import Store
 from ..numerics.tensors import HALF, coarsest, roundoff
 from ..progress import Progress
 from .absorption import absorbed
 from .anchoring import Candidate, Errors, Survey
+from .dithering import kept_rounding
 from .ends import Ends
 from .expectations import Setting
 from .gauge import Gauge, size
+from .limits import ceiling
 from .native import NativeFault
-from .noise import ceiling
 from .pairing import Pairer
 from .pairs import Pair, wholly_anchored
 from .partners import Partnering
-from .reference import Reference, Regime
-from .rounding import plan_rounding, take_inventory
-from .shortcuts import Finished, skipped
+from .reference import Reference
+from .regime import Regime, precision_of, upcasts
+from .rounding import Rounding, can_round, plan_rounding, take_inventory
+from .shortcuts import skipped
+from .ties import TIGHT
 from .trace import END
 
 MAX_ROUNDS = 8
@@ -40,6 +43,8 @@ GROSS = 1e-3
 UNFELT = 1000
 # Rounded weights are the whole of a folded 16-bit layer's error, and vary little from their mean.
 FOLDED_SHARE = 0.5
+# On identical inputs, a router with rounded weights of its own is off by this many roundings.
+ROUGH_TIE = 2
 
 
 @dataclass
@@ -67,30 +72,51 @@ class Search:
         self.ours = reference.inventory(self.precision)
         self.theirs = take_inventory(side.models[0], self.precision)
         half = self.precision if self.precision in HALF else None
-        self.upcasts = _upcasts(side, ends, store)
-        wide = side.precision if side.precision in HALF and self.upcasts else None
-        if (
-            self.upcasts and not half and ends.dtype in HALF
-        ):  # autocast: the weights stay as they are
-            wide = ends.dtype
-        self.candidate = Candidate(side, ends, store, wide, half)
-        # Unless a 16-bit side can be run in float64, its own noise is the least that can be seen.
-        self.coarse = side.precision in HALF and not self.upcasts
         self.regime = Regime()
         # The candidate's finer weights, of which a 16-bit reference holds only a rounding.
         self.unrounded: list[str] = []
-        if half and side.precision != half:
-            self.unrounded = plan_rounding(self.theirs, self.ours).shared
-        if half:
-            plan = plan_rounding(self.ours, self.theirs)
-            self.regime = Regime(half, tuple(plan.shared), bool(plan.unshared))
+        self.rounding = Rounding([], [], [])  # of the reference, to the candidate's weights
+        rounds = not half or can_round(self.ours, self.theirs)
+        if half and rounds:
+            self.rounding = plan = plan_rounding(self.ours, self.theirs)
+            back = plan_rounding(self.theirs, self.ours)
+            self.unrounded = back.shared if side.precision != half else []
+            own = (*back.unshared, *back.tables)
+            self.regime = Regime(half, tuple(plan.shared), bool(plan.unshared), own)
+        elif half:
+            self.regime = Regime(half)
         trace = reference.capture(self.regime, store)
+        # Its outputs may show 16 bits that its weights do not.
+        digits = coarsest(side.digits, ends.dtype if ends.dtype in HALF else None)
+        throughout = digits in HALF or reference.upcast
+        with frameworks.keeping_rng():
+            self.upcasts = upcasts(side, throughout=throughout)
+        wide = coarsest(precision_of(side), ends.dtype if digits in HALF else None)
+        # Unless a 16-bit side can be run in float64, its own noise is the least that can be seen.
+        self.coarse = {
+            **({"reference": reference.side.digits} if not reference.upcast else {}),
+            **({"candidate": side.digits} if not self.upcasts else {}),
+            **({"weights": self.precision} if not rounds else {}),
+        }
+        self.coarse = {who: dtype for who, dtype in self.coarse.items() if dtype in HALF}
+        fine = "float64" if self.precision == "float64" else "float32"
+        self._floor = coarsest(fine, *self.coarse.values())
+        # The coarsest rounding that is left anywhere in these runs.
+        rounded = self.regime.folded or self.regime.own or self.rounding.tables
+        fallbacks = side.fallback, reference.side.fallback
+        self._rough = coarsest(self._floor, half if rounded else None, *fallbacks)
+        if side.known.routed or reference.routes:
+            slack = max(TIGHT, ROUGH_TIE * roundoff(self._rough))
+            side = side.following(reference.routes, slack)
+        self.candidate = Candidate(
+            side, ends, store, wide if throughout and self.upcasts else None, half
+        )
         self.setting = Setting(
             trace,
             Partnering(self.ours, self.theirs, trace),
             {layer.path: layer for layer in self.ours.layers},
             {layer.path: layer for layer in self.theirs.layers},
-            CLOSE_IN_HALF if half else CLOSE,
+            CLOSE_IN_HALF if half or self._rough in HALF else CLOSE,
             {
                 trace.ends[path].index: mask
                 for path, mask in ends.live.items()
@@ -147,8 +173,7 @@ class Search:
         return any(link.has_idle(live or {}) for pair in survey.errors for link in pair.links)
 
     def _gauge(self, survey: Survey) -> Gauge:
-        fine = "float64" if self.precision == "float64" else "float32"
-        gauge = Gauge(roundoff(self.precision if self.coarse else fine))
+        gauge = Gauge(roundoff(self._floor))
         doubtful = [pair for pair, errors in survey.errors.items() if gauge.suspects(pair, errors)]
         if not doubtful:
             return gauge
@@ -157,15 +182,23 @@ class Search:
         if not any(self._may_be_deliberate(pair, survey) for pair in doubtful):
             wanted = _indices([*doubtful, *(pair for pair in survey.errors if pair.plain)])
         if anchored not in self._gauges or not wanted <= self._gauges[anchored].tried:
-            limit = ceiling(self.precision if self.regime.folded else fine)
             noise = self.reference.noise(set(wanted), set(anchored), self.setting.live)
-            measured = {i: self._adjusted(n) for i, n in noise.items() if n.whole <= limit}
-            self._gauges[anchored] = Gauge(gauge.floor, measured, wanted)
-        return self._gauges[anchored]
+            self._gauges[anchored] = Gauge(gauge.floor, self._believed(noise), wanted)
+        gauge = self._gauges[anchored]
+        if not self.candidate.wide:
+            return gauge
+        suspects = [pair for pair in doubtful if gauge.suspects(pair, survey.errors[pair])]
+        live, tables = self.setting.live, self.rounding.tables
+        own = self._believed(kept_rounding(self.candidate, survey, live, suspects, tables))
+        more = {index: noise | gauge.measured.get(index, noise) for index, noise in own.items()}
+        return replace(gauge, measured=gauge.measured | more)
 
-    def _adjusted(self, noise: Spread) -> Spread:
-        rounded_weights = self.regime.folded and noise.whole > roundoff(self.precision) / 16
-        return noise * FOLDED_SHARE if rounded_weights else noise
+    def _believed(self, noises: dict[int, Spread]) -> dict[int, Spread]:
+        def adjusted(noise: Spread) -> Spread:
+            rough = self._rough in HALF and noise.whole > roundoff(self._rough) / 16
+            return noise * FOLDED_SHARE if rough else noise
+
+        return {i: adjusted(n) for i, n in noises.items() if n.whole <= ceiling(self._rough)}
 
     def _unfelt(self, survey: Survey) -> list[Pair]:
         if not self.ends.agree or self.ends.error is None:
@@ -198,22 +231,3 @@ def _indices(pairs: Iterable[Pair]) -> frozenset[int]:
 def _site(pair: Pair) -> tuple[str, str, str]:
     layer, _, edge, slot = pair.sighting
     return layer, edge, slot
-
-
-def _upcasts(side: Side, ends: Ends, store: Store) -> bool:
-    """Whether the candidate's layers compute in float64 when asked to."""
-    if side.precision == "float64":
-        return False
-    dtypes = []
-
-    def visit(event: Event) -> None:
-        floats = [t.dtype for t in event.tensors.values() if "float" in t.dtype]
-        if event.edge == "out" and floats:
-            dtypes.extend(floats)
-            raise Finished
-
-    try:
-        Candidate(side, ends, store, None, None).run(visit, side.precision or "float32")
-    except SideError:
-        return False
-    return "float64" in dtypes

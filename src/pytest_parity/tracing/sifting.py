@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from .limits import FACTOR, NUDGE_FACTOR
 from .native import native_faults
-from .noise import FACTOR, NUDGE_FACTOR
 from .pairs import Pair
 from .search import Outcome, Search
 from .trace import END, Value

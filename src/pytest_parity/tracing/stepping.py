@@ -17,7 +17,7 @@ from ..models.recordings.scopes import extra
 from ..models.sides import Inputs, Side, SideError
 from ..numerics.spread import spread
 from ..numerics.tensors import Tensor, coarsest, is_inexact, roundoff
-from .noise import NUDGE_FACTOR
+from .limits import NUDGE_FACTOR
 from .reruns import Outputs, Reruns
 
 

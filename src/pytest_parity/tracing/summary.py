@@ -6,11 +6,12 @@ from collections import Counter
 
 from ..numerics.spread import Spread
 from ..phrases import listed
-from ..results import Coverage, Place
+from ..results import Place
 from .faults import blame, reference_place
 from .gauge import Gauge, size
+from .noise import UNSEEN, fallback_caveat
 from .pairs import Pair
-from .partners import ancestors, size_of
+from .partners import size_of
 from .search import Outcome, Search
 from .trace import END
 
@@ -41,20 +42,6 @@ def places_of(outcome: Outcome) -> tuple[Place, ...]:
     return tuple(place(*each) for each in found)
 
 
-def coverage_of(search: Search, outcome: Outcome) -> Coverage:
-    judged = outcome.pairer.judged_layers
-    sizes = {
-        layer.path: size_of(w for w in layer.weights if not w.buffer and not w.tied_to)
-        for layer in search.theirs.layers
-    }
-    # A projection inside a fused attention is judged with the layer just above it.
-    seen = [p for p in sizes if p in judged or any(a and a in judged for a in [*ancestors(p)][1:2])]
-    calls = sum(outcome.survey.calls.counts.values())
-    return Coverage(
-        sum(sizes[p] for p in seen), sum(sizes.values()), outcome.pairer.judged_calls, calls
-    )
-
-
 def ranking(outcome: Outcome) -> list[str]:
     """The layers that add the most error, with how much."""
     added: dict[str, float] = {}
@@ -66,7 +53,7 @@ def ranking(outcome: Outcome) -> list[str]:
 
 
 def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
-    errors, gauge = outcome.survey.errors, outcome.gauge
+    errors = outcome.survey.errors
     notes = []
     whole = not outcome.survey.raised  # or much is unpaired only because it never ran
     if whole and not any(pair.sighting[0] for pair in errors):
@@ -82,20 +69,8 @@ def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
         notes.append(f"different, with no effect on what follows: {_named([*outcome.equivalent])}")
     if outcome.rounding:
         notes.append(f"the same logic, with more rounding: {_named(outcome.rounding)}")
-    failed, finest = gauge.tried.difference(gauge.measured), Gauge(gauge.floor)
-    unmeasured = [
-        pair
-        for pair in errors
-        if pair.links[0].value.index in failed and finest.suspects(pair, errors[pair])
-    ]
-    if unmeasured:
-        notes.append(f"held to a coarse limit, as the noise was not measured: {_named(unmeasured)}")
     if search.differentiable is False and outcome.faults:
         notes.append("the reference cannot be differentiated, so padded positions were judged too")
-    if search.coarse:
-        notes.append(
-            f"the candidate cannot be upcast, so a fault below {search.precision} noise is unseen"
-        )
     unused = _unexercised(search, outcome)
     if unused:
         notes.append(
@@ -109,6 +84,25 @@ def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
     if search.store.spilt:
         notes.append(f"{search.store.spilt >> 20:,} MB of captures went to disk")
     return tuple(notes)
+
+
+def caveats_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
+    """Where a limit inside was coarser than float32's noise."""
+    errors, gauge = outcome.survey.errors, outcome.gauge
+    caveats = [
+        f"{UNSEEN.format(dtype)}, as the {who} cannot be upcast"
+        for who, dtype in search.coarse.items()
+    ]
+    failed, finest = gauge.tried.difference(gauge.measured), Gauge(gauge.floor)
+    unmeasured = [
+        pair
+        for pair in errors
+        if pair.links[0].value.index in failed and finest.suspects(pair, errors[pair])
+    ]
+    if unmeasured:
+        caveats.append(f"the limit is coarse where no noise was measured: {_named(unmeasured)}")
+    caveats.append(fallback_caveat(search.reference.side, search.candidate.side))
+    return tuple(filter(None, caveats))
 
 
 def _unexercised(search: Search, outcome: Outcome) -> list[Pair]:

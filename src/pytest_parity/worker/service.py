@@ -10,9 +10,10 @@ import numpy as np
 
 from .. import frameworks
 from ..errors import UsageError
-from ..frameworks import loaders
+from ..frameworks import loaders, runs
 from ..frameworks.local import LocalModel
-from ..numerics.leaves import attributes_of
+from ..frameworks.protocol import RunLog, RunOptions
+from ..numerics.objects import attributes_of
 from ..numerics.trees import leaves, map_leaves
 from .relay import sending
 
@@ -71,12 +72,19 @@ class Service:
         model = _local(function) or self.root
         if model:
             args, kwargs = _localise(model, (args, kwargs))
+            runs.current().log.tf32 |= model.uses_tf32()
         # A wrapper's own methods, such as one that trains, decide for themselves about gradients.
         with frameworks.running(wide) if model or wide else ExitStack():
             result = function(*args, **kwargs)
         if self._tape is not None:
             self._tape += filter(frameworks.is_tensor, leaves(result).values())
         return result
+
+    def logged(self, options: RunOptions, operation: str, args: Any) -> tuple[Any, RunLog]:
+        """Another operation, as part of a side's run."""
+        log = RunLog()
+        with runs.logged(options, log):
+            return getattr(self, operation)(*args), log
 
     def gradients(self, value: Any, loss: Any, args: Any, kwargs: Any, wide: str | None) -> Any:
         model = _require(value)

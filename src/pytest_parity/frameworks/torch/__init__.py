@@ -1,14 +1,24 @@
 """The torch adapter."""
 
+from typing import Any
+
+from . import state
 from .compiled import layers, read, write
 from .gradients import gradients
 from .hooks import intercept
 from .reach import reach
-from .state import keeping_rng, keeping_state, running
+from .snapshot import keeping_state
+from .state import keeping_rng, running
 from .structure import is_model, precision
 from .tensors import adopt, copy, export, is_tensor
 
 NAME = "torch"
+resetting = keeping_state  # a module holds no random state
+
+
+def uses_tf32(model: Any) -> bool:
+    return state.uses_tf32(model)
+
 
 __all__ = [
     "NAME",
@@ -25,6 +35,8 @@ __all__ = [
     "precision",
     "reach",
     "read",
+    "resetting",
     "running",
+    "uses_tf32",
     "write",
 ]

@@ -11,8 +11,8 @@ import torch
 from ...numerics.tensors import Tensor
 from ..losses import loss_in
 from ..protocol import Gradients
-from .state import running
-from .tensors import export, is_tensor, unmoded
+from .state import differentiable, running
+from .tensors import export, holds_float64, is_tensor, unmoded
 
 
 def gradients(
@@ -25,12 +25,12 @@ def gradients(
 
     with ExitStack() as stack:
         stack.enter_context(running(wide))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(differentiable(model))
         with unmoded():
             trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
             for name, parameter in trained.items():
                 # A gradient has its parameter's dtype, so upcasting operations is not enough.
-                if wide and parameter.is_floating_point():
+                if wide and parameter.is_floating_point() and holds_float64(parameter.device):
                     stack.callback(_hold, parameter, parameter.data)
                     _hold(parameter, parameter.data.double())
                 stack.callback(parameter.register_hook(functools.partial(arrive, name)).remove)

@@ -15,7 +15,7 @@ from ..protocol import Visit
 from ..watcher import Watcher
 from .compiled import eagerly
 from .structure import modules
-from .tensors import borrow, export, unmoded
+from .tensors import borrow, export, fitted, is_plain, storage_of, unmoded, version
 
 
 @contextmanager
@@ -71,35 +71,18 @@ def _held(model: Any) -> Iterator[Any]:
     return itertools.chain(model.parameters(), model.buffers(), attributes)
 
 
-def is_plain(value: Any) -> bool:
-    if not isinstance(value, torch.Tensor):
-        return False
-    with unmoded():
-        special = getattr(value, "is_nested", False) or value.is_quantized or value.is_meta
-        return value.layout == torch.strided and not special
-
-
-def storage_of(tensor: Any) -> int:
-    with unmoded():
-        storage = getattr(tensor, "untyped_storage", tensor.storage)()
-        return int(storage.data_ptr())
-
-
-def version(tensor: Any) -> int:
-    with unmoded():
-        return 0 if tensor.is_inference() else int(tensor._version)
-
-
 def _replace(owned: set[int], old: Any, new: Tensor) -> Any:
     """In place, so that code which holds on to the tensor, as a residual does, sees it too."""
     with unmoded(), torch.no_grad():
         repeats = any(stride == 0 and size > 1 for stride, size in zip(old.stride(), old.shape))
         if repeats or storage_of(old) in owned:
             return _like(new, old)
-        return old.copy_(borrow(new))
+        return old.copy_(fitted(borrow(new), old.device))
 
 
 def _like(values: Tensor, native: Any) -> Any:
     with unmoded():
         packed = torch.contiguous_format
-        return borrow(values).to(native.device, native.dtype, copy=True, memory_format=packed)
+        return fitted(borrow(values), native.device).to(
+            native.device, native.dtype, copy=True, memory_format=packed
+        )

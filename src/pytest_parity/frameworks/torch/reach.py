@@ -12,14 +12,13 @@ from ...numerics.tensors import Tensor
 from ..protocol import Event, Seeded, Sighting
 from ..sightings import Calls, live_rows
 from ..watcher import Watcher
-from .hooks import is_plain, version, wrapping
+from .hooks import wrapping
 from .saving import saving_to_disk
-from .tensors import borrow, export, is_tensor
+from .state import differentiable
+from .tensors import borrow, export, is_plain, is_tensor, version
 
 
 def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
-    # Differentiating by one added zero reaches every activation, and spares the weights.
-    zero = torch.zeros((), requires_grad=True)
     calls = Calls()
     serials: dict[Sighting, int] = {}
     watched: set[int] = set()
@@ -46,7 +45,9 @@ def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
 
     watcher = Watcher(visit, is_plain, lambda tensor: tensor, lambda old, new: new, version)
     with ExitStack() as stack:
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(differentiable(model))
+        # Differentiating by one added zero reaches every activation, and spares the weights.
+        zero = torch.zeros((), requires_grad=True)
         for parameter in model.parameters():
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)

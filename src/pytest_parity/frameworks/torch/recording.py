@@ -16,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 from ...numerics.tensors import HALF, Array, Tensor
 from ..programs import Op, Program, map_nested
 from ..protocol import Event, Visit
-from .hooks import intercept, is_plain, version
-from .state import MAX_STATE, running
-from .tensors import borrow, copy, dtype_name, export, unmoded
+from .hooks import intercept
+from .snapshot import MAX_STATE
+from .state import running
+from .tensors import borrow, copy, dtype_name, export, is_plain, unmoded, version
 
 _PLUMBING = tuple(
     os.path.dirname(path) + os.sep

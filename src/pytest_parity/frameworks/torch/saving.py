@@ -9,8 +9,7 @@ import torch
 
 from ...numerics.store import Store, budget_bytes
 from ...numerics.tensors import Tensor
-from .hooks import is_plain, storage_of, version
-from .tensors import borrow, export, on_accelerator
+from .tensors import borrow, export, is_plain, on_accelerator, storage_of, version
 
 # Of the budget. The captures hold half of it, and the backward pass has tensors of its own.
 SHARE = 4

@@ -22,7 +22,8 @@ from ..watcher import Watcher
 from . import hooks
 from .ranks import Ranks
 from .structure import find, modules
-from .tensors import adopt, borrow, export, is_tensor, unmoded
+from .tensors import adopt, borrow, export, is_plain, is_tensor, storage_of, unmoded, version
+from .writes import unwatched
 
 
 def ranks_of(models: list[Any]) -> Ranks | None:
@@ -114,13 +115,13 @@ class ShardedModel(LocalModel):
         if name not in self._writes:
             self._writes[name] = self.view.choose(self.view.copies(name, weight))[1]
         if self._writes[name]:
-            with unmoded(), torch.no_grad():
-                _local(weight).copy_(borrow(self.view.share_of(weight, tensor)))
+            with unmoded(), unwatched():
+                _local(weight).data.copy_(borrow(self.view.share_of(weight, tensor)))
 
     @contextmanager
     def intercept(self, visit: Visit, reading: set[str] | None = None) -> Iterator[None]:
-        held = (_local(each) for each in hooks._held(self.model) if hooks.is_plain(each))
-        owned = set(map(hooks.storage_of, held))
+        held = (_local(each) for each in hooks._held(self.model) if is_plain(each))
+        owned = set(map(storage_of, held))
 
         def replace(old: Any, new: Tensor) -> Any:
             local = _local(old)
@@ -131,7 +132,7 @@ class ShardedModel(LocalModel):
             return DTensor.from_local(put, old.device_mesh, old.placements, **layout)
 
         gathering = _Gathering(self.view, self.model, visit)
-        watcher = Watcher(gathering, _is_final, lambda native: native, replace, hooks.version)
+        watcher = Watcher(gathering, _is_final, lambda native: native, replace, version)
         with hooks.wrapping(self.model, watcher.around):
             yield
 
@@ -139,7 +140,7 @@ class ShardedModel(LocalModel):
 def _is_final(value: Any) -> bool:
     """A partial sum is no value of the reference, and is judged once it is reduced."""
     partial = isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
-    return hooks.is_plain(value) and not partial
+    return is_plain(value) and not partial
 
 
 class _Gathering:

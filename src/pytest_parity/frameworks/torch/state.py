@@ -1,4 +1,4 @@
-"""Running torch code without leaving a trace."""
+"""The settings under which torch code is run, and the random state that it may not move."""
 
 from __future__ import annotations
 
@@ -8,22 +8,61 @@ from typing import Any, Iterator
 import torch
 from torch.nn.parameter import is_lazy
 
-from .tensors import unmoded
+from .. import runs
+from .tensors import dtype_name, is_plain, unmoded
+from .writes import unwatched
 
-# In eval mode, a larger buffer is a table or a quantised weight, and not worth a copy.
-MAX_STATE = 1 << 18
 AMPERE = (8, 0)  # the first GPUs with TF32
+_enter_autocast = torch.autocast.__enter__
 
 
 @contextmanager
 def running(wide: str | None) -> Iterator[None]:
+    options, log = runs.current()
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        if wide:
-            from .upcast import in_float64  # needs a newer torch than the rest does
+        stack.enter_context(_noting_autocast())
+        # These need a newer torch than the rest does.
+        if wide or options.routes is not None:
+            from .routing import Routing
 
-            stack.enter_context(in_float64(wide))
+            stack.enter_context(Routing(options, log))
+        if wide:
+            from .upcast import in_float64
+
+            stack.enter_context(in_float64(wide, options, log))
         yield
+
+
+@contextmanager
+def _noting_autocast() -> Iterator[None]:
+    """The outputs need not show it: autocast leaves a last norm or softmax in float32."""
+    for dtype in _autocasts():
+        runs.current().log.note_autocast(dtype_name(dtype))
+    before, torch.autocast.__enter__ = torch.autocast.__enter__, _entering_autocast
+    try:
+        yield
+    finally:
+        torch.autocast.__enter__ = before
+
+
+def _entering_autocast(self: Any) -> Any:
+    entered = _enter_autocast(self)
+    if self._enabled:
+        runs.current().log.note_autocast(dtype_name(self.fast_dtype))
+    return entered
+
+
+def _autocasts() -> list[Any]:
+    """The dtypes of the autocast blocks that the check itself was called in."""
+    if hasattr(torch, "get_autocast_dtype"):
+        devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))
+        return [torch.get_autocast_dtype(device) for device in devices]
+    on = {  # before torch 2.4
+        torch.get_autocast_cpu_dtype(): torch.is_autocast_cpu_enabled(),
+        torch.get_autocast_gpu_dtype(): torch.is_autocast_enabled(),
+    }
+    return [dtype for dtype, enabled in on.items() if enabled]
 
 
 @contextmanager
@@ -34,43 +73,32 @@ def keeping_rng() -> Iterator[None]:
 
 
 @contextmanager
-def keeping_state(model: Any) -> Iterator[None]:
-    """Even under `no_grad`, a run may update statistics, count its calls or clip an embedding."""
-    modules = list(model.modules())
-    modes = [getattr(module, "training", None) for module in modules]
-    saved = [
-        (table, name, tensor, tensor.detach().clone())
-        for module in modules
-        for table, name, tensor in _at_risk(module)
-        if tensor.layout == torch.strided and not tensor.is_meta and not is_lazy(tensor)
-    ]
-    try:
+def differentiable(model: Any) -> Iterator[None]:
+    """cuDNN takes a recurrent layer's gradient in training mode alone."""
+    recurrent = any(isinstance(m, torch.nn.RNNBase) and not m.training for m in model.modules())
+    before = torch.backends.cudnn.enabled
+    with ExitStack() as stack:
+        if recurrent and before:
+            stack.callback(setattr, torch.backends.cudnn, "enabled", before)
+            torch.backends.cudnn.enabled = False
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        aliases: dict[int, Any] = {}  # so that tied weights stay tied
+        for table in (t for m in model.modules() for t in (m._parameters, m._buffers, vars(m))):
+            for name, tensor in list(table.items()):
+                if is_plain(tensor) and not is_lazy(tensor) and tensor.is_inference():
+                    stack.callback(table.__setitem__, name, tensor)
+                    table[name] = aliases.setdefault(id(tensor), _ordinary(tensor))
         yield
-    finally:
-        for module, mode in zip(modules, modes):
-            if getattr(module, "training", None) != mode:
-                module.training = mode
-        with unmoded(), torch.no_grad():
-            for table, name, tensor, values in saved:
-                # One that changed shape is a cache, and the module has noted its new length.
-                now = table[name] if name in table else None  # noqa: SIM401  (TorchScript)
-                if now is not None and now.shape == values.shape:
-                    if not torch.equal(tensor, values):
-                        tensor.copy_(values)
-                    table[name] = tensor
 
 
-def _at_risk(module: Any) -> Iterator[tuple[Any, str, Any]]:
-    for name, buffer in module._buffers.items():
-        if buffer is not None and (module.training or _is_state(module, name, buffer)):
-            yield module._buffers, name, buffer
-    if vars(module).get("max_norm") and "weight" in module._parameters:
-        yield module._parameters, "weight", module.weight
-
-
-def _is_state(module: Any, name: str, buffer: Any) -> bool:
-    cache = name in module._non_persistent_buffers_set
-    return not cache and not is_lazy(buffer) and buffer.numel() <= MAX_STATE
+def _ordinary(tensor: Any) -> Any:
+    """The memory of a tensor that was made in inference mode, in one that autograd may keep."""
+    with unmoded(), unwatched():
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        return torch.nn.Parameter(alias, tensor.requires_grad) if is_parameter else alias
 
 
 def uses_tf32(model: Any) -> bool:
@@ -78,20 +106,14 @@ def uses_tf32(model: Any) -> bool:
     if not any(map(has_tf32, {weight.device for weight in model.parameters()})):
         return False
     in_cudnn = {"conv": torch.nn.modules.conv._ConvNd, "rnn": torch.nn.RNNBase}
-    cudnn = torch.backends.cudnn
-    return _allows_tf32(torch.backends.cuda.matmul) or any(
-        cudnn.enabled and _allows_tf32(getattr(cudnn, name, cudnn))
-        for name, kind in in_cudnn.items()
-        if any(isinstance(module, kind) for module in model.modules())
-    )
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    used = [n for n, kind in in_cudnn.items() if any(isinstance(m, kind) for m in model.modules())]
+    used *= bool(cudnn.enabled)
+    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
+        return bool(matmul.allow_tf32 or (used and cudnn.allow_tf32))
+    switches = [matmul, *(getattr(cudnn, name) for name in used)]
+    return any(switch.fp32_precision == "tf32" for switch in switches)
 
 
 def has_tf32(device: Any) -> bool:
     return device.type == "cuda" and tuple(torch.cuda.get_device_capability(device)) >= AMPERE
-
-
-def _allows_tf32(switch: Any) -> bool:
-    try:
-        return bool(switch.fp32_precision == "tf32")
-    except AttributeError:  # before torch 2.9
-        return bool(switch.allow_tf32)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-import torch
 from torch import nn
 
-from ...errors import UsageError
 from ...numerics.tensors import Tensor
 from ..introspection import commonest, join, settings_of, source_of
-from ..protocol import Layer, Weight
-from .tensors import borrow, dtype_name, export, unmoded
+from ..protocol import Layer, Offloaded, Weight
+from .tensors import borrow, dtype_name, export, unmoded, writing
 from .wiring import Wiring
+from .writes import unwatched
 
 _KINDS = (
     (nn.Linear, "dense"),
@@ -99,10 +98,12 @@ def find(model: Any, name: str) -> Any:
 def read(model: Any, name: str) -> Tensor:
     weight = find(model, name)
     if weight.is_meta:
-        raise UsageError(f"{name!r} is on the meta device, so it has no values; load it on another")
+        raise Offloaded(f"{name!r} is on the meta device, so it has no values; load it on another")
     return export(weight)
 
 
 def write(model: Any, name: str, tensor: Tensor) -> None:
-    with unmoded(), torch.no_grad():
-        find(model, name).copy_(borrow(tensor))
+    with unmoded(), unwatched():
+        weight = find(model, name).data  # which leaves the version that a snapshot goes by
+        with writing(weight):
+            weight.copy_(borrow(tensor))

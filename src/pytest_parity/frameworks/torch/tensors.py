@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, ContextManager
 
 import numpy as np
 import torch
@@ -27,6 +27,47 @@ def dtype_name(dtype: Any) -> str:
 
 def on_accelerator(value: Any) -> bool:
     return value.device.type not in ("cpu", "meta")
+
+
+def is_plain(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    with unmoded():
+        special = getattr(value, "is_nested", False) or value.is_quantized or value.is_meta
+        return value.layout == torch.strided and not special
+
+
+def storage_of(tensor: Any) -> int:
+    with unmoded():
+        storage = getattr(tensor, "untyped_storage", tensor.storage)()
+        return int(storage.data_ptr())
+
+
+def version(tensor: Any) -> int:
+    with unmoded():
+        return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def writing(tensor: Any) -> ContextManager[None]:
+    """A tensor that was made in inference mode can be written to only there."""
+    mode: ContextManager[None] = (
+        torch.inference_mode if tensor.is_inference() else torch.no_grad
+    )()
+    return mode
+
+
+def holds_float64(device: Any) -> bool:
+    try:
+        with unmoded():
+            torch.zeros(1, dtype=torch.float64, device="cpu").to(device)
+    except TypeError:  # as MPS raises
+        return False
+    return True
+
+
+def fitted(tensor: Any, device: Any) -> Any:
+    """A host tensor in a dtype that the device has."""
+    return tensor.float() if tensor.dtype == torch.float64 and not holds_float64(device) else tensor
 
 
 def export(value: Any) -> Tensor:
@@ -95,8 +136,10 @@ class _Resident(Resident):
         return _Resident(self._native[index])
 
     def take(self, flat: Array) -> Tensor:
-        indices = torch.as_tensor(flat, dtype=torch.int64, device=self._native.device)
-        return _to_host(self._native.take(indices))
+        # By an index on each axis: not every device has `take`, and flattening may copy it all.
+        native = torch.atleast_1d(self._native)
+        axes = np.unravel_index(flat, tuple(native.shape))
+        return _to_host(native[tuple(torch.tensor(each, device=native.device) for each in axes)])
 
     def rows(self, mask: Array) -> Tensor:
         return _Resident(self._native[torch.tensor(mask, device=self._native.device)])
@@ -122,7 +165,8 @@ def adopt(tensor: Tensor, model: Any = None) -> Any:
         weights = itertools.chain(model.parameters(), model.buffers())
     with unmoded():
         device = next((w.device for w in weights if w.device.type != "meta"), "cpu")
-        return borrow(tensor).to(device, copy=True, memory_format=torch.contiguous_format)
+        values = fitted(borrow(tensor), device)
+        return values.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 def copy(value: Any) -> Any:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Iterator
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...numerics.tensors import HALF
+from ...numerics.tensors import HALF, coarsest
+from .. import runs
 from ..introspection import patched
+from ..protocol import RunLog, RunOptions
 from .piecewise import PIECEWISE
+from .tensors import dtype_name, version
 
 _WIDER = {
     torch.float32: torch.float64,
@@ -30,11 +33,18 @@ _INERT = frozenset(
 )
 _LOOKUPS = frozenset(["embedding", "index_select"])
 _WRITES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"])
+_REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError)
+_finfo = torch.finfo
 
 
 class _Float64(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, options: RunOptions, log: RunLog) -> None:
         super().__init__()
+        self._log = log
+        self._claimed = getattr(torch, options.claimed_dtype or "float64")
+        self._dither = torch.Generator().manual_seed(0) if options.dither else None
+        # For a kernel that refuses float64: float32, and then the precision that it would have had.
+        self._fallbacks = [torch.float32, *([getattr(torch, precision)] * (precision in HALF))]
         # In a float32 model a cast to 16 bits is part of the logic, and perhaps the fault.
         self.kept = () if precision in HALF else (torch.float16, torch.bfloat16)
 
@@ -43,7 +53,9 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(func, "__name__", "")
         if name in _INERT:
             result = func(*args, **kwargs)
-            return _WIDER.get(result, result) if isinstance(result, torch.dtype) else result
+            if not isinstance(result, torch.dtype):
+                return result
+            return self._claimed if _widen(result) is torch.float64 else _widen(result)
         if name in _LOOKUPS:
             return _widen(func(*args, **kwargs))
         if name in _CASTS or name in ("to", "type"):
@@ -51,23 +63,62 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
             if any(dtype is kept for dtype in asked for kept in self.kept):
                 return _widen(func(*args, **kwargs))
             if name in _CASTS:
-                return args[0].double()
+                return self._upcast(torch.Tensor.to, (args[0], _CASTS[name]), {})
         if name == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None:
             kwargs = {**kwargs, "eps": torch.finfo(torch.float32).eps}  # would follow the dtype
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if in_place and args and _is_narrow(args[0]):
             return func(*_narrow(args, args[0].dtype), **kwargs)
-        if (
-            func in PIECEWISE
-            and not torch.is_grad_enabled()
-            and _are_ordinary(*args, *kwargs.values())
-        ):
-            result = PIECEWISE[func](func, *args, **kwargs)
-            if result is not None:
-                return result
-        wide = {key: value if key == "out" else _widen(value) for key, value in kwargs.items()}
-        result = func(*_widen(args), **wide)
-        return _widen(result) if _is_narrow(result) else result
+        return self._upcast(func, args, kwargs)
+
+    def _upcast(self, func: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return _in_float64(func, args, kwargs)
+        except _REFUSALS:
+            for dtype in self._fallbacks:
+                with suppress(*_REFUSALS):
+                    return self._fall_back(func, args, kwargs, dtype)
+            raise
+
+    def _fall_back(self, func: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
+        def narrow(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(narrow, value))
+            if isinstance(value, torch.dtype):
+                return dtype if value.is_floating_point else value
+            if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+                return value
+            # A weight keeps its values, and a 16-bit kernel may want its sums in float32.
+            if value.dtype != torch.float64:
+                return value.to(torch.promote_types(value.dtype, dtype))
+            return self._dithered(value, dtype).to(dtype)
+
+        given = narrow([*args, *kwargs.values()])
+        with _defaulting_to(torch.float32):
+            result = func(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+        for original, copy in zip([*args, *kwargs.values()], given):
+            if isinstance(copy, torch.Tensor) and copy is not original and version(copy):
+                original.copy_(copy)  # a kernel that writes to its argument
+        name = getattr(func, "__name__", str(func)).strip("_")
+        self._log.fallbacks[name] = coarsest(self._log.fallbacks.get(name), dtype_name(dtype))
+        return _widen(result)
+
+    def _dithered(self, value: Any, dtype: Any) -> Any:
+        """Moved by up to one unit in the last place of `dtype`, so that it rounds another way."""
+        if self._dither is None:
+            return value
+        draw = torch.rand(value.shape, generator=self._dither, device="cpu").to(value.device)
+        return value * (1 + (draw - 0.5) * _finfo(dtype).eps)
+
+
+def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:
+    if func in PIECEWISE and not torch.is_grad_enabled() and _are_ordinary(*args, *kwargs.values()):
+        result = PIECEWISE[func](func, *args, **kwargs)
+        if result is not None:
+            return result
+    wide = {key: value if key == "out" else _widen(value) for key, value in kwargs.items()}
+    result = func(*_widen(args), **wide)
+    return _widen(result) if _is_narrow(result) else result
 
 
 def _are_ordinary(*values: Any) -> bool:
@@ -88,7 +139,11 @@ def _is_narrow(value: Any) -> bool:
 
 def _widen(value: Any) -> Any:
     if _is_narrow(value):
-        return value.to(_WIDER[value.dtype])
+        try:
+            return value.to(_WIDER[value.dtype])
+        except TypeError:  # the device has no float64
+            runs.current().log.no_float64 = True
+            return value if value.is_complex() else value.float()
     if isinstance(value, torch.dtype):
         return _WIDER.get(value, value)
     if type(value) in (tuple, list):
@@ -101,21 +156,31 @@ def _narrow(args: Any, dtype: Any) -> list[Any]:
 
 
 @contextmanager
-def in_float64(precision: str) -> Iterator[None]:
+def in_float64(precision: str, options: RunOptions, log: RunLog) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_forgetting_caches())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
-        stack.enter_context(patched(torch, "finfo", functools.partial(_narrow_finfo, torch.finfo)))
+        stack.enter_context(_defaulting_to(torch.float64))
+        stack.enter_context(patched(torch, "finfo", functools.partial(_narrow_finfo, options)))
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # or it would recompile
-        stack.enter_context(_Float64(precision))
+        stack.enter_context(_Float64(precision, options, log))
         yield
 
 
-def _narrow_finfo(finfo: Any, dtype: Any = torch.float64) -> Any:
+@contextmanager
+def _defaulting_to(dtype: Any) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _narrow_finfo(options: RunOptions, dtype: Any = torch.float64) -> Any:
     """An epsilon that follows the dtype is part of the logic, and must not pass for noise."""
-    return finfo(torch.float32 if dtype is torch.float64 else dtype)
+    upcast = dtype_name(dtype) in ("float64", options.claimed_dtype)
+    return _finfo(torch.float32 if upcast else dtype)
 
 
 @contextmanager

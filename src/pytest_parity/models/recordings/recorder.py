@@ -11,7 +11,9 @@ from typing import Any
 
 from ... import frameworks
 from ...errors import UsageError
+from ...frameworks import runs
 from ...frameworks.local import LocalModel
+from ...frameworks.protocol import RunLog
 from ...numerics.trees import leaves
 from ...worker import codec
 from ...worker.service import Service
@@ -65,6 +67,7 @@ class Recorder:
         self._objects: list[Any] = []
         self._numbered: dict[int, int] = {}
         self._answers = {ROOT: self._answer(model)}
+        self._logs: dict[str, dict[str, Any]] = {}
         self._functions: dict[str, str | None] = {}
         self._checkpoint, undigested = describe_checkpoint(subject.spec, subject.root)
         self.notes += undigested
@@ -93,6 +96,9 @@ class Recorder:
                 self._answers[key] = self._failure(error)
                 raise
             self._answers[key] = self._answer(value, watch=kind == "call")
+            log = runs.current().log
+            if kind in ("call", "gradients") and (shown := _lasting(log)):
+                self._logs[key] = shown
             if kind == "resolve":
                 self._functions[args[0]] = function_digest(args[0], self.subject.root)
         return self._give(self._answers[key], path)
@@ -120,6 +126,7 @@ class Recorder:
             "functions": {name: found for name, found in self._functions.items() if found},
             "calls": self.script.calls,
             "requests": requests,
+            "logs": self._logs,
             "answers": list(map(json.loads, distinct)),
         }
         return store.write(self.subject.path, content, blobs)
@@ -176,6 +183,11 @@ class Recorder:
         buffers = [buffer.copy() for buffer in answer.buffers]
         value = codec.decode(answer.body, buffers, lambda held: proxy_for(self, held, path))
         return value if answer.read is None else watched(value, answer.read.update)
+
+
+def _lasting(log: RunLog) -> dict[str, Any]:
+    """What a run showed of the reference's arithmetic, which decides the reruns of a replay."""
+    return {name: value for name, value in vars(replace(log, routes=[], ties=0)).items() if value}
 
 
 def _pruned(answer: _Answer) -> Any:

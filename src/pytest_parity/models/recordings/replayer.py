@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from ... import frameworks
 from ...errors import UsageError, WorkerError
+from ...frameworks import runs
+from ...frameworks.protocol import RunLog
 from ...worker import codec
 from ...worker.wire import WireError
 from . import store
@@ -33,6 +35,12 @@ LACKING = (
     "the recording lacks a rerun of the reference that a check asked for, so that check may be "
     "less exact than a live one; renew it with --parity-record"
 )
+
+
+def _log(stored: dict[str, Any]) -> RunLog:
+    log = RunLog()
+    log.add(RunLog(**stored))  # so that a damaged one fails here
+    return log
 
 
 class Replayer:
@@ -70,6 +78,7 @@ class Replayer:
         self._tensors = store.Tensors(subject.path, manifest["files"])
         self._calls = list(manifest["calls"])
         self._answers = {key: manifest["answers"][n] for key, n in manifest["requests"].items()}
+        self._logs = {key: _log(each) for key, each in manifest.get("logs", {}).items()}
         self._facts: dict[str, list[int]] = {}
         for fact, _, position in (key.partition("@") for key in self._answers if "@" in key):
             self._facts.setdefault(fact, []).append(int(position))
@@ -96,6 +105,8 @@ class Replayer:
         if kind in FACTS and key in self._facts:
             earlier = [at for at in self._facts[key] if at <= len(self.script.calls)]
             key += f"@{max(earlier, default=min(self._facts[key]))}"
+        if key in self._logs:
+            runs.current().log.add(self._logs[key])
         if key in self._answers:
             return self._give(key, path)
         asked = call_text(operation, args, path)

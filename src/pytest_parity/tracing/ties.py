@@ -1,0 +1,73 @@
+"""Takes out of two outputs what rounding alone decided, such as which of two experts is chosen.
+
+A side's choice is a tie if the same code chooses otherwise in float64. Both sides are then given
+the choices of the reference in float64, so a choice that differs by logic still differs.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from ..frameworks.protocol import Model, Route
+from ..numerics.tensors import HALF, coarsest, roundoff
+from ..phrases import count
+from .limits import FACTOR, ROUNDING_FACTOR, SINGLE, ceiling
+from .reruns import Outputs, Reruns
+from .rounding import plan_between
+
+# Two scores this close are tied in any arithmetic.
+TIGHT = ROUNDING_FACTOR * SINGLE
+
+
+@dataclass(frozen=True)
+class Untied:
+    reference: Reruns
+    candidate: Reruns
+    outputs: dict[str, Any]  # both sides' tensors, by path
+    note: str
+
+
+def untie(reference: Reruns, candidate: Reruns, agree: bool) -> Untied | None:
+    """None if no choice was a tie. It is asked after the noise was measured, and the verdict."""
+    sides = reference.side, candidate.side
+    digits = coarsest("float32", *(side.digits for side in sides))
+    if not any(side.known.routed for side in sides) or (agree and digits not in HALF):
+        return None
+    stored = coarsest("float32", *(side.precision for side in sides))
+    plans = [plan_between(*pair, stored) for pair in (sides, sides[::-1]) if stored in HALF]
+    # What a 16-bit kernel or a folded weight rounds stays rounded in float64.
+    rough = coarsest(
+        *(side.fallback for side in sides), *(stored for plan in plans if plan and plan.unshared)
+    )
+    slack = max(TIGHT, FACTOR * roundoff(rough))
+    routes: list[Route] = []
+    untied, ties = [], 0
+    for number, reruns in enumerate((reference, candidate)):
+        plan = plans[number] if plans and reruns.side.precision != stored else None
+        leader = reruns.following(routes, slack)
+        routes = _routes_in_float64(leader, plan.shared if plan else [], stored)
+        untied.append(reruns.following(routes, ceiling(digits)))
+        if not untied[-1].again():
+            return None
+        ties += reruns.side.known.latest.ties
+    if not ties:
+        return None
+    ours, theirs = (each.again() for each in untied)
+    note = (
+        f"{count(ties, 'top-k choice')}, as of experts, came to a tie within rounding; both "
+        "sides were given the reference's choice in float64, and the rest was judged"
+    )
+    outputs = {path: (ours[path], theirs[path]) for path in ours if path in theirs}
+    return Untied(untied[0], untied[1], outputs, note)
+
+
+def _routes_in_float64(reruns: Reruns, shared: list[str], dtype: str) -> list[Route]:
+    def rounding(model: Model) -> Any:
+        return model.rounded(shared, dtype) if shared else nullcontext()
+
+    side = reruns.side
+    wide = coarsest("float32", side.precision, side.known.log.autocast, dtype)
+    outputs: Outputs = reruns.run("routes", rounding, wide=wide, alter=lambda t: t.astype(dtype))
+    return side.known.latest.routes if outputs else []

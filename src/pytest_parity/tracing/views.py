@@ -1,0 +1,120 @@
+"""One side's part in one output, and the noise that its reruns show there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..models.sides import TF32_DIGITS
+from ..numerics.masks import select
+from ..numerics.spread import Spread, spread
+from ..numerics.tensors import Array, Tensor, coarsest, roundoff
+from .limits import EXTRA_RUNS, FACTOR, FEW_ELEMENTS, NUDGE_FACTOR, SINGLE, ceiling
+from .reruns import Outputs, Reruns
+
+
+@dataclass(frozen=True)
+class View:
+    """One side's part in one output."""
+
+    reruns: Reruns
+    path: str
+    plain: Tensor
+    mask: Array | None
+    part: Array | None = None  # the flat indices that count, among what the mask keeps
+
+    @property
+    def label(self) -> str:
+        return self.reruns.side.label
+
+    @property
+    def precision(self) -> str:
+        side = self.reruns.side
+        dtype = coarsest(self.plain.dtype, side.precision, side.known.log.autocast)
+        return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+    @property
+    def tf32(self) -> bool:
+        return self.precision == "float32" and self.reruns.side.tf32
+
+    @property
+    def digits(self) -> str:
+        """The dtype whose rounding the side's arithmetic has."""
+        return TF32_DIGITS if self.tf32 else self.precision
+
+    @property
+    def floor(self) -> Spread:
+        return Spread.even(roundoff(self.precision))
+
+    def pick(self, outputs: Outputs) -> Tensor | None:
+        tensor = outputs.get(self.path)
+        return tensor if tensor is not None and tensor.shape == self.plain.shape else None
+
+    def between(self, first: Tensor, second: Tensor) -> Spread:
+        return spread(self.counted(first), self.counted(second))
+
+    def counted(self, tensor: Tensor) -> Tensor:
+        kept = select(tensor, self.mask)
+        return kept if self.part is None else kept.take(self.part)
+
+    def wide(self) -> Tensor | None:
+        # Keras computes in its own dtype, even where the code around it hands back float64.
+        if any(model.framework == "keras" for model in self.reruns.side.models):
+            return None
+        wide = self.pick(self.reruns.wide(self.precision))
+        if wide is None or self.between(wide, self.plain).whole > ceiling(self.digits):
+            return None
+        return wide
+
+    def noise(self, error: Spread | None = None) -> Spread | None:
+        wide = self.wide()
+        if wide is None:
+            return None
+        noise = self.between(wide, self.plain) | self.floor | self.fallback_noise()
+        if not self.is_small() or (error is not None and error / noise <= FACTOR):
+            return noise  # further runs could only raise it
+        return noise | (self.sensitivity() or noise)
+
+    def fallback_noise(self) -> Spread:
+        """The rounding that a rerun in float64 still has, from kernels that refuse float64."""
+        wide = self.wide() if self.reruns.side.fallback else None
+        other = wide and self.pick(self.reruns.wide(self.precision, dither=True))
+        return self.between(wide, other) if wide and other else Spread.even(0.0)
+
+    def is_small(self) -> bool:
+        return self.counted(self.plain).size < FEW_ELEMENTS
+
+    def unseen_noise(self, wide: Tensor) -> Spread:
+        """The noise of a float32 core that the rerun did not reach, such as a compiled kernel.
+
+        The sign of one is a rerun that changed nothing but the last rounding.
+        """
+        if self.between(wide, self.plain).whole > self.floor.whole:
+            return self.floor
+        return self.sensitivity() or self.floor
+
+    def sensitivity(self) -> Spread | None:
+        noise = self.floor
+        side = self.reruns.side
+        if side.precision is None and "float32" in side.inputs.float_dtypes():
+            noise |= Spread.even(SINGLE)  # even if the result leaves as a Python float
+        for seed in range(EXTRA_RUNS if self.is_small() else 1):
+            moved = self.pick(self.reruns.nudged(seed))
+            if moved is None:
+                return None
+            noise |= self.between(self.plain, moved)
+        return noise if noise.whole <= ceiling(self.digits) else None
+
+    def instability(self) -> float:
+        """How far the side is from itself, beyond what the order of a parallel sum explains."""
+        again = self.pick(self.reruns.again())
+        apart = self.between(self.plain, again).whole if again is not None else 0.0
+        if again is None or apart == 0:
+            return 0.0
+        first, second = (self.pick(self.reruns.wide(self.precision, n)) for n in (0, 1))
+        if first is not None and second is not None:
+            random = self.between(first, second).whole > max(SINGLE, self.fallback_noise().whole)
+            # State that only the first run met, such as a patch not yet made, shows as well.
+            later = (self.between(first, again) | self.floor).whole
+            settled = apart > later * (NUDGE_FACTOR if self.is_small() else FACTOR)
+            return apart if random or settled else 0.0
+        return apart if apart > NUDGE_FACTOR * roundoff(self.digits) else 0.0
