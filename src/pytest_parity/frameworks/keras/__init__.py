@@ -4,7 +4,7 @@ from .compiled import layers
 from .gradients import gradients
 from .hooks import intercept
 from .reach import reach
-from .state import keeping_rng, keeping_state, running
+from .state import keeping_rng, keeping_state, resetting, running
 from .structure import is_model, precision, read, write
 from .tensors import adopt, copy, export, is_tensor
 
@@ -25,6 +25,7 @@ __all__ = [
     "precision",
     "reach",
     "read",
+    "resetting",
     "running",
     "write",
 ]

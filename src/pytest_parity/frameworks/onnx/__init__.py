@@ -44,6 +44,9 @@ def keeping_state(model: Any) -> ContextManager[None]:
     return nullcontext()
 
 
+resetting = keeping_state
+
+
 def reach(model: Any, run: Seeded) -> None:
     return None
 
