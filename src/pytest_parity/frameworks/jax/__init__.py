@@ -1,7 +1,8 @@
 """The adapter for JAX, and for Flax's nnx and linen modules."""
 
 from .derivatives import gradients, reach
-from .structure import intercept, is_model, keeping_state, layers, precision, read, write
+from .products import uses_tf32
+from .structure import intercept, is_model, keeping_state, layers, precision, read, resetting, write
 from .tensors import adopt, copy, export, is_tensor, keeping_rng
 from .upcast import running
 
@@ -22,6 +23,8 @@ __all__ = [
     "precision",
     "reach",
     "read",
+    "resetting",
     "running",
+    "uses_tf32",
     "write",
 ]

@@ -14,6 +14,7 @@ from ..losses import loss_in
 from ..protocol import Event, Gradients, Seeded, Sighting
 from ..sightings import Calls, live_rows
 from ..watcher import Watcher
+from .eager import eagerly
 from .structure import flavour, layers
 from .tensors import adopt, export, is_array, is_tensor
 from .upcast import running
@@ -101,7 +102,7 @@ def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
         return sum(((output * adopt(seed)).sum() for output, seed in seeds), zero)
 
     try:
-        with jax.disable_jit():
+        with eagerly():
             jax.grad(product)(jnp.zeros(()))
     except Exception:  # code that leaves JAX, or updates a variable, cannot be differentiated
         return None

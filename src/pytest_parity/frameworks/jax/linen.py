@@ -231,18 +231,20 @@ def _restore(tree: Any, saved: dict[Any, Any]) -> None:
 
 
 @contextmanager
-def keeping_state(model: Any) -> Iterator[None]:
+def keeping_state(model: Any, rng: bool) -> Iterator[None]:
     """Mutable collections and the counters of random streams. Meanwhile, it notes the layers."""
     if model.scope is None:
-        _seen[id(model)] = {}
+        outermost = id(model) not in _seen
+        _seen.setdefault(id(model), {})
         try:
             yield
         finally:
-            _seen.pop(id(model), None)
+            if outermost:
+                del _seen[id(model)]
         return
     scope = model.scope.root
     mutable = [tree for name, tree in scope._variables.items() if scope.is_mutable_collection(name)]
-    saved = [(tree, _copied(tree)) for tree in [scope.rng_counters, *mutable]]
+    saved = [(tree, _copied(tree)) for tree in [scope.rng_counters] * rng + mutable]
     try:
         with wrapping(model, lambda path, function, args, kwargs: function(*args, **kwargs)):
             yield

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Iterator
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..dataflow import Flow
 from ..flow_values import sources
 from ..introspection import join, patched
 from .parts import Around, Held, Part, describe
-from .tensors import is_array
+from .tensors import is_array, is_traced
 
 # nnx.jit and the other transforms run a copy of a module, which has its attributes but not its id.
 _MARK = "_parity_place"
@@ -68,13 +68,17 @@ def _set(variable: Any, value: Any) -> None:
         variable.raw_value = value
 
 
+def _is_numbers(value: Any) -> bool:
+    return is_array(value) or isinstance(value, np.ndarray)
+
+
 def _weights(module: Any) -> dict[str, Any]:
     passing = (nnx.RngState, nnx.Intermediate, nnx.Cache)
     return {
         role: member
         for role, member in _members(module)
         if isinstance(member, nnx.Variable) and not isinstance(member, passing)
-        if is_array(_value(member)) or isinstance(_value(member), np.ndarray)
+        if _is_numbers(_value(member))
     }
 
 
@@ -162,15 +166,50 @@ def wrapping(model: Any, around: Around) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_state(model: Any) -> Iterator[None]:
-    """Statistics, caches and the counters of random streams."""
-    saved = [
-        (variable, _value(variable))
-        for _, variable in nnx.iter_graph(model)
-        if isinstance(variable, nnx.Variable) and not isinstance(variable, nnx.Param)
-    ]
+def keeping_state(model: Any, rng: bool) -> Iterator[None]:
+    """Statistics, caches, the counters of random streams, and arrays that are plain attributes."""
+    nodes = [node for _, node in nnx.iter_graph(model)]
+    left = nnx.Param if rng else (nnx.Param, nnx.RngState)
+    variables = [each for each in nodes if isinstance(each, nnx.Variable)]
+    saved = [(each, _value(each)) for each in variables if not isinstance(each, left)]
+    tables = [vars(node) for node in nodes if isinstance(node, nnx.Module)]
+    arrays = [(table, {k: v for k, v in table.items() if is_array(v)}) for table in tables]
     try:
         yield
     finally:
         for variable, value in saved:
             _set(variable, value)
+        for table, held in arrays:  # but for one whose memory was given to a jitted function
+            table.update({name: array for name, array in held.items() if not array.is_deleted()})
+
+
+@contextmanager
+def keeping_dtypes() -> Iterator[None]:
+    """A transform writes every variable back, which after a float64 run is a float64 copy.
+
+    It is the class that is watched, since a check may not know of every model that it runs.
+    """
+    slot = "_raw_value" if hasattr(nnx.Variable, "get_raw_value") else "raw_value"
+    first: dict[int, tuple[Any, Any]] = {}
+
+    def noting(write: Any) -> Any:
+        def noted(variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with suppress(AttributeError):  # a new one has no value yet
+                value = object.__getattribute__(variable, slot)
+                if not is_traced(value) and _is_numbers(value) and value.dtype.name != "float64":
+                    first.setdefault(id(variable), (variable, value))
+            return write(variable, *args, **kwargs)
+
+        return noted
+
+    def restore() -> None:
+        for variable, value in first.values():
+            if getattr(_value(variable), "dtype", None) != value.dtype:
+                object.__setattr__(variable, slot, value)
+
+    with ExitStack() as stack:
+        stack.callback(restore)
+        for name in ("__setattr__", "update_from_state", "copy_from"):
+            stack.callback(setattr, nnx.Variable, name, getattr(nnx.Variable, name))
+            setattr(nnx.Variable, name, noting(getattr(nnx.Variable, name)))
+        yield

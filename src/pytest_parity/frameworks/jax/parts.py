@@ -75,4 +75,5 @@ class Flavour(Protocol):
 
     def wrapping(self, model: Any, around: Around) -> ContextManager[None]: ...
 
-    def keeping_state(self, model: Any) -> ContextManager[None]: ...
+    def keeping_state(self, model: Any, rng: bool) -> ContextManager[None]:
+        """With `rng`, the counters of its random streams are put back too."""

@@ -14,6 +14,7 @@ from ...numerics.tensors import Tensor, kind_of
 from ..introspection import commonest, join
 from ..protocol import Layer, Visit, Weight
 from ..watcher import Watcher
+from .eager import eagerly
 from .parts import Flavour, Part
 from .tensors import adopt, enable_x64, export, is_concrete, is_traced
 
@@ -98,7 +99,11 @@ def _like(old: Any, new: Tensor) -> Any:
 
 
 def keeping_state(model: Any) -> ContextManager[None]:
-    return flavour(model).keeping_state(model)
+    return flavour(model).keeping_state(model, rng=True)
+
+
+def resetting(model: Any) -> ContextManager[None]:
+    return flavour(model).keeping_state(model, rng=False)
 
 
 @contextmanager
@@ -106,9 +111,9 @@ def intercept(model: Any, visit: Visit) -> Iterator[None]:
     watcher = Watcher(visit, is_concrete, export, _like)
 
     def around(path: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if any(map(is_traced, jax.tree.leaves((args, kwargs)))):  # under vmap or remat
+        if any(map(is_traced, jax.tree.leaves((args, kwargs)))):  # as under vmap
             return function(*args, **kwargs)
         return watcher.around(path, function, args, kwargs)
 
-    with jax.disable_jit(), flavour(model).wrapping(model, around):
+    with eagerly(), flavour(model).wrapping(model, around):
         yield
