@@ -73,6 +73,27 @@ def test_xfail_can_name_a_divergence_and_takes_nothing_else_for_one(run, pyteste
     assert junit_case(pytester, "test_fixture").find("skipped").get("type") == "pytest.xfail"
 
 
+def test_a_known_divergence_is_recorded_and_its_stale_recording_still_fails(run):
+    source = """
+        import numpy as np, pytest
+        from pytest_parity import ParityError
+
+        def build():
+            return np.sqrt
+
+        @pytest.mark.xfail(raises=ParityError)
+        @pytest.mark.parity(reference="py:test_port:build")
+        def test_port(parity, reference_model, subtests):
+            with subtests.test("root"):
+                parity.stage("root", reference_model, np.exp, inputs=np.ones(SIZE))
+    """
+    run(source.replace("SIZE", "2"), "--parity-record").assert_outcomes(xfailed=1)
+    run(source.replace("SIZE", "2"), "--parity").assert_outcomes(xfailed=1)
+    stale = run(source.replace("SIZE", "3"), "--parity")
+    stale.assert_outcomes(failed=2)
+    stale.stdout.fnmatch_lines(["parity: *--parity-record*"])
+
+
 def test_a_divergence_is_printed_as_any_other_failure(run, pytester):
     result = run("def test_port(parity): parity.compare('x', 1, 2)", *REPORTS)
     result.stdout.fnmatch_lines(["FAILED test_port.py::test_port - Failed: parity: 'x' diverges*"])
