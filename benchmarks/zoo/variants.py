@@ -105,6 +105,7 @@ def port_of(architecture: Architecture, name: str) -> Port:
 def _checked(architecture: Architecture, name: str, variant: Variant) -> Port:
     sides = variant.reference, variant.candidate
     reference, candidate = (side.build(architecture) for side in sides)
+    _require_same_buffers(reference, candidate)
     inputs = architecture.inputs(reference, padded=variant.padded)
     expected, actual, again = (
         _tensor(side, model, inputs)
@@ -127,12 +128,30 @@ def _checked(architecture: Architecture, name: str, variant: Variant) -> Port:
 def _tensor(side: Side, model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     dtype = next(model.parameters()).dtype
     cast = {k: v.to(dtype) if v.is_floating_point() else v for k, v in inputs.items()}
-    output = side.call(model, **cast)
+    with _NoCoarseAngles():
+        output = side.call(model, **cast)
     if side.call is with_cache:
         if not any("cache" in key or "past" in key for key in output):
             raise Unfit("it returns no cache")
         output = output[0]
     return output.double()
+
+
+def _require_same_buffers(reference: Any, candidate: Any) -> None:
+    """Loading in 16 bits may round the numbers that a table is computed from, not the table."""
+    for (name, ours), theirs in zip(reference.named_buffers(), candidate.buffers(), strict=True):
+        if not any(torch.equal(a.to(b.dtype), b) for a, b in ((ours, theirs), (theirs, ours))):
+            raise Unfit(f"transformers builds another {name} in this precision")
+
+
+class _NoCoarseAngles(torch.overrides.TorchFunctionMode):
+    """Positions that are turned into angles in 16 bits are a mistake, which grows with length."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        turning = getattr(func, "__name__", "") in ("sin", "cos") and args[0].element_size() == 2
+        if turning and args[0].abs().max() > 2 * torch.pi:
+            raise Unfit("transformers holds angles in 16 bits")
+        return func(*args, **(kwargs or {}))
 
 
 def _require_rounding(expected: torch.Tensor, actual: torch.Tensor, limit: float) -> None:
@@ -144,13 +163,18 @@ def _require_rounding(expected: torch.Tensor, actual: torch.Tensor, limit: float
 
 
 def _felt_weight(model: Any, inputs: dict[str, torch.Tensor], when: str, seed: str) -> str:
-    """A matrix from the first or last third of the model, whose gain the output shows."""
+    """A matrix from the first or last third of a run, whose gain the output shows."""
+    paths = {module: path for path, module in model.named_modules()}
+    ran: dict[Any, None] = {}
+    hook = torch.nn.modules.module.register_module_forward_pre_hook
+    with hook(lambda module, _: ran.setdefault(module)):
+        plain = main_output(model, **inputs)
     matrices = [
         name
-        for name, weight in model.named_parameters()
+        for module in filter(paths.__contains__, ran)
+        for name, weight in module.named_parameters(paths[module], recurse=False)
         if weight.is_floating_point() and sum(length > 1 for length in weight.shape) > 1
     ]
-    plain = main_output(model, **inputs)
     third = max(1, len(matrices) // 3)
     pool = matrices[:third] if when == "early" else matrices[-third:]
     for name in random.Random(seed).sample(pool, min(DRAWS, len(pool))):

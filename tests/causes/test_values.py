@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 from pytest_parity import Parity
+from tests.tracing.ports import Calling, bisect, noise
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(3, 10, 16)).astype(np.float32)
@@ -97,3 +99,15 @@ def test_stage_judges_a_repair_by_the_measured_tolerance():
     weight = RANDOM.normal(size=(16, 16)).astype(np.float32)
     check = Parity().stage("s", lambda x: x @ weight, lambda x: (x * 3) @ weight, inputs=X)
     assert (check.findings[0].cause, check.findings[0].confirmed) == ("scale", True)
+
+
+def test_one_factor_on_every_token_is_not_confirmed_as_a_gain_for_each():
+    def build(unbiased):
+        def norm(m, h):
+            return (h - h.mean(-1, True)) / (h.var(-1, unbiased=unbiased, keepdim=True) + 1e-5).sqrt()
+
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(32, 32), Calling(norm), torch.nn.Linear(32, 8))
+
+    (finding,) = bisect(build(False), build(True), noise(3, 16, 32)).findings
+    assert finding.confirmed and "divides by n - 1, the reference by n" in finding.message

@@ -217,3 +217,37 @@ class TestDataFrames:
     def test_columns_of_one_name_are_all_compared(self):
         ref, cand = (pd.DataFrame([[value, 1]], columns=["a", "a"]) for value in (1, 2))
         assert not compare(ref, cand) and not compare(ref.iloc[:, ::-1], cand.iloc[:, ::-1])
+
+
+class TestEveryPartOfAnObject:
+    X = torch.arange(1.0, 5)
+
+    def test_its_class_counts_if_it_has_methods(self):
+        kinds = torch.distributions.Normal, torch.distributions.Laplace
+        normal, laplace = (kind(self.X.clone(), self.X.clone()) for kind in kinds)
+        (finding,) = compare({"d": normal}, {"d": laplace}).findings
+        assert "a Normal and the candidate a Laplace" in finding.message
+        assert compare({"d": normal}, {"d": laplace}, ignore="d.__class__")
+        assert compare(Plain(logits=self.X), Output(self.X.clone()))
+
+    def test_slots(self):
+        class Slotted:
+            __slots__ = ("unset", "value")
+
+            def __init__(self, value):
+                self.value = value
+
+        ref, cand = (Plain(ids=1, inner=Slotted(each)) for each in (self.X, self.X + 1))
+        assert [f.candidate for f in compare(ref, cand).findings] == ["inner.value"]
+
+    @pytest.mark.parametrize("make", [lambda: Output(1), lambda: collections.UserDict(logits=1)])
+    def test_a_tensor_that_was_set_on_a_container(self, make):
+        ref, cand = make(), make()
+        vars(ref)["extra"], vars(cand)["extra"] = self.X, self.X + 1
+        assert [f.candidate for f in compare(ref, cand).findings] == ["extra"]
+
+    @pytest.mark.parametrize("make", [lambda: torch.nn.Linear(2, 2), torch.Generator])
+    def test_a_part_that_cannot_be_read_is_named_and_does_not_pass(self, make):
+        ref, cand = (Plain(ids=1, part=make()) for _ in range(2))
+        assert [f.candidate for f in compare(ref, cand).findings] == ["part"]
+        assert compare(ref, cand, ignore="part")

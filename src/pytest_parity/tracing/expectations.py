@@ -213,7 +213,8 @@ class Expectations:
         for call in self._readers.get(frame.entry.links[0].value, ()):
             result = call.main("out")
             spare = call.layer not in self.setting.partnering.held
-            if result and spare and result not in self._prober.taken and result.size == cand.size:
+            fits = result and (result.size == cand.size or frame.entry.links[0].alignment.gathers)
+            if result and fits and spare and result not in self._prober.taken:
                 match = Overlay(self._prober, cand).onto([result], (call,))
                 if match and match.distance < RELATED:
                     return match

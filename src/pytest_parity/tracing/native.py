@@ -17,6 +17,8 @@ from .reference import Live
 # Rounding the inputs of a sum of n like terms costs sqrt(n) times less than rounding the sum, as a
 # sound attention does to its scores. This is twice that, for heads of 256 channels.
 OWN_FACTOR = 32
+# No activation is this large.
+FILL = 1e9
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ def native_faults(
         candidate.replay(pairs, live)
         side = candidate.side.following(candidate.side.known.latest.routes, ceiling(dtype))
         candidate = replace(candidate, side=side)
+    # A side fills its masks with what its dtype holds, where the reference's fill would overflow.
+    pairs = [pair for pair in pairs if not any(link.ours().min() <= -FILL for link in pair.links)]
+    sound = [*filter(set(pairs).__contains__, sound)]
     native = replace(candidate, wide=None, dtype=dtype)
     with ExitStack() as stack:
         angles = None

@@ -125,14 +125,16 @@ class Noise:
         plan = self._rounding(fine.reruns.side, coarse.reruns.side, dtype)
         theirs = coarse.wide()
         ours = None
-        if plan is not None and fine.wide() is not None:
+        upcast = fine.wide() is not None
+        # Where the finer side cannot be upcast, its float32 is still far under the other's noise.
+        if plan is not None and theirs is not None and (upcast or fine.digits not in HALF):
             inputs = coarse.reruns.side.precision or fine.precision
             ours = fine.pick(
                 fine.reruns.run(
                     ("rounded", dtype),
                     lambda model: model.rounded(plan.shared, dtype),
-                    wide=dtype,
-                    alter=lambda tensor: tensor.astype(inputs),
+                    wide=dtype if upcast else None,
+                    alter=lambda tensor: tensor.astype(inputs).astype(tensor.dtype),
                 )
             )
         if plan is None or ours is None or theirs is None:
@@ -142,6 +144,8 @@ class Noise:
         single = noise * (SINGLE / roundoff(dtype))
         own = None if fine.digits in HALF else fine.noise()
         limit = (single | (own or single)) * FACTOR
+        if not upcast and (response := fine.sensitivity()):
+            limit |= response * nudge_factor(response)
         logic = fine.between(ours, theirs)
         agreed, caveat = "in which the two also agree", ""
         if logic / limit > 1:

@@ -203,7 +203,7 @@ class Search:
     def _unfelt(self, survey: Survey) -> list[Pair]:
         if not self.ends.agree or self.ends.error is None:
             return []
-        limit = max(GROSS, UNFELT * self.ends.error)
+        limit = max(ceiling(self._rough), UNFELT * self.ends.error)
         return [p for p, e in survey.errors.items() if size(e) > limit and p.sighting[2] != END]
 
     def _may_be_deliberate(self, pair: Pair, survey: Survey) -> bool:

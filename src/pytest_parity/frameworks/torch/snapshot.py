@@ -20,7 +20,7 @@ from .writes import unwatched, watching
 # one is copied at once, since a kernel such as batch norm's writes unannounced.
 MAX_STATE = 1 << 18
 # From a module's attribute to a tensor in the list of a layer of its cache.
-MAX_DEPTH = 5
+MAX_DEPTH = 8
 _SCALARS = frozenset([bool, int, float, str, type(None)])
 
 

@@ -68,8 +68,21 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
             kwargs = {**kwargs, "eps": torch.finfo(torch.float32).eps}  # would follow the dtype
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if in_place and args and _is_narrow(args[0]):
-            return func(*_narrow(args, args[0].dtype), **kwargs)
+            return func(*self._for_writing(func, args), **kwargs)
         return self._upcast(func, args, kwargs)
+
+    def _for_writing(self, func: Any, args: Any) -> list[Any]:
+        """A buffer that was there before the run, such as a cache, holds what it can."""
+        dtype = args[0].dtype
+        wide = [getattr(each, "dtype", None) is torch.float64 for each in args]
+        if any(wide) and dtype in self._fallbacks:
+            self._note(func, dtype)
+            args = [self._dithered(a, dtype) if is_wide else a for a, is_wide in zip(args, wide)]
+        return [a.to(dtype) if is_wide else a for a, is_wide in zip(args, wide)]
+
+    def _note(self, func: Any, dtype: Any) -> None:
+        name = getattr(func, "__name__", str(func)).partition(".")[0].strip("_")
+        self._log.fallbacks[name] = coarsest(self._log.fallbacks.get(name), dtype_name(dtype))
 
     def _upcast(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -99,8 +112,7 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
         for original, copy in zip([*args, *kwargs.values()], given):
             if isinstance(copy, torch.Tensor) and copy is not original and version(copy):
                 original.copy_(copy)  # a kernel that writes to its argument
-        name = getattr(func, "__name__", str(func)).strip("_")
-        self._log.fallbacks[name] = coarsest(self._log.fallbacks.get(name), dtype_name(dtype))
+        self._note(func, dtype)
         return _widen(result)
 
     def _dithered(self, value: Any, dtype: Any) -> Any:
@@ -149,10 +161,6 @@ def _widen(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_widen, value))
     return value
-
-
-def _narrow(args: Any, dtype: Any) -> list[Any]:
-    return [a.to(dtype) if getattr(a, "dtype", None) is torch.float64 else a for a in args]
 
 
 @contextmanager
