@@ -1,5 +1,6 @@
 """Models that change as they run: each run starts alike, and a check leaves them as they were."""
 
+import functools
 import signal
 import types
 
@@ -147,6 +148,18 @@ def test_ctrl_c_at_any_write_leaves_no_weight_rounded(monkeypatch, write):
         signal.signal(signal.SIGINT, before)
     expected = ports.reference().state_dict()
     torch.testing.assert_close(reference.state_dict(), expected, atol=0, rtol=0)
+
+
+def test_a_table_in_a_cache_outside_the_model_is_not_left_with_the_references_values():
+    def positioned(base):
+        table = functools.lru_cache(lambda: (torch.arange(64.0)[:, None] / base).sin())
+        part = Calling(lambda m, x: table()[:7])
+        return Calling(lambda m, x: m.a(x + m.table(x)), table=part, **linears("a"))
+
+    reference, candidate = positioned(10), positioned(11)
+    for _ in range(2):
+        assert places(bisect(reference, candidate)) == ["table"]
+    assert torch.equal(candidate(X), positioned(11)(X))
 
 
 def test_torch_itself_is_as_it_was():

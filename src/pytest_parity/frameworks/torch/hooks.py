@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
 
 import torch
 
 from ...numerics.tensors import Tensor
+from ..interrupts import undoing
 from ..introspection import patched
 from ..protocol import Visit
 from ..watcher import Watcher
 from .compiled import eagerly
 from .structure import modules
-from .tensors import borrow, export, fitted, is_plain, storage_of, unmoded, version
+from .tensors import borrow, export, fitted, is_plain, storage_of, unmoded, version, writing
 
 
 @contextmanager
@@ -23,10 +25,41 @@ def intercept(
     model: Any, visit: Visit, exporting: Callable[[Any], Tensor] = export
 ) -> Iterator[None]:
     owned = {storage_of(t) for t in _held(model) if is_plain(t)}
-    replace = functools.partial(_replace, owned)
+    overwritten = _Overwritten()
+    replace = functools.partial(_replace, owned, keep=overwritten.keep)
     watcher = Watcher(visit, is_plain, exporting, replace, version, _like)
-    with wrapping(model, watcher.around):
+    with undoing() as undo, wrapping(model, watcher.around):
+        undo.callback(overwritten.restore)
         yield
+
+
+class _Overwritten:
+    """The true values of replaced tensors, for as long as those live.
+
+    One that outlives the run is held somewhere, as by an `lru_cache`, and will be used again.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Any, tuple[Any, Any]] = {}
+
+    def keep(self, tensor: Any) -> None:
+        kept = self._kept
+        whole = tensor if tensor._base is None else tensor._base
+        alive = _Watch(whole, lambda alive: kept.pop(alive, None))
+        kept[alive] = tensor.data, tensor.data.clone()
+
+    def restore(self) -> None:
+        with unmoded():
+            while self._kept:
+                memory, values = self._kept.popitem()[1]
+                with writing(memory):
+                    memory.copy_(values)
+
+
+class _Watch(weakref.ref):  # type: ignore[type-arg]
+    """Known by its own identity, since tensors compare element by element."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
 
 @contextmanager
@@ -71,12 +104,16 @@ def _held(model: Any) -> Iterator[Any]:
     return itertools.chain(model.parameters(), model.buffers(), attributes)
 
 
-def _replace(owned: set[int], old: Any, new: Tensor) -> Any:
+def _replace(
+    owned: set[int], old: Any, new: Tensor, keep: Callable[[Any], None] | None = None
+) -> Any:
     """In place, so that code which holds on to the tensor, as a residual does, sees it too."""
     with unmoded(), torch.no_grad():
         repeats = any(stride == 0 and size > 1 for stride, size in zip(old.stride(), old.shape))
         if repeats or storage_of(old) in owned:
             return _like(new, old)
+        if keep:
+            keep(old)
         return old.copy_(fitted(borrow(new), old.device))
 
 
