@@ -54,12 +54,14 @@ def differentiating(label: str, model: Any, loss: Any, inputs: Inputs) -> Side:
 def gradients(reference: Side, candidate: Side, rules: Rules | None, criteria: Criteria) -> Check:
     with leaving_no_trace(reference, candidate):
         try:
-            ours = reference.run()
+            with reference.resetting():
+                ours = reference.run()
             rehearse_weights(reference)
             rehearse_output(reference, ours)
             if REHEARSING.get():
                 _apart_without_padding(reference, reference)
-            theirs = candidate.run()
+            with candidate.resetting():
+                theirs = candidate.run()
         except SideError as error:
             return raised(NAME, NAME, [error])
         if not any(g.values().any() for side in (ours, theirs) for g in side[1].values()):

@@ -51,8 +51,8 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
         except SideError as error:
             why = f"the reference raised {error.summary} when watched"
             return _noted(_limited(check, f"{NOTHING_INSIDE}: {why}"), f"nothing was placed: {why}")
-        if search.unrounded:
-            stack.enter_context(search.candidate.model.rounded(search.unrounded, search.precision))
+        if unrounded := [*search.regime.unrounded]:
+            stack.enter_context(search.candidate.model.rounded(unrounded, search.precision))
         quantised = bool(search.theirs.layers[0].settings.get("quantised"))
         outcome = search.run(clear=not quantised)
         if not quantised:
@@ -141,7 +141,9 @@ def _with_faults(check: Check, search: Search, outcome: Outcome) -> Check:
         worst = max(outcome.rounding, key=lambda pair: outcome.gauge.ratio(pair, errors[pair]))
         finding = finding_at(blame(worst, worst), search, outcome)
         message = "the logic agrees, but the candidate loses far more to rounding here"
-        finding = replace(finding, cause="precision", confirmed=search.upcasts, message=message)
+        finding = replace(
+            finding, cause="precision", confirmed=search.digits.upcasts, message=message
+        )
         return replace(check, findings=(finding, *kept))
     if unobserved:
         return _noted(check, f"every layer agrees when run alone: it differs only {unobserved}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
+from operator import methodcaller
 
 import numpy as np
 
@@ -172,14 +173,13 @@ def _unshared_noise(view: View, wide: Tensor, plan: Rounding) -> Spread:
     is not small by luck.
     """
     names, noise = [*plan.unshared, *plan.tables], Spread.even(0.0)
+    draws = 0
     for seed in range(EXTRA_RUNS):
-        moved = view.reruns.run(
-            ("unshared", seed) if seed else "unshared",
-            lambda model, seed=seed: model.nudged(names, seed),  # type: ignore[misc]
-            wide=view.precision,
-        )
-        noise |= view.between(wide, view.pick(moved) or wide)
-    return noise * ULP_FACTOR if view.is_small() else noise
+        key = ("unshared", seed) if seed else "unshared"
+        nudging = methodcaller("nudged", names, seed)
+        if moved := view.pick(view.reruns.run(key, nudging, wide=view.precision)):
+            noise, draws = noise | view.between(wide, moved), draws + 1
+    return noise * ULP_FACTOR if view.is_small() or draws < EXTRA_RUNS else noise
 
 
 def unshared_caveat(label: str, plan: Rounding, dtype: str) -> str:

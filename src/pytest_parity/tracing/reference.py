@@ -67,8 +67,7 @@ class LiveReference:
 
     def capture(self, regime: Regime, store: Store) -> Trace:
         self._regime, self._store = regime, store
-        with frameworks.keeping_rng():
-            self.upcast = is_lossy(self.side) and upcasts(self.side, throughout=True)
+        self.upcast = is_lossy(self.side) and upcasts(self.side, throughout=True)
         routed = self.side.known.routed
         self.side = self.side.following([], 0) if routed else self.side
         try:

@@ -4,21 +4,78 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .. import frameworks
 from ..frameworks.protocol import Event
 from ..models.sides import Side, SideError
 from ..numerics.tensors import HALF, coarsest
 from .reruns import Reruns
+from .rounding import can_round, plan_rounding
 from .shortcuts import Finished
+from .twins import Inventory
 
 
 @dataclass(frozen=True)
 class Regime:
-    """How the reference is run so that it is comparable with the candidate."""
+    """What is rounded, so that both sides hold the values of the one that is stored in 16 bits."""
 
-    dtype: str | None = None  # the 16-bit side's, to which the inputs and `shared` are rounded
-    shared: tuple[str, ...] = ()
-    folded: bool = False  # the candidate has rounded parameters of its own
-    own: tuple[str, ...] = ()  # the reference's rounded weights that the candidate does not hold
+    dtype: str | None = None  # that side's, to which the inputs are rounded too
+    shared: tuple[str, ...] = ()  # the reference's weights that the candidate holds rounded
+    unrounded: tuple[str, ...] = ()  # the candidate's that the reference holds rounded
+    # Rounded weights that the other side does not hold, whose rounding is therefore noise:
+    folded: bool = False  # the candidate has such parameters
+    tables: tuple[str, ...] = ()  # the candidate's buffers
+    own: tuple[str, ...] = ()  # the reference's parameters and buffers
+    offloaded: bool = False  # so nothing could be rounded
+
+
+def plan_regime(
+    ref: Inventory, cand: Inventory, precision: str, cand_precision: str | None
+) -> Regime:
+    if precision not in HALF:
+        return Regime()
+    if not can_round(ref, cand):
+        return Regime(precision, offloaded=True)
+    there, back = plan_rounding(ref, cand), plan_rounding(cand, ref)
+    return Regime(
+        precision,
+        shared=tuple(there.shared),
+        unrounded=tuple(back.shared) if cand_precision != precision else (),
+        folded=bool(there.unshared),
+        tables=tuple(there.tables),
+        own=(*back.unshared, *back.tables),
+    )
+
+
+@dataclass(frozen=True)
+class Digits:
+    """How many digits the comparison has."""
+
+    upcasts: bool  # the candidate computes in float64 when it is asked to
+    wide: str | None  # its precision, if it is run so throughout
+    coarse: dict[str, str]  # why a 16-bit side's own noise is the least that can be seen, with it
+    floor: str  # the dtype whose roundoff is the least noise anywhere
+    rough: str  # the coarsest rounding that is left somewhere
+
+
+def digits_of(
+    reference: Side, upcast: bool, candidate: Side, regime: Regime, outputs: str
+) -> Digits:
+    """`upcast` says whether the reference was, and `outputs` is the candidate's coarsest dtype."""
+    shown = outputs if outputs in HALF else None  # 16 bits that its weights need not have
+    throughout = upcast or is_lossy(candidate) or bool(shown)
+    able = upcasts(candidate, throughout=throughout)
+    obstacles = {
+        "the reference cannot be upcast": None if upcast else reference.digits,
+        "the candidate cannot be upcast": None if able else candidate.digits,
+        "weights are offloaded": regime.dtype if regime.offloaded else None,
+    }
+    coarse = {why: dtype for why, dtype in obstacles.items() if dtype and dtype in HALF}
+    double = {reference.precision, candidate.precision} - {None} == {"float64"}
+    floor = coarsest("float64" if double else "float32", *coarse.values())
+    rounded = regime.dtype if regime.folded or regime.tables or regime.own else None
+    rough = coarsest(floor, rounded, reference.fallback, candidate.fallback)
+    wide = coarsest(precision_of(candidate), shown) if throughout and able else None
+    return Digits(able, wide, coarse, floor, rough)
 
 
 def is_lossy(side: Side) -> bool:
@@ -36,7 +93,8 @@ def upcasts(side: Side, *, throughout: bool) -> bool:
     if side.precision == "float64":
         return False
     if throughout and side.known.upcasts is None:
-        Reruns(side, lambda output: {}).wide(precision_of(side))
+        with frameworks.keeping_rng():
+            Reruns(side, lambda output: {}).wide(precision_of(side))
     if throughout and not side.known.upcasts:
         return False
     dtypes = []
@@ -48,7 +106,7 @@ def upcasts(side: Side, *, throughout: bool) -> bool:
             raise Finished
 
     try:
-        with side.resetting(), side.models[0].intercept(visit):
+        with frameworks.keeping_rng(), side.resetting(), side.models[0].intercept(visit):
             side.run(wide=precision_of(side))
     except Finished:
         pass

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
-from .. import frameworks
 from ..models.sides import Side
 from ..numerics.spread import Spread
 from ..numerics.store import Store
@@ -24,8 +23,8 @@ from .pairing import Pairer
 from .pairs import Pair, wholly_anchored
 from .partners import Partnering
 from .reference import Reference
-from .regime import Regime, precision_of, upcasts
-from .rounding import Rounding, can_round, plan_rounding, take_inventory
+from .regime import digits_of, plan_regime
+from .rounding import take_inventory
 from .shortcuts import skipped
 from .ties import TIGHT
 from .trace import END
@@ -71,52 +70,19 @@ class Search:
             self.precision = "float32"
         self.ours = reference.inventory(self.precision)
         self.theirs = take_inventory(side.models[0], self.precision)
-        half = self.precision if self.precision in HALF else None
-        self.regime = Regime()
-        # The candidate's finer weights, of which a 16-bit reference holds only a rounding.
-        self.unrounded: list[str] = []
-        self.rounding = Rounding([], [], [])  # of the reference, to the candidate's weights
-        rounds = not half or can_round(self.ours, self.theirs)
-        if half and rounds:
-            self.rounding = plan = plan_rounding(self.ours, self.theirs)
-            back = plan_rounding(self.theirs, self.ours)
-            self.unrounded = back.shared if side.precision != half else []
-            own = (*back.unshared, *back.tables)
-            self.regime = Regime(half, tuple(plan.shared), bool(plan.unshared), own)
-        elif half:
-            self.regime = Regime(half)
+        self.regime = plan_regime(self.ours, self.theirs, self.precision, side.precision)
         trace = reference.capture(self.regime, store)
-        # Its outputs may show 16 bits that its weights do not.
-        digits = coarsest(side.digits, ends.dtype if ends.dtype in HALF else None)
-        throughout = digits in HALF or reference.upcast
-        with frameworks.keeping_rng():
-            self.upcasts = upcasts(side, throughout=throughout)
-        wide = coarsest(precision_of(side), ends.dtype if digits in HALF else None)
-        # Unless a 16-bit side can be run in float64, its own noise is the least that can be seen.
-        self.coarse = {
-            **({"reference": reference.side.digits} if not reference.upcast else {}),
-            **({"candidate": side.digits} if not self.upcasts else {}),
-            **({"weights": self.precision} if not rounds else {}),
-        }
-        self.coarse = {who: dtype for who, dtype in self.coarse.items() if dtype in HALF}
-        fine = "float64" if self.precision == "float64" else "float32"
-        self._floor = coarsest(fine, *self.coarse.values())
-        # The coarsest rounding that is left anywhere in these runs.
-        rounded = self.regime.folded or self.regime.own or self.rounding.tables
-        fallbacks = side.fallback, reference.side.fallback
-        self._rough = coarsest(self._floor, half if rounded else None, *fallbacks)
+        self.digits = digits_of(reference.side, reference.upcast, side, self.regime, ends.dtype)
+        rough = self.digits.rough
         if side.known.routed or reference.routes:
-            slack = max(TIGHT, ROUGH_TIE * roundoff(self._rough))
-            side = side.following(reference.routes, slack)
-        self.candidate = Candidate(
-            side, ends, store, wide if throughout and self.upcasts else None, half
-        )
+            side = side.following(reference.routes, max(TIGHT, ROUGH_TIE * roundoff(rough)))
+        self.candidate = Candidate(side, ends, store, self.digits.wide, self.regime.dtype)
         self.setting = Setting(
             trace,
             Partnering(self.ours, self.theirs, trace),
             {layer.path: layer for layer in self.ours.layers},
             {layer.path: layer for layer in self.theirs.layers},
-            CLOSE_IN_HALF if half or self._rough in HALF else CLOSE,
+            CLOSE_IN_HALF if self.regime.dtype or rough in HALF else CLOSE,
             {
                 trace.ends[path].index: mask
                 for path, mask in ends.live.items()
@@ -173,7 +139,7 @@ class Search:
         return any(link.has_idle(live or {}) for pair in survey.errors for link in pair.links)
 
     def _gauge(self, survey: Survey) -> Gauge:
-        gauge = Gauge(roundoff(self._floor))
+        gauge = Gauge(roundoff(self.digits.floor))
         doubtful = [pair for pair, errors in survey.errors.items() if gauge.suspects(pair, errors)]
         if not doubtful:
             return gauge
@@ -188,22 +154,24 @@ class Search:
         if not self.candidate.wide:
             return gauge
         suspects = [pair for pair in doubtful if gauge.suspects(pair, survey.errors[pair])]
-        live, tables = self.setting.live, self.rounding.tables
+        live, tables = self.setting.live, [*self.regime.tables]
         own = self._believed(kept_rounding(self.candidate, survey, live, suspects, tables))
         more = {index: noise | gauge.measured.get(index, noise) for index, noise in own.items()}
         return replace(gauge, measured=gauge.measured | more)
 
     def _believed(self, noises: dict[int, Spread]) -> dict[int, Spread]:
-        def adjusted(noise: Spread) -> Spread:
-            rough = self._rough in HALF and noise.whole > roundoff(self._rough) / 16
-            return noise * FOLDED_SHARE if rough else noise
+        rough = self.digits.rough
 
-        return {i: adjusted(n) for i, n in noises.items() if n.whole <= ceiling(self._rough)}
+        def adjusted(noise: Spread) -> Spread:
+            in_half = rough in HALF and noise.whole > roundoff(rough) / 16
+            return noise * FOLDED_SHARE if in_half else noise
+
+        return {i: adjusted(n) for i, n in noises.items() if n.whole <= ceiling(rough)}
 
     def _unfelt(self, survey: Survey) -> list[Pair]:
         if not self.ends.agree or self.ends.error is None:
             return []
-        limit = max(ceiling(self._rough), UNFELT * self.ends.error)
+        limit = max(ceiling(self.digits.rough), UNFELT * self.ends.error)
         return [p for p, e in survey.errors.items() if size(e) > limit and p.sighting[2] != END]
 
     def _may_be_deliberate(self, pair: Pair, survey: Survey) -> bool:

@@ -47,14 +47,14 @@ def _set_aside_rounding(search: Search, outcome: Outcome) -> None:
     faint = [pair for pair in outcome.faults if ratios[pair] < BEYOND_ROUNDING]
     if not faint or search.candidate.wide:
         return
-    if search.upcasts:
+    if search.digits.upcasts:
         precision = search.candidate.side.precision or "float32"
         skipping = search.needless(outcome.survey, faint)
         wide = search.candidate.replay(
             errors, search.setting.live, judged=faint, wide=precision, skipping=skipping
         )
         outcome.rounding = [p for p in faint if p in wide and not gauge.suspects(p, wide[p])]
-    elif not search.coarse:
+    elif not search.digits.coarse:
         outcome.rounding = [pair for pair in faint if ratios[pair] <= NUDGE_FACTOR]
     outcome.faults = [pair for pair in outcome.faults if pair not in outcome.rounding]
 

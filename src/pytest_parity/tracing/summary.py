@@ -89,10 +89,7 @@ def notes_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
 def caveats_on(search: Search, outcome: Outcome) -> tuple[str, ...]:
     """Where a limit inside was coarser than float32's noise."""
     errors, gauge = outcome.survey.errors, outcome.gauge
-    caveats = [
-        f"{UNSEEN.format(dtype)}, as the {who} cannot be upcast"
-        for who, dtype in search.coarse.items()
-    ]
+    caveats = [f"{UNSEEN.format(dtype)}, as {why}" for why, dtype in search.digits.coarse.items()]
     failed, finest = gauge.tried.difference(gauge.measured), Gauge(gauge.floor)
     unmeasured = [
         pair
