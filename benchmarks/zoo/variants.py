@@ -17,6 +17,8 @@ FELT = 1e-4
 # The error of a correct port's median row. A flipped route changes a few rows wholly.
 ROUNDING = {"float32": 2e-5, "fp16": 1e-2, "bf16": 8e-2}
 DRAWS = 6
+# In radians, between neighbouring 16-bit angles: past this, a sine has lost most of its digits.
+ANGLE_STEP = 1 / 16
 
 Call = Callable[..., Any]
 
@@ -149,8 +151,8 @@ class _NoCoarseAngles(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         turning = getattr(func, "__name__", "") in ("sin", "cos") and args[0].element_size() == 2
-        if turning and args[0].abs().max() > 2 * torch.pi:
-            raise Unfit("transformers holds angles in 16 bits")
+        if turning and args[0].abs().max() * torch.finfo(args[0].dtype).eps > ANGLE_STEP:
+            raise Unfit("transformers holds large angles in 16 bits")
         return func(*args, **(kwargs or {}))
 
 

@@ -187,6 +187,21 @@ def test_a_table_that_a_cast_rounded_is_rounding_and_a_wrong_one_is_not(check, s
     assert not check(*models)
 
 
+@pytest.mark.parametrize(("turns", "agrees"), [(1, True), (40, False)])
+def test_angles_in_16_bits_are_rounding_until_they_are_large(turns, agrees):
+    def positions(m, x):
+        steps = torch.arange(1, 8, dtype=x.dtype) / 7 * (2 * torch.pi * turns)
+        angles = steps[:, None] / 1.1 ** torch.arange(WIDTH, dtype=x.dtype)
+        return angles[..., None].expand(7, WIDTH, 16).sin()
+
+    def forward(m, x):
+        return m.a(x + m.positions(x).mean(-1))
+
+    reference = Calling(forward, positions=Calling(positions), **linears("a"))
+    check = bisect(reference, copy.deepcopy(reference).to(BF16))
+    assert places(check) == ["positions"] * (not agrees), check
+
+
 def test_a_mask_filled_with_the_least_that_each_dtype_holds_is_the_same_mask():
     def forward(m, x):
         mask = torch.full((7, 7), torch.finfo(x.dtype).min, dtype=x.dtype).triu(1)

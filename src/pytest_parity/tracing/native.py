@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .. import frameworks
 from ..numerics.spread import Spread
@@ -43,19 +44,21 @@ def native_faults(
     pairs = [pair for pair in pairs if not any(link.ours().min() <= -FILL for link in pair.links)]
     sound = [*filter(set(pairs).__contains__, sound)]
     native = replace(candidate, wide=None, dtype=dtype)
-    with ExitStack() as stack:
-        angles = None
-        if candidate.model.framework == "torch" and frameworks.installed("torch"):
-            from ..frameworks.torch.angles import CoarseAngles
+    watching: Any = nullcontext()
+    rounding_angles: Any = nullcontext()
+    if candidate.model.framework == "torch" and frameworks.installed("torch"):
+        from ..frameworks.torch.angles import CoarseAngles, RoundedAngles
 
-            angles = stack.enter_context(CoarseAngles())
+        watching, rounding_angles = CoarseAngles(), RoundedAngles(dtype)
+    with watching as angles:
         found = native.replay(pairs, live, judged=sound)
     floor = Spread.even(roundoff(dtype) / 2)
     doubtful = [pair for pair in found if max(error / floor for error in found[pair]) > FACTOR]
     if not doubtful:
         return {}
-    # What rounding a stretch's inputs does to it, no 16-bit kernel can avoid.
-    unavoidable = candidate.replay(pairs, live, judged=doubtful, rounding=dtype)
+    # What rounding a stretch's inputs and small angles does to it, no 16-bit kernel can avoid.
+    with rounding_angles:
+        unavoidable = candidate.replay(pairs, live, judged=doubtful, rounding=dtype)
     ratios = {
         pair: max(error / (noise | floor) for error, noise in zip(found[pair], unavoidable[pair]))
         for pair in doubtful
