@@ -28,6 +28,8 @@ from pytest_parity.models.recordings.sources import function_digest
 from pytest_parity.models.specs import Spec
 from pytest_parity.numerics.tensors import Tensor
 from tests.models.fuzzing import ODD_VALUES, capped, slots
+from tests.tracing import ports, test_experts, test_precision
+from tests.tracing.experts import Dense, Model, Stacked
 
 X = np.arange(4.0)
 
@@ -49,6 +51,30 @@ def record(tmp_path):
         return subject
 
     return make
+
+
+def test_a_reference_under_autocast_replays_with_its_precision(record):
+    def bisect(reference, eps=1e-5):
+        return ports.bisect(reference, test_precision.mlp(eps))
+
+    subject = record(test_precision.autocasting(), bisect)
+    assert (check := bisect(Replayer(subject).model)) and not check.caveats, check
+    assert ports.places(bisect(Replayer(subject).model, 1e-4)) == ["body.1"]
+
+
+@pytest.mark.parametrize("half", [0, 1])
+def test_a_recorded_mixture_keeps_its_ties_apart_from_faults(record, half):
+    models = [test_experts.near_tie(Model(kind), 1e-2) for kind in (Dense, Stacked)]
+    models[half].bfloat16()
+
+    def bisect(reference):
+        return ports.bisect(reference, models[1], test_experts.MANY)
+
+    subject = record(models[0], bisect)
+    check = bisect(Replayer(subject).model)
+    assert check and test_experts.tells_of_a_tie(check) and not check.caveats, check
+    models[1].norm.eps = 1e-4
+    assert ports.places(check := bisect(Replayer(subject).model)) == ["norm"], check
 
 
 def is_stale(subject):

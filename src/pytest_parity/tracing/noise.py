@@ -102,7 +102,7 @@ class Noise:
             if view.tf32:
                 return _beneath_tf32(view, other, measured, noise), [view]
             if view.precision in HALF:
-                return self._beneath_half_precision(view, other, measured, noise), [view]
+                return self._beneath_half_precision(view, other, measured, error, noise), [view]
             if error / measured.limit > 1:
                 return _second_opinion(view, other, measured, error, noise), [view, other]
             return measured, [view]
@@ -119,7 +119,7 @@ class Noise:
         return None, []
 
     def _beneath_half_precision(
-        self, coarse: View, fine: View, measured: Measured, noise: Spread
+        self, coarse: View, fine: View, measured: Measured, error: Spread, noise: Spread
     ) -> Measured:
         """16-bit noise hides real faults, so compare both sides in float64 as well."""
         dtype = coarse.precision
@@ -141,6 +141,8 @@ class Noise:
         if plan is None or ours is None or theirs is None:
             why = "each side must run one model" if plan is None else "a side cannot be upcast"
             unseen = UNSEEN.format(dtype)
+            if error / measured.limit > 1 and not upcast:
+                measured = _with_responses(measured, coarse, fine)
             return replace(measured, basis=f"{measured.basis}; {unseen}", caveat=f"{unseen}: {why}")
         single = noise * (SINGLE / roundoff(dtype))
         own = None if fine.digits in HALF else fine.noise()
@@ -164,6 +166,16 @@ class Noise:
             f"{logic.whole:.1e} relative, where rounding explains {limit.whole:.1e}"
         )
         return replace(measured, hidden=logic / limit, detail=detail)
+
+
+def _with_responses(measured: Measured, coarse: View, fine: View) -> Measured:
+    """The other side was not upcast, so its own noise and its ties in routing are not known."""
+    routed = [coarse] * coarse.reruns.side.known.routed
+    for view in [*routed, *[fine] * (fine.digits in HALF)]:
+        if response := view.sensitivity():
+            basis = f"{ULP_FACTOR} times the {view.label}'s response to a change of one ulp"
+            measured = Measured(measured.limit | response * ULP_FACTOR, basis)
+    return measured
 
 
 def _unshared_noise(view: View, wide: Tensor, plan: Rounding) -> Spread:

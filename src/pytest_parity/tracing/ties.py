@@ -43,24 +43,28 @@ def untie(reference: Reruns, candidate: Reruns, agree: bool) -> Untied | None:
     )
     slack = max(TIGHT, FACTOR * roundoff(rough))
     routes: list[Route] = []
-    untied, ties = [], 0
+    untied, outputs, ties = [], [], 0
     for number, reruns in enumerate((reference, candidate)):
         plan = plans[number] if plans and reruns.side.precision != stored else None
         leader = reruns.following(routes, slack)
         routes = _routes_in_float64(leader, plan.shared if plan else [], stored)
-        untied.append(reruns.following(routes, ceiling(digits)))
-        if not untied[-1].again():
+        own = reruns.side.known.latest.ties
+        follower = reruns.following(routes, ceiling(digits))
+        outputs.append(follower.again())
+        if not outputs[-1]:
             return None
-        ties += reruns.side.known.latest.ties
+        own = max(own, reruns.side.known.latest.ties)
+        untied.append(follower if own else reruns)
+        ties += own
     if not ties:
         return None
-    ours, theirs = (each.again() for each in untied)
+    ours, theirs = outputs
     note = (
         f"{count(ties, 'top-k choice')}, as of experts, came to a tie within rounding; both "
         "sides were given the reference's choice in float64, and the rest was judged"
     )
-    outputs = {path: (ours[path], theirs[path]) for path in ours if path in theirs}
-    return Untied(untied[0], untied[1], outputs, note)
+    both = {path: (ours[path], theirs[path]) for path in ours if path in theirs}
+    return Untied(untied[0], untied[1], both, note)
 
 
 def _routes_in_float64(reruns: Reruns, shared: list[str], dtype: str) -> list[Route]:

@@ -67,7 +67,7 @@ class Recorder:
         self._objects: list[Any] = []
         self._numbered: dict[int, int] = {}
         self._answers = {ROOT: self._answer(model)}
-        self._logs: dict[str, dict[str, Any]] = {}
+        self._logs: dict[str, RunLog] = {}
         self._functions: dict[str, str | None] = {}
         self._checkpoint, undigested = describe_checkpoint(subject.spec, subject.root)
         self.notes += undigested
@@ -89,18 +89,22 @@ class Recorder:
         key = self.script.key(operation, args, path)
         if kind in FACTS:
             key += f"@{len(self.script.calls)}"
+        log = runs.current().log
         if key not in self._answers or self._answers[key].kind != "value":
+            ties = log.ties
             try:
                 value = self._trimmed(kind, self._live(operation, args, path))
             except Exception as error:
                 self._answers[key] = self._failure(error)
                 raise
             self._answers[key] = self._answer(value, watch=kind == "call")
-            log = runs.current().log
-            if kind in ("call", "gradients") and (shown := _lasting(log)):
-                self._logs[key] = shown
+            if kind in ("call", "gradients"):
+                self._logs[key] = RunLog()
+                self._logs[key].add(replace(log, routes=[], ties=log.ties - ties))
             if kind == "resolve":
                 self._functions[args[0]] = function_digest(args[0], self.subject.root)
+        elif key in self._logs:
+            log.add(self._logs[key])
         return self._give(self._answers[key], path)
 
     @contextmanager
@@ -126,7 +130,7 @@ class Recorder:
             "functions": {name: found for name, found in self._functions.items() if found},
             "calls": self.script.calls,
             "requests": requests,
-            "logs": self._logs,
+            "logs": {key: kept for key, log in self._logs.items() if (kept := _lasting(log))},
             "answers": list(map(json.loads, distinct)),
         }
         return store.write(self.subject.path, content, blobs)
@@ -187,7 +191,7 @@ class Recorder:
 
 def _lasting(log: RunLog) -> dict[str, Any]:
     """What a run showed of the reference's arithmetic, which decides the reruns of a replay."""
-    return {name: value for name, value in vars(replace(log, routes=[], ties=0)).items() if value}
+    return {name: value for name, value in vars(log).items() if value}
 
 
 def _pruned(answer: _Answer) -> Any:
