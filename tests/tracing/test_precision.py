@@ -202,6 +202,17 @@ def test_angles_in_16_bits_are_rounding_until_they_are_large(turns, agrees):
     assert places(check) == ["positions"] * (not agrees), check
 
 
+def test_a_16_bit_model_with_most_of_its_values_in_a_float32_table():
+    def forward(m, x):
+        return m.b(m.a(x) + m.table[:7].to(x.dtype))
+
+    table = nn.Parameter(noise(4096, WIDTH))
+    reference, candidate = (Calling(forward, table=table, **linears("ab")) for _ in range(2))
+    candidate.a.to(BF16), candidate.b.to(BF16)
+    assert (check := bisect(reference, candidate)), check
+    assert places(bisect(reference, scaled(candidate, "b", 1.05))) == ["b"]
+
+
 def test_a_mask_filled_with_the_least_that_each_dtype_holds_is_the_same_mask():
     def forward(m, x):
         mask = torch.full((7, 7), torch.finfo(x.dtype).min, dtype=x.dtype).triu(1)

@@ -68,7 +68,7 @@ def _permuted(a: Array, b: Array, agree: Agree) -> Iterator[Account]:
         for count in (count for count in (2, 3, 4) if length % count == 0):
             ours, theirs = np.split(a, count, axis), np.split(b, count, axis)
             order = [next((i for i, x in enumerate(ours) if agree(x, y)), -1) for y in theirs]
-            if sorted(order) == list(range(count)):
+            if sorted(order) == list(range(count)) != order:
                 yield (
                     "weight-permuted",
                     f"along axis {axis}, the candidate holds the reference's {count} blocks of "

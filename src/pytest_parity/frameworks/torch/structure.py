@@ -6,7 +6,7 @@ from typing import Any, Iterator
 
 from torch import nn
 
-from ...numerics.tensors import Tensor
+from ...numerics.tensors import HALF, Tensor
 from ..introspection import commonest, join, settings_of, source_of
 from ..protocol import Layer, Offloaded, Weight
 from .tensors import borrow, dtype_name, export, unmoded, writing
@@ -41,8 +41,11 @@ def modules(model: Any) -> Iterator[tuple[str, Any]]:
 
 def precision(model: Any) -> str | None:
     floats = (weight for weight in model.parameters() if weight.is_floating_point())
-    built = (weight for weight in floats if not nn.parameter.is_lazy(weight))
-    return commonest((dtype_name(weight.dtype), weight.numel()) for weight in built)
+    built = [(dtype_name(w.dtype), w) for w in floats if not nn.parameter.is_lazy(w)]
+    by_size = commonest((dtype, weight.numel()) for dtype, weight in built)
+    # One large table that is kept in float32 does not make the products around it float32.
+    by_count = commonest((dtype, 1) for dtype, weight in built if weight.dim() > 1)
+    return by_count if by_count in HALF else by_size
 
 
 def layers(model: Any) -> list[Layer]:
