@@ -106,7 +106,8 @@ def _hugging_face(target: str, options: dict[str, Any], warnings: list[str]) -> 
         raise UsageError(f"{spec}: {error}") from None
     known = [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
     try:
-        model, info = choice.loader.from_pretrained(target, output_loading_info=True, **options)
+        given = _with_dtype_as_known(options)
+        model, info = choice.loader.from_pretrained(target, output_loading_info=True, **given)
     except Exception as error:  # each file format has a type of its own
         if "unexpected keyword" in str(error):
             check_options(spec, options, known)
@@ -141,6 +142,19 @@ _HUB_OPTIONS = (
 _MODEL_OPTIONS = ("attn_implementation", "experts_implementation", "dtype", "device_map", "variant")
 # difflib's ratio, above which an unknown option is taken for a slip of the keyboard.
 _MISSPELT = 0.8
+
+
+def _with_dtype_as_known(options: dict[str, Any]) -> dict[str, Any]:
+    """Before transformers 4.56 it was `torch_dtype`, and a model might ignore `dtype`."""
+    import torch
+    import transformers
+
+    release = tuple(map(int, transformers.__version__.split(".")[:2]))
+    if release >= (4, 56) or "dtype" not in options:
+        return options
+    others = dict(options)
+    dtype = others.pop("dtype")
+    return {**others, "torch_dtype": getattr(torch, str(dtype), dtype)}
 
 
 def _hf_config(spec: str, target: str, where: dict[str, Any]) -> Any:

@@ -88,7 +88,7 @@ class Tensor:
         if self.dtype != "bfloat16":
             return self.data
         bits = self.data.astype(np.uint32)
-        bits <<= 16
+        bits <<= np.uint32(16)  # numpy 1 would take a scalar and a Python int to int64
         return bits.view(np.float32)
 
     def astype(self, dtype: str) -> Tensor:

@@ -14,7 +14,7 @@ from typing import Any, Iterator, Mapping
 
 import jax
 from flax import linen
-from flax.core import FrozenDict, meta, unfreeze
+from flax.core import FrozenDict, Scope, meta, unfreeze
 
 from ...errors import UsageError
 from ..introspection import join
@@ -171,7 +171,9 @@ def twin(model: Any) -> Any:
     _require_bound(model)
     module, _ = model.unbind()
     variables = _copied(_collections(model))
-    return module.bind(variables, rngs=dict(model.scope.rngs), mutable=model.scope.mutable)
+    # As `bind` does, which in Flax 0.10 refuses the random streams of a scope.
+    scope = Scope(variables, rngs=dict(model.scope.rngs), mutable=model.scope.mutable)
+    return module.clone(parent=scope, _deep_clone=True)
 
 
 @contextmanager

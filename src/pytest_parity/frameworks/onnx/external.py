@@ -21,6 +21,11 @@ class _Span(NamedTuple):
 def _span(path: str, tensor: Any) -> _Span:
     where = {each.key: each.value for each in tensor.external_data}
     location = where.get("location", "")
+    if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == "..":
+        raise UsageError(
+            f"onnx:{path} keeps its weights in {location}, outside its folder; save it again "
+            "with its data beside it"
+        )
     file = os.path.join(os.path.dirname(path), location)
     return _Span(location, file, int(where.get("offset", 0)), int(where.get("length", 0)) or None)
 
@@ -52,11 +57,6 @@ def inline(path: str, tensor: Any) -> None:
     if tensor.data_location != tensor.EXTERNAL:
         return
     span = _span(path, tensor)
-    if os.path.isabs(span.location) or os.path.normpath(span.location).split(os.sep)[0] == "..":
-        raise UsageError(
-            f"onnx:{path} keeps its weights in {span.location}, outside its folder; save it again "
-            "with its data beside it"
-        )
     with open(span.file, "rb") as file:
         file.seek(span.offset)
         tensor.raw_data = file.read(span.length)

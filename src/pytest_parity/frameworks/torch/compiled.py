@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ...numerics.tensors import Tensor
-from ..introspection import join
+from ..introspection import join, patched
 from ..protocol import Layer, Weight
 from . import structure
 from .tensors import borrow, export, unmoded
@@ -26,10 +26,15 @@ _KINDS = {
 
 def eagerly() -> ContextManager[Any]:
     """Leave out torch.compile, whose graphs hold no modules to look at."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    if hasattr(getattr(torch, "compiler", None), "set_stance"):
         stance: ContextManager[Any] = torch.compiler.set_stance("force_eager")
         return stance
-    return nullcontext()
+    # Before torch 2.6, a compiled function hands its frames to the compiler through this one.
+    frames = torch._dynamo.eval_frame
+    name = "_maybe_set_eval_frame" if hasattr(frames, "_maybe_set_eval_frame") else "set_eval_frame"
+    return patched(frames, name, lambda callback: None)
 
 
 def layers(model: Any) -> list[Layer]:

@@ -19,6 +19,8 @@ from .compiled import eagerly
 from .structure import modules
 from .tensors import borrow, export, fitted, is_plain, storage_of, unmoded, version, writing
 
+_FUSING = frozenset(["activation_relu_or_gelu", "enable_nested_tensor", "use_nested_tensor"])
+
 
 @contextmanager
 def intercept(
@@ -67,13 +69,23 @@ def wrapping(model: Any, around: Callable[..., Any]) -> Iterator[None]:
     """Route every call of every submodule through `around(path, function, args, kwargs)`."""
     with ExitStack() as stack:
         stack.enter_context(eagerly())
-        fused = getattr(torch.backends, "mha", None)
-        if fused:  # the fused transformer layer calls none of its submodules
-            stack.callback(fused.set_fastpath_enabled, fused.get_fastpath_enabled())
-            fused.set_fastpath_enabled(False)
+        _unfuse(stack, model)
         for path, module in modules(model):
             _wrap(stack, path, module, around)
         yield
+
+
+def _unfuse(stack: ExitStack, model: Any) -> None:
+    """The fused transformer layer calls none of its submodules."""
+    fused = getattr(torch.backends, "mha", None)
+    if fused:
+        stack.callback(fused.set_fastpath_enabled, fused.get_fastpath_enabled())
+        fused.set_fastpath_enabled(False)
+        return
+    for module in model.modules():  # before torch 2.3, by the flags that only that path reads
+        if isinstance(module, (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer)):
+            for flag in _FUSING.intersection(vars(module)):
+                stack.enter_context(patched(module, flag, False))
 
 
 def _wrap(stack: ExitStack, path: str, module: Any, around: Callable[..., Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -40,7 +40,7 @@ def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
                 if tensor.grad_fn is None or (event.edge == "out" and tensor._is_view()):
                     tensor = joined[slot] = tensor + zero.to(tensor.dtype)
                 # On such a view, a second Tensor.register_hook crashes the interpreter.
-                tensor.grad_fn.register_prehook(functools.partial(note, serial, tensor.output_nr))
+                _on_gradients(tensor.grad_fn, functools.partial(note, serial, tensor.output_nr))
         return joined
 
     watcher = Watcher(visit, is_plain, lambda tensor: tensor, lambda old, new: new, version)
@@ -59,6 +59,14 @@ def reach(model: Any, run: Seeded) -> dict[Sighting, Tensor] | None:
             return None
     masks = {sighting: live.get(serial) for sighting, serial in serials.items()}
     return {s: mask for s, mask in masks.items() if mask is not None} if live else None
+
+
+def _on_gradients(node: Any, note: Callable[[Any], None]) -> None:
+    """Call `note` with the gradients of a node's outputs."""
+    if hasattr(node, "register_prehook"):  # from torch 1.13
+        node.register_prehook(note)
+    else:
+        node.register_hook(lambda of_inputs, of_outputs: note(of_outputs))
 
 
 def watch(tensor: Any) -> Any:

@@ -9,11 +9,14 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from .. import runs
-from .tensors import dtype_name, is_plain, unmoded
+from .autocast import noting_autocast
+from .tensors import is_inference, is_plain, unmoded
 from .writes import unwatched
 
 AMPERE = (8, 0)  # the first GPUs with TF32
-_enter_autocast = torch.autocast.__enter__
+# An older torch, in a worker, runs as it is: nothing can come between it and its operations.
+_HAS_MODES = tuple(map(int, torch.__version__.split(".")[:2])) >= (1, 13)
+_IN_CUDNN = {"conv": torch.nn.modules.conv._ConvNd, "rnn": torch.nn.RNNBase}
 
 
 @contextmanager
@@ -21,9 +24,10 @@ def running(wide: str | None) -> Iterator[None]:
     options, log = runs.current()
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(_noting_autocast())
-        # These need a newer torch than the rest does.
-        if wide or options.routes is not None:
+        stack.enter_context(noting_autocast())
+        if wide and not _HAS_MODES:
+            raise TypeError("a rerun in float64 needs torch 1.13 or later")
+        if _HAS_MODES and (wide or options.routes is not None):
             from .routing import Routing
 
             stack.enter_context(Routing(options, log))
@@ -35,47 +39,27 @@ def running(wide: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def _noting_autocast() -> Iterator[None]:
-    """The outputs need not show it: autocast leaves a last norm or softmax in float32."""
-    for dtype in _autocasts():
-        runs.current().log.note_autocast(dtype_name(dtype))
-    before, torch.autocast.__enter__ = torch.autocast.__enter__, _entering_autocast
-    try:
-        yield
-    finally:
-        torch.autocast.__enter__ = before
-
-
-def _entering_autocast(self: Any) -> Any:
-    entered = _enter_autocast(self)
-    if self._enabled:
-        runs.current().log.note_autocast(dtype_name(self.fast_dtype))
-    return entered
-
-
-def _autocasts() -> list[Any]:
-    """The dtypes of the autocast blocks that the check itself was called in."""
-    if hasattr(torch, "get_autocast_dtype"):
-        devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))
-        return [torch.get_autocast_dtype(device) for device in devices]
-    on = {  # before torch 2.4
-        torch.get_autocast_cpu_dtype(): torch.is_autocast_cpu_enabled(),
-        torch.get_autocast_gpu_dtype(): torch.is_autocast_enabled(),
-    }
-    return [dtype for dtype, enabled in on.items() if enabled]
-
-
-@contextmanager
 def keeping_rng() -> Iterator[None]:
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices=list(devices)):
+    with ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for backend in filter(_has_started, ("cuda", "xpu")):
+            module = getattr(torch, backend)
+            for device in range(module.device_count()):
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        if hasattr(torch, "mps") and torch.backends.mps.is_available():
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         yield
+
+
+def _has_started(backend: str) -> bool:
+    """Asking for a device's random state would start it, which takes memory and forbids a fork."""
+    return bool(getattr(getattr(torch, backend, None), "is_initialized", bool)())
 
 
 @contextmanager
 def differentiable(model: Any) -> Iterator[None]:
     """cuDNN takes a recurrent layer's gradient in training mode alone."""
-    recurrent = any(isinstance(m, torch.nn.RNNBase) and not m.training for m in model.modules())
+    recurrent = any(_is_a(m, torch.nn.RNNBase) and not m.training for m in model.modules())
     before = torch.backends.cudnn.enabled
     with ExitStack() as stack:
         if recurrent and before:
@@ -86,7 +70,7 @@ def differentiable(model: Any) -> Iterator[None]:
         aliases: dict[int, Any] = {}  # so that tied weights stay tied
         for table in (t for m in model.modules() for t in (m._parameters, m._buffers, vars(m))):
             for name, tensor in list(table.items()):
-                if is_plain(tensor) and not is_lazy(tensor) and tensor.is_inference():
+                if is_plain(tensor) and not is_lazy(tensor) and is_inference(tensor):
                     stack.callback(table.__setitem__, name, tensor)
                     table[name] = aliases.setdefault(id(tensor), _ordinary(tensor))
         yield
@@ -103,16 +87,31 @@ def _ordinary(tensor: Any) -> Any:
 
 def uses_tf32(model: Any) -> bool:
     """Whether the model's float32 products may be taken in TF32. cuDNN's are by default."""
-    if not any(map(has_tf32, {weight.device for weight in model.parameters()})):
+    if not any(map(has_tf32, _devices(model))):
         return False
-    in_cudnn = {"conv": torch.nn.modules.conv._ConvNd, "rnn": torch.nn.RNNBase}
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    used = [n for n, kind in in_cudnn.items() if any(isinstance(m, kind) for m in model.modules())]
+    used = [n for n, kind in _IN_CUDNN.items() if any(_is_a(m, kind) for m in model.modules())]
     used *= bool(cudnn.enabled)
     if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
         return bool(matmul.allow_tf32 or (used and cudnn.allow_tf32))
     switches = [matmul, *(getattr(cudnn, name) for name in used)]
     return any(switch.fp32_precision == "tf32" for switch in switches)
+
+
+def _is_a(module: Any, kind: type) -> bool:
+    """A scripted layer keeps only the name of its class."""
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    own = getattr(torch.nn, getattr(module, "original_name", ""), object) if scripted else None
+    return issubclass(own or type(module), kind)
+
+
+def _devices(model: Any) -> set[Any]:
+    """Where its weights are, and where accelerate brings the offloaded ones for a call."""
+    hooks = [vars(module).get("_hf_hook") for module in model.modules()]
+    hooks += [each for hook in hooks for each in getattr(hook, "hooks", ())]
+    brought = {getattr(hook, "execution_device", None) for hook in hooks} - {None}
+    held = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+    return held | set(map(torch.device, brought))
 
 
 def has_tf32(device: Any) -> bool:

@@ -43,16 +43,19 @@ def storage_of(tensor: Any) -> int:
         return int(storage.data_ptr())
 
 
+def is_inference(tensor: Any) -> bool:
+    """Whether it was made in inference mode. Before torch 1.10 there is no telling."""
+    return hasattr(tensor, "is_inference") and bool(tensor.is_inference())
+
+
 def version(tensor: Any) -> int:
     with unmoded():
-        return 0 if tensor.is_inference() else int(tensor._version)
+        return 0 if is_inference(tensor) else int(tensor._version)
 
 
 def writing(tensor: Any) -> ContextManager[None]:
     """A tensor that was made in inference mode can be written to only there."""
-    mode: ContextManager[None] = (
-        torch.inference_mode if tensor.is_inference() else torch.no_grad
-    )()
+    mode: ContextManager[None] = (torch.inference_mode if is_inference(tensor) else torch.no_grad)()
     return mode
 
 
@@ -90,7 +93,9 @@ def export(value: Any) -> Tensor:
 
 def _to_host(value: Any) -> Tensor:
     with unmoded():
-        value = value.cpu().resolve_conj().resolve_neg()
+        value = value.cpu()
+        if hasattr(value, "resolve_conj"):  # from torch 1.10
+            value = value.resolve_conj().resolve_neg()
         if value.dtype == torch.bfloat16:
             return Tensor(value.view(torch.int16).numpy().view(np.uint16), "bfloat16")
         if dtype_name(value.dtype).startswith("float8"):

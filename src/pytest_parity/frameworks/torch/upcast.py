@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import warnings
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Iterator
@@ -15,6 +14,7 @@ from ...numerics.tensors import HALF, coarsest
 from .. import runs
 from ..introspection import patched
 from ..protocol import RunLog, RunOptions
+from .compiled import eagerly
 from .piecewise import PIECEWISE
 from .tensors import dtype_name, version
 
@@ -169,8 +169,7 @@ def in_float64(precision: str, options: RunOptions, log: RunLog) -> Iterator[Non
         stack.enter_context(_forgetting_caches())
         stack.enter_context(_defaulting_to(torch.float64))
         stack.enter_context(patched(torch, "finfo", functools.partial(_narrow_finfo, options)))
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # or it would recompile
+        stack.enter_context(eagerly())  # or it would recompile
         stack.enter_context(_Float64(precision, options, log))
         yield
 
