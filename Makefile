@@ -18,7 +18,24 @@ packages.tools := actionlint
 packages.py38 := python=3.8 numpy=1.17
 packages.oldest := python=3.10 pytest=8.0.0 numpy=1.23.0
 
-.PHONY: help demo test quick lint examples score bench gpu install browser
+# For `make bounds`: the lower bound of each extra, in two environments since JAX and TensorFlow
+# need different releases of ml_dtypes. torch is conda-forge's, which has a build without CUDA.
+packages.lowest := python=3.11 pip pytorch-cpu=2.1.0 numpy=1.26.4
+pins.lowest := numpy==1.26.4 transformers==4.40.0 huggingface-hub==0.23.0 h5py==3.8.0 \
+	jax==0.5.0 flax==0.10.1 onnx==1.16.0 onnxruntime==1.18.0 py-rattler==0.15.0
+suite.lowest := tests/bounds tests/cli/test_env.py --ignore tests/bounds/test_keras.py
+packages.lowest-keras := python=3.11 pip pytorch-cpu=2.1.0 numpy=1.23.5
+pins.lowest-keras := numpy==1.23.5 keras==3.0.0 tensorflow-cpu==2.16.1
+suite.lowest-keras := tests/bounds/test_keras.py
+# Older than the extras allow: Keras 2, and torch in a worker, with and without the float64 rerun.
+packages.keras2 := python=3.11 pip numpy=1.26.4
+pins.keras2 := numpy==1.26.4 tensorflow-cpu==2.15.1
+suite.keras2 := tests/frameworks/test_keras_2.py
+packages.torch1.9 := python=3.8 pytorch-cpu=1.9.1
+packages.torch1.13 := python=3.8 pytorch-cpu=1.13.1
+OLD_WORKERS := torch1.9 torch1.13
+
+.PHONY: help demo test quick lint examples score bench bounds gpu install browser
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
@@ -50,6 +67,16 @@ bench: install ## Measure speed and memory; wants a quiet machine
 	set -e; for script in $(wildcard benchmarks/[a-z]*.py); do \
 		$(BIN)/python -m benchmarks.$$(basename $$script .py); \
 	done
+
+bounds: bounds-lowest bounds-lowest-keras bounds-keras2 ## Test the oldest release of each extra
+
+bounds-lowest: $(OLD_WORKERS:%=.envs/%/.installed)
+
+# Both installers do nothing when the pins are met, so a changed pin takes effect.
+bounds-%: | $(VENV)
+	$(BIN)/parity env .envs/$* $(packages.$*)
+	.envs/$*/bin/python -m pip install --quiet -e . pytest==8.0.0 hypothesis $(pins.$*)
+	OMP_NUM_THREADS=1 WORKER_ENVIRONMENTS="$(OLD_WORKERS)" .envs/$*/bin/python -m pytest $(suite.$*)
 
 install: $(VENV) $(ENVIRONMENTS) $(CHECKPOINTS) ## Only install
 

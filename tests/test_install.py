@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 import pytest
+import tomllib
+from packaging.version import Version
 
 pytestmark = pytest.mark.slow
 
@@ -95,3 +97,15 @@ def test_the_oldest_environment_holds_the_lower_bounds(pytestconfig, program):
     show = "import sys,pytest as p,numpy as n; print(sys.version[:7], p.__version__, n.__version__)"
     _, output = call(program("oldest"), "-c", show)
     assert [version.rpartition(".")[0] for version in output.split()] == bounds
+
+
+def test_make_bounds_pins_the_lower_bound_of_every_extra(pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    needs = (need for extra in project["optional-dependencies"].values() for need in extra)
+    bounds = {(name, Version(bound)) for name, bound in (need.split(">=") for need in needs)}
+
+    makefile = (pytestconfig.rootpath / "Makefile").read_text().replace("\\\n", " ")
+    lists = " ".join(re.findall(r"^(?:packages|pins)\.lowest\S* := (.*)", makefile, re.MULTILINE))
+    builds = {"pytorch-cpu": "torch", "tensorflow-cpu": "tensorflow"}
+    pins = {(builds.get(n, n), Version(v)) for n, v in re.findall(r"([\w-]+)==?(\S+)", lists)}
+    assert {pin for pin in pins if pin[0] not in ("python", "numpy")} == bounds

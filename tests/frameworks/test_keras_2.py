@@ -1,4 +1,4 @@
-"""TensorFlow up to 2.15 brings Keras 2, which does not install beside this TensorFlow."""
+"""TensorFlow up to 2.15 brings Keras 2. `make bounds` has it, and elsewhere it is imitated."""
 
 import subprocess
 import sys
@@ -9,7 +9,8 @@ SCRIPT = """
 import keras, numpy as np, tensorflow as tf
 from pytest_parity import Parity
 
-del keras.Layer, keras.Variable, keras.ops, keras.backend.standardize_dtype
+if not keras.__version__.startswith("2."):
+    del keras.Layer, keras.Variable, keras.ops, keras.backend.standardize_dtype
 
 class Scale(tf.Module):
     def __init__(self, gain):
