@@ -9,7 +9,7 @@ import transformers
 
 from pytest_parity import Parity, load
 from tests.tracing.experts import BySlot, ByToken, Dense, Model, Stacked, WrittenOut
-from tests.tracing.ports import bisect, noise, places
+from tests.tracing.ports import Calling, bisect, noise, places
 
 IDS = torch.arange(48).reshape(2, 24)
 MANY = torch.arange(200)[None]
@@ -51,6 +51,23 @@ def test_a_faint_fault_inside_an_expert_is_placed_there():
 
 def near_silu(self, x):
     return x * (x * 1.001).sigmoid()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_a_kernel_that_lists_the_tokens_in_another_order(dtype):
+    def experts(order):
+        def forward(m, x):
+            return (m.act(x.flatten(0, 1)[order] @ m.up) @ m.up.T)[order.argsort()]
+
+        up = torch.nn.Parameter(noise(32, 48) / 6)
+        return torch.nn.Sequential(Calling(forward, up=up, act=torch.nn.SiLU()), torch.nn.Tanh())
+
+    order = noise(14).argsort()
+    check = bisect(experts(torch.arange(14)), experts(order).to(dtype))
+    assert check and not check.caveats and "no effect" not in str(check), check
+    candidate = experts(order).to(dtype)
+    candidate[0].up.data *= 1.05
+    assert not bisect(experts(torch.arange(14)), candidate)
 
 
 def test_experts_that_no_token_chose_are_not_counted_as_judged():

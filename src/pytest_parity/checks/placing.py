@@ -14,13 +14,14 @@ from ..numerics.leaves import pair_leaves
 from ..numerics.masks import Masks
 from ..numerics.spread import spread
 from ..numerics.store import Store
-from ..numerics.tensors import coarsest, is_inexact
+from ..numerics.tensors import HALF, coarsest, is_inexact, roundoff
 from ..numerics.trees import leaves
 from ..phrases import listed, percent
 from ..results import Allowed, Check, Finding
 from ..tracing.coverage import ENOUGH, coverage_of
 from ..tracing.ends import Ends
 from ..tracing.faults import blame, faults_of
+from ..tracing.limits import SINGLE
 from ..tracing.noise import UNSTEADY
 from ..tracing.pairs import Pair
 from ..tracing.recorded import as_recorded, open_reference
@@ -44,7 +45,7 @@ def look_inside(check: Check, reference: Side, candidate: Side, criteria: Criter
         return _noted(check, "nothing was placed, since the reference disagrees with itself")
     if not check.ok and criteria.mask is None and reference.inputs.has_padding_mask():
         check = _noted(check, "padded positions were compared too; give mask= to leave them out")
-    ends = _ends(check, criteria)
+    ends = _ends(check, criteria, coarsest(reference.digits, candidate.digits))
     with closing(Store()) as store, ExitStack() as stack:
         try:
             search = Search(open_reference(reference, ends), candidate, ends, store)
@@ -164,7 +165,7 @@ def _quantised(check: Check, outcome: Outcome, criteria: Criteria) -> Check:
     return replace(check, findings=(finding, *kept))
 
 
-def _ends(check: Check, criteria: Criteria) -> Ends:
+def _ends(check: Check, criteria: Criteria, digits: str) -> Ends:
     def natives(ref: Any, cand: Any, side: str) -> dict[str, Any]:
         if cand is None:  # it raised
             return {p: leaf for p, leaf in leaves(ref).items() if frameworks.is_tensor(leaf)}
@@ -188,6 +189,9 @@ def _ends(check: Check, criteria: Criteria) -> Ends:
                 live[path] = mask.reshape(mask.shape + (1,) * (len(ref.shape) - mask.ndim))
             dtypes.append(cand.dtype)
             errors.append(spread(ref, cand, live.get(path)).whole)
+    # With no caveat, 16-bit sides were also shown to agree in float64, to float32's noise.
+    if digits in HALF and check.ok and not check.caveats and not criteria.tolerance.given:
+        errors = [error * SINGLE / roundoff(digits) for error in errors]
     return Ends(
         lambda output: natives(output, check.cand, "ref"),
         lambda output: natives(check.ref, output, "cand"),

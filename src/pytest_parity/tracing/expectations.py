@@ -195,7 +195,15 @@ class Expectations:
             return None
         if value in self._prober.taken:
             return None
-        return Overlay(self._prober, cand).onto([value], (call,))
+        overlay, close = Overlay(self._prober, cand), self.setting.close
+        match = overlay.onto([value], (call,))
+        if match and match.distance > close and edge == "in" and cand.ndim == 2 and value.enclosing:
+            # A layer's own code may list its tokens in any order, as two kernels for experts do.
+            gather = find_gather(value.kept.get(), cand, close)
+            if gather and 2 * len({*gather.ref_rows}) > len(cand):  # padded rows may differ
+                self._prober.gather = gather
+                return overlay.onto([value], (call,))
+        return match
 
     def beside(self, calls: tuple[Call, ...], edge: str, cand: Array) -> Match | None:
         """A further argument or result of a paired call, such as a recurrent state."""
