@@ -36,6 +36,10 @@ def is_model(value: Any) -> bool:
     return isinstance(value, OnnxModel)
 
 
+def uses_tf32(model: OnnxModel) -> bool:
+    return model.uses_tf32
+
+
 def keeping_rng() -> ContextManager[None]:
     return nullcontext()
 

@@ -30,7 +30,7 @@ class OnnxModel:
         self.graph = Graph(path)
         self.watcher: Watcher | None = None
         self._runtime = Runtime(self.graph, list(providers))
-        self.warnings = self._runtime.warnings
+        self.warnings, self.uses_tf32 = self._runtime.warnings, self._runtime.uses_tf32
         self.input_names = [name for name in self.graph.inputs if name not in self.graph.stored]
         self.output_names = list(self.graph.outputs)
 

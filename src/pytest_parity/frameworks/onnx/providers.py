@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 from ...errors import UsageError
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def parse(spec: str, asked: Any) -> list[Any]:
@@ -40,6 +40,11 @@ def names(providers: list[Any]) -> list[str]:
 
 def accelerators(providers: list[Any]) -> list[str]:
     return [name for name in names(providers) if name != CPU]
+
+
+def uses_tf32(started: Mapping[str, Mapping[str, str]]) -> bool:
+    """By the options that a session reports. It does not tell whether the GPU has TF32."""
+    return CUDA in started and started[CUDA].get("use_tf32") != "0"
 
 
 def not_started(spec: str, failed: list[str], why: str) -> UsageError:

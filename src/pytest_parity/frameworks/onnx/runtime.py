@@ -40,6 +40,7 @@ class Runtime:
         except Exception as error:  # the runtime's errors share no base class
             raise UsageError(f"onnx:{graph.path} {self._why_not(error)}") from None
         self.warnings = execution.check_used(f"onnx:{graph.path}", self._whole, providers)
+        self.uses_tf32 = execution.uses_tf32(self._whole.get_provider_options())
 
     def _opened(self) -> tuple[Any, Any]:
         try:

@@ -1,9 +1,9 @@
-"""Notes the autocast blocks of a run. Its outputs need not show them: a last norm stays float32."""
+"""Notes the autocast blocks of a run, which its outputs need not show, and suspends them."""
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, ContextManager, Iterator, cast
 
 import torch
 
@@ -21,10 +21,19 @@ def noting_autocast() -> Iterator[None]:
     for dtype in _enclosing():
         runs.current().log.note_autocast(dtype_name(dtype))
     before, _AUTOCAST.__enter__ = _AUTOCAST.__enter__, _entering
+    # A block keeps its casts of the weights, though they were altered or made without gradients.
+    torch.clear_autocast_cache()
     try:
         yield
     finally:
         _AUTOCAST.__enter__ = before
+        torch.clear_autocast_cache()
+
+
+def suspending_autocast() -> ContextManager[None]:
+    """On every device. Before torch 2.1 the guard is no context manager, and this does nothing."""
+    guard = torch._C._DisableAutocast
+    return cast(ContextManager[None], guard()) if hasattr(guard, "__enter__") else nullcontext()
 
 
 def _entering(self: Any) -> Any:

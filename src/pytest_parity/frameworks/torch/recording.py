@@ -19,7 +19,17 @@ from ..protocol import Event, Visit
 from .hooks import intercept
 from .snapshot import MAX_STATE
 from .state import running
-from .tensors import borrow, copy, dtype_name, export, is_plain, unmoded, version
+from .tensors import (
+    borrow,
+    copy,
+    dtype_name,
+    export,
+    fitted,
+    holds_float64,
+    is_plain,
+    unmoded,
+    version,
+)
 
 _PLUMBING = tuple(
     os.path.dirname(path) + os.sep
@@ -129,13 +139,16 @@ class _Natives:
     def like(self, values: Array, native: Any) -> Any:
         with unmoded():
             new = borrow(Tensor.of(values))
+            if isinstance(native, (tuple, list)) and native and is_plain(native[0]):
+                return fitted(new, native[0].device).to(native[0].device)
             if not isinstance(native, torch.Tensor):
                 return new
             if new.is_floating_point() != native.is_floating_point():
-                return new.to(native.device)
+                return fitted(new, native.device).to(native.device)
             # A 16-bit model that runs in float64 must not round a trial's values on the way in.
             widened = self._wide in HALF and dtype_name(native.dtype) == self._wide
-            dtype = torch.float64 if widened else native.dtype
+            widest = torch.float64 if holds_float64(native.device) else torch.float32
+            dtype = widest if widened else native.dtype
             if new.shape == native.shape:  # with its strides, which a later `view` relies on
                 return torch.empty_like(native, dtype=dtype).copy_(new)
             return new.to(native.device, dtype)

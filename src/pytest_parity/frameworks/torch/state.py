@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from .. import runs
 from .autocast import noting_autocast
-from .tensors import is_inference, is_plain, unmoded
+from .tensors import devices_of, is_inference, is_plain, unmoded
 from .writes import unwatched
 
 AMPERE = (8, 0)  # the first GPUs with TF32
@@ -87,7 +87,7 @@ def _ordinary(tensor: Any) -> Any:
 
 def uses_tf32(model: Any) -> bool:
     """Whether the model's float32 products may be taken in TF32. cuDNN's are by default."""
-    if not any(map(has_tf32, _devices(model))):
+    if not any(map(has_tf32, set(devices_of(model)))):
         return False
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     used = [n for n, kind in _IN_CUDNN.items() if any(_is_a(m, kind) for m in model.modules())]
@@ -103,15 +103,6 @@ def _is_a(module: Any, kind: type) -> bool:
     scripted = isinstance(module, torch.jit.ScriptModule)
     own = getattr(torch.nn, getattr(module, "original_name", ""), object) if scripted else None
     return issubclass(own or type(module), kind)
-
-
-def _devices(model: Any) -> set[Any]:
-    """Where its weights are, and where accelerate brings the offloaded ones for a call."""
-    hooks = [vars(module).get("_hf_hook") for module in model.modules()]
-    hooks += [each for hook in hooks for each in getattr(hook, "hooks", ())]
-    brought = {getattr(hook, "execution_device", None) for hook in hooks} - {None}
-    held = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
-    return held | set(map(torch.device, brought))
 
 
 def has_tf32(device: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from functools import cached_property
-from typing import Any, ContextManager
+from typing import Any, ContextManager, Iterator
 
 import numpy as np
 import torch
@@ -164,14 +164,23 @@ def borrow(tensor: Tensor) -> Any:
 def adopt(tensor: Tensor, model: Any = None) -> Any:
     if tensor.data.dtype.kind not in "biufc":  # torch has no strings or dates
         return tensor.data.copy()
-    if model is None or is_tensor(model):
-        weights: Any = [] if model is None else [model]
-    else:
-        weights = itertools.chain(model.parameters(), model.buffers())
     with unmoded():
-        device = next((w.device for w in weights if w.device.type != "meta"), "cpu")
+        device = next((each for each in devices_of(model) if each.type != "meta"), "cpu")
         values = fitted(borrow(tensor), device)
         return values.to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def devices_of(model: Any) -> Iterator[Any]:
+    """Of a tensor or of a model's weights. First, where accelerate brings offloaded ones."""
+    if is_tensor(model):
+        yield model.device
+    elif model is not None:
+        for hook in (vars(module).get("_hf_hook") for module in model.modules()):
+            brought = (
+                getattr(each, "execution_device", None) for each in getattr(hook, "hooks", [hook])
+            )
+            yield from (torch.device(each) for each in brought if each is not None)
+        yield from (each.device for each in itertools.chain(model.parameters(), model.buffers()))
 
 
 def copy(value: Any) -> Any:

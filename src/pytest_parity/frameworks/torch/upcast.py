@@ -14,6 +14,7 @@ from ...numerics.tensors import HALF, coarsest
 from .. import runs
 from ..introspection import patched
 from ..protocol import RunLog, RunOptions
+from .autocast import suspending_autocast
 from .compiled import eagerly
 from .piecewise import PIECEWISE
 from .tensors import dtype_name, version
@@ -32,6 +33,7 @@ _INERT = frozenset(
     "t transpose permute view unsqueeze squeeze expand narrow chunk split unbind".split()
 )
 _LOOKUPS = frozenset(["embedding", "index_select"])
+_ATTENTIONS = frozenset(["scaled_dot_product_attention", "multi_head_attention_forward"])
 _WRITES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"])
 _REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError)
 _finfo = torch.finfo
@@ -55,7 +57,8 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
             result = func(*args, **kwargs)
             if not isinstance(result, torch.dtype):
                 return result
-            return self._claimed if _widen(result) is torch.float64 else _widen(result)
+            wider = _WIDER.get(result, result)
+            return self._claimed if wider is torch.float64 else wider
         if name in _LOOKUPS:
             return _widen(func(*args, **kwargs))
         if name in _CASTS or name in ("to", "type"):
@@ -69,6 +72,9 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if in_place and args and _is_narrow(args[0]):
             return func(*self._for_writing(func, args), **kwargs)
+        if name in _ATTENTIONS:
+            with _allowing_plain_attention():
+                return self._upcast(func, args, kwargs)
         return self._upcast(func, args, kwargs)
 
     def _for_writing(self, func: Any, args: Any) -> list[Any]:
@@ -85,13 +91,15 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
         self._log.fallbacks[name] = coarsest(self._log.fallbacks.get(name), dtype_name(dtype))
 
     def _upcast(self, func: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            return _in_float64(func, args, kwargs)
-        except _REFUSALS:
-            for dtype in self._fallbacks:
-                with suppress(*_REFUSALS):
-                    return self._fall_back(func, args, kwargs, dtype)
-            raise
+        # Autocast leaves float64 alone, but not the float32 of a fallback or of MPS.
+        with suspending_autocast():
+            try:
+                return _in_float64(func, args, kwargs)
+            except _REFUSALS:
+                for dtype in self._fallbacks:
+                    with suppress(*_REFUSALS):
+                        return self._fall_back(func, args, kwargs, dtype)
+                raise
 
     def _fall_back(self, func: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
         def narrow(value: Any) -> Any:
@@ -149,15 +157,22 @@ def _is_narrow(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in _WIDER
 
 
+def _wider(dtype: Any) -> Any:
+    """Past a device with no float64, float32 even on the CPU: more digits would be pretence."""
+    if dtype in _WIDER and runs.current().log.no_float64:
+        return torch.promote_types(dtype, torch.float32)
+    return _WIDER.get(dtype, dtype)
+
+
 def _widen(value: Any) -> Any:
     if _is_narrow(value):
         try:
-            return value.to(_WIDER[value.dtype])
+            return value.to(_wider(value.dtype))
         except TypeError:  # the device has no float64
             runs.current().log.no_float64 = True
             return value if value.is_complex() else value.float()
     if isinstance(value, torch.dtype):
-        return _WIDER.get(value, value)
+        return _wider(value)
     if type(value) in (tuple, list):
         return type(value)(map(_widen, value))
     return value
@@ -184,6 +199,17 @@ def _defaulting_to(dtype: Any) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+@contextmanager
+def _allowing_plain_attention() -> Iterator[None]:
+    """On CUDA it is the only kernel with float64, and a model may have asked for flash alone."""
+    before = torch.backends.cuda.math_sdp_enabled()
+    torch.backends.cuda.enable_math_sdp(True)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_math_sdp(before)
+
+
 def _narrow_finfo(options: RunOptions, dtype: Any = torch.float64) -> Any:
     """An epsilon that follows the dtype is part of the logic, and must not pass for noise."""
     upcast = dtype_name(dtype) in ("float64", options.claimed_dtype)
@@ -207,6 +233,7 @@ def _forgetting_caches() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* global hooks on modules")  # it means ours
+            warnings.filterwarnings("ignore", "RNN module weights")  # cuDNN's, of upcast copies
             yield
     finally:
         handle.remove()
