@@ -78,6 +78,12 @@ bounds-%: | $(VENV)
 	.envs/$*/bin/python -m pip install --quiet -e . pytest==8.0.0 hypothesis $(pins.$*)
 	OMP_NUM_THREADS=1 WORKER_ENVIRONMENTS="$(OLD_WORKERS)" .envs/$*/bin/python -m pytest $(suite.$*)
 
+# Unless told otherwise, JAX would take most of the GPU's memory from the other two.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+gpu: $(VENV) ## Run the tests that use an accelerator, and stop if there is none
+	@$(BIN)/python -m tests.devices.accelerators
+	$(BIN)/python -m pytest tests/devices
+
 install: $(VENV) $(ENVIRONMENTS) $(CHECKPOINTS) ## Only install
 
 browser:

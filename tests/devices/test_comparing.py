@@ -9,10 +9,17 @@ from pytest_parity import Parity
 from pytest_parity.frameworks.torch import tensors
 from pytest_parity.numerics import gaps, metrics, tolerances
 from pytest_parity.numerics.spread import count_over, spread
+from tests.devices.accelerators import DEVICE
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPAN = 4096
 X = torch.randn(8, 100, 128, generator=torch.Generator().manual_seed(0))
+
+
+def moved(*values):
+    """They stay on the CPU if one is float64 and the device has none."""
+    double = any(each.dtype == torch.float64 for each in values if torch.is_tensor(each))
+    device = "cpu" if double and not tensors.holds_float64(DEVICE) else DEVICE
+    return [each.to(device) if torch.is_tensor(each) else each for each in values]
 
 
 @pytest.fixture
@@ -39,8 +46,7 @@ def on_device(watched):
 
     def compare(ref, cand, **how):
         with watched() as copies:
-            sides = [each.to(DEVICE) if torch.is_tensor(each) else each for each in (ref, cand)]
-            (row,) = Parity().compare("x", *sides, **how).rows
+            (row,) = Parity().compare("x", *moved(ref, cand), **how).rows
         return row, copies
 
     return compare
@@ -93,7 +99,7 @@ def test_the_relative_error_is_that_of_the_host(watched, dtype, fill, unit):
     host = [tensors.export(each) for each in pair]
     expected = spread(*host, live)
     with watched() as copies:
-        there = [tensors.export(each.to(DEVICE)) for each in pair]
+        there = [tensors.export(each) for each in moved(*pair)]
         assert spread(*there, live).parts == pytest.approx(expected.parts, rel=1e-5)
         assert count_over(*there, expected * 0.5) == count_over(*host, expected * 0.5) > 0
     assert max(copies) <= (SPAN // 128 if unit == 1 else SPAN)  # a sum for each row
