@@ -100,6 +100,30 @@ def test_weights_that_an_autocast_block_has_cast_are_cast_anew_for_each_run():
         assert not stage(reference, scaled(candidate, "out", 1.5))
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_gradients_under_autocast_against_the_cpu(dtype):
+    def loss(model, x):
+        return model(x).float().square().mean()
+
+    (reference, candidate), losses = ports.encoders(1), {"ref_loss": loss, "cand_loss": loss}
+    with torch.autocast(DEVICE, dtype):
+        check = Parity().gradients(reference, candidate.to(DEVICE), inputs=X, **losses)
+        assert check, str(check)
+        assert not Parity().gradients(reference, scaled(candidate, "out", 1.05), inputs=X, **losses)
+
+
+def test_autocast_for_another_device_does_not_widen_a_limit():
+    def limit():
+        return stage(*ports.encoders(1)).rows[0].allowed
+
+    expected = limit()
+    torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would not, with no GPU
+    try:
+        assert limit() == expected
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
 def test_a_kernel_that_falls_back_to_float32_is_not_autocast_further():
     class NoDouble(nn.Linear):
         def forward(self, x):

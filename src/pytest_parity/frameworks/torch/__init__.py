@@ -1,8 +1,10 @@
 """The torch adapter."""
 
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Iterator
 
 from . import state
+from .autocast import calling
 from .compiled import layers, read, write
 from .gradients import gradients
 from .hooks import intercept
@@ -13,7 +15,12 @@ from .structure import is_model, precision
 from .tensors import adopt, copy, export, is_tensor
 
 NAME = "torch"
-resetting = keeping_state  # a module holds no random state
+
+
+@contextmanager
+def resetting(model: Any) -> Iterator[None]:
+    with keeping_state(model), calling(model):  # a module holds no random state
+        yield
 
 
 def uses_tf32(model: Any) -> bool:
