@@ -70,14 +70,10 @@ def test_a_kernel_that_lists_the_tokens_in_another_order(dtype):
     assert not bisect(experts(torch.arange(14)), candidate)
 
 
-def test_experts_that_no_token_chose_are_not_counted_as_judged():
-    def chosen_only(self, x):
-        shares, chosen = self.route(x)
-        return sum(s * self.experts[i](x) for s, i in zip(shares.flatten(), chosen.flatten()))
-
-    candidate = Model(type("Lazy", (ByToken,), {"forward": chosen_only}))
-    check = bisect(Model(Dense), candidate, torch.tensor([[5]]))
-    assert check and "never ran" in str(check).splitlines()[0], check
+@pytest.mark.parametrize("ours", [Dense, Stacked])
+def test_experts_that_no_token_chose_are_not_counted_as_judged(ours):
+    check = bisect(Model(ours), Model(ByToken), torch.tensor([[5]]))
+    assert check and str(check).splitlines()[0].endswith("and 2 more never ran"), check
 
 
 def near_tie(model, apart, seed=0):

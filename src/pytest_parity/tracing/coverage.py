@@ -45,7 +45,7 @@ def coverage_of(search: Search, outcome: Outcome) -> Coverage:
 
 def _reasons(search: Search, outcome: Outcome) -> dict[str, str]:
     """Why each layer with parameters was not judged, for those that were not."""
-    layers, ran = search.setting.cand_layers, outcome.survey.calls.counts
+    layers, ran = search.setting.cand_layers, outcome.pairer.ran
     judged = outcome.pairer.judged_layers
     blocks = judged.intersection(search.setting.partnering.stacked_blocks)
     reasons: dict[str, str] = {}

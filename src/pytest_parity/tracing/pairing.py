@@ -30,6 +30,7 @@ class Pairer:
         self.setting = setting
         self.judged_calls = 0
         self.judged_layers: set[str] = set()
+        self.ran: set[str] = set()  # not an expert that was only ever given no rows
         self.unfed: set[Sighting] = set()  # exits of layers whose input had no counterpart
         self.frames: list[Frame] = []
         self._prober = Prober(setting.trace, setting.live)
@@ -78,6 +79,8 @@ class Pairer:
         paired = [self._pairs.get(event.serials[slot]) for slot in slots]
         if leaving:
             self.frames.pop()
+            if frame.input is not None or not slots or event.tensors[slots[0]].size:
+                self.ran.add(event.layer)
             if any(paired):
                 self.judged_calls += 1
                 self.judged_layers.add(event.layer)
