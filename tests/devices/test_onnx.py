@@ -1,6 +1,7 @@
 """An export on onnxruntime's CUDA provider, which takes products in TF32 unless told not to."""
 
 import pytest
+import torch
 
 from pytest_parity import Parity, load
 from pytest_parity.frameworks import onnx
@@ -39,6 +40,19 @@ def test_with_the_providers_defaults(tmp_path):
     right = loaded(original(), tmp_path / "right.onnx")
     assert onnx.uses_tf32(right) == (onnx_provider() == CUDA)
     assert_tf32_is_noise(right, loaded(scaled(original(), "2", 1.05), tmp_path / "wrong.onnx"))
+
+
+def test_with_tf32_imitated_by_rounding(tmp_path, monkeypatch):
+    def rounding(model):
+        for layer in model[::2]:
+            layer.register_forward_pre_hook(lambda module, args: args[0].to(torch.float16).float())
+        return model
+
+    right = loaded(rounding(original()), tmp_path / "right.onnx", use_tf32=0)
+    wrong = loaded(rounding(scaled(original(), "2", 1.05)), tmp_path / "wrong.onnx", use_tf32=0)
+    assert not Parity().stage("y", original(), lambda x: call(right, x), inputs=X)
+    monkeypatch.setattr(onnx, "uses_tf32", lambda model: True)
+    assert_tf32_is_noise(right, wrong)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ class TestOffloadingToTheCpu:
 
         reference, candidate = ports.encoders(1)
         accelerate.cpu_offload(candidate, torch.device(DEVICE))
-        assert (check := Parity().stage("s", reference, candidate, inputs=X)), str(check)
+        assert (check := bisect(reference, candidate)), str(check)
         candidate.tower[0].pre_feed.eps = 1e-2
         assert places(Parity().stage("s", reference, candidate, inputs=X)) == ["tower.0.pre_feed"]
         assert devices(candidate) == {"meta"}

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..frameworks.local import LocalModel
+from ..frameworks.protocol import Offloaded
 from ..models.recordings.scopes import off_the_record
 from ..models.sides import Side, leaving_no_trace, sameness
 from ..results import Check
@@ -34,6 +35,10 @@ def _sharing(reference: Side, candidate: Side) -> tuple[str, ...]:
     if not (isinstance(ours, LocalModel) and isinstance(theirs, LocalModel)):
         return ()
     names = [[w.name for layer in m.layers() for w in layer.weights][:1] for m in (ours, theirs)]
-    if all(names) and np.may_share_memory(ours.read(*names[0]).data, theirs.read(*names[1]).data):
+    try:
+        first = [model.read(name).data for model, own in zip((ours, theirs), names) for name in own]
+    except Offloaded:
+        return ()
+    if len(first) == 2 and np.may_share_memory(first[0], first[1]):
         return ("the two models share weights in memory, so a change to one is a change to both",)
     return ()

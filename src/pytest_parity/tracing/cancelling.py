@@ -18,6 +18,8 @@ from .reruns import Outputs, Reruns
 LOOSE = 0.05
 # In float64 a true zero shrinks by 2^-29. A small gradient stays, however noisy it was.
 VANISHED = 1e-5
+# On a device with no float64, from float16 to float32, it shrinks by 2^-13.
+VANISHED_IN_FLOAT32 = 1e-2
 # Two draws of pure noise differ by about 1.4 times their size.
 REDRAWN = 0.5
 
@@ -27,7 +29,8 @@ class Run:
 
     def __init__(self, reruns: Reruns, plain: Outputs, loss: str) -> None:
         self.reruns, self.plain, self.loss = reruns, plain, loss
-        self.precision = coarsest(reruns.side.precision or plain[loss].dtype)
+        side = reruns.side
+        self.precision = coarsest(side.precision or plain[loss].dtype, side.known.log.autocast)
         self.is_steady = cache(self._is_steady)
 
     def wide(self, path: str) -> Tensor | None:
@@ -40,7 +43,8 @@ class Run:
             return True
         wide = self.wide(path)
         if wide is not None:
-            return _norm(wide) <= VANISHED * size
+            share = VANISHED_IN_FLOAT32 if wide.dtype == "float32" else VANISHED
+            return _norm(wide) <= share * size
         return any(spread(plain, moved).whole >= REDRAWN for moved in self._moved(path)) and (
             self.is_steady()
         )

@@ -93,7 +93,7 @@ class View:
         return self.sensitivity() or self.floor
 
     def sensitivity(self) -> Spread | None:
-        noise = self.floor
+        noise = Spread.even(roundoff(self.digits))  # one ulp of float32 is lost in TF32's rounding
         side = self.reruns.side
         if side.precision is None and "float32" in side.inputs.float_dtypes():
             noise |= Spread.even(SINGLE)  # even if the result leaves as a Python float

@@ -92,10 +92,15 @@ def uses_tf32(model: Any) -> bool:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     used = [n for n, kind in _IN_CUDNN.items() if any(_is_a(m, kind) for m in model.modules())]
     used *= bool(cudnn.enabled)
-    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
-        return bool(matmul.allow_tf32 or (used and cudnn.allow_tf32))
-    switches = [matmul, *(getattr(cudnn, name) for name in used)]
-    return any(switch.fp32_precision == "tf32" for switch in switches)
+    return any(map(_allows_tf32, [matmul, *(getattr(cudnn, name, cudnn) for name in used)]))
+
+
+def _allows_tf32(switch: Any) -> bool:
+    if hasattr(torch.backends, "fp32_precision"):
+        return bool(switch.fp32_precision == "tf32")
+    # Before torch 2.9, cuDNN has one switch for all its layers.
+    matmul = torch.backends.cuda.matmul
+    return bool((matmul if switch is matmul else torch.backends.cudnn).allow_tf32)
 
 
 def _is_a(module: Any, kind: type) -> bool:
