@@ -104,7 +104,9 @@ def test_stage_judges_a_repair_by_the_measured_tolerance():
 def test_one_factor_on_every_token_is_not_confirmed_as_a_gain_for_each():
     def build(unbiased):
         def norm(m, h):
-            return (h - h.mean(-1, True)) / (h.var(-1, unbiased=unbiased, keepdim=True) + 1e-5).sqrt()
+            return (h - h.mean(-1, True)) / (
+                h.var(-1, unbiased=unbiased, keepdim=True) + 1e-5
+            ).sqrt()
 
         torch.manual_seed(0)
         return torch.nn.Sequential(torch.nn.Linear(32, 32), Calling(norm), torch.nn.Linear(32, 8))

@@ -187,6 +187,24 @@ def test_a_table_that_a_cast_rounded_is_rounding_and_a_wrong_one_is_not(check, s
     assert not check(*models)
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_so_is_a_table_that_a_run_under_autocast_left_rounded(side):
+    models = [seeded(Rotary, True) for _ in range(2)]
+    models[side].table = models[side].table.to(BF16)
+    how = {("ref_call", "cand_call")[side]: autocast}
+    assert (check := bisect(*models, **how)), check
+    assert places(bisect(models[0], scaled(models[1], "last", 1.0001), **how)) == ["last"]
+
+
+def test_so_is_one_that_a_module_hands_out_as_it_is():
+    def positioned(stored):
+        rotary = seeded(Rotary, stored)
+        table = Calling(lambda m, x: m.r.table[:7] if stored else m.r.computed(7), r=rotary)
+        return Calling(lambda m, x: m.a(x) + m.b(m.table(x)), table=table, **linears("ab"))
+
+    assert (check := bisect(positioned(False), positioned(True).to(BF16))), check
+
+
 @pytest.mark.parametrize(("turns", "agrees"), [(1, True), (40, False)])
 def test_angles_in_16_bits_are_rounding_until_they_are_large(turns, agrees):
     def positions(m, x):

@@ -70,6 +70,7 @@ class Route:
 
 @dataclass(frozen=True)
 class RunOptions:
+    upcast: bool = False  # it is a run in float64
     # In float64: the dtype that tensors claim to have, for code that checks it.
     claimed_dtype: str | None = None
     # In float64: round otherwise wherever a kernel falls back, to show what that costs.

@@ -218,7 +218,9 @@ class Side:
             return (alter(tensor) if alter else tensor).astype("float64")
 
         args, kwargs = self.arguments(widen if wide else alter)
-        options = replace(self.options, claimed_dtype=self.known.claimed_dtype, dither=dither)
+        options = replace(
+            self.options, upcast=bool(wide), claimed_dtype=self.known.claimed_dtype, dither=dither
+        )
         log = self.known.latest = RunLog()
         token = WIDE.set(wide)
         try:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
-from operator import methodcaller
 
 import numpy as np
 
-from ..models.sides import TF32_DIGITS, Side
 from ..numerics.quiet import Part, quiet_parts
 from ..numerics.spread import Spread
 from ..numerics.tensors import HALF, Array, Tensor, roundoff
 from ..numerics.tolerances import Measured
 from ..phrases import count, listed
 from .limits import (
-    EXTRA_RUNS,
     FACTOR,
     NUDGE_FACTOR,
     ROUNDING_FACTOR,
@@ -24,13 +21,12 @@ from .limits import (
     WIDE_LIMIT,
     nudge_factor,
 )
+from .lossy import REMAINS, UNSEEN, beneath_half_precision, beneath_tf32
 from .reruns import Reruns
-from .rounding import Rounding, plan_between
+from .rounding import plan_between
 from .views import View
 
 UNSTEADY = "not measured, since the {} disagrees with itself"
-REMAINS = "the difference remains when both sides run in float64"
-UNSEEN = "a fault below {} noise is unseen"
 
 
 class Noise:
@@ -100,9 +96,10 @@ class Noise:
             basis = f"{FACTOR} times the {view.label}'s rounding noise, from a rerun in float64"
             measured = Measured(noise * FACTOR, basis)
             if view.tf32:
-                return _beneath_tf32(view, other, measured, noise), [view]
+                return beneath_tf32(view, other, measured, noise), [view]
             if view.precision in HALF:
-                return self._beneath_half_precision(view, other, measured, error, noise), [view]
+                plan = self._rounding(other.reruns.side, view.reruns.side, view.precision)
+                return beneath_half_precision(view, other, plan, measured, error, noise), [view]
             if error / measured.limit > 1:
                 return _second_opinion(view, other, measured, error, noise), [view, other]
             return measured, [view]
@@ -117,119 +114,6 @@ class Noise:
                 native = view.precision == "float64"
                 return Measured(noise * factor, basis, caveat="" if native else caveat), [view]
         return None, []
-
-    def _beneath_half_precision(
-        self, coarse: View, fine: View, measured: Measured, error: Spread, noise: Spread
-    ) -> Measured:
-        """16-bit noise hides real faults, so compare both sides in float64 as well."""
-        dtype = coarse.precision
-        plan = self._rounding(fine.reruns.side, coarse.reruns.side, dtype)
-        theirs = coarse.wide()
-        ours = None
-        upcast = fine.wide() is not None
-        # Where the finer side cannot be upcast, its float32 is still far under the other's noise.
-        if plan is not None and theirs is not None and (upcast or fine.digits not in HALF):
-            inputs = coarse.reruns.side.precision or fine.precision
-            ours = fine.pick(
-                fine.reruns.run(
-                    ("rounded", dtype),
-                    lambda model: model.rounded(plan.shared, dtype),
-                    wide=dtype if upcast else None,
-                    alter=lambda tensor: tensor.astype(inputs).astype(tensor.dtype),
-                )
-            )
-        if plan is None or ours is None or theirs is None:
-            why = "each side must run one model" if plan is None else "a side cannot be upcast"
-            unseen = UNSEEN.format(dtype)
-            if error / measured.limit > 1 and not upcast:
-                measured = _with_responses(measured, coarse, fine)
-            return replace(measured, basis=f"{measured.basis}; {unseen}", caveat=f"{unseen}: {why}")
-        single = noise * (SINGLE / roundoff(dtype))
-        own = None if fine.digits in HALF else fine.noise()
-        limit = (single | (own or single)) * FACTOR
-        if not upcast and (response := fine.sensitivity()):
-            limit |= response * nudge_factor(response)
-        logic = fine.between(ours, theirs)
-        agreed, caveat = "in which the two also agree", ""
-        if logic / limit > 1:
-            limit |= (coarse.fallback_noise() | fine.fallback_noise()) * ULP_FACTOR
-            caveat = fallback_caveat(fine.reruns.side, coarse.reruns.side)
-        if logic / limit > 1 and (plan.unshared or plan.tables):
-            limit |= _unshared_noise(coarse, theirs, plan)
-            caveat = unshared_caveat(coarse.label, plan, dtype)
-        if caveat:
-            agreed = f"in which the two agree to {dtype}'s digits alone"
-        if logic / limit <= 1:
-            return replace(measured, basis=f"{measured.basis}, {agreed}", caveat=caveat)
-        detail = (
-            f"rerun in float64 with the same {dtype} weights, the two still differ by "
-            f"{logic.whole:.1e} relative, where rounding explains {limit.whole:.1e}"
-        )
-        return replace(measured, hidden=logic / limit, detail=detail)
-
-
-def _with_responses(measured: Measured, coarse: View, fine: View) -> Measured:
-    """The other side was not upcast, so its own noise and its ties in routing are not known."""
-    routed = [coarse] * coarse.reruns.side.known.routed
-    for view in [*routed, *[fine] * (fine.digits in HALF)]:
-        if response := view.sensitivity():
-            basis = f"{ULP_FACTOR} times the {view.label}'s response to a change of one ulp"
-            measured = Measured(measured.limit | response * ULP_FACTOR, basis)
-    return measured
-
-
-def _unshared_noise(view: View, wide: Tensor, plan: Rounding) -> Spread:
-    """The response to one ulp in the rounded weights that the other side could not be given.
-
-    That is 3.5 times what their rounding did, so no factor is added. The largest of a few draws
-    is not small by luck.
-    """
-    names, noise = [*plan.unshared, *plan.tables], Spread.even(0.0)
-    draws = 0
-    for seed in range(EXTRA_RUNS):
-        key = ("unshared", seed) if seed else "unshared"
-        nudging = methodcaller("nudged", names, seed)
-        if moved := view.pick(view.reruns.run(key, nudging, wide=view.precision)):
-            noise, draws = noise | view.between(wide, moved), draws + 1
-    return noise * ULP_FACTOR if view.is_small() or draws < EXTRA_RUNS else noise
-
-
-def unshared_caveat(label: str, plan: Rounding, dtype: str) -> str:
-    names = [*plan.unshared, *plan.tables]
-    return (
-        f"{UNSEEN.format(dtype)} in {count(len(names), 'weight')} of the {label} with no equal "
-        f"on the other side ({listed(names)})"
-    )
-
-
-def fallback_caveat(*sides: Side) -> str:
-    for side in sides:
-        if side.fallback in HALF:
-            names = [name for name, dtype in side.known.log.fallbacks.items() if dtype in HALF]
-            return (
-                f"{UNSEEN.format(side.fallback)} in the {side.label}'s {listed(names)}, which "
-                "takes no wider type"
-            )
-    return ""
-
-
-def _beneath_tf32(view: View, other: View, measured: Measured, noise: Spread) -> Measured:
-    """TF32 hides faults as 16 bits do. It rounds no weight for good, and float64 is free of it."""
-    basis = f"{measured.basis}, with TF32 on"
-    ours, theirs = view.wide(), other.wide()
-    if ours is None or theirs is None:
-        unseen = UNSEEN.format("TF32")
-        caveat = f"{unseen}: a side cannot be upcast"
-        return replace(measured, basis=f"{basis}; {unseen}", caveat=caveat)
-    # Where few operations take TF32, scaling its noise down leaves less than float32's own.
-    single = noise * (SINGLE / roundoff(TF32_DIGITS)) | view.floor
-    own = (other.sensitivity() if other.tf32 else other.noise()) or single
-    limit = (single | (own & single * ROUNDING_FACTOR)) * FACTOR
-    limit |= (view.fallback_noise() | other.fallback_noise()) * ULP_FACTOR
-    logic = view.between(ours, theirs) / limit
-    if logic > 1:
-        return replace(measured, basis=basis, hidden=logic, detail=REMAINS)
-    return replace(measured, basis=f"{basis}; in float64 the two also agree")
 
 
 def _second_opinion(

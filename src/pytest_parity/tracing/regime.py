@@ -29,17 +29,22 @@ class Regime:
 
 
 def plan_regime(
-    ref: Inventory, cand: Inventory, precision: str, cand_precision: str | None
+    ref: Inventory, cand: Inventory, precision: str, sides: tuple[Side, Side]
 ) -> Regime:
     if precision not in HALF:
-        return Regime()
+        # A run under autocast may have left a table that it cast in the model.
+        own, tables = (
+            tuple(w.name for w in inventory.weights if w.dtype == side.known.log.autocast)
+            for inventory, side in zip((ref, cand), sides)
+        )
+        return Regime(tables=tables, own=own)
     if not can_round(ref, cand):
         return Regime(precision, offloaded=True)
     there, back = plan_rounding(ref, cand), plan_rounding(cand, ref)
     return Regime(
         precision,
         shared=tuple(there.shared),
-        unrounded=tuple(back.shared) if cand_precision != precision else (),
+        unrounded=tuple(back.shared) if sides[1].precision != precision else (),
         folded=bool(there.unshared),
         tables=tuple(there.tables),
         own=(*back.unshared, *back.tables),
@@ -72,7 +77,8 @@ def digits_of(
     coarse = {why: dtype for why, dtype in obstacles.items() if dtype and dtype in HALF}
     double = {reference.precision, candidate.precision} - {None} == {"float64"}
     floor = coarsest("float64" if double else "float32", *coarse.values())
-    rounded = regime.dtype if regime.folded or regime.tables or regime.own else None
+    half = coarsest(regime.dtype, reference.known.log.autocast, candidate.known.log.autocast)
+    rounded = half if regime.folded or regime.tables or regime.own else None
     rough = coarsest(floor, rounded, reference.fallback, candidate.fallback)
     wide = coarsest(precision_of(candidate), shown) if throughout and able else None
     return Digits(able, wide, coarse, floor, rough)

@@ -70,7 +70,7 @@ class Search:
             self.precision = "float32"
         self.ours = reference.inventory(self.precision)
         self.theirs = take_inventory(side.models[0], self.precision)
-        self.regime = plan_regime(self.ours, self.theirs, self.precision, side.precision)
+        self.regime = plan_regime(self.ours, self.theirs, self.precision, (reference.side, side))
         trace = reference.capture(self.regime, store)
         self.digits = digits_of(reference.side, reference.upcast, side, self.regime, ends.dtype)
         rough = self.digits.rough

@@ -9,7 +9,7 @@ from ..phrases import listed
 from ..results import Place
 from .faults import blame, reference_place
 from .gauge import Gauge, size
-from .noise import UNSEEN, fallback_caveat
+from .lossy import UNSEEN, fallback_caveat
 from .pairs import Pair
 from .partners import size_of
 from .search import Outcome, Search

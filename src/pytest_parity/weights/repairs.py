@@ -75,7 +75,7 @@ def _permuted(a: Array, b: Array, agree: Agree) -> Iterator[Account]:
                     f"{length // count} in the order {', '.join(map(str, order))}",
                 )
     for axis in range(a.ndim):
-        if (rows := _order(a, b, axis)) is not None:
+        if (rows := _order(a, b, axis)) and rows != sorted(rows):
             moved = next((i for i, row in enumerate(rows) if i != row), 0)
             first = moved if moved >= 4 else 0  # or the rows shown would be in their places
             start = ", ".join(map(str, rows[first : first + 8])) + ", ..." * (len(rows) > first + 8)

@@ -11,6 +11,7 @@ from typing import Any, Callable, Iterator
 import torch
 
 from ...numerics.tensors import Tensor
+from .. import runs
 from ..interrupts import undoing
 from ..introspection import patched
 from ..protocol import Visit
@@ -122,16 +123,22 @@ def _replace(
     """In place, so that code which holds on to the tensor, as a residual does, sees it too."""
     with unmoded(), torch.no_grad():
         repeats = any(stride == 0 and size > 1 for stride, size in zip(old.stride(), old.shape))
-        if repeats or storage_of(old) in owned:
+        if repeats or storage_of(old) in owned or _held_as(old) != old.dtype:
             return _like(new, old)
         if keep:
             keep(old)
         return old.copy_(fitted(borrow(new), old.device))
 
 
+def _held_as(native: Any) -> Any:
+    """In a run in float64, a 16-bit tensor is a stored table, and would round what replaces it."""
+    half = native.dtype in (torch.float16, torch.bfloat16)
+    return torch.float32 if half and runs.current().options.upcast else native.dtype
+
+
 def _like(values: Tensor, native: Any) -> Any:
     with unmoded():
         packed = torch.contiguous_format
         return fitted(borrow(values), native.device).to(
-            native.device, native.dtype, copy=True, memory_format=packed
+            native.device, _held_as(native), copy=True, memory_format=packed
         )
