@@ -142,7 +142,7 @@ def _set_aside(matching: Matching, lives: list[Live | None]) -> list[str]:
             entry
             for entry in rest
             if entry.name.endswith("num_batches_tracked")
-            or (live and is_bookkeeping(live.weights[entry.name]))
+            or (live and entry.name in live.weights and is_bookkeeping(live.weights[entry.name]))
         ]
         if spare:
             rest[:] = [entry for entry in rest if entry not in spare]

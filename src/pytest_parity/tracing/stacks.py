@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..numerics.fingerprints import MODULUS
+from ..weights.names import families
 from .twins import Inventory
 
 # An expert has a few weights. Under a prefix with more kinds than this, none are fused.
@@ -45,12 +44,7 @@ def _stacked(whole: Inventory, apart: Inventory) -> Iterator[tuple[str, tuple[st
 
 def _families(names: list[str]) -> Iterator[tuple[str, ...]]:
     """Names that differ in one number, and two such sets together, as a fused gate has them."""
-    by_prefix: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name in names:
-        for number in re.finditer(r"\d+", name):
-            by_prefix[name[: number.start()]][name[number.end() :]].append(name)
-    for kinds in by_prefix.values():
-        families = [tuple(family) for family in kinds.values() if len(family) > 1]
-        yield from families
-        if len(families) <= MAX_KINDS:
-            yield from (a + b for a, b in itertools.combinations(families, 2))
+    for kinds in families(names):
+        yield from kinds
+        if len(kinds) <= MAX_KINDS:
+            yield from (a + b for a, b in itertools.combinations(kinds, 2))

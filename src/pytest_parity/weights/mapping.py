@@ -107,9 +107,8 @@ def pair_weights(reference: Model, candidate: Model, rules: Rules | None = None)
     """
     source, target = Live(reference, "reference"), Live(candidate, "candidate")
     found = build_map(source, target, rules, use_values=True)
-    rest = match(
-        map(source.entry, found.unpaired_sources), map(target.entry, found.unpaired_targets)
-    )
+    left = map(source.entry, found.unpaired_sources)
+    rest = match(left, map(target.entry, found.unpaired_targets), unstack=False)
     pieces = []
     for pair in rest.pairs:
         if pair.left.shape == pair.right.shape and not pair.computed:

@@ -14,17 +14,20 @@ from .measures import measure
 from .names import affinity, layer_of, normal, numbers, pattern, same_names, words
 from .pairs import Matching, Pair
 from .readers.checkpoint import Entry
+from .stacked import unstacked
 
 
-def match(left: Iterable[Entry], right: Iterable[Entry]) -> Matching:
-    """Pairs come in the order of `left`."""
+def match(left: Iterable[Entry], right: Iterable[Entry], *, unstack: bool = True) -> Matching:
+    """Pairs come in the order of `left`. With `unstack`, they may name a tensor's slices."""
     matching = Matching([], list(left), list(right))
     order = {entry.name: index for index, entry in enumerate(matching.only_left)}
     reshaped = _by_name(matching)
     _tied(matching, copies=False)
     _combined(matching, by_name=True)
-    found = by_value(matching.only_left, matching.only_right)
-    matching = Matching(matching.pairs + found.pairs, found.only_left, found.only_right)
+    _by_value(matching)
+    if unstack and (stacks := _unstack(matching)):
+        order |= {e.name: order.get(whole.name, -1) for whole in stacks for e in stacks[whole]}
+        _by_value(matching)
     _combined(matching, by_name=False)
     for a, b in reshaped:
         if a in matching.only_left and b in matching.only_right:
@@ -59,6 +62,21 @@ def _by_name(matching: Matching) -> list[tuple[Entry, Entry]]:
             reshaped.append((left[ours], right[theirs]))
     matching.only_left, matching.only_right = list(left.values()), list(right.values())
     return reshaped
+
+
+def _by_value(matching: Matching) -> None:
+    found = by_value(matching.only_left, matching.only_right)
+    matching.pairs += found.pairs
+    matching.only_left, matching.only_right = found.only_left, found.only_right
+
+
+def _unstack(matching: Matching) -> dict[Entry, list[Entry]]:
+    """Puts slices in the place of each stacked tensor, and returns them."""
+    left, right = matching.only_left, matching.only_right
+    stacks = unstacked(left, right) | unstacked(right, left)
+    for rest in (left, right):
+        rest[:] = [part for entry in rest for part in stacks.get(entry, [entry])]
+    return stacks
 
 
 def _tied(matching: Matching, *, copies: bool) -> None:

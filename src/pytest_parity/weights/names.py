@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -120,6 +120,16 @@ def numbers(name: str) -> tuple[int, ...]:
 def pattern(name: str) -> str:
     """The name that this weight has in every layer."""
     return re.sub(r"\d+", "#", name)
+
+
+def families(names: Iterable[str]) -> Iterator[list[tuple[str, ...]]]:
+    """The sets of names that differ in one number, grouped by what comes before that number."""
+    by_prefix: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in names:
+        for number in re.finditer(r"\d+", name):
+            by_prefix[name[: number.start()]][name[number.end() :]].append(name)
+    for kinds in by_prefix.values():
+        yield [tuple(family) for family in kinds.values() if len(family) > 1]
 
 
 def spelling(name: str, count: int) -> tuple[frozenset[str], list[str]]:
