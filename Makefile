@@ -30,7 +30,7 @@ suite.lowest-keras := tests/bounds/test_keras.py
 # Older than the extras allow: Keras 2, and torch in a worker, with and without the float64 rerun.
 packages.keras2 := python=3.11 pip numpy=1.26.4
 pins.keras2 := numpy==1.26.4 tensorflow-cpu==2.15.1
-suite.keras2 := tests/frameworks/test_keras_2.py
+suite.keras2 := tests/backends/test_keras_2.py
 packages.torch1.9 := python=3.8 pytorch-cpu=1.9.1
 packages.torch1.13 := python=3.8 pytorch-cpu=1.13.1
 OLD_WORKERS := torch1.9 torch1.13

@@ -16,7 +16,7 @@ from benchmarks._timing import best_times, verdict
 from fixtures import wav2vec2
 from fixtures.audio import load_batch
 from pytest_parity import Parity, load
-from pytest_parity.numerics.store import DEFAULT_BUDGET_MB
+from pytest_parity.core.store import DEFAULT_BUDGET_MB
 
 PASSING, FAILING = 5, 12
 

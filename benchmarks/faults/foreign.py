@@ -6,11 +6,11 @@ from typing import Any
 
 from benchmarks.faults.case import Port
 from benchmarks.faults.outputs import raw_candidate_output
-from pytest_parity.models import open_model
+from pytest_parity.runners.models import open_model
 
 
 def is_foreign(model: Any) -> bool:
-    return open_model(model).framework in ("onnx", "jax")
+    return open_model(model).backend.name in ("onnx", "jax")
 
 
 def layers_of(model: Any) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .errors import ParityError, UsageError
-    from .models.specs import load
     from .results import Check, Finding, Row
+    from .runners.specs import load
     from .session import Parity
     from .weights.transfer import transfer
 
@@ -22,7 +22,7 @@ _HOMES = {
     "ParityError": "errors",
     "Row": "results",
     "UsageError": "errors",
-    "load": "models.specs",
+    "load": "runners.specs",
     "transfer": "weights",
 }
 

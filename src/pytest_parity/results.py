@@ -61,6 +61,7 @@ class Row:
     detail: str = ""
     cell: str = ""  # in a DataFrame: the column, and the row that differs most
     heat: Heat | None = None
+    _random_side: str | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Finding:
     details: tuple[str, ...] = ()
     heat: Heat | None = None
     inputs_agree: bool = False  # the place was shown to be given the reference's own inputs
+    _raised: tuple[str, ...] = field(default=(), repr=False, compare=False)  # the sides that did
 
 
 @dataclass(frozen=True)

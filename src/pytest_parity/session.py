@@ -9,15 +9,15 @@ from types import TracebackType
 from typing import Any
 
 from . import ledger
+from .checks.compare import Criteria, globs, judge
 from .checks.stage import stage
 from .checks.tables import with_cells
-from .checks.values import Criteria, globs, judge
+from .core.tolerances import Tolerance
 from .errors import ParityError, UsageError
-from .models.calls import check_call
-from .models.sides import Inputs, Side
-from .numerics.tolerances import Tolerance
 from .report.terminal import render
 from .results import Check
+from .runners.calls import check_call
+from .runners.runner import Inputs, Runner
 
 Globs = str | Iterable[str] | None
 Function = Callable[..., Any] | str  # or "py:module:function", to run where the model lives
@@ -62,8 +62,8 @@ class Parity:
         pair = frameworks or (None, None)
         if isinstance(pair, str) or len(pair) != 2:
             raise UsageError("frameworks= takes one name for each side, as in ('torch', 'keras')")
-        reference = Side("reference", ref_fn, self._inputs(inputs), framework=pair[0])
-        candidate = Side("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
+        reference = Runner("reference", ref_fn, self._inputs(inputs), framework=pair[0])
+        candidate = Runner("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
         return self._keep(stage(str(name), reference, candidate, criteria))
 
     def compare(
@@ -105,8 +105,8 @@ class Parity:
 
         criteria = Criteria(Tolerance(atol, rtol), mask, globs(ignore))
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
-        ref = Side.calling("reference", reference, ref_call, self._inputs(inputs))
-        cand = Side.calling("candidate", candidate, cand_call, self._inputs(inputs))
+        ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs))
+        cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs))
         return self._keep(bisect(ref, cand, criteria))
 
     def weights(

@@ -3,7 +3,7 @@
 from torch import nn
 
 from pytest_parity import Parity
-from tests.tracing.ports import bisect, noise, seeded
+from tests.localize.ports import bisect, noise, seeded
 
 X = noise(2, 5, 8).numpy()
 EPSILON, WRONG_EPSILON = 1e-5, 1e-3

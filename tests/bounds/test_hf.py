@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from pytest_parity import Parity, load
-from tests.tracing.ports import bisect, places, scaled
+from tests.localize.ports import bisect, places, scaled
 
 pytestmark = pytest.mark.slow
 

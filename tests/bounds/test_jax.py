@@ -4,7 +4,7 @@ import pytest
 
 from pytest_parity import transfer
 from tests.bounds.ported import EPSILON, WRONG_EPSILON, X, assert_told_apart, gradients, original
-from tests.tracing.ports import bisect
+from tests.localize.ports import bisect
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import pytest
 from pytest_parity import Parity, load, transfer
 from pytest_parity.cli import main
 from tests.bounds.ported import EPSILON, WRONG_EPSILON, X, assert_told_apart, gradients, original
-from tests.tracing.ports import bisect, scaled
+from tests.localize.ports import bisect, scaled
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import torch
 from pytest_parity import UsageError, load
 from pytest_parity.cli import main
 from tests.bounds.ported import WRONG_EPSILON, X, assert_told_apart, original
-from tests.tracing.ports import scaled
+from tests.localize.ports import scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

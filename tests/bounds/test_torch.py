@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from pytest_parity import Parity
-from pytest_parity.frameworks.torch import state
-from tests.tracing import ports
-from tests.tracing.experts import ByToken, Dense, Model, Stacked
-from tests.tracing.ports import WIDTH, Calling, X, bisect, linears, noise, places, scaled
+from pytest_parity.backends.torch import state
+from tests.localize import ports
+from tests.localize.experts import ByToken, Dense, Model, Stacked
+from tests.localize.ports import WIDTH, Calling, X, bisect, linears, noise, places, scaled
 
 BF16 = torch.bfloat16
 FAULT = "tower.0.mix.value"

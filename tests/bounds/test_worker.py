@@ -8,7 +8,7 @@ import torch
 
 from pytest_parity import Parity, load
 from tests.bounds import legacy
-from tests.tracing.ports import bisect, noise, places, scaled
+from tests.localize.ports import bisect, noise, places, scaled
 
 pytestmark = pytest.mark.slow
 

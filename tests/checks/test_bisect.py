@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from pytest_parity import Parity, UsageError
-from tests.tracing import ports
-from tests.tracing.ports import WIDTH, Calling, X, bisect, encoders, linears, noise, places, scaled
+from tests.localize import ports
+from tests.localize.ports import WIDTH, Calling, X, bisect, encoders, linears, noise, places, scaled
 
 
 def test_a_reference_anchored_to_itself_shows_no_error():

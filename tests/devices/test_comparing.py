@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from pytest_parity import Parity
-from pytest_parity.frameworks.torch import tensors
-from pytest_parity.numerics import gaps, metrics, tolerances
-from pytest_parity.numerics.spread import count_over, spread
+from pytest_parity.backends.torch import tensors
+from pytest_parity.core import gaps, metrics, tolerances
+from pytest_parity.core.relative_error import count_over, relative_error
 from tests.devices.accelerators import DEVICE
 
 SPAN = 4096
@@ -97,10 +97,10 @@ def test_the_relative_error_is_that_of_the_host(watched, dtype, fill, unit):
     ref = (X[:2] * unit).masked_fill(X[:2, :, :1] > 1, fill)
     pair, live = (ref.to(dtype), (ref * 1.1).mT.contiguous().mT), (X[0] > -1).numpy()
     host = [tensors.export(each) for each in pair]
-    expected = spread(*host, live)
+    expected = relative_error(*host, live)
     with watched() as copies:
         there = [tensors.export(each) for each in moved(*pair)]
-        assert spread(*there, live).parts == pytest.approx(expected.parts, rel=1e-5)
+        assert relative_error(*there, live).parts == pytest.approx(expected.parts, rel=1e-5)
         assert count_over(*there, expected * 0.5) == count_over(*host, expected * 0.5) > 0
     assert max(copies) <= (SPAN // 128 if unit == 1 else SPAN)  # a sum for each row
 
@@ -108,7 +108,7 @@ def test_the_relative_error_is_that_of_the_host(watched, dtype, fill, unit):
 def test_the_relative_error_against_the_host_is_taken_span_by_span(watched):
     with watched() as copies:
         host, there = tensors.Tensor.of(X.numpy()), tensors.export(X.to(DEVICE))
-        assert spread(host, there).whole == spread(there, host).whole == 0
+        assert relative_error(host, there).whole == relative_error(there, host).whole == 0
     assert max(copies) <= SPAN
 
 

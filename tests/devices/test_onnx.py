@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from pytest_parity import Parity, load
-from pytest_parity.frameworks import onnx
-from pytest_parity.frameworks.onnx import providers
+from pytest_parity.backends import onnx
+from pytest_parity.backends.onnx import providers
 from tests.bounds.ported import WRONG_EPSILON, X, assert_told_apart, call, original
 from tests.bounds.test_onnx import export
 from tests.devices.accelerators import CPU, CUDA, onnx_provider
-from tests.tracing.ports import scaled
+from tests.localize.ports import scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -26,19 +26,19 @@ def assert_tf32_is_noise(right, wrong):
     parity.inputs(X)
     assert parity.stage("y", reference, lambda x: call(right, x)), parity.report()
     assert parity.bisect(reference, right, cand_call=call), parity.report()
-    assert all(bool(check.caveats) == onnx.uses_tf32(right) for check in parity.checks)
+    assert all(bool(check.caveats) == right.uses_tf32 for check in parity.checks)
     assert [f.reference for f in parity.bisect(reference, wrong, cand_call=call).findings] == ["2"]
 
 
 def test_with_tf32_off_a_faint_fault_is_placed(tmp_path):
     right = loaded(original(), tmp_path / "right.onnx", use_tf32=0)
-    assert not onnx.uses_tf32(right)
+    assert not right.uses_tf32
     assert_told_apart(right, loaded(original(WRONG_EPSILON), tmp_path / "wrong.onnx", use_tf32=0))
 
 
 def test_with_the_providers_defaults(tmp_path):
     right = loaded(original(), tmp_path / "right.onnx")
-    assert onnx.uses_tf32(right) == (onnx_provider() == CUDA)
+    assert right.uses_tf32 == (onnx_provider() == CUDA)
     assert_tf32_is_noise(right, loaded(scaled(original(), "2", 1.05), tmp_path / "wrong.onnx"))
 
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from pytest_parity import Parity, transfer
-from pytest_parity.frameworks.torch import state
+from pytest_parity.backends.torch import state
 from tests.devices.accelerators import DEVICE
-from tests.tracing import ports
-from tests.tracing.ports import Calling, X, bisect, linears, places, scaled, seeded
+from tests.localize import ports
+from tests.localize.ports import Calling, X, bisect, linears, places, scaled, seeded
 
 FAULT = "tower.0.mix.value"
 

@@ -10,11 +10,11 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_parity import Parity
-from pytest_parity.frameworks.torch import state
-from pytest_parity.frameworks.torch.tensors import holds_float64
+from pytest_parity.backends.torch import state
+from pytest_parity.backends.torch.tensors import holds_float64
 from tests.devices.accelerators import DEVICE
-from tests.tracing import ports
-from tests.tracing.ports import X, bisect, noise, places, scaled
+from tests.localize import ports
+from tests.localize.ports import X, bisect, noise, places, scaled
 
 HALVES = [torch.float16, torch.bfloat16]
 HAS_TF32 = DEVICE == "cuda" and torch.cuda.get_device_capability() >= (8, 0)

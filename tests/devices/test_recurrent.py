@@ -6,7 +6,7 @@ from torch import nn
 
 from pytest_parity import Parity
 from tests.devices.accelerators import DEVICE
-from tests.tracing.ports import WIDTH, X, bisect, places, scaled, seeded
+from tests.localize.ports import WIDTH, X, bisect, places, scaled, seeded
 
 REAL = torch.arange(7) < torch.tensor([[7], [4]])
 # cuDNN gives this warning for weights that were copied, as they are for a rerun in float64.

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch._dynamo  # noqa: F401  (pytester unloads what a run imports, and torch loads only once)
 
-from pytest_parity.numerics.heat import WANTED, heat
-from pytest_parity.numerics.tensors import Tensor
+from pytest_parity.core.heat import WANTED, heat
+from pytest_parity.core.tensors import Tensor
 from pytest_parity.report.html_report import html_report
 from pytest_parity.report.outcomes import Outcome, Run
 from pytest_parity.results import Check, Finding, Place, Row

@@ -20,7 +20,7 @@ from pytest_parity.report.outcomes import Outcome, Run
 from pytest_parity.report.summary import section
 from pytest_parity.report.terminal import headline, render
 from pytest_parity.results import Check, Finding, Row
-from tests.tracing import ports
+from tests.localize import ports
 
 X = np.linspace(1, 2, 2 * 50 * 32, dtype=np.float32).reshape(2, 50, 32)
 
@@ -155,7 +155,7 @@ class TestBisect:
         lines = lines_of(check)
         assert lines[0] == "parity: bisect finds 2 faulty places"
         assert lines[5] == "first faulty place tower.0.mix.value"
-        assert re.fullmatch(r"source tests/tracing/ports.py:\d+", lines[6])
+        assert re.fullmatch(r"source tests/localize/ports.py:\d+", lines[6])
         assert lines[7] == "reference layers.0.v"
         assert re.fullmatch(r"error .*000 times its rounding noise; its inputs agree", lines[8])
         assert lines[9].startswith("cause (confirmed) weight-differs: ")
@@ -192,9 +192,7 @@ class TestBisect:
         check = ports.bisect(*ports.encoders(1))
         assert headline([check]) == "parity: bisect finds no fault"
         whole = ports.bisect(torch.nn.Tanh(), torch.nn.Tanh())
-        assert (
-            headline([whole]) == "parity: the outputs agree, but bisect could judge nothing inside"
-        )
+        assert headline([whole]) == "parity: the outputs agree, but nothing inside could be judged"
 
 
 def placed(*faults):

@@ -16,7 +16,7 @@ import h5py  # noqa: F401  (loaded before the cap on memory is set)
 import numpy as np
 
 from pytest_parity.errors import UsageError
-from pytest_parity.weights.readers import open_checkpoint
+from pytest_parity.formats.opening import open_checkpoint
 
 # The files are some kilobytes long, and read in milliseconds.
 SECONDS = 20

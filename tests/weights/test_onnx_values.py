@@ -8,7 +8,7 @@ from onnx import helper
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
-from pytest_parity.weights.readers import open_checkpoint
+from pytest_parity.formats.opening import open_checkpoint
 
 BIAS = np.arange(4, dtype="f4")
 

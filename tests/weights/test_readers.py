@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 
 from pytest_parity import UsageError
-from pytest_parity.weights.readers import open_checkpoint
+from pytest_parity.formats.opening import open_checkpoint
 
 
 @pytest.fixture
@@ -269,7 +269,7 @@ def test_a_missing_file_is_not_taken_for_a_hub_name(diff):
 
 
 def test_deep_and_vast_trees_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("pytest_parity.weights.readers.nested.NODES", 10_000)
+    monkeypatch.setattr("pytest_parity.formats.nested.NODES", 10_000)
     deep = vast = [torch.ones(1)]
     for level in range(120):
         deep, vast = [deep], [vast, vast] if level < 50 else vast
@@ -381,6 +381,6 @@ def test_a_tensor_that_is_only_declared_is_refused_on_opening(tmp_path, write, s
 )
 def test_each_reader_applies_the_limits(tmp_path, state, monkeypatch, writer, limit, cause):
     WRITERS[writer](state, path := tmp_path / "f")
-    monkeypatch.setattr(f"pytest_parity.weights.readers.{limit}", 0)
+    monkeypatch.setattr(f"pytest_parity.formats.{limit}", 0)
     with pytest.raises(UsageError, match=cause):
         open_checkpoint(path)

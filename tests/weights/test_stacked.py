@@ -7,7 +7,7 @@ from transformers import MixtralConfig, MixtralForCausalLM
 
 from pytest_parity.checks.weights import weights
 from pytest_parity.cli import main
-from tests.tracing.experts import ByToken, Model, Stacked
+from tests.localize.experts import ByToken, Model, Stacked
 
 
 @pytest.fixture(params=["models", "state dicts", "files"])

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from pytest_parity.checks.weights import weights
-from pytest_parity.weights.readers import open_checkpoint
+from pytest_parity.formats.opening import open_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

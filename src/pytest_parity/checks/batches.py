@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import frameworks
+from .. import backends
+from ..core.tensors import Array, Tensor, option_values
+from ..core.trees import is_frame, leaves, map_leaves
 from ..errors import UsageError, suggest
-from ..models.sides import Inputs
-from ..numerics.tensors import Array, Tensor, option_values
-from ..numerics.trees import is_frame, leaves, map_leaves
+from ..runners.runner import Inputs
 
 SIDES = ("right", "left")
 
@@ -80,7 +80,7 @@ class Batch:
 
     def _remade(self, rows: list[int], cut: Callable[[Array], Array]) -> Inputs:
         def of_tensor(path: str, value: Any) -> Any:
-            own = frameworks.of_tensor(value)
+            own = backends.of_tensor(value)
             if own is None:
                 return value
             tensor = own.export(value)
@@ -121,19 +121,19 @@ def _arguments(inputs: Inputs) -> list[Any]:
 
 
 def _arrays(inputs: Inputs) -> list[Array]:
-    tensors = filter(frameworks.is_tensor, leaves(_arguments(inputs)).values())
-    return [each.values() for each in map(frameworks.export, tensors) if each.shape]
+    tensors = filter(backends.is_tensor, leaves(_arguments(inputs)).values())
+    return [each.values() for each in map(backends.export, tensors) if each.shape]
 
 
 def _is_listed(value: Any) -> bool:
     """Whether this holds one item to a row, as a list of sentences does."""
     return is_frame(value) or (
-        isinstance(value, list) and not any(map(frameworks.is_tensor, leaves(value).values()))
+        isinstance(value, list) and not any(map(backends.is_tensor, leaves(value).values()))
     )
 
 
 def _counts(lengths: Any) -> tuple[int, ...]:
-    values = option_values(lengths, frameworks.export)
+    values = option_values(lengths, backends.export)
     whole = values.dtype.kind in "iu" or (values.dtype.kind == "f" and (values % 1 == 0).all())
     if values.ndim != 1 or not values.size or not whole or values.min() < 1:
         raise UsageError(

@@ -10,22 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from .. import frameworks
+from .. import backends
+from ..core.metrics import kl_by_row
+from ..core.relative_error import RelativeError, relative_error
+from ..core.tensors import Array, Tensor, coarsest, option_values
+from ..core.tolerances import Measure, Measured
 from ..errors import UsageError
-from ..models.sides import Inputs, SideError, leaving_no_trace, sameness
-from ..numerics.metrics import kl_by_row
-from ..numerics.spread import Spread, spread
-from ..numerics.tensors import Array, Tensor, coarsest, option_values
-from ..numerics.tolerances import Measured
 from ..phrases import listed
 from ..results import Check, Finding, Row, Step
-from ..tracing.noise import Noise
-from ..tracing.rehearsal import rehearse
-from ..tracing.reruns import Reruns
-from ..tracing.stepping import Stepper, by_step
-from .rows import Measure
+from ..runners.runner import Inputs, RunError, leaving_no_trace, sameness
+from ..tolerance.decoding import Stepper, by_step
+from ..tolerance.noise import Noise
+from ..tolerance.rehearsal import rehearse
+from ..tolerance.reruns import Reruns
+from .compare import Criteria, judge
 from .stage import but_for_ties, raised
-from .values import Criteria, judge
 
 NAME = "decode"
 
@@ -56,7 +55,7 @@ def decode(
                 rehearse(reference.reruns(), by_step(reference.logits))
             for fed in reference.fed:
                 candidate.step(fed)
-        except SideError as caught:
+        except RunError as caught:
             error = caught
         done = len(candidate.logits)
         check = _compare(reference, candidate, criteria) if done else Check(NAME, NAME)
@@ -70,7 +69,7 @@ def decode(
 
 
 def _tokens(prompt: Any) -> Array:
-    tokens = option_values(prompt, frameworks.export)
+    tokens = option_values(prompt, backends.export)
     if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2) or not tokens.size:
         raise UsageError(
             "the prompt must be token ids, of shape (tokens,) or (rows, tokens), and not empty; "
@@ -80,7 +79,7 @@ def _tokens(prompt: Any) -> Array:
 
 
 def _like(prompt: Any, tokens: Array) -> Inputs:
-    own = frameworks.of_tensor(prompt)
+    own = backends.of_tensor(prompt)
     return Inputs((own.adopt(Tensor.of(tokens), prompt) if own else tokens.tolist(),))
 
 
@@ -127,7 +126,9 @@ def _compare(reference: Stepper, candidate: Stepper, criteria: Criteria) -> Chec
 def _measure(noise: Noise, ref: dict[str, Tensor], cand: dict[str, Tensor]) -> Measure:
     @cache
     def of(path: str) -> Measured | None:
-        comparable = ref[path].shape == cand[path].shape and spread(ref[path], cand[path]).whole
+        comparable = (
+            ref[path].shape == cand[path].shape and relative_error(ref[path], cand[path]).whole
+        )
         return noise(path, ref[path], cand[path], None) if comparable else None
 
     def measure(path: str, *_: Any) -> Measured | None:
@@ -136,7 +137,7 @@ def _measure(noise: Noise, ref: dict[str, Tensor], cand: dict[str, Tensor]) -> M
         if own is None or own.of_part:
             return own
         limits = [measured.limit.parts for measured in map(of, ref) if measured]
-        return replace(own, limit=own.limit | Spread(*np.median(limits, axis=0).tolist()))
+        return replace(own, limit=own.limit | RelativeError(*np.median(limits, axis=0).tolist()))
 
     return measure
 

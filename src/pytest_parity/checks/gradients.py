@@ -7,28 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from ..backends import losses
+from ..backends.protocol import Gradients
+from ..backends.runs import current
+from ..core.leaves import matches
+from ..core.relative_error import relative_error
+from ..core.tensors import Tensor, coarsest, roundoff
+from ..core.thresholds import ROUNDING_FACTOR, ceiling
 from ..errors import UsageError
-from ..frameworks import losses
-from ..frameworks.protocol import Gradients
-from ..models import open_model
-from ..models.proxy import WIDE, remote_function
-from ..models.recordings.scopes import REHEARSING, extra
-from ..models.sides import Inputs, Side, SideError, leaving_no_trace, sameness
-from ..numerics.leaves import matches
-from ..numerics.spread import spread
-from ..numerics.tensors import Tensor, coarsest, roundoff
 from ..phrases import listed
 from ..results import Check, Finding, Row
-from ..tracing.cancelling import GradientNoise, Run
-from ..tracing.limits import ROUNDING_FACTOR, ceiling
-from ..tracing.rehearsal import rehearse_output, rehearse_weights
-from ..tracing.reruns import Outputs, Reruns
+from ..runners.models import open_model
+from ..runners.proxy import remote_function
+from ..runners.recordings.scopes import REHEARSING, extra
+from ..runners.runner import STATEFUL, Inputs, RunError, Runner, leaving_no_trace, sameness
+from ..tolerance.gradients import GradientNoise, Run
+from ..tolerance.rehearsal import rehearse_output, rehearse_weights
+from ..tolerance.reruns import Outputs, Reruns
 from ..weights import pair_weights
 from ..weights.gradients import Entry, GradientMap
 from ..weights.rules import Rules
 from .batches import without_padding
+from .compare import Criteria, judge, nothing_compared
 from .stage import raised
-from .values import Criteria, judge, nothing_compared
 
 NAME = "gradients"
 LOSS = "loss"
@@ -37,32 +38,32 @@ CUT = "look for a detach, no_grad or stop_gradient"
 PLAIN = ("training-mode", "precision", "non-finite", "dtype")
 
 
-def differentiating(label: str, model: Any, loss: Any, inputs: Inputs) -> Side:
+def differentiating(label: str, model: Any, loss: Any, inputs: Inputs) -> Runner:
     """The side whose output is the loss and the gradients."""
     opened = open_model(model, label)
     function = remote_function(f"py:{losses.__name__}:own_loss" if loss is None else loss, model)
 
     def run(*args: Any, **kwargs: Any) -> Gradients:
         try:
-            return opened.gradients(function, args, kwargs, WIDE.get())
+            return opened.gradients(function, args, kwargs, current().options.upcast_from)
         except UsageError as error:
             raise UsageError(f"in the {label}, {error}") from None
 
-    return Side(label, run, inputs, models=[opened])
+    return Runner(label, run, inputs, models=[opened])
 
 
-def gradients(reference: Side, candidate: Side, rules: Rules | None, criteria: Criteria) -> Check:
+def gradients(
+    reference: Runner, candidate: Runner, rules: Rules | None, criteria: Criteria
+) -> Check:
     with leaving_no_trace(reference, candidate):
         try:
-            with reference.resetting():
-                ours = reference.run()
+            ours = reference.run()
             rehearse_weights(reference)
             rehearse_output(reference, ours)
             if REHEARSING.get():
                 _apart_without_padding(reference, reference)
-            with candidate.resetting():
-                theirs = candidate.run()
-        except SideError as error:
+            theirs = candidate.run()
+        except RunError as error:
             return raised(NAME, NAME, [error])
         if not any(g.values().any() for side in (ours, theirs) for g in side[1].values()):
             why = "every gradient is zero" if ours[1] else "the loss reaches no parameter"
@@ -76,8 +77,8 @@ def gradients(reference: Side, candidate: Side, rules: Rules | None, criteria: C
 
 
 def _compare(
-    reference: Side,
-    candidate: Side,
+    reference: Runner,
+    candidate: Runner,
     ours: Gradients,
     theirs: Gradients,
     pairing: GradientMap,
@@ -173,7 +174,7 @@ def _of_gradient(finding: Finding, rows: list[Row], pairing: GradientMap) -> Fin
 def _of_loss(finding: Finding, reference: Run, candidate: Run) -> Finding:
     precision = coarsest(reference.precision, candidate.precision)
     ours, theirs = (run.plain[run.loss] for run in (reference, candidate))
-    apart = spread(ours, theirs).whole
+    apart = relative_error(ours, theirs).whole
     if _apart_without_padding(reference.reruns.side, candidate.reruns.side) <= min(
         apart / ROUNDING_FACTOR + roundoff(precision), ceiling(precision)
     ):
@@ -187,7 +188,7 @@ def _of_loss(finding: Finding, reference: Run, candidate: Run) -> Finding:
         path for path in reference.plain if path in candidate.plain and path != reference.loss
     ]
     errors = [
-        spread(reference.plain[path], Tensor.of(candidate.plain[path].values() / ratio))
+        relative_error(reference.plain[path], Tensor.of(candidate.plain[path].values() / ratio))
         for path in (shared if ratio else ())
         if reference.plain[path].shape == candidate.plain[path].shape and reference.plain[path].size
     ]
@@ -202,17 +203,21 @@ def _of_loss(finding: Finding, reference: Run, candidate: Run) -> Finding:
     return replace(finding, cause="unknown", confirmed=False, message=message)
 
 
-def _apart_without_padding(reference: Side, candidate: Side) -> float:
+def _apart_without_padding(reference: Runner, candidate: Runner) -> float:
     inputs = without_padding(reference.inputs)
     if inputs is None:
         return np.inf
     try:
-        return spread(_unpadded_loss(reference, inputs), _unpadded_loss(candidate, inputs)).whole
-    except (SideError, UsageError):
+        return relative_error(
+            _unpadded_loss(reference, inputs), _unpadded_loss(candidate, inputs)
+        ).whole
+    except (RunError, UsageError):
         return np.inf
 
 
-def _unpadded_loss(side: Side, inputs: Inputs) -> Tensor:
+def _unpadded_loss(side: Runner, inputs: Inputs) -> Tensor:
     with extra("unpadded", largest=1):
-        loss: Tensor = Side(side.label, side.function, inputs, models=side.models).run()[0]
+        loss: Tensor = Runner(side.label, side.function, inputs, models=side.models).run(STATEFUL)[
+            0
+        ]
     return loss

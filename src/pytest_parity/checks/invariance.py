@@ -7,46 +7,46 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .. import frameworks
-from ..models import as_model
-from ..models.proxy import remote_function
-from ..models.sides import Inputs, Side, SideError, leaving_no_trace, snapshot
-from ..numerics.leaves import matches
-from ..numerics.trees import child_path, children, is_frame
+from .. import backends
+from ..core.leaves import matches
+from ..core.trees import child_path, children, is_frame
+from ..localize.first_divergence import first_divergence
 from ..phrases import listed
 from ..results import Check, Finding
-from ..tracing.parting import first_parting
+from ..runners.models import as_model
+from ..runners.proxy import remote_function
+from ..runners.runner import STATEFUL, Inputs, RunError, Runner, leaving_no_trace, snapshot
 from .batches import Batch
+from .compare import Criteria, nothing_compared
 from .stage import judge_runs, raised
-from .values import Criteria, nothing_compared
 
 NAME = "invariance"
 RERUN = "second run"
 
 
-def running(model: Any, call: Any, inputs: Inputs) -> Side:
+def running(model: Any, call: Any, inputs: Inputs) -> Runner:
     """The model may also be a plain function, or a wrapper that `call` knows how to run."""
     if as_model(model):
-        return Side.calling("model", model, call, inputs)
+        return Runner.calling("model", model, call, inputs)
     function = model if call is None else partial(remote_function(call, model), model)
-    return Side("model", function, inputs)
+    return Runner("model", function, inputs)
 
 
-def invariance(side: Side, batch: Batch, criteria: Criteria) -> Check:
+def invariance(side: Runner, batch: Batch, criteria: Criteria) -> Check:
     with leaving_no_trace(side):
         try:
-            first, second = snapshot(side.run()), snapshot(side.run())
+            first, second = snapshot(side.run(STATEFUL)), snapshot(side.run(STATEFUL))
             twice = _twice(side, first, second, criteria)
             if not twice or (batch.size < 2 and not batch.is_padded(0)):
                 why = "there is no batch of several rows" if twice else "two runs already differ"
                 return replace(twice, notes=(*twice.notes, f"no row was run alone, as {why}"))
             rows = _by_row(side, batch, first, criteria)
-        except SideError as error:
+        except RunError as error:
             return raised(NAME, NAME, [error])
     return replace(rows, rows=twice.rows + rows.rows, notes=twice.notes + rows.notes)
 
 
-def _twice(side: Side, first: Any, second: Any, criteria: Criteria) -> Check:
+def _twice(side: Runner, first: Any, second: Any, criteria: Criteria) -> Check:
     check = judge_runs(NAME, NAME, side, side, first, second, criteria)
 
     def renamed(path: str | None) -> str:
@@ -64,19 +64,19 @@ def _twice(side: Side, first: Any, second: Any, criteria: Criteria) -> Check:
     return replace(check, rows=rows, findings=tuple(findings))
 
 
-def _training(side: Side, kind: str | None = None) -> str | None:
+def _training(side: Runner, kind: str | None = None) -> str | None:
     for layer in (layer for model in side.models for layer in model.layers()):
         if layer.training and kind in (None, layer.kind):
             return f"{layer.path or layer.type} is in training mode, so call .eval()"
     return None
 
 
-def _by_row(side: Side, batch: Batch, whole: Any, criteria: Criteria) -> Check:
+def _by_row(side: Runner, batch: Batch, whole: Any, criteria: Criteria) -> Check:
     def each_alone(*rows: Any) -> list[Any]:
         return [snapshot(side.function(*args, **kwargs)) for args, kwargs in rows]
 
     rows = Inputs(tuple((row.args, row.kwargs) for row in map(batch.alone, range(batch.size))))
-    alone = Side("model, on one row alone,", each_alone, rows, models=side.models).run()
+    alone = Runner("model, on one row alone,", each_alone, rows, models=side.models).run(STATEFUL)
     skipped: dict[str, None] = {}
 
     def paired(singles: list[Any], together: Any, which: int) -> dict[str, Any]:
@@ -94,8 +94,8 @@ def _by_row(side: Side, batch: Batch, whole: Any, criteria: Criteria) -> Check:
         why = "no output has an axis for the rows; return one value or more for each row in call="
         row, finding = nothing_compared(why)
         return Check(NAME, NAME, (row,), (finding,))
-    lone = Side("lone row", lambda *a: paired(each_alone(*a), whole, 0), rows, models=side.models)
-    joint = Side(
+    lone = Runner("lone row", lambda *a: paired(each_alone(*a), whole, 0), rows, models=side.models)
+    joint = Runner(
         "batch",
         lambda *a, **k: paired(alone, side.function(*a, **k), 1),
         side.inputs,
@@ -117,9 +117,9 @@ def _parts(
     if matches(path, ignore) or (alone is None and whole is None):
         return
     ours, theirs = children(alone), children(whole)
-    if frameworks.is_tensor(alone) and frameworks.is_tensor(whole):
-        single = frameworks.export(alone)
-        part = batch.part(frameworks.export(whole), single.shape, row)
+    if backends.is_tensor(alone) and backends.is_tensor(whole):
+        single = backends.export(alone)
+        part = batch.part(backends.export(whole), single.shape, row)
         yield path, None if part is None else (single, part)
     elif is_frame(alone) and is_frame(whole) and (len(alone), len(whole)) == (1, batch.size):
         yield path, (alone.reset_index(drop=True), whole.iloc[[row]].reset_index(drop=True))
@@ -136,7 +136,7 @@ def _parts(
                 yield inner, (ours.get(key), theirs.get(key))
 
 
-def _explain(side: Side, batch: Batch, check: Check) -> tuple[Finding, ...]:
+def _explain(side: Runner, batch: Batch, check: Check) -> tuple[Finding, ...]:
     failed = [row.path for row in check.rows if not row.ok]
     bad = [
         row
@@ -157,15 +157,15 @@ def _explain(side: Side, batch: Batch, check: Check) -> tuple[Finding, ...]:
         )
         message += "" if batch.lengths else ". If the rows are padded, give lengths="
     shortest = min(bad, key=lambda row: batch.lengths[row] if batch.lengths else 0)
-    lone = Side(side.label, side.function, batch.alone(shortest), models=side.models)
-    parting = first_parting(lone, side, lambda whole, like: batch.part(whole, like, shortest))
-    if parting is None:
+    lone = Runner(side.label, side.function, batch.alone(shortest), models=side.models)
+    divergence = first_divergence(lone, side, lambda whole, like: batch.part(whole, like, shortest))
+    if divergence is None:
         return tuple(
             f
             if f.cause == "non-finite"
             else replace(f, cause=cause, confirmed=False, message=message)
             for f in check.findings
         )
-    layer, error = parting
+    layer, error = divergence
     message += f". Row {shortest} first differs at the output of this {layer.type}, by {error:.1e}"
     return (Finding(layer.path, layer.path, cause, False, message, error, source=layer.source),)

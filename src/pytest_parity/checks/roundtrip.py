@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import frameworks
+from .. import backends
+from ..backends.protocol import Model
+from ..core.leaves import matches
 from ..errors import UsageError
-from ..frameworks.protocol import Model
-from ..models import as_model, open_model
-from ..models.proxy import Proxy, remote_function
-from ..models.sides import Inputs, Side, SideError, leaving_no_trace, snapshot
-from ..numerics.leaves import matches
 from ..phrases import listed
 from ..results import Check, Finding
+from ..runners.models import as_model, open_model
+from ..runners.proxy import Proxy, remote_function
+from ..runners.runner import STATEFUL, Inputs, RunError, Runner, leaving_no_trace, snapshot
+from .compare import Criteria, judge
 from .stage import raised
 from .states import Result, State, compare_states, put_back
 from .tables import column_dtypes
-from .values import Criteria, judge
 
 NAME = "roundtrip"
 
@@ -42,7 +42,7 @@ def roundtrip(
         return State.of(network, opened, output)
 
     with ExitStack() as stack:
-        stack.enter_context(frameworks.keeping_rng())
+        stack.enter_context(backends.keeping_rng())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
         try:
             before = state("model", model, runs)
@@ -62,7 +62,7 @@ def roundtrip(
             _refuse_stand_in(model, loaded, before)
             after = state("loaded model", loaded, runs)
             _refuse_shared(before, after)
-        except SideError as error:
+        except RunError as error:
             return raised(NAME, NAME, [error])
         results += compare_states(before, after, criteria)
         return _conclude(before, after, results, runs, criteria)
@@ -72,16 +72,16 @@ def _attempt(label: str, function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except Exception as error:
-        raise SideError(label, error) from error
+        raise RunError(label, error) from error
 
 
 def _output(label: str, value: Any, call: Any, inputs: Inputs, opened: Model | None) -> Any:
     if call is None and not callable(value):
         raise UsageError(f"the {label} is a {type(value).__name__}; say how to run it with call=")
     function = (lambda *a, **k: call(value, *a, **k)) if call else value
-    side = Side(label, function, inputs, models=[opened] if opened else [])
+    side = Runner(label, function, inputs, models=[opened] if opened else [])
     with leaving_no_trace(side):
-        return snapshot(side.run())
+        return snapshot(side.run(STATEFUL))
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -139,7 +139,7 @@ def _conclude(
 
     # A glob that was meant for a weight must not be reported as matching no output.
     ignore = tuple(g for g in criteria.ignore if not any(matches(name, [g]) for name in ignored))
-    outputs = judge(NAME, NAME, before.output, after.output, criteria)
+    outputs = judge(NAME, NAME, before.output, after.output, replace(criteria, warn=bool(ignore)))
     retyped = column_dtypes(before.output, after.output, ignore)
     known = {row.path for row, _ in retyped}
     rows += [row for row, _ in retyped] + [row for row in outputs.rows if row.path not in known]
@@ -152,8 +152,8 @@ def _conclude(
             findings.append(finding)
         elif not inherited:
             findings.append(_of_output(finding, before, after))
-    said = [n for n in outputs.notes if ignore or not n.startswith("ignore= matched nothing")]
-    return replace(outputs, rows=tuple(rows), findings=tuple(findings), notes=(*notes, *said))
+    said = (*notes, *outputs.notes)
+    return replace(outputs, rows=tuple(rows), findings=tuple(findings), notes=said)
 
 
 def _of_output(finding: Finding, before: State, after: State) -> Finding:

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ..core.heat import heat
+from ..core.layouts import reconcile
+from ..core.masks import locate, select
+from ..core.metrics import WORST_KEPT, Difference, count_non_finite, difference, kl_by_row
+from ..core.quiet import QUIET, STEADY, quiet_parts
+from ..core.relative_error import count_over, relative_error
+from ..core.tensors import Array, Resident, Tensor, coarsest, is_inexact, kind_of
+from ..core.tolerances import Measure, Measured, Tolerance, derive, limit_for, typical_size
 from ..errors import UsageError
-from ..numerics.heat import heat
-from ..numerics.layouts import reconcile
-from ..numerics.masks import locate, select
-from ..numerics.metrics import WORST_KEPT, Difference, count_non_finite, difference, kl_by_row
-from ..numerics.quiet import QUIET, STEADY, quiet_parts
-from ..numerics.spread import count_over, spread
-from ..numerics.tensors import Array, Resident, Tensor, coarsest, is_inexact, kind_of
-from ..numerics.tolerances import Measured, Tolerance, derive, limit_for, typical_size
 from ..phrases import count
 from ..results import Allowed, Element, Row
 
 EXACT = Allowed("exact")
 UNMEASURED = "the limit is derived from the dtype, as the noise could not be measured"
-# Given an output's path, both tensors and the mask: the limit, if one could be measured.
-Measure = Callable[[str, Tensor, Tensor, Array | None], Measured | None]
 
 
 @dataclass(frozen=True)
@@ -93,14 +90,14 @@ def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | Non
     if tolerance.metric != "max":
         row = _by_figure(row, allowed, leaf, ref, cand, measured)
     elif measured:
-        row = _by_spread(row, ref, cand, measured)
+        row = _by_relative_error(row, ref, cand, measured)
     if measured and (not row.ok or measured.hidden):
         used = max(row.used or 0, measured.hidden)
         detail = "; ".join(filter(None, (row.detail, measured.detail)))
         if measured.hidden:  # a tolerance that passes this would only hide it
             row = replace(row, passing_atol=None)
         row = replace(row, ok=False, used=used, cause=measured.cause, detail=detail)
-        return Verdict(row, measured.confirmed)
+        return Verdict(replace(row, _random_side=measured.random_side), measured.confirmed)
     blank = inexact and ref.size > 1 and not found.ref_ref and not found.max
     caveat = measured.caveat if measured else ""
     if row.ok and allowed.source == "derived" and found.max:
@@ -112,7 +109,7 @@ def _hidden_part(ref: Tensor, cand: Tensor, allowed: Allowed) -> str:
     """With nothing to rerun, a small part that differs may be a fault or cancelling terms."""
     on_device = isinstance(ref, Resident) or isinstance(cand, Resident)
     for part in () if on_device else quiet_parts(ref):
-        error = spread(ref.take(part.flat), cand.take(part.flat)).whole
+        error = relative_error(ref.take(part.flat), cand.take(part.flat)).whole
         if error > allowed.rtol * QUIET and ref.size // ref.shape[part.axis] >= STEADY:
             return (
                 f"{count(len(part.slices), 'slice')} of axis {part.axis}, {part.times:,.0f} "
@@ -221,9 +218,9 @@ def _by_figure(
     return replace(row, passing_atol=None if ok else figure)
 
 
-def _by_spread(row: Row, ref: Tensor, cand: Tensor, measured: Measured) -> Row:
+def _by_relative_error(row: Row, ref: Tensor, cand: Tensor, measured: Measured) -> Row:
     """The error relative to the reference decides: in the whole, each row and each element."""
-    error = spread(ref, cand)
+    error = relative_error(ref, cand)
     used = error / measured.limit
     # Three measures decide, so the limit is stated as the size at which this error would meet one.
     if row.max and 0 < used < math.inf:

@@ -3,38 +3,27 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 
-from ..frameworks.local import LocalModel
-from ..models.sides import Side
+from .. import backends
 from ..results import Check
+from ..runners.runner import Runner
 
 
-def on_every_rank(candidate: Side, check: Callable[[Side], Check]) -> Check:
+def on_every_rank(candidate: Runner, check: Callable[[Runner], Check]) -> Check:
     """Where the ranks' copies of a tensor differ, the check is made as each rank sees them."""
-    models = [m for m in candidate.models if isinstance(m, LocalModel) and m.framework == "torch"]
-    if "torch.distributed.tensor" not in sys.modules or not models:
-        return check(candidate)
-    from ..frameworks.torch.sharding import ShardedModel, Viewpoint, ranks_of
-
-    ranks = ranks_of([model.model for model in models])
+    ranks = next(
+        filter(None, (each.sharding(candidate.models) for each in backends.active())), None
+    )
     if ranks is None:
         return check(candidate)
-    checks = []
-    try:
-        for position in range(len(ranks.members)):
-            view = Viewpoint(ranks, position)
-            seen = [ShardedModel(m, view) if m in models else m for m in candidate.models]
-            side = Side(
-                candidate.label, view.calling(candidate.function), candidate.inputs, models=seen
-            )
-            checks.append(check(side))
-            if not view.parted:
-                break
-    finally:
-        ranks.exchange("the end of the check")
+    with closing(ranks.views(candidate.function)) as views:
+        checks = [
+            check(Runner(candidate.label, function, candidate.inputs, models=models))
+            for function, models in views
+        ]
     worst = min(checks, key=_onset)
     note = f"the candidate is sharded over {len(ranks.members)} ranks"
     alike = [str(r) for r, each in zip(ranks.members, checks) if _onset(each) == _onset(worst)]

@@ -6,30 +6,32 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..backends.protocol import Capability
+from ..core.tensors import coarsest
 from ..errors import UsageError
-from ..models.calls import NO_INPUTS, lacks_inputs
-from ..models.sides import Side, SideError, leaving_no_trace, sameness, snapshot
-from ..numerics.tensors import coarsest
 from ..results import Check, Finding, Row
-from ..tracing.noise import Noise
-from ..tracing.recorded import OUTPUTS_ALONE, is_recorded
-from ..tracing.rehearsal import rehearse_output
-from ..tracing.reruns import Outputs, Reruns
-from ..tracing.ties import untie
-from .placing import look_inside
-from .quantised import unless_quantised
+from ..runners.calls import NO_INPUTS, lacks_inputs
+from ..runners.runner import RunError, Runner, leaving_no_trace, sameness, snapshot
+from ..tolerance.noise import Noise
+from ..tolerance.quantised import unless_quantised
+from ..tolerance.rehearsal import rehearse_output
+from ..tolerance.reruns import Outputs, Reruns
+from ..tolerance.ties import untie
+from .compare import Criteria, judge, tensors_of
+from .inside import look_inside
 from .sharded import on_every_rank
-from .values import Criteria, judge, tensors_of
+
+OUTPUTS_ALONE = "only its outputs are recorded; to place the fault, use bisect or --parity-live"
 
 
-def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
-    def compare(seen: Side) -> Check:
+def stage(name: str, reference: Runner, candidate: Runner, criteria: Criteria) -> Check:
+    def compare(seen: Runner) -> Check:
         check = end_to_end(name, "stage", reference, seen, criteria)
         numeric = any(not row.ok and row.compared and row.max is not None for row in check.rows)
         between_models = len(reference.models) == len(seen.models) == 1 and not same
         if not (numeric and between_models):
             return check
-        if is_recorded(reference):
+        if reference.can & (Capability.KEEP | Capability.REPLAY):
             return replace(check, notes=(*check.notes, OUTPUTS_ALONE))
         return look_inside(check, reference, seen, criteria)
 
@@ -39,13 +41,14 @@ def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Ch
     return replace(check, notes=check.notes + same)
 
 
-def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
+def end_to_end(
+    name: str, kind: str, reference: Runner, candidate: Runner, criteria: Criteria
+) -> Check:
     outputs, errors = [], []
     for side in (reference, candidate):
         try:
-            with side.resetting():
-                outputs.append(snapshot(side.run()))
-        except SideError as error:
+            outputs.append(side.run(keep=snapshot))
+        except RunError as error:
             outputs.append(None)
             errors.append(error)
     if len(errors) == 2 and any(map(lacks_inputs, (reference, candidate))):
@@ -58,7 +61,13 @@ def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria:
 
 
 def judge_runs(
-    name: str, kind: str, reference: Side, candidate: Side, ref: Any, cand: Any, criteria: Criteria
+    name: str,
+    kind: str,
+    reference: Runner,
+    candidate: Runner,
+    ref: Any,
+    cand: Any,
+    criteria: Criteria,
 ) -> Check:
     """Judge the outputs of two sides, which are run again if the tolerance must be measured."""
 
@@ -94,7 +103,7 @@ def but_for_ties(judged: Callable[..., Check], reference: Reruns, candidate: Rer
 
 
 def raised(
-    name: str, kind: str, errors: list[SideError], ref: Any = None, cand: Any = None
+    name: str, kind: str, errors: list[RunError], ref: Any = None, cand: Any = None
 ) -> Check:
     """The failed check for sides that raised."""
     if any(error.wants_inputs for error in errors):
@@ -104,9 +113,12 @@ def raised(
         messages = [
             f"both sides raised the same {errors[0].summary}; check the inputs and the call"
         ]
+    sides = tuple(error.label for error in errors)
     findings = tuple(
-        Finding(None, None, "error", message=message, details=tuple(str(error).splitlines()))
-        for message, error in zip(messages, errors)
+        Finding(
+            None, None, "error", False, text, details=(*str(error).splitlines(),), _raised=sides
+        )
+        for text, error in zip(messages, errors)
     )
     row = Row("", False, cause="error", detail=messages[0])
     return Check(name, kind, (row,), findings, ref=ref, cand=cand)

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..frameworks.protocol import Layer, Model, Weight
-from ..numerics.leaves import matches
-from ..numerics.tensors import Tensor
+from ..backends.protocol import Model
+from ..core.leaves import matches
+from ..core.modules import Layer, Weight
+from ..core.tensors import Tensor
 from ..results import Finding, Row
 from ..weights.repairs import account, where
+from .compare import Criteria
 from .rows import Leaf, judge_leaf
-from .values import Criteria
 
 Result = tuple[Row, Finding | None]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..numerics.leaves import matches
-from ..numerics.trees import child_path, is_frame, leaves
+from ..core.leaves import matches
+from ..core.trees import child_path, is_frame, leaves
 from ..results import Check, Finding, Row
 
 

@@ -10,26 +10,26 @@ from typing import Any
 
 import numpy as np
 
+from ..core.names import layer_of, named_by, pattern
+from ..core.tensors import Array, Tensor, coarsest
+from ..core.tolerances import Tolerance
 from ..errors import UsageError
-from ..models import as_model
-from ..numerics.tensors import Array, Tensor, coarsest
-from ..numerics.tolerances import Tolerance
+from ..formats.checkpoint import Checkpoint, Entry, Unread
+from ..formats.dtypes import CODED
 from ..phrases import listed
 from ..results import Allowed, Check, Finding, Row
+from ..runners.models import as_model
 from ..weights.accounting import Account, account_for
 from ..weights.aligning import align_checkpoints, align_models
+from ..weights.ambiguities import is_bookkeeping
 from ..weights.crossings import interchangeable
-from ..weights.doubts import is_bookkeeping
 from ..weights.live import Live, open_weights
 from ..weights.measures import measure
-from ..weights.names import layer_of, named_by, pattern
 from ..weights.pairs import RESHAPED, Matching, Pair
-from ..weights.readers import Checkpoint, Entry, Unread
-from ..weights.readers.dtypes import CODED
 from ..weights.repairs import account, rounding_limit, where
 from ..weights.rules import Rules
+from .compare import globs, nothing_compared
 from .rows import Leaf, judge_leaf
-from .values import globs, nothing_compared
 
 _SIDES = ("reference", "candidate")
 # A file does not say which of its tensors are buffers, but these names do.
@@ -138,15 +138,15 @@ def _set_aside(matching: Matching, lives: list[Live | None]) -> list[str]:
     """Takes out what has no values, and the buffers that a port or a file need not have."""
     notes = []
     for label, live, rest in zip(_SIDES, lives, (matching.only_left, matching.only_right)):
-        spare = [
+        unmatched = [
             entry
             for entry in rest
             if entry.name.endswith("num_batches_tracked")
             or (live and entry.name in live.weights and is_bookkeeping(live.weights[entry.name]))
         ]
-        if spare:
-            rest[:] = [entry for entry in rest if entry not in spare]
-            leaves = Counter(entry.name.rpartition(".")[2] for entry in spare)
+        if unmatched:
+            rest[:] = [entry for entry in rest if entry not in unmatched]
+            leaves = Counter(entry.name.rpartition(".")[2] for entry in unmatched)
             names = listed([leaf + f" in {n} layers" * (n > 1) for leaf, n in leaves.items()])
             notes.append(f"not compared, as only the {label} keeps such buffers: {names}")
     if empty := [p for p in matching.pairs if not p.left.size and p.left.shape == p.right.shape]:
@@ -208,7 +208,7 @@ def _scrambled(pair: Pair) -> tuple[Row, Finding]:
 
 
 def _judge(pair: Pair, tolerance: Tolerance, reference: Checkpoint) -> tuple[Row, Finding | None]:
-    if pair.oddity == RESHAPED:
+    if pair.flaw == RESHAPED:
         return _scrambled(pair)
     ref, cand = _tensor(pair.left), _tensor(pair.right)
     leaf = Leaf(pair.right.name, ref, cand)

@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """0 if the checkpoints are the same and 1 if not. Raises `UsageError` if it cannot tell."""
+    from ..formats.opening import open_checkpoint
     from ..report.diff_html import diff_page
     from ..report.diff_text import diff_text
     from ..weights.diff import diff
-    from ..weights.readers import open_checkpoint
 
     sources = [args.base, *args.others]
     _validate(args, sources)
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _warn_of_idle_filters(args: argparse.Namespace, names: list[str]) -> None:
-    from ..weights.names import named_by
+    from ..core.names import named_by
 
     def matches(glob: str) -> bool:
         return any(named_by(name, [glob]) for name in names)

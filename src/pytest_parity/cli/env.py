@@ -9,7 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from .. import frameworks
+from .. import backends
 from ..errors import UsageError
 from ..files import write_atomically
 
@@ -43,7 +43,7 @@ def _build(folder: Path, packages: list[str]) -> None:
         fresh or (folder / "conda-meta").is_dir() or (folder.is_dir() and not any(folder.iterdir()))
     ):
         raise UsageError(f"{folder} holds other files; name a new or empty folder")
-    frameworks.require("rattler", "env")
+    backends.require("rattler", "env")
     print(f"building {folder} from conda-forge", file=sys.stderr)
     try:
         asyncio.run(_install(folder, packages))

@@ -19,7 +19,7 @@ from .recordings import reference_for
 from .subtests import note_moment
 
 if TYPE_CHECKING:
-    from ..models.specs import Spec
+    from ..runners.specs import Spec
     from ..session import Parity
 
 LOADED = pytest.StashKey[dict[str, Any]]()
@@ -28,7 +28,7 @@ LOADED = pytest.StashKey[dict[str, Any]]()
 @pytest.fixture
 def parity(request: pytest.FixtureRequest) -> Iterator[Parity]:
     """Compares a port with its reference, and fails the test at its end if they differ."""
-    from ..numerics.heat import WANTED
+    from ..core.heat import WANTED
     from ..session import Parity
 
     attempt = request.node.stash[ATTEMPT] = Attempt(Parity())
@@ -66,7 +66,7 @@ def _model(item: pytest.Item, side: str, load: Callable[[Spec], Any]) -> Any:
 
 
 def spec_of(item: pytest.Item, side: str) -> Spec:
-    from ..models.specs import Spec
+    from ..runners.specs import Spec
 
     text, options = setting(item, side), setting(item, f"{side}_options") or {}
     if text is None:
@@ -80,7 +80,7 @@ def spec_of(item: pytest.Item, side: str) -> Spec:
 
 
 def load_once(config: pytest.Config, side: str, spec: Spec) -> Any:
-    from ..models.specs import is_alive, unload
+    from ..runners.specs import is_alive, unload
 
     spec = spec.under(config.rootpath)
     # By side too: were both one object, a change to the candidate would change the reference.

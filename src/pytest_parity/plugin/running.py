@@ -135,9 +135,8 @@ def _obstacle(
         return "the test did not reach its end"
     if execution.cut_short:
         return "a subtest did not reach its end"
-    said = (finding.message.partition(";")[0] for finding in findings)
-    raised = ("the reference raised", "both sides raised")
-    return next((text for text in said if text.startswith(raised)), None)
+    raised = (finding for finding in findings if "reference" in finding._raised)
+    return next((finding.message.partition(";")[0] for finding in raised), None)
 
 
 def _line_in(item: pytest.Item, error: BaseException) -> str:

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..numerics.heat import MASKED, NON_FINITE
+from ..core.heat import MASKED, NON_FINITE
 from ..results import Heat, Place
 from .page import Html, tag
 from .words import figure, printable

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .names import named_by
+from ..core.names import named_by
+from ..formats.checkpoint import Checkpoint, Constant, Entry, Unread
 from .pairs import Matching, Pair
-from .readers import Checkpoint, Constant, Entry, Unread
 
 _WIDEST = {"f": np.float64, "i": np.int64, "c": np.complex128}
 

@@ -6,9 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..core.modules import Weight
+from ..core.names import named_by
+from ..core.tensors import Array
 from ..errors import UsageError, suggest
-from ..frameworks.protocol import Weight
-from ..numerics.tensors import Array
+from ..formats.checkpoint import Checkpoint, Entry
+from ..formats.dtypes import encode, upcast_dtype
 from . import links as op
 from .by_value import aligned
 from .crossings import crossings
@@ -16,11 +19,8 @@ from .links import Link, built, links_of, pieces_of
 from .live import Live
 from .mapping import build_map
 from .matching import match
-from .names import named_by
-from .oddities import conventions, is_square_matrix
 from .pairs import Matching, Pair
-from .readers import Checkpoint, Entry
-from .readers.dtypes import encode, upcast_dtype
+from .rename_checks import conventions, is_square_matrix
 from .rules import Rules, parse_rules
 
 
@@ -47,7 +47,7 @@ def align_models(source: Live, target: Live, rules: Rules | None) -> Matching:
         map(source.entry, found.unpaired_sources), map(target.entry, found.unpaired_targets)
     )
     order = {name: index for index, name in enumerate(source.weights)}
-    across = source.model.framework != target.model.framework
+    across = source.model.backend.name != target.model.backend.name
     pairs += _uncrossed(by_value + _oriented(rest.pairs, across))
     rest.pairs = sorted(pairs, key=lambda pair: order.get(pair.left.name, len(order)))
     rest.ruled_out = sorted(found.ruling.kept | found.ruling.dropped)
@@ -122,7 +122,7 @@ def _oriented(pairs: list[Pair], across: bool) -> list[Pair]:
     for pair in pairs:
         right = pair.right.base or pair.right
         if pair.by_name:  # one name, so one layout
-            pair = replace(pair, right=right, how=(op.FOLD,) * pair.computed, oddity="")
+            pair = replace(pair, right=right, how=(op.FOLD,) * pair.computed, flaw="")
         elif is_square_matrix(pair) and len(ways) == 1:
             pair = aligned(pair.left, right, (1, 0) if True in ways else (0, 1))
         kept.append(pair)

@@ -15,11 +15,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from ..core.names import affinity, normal, numbers, words
+from ..formats.checkpoint import Entry
+from ..formats.dtypes import Array, decode
 from . import views
-from .names import affinity, normal, numbers, words
 from .pairs import RESHAPED, Matching, Pair
-from .readers.checkpoint import Entry
-from .readers.dtypes import Array, decode
 
 _SAMPLE = 256
 # Squared distance over summed variance: 0 for equal samples, about 1 for unrelated ones.
@@ -74,9 +74,9 @@ def aligned(left: Entry, right: Entry, axes: tuple[int, ...]) -> Pair:
         how["renamed"] = False
     # A reshape may split or merge axes. One that only reorders them scrambles the weight.
     ours, theirs = [n for n in left.shape if n != 1], [right.shape[axis] for axis in moved]
-    oddity = RESHAPED if ours != theirs and sorted(ours) == sorted(theirs) else ""
+    flaw = RESHAPED if ours != theirs and sorted(ours) == sorted(theirs) else ""
     moved_right = views.permuted(right, axes, left.shape)
-    return Pair(left, moved_right, tuple(filter(how.get, how)), oddity=oddity)
+    return Pair(left, moved_right, tuple(filter(how.get, how)), flaw=flaw)
 
 
 class _Claims:

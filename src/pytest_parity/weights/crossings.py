@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from itertools import combinations
 
-from .names import affinity, layer_of, normal, numbers, pattern, spelling, words
+from ..core.names import affinity, layer_of, normal, numbers, pattern, spelling, words
+from ..formats.checkpoint import Entry
 from .numbering import MAX_SIBLINGS, Wishes, exchanged_in_a_block, out_of_order, unlike_the_rest
 from .pairs import Pair
-from .readers import Entry
 from .views import extent_of
 
 # So many first values tell nearly all tensors apart, and the rest need not be read.

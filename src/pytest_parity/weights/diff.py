@@ -11,15 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from typing import Any
 
+from ..core.names import layer_of
 from ..errors import UsageError
+from ..formats.checkpoint import Checkpoint, Entry
 from ..progress import Progress
 from .accounting import Account, account_for
 from .matching import match
 from .measures import Measures, measure, total
-from .names import layer_of
-from .oddities import INTERCHANGEABLE, with_oddities
 from .pairs import Matching, Pair
-from .readers import Checkpoint, Entry
+from .rename_checks import INTERCHANGEABLE, with_flaws
 from .repairs import is_transposed, within_rounding
 
 FORMAT_VERSION = 1
@@ -39,7 +39,7 @@ def diff(
     """Every pair of `checkpoints`. A tensor has changed if its relative L1 is over `threshold`."""
     indices = list(combinations(range(len(checkpoints)), 2))
     everything = [match(*(checkpoints[i].entries.values() for i in pair)) for pair in indices]
-    everything = list(map(with_oddities, everything))
+    everything = list(map(with_flaws, everything))
     accounts = [
         account_for([checkpoints[i] for i in pair], matching, include, ignore)
         for pair, matching in zip(indices, everything, strict=True)
@@ -144,8 +144,8 @@ def _tensor(pair: Pair, measures: Measures | None, threshold: float) -> Json:
         status = pair.how[-1]
     elif pair.left.dtype != pair.right.dtype and not threshold:
         status = "dtype"
-    elif pair.oddity not in ("", INTERCHANGEABLE):
-        status = pair.oddity
+    elif pair.flaw not in ("", INTERCHANGEABLE):
+        status = pair.flaw
     else:
         status = "same" if measures.equal else "close"
     return {
@@ -157,7 +157,7 @@ def _tensor(pair: Pair, measures: Measures | None, threshold: float) -> Json:
         "shapes": [list(pair.left.shape), list((pair.right.base or pair.right).shape)],
         "dtypes": [pair.left.dtype, pair.right.dtype],
         "how": how,
-        "interchangeable": pair.oddity == INTERCHANGEABLE,
+        "interchangeable": pair.flaw == INTERCHANGEABLE,
         "status": status,
         "changed": status not in ("same", "close"),
         **_figures(measures),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..numerics.tensors import Array, Tensor
+from ..core.tensors import Array, Tensor
 from .links import COPY, DIRECTION, FOLD, GAIN, Link
 from .mapping import WeightMap
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from .layouts import Unit
+from ..backends.layout import Unit
 
 NORMS = ("norm", "batch-norm")
 

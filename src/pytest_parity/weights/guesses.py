@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from .layouts import Slot, Unit
-from .names import affinity, spelling, words
+from ..backends.layout import Slot, Unit
+from ..core.names import affinity, spelling, words
 from .structure import Group
 
 # Key and value, or gate and up; and query, key and value.

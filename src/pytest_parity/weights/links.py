@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import frameworks
+from .. import backends
+from ..backends.layout import Slot, Unit
+from ..core.modules import Weight
+from ..core.tensors import Array, Tensor
 from ..errors import UsageError
-from ..frameworks.protocol import Weight
-from ..numerics.tensors import Array, Tensor
-from .layouts import Slot, Unit
 from .views import fold_weight_norm, norm_like
 
 Read = Callable[[str], Array]
@@ -115,7 +115,7 @@ def built(link: Link, read: Read) -> Tensor:
     """What the link makes, in the dtype that it comes out in."""
     name, shape = link.target.name, link.target.shape
     try:
-        tensor = frameworks.export(link.build(read))
+        tensor = backends.export(link.build(read))
     except Exception as error:
         if not link.function:
             raise

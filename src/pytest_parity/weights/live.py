@@ -8,17 +8,18 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from .. import frameworks
+from .. import backends
+from ..backends.layout import Unit, units_of
+from ..backends.protocol import Model
+from ..core.modules import Weight
+from ..core.tensors import Array
+from ..core.trees import children
 from ..errors import UsageError
-from ..frameworks.protocol import Model, Weight
-from ..numerics.tensors import Array
-from ..numerics.trees import children
-from .layouts import Unit, units_of
-from .readers import Checkpoint, Entry, Unread, open_checkpoint
-from .readers.checkpoint import held
-from .readers.dtypes import encode
-from .readers.limits import Damaged
-from .readers.nested import read_tree
+from ..formats.checkpoint import Checkpoint, Entry, Unread, held
+from ..formats.dtypes import encode
+from ..formats.limits import Damaged
+from ..formats.nested import read_tree
+from ..formats.opening import open_checkpoint
 
 
 class Live:
@@ -36,7 +37,7 @@ class Live:
 
     @cached_property
     def units(self) -> list[Unit]:
-        return units_of(self.model.framework, self.layers)
+        return units_of(self.model.backend, self.layers)
 
     def values(self, name: str) -> Array:
         return self.model.read(name).values()
@@ -59,7 +60,7 @@ class Live:
 
     def checkpoint(self) -> Checkpoint:
         entries = {name: self.entry(weight) for name, weight in self.weights.items()}
-        return Checkpoint(self.label, self.model.framework, entries)
+        return Checkpoint(self.label, self.model.backend.name, entries)
 
 
 def open_weights(source: Any, label: str, key: str | None, ignore: Sequence[str]) -> Checkpoint:
@@ -85,7 +86,7 @@ class _InMemory:
 
     def is_tensor(self, node: Any) -> bool:
         packed = type(node).__name__ == "ScriptObject"  # a quantised layer's weights
-        return frameworks.is_tensor(node) or packed or frameworks.of_model(node) is not None
+        return backends.is_tensor(node) or packed or backends.of_model(node) is not None
 
     def is_module(self, node: Any) -> bool:
         return False
@@ -99,11 +100,11 @@ class _InMemory:
         return {}
 
     def scalar(self, node: Any) -> Any:
-        return None if frameworks.is_tensor(node) else node
+        return None if backends.is_tensor(node) else node
 
     def read(self, name: str, tensor: Any) -> list[Entry | Unread]:
-        if not frameworks.is_tensor(tensor):
+        if not backends.is_tensor(tensor):
             why = f"it is a {type(tensor).__name__}, not a tensor; put its tensors in its place"
             return [Unread(name, why)]
-        exported = frameworks.export(tensor)
+        exported = backends.export(tensor)
         return [held(name, exported.data, exported.dtype)]

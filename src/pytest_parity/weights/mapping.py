@@ -8,16 +8,17 @@ from functools import partial
 
 import numpy as np
 
-from ..frameworks.protocol import Model, Weight
-from ..numerics.tensors import Array
+from ..backends.layout import Slot, Unit, loose
+from ..backends.protocol import Model
+from ..core.modules import Weight
+from ..core.names import same_names
+from ..core.tensors import Array
 from . import links as op
 from .by_value import nearest
 from .graph import Graph
-from .layouts import Slot, Unit, loose
 from .links import Link, Piece, links_of, pieces_of
 from .live import Live
 from .matching import match
-from .names import same_names
 from .rules import Rules, Ruling, apply_rules
 from .structure import Group, pair_units, split_off
 
@@ -159,7 +160,7 @@ def _free(model: Live, pinned: set[Unit], ruled: set[str]) -> list[Unit]:
 
 
 def _namesakes(source: Live, target: Live, sources: list[Unit], targets: list[Unit]) -> list[Group]:
-    if source.model.framework != target.model.framework:
+    if source.model.backend.name != target.model.backend.name:
         return []
     # Automatic names, such as Keras's dense_3, count what else the process built before.
     ours, theirs = ({f"{u.alias}.{u.kind}": u for u in side} for side in (sources, targets))

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.names import affinity, layer_of, normal, numbers, pattern, same_names, words
+from ..formats.checkpoint import Entry
 from . import views
 from .by_value import aligned, by_value
 from .measures import measure
-from .names import affinity, layer_of, normal, numbers, pattern, same_names, words
 from .pairs import Matching, Pair
-from .readers.checkpoint import Entry
 from .stacked import unstacked
 
 
@@ -86,13 +86,13 @@ def _tied(matching: Matching, *, copies: bool) -> None:
             if entry.part:
                 continue
             for pair in matching.pairs:
-                twin = getattr(pair, side)
-                if twin.shape != entry.shape or twin.part or "transposed" in pair.how:
+                other = getattr(pair, side)
+                if other.shape != entry.shape or other.part or "transposed" in pair.how:
                     continue
-                shared = entry.storage is not None and entry.storage == twin.storage
-                if shared or (copies and len(entry.shape) == 2 and _same_matrix(entry, twin)):
+                shared = entry.storage is not None and entry.storage == other.storage
+                if shared or (copies and len(entry.shape) == 2 and _same_matrix(entry, other)):
                     ends = (entry, pair.right) if side == "left" else (pair.left, entry)
-                    # A live model lists both names of a tie, so one with a partner is not spare.
+                    # A live model lists both names of a tie, so one may yet find its own match.
                     if copies or not _has_shape(matching, entry, side):
                         matching.pairs.append(Pair(*ends, ("tied",)))
                         rest.remove(entry)

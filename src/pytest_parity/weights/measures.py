@@ -8,11 +8,11 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from ..numerics.blocks import is_safe
-from ..numerics.spans import BLOCK, SPAN
-from ..numerics.tensors import HOST
-from .readers.checkpoint import Entry
-from .readers.dtypes import Array
+from ..core.blocks import is_safe
+from ..core.spans import BLOCK, SPAN
+from ..core.tensors import HOST
+from ..formats.checkpoint import Entry
+from ..formats.dtypes import Array
 
 
 @dataclass(frozen=True)

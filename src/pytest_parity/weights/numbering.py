@@ -12,9 +12,9 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import combinations, product
 from typing import TypeVar
 
-from .names import numbers, pattern
+from ..core.names import numbers, pattern
+from ..formats.checkpoint import Entry
 from .pairs import Pair
-from .readers import Entry
 
 Wishes = dict[int, list[int]]
 _Key = tuple[float, ...]

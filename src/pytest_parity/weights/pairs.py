@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .names import named_by
-from .readers.checkpoint import Entry
+from ..core.names import named_by
+from ..formats.checkpoint import Entry
 
 RESHAPED = "reshaped"
-"""The oddity of a tensor that was reshaped where it should have been transposed."""
+"""The flaw of a tensor that was reshaped where it should have been transposed."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Pair:
     how: tuple[str, ...] = ()
     """Any of renamed, transposed, reshaped, split, fused, tied, summed and weight norm."""
     by_name: bool = False
-    oddity: str = ""
+    flaw: str = ""
     """What gives this pair away: crossed, transposed, reshaped or interchangeable."""
 
     @property

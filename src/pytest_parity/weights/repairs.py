@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..numerics.tensors import HALF, Array, Tensor, coarsest, is_inexact, roundoff
+from ..core.tensors import HALF, Array, Tensor, coarsest, is_inexact, roundoff
 from .pairs import Pair
 
 Agree = Callable[[Array, Array], bool]

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..backends.layout import Slot, Unit
+from ..core.modules import Weight
+from ..core.names import named_by
 from ..errors import UsageError, suggest
-from ..frameworks.protocol import Weight
-from .layouts import Slot, Unit
 from .links import Link, Piece, links_of, pieces_of
 from .live import Live
-from .names import named_by
 from .structure import Group
 
 Rules = Mapping[Any, Any]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .names import families
-from .readers.checkpoint import Entry
+from ..core.names import families
+from ..formats.checkpoint import Entry
 
 # A slice may fuse several of the other side's weights: gate and up, or Q, K and V.
 MAX_FUSED = 3

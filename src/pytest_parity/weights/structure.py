@@ -11,9 +11,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from ..backends.layout import Unit
+from ..core.names import affinity, normal, numbers, words
 from .graph import NORMS, Graph
-from .layouts import Unit
-from .names import affinity, normal, numbers, words
 
 
 @dataclass(eq=False)
@@ -199,5 +199,5 @@ def _without_ties(group: Group) -> list[Group] | None:
     if group.is_even:
         return None
     ours, theirs = ([unit for unit in side if unit.main.weight.tied_to] for side in group.sides)
-    spare = Group(ours, []) if len(group.sources) > len(group.targets) else Group([], theirs)
-    return split_off(group, [spare] * any(spare.sides))
+    unmatched = Group(ours, []) if len(group.sources) > len(group.targets) else Group([], theirs)
+    return split_off(group, [unmatched] * any(unmatched.sides))

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensors import Tensor, is_inexact
 from ..errors import UsageError
-from ..models import open_model
-from ..numerics.tensors import Tensor, is_inexact
-from .doubts import notes, refusal
+from ..runners.models import open_model
+from .ambiguities import notes, refusal
 from .links import Link, built
 from .live import Live
 from .mapping import WeightMap, build_map

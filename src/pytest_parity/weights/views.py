@@ -9,9 +9,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from .names import normal
-from .readers.checkpoint import Entry
-from .readers.dtypes import Array, decode, encode, upcast_dtype
+from ..core.names import normal
+from ..formats.checkpoint import Entry
+from ..formats.dtypes import Array, decode, encode, upcast_dtype
 
 Cut = tuple[int, tuple[int, ...]]
 """An axis, and the lengths of the blocks along it."""

@@ -1,0 +1,17 @@
+"""Keras 3 and TensorFlow."""
+
+from ..protocol import Backend, Scheme
+from ..protocol import Capability as Can
+
+BACKEND = Backend(
+    "keras",
+    ("keras", "tensorflow"),
+    f"{__name__}.adapter",
+    # Keras computes in its own dtype, even where the code around it hands back float64.
+    Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.BACKWARD | Can.RECORD_OPS,
+    schemes={"keras": Scheme(f"{__name__}.loader:load")},
+    layout=f"{__name__}.layout",
+    aliases=("tensorflow", "tf"),
+    stock=r"keras[/\\]src",
+    plumbing=("error_handler",),
+)

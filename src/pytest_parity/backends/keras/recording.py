@@ -1,0 +1,100 @@
+"""Keeps a Keras layer's call, as a program of one step whose arguments include its settings."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Callable, ContextManager, Iterator
+
+import keras
+
+from ...core.modules import join
+from ...core.taps import Event, Hook
+from ...core.tensors import Array, Tensor
+from ...core.trees import leaves
+from ..introspection import patched
+from ..programs import Op, Program, map_nested
+from .hooks import intercept, is_concrete, wrapping
+from .structure import _settings, sublayers, variables
+from .tensors import adopt, dtype_of, export
+
+# A two-way LSTM has five. A block of more has patches inside, which a second call would lack.
+MAX_LAYERS = 5
+
+
+class Recording:
+    export = staticmethod(export)
+
+    def __init__(self, model: Any, upcast_from: str | None) -> None:
+        self._model = model
+        self._layers = dict(sublayers(model))
+        self._returned: tuple[str, Callable[..., Any], Any, Any] | None = None
+
+    @contextmanager
+    def intercept(self, hook: Hook) -> Iterator[None]:
+        def around(path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            self._returned = path, call, args, kwargs
+            return result
+
+        def inner_hook(event: Event) -> dict[str, Tensor] | None:
+            if event.edge == "in":
+                self._returned = None
+            return hook(event)
+
+        # Ours is the inner wrapper, so that it sees the arguments once they are patched.
+        with wrapping(self._model, around), intercept(self._model, inner_hook):
+            yield
+
+    def recording(self) -> ContextManager[None]:
+        return nullcontext()
+
+    running = recording
+
+    def program(self, native: Any) -> Program | None:
+        return None
+
+    def like(self, values: Array, native: Any) -> Any:
+        return adopt(Tensor.of(values, dtype_of(native)))
+
+    def passing(self, slot: str) -> Program | None:
+        if self._returned is None:
+            return None
+        path, call, args, kwargs = self._returned
+        layer = self._layers[path]
+        if len(list(sublayers(layer))) > MAX_LAYERS:
+            return None
+        holder = getattr(layer, "cell", layer)
+        weights = {join(path, name): each for name, each in variables(layer).items()}
+        settings = {k: v for k, v in _settings(holder).items() if k not in kwargs}
+
+        def again(*given: Any, weights_now: list[Any], **named: Any) -> Any:
+            with ExitStack() as undo:
+                for name, value in settings.items():
+                    if named[name] != value:
+                        undo.enter_context(patched(holder, name, _native(name, named[name])))
+                for variable, value in zip(weights.values(), weights_now):
+                    if value is not variable:
+                        undo.callback(variable.assign, adopt(export(variable).copy()))
+                        variable.assign(value)
+                rest = {name: named[name] for name in named if name not in settings}
+                return leaves(call(*given, **rest))[slot]
+
+        arguments = {
+            k: map_nested(_given, v) for k, v in {**dict(enumerate(args)), **kwargs}.items()
+        }
+        arguments["weights_now"] = [_leaf(each, name) for name, each in weights.items()]
+        arguments.update(settings.items())
+        return Program(Op(type(layer).__name__, None, "", again, arguments), self)
+
+
+def _given(value: Any) -> Any:
+    return _leaf(value, None) if is_concrete(value) else value
+
+
+def _leaf(value: Any, weight: str | None) -> Op:
+    dtype = dtype_of(value)
+    return Op("given", tuple(value.shape), dtype, native=value, weight=weight)
+
+
+def _native(name: str, value: Any) -> Any:
+    return keras.activations.get(value) if name.endswith("activation") else value

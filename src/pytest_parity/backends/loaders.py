@@ -1,0 +1,95 @@
+"""Builds the model that a spec names, with that framework's own loader."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+import sys
+from typing import Any, Iterable
+
+from .. import backends
+from ..errors import UsageError, suggest
+from .protocol import Scheme
+
+
+def schemes() -> dict[str, Scheme]:
+    found = (item for backend in backends.declared().values() for item in backend.schemes.items())
+    return dict(sorted(found), py=Scheme(f"{__name__}:from_factory", is_path=False))
+
+
+def load(scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The model in eval mode, and anything that the user should be warned of."""
+    warnings: list[str] = []
+    with backends.keeping_rng():
+        model = resolve(schemes()[scheme].loader)(target, dict(options), warnings)
+    adapter = backends.of_model(model)
+    if adapter and callable(getattr(model, "eval", None)):
+        model.eval()
+    return model, warnings
+
+
+def resolve(target: str) -> Any:
+    """The object that "package.module:name" names."""
+    module_name, _, name = target.partition(":")
+    if not name or not all(module_name.split(".")):
+        raise UsageError(f"py:{target} names no function; write py:package.module:function")
+    try:
+        found = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"py:{target}: {sys.executable} has no module {error.name!r}; check the spelling, "
+            "and install it there or put its folder on the path"
+        ) from None
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise UsageError(f"py:{target}: there is no {part!r}; {suggest(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def check_options(spec: str, options: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for option in options:
+        if option not in known:
+            remedy = suggest(option, known) if known else "it takes none"
+            raise UsageError(f"{spec}: unknown option {option!r}; {remedy}")
+
+
+def require_file(spec: str, path: str) -> None:
+    if not os.path.exists(path):
+        raise UsageError(f"{spec}: there is no file {os.path.abspath(path)}; check the path")
+
+
+def from_factory(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
+    factory = resolve(target)
+    if backends.of_model(factory) or not callable(factory):
+        raise UsageError(f"py:{target} is not a factory; name a function that returns the model")
+    _check_call(f"py:{target}", factory, options)
+    model = factory(**options)
+    if model is None:
+        raise UsageError(f"py:{target} returned None; make it return the model")
+    return model
+
+
+def _check_call(spec: str, factory: Any, options: dict[str, Any]) -> None:
+    try:
+        signature = inspect.signature(factory)
+    except ValueError:  # a function in C need not have one
+        return
+    if all(each.kind is not each.VAR_KEYWORD for each in signature.parameters.values()):
+        check_options(spec, options, signature.parameters)
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise UsageError(f"{spec} cannot be called ({error}); give it as an option") from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")

@@ -1,0 +1,109 @@
+"""A model that lives in this interpreter."""
+
+from __future__ import annotations
+
+import itertools
+from contextlib import closing, contextmanager
+from typing import Any, Callable, ContextManager, Iterator
+
+from .. import backends
+from ..core.fingerprints import fingerprint
+from ..core.modules import Layer
+from ..core.store import Kept, Store
+from ..core.taps import Hook, Tap
+from ..core.tensors import Array, Tensor, kind_of
+from .interrupts import undoing
+from .programs import Recorder
+from .protocol import Adapter, Angles, Gradients, Offloaded, Seeded
+
+# Of the memory budget, for the true values of weights that are altered. The rest wait on disk.
+ORIGINALS_SHARE = 1 / 8
+
+
+class LocalModel:
+    def __init__(self, adapter: Adapter, native: Any) -> None:
+        self.adapter, self.native = adapter, native
+        self.backend, self.can = adapter.backend, adapter.backend.can
+
+    def adopt(self, tensor: Tensor) -> Any:
+        return self.adapter.adopt(tensor, self.native)
+
+    def precision(self) -> str | None:
+        return self.adapter.precision(self.native)
+
+    def uses_tf32(self) -> bool:
+        return self.adapter.uses_tf32(self.native)
+
+    def is_quantised(self) -> bool:
+        return bool(self.layers()[0].settings.get("quantised"))
+
+    def layers(self) -> list[Layer]:
+        return self.adapter.layers(self.native)
+
+    def read(self, name: str) -> Tensor:
+        return self.adapter.read(self.native, name)
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        self.adapter.write(self.native, name, tensor)
+
+    def memory(self) -> Array | None:
+        first = [weight.name for layer in self.layers() for weight in layer.weights][:1]
+        return next((tensor.data for _, tensor in self._at_hand(first)), None)
+
+    def recorder(self, upcast_from: str | None) -> Recorder:
+        return self.adapter.recorder(self.native, upcast_from)
+
+    def watching_angles(self, rounded_to: str | None = None) -> ContextManager[Angles | None]:
+        return self.adapter.watching_angles(rounded_to)
+
+    def intercept(self, hook: Hook, reading: set[str] | None = None) -> ContextManager[None]:
+        return self.adapter.intercept(self.native, hook)
+
+    def gradient_masks(self, run: Seeded) -> dict[Tap, Tensor] | None:
+        return self.adapter.gradient_masks(self.native, run)
+
+    def gradients(self, loss: Any, args: Any, kwargs: Any, upcast_from: str | None) -> Gradients:
+        return self.adapter.gradients(self.native, loss, args, kwargs, upcast_from)
+
+    def keeping_state(self) -> ContextManager[None]:
+        return self.adapter.keeping_state(self.native)
+
+    def resetting(self) -> ContextManager[None]:
+        return self.adapter.resetting(self.native)
+
+    def fingerprints(self, dtype: str) -> dict[str, int]:
+        weights = (weight for layer in self.layers() for weight in layer.weights)
+        floats = [weight.name for weight in weights if kind_of(weight.dtype) == "float"]
+        return {name: fingerprint(tensor, dtype) for name, tensor in self._at_hand(floats)}
+
+    def _at_hand(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for name in names:
+            try:
+                yield name, self.read(name)
+            except Offloaded:
+                continue
+
+    def perturbed(self, names: list[str], seed: int) -> ContextManager[None]:
+        seeds = itertools.count(seed * len(names))
+        return self._altered(names, lambda weight: weight.perturbed(next(seeds)))
+
+    def rounded(self, names: list[str], dtype: str) -> ContextManager[None]:
+        return self._altered(names, lambda weight: weight.astype(dtype))
+
+    @contextmanager
+    def _altered(self, names: list[str], alter: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        with undoing() as undo:
+            store = undo.enter_context(closing(Store(ORIGINALS_SHARE)))
+
+            def restore(name: str, kept: Kept, dtype: str) -> None:
+                self.write(name, Tensor(kept.get(), dtype))
+
+            for name, original in self._at_hand(names):
+                undo.callback(restore, name, store.keep(original.data), original.dtype)
+                self.write(name, alter(original))
+            yield
+
+
+def local_model(value: Any) -> LocalModel | None:
+    adapter = backends.of_model(value)
+    return LocalModel(adapter, value) if adapter else None

@@ -1,0 +1,13 @@
+"""ONNX graphs on onnxruntime."""
+
+from ..protocol import Backend, Scheme
+from ..protocol import Capability as Can
+
+BACKEND = Backend(
+    "onnx",
+    ("onnx", "onnxruntime"),
+    f"{__name__}.adapter",
+    Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS,
+    schemes={"onnx": Scheme(f"{__name__}.adapter:load")},
+    layout=f"{__name__}.layout",
+)

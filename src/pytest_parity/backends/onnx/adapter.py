@@ -1,0 +1,40 @@
+"""The ONNX adapter. Its tensors are numpy's, and it imports onnx only once a model is loaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ... import backends
+from ...errors import UsageError
+from ..loaders import check_options, require_file
+from . import providers
+from .model import OnnxModel, intercept, running
+from .structure import layers, precision, read, write
+
+
+def is_model(value: Any) -> bool:
+    return isinstance(value, OnnxModel)
+
+
+def uses_tf32(model: OnnxModel) -> bool:
+    return model.uses_tf32
+
+
+def gradients(model: Any, *how: Any) -> None:
+    raise UsageError(
+        "onnxruntime cannot differentiate a graph; compare the gradients of the model that it was "
+        "exported from"
+    )
+
+
+def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
+    spec = f"onnx:{target}"
+    check_options(spec, options, ["providers"])
+    require_file(spec, target)
+    backends.require("onnx", "onnx")
+    backends.require("onnxruntime", "onnx")
+
+    asked = providers.parse(spec, options.get("providers", providers.CPU))
+    model = OnnxModel(target, asked)
+    warnings += model.warnings
+    return model

@@ -1,0 +1,127 @@
+"""An ONNX file's nodes, and the values that it stores."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import defaultdict
+from typing import Any, Iterator
+
+from ...core.tensors import Array
+from ...errors import UsageError
+from . import external
+
+
+class Graph:
+    """External data stays on disk until it is asked for. Writes never reach the file."""
+
+    def __init__(self, path: str) -> None:
+        import onnx
+
+        self.path = path
+        self.proto = _parse(path)
+        graph = self.proto.graph
+        _hoist_constants(self.proto)
+        inner = [t for body in [graph, *self.proto.functions] for t in _inner_tensors(body)]
+        self._data_files = external.files(path, [*graph.initializer, *inner])
+        for tensor in inner:  # a node that runs by itself has no folder to look in
+            external.inline(path, tensor)
+        self.stored = {tensor.name: tensor for tensor in graph.initializer}
+        self.altered: dict[str, Array] = {}
+        self._decoded: dict[str, Array] = {}
+        self.nodes = list(graph.node)
+        self.needs = [list(dict.fromkeys(_needs(node))) for node in self.nodes]
+        self.inputs = {each.name: each.type for each in graph.input}
+        self.outputs = [each.name for each in graph.output]
+        self.makers = {n: i for i, node in enumerate(self.nodes) for n in node.output if n}
+        self.users: dict[str, list[int]] = defaultdict(list)
+        for index, names in enumerate(self.needs):
+            for name in names:
+                self.users[name].append(index)
+        self.numpy_type = onnx.helper.tensor_dtype_to_np_dtype
+
+    def has_linked_data(self) -> bool:
+        return any(external.is_linked(self.path, file) for file in self._data_files)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.stored[name].dims)
+
+    def size(self, name: str) -> int:
+        return math.prod(self.shape(name))
+
+    def dtype(self, name: str) -> str:
+        return str(self.numpy_type(self.stored[name].data_type).name)
+
+    def original(self, name: str) -> Array:
+        import onnx
+
+        if name not in self._decoded:
+            tensor = onnx.TensorProto()
+            tensor.CopyFrom(self.stored[name])
+            external.inline(self.path, tensor)
+            self._decoded[name] = onnx.numpy_helper.to_array(tensor)
+        return self._decoded[name]
+
+    def value(self, name: str) -> Array:
+        return self.altered[name] if name in self.altered else self.original(name)
+
+    def sole_user(self, index: int) -> int | None:
+        """The one node that takes this node's result, if nothing else does."""
+        name = self.nodes[index].output[0]
+        users = self.users[name]
+        return users[0] if len(users) == 1 and name not in self.outputs else None
+
+
+def subgraphs(node: Any) -> list[Any]:
+    return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def _inner_tensors(graph: Any) -> Iterator[Any]:
+    """The tensors in its nodes' attributes, and in the bodies of an If or a Loop."""
+    for node in graph.node:
+        yield from (t for a in node.attribute for t in ([a.t] if a.HasField("t") else a.tensors))
+        for body in subgraphs(node):
+            yield from body.initializer
+            yield from _inner_tensors(body)
+
+
+def _needs(node: Any) -> Iterator[str]:
+    """A node's inputs, and what the bodies of an If or a Loop take from around them."""
+    yield from filter(None, node.input)
+    for body in subgraphs(node):
+        own = {each.name for each in [*body.input, *body.initializer]}
+        own.update(name for inner in body.node for name in inner.output)
+        used = [name for inner in body.node for name in _needs(inner)]
+        yield from (name for name in used + [out.name for out in body.output] if name not in own)
+
+
+def _parse(path: str) -> Any:
+    import onnx
+
+    proto = onnx.ModelProto()
+    if os.path.isdir(path):
+        raise UsageError(f"onnx:{path} is a folder; name the .onnx file in it")
+    with open(path, "rb") as file:
+        content = file.read()
+    if content.startswith(b"version https://git-lfs"):
+        raise UsageError(f"onnx:{path} is a git-lfs pointer, not the model; run `git lfs pull`")
+    try:
+        proto.ParseFromString(content)
+    except Exception:  # protobuf's DecodeError
+        proto.Clear()
+    if not proto.graph.output:
+        raise UsageError(f"onnx:{path} is not an ONNX model, or is cut short; export it again")
+    return proto
+
+
+def _hoist_constants(proto: Any) -> None:
+    """Exporters differ on whether a value is a Constant node or an initializer."""
+    nodes = proto.graph.node
+    for index in reversed(range(len(nodes))):
+        node = nodes[index]
+        if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
+            tensor = proto.graph.initializer.add()
+            tensor.CopyFrom(node.attribute[0].t)
+            tensor.name = node.output[0]
+            del nodes[index]
+    proto.ir_version = max(proto.ir_version, 4)  # before it, every initializer was an input too

@@ -1,0 +1,145 @@
+"""An ONNX graph as something to call: whole, or step by step while a check looks on."""
+
+from __future__ import annotations
+
+import os
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, Iterator
+
+import numpy as np
+
+from ... import backends
+from ...core.taps import Edge, Hook
+from ...core.tensors import Tensor, kind_of
+from ...core.trees import Record
+from ...errors import suggest
+from ..watcher import Watcher
+from .graph import Graph
+from .runtime import Runtime
+from .steps import Step, plan
+
+_UPCAST: ContextVar[bool] = ContextVar("upcast", default=False)
+
+
+class OnnxModel:
+    """Takes the graph's inputs by position or name, and returns its outputs by name."""
+
+    def __init__(self, path: str, providers: Any = ("CPUExecutionProvider",)) -> None:
+        self.graph = Graph(path)
+        self.watcher: Watcher | None = None
+        self._runtime = Runtime(self.graph, list(providers))
+        self.warnings, self.uses_tf32 = self._runtime.warnings, self._runtime.uses_tf32
+        self.input_names = [name for name in self.graph.inputs if name not in self.graph.stored]
+        self.output_names = list(self.graph.outputs)
+
+    def __repr__(self) -> str:
+        given, made = ", ".join(self.input_names), ", ".join(self.output_names)
+        return f"<{os.path.basename(self.graph.path)}: ({given}) -> {made}>"
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return plan(self.graph)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Record:
+        if _UPCAST.get():  # casting the result would pass for a rerun that has no noise
+            raise TypeError("an ONNX graph fixes its own dtypes, so it cannot run in float64")
+        feeds = {n: _fitted(self.graph, n, value) for n, value in self._bind(args, kwargs).items()}
+        if self.watcher is None:
+            return Record(zip(self.output_names, self._runtime.run(feeds)))
+        given = self.watcher.passing("", "in", feeds)
+        return Record(self.watcher.passing("", "out", self._stepped(self.watcher, given)))
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = self.input_names
+        takes = f"the graph takes {', '.join(names) or 'no input'}"
+        if len(args) > len(names):
+            raise TypeError(f"{len(args)} inputs were given, but {takes}")
+        given = dict(zip(names, args))
+        for name, value in kwargs.items():
+            if name not in names:
+                near = suggest(name, names)
+                remedy = near if near.endswith("?") else "leave it out"
+                raise TypeError(f"there is no input {name!r}: {takes}; {remedy}")
+            if name in given:
+                raise TypeError(f"the input {name!r} was given both by position and by name")
+            given[name] = value
+        missing = [name for name in names if given.get(name) is None]
+        if missing:
+            raise TypeError(f"the input {missing[0]!r} is missing: {takes}")
+        return {name: given[name] for name in names}
+
+    def _stepped(self, watcher: Watcher, values: dict[str, Any]) -> dict[str, Any]:
+        graph, values = self.graph, dict(values)
+        last_use = {n: s for s in self.steps for index in s.nodes for n in graph.needs[index]}
+
+        def value(name: str) -> Any:
+            return values[name] if name in values else graph.value(name)
+
+        def show(step: Step, edge: Edge, names: tuple[str, ...]) -> None:
+            if not step.silent:
+                seen = watcher.passing(step.path, edge, [values[name] for name in names])
+                values.update(zip(names, seen))
+
+        for step in self.steps:
+            show(step, "in", step.inputs)
+            for index in step.nodes:
+                results = self._runtime.run_node(index, list(map(value, graph.needs[index])))
+                values.update(zip(filter(None, graph.nodes[index].output), results))
+            show(step, "out", step.outputs)
+            for name in {name for index in step.nodes for name in graph.needs[index]}:
+                if last_use[name] is step and name not in graph.outputs:
+                    values.pop(name, None)
+        return {name: value(name) for name in graph.outputs}
+
+
+def _fitted(graph: Graph, name: str, value: Any) -> Any:
+    """An input as an array of its declared dtype, if it has that kind of values and fits."""
+    if not graph.inputs[name].HasField("tensor_type"):
+        return value
+    declared = graph.inputs[name].tensor_type
+    dtype = graph.numpy_type(declared.elem_type)
+    array = backends.export(value).values()
+    if kind_of(array.dtype.name) != kind_of(dtype.name):
+        raise TypeError(
+            f"the input {name!r} is {array.dtype}, but the graph takes {dtype}; cast it"
+        )
+    lengths = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in declared.shape.dim]
+    shown = f"({', '.join(map(str, lengths))})"
+    if declared.HasField("shape") and array.ndim != len(lengths):
+        raise ValueError(f"the input {name!r} has shape {array.shape}, but the graph takes {shown}")
+    for axis, (length, fixed) in enumerate(zip(array.shape, lengths)):
+        if isinstance(fixed, int) and length != fixed:
+            raise ValueError(
+                f"the input {name!r} has shape {array.shape}, but the graph takes {shown}: the "
+                f"export fixed axis {axis} at {fixed}; export it as a dynamic axis"
+            )
+    cast = array.astype(dtype, order="C")
+    if kind_of(dtype.name) == "integer" and not np.array_equal(cast, array):
+        raise ValueError(f"the values of the input {name!r} do not fit the graph's {dtype}")
+    return cast
+
+
+@contextmanager
+def running(upcast_from: str | None) -> Iterator[None]:
+    token = _UPCAST.set(bool(upcast_from))
+    try:
+        yield
+    finally:
+        _UPCAST.reset(token)
+
+
+@contextmanager
+def intercept(model: OnnxModel, hook: Hook) -> Iterator[None]:
+    def is_array(value: Any) -> bool:
+        return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+
+    def replace(old: Any, new: Tensor) -> Any:
+        return new.values().astype(old.dtype, order="C")
+
+    before, model.watcher = model.watcher, Watcher(hook, is_array, Tensor.of, replace)
+    try:
+        yield
+    finally:
+        model.watcher = before

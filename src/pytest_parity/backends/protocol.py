@@ -1,0 +1,271 @@
+"""What a backend declares and offers. docs/backends.md shows how to write one."""
+
+from __future__ import annotations
+
+import enum
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Generator,
+    List,
+    Mapping,
+    Protocol,
+    Tuple,
+)
+
+from ..core.modules import Layer
+from ..core.taps import Hook, Tap
+from ..core.tensors import Array, Tensor
+from ..errors import UsageError
+from .introspection import commonest
+from .programs import Recorder
+
+
+class Capability(enum.Flag):
+    """What can be done with a model. A check does without whatever is not declared."""
+
+    NONE = 0
+    RERUN = enum.auto()  # it computes from its inputs, so a change to them shows
+    OBSERVE = enum.auto()  # it shows the tensors that enter and leave its modules
+    PATCH = enum.auto()  # and goes on with others in their place
+    WEIGHTS = enum.auto()  # its weights can be read and written
+    FLOAT64 = enum.auto()  # it computes in float64 when asked to
+    BACKWARD = enum.auto()  # it can be differentiated
+    RECORD_OPS = enum.auto()  # the operations that made a tensor can be run again, with an edit
+    KEEP = enum.auto()  # it is being recorded, and keeps what a check gives it
+    REPLAY = enum.auto()  # it is a recording, and gives that back
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The `NAME:` at the start of a spec."""
+
+    loader: str  # "module:function", called as `function(target, options, warnings)`
+    is_path: bool = True  # its target is a file or a folder
+    on_hub: bool = False  # or else a name on the Hugging Face hub
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A framework. This is read in every run, so it names the modules that import the framework."""
+
+    name: str
+    libraries: tuple[str, ...]  # its values exist only once one is imported; the first is required
+    adapter: str  # the module with its functions: see `Adapter`
+    can: Capability = Capability.NONE
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)
+    layout: str | None = None  # a module with `units(layer, before)`: see `layout.py`
+    aliases: tuple[str, ...] = ()
+    stock: str | None = None  # a pattern for the files of its own layers, where no fault lies
+    plumbing: tuple[str, ...] = ()  # its functions that a traceback may leave out
+    # Where it is not installed, numpy stands in: the dtypes that it would have cut theirs to.
+    narrows: tuple[Mapping[str, str], ...] = ({"float32": "bfloat16"},)
+    # For its plain values, such as dtypes, on their way to a worker or into a recording.
+    pack: Callable[[Any], list[str] | None] = lambda value: None
+    unpack: Callable[..., Any] | None = None
+
+
+class Offloaded(UsageError):
+    """A weight has no values between runs."""
+
+
+# Runs a model, and returns native outputs, each with the cotangent to send back through it.
+Seeded = Callable[[], List[Tuple[Any, Tensor]]]
+# The loss, and the gradient of each parameter that it reaches, in backward order.
+Gradients = Tuple[Tensor, Dict[str, Tensor]]
+# The functions without which a capability cannot be declared.
+REQUIRED = {
+    Capability.OBSERVE: ("layers", "intercept"),
+    Capability.PATCH: ("layers", "intercept"),
+    Capability.WEIGHTS: ("layers", "read", "write"),
+    Capability.FLOAT64: ("running",),
+    Capability.BACKWARD: ("gradients", "gradient_masks"),
+    Capability.RECORD_OPS: ("recorder",),
+}
+
+
+class Angles(Protocol):
+    largest: float  # of the 16-bit angles that were too large for their dtype, or 0
+
+
+class Sharding(Protocol):
+    members: list[int]  # the ranks
+
+    def views(self, function: Any) -> Generator[tuple[Any, list[Any]], None, None]:
+        """The function and the models as each rank sees them, for as long as they differ."""
+
+
+class Adapter:
+    """The functions of a backend's adapter module, with a default for each that it leaves out."""
+
+    def __init__(self, backend: Backend, module: Any) -> None:
+        self.backend, self.name = backend, backend.name
+        given = {name: getattr(module, name, None) for name in vars(Adapter) if name[0] != "_"}
+        vars(self).update({name: each for name, each in given.items() if callable(each)})
+        for capability, names in REQUIRED.items():
+            missing = [name for name in names if name not in vars(self)]
+            if capability in backend.can and missing:
+                raise UsageError(
+                    f"the backend {self.name!r} declares {capability.name}, but {backend.adapter} "
+                    f"has no {missing[0]}(); write it, or leave that capability out"
+                )
+
+    def is_model(self, value: Any) -> bool:
+        return False
+
+    def is_tensor(self, value: Any) -> bool:
+        """A framework that computes on numpy's arrays has none of its own."""
+        return False
+
+    def export(self, value: Any) -> Tensor:
+        """A tensor's values on the host, sharing memory where that is possible."""
+        return Tensor.of(value)
+
+    def adopt(self, tensor: Tensor, model: Any = None) -> Any:
+        """A fresh native tensor, on the device of `model`, which may also be a tensor."""
+        return tensor.values().copy()
+
+    def borrow(self, tensor: Tensor) -> Any:
+        """The same for a tensor that nothing else holds, which need not be copied."""
+        return self.adopt(tensor)
+
+    def copy(self, value: Any) -> Any:
+        """A native tensor that later writes to `value` do not reach."""
+        return self.adopt(self.export(value).copy(), value)
+
+    def running(self, upcast_from: str | None) -> ContextManager[None]:
+        """Inference. With `upcast_from`, in float64, for code that otherwise has that precision."""
+        return nullcontext()
+
+    def keeping_rng(self) -> ContextManager[None]:
+        return nullcontext()
+
+    def keeping_state(self, model: Any) -> ContextManager[None]:
+        """Afterwards, put back what running the model may change."""
+        return nullcontext()
+
+    def resetting(self, model: Any) -> ContextManager[None]:
+        """The same but for its random state, so that two runs of a random model differ."""
+        return self.keeping_state(model)
+
+    def layers(self, model: Any) -> list[Layer]:
+        """Every module once, parents first. The model itself has the path ""."""
+        return [Layer("", type(model).__name__, "other")]
+
+    def precision(self, model: Any) -> str | None:
+        """The dtype of most of the model's floating-point parameters."""
+        weights = (weight for layer in self.layers(model) for weight in layer.weights)
+        return commonest((w.dtype, w.size) for w in weights if "float" in w.dtype and not w.buffer)
+
+    def uses_tf32(self, model: Any) -> bool:
+        """Whether it may take float32 products in fewer digits."""
+        return False
+
+    def read(self, model: Any, name: str) -> Tensor:
+        """A weight's values, which may share its memory."""
+        raise Offloaded(f"the backend {self.name!r} cannot read weights; compare its files instead")
+
+    def write(self, model: Any, name: str, tensor: Tensor) -> None:
+        raise UsageError(f"the backend {self.name!r} cannot write weights")
+
+    def intercept(self, model: Any, hook: Hook) -> ContextManager[None]:
+        """Call `hook` at the entry to and exit from every module. `Watcher` makes the events."""
+        return nullcontext()
+
+    def gradient_masks(self, model: Any, run: Seeded) -> dict[Tap, Tensor] | None:
+        """Which elements of inner tensors the outputs depend on, for those with padded rows.
+
+        None if the model cannot be differentiated.
+        """
+        return None
+
+    def gradients(
+        self, model: Any, loss: Callable[..., Any], args: Any, kwargs: Any, upcast_from: str | None
+    ) -> Gradients:
+        """Differentiate `loss(model, *args, **kwargs)`."""
+        raise UsageError(
+            f"{self.name} cannot differentiate a model; compare the gradients of the one that it "
+            "was made from"
+        )
+
+    def watch(self, value: Any) -> Any:
+        """A tensor that a worker returned, in a form through which `pull_back` can reach it."""
+        return value
+
+    def pull_back(self, seeds: list[tuple[Any, Tensor]], sources: list[Any]) -> list[Tensor | None]:
+        """A cotangent for each source. By default, only for those that are outputs as they are."""
+        by_identity = {id(output): cotangent for output, cotangent in seeds}
+        return [by_identity.get(id(source)) for source in sources]
+
+    def recorder(self, model: Any, upcast_from: str | None) -> Recorder:
+        raise NotImplementedError
+
+    def watching_angles(self, rounded_to: str | None) -> ContextManager[Angles | None]:
+        """Notes the angles of sines that 16 bits cannot hold, or rounds those that they can."""
+        return nullcontext()
+
+    def sharding(self, models: list[Any]) -> Sharding | None:
+        """Of those `Model`s, if some are sharded over several ranks."""
+        return None
+
+
+class Model(Protocol):
+    """A model wherever it lives. Checks ask what it `can`, and never which kind it is."""
+
+    @property
+    def backend(self) -> Backend: ...
+
+    @property
+    def can(self) -> Capability: ...
+
+    @property
+    def native(self) -> Any:
+        """What the user's code is given: the model itself, or its proxy."""
+
+    def adopt(self, tensor: Tensor) -> Any:
+        """An input for the model."""
+
+    def precision(self) -> str | None: ...
+
+    def uses_tf32(self) -> bool:
+        """As far as is known before it runs."""
+
+    def is_quantised(self) -> bool: ...
+
+    def layers(self) -> list[Layer]: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+    def write(self, name: str, tensor: Tensor) -> None: ...
+
+    def memory(self) -> Array | None:
+        """Its first weight, if that lies in this process's memory."""
+
+    def intercept(self, hook: Hook, reading: set[str] | None = None) -> ContextManager[None]:
+        """At a module that the hook is not `reading`, tensors may lack their values."""
+
+    def gradient_masks(self, run: Seeded) -> dict[Tap, Tensor] | None: ...
+
+    def gradients(self, loss: Any, args: Any, kwargs: Any, upcast_from: str | None) -> Gradients:
+        """`loss` is a callable of the interpreter in which the model lives."""
+
+    def recorder(self, upcast_from: str | None) -> Recorder: ...
+
+    def watching_angles(self, rounded_to: str | None = None) -> ContextManager[Angles | None]: ...
+
+    def keeping_state(self) -> ContextManager[None]: ...
+
+    def resetting(self) -> ContextManager[None]: ...
+
+    def fingerprints(self, dtype: str) -> dict[str, int]:
+        """Of every floating-point weight that is not offloaded, as it would be in `dtype`."""
+
+    def perturbed(self, names: list[str], seed: int) -> ContextManager[None]:
+        """Hold these weights one unit in the last place away from their values."""
+
+    def rounded(self, names: list[str], dtype: str) -> ContextManager[None]:
+        """Hold these weights at the values that they would have in `dtype`."""

@@ -1,0 +1,79 @@
+"""The options and the log of the run in progress, which reach the adapters past the user's code."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Iterator, NamedTuple
+
+from ..core.tensors import HALF, Tensor, coarsest
+
+
+@dataclass(frozen=True)
+class Route:
+    """What one top-k, argmax or sort chose, as a router does among experts."""
+
+    scores: Tensor  # a standardised corner of them, by which the call is known
+    chosen: Tensor  # for each row, the indices in the order of their scores
+    width: int
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    upcast_from: str | None = None  # for a run in float64: the precision that it has otherwise
+    # In float64: the dtype that tensors claim to have, for code that checks it.
+    claimed_dtype: str | None = None
+    # In float64: round otherwise wherever a kernel falls back, to show what that costs.
+    dither: bool = False
+    # The choices to make where they tie. With None, a run in its own precision logs none.
+    routes: tuple[Route, ...] | None = None
+    slack: float = 0.0  # of a row's largest score: two scores this close are tied
+
+
+@dataclass
+class RunLog:
+    """What a run showed of a side's arithmetic."""
+
+    autocast: str | None = None
+    tf32: bool = False  # known only of a worker's run
+    # The operations that refused float64, and the dtype that each ran in.
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    no_float64: bool = False  # its device has none
+    routes: list[Route] = field(default_factory=list)
+    ties: int = 0  # the rows that took the choice in `RunOptions.routes` for their own
+
+    def note_autocast(self, dtype: str) -> None:
+        if dtype in HALF:
+            self.autocast = coarsest(self.autocast, dtype)
+
+    def add(self, other: RunLog) -> None:
+        self.note_autocast(other.autocast or "")
+        self.tf32 |= other.tf32
+        self.no_float64 |= other.no_float64
+        for name, dtype in other.fallbacks.items():
+            self.fallbacks[name] = coarsest(self.fallbacks.get(name), dtype)
+        self.routes += other.routes
+        self.ties += other.ties
+
+
+class Run(NamedTuple):
+    options: RunOptions
+    log: RunLog
+
+
+_CURRENT: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+def current() -> Run:
+    """Outside a side's run, nothing is asked for and the log is thrown away."""
+    return _CURRENT.get() or Run(RunOptions(), RunLog())
+
+
+@contextmanager
+def logged(options: RunOptions, log: RunLog) -> Iterator[None]:
+    token = _CURRENT.set(Run(options, log))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)

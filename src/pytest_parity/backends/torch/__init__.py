@@ -1,0 +1,45 @@
+"""torch, with the loaders of transformers and fairseq."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..protocol import Backend, Scheme
+from ..protocol import Capability as Can
+
+
+def _pack(value: Any) -> list[str] | None:
+    kind = type(value)
+    plain = kind.__module__ == "torch" and kind.__name__ in ("dtype", "device")
+    return [kind.__name__, str(value).replace("torch.", "")] if plain else None
+
+
+def _unpack(kind: str, name: str) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return name
+    if kind == "device":
+        return torch.device(name)
+    dtype = vars(torch)[name]
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch.{name} is not a dtype")
+    return dtype
+
+
+BACKEND = Backend(
+    "torch",
+    ("torch",),
+    f"{__name__}.adapter",
+    Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.FLOAT64 | Can.BACKWARD | Can.RECORD_OPS,
+    schemes={
+        "hf": Scheme(f"{__name__}.hf_loader:load", on_hub=True),
+        "fairseq": Scheme(f"{__name__}.fairseq_loader:load"),
+    },
+    layout=f"{__name__}.layout",
+    aliases=("pytorch",),
+    stock=r"torch[/\\]nn",
+    plumbing=("_call_impl", "_wrapped_call_impl"),
+    pack=_pack,
+    unpack=_unpack,
+)

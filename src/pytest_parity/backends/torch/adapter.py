@@ -1,0 +1,56 @@
+"""The torch adapter."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+from ...core.tensors import Tensor
+from . import state, tensors
+from .autocast import calling
+from .compiled import layers, read, write
+from .gradient_masks import gradient_masks, pull_back, watch
+from .gradients import gradients
+from .hooks import intercept
+from .snapshot import keeping_state
+from .state import keeping_rng, running
+from .structure import is_model, precision
+from .tensors import adopt, copy, export, is_tensor
+
+
+def borrow(tensor: Tensor) -> Any:
+    return tensors.borrow(tensor) if tensor.data.dtype.kind in "biufc" else adopt(tensor)
+
+
+@contextmanager
+def resetting(model: Any) -> Iterator[None]:
+    with keeping_state(model), calling(model):  # a module holds no random state
+        yield
+
+
+def uses_tf32(model: Any) -> bool:
+    return state.uses_tf32(model)
+
+
+# The next three need a newer torch than a worker may have.
+
+
+def recorder(model: Any, upcast_from: str | None) -> Any:
+    from .recording import Recording
+
+    return Recording(model, upcast_from)
+
+
+def watching_angles(rounded_to: str | None) -> Any:
+    from .angles import CoarseAngles, RoundedAngles
+
+    return RoundedAngles(rounded_to) if rounded_to else CoarseAngles()
+
+
+def sharding(models: list[Any]) -> Any:
+    if "torch.distributed.tensor" not in sys.modules:
+        return None
+    from .sharding import sharding_of
+
+    return sharding_of(models)

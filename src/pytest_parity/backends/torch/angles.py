@@ -1,0 +1,44 @@
+"""Notices angles that 16 bits cannot hold, which a rerun in float64 would hide."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ...core.tensors import HALF, roundoff
+from .tensors import dtype_name
+
+# An angle whose rounding can turn it by this many radians has lost more than its sine would.
+COARSE_RADIANS = 1 / 32
+
+
+class CoarseAngles(TorchFunctionMode):  # type: ignore[misc]
+    largest = 0.0  # of the 16-bit angles that were too large
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        top = _largest_angle(func, args)
+        dtype = dtype_name(args[0].dtype) if top else ""
+        if dtype in HALF and top * roundoff(dtype) > COARSE_RADIANS:
+            self.largest = max(self.largest, top)
+        return func(*args, **(kwargs or {}))
+
+
+class RoundedAngles(TorchFunctionMode):  # type: ignore[misc]
+    """In a run in float64, rounds the angles that are small enough for `dtype` to hold."""
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if 0 < _largest_angle(func, args) * roundoff(self._dtype) <= COARSE_RADIANS:
+            args = args[0].to(getattr(torch, self._dtype)).to(args[0].dtype), *args[1:]
+        return func(*args, **(kwargs or {}))
+
+
+def _largest_angle(func: Any, args: Any) -> float:
+    turns = getattr(func, "__name__", "") in ("sin", "cos") and args and torch.is_tensor(args[0])
+    real = turns and args[0].is_floating_point() and args[0].numel()
+    return float(args[0].abs().max()) if real else 0.0

@@ -1,0 +1,114 @@
+"""The settings under which torch code is run, and the random state that it may not move."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from .. import runs
+from .autocast import noting_autocast
+from .tensors import devices_of, is_inference, is_plain, unmoded
+from .writes import unwatched
+
+AMPERE = (8, 0)  # the first GPUs with TF32
+# An older torch, in a worker, runs as it is: nothing can come between it and its operations.
+_HAS_MODES = tuple(map(int, torch.__version__.split(".")[:2])) >= (1, 13)
+_IN_CUDNN = {"conv": torch.nn.modules.conv._ConvNd, "rnn": torch.nn.RNNBase}
+
+
+@contextmanager
+def running(upcast_from: str | None) -> Iterator[None]:
+    options, log = runs.current()
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(noting_autocast())
+        if upcast_from and not _HAS_MODES:
+            raise TypeError("a rerun in float64 needs torch 1.13 or later")
+        if _HAS_MODES and (upcast_from or options.routes is not None):
+            from .routing import Routing
+
+            stack.enter_context(Routing(options, log))
+        if upcast_from:
+            from .upcast import in_float64
+
+            stack.enter_context(in_float64(upcast_from, options, log))
+        yield
+
+
+@contextmanager
+def keeping_rng() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for backend in filter(_has_started, ("cuda", "xpu")):
+            module = getattr(torch, backend)
+            for device in range(module.device_count()):
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        if hasattr(torch, "mps") and torch.backends.mps.is_available():
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        yield
+
+
+def _has_started(backend: str) -> bool:
+    """Asking for a device's random state would start it, which takes memory and forbids a fork."""
+    return bool(getattr(getattr(torch, backend, None), "is_initialized", bool)())
+
+
+@contextmanager
+def differentiable(model: Any) -> Iterator[None]:
+    """cuDNN takes a recurrent layer's gradient in training mode alone."""
+    recurrent = any(_is_a(m, torch.nn.RNNBase) and not m.training for m in model.modules())
+    before = torch.backends.cudnn.enabled
+    with ExitStack() as stack:
+        if recurrent and before:
+            stack.callback(setattr, torch.backends.cudnn, "enabled", before)
+            torch.backends.cudnn.enabled = False
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        aliases: dict[int, Any] = {}  # so that tied weights stay tied
+        for table in (t for m in model.modules() for t in (m._parameters, m._buffers, vars(m))):
+            for name, tensor in list(table.items()):
+                if is_plain(tensor) and not is_lazy(tensor) and is_inference(tensor):
+                    stack.callback(table.__setitem__, name, tensor)
+                    table[name] = aliases.setdefault(id(tensor), _ordinary(tensor))
+        yield
+
+
+def _ordinary(tensor: Any) -> Any:
+    """The memory of a tensor that was made in inference mode, in one that autograd may keep."""
+    with unmoded(), unwatched():
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        return torch.nn.Parameter(alias, tensor.requires_grad) if is_parameter else alias
+
+
+def uses_tf32(model: Any) -> bool:
+    """Whether the model's float32 products may be taken in TF32. cuDNN's are by default."""
+    if not any(map(has_tf32, set(devices_of(model)))):
+        return False
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    used = [n for n, kind in _IN_CUDNN.items() if any(_is_a(m, kind) for m in model.modules())]
+    used *= bool(cudnn.enabled)
+    return any(map(_allows_tf32, [matmul, *(getattr(cudnn, name, cudnn) for name in used)]))
+
+
+def _allows_tf32(switch: Any) -> bool:
+    if hasattr(torch.backends, "fp32_precision"):
+        return bool(switch.fp32_precision == "tf32")
+    # Before torch 2.9, cuDNN has one switch for all its layers.
+    matmul = torch.backends.cuda.matmul
+    return bool((matmul if switch is matmul else torch.backends.cudnn).allow_tf32)
+
+
+def _is_a(module: Any, kind: type) -> bool:
+    """A scripted layer keeps only the name of its class."""
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    own = getattr(torch.nn, getattr(module, "original_name", ""), object) if scripted else None
+    return issubclass(own or type(module), kind)
+
+
+def has_tf32(device: Any) -> bool:
+    return device.type == "cuda" and tuple(torch.cuda.get_device_capability(device)) >= AMPERE

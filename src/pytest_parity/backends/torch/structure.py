@@ -1,0 +1,113 @@
+"""The layers and weights of a torch module."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+from torch import nn
+
+from ...core.modules import Layer, Weight, join
+from ...core.tensors import HALF, Tensor
+from ..introspection import commonest, settings_of, source_of
+from ..protocol import Offloaded
+from .tensors import borrow, dtype_name, export, unmoded, writing
+from .wiring import Wiring
+from .writes import unwatched
+
+_KINDS = (
+    (nn.Linear, "dense"),
+    (nn.modules.conv._ConvTransposeNd, "conv-transpose"),
+    (nn.modules.conv._ConvNd, "conv"),
+    (nn.Embedding, "embedding"),
+    (nn.modules.batchnorm._BatchNorm, "batch-norm"),
+    ((nn.LayerNorm, nn.GroupNorm, nn.modules.instancenorm._InstanceNorm), "norm"),
+    (getattr(nn, "RMSNorm", ()), "norm"),
+    ((nn.LSTM, nn.LSTMCell), "lstm"),
+    ((nn.GRU, nn.GRUCell), "gru"),
+    ((nn.RNN, nn.RNNCell), "rnn"),
+)
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_is_hf_initialized"}
+
+
+def is_model(value: Any) -> bool:
+    return isinstance(value, nn.Module)
+
+
+def modules(model: Any) -> Iterator[tuple[str, Any]]:
+    """Every submodule once. Those that only compute a weight count as part of its layer."""
+    for path, module in model.named_modules():
+        if "parametrizations" not in path.split("."):
+            yield path, module
+
+
+def precision(model: Any) -> str | None:
+    floats = (weight for weight in model.parameters() if weight.is_floating_point())
+    built = [(dtype_name(w.dtype), w) for w in floats if not nn.parameter.is_lazy(w)]
+    by_size = commonest((dtype, weight.numel()) for dtype, weight in built)
+    # One large table that is kept in float32 does not make the products around it float32.
+    by_count = commonest((dtype, 1) for dtype, weight in built if weight.dim() > 1)
+    return by_count if by_count in HALF else by_size
+
+
+def layers(model: Any) -> list[Layer]:
+    first_names: dict[int, str] = {}
+    fed_by = Wiring(modules(model)).run(model)
+    return [
+        Layer(
+            path=path,
+            type=type(module).__name__,
+            kind=next((kind for types, kind in _KINDS if isinstance(module, types)), "other"),
+            weights=tuple(_weights(path, module, first_names)),
+            settings=settings_of({k: v for k, v in vars(module).items() if k not in _BOOKKEEPING}),
+            training=bool(getattr(module, "training", False)),
+            source=source_of(vars(module).get("forward") or getattr(type(module), "forward", None)),
+            fed_by=fed_by.get(path),
+        )
+        for path, module in modules(model)
+    ]
+
+
+def _weights(path: str, module: Any, first_names: dict[int, str]) -> Iterator[Weight]:
+    parameters, buffers = (
+        {role: value for role, value in own.items() if value is not None}
+        for own in (module._parameters, module._buffers)
+    )
+    if "parametrizations" in module._modules:
+        parameters.update(module.parametrizations.named_parameters("parametrizations"))
+        buffers.update(module.parametrizations.named_buffers("parametrizations"))
+    for role, value in {**parameters, **buffers}.items():
+        if nn.parameter.is_lazy(value):  # it has no shape until the first call
+            continue
+        name = join(path, role)
+        first = first_names.setdefault(id(value), name)
+        yield Weight(
+            name=name,
+            role=role,
+            shape=tuple(value.shape),
+            dtype=dtype_name(value.dtype),
+            buffer=role in buffers,
+            trainable=bool(value.requires_grad),
+            persistent=role not in getattr(module, "_non_persistent_buffers_set", ()),
+            tied_to=None if first == name else first,
+        )
+
+
+def find(model: Any, name: str) -> Any:
+    """The submodule or weight with this dotted name."""
+    for part in filter(None, name.split(".")):
+        model = model._modules[part] if part in model._modules else getattr(model, part)
+    return model
+
+
+def read(model: Any, name: str) -> Tensor:
+    weight = find(model, name)
+    if weight.is_meta:
+        raise Offloaded(f"{name!r} is on the meta device, so it has no values; load it on another")
+    return export(weight)
+
+
+def write(model: Any, name: str, tensor: Tensor) -> None:
+    with unmoded(), unwatched():
+        weight = find(model, name).data  # which leaves the version that a snapshot goes by
+        with writing(weight):
+            weight.copy_(borrow(tensor))

@@ -1,0 +1,1 @@
+"""Tensors, trees, traces, layouts, metrics and thresholds, on numpy alone."""

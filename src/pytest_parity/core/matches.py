@@ -1,0 +1,159 @@
+"""A tensor of the candidate with its counterpart: how far apart they are, and the patch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .alignment import Alignment
+from .relative_error import RelativeError, relative_error
+from .spans import BLOCK, spans
+from .taps import Tap
+from .tensors import Array, Tensor
+from .thresholds import OWN_FILLING
+from .trace import Activation, PaddingMasks
+
+
+@dataclass(frozen=True)
+class Link:
+    activation: Activation
+    alignment: Alignment
+
+    def ref(self) -> Array:
+        return self.alignment.of_ref(self.activation.kept.get())
+
+    def mask(self, masks: PaddingMasks) -> Array | None:
+        mask = masks.get(self.activation.index)
+        return (
+            None
+            if mask is None
+            else self.alignment.of_ref(np.broadcast_to(mask, self.activation.shape))
+        )
+
+    def has_padding(self, masks: PaddingMasks) -> bool:
+        mask = self.mask(masks)
+        return mask is not None and not mask.all()
+
+    def counted(self, cand: Array, masks: PaddingMasks) -> Array | None:
+        """The elements that are judged. No mask stops a NaN, so it is never padding."""
+        mask = self.mask(masks)
+        if mask is None or not np.isnan(cand.max()):
+            return mask
+        counted: Array = mask | np.isnan(self.alignment.of_cand(cand))
+        return counted
+
+    def overwritten(self, cand: Array, masks: PaddingMasks) -> Array | None:
+        """The elements to patch: all, unless the candidate fills the padded ones in its own way."""
+        mask = self.counted(cand, masks)
+        if mask is None:
+            return None
+        ref, own, widest = self.ref(), self.alignment.of_cand(cand), np.zeros(2)
+        with np.errstate(all="ignore"):
+            for _, part in spans(ref.shape, BLOCK):
+                gap = np.abs(own[part] - ref[part])
+                widest = np.maximum(widest, (gap.max(), gap.max(where=mask[part], initial=0)))
+        return None if widest[0] <= OWN_FILLING * widest[1] else mask
+
+    def error(self, cand: Array, masks: PaddingMasks) -> RelativeError:
+        return self._error(self.ref(), cand, masks)
+
+    def between(self, first: Array, second: Array, masks: PaddingMasks) -> RelativeError:
+        """How far apart two runs of the candidate are."""
+        return self._error(self.alignment.of_cand(first), second, masks)
+
+    def _error(self, expected: Array, cand: Array, masks: PaddingMasks) -> RelativeError:
+        parts: list[Any] = [expected, self.alignment.of_cand(cand), self.counted(cand, masks)]
+        if parts[0].size == self.activation.size:  # rows as the noise was measured
+            parts = [
+                part if part is None else part.reshape(self.activation.shape) for part in parts
+            ]
+        return relative_error(
+            Tensor.of(parts[0]), Tensor.of(parts[1], parts[0].dtype.name), parts[2]
+        )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a tensor of the candidate was first seen."""
+
+    tap: Tap
+    enclosing: str  # the layer whose own code was running just before
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    tap: Tap  # where it is patched
+    first_seen: Tap  # where this very tensor was first seen
+    origin: Origin  # where its values were, if it only rearranges an earlier tensor
+    shape: tuple[int, ...]
+    links: tuple[Link, ...]  # several, if the candidate fused what the reference keeps apart
+    ref_module: str | None = None  # the matched module, if that was found by weights or name
+    plain: tuple[Link, ...] = ()  # the links without the reordering of channels, if there is one
+    # The module's input and the matched module's, if those are different activations.
+    wrong_input: tuple[Activation, Activation] | None = None
+
+    @property
+    def cand_place(self) -> str:
+        """The module whose code made it. The model is no place to look, so then the next to run."""
+        tap = self.origin.tap
+        return self.origin.enclosing or (tap.module if tap.edge == "in" else "")
+
+    @property
+    def ref_place(self) -> str:
+        """The same in the reference."""
+        activation = self.links[0].activation
+        if activation.tap.edge == "in":
+            return activation.enclosing or activation.tap.module
+        own_exit = self.origin.tap == self.tap and self.tap.edge == "out" and len(self.links) == 1
+        return (
+            self.ref_module if own_exit and self.ref_module is not None else activation.tap.module
+        )
+
+    def errors(self, cand: Array, masks: PaddingMasks) -> tuple[RelativeError, ...]:
+        return tuple(link.error(cand, masks) for link in self.links)
+
+    def is_settled(self, masks: PaddingMasks) -> bool:
+        """Whether the patch owes nothing to the candidate's own values."""
+        first = self.links[0]
+        return first.alignment.covers_candidate and not first.has_padding(masks)
+
+    def settled(self) -> Array:
+        return self.links[0].alignment.whole(self.links[0].activation.kept.get(), self.shape)
+
+    def patch(self, cand: Array, masks: PaddingMasks, links: tuple[Link, ...] = ()) -> Array:
+        """The reference's values in the candidate's layout."""
+        links = links or self.links
+        first, where = links[0], [link.overwritten(cand, masks) for link in links]
+        if first.alignment.covers_candidate and where[0] is None:
+            return first.alignment.whole(first.activation.kept.get(), cand.shape)
+        patched = np.array(cand, order="C", ndmin=1)
+        for link, mask in zip(links, where):
+            link.alignment.put(patched, link.ref(), mask)
+        return patched.reshape(cand.shape)
+
+
+Errors = Mapping[Match, tuple[RelativeError, ...]]  # in the order of execution; one for each link
+
+
+def largest(errors: tuple[RelativeError, ...]) -> float:
+    return max(error.whole for error in errors)
+
+
+def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
+    """The activations of which the candidate takes every column.
+
+    Where it takes only some, as the queries of a fused projection, the rounding of the others
+    reaches the places that follow, and is part of their noise.
+    """
+    columns: dict[Activation, set[int]] = defaultdict(set)
+    whole = set()
+    for link in (link for match in matches for link in match.links):
+        if link.alignment.ref_columns is None:
+            whole.add(link.activation.index)
+        else:
+            columns[link.activation].update(link.alignment.ref_columns)
+    return frozenset(whole | {v.index for v, taken in columns.items() if len(taken) == v.shape[-1]})

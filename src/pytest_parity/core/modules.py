@@ -1,0 +1,104 @@
+"""A model's modules and weights as plain data. Recordings store these field names."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Iterable, Iterator
+
+RECURRENT = ("lstm", "gru", "rnn")
+# No other setting of a norm is a positive number this small.
+MAX_EPSILON = 2e-3
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer of a live model."""
+
+    name: str  # dotted, from the model's root
+    role: str  # its name within its layer, such as "weight", "bias_ih_l0" or "kernel"
+    shape: tuple[int, ...]
+    dtype: str
+    buffer: bool = False
+    trainable: bool = True
+    persistent: bool = True
+    tied_to: str | None = None  # the first name of the same storage, if this is a later one
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def first_name(self) -> str:
+        """The name that it shares with every weight that is tied to it."""
+        return self.tied_to or self.name
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A submodule. The model itself is the layer whose path is empty."""
+
+    path: str
+    type: str  # its class's name
+    # "dense", "conv", "depthwise", "conv-transpose", "embedding", "norm", "batch-norm", "lstm",
+    # "gru", "rnn" or "other". Cells have the kind of their layer.
+    kind: str
+    weights: tuple[Weight, ...] = ()  # its own, not its children's
+    settings: dict[str, Any] = field(default_factory=dict)  # plain numbers, strings and flags
+    training: bool = False
+    source: str | None = None  # "file:line" of the code that it runs
+    fed_by: tuple[str, ...] | None = None  # the nearest weighted layers before it, where known
+    alias: str | None = None  # its path in the author's words, where the framework made some up
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The layer itself, and each that holds it, up to the model."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+    yield ""
+
+
+def size_of(weights: Iterable[Weight]) -> int:
+    return sum(weight.size for weight in weights)
+
+
+def is_matrix(weight: Weight) -> bool:
+    return sum(length > 1 for length in weight.shape) > 1 and not weight.buffer
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def epsilon_of(layer: Layer) -> float | None:
+    norm = "norm" in layer.kind or (layer.weights and all(len(w.shape) < 2 for w in layer.weights))
+    small = {
+        name: value
+        for name, value in layer.settings.items()
+        if isinstance(value, float) and 0 < value <= MAX_EPSILON
+    }
+    named = {value for name, value in small.items() if "eps" in name.lower()} or set(small.values())
+    return named.pop() if norm and len(named) == 1 else None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A model's layers, and the fingerprints of its floating-point weights."""
+
+    layers: list[Layer]
+    fingerprints: dict[str, int]
+
+    @property
+    def quantised(self) -> bool:
+        return bool(self.layers[0].settings.get("quantised"))
+
+    @cached_property
+    def by_path(self) -> dict[str, Layer]:
+        return {layer.path: layer for layer in self.layers}
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        own = (weight for layer in self.layers for weight in layer.weights)
+        return [weight for weight in own if weight.name in self.fingerprints]

@@ -1,0 +1,83 @@
+"""Every number that decides a verdict or a match, with its reason.
+
+Budgets, which bound work and decide nothing, stand beside the code that they bound.
+"""
+
+from __future__ import annotations
+
+from .relative_error import RelativeError
+from .tensors import roundoff
+
+SINGLE = roundoff("float32")
+
+# From noise to a limit.
+FACTOR = 8  # correct code has reached 5 times the noise, and the faintest fault over 200
+PERTURBED_FACTOR = 64  # moving the inputs by one ulp sees less of the noise than float64 does
+ROUNDING_FACTOR = 256  # an honest but careless kernel, such as a DFT by matrix, loses this much
+ULP_FACTOR = 3  # an ulp is some 3.5 times a rounding error, so this is near FACTOR times that
+ULP_SHARE = 1 / ULP_FACTOR  # so the response to one ulp in rounded weights is this share noise
+FOLDED_SHARE = 0.5  # rounded weights are a folded layer's whole error, and vary little about it
+UNMEASURED = 1024  # roundings, taken for the noise where it could not be measured
+FEW_ELEMENTS = 16  # with fewer, one run's noise may be small by luck
+EXTRA_RUNS = 3  # so then there are this many
+NOT_ROUNDING = 1e-3  # in float32, a relative error this large is not rounding
+# Rounding the inputs of a sum of n like terms costs sqrt(n) times less than rounding the sum, as a
+# sound attention does to its scores. This is twice that, for heads of 256 channels.
+HALF_FACTOR = 32
+# Over float32's noise, for a stage that runs only float layers; far under a step of 8 bits (4e-3).
+QUANTISED_CEILING = 1e-4
+
+# Gradients, whose terms may cancel.
+LOOSE = 0.05  # a relative limit over this says little, so the two are also held to it in float64
+VANISHED = 1e-5  # in float64 a true zero shrinks by 2^-29, and a small gradient stays
+VANISHED_IN_FLOAT32 = 1e-2  # on a device with no float64, from float16, it shrinks by 2^-13
+REDRAWN = 0.5  # two draws of pure noise differ by about 1.4 times their size
+
+# Ties in a top-k, as shares of a row's largest score.
+TIGHT_TIE = ROUNDING_FACTOR * SINGLE  # scores this close are tied in any arithmetic
+ROUGH_TIE = 2  # roundings by which a router with rounded weights of its own is off
+
+# Matching, by relative distance.
+CERTAIN = 1e-5  # so close that there is no point in looking for a closer one
+CLOSE = 1e-3  # one quantity: far over rounding, and far under a step along a residual stream
+CLOSE_IN_HALF = 2e-2  # the same, with 16 bits on a side
+RELATED = 0.8  # further apart, two tensors have too little in common to show their layout
+CLEARLY_NEARER = 4  # an unusual layout is believed only if it brings the values this much nearer
+COLUMN_MATCH = 0.02  # of a column's length, for it to be another tensor's column
+OWN_FILLING = 16  # padding that differs this much more than the rest follows another convention
+SAME_ERROR = 1e-3  # two errors whose sizes are this close are one, carried on by an addition
+SAME_SHARE = 0.1  # the same for relative errors, carried on through masking or scaling
+SIZE_SLACK = 0.02  # between two modules' sizes: weight norm's gain is a small extra
+
+# The rules of the search.
+WORTH_KEEPING = 2e-6  # a tensor with less error is hardly ever a fault, and is not kept
+NOTICEABLE = 1e-5  # an error this large is worth a backward pass, to see if it lies in padding
+BEYOND_ROUNDING = 4096  # no rounding is this many times the reference's, so float64 is not tried
+UNFELT = 1000  # an inner difference this many times the outputs' error has not reached them
+ABSORBED = 30  # an error that later code makes up for falls by this much; a fault only fades
+QUIET = 2  # or else the next place is within this many times its noise
+RELIEVED = 2  # a patch harmed the next place if leaving it out cuts that one's error by this much
+MASK_FILL = 1e9  # no activation is this large
+JUMP = 64  # rounding grows a few times over from one layer to the next, and never this much
+KERNEL_NOISE = 16  # roundings that another kernel costs, as another batch size picks
+ENOUGH_JUDGED = 0.9  # with less of its parameters judged, a pass says so in its first line
+
+# Causes.
+CONFIRMING_GAIN = 4  # a repair must remove most of the error, not only push it under the limit
+LIKELY_GAIN = 100  # one that removes this much and still fails has found a fault, of several
+FAINT = 1e-3  # a fault this faint may pass for a factor: a wrong epsilon does, on even rows
+
+
+def ceiling(precision: str) -> float:
+    """Noise above this is not rounding: the rerun computed something else."""
+    return max(NOT_ROUNDING, 32 * roundoff(precision))
+
+
+def perturbed_factor(response: RelativeError) -> float:
+    """How many times its response to one ulp a side may be off.
+
+    The large factor stands for inner roundings that a perturbation misses. A large response, as to
+    inputs with an offset or in 16 bits, is itself the chief rounding.
+    """
+    room = NOT_ROUNDING / response.whole if response.whole else PERTURBED_FACTOR
+    return max(ULP_FACTOR, min(PERTURBED_FACTOR, int(room)))

@@ -1,0 +1,106 @@
+"""One option of a stock call: an axis, a rule for edges, or the amounts of a padding."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .fault import Fault, Idea, Repair
+from .fitting import at
+from .shift import is_window
+
+# The last calls of a segment whose options are tried.
+MAX_CALLS = 4
+
+
+class Option(NamedTuple):
+    calls: tuple[str, ...]  # how their names start
+    position: int
+    name: str
+    default: Any
+    values: tuple[Any, ...]
+    cause: str
+
+
+_AXES = (-1, -2, 1, 0)
+_RESIZING = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "area")
+OPTIONS = (
+    Option(("softmax", "log_softmax", "cumsum"), 1, "dim", None, _AXES, "layout"),
+    Option(("mean", "sum", "amax"), 1, "dim", None, _AXES, "layout"),
+    Option(("normalize",), 2, "dim", 1, _AXES, "layout"),
+    Option(("group_norm",), 1, "num_groups", None, (32, 16, 8, 4, 2, 1), "layout"),
+    Option(("interpolate",), 4, "align_corners", None, (True, False), "shift"),
+    Option(("interpolate",), 3, "mode", "nearest", _RESIZING, "shift"),
+    Option(("interpolate",), 6, "antialias", False, (True, False), "shift"),
+    Option(("UpSampling", "Resizing"), -1, "interpolation", None, _RESIZING, "shift"),
+    Option(("grid_sample",), 4, "align_corners", None, (True, False), "shift"),
+    Option(("avg_pool",), 5, "count_include_pad", True, (True, False), "padding"),
+    Option(
+        ("pad",), 2, "mode", "constant", ("constant", "reflect", "replicate", "circular"), "padding"
+    ),
+)
+_CONVOLUTION, _POOLING = ("stride", "padding", "dilation"), ("kernel_size", "stride", "padding")
+_KERAS = {"dilation_rate": "dilation", "strides": "stride", "pool_size": "kernel_size"}
+
+
+def other_option(fault: Fault) -> Iterator[Idea]:
+    ops = fault.program.ops if fault.program else []
+    for option in OPTIONS:
+        for op in [op for op in ops if op.name.startswith(option.calls)][-MAX_CALLS:]:
+            key = op.key(option.position, option.name)
+            cand = op.arguments.get(key, option.default)
+            for ref in (value for value in option.values if value != cand):
+                message = f"{op.name}{at(op)} has {option.name}={cand!r}, and needs {ref!r}"
+                yield Repair({op: {key: ref}}, option.cause, message)
+
+
+def other_window(fault: Fault) -> Iterator[Idea]:
+    """A convolution or a pooling, given what the reference's layer states."""
+    site, program = fault.site, fault.program
+    if site is None or program is None:
+        return
+    stated = {_KERAS.get(name, name): value for name, value in site.settings().items()}
+    for op in filter(is_window, program.ops[-MAX_CALLS:]):
+        start, names = (3, _CONVOLUTION) if "conv" in op.name.lower() else (1, _POOLING)
+        keys = {name: op.key(position, name) for position, name in enumerate(names, start)}
+        if op.shape is None:  # a Keras layer, whose padding is no number
+            keys = {_KERAS[key]: key for key in _KERAS if key in op.arguments}
+        wrong = {
+            name: key
+            for name, key in keys.items()
+            if name in stated and op.arguments.get(key) != stated[name]
+        }
+        if wrong:
+            ref = ", ".join(
+                f"{key if op.shape is None else name}={stated[name]}" for name, key in wrong.items()
+            )
+            edits = {op: {key: stated[name] for name, key in wrong.items()}}
+            yield Repair(edits, "shift", f"{op.name}{at(op)} needs {ref}")
+
+
+def other_margins(fault: Fault) -> Iterator[Idea]:
+    for op in fault.program.named("pad")[-MAX_CALLS:] if fault.program else ():
+        cand = tuple(op.argument(1, "pad"))
+        for ref in _margins(cand):
+            message = f"pad{at(op)} adds {cand}, and must add {ref}"
+            yield Repair({op: {op.key(1, "pad"): ref}}, "shift", message)
+
+
+def _margins(now: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Even, all before, the other way round, or moved by one: on every axis that is padded."""
+    sides = list(zip(now[::2], now[1::2]))
+    rules = (
+        lambda a, b: (max(a, b), max(a, b)),
+        lambda a, b: ((a + b) // 2, (a + b + 1) // 2),
+        lambda a, b: (a + b, 0),
+        lambda a, b: (b, a),
+        lambda a, b: (a - 1, b),
+        lambda a, b: (a - 1, b + 1),
+        lambda a, b: (a + 1, b - 1),
+    )
+    found = (
+        tuple(itertools.chain(*(rule(*side) if any(side) else side for side in sides)))
+        for rule in rules
+    )
+    return [each for each in dict.fromkeys(found) if each != now]

@@ -1,0 +1,149 @@
+"""What one run of the candidate showed against the reference's trace, and what rules say of it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from ..core.matches import Errors, Match
+from ..core.store import Kept
+from ..core.taps import Tap
+from ..core.tensors import Array
+from ..core.trace import Activation, PaddingMasks, Trace
+from ..results import Allowed
+from ..runners.runner import RunError
+from ..tolerance.noise_floor import NoiseFloor
+from ..weights.module_map import ModuleMap
+
+Kind = Literal[
+    "ok",
+    "fault",
+    "rounding",  # the same logic, with more rounding
+    "inherited",  # from an earlier place
+    "half-precision",  # a fault that shows only in the candidate's own 16 bits
+    "tolerated",  # a fault, but within the tolerance that the user gave
+    "unrelated",  # the two tensors are not one quantity after all
+]
+
+
+@dataclass(frozen=True)
+class ComparedOutputs:
+    """The models' outputs, and the verdict on them."""
+
+    of_reference: Callable[[Any], dict[str, Any]]  # an output's native tensors, by path
+    of_candidate: Callable[[Any], dict[str, Any]]
+    masks: dict[str, Array]  # the user's, shaped to broadcast over their outputs
+    agree: bool
+    error: float | None  # the largest relative error, if floats were compared
+    dtype: str  # the coarsest of the candidate's outputs
+    given: Allowed | None  # the user's tolerance
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A rule's word on one match. It replaces that of an earlier rule."""
+
+    match: Match
+    kind: Kind
+    why: str
+    shown_at: Match | None = None  # for a fault in the order of channels: where that showed
+    epsilons: tuple[float, float] | None = None  # of two norms, if they differ: a fault by itself
+    # For a fault in half precision: its error and noise there, and the largest angle so held.
+    in_half: tuple[float, float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Rematch:
+    """A rule's finding that changes which tensors match, so the search starts over with it."""
+
+    why: str
+    distinct: Collection[Match] = ()  # these proved to be two different quantities
+    straight: Collection[Match] = ()  # the unusual layout of these proved to be a mistake
+    masks: PaddingMasks | None = None
+    differentiable: bool | None = None
+
+
+Ruling = Verdict | Rematch | NoiseFloor
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the matcher is told by the rules of earlier rounds."""
+
+    masks: PaddingMasks
+    differentiable: bool | None = None  # of the reference; not known until it is needed
+    distinct: Errors = field(default_factory=dict)
+    straight: frozenset[Tap] = frozenset()
+
+    @cached_property
+    def refuted(self) -> dict[Tap, set[Activation]]:
+        """By where a tensor of the candidate was first seen: the activations that it is not."""
+        found: dict[Tap, set[Activation]] = {}
+        for match in self.distinct:
+            found.setdefault(match.first_seen, set()).update(k.activation for k in match.links)
+        return found
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What the matcher saw of the candidate's modules."""
+
+    judged_calls: int
+    judged: Set[str]
+    ran: Set[str]  # not an expert that was only ever given no rows
+    unfed: Set[Tap] = frozenset()  # the exits of modules whose input had no counterpart
+    stopped_in: str | None = None  # if the candidate raised
+
+
+@dataclass(frozen=True)
+class Comparison:
+    trace: Trace  # of the reference
+    modules: ModuleMap
+    hints: Hints
+    errors: Errors
+    actual: Mapping[Match, Kept]  # the candidate's tensors, where they may be needed as evidence
+    calls: Counter[str]  # of the candidate's modules, in the order in which they first ran
+    seen: Seen
+    raised: RunError | None
+    noise: NoiseFloor
+    verdicts: Mapping[Match, Verdict] = field(default_factory=dict)
+
+    @property
+    def masks(self) -> PaddingMasks:
+        return self.hints.masks
+
+    @cached_property
+    def faults(self) -> list[Match]:
+        return self.judged("fault")
+
+    def judged(self, kind: Kind) -> list[Match]:
+        """In the order of execution."""
+        return [match for match in self.errors if self.kind(match) == kind]
+
+    def kind(self, match: Match) -> Kind:
+        return self.verdicts[match].kind if match in self.verdicts else "ok"
+
+    def ratio(self, match: Match) -> float:
+        """How many times its noise the error is."""
+        return self.noise.ratio(match, self.errors[match])
+
+    def after(self, rulings: Iterable[Ruling]) -> Comparison:
+        noise, verdicts = self.noise, dict(self.verdicts)
+        for ruling in rulings:
+            if isinstance(ruling, Verdict):
+                verdicts[ruling.match] = ruling
+            elif isinstance(ruling, NoiseFloor):
+                noise = ruling
+        return replace(self, noise=noise, verdicts=verdicts)
+
+    def hints_after(self, rematch: Rematch) -> Hints:
+        old = self.hints
+        return Hints(
+            {**old.masks, **(rematch.masks or {})},
+            old.differentiable if rematch.differentiable is None else rematch.differentiable,
+            {**old.distinct, **{match: self.errors[match] for match in rematch.distinct}},
+            old.straight | {match.first_seen for match in rematch.straight},
+        )

@@ -1,0 +1,57 @@
+"""The first layer at which two runs of one model part."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+from ..core.modules import Layer
+from ..core.relative_error import relative_error
+from ..core.taps import Event
+from ..core.tensors import Tensor, is_inexact, roundoff
+from ..core.thresholds import JUMP, KERNEL_NOISE, ceiling
+from ..runners.runner import RunError, Runner, RunSpec
+
+# What comes after this many bytes of outputs goes unseen.
+BUDGET = 1 << 29
+
+
+def first_divergence(
+    first: Runner, second: Runner, part: Callable[[Tensor, tuple[int, ...]], Tensor | None]
+) -> tuple[Layer, float] | None:
+    """The layer, and its relative error. `part` cuts a tensor of `second` to a shape of `first`."""
+    if len(first.models) != 1:
+        return None
+    model, precision = first.models[0], first.precision or "float32"
+    kept: dict[str, deque[dict[str, Tensor]]] = defaultdict(deque)
+    found: list[tuple[str, float]] = []
+    room, noise = BUDGET, KERNEL_NOISE * roundoff(precision)
+
+    def keep(event: Event) -> None:
+        nonlocal room
+        if event.edge == "out" and room > 0:
+            floats = {
+                k: t.copy() for k, t in event.tensors.items() if is_inexact(t.dtype) and t.size
+            }
+            room -= sum(tensor.data.nbytes for tensor in floats.values())
+            kept[event.layer].append(floats)
+
+    def compare(event: Event) -> None:
+        nonlocal noise
+        if found or event.edge != "out" or not kept[event.layer]:
+            return
+        for slot, ours in kept[event.layer].popleft().items():
+            theirs = part(event.tensors[slot], ours.shape) if slot in event.tensors else None
+            if theirs is not None and theirs.shape == ours.shape:
+                error = relative_error(ours, theirs).whole
+                if error > min(JUMP * noise, ceiling(precision)):
+                    found.append((event.layer, error))
+                noise = max(noise, error)
+
+    try:
+        for side, hook in ((first, keep), (second, compare)):
+            side.run(RunSpec("to see where the two runs part", reset=False), hook)
+    except RunError:
+        return None
+    layers = {layer.path: layer for layer in model.layers()}
+    return next(((layers[path], error) for path, error in found if path), None)

@@ -1,0 +1,172 @@
+"""What a recording keeps of a search, and the `Reference` that gives it back."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import Any
+
+import numpy as np
+
+from ..backends.protocol import Capability
+from ..backends.runs import Route
+from ..core.matches import wholly_patched
+from ..core.modules import Inventory, Weight, ancestors
+from ..core.relative_error import RelativeError
+from ..core.store import Store
+from ..core.trace import Activation, PaddingMasks, Trace
+from ..errors import WorkerError
+from ..runners.proxy import remote_of
+from ..runners.recordings.scopes import Unrecorded
+from ..runners.runner import RunError, Runner
+from ..tolerance.precision import Regime, is_lossy
+from ..tolerance.rounding import take_inventory
+from .comparison import ComparedOutputs, Comparison
+from .reference import Gaps, LiveReference, Noise, Reference
+from .thinning import bytes_of, from_plain, squeezed, thin, to_plain
+
+
+def open_reference(side: Runner, outputs: ComparedOutputs) -> Reference:
+    if Capability.REPLAY in side.can:
+        return ReplayedReference(side, outputs)
+    return (RecordingReference if Capability.KEEP in side.can else LiveReference)(side, outputs)
+
+
+def _recording(side: Runner) -> tuple[Any, object]:
+    """The recorder or the replayer, and the label under which it has the search."""
+    proxy = side.models[0].native
+    return remote_of(proxy).channel, ("bisect", proxy)
+
+
+class RecordingReference(LiveReference):
+    def capture(self, regime: Regime, store: Store) -> Trace:
+        recorder, label = _recording(self.side)
+        recorder.keep(label, None)  # which stays if the reference cannot be watched
+        return super().capture(regime, store)
+
+    def read(self, weight: Weight) -> None:
+        """The recording will have no weights, and its findings should be these."""
+
+    def finish(self, found: Comparison, patched: bool) -> None:
+        recorder, label = _recording(self.side)
+        trace, budget, every = found.trace, recorder.budget, [*found.trace.activations]
+        matches = [*found.errors, *found.hints.distinct]
+        shared = {link.activation: m.origin.tap.module for m in matches for link in m.links}
+        # A port that does not agree yet may come to share other places.
+        wanted = {*shared, *trace.ends.values()} if self.outputs.agree else set(every)
+        kept = every if bytes_of(every) <= budget else thin(trace, wanted, budget)
+        numbers = {each.index: number for number, each in enumerate(kept)}
+        padding = self.padding()
+        masks = {**found.masks, **(padding or {})}
+
+        def measure(
+            chosen: list[Activation], free: Set[int] = frozenset()
+        ) -> dict[int, tuple[float, ...]]:
+            indices = {each.index for each in chosen}
+            noise = (
+                self.noise(indices, indices - free if patched else set(), masks) if chosen else {}
+            )
+            return {numbers[i]: tuple(map(float, n.parts)) for i, n in sorted(noise.items())}
+
+        matched = {link.activation for match in found.errors for link in match.links}
+        usual = [each for each in kept if each in matched]
+        in_part = {each.index for each in usual} - wholly_patched(found.errors)
+        note = None
+        if lost := wanted.difference(kept):
+            note = (
+                f"the recording keeps {len(kept):,} of {len(kept) + len(lost):,} places, to stay "
+                f"within {budget / 1e6:g} MB, so a fault may be placed more coarsely"
+            )
+            recorder.notes.append(f"{note}; use a shorter input, or raise parity_record_mb")
+        content = {
+            **to_plain(trace, kept),
+            "dtype": self._regime.dtype,
+            "upcast": self.upcast,
+            "masks": {path: squeezed(mask) for path, mask in self.outputs.masks.items()},
+            "live": None
+            if padding is None
+            else {numbers[i]: squeezed(m) for i, m in padding.items() if i in numbers},
+            "noise": measure(usual, in_part),
+            # With every other place left free, for a port that shares other places than this one.
+            "loose_noise": measure(kept[::2]) | measure(kept[1::2]),
+            "gaps": _gaps(kept, lost, shared),
+            "note": note,
+        }
+        recorder.keep(label, content)
+
+
+def _gaps(kept: list[Activation], lost: set[Activation], shared: dict[Activation, str]) -> Gaps:
+    """For each place that follows lost ones: the layer on each side that holds them all."""
+    numbers = {value: number for number, value in enumerate(kept)}
+    gaps = {}
+    pending: list[Activation] = []
+    for value in sorted((v for v in (*kept, *lost) if v in shared), key=lambda v: v.index):
+        if value in lost:
+            pending.append(value)
+        elif pending:
+            segment = [*pending, value]
+            ref = _holder([each.tap.module for each in segment])
+            gaps[numbers[value]] = _holder([shared[each] for each in segment]), ref
+            pending = []
+    return gaps
+
+
+def _holder(paths: list[str]) -> str:
+    return next(path for path in ancestors(paths[0]) if all(path in ancestors(p) for p in paths))
+
+
+class ReplayedReference:
+    def __init__(self, side: Runner, outputs: ComparedOutputs) -> None:
+        self.side, self.outputs = side, outputs
+        self.upcast = False
+        self.routes: list[Route] = []
+        self._replayer, label = _recording(side)
+        self._kept = self._replayer.kept(label, "the inner tensors that bisect needs")
+        self._shapes: list[tuple[int, ...]] = []
+
+    def inventory(self, dtype: str) -> Inventory:
+        try:
+            return take_inventory(self.side.models[0], dtype)
+        except Unrecorded:
+            self._replayer.fail(f"is stale: it was not made for a comparison in {dtype}")
+            raise
+
+    def capture(self, regime: Regime, store: Store) -> Trace:
+        if self._kept is None:
+            raise RunError("reference", WorkerError("it raised when it was recorded"))
+        if regime.dtype != self._kept["dtype"]:
+            self._replayer.fail(f"is stale: it was made for a candidate in {self._kept['dtype']}")
+        then, now = self._kept["masks"], self.outputs.masks
+        changed = (
+            path not in then or not np.array_equal(squeezed(now[path]).data, then[path].data)
+            for path in now
+        )
+        if any(changed) or (then and not now and self.outputs.error is not None):
+            self._replayer.fail("is stale: bisect had another mask when it was made")
+        self.upcast = self._kept.get("upcast", is_lossy(self.side))
+        trace = from_plain(self._kept, store)
+        self._shapes = [value.shape for value in trace.activations]
+        del self._kept["values"]  # the store has them now, within its budget
+        return trace
+
+    def padding(self) -> PaddingMasks | None:
+        masks = self._kept["live"]
+        if masks is None:
+            return None
+        return {i: np.broadcast_to(mask.data, self._shapes[i]) for i, mask in masks.items()}
+
+    def noise(self, wanted: set[int], patched: set[int], masks: PaddingMasks) -> Noise:
+        usual, loose = self._kept["noise"], self._kept["loose_noise"]
+        before = dict(zip(list(usual)[1:], usual))
+        found = {}
+        for index in wanted:
+            alike = index in usual and before.get(index, index) in patched
+            tables = (usual,) if alike else (usual, loose)
+            if known := [table[index] for table in tables if index in table]:
+                found[index] = RelativeError(*map(max, zip(*known)))
+        return found
+
+    def read(self, weight: Weight) -> None:
+        return None
+
+    def finish(self, found: Comparison, patched: bool) -> tuple[str, Gaps] | None:
+        return (self._kept["note"], self._kept["gaps"]) if self._kept["note"] else None

@@ -1,0 +1,41 @@
+"""The rules that judge a comparison, in the order in which they are asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ...backends.protocol import Capability
+from ..comparison import Comparison, Ruling
+from ..trials import Trials
+from . import equivalent, inherited, layout, noise, rounding, settings
+
+PATCH, NONE = Capability.PATCH, Capability.NONE
+
+
+class Rule(NamedTuple):
+    judge: Callable[[Comparison, Trials], Iterable[Ruling]]
+    needs: Capability = PATCH
+    unless: Capability = NONE  # it stands in for rules that need this
+    clears: bool = True  # it may clear a suspect, which no layer of a quantised model should be
+
+    def applies(self, trials: Trials) -> bool:
+        able = self.needs in trials.can and not self.unless & trials.can
+        return able and not (self.clears and trials.modules.cand.quantised)
+
+
+RULES = (
+    Rule(noise.padding, NONE, clears=False),
+    Rule(equivalent.unfelt),
+    Rule(noise.local_noise, clears=False),
+    Rule(noise.padding, NONE, clears=False),
+    Rule(equivalent.absorbed),
+    Rule(layout.transposed_axes),
+    Rule(rounding.unpatched_steps),
+    Rule(rounding.gone_in_float64),
+    Rule(inherited.past_a_patch),
+    Rule(layout.channel_order),
+    Rule(rounding.in_half_precision),
+    Rule(settings.other_epsilon),
+    Rule(settings.given_tolerance, NONE),
+)

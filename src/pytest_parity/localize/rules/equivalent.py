@@ -1,0 +1,121 @@
+"""Tells a fault from a difference that the candidate makes up for later, as with a folded scale."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+
+from ...core.matches import Errors, Match, largest
+from ...core.taps import END
+from ...core.thresholds import (
+    ABSORBED,
+    NOT_ROUNDING,
+    QUIET,
+    RELIEVED,
+    UNFELT,
+    ceiling,
+)
+from ...tolerance.noise_floor import NoiseFloor
+from ..comparison import Comparison, Rematch, Ruling
+from ..trials import Trials
+
+# Suspects in one row that are each tried alone. Beyond this, the port is wrong throughout.
+MAX_TRIED_ALONE = 6
+
+Trial = Callable[[Collection[Match]], Errors]  # the errors with these matches left free
+
+
+def unfelt(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+    """A large difference inside is none, if the outputs agree far more closely."""
+    if trials.outputs.agree and trials.outputs.error is not None:
+        limit = max(ceiling(trials.digits.rough), UNFELT * trials.outputs.error)
+        large = [m for m, e in found.errors.items() if largest(e) > limit and m.tap.edge != END]
+        if large:
+            yield Rematch("these differences do not reach the outputs", distinct=large)
+
+
+def absorbed(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+    """Leave a suspect unpatched. If the next place to change is no worse for it, it is no fault."""
+
+    def trial(free: Collection[Match]) -> Errors:
+        return trials.replay(found, trials.spec("with some suspects left unpatched"), free=free)
+
+    testable = [match for match in found.faults if may_be_deliberate(match, found)]
+    harmless = (
+        _harmless(found.errors, found.faults, testable, found.noise, trial) if testable else []
+    )
+    # In a loop, what holds for most of a module's calls holds for the rest.
+    tried, passed = (Counter(m.tap._replace(call=0) for m in each) for each in (testable, harmless))
+    most = {tap for tap in tried if 2 * passed[tap] > tried[tap]}
+    if cleared := [m for m in testable if m in harmless or m.tap._replace(call=0) in most]:
+        yield Rematch("the code after them makes up for these differences", distinct=cleared)
+
+
+def may_be_deliberate(match: Match, found: Comparison) -> bool:
+    """Only a large error, or one in a module with other weights, can be a rewrite."""
+    layer = found.modules.cand.by_path[match.tap.module]
+    rewritten = found.modules.weights_differ(layer, match.ref_module)
+    return match.tap.edge != END and (largest(found.errors[match]) > NOT_ROUNDING or rewritten)
+
+
+def _harmless(
+    base: Errors, suspects: list[Match], testable: list[Match], noise: NoiseFloor, trial: Trial
+) -> list[Match]:
+    order = list(base)
+    freed = trial(set(testable))
+    cleared: list[Match] = []
+    mixed: list[list[Match]] = []
+    for cluster, closer in _clusters(order, base, freed, set(testable)):
+        if closer is None:  # nothing depends on them, as far as the outputs could show
+            outputs = [match for match in order if match.tap.edge == END]
+            if outputs and all(match in freed and freed[match] == base[match] for match in outputs):
+                cleared += cluster
+            elif len(cluster) > 1 or any(match in suspects for match in outputs):
+                mixed.append(cluster)
+        elif _unharmed(closer, freed, noise, min(largest(base[match]) for match in cluster)):
+            cleared += cluster
+        elif len(cluster) > 1:
+            mixed.append(cluster)
+    for wave in range(MAX_TRIED_ALONE):
+        alone = [cluster[wave] for cluster in mixed if wave < len(cluster)]
+        if cleared or not alone:
+            break
+        freed = trial(set(alone))
+        for match in alone:
+            later = order[order.index(match) + 1 :]
+            changed = next((p for p in later if _follows(p, match, base, freed)), None)
+            if changed and (
+                _unharmed(changed, freed, noise, largest(base[match]))
+                or (
+                    changed in suspects
+                    and largest(freed[changed]) * RELIEVED < largest(base[changed])
+                )
+            ):
+                cleared.append(match)
+    return cleared
+
+
+def _clusters(
+    order: list[Match], base: Errors, freed: Errors, tested: set[Match]
+) -> list[tuple[list[Match], Match | None]]:
+    """Runs of freed suspects, each with the first patched place after it whose value changed."""
+    found: list[tuple[list[Match], Match | None]] = []
+    cluster: list[Match] = []
+    for match in order:
+        if match in tested:
+            cluster.append(match)
+        elif cluster and _follows(match, cluster[-1], base, freed):
+            found.append((cluster, match))
+            cluster = []
+    return [*found, (cluster, None)] if cluster else found
+
+
+def _follows(match: Match, suspect: Match, base: Errors, freed: Errors) -> bool:
+    """Whether a place depends on the suspect, or is the true counterpart of its reference value."""
+    claims_it = match.links == suspect.links
+    return match in freed and (claims_it or freed[match] != base[match])
+
+
+def _unharmed(match: Match, errors: Errors, noise: NoiseFloor, cause: float) -> bool:
+    faded = largest(errors[match]) * ABSORBED < cause or noise.ratio(match, errors[match]) <= QUIET
+    return faded and not noise.suspects(match, errors[match])

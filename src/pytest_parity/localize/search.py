@@ -1,0 +1,95 @@
+"""The search for faulty places. docs/architecture.md walks through it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from ..backends.protocol import Capability
+from ..core.store import Store
+from ..core.tensors import coarsest
+from ..diagnose.engine import Diagnosis
+from ..runners.runner import Runner
+from ..tolerance.precision import Digits, plan_regime
+from ..tolerance.rounding import take_inventory
+from ..weights.module_map import ModuleMap
+from .blame import Blame, Reordering, blame, up_to_a_reordering
+from .comparison import ComparedOutputs, Comparison, Hints, Rematch, Ruling, Verdict
+from .faults import diagnose_each
+from .recorded import open_reference
+from .reference import Gaps
+from .rules import RULES
+from .trials import Trials
+
+logger = logging.getLogger(__name__)
+
+MAX_ROUNDS = 10
+
+
+@dataclass(frozen=True)
+class Result:
+    found: Comparison
+    faults: list[tuple[Blame, Diagnosis]]
+    reordering: Reordering | None
+    digits: Digits
+    patched: bool  # so each place was judged on the reference's own inputs
+    thinned: tuple[str, Gaps] | None  # of a recording that lost places: a note, and where
+
+
+def search(ref: Runner, cand: Runner, outputs: ComparedOutputs, store: Store) -> Result:
+    """Raises `RunError` if the reference does when it is watched."""
+    reference, model = open_reference(ref, outputs), cand.models[0]
+    precision = (
+        coarsest(ref.precision, cand.precision) if ref.precision or cand.precision else "float32"
+    )
+    weights = reference.inventory(precision), take_inventory(model, precision)
+    regime = plan_regime(*weights, precision, (ref, cand))
+    trace = reference.capture(regime, store)
+    trials = Trials(reference, cand, trace, ModuleMap(*weights, trace), regime, outputs, store)
+    with model.rounded([*regime.unrounded], precision) if regime.unrounded else nullcontext():
+        found = settle(trials)
+        blamed, reordering = [] if weights[1].quantised else blame(found), None
+        if not outputs.agree:
+            blamed, reordering = up_to_a_reordering(blamed, found)
+        faults = list(zip(blamed, diagnose_each(blamed, found, trials)))
+    patched = Capability.PATCH in trials.can
+    return Result(
+        found, faults, reordering, trials.digits, patched, reference.finish(found, patched)
+    )
+
+
+def settle(trials: Trials) -> Comparison:
+    """Match the tensors and ask each rule in turn, starting over when one changes the matching."""
+    ends, masks = trials.trace.ends, trials.outputs.masks
+    hints = Hints({ends[path].index: mask for path, mask in masks.items() if path in ends})
+    for rounds_left in reversed(range(MAX_ROUNDS)):
+        found = trials.match(hints)
+        logger.debug(
+            "%d tensors match, of the reference's %d",
+            len(found.errors),
+            len(found.trace.activations),
+        )
+        for rule in (rule for rule in RULES if rule.applies(trials)):
+            rulings = list(rule.judge(found, trials))
+            _log(rule.judge.__name__, rulings)
+            rematch = next((each for each in rulings if isinstance(each, Rematch)), None)
+            if rematch and rounds_left:
+                hints = found.hints_after(rematch)
+                break
+            found = found.after(rulings)
+        else:
+            break
+    return found
+
+
+def _log(rule: str, rulings: Sequence[Ruling]) -> None:
+    for each in rulings:
+        if isinstance(each, Verdict):
+            logger.debug("%s: %s is judged %r: %s", rule, each.match.tap, each.kind, each.why)
+        elif isinstance(each, Rematch):
+            taps = "".join(f"; {match.tap}" for match in (*each.distinct, *each.straight))
+            logger.debug("%s: start over, as %s%s", rule, each.why, taps)
+        else:
+            logger.debug("%s: the noise is measured at %d places", rule, len(each.measured))

@@ -1,0 +1,37 @@
+"""Spares a rerun the work whose result it would only replace, or never look at."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+
+from ..core.modules import Layer, ancestors, is_matrix
+from ..core.taps import Calls, Event, Tap
+from ..core.tensors import kind_of
+
+
+def skipped(layers: list[Layer], counts: Mapping[str, int], known: Set[Tap]) -> set[str]:
+    """The innermost layers that hold a matrix, and whose results are all `known`.
+
+    Nearly all of a run's time goes there. One may keep state, so it loses all its calls or none.
+    """
+    holders = {above for layer in layers for above in [*ancestors(layer.path)][1:]}
+    return {
+        layer.path
+        for layer in layers
+        if layer.path not in holders and any(map(is_matrix, layer.weights))
+        if all(result_of(layer.path, call) in known for call in range(counts.get(layer.path, 0)))
+    }
+
+
+def result_of(layer: str, call: int) -> Tap:
+    """Where a call's result is seen, if that is one bare tensor."""
+    return Tap(layer, call, "out", "")
+
+
+def due(event: Event, calls: Calls, skipping: Set[str]) -> Tap | None:
+    """The result with which to answer an event that `calls` has counted, if any."""
+    # A result takes the dtype of the argument, which for a table is an integer.
+    floats = all(kind_of(tensor.dtype) == "float" for tensor in event.tensors.values())
+    if event.skippable and floats and event.layer in skipping:
+        return result_of(event.layer, calls.counts[event.layer] - 1)
+    return None

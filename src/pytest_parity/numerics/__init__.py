@@ -1,1 +1,0 @@
-"""Trees, layouts, metrics and tolerances, on numpy alone."""

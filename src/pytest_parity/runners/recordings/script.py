@@ -1,0 +1,118 @@
+"""What recording and replaying share: the key of each request, given all that came before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ... import backends
+from ..proxy import Channel, Proxy, Remote, remote_of
+from ..specs import Spec
+from ..worker.codec import Encoder, stored
+from .keys import Describer, digest, portable
+from .scopes import EXTRA
+
+# The answers to these may depend on every earlier one, since a model may keep state.
+ACTS = ("call", "gradients", "setattr", "write", stored("perturbed"), "rounded")
+# A check asks for these whenever it needs them, so a key must not depend on when that is.
+FACTS = ("precision", "layers", "read", "fingerprints")
+CONTEXTS = ("enter", "intercept", "exit")
+ROOT = "root"
+UNREAD = ["other", None]
+ARGUMENTS_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Whose recording it is."""
+
+    path: Path
+    root: Path
+    test: str
+    spec: Spec  # as it was written
+
+    @property
+    def label(self) -> str:
+        return portable(str(self.path), self.root)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        options = Describer(self.root, files=False)(dict(sorted(self.spec.options.items())))
+        spec = portable(str(self.spec), self.root)
+        return {"test": self.test, "spec": spec, "options": digest(options)}
+
+
+def kind_of_request(operation: str, args: tuple[Any, ...]) -> str:
+    return str(args[1]) if operation in ("model", "enter") else operation
+
+
+class Script:
+    """A place in the test's sequence of calls to the reference."""
+
+    def __init__(self, root: Path) -> None:
+        self.describe = Describer(root)
+        self.chain = ""
+        self.calls: list[str] = []
+
+    def peek(self, operation: str, args: tuple[Any, ...]) -> str:
+        """The key that a request would have here."""
+        kind, extra = kind_of_request(operation, args), EXTRA.get()
+        if kind in FACTS:
+            return digest(kind, self.describe(args))
+        if extra is None:
+            return digest(self.chain, operation, self.describe(args))
+        # A rerun's label says which weights are altered, better than the candidate's names do.
+        asked = kind if operation in CONTEXTS else self.describe(args)
+        return digest(extra.chain or [self.chain, extra.label], operation, asked)
+
+    def key(self, operation: str, args: tuple[Any, ...], path: str) -> str:
+        """The request's key. If it may change the reference, later keys depend on it."""
+        key, extra = self.peek(operation, args), EXTRA.get()
+        if kind_of_request(operation, args) in ACTS:
+            if extra is None:
+                self.chain = key
+                self.calls.append(call_text(operation, args, path))
+            else:
+                extra.chain = key
+        return key
+
+    def aside(self, label: Any) -> str:
+        """The key of something that a check stores for itself, at this place."""
+        return digest(self.chain, "aside", self.describe(label))
+
+
+def call_text(operation: str, args: tuple[Any, ...], path: str) -> str:
+    """A request as the test wrote it, near enough."""
+    if operation not in ("call", "gradients"):
+        kind = kind_of_request(operation, args)
+        named = f"{remote_of(args[0]).path}, " if isinstance(args[0], Proxy) else ""
+        rest = args[2] if operation in ("model", "enter") else args[1:]
+        return path or f"{kind}({named}{', '.join(map(_brief, rest))})"
+    given, named_values = args[-3:-1]
+    parts = [*map(_brief, given), *(f"{k}={_brief(v)}" for k, v in named_values.items())]
+    listed = ", ".join(parts[:ARGUMENTS_SHOWN] + ["..."] * (len(parts) > ARGUMENTS_SHOWN))
+    start = "the gradients of " * (operation == "gradients")
+    return f"{start}{remote_of(args[0]).path}({listed})"
+
+
+def _brief(value: Any) -> str:
+    if backends.is_tensor(value):
+        tensor = backends.export(value)
+        return f"{tensor.dtype}{list(tensor.shape)}"
+    plain = value is None or type(value) in (bool, int, float) or type(value) is str
+    return repr(value) if plain and len(repr(value)) < 40 else type(value).__name__
+
+
+def encode(value: Any, other: Any) -> tuple[Any, list[Any]]:
+    """With buffers of its own, which later writes to `value` do not reach."""
+    encoder = Encoder(other)
+    body = encoder.encode(value)
+    return body, [buffer.copy() for buffer in encoder.buffers]
+
+
+def proxy_for(channel: Channel, held: dict[str, Any], path: str) -> Proxy:
+    number = held["object"]
+    return Proxy(
+        Remote(channel, path, number, number, held["type"], held["framework"], held["method"])
+    )

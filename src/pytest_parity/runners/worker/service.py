@@ -1,0 +1,143 @@
+"""The operations that a proxy can ask for on the objects that it stands for."""
+
+from __future__ import annotations
+
+import itertools
+from contextlib import ExitStack
+from typing import Any, Callable
+
+import numpy as np
+
+from ... import backends
+from ...backends import loaders, runs
+from ...backends.local import LocalModel, local_model
+from ...backends.runs import RunLog, RunOptions
+from ...core.objects import attributes_of
+from ...core.trees import leaves, map_leaves
+from ...errors import UsageError
+from .codec import CURRENT_NAMES
+from .relay import sending
+
+
+class Service:
+    """Holds objects by handle. Each public method but `hold` is an operation on the wire."""
+
+    def __init__(self, ask: Callable[[int, Any], Any]) -> None:
+        self.ask = ask  # calls back a function on the other side, by its number
+        self.objects: dict[int, Any] = {}
+        self.root: LocalModel | None = None
+        self._tape: list[Any] | None = None
+        self._handles = itertools.count()
+
+    def hold(self, value: Any) -> dict[str, Any]:
+        """Keep an object here, and describe it for its proxy."""
+        handle = next(self._handles)
+        self.objects[handle] = value
+        adapter = backends.of_model(value)
+        owner = getattr(value, "__self__", None) if callable(value) and not adapter else None
+        return {
+            "handle": handle,
+            "identity": id(value),
+            "type": type(value).__name__,
+            "framework": adapter.name if adapter else None,
+            "method": owner is not None,
+        }
+
+    def load(self, scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
+        model, warnings = loaders.load(scheme, target, options)
+        self.root = local_model(model)
+        return model, warnings
+
+    def resolve(self, target: str) -> Any:
+        return loaders.resolve(CURRENT_NAMES.get(target, target))
+
+    def getattr(self, value: Any, name: str) -> tuple[bool, Any]:
+        return (True, getattr(value, name)) if hasattr(value, name) else (False, None)
+
+    def setattr(self, value: Any, name: str, new: Any) -> None:
+        setattr(value, name, new)
+
+    def getitem(self, value: Any, key: Any) -> Any:
+        return value[key]
+
+    def len(self, value: Any) -> int:
+        return len(value)
+
+    def items(self, value: Any) -> list[Any]:
+        return list(value)
+
+    def attributes(self, value: Any) -> dict[str, Any] | None:
+        return None if backends.of_model(value) else attributes_of(value)
+
+    def call(self, function: Any, args: Any, kwargs: Any, upcast_from: str | None) -> Any:
+        model = local_model(function) or self.root
+        if model:
+            args, kwargs = _localise(model, (args, kwargs))
+            runs.current().log.tf32 |= model.uses_tf32()
+        # A wrapper's own methods, such as one that trains, decide for themselves about gradients.
+        with backends.running(upcast_from) if model or upcast_from else ExitStack():
+            result = function(*args, **kwargs)
+        if self._tape is not None:
+            self._tape += filter(backends.is_tensor, leaves(result).values())
+        return result
+
+    def logged(self, options: RunOptions, operation: str, args: Any) -> tuple[Any, RunLog]:
+        """Another operation, as part of a side's run."""
+        log = RunLog()
+        with runs.logged(options, log):
+            return getattr(self, operation)(*args), log
+
+    def gradients(
+        self, value: Any, loss: Any, args: Any, kwargs: Any, upcast_from: str | None
+    ) -> Any:
+        model = _require(value)
+        args, kwargs = _localise(model, (args, kwargs))
+        return model.gradients(loss, args, kwargs, upcast_from)
+
+    def gradient_masks(self, value: Any, callback: int) -> Any:
+        """The other side makes its calls, then gives a cotangent for each tensor that they gave."""
+        tape: list[Any] = []
+
+        def run() -> list[tuple[Any, Any]]:
+            pairs = zip(tape, self.ask(callback, None))
+            return [(output, cotangent) for output, cotangent in pairs if cotangent is not None]
+
+        self._tape = tape
+        try:
+            return _require(value).gradient_masks(run)
+        finally:
+            self._tape = None
+
+    def model(self, value: Any, method: str, args: Any) -> Any:
+        """Call a method of the `Model` protocol."""
+        return getattr(_require(value), CURRENT_NAMES.get(method, method))(*args)
+
+    def enter(self, value: Any, method: str, args: Any) -> ExitStack:
+        """Enter a context manager of the `Model` protocol."""
+        stack = ExitStack()
+        if method == "keeping_state":
+            stack.enter_context(backends.keeping_rng())
+        stack.enter_context(self.model(value, method, args))
+        return stack
+
+    def exit(self, stack: ExitStack) -> None:
+        stack.close()
+
+    def intercept(self, value: Any, callback: int, reading: set[str] | None) -> ExitStack:
+        hook = sending(lambda event: self.ask(callback, event), reading)
+        return self.enter(value, "intercept", [hook])
+
+
+def _localise(model: LocalModel, tree: Any) -> Any:
+    def convert(path: str, value: Any) -> Any:
+        movable = backends.is_tensor(value) and not isinstance(value, np.generic)
+        return model.adopt(backends.export(value)) if movable else value
+
+    return map_leaves(convert, tree)
+
+
+def _require(value: Any) -> LocalModel:
+    model = local_model(value)
+    if model is None:
+        raise UsageError(f"a {type(value).__name__} is not a model of a supported framework")
+    return model

@@ -1,0 +1,1 @@
+"""Rounding noise, measured by rerunning the models, and the limits that follow from it."""

@@ -1,1 +1,0 @@
-"""Measuring noise, pairing the insides of two models, and anchoring one to the other."""
