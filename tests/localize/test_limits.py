@@ -1,5 +1,7 @@
 """What could widen a measured limit, or hide under one, until a wrong port passes."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -223,3 +225,59 @@ def test_one_model_on_both_sides_is_noted(kind):
         losses = dict.fromkeys(["ref_loss", "cand_loss"], lambda m, x: m(x).pow(2).mean())
         check = Parity().gradients(model, model, inputs=ids, **losses)
     assert "both sides run the very same model" in check.notes
+
+
+def scaled_down(model, x):
+    return x + model.gate(model.down(model.act(model.up(x))))
+
+
+def branch(scale):
+    gate = nn.Linear(WIDTH, WIDTH, bias=False)
+    gate.weight.data = torch.eye(WIDTH) * scale
+    layers = linears(["up", "down"])
+
+    def functional(model, x):
+        return x + scale * model.down(model.act(model.up(x)))
+
+    return Calling(scaled_down, **layers, act=nn.GELU(), gate=gate), functional
+
+
+@pytest.mark.parametrize("in_a_module", [True, False])
+@pytest.mark.parametrize("fault", ["down", "act"])
+def test_a_fault_in_a_branch_that_is_scaled_to_nearly_nothing_is_found(in_a_module, fault):
+    reference, functional = branch(1e-6)
+    if not in_a_module:
+        reference = Calling(functional, **{n: getattr(reference, n) for n in ("up", "act", "down")})
+    candidate = copy.deepcopy(reference)
+    assert bisect(reference, candidate)
+    if fault == "down":
+        candidate.down.weight.data *= 1.05
+    else:
+        candidate.act = nn.ReLU()
+    assert [finding.candidate for finding in bisect(reference, candidate).findings] == [fault]
+
+
+def test_a_difference_behind_a_gate_of_zero_is_not_counted_as_judged():
+    reference, _ = branch(0)
+    candidate = copy.deepcopy(reference)
+    candidate.down.weight.data *= 1.05
+    (caveat,) = bisect(reference, candidate).caveats
+    assert "down" in caveat and "did not reach the outputs" in caveat
+
+
+@pytest.mark.parametrize("fill", [0.0, -torch.inf])
+def test_outputs_that_hold_nothing_pass_with_a_caveat(fill):
+    check = Parity().stage(
+        "s", lambda x: x * 0 + fill, lambda x: torch.full_like(x, fill), inputs=X
+    )
+    assert check and check.caveats == ("no output holds anything but zeros or infinities",)
+
+
+def test_a_smooth_error_among_infinite_fills_is_no_other_order():
+    hidden = torch.arange(WIDTH) > 3
+
+    def filled(x):
+        return x.masked_fill(hidden, -torch.inf)
+
+    check = Parity().stage("s", filled, lambda x: filled(x + x.sin() / 100), inputs=X)
+    assert [finding.cause for finding in check.findings] == ["unknown"]

@@ -321,3 +321,29 @@ class TestOffloadedWeights:
         how = dict.fromkeys(["ref_call", "cand_call"], lambda model, ids: model(ids).logits)
         check = bisect(models[0], models[1].to(BF16), torch.arange(12)[None], **how)
         assert check and "below bfloat16 noise is unseen" in first_line(check), check
+
+
+class Heads(nn.Module):
+    def forward(self, x):
+        return x.unflatten(-1, (4, -1)).transpose(1, 2).contiguous()
+
+
+class Table(nn.Module):
+    def forward(self, x, table):
+        return x * table
+
+
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.half), (torch.half, torch.bfloat16)])
+@pytest.mark.parametrize("seed", range(4))
+def test_two_kinds_of_16_bits_agree_and_a_fault_between_them_is_placed(dtypes, seed):
+    def forward(model, x):
+        for layer in model.stack:
+            x = model.heads(layer(x)).transpose(1, 2).flatten(2).tanh()
+        return model.out(model.turn(x, model.table[:7]))
+
+    stack = nn.ModuleList(seeded(nn.Linear, WIDTH, WIDTH, seed=8 * seed + n) for n in range(8))
+    model = Calling(forward, stack=stack, heads=Heads(), turn=Table(), **linears(["out"]))
+    model.register_buffer("table", noise(9, WIDTH, seed=seed))
+    reference, candidate = (copy.deepcopy(model).to(dtype) for dtype in dtypes)
+    assert (check := bisect(reference, candidate)), check
+    assert places(bisect(reference, scaled(candidate, "stack.3", 1.05))) == ["stack.3"]

@@ -1,5 +1,6 @@
 """Models that change as they run: each run starts alike, and a check leaves them as they were."""
 
+import copy
 import functools
 import signal
 import types
@@ -166,3 +167,15 @@ def test_torch_itself_is_as_it_was():
     before = dict(vars(torch.Tensor)), torch.autocast.__enter__, torch.finfo
     assert bisect(ports.reference(), ports.candidate().bfloat16())
     assert (dict(vars(torch.Tensor)), torch.autocast.__enter__, torch.finfo) == before
+
+
+def test_a_cache_that_is_written_through_a_view_is_left_outside_autograd():
+    def forward(model, x):
+        return model.b(model.keys[:2].index_copy_(1, torch.arange(7), model.a(x))[:, :7])
+
+    reference = Calling(forward, **linears("ab"))
+    reference.register_buffer("keys", torch.zeros(2, 9, WIDTH), persistent=False)
+    candidate = copy.deepcopy(reference)
+    candidate.b.weight.data *= 1.05
+    assert places(bisect(reference, candidate)) == ["b"]
+    assert not reference.keys.requires_grad and not copy.deepcopy(reference).keys.any()

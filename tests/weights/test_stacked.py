@@ -65,3 +65,7 @@ def test_mixtral_equals_the_folder_that_it_saved(tmp_path):
     assert result.ok
     assert len(result.rows) > len(model.state_dict())
     assert main(["diff", str(tmp_path / "apart"), str(tmp_path / "stacked.safetensors")]) == 0
+    fused = model.model.layers[1].mlp.experts.gate_up_proj.data
+    fused[2] = torch.cat(fused[2].chunk(2)[::-1])  # only its siblings show that w1 is the gate
+    places = {finding.candidate for finding in weights(model, tmp_path / "apart").findings}
+    assert places == {f"model.layers.1.block_sparse_moe.experts.2.w{n}.weight" for n in (1, 3)}

@@ -94,7 +94,10 @@ def judge(
         findings = [with_cause(f, causes.get(f.candidate or "")) for f in findings]
     notes = _omissions(pairing, rows, criteria) + _suspicions(pairing, verdicts)
     check = Check(name, kind, rows, tuple(findings), tuple(notes), ref=ref, cand=cand)
-    return replace(check, caveats=tuple(dict.fromkeys(v.caveat for v in verdicts if v.caveat)))
+    caveats = [verdict.caveat for verdict in verdicts if verdict.caveat]
+    if kind in ("stage", "bisect") and all(verdict.blank for verdict in verdicts):
+        caveats.append("no output holds anything but zeros or infinities")
+    return replace(check, caveats=tuple(dict.fromkeys(caveats)))
 
 
 def tensors_of(

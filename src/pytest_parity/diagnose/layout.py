@@ -52,7 +52,8 @@ def other_order(fault: Fault) -> Iterator[Idea]:
         yield Repair(np.flip(actual, axis), CAUSE, f"axis {axis} is reversed")
     if fault.mask is None and actual.size <= MAX_SORTED:
         ref, cand = (np.sort(each, axis=None) for each in (fault.expected, actual))
-        if np.abs(ref - cand.astype(float)).max() > np.abs(fault.error).max() / 100:
+        gaps = np.where(ref == cand, 0, ref - cand.astype(float))  # the same infinity
+        if not np.abs(gaps).max() <= np.abs(fault.error).max() / 100:
             return
         yield from _along_one_axis(fault)
         yield Guess(CAUSE, "the candidate has the reference's values in another order")

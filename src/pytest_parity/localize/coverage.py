@@ -12,6 +12,7 @@ from .comparison import Comparison
 
 NEVER_RAN = "never ran"
 UNMATCHED = "found no counterpart"
+MUTED = "did not reach the outputs with these inputs and weights"
 ONE_LAYER = "ran as one opaque layer"
 
 
@@ -44,7 +45,8 @@ def coverage_of(found: Comparison) -> Coverage:
 def _reasons(found: Comparison) -> dict[str, str]:
     """Why each layer with parameters was not judged, for those that were not."""
     layers, ran = found.modules.cand.by_path, found.seen.ran
-    judged = found.seen.judged
+    muted = _muted(found)
+    judged = set(found.seen.judged) - muted
     blocks = found.modules.stacked_blocks.keys() & judged
     reasons: dict[str, str] = {}
     units: dict[str, list[str]] = defaultdict(list)  # by the layer at whose exit they are judged
@@ -54,6 +56,8 @@ def _reasons(found: Comparison) -> dict[str, str]:
         unit = next((each for each in above[:2] if each in judged and (each or not path)), None)
         if any("opaque" in layers[each].settings for each in above):
             reasons[path] = ONE_LAYER
+        elif path in muted:
+            reasons[path] = MUTED
         elif unit is not None:
             units[unit].append(path)
         elif path not in ran:
@@ -68,3 +72,12 @@ def _reasons(found: Comparison) -> dict[str, str]:
         if not inside or (block and 2 * size_of(weights) > total):
             reasons.update(dict.fromkeys(paths, ONE_LAYER))
     return reasons
+
+
+def _muted(found: Comparison) -> set[str]:
+    """The modules whose every result is masked whole, as behind a gate that is zero."""
+    counts: dict[str, bool] = defaultdict(bool)
+    for match in (match for match in found.errors if match.tap.edge == "out"):
+        masks = (link.mask(found.masks) for link in match.links)
+        counts[match.tap.module] |= any(mask is None or mask.any() for mask in masks)
+    return {module for module, counted in counts.items() if not counted}

@@ -157,7 +157,13 @@ class Expectations:
             if follower and result:
                 chain.append(result)
                 likeliest = result if follower.layer in self._modules.held else likeliest
-        return fitter.onto([likeliest, *chain], calls)
+        fit = fitter.onto([likeliest, *chain], calls)
+        if fit is None or fit.links[0].activation is likeliest:
+            return fit
+        # A follower that only rearranges it may be the nearer by the luck of the sample.
+        usual = fitter.onto([likeliest], calls)
+        tied = usual and usual.distance <= min(self._close, CLEARLY_NEARER * fit.distance)
+        return usual if tied else fit
 
     def _may_be_folded(self, call: Call) -> bool:
         held = self._modules.held.get(call.layer)

@@ -16,7 +16,7 @@ from ..core.modules import Inventory, Layer, Weight
 from ..core.relative_error import RelativeError, relative_error
 from ..core.store import Store
 from ..core.taps import END, RESULT, Calls, Event, Finished, Hook, Tap
-from ..core.tensors import Array, Tensor, coarsest, kind_of
+from ..core.tensors import HALF, Array, Tensor, coarsest, kind_of
 from ..core.thresholds import FACTOR, ULP_SHARE, ceiling, perturbed_factor
 from ..core.trace import Activation, Capture, PaddingMasks, Trace
 from ..runners.runner import RunError, Runner, RunSpec, parameters, snapshot
@@ -232,7 +232,8 @@ class _Remeasure:
         if self._perturb:
             moved = relative_error(first, tensor, self._masks.get(activation.index))
             self.noise[activation.index] = moved * (perturbed_factor(moved) / FACTOR)
-        elif tensor.dtype == "float64":
+        # A stored 16-bit table is handed on as it is, and moves only if it was perturbed.
+        elif tensor.dtype in ("float64", *HALF):
             # Half an ulp more, lost here, makes the sums twice as quick.
             narrow = tensor.astype(first.dtype)
             self.noise[activation.index] = relative_error(

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Set
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..backends.protocol import Capability
 from ..core.matches import Errors, Match
 from ..core.relative_error import RelativeError
@@ -119,6 +121,7 @@ class Trials:
         *,
         free: Collection[Match] = (),
         plain: Collection[Match] = (),
+        scrambled: Collection[Match] = (),
         rounding: str | None = None,
         skip: bool = False,
         runner: Runner | None = None,
@@ -126,9 +129,10 @@ class Trials:
     ) -> Errors:
         """The errors of `judged`, or of all, in another run that stops at the last of them.
 
-        The matches in `free` are not patched, and those in `plain` get the reference's order of
-        channels. `rounding` names a dtype through which the patches pass. With `skip`, a module
-        whose result would only be patched is not called. `seen` is shown each judged tensor.
+        The matches in `free` are not patched, those in `plain` get the reference's order of
+        channels, and those in `scrambled` keep their own error, with random signs. `rounding` names
+        a dtype through which the patches pass. With `skip`, a module whose result would only be
+        patched is not called. `seen` is shown each judged tensor.
         """
         by_tap = {match.tap: match for match in found.errors}
         waiting = set(found.errors if judged is None else judged)
@@ -153,7 +157,10 @@ class Trials:
                     judge(match, cand)
                     if match not in free:
                         links = match.plain if match in plain else ()
-                        patches[arg] = Tensor.of(match.patch(cand, found.masks, links), rounding)
+                        patch = match.patch(cand, found.masks, links)
+                        if match in scrambled:
+                            patch = _scrambled(patch, found.actual[match].get())
+                        patches[arg] = Tensor.of(patch, rounding)
             if not waiting:
                 raise Finished
             if result := due(event, calls, skipping):
@@ -183,6 +190,13 @@ class Trials:
             return {}
         arrays = {path: floats_of(tensor) for path, tensor in tensors.items()}
         return {path: array for path, array in arrays.items() if array is not None}
+
+
+def _scrambled(right: Array, wrong: Array) -> Array:
+    flipped = np.random.default_rng(0).integers(0, 2, right.shape, np.bool_)
+    with np.errstate(all="ignore"):
+        mirrored = right - (wrong.reshape(right.shape) - right)
+    return np.where(flipped & np.isfinite(mirrored), mirrored, wrong.reshape(right.shape))
 
 
 def _changes(latest: Comparison, hints: Hints) -> bool:

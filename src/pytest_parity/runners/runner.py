@@ -81,12 +81,15 @@ class RunSpec:
     perturb_weights: tuple[tuple[str, ...] | None, int] | None = None  # these or all, with a seed
     attempt: int = 0  # tells apart runs that are made alike
 
-    def alteration(self) -> Callable[[Tensor], Tensor] | None:
-        """What is done to each floating-point input."""
+    def alteration(self, precision: str | None) -> Callable[[Tensor], Tensor] | None:
+        """What is done to each floating-point input of a side that computes in `precision`."""
         seeds = itertools.count(self.perturb_inputs or 0)
 
         def alter(tensor: Tensor) -> Tensor:
-            tensor = tensor.astype(self.round_inputs or tensor.dtype).astype(tensor.dtype)
+            # Rounded first, or a float16 side would round twice and a bfloat16 side once.
+            tensor = tensor.astype(self.round_inputs or tensor.dtype).astype(
+                precision or tensor.dtype
+            )
             tensor = tensor if self.perturb_inputs is None else tensor.perturbed(next(seeds))
             return tensor.astype("float64") if self.upcast_from else tensor
 
@@ -248,8 +251,7 @@ class Runner:
             return own.copy(value)
         tensor = own.export(value)
         if kind_of(tensor.dtype) == "float":
-            tensor = tensor.astype(self.precision or tensor.dtype)
-            tensor = alter(tensor) if alter else tensor
+            tensor = alter(tensor) if alter else tensor.astype(self.precision or tensor.dtype)
         converted = self._adopt(tensor) if self._adopt else own.adopt(tensor, value)
         if type(converted) is np.ndarray and isinstance(value, np.ndarray):
             return _in_class_of(value, converted)
@@ -291,7 +293,7 @@ class Runner:
 
     def _call(self, spec: RunSpec) -> Any:
         __tracebackhide__ = True
-        args, kwargs = self.arguments(spec.alteration())
+        args, kwargs = self.arguments(spec.alteration(self.precision))
         options = replace(
             self.options,
             upcast_from=spec.upcast_from,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..backends.protocol import Model
-from ..core.modules import Inventory
+from ..core.modules import Inventory, is_matrix
 from ..core.tensors import HALF
 from ..runners.recordings.scopes import Unrecorded, extra
 from ..runners.runner import Runner
@@ -30,6 +30,13 @@ def plan_rounding(fine: Inventory, coarse: Inventory) -> Rounding:
         for name in stack.cand:
             equals.setdefault(name, set(stack.ref))
     halves = [weight for weight in coarse.weights if weight.dtype in HALF]
+    # Rounded apart to bfloat16 and to float16, weights differ by an ulp up here and down there,
+    # and in a few of them that cancels in the fingerprint.
+    two_kinds = {weight.dtype for weight in (*fine.weights, *halves)}.issuperset(HALF)
+    if two_kinds and 2 * sum(w.name in equals for w in halves if is_matrix(w)) < sum(
+        map(is_matrix, halves)
+    ):
+        equals = {}
     shared = {name for weight in halves for name in equals.get(weight.name, ())}
     own = [w for w in halves if w.name not in equals and not w.tied_to]
     return Rounding(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from itertools import combinations
@@ -17,6 +18,7 @@ from .views import extent_of
 _HEAD = 64
 # `words` leaves these out, since they do not tell layers apart. They do tell a layer's weights.
 _ROLES = {"weight": "<gain>", "kernel": "<gain>", "scale": "<gain>", "bias": "<bias>"}
+_INDEX = re.compile(r"(?<![A-Za-z\d])\d+")  # not the 1 of w1
 
 
 def crossings(pairs: list[Pair]) -> dict[int, int]:
@@ -35,7 +37,25 @@ def crossings(pairs: list[Pair]) -> dict[int, int]:
         crossed.update(
             _cycles({a: b for a, b in wishes.items() if a not in b and a not in crossed})
         )
-    return crossed | _misnumbered({i: p for i, p in names.pairs.items() if i not in crossed})
+    crossed |= _misnumbered({i: p for i, p in names.pairs.items() if i not in crossed})
+    return _against_the_usual(names, crossed) | crossed
+
+
+def _against_the_usual(names: _Names, crossed: dict[int, int]) -> dict[int, int]:
+    """Siblings that are renamed the other way round from most of their kind, as `w1` and `w3`."""
+    kinds = {
+        index: tuple((_INDEX.sub("#", side.name), side.part) for side in (pair.left, pair.right))
+        for index, pair in names.pairs.items()
+    }
+    votes = Counter(kinds.values())
+    found: dict[int, int] = {}
+    for group in names.groups(lambda pair: numbers(pair.left.name)):
+        free = [index for index in group if index not in crossed][:MAX_SIBLINGS]
+        wishes = {
+            a: [b for b in free if votes[kinds[a][0], kinds[b][1]] > votes[kinds[a]]] for a in free
+        }
+        found |= _cycles(wishes)
+    return found
 
 
 def _misnumbered(pairs: dict[int, Pair]) -> dict[int, int]:

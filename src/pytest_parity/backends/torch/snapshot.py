@@ -43,6 +43,7 @@ class _Values:
     def __init__(self, tensor: Any) -> None:
         self.tensor, self.data, self.version = tensor, tensor.data, version(tensor)
         self.copy: Any = None
+        self.in_graph = tensor.grad_fn is not None
 
     def keep(self) -> None:
         with unmoded():
@@ -52,6 +53,9 @@ class _Values:
         return self.copy is None and version(self.tensor) != self.version and not self._moved()
 
     def restore(self) -> None:
+        # A cache that was written to under autograd could no longer be copied.
+        if self.tensor.grad_fn is not None and not (self.in_graph or self.tensor._is_view()):
+            self.tensor.detach_()
         if self._moved():
             self.tensor.data = self.data
         if self.copy is not None and not torch.equal(self.data, self.copy):

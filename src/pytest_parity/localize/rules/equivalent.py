@@ -1,4 +1,9 @@
-"""Tells a fault from a difference that the candidate makes up for later, as with a folded scale."""
+"""Tells a fault from a difference that the candidate makes up for later, as with a folded scale.
+
+That what follows agrees is evidence only if it could have disagreed. So each difference is also
+tried with its signs scrambled, which no fold or invariance undoes. If that passes as well, the
+difference is merely scaled down, as by a layer scale of 1e-6, and stays a fault.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +14,7 @@ from ...core.matches import Errors, Match, largest
 from ...core.taps import END
 from ...core.thresholds import (
     ABSORBED,
+    FACTOR,
     NOT_ROUNDING,
     QUIET,
     RELIEVED,
@@ -30,8 +36,21 @@ def unfelt(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     if trials.outputs.agree and trials.outputs.error is not None:
         limit = max(ceiling(trials.digits.rough), UNFELT * trials.outputs.error)
         large = [m for m, e in found.errors.items() if largest(e) > limit and m.tap.edge != END]
-        if large:
+        if large and _would_be_felt(large, found, trials):
             yield Rematch("these differences do not reach the outputs", distinct=large)
+
+
+def _would_be_felt(large: list[Match], found: Comparison, trials: Trials) -> bool:
+    """True also of differences that have no path to the outputs at all, as in padding."""
+    ends = [match for match in found.errors if match.tap.edge == END]
+    others = set(found.errors).difference(large)
+    spec = trials.spec("with some differences scrambled")
+    scrambled = trials.replay(found, spec, ends, free=others, scrambled=large)
+    least = FACTOR * max(trials.outputs.error or 0, found.noise.floor)
+    if len(scrambled) < len(ends) or any(largest(each) > least for each in scrambled.values()):
+        return True
+    spec = trials.spec("with those differences as they are")
+    return scrambled == trials.replay(found, spec, ends, free=found.errors)
 
 
 def absorbed(found: Comparison, trials: Trials) -> Iterator[Ruling]:
@@ -47,8 +66,22 @@ def absorbed(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     # In a loop, what holds for most of a module's calls holds for the rest.
     tried, passed = (Counter(m.tap._replace(call=0) for m in each) for each in (testable, harmless))
     most = {tap for tap in tried if 2 * passed[tap] > tried[tap]}
-    if cleared := [m for m in testable if m in harmless or m.tap._replace(call=0) in most]:
+    cleared = [m for m in testable if m in harmless or m.tap._replace(call=0) in most]
+    if cleared := cleared and _with_a_witness(cleared, found, trials):
         yield Rematch("the code after them makes up for these differences", distinct=cleared)
+
+
+def _with_a_witness(cleared: list[Match], found: Comparison, trials: Trials) -> list[Match]:
+    """Without those whose next place would have passed any error of their size."""
+    kept = [match for match in cleared if match in found.actual]
+    errors = trials.replay(found, trials.spec("with some suspects scrambled"), scrambled=kept)
+    blind = {
+        match
+        for cluster, closer in _clusters([*found.errors], found.errors, errors, set(kept))
+        if closer and not found.noise.suspects(closer, errors[closer])
+        for match in cluster
+    }
+    return [match for match in cleared if match not in blind]
 
 
 def may_be_deliberate(match: Match, found: Comparison) -> bool:
