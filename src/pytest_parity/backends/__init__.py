@@ -26,7 +26,7 @@ __all__ = ["Backend", "Capability", "Layer", "Scheme", "Tensor", "Watcher", "Wei
 
 ENTRY_POINTS = "pytest_parity.backends"
 # Keras comes before torch, because on the torch backend its layers are torch modules too.
-BUILT_IN = ("keras", "torch", "jax", "onnx", "numpy")
+BUILT_IN = ("keras", "torch", "jax", "onnx", "trace", "numpy")
 
 
 @lru_cache(maxsize=None)

@@ -18,7 +18,7 @@ from ..localize.comparison import ComparedOutputs
 from ..localize.coverage import coverage_of
 from ..localize.search import Result, search
 from ..phrases import percent
-from ..report.bisect_findings import findings_of, worst_rounding
+from ..report.bisect_findings import SAME_INPUTS, findings_of, worst_rounding
 from ..report.bisect_notes import caveats_on, notes_on, places_of, ranking
 from ..results import Check, Finding
 from ..runners.runner import RunError, Runner, runs_another_model, runs_model_of
@@ -86,6 +86,12 @@ def _with_faults(check: Check, result: Result) -> Check:
     if found.raised and (place := found.seen.stopped_in) is not None:
         kept = [replace(f, candidate=place) if f.cause == "error" else f for f in kept]
     inside = any(match.tap.module for match in found.errors)
+    sound = any(found.kind(match) == "ok" for match in found.errors)
+    if not (result.patched or check.ok or sound or kept or any(f.confirmed for f in findings)):
+        message = f"no tensor of the candidate agrees with any of the reference's; {SAME_INPUTS}"
+        details = ("if they were, the fault lies before the first tensor that both show",)
+        error = Finding(None, None, "error", message=message, details=details)
+        return replace(check, findings=(error,), places=())
     if findings and (inside or check.ok or any(f.cause != "unknown" for f in findings)):
         return replace(check, findings=(*findings, *kept))
     if check.ok or len(kept) == len(check.findings):

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from .. import backends
 from ..backends.protocol import Capability
+from ..core.alignment import regroups
 from ..core.tensors import coarsest
 from ..errors import UsageError
 from ..results import Check, Finding, Row
@@ -57,7 +59,20 @@ def end_to_end(
         rehearse_output(reference, outputs[0])
     if errors:
         return raised(name, kind, errors, *outputs)
-    return judge_runs(name, kind, reference, candidate, outputs[0], outputs[1], criteria)
+    cand = _shaped_like(candidate, *outputs[::-1])
+    ref = _shaped_like(reference, outputs[0], cand)
+    return judge_runs(name, kind, reference, candidate, ref, cand, criteria)
+
+
+def _shaped_like(side: Runner, output: Any, other: Any) -> Any:
+    """A side that was run elsewhere may have stored its output flat, or with no batch axis."""
+    if Capability.RERUN in side.can or not all(map(backends.is_tensor, (output, other))):
+        return output
+    shape, function = tuple(other.shape), side.function
+    if not regroups(tuple(output.shape), shape):
+        return output
+    side.function = lambda *args, **kwargs: function(*args, **kwargs).reshape(shape)
+    return output.reshape(shape)
 
 
 def judge_runs(

@@ -129,9 +129,15 @@ def _splits(fine: Shape, coarse: Shape) -> bool:
     return next(products) <= next(products)
 
 
+def regroups(one: Shape, other: Shape) -> bool:
+    """Whether one shape only merges or splits neighbouring axes of the other."""
+    one, other = _squeezed(one), _squeezed(other)
+    return math.prod(one) == math.prod(other) and (_splits(one, other) or _splits(other, one))
+
+
 def _rearrangements(ref: Shape, cand: Shape) -> Iterator[Alignment]:
     straight = Alignment(ref, ref, tuple(range(len(ref))))
-    if _splits(ref, cand) or _splits(cand, ref):
+    if regroups(ref, cand):
         yield straight
     for order, turned in _orders(cand):
         if order != tuple(sorted(order)) and _splits(turned, ref):

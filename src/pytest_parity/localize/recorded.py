@@ -13,11 +13,12 @@ from ..core.matches import wholly_patched
 from ..core.modules import Inventory, Weight, ancestors
 from ..core.relative_error import RelativeError
 from ..core.store import Store
+from ..core.taps import Tap
 from ..core.trace import Activation, PaddingMasks, Trace
 from ..errors import WorkerError
 from ..runners.proxy import remote_of
 from ..runners.recordings.scopes import Unrecorded
-from ..runners.runner import RunError, Runner
+from ..runners.runner import RunError, Runner, RunSpec
 from ..tolerance.precision import Regime, is_lossy
 from ..tolerance.rounding import take_inventory
 from .comparison import ComparedOutputs, Comparison
@@ -164,6 +165,9 @@ class ReplayedReference:
             if known := [table[index] for table in tables if index in table]:
                 found[index] = RelativeError(*map(max, zip(*known)))
         return found
+
+    def response(self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None) -> Noise:
+        return {}
 
     def read(self, weight: Weight) -> None:
         return None

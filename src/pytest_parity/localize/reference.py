@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -47,6 +48,9 @@ class Reference(Protocol):
 
     def noise(self, wanted: set[int], patched: set[int], masks: PaddingMasks) -> Noise:
         """The rounding noise of the `wanted` activations, from exact copies of the `patched`."""
+
+    def response(self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None) -> Noise:
+        """How far each activation moves in another run. Empty if that cannot be made."""
 
     def read(self, weight: Weight) -> Array | None:
         """A weight as it was in the traced run, if it is at hand."""
@@ -146,11 +150,13 @@ class LiveReference:
 
         perturbed = self._spec(FOR_NOISE, dither=True, perturb_inputs=0)
         exact = perturbed
+        if not patched and not side.inputs.has_floats() and Capability.WEIGHTS in side.can:
+            perturbed = replace(perturbed, perturb_weights=(None, 0))  # or nothing would move
         if Capability.FLOAT64 in side.can and side.precision != "float64":
             precision = coarsest(precision_of(side), regime.dtype)
             if self.upcast or not is_lossy(side):
                 exact = replace(perturbed, upcast_from=precision, perturb_inputs=None)
-        specs = [*dict.fromkeys((exact, perturbed))]
+        specs = [exact, perturbed] if exact.upcast_from else [perturbed]
         if regime.folded and regime.dtype:  # their rounding is the noise, so round all of its own
             names = (*dict.fromkeys([*parameters(self.model), *regime.shared]),)
             specs = [replace(each, round_weights=(names, regime.dtype)) for each in specs]
@@ -159,6 +165,31 @@ class LiveReference:
             for index, noise in remeasure(replace(exact, perturb_weights=(regime.own, 0))).items():
                 found[index] = found.get(index, noise * 0) | noise * ULP_SHARE
         return found
+
+    def response(self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None) -> Noise:
+        by_tap, calls = {each.tap: each for each in self._trace.activations}, Calls()
+        moved: Noise = {}
+
+        def measure(tap: Tap, tensor: Tensor) -> None:
+            if (first := by_tap.get(tap)) and first.shape == tensor.shape:
+                before, mask = Tensor.of(first.kept.get()), masks.get(first.index)
+                moved[first.index] = relative_error(before, tensor.astype(before.dtype), mask)
+
+        def hook(event: Event) -> dict[str, Tensor]:
+            taps = calls.taps(event)
+            for arg, tap in taps.items():
+                measure(tap, event.tensors[arg])
+            chosen = (arg for arg, tap in taps.items() if tap == disturbed)
+            return {arg: Tensor.of(np.roll(event.tensors[arg].values(), 1)) for arg in chosen}
+
+        if disturbed:  # in all else, the run that was captured
+            spec = self._spec(
+                spec.why, upcast_from=precision_of(self.side) if self.upcast else None
+            )
+        with suppress(RunError):
+            for path, tensor in self._run(spec, hook).items():
+                measure(Tap("", 0, END, path), tensor)
+        return moved
 
     def read(self, weight: Weight) -> Array | None:
         tensor, regime = self.model.read(weight.name), self._regime

@@ -22,6 +22,7 @@ from .recorded import open_reference
 from .reference import Gaps
 from .rules import RULES
 from .trials import Trials
+from .unpatched import UnpatchedTrials
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +48,15 @@ def search(ref: Runner, cand: Runner, outputs: ComparedOutputs, store: Store) ->
     weights = reference.inventory(precision), take_inventory(model, precision)
     regime = plan_regime(*weights, precision, (ref, cand))
     trace = reference.capture(regime, store)
-    trials = Trials(reference, cand, trace, ModuleMap(*weights, trace), regime, outputs, store)
+    patched = Capability.PATCH in ref.can & cand.can
+    kind = Trials if patched else UnpatchedTrials
+    trials = kind(reference, cand, trace, ModuleMap(*weights, trace), regime, outputs, store)
     with model.rounded([*regime.unrounded], precision) if regime.unrounded else nullcontext():
         found = settle(trials)
         blamed, reordering = [] if weights[1].quantised else blame(found), None
         if not outputs.agree:
             blamed, reordering = up_to_a_reordering(blamed, found)
         faults = list(zip(blamed, diagnose_each(blamed, found, trials)))
-    patched = Capability.PATCH in trials.can
     return Result(
         found, faults, reordering, trials.digits, patched, reference.finish(found, patched)
     )

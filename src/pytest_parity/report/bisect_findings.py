@@ -6,6 +6,7 @@ import linecache
 import math
 import re
 from dataclasses import replace
+from itertools import takewhile
 
 from .. import backends
 from ..core.heat import WANTED, heat
@@ -22,6 +23,8 @@ from ..phrases import listed
 from ..results import Finding, Heat
 
 UNFED = "its input has no counterpart, so the fault may lie earlier"
+SAME_INPUTS = "check that both sides were given the same inputs"
+INHERITED = "later places may inherit its error, so mend it and check again"
 EXACTLY = "for the exact place, run it with --parity-live"
 
 
@@ -83,10 +86,23 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: Result) -> Finding:
     if blame.verdict.epsilons and diagnosis.explanation is None:
         message = differing(*blame.verdict.epsilons[::-1])
         finding = replace(finding, cause="norm-epsilon", message=message)
+    if not result.patched:
+        finding = _after_the_last_sound(finding, blame.match, result.found)
     gaps = result.thinned[1] if result.thinned else {}
     gap = gaps.get(blame.match.links[0].activation.index)
     narrowed = finding.candidate != blame.match.cand_place
     return _widened(finding, gap, result.found) if gap and not narrowed else finding
+
+
+def _after_the_last_sound(finding: Finding, match: Match, found: Comparison) -> Finding:
+    before = [*takewhile(lambda each: each is not match, found.errors)]
+    sound = [each.cand_place for each in before if found.kind(each) == "ok"]
+    layer = found.modules.ref.by_path[match.links[0].activation.tap.module]
+    if sound and layer.kind != "embedding":
+        detail = f"it begins after {sound[-1] or 'the inputs'}, the last place that agrees"
+    else:
+        detail = "nothing computed before it agrees; " + SAME_INPUTS
+    return replace(finding, details=(detail, INHERITED, *finding.details))
 
 
 def _narrowed(finding: Finding, blame: Blame, diagnosis: Diagnosis, found: Comparison) -> Finding:

@@ -52,6 +52,8 @@ def notes_on(result: Result) -> Iterator[str]:
         yield "no tensor inside the two models could be matched, so nothing could be placed"
     elif result.patched and (unmatched := _unmatched(found)):
         yield f"no counterpart was found for the reference's {listed(unmatched)}"
+    if not result.patched and (others := _without_counterpart(found)):
+        yield f"no counterpart was found for {others}"
     if found.faults and (reused := _reused(found)):
         yield (
             f"the candidate reuses {listed(reused)} where the reference has layers with weights "
@@ -119,6 +121,17 @@ def _unmatched(found: Comparison) -> list[str]:
             for c in calls[module]
         )
     ]
+
+
+def _without_counterpart(found: Comparison) -> str:
+    """The unmatched tensors of a side with no weights, such as a dump."""
+    matches = [match for match in found.errors if found.kind(match) != "unrelated"]
+    for side, own in (("candidate", found.modules.cand), ("reference", found.modules.ref)):
+        taps = (m.tap if side == "candidate" else m.links[0].activation.tap for m in matches)
+        placed, paths = {"", *(tap.module for tap in taps)}, [*own.by_path]
+        if not own.weights and not found.faults and (rest := [p for p in paths if p not in placed]):
+            return f"the {side}'s {listed(rest)}"
+    return ""
 
 
 def _reused(found: Comparison) -> list[str]:

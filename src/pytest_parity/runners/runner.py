@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from types import MethodType
 from typing import Any
 
@@ -22,7 +22,7 @@ from ..backends import runs
 from ..backends.protocol import Capability, Model
 from ..backends.runs import Route, RunLog, RunOptions
 from ..core.objects import with_own_tensors
-from ..core.taps import Hook
+from ..core.taps import Event, Hook
 from ..core.tensors import HALF, Array, Tensor, coarsest, is_inexact, kind_of
 from ..core.trees import leaves, map_leaves
 from ..errors import UsageError
@@ -79,6 +79,7 @@ class RunSpec:
     perturb_inputs: int | None = None  # by one ulp, with this seed
     round_weights: tuple[tuple[str, ...], str] | None = None  # these, to this dtype
     perturb_weights: tuple[tuple[str, ...] | None, int] | None = None  # these or all, with a seed
+    round_activations: str | None = None  # to this dtype, wherever they pass between modules
     attempt: int = 0  # tells apart runs that are made alike
 
     def alteration(self, precision: str | None) -> Callable[[Tensor], Tensor] | None:
@@ -104,6 +105,7 @@ class RunSpec:
             "inputs perturbed": self.perturb_inputs is not None,
             "weights rounded": self.round_weights,
             "weights perturbed": self.perturb_weights,
+            "activations rounded": self.round_activations,
         }
         how = ", ".join(filter(ways.get, ways))
         return f"{self.why} ({how})" if how else self.why
@@ -223,6 +225,14 @@ class Runner:
         best = dtype == "float32" and self.known.log.no_float64 and self.digits in HALF
         return best or dtype in ("float64", "complex128")
 
+    def emulating(self, dtype: str) -> RunSpec | None:
+        """The run that rounds about as much as a runtime in `dtype` would, if it can be made."""
+        if len(self.models) != 1 or Capability.PATCH not in self.can:
+            return None
+        weights = (tuple(parameters(self.models[0])), dtype)
+        why = f"to see what {dtype} costs it"
+        return RunSpec(why, round_inputs=dtype, round_weights=weights, round_activations=dtype)
+
     def following(self, routes: list[Route], slack: float) -> Runner:
         """The same side, making these choices wherever its own are within `slack` of them."""
         other = copy.copy(self)
@@ -283,6 +293,8 @@ class Runner:
                     stack.enter_context(model.perturbed([*every], seed))
                 if spec.reset:
                     stack.enter_context(model.resetting())
+            if spec.round_activations:
+                hook = partial(_rounding, spec.round_activations, hook)
             if hook:
                 stack.enter_context(backends.keeping_rng())
                 stack.enter_context(self.intercept(hook, reading))
@@ -311,6 +323,14 @@ class Runner:
         finally:
             self.known.log.add(replace(log, routes=[]))
             self.known.routed |= bool(log.routes)
+
+
+def _rounding(dtype: str, hook: Hook | None, event: Event) -> dict[str, Tensor]:
+    floats = {arg: t for arg, t in event.tensors.items() if kind_of(t.dtype) == "float"}
+    rounded = {arg: t.astype(dtype).astype(t.dtype) for arg, t in floats.items()}
+    if hook:
+        hook(replace(event, tensors={**event.tensors, **rounded}))
+    return rounded
 
 
 def parameters(model: Model) -> list[str]:

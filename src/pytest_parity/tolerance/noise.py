@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from ..backends.protocol import Capability
 from ..core.quiet import Part, quiet_parts
 from ..core.relative_error import RelativeError
 from ..core.tensors import HALF, Array, Tensor, roundoff
@@ -91,6 +92,8 @@ class Noise:
         """The limit, and the sides whose noise went into it."""
         # The coarser side's noise is what separates the two. In a tie it is the reference's.
         coarse, fine = sorted(views, key=lambda view: -roundoff(view.digits))
+        if coarse.digits in HALF and Capability.RERUN not in coarse.reruns.side.can:
+            return _emulated(fine, coarse), [fine]
         peers = [coarse, fine] if coarse.digits == fine.digits else [coarse]
         for view in peers:
             noise = view.noise(error)
@@ -120,6 +123,18 @@ class Noise:
         return None, []
 
 
+def _emulated(view: View, other: View) -> Measured | None:
+    """The other side has 16 bits and cannot be rerun, so this one is made to round as it does."""
+    dtype, spec = other.digits, view.reruns.side.emulating(other.digits)
+    rounded = spec and view.pick(view.reruns.run(("emulated", dtype), spec))
+    if not rounded:
+        return None
+    noise = view.between(view.plain, rounded) | other.floor
+    basis = f"{ULP_FACTOR} times what rounding to {dtype} does to the {view.label}"
+    caveat = f"{UNSEEN.format(dtype)}, as the {other.label} cannot be upcast"
+    return Measured(noise * ULP_FACTOR, basis, caveat=caveat)
+
+
 def _second_opinion(
     view: View, other: View, measured: Measured, error: RelativeError, noise: RelativeError
 ) -> Measured:
@@ -129,6 +144,9 @@ def _second_opinion(
     if first is None or second is None:
         # Against float64, what the rounding of this side's own inputs does is noise as well.
         moved = (other if other.precision == view.precision else view).sensitivity()
+        if moved is None and Capability.RERUN not in other.reruns.side.can:
+            basis = f"{PERTURBED_FACTOR} times the {view.label}'s rounding noise, as the"
+            return Measured(noise * PERTURBED_FACTOR, f"{basis} {other.label} cannot be rerun")
         if moved is None:
             return measured
         return Measured(((noise | moved) * FACTOR) & (noise * ROUNDING_FACTOR), either)

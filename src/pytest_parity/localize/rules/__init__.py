@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...backends.protocol import Capability
 from ..comparison import Comparison, Ruling
 from ..trials import Trials
-from . import equivalent, inherited, layout, noise, rounding, settings
+from . import equivalent, inherited, jump, layout, noise, rounding, settings
 
 PATCH, NONE = Capability.PATCH, Capability.NONE
 
@@ -37,5 +37,7 @@ RULES = (
     Rule(layout.channel_order),
     Rule(rounding.in_half_precision),
     Rule(settings.other_epsilon),
+    Rule(jump.built_up_noise, NONE, unless=PATCH, clears=False),
+    Rule(jump.first_jump, NONE, unless=PATCH),
     Rule(settings.given_tolerance, NONE),
 )
