@@ -95,6 +95,7 @@ class Parity:
         ignore: Globs = None,
         atol: float | None = None,
         rtol: float | None = None,
+        rules: dict[str, Any] | None = None,
     ) -> Check:
         """Find every faulty place. `ref_call(model, *args, **kwargs)` says how to call a side.
 
@@ -107,7 +108,7 @@ class Parity:
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
         ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs))
         cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs))
-        return self._keep(bisect(ref, cand, criteria))
+        return self._keep(bisect(ref, cand, criteria, rules))
 
     def weights(
         self,

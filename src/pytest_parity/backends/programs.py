@@ -27,18 +27,20 @@ class Op:
     weight: str | None = None
     source: str = ""  # "file:line" of the call
     layer: str = ""  # the innermost that was running, where that is known
+    signature: tuple[str, ...] = ()  # the names of its arguments in order, as far as they matter
     time: int = field(default_factory=lambda: next(_clock))
 
     @property
     def inputs(self) -> list[Op]:
         return list(_ops_in(list(self.arguments.values())))
 
-    def key(self, position: int, name: str) -> int | str:
+    def key(self, name: str) -> int | str:
         """Under which an argument that may be given either way is found, or can be added."""
+        position = self.signature.index(name) if name in self.signature else -1
         return position if position in self.arguments else name
 
-    def argument(self, position: int, name: str, default: Any = None) -> Any:
-        return self.arguments.get(self.key(position, name), default)
+    def argument(self, name: str, default: Any = None) -> Any:
+        return self.arguments.get(self.key(name), default)
 
     def ancestry(self) -> list[Op]:
         """This call and all that it depends on, in the order in which they ran."""

@@ -9,17 +9,20 @@ import numpy as np
 from ..results import Check
 from ..runners.recordings.scopes import off_the_record
 from ..runners.runner import Runner, leaving_no_trace, sameness
+from ..weights.rules import Rules, parse_rules
 from .compare import Criteria
 from .inside import look_inside
 from .sharded import on_every_rank
 from .stage import end_to_end
 
 
-def bisect(reference: Runner, candidate: Runner, criteria: Criteria) -> Check:
+def bisect(reference: Runner, candidate: Runner, criteria: Criteria, rules: Rules | None) -> Check:
+    parse_rules(rules)  # so that a slip shows before any run
+
     def compare(seen: Runner) -> Check:
         check = end_to_end("bisect", "bisect", reference, seen, criteria)
         with off_the_record():  # a recording keeps what the search found, not the runs that it made
-            return look_inside(check, reference, seen, criteria)
+            return look_inside(check, reference, seen, criteria, rules)
 
     with leaving_no_trace(reference, candidate):
         check = on_every_rank(candidate, compare)

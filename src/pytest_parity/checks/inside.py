@@ -23,6 +23,7 @@ from ..report.bisect_notes import caveats_on, notes_on, places_of, ranking
 from ..results import Check, Finding
 from ..runners.runner import RunError, Runner, runs_another_model, runs_model_of
 from ..tolerance.half_precision import fallback_caveat
+from ..weights.rules import Rules
 from .compare import Criteria, tensors_of
 
 # What the outputs show of these is not explained by a wrong value inside.
@@ -30,7 +31,13 @@ STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")
 NOTHING_INSIDE = "nothing inside could be judged"
 
 
-def look_inside(check: Check, reference: Runner, candidate: Runner, criteria: Criteria) -> Check:
+def look_inside(
+    check: Check,
+    reference: Runner,
+    candidate: Runner,
+    criteria: Criteria,
+    rules: Rules | None = None,
+) -> Check:
     if check.ref is None:
         return check
     if any(row._random_side == reference.label for row in check.rows):
@@ -40,7 +47,7 @@ def look_inside(check: Check, reference: Runner, candidate: Runner, criteria: Cr
     outputs = _outputs(check, criteria, coarsest(reference.digits, candidate.digits))
     with closing(Store()) as store:
         try:
-            result = search(reference, candidate, outputs, store)
+            result = search(reference, candidate, outputs, rules, store)
         except RunError as error:
             why = f"the reference raised {error.summary} when watched"
             return _noted(_limited(check, f"{NOTHING_INSIDE}: {why}"), f"nothing was placed: {why}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import backends
 from ..backends.protocol import Capability
-from ..core.alignment import regroups
+from ..core.layouts import regroups
 from ..core.tensors import coarsest
 from ..errors import UsageError
 from ..results import Check, Finding, Row

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from .layouts import Cut, Shape, crop, regroups, slices, splits, squeezed, transposes
 from .tensors import Array
 from .thresholds import COLUMN_MATCH
 
-Shape = tuple[int, ...]
-Cut = tuple[tuple[int, int], ...]  # a start and a stop for each axis
 Columns = range | tuple[int, ...]
 
-MAX_RANK = 5
 # Padding to a multiple, or for a kernel, adds no more than this to an axis.
 MAX_PADDING = 16
 MAX_BANDS = 4
@@ -44,7 +40,7 @@ class Alignment:
     cand_rows: tuple[int, ...] | None = None
 
     def of_ref(self, ref: Array) -> Array:
-        cut = _take(ref, self.ref_columns).reshape(self.ref_shape)[_slices(self.ref_cut)]
+        cut = _take(ref, self.ref_columns).reshape(self.ref_shape)[slices(self.ref_cut)]
         return cut if self.ref_rows is None else cut[list(self.ref_rows)]
 
     def of_cand(self, cand: Array) -> Array:
@@ -89,7 +85,7 @@ class Alignment:
         return any(start for start, _ in self.ref_cut)
 
     def _turn(self, band: Array) -> Array:
-        return band.reshape(self.cand_shape).transpose(self.order)[_slices(self.cand_cut)]
+        return band.reshape(self.cand_shape).transpose(self.order)[slices(self.cand_cut)]
 
 
 def _index(columns: Columns) -> slice | list[int]:
@@ -100,50 +96,24 @@ def _take(array: Array, columns: Columns | None) -> Array:
     return array if columns is None else array[..., _index(columns)]
 
 
-def _slices(cut: Cut) -> tuple[slice, ...]:
-    return tuple(slice(start, stop) for start, stop in cut)
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(length for length in shape if length != 1) or (1,)
-
-
 @lru_cache(maxsize=1 << 16)
 def alignments(ref: Shape, cand: Shape) -> tuple[Alignment, ...]:
     """Every transpose, reshape and crop that fits, the plainest first."""
-    ref, cand = _squeezed(ref), _squeezed(cand)
+    ref, cand = squeezed(ref), squeezed(cand)
     if math.prod(ref) == math.prod(cand):
         return tuple(dict.fromkeys(_rearrangements(ref, cand)))
     return tuple(dict.fromkeys(_crops(ref, cand)))
-
-
-def _orders(shape: Shape) -> Iterator[tuple[tuple[int, ...], Shape]]:
-    if len(shape) <= MAX_RANK:
-        for order in itertools.permutations(range(len(shape))):
-            yield order, tuple(shape[axis] for axis in order)
-
-
-def _splits(fine: Shape, coarse: Shape) -> bool:
-    """Whether merging neighbouring axes of `fine` gives `coarse`."""
-    products = (set(itertools.accumulate(shape, operator.mul)) for shape in (coarse, fine))
-    return next(products) <= next(products)
-
-
-def regroups(one: Shape, other: Shape) -> bool:
-    """Whether one shape only merges or splits neighbouring axes of the other."""
-    one, other = _squeezed(one), _squeezed(other)
-    return math.prod(one) == math.prod(other) and (_splits(one, other) or _splits(other, one))
 
 
 def _rearrangements(ref: Shape, cand: Shape) -> Iterator[Alignment]:
     straight = Alignment(ref, ref, tuple(range(len(ref))))
     if regroups(ref, cand):
         yield straight
-    for order, turned in _orders(cand):
-        if order != tuple(sorted(order)) and _splits(turned, ref):
+    for order, turned in transposes(cand):
+        if order != tuple(sorted(order)) and splits(turned, ref):
             yield Alignment(turned, cand, order)
-    for order, turned in _orders(ref):
-        if len(ref) > len(cand) and order != tuple(sorted(order)) and _splits(turned, cand):
+    for order, turned in transposes(ref):
+        if len(ref) > len(cand) and order != tuple(sorted(order)) and splits(turned, cand):
             yield Alignment(ref, turned, tuple(map(int, np.argsort(order))))
     if sorted(ref) != sorted(cand):  # a reshape that only swaps lengths is a mistaken transpose
         yield straight
@@ -152,19 +122,14 @@ def _rearrangements(ref: Shape, cand: Shape) -> Iterator[Alignment]:
 def _crops(ref: Shape, cand: Shape) -> Iterator[Alignment]:
     if len(ref) != len(cand):
         return
-    for order, turned in _orders(cand):
+    for order, turned in transposes(cand):
         gaps = [abs(a - b) for a, b in zip(ref, turned)]
         common = tuple(map(min, ref, turned))
         slight = all(gap <= min(MAX_PADDING, keep) for gap, keep in zip(gaps, common))
         if slight and sum(gap > 0 for gap in gaps) <= min(2, len(ref) - 1):
             for share in (0, 1, 0.5):  # of the surplus that comes first
-                cuts = (_cut(shape, common, share) for shape in (ref, turned))
+                cuts = (crop(shape, common, share) for shape in (ref, turned))
                 yield Alignment(ref, cand, order, *cuts)  # type: ignore[arg-type]
-
-
-def _cut(shape: Shape, keep: Shape, share: float) -> Cut:
-    starts = (int((have - kept) * share) for have, kept in zip(shape, keep))
-    return () if shape == keep else tuple((s, s + kept) for s, kept in zip(starts, keep))
 
 
 def windows(ref: Shape, cand: Shape, start: int) -> list[Alignment]:

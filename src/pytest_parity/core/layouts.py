@@ -1,21 +1,69 @@
-"""The transpose, reshape or crop that would give two tensors one shape."""
+"""The transposes, reshapes and crops by which one tensor may hold the values of another."""
 
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 from dataclasses import dataclass
-from typing import Iterator
-
-import numpy as np
+from typing import Iterator, Tuple
 
 from .masks import select
 from .relative_error import relative_error
 from .tensors import Array, Tensor, coarsest, roundoff
+from .thresholds import CLOSE
 
 # Permutations grow as the factorial of the rank.
-MAX_RANK = 6
-# Tensors that line up are this close at worst, and those that do not are about 1.4 apart.
-ALIGNED = 1e-3
+MAX_RANK = 5
+
+
+Shape = Tuple[int, ...]
+Cut = Tuple[Tuple[int, int], ...]  # a start and a stop for each axis
+
+
+def transposes(shape: Shape) -> Iterator[tuple[tuple[int, ...], Shape]]:
+    """Each order of axes with the shape that it gives, the plain one first."""
+    for order in itertools.permutations(range(len(shape))) if len(shape) <= MAX_RANK else ():
+        yield order, tuple(shape[axis] for axis in order)
+
+
+def conventional_orders(ndim: int) -> list[tuple[int, ...]]:
+    """The orders of axes that frameworks disagree by, the plain one first.
+
+    Each moves a kernel's channels and keeps its spatial axes in order; swapping those is a fault.
+    """
+    axes = tuple(range(ndim))
+    if ndim < 2:
+        return [axes]
+    first, last = axes[:2], axes[-2:]
+    moves = [axes, axes[2:] + first[::-1], last[::-1] + axes[:-2], axes[2:] + first]
+    return list(dict.fromkeys([*moves, last + axes[:-2], first[::-1] + axes[2:]]))
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1) or (1,)
+
+
+def splits(fine: Shape, coarse: Shape) -> bool:
+    """Whether merging neighbouring axes of `fine` gives `coarse`."""
+    products = (set(itertools.accumulate(shape, operator.mul)) for shape in (coarse, fine))
+    return next(products) <= next(products)
+
+
+def regroups(one: Shape, other: Shape) -> bool:
+    """Whether one shape only merges or splits neighbouring axes of the other."""
+    one, other = squeezed(one), squeezed(other)
+    return math.prod(one) == math.prod(other) and (splits(one, other) or splits(other, one))
+
+
+def crop(shape: Shape, keep: Shape, share: float) -> Cut:
+    """`share` of the surplus is cut from the start."""
+    starts = (int((have - kept) * share) for have, kept in zip(shape, keep))
+    return () if shape == keep else tuple((s, s + kept) for s, kept in zip(starts, keep))
+
+
+def slices(cut: Cut) -> tuple[slice, ...]:
+    return tuple(slice(start, stop) for start, stop in cut)
 
 
 @dataclass(frozen=True)
@@ -25,22 +73,14 @@ class Remedy:
     agrees: bool  # whether the values then agree too
 
 
-def permutations(shape: tuple[int, ...], target: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """The orders of axes that turn `shape` into `target`."""
-    if len(shape) <= MAX_RANK and sorted(shape) == sorted(target):
-        for order in itertools.permutations(range(len(shape))):
-            if tuple(shape[axis] for axis in order) == target:
-                yield order
-
-
 def reconcile(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Remedy | None:
     """The change that makes the values agree, or failing that the first that makes shapes fit."""
     first = None
-    close = max(ALIGNED, 16 * roundoff(coarsest(ref.dtype, cand.dtype)))
-    for cause, action, ours, theirs in _changes(ref.data, cand.data):
+    close = max(CLOSE, 16 * roundoff(coarsest(ref.dtype, cand.dtype)))
+    for cause, action, left, right in _changes(ref.data, cand.data):
         first = first or Remedy(cause, action, agrees=False)
-        fits = mask is not None and mask.shape == ours.shape[: mask.ndim]
-        pair = [Tensor(ours, ref.dtype), Tensor(theirs, cand.dtype)]
+        fits = mask is not None and mask.shape == left.shape[: mask.ndim]
+        pair = [Tensor(left, ref.dtype), Tensor(right, cand.dtype)]
         r, c = (select(each, mask if fits else None) for each in pair)
         if r.size and r.data.dtype.kind in "iufc" and relative_error(r, c).whole <= close:
             return Remedy(cause, action, agrees=True)
@@ -48,35 +88,26 @@ def reconcile(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Remedy | 
 
 
 def _changes(ref: Array, cand: Array) -> Iterator[tuple[str, str, Array, Array]]:
-    squeezed = np.squeeze(ref).shape == np.squeeze(cand).shape
-    reshape = f"reshaping the candidate to {ref.shape}"
-    for order in permutations(cand.shape, ref.shape):
+    moves = {order: shape for order, shape in transposes(cand.shape) if len(shape) == ref.ndim}
+    for order in (order for order, shape in moves.items() if shape == ref.shape):
         yield "layout", f"transposing the candidate's axes to {order}", ref, cand.transpose(order)
     if ref.size == cand.size:
-        yield "shape" if squeezed else "layout", reshape, ref, cand.reshape(ref.shape)
-    if ref.ndim != cand.ndim or ref.ndim > MAX_RANK:
-        return
-    for order in itertools.permutations(range(cand.ndim)):
-        turned = cand.transpose(order)
-        axes = [axis for axis in range(ref.ndim) if ref.shape[axis] != turned.shape[axis]]
-        straight = order == tuple(range(cand.ndim))
-        if len(axes) == 1 or (axes and straight):
-            prefix = "" if straight else f"transposing the candidate's axes to {order} and "
-            yield from _crops(ref, turned, prefix)
+        cause = "shape" if squeezed(ref.shape) == squeezed(cand.shape) else "layout"
+        yield cause, f"reshaping the candidate to {ref.shape}", ref, cand.reshape(ref.shape)
+    for order, shape in moves.items():
+        unequal, straight = sum(map(operator.ne, ref.shape, shape)), order == tuple(sorted(order))
+        first = [] if straight else [f"transposing the candidate's axes to {order}"]
+        common, sides = tuple(map(min, ref.shape, shape)), (ref, cand.transpose(order))
+        for share in (0, 1, 0.5) if unequal == 1 or (unequal and straight) else ():
+            cuts = [crop(side.shape, common, share) for side in sides]
+            steps = [
+                f"cropping the {label} to [{', '.join(map(_in_words, cut, side.shape))}]"
+                for label, cut, side in zip(("reference", "candidate"), cuts, sides)
+                if cut
+            ]
+            left, right = (side[slices(cut)] for side, cut in zip(sides, cuts))
+            yield "shape", " and ".join(first + steps), left, right
 
 
-def _crops(ref: Array, cand: Array, prefix: str) -> Iterator[tuple[str, str, Array, Array]]:
-    common = tuple(map(min, ref.shape, cand.shape))
-    for share in (0, 1, 0.5):  # of the surplus that is cut from the start
-        steps, views = [], []
-        for side, array in (("reference", ref), ("candidate", cand)):
-            starts = [int((have - keep) * share) for have, keep in zip(array.shape, common)]
-            cuts = [slice(start, start + keep) for start, keep in zip(starts, common)]
-            views.append(array[tuple(cuts)])
-            if array.shape != common:
-                text = [
-                    ":" if have == keep else f"{cut.start or ''}:{cut.stop}"
-                    for cut, have, keep in zip(cuts, array.shape, common)
-                ]
-                steps.append(f"cropping the {side} to [{', '.join(text)}]")
-        yield "shape", prefix + " and ".join(steps), views[0], views[1]
+def _in_words(span: tuple[int, int], length: int) -> str:
+    return ":" if span == (0, length) else f"{span[0] or ''}:{span[1]}"

@@ -71,11 +71,11 @@ class Attention:
     @cached_property
     def _bias(self) -> Array:
         """What a fused call adds to its scores."""
-        mask = self.op.argument(3, "attn_mask")
+        mask = self.op.argument("attn_mask")
         bias = np.zeros(self.shape[-2:]) if mask is None else self.program.value(mask)
         if bias.dtype == bool:
             bias = np.where(bias, 0, HIDDEN)
-        if self.op.argument(5, "is_causal"):
+        if self.op.argument("is_causal"):
             bias = np.where(np.tri(*self.shape[-2:], dtype=np.bool_), bias, HIDDEN)
         return bias
 
@@ -107,7 +107,7 @@ class Attention:
         values = np.broadcast_to(values, self.shape).astype(np.float64)
         if not self.fused:
             return {self._scores: values}
-        return {self.op: {self.op.key(3, "attn_mask"): values, self.op.key(5, "is_causal"): False}}
+        return {self.op: {self.op.key("attn_mask"): values, self.op.key("is_causal"): False}}
 
     def scaled(self, factor: float) -> Edits:
         if not self.fused:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..backends.programs import Op
+from ..core.layouts import conventional_orders, regroups
 from ..core.modules import Weight
 from ..core.tensors import Array, Tensor
-from ..weights.views import fold_weight_norm, orders
+from ..weights.transforms import COMBINE, SUM, combinable
 from .fault import Fault
 from .site import Site
 
@@ -54,13 +53,11 @@ def _sources(site: Site, sizes: set[int], two_biases: bool) -> list[Array]:
     own = [w for layer in site.reference_layers() for w in layer.weights if "float" in w.dtype]
     read = {w: site.read(w) for w in own} if len(own) <= MAX_WEIGHTS else {}
     values = {weight: array for weight, array in read.items() if array is not None}
-    made, summed = [], set()
-    for (first, a), (second, b) in itertools.combinations(values.items(), 2):
-        if "bias_ih" in first.role and second.name == first.name.replace("bias_ih", "bias_hh"):
-            made.append(a + b)
-            summed |= set() if two_biases else {first, second}
-        elif first.role.endswith(("_g", "original0")) and a.ndim == b.ndim:
-            made.append(fold_weight_norm(a, b).astype(b.dtype))
+    made: list[Array] = []
+    summed: set[Weight] = set()
+    for how, first, second in combinable(values):
+        made.append(COMBINE[how](values[first], values[second]).astype(values[second].dtype))
+        summed |= {first, second} if how == SUM and not two_biases else set()
     for role in dict.fromkeys(weight.role for weight in values):
         alike = [array for weight, array in values.items() if weight.role == role]
         alike = _with_zeros(site, values) if role == "bias" else alike
@@ -111,11 +108,8 @@ def _options(site: Site, op: Op, sources: list[Array], current: Array) -> list[C
 def layouts(source: Array, shape: tuple[int, ...]) -> Iterator[Array]:
     """The source in each layout that frameworks use, with axes split or merged to fit."""
     source = source.squeeze()
-    wanted = set(itertools.accumulate(shape, operator.mul)) - {1}
-    for axes in orders(source.ndim):
-        moved = source.transpose(axes)
-        edges = set(itertools.accumulate(moved.shape, operator.mul))
-        if edges <= wanted or wanted <= edges:
+    for moved in map(source.transpose, conventional_orders(source.ndim)):
+        if regroups(moved.shape, shape):
             yield moved.reshape(shape)
 
 

@@ -12,8 +12,6 @@ from .fault import Fault, Guess, Idea, Repair
 from .fitting import at, fit, numbers, same
 
 CAUSE = "norm-epsilon"
-# Where torch's norms take it, when it is not given by name.
-_POSITION = {"layer_norm": 4, "group_norm": 4, "rms_norm": 3, "batch_norm": 7, "instance_norm": 7}
 _ROOTS = ("sqrt", "rsqrt", "pow")
 _DEVIATIONS = ("sqrt", "std", "norm", "linalg_norm", "linalg_vector_norm")
 CUSTOMARY = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8)
@@ -51,7 +49,7 @@ def other_epsilon(fault: Fault) -> Iterator[Idea]:
 
 def _epsilons(program: Program) -> Iterator[tuple[Op, int | str, float]]:
     for op in program.ops:
-        key = op.key(_POSITION.get(op.name, -1), "eps")
+        key = op.key("eps")
         if op.name == "rms_norm" and op.arguments.get(key) is None:
             yield op, key, float(np.finfo(np.float32).eps)
         guards = op.name in ("add", "clamp", "clamp_min", "maximum") and _is_divisor(program, op)

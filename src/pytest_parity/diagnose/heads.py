@@ -33,9 +33,9 @@ def other_count(fault: Fault) -> Iterator[Idea]:
     if site is None or program is None:
         return
     for op in program.named(MULTI_HEAD):
-        width, heads = op.arguments[3], op.arguments[4]
+        width, heads = op.argument("embed_dim_to_check"), op.argument("num_heads")
         for count in _counts(site, width, heads):
-            yield Repair({op: {4: count}}, CAUSE, in_words(heads, count, at(op)))
+            yield Repair({op: {op.key("num_heads"): count}}, CAUSE, in_words(heads, count, at(op)))
     attention = Attention.last(program)
     splits = _splits(program, attention) if attention else []
     if attention is None or not splits:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from ..core.alignment import match_columns
+from ..core.layouts import transposes
 from ..core.tensors import Array
 from .fault import MIN_ELEMENTS, Fault, Guess, Idea, Repair
 
 CAUSE = "layout"
-MAX_RANK = 5
 # Sorting more than this costs more than the rest of a comparison.
 MAX_SORTED = 1 << 20
 
@@ -35,10 +34,7 @@ def other_order(fault: Fault) -> Iterator[Idea]:
     if len(np.unique(fault.expected.flat[fault.sample])) < MIN_ELEMENTS - 2:
         return
     actual = np.ascontiguousarray(actual)
-    for axes in itertools.permutations(range(len(shape))) if len(shape) <= MAX_RANK else ():
-        if axes == tuple(sorted(axes)):
-            continue
-        held = tuple(shape[axis] for axis in axes)
+    for axes, held in [*transposes(shape)][1:]:
         back = tuple(map(int, np.argsort(axes)))
         if held == shape:
             message = f"the candidate's axes are in another order; transpose them by {back}"

@@ -13,9 +13,6 @@ from .fault import MIN_ELEMENTS, Fault, Guess, Idea, Repair
 from .fitting import at, numbers
 from .weights import right_weights
 
-# Where torch's functions take their `training` flag, when it is not given by name.
-_FLAG = {"dropout": 2, "batch_norm": 5, "lstm": 6, "gru": 6}
-
 
 def non_finite(fault: Fault) -> Iterator[Idea]:
     program = fault.program
@@ -84,8 +81,8 @@ def dropped_out(fault: Fault) -> Iterator[Idea]:
 
 
 def _switched_off(op: Op) -> dict[int | str, object] | None:
-    if op.name == "scaled_dot_product_attention" and op.argument(4, "dropout_p"):
-        return {op.key(4, "dropout_p"): 0.0}
-    key = op.key(_FLAG.get(op.name, -1), "train" if "train" in op.arguments else "training")
+    if op.name == "scaled_dot_product_attention" and op.argument("dropout_p"):
+        return {op.key("dropout_p"): 0.0}
+    key = "train" if "train" in op.arguments else op.key("training")
     off = 0 in (op.arguments.get(name) for name in ("p", "dropout_p"))
     return {key: False} if op.arguments.get(key) is True and not off else None

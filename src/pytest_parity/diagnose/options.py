@@ -16,7 +16,6 @@ MAX_CALLS = 4
 
 class Option(NamedTuple):
     calls: tuple[str, ...]  # how their names start
-    position: int
     name: str
     default: Any
     values: tuple[Any, ...]
@@ -26,18 +25,18 @@ class Option(NamedTuple):
 _AXES = (-1, -2, 1, 0)
 _RESIZING = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "area")
 OPTIONS = (
-    Option(("softmax", "log_softmax", "cumsum"), 1, "dim", None, _AXES, "layout"),
-    Option(("mean", "sum", "amax"), 1, "dim", None, _AXES, "layout"),
-    Option(("normalize",), 2, "dim", 1, _AXES, "layout"),
-    Option(("group_norm",), 1, "num_groups", None, (32, 16, 8, 4, 2, 1), "layout"),
-    Option(("interpolate",), 4, "align_corners", None, (True, False), "shift"),
-    Option(("interpolate",), 3, "mode", "nearest", _RESIZING, "shift"),
-    Option(("interpolate",), 6, "antialias", False, (True, False), "shift"),
-    Option(("UpSampling", "Resizing"), -1, "interpolation", None, _RESIZING, "shift"),
-    Option(("grid_sample",), 4, "align_corners", None, (True, False), "shift"),
-    Option(("avg_pool",), 5, "count_include_pad", True, (True, False), "padding"),
+    Option(("softmax", "log_softmax", "cumsum"), "dim", None, _AXES, "layout"),
+    Option(("mean", "sum", "amax"), "dim", None, _AXES, "layout"),
+    Option(("normalize",), "dim", 1, _AXES, "layout"),
+    Option(("group_norm",), "num_groups", None, (32, 16, 8, 4, 2, 1), "layout"),
+    Option(("interpolate",), "align_corners", None, (True, False), "shift"),
+    Option(("interpolate",), "mode", "nearest", _RESIZING, "shift"),
+    Option(("interpolate",), "antialias", False, (True, False), "shift"),
+    Option(("UpSampling", "Resizing"), "interpolation", None, _RESIZING, "shift"),
+    Option(("grid_sample",), "align_corners", None, (True, False), "shift"),
+    Option(("avg_pool",), "count_include_pad", True, (True, False), "padding"),
     Option(
-        ("pad",), 2, "mode", "constant", ("constant", "reflect", "replicate", "circular"), "padding"
+        ("pad",), "mode", "constant", ("constant", "reflect", "replicate", "circular"), "padding"
     ),
 )
 _CONVOLUTION, _POOLING = ("stride", "padding", "dilation"), ("kernel_size", "stride", "padding")
@@ -48,7 +47,7 @@ def other_option(fault: Fault) -> Iterator[Idea]:
     ops = fault.program.ops if fault.program else []
     for option in OPTIONS:
         for op in [op for op in ops if op.name.startswith(option.calls)][-MAX_CALLS:]:
-            key = op.key(option.position, option.name)
+            key = op.key(option.name)
             cand = op.arguments.get(key, option.default)
             for ref in (value for value in option.values if value != cand):
                 message = f"{op.name}{at(op)} has {option.name}={cand!r}, and needs {ref!r}"
@@ -62,8 +61,8 @@ def other_window(fault: Fault) -> Iterator[Idea]:
         return
     stated = {_KERAS.get(name, name): value for name, value in site.settings().items()}
     for op in filter(is_window, program.ops[-MAX_CALLS:]):
-        start, names = (3, _CONVOLUTION) if "conv" in op.name.lower() else (1, _POOLING)
-        keys = {name: op.key(position, name) for position, name in enumerate(names, start)}
+        names = _CONVOLUTION if "conv" in op.name.lower() else _POOLING
+        keys = {name: op.key(name) for name in names}
         if op.shape is None:  # a Keras layer, whose padding is no number
             keys = {_KERAS[key]: key for key in _KERAS if key in op.arguments}
         wrong = {
@@ -81,10 +80,10 @@ def other_window(fault: Fault) -> Iterator[Idea]:
 
 def other_margins(fault: Fault) -> Iterator[Idea]:
     for op in fault.program.named("pad")[-MAX_CALLS:] if fault.program else ():
-        cand = tuple(op.argument(1, "pad"))
+        cand = tuple(op.argument("pad"))
         for ref in _margins(cand):
             message = f"pad{at(op)} adds {cand}, and must add {ref}"
-            yield Repair({op: {op.key(1, "pad"): ref}}, "shift", message)
+            yield Repair({op: {op.key("pad"): ref}}, "shift", message)
 
 
 def _margins(now: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -17,7 +17,7 @@ _MARGINS = (0.05, 0.25)
 def other_target(fault: Fault) -> Iterator[Idea]:
     for op in _resizes(fault):
         size, call = (op.shape or ())[2:], f"{op.name}{at(op)}"
-        by_factor = op.argument(2, "scale_factor") is not None
+        by_factor = op.argument("scale_factor") is not None
         if by_factor:
             message = f"{call} samples other points with scale_factor=, and needs size={size}"
             yield Repair(_aimed(op, size, None), "shift", message)
@@ -46,8 +46,8 @@ def _resizes(fault: Fault) -> list[Op]:
 
 
 def _aimed(op: Op, size: tuple[int, ...] | None, factors: tuple[float, ...] | None) -> Edits:
-    target = {op.key(1, "size"): size, op.key(2, "scale_factor"): factors}
-    return {op: {**target, op.key(5, "recompute_scale_factor"): None}}
+    target = {op.key("size"): size, op.key("scale_factor"): factors}
+    return {op: {**target, op.key("recompute_scale_factor"): None}}
 
 
 def _beyond(op: Op, margin: float) -> Edits:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..backends.programs import Edits, Op, Program
+from ..core.layouts import squeezed
 from ..core.tensors import Array
 from .attention import FUSED, MULTI_HEAD
 from .fault import Fault, Idea, Repair
@@ -22,7 +23,6 @@ RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
 MAX_EXCHANGED = 4
 # The reshapes of one attention are of fewer kinds than this.
 MAX_KINDS = 4
-_BATCH_FIRST = 8  # its place among the arguments of torch's recurrent functions
 
 
 def exchanged_inputs(fault: Fault) -> Iterator[Idea]:
@@ -49,7 +49,7 @@ def missing_transpose(fault: Fault) -> Iterator[Idea]:
     kinds: dict[tuple[int, int], list[Op]] = defaultdict(list)
     for op in fault.program.named(*RESHAPES)[::-1] if fault.program else ():
         old, new = op.inputs[0].shape or (), op.shape or ()
-        if "float" in op.dtype and _squeezed(old) != _squeezed(new):
+        if "float" in op.dtype and squeezed(old) != squeezed(new):
             kinds[len(old), len(new)].insert(0, op)
     for (before, after), ops in list(kinds.items())[:MAX_KINDS]:
         merges = kinds.get((after, before), []) if before < after else []
@@ -74,10 +74,6 @@ def _mixing(ops: list[Op], remedy: str) -> str:
     return f"{subject} axes; {remedy}"
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [length for length in shape if length != 1]
-
-
 def _swapped(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return (*shape[:axis], shape[axis + 1], shape[axis], *shape[axis + 2 :])
 
@@ -99,15 +95,18 @@ def other_time_axis(fault: Fault) -> Iterator[Idea]:
             message = f"{op.name}{at(op)} takes heads for time; swap axes 1 and 2 before and after"
             edits = dict.fromkeys([*op.inputs[:3], op], lambda values: values.swapaxes(1, 2))
         elif op.name == MULTI_HEAD:
-            results = (each for each in program.readers(op) if each.arguments.get(1) == 0)
+            results = (each for each in program.readers(op) if each.argument("index") == 0)
             edits = dict.fromkeys(results, lambda values: values.swapaxes(0, 1))
-            edits[op] = {i: program.value(op.arguments[i]).swapaxes(0, 1) for i in range(3)}
-        elif op.name in ("lstm", "gru") and type(flag := op.arguments.get(_BATCH_FIRST)) is bool:
+            edits[op] = {
+                op.key(n): program.value(op.argument(n)).swapaxes(0, 1)
+                for n in ("query", "key", "value")
+            }
+        elif op.name in ("lstm", "gru") and type(flag := op.argument("batch_first")) is bool:
             source, *rest = op.inputs
             rows = (source.shape or ())[flag]
             for state in (each for each in rest if each.name == "zeros"):
                 edits[state] = program.value(state)[:, :1].repeat(rows, axis=1)
-            edits[op] = {_BATCH_FIRST: not flag}
+            edits[op] = {op.key("batch_first"): not flag}
         if edits:
             yield Repair(edits, CAUSE, message)
 
@@ -128,16 +127,19 @@ def inner_order(fault: Fault) -> Iterator[Idea]:
             message = f"the candidate {has}{at(next(iter(edits)))}; the reference {needs}"
             yield Repair(edits, CAUSE, message)
     for op in program.named("cat", "stack")[-3:]:
-        parts = op.argument(0, "tensors")
+        parts = op.argument("tensors")
         for order in _reorderings(len(parts)):
             message = f"the parts that {op.name} joins{at(op)} must be in the order {order}"
-            edits = {op: {op.key(0, "tensors"): [parts[index] for index in order]}}
+            edits = {op: {op.key("tensors"): [parts[index] for index in order]}}
             yield Repair(edits, CAUSE, message)
     for op in program.named("chunk", "split", "unbind")[-2:]:
         items = [each for each in program.readers(op) if each.name == "item"]
         for order in _reorderings(len(items)):
             message = f"the parts that {op.name} gives{at(op)} must be read in the order {order}"
-            edits = {item: {1: items[index].arguments[1]} for item, index in zip(items, order)}
+            edits = {
+                item: {item.key("index"): items[index].argument("index")}
+                for item, index in zip(items, order)
+            }
             yield Repair(edits, CAUSE, message)
 
 

@@ -65,7 +65,7 @@ def inner_factor(fault: Fault) -> Iterator[Idea]:
     if program is None:
         return
     for op in program.named("var", "std", "var_mean", "std_mean"):
-        key = op.key(2, "unbiased" if "unbiased" in op.arguments else "correction")
+        key = "unbiased" if "unbiased" in op.arguments else op.key("correction")
         cand = int(op.arguments.get(key, 1))
         sizes = ("n", "n - 1")
         message = f"{op.name}{at(op)} divides by {sizes[cand]}, the reference by {sizes[1 - cand]}"

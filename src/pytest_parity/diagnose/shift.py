@@ -158,11 +158,11 @@ def _reference_indices(fault: Fault, op: Op) -> Iterator[Array]:
 
 
 def _other_slice(fault: Fault, op: Op) -> Iterator[Idea]:
-    index = op.arguments.get(1)
+    index = op.argument("index")
     parts = index if isinstance(index, tuple) else (index,)
     for place, part in enumerate(parts):
         if type(part) is int and part in (0, -1) and "float" in op.dtype:
-            other = {op: {1: (*parts[:place], -1 - part, *parts[place + 1 :])}}
+            other = {op: {op.key("index"): (*parts[:place], -1 - part, *parts[place + 1 :])}}
             message = f"the index {part}{at(op)} must be {-1 - part}"
             yield Repair(other, CAUSE, message)
     table = op.inputs[0].weight or op.inputs[0].name in ("sin", "cos", "cat")
@@ -170,6 +170,6 @@ def _other_slice(fault: Fault, op: Op) -> Iterator[Idea]:
         if isinstance(part, slice) and isinstance(part.stop, int):
             for step in (1, 2, -1, -2):
                 moved = slice((part.start or 0) + step, part.stop + step, part.step)
-                edits = {op: {1: (*parts[:place], moved, *parts[place + 1 :])}}
+                edits = {op: {op.key("index"): (*parts[:place], moved, *parts[place + 1 :])}}
                 message = f"the slice{at(op)} must start {_further(step)}"
                 yield Repair(edits, CAUSE, message)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, held
+from ..errors import UsageError
+from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, held, reading
 from .dtypes import CODED
 from .limits import NESTING, NODES, Damaged
 from .onnx_names import is_data, is_path
@@ -42,19 +44,23 @@ def is_onnx(head: bytes) -> bool:
 
 def read_onnx(path: Path) -> Checkpoint:
     with path.open("rb") as file:
-        model = message(file, Span(0, path.stat().st_size))
-        if not model[_GRAPH]:
-            raise Damaged("it starts like an ONNX file, but holds no graph")
         walk = _Walk(file, Tensors(file, path))
-        walk.graph(message(file, *model[_GRAPH]), "", ChainMap())
-        for span in model[_FUNCTION]:
-            walk.function(message(file, span))
+        model = walk.model()
     skipped = ("training_info",) * bool(model[_TRAINING])
     checkpoint = Checkpoint(str(path), "onnx", {}, skipped=skipped, programs={GRAPH})
     checkpoint.data_files = walk.tensors.data_files
     for value in walk.values:
         checkpoint.add(value.classified())
     return checkpoint
+
+
+def external_data(path: Path) -> set[str]:
+    """The files that a graph names for its weights, whether or not they are there."""
+    with path.open("rb") as file, suppress(UsageError):  # of a damaged one, those that it gets to
+        tensors = Tensors(file, path, checked=False)
+        with reading(path):
+            _Walk(file, tensors).model()
+    return tensors.locations
 
 
 class _Use(NamedTuple):
@@ -101,6 +107,15 @@ class _Walk:
     tensors: Tensors
     values: list[_Value] = field(default_factory=list)
     visited: int = 0
+
+    def model(self) -> Message:
+        model = message(self.file, Span(0, self.tensors.path.stat().st_size))
+        if not model[_GRAPH]:
+            raise Damaged("it starts like an ONNX file, but holds no graph")
+        self.graph(message(self.file, *model[_GRAPH]), "", ChainMap())
+        for span in model[_FUNCTION]:
+            self.function(message(self.file, span))
+        return model
 
     def graph(self, graph: Message, scope: str, outer: ChainMap[str, _Value]) -> None:
         if len(outer.maps) > NESTING:

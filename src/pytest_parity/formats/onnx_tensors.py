@@ -38,6 +38,8 @@ class Tensors:
 
     file: BinaryIO
     path: Path
+    checked: bool = True  # that its data files are there and whole
+    locations: set[str] = field(default_factory=set)
     data_files: set[Path] = field(default_factory=set)
 
     def dense(self, span: Span, name: str | None = None) -> Entry | Unread:
@@ -56,7 +58,8 @@ class Tensors:
             pairs = [message(file, span) for span in fields[_EXTERNAL]]
             where = {text(file, pair[1]): text(file, pair[2]) for pair in pairs}
             offset = int(where.get("offset", 0))
-            data = _beside(self.path, where.get("location", ""), offset + size)
+            self.locations.add(location := where.get("location", ""))
+            data = _beside(self.path, location, offset + size) if self.checked else self.path
             self.data_files.add(data)
             return on_disk(data, offset, name, shape, dtype)
         spans = [span for number in (_RAW, *_FLOATS) for span in fields[number]]

@@ -11,7 +11,7 @@ from .checkpoint import Checkpoint, Entry, Unread, digest_of, on_disk
 from .dtypes import byte_count, stored_as
 from .limits import Damaged, check_header, checked_shape
 
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
@@ -57,7 +57,7 @@ def read_safetensors(path: Path) -> Checkpoint:
 
 
 def _tensor(path: Path, name: str, about: dict[str, Any], start: int, stop: int) -> Entry | Unread:
-    if (dtype := _DTYPES.get(about["dtype"])) is None:
+    if (dtype := DTYPES.get(about["dtype"])) is None:
         return Unread(
             name,
             f"its dtype, {about['dtype']}, is not supported",

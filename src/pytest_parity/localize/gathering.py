@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.alignment import Alignment, Shape
+from ..core.alignment import Alignment
+from ..core.layouts import Shape
 from ..core.tensors import Array
 
 # Channels enough to tell tokens apart.

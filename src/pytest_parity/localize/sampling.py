@@ -11,7 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.alignment import Alignment, Columns, Shape, alignments, windows
+from ..core.alignment import Alignment, Columns, alignments, windows
+from ..core.layouts import Shape
 from ..core.matches import Link
 from ..core.relative_error import SENTINEL
 from ..core.taps import END

@@ -15,6 +15,7 @@ from ..runners.runner import Runner
 from ..tolerance.precision import Digits, plan_regime
 from ..tolerance.rounding import take_inventory
 from ..weights.module_map import ModuleMap
+from ..weights.rules import Rules
 from .blame import Blame, Reordering, blame, up_to_a_reordering
 from .comparison import ComparedOutputs, Comparison, Hints, Rematch, Ruling, Verdict
 from .faults import diagnose_each
@@ -39,7 +40,9 @@ class Result:
     thinned: tuple[str, Gaps] | None  # of a recording that lost places: a note, and where
 
 
-def search(ref: Runner, cand: Runner, outputs: ComparedOutputs, store: Store) -> Result:
+def search(
+    ref: Runner, cand: Runner, outputs: ComparedOutputs, rules: Rules | None, store: Store
+) -> Result:
     """Raises `RunError` if the reference does when it is watched."""
     reference, model = open_reference(ref, outputs), cand.models[0]
     precision = (
@@ -50,7 +53,7 @@ def search(ref: Runner, cand: Runner, outputs: ComparedOutputs, store: Store) ->
     trace = reference.capture(regime, store)
     patched = Capability.PATCH in ref.can & cand.can
     kind = Trials if patched else UnpatchedTrials
-    trials = kind(reference, cand, trace, ModuleMap(*weights, trace), regime, outputs, store)
+    trials = kind(reference, cand, trace, ModuleMap(*weights, trace, rules), regime, outputs, store)
     with model.rounded([*regime.unrounded], precision) if regime.unrounded else nullcontext():
         found = settle(trials)
         blamed, reordering = [] if weights[1].quantised else blame(found), None

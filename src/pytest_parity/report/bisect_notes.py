@@ -112,6 +112,7 @@ def _unmatched(found: Comparison) -> list[str]:
     """The reference's weighted modules whose weights and results are nowhere in the candidate."""
     linked = {link.activation for match in found.errors for link in match.links}
     matched, calls = {match.ref_module for match in found.errors}, found.trace.calls
+    matched |= found.modules.dropped
     return [
         module
         for module in found.modules.held

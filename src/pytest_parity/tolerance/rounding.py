@@ -9,8 +9,7 @@ from ..core.modules import Inventory, is_matrix
 from ..core.tensors import HALF
 from ..runners.recordings.scopes import Unrecorded, extra
 from ..runners.runner import Runner
-from ..weights.equal_weights import equal_weights
-from ..weights.stacks import stacks
+from ..weights.equal_weights import equal_weights, stacks
 
 
 @dataclass(frozen=True)

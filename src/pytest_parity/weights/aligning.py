@@ -22,6 +22,7 @@ from .matching import match
 from .pairs import Matching, Pair
 from .rename_checks import conventions, is_square_matrix
 from .rules import Rules, parse_rules
+from .transforms import FOLD, SUM
 
 
 def align_models(source: Live, target: Live, rules: Rules | None) -> Matching:
@@ -39,7 +40,7 @@ def align_models(source: Live, target: Live, rules: Rules | None) -> Matching:
         for group in found.groups
         if group.is_pair
         for piece in pieces_of(group.targets[0], group.sources[0])
-        if piece.operation in (op.SUM, op.FOLD)
+        if piece.operation in (SUM, FOLD)
     )
     for link in backward.values():
         pairs.append(Pair(source.entry(link.target), _made(link, target), _how(link)))
@@ -55,7 +56,7 @@ def align_models(source: Live, target: Live, rules: Rules | None) -> Matching:
 
 
 def _how(link: Link) -> tuple[str, ...]:
-    return tuple(link.operations & {op.SUM, op.FOLD})
+    return tuple(link.operations & {SUM, FOLD})
 
 
 def _made(link: Link, model: Live) -> Entry:
@@ -122,7 +123,7 @@ def _oriented(pairs: list[Pair], across: bool) -> list[Pair]:
     for pair in pairs:
         right = pair.right.base or pair.right
         if pair.by_name:  # one name, so one layout
-            pair = replace(pair, right=right, how=(op.FOLD,) * pair.computed, flaw="")
+            pair = replace(pair, right=right, how=(FOLD,) * pair.computed, flaw="")
         elif is_square_matrix(pair) and len(ways) == 1:
             pair = aligned(pair.left, right, (1, 0) if True in ways else (0, 1))
         kept.append(pair)

@@ -15,6 +15,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from ..core.layouts import conventional_orders
 from ..core.names import affinity, normal, numbers, words
 from ..formats.checkpoint import Entry
 from ..formats.dtypes import Array, decode
@@ -128,7 +129,7 @@ def _readings(
         for cut in ways:
             for block, index in enumerate(views.block_indices(cut) if cut else [()]):
                 part = np.asarray(bits[index])
-                for axes in views.orders(part.ndim)[: None if permute else 1]:
+                for axes in conventional_orders(part.ndim)[: None if permute else 1]:
                     sample = _sample(part.transpose(axes), entry.dtype)
                     if sample.min() < sample.max():
                         found[part.size].append(_Reading(entry, cut, block, axes, sample))

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..core.fingerprints import MODULUS
 from ..core.modules import Inventory, Weight
+from ..core.names import families
 
 # Q, K and V make three, and an LSTM's gates four.
 MAX_FUSED = 4
+# An expert has a few weights. Under a prefix with more kinds than this, none are fused.
+MAX_KINDS = 8
 
 
 def equal_weights(reference: Inventory, candidate: Inventory) -> dict[str, set[str]]:
@@ -45,3 +51,38 @@ def _groups(inventory: Inventory) -> dict[tuple[int, int], list[tuple[str, ...]]
                 total = sum(inventory.fingerprints[weight.name] for weight in run) % MODULUS
                 groups[size, total].append(tuple(weight.name for weight in run))
     return groups
+
+
+class Stack(NamedTuple):
+    """Weights that one side stacks under a single name and the other keeps apart, as experts'."""
+
+    ref: tuple[str, ...]
+    cand: tuple[str, ...]
+
+
+def stacks(reference: Inventory, candidate: Inventory) -> list[Stack]:
+    return [
+        *(Stack((one,), many) for one, many in _stacked(reference, candidate)),
+        *(Stack(many, (one,)) for one, many in _stacked(candidate, reference)),
+    ]
+
+
+def _stacked(whole: Inventory, apart: Inventory) -> Iterator[tuple[str, tuple[str, ...]]]:
+    wanted = {
+        (weight.size, whole.fingerprints[weight.name]): weight.name
+        for weight in whole.weights
+        if len(weight.shape) > 1 and whole.fingerprints[weight.name]
+    }
+    sizes = {weight.name: weight.size for weight in apart.weights}
+    for names in _families(list(sizes)):
+        total = sum(apart.fingerprints[name] for name in names) % MODULUS
+        if one := wanted.get((sum(sizes[name] for name in names), total)):
+            yield one, names
+
+
+def _families(names: list[str]) -> Iterator[tuple[str, ...]]:
+    """Names that differ in one number, and two such sets together, as a fused gate has them."""
+    for kinds in families(names):
+        yield from kinds
+        if len(kinds) <= MAX_KINDS:
+            yield from (a + b for a, b in itertools.combinations(kinds, 2))

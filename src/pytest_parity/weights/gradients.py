@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.tensors import Array, Tensor
-from .links import COPY, DIRECTION, FOLD, GAIN, Link
+from .links import COPY, DIRECTION, GAIN, Link
 from .mapping import WeightMap
+from .transforms import FOLD
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from ..backends.layout import Slot, Unit
 from ..core.modules import Weight
 from ..core.tensors import Array, Tensor
 from ..errors import UsageError
-from .views import fold_weight_norm, norm_like
+from .transforms import COMBINE, FOLD, SUM, norm_like
 
 Read = Callable[[str], Array]
 
-COPY, SUM, FOLD = "", "summed", "weight norm"
+COPY = ""
 # One weight spread over two. Any other way to share it out would serve as well.
 FIRST, ZERO, DIRECTION, GAIN = "as the first of two", "zero", "as the direction", "as its norm"
 SPREAD = (FIRST, ZERO, DIRECTION, GAIN)
@@ -34,10 +34,8 @@ class Piece:
 
     def values(self, read: Read) -> Array:
         first, *others = (slot.view(read(slot.weight.name)) for slot in self.sources)
-        if self.operation == SUM:
-            return np.asarray(first + others[0])
-        if self.operation == FOLD:
-            return fold_weight_norm(others[0], first)
+        if self.operation in COMBINE:
+            return COMBINE[self.operation](others[0], first)
         if self.operation == GAIN:
             return norm_like(self.target.shape, first)
         return np.zeros_like(first) if self.operation == ZERO else first

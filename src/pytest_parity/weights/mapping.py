@@ -21,6 +21,7 @@ from .live import Live
 from .matching import match
 from .rules import Rules, Ruling, apply_rules
 from .structure import Group, pair_units, split_off
+from .transforms import FOLD
 
 # Two models share a naming if this share of the smaller one's names match. A few matches prove
 # nothing: "2.weight" is another layer once a Sequential gains a Dropout.
@@ -76,7 +77,7 @@ class WeightMap(Mapping[str, tuple[str, ...]]):
         """
         carried = {}
         for name, link in self.links.items():
-            if link.function or link.operations & {op.FOLD, op.DIRECTION, op.GAIN}:
+            if link.function or link.operations & {FOLD, op.DIRECTION, op.GAIN}:
                 continue
             pieces = []
             for piece in link.pieces:

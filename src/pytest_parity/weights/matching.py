@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.layouts import conventional_orders
 from ..core.names import affinity, layer_of, normal, numbers, pattern, same_names, words
 from ..formats.checkpoint import Entry
 from . import views
@@ -15,6 +16,7 @@ from .by_value import aligned, by_value
 from .measures import measure
 from .pairs import Matching, Pair
 from .stacked import unstacked
+from .transforms import combinable
 
 
 def match(left: Iterable[Entry], right: Iterable[Entry], *, unstack: bool = True) -> Matching:
@@ -116,7 +118,7 @@ def _combined(matching: Matching, *, by_name: bool) -> None:
     """Pairs a weight with two that the other side keeps apart."""
     for flipped in (False, True):
         ours, theirs = (matching.only_left, matching.only_right)[:: -1 if flipped else 1]
-        made = {entry: (how, parts) for entry, how, parts in views.combinations(ours)}
+        made = {views.combined(how, a, b): (how, (a, b)) for how, a, b in combinable(ours)}
         if not made:
             continue
         sides = (list(made), list(theirs))[:: -1 if flipped else 1]
@@ -211,7 +213,7 @@ def _place(entry: Entry) -> tuple[str, str]:
 
 
 def _axes(left: Entry, right: Entry, transposing: bool) -> tuple[int, ...] | None:
-    orders = views.orders(len(right.shape))
+    orders = conventional_orders(len(right.shape))
     for axes in orders[1:] + orders[:1] if transposing else orders:
         if tuple(right.shape[axis] for axis in axes) == left.shape:
             return axes

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from ..core.fingerprints import MODULUS, fingerprint
 from ..core.modules import RECURRENT, Inventory, Layer, Weight, ancestors, is_matrix, size_of
+from ..core.names import named_by
 from ..core.tensors import Tensor
 from ..core.thresholds import SIZE_SLACK
 from ..core.trace import Trace
-from .equal_weights import MAX_FUSED, equal_weights
-from .stacks import stacks
+from .equal_weights import MAX_FUSED, equal_weights, stacks
+from .rules import Rules, parse_rules, spelling_of
 
 # A layer that holds more matrices than a two-way, two-level LSTM is a block, not one operation.
 MAX_MATRICES = 8
@@ -54,8 +55,18 @@ def _sizes_beneath(inventory: Inventory) -> Counter[str]:
     return sizes
 
 
+def _modules_named(model: Inventory, name: str, label: str, glob: bool = False) -> set[str]:
+    """A module by its own name, or by that of one of its weights."""
+    holders = {w.name: layer.path for layer in model.layers for w in layer.weights}
+    holders |= {path: path for path in model.by_path}
+    found = {path for known, path in holders.items() if glob and named_by(known, [name])}
+    return found or {holders[spelling_of(name, holders, f"the {label} has no layer or weight")]}
+
+
 class ModuleMap:
-    def __init__(self, reference: Inventory, candidate: Inventory, trace: Trace) -> None:
+    def __init__(
+        self, reference: Inventory, candidate: Inventory, trace: Trace, rules: Rules | None = None
+    ) -> None:
         self.ref, self.cand = reference, candidate
         self.equals = equal_weights(reference, candidate)
         self._times = {layer: calls[0].time for layer, calls in trace.calls.items() if calls}
@@ -100,6 +111,33 @@ class ModuleMap:
             block: Counterparts((Option((module,)),), False)
             for block, module in self.stacked_blocks.items()
         }
+        self.dropped: set[str] = set()  # the reference's modules that the rules say nothing needs
+        self._apply(rules)
+
+    def _apply(self, rules: Rules | None) -> None:
+        """What the user states comes before any evidence. A rule's function is not needed here."""
+        stated: dict[str, set[str]] = defaultdict(set)
+        for name, sources, function in parse_rules(rules):
+            if name is None:
+                self.dropped.update(
+                    m for g in sources for m in _modules_named(self.ref, g, "reference", True)
+                )
+                continue
+            for layer in _modules_named(self.cand, name, "candidate", not (sources or function)):
+                paths = (
+                    path for each in sources for path in _modules_named(self.ref, each, "reference")
+                )
+                ran = (
+                    next((a for a in ancestors(path) if a in self._times), None) for path in paths
+                )
+                stated[layer].update(module for module in ran if module is not None)
+        for layer, modules in stated.items():
+            ordered = tuple(sorted(modules, key=self._times.__getitem__))
+            size = size_of(filter(is_matrix, self.cand.by_path[layer].weights))
+            part = (
+                len(ordered) == 1 and ordered[0] in self.held and self._is_fusion(ordered[0], size)
+            )
+            self.by_layer[layer] = Counterparts((Option(ordered, part),) * bool(ordered), False)
 
     def holder(self, layer: str) -> str | None:
         """The reference's module that has the weights of this one of the candidate, if only one."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..core.names import named_by
 from ..formats.checkpoint import Entry
+from .transforms import FOLD, SUM
 
 RESHAPED = "reshaped"
 """The flaw of a tensor that was reshaped where it should have been transposed."""
@@ -27,7 +28,7 @@ class Pair:
     @property
     def computed(self) -> bool:
         """Whether a side was worked out from several weights, and so carries a rounding."""
-        return "summed" in self.how or "weight norm" in self.how
+        return SUM in self.how or FOLD in self.how
 
 
 @dataclass

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ..core.layouts import transposes
 from ..core.tensors import HALF, Array, Tensor, coarsest, is_inexact, roundoff
 from .pairs import Pair
 
@@ -52,7 +53,7 @@ def account(ref: Tensor, cand: Tensor, agree: Agree) -> Account | None:
 
 def _transposed(a: Array, b: Array, agree: Agree) -> Iterator[Account]:
     plain = tuple(range(a.ndim))
-    for axes in itertools.permutations(plain) if 2 <= a.ndim <= 5 else ():
+    for axes, _ in transposes(a.shape):
         moved = a.transpose(axes)
         if [axis for axis in axes if a.shape[axis] > 1] == [i for i in plain if a.shape[i] > 1]:
             continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,14 +66,16 @@ def _matching(model: Live, glob: str) -> list[str]:
 
 
 def _weight(model: Live, name: str) -> Weight:
+    return model.weights[spelling_of(name, model.weights, f"the {model.label} has no weight")]
+
+
+def spelling_of(name: str, known: Collection[str], problem: str) -> str:
     dotted = name.removesuffix(":0").replace("/", ".")
     # Keras's own paths start with the model's name.
-    for spelling in (name, dotted, dotted.partition(".")[2] * ("/" in name)):
-        if spelling in model.weights:
-            return model.weights[spelling]
-    raise UsageError(
-        f"rules: the {model.label} has no weight {name!r}; {suggest(name, model.weights)}"
-    )
+    for spelling in (name, dotted, dotted.partition(".")[2] if "/" in name else name):
+        if spelling in known:
+            return spelling
+    raise UsageError(f"rules: {problem} {name!r}; {suggest(name, known)}")
 
 
 def _unit_named(model: Live, name: str) -> Unit | None:

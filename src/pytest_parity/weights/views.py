@@ -3,31 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-import numpy as np
-
 from ..core.names import normal
 from ..formats.checkpoint import Entry
-from ..formats.dtypes import Array, decode, encode, upcast_dtype
+from ..formats.dtypes import Array, encode, upcast_dtype
+from .transforms import COMBINE, FOLD
 
 Cut = tuple[int, tuple[int, ...]]
 """An axis, and the lengths of the blocks along it."""
-
-
-def orders(ndim: int) -> list[tuple[int, ...]]:
-    """The orders of axes that frameworks disagree by, the plain one first.
-
-    Each moves a kernel's channels and keeps its spatial axes in order; swapping those is a fault.
-    """
-    axes = tuple(range(ndim))
-    if ndim < 2:
-        return [axes]
-    first, last = axes[:2], axes[-2:]
-    moves = [axes, axes[2:] + first[::-1], last[::-1] + axes[:-2], axes[2:] + first]
-    return list(dict.fromkeys([*moves, last + axes[:-2], first[::-1] + axes[2:]]))
 
 
 def permuted(entry: Entry, axes: tuple[int, ...], shape: tuple[int, ...]) -> Entry:
@@ -84,42 +70,12 @@ def extent_of(entry: Entry) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-def norm_like(gain_shape: Sequence[int], direction: Array) -> Array:
-    """The norm of `direction` over the axes that a weight norm's gain does not keep."""
-    axes = tuple(i for i in range(direction.ndim) if not gain_shape or gain_shape[i] == 1)
-    squares = np.square(direction, dtype=np.float64).sum(axes, keepdims=True)
-    return np.asarray(np.sqrt(squares).reshape(gain_shape))
-
-
-def fold_weight_norm(gain: Array, direction: Array) -> Array:
-    return np.asarray(direction * (gain / norm_like(gain.shape, direction)))
-
-
-def combinations(entries: list[Entry]) -> list[tuple[Entry, str, tuple[Entry, Entry]]]:
-    """Two weights that another model may hold as one: that one, how it is made, and the two."""
-    by_name = {normal(entry.name): entry for entry in entries}
-    found = []
-    for name, first in by_name.items():
-        second = by_name.get(name[:-2] + "_v")
-        if name.endswith("_g") and second and _is_gain(first.shape, second.shape):
-            found.append((_combined(first, second, name[:-2]), "weight norm", (first, second)))
-        second = by_name.get(name.replace("bias_ih", "bias_hh"))
-        if "bias_ih" in name and second and second.shape == first.shape:
-            found.append((_combined(first, second, None), "summed", (first, second)))
-    return found
-
-
-def _is_gain(gain: tuple[int, ...], direction: tuple[int, ...]) -> bool:
-    return len(gain) in (0, len(direction)) and all(n in (1, m) for n, m in zip(gain, direction))
-
-
-def _combined(first: Entry, second: Entry, folded: str | None) -> Entry:
+def combined(how: str, first: Entry, second: Entry) -> Entry:
     dtype = upcast_dtype(second.dtype)
 
     def load() -> Array:
-        a, b = (decode(entry.load(), entry.dtype) for entry in (first, second))
-        return encode(fold_weight_norm(a, b) if folded else a + b, dtype)
+        return encode(COMBINE[how](first.values(), second.values()), dtype)
 
-    if folded:
-        return Entry(folded, second.shape, dtype, load)
+    if how == FOLD:
+        return Entry(normal(first.name)[:-2], second.shape, dtype, load)
     return Entry(first.name, first.shape, dtype, load, part=f" + {second.name}")

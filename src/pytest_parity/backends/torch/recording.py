@@ -17,6 +17,7 @@ from ...core.taps import Event, Hook
 from ...core.tensors import HALF, Array, Tensor
 from ..programs import Op, Program, map_nested
 from .hooks import intercept
+from .signatures import signature_of
 from .snapshot import MAX_STATE
 from .state import running
 from .tensors import (
@@ -102,6 +103,7 @@ class Recording(TorchFunctionMode):  # type: ignore[misc]
                 self._note(result, _name(func), func, arguments)
         elif isinstance(result, (tuple, list)) and any(map(is_plain, result)):
             whole = Op(_name(func), None, "", func, arguments, source=_caller())
+            whole.signature = signature_of(whole.name)
             for index, item in enumerate(result):
                 if is_plain(item):
                     self._note(item, "item", operator.getitem, {0: whole, 1: index})
@@ -124,7 +126,7 @@ class Recording(TorchFunctionMode):  # type: ignore[misc]
         with unmoded():
             op = Op(name, tuple(tensor.shape), dtype_name(tensor.dtype), function, arguments)
         if function:
-            op.source, op.layer = _caller(), self._running[-1]
+            op.source, op.layer, op.signature = _caller(), self._running[-1], signature_of(name)
         made, key = self._made, id(tensor)
         made[key] = weakref.ref(tensor, lambda _: made.pop(key, None)), version(tensor), op
         return op

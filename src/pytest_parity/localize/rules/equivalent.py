@@ -12,15 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from ...core.matches import Errors, Match, largest
 from ...core.taps import END
-from ...core.thresholds import (
-    ABSORBED,
-    FACTOR,
-    NOT_ROUNDING,
-    QUIET,
-    RELIEVED,
-    UNFELT,
-    ceiling,
-)
+from ...core.thresholds import ABSORBED, FACTOR, NOT_ROUNDING, QUIET, RELIEVED, UNFELT, ceiling
 from ...tolerance.noise_floor import NoiseFloor
 from ..comparison import Comparison, Rematch, Ruling
 from ..trials import Trials

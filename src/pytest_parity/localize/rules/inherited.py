@@ -8,9 +8,7 @@ import numpy as np
 
 from ...core.matches import Match
 from ...core.tensors import Array
-from ...core.thresholds import (
-    FACTOR,
-)
+from ...core.thresholds import FACTOR
 from ...core.trace import Activation
 from ..comparison import Comparison, Ruling, Verdict
 from ..trials import Trials

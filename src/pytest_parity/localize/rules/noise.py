@@ -8,13 +8,7 @@ from dataclasses import replace
 from ...core.matches import Match, largest, wholly_patched
 from ...core.relative_error import RelativeError
 from ...core.tensors import HALF, Array, roundoff
-from ...core.thresholds import (
-    FACTOR,
-    FOLDED_SHARE,
-    NOTICEABLE,
-    ULP_SHARE,
-    ceiling,
-)
+from ...core.thresholds import FACTOR, FOLDED_SHARE, NOTICEABLE, ULP_SHARE, ceiling
 from ..comparison import Comparison, Rematch, Ruling, Verdict
 from ..reference import Noise
 from ..trials import Trials

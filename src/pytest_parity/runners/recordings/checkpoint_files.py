@@ -6,12 +6,12 @@ Each comes with what its label adds to that of the path.
 from __future__ import annotations
 
 import glob
-import mmap
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...formats.onnx import external_data
 from ..specs import Spec
 from .keys import portable
 
@@ -25,8 +25,6 @@ WEIGHTS = r"\.(safetensors|bin|pth?|ckpt|np[yz]|pkl|h5|hdf5|keras|onnx|msgpack|g
 # An index or a configuration is far smaller. A vocabulary or a data set may not be.
 MAX_INDEX_BYTES = 32 << 20
 INDEXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt")
-# In protobuf, an entry of a tensor's external data with this key, up to its value's length.
-ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x01-\x7f])")
 
 
 def files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path]]:
@@ -73,7 +71,7 @@ def files_behind(path: Path, root: Path) -> Iterator[tuple[str, Path]]:
     """The other files that loading this one reads."""
     names: set[str] = set()
     if path.suffix == ".onnx":
-        names = _external_data(path)
+        names = external_data(path)
     elif path.suffix == ".xml":  # OpenVINO
         names = {f"{path.stem}.bin"}
     elif path.suffix in (".index", ".meta"):  # TensorFlow
@@ -86,18 +84,6 @@ def files_behind(path: Path, root: Path) -> Iterator[tuple[str, Path]]:
     for name in inside:
         if os.path.isfile(path.parent / name) and name != path.name:
             yield f" (its data in {name})", path.parent / name
-
-
-def _external_data(graph: Path) -> set[str]:
-    """The files beside an ONNX graph that hold its weights, found without onnx itself."""
-    if not graph.stat().st_size:
-        return set()
-    names = set()
-    with open(graph, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for start, size in [(match.end(), match[1]) for match in ONNX_LOCATION.finditer(data)]:
-            length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(size))
-            names.add(os.fsdecode(data[start : start + length]))
-    return names
 
 
 def _indexed(index: Path, root: Path) -> Iterator[tuple[str, Path]]:

@@ -10,7 +10,6 @@ import errno
 import hashlib
 import json
 import math
-import operator
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,11 @@ from typing import Any
 import numpy as np
 
 from ...core.tensors import Array
+from ...errors import UsageError
 from ...files import write_atomically
+from ...formats.checkpoint import Entry, reading
+from ...formats.dtypes import CODED
+from ...formats.safetensors import DTYPES, read_safetensors
 from .checkpoints import is_pointer
 from .keys import digest, file_digest
 
@@ -28,16 +31,11 @@ VERSION = 1
 TENSORS = "tensors"
 # A tensor this large has a file to itself, so that tests which share it store it once.
 OWN_FILE_BYTES = 1 << 18
-# Of a manifest or a tensor file's header. A model of 10,000 layers makes a manifest of about 10 MB.
+# A model of 10,000 layers makes a manifest of about 10 MB.
 MAX_JSON_BYTES = 1 << 27
 FILE_NAME = re.compile(r"[0-9a-f]{24}\.safetensors")
-_DTYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
+_DTYPES = {dtype: code for code, dtype in DTYPES.items() if dtype not in (*CODED, "complex64")}
+_DTYPES["bfloat16"] = "BF16"
 
 
 class Unreadable(Exception):
@@ -165,7 +163,7 @@ class Tensors:
     """A recording's tensors by name. Every file is checked at once, and read when it is needed."""
 
     def __init__(self, manifest: Path, files: dict[str, int]) -> None:
-        self._spans: dict[str, tuple[Path, int, int]] = {}
+        self._entries: dict[str, Entry] = {}
         for name, size in files.items():
             path, label = tensor_folder(manifest) / name, f"{TENSORS}/{name}"
             if not path.is_file():
@@ -176,26 +174,10 @@ class Tensors:
             if not name.startswith(file_digest(path)):
                 raise Unreadable(f"is damaged: {label} does not match its checksum")
             try:
-                self._spans |= {key: (path, *span) for key, span in _spans(path, found).items()}
-            except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+                with reading(path):
+                    self._entries |= read_safetensors(path).entries
+            except UsageError as error:
                 raise Unreadable(f"is damaged: {label} is not safetensors ({error})") from None
 
     def __getitem__(self, name: str) -> Array:
-        path, offset, count = self._spans[name]
-        return np.fromfile(path, np.uint8, count, offset=offset)
-
-
-def _spans(path: Path, size: int) -> dict[str, tuple[int, int]]:
-    """Each tensor's offset and length. None may reach past the file, so that bounds its size."""
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, MAX_JSON_BYTES):
-            raise ValueError(f"it declares a header of {length:,} bytes")
-        header = json.loads(file.read(length))
-    spans, start = {}, 8 + length
-    for name, about in header.items():
-        first, last = map(operator.index, about["data_offsets"])
-        if not 0 <= first <= last <= size - start:
-            raise ValueError("a tensor lies outside it")
-        spans[name] = start + first, last - first
-    return spans
+        return self._entries[name].load().reshape(-1).view(np.uint8)
