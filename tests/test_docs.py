@@ -2,6 +2,8 @@
 
 import argparse
 import ast
+import copy
+import doctest
 import inspect
 import re
 import sys
@@ -57,6 +59,7 @@ class Sample:
     def is_excerpt(self):
         """Whether it is whole lines of an example, which `make test` runs."""
         examples = set(ROOT.glob("examples/*/test_*.py")) - set(ROOT.glob("examples/ludwig/*"))
+        examples |= set(ROOT.glob("fixtures/tinynet/*.py"))
         forms = [f"\n{textwrap.indent(self.code, ' ' * depth)}" for depth in (0, 4, 8)]
         return any(form in f"\n{read(path)}" for path in examples for form in forms)
 
@@ -194,3 +197,23 @@ def test_the_api_page_names_every_flag_of_a_command(command):
     COMMANDS[command][0].add_arguments(parser)
     (row,) = re.findall(rf"^\| `parity {command} .*", API, re.MULTILINE)
     assert flags_in(row) == flags_in(parser.format_usage())
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "report"])
+def test_a_docstring_names_each_argument_and_its_example_runs(name):
+    import torch
+
+    text = inspect.getdoc(CALLS[name])
+    named = re.findall(r"^    ([\w, ]+):", text.partition("Example:")[0], re.MULTILINE)
+    assert set(", ".join(named).split(", ")) == set(inspect.signature(CALLS[name]).parameters) - {
+        "self"
+    }
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Linear(8, 4)
+    ).eval()
+    names = {"model": model, "port": copy.deepcopy(model), "x": torch.randn(6, 8), "torch": torch}
+    test = doctest.DocTestParser().get_doctest(
+        text, {**CALLS, **names, "parity": Parity()}, name, "", 0
+    )
+    assert test.examples and not doctest.DocTestRunner().run(test).failed

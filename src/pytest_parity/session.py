@@ -37,7 +37,12 @@ class Parity:
     def inputs(self, /, *args: Any, **kwargs: Any) -> None:
         """Set the arguments that the checks which follow give to both sides.
 
-        A tokenizer's output, given alone, is spread as keywords.
+        Args:
+            args, kwargs: Each side gets its own copy, in its framework and dtype. A tokenizer's
+                output, given alone, is spread as keywords.
+
+        Example:
+            >>> parity.inputs(torch.randn(2, 8))
         """
         batch = len(args) == 1 and isinstance(args[0], Mapping) and not isinstance(args[0], dict)
         self._shared = Inputs((), {**args[0], **kwargs}) if batch else Inputs(args, kwargs)
@@ -56,7 +61,23 @@ class Parity:
         ignore: Globs = None,
         frameworks: tuple[str | None, str | None] | None = None,
     ) -> Check:
-        """Run both functions and compare their outputs. With no tolerance, it is measured."""
+        """Run two functions, and compare their outputs. Between two models, a fault is placed.
+
+        Args:
+            name: What the report calls it.
+            ref_fn, cand_fn: Functions or models. They may return tensors in any containers.
+            inputs: For this check, in place of `Parity.inputs`. A tuple is positional arguments, a
+                mapping is keywords, and anything else is one argument.
+            atol, rtol: The limit, as in `allclose`. With neither, it is measured.
+            metric: What the limit applies to: "max", "mean", "cosine" or "kl".
+            mask: True at the output positions to compare.
+            ignore: Globs of output paths to leave out.
+            frameworks: For each function, whose tensors it takes, as in `("torch", None)`.
+
+        Example:
+            >>> parity.stage("encoder", model[0], port[0], inputs=x).ok
+            True
+        """
         __tracebackhide__ = True
         criteria = Criteria(Tolerance(atol, rtol, metric), mask, globs(ignore))
         pair = frameworks or (None, None)
@@ -78,7 +99,20 @@ class Parity:
         mask: Any = None,
         ignore: Globs = None,
     ) -> Check:
-        """Compare two values. With no tolerance, one is derived from their dtype and scale."""
+        """Compare two values that are already computed.
+
+        Args:
+            name: What the report calls it.
+            ref_value, cand_value: Tensors or numbers, in any containers.
+            atol, rtol: The limit. With neither, it is derived from the dtype and the scale.
+            metric: What the limit applies to: "max", "mean", "cosine" or "kl".
+            mask: True at the output positions to compare.
+            ignore: Globs of output paths to leave out.
+
+        Example:
+            >>> parity.compare("logits", model(x), port(x)).ok
+            True
+        """
         __tracebackhide__ = True
         criteria = Criteria(Tolerance(atol, rtol, metric), mask, globs(ignore))
         return self._keep(judge(str(name), "compare", ref_value, cand_value, criteria))
@@ -97,9 +131,25 @@ class Parity:
         rtol: float | None = None,
         rules: dict[str, Any] | None = None,
     ) -> Check:
-        """Find every faulty place. `ref_call(model, *args, **kwargs)` says how to call a side.
+        """Find every place at which the candidate differs from the reference, and why.
 
-        With a tolerance, an inner place is a fault only if it exceeds that as well as its noise.
+        Args:
+            reference, candidate: Models, or what `load` gives.
+            inputs: For this check, in place of `Parity.inputs`. A tuple is positional arguments, a
+                mapping is keywords, and anything else is one argument.
+            ref_call, cand_call: How to call a side, as `call(model, *args, **kwargs)`.
+            mask: True at the output positions to compare. Inner padding is then left out too.
+            ignore: Globs of output paths to leave out.
+            atol, rtol: The limit, as in `allclose`. With neither, it is measured.
+                If the outputs meet a given one, an inner place is a fault only if it does not.
+            rules: `{candidate's name: reference's name}` for layers or weights that are not
+                matched as they should be, in the forms that `transfer` takes.
+
+        Example:
+            >>> port[1] = torch.nn.GELU("tanh")
+            >>> fault = parity.bisect(model, port, inputs=x).findings[0]
+            >>> fault.candidate, fault.cause, fault.confirmed
+            ('1', 'activation', True)
         """
         __tracebackhide__ = True
         from .checks.bisect import bisect
@@ -121,7 +171,19 @@ class Parity:
         atol: float | None = None,
         rtol: float | None = None,
     ) -> Check:
-        """Compare the parameters and buffers of models, state dicts or checkpoint files."""
+        """Compare the parameters and buffers of two models, whatever their names and layouts.
+
+        Args:
+            reference, candidate: Models, state dicts, checkpoint files, folders or hub names.
+            key: Where a file keeps its state dict, or a pair of those.
+            ignore: Globs of weights, layers or files to leave out.
+            rules: Pairs that cannot be worked out, as in `transfer`.
+            atol, rtol: The limit. With neither, the values must be equal.
+
+        Example:
+            >>> parity.weights(model, port.state_dict()).ok
+            True
+        """
         __tracebackhide__ = True
         from .checks.weights import weights
 
@@ -150,10 +212,23 @@ class Parity:
         atol: float | None = None,
         rtol: float | None = None,
     ) -> Check:
-        """Compare a model with what `load(directory)` gives after `save(model, directory)`.
+        """Save a model and load it again, then compare weights, buffers, ties and outputs.
 
-        `call(model, *args, **kwargs)` says how to run it, and `module(model)` gives the network
-        inside a wrapper. With no tolerance, weights, buffers and outputs must be equal.
+        Args:
+            model: The model, or a wrapper around one.
+            save, load: Called as `save(model, directory)` and `load(directory)`.
+            inputs: For this check, in place of `Parity.inputs`. A tuple is positional arguments, a
+                mapping is keywords, and anything else is one argument.
+            call: How to run it, as `call(model, *args, **kwargs)`.
+            module: `module(model)` gives the network inside a wrapper.
+            ignore: Globs of weights or output paths to leave out.
+            atol, rtol: The limit. With neither, the values must be equal.
+
+        Example:
+            >>> save = lambda model, folder: torch.save(model, f"{folder}/model.pt")
+            >>> load = lambda folder: torch.load(f"{folder}/model.pt", weights_only=False)
+            >>> parity.roundtrip(model, save, load, inputs=x).ok
+            True
         """
         __tracebackhide__ = True
         from .checks.roundtrip import roundtrip
@@ -177,9 +252,22 @@ class Parity:
         atol: float | None = None,
         rtol: float | None = None,
     ) -> Check:
-        """Compare `ref_loss(model, *args, **kwargs)` with `cand_loss`, then every gradient.
+        """Compare a loss, then every parameter's gradient.
 
-        With no loss function, the model's own output is the loss, or that output's `loss` field.
+        Args:
+            reference, candidate: Models, or what `load` gives.
+            inputs: For this check, in place of `Parity.inputs`. A tuple is positional arguments, a
+                mapping is keywords, and anything else is one argument.
+            ref_loss, cand_loss: `loss(model, *args, **kwargs)` gives a scalar. By default it is the
+                model's own output, or that output's `loss` field.
+            ignore: Globs of parameters to leave out.
+            rules: Pairs of weights that cannot be worked out, as in `transfer`.
+            atol, rtol: The limit, as in `allclose`. With neither, it is measured.
+
+        Example:
+            >>> loss = lambda model, x: model(x).square().mean()
+            >>> parity.gradients(model, port, inputs=x, ref_loss=loss, cand_loss=loss).ok
+            True
         """
         __tracebackhide__ = True
         from .checks.gradients import differentiating, gradients
@@ -202,7 +290,18 @@ class Parity:
     ) -> Check:
         """Compare the logits at each step, with both sides fed the reference's likeliest tokens.
 
-        A step takes all the tokens so far, and returns the next token's logits.
+        Args:
+            ref_step, cand_step: Each takes all the tokens so far, and returns the next token's
+                logits. It may keep a cache.
+            prompt: The first tokens.
+            steps: How many to decode.
+            atol, rtol: The limit, as in `allclose`. With neither, it is measured.
+
+        Example:
+            >>> ref_step = lambda ids: model(x[ids]).sum(0)
+            >>> cand_step = lambda ids: port(x[ids]).sum(0)
+            >>> parity.decode(ref_step, cand_step, torch.tensor([0, 1]), steps=3).ok
+            True
         """
         __tracebackhide__ = True
         from .checks.decode import decode
@@ -222,10 +321,21 @@ class Parity:
         atol: float | None = None,
         rtol: float | None = None,
     ) -> Check:
-        """Compare two runs of a model, then each row alone with the same row in its batch.
+        """Compare two runs of one model, then each row alone with the same row in its batch.
 
-        `lengths` gives each row's true length on axis 1. `padding_side` is "left" or "right",
-        for inputs that do not show it.
+        Args:
+            model: A model or a function.
+            inputs: For this check, in place of `Parity.inputs`. A tuple is positional arguments, a
+                mapping is keywords, and anything else is one argument.
+            call: How to run it, as `call(model, *args, **kwargs)`.
+            lengths: Each row's true length on axis 1.
+            padding_side: "left" or "right", for inputs that do not show it.
+            ignore: Globs of output paths to leave out.
+            atol, rtol: The limit, as in `allclose`. With neither, it is measured.
+
+        Example:
+            >>> parity.invariance(model, inputs=x).ok
+            True
         """
         __tracebackhide__ = True
         from .checks.batches import Batch

@@ -350,3 +350,44 @@ class TestInAStage:
             model.register_forward_hook(lambda model, *_: calls.append(model))
         check = Parity().stage("encoder", *models, inputs=X, atol=1e-4)
         assert check and calls == list(models) and check.coverage is None
+
+
+class TestRules:
+    """Two layers of one size on one input, whose weights are both wrong, fit either way round."""
+
+    def models(self):
+        reference = Calling(lambda m, x: m.a(x) * m.b(x).tanh(), **linears("ab"))
+        return reference, Calling(lambda m, x: m.q(x).tanh() * m.p(x), **linears("pq"))
+
+    @pytest.mark.parametrize(
+        "rules",
+        [{"p": "a", "q": "b"}, {"p.weight": "a.weight", "q.weight": (["b.weight"], lambda w: w)}],
+    )
+    def test_they_say_which_layers_match(self, rules):
+        def pairs(**how):
+            return {(f.candidate, f.reference) for f in bisect(*self.models(), **how).findings}
+
+        assert pairs(rules=rules) == {("p", "a"), ("q", "b")} != pairs()
+
+    def test_a_wrong_name_gets_a_suggestion(self):
+        with pytest.raises(
+            UsageError, match="no layer or weight 'a.weigth'; did you mean 'a.weight'"
+        ):
+            bisect(*self.models(), rules={"p": "a.weigth"})
+
+
+def test_the_debug_log_tells_each_run_and_each_decision(caplog):
+    runs = []
+
+    def call(model, x):
+        runs.append(model)
+        return model(x)
+
+    reference = Calling(lambda m, x: m.b(m.a(x)), **linears("ab"))
+    candidate = scaled(Calling(lambda m, x: m.b(m.a(x)), **linears("ab")), "b")
+    with caplog.at_level("DEBUG", "pytest_parity"):
+        bisect(reference, candidate, ref_call=call, cand_call=call)
+    assert sum(line.startswith("run the ") for line in caplog.messages) == len(runs)
+    assert "run the candidate to match its tensors" in caplog.messages
+    assert "local_noise: the result of b is judged 'fault': its error is" in caplog.text
+    assert "other_weights confirms weight-differs" in caplog.text

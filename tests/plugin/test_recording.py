@@ -207,3 +207,13 @@ def test_the_stored_recording_of_format_version_1_is_still_read(pytester, run, m
     result = run("", "--parity", "port_checks.py")
     result.stdout.fnmatch_lines(["*first faulty place*", "*the reference was a recording*"])
     result.stdout.fnmatch_lines(["*layers.1.act*"])
+
+
+def test_one_of_version_1_with_the_models_own_loss_has_all_its_reruns(pytester, run, monkeypatch):
+    shutil.copytree(STORED, pytester.path, dirs_exist_ok=True)
+    monkeypatch.setenv("NO_REFERENCE", "1")
+    result = run("", "--parity", "own_loss_checks.py")
+    result.assert_outcomes(passed=1)
+    result.stdout.no_fnmatch_line("*lacks a rerun*")
+    monkeypatch.setenv("FAULT", "1")
+    run("", "--parity", "own_loss_checks.py").assert_outcomes(failed=1)

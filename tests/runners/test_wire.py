@@ -148,3 +148,13 @@ def test_nesting_has_one_limit_for_both_ends():
 def test_a_size_past_its_limit_is_refused_before_memory_is_set_aside(data):
     with capped(), pytest.raises(wire.WireError, match="and the limit is"):
         from_bytes(data)
+
+
+def test_the_fields_that_recordings_hold_keep_their_names():
+    stored = {
+        "Weight": "name role shape dtype buffer trainable persistent tied_to",
+        "Layer": "path type kind weights settings training source fed_by alias",
+        "RunLog": "autocast tf32 fallbacks no_float64 routes ties",
+    }
+    for name, names in stored.items():
+        assert {*names.split()} <= {f.name for f in dataclasses.fields(codec.STORED_TYPES[name])}

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ..backends.protocol import Capability
 from ..core.alignment import alignments
 from ..core.matches import Link, Match, Origin
+from ..core.names import pattern
 from ..core.taps import END
 from ..core.thresholds import CERTAIN, NOTICEABLE, RELATED
 from ..core.trace import Activation, PaddingMasks, Trace
@@ -140,9 +141,12 @@ class _ByValue:
             if fit and fit.distance <= self._close:
                 agreeing[own], cursor = fit, fit.other.index
         taken, cursor = {fit.other for fit in agreeing.values()}, 0
+        # A name that agrees in no layer, as the scores' may not, is tried in the first alone.
+        usual, tried = {pattern(each.tap.module) for each in agreeing}, set()
         for position, own in enumerate(self._few):
-            fit = agreeing.get(own)
-            if fit is None:
+            fit, kind = agreeing.get(own), pattern(own.tap.module)
+            if fit is None and (kind in usual or kind not in tried):
+                tried.add(kind)
                 later = (
                     agreeing[each].other.index for each in self._few[position:] if each in agreeing
                 )

@@ -105,9 +105,17 @@ def _interpreter(python: str, root: Path) -> str:
 
 
 def load(spec: str, *, python: str | os.PathLike[str] | None = None, **options: Any) -> Any:
-    """The model that `spec` names, in eval mode. With `python`, a proxy for it in that interpreter.
+    """The model that `spec` names, in eval mode. Its loader may run code from the file.
 
-    Loading runs the framework's own loader, which may run code from the file.
+    Args:
+        spec: "hf:NAME", "fairseq:FILE", "keras:FILE", "onnx:FILE", "trace:FOLDER",
+            "py:module:factory", or a scheme that another package adds.
+        python: Another interpreter to run it in. A proxy for it is then returned.
+        options: For the loader, such as `dtype=` or `revision=`.
+
+    Example:
+        >>> load("py:torch.nn:Linear", in_features=8, out_features=4).training
+        False
     """
     __tracebackhide__ = True
     model, said = Spec.parse(spec, python, options).under(Path.cwd()).load()

@@ -18,10 +18,19 @@ from .rules import Rules
 
 
 def transfer(source: Any, target: Any, *, rules: Rules | None = None) -> WeightMap:
-    """Copies every weight of `source` into `target`, and returns the map, which prints as a table.
+    """Copy every weight of `source` into `target`, and return the map, which prints as a table.
 
-    `rules` is `{target: source}` or `{target: (sources, function)}`, for what cannot be worked
-    out. Raises `UsageError`, with the target as it was, unless every weight has a sure place.
+    Raises `UsageError`, with the target as it was, unless every weight has a sure place.
+
+    Args:
+        source, target: Models, in any two frameworks.
+        rules: For what cannot be worked out: `{target: source}` by the names of weights or layers,
+            `{target: (sources, function)}`, `{target: None}` to leave a weight as it is, or
+            `{None: sources}` to drop some.
+
+    Example:
+        >>> transfer(model, port)["0.weight"]
+        ('0.weight',)
     """
     __tracebackhide__ = True
     ours, theirs = (

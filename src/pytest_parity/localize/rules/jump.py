@@ -6,16 +6,15 @@ from collections.abc import Iterator
 from typing import cast
 
 from ...backends.protocol import Capability
-from ...core.matches import Match, largest
-from ...core.names import pattern
+from ...core.matches import largest
 from ...core.taps import END
 from ...core.thresholds import CLEARLY_NEARER, FACTOR, PERTURBED_FACTOR, RELATED, ULP_FACTOR
 from ..comparison import Comparison, Ruling, Verdict
 from ..trials import Trials
 from ..unpatched import UnpatchedTrials
 
-# Suspects on parallel branches, such as Q, K and V, that are each tried with a run.
-MAX_BRANCHES = 8
+# Of the suspects that come before a tensor that agrees, so many at each end are tried with a run.
+MAX_TRIED = 8
 
 
 def built_up_noise(found: Comparison, trials: Trials) -> Iterator[Ruling]:
@@ -24,7 +23,7 @@ def built_up_noise(found: Comparison, trials: Trials) -> Iterator[Ruling]:
 
 
 def first_jump(found: Comparison, trials: Trials) -> Iterator[Ruling]:
-    """A tensor that differs is only another quantity, if one that depends on it agrees."""
+    """One that differs is only another quantity, if the next that depends on it agrees."""
     rerun = Capability.RERUN in trials.reference.side.can & trials.candidate.can
     # The noise of a side that cannot be rerun is not known, and may be far over the other's.
     factor = ULP_FACTOR if trials.digits.coarse else FACTOR if rerun else PERTURBED_FACTOR
@@ -37,14 +36,15 @@ def first_jump(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     last_sound = max(map(order.index, sound), default=-1)
     early = [match for match in over if order.index(match) < last_sound]
     suspects = {match for match in over if largest(found.errors[match]) <= trials.close}
-    for match in [] if trials.outputs.agree else early[::-1][:MAX_BRANCHES]:
-        reached = cast(UnpatchedTrials, trials).dependents(found, match)
-        if reached is None or reached & sound:
+    suspects.update(over[len(early) :])
+    # Outputs that agree to float32's noise leave no room for a large fault. Under 16 bits they do.
+    doubted = [] if trials.outputs.agree and not trials.digits.coarse else early
+    for match in dict.fromkeys([*doubted[:MAX_TRIED], *doubted[-MAX_TRIED:]]):
+        reached = cast(UnpatchedTrials, trials).dependents(found, match) or set()
+        related = (m for m in order if m in ends or largest(found.errors[m]) < RELATED)
+        if next((m in over for m in related if m in reached and m is not match), False):
+            suspects.add(match)
             break
-        suspects.update([match] if reached & ends else ())
-    # What was another quantity in the layers that agree is so in the next layer too.
-    other = set(map(_kind, set(early) - suspects)) - set(map(_kind, sound))
-    suspects.update(match for match in over[len(early) :] if _kind(match) not in other)
     first = next((index for index, match in enumerate(order) if match in suspects), len(order))
     # The error may have jumped a little earlier, and only then grown over the limit.
     least = max(FACTOR, found.ratio(order[first]) / CLEARLY_NEARER) if suspects else 0
@@ -59,7 +59,3 @@ def first_jump(found: Comparison, trials: Trials) -> Iterator[Ruling]:
             yield Verdict(match, "inherited", "it comes after the first fault")
         elif match not in sound:
             yield Verdict(match, "unrelated", "it is not shown to be the same quantity")
-
-
-def _kind(match: Match) -> tuple[str, str]:
-    return pattern(match.tap.module), pattern(match.links[0].activation.tap.module)
