@@ -77,7 +77,9 @@ def _reasons(found: Comparison) -> dict[str, str]:
 def _muted(found: Comparison) -> set[str]:
     """The modules whose every result is masked whole, as behind a gate that is zero."""
     counts: dict[str, bool] = defaultdict(bool)
-    for match in (match for match in found.errors if match.tap.edge == "out"):
+    for match in (
+        match for match in (*found.errors, *found.hints.distinct) if match.tap.edge == "out"
+    ):
         masks = (link.mask(found.masks) for link in match.links)
         counts[match.tap.module] |= any(mask is None or mask.any() for mask in masks)
     return {module for module, counted in counts.items() if not counted}
