@@ -215,7 +215,7 @@ def _omissions(pairing: Pairing, rows: tuple[Row, ...], criteria: Criteria) -> l
         for row in rows
         if row.compared and row.max is not None and row.dtype != row.cand_dtype
     }
-    notes += [f"{ours} was compared with {theirs}, by value" for ours, theirs in sorted(widths)]
+    notes += [f"{ref} was compared with {cand}, by value" for ref, cand in sorted(widths)]
     return notes
 
 

@@ -90,17 +90,17 @@ def _compare(reference: Stepper, candidate: Stepper, criteria: Criteria) -> Chec
     precision = coarsest(*known) if any(known) else None
     measure = None
 
-    def judged(ours: Any, theirs: Any) -> Check:
-        return judge(NAME, NAME, ours, theirs, criteria, measure, precision)
+    def judged(of_ref: Any, of_cand: Any) -> Check:
+        return judge(NAME, NAME, of_ref, of_cand, criteria, measure, precision)
 
-    def measured(ours: Reruns, theirs: Reruns, instead: dict[str, Any] | None = None) -> Check:
+    def measured(of_ref: Reruns, of_cand: Reruns, instead: dict[str, Any] | None = None) -> Check:
         nonlocal measure
         for path, both in (instead or {}).items():
             ref[path], cand[path] = both
-        measure = _measure(Noise(ours, theirs), ref, cand)
+        measure = _measure(Noise(of_ref, of_cand), ref, cand)
         return judged(ref, cand)
 
-    ours, theirs = ([each.values() for each in side.values()] for side in (ref, cand))
+    of_ref, of_cand = ([each.values() for each in side.values()] for side in (ref, cand))
     if criteria.tolerance.given:
         check = judged(ref, cand)
     else:
@@ -120,7 +120,9 @@ def _compare(reference: Stepper, candidate: Stepper, criteria: Criteria) -> Chec
     if ties := [str(step.index) for step in steps if step.tie]:
         notes.append(f"near-tied tokens swap places, which is no fault, at step {listed(ties)}")
     notes += sameness(reference.side, candidate.side)
-    return replace(check, findings=findings, notes=tuple(notes), steps=steps, ref=ours, cand=theirs)
+    return replace(
+        check, findings=findings, notes=tuple(notes), steps=steps, ref=of_ref, cand=of_cand
+    )
 
 
 def _measure(noise: Noise, ref: dict[str, Tensor], cand: dict[str, Tensor]) -> Measure:
@@ -143,12 +145,12 @@ def _measure(noise: Noise, ref: dict[str, Tensor], cand: dict[str, Tensor]) -> M
 
 
 def _step(index: int, row: Row, ref: Tensor, cand: Tensor) -> Step:
-    ours, theirs = (tuple(map(int, each.values().argmax(-1).flat)) for each in (ref, cand))
+    of_ref, of_cand = (tuple(map(int, each.values().argmax(-1).flat)) for each in (ref, cand))
     fits = ref.shape == cand.shape
     kl = float(kl_by_row(ref.values(), cand.values()).max()) if fits else None
-    top1 = float(np.mean(np.equal(ours, theirs)))
+    top1 = float(np.mean(np.equal(of_ref, of_cand)))
     # Logits that agree can swap only where they are closer than the tolerance.
-    return Step(index, row.ok, ours, theirs, top1, tie=row.ok and top1 < 1, kl=kl, max=row.max)
+    return Step(index, row.ok, of_ref, of_cand, top1, tie=row.ok and top1 < 1, kl=kl, max=row.max)
 
 
 def _blame_cache(finding: Finding, bad: int, repaired: bool, same: bool) -> Finding:

@@ -57,34 +57,34 @@ def gradients(
 ) -> Check:
     with leaving_no_trace(reference, candidate):
         try:
-            ours = reference.run()
+            ref = reference.run()
             rehearse_weights(reference)
-            rehearse_output(reference, ours)
+            rehearse_output(reference, ref)
             if REHEARSING.get():
                 _apart_without_padding(reference, reference)
-            theirs = candidate.run()
+            cand = candidate.run()
         except RunError as error:
             return raised(NAME, NAME, [error])
-        if not any(g.values().any() for side in (ours, theirs) for g in side[1].values()):
-            why = "every gradient is zero" if ours[1] else "the loss reaches no parameter"
+        if not any(g.values().any() for side in (ref, cand) for g in side[1].values()):
+            why = "every gradient is zero" if ref[1] else "the loss reaches no parameter"
             raise UsageError(
                 f"{why}, on both sides, so there is nothing to compare; compute the loss from the "
                 f"model that the function is given, unfreeze its parameters, and {CUT}"
             )
         pairing = GradientMap(pair_weights(reference.models[0], candidate.models[0], rules))
-        check = _compare(reference, candidate, ours, theirs, pairing, criteria)
+        check = _compare(reference, candidate, ref, cand, pairing, criteria)
     return replace(check, notes=check.notes + sameness(reference, candidate))
 
 
 def _compare(
     reference: Runner,
     candidate: Runner,
-    ours: Gradients,
-    theirs: Gradients,
+    of_ref: Gradients,
+    of_cand: Gradients,
     pairing: GradientMap,
     criteria: Criteria,
 ) -> Check:
-    entries = pairing.entries(list(ours[1]), list(theirs[1]))
+    entries = pairing.entries(list(of_ref[1]), list(of_cand[1]))
     ignored = [e for e in entries if any(matches(name, criteria.ignore) for name in e.names)]
     entries = [entry for entry in entries if entry not in ignored]
     loss = LOSS if all(entry.path != LOSS for entry in entries) else f"({LOSS})"
@@ -96,8 +96,8 @@ def _compare(
         return {loss: output[0], **output[1]}
 
     runs = (
-        Run(Reruns(reference, of_reference), of_reference(ours), loss),
-        Run(Reruns(candidate, of_candidate), of_candidate(theirs), loss),
+        Run(Reruns(reference, of_reference), of_reference(of_ref), loss),
+        Run(Reruns(candidate, of_candidate), of_candidate(of_cand), loss),
     )
     noise = GradientNoise(*runs)
     measure = None if criteria.tolerance.given else noise
@@ -124,7 +124,7 @@ def _compare(
         elif not entry.is_paired and runs[entry.in_candidate].is_zero(path):
             left_out.setdefault("on one side only, with a gradient of zero", []).append(path)
         else:
-            message = _one_sided(entry, pairing, reached=bool(ours[1] and theirs[1]))
+            message = _one_sided(entry, pairing, reached=bool(of_ref[1] and of_cand[1]))
             rows.append(Row(path, False, cause="structure", detail=message))
             findings.append(Finding(entry.reference, entry.candidate, "structure", False, message))
     if len(rows) == 1 and not findings:
@@ -137,7 +137,7 @@ def _compare(
 
     left_out["zero but for rounding, on both sides"] = noise.zeros
     left_out["too noisy to be judged closely"] = noise.loose
-    left_out["with no gradient on either side"] = pairing.idle(entries + ignored)
+    left_out["with no gradient on either side"] = pairing.without_gradient(entries + ignored)
     notes += [f"{len(names)} {why}: {listed(names)}" for why, names in left_out.items() if names]
     arrays = [{path: each.values() for path, each in run.plain.items()} for run in runs]
     said = tuple(dict.fromkeys(notes))
@@ -173,8 +173,8 @@ def _of_gradient(finding: Finding, rows: list[Row], pairing: GradientMap) -> Fin
 
 def _of_loss(finding: Finding, reference: Run, candidate: Run) -> Finding:
     precision = coarsest(reference.precision, candidate.precision)
-    ours, theirs = (run.plain[run.loss] for run in (reference, candidate))
-    apart = relative_error(ours, theirs).whole
+    ref, cand = (run.plain[run.loss] for run in (reference, candidate))
+    apart = relative_error(ref, cand).whole
     if _apart_without_padding(reference.reruns.side, candidate.reruns.side) <= min(
         apart / ROUNDING_FACTOR + roundoff(precision), ceiling(precision)
     ):
@@ -183,7 +183,7 @@ def _of_loss(finding: Finding, reference: Run, candidate: Run) -> Finding:
             "loss counts, in its sum or in its divisor, or a mask that one side lacks"
         )
         return replace(finding, cause="padding", confirmed=False, message=message)
-    ratio = float(theirs.values()) / float(ours.values()) if ours.values() else 0.0
+    ratio = float(cand.values()) / float(ref.values()) if ref.values() else 0.0
     shared = [
         path for path in reference.plain if path in candidate.plain and path != reference.loss
     ]

@@ -16,7 +16,7 @@ from ..core.thresholds import ENOUGH_JUDGED, SINGLE
 from ..core.trees import leaves
 from ..localize.comparison import ComparedOutputs
 from ..localize.coverage import coverage_of
-from ..localize.search import Result, search
+from ..localize.search import Result, prepare, search
 from ..phrases import percent
 from ..report.bisect_findings import SAME_INPUTS, findings_of, worst_rounding
 from ..report.bisect_notes import caveats_on, notes_on, places_of, ranking
@@ -47,7 +47,7 @@ def look_inside(
     outputs = _outputs(check, criteria, coarsest(reference.digits, candidate.digits))
     with closing(Store()) as store:
         try:
-            result = search(reference, candidate, outputs, rules, store)
+            result = search(prepare(reference, candidate, outputs, rules, store))
         except RunError as error:
             why = f"the reference raised {error.summary} when watched"
             return _noted(_limited(check, f"{NOTHING_INSIDE}: {why}"), f"nothing was placed: {why}")

@@ -116,24 +116,24 @@ def _parts(
     """Each output of a row alone with its part of the batch's, or None if it has no rows."""
     if matches(path, ignore) or (alone is None and whole is None):
         return
-    ours, theirs = children(alone), children(whole)
+    left, right = children(alone), children(whole)
     if backends.is_tensor(alone) and backends.is_tensor(whole):
         single = backends.export(alone)
         part = batch.part(backends.export(whole), single.shape, row)
         yield path, None if part is None else (single, part)
     elif is_frame(alone) and is_frame(whole) and (len(alone), len(whole)) == (1, batch.size):
         yield path, (alone.reset_index(drop=True), whole.iloc[[row]].reset_index(drop=True))
-    elif isinstance(whole, list) and ours and len(ours) == 1 and len(whole) == batch.size > 1:
-        yield path, (ours[0], whole[row])
-    elif ours is None or theirs is None:
+    elif isinstance(whole, list) and left and len(left) == 1 and len(whole) == batch.size > 1:
+        yield path, (left[0], whole[row])
+    elif left is None or right is None:
         yield path, None
     else:
-        for key in {**ours, **theirs}:
+        for key in {**left, **right}:
             inner = child_path(path, key)
-            if key in ours and key in theirs:
-                yield from _parts(batch, row, ours[key], theirs[key], inner, ignore)
+            if key in left and key in right:
+                yield from _parts(batch, row, left[key], right[key], inner, ignore)
             elif not matches(inner, ignore):
-                yield inner, (ours.get(key), theirs.get(key))
+                yield inner, (left.get(key), right.get(key))
 
 
 def _explain(side: Runner, batch: Batch, check: Check) -> tuple[Finding, ...]:

@@ -99,12 +99,12 @@ def _refuse_stand_in(model: Any, loaded: Any, before: State) -> None:
 
 
 def _refuse_shared(before: State, after: State) -> None:
-    ours, theirs = before.model, after.model
-    if ours is None or theirs is None:
+    old, new = before.model, after.model
+    if old is None or new is None:
         return
     common = [name for name in before.weights if name in after.weights]
     if _is_same(before.network, after.network) or (
-        common and all(np.may_share_memory(ours.read(n).data, theirs.read(n).data) for n in common)
+        common and all(np.may_share_memory(old.read(n).data, new.read(n).data) for n in common)
     ):
         raise UsageError(
             "load returned a model that holds the same weights in memory as the one that was "
@@ -163,10 +163,10 @@ def _of_output(finding: Finding, before: State, after: State) -> Finding:
             message = f"{state.training[0]} of the {label} model is in training mode; call .eval()"
             return replace(finding, cause="training-mode", confirmed=False, message=message)
     changed = [
-        f"{ours.path or ours.type}: {key} was {value!r}, and is {theirs.settings[key]!r}"
-        for ours, theirs in zip(before.layers, after.layers)
-        for key, value in ours.settings.items()
-        if ours.path == theirs.path and theirs.settings.get(key, value) != value
+        f"{old.path or old.type}: {key} was {value!r}, and is {new.settings[key]!r}"
+        for old, new in zip(before.layers, after.layers)
+        for key, value in old.settings.items()
+        if old.path == new.path and new.settings.get(key, value) != value
     ]
     if changed:
         return replace(finding, message=f"the weights agree, but not {listed(changed)}")

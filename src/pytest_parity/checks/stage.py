@@ -99,8 +99,8 @@ def judge_runs(
     known = reference.precision or candidate.precision
     precision = known and coarsest(reference.precision, candidate.precision)
 
-    def judged(ours: Reruns, theirs: Reruns, instead: Any = None) -> Check:
-        measure = unless_quantised(Noise(ours, theirs), reference, candidate)
+    def judged(of_ref: Reruns, of_cand: Reruns, instead: Any = None) -> Check:
+        measure = unless_quantised(Noise(of_ref, of_cand), reference, candidate)
         return judge(name, kind, ref, cand, criteria, measure, precision, instead)
 
     return but_for_ties(judged, Reruns(reference, of_reference), Reruns(candidate, of_candidate))

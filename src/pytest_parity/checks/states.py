@@ -67,26 +67,26 @@ def put_back(before: State) -> None:
 
 
 def compare_states(before: State, after: State, criteria: Criteria) -> Iterator[Result]:
-    partner = {name: name for name in before.weights if name in after.weights}
+    renamed = {name: name for name in before.weights if name in after.weights}
     # Keras numbers its layers anew when a model is built again.
     if before.outline == after.outline and before.weights.keys() != after.weights.keys():
-        partner = dict(zip(before.weights, after.weights))
-    arrived = set(partner.values())
+        renamed = dict(zip(before.weights, after.weights))
+    arrived = set(renamed.values())
     for name, weight in before.weights.items():
         if matches(name, criteria.ignore):
             continue
-        if name not in partner:
+        if name not in renamed:
             yield _fault(weight, name, None, _kind(weight), "it was there, and now is not")
             continue
-        other = after.weights[partner[name]]
-        ours, theirs = before.values[name], after.values[other.name]
-        if partner.get(weight.tied_to or "") != other.tied_to:
+        other = after.weights[renamed[name]]
+        old, new = before.values[name], after.values[other.name]
+        if renamed.get(weight.tied_to or "") != other.tied_to:
             was, now = (
                 f"tied to {w.tied_to}" if w.tied_to else "not tied" for w in (weight, other)
             )
             yield _fault(weight, name, other.name, "weight-differs", f"it was {was}, and is {now}")
-        elif ours.size or ours.shape != theirs.shape:
-            yield _values(weight, other.name, ours, theirs, criteria)
+        elif old.size or old.shape != new.shape:
+            yield _values(weight, other.name, old, new, criteria)
     for name, weight in after.weights.items():
         if name not in arrived and not matches(name, criteria.ignore):
             yield _fault(weight, None, name, _kind(weight), "it was not there before")
@@ -101,14 +101,14 @@ def _fault(weight: Weight, ref: str | None, cand: str | None, cause: str, messag
     return row, Finding(ref, cand, cause, True, message)
 
 
-def _values(weight: Weight, other: str, ours: Tensor, theirs: Tensor, criteria: Criteria) -> Result:
-    row = judge_leaf(Leaf(weight.name, ours, theirs), criteria.tolerance, exact=True).row
+def _values(weight: Weight, other: str, old: Tensor, new: Tensor, criteria: Criteria) -> Result:
+    row = judge_leaf(Leaf(weight.name, old, new), criteria.tolerance, exact=True).row
     if row.ok:
         return row, None
     cause, message = row.cause, row.detail
     if cause is None:
-        plain = _kind(weight), where(ours.values() != theirs.values(), theirs.values())
-        explained = None if weight.buffer else account(ours, theirs, np.array_equal)
+        plain = _kind(weight), where(old.values() != new.values(), new.values())
+        explained = None if weight.buffer else account(old, new, np.array_equal)
         cause, message = explained or plain
         if not weight.persistent:
             message += "; it is a non-persistent buffer, which no state dict holds"

@@ -45,9 +45,9 @@ def _located(row: Row, frames: dict[str, Any]) -> Row:
 def column_dtypes(ref: Any, cand: Any, ignore: tuple[str, ...]) -> list[tuple[Row, Finding]]:
     """The columns whose dtype changed, which their values need not show: a category, say."""
     changed = []
-    theirs = _frames(cand)
+    new = _frames(cand)
     for path, frame in _frames(ref).items():
-        others = dict(theirs[path].dtypes.items()) if path in theirs else {}
+        others = dict(new[path].dtypes.items()) if path in new else {}
         for column, dtype in frame.dtypes.items():
             place, before, after = (
                 child_path(path, column),

@@ -58,11 +58,11 @@ class Gaps:
                     self._rows(start, ref.size), r.reshape(shape), c.reshape(shape), dead, on
                 )
                 continue
-            ours, theirs = (each.flattened().data.reshape(shape) for each in (ref, cand))
-            for first, at in spans(ours.shape, BLOCK):
-                rows = self._rows(start + first, ours[at].size)
+            of_ref, of_cand = (each.flattened().data.reshape(shape) for each in (ref, cand))
+            for first, at in spans(of_ref.shape, BLOCK):
+                rows = self._rows(start + first, of_ref[at].size)
                 if wanted is None or wanted[rows].any():
-                    r, c = _floats(Tensor(ours[at], ref.dtype), Tensor(theirs[at], cand.dtype))
+                    r, c = _floats(Tensor(of_ref[at], ref.dtype), Tensor(of_cand[at], cand.dtype))
                     yield _piece(rows, r, c, None if dead is None else dead[at], HOST)
 
     def _rows(self, start: int, count: int) -> slice:

@@ -24,8 +24,8 @@ def heat(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Heat | None:
     if not WANTED.get() or not drawable:
         return None
     width = ref.shape[-1]
-    ours, theirs = (Tensor(each.data.reshape(-1, width), each.dtype) for each in (ref, cand))
-    height = ours.shape[0]
+    of_ref, of_cand = (Tensor(each.data.reshape(-1, width), each.dtype) for each in (ref, cand))
+    height = of_ref.shape[0]
     if mask is not None:
         mask = mask.reshape(mask.shape + (1,) * (len(ref.shape) - mask.ndim))
         mask = np.broadcast_to(mask, (*ref.shape[:-1], mask.shape[-1])).reshape(height, -1)
@@ -35,7 +35,7 @@ def heat(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Heat | None:
     for cells, first, last in zip(grid, down, down[1:]):
         for start in range(first, last, step):
             part = (slice(start, min(start + step, last)),)
-            size = _size(ours.part(part).values(), theirs.part(part).values())
+            size = _size(of_ref.part(part).values(), of_cand.part(part).values())
             size = size if mask is None else np.where(mask[part], size, -1.0)
             np.maximum(cells, np.maximum.reduceat(size.max(axis=0), across[:-1]), out=cells)
     peak = float(grid[np.isfinite(grid)].max(initial=0.0))
@@ -49,10 +49,10 @@ def _edges(length: int, most: int) -> list[int]:
     return [length * index // cells for index in range(cells + 1)]
 
 
-def _size(ours: Array, theirs: Array) -> Array:
+def _size(ref: Array, cand: Array) -> Array:
     with np.errstate(all="ignore"):
-        size = np.abs(np.subtract(theirs, ours, dtype=np.result_type(ours, theirs, np.float32)))
-    return np.where(ours == theirs, 0.0, np.where(np.isnan(size), np.inf, size))
+        size = np.abs(np.subtract(cand, ref, dtype=np.result_type(ref, cand, np.float32)))
+    return np.where(ref == cand, 0.0, np.where(np.isnan(size), np.inf, size))
 
 
 def _level(value: float, peak: float, least: float) -> str:

@@ -90,13 +90,13 @@ class _Walk:
             self.found.pairs.append(_tensor_pair(numeric[0], numeric[1], here))
             return
         named = all(hasattr(type(side), "_fields") for side in (ref, cand))
-        ours, theirs = self._items(ref, named), self._items(cand, named)
-        if ours is None or theirs is None or _is_sequence(ref) != _is_sequence(cand):
+        of_ref, of_cand = self._items(ref, named), self._items(cand, named)
+        if of_ref is None or of_cand is None or _is_sequence(ref) != _is_sequence(cand):
             self._leaf(ref, cand, here)
             return
         if not isinstance(ref, (Mapping, tuple, list)) and not is_frame(ref):
             self._classes(ref, cand, here.at(CLASS).path)
-        if not ours and not theirs:
+        if not of_ref and not of_cand:
             self.found.valueless.append(here.path)
         inside = _Position(
             here.path,
@@ -105,16 +105,16 @@ class _Walk:
             cell=here.cell or is_frame(ref) or isinstance(ref, list),
             loose=here.loose or not (children(ref) is not None or is_frame(ref)),
         )
-        for key in {**ours, **theirs}:
-            if key in ours and key in theirs:
-                self.visit(ours[key], theirs[key], inside.at(key))
+        for key in {**of_ref, **of_cand}:
+            if key in of_ref and key in of_cand:
+                self.visit(of_ref[key], of_cand[key], inside.at(key))
             else:
-                self._one_sided(inside.at(key).path, in_reference=key in ours)
+                self._one_sided(inside.at(key).path, in_reference=key in of_ref)
 
     def _classes(self, ref: Any, cand: Any, path: str) -> None:
         """A normal and a Laplace distribution have the same attributes."""
-        ours, theirs = (None if isinstance(s, Mapping) else behaviour_of(s) for s in (ref, cand))
-        if ours and theirs and ours != theirs and not self._ignores(path):
+        of_ref, of_cand = (None if isinstance(s, Mapping) else behaviour_of(s) for s in (ref, cand))
+        if of_ref and of_cand and of_ref != of_cand and not self._ignores(path):
             problem = (
                 f"the reference gives {self._describe(ref)} and the candidate "
                 f"{self._describe(cand)}; if the two do the same, name {path!r} in ignore="
@@ -215,12 +215,12 @@ def _tensor_pair(ref: Any, cand: Any, here: _Position) -> Pair:
     masked = any(hasattr(side, "filled") and np.ma.is_masked(side) for side in (ref, cand))
     if not masked or tuple(ref.shape) != tuple(cand.shape):
         return pair
-    ours, theirs = (np.broadcast_to(np.ma.getmask(side), ref.shape) for side in (ref, cand))
-    differing = np.count_nonzero(ours != theirs)
+    of_ref, of_cand = (np.broadcast_to(np.ma.getmask(side), ref.shape) for side in (ref, cand))
+    differing = np.count_nonzero(of_ref != of_cand)
     if differing:
         problem = f"the masks of these masked arrays differ at {differing:,} of their elements"
         return replace(pair, problem=problem)
-    return replace(pair, visible=~ours)
+    return replace(pair, visible=~of_ref)
 
 
 def _is_sequence(value: Any) -> bool:

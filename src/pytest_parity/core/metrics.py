@@ -113,11 +113,11 @@ def _judge_span(
         sums = blocks.quickly(r, c, atol, rtol, on)
         if sums:
             return [_Block(start, start + ref.size, sums)]
-    ours, theirs = ref.flattened().data, cand.flattened().data
+    of_ref, of_cand = ref.flattened().data, cand.flattened().data
     judged = []
-    for first in range(0, ours.size, BLOCK):
-        r = Tensor(ours[first : first + BLOCK], ref.dtype).values()
-        c = Tensor(theirs[first : first + BLOCK], cand.dtype).values()
+    for first in range(0, of_ref.size, BLOCK):
+        r = Tensor(of_ref[first : first + BLOCK], ref.dtype).values()
+        c = Tensor(of_cand[first : first + BLOCK], cand.dtype).values()
         sums = None
         if quick:
             r, c = r.astype(np.float32, copy=False), c.astype(np.float32, copy=False)
@@ -152,10 +152,12 @@ def count_non_finite(tensor: Tensor) -> tuple[int, int]:
 
 def kl_by_row(ref: Array, cand: Array) -> Array:
     """KL(softmax(ref) || softmax(cand)) over the last axis."""
-    ours, theirs = ref.reshape(-1, ref.shape[-1]), cand.reshape(-1, ref.shape[-1])
+    of_ref, of_cand = ref.reshape(-1, ref.shape[-1]), cand.reshape(-1, ref.shape[-1])
     step = max(1, BLOCK // ref.shape[-1])
     with np.errstate(all="ignore"):
-        parts = [_kl(ours[i : i + step], theirs[i : i + step]) for i in range(0, len(ours), step)]
+        parts = [
+            _kl(of_ref[i : i + step], of_cand[i : i + step]) for i in range(0, len(of_ref), step)
+        ]
     return np.concatenate(parts).reshape(ref.shape[:-1])
 
 

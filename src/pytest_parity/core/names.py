@@ -78,14 +78,14 @@ def same_names(
     # A wrapper's prefix accounts for most of a model, and no other prefix does as well.
     ranked = sorted(votes, key=lambda cut: (-votes[cut], len(cut[0] + cut[1])))
     if ranked and 2 * votes[ranked[0]] >= min(len(left), len(right)):
-        ours, theirs = best = ranked[0]
+        these, those = best = ranked[0]
         tied = (cut for cut in ranked[1:] if votes[cut] == votes[best])
-        if all(a.startswith(ours) and b == theirs + a[len(ours) :] for a, b in tied):
+        if all(a.startswith(these) and b == those + a[len(these) :] for a, b in tied):
             for name, given in rest_left.items():
-                if name.startswith(ours) and (
-                    partner := rest_right.get(theirs + name[len(ours) :])
+                if name.startswith(these) and (
+                    counterpart := rest_right.get(those + name[len(these) :])
                 ):
-                    pairs[given] = partner
+                    pairs[given] = counterpart
     return pairs
 
 

@@ -89,9 +89,9 @@ def with_own_tensors(
             return value
         if not holds_tensors(value, is_tensor, nesting):
             return value
-        twin = copy.copy(value)
-        for name, item in _state(value).items() if twin is not value else ():
-            object.__setattr__(twin, name, with_own_tensors(item, is_tensor, keep, nesting - 1))
-        return twin
+        clone = copy.copy(value)
+        for name, item in _state(value).items() if clone is not value else ():
+            object.__setattr__(clone, name, with_own_tensors(item, is_tensor, keep, nesting - 1))
+        return clone
 
     return map_leaves(copied, tree, fresh=True)

@@ -84,7 +84,7 @@ class Tensor:
         return int(self.data.size)
 
     def values(self) -> Array:
-        """The values as numpy holds them, with bfloat16 widened to float32."""
+        """The values as numpy holds them, with bfloat16 upcast to float32."""
         if self.dtype != "bfloat16":
             return self.data
         bits = self.data.astype(np.uint32)
@@ -155,7 +155,7 @@ class Resident(Tensor, ABC):
 
     @abstractmethod
     def flat(self, dtype: str) -> Any:
-        """The values on their device, widened to `dtype`."""
+        """The values on their device, upcast to `dtype`."""
 
 
 def on_one_device(ref: Tensor, cand: Tensor) -> tuple[Any, Any, Arithmetic] | None:

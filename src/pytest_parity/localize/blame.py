@@ -78,11 +78,12 @@ def _block_of(path: str) -> str:
     return start[0] if start else path
 
 
-def up_to_a_reordering(
-    blamed: list[Blame], found: Comparison
+def blame_up_to_a_reordering(
+    found: Comparison, agree: bool
 ) -> tuple[list[Blame], Reordering | None]:
     """The faults before blocks that are out of order, and one account of all that follows."""
-    moved = out_of_order(found)
+    blamed = [] if found.modules.cand.quantised else blame(found)  # it differs everywhere
+    moved = out_of_order(found) if blamed and not agree else []
     for index, each in enumerate(blamed if moved else ()):
         if moved[0].block in ancestors(each.match.cand_place):
             return blamed[:index], Reordering(each, moved)

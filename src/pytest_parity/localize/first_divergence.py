@@ -40,10 +40,10 @@ def first_divergence(
         nonlocal noise
         if found or event.edge != "out" or not kept[event.layer]:
             return
-        for slot, ours in kept[event.layer].popleft().items():
-            theirs = part(event.tensors[slot], ours.shape) if slot in event.tensors else None
-            if theirs is not None and theirs.shape == ours.shape:
-                error = relative_error(ours, theirs).whole
+        for slot, left in kept[event.layer].popleft().items():
+            right = part(event.tensors[slot], left.shape) if slot in event.tensors else None
+            if right is not None and right.shape == left.shape:
+                error = relative_error(left, right).whole
                 if error > min(JUMP * noise, ceiling(precision)):
                     found.append((event.layer, error))
                 noise = max(noise, error)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from ..backends.protocol import Capability
 from ..core.store import Store
 from ..core.tensors import coarsest
 from ..diagnose.engine import Diagnosis
+from ..phrases import count
 from ..runners.runner import Runner
 from ..tolerance.precision import Digits, plan_regime
 from ..tolerance.rounding import take_inventory
 from ..weights.module_map import ModuleMap
 from ..weights.rules import Rules
-from .blame import Blame, Reordering, blame, up_to_a_reordering
-from .comparison import ComparedOutputs, Comparison, Hints, Rematch, Ruling, Verdict
+from .blame import Blame, Reordering, blame_up_to_a_reordering
+from .comparison import ComparedOutputs, Comparison, Rematch, Ruling, Verdict
 from .faults import diagnose_each
 from .recorded import open_reference
 from .reference import Gaps
@@ -40,42 +40,20 @@ class Result:
     thinned: tuple[str, Gaps] | None  # of a recording that lost places: a note, and where
 
 
-def search(
-    ref: Runner, cand: Runner, outputs: ComparedOutputs, rules: Rules | None, store: Store
-) -> Result:
-    """Raises `RunError` if the reference does when it is watched."""
-    reference, model = open_reference(ref, outputs), cand.models[0]
-    precision = (
-        coarsest(ref.precision, cand.precision) if ref.precision or cand.precision else "float32"
-    )
-    weights = reference.inventory(precision), take_inventory(model, precision)
-    regime = plan_regime(*weights, precision, (ref, cand))
-    trace = reference.capture(regime, store)
-    patched = Capability.PATCH in ref.can & cand.can
-    kind = Trials if patched else UnpatchedTrials
-    trials = kind(reference, cand, trace, ModuleMap(*weights, trace, rules), regime, outputs, store)
-    with model.rounded([*regime.unrounded], precision) if regime.unrounded else nullcontext():
+def search(trials: Trials) -> Result:
+    with trials.on_equal_weights():
         found = settle(trials)
-        blamed, reordering = [] if weights[1].quantised else blame(found), None
-        if not outputs.agree:
-            blamed, reordering = up_to_a_reordering(blamed, found)
+        blamed, reordering = blame_up_to_a_reordering(found, trials.outputs.agree)
         faults = list(zip(blamed, diagnose_each(blamed, found, trials)))
-    return Result(
-        found, faults, reordering, trials.digits, patched, reference.finish(found, patched)
-    )
+    thinned = trials.reference.finish(found, trials.patched)
+    return Result(found, faults, reordering, trials.digits, trials.patched, thinned)
 
 
 def settle(trials: Trials) -> Comparison:
     """Match the tensors and ask each rule in turn, starting over when one changes the matching."""
-    ends, masks = trials.trace.ends, trials.outputs.masks
-    hints = Hints({ends[path].index: mask for path, mask in masks.items() if path in ends})
+    hints = trials.first_hints()
     for rounds_left in reversed(range(MAX_ROUNDS)):
         found = trials.match(hints)
-        logger.debug(
-            "%d tensors match, of the reference's %d",
-            len(found.errors),
-            len(found.trace.activations),
-        )
         for rule in (rule for rule in RULES if rule.applies(trials)):
             rulings = list(rule.judge(found, trials))
             _log(rule.judge.__name__, rulings)
@@ -89,6 +67,20 @@ def settle(trials: Trials) -> Comparison:
     return found
 
 
+def prepare(
+    ref: Runner, cand: Runner, outputs: ComparedOutputs, rules: Rules | None, store: Store
+) -> Trials:
+    """Trace the reference and map the modules. Raises `RunError` if the reference does."""
+    known = ref.precision or cand.precision
+    precision = coarsest(ref.precision, cand.precision) if known else "float32"
+    reference = open_reference(ref, outputs)
+    weights = reference.inventory(precision), take_inventory(cand.models[0], precision)
+    regime = plan_regime(*weights, precision, (ref, cand))
+    trace = reference.capture(regime, store)
+    kind = Trials if Capability.PATCH in ref.can & cand.can else UnpatchedTrials
+    return kind(reference, cand, trace, ModuleMap(*weights, trace, rules), regime, outputs, store)
+
+
 def _log(rule: str, rulings: Sequence[Ruling]) -> None:
     for each in rulings:
         if isinstance(each, Verdict):
@@ -97,4 +89,6 @@ def _log(rule: str, rulings: Sequence[Ruling]) -> None:
             taps = "".join(f"; {match.tap}" for match in (*each.distinct, *each.straight))
             logger.debug("%s: start over, as %s%s", rule, each.why, taps)
         else:
-            logger.debug("%s: the noise is measured at %d places", rule, len(each.measured))
+            logger.debug(
+                "%s: the noise is measured at %s", rule, count(len(each.measured), "place")
+            )

@@ -20,7 +20,7 @@ from .trials import Trials
 
 
 def segments(found: Comparison, trials: Trials, matches: Collection[Match]) -> dict[Match, Program]:
-    if not matches or Capability.PATCH not in trials.can:
+    if not matches or not trials.patched:
         return {}
     if Capability.RECORD_OPS in trials.can:
         return _recorded(found, trials, matches)

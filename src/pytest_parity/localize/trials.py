@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Collection, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +27,8 @@ from .comparison import ComparedOutputs, Comparison, Hints
 from .matcher import Matcher
 from .reference import Reference, exported
 from .shortcuts import due, skipped
+
+logger = logging.getLogger(__name__)
 
 _WORTH_KEEPING = RelativeError(WORTH_KEEPING, 2 * WORTH_KEEPING, 10 * WORTH_KEEPING)
 
@@ -56,6 +60,19 @@ class Trials:
         self._latest: Comparison | None = None
         self._noise: dict[object, NoiseFloor] = {}
 
+    @property
+    def patched(self) -> bool:
+        return Capability.PATCH in self.can
+
+    def on_equal_weights(self) -> AbstractContextManager[None]:
+        """Rounds those of the candidate that the reference holds in 16 bits."""
+        names, dtype = [*self.regime.unrounded], self.regime.dtype
+        return self.candidate.models[0].rounded(names, dtype) if names and dtype else nullcontext()
+
+    def first_hints(self) -> Hints:
+        ends, masks = self.trace.ends, self.outputs.masks
+        return Hints({ends[path].index: mask for path, mask in masks.items() if path in ends})
+
     def spec(self, why: str, **changes: Any) -> RunSpec:
         """A run in the precision of the search, with any changes."""
         usual = RunSpec(why, upcast_from=self.digits.upcast_from, round_inputs=self.regime.dtype)
@@ -66,6 +83,8 @@ class Trials:
         latest = self._latest
         same = latest and not _changes(latest, hints)
         self._latest = replace(latest, hints=hints) if latest and same else self._match(hints)
+        counts = len(self._latest.errors), len(self.trace.activations)
+        logger.debug("%d tensors match; the reference has %d", *counts)
         return self._latest
 
     def _match(self, hints: Hints) -> Comparison:

@@ -117,6 +117,7 @@ def _seen(trace: Trace, matches: Iterable[Match]) -> Seen:
     judged = [
         c for c, out in results if out and (out.tap in taps or (computes and out.index <= last))
     ]
+    judged += trace.calls[""] if taps else []
     return Seen(len(judged), {call.layer for call in judged}, trace.calls.keys())
 
 

@@ -99,9 +99,9 @@ def _across(pairs: list[Json], level: str) -> dict[str, list[Json | None]]:
             line = lines.setdefault(earliest.get((pair["a"], own), own), [None] * len(pairs))
             line[index] = line[index] if (line[index] or {}).get("changed") else row
         for tensor in pair["tensors"]:
-            ours, theirs = ("a", "b") if level == "tensors" else ("block", "block_b")
-            name = earliest.get((pair["a"], tensor[ours]), tensor[ours])
-            earliest.setdefault((pair["b"], tensor[theirs]), name)
+            left, right = ("a", "b") if level == "tensors" else ("block", "block_b")
+            name = earliest.get((pair["a"], tensor[left]), tensor[left])
+            earliest.setdefault((pair["b"], tensor[right]), name)
     return lines
 
 
@@ -182,7 +182,7 @@ def _misfits(pair: Json) -> Html | None:
     ]
     mismatched = _remarks(filter(say.is_mismatched, pair["tensors"]))
     unread = [_tr(tag("code", name), why) for name, why in say.unread(pair)]
-    lists = {"that could not be read": unread, "with no partner": alone, "mismatched": mismatched}
+    lists = {"that could not be read": unread, "with no match": alone, "mismatched": mismatched}
     return _lists(pair, lists, opened=True)
 
 

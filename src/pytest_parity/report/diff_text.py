@@ -109,8 +109,8 @@ def _note(tensor: Json) -> str:
 
 def _unnumbered(a: str, b: str) -> tuple[str, str]:
     """With N for the first index that both names have."""
-    ours, theirs = _INDEX.findall(a), _INDEX.findall(b)
-    index = next((each for each in ours if each in theirs), None)
+    left, right = _INDEX.findall(a), _INDEX.findall(b)
+    index = next((each for each in left if each in right), None)
     if index is None:
         return a, b
     shared = re.compile(_INDEX.pattern.replace(r"\d+", index))

@@ -93,11 +93,11 @@ class GradientNoise:
         basis = f"{FACTOR} times the {label}'s rounding noise, which is large where terms cancel"
         if limit.whole <= LOOSE and relative_error(ref, cand) / limit <= 1:
             return Measured(limit, basis)
-        ours, theirs = (run.in_float64(path) for run in runs)
-        if ours is None or theirs is None:
+        of_ref, of_cand = (run.in_float64(path) for run in runs)
+        if of_ref is None or of_cand is None:
             self.loose += [path] * (limit.whole > LOOSE)
             return Measured(limit, basis)
-        logic = relative_error(ours, theirs) / (limit & RelativeError.even(LOOSE))
+        logic = relative_error(of_ref, of_cand) / (limit & RelativeError.even(LOOSE))
         if logic > 1:
             detail = "the difference remains when both sides run in float64"
             return Measured(limit, basis, detail=detail, hidden=logic)

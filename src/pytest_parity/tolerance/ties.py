@@ -55,12 +55,12 @@ def untie(reference: Reruns, candidate: Reruns, agree: bool) -> Untied | None:
         ties += own
     if not ties:
         return None
-    ours, theirs = outputs
+    ref, cand = outputs
     note = (
         f"{count(ties, 'top-k choice')}, as of experts, came to a tie within rounding; both "
         "sides were given the reference's choice in float64, and the rest was judged"
     )
-    both = {path: (ours[path], theirs[path]) for path in ours if path in theirs}
+    both = {path: (ref[path], cand[path]) for path in ref if path in cand}
     return Untied(untied[0], untied[1], both, note)
 
 

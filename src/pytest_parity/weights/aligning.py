@@ -31,7 +31,7 @@ def align_models(source: Live, target: Live, rules: Rules | None) -> Matching:
     pairs: list[Pair] = []
     by_value: list[Pair] = []
     for link in found.links.values():
-        if not link.operations & set(op.SPREAD):
+        if not link.operations & set(op.SHARED_OUT):
             pair = Pair(_made(link, source), target.entry(link.target), _how(link))
             (by_value if link.evidence in ("value", "elimination") else pairs).append(pair)
     # Where the candidate keeps in two weights what the reference has in one, its two are joined.
@@ -135,6 +135,6 @@ def _named_like_torch(checkpoint: Checkpoint) -> bool:
 
 
 def _uncrossed(pairs: list[Pair]) -> list[Pair]:
-    """Values find a partner for a misplaced weight too, which would hide the fault."""
+    """Values find a match for a misplaced weight too, which would hide the fault."""
     wanted = crossings(pairs)
     return [replace(pair, right=pairs[wanted.get(i, i)].right) for i, pair in enumerate(pairs)]

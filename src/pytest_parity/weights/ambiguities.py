@@ -91,13 +91,13 @@ def _ambiguous(found: WeightMap, places: Places, taken: set[Unit]) -> Iterator[_
         sources, targets = ([unit for unit in side if unit not in taken] for side in group.sides)
         if group.is_pair or not (sources and targets) or is_bookkeeping(targets[0].main.weight):
             continue
-        ours, theirs = (_listed([unit.name for unit in side]) for side in (sources, targets))
+        left, right = (_listed([unit.name for unit in side]) for side in (sources, targets))
         pairs = list(places.pairs(sources, targets))
         why = "differ in number" if len(sources) != len(targets) else "remain beside those"
         why = "lie on parallel branches" if group.is_even else why
         yield _Ambiguity(
             f"layers of one shape ({describe(targets[0])}) {why}, and their names do not "
-            f"say which is which: the target's {theirs}; the source's {ours}",
+            f"say which is which: the target's {right}; the source's {left}",
             dict(_rule(source, target) for source, target in pairs),
             _weights([unit for pair in pairs for unit in pair]),
         )
@@ -117,13 +117,13 @@ def _layouts(found: WeightMap) -> Iterator[_Ambiguity]:
         if not group.is_pair or group.targets[0].main.weight.name in found.ruling.links:
             continue
         (source,), (target,) = group.sides
-        ours, theirs, shape = source.main.weight, target.main.weight, target.main.shape
+        left, right, shape = source.main.weight, target.main.weight, target.main.shape
         square = target.kind == "other" and len(shape) == 2 and shape[0] == shape[1]
-        if square and group.evidence != "rule" and not is_bookkeeping(theirs):
+        if square and group.evidence != "rule" and not is_bookkeeping(right):
             yield _Ambiguity(
-                f"{theirs.name} is square and its layer is not a standard one, so it may or may "
-                f"not be the transpose of {ours.name}",
-                {theirs.name: f"([{ours.name!r}], lambda w: w)"},
+                f"{right.name} is square and its layer is not a standard one, so it may or may "
+                f"not be the transpose of {left.name}",
+                {right.name: f"([{left.name!r}], lambda w: w)"},
             )
         if channels := source.flattens or target.flattens:
             outputs = shape[0]
@@ -133,10 +133,10 @@ def _layouts(found: WeightMap) -> Iterator[_Ambiguity]:
                 else f"w.reshape(-1, {channels}, {outputs}).T.reshape({outputs}, -1)"
             )
             yield _Ambiguity(
-                f"{theirs.name} follows a flatten, which is channels-last in Keras and Flax; if "
+                f"{right.name} follows a flatten, which is channels-last in Keras and Flax; if "
                 "torch's is channels-first it needs the rule below, and if not, "
-                f"{theirs.name!r}: {ours.name!r}",
-                {theirs.name: f"([{ours.name!r}], lambda w: {function})"},
+                f"{right.name!r}: {left.name!r}",
+                {right.name: f"([{left.name!r}], lambda w: {function})"},
             )
 
 
@@ -212,12 +212,12 @@ def notes(found: WeightMap) -> list[str]:
     unlike: dict[tuple[float, float], list[str]] = {}
     for group in found.groups:
         if group.is_pair:
-            ours, theirs = (_epsilon(side[0]) for side in group.sides)
-            if ours and theirs and not math.isclose(ours, theirs, rel_tol=1e-6):
-                unlike.setdefault((ours, theirs), []).append(group.targets[0].name)
+            left, right = (_epsilon(side[0]) for side in group.sides)
+            if left and right and not math.isclose(left, right, rel_tol=1e-6):
+                unlike.setdefault((left, right), []).append(group.targets[0].name)
     return said + [
-        f"epsilon is {ours:g} in the source, but {theirs:g} in the target's {_listed(names)}"
-        for (ours, theirs), names in unlike.items()
+        f"epsilon is {left:g} in the source, but {right:g} in the target's {_listed(names)}"
+        for (left, right), names in unlike.items()
     ]
 
 

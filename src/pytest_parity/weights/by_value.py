@@ -44,9 +44,9 @@ class _Reading:
 
 def by_value(left: list[Entry], right: list[Entry]) -> Matching:
     """Constant tensors are left over, since any zero bias equals any other."""
-    ours = _readings(left, right, permute=False)
-    theirs = _readings(right, left, permute=True)
-    close = [edge for size in ours for edge in _close(ours[size], theirs.get(size, []))]
+    one = _readings(left, right, permute=False)
+    other = _readings(right, left, permute=True)
+    close = [edge for size in one for edge in _close(one[size], other.get(size, []))]
     # Among equals (a layer and its copies), the likelier name wins.
     close.sort(
         key=lambda e: (e[0], e[1].effort + e[2].effort, *_unlikeness(e[1].whole, e[2].whole))
@@ -74,8 +74,8 @@ def aligned(left: Entry, right: Entry, axes: tuple[int, ...]) -> Pair:
     if how["split"] or how["fused"]:
         how["renamed"] = False
     # A reshape may split or merge axes. One that only reorders them scrambles the weight.
-    ours, theirs = [n for n in left.shape if n != 1], [right.shape[axis] for axis in moved]
-    flaw = RESHAPED if ours != theirs and sorted(ours) == sorted(theirs) else ""
+    one, other = [n for n in left.shape if n != 1], [right.shape[axis] for axis in moved]
+    flaw = RESHAPED if one != other and sorted(one) == sorted(other) else ""
     moved_right = views.permuted(right, axes, left.shape)
     return Pair(left, moved_right, tuple(filter(how.get, how)), flaw=flaw)
 
@@ -110,11 +110,11 @@ def _readings(
 ) -> dict[int, list[_Reading]]:
     lengths = {n for other in others for n in other.shape}
     sizes = {other.size for other in others}
-    ours = {n for entry in entries for n in entry.shape}
+    left = {n for entry in entries for n in entry.shape}
     block_sizes = {
         other.size // other.shape[axis] * n
         for other in others
-        for axis, parts in views.cuts(other.shape, ours)
+        for axis, parts in views.cuts(other.shape, left)
         for n in parts
     }
     found = defaultdict(list)
@@ -152,17 +152,17 @@ class _Samples:
     def __init__(self, samples: Iterable[Array]) -> None:
         self.rows = np.array(list(samples))
         with np.errstate(all="ignore"):
-            self.squares, self.spreads = np.square(self.rows).mean(1), self.rows.var(1)
+            self.squares, self.variances = np.square(self.rows).mean(1), self.rows.var(1)
 
     def distances(self, sample: Array) -> Array:
         with np.errstate(all="ignore"):
-            spreads = self.spreads + sample.var()
+            variances = self.variances + sample.var()
             scale = self.squares + np.square(sample).mean()
             gaps = scale - 2 * (self.rows @ sample) / len(sample)
             # The product is quick but cancels, so the few that are close are done again directly.
-            near = np.flatnonzero(gaps <= _CLOSE * spreads + _CAST * scale)
+            near = np.flatnonzero(gaps <= _CLOSE * variances + _CAST * scale)
             gaps[near] = np.square(self.rows[near] - sample).mean(1)
-            return np.asarray(np.nan_to_num(np.where(gaps == 0, 0, gaps / spreads), nan=np.inf))
+            return np.asarray(np.nan_to_num(np.where(gaps == 0, 0, gaps / variances), nan=np.inf))
 
 
 def _limit(sample: Array) -> float:
@@ -170,33 +170,33 @@ def _limit(sample: Array) -> float:
 
 
 def _close(
-    ours: list[_Reading], theirs: list[_Reading]
+    left: list[_Reading], right: list[_Reading]
 ) -> Iterator[tuple[float, _Reading, _Reading]]:
-    if not theirs:
+    if not right:
         return
-    samples = _Samples(reading.sample for reading in theirs)
+    samples = _Samples(reading.sample for reading in right)
     equals = defaultdict(list)  # a shortcut for plain renaming, the common case
-    for b in theirs:
+    for b in right:
         equals[b.sample.tobytes()].append(b)
-    for a in ours:
+    for a in left:
         if found := [b for b in equals.get(a.sample.tobytes(), ()) if not (a.cut and b.cut)]:
             yield from ((0.0, a, b) for b in found)
             continue
         distances = samples.distances(a.sample)
         for index in np.flatnonzero(distances < _limit(a.sample)):
-            if not (a.cut and theirs[index].cut):
-                yield float(distances[index]), a, theirs[index]
+            if not (a.cut and right[index].cut):
+                yield float(distances[index]), a, right[index]
 
 
 def nearest(
-    ours: Iterable[Array], theirs: Iterable[Array], *, only_close: bool
+    left: Iterable[Array], right: Iterable[Array], *, only_close: bool
 ) -> list[tuple[int, int]]:
     """Pairs arrays of one shape by index, the closest first, and equals in their order."""
-    # A square matrix that was copied without its transpose should still find its partner.
-    both = [(_sample(b), _sample(b.T if b.shape == b.shape[::-1] else b)) for b in theirs]
+    # A square matrix that was copied without its transpose should still find its match.
+    both = [(_sample(b), _sample(b.T if b.shape == b.shape[::-1] else b)) for b in right]
     plain, turned = map(_Samples, zip(*both))
     edges = []
-    for i, sample in enumerate(map(_sample, ours)):
+    for i, sample in enumerate(map(_sample, left)):
         distances = np.minimum(plain.distances(sample), turned.distances(sample))
         edges += [
             (distance if distance < _limit(sample) else math.inf, i, j)

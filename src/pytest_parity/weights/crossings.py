@@ -59,7 +59,7 @@ def _against_the_usual(names: _Names, crossed: dict[int, int]) -> dict[int, int]
 
 
 def _misnumbered(pairs: dict[int, Pair]) -> dict[int, int]:
-    # Of several equal tensors, any may have been given any partner, so they prove nothing.
+    # Of several equal tensors, any may have been given any match, so they prove nothing.
     copies = _copies(pairs)
 
     def rings(*rules: Callable[[dict[int, Pair]], Wishes]) -> dict[int, int]:

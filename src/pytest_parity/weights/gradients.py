@@ -45,13 +45,13 @@ class GradientMap:
         for name in weights:
             self.links.setdefault(weights.links[name].target.first_name, weights.links[name])
 
-    def entries(self, ours: list[str], theirs: list[str]) -> list[Entry]:
+    def entries(self, ref: list[str], cand: list[str]) -> list[Entry]:
         """In the reference's backward order, given each side's names in its own."""
-        rank = {name: float(index) for index, name in enumerate(ours)}
-        ruling, reached = self.weights.ruling, set(theirs)
+        rank = {name: float(index) for index, name in enumerate(ref)}
+        ruling, reached = self.weights.ruling, set(cand)
         used: set[str] = set()
         ranked, position = [], -1.0
-        for name in dict.fromkeys([*theirs, *self.links]):
+        for name in dict.fromkeys([*cand, *self.links]):
             link = self.links.get(name)
             sources = tuple(each.first_name for each in link.sources) if link else ()
             used.update(sources)
@@ -63,7 +63,7 @@ class GradientMap:
             if ranks or name in reached:
                 entry = Entry(name, sources, name, bool(ranks), name in reached, obstacle)
                 ranked.append((position, entry))
-        for name in (name for name in ours if name not in used):
+        for name in (name for name in ref if name not in used):
             path = f"{name} (reference)" if name in self.weights.target.weights else name
             obstacle = "rules= leaves them out" if name in ruling.dropped else ""
             ranked.append((rank[name], Entry(path, (name,), None, True, False, obstacle)))
@@ -110,7 +110,7 @@ class GradientMap:
             return not self.weights.target.weights[entry.path].trainable
         return not any(self.weights.source.weights[name].trainable for name in entry.sources)
 
-    def idle(self, entries: list[Entry]) -> list[str]:
+    def without_gradient(self, entries: list[Entry]) -> list[str]:
         seen = {entry.candidate for entry in entries}
         weights = self.weights.target.weights.values()
         return [w.name for w in weights if not (w.buffer or w.tied_to or w.name in seen)]
@@ -120,10 +120,10 @@ class GradientMap:
         link = self.links.get(name)
         for other in self.weights.links.values() if link else ():
             assert link is not None
-            ours = {w.first_name for w in link.sources} == {w.first_name for w in other.sources}
-            theirs = link.target.first_name == other.target.first_name
-            if ours != theirs and link.sources != other.sources:
-                side = "reference" if ours else "candidate"
+            ref = {w.first_name for w in link.sources} == {w.first_name for w in other.sources}
+            cand = link.target.first_name == other.target.first_name
+            if ref != cand and link.sources != other.sources:
+                side = "reference" if ref else "candidate"
                 return f"it is tied to {other.target.name} in the {side} only"
         return None
 

@@ -21,7 +21,7 @@ Read = Callable[[str], Array]
 COPY = ""
 # One weight spread over two. Any other way to share it out would serve as well.
 FIRST, ZERO, DIRECTION, GAIN = "as the first of two", "zero", "as the direction", "as its norm"
-SPREAD = (FIRST, ZERO, DIRECTION, GAIN)
+SHARED_OUT = (FIRST, ZERO, DIRECTION, GAIN)
 
 
 @dataclass(frozen=True)

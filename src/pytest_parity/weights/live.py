@@ -43,7 +43,7 @@ class Live:
         return self.model.read(name).values()
 
     def entry(self, weight: Weight) -> Entry:
-        # Adapters widen float8, which numpy lacks.
+        # Adapters upcast float8, which numpy lacks.
         dtype = "float32" if weight.dtype.startswith("float8") else weight.dtype
         return Entry(
             weight.name,

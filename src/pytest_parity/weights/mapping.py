@@ -104,7 +104,7 @@ def _rest(model: Live, used: set[Weight], ruled_out: set[str]) -> list[Weight]:
 def pair_weights(reference: Model, candidate: Model, rules: Rules | None = None) -> WeightMap:
     """Pairs two models that should hold the same weights: values settle what structure cannot.
 
-    The reference is the map's source. What has no partner is left in `unpaired_sources` and
+    The reference is the map's source. What has no match is left in `unpaired_sources` and
     `unpaired_targets`.
     """
     source, target = Live(reference, "reference"), Live(candidate, "candidate")
@@ -114,9 +114,9 @@ def pair_weights(reference: Model, candidate: Model, rules: Rules | None = None)
     pieces = []
     for pair in rest.pairs:
         if pair.left.shape == pair.right.shape and not pair.computed:
-            ours = Slot(source.weights[pair.left.name], pair.left.view, ", ".join(pair.how))
-            theirs = Slot(target.weights[pair.right.name], pair.right.view)
-            pieces.append((Piece(theirs, (ours,)), "name" if pair.by_name else "value"))
+            one = Slot(source.weights[pair.left.name], pair.left.view, ", ".join(pair.how))
+            other = Slot(target.weights[pair.right.name], pair.right.view)
+            pieces.append((Piece(other, (one,)), "name" if pair.by_name else "value"))
     found.links.update(links_of(pieces))
     return found
 
@@ -164,23 +164,23 @@ def _namesakes(source: Live, target: Live, sources: list[Unit], targets: list[Un
     if source.model.backend.name != target.model.backend.name:
         return []
     # Automatic names, such as Keras's dense_3, count what else the process built before.
-    ours, theirs = ({f"{u.alias}.{u.kind}": u for u in side} for side in (sources, targets))
-    if len(ours) < len(sources) or len(theirs) < len(targets):
+    left, right = ({f"{u.alias}.{u.kind}": u for u in side} for side in (sources, targets))
+    if len(left) < len(sources) or len(right) < len(targets):
         return []
     names = same_names(
-        *({n: unit.main.shape for n, unit in side.items()} for side in (ours, theirs))
+        *({n: unit.main.shape for n, unit in side.items()} for side in (left, right))
     )
-    if len(names) < _SAME_NAMING * min(len(ours), len(theirs)):
+    if len(names) < _SAME_NAMING * min(len(left), len(right)):
         return []
-    pairs = ((ours[a], theirs[b]) for a, b in names.items())
+    pairs = ((left[a], right[b]) for a, b in names.items())
     return [Group([a], [b], "name") for a, b in pairs if a.signature == b.signature]
 
 
 def _by_value(source: Live, target: Live, group: Group) -> list[Group] | None:
-    ours = (unit.main.view(source.values(unit.main.weight.name)) for unit in group.sources)
-    theirs = (unit.main.view(target.values(unit.main.weight.name)) for unit in group.targets)
-    # In an even group every unit must have a partner, so the nearest is taken however far it is.
-    found = nearest(ours, theirs, only_close=not group.is_even)
+    left = (unit.main.view(source.values(unit.main.weight.name)) for unit in group.sources)
+    right = (unit.main.view(target.values(unit.main.weight.name)) for unit in group.targets)
+    # In an even group every unit must have a match, so the nearest is taken however far it is.
+    found = nearest(left, right, only_close=not group.is_even)
     return split_off(
         group, [Group([group.sources[i]], [group.targets[j]], "value") for i, j in found]
     )

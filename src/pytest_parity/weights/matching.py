@@ -57,11 +57,11 @@ def _by_name(matching: Matching) -> list[tuple[Entry, Entry]]:
     right = {entry.name: entry for entry in matching.only_right}
     names = same_names(*({name: e.shape for name, e in side.items()} for side in (left, right)))
     reshaped = []
-    for ours, theirs in names.items():
-        if left[ours].shape == right[theirs].shape:
-            matching.pairs.append(Pair(left.pop(ours), right.pop(theirs), by_name=True))
+    for these, those in names.items():
+        if left[these].shape == right[those].shape:
+            matching.pairs.append(Pair(left.pop(these), right.pop(those), by_name=True))
         else:
-            reshaped.append((left[ours], right[theirs]))
+            reshaped.append((left[these], right[those]))
     matching.only_left, matching.only_right = list(left.values()), list(right.values())
     return reshaped
 
@@ -117,11 +117,11 @@ def _same_matrix(one: Entry, other: Entry) -> bool:
 def _combined(matching: Matching, *, by_name: bool) -> None:
     """Pairs a weight with two that the other side keeps apart."""
     for flipped in (False, True):
-        ours, theirs = (matching.only_left, matching.only_right)[:: -1 if flipped else 1]
-        made = {views.combined(how, a, b): (how, (a, b)) for how, a, b in combinable(ours)}
+        these, those = (matching.only_left, matching.only_right)[:: -1 if flipped else 1]
+        made = {views.combined(how, a, b): (how, (a, b)) for how, a, b in combinable(these)}
         if not made:
             continue
-        sides = (list(made), list(theirs))[:: -1 if flipped else 1]
+        sides = (list(made), list(those))[:: -1 if flipped else 1]
         found = Matching([], sides[0], sides[1])
         if by_name:
             _by_name(found)
@@ -130,10 +130,10 @@ def _combined(matching: Matching, *, by_name: bool) -> None:
         for pair in found.pairs:
             labels = (pair.left.label, pair.right.label)[:: -1 if flipped else 1]
             whole = next((entry for entry in made if entry.label == labels[0]), None)
-            partner = next((entry for entry in theirs if entry.label == labels[1]), None)
-            if whole and partner and not (by_name and whole.part):
+            counterpart = next((entry for entry in those if entry.label == labels[1]), None)
+            if whole and counterpart and not (by_name and whole.part):
                 how, parts = made[whole]
-                _add(matching, replace(pair, how=(*pair.how, how)), partner, *parts)
+                _add(matching, replace(pair, how=(*pair.how, how)), counterpart, *parts)
 
 
 def _cut_like_siblings(matching: Matching) -> None:

@@ -50,11 +50,11 @@ def _series(entry: Entry) -> tuple[str, str]:
 def _in_order(pairs: Mapping[int, Pair]) -> Wishes | None:
     """The fewest moves that put both sides in one order, or None if the shapes allow none."""
     best = None
-    for ours, theirs in product(
+    for left, right in product(
         _orders({index: pair.left.name for index, pair in pairs.items()}),
         _orders({index: pair.right.name for index, pair in pairs.items()}),
     ):
-        moves = {a: [b] for a, b in zip(ours, theirs) if a != b}
+        moves = {a: [b] for a, b in zip(left, right) if a != b}
         fit = all(pairs[a].left.shape == pairs[b].left.shape for a, (b,) in moves.items())
         if fit and (best is None or len(moves) < len(best)):
             best = moves
@@ -99,17 +99,17 @@ def _lines(pairs: Mapping[int, Pair]) -> Iterable[dict[int, Pair]]:
 
 def unlike_the_rest(pairs: Mapping[int, Pair], voters: Collection[int]) -> Wishes:
     """A tensor belongs in the block that most of its own went to, named as in most other blocks."""
-    ours = _places({index: pair.left for index, pair in pairs.items()})
-    theirs = _places({index: pair.right for index, pair in pairs.items()})
-    placed = [index for index in ours if index in theirs]
+    left = _places({index: pair.left for index, pair in pairs.items()})
+    right = _places({index: pair.right for index, pair in pairs.items()})
+    placed = [index for index in left if index in right]
     # The encoder's norm2 need not be named as the decoder's is.
-    kinds = {index: (pattern(block), role) for index, (block, role) in ours.items()}
-    blocks = _majorities((ours[i][0], theirs[i][0]) for i in placed if i in voters)
-    roles = _majorities((kinds[i], theirs[i][1]) for i in placed if i in voters)
-    holders = {(*theirs[index], pairs[index].left.shape): index for index in placed}
+    kinds = {index: (pattern(block), role) for index, (block, role) in left.items()}
+    blocks = _majorities((left[i][0], right[i][0]) for i in placed if i in voters)
+    roles = _majorities((kinds[i], right[i][1]) for i in placed if i in voters)
+    holders = {(*right[index], pairs[index].left.shape): index for index in placed}
     wishes = {}
     for index in placed:
-        home = blocks.get(ours[index][0], ""), roles.get(kinds[index], ""), pairs[index].left.shape
+        home = blocks.get(left[index][0], ""), roles.get(kinds[index], ""), pairs[index].left.shape
         if (holder := holders.get(home, index)) != index:
             wishes[index] = [holder]
     return wishes

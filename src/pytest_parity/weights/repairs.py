@@ -67,8 +67,8 @@ def _transposed(a: Array, b: Array, agree: Agree) -> Iterator[Account]:
 def _permuted(a: Array, b: Array, agree: Agree) -> Iterator[Account]:
     for axis, length in enumerate(a.shape):
         for count in (count for count in (2, 3, 4) if length % count == 0):
-            ours, theirs = np.split(a, count, axis), np.split(b, count, axis)
-            order = [next((i for i, x in enumerate(ours) if agree(x, y)), -1) for y in theirs]
+            left, right = np.split(a, count, axis), np.split(b, count, axis)
+            order = [next((i for i, x in enumerate(left) if agree(x, y)), -1) for y in right]
             if sorted(order) == list(range(count)) != order:
                 yield (
                     "weight-permuted",

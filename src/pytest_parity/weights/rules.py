@@ -116,17 +116,17 @@ def _link(
     function: Any,
 ) -> None:
     owners = {_owner(source, each) for each in sources}
-    ours, theirs = owners.pop() if len(owners) == 1 else None, _owner(target, weight)
+    left, right = owners.pop() if len(owners) == 1 else None, _owner(target, weight)
     link = None
-    if ours and theirs and ours.signature == theirs.signature:
-        link = links_of((piece, "rule") for piece in pieces_of(ours, theirs)).get(weight.name)
+    if left and right and left.signature == right.signature:
+        link = links_of((piece, "rule") for piece in pieces_of(left, right)).get(weight.name)
         taken = {unit for group in ruling.pinned for side in group.sides for unit in side}
-        if not taken & {ours, theirs}:  # the bias follows its kernel
-            ruling.pinned.append(Group([ours], [theirs], "rule"))
+        if not taken & {left, right}:  # the bias follows its kernel
+            ruling.pinned.append(Group([left], [right], "rule"))
     if function:
         link = Link(weight, sources, "rule", function=function)
     elif link is None or sources[0] not in link.sources:
-        link = _as_it_is(sources[0], weight, ours, theirs)
+        link = _as_it_is(sources[0], weight, left, right)
     ruling.links[weight.name] = link
 
 

@@ -91,22 +91,22 @@ class _Search:
     def by_depth(self, group: Group) -> list[Group] | None:
         if not self._known(group):
             return None
-        ours, theirs = (graph.depths(side) for graph, side in zip(self.graphs, group.sides))
-        return _split(group, (ours, theirs), "data flow")
+        left, right = (graph.depths(side) for graph, side in zip(self.graphs, group.sides))
+        return _split(group, (left, right), "data flow")
 
     def by_feeders(self, group: Group) -> list[Group] | None:
-        ours, theirs = (
+        left, right = (
             [self._homes(graph.fed_by(unit)) for unit in side]
             for graph, side in zip(self.graphs, group.sides)
         )
-        return None if None in ours + theirs else _split(group, (ours, theirs), "what feeds it")
+        return None if None in left + right else _split(group, (left, right), "what feeds it")
 
     def by_consumers(self, group: Group) -> list[Group] | None:
-        ours, theirs = (
+        left, right = (
             [self._homes(graph.consumers[unit]) for unit in side]
             for graph, side in zip(self.graphs, group.sides)
         )
-        return _split(group, (ours, theirs), "what it feeds") if self._known(group) else None
+        return _split(group, (left, right), "what it feeds") if self._known(group) else None
 
     def by_order(self, group: Group) -> list[Group] | None:
         """Frameworks list parallel branches in different orders, so order says nothing there."""
@@ -142,8 +142,8 @@ def _split(group: Group, keys: Keys, evidence: str) -> list[Group] | None:
 def split_off(group: Group, parts: list[Group]) -> list[Group] | None:
     """`parts`, and a group of the units that they leave."""
     taken = {unit for part in parts for side in part.sides for unit in side}
-    ours, theirs = ([unit for unit in side if unit not in taken] for side in group.sides)
-    parts = parts + [Group(ours, theirs, "elimination")] * bool(ours or theirs)
+    left, right = ([unit for unit in side if unit not in taken] for side in group.sides)
+    parts = parts + [Group(left, right, "elimination")] * bool(left or right)
     return parts if len(parts) > 1 else None
 
 
@@ -153,10 +153,10 @@ def _by_same_name(group: Group) -> list[Group] | None:
 
 def _by_words(group: Group) -> list[Group] | None:
     """Splits off the units whose names are more like each other than like any other's."""
-    ours, theirs = map(_telling_words, group.sides)
-    scores = {(a, b): affinity(a, b) + affinity(b, a) for a in ours for b in theirs}
-    best_ours = {a: max(scores[a, b] for b in theirs) for a in ours}
-    best_theirs = {b: max(scores[a, b] for a in ours) for b in theirs}
+    these, those = map(_telling_words, group.sides)
+    scores = {(a, b): affinity(a, b) + affinity(b, a) for a in these for b in those}
+    best_ours = {a: max(scores[a, b] for b in those) for a in these}
+    best_theirs = {b: max(scores[a, b] for a in these) for b in those}
     liked = [
         (a, b) for (a, b), score in scores.items() if 0 < score == best_ours[a] == best_theirs[b]
     ]
@@ -165,8 +165,8 @@ def _by_words(group: Group) -> list[Group] | None:
         fans[frozenset(b for other, b in liked if other == a)].add(a)
     parts = []
     for favourites, admirers in fans.items():
-        sources = {unit for a in admirers for unit in ours[a]}
-        targets = {unit for b in favourites for unit in theirs[b]}
+        sources = {unit for a in admirers for unit in these[a]}
+        targets = {unit for b in favourites for unit in those[b]}
         if len(sources) == len(targets) and all(a in admirers for a, b in liked if b in favourites):
             left, right = ([u for u in side if u in sources | targets] for side in group.sides)
             parts.append(Group(left, right, "name"))
@@ -198,6 +198,6 @@ def _without_ties(group: Group) -> list[Group] | None:
     """An output layer that shares the embedding's table need not be a layer on the other side."""
     if group.is_even:
         return None
-    ours, theirs = ([unit for unit in side if unit.main.weight.tied_to] for side in group.sides)
-    unmatched = Group(ours, []) if len(group.sources) > len(group.targets) else Group([], theirs)
+    left, right = ([unit for unit in side if unit.main.weight.tied_to] for side in group.sides)
+    unmatched = Group(left, []) if len(group.sources) > len(group.targets) else Group([], right)
     return split_off(group, [unmatched] * any(unmatched.sides))

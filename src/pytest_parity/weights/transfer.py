@@ -33,17 +33,17 @@ def transfer(source: Any, target: Any, *, rules: Rules | None = None) -> WeightM
         ('0.weight',)
     """
     __tracebackhide__ = True
-    ours, theirs = (
+    left, right = (
         Live(open_model(model, label), label)
         for model, label in ((source, "source"), (target, "target"))
     )
-    found = build_map(ours, theirs, rules, use_values=False)
+    found = build_map(left, right, rules, use_values=False)
     if message := refusal(found):
         raise UsageError(message)
     found.notes = notes(found)
     made: dict[str, Tensor] = {}
     for link in found.links.values():
-        tensor = checked(link, ours)
+        tensor = checked(link, left)
         earlier = made.setdefault(name := link.target.first_name, tensor)
         if earlier is not tensor and earlier.data.tobytes() != tensor.data.tobytes():
             raise UsageError(
@@ -53,9 +53,9 @@ def transfer(source: Any, target: Any, *, rules: Rules | None = None) -> WeightM
     with ExitStack() as undo:
         while made:
             name, tensor = made.popitem()
-            before = theirs.model.read(name).copy()
-            theirs.model.write(name, tensor)
-            undo.callback(theirs.model.write, name, before)
+            before = right.model.read(name).copy()
+            right.model.write(name, tensor)
+            undo.callback(right.model.write, name, before)
         undo.pop_all()
     return found
 

@@ -2,7 +2,7 @@
 
 A step is one node, but for the few that exporters cut out of one layer: a product and its bias, a
 norm or an activation written out in arithmetic, an int8 product with its scaling. Their inner
-values have no partner in the model that they came from. A step is named after its main node.
+values have no match in the model that they came from. A step is named after its main node.
 """
 
 from __future__ import annotations
