@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Each worker holds several frameworks and models, so more of them cost memory and gain little.
 JOBS ?= 2
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --parity
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder --parity
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -44,7 +44,8 @@ demo: $(VENV) $(CHECKPOINTS) ## Show a correct port passing, and one with a plan
 	$(BIN)/python examples/demo.py
 
 test: browser install lint ## Lint, then run every test and every example but Ludwig
-	$(PYTEST) tests examples --ignore examples/ludwig
+	@# The examples are few and slow, so they start first.
+	$(PYTEST) examples tests --ignore examples/ludwig
 
 quick: install ## Run the tests that need no pretrained weights, TensorFlow or JAX
 	$(PYTEST) tests -m "not slow"

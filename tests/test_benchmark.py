@@ -25,7 +25,7 @@ def test_the_golden_file_has_every_case_and_the_slice_every_family():
     assert {case.family for case in SLICE} == set(family_names())
 
 
-def test_the_rounding_of_keys_that_cannot_be_anchored_counts_as_noise():
+def test_the_rounding_of_keys_that_cannot_be_patched_counts_as_noise():
     (trial,) = seeds.trials("gpt2/correct-no-key-bias", [112])
     assert trial.bisect, str(trial.bisect)
 

@@ -219,7 +219,7 @@ def test_a_flax_reference_tells_which_rows_are_padding(port):
         cotangent = np.ones(output.shape, np.float32) * (np.arange(7) < 4)[:, None]
         return [(output, backends.export(cotangent))]
 
-    live = open_model(model).reach(run)["table", 0, "out", ""].data
+    live = open_model(model).gradient_masks(run)["table", 0, "out", ""].data
     assert live[:, :4].all() and not live[:, 4:].any()
 
 

@@ -12,7 +12,7 @@ from tests.localize import ports
 from tests.localize.ports import WIDTH, Calling, X, bisect, encoders, linears, noise, places, scaled
 
 
-def test_a_reference_anchored_to_itself_shows_no_error():
+def test_a_reference_patched_to_itself_shows_no_error():
     for model, x in ((ports.reference(), X), (ports.convolutional(True), noise(2, 3, 8, 8))):
         check = bisect(model, copy.deepcopy(model), x)
         assert check and len(check.places) > 5, check

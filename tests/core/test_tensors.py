@@ -19,19 +19,19 @@ def test_bfloat16_rounds_as_torch_does(values):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
-def test_a_nudge_is_one_ulp_either_way_and_spares_special_values(dtype):
+def test_a_perturbation_is_one_ulp_either_way_and_spares_special_values(dtype):
     ulp = torch.finfo(getattr(torch, dtype)).eps
     values = Tensor.of([0, np.inf, -np.inf, *[1.5] * 40], dtype).perturbed(0).values()
     assert values[:3].tolist() == [0, np.inf, -np.inf]
     assert set(values[3:].tolist()) == {1.5 - ulp, 1.5 + ulp}
 
 
-def test_a_nudge_moves_one_and_leaves_infinity_whatever_the_draw():
+def test_a_perturbation_moves_one_and_leaves_infinity_whatever_the_draw():
     values = Tensor.of([[1.0, 0.0, np.inf]] * 40, "float32").perturbed(0).values()
     assert (values[:, 0] != 1).all() and (values[:, 1:] == [0, np.inf]).all()
 
 
-def test_a_nudge_leaves_complex_numbers():
+def test_a_perturbation_leaves_complex_numbers():
     values = Tensor.of([1 + 2j] * 4, "complex64")
     assert values.perturbed(0) is values
 
@@ -56,7 +56,7 @@ def test_flattening_keeps_the_order_of_elements_whatever_the_strides(order):
     np.testing.assert_array_equal(Tensor.of(values).flattened().data, values.ravel())
 
 
-def test_a_nudge_neither_overflows_nor_touches_integers():
+def test_a_perturbation_neither_overflows_nor_touches_integers():
     assert np.isfinite(Tensor.of([65504] * 40, "float16").perturbed(0).values()).all()
     assert Tensor.of([7] * 40).perturbed(0).values().tolist() == [7] * 40
 

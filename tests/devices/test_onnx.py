@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from pytest_parity import Parity, load
-from pytest_parity.backends import onnx
 from pytest_parity.backends.onnx import providers
 from tests.bounds.ported import WRONG_EPSILON, X, assert_told_apart, call, original
 from tests.bounds.test_onnx import export
@@ -42,7 +41,7 @@ def test_with_the_providers_defaults(tmp_path):
     assert_tf32_is_noise(right, loaded(scaled(original(), "2", 1.05), tmp_path / "wrong.onnx"))
 
 
-def test_with_tf32_imitated_by_rounding(tmp_path, monkeypatch):
+def test_with_tf32_imitated_by_rounding(tmp_path):
     def rounding(model):
         for layer in model[::2]:
             layer.register_forward_pre_hook(lambda module, args: args[0].to(torch.float16).float())
@@ -51,7 +50,7 @@ def test_with_tf32_imitated_by_rounding(tmp_path, monkeypatch):
     right = loaded(rounding(original()), tmp_path / "right.onnx", use_tf32=0)
     wrong = loaded(rounding(scaled(original(), "2", 1.05)), tmp_path / "wrong.onnx", use_tf32=0)
     assert not Parity().stage("y", original(), lambda x: call(right, x), inputs=X)
-    monkeypatch.setattr(onnx, "uses_tf32", lambda model: True)
+    right.uses_tf32 = wrong.uses_tf32 = True
     assert_tf32_is_noise(right, wrong)
 
 

@@ -104,7 +104,7 @@ def test_past_the_budget_places_are_coarser_and_still_hold_the_fault(
     assert any("placed more coarsely" in note for note in check["notes"])
     monkeypatch.setenv("FAULT", "activation")
     (finding,) = report(source)["checks"][0]["findings"]
-    # With no inner place at all the whole model is one stretch, and the repair shows the layer.
+    # With no inner place at all the whole model is one segment, and the repair shows the layer.
     assert finding["candidate"] == ("layers.1.act" if megabytes == "0" else "layers.1")
 
 

@@ -472,9 +472,12 @@ def test_signed_files_with_any_part_replaced_are_read_or_refused(record):
 @pytest.mark.parametrize(
     ("data", "said"),
     [
-        ((2**60).to_bytes(8, "little"), "declares a header of 1,152"),
-        (framed(b'{"a": {"data_offsets": [0, %d]}}' % 2**50), "a tensor lies outside it"),
-        (framed(b'{"a": {"data_offsets": [1, 0]}}', b"1"), "a tensor lies outside it"),
+        ((2**60).to_bytes(8, "little"), "header declares 1,152"),
+        (
+            framed(b'{"a": {"dtype": "U8", "shape": [8], "data_offsets": [0, %d]}}' % 2**50),
+            "is not uint8",
+        ),
+        (framed(b'{"a": {"data_offsets": [1, 0]}}', b"1"), "has no valid place"),
         (framed(b"[" * 100_000), "is not safetensors"),
     ],
     ids=["header", "tensor", "backwards", "nesting"],

@@ -97,6 +97,8 @@ class Expectations:
         ref, cand = call.main("in"), frame.input
         if ref is None or cand is None or 2 not in (len(ref.shape), cand.ndim):
             return
+        if self._modules.ref.by_path[call.layer].kind in RECURRENT:
+            return  # its rows are steps, each of which depends on the one before
         rows = rows_in(ref.shape), rows_in(cand.shape)
         if not all((ref.shape, cand.shape)) or rows[0] == rows[1] >= frame.tokens:
             return

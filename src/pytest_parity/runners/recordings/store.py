@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from ...core.tensors import Array
-from ...errors import UsageError
 from ...files import write_atomically
-from ...formats.checkpoint import Entry, reading
+from ...formats.checkpoint import Entry
 from ...formats.dtypes import CODED
+from ...formats.limits import Damaged
 from ...formats.safetensors import DTYPES, read_safetensors
 from .checkpoints import is_pointer
 from .keys import digest, file_digest
@@ -174,9 +174,15 @@ class Tensors:
             if not name.startswith(file_digest(path)):
                 raise Unreadable(f"is damaged: {label} does not match its checksum")
             try:
-                with reading(path):
-                    self._entries |= read_safetensors(path).entries
-            except UsageError as error:
+                self._entries |= read_safetensors(path).entries
+            except (
+                Damaged,
+                ValueError,
+                TypeError,
+                LookupError,
+                AttributeError,
+                RecursionError,
+            ) as error:
                 raise Unreadable(f"is damaged: {label} is not safetensors ({error})") from None
 
     def __getitem__(self, name: str) -> Array:
