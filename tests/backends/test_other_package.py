@@ -62,6 +62,11 @@ def test_what_it_does_not_declare(port, monkeypatch):
     assert Parity().bisect(MODEL, port, inputs=X)
     port.steps["f"] = "relu"
     assert found(Parity().bisect(MODEL, port, inputs=X)) == [("f", "activation", True)]
+    monkeypatch.setattr(adapter, "backend", replace(unpatched, can=Capability.RERUN))
+    check = Parity().bisect(MODEL, port, inputs=X)
+    assert not check and not check.places and "does not declare OBSERVE" in check.notes[0]
+    with pytest.raises(UsageError, match="does not show weights"):
+        Parity().weights(MODEL, port)
 """
 
 

@@ -171,3 +171,40 @@ def test_a_bad_folder_gives_the_cause(tmp_path):
     (tmp_path / "3.npy").write_bytes((tmp_path / "2.npy").read_bytes()[:-4])
     with pytest.raises(UsageError, match=r"cannot read .*3\.npy"):
         load(f"trace:{tmp_path}")
+
+
+@pytest.mark.parametrize("as_reference", [False, True])
+@pytest.mark.parametrize("flat", [False, True])
+def test_the_output_may_have_a_layout_of_its_own(dump, flat, as_reference):
+    *_, (name, output) = (tensors := runtime()).items()
+    tensors[name] = output.T.flatten() if flat else output.T
+    assert (check := bisect(dump(tensors), as_reference)), str(check)
+
+
+def test_rows_of_a_16_bit_table_do_not_make_it_a_16_bit_run(dump):
+    model = copy.deepcopy(MODEL).bfloat16().float()
+    with torch.no_grad():
+        tensors = {"0": model.model.embed_tokens(IDS), "1": logits(model, IDS) * 1.002}
+    assert not Parity().bisect(model, dump(tensors), inputs=IDS, ref_call=logits)
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_a_16_bit_dump_agrees_with_a_16_bit_model(dump, shift):
+    trace = dump(runtime(dtype=torch.bfloat16, ids=IDS + shift))
+    model = copy.deepcopy(MODEL).bfloat16()
+    assert (check := Parity().bisect(trace, model, inputs=IDS + shift, cand_call=logits)), str(
+        check
+    )
+
+
+@pytest.mark.parametrize("factor", [torch.nan, -3.0])
+def test_a_wrong_tensor_that_nothing_follows_from_is_a_caveat(dump, factor):
+    tensors = runtime()
+    tensors["12_qcur-1"] *= factor
+    (caveat,) = bisect(dump(tensors)).caveats
+    assert "unlike the reference's" in caveat and "12_qcur-1" in caveat
+
+
+def test_an_activation_is_named_with_the_dump_as_the_reference(dump):
+    (finding,) = bisect(dump(runtime("gelu")), as_reference=True).findings
+    assert (finding.cause, finding.confirmed) == ("activation", True)

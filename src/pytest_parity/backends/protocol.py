@@ -214,7 +214,10 @@ class Adapter:
 
 
 class Model(Protocol):
-    """A model wherever it lives. Checks ask what it `can`, and never which kind it is."""
+    """A model wherever it lives. Checks ask what it `can`, and never which kind it is.
+
+    A backend does not write one: `LocalModel` makes it of an `Adapter`.
+    """
 
     @property
     def backend(self) -> Backend: ...

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import backends
+from ..backends.protocol import Capability
 from ..core.leaves import pair_leaves
 from ..core.masks import Masks
 from ..core.relative_error import relative_error
@@ -44,6 +45,9 @@ def look_inside(
         return _noted(check, "nothing was placed, since the reference disagrees with itself")
     if not check.ok and criteria.mask is None and reference.inputs.has_padding_mask():
         check = _noted(check, "padded positions were compared too; give mask= to leave them out")
+    for side in (each for each in (reference, candidate) if Capability.OBSERVE not in each.can):
+        why = f"the {side.label}'s backend does not declare OBSERVE, so it shows no inner tensor"
+        return _noted(_limited(check, f"{NOTHING_INSIDE}: {why}"), *[why] * (not check.ok))
     outputs = _outputs(check, criteria, coarsest(reference.digits, candidate.digits))
     with closing(Store()) as store:
         try:
@@ -94,7 +98,10 @@ def _with_faults(check: Check, result: Result) -> Check:
         kept = [replace(f, candidate=place) if f.cause == "error" else f for f in kept]
     inside = any(match.tap.module for match in found.errors)
     sound = any(found.kind(match) == "ok" for match in found.errors)
-    if not (result.patched or check.ok or sound or kept or any(f.confirmed for f in findings)):
+    shown = found.calls and found.trace.calls  # both sides' tensors
+    if shown and not (
+        result.patched or check.ok or sound or kept or any(f.confirmed for f in findings)
+    ):
         message = f"no tensor of the candidate agrees with any of the reference's; {SAME_INPUTS}"
         details = ("if they were, the fault lies before the first tensor that both show",)
         error = Finding(None, None, "error", message=message, details=details)

@@ -8,8 +8,9 @@ from typing import Any
 
 from .. import backends
 from ..backends.protocol import Capability
-from ..core.layouts import regroups
-from ..core.tensors import coarsest
+from ..core.alignment import Alignment, alignments
+from ..core.relative_error import relative_error
+from ..core.tensors import Tensor, coarsest
 from ..errors import UsageError
 from ..results import Check, Finding, Row
 from ..runners.calls import NO_INPUTS, lacks_inputs
@@ -65,14 +66,20 @@ def end_to_end(
 
 
 def _shaped_like(side: Runner, output: Any, other: Any) -> Any:
-    """A side that was run elsewhere may have stored its output flat, or with no batch axis."""
+    """A side that was run elsewhere may have stored its output in a layout of its own."""
     if Capability.RERUN in side.can or not all(map(backends.is_tensor, (output, other))):
         return output
-    shape, function = tuple(other.shape), side.function
-    if not regroups(tuple(output.shape), shape):
+    wanted, function = backends.export(other), side.function
+    ways = [way for way in alignments(wanted.shape, output.shape) if not way.crops]
+    if wanted.shape == output.shape or not ways:
         return output
-    side.function = lambda *args, **kwargs: function(*args, **kwargs).reshape(shape)
-    return output.reshape(shape)
+
+    def laid_out(way: Alignment, values: Any) -> Any:
+        return way.of_cand(values).reshape(wanted.shape)
+
+    way = min(ways, key=lambda way: relative_error(wanted, Tensor.of(laid_out(way, output))).whole)
+    side.function = lambda *args, **kwargs: laid_out(way, function(*args, **kwargs))
+    return laid_out(way, output)
 
 
 def judge_runs(

@@ -92,6 +92,8 @@ class Site:
     def entry(self) -> Array | None:
         """What the reference's layer made the right value from, laid out as that is."""
         value = self.call.main("in") if self.call else None
+        if value is None and not self.modules.ref.weights:  # a dump, in which it is the one before
+            value = next(iter(self.earlier(self.activation.size)), None)
         return self.turned(value) if value else None
 
     def reference_layers(self) -> list[Layer]:

@@ -86,8 +86,8 @@ def _log(rule: str, rulings: Sequence[Ruling]) -> None:
         if isinstance(each, Verdict):
             logger.debug("%s: %s is judged %r: %s", rule, each.match.tap, each.kind, each.why)
         elif isinstance(each, Rematch):
-            taps = "".join(f"; {match.tap}" for match in (*each.distinct, *each.straight))
-            logger.debug("%s: start over, as %s%s", rule, each.why, taps)
+            taps = "".join(f" ({match.tap})" for match in (*each.distinct, *each.straight))
+            logger.debug("%s: %s%s; match again", rule, each.why, taps)
         else:
             logger.debug(
                 "%s: the noise is measured at %s", rule, count(len(each.measured), "place")

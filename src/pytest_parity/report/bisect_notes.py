@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ..core.matches import Match, largest
 from ..core.modules import size_of
+from ..core.names import pattern
 from ..core.taps import END
+from ..core.thresholds import FACTOR
 from ..localize.blame import blame
 from ..localize.comparison import Comparison
 from ..localize.search import Result
 from ..phrases import listed
 from ..results import Place
 from ..tolerance.half_precision import UNSEEN
+from ..tolerance.noise import NOT_RERUN
 from ..tolerance.noise_floor import NoiseFloor
 
 RANKED = 10
@@ -93,8 +97,23 @@ def caveats_on(result: Result) -> Iterator[str]:
         for match, errors in found.errors.items()
         if match.links[0].activation.index in failed and finest.suspects(match, errors)
     ]
+    if not result.patched and not result.digits.coarse:
+        yield from [NOT_RERUN] * any(found.ratio(match) > FACTOR for match in found.judged("ok"))
+    if odd := _odd_ones_out(found):
+        yield f"these are unlike the reference's, though nothing after them is: {_named(odd)}"
     if unmeasured:
         yield f"the limit is coarse where no noise was measured: {_named(unmeasured)}"
+
+
+def _odd_ones_out(found: Comparison) -> list[Match]:
+    """Unrelated tensors that are not finite, or whose namesakes in other layers agree."""
+    usual = {pattern(match.tap.module) for match in found.judged("ok")}
+    return [
+        match
+        for match in found.judged("unrelated")
+        if not math.isfinite(largest(found.errors[match]))
+        or (pattern(match.tap.module) in usual and len(usual) > 2)  # not all named alike
+    ]
 
 
 def _unexercised(found: Comparison) -> list[Match]:

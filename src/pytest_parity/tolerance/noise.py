@@ -27,6 +27,8 @@ from .outputs import View
 from .reruns import Reruns
 from .rounding import plan_between
 
+NOT_RERUN = "the limit is a coarser one, as a side cannot be rerun"
+
 
 class Noise:
     """Measures, for each output that differs, how much of a difference rounding explains."""
@@ -130,6 +132,8 @@ def _emulated(view: View, other: View) -> Measured | None:
     if not rounded:
         return None
     noise = view.between(view.plain, rounded) | other.floor
+    if view.digits in HALF:  # it rounds so already, and the other side adds as much again
+        noise |= (view.noise() or view.sensitivity() or noise) * 2
     basis = f"{ULP_FACTOR} times what rounding to {dtype} does to the {view.label}"
     caveat = f"{UNSEEN.format(dtype)}, as the {other.label} cannot be upcast"
     return Measured(noise * ULP_FACTOR, basis, caveat=caveat)
@@ -145,8 +149,8 @@ def _second_opinion(
         # Against float64, what the rounding of this side's own inputs does is noise as well.
         moved = (other if other.precision == view.precision else view).sensitivity()
         if moved is None and Capability.RERUN not in other.reruns.side.can:
-            basis = f"{PERTURBED_FACTOR} times the {view.label}'s rounding noise, as the"
-            return Measured(noise * PERTURBED_FACTOR, f"{basis} {other.label} cannot be rerun")
+            basis = f"{PERTURBED_FACTOR} times the {view.label}'s rounding noise"
+            return Measured(noise * PERTURBED_FACTOR, basis, caveat=NOT_RERUN)
         if moved is None:
             return measured
         return Measured(((noise | moved) * FACTOR) & (noise * ROUNDING_FACTOR), either)

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import backends
 from ..backends.layout import Unit, units_of
-from ..backends.protocol import Model
+from ..backends.protocol import Capability, Model
 from ..core.modules import Weight
 from ..core.tensors import Array
 from ..core.trees import children
@@ -29,6 +29,11 @@ class Live:
         self.model, self.label = model, label
         self.layers = model.layers()
         self.weights = {weight.name: weight for layer in self.layers for weight in layer.weights}
+        if Capability.WEIGHTS not in model.can:
+            raise UsageError(
+                f"the {label}'s backend, {model.backend.name}, does not show weights; use stage or "
+                "bisect, or give parity.weights its checkpoint"
+            )
         if not self.weights:
             raise UsageError(
                 f"the {label} has no weights; if it makes them lazily, as Keras models do, "

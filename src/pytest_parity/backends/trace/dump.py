@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Iterator
@@ -114,12 +113,13 @@ def _natural(name: str) -> list[Any]:
 def _dtype(entries: list[Entry]) -> str:
     """The coarsest that is stored, or that most tensors were in before they were saved wider."""
     floats = [entry for entry in entries if "float" in entry.dtype and entry.size]
-    grids: Counter[str | None] = Counter()
-    for values in (entry.spans()(0, min(entry.size, SAMPLED)) for entry in floats):
-        if not np.array_equal(values, values.round()):  # whole numbers lie on any grid
-            on = (each for each in HALF if np.array_equal(Tensor.of(values, each).values(), values))
-            grids[coarsest(*exact) if (exact := [*on]) else None] += 1
-    usual = grids.most_common(1)[0][0] if grids else None
-    return coarsest(
-        usual, *(entry.dtype for entry in floats if entry.dtype in (*DTYPES, "float64"))
-    )
+    # The first ones may be rows of a 16-bit table, and whole numbers lie on any grid.
+    later = (entry.spans()(0, min(entry.size, SAMPLED)) for entry in floats[len(floats) // 2 :])
+    samples = [values for values in later if not np.array_equal(values, values.round())]
+    grids = [
+        dtype
+        for dtype in HALF
+        if 2 * sum(np.array_equal(Tensor.of(each, dtype).values(), each) for each in samples)
+        > len(samples)
+    ]
+    return coarsest(*grids, *(each.dtype for each in floats if each.dtype in (*DTYPES, "float64")))

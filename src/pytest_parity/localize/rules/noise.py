@@ -20,7 +20,7 @@ def padding(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     differs = found.faults or any(largest(each) > NOTICEABLE for each in found.errors.values())
     if differs and found.hints.differentiable is None:
         masks = trials.reference.padding()
-        why = "no padding can be found" if masks is None else f"{len(masks)} tensors have padding"
+        why = "there is no backward pass" if masks is None else f"{len(masks)} tensors have some"
         yield Rematch(why, masks=masks, differentiable=masks is not None)
 
 
