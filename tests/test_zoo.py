@@ -36,3 +36,11 @@ def test_every_verdict_is_right(architecture):
         if each.judged is not None and each.judged < 0.95:  # a tower that got no input
             assert each.report.splitlines()[0].endswith("never ran"), each.report
             assert "counterpart" not in each.report and "opaque" not in each.report
+
+
+@pytest.mark.parametrize("name", ["longcat_flash", "mistral_large4_text"])
+def test_padding_that_no_gradient_shows_is_no_fault(name):
+    """A router's two weights are too short a row, and an indexer gives only indices."""
+    (architecture,) = (each for each in listed() if each.name == name)
+    (score,) = score_all(architecture, ["padded"])
+    assert score.verdict == "right", score.report

@@ -16,7 +16,14 @@ from ..core.relative_error import RelativeError
 from ..core.store import Kept, Store
 from ..core.taps import END, RESULT, Calls, Event, Finished, Hook, Tap
 from ..core.tensors import HALF, Array, Tensor, roundoff
-from ..core.thresholds import CLOSE, CLOSE_IN_HALF, ROUGH_TIE, TIGHT_TIE, WORTH_KEEPING
+from ..core.thresholds import (
+    CLOSE,
+    CLOSE_IN_HALF,
+    NOT_ROUNDING,
+    ROUGH_TIE,
+    TIGHT_TIE,
+    WORTH_KEEPING,
+)
 from ..core.trace import Trace, floats_of
 from ..progress import Progress
 from ..runners.runner import RunError, Runner, RunSpec
@@ -141,6 +148,7 @@ class Trials:
         free: Collection[Match] = (),
         plain: Collection[Match] = (),
         scrambled: Collection[Match] = (),
+        mended: Collection[Match] = (),
         rounding: str | None = None,
         skip: bool = False,
         runner: Runner | None = None,
@@ -149,9 +157,10 @@ class Trials:
         """The errors of `judged`, or of all, in another run that stops at the last of them.
 
         The matches in `free` are not patched, those in `plain` get the reference's order of
-        channels, and those in `scrambled` keep their own error, with random signs. `rounding` names
-        a dtype through which the patches pass. With `skip`, a module whose result would only be
-        patched is not called. `seen` is shown each judged tensor.
+        channels, those in `scrambled` keep their own error, with random signs, and those in
+        `mended` are patched only in the elements that are off by more than rounding. `rounding`
+        names a dtype through which the patches pass. With `skip`, a module whose result would only
+        be patched is not called. `seen` is shown each judged tensor.
         """
         by_tap = {match.tap: match for match in found.errors}
         waiting = set(found.errors if judged is None else judged)
@@ -179,6 +188,8 @@ class Trials:
                         patch = match.patch(cand, found.masks, links)
                         if match in scrambled:
                             patch = _scrambled(patch, found.actual[match].get())
+                        elif match in mended:
+                            patch = _mended(patch, cand)
                         patches[arg] = Tensor.of(patch, rounding)
             if not waiting:
                 raise Finished
@@ -216,6 +227,13 @@ def _scrambled(right: Array, wrong: Array) -> Array:
     with np.errstate(all="ignore"):
         mirrored = right - (wrong.reshape(right.shape) - right)
     return np.where(flipped & np.isfinite(mirrored), mirrored, wrong.reshape(right.shape))
+
+
+def _mended(right: Array, wrong: Array) -> Array:
+    wrong = wrong.reshape(right.shape)
+    with np.errstate(all="ignore"):
+        error = np.abs(wrong - right)
+    return np.where(error <= NOT_ROUNDING * error[np.isfinite(error)].max(initial=0), wrong, right)
 
 
 def _changes(latest: Comparison, hints: Hints) -> bool:

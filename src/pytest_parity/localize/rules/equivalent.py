@@ -41,8 +41,11 @@ def _would_be_felt(large: list[Match], found: Comparison, trials: Trials) -> boo
     least = FACTOR * max(trials.outputs.error or 0, found.noise.floor)
     if len(scrambled) < len(ends) or any(largest(each) > least for each in scrambled.values()):
         return True
+    # To the bit, so the rounding in the rest of each tensor has to stay as it is.
+    spec = trials.spec("with those differences mended")
+    mended = trials.replay(found, spec, ends, free=others, mended=large)
     spec = trials.spec("with those differences as they are")
-    return scrambled == trials.replay(found, spec, ends, free=found.errors)
+    return mended == trials.replay(found, spec, ends, free=found.errors)
 
 
 def absorbed(found: Comparison, trials: Trials) -> Iterator[Ruling]:
