@@ -11,8 +11,8 @@ from jax.sharding import Mesh, PartitionSpec
 from torch import nn
 
 from pytest_parity import Parity, backends
-from pytest_parity.backends.jax import products
-from pytest_parity.backends.jax.products import uses_tf32
+from pytest_parity.backends.jax import adapter
+from pytest_parity.backends.jax.adapter import uses_tf32
 
 pytestmark = pytest.mark.slow
 
@@ -228,7 +228,7 @@ def test_which_devices_take_coarse_products(setting, coarse_on):
         "rocm": ("gpu", "gfx942"),
         "tpu": ("tpu", None),
     }
-    found = [name for name, device in devices.items() if products.is_coarse(setting, *device)]
+    found = [name for name, device in devices.items() if adapter.is_coarse(setting, *device)]
     assert found == coarse_on.split()
 
 

@@ -9,7 +9,7 @@ from torch import nn
 import pytest_parity
 from pytest_parity import Parity
 from pytest_parity.errors import UsageError
-from pytest_parity.report.data import check_from, to_data
+from pytest_parity.report.json_report import check_from, to_data
 
 WORDS, WIDTH = 50, 32
 PROMPT = torch.tensor([[3, 14, 15, 9], [2, 6, 5, 35]])

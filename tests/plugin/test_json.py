@@ -75,8 +75,7 @@ def keys(data, path=""):
 
 
 def test_the_stored_report_of_version_1_is_still_read_and_no_key_of_it_is_lost():
-    from pytest_parity.report.data import check_from
-    from pytest_parity.report.json_report import json_report
+    from pytest_parity.report.json_report import check_from, json_report
     from pytest_parity.report.outcomes import Outcome, Run
 
     stored = strict(Path(__file__).parents[1] / "stored/v1/report.json")

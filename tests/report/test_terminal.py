@@ -13,9 +13,9 @@ from torch.nn.functional import linear
 
 from pytest_parity import Parity
 from pytest_parity.report import words
-from pytest_parity.report.data import check_from, to_data
 from pytest_parity.report.github import summary
 from pytest_parity.report.html_report import html_report
+from pytest_parity.report.json_report import check_from, to_data
 from pytest_parity.report.outcomes import Outcome, Run
 from pytest_parity.report.summary import section
 from pytest_parity.report.terminal import headline, render

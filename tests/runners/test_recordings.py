@@ -20,12 +20,11 @@ from pytest_parity.core.tensors import Tensor
 from pytest_parity.errors import WorkerError
 from pytest_parity.runners.models import open_model
 from pytest_parity.runners.recordings import checkpoints, store
-from pytest_parity.runners.recordings.keys import Describer, digest
+from pytest_parity.runners.recordings.keys import Describer, digest, function_digest
 from pytest_parity.runners.recordings.recorder import Recorder
 from pytest_parity.runners.recordings.replayer import Replayer
 from pytest_parity.runners.recordings.scopes import REHEARSING, RecordingError
 from pytest_parity.runners.recordings.script import Subject
-from pytest_parity.runners.recordings.sources import function_digest
 from pytest_parity.runners.specs import Spec
 from tests.localize import ports, test_experts, test_precision
 from tests.localize.experts import Dense, Model, Stacked

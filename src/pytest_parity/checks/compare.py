@@ -173,7 +173,7 @@ def _judge_plain(pair: Pair, kind: str) -> Verdict:
 
 
 def _excerpts(ref: Any, cand: Any) -> list[str]:
-    """Both values as text, cut to the segment where they part."""
+    """Both values as text, cut to where they part."""
     texts = str(ref), str(cand)
     first = next((i for i, (a, b) in enumerate(zip(*texts)) if a != b), min(map(len, texts)))
     start = max(0, first - MAX_TEXT // 2) if max(map(len, texts)) > MAX_TEXT else 0

@@ -12,10 +12,19 @@ from ..core.heat import heat
 from ..core.layouts import reconcile
 from ..core.masks import locate, select
 from ..core.metrics import WORST_KEPT, Difference, count_non_finite, difference, kl_by_row
-from ..core.quiet import QUIET, STEADY, quiet_parts
 from ..core.relative_error import count_over, relative_error
 from ..core.tensors import Array, Resident, Tensor, coarsest, is_inexact, kind_of
-from ..core.tolerances import Measure, Measured, Tolerance, derive, limit_for, typical_size
+from ..core.tolerances import (
+    QUIET,
+    STEADY,
+    Measure,
+    Measured,
+    Tolerance,
+    derive,
+    limit_for,
+    quiet_parts,
+    typical_size,
+)
 from ..errors import UsageError
 from ..phrases import count
 from ..results import Allowed, Element, Row

@@ -15,8 +15,7 @@ from ..errors import UsageError
 from ..results import Check, Finding, Row
 from ..runners.calls import NO_INPUTS, lacks_inputs
 from ..runners.runner import RunError, Runner, leaving_no_trace, sameness, snapshot
-from ..tolerance.noise import Noise
-from ..tolerance.quantised import unless_quantised
+from ..tolerance.noise import Noise, unless_quantised
 from ..tolerance.rehearsal import rehearse_output
 from ..tolerance.reruns import Outputs, Reruns
 from ..tolerance.ties import untie

@@ -26,13 +26,13 @@ class Piece(NamedTuple):
 
 
 class Gaps:
-    """`live`, which broadcasts to the tensors, says which elements count."""
+    """`mask`, which broadcasts to the tensors, says which elements count."""
 
-    def __init__(self, ref: Tensor, cand: Tensor, live: Array | None) -> None:
+    def __init__(self, ref: Tensor, cand: Tensor, mask: Array | None) -> None:
         if ref.shape != cand.shape:
             raise ValueError(f"tensors of shapes {ref.shape} and {cand.shape} have no distance")
         self._ref, self._cand = ref, cand
-        self._live = None if live is None else np.broadcast_to(live, ref.shape)
+        self._mask = None if mask is None else np.broadcast_to(mask, ref.shape)
         self.width = _row_width(ref.shape)
         self.height = ref.size // self.width if ref.size else 0
 
@@ -50,7 +50,7 @@ class Gaps:
             if wanted is not None and not wanted[self._rows(start, ref.size)].any():
                 continue
             shape = -1, min(self.width, ref.size)
-            dead = None if self._live is None else np.reshape(~self._live[index], shape)
+            dead = None if self._mask is None else np.reshape(~self._mask[index], shape)
             there = None if on_host else on_one_device(ref, cand)
             if there:
                 r, c, on = there

@@ -28,11 +28,8 @@ class Link:
 
     def mask(self, masks: PaddingMasks) -> Array | None:
         mask = masks.get(self.activation.index)
-        return (
-            None
-            if mask is None
-            else self.alignment.of_ref(np.broadcast_to(mask, self.activation.shape))
-        )
+        shape = self.activation.shape
+        return None if mask is None else self.alignment.of_ref(np.broadcast_to(mask, shape))
 
     def has_padding(self, masks: PaddingMasks) -> bool:
         mask = self.mask(masks)
@@ -97,6 +94,11 @@ class Match:
     wrong_input: tuple[Activation, Activation] | None = None
 
     @property
+    def activation(self) -> Activation:
+        """The reference's, or the first of them."""
+        return self.links[0].activation
+
+    @property
     def cand_place(self) -> str:
         """The module whose code made it. The model is no place to look, so then the next to run."""
         tap = self.origin.tap
@@ -105,13 +107,11 @@ class Match:
     @property
     def ref_place(self) -> str:
         """The same in the reference."""
-        activation = self.links[0].activation
-        if activation.tap.edge == "in":
-            return activation.enclosing or activation.tap.module
+        module, _, edge, _ = self.activation.tap
+        if edge == "in":
+            return self.activation.enclosing or module
         own_exit = self.origin.tap == self.tap and self.tap.edge == "out" and len(self.links) == 1
-        return (
-            self.ref_module if own_exit and self.ref_module is not None else activation.tap.module
-        )
+        return self.ref_module if own_exit and self.ref_module is not None else module
 
     def errors(self, cand: Array, masks: PaddingMasks) -> tuple[RelativeError, ...]:
         return tuple(link.error(cand, masks) for link in self.links)

@@ -58,8 +58,8 @@ class Difference:
         ref, cand = math.sqrt(self.ref_ref), math.sqrt(max(self.ref_ref + growth, 0.0))
         if not 0 < ref * cand < math.inf:
             return 1.0
-        segment = growth / (ref + cand)
-        return min(max((self.diff_diff - segment * segment) / (2 * ref * cand), 0.0), 2.0)
+        stretch = growth / (ref + cand)
+        return min(max((self.diff_diff - stretch * stretch) / (2 * ref * cand), 0.0), 2.0)
 
 
 def difference(

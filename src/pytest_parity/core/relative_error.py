@@ -46,19 +46,19 @@ class RelativeError:
 
     def __truediv__(self, other: RelativeError) -> float:
         """How many times `other` this is, on the measure where that is most."""
-        return max(ours / theirs for ours, theirs in zip(self.parts, other.parts))
+        return max(a / b for a, b in zip(self.parts, other.parts))
 
     @property
     def parts(self) -> tuple[float, float, float]:
         return self.whole, self.row, self.element
 
 
-def relative_error(ref: Tensor, cand: Tensor, live: Array | None = None) -> RelativeError:
-    """`live`, which broadcasts to the tensors, says which elements count.
+def relative_error(ref: Tensor, cand: Tensor, mask: Array | None = None) -> RelativeError:
+    """`mask`, which broadcasts to the tensors, says which elements count.
 
     The same non-finite value on both sides is no error here; any other is an infinite one.
     """
-    gaps = Gaps(ref, cand, live)
+    gaps = Gaps(ref, cand, mask)
     if gaps.plainly_none():
         return RelativeError.even(0.0)
     with np.errstate(all="ignore"):

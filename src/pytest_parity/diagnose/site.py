@@ -44,7 +44,7 @@ class Site:
 
     @property
     def activation(self) -> Activation:
-        return self.match.links[0].activation
+        return self.match.activation
 
     @cached_property
     def ref_modules(self) -> list[str]:
@@ -97,7 +97,7 @@ class Site:
         return self.turned(value) if value else None
 
     def reference_layers(self) -> list[Layer]:
-        """The ref_modules and the layers inside them."""
+        """The `ref_modules` and the layers inside them."""
         layers = self.modules.ref.by_path.values()
         return [
             each for module in self.ref_modules for each in layers if module in ancestors(each.path)

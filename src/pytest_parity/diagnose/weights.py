@@ -106,7 +106,7 @@ def right_weights(fault: Fault, base: Edits) -> tuple[dict[Op, Array], Any] | No
 
 
 def _unlikeliness(chosen: tuple[Choice, ...]) -> tuple[int, int, int]:
-    """A source serves once, few weights are wrong, and both sides list cand in one order."""
+    """A source serves once, few weights are wrong, and both sides list theirs in one order."""
     ranks = [each.rank for each in chosen]
     inversions = sum(a > b for a, b in itertools.combinations(ranks, 2))
     return len(ranks) - len(set(ranks)), sum(not each.held for each in chosen), inversions

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
+import struct
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -26,13 +28,15 @@ from .checkpoint import (
     reading,
 )
 from .dtypes import Array, stored_as
-from .heaps import CheckedHeaps
 from .limits import EXPANSION, NESTING, NODES, Damaged, check_header, checked_shape
 
 _WEIGHTS = "model.weights.h5"
 _ARCHIVE = "keras archive"
 _TRAINING = ("optimizer", "optimizer_weights", "metrics")
 _LISTS = ("layers", "_layers", "model_weights")
+_MAGIC = b"GCOL\x01"
+_HEAP = struct.Struct("<8xQ")  # its size
+_OBJECT = struct.Struct("<H6xQ")  # its index, which is 0 for the free space, and its size
 
 
 def read_hdf5(paths: Sequence[Path], resources: ExitStack) -> Checkpoint:
@@ -200,3 +204,31 @@ def _entry(path: Path, name: str, dataset: Any, dtype: str, offset: int | None) 
             return array.view(stored) if dtype == "bfloat16" else array.astype(stored, copy=False)
 
     return Entry(name, shape, dtype, load)
+
+
+class CheckedHeaps:
+    """A file for h5py to read."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.seek, self.tell = file.seek, file.tell
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(size)
+        if data.startswith(_MAGIC) and len(data) >= _HEAP.size:
+            (declared,) = _HEAP.unpack_from(data)
+            check_header(declared)
+            rest = self._file.read(max(declared - len(data), 0))
+            self._file.seek(-len(rest), os.SEEK_CUR)
+            _check((data + rest)[:declared])
+        return data
+
+
+def _check(heap: bytes) -> None:
+    position = _HEAP.size
+    while position + _OBJECT.size <= len(heap):
+        index, size = _OBJECT.unpack_from(heap, position)
+        step = _OBJECT.size + size + -size % 8 if index else size
+        if not 0 < step <= len(heap) - position:
+            raise Damaged("its table of strings is damaged; copy or download it again")
+        position += step

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from ..errors import UsageError
 from .checkpoint import Checkpoint, reading
 from .files import read_file
-from .folders import read_folder
+from .folders import Folder, local_folder, read_folder
+from .hub import hub_folder
 from .limits import Damaged
-from .locate import locate
+from .listing import READABLE
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def open_checkpoint(
@@ -34,3 +39,19 @@ def open_checkpoint(
         checkpoint.label = os.fspath(source)
         checkpoint.resources = resources.pop_all()
     return checkpoint
+
+
+def locate(source: str | os.PathLike[str]) -> Path | Folder:
+    text = os.fspath(source)
+    prefix, _, rest = text.partition(":")
+    if prefix in ("hf", "fairseq", "keras", "onnx") and rest and not os.path.exists(text):
+        text = rest
+    path = Path(os.path.expanduser(text))
+    if os.path.isdir(path):
+        return local_folder(path, text)
+    if os.path.exists(path):
+        return path
+    like_hub = isinstance(source, str) and _HUB_NAME.fullmatch(text) and not path.parent.exists()
+    if (prefix == "hf" or like_hub) and not text.endswith(READABLE):
+        return hub_folder(text)
+    raise UsageError(f"cannot read {text}: there is no such file or folder")

@@ -113,7 +113,7 @@ class Expectations:
         """Layers that read this input, if the weights here are those of one that does not."""
         if frame.entry is None or not counterparts.by_value:
             return []
-        readers = [call.layer for call in self._readers.get(frame.entry.links[0].activation, ())]
+        readers = [call.layer for call in self._readers.get(frame.entry.activation, ())]
         modules = [module for option in counterparts.options for module in option.modules]
         if len(modules) > 1 or modules[0] in readers or counterparts.options[0].part:
             return []
@@ -138,7 +138,7 @@ class Expectations:
         return due
 
     def _unlikeliness(self, call: Call, frame: Frame) -> tuple[bool, bool, bool, int]:
-        fed_alike = frame.entry is not None and frame.entry.links[0].activation is call.main("in")
+        fed_alike = frame.entry is not None and frame.entry.activation is call.main("in")
         lead = call.time - self._sampler.cursor
         return not fed_alike, call.number != frame.number, lead < 0, abs(lead)
 
@@ -209,7 +209,7 @@ class Expectations:
         """A layer with no weights, such as an activation, by the input that it shares."""
         if frame.entry is None or not frame.leaf or self._modules.cand.by_path[frame.layer].weights:
             return None
-        for call in self._readers.get(frame.entry.links[0].activation, ()):
+        for call in self._readers.get(frame.entry.activation, ()):
             result = call.main("out")
             weightless = call.layer not in self._modules.held
             fits = result and (result.size == cand.size or frame.entry.links[0].alignment.gathers)

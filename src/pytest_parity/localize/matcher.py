@@ -191,5 +191,5 @@ def _wrong_input(fit: Fit, frame: Frame) -> tuple[Activation, Activation] | None
     wanted = fit.calls[0].main("in") if fit.calls else None
     if wanted is None or frame.entry is None:
         return None
-    given = frame.entry.links[0].activation
+    given = frame.entry.activation
     return None if signature(given.kept.get()) == signature(wanted.kept.get()) else (given, wanted)

@@ -21,9 +21,8 @@ from ..core.tensors import HALF, Array, Tensor, coarsest, kind_of
 from ..core.thresholds import FACTOR, ULP_SHARE, ceiling, perturbed_factor
 from ..core.trace import Activation, Capture, PaddingMasks, Trace
 from ..runners.runner import RunError, Runner, RunSpec, parameters, snapshot
-from ..tolerance.precision import Regime, is_lossy, precision_of, upcasts
+from ..tolerance.precision import Regime, is_lossy, precision_of, take_inventory, upcasts
 from ..tolerance.reruns import FOR_NOISE
-from ..tolerance.rounding import take_inventory
 from .comparison import ComparedOutputs, Comparison
 from .shortcuts import due, skipped
 

@@ -12,8 +12,7 @@ from ..core.tensors import coarsest
 from ..diagnose.engine import Diagnosis
 from ..phrases import count
 from ..runners.runner import Runner
-from ..tolerance.precision import Digits, plan_regime
-from ..tolerance.rounding import take_inventory
+from ..tolerance.precision import Digits, plan_regime, take_inventory
 from ..weights.module_map import ModuleMap
 from ..weights.rules import Rules
 from .blame import Blame, Reordering, blame_up_to_a_reordering

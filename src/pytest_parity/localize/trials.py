@@ -8,8 +8,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ..backends.protocol import Capability
 from ..core.matches import Errors, Match
 from ..core.relative_error import RelativeError
@@ -19,7 +17,6 @@ from ..core.tensors import HALF, Array, Tensor, roundoff
 from ..core.thresholds import (
     CLOSE,
     CLOSE_IN_HALF,
-    NOT_ROUNDING,
     ROUGH_TIE,
     TIGHT_TIE,
     WORTH_KEEPING,
@@ -37,6 +34,8 @@ from .shortcuts import due, skipped
 
 logger = logging.getLogger(__name__)
 
+# Given a match and the candidate's tensor: what to put in its place, if not the usual.
+Patch = Callable[[Match, Array], Tensor | None]
 _WORTH_KEEPING = RelativeError(WORTH_KEEPING, 2 * WORTH_KEEPING, 10 * WORTH_KEEPING)
 
 
@@ -139,6 +138,10 @@ class Trials:
             self._noise[key] = replace(self.least_noise, measured=measured, tried=frozenset(wanted))
         return self._noise[key]
 
+    def dependents(self, found: Comparison, match: Match) -> set[Match]:
+        """The matches that change with this one. None does, where each is patched."""
+        return set()
+
     def replay(
         self,
         found: Comparison,
@@ -146,21 +149,16 @@ class Trials:
         judged: Collection[Match] | None = None,
         *,
         free: Collection[Match] = (),
-        plain: Collection[Match] = (),
-        scrambled: Collection[Match] = (),
-        mended: Collection[Match] = (),
-        rounding: str | None = None,
+        patch: Patch | None = None,
         skip: bool = False,
         runner: Runner | None = None,
         seen: Callable[[Match, Array], None] = lambda match, cand: None,
     ) -> Errors:
         """The errors of `judged`, or of all, in another run that stops at the last of them.
 
-        The matches in `free` are not patched, those in `plain` get the reference's order of
-        channels, those in `scrambled` keep their own error, with random signs, and those in
-        `mended` are patched only in the elements that are off by more than rounding. `rounding`
-        names a dtype through which the patches pass. With `skip`, a module whose result would only
-        be patched is not called. `seen` is shown each judged tensor.
+        The matches in `free` are not patched, and `patch` may give others something else than the
+        reference's values. With `skip`, a module whose result would only be patched is not called.
+        `seen` is shown each judged tensor.
         """
         by_tap = {match.tap: match for match in found.errors}
         waiting = set(found.errors if judged is None else judged)
@@ -184,13 +182,8 @@ class Trials:
                     cand = event.tensors[arg].values()
                     judge(match, cand)
                     if match not in free:
-                        links = match.plain if match in plain else ()
-                        patch = match.patch(cand, found.masks, links)
-                        if match in scrambled:
-                            patch = _scrambled(patch, found.actual[match].get())
-                        elif match in mended:
-                            patch = _mended(patch, cand)
-                        patches[arg] = Tensor.of(patch, rounding)
+                        other = patch(match, cand) if patch else None
+                        patches[arg] = other or Tensor.of(match.patch(cand, found.masks))
             if not waiting:
                 raise Finished
             if result := due(event, calls, skipping):
@@ -203,8 +196,8 @@ class Trials:
             if not skipping:
                 return errors
             # A result that was put in may be laid out otherwise than the code after it expects.
-            how: Any = {"free": free, "plain": plain, "rounding": rounding, "runner": runner}
-            return {**errors, **self.replay(found, spec, waiting, seen=seen, **how)}
+            how: Any = {"free": free, "patch": patch, "runner": runner, "seen": seen}
+            return {**errors, **self.replay(found, spec, waiting, **how)}
         for path, cand in outputs.items():
             match = by_tap.get(Tap("", 0, END, path))
             if match and cand.shape == match.shape:
@@ -220,20 +213,6 @@ class Trials:
             return {}
         arrays = {path: floats_of(tensor) for path, tensor in tensors.items()}
         return {path: array for path, array in arrays.items() if array is not None}
-
-
-def _scrambled(right: Array, wrong: Array) -> Array:
-    flipped = np.random.default_rng(0).integers(0, 2, right.shape, np.bool_)
-    with np.errstate(all="ignore"):
-        mirrored = right - (wrong.reshape(right.shape) - right)
-    return np.where(flipped & np.isfinite(mirrored), mirrored, wrong.reshape(right.shape))
-
-
-def _mended(right: Array, wrong: Array) -> Array:
-    wrong = wrong.reshape(right.shape)
-    with np.errstate(all="ignore"):
-        error = np.abs(wrong - right)
-    return np.where(error <= NOT_ROUNDING * error[np.isfinite(error)].max(initial=0), wrong, right)
 
 
 def _changes(latest: Comparison, hints: Hints) -> bool:

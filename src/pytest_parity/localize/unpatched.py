@@ -13,6 +13,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from ..backends.protocol import Capability
 from ..core.alignment import alignments
 from ..core.matches import Link, Match, Origin
@@ -43,14 +45,9 @@ class UnpatchedTrials(Trials):
     @cached_property
     def _traced(self) -> tuple[LiveReference, Trace]:
         """The candidate, traced as a reference is."""
-        outputs, modules = (
-            replace(self.outputs, of_reference=self.outputs.of_candidate),
-            self.modules,
-        )
-        tracer, sides = (
-            LiveReference(self.candidate, outputs),
-            (self.candidate, self.reference.side),
-        )
+        outputs = replace(self.outputs, of_reference=self.outputs.of_candidate)
+        tracer, modules = LiveReference(self.candidate, outputs), self.modules
+        sides = self.candidate, self.reference.side
         regime = plan_regime(modules.cand, modules.ref, self.regime.dtype or "float32", sides)
         return tracer, tracer.capture(regime, self.store)
 
@@ -76,31 +73,27 @@ class UnpatchedTrials(Trials):
             spec = side.side.emulating(self.digits.floor) if self.digits.coarse else None
             for noise in (own, side.response(spec, masks) if spec else {}):
                 for match, index in indices.items():
-                    at = match.links[0].activation.index
+                    at = match.activation.index
                     if index in noise:
                         measured[at] = noise[index] | measured.get(at, noise[index])
         return replace(self.least_noise, measured=measured, tried=frozenset(wanted))
 
-    def dependents(self, found: Comparison, match: Match) -> set[Match] | None:
-        """The matches that change with this one, if either side can be patched to show that."""
+    def dependents(self, found: Comparison, match: Match) -> set[Match]:
+        """As far as either side can be patched to show that."""
         for side, masks, indices in self._sides(found):
-            tap = match.links[0].activation.tap if side is self.reference else match.tap
+            tap = match.activation.tap if side is self.reference else match.tap
             spec = RunSpec("to see what depends on one tensor")
             moved = side.response(spec, masks, tap) if Capability.PATCH in side.side.can else {}
             if moved:
                 return {m for m, i in indices.items() if i in moved and moved[i].whole > NOTICEABLE}
-        return None
+        return set()
 
     def _sides(
         self, found: Comparison
     ) -> Iterator[tuple[Reference, PaddingMasks, dict[Match, int]]]:
         """Those that can be rerun, with the index of each match in their traces."""
         if Capability.RERUN in self.reference.side.can:
-            yield (
-                self.reference,
-                found.masks,
-                {m: m.links[0].activation.index for m in found.errors},
-            )
+            yield self.reference, found.masks, {m: m.activation.index for m in found.errors}
         if Capability.RERUN in self.candidate.can and not found.raised:
             tracer, trace = self._traced
             by_tap = {each.tap: each.index for each in trace.activations}
@@ -130,7 +123,7 @@ class _ByValue:
         inner = [[a for a in each.activations if a.tap.edge != END] for each in (cand, ref)]
         self._by_candidate = len(inner[0]) <= len(inner[1])
         few, self._many = inner if self._by_candidate else inner[::-1]
-        self._few = [each for each in few if not (each.kept.get() == each.kept.get().flat[0]).all()]
+        self._few = [each for each in few if np.ptp(each.kept.get()) != 0]
         self._fitting: dict[tuple[int, ...], list[Activation]] = {}
 
     def links(self) -> Iterator[tuple[Link, Activation]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from ..report.data import check_from
+from ..report.json_report import check_from
 from ..report.outcomes import Outcome
 from ..report.terminal import headline
 

@@ -62,7 +62,7 @@ def _news(item: pytest.Item, attempt: Attempt | None, execution: Execution) -> d
         if ("parity.recording", replayer.subject.label) not in item.user_properties:
             added.append(("parity.recording", replayer.subject.label))
     if attempt and (fresh := attempt.parity.checks[attempt.sent :]):
-        from ..report.data import to_data
+        from ..report.json_report import to_data
         from ..report.junit import properties
 
         news["checks"] = to_data(fresh)

@@ -89,7 +89,7 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: Result) -> Finding:
     if not result.patched:
         finding = _after_the_last_sound(finding, blame.match, result.found)
     gaps = result.thinned[1] if result.thinned else {}
-    gap = gaps.get(blame.match.links[0].activation.index)
+    gap = gaps.get(blame.match.activation.index)
     narrowed = finding.candidate != blame.match.cand_place
     return _widened(finding, gap, result.found) if gap and not narrowed else finding
 
@@ -97,7 +97,7 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: Result) -> Finding:
 def _after_the_last_sound(finding: Finding, match: Match, found: Comparison) -> Finding:
     before = [*takewhile(lambda each: each is not match, found.errors)]
     sound = [each.cand_place for each in before if found.kind(each) == "ok"]
-    layer = found.modules.ref.by_path[match.links[0].activation.tap.module]
+    layer = found.modules.ref.by_path[match.activation.tap.module]
     if sound and layer.kind != "embedding":
         detail = f"it begins after {sound[-1] or 'the inputs'}, the last place that agrees"
     else:

@@ -29,7 +29,7 @@ def places_of(found: Comparison) -> tuple[Place, ...]:
     verdicts |= dict.fromkeys(found.hints.distinct, "equivalent")
     errors = {**found.errors, **found.hints.distinct}
     places = []
-    for match in sorted(errors, key=lambda match: match.links[0].activation.index):
+    for match in sorted(errors, key=lambda match: match.activation.index):
         (module, _, edge, _), verdict = match.origin.tap, verdicts.get(match, "ok")
         if verdict != "unrelated" and (match.tap.edge != END or verdict != "ok"):
             noise = max(found.noise.noise(link.activation).whole for link in match.links)
@@ -95,7 +95,7 @@ def caveats_on(result: Result) -> Iterator[str]:
     unmeasured = [
         match
         for match, errors in found.errors.items()
-        if match.links[0].activation.index in failed and finest.suspects(match, errors)
+        if match.activation.index in failed and finest.suspects(match, errors)
     ]
     if not result.patched and not result.digits.coarse:
         yield from [NOT_RERUN] * any(found.ratio(match) > FACTOR for match in found.judged("ok"))
@@ -147,7 +147,7 @@ def _without_counterpart(found: Comparison) -> str:
     """The unmatched tensors of a side with no weights, such as a dump."""
     matches = [match for match in found.errors if found.kind(match) != "unrelated"]
     for side, own in (("candidate", found.modules.cand), ("reference", found.modules.ref)):
-        taps = (m.tap if side == "candidate" else m.links[0].activation.tap for m in matches)
+        taps = (m.tap if side == "candidate" else m.activation.tap for m in matches)
         placed, paths = {"", *(tap.module for tap in taps)}, [*own.by_path]
         if not own.weights and not found.faults and (rest := [p for p in paths if p not in placed]):
             return f"the {side}'s {listed(rest)}"

@@ -1,9 +1,10 @@
-"""Stand-ins for objects that masks in another interpreter."""
+"""Stand-ins for objects that live in another interpreter."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -13,8 +14,8 @@ from ..backends.protocol import Capability, Gradients, Seeded
 from ..core.modules import Layer
 from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor
+from ..core.trees import map_leaves
 from ..errors import UsageError
-from .tape import TAPE, Tape
 from .worker.codec import stored
 from .worker.relay import receiving
 
@@ -255,3 +256,26 @@ def remote_function(function: Any, model: Any) -> Callable[..., Any]:
         raise UsageError(f"{function!r} is not callable; give a function, or 'py:module:function'")
     checked: Callable[..., Any] = function
     return checked
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._returned: list[Any] = []
+
+    def watch(self, result: Any) -> Any:
+        def note(path: str, value: Any) -> Any:
+            if backends.is_tensor(value):
+                self._returned.append(value)
+            adapter = backends.of_tensor(value)
+            return adapter.watch(value) if adapter else value
+
+        return map_leaves(note, result)
+
+    def pull_back(self, seeds: list[tuple[Any, Tensor]]) -> list[Tensor | None]:
+        """A cotangent for each returned tensor, from the first backend that gives one."""
+        adapters = dict.fromkeys(filter(None, map(backends.of_tensor, self._returned)))
+        found = [adapter.pull_back(seeds, self._returned) for adapter in adapters]
+        return [next(filter(None, each), None) for each in zip(*found)]
+
+
+TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)

@@ -17,9 +17,8 @@ from ..core.thresholds import (
 from ..core.tolerances import Measured
 from ..phrases import count, listed
 from ..runners.runner import TF32_DIGITS, Runner, RunSpec
-from .outputs import View
-from .reruns import FOR_NOISE
-from .rounding import Rounding
+from .precision import Rounding
+from .reruns import FOR_NOISE, View
 
 REMAINS = "the difference remains when both sides run in float64"
 UNSEEN = "a fault below {} noise is unseen"

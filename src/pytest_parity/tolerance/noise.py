@@ -8,24 +8,24 @@ from functools import cache
 import numpy as np
 
 from ..backends.protocol import Capability
-from ..core.quiet import Part, quiet_parts
 from ..core.relative_error import RelativeError
 from ..core.tensors import HALF, Array, Tensor, roundoff
 from ..core.thresholds import (
     FACTOR,
     NOT_ROUNDING,
     PERTURBED_FACTOR,
+    QUANTISED_CEILING,
     ROUNDING_FACTOR,
     SINGLE,
     ULP_FACTOR,
     perturbed_factor,
 )
-from ..core.tolerances import Measured
+from ..core.tolerances import Measure, Measured, Part, quiet_parts
 from ..phrases import count, listed
+from ..runners.runner import Runner
 from .half_precision import REMAINS, UNSEEN, beneath_half_precision, beneath_tf32
-from .outputs import View
-from .reruns import Reruns
-from .rounding import plan_between
+from .precision import plan_between
+from .reruns import Reruns, View
 
 NOT_RERUN = "the limit is a coarser one, as a side cannot be rerun"
 
@@ -185,3 +185,23 @@ def _unstable(view: View, apart: float) -> Measured:
     basis = f"not measured, since the {view.label} disagrees with itself"
     limit, hidden = view.floor * FACTOR, float("inf")
     return Measured(limit, basis, "training-mode", False, detail, hidden, random_side=view.label)
+
+
+def unless_quantised(measure: Measure, *sides: Runner) -> Measure:
+    """One ulp can move a value to the next integer, and 16-bit noise is as large as such a step."""
+
+    def capped(path: str, ref: Tensor, cand: Tensor, mask: Array | None) -> Measured | None:
+        measured = measure(path, ref, cand, mask)
+        quantised = [side.label for side in sides if side.quantised]
+        if not quantised or (measured and measured.cause == "training-mode"):
+            return measured
+        limit = RelativeError.even(QUANTISED_CEILING)
+        if measured is None or measured.limit.whole > QUANTISED_CEILING:
+            measured = Measured(limit, "no more than float32 rounding, as a side is quantised")
+        detail = (
+            f"the {quantised[0]} is quantised, so it is another model; give atol= to say how "
+            "much error is acceptable. parity.bisect ranks the layers by the error that each adds"
+        )
+        return replace(measured, cause="precision", confirmed=False, detail=detail)
+
+    return capped

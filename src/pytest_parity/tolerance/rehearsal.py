@@ -14,8 +14,7 @@ from ..core.trees import leaves
 from ..runners.recordings.scopes import REHEARSING, extra
 from ..runners.runner import Runner
 from ..runners.worker.codec import stored
-from .outputs import View
-from .reruns import Outputs, Reruns
+from .reruns import Outputs, Reruns, View
 
 # Outputs with fewer elements in all cost so little that every rerun of them is kept.
 CHEAP_ELEMENTS = 1 << 14

@@ -14,8 +14,8 @@ from ..core.tensors import HALF, coarsest, roundoff
 from ..core.thresholds import FACTOR, TIGHT_TIE, ceiling
 from ..phrases import count
 from ..runners.runner import RunSpec
+from .precision import plan_between
 from .reruns import Reruns
-from .rounding import plan_between
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,12 @@ from ..formats.checkpoint import Checkpoint, Entry
 from ..formats.dtypes import encode, upcast_dtype
 from . import links as op
 from .by_value import aligned
-from .crossings import crossings
+from .crossings import conventions, crossings, is_square_matrix
 from .links import Link, built, links_of, pieces_of
 from .live import Live
 from .mapping import build_map
 from .matching import match
 from .pairs import Matching, Pair
-from .rename_checks import conventions, is_square_matrix
 from .rules import Rules, parse_rules
 from .transforms import FOLD, SUM
 

@@ -1,17 +1,20 @@
-"""Renamed tensors that went to each other's names, as a query saved as a key."""
+"""Renamed tensors that the renaming gives away: a query saved as a key, or one left transposed."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from itertools import combinations
 
 from ..core.names import affinity, layer_of, normal, numbers, pattern, spelling, words
 from ..formats.checkpoint import Entry
+from .measures import measure
 from .numbering import MAX_SIBLINGS, Wishes, exchanged_in_a_block, out_of_order, unlike_the_rest
-from .pairs import Pair
+from .pairs import RESHAPED, Matching, Pair
+from .repairs import is_transposed
 from .views import extent_of
 
 # So many first values tell nearly all tensors apart, and the rest need not be read.
@@ -19,6 +22,7 @@ _HEAD = 64
 # `words` leaves these out, since they do not tell layers apart. They do tell a layer's weights.
 _ROLES = {"weight": "<gain>", "kernel": "<gain>", "scale": "<gain>", "bias": "<bias>"}
 _INDEX = re.compile(r"(?<![A-Za-z\d])\d+")  # not the 1 of w1
+INTERCHANGEABLE = "interchangeable"
 
 
 def crossings(pairs: list[Pair]) -> dict[int, int]:
@@ -176,3 +180,46 @@ def _words_of(entries: dict[int, Entry]) -> dict[int, frozenset[str]]:
         for (_, index), part in zip(sorted(blocks), parts):
             found[index] = found[index] - spelled | {part}
     return found
+
+
+def with_flaws(matching: Matching) -> Matching:
+    """Marks each pair that is out of line with the others. A filter must come after this."""
+    pairs = matching.pairs
+    odd = dict.fromkeys(interchangeable(pairs), INTERCHANGEABLE)
+    odd |= dict.fromkeys(_odd_transposes(pairs), "transposed")
+    odd |= {index: pair.flaw for index, pair in enumerate(pairs) if pair.flaw}
+    for index, wanted in crossings(pairs).items():
+        if not measure(pairs[index].left, pairs[wanted].right).equal:  # as two zero biases are
+            odd[index] = "crossed"
+    return replace(matching, pairs=[replace(p, flaw=odd.get(i, "")) for i, p in enumerate(pairs)])
+
+
+def conventions(pairs: list[Pair]) -> set[bool]:
+    """Whether the oblong matrices are transposed. Their shapes leave no room for a mistake."""
+    oblong = (pair for pair in pairs if _is_matrix(pair) and len(set(pair.left.shape)) > 1)
+    return {"transposed" in pair.how for pair in oblong}
+
+
+def is_square_matrix(pair: Pair) -> bool:
+    return _is_matrix(pair) and len({*pair.left.shape, *(pair.right.base or pair.right).shape}) == 1
+
+
+def _is_matrix(pair: Pair) -> bool:
+    """An embedding table is not one: every framework keeps it by rows."""
+    sides = pair.left, pair.right.base or pair.right
+    flat = all(len(side.shape) == 2 and "emb" not in side.name.lower() for side in sides)
+    sound = pair.flaw != RESHAPED and not pair.computed and "tied" not in pair.how
+    return flat and sound and not pair.by_name
+
+
+def _odd_transposes(pairs: list[Pair]) -> list[int]:
+    """Square weights turned unlike the oblong ones, or else unlike those of most other layers."""
+    kinds: dict[object, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for index, pair in enumerate(pairs):
+        if is_square_matrix(pair):
+            kind = pattern(pair.left.name), pattern(pair.right.name)
+            kinds[kind]["transposed" not in pair.how].append(index)
+    ways = conventions(pairs)
+    odd = (both[True in ways] if len(ways) == 1 else min(both, key=len) for both in kinds.values())
+    # A symmetric matrix fits either way.
+    return [index for indices in odd for index in indices if not is_transposed(pairs[index])]

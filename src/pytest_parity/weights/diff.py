@@ -16,10 +16,10 @@ from ..errors import UsageError
 from ..formats.checkpoint import Checkpoint, Entry
 from ..progress import Progress
 from .accounting import Account, account_for
+from .crossings import INTERCHANGEABLE, with_flaws
 from .matching import match
 from .measures import Measures, measure, total
 from .pairs import Matching, Pair
-from .rename_checks import INTERCHANGEABLE, with_flaws
 from .repairs import is_transposed, within_rounding
 
 FORMAT_VERSION = 1

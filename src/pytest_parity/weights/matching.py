@@ -15,8 +15,8 @@ from . import views
 from .by_value import aligned, by_value
 from .measures import measure
 from .pairs import Matching, Pair
-from .stacked import unstacked
 from .transforms import combinable
+from .views import unstacked
 
 
 def match(left: Iterable[Entry], right: Iterable[Entry], *, unstack: bool = True) -> Matching:

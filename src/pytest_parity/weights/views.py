@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from ..core.names import normal
+from ..core.names import families, normal
 from ..formats.checkpoint import Entry
 from ..formats.dtypes import Array, encode, upcast_dtype
 from .transforms import COMBINE, FOLD
 
 Cut = tuple[int, tuple[int, ...]]
 """An axis, and the lengths of the blocks along it."""
+# A slice may fuse several of the other side's weights: gate and up, or Q, K and V.
+MAX_FUSED = 3
 
 
 def permuted(entry: Entry, axes: tuple[int, ...], shape: tuple[int, ...]) -> Entry:
@@ -79,3 +81,32 @@ def combined(how: str, first: Entry, second: Entry) -> Entry:
     if how == FOLD:
         return Entry(normal(first.name)[:-2], second.shape, dtype, load)
     return Entry(first.name, first.shape, dtype, load, part=f" + {second.name}")
+
+
+def unstacked(entries: list[Entry], others: list[Entry]) -> dict[Entry, list[Entry]]:
+    """The slices of each tensor that has the size of a numbered family of the `others`."""
+    sizes = {other.name: other.size for other in others if not other.part}
+    shapes = {
+        (len(family), len(family) * sizes[family[0]] * fused)
+        for kinds in families(sizes)
+        for family in kinds
+        for fused in range(1, MAX_FUSED + 1)
+    }
+    return {
+        entry: [_slice(entry, index) for index in range(entry.shape[0])]
+        for entry in entries
+        if len(entry.shape) > 1 and not entry.part and (entry.shape[0], entry.size) in shapes
+    }
+
+
+def _slice(entry: Entry, index: int) -> Entry:
+    """Its name ends in its index, so the checks on numbered names see exchanged slices."""
+    size, span = entry.size // entry.shape[0], entry.load_span
+    part = replace(entry, name=f"{entry.name}.{index}", shape=entry.shape[1:], storage=None)
+    if span is None:
+        return replace(part, load=lambda: entry.load()[index])
+    return replace(
+        part,
+        load=lambda: span(index * size, (index + 1) * size).reshape(part.shape),
+        load_span=lambda start, stop: span(index * size + start, index * size + stop),
+    )

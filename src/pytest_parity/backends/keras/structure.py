@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, Iterator
 
+import keras
 from keras import layers as kl
 
 from ...core.modules import Layer, Weight, join
@@ -83,7 +85,7 @@ def precision(model: Any) -> str | None:
     return commonest(size for size in sizes if kind_of(size[0]) == "float")
 
 
-def layers(model: Any) -> list[Layer]:
+def _plain_layers(model: Any) -> list[Layer]:
     first_names: dict[int, str] = {}
     found = dict(sublayers(model))
     fed_by, chosen = Wiring(found).run(model), aliases(found)
@@ -132,3 +134,26 @@ def read(model: Any, name: str) -> Tensor:
 def write(model: Any, name: str, tensor: Tensor) -> None:
     variable = variables(model)[name]
     variable.assign(ops().cast(tensor.values(), dtype_of(variable)))
+
+
+def layers(model: Any) -> list[Layer]:
+    """With what tf.function, a SavedModel or quantising does to them."""
+    objects = dict(sublayers(model))
+    found = []
+    for layer in _plain_layers(model):
+        why = _why_opaque(objects[layer.path])
+        found.append(replace(layer, settings={**layer.settings, "opaque": why}) if why else layer)
+    settings = {**found[0].settings, "unobserved": "when compiled by tf.function"}
+    if any(getattr(each, "quantization_mode", None) for each in objects.values()):
+        settings["quantised"] = True
+    return [replace(found[0], settings=settings), *found[1:]]
+
+
+def _why_opaque(layer: Any) -> str | None:
+    if not LAYER and isinstance(layer, keras.layers.Layer):
+        return "a Keras 2 model counts as one layer; Keras 3 is seen inside"
+    if not isinstance(layer, LAYER):
+        return "a tf.Module that is not a Keras layer counts as one layer"
+    if isinstance(layer, keras.layers.TFSMLayer):
+        return "a SavedModel function runs as one graph"
+    return None

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator, NamedTuple
 
 from ...core.tensors import Array
 from ...errors import UsageError
-from . import external
 
 
 class Graph:
@@ -23,9 +22,9 @@ class Graph:
         graph = self.proto.graph
         _hoist_constants(self.proto)
         inner = [t for body in [graph, *self.proto.functions] for t in _inner_tensors(body)]
-        self._data_files = external.files(path, [*graph.initializer, *inner])
+        self._data_files = files(path, [*graph.initializer, *inner])
         for tensor in inner:  # a node that runs by itself has no folder to look in
-            external.inline(path, tensor)
+            inline(path, tensor)
         self.stored = {tensor.name: tensor for tensor in graph.initializer}
         self.altered: dict[str, Array] = {}
         self._decoded: dict[str, Array] = {}
@@ -41,7 +40,7 @@ class Graph:
         self.numpy_type = onnx.helper.tensor_dtype_to_np_dtype
 
     def has_linked_data(self) -> bool:
-        return any(external.is_linked(self.path, file) for file in self._data_files)
+        return any(is_linked(self.path, file) for file in self._data_files)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.stored[name].dims)
@@ -58,7 +57,7 @@ class Graph:
         if name not in self._decoded:
             tensor = onnx.TensorProto()
             tensor.CopyFrom(self.stored[name])
-            external.inline(self.path, tensor)
+            inline(self.path, tensor)
             self._decoded[name] = onnx.numpy_helper.to_array(tensor)
         return self._decoded[name]
 
@@ -125,3 +124,56 @@ def _hoist_constants(proto: Any) -> None:
             tensor.name = node.output[0]
             del nodes[index]
     proto.ir_version = max(proto.ir_version, 4)  # before it, every initializer was an input too
+
+
+class _Span(NamedTuple):
+    location: str
+    file: str
+    offset: int
+    length: int | None  # or else to the end of the file
+
+
+def _span(path: str, tensor: Any) -> _Span:
+    where = {each.key: each.value for each in tensor.external_data}
+    location = where.get("location", "")
+    if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == "..":
+        raise UsageError(
+            f"onnx:{path} keeps its weights in {location}, outside its folder; save it again "
+            "with its data beside it"
+        )
+    file = os.path.join(os.path.dirname(path), location)
+    return _Span(location, file, int(where.get("offset", 0)), int(where.get("length", 0)) or None)
+
+
+def files(path: str, tensors: Iterable[Any]) -> set[str]:
+    """The files that hold these tensors, each of which must be there and whole."""
+    spans = [_span(path, each) for each in tensors if each.data_location == each.EXTERNAL]
+    for span in spans:
+        if not os.path.isfile(span.file):
+            what = "a link that leads nowhere" if os.path.islink(span.file) else "missing"
+            raise UsageError(
+                f"onnx:{path} keeps its weights in {span.location}, which is {what}; "
+                "put that file beside it, under that name"
+            )
+        if span.offset + (span.length or 0) > os.path.getsize(span.file):
+            raise UsageError(f"onnx:{path}: its data file {span.file} is cut short; copy it again")
+    return {span.file for span in spans}
+
+
+def is_linked(path: str, file: str) -> bool:
+    """By a hard link, or by a symbolic one to it or to a folder on the way from the model's."""
+    folder = os.path.dirname(path)
+    direct = os.path.join(os.path.realpath(folder), os.path.relpath(file, folder or "."))
+    return os.path.realpath(file) != direct or os.stat(file).st_nlink > 1
+
+
+def inline(path: str, tensor: Any) -> None:
+    """Move a tensor's values into the message."""
+    if tensor.data_location != tensor.EXTERNAL:
+        return
+    span = _span(path, tensor)
+    with open(span.file, "rb") as file:
+        file.seek(span.offset)
+        tensor.raw_data = file.read(span.length)
+    tensor.data_location = tensor.DEFAULT
+    del tensor.external_data[:]

@@ -10,8 +10,7 @@ from ...core.tensors import Tensor
 from . import state, tensors
 from .autocast import calling
 from .compiled import layers, read, write
-from .gradient_masks import gradient_masks, pull_back, watch
-from .gradients import gradients
+from .derivatives import gradient_masks, gradients, pull_back, watch
 from .hooks import intercept
 from .snapshot import keeping_state
 from .state import keeping_rng, running

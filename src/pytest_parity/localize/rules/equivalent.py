@@ -9,13 +9,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
+
+import numpy as np
 
 from ...core.matches import Errors, Match, largest
 from ...core.taps import END
+from ...core.tensors import Array, Tensor
 from ...core.thresholds import ABSORBED, FACTOR, NOT_ROUNDING, QUIET, RELIEVED, UNFELT, ceiling
 from ...tolerance.noise_floor import NoiseFloor
 from ..comparison import Comparison, Rematch, Ruling
-from ..trials import Trials
+from ..trials import Patch, Trials
 
 # Suspects in one row that are each tried alone. Beyond this, the port is wrong throughout.
 MAX_TRIED_ALONE = 6
@@ -37,15 +41,39 @@ def _would_be_felt(large: list[Match], found: Comparison, trials: Trials) -> boo
     ends = [match for match in found.errors if match.tap.edge == END]
     others = set(found.errors).difference(large)
     spec = trials.spec("with some differences scrambled")
-    scrambled = trials.replay(found, spec, ends, free=others, scrambled=large)
+    scrambled = trials.replay(found, spec, ends, free=others, patch=_scrambling(found, large))
     least = FACTOR * max(trials.outputs.error or 0, found.noise.floor)
     if len(scrambled) < len(ends) or any(largest(each) > least for each in scrambled.values()):
         return True
     # To the bit, so the rounding in the rest of each tensor has to stay as it is.
     spec = trials.spec("with those differences mended")
-    mended = trials.replay(found, spec, ends, free=others, mended=large)
+    mended = trials.replay(found, spec, ends, free=others, patch=partial(_mended, found))
     spec = trials.spec("with those differences as they are")
     return mended == trials.replay(found, spec, ends, free=found.errors)
+
+
+def _scrambling(found: Comparison, matches: Collection[Match]) -> Patch:
+    """These keep their own error, with random signs."""
+
+    def patch(match: Match, cand: Array) -> Tensor | None:
+        if match not in matches:
+            return None
+        right, wrong = match.patch(cand, found.masks), found.actual[match].get().reshape(cand.shape)
+        flipped = np.random.default_rng(0).integers(0, 2, right.shape, np.bool_)
+        with np.errstate(all="ignore"):
+            mirrored = right - (wrong - right)
+        return Tensor.of(np.where(flipped & np.isfinite(mirrored), mirrored, wrong))
+
+    return patch
+
+
+def _mended(found: Comparison, match: Match, cand: Array) -> Tensor:
+    """Patched only in the elements that are off by more than rounding."""
+    right = match.patch(cand, found.masks)
+    with np.errstate(all="ignore"):
+        error = np.abs(cand - right)
+    rounding = NOT_ROUNDING * error[np.isfinite(error)].max(initial=0)
+    return Tensor.of(np.where(error <= rounding, cand, right))
 
 
 def absorbed(found: Comparison, trials: Trials) -> Iterator[Ruling]:
@@ -69,7 +97,8 @@ def absorbed(found: Comparison, trials: Trials) -> Iterator[Ruling]:
 def _with_a_witness(cleared: list[Match], found: Comparison, trials: Trials) -> list[Match]:
     """Without those whose next place would have passed any error of their size."""
     kept = [match for match in cleared if match in found.actual]
-    errors = trials.replay(found, trials.spec("with some suspects scrambled"), scrambled=kept)
+    spec = trials.spec("with some suspects scrambled")
+    errors = trials.replay(found, spec, patch=_scrambling(found, kept))
     blind = {
         match
         for cluster, closer in _clusters([*found.errors], found.errors, errors, set(kept))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import cast
 
 from ...backends.protocol import Capability
 from ...core.matches import largest
@@ -11,7 +10,6 @@ from ...core.taps import END
 from ...core.thresholds import CLEARLY_NEARER, FACTOR, PERTURBED_FACTOR, RELATED, ULP_FACTOR
 from ..comparison import Comparison, Ruling, Verdict
 from ..trials import Trials
-from ..unpatched import UnpatchedTrials
 
 # Of the suspects that come before a tensor that agrees, so many at each end are tried with a run.
 MAX_TRIED = 8
@@ -19,7 +17,7 @@ MAX_TRIED = 8
 
 def built_up_noise(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     if any(found.ratio(match) > ULP_FACTOR for match in found.errors):
-        yield trials.noise(found, {m.links[0].activation.index for m in found.errors}, set())
+        yield trials.noise(found, {m.activation.index for m in found.errors}, set())
 
 
 def first_jump(found: Comparison, trials: Trials) -> Iterator[Ruling]:
@@ -33,16 +31,16 @@ def first_jump(found: Comparison, trials: Trials) -> Iterator[Ruling]:
         m for m in order if (not trials.outputs.agree if m in ends else found.ratio(m) > factor)
     ]
     sound = set(order).difference(over)
-    last_sound = max(map(order.index, sound), default=-1)
-    early = [match for match in over if order.index(match) < last_sound]
+    last_sound = max((index for index, match in enumerate(order) if match in sound), default=0)
+    early = [match for match in order[:last_sound] if match not in sound]
     suspects = {match for match in over if largest(found.errors[match]) <= trials.close}
     suspects.update(over[len(early) :])
     # Outputs that agree to float32's noise leave no room for a large fault. Under 16 bits they do.
     doubted = [] if trials.outputs.agree and not trials.digits.coarse else early
     for match in dict.fromkeys([*doubted[:MAX_TRIED], *doubted[-MAX_TRIED:]]):
-        reached = cast(UnpatchedTrials, trials).dependents(found, match) or set()
+        reached = trials.dependents(found, match)
         related = (m for m in order if m in ends or largest(found.errors[m]) < RELATED)
-        if next((m in over for m in related if m in reached and m is not match), False):
+        if next((m not in sound for m in related if m in reached and m is not match), False):
             suspects.add(match)
             break
     first = next((index for index, match in enumerate(order) if match in suspects), len(order))

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 from ...core.alignment import alignments
 from ...core.matches import Link, Match
-from ...core.tensors import Array
+from ...core.tensors import Array, Tensor
 from ..comparison import Comparison, Rematch, Ruling, Verdict
-from ..trials import Trials
+from ..trials import Patch, Trials
 
 # How many of the latest reorderings are undone for a fault: queries and keys go together.
 REORDERINGS = 2
@@ -31,16 +31,23 @@ def transposed_axes(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     mistaken = []
 
     def seen(match: Match, cand: Array) -> None:
-        ref = match.links[0].activation
+        ref = match.activation
         straight = replace(match, links=(Link(ref, alignments(ref.shape, match.shape)[0]),))
         if not found.noise.suspects(straight, straight.errors(cand, found.masks)):
             mistaken.append(transposed[match])
 
     if transposed:
         spec = trials.spec("with a transpose undone")
-        trials.replay(found, spec, transposed, plain=set(transposed.values()), seen=seen)
+        trials.replay(
+            found, spec, transposed, patch=_plain(found, {*transposed.values()}), seen=seen
+        )
     if mistaken:
         yield Rematch("the next module agrees if these are not transposed", straight=mistaken)
+
+
+def _plain(found: Comparison, matches: set[Match]) -> Patch:
+    """These get the reference's order of axes and channels."""
+    return lambda m, cand: Tensor.of(m.patch(cand, found.masks, m.plain)) if m in matches else None
 
 
 def _is_transposed(match: Match) -> bool:
@@ -69,7 +76,7 @@ def channel_order(found: Comparison, trials: Trials) -> Iterator[Ruling]:
             break
         plain = {earlier for each in tried.values() for earlier in each}
         spec = trials.spec("with channels in the reference's order")
-        for match, errors in trials.replay(found, spec, tried, plain=plain).items():
+        for match, errors in trials.replay(found, spec, tried, patch=_plain(found, plain)).items():
             if not found.noise.suspects(match, errors):
                 faulty.remove(match)
                 yield Verdict(match, "ok", "it agrees once earlier channels are put in order")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...core.matches import largest
+from ...core.matches import Match, largest
 from ...core.relative_error import RelativeError
 from ...core.taps import END
-from ...core.tensors import HALF, roundoff
+from ...core.tensors import HALF, Array, Tensor, roundoff
 from ...core.thresholds import (
     BEYOND_ROUNDING,
     FACTOR,
@@ -67,10 +67,14 @@ def in_half_precision(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     suspects = [match for match in own if max(error / floor for error in own[match]) > FACTOR]
     if not suspects:
         return
+
+    def rounded(match: Match, cand: Array) -> Tensor:
+        return Tensor.of(match.patch(cand, found.masks), dtype)
+
     # What rounding a segment's inputs and small angles does to it, no 16-bit kernel can avoid.
     spec = trials.spec(f"on inputs that are rounded to {dtype}")
     with runner.models[0].watching_angles(dtype):
-        least = trials.replay(found, spec, suspects, free=free, rounding=dtype, runner=runner)
+        least = trials.replay(found, spec, suspects, free=free, patch=rounded, runner=runner)
     ratios = {
         match: max(error / (noise | floor) for error, noise in zip(own[match], least[match]))
         for match in least

@@ -17,7 +17,7 @@ def other_epsilon(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     """Norms that agree here only because the variance dwarfs both epsilons."""
     blamed = {match.tap.module for match in found.faults if match.tap.edge == "out"}
     for match, errors in found.errors.items():
-        own, tap = match.first_seen, match.links[0].activation.tap
+        own, tap = match.first_seen, match.activation.tap
         if (
             not own.edge == tap.edge == "out"
             or own.module in blamed

@@ -21,7 +21,7 @@ from ..worker import codec
 from ..worker.service import Service
 from . import store
 from .checkpoints import describe_checkpoint
-from .keys import portable
+from .keys import function_digest, portable
 from .reading import watched
 from .scopes import EXTRA, off_the_record
 from .script import (
@@ -36,7 +36,6 @@ from .script import (
     kind_of_request,
     proxy_for,
 )
-from .sources import function_digest
 
 # A smaller field of an output is kept even if the test did not read it.
 UNREAD_BYTES = 1 << 16

@@ -20,6 +20,7 @@ from ..worker import codec
 from ..worker.wire import WireError
 from . import store
 from .checkpoints import changed_files
+from .keys import function_digest
 from .reading import watched
 from .scopes import EXTRA, RENEW, RecordingError, Unrecorded
 from .script import (
@@ -33,7 +34,6 @@ from .script import (
     kind_of_request,
     proxy_for,
 )
-from .sources import function_digest
 
 _UNREAD = object()
 LACKING = (

@@ -1,4 +1,4 @@
-"""Which rows of a torch model's inner tensors its outputs depend on, by one backward pass."""
+"""Backward passes through a torch model, which leave `.grad` alone: its gradients and padding."""
 
 from __future__ import annotations
 
@@ -10,12 +10,52 @@ import torch
 
 from ...core.taps import Calls, Event, Tap, rows_that_count
 from ...core.tensors import Tensor
-from ..protocol import Seeded
+from ..losses import loss_in
+from ..protocol import Gradients, Seeded
 from ..watcher import Watcher
 from .hooks import wrapping
 from .saving import saving_to_disk
-from .state import differentiable
-from .tensors import borrow, export, is_plain, is_tensor, version
+from .state import differentiable, running
+from .tensors import borrow, export, holds_float64, is_plain, is_tensor, unmoded, version
+
+
+def gradients(
+    model: Any, loss: Callable[..., Any], args: Any, kwargs: Any, upcast_from: str | None
+) -> Gradients:
+    arrived: dict[str, None] = {}
+
+    def arrive(name: str, gradient: Any) -> None:
+        arrived[name] = None
+
+    with ExitStack() as stack:
+        stack.enter_context(running(upcast_from))
+        stack.enter_context(differentiable(model))
+        with unmoded():
+            trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+            for name, parameter in trained.items():
+                # A gradient has its parameter's dtype, so upcasting operations is not enough.
+                if (
+                    upcast_from
+                    and parameter.is_floating_point()
+                    and holds_float64(parameter.device)
+                ):
+                    stack.callback(_hold, parameter, parameter.data)
+                    _hold(parameter, parameter.data.double())
+                stack.callback(parameter.register_hook(functools.partial(arrive, name)).remove)
+        value = loss_in(loss(model, *args, **kwargs), is_tensor)
+        found = {}
+        if trained and value.requires_grad:
+            with unmoded():
+                each = torch.autograd.grad(value, list(trained.values()), allow_unused=True)
+            found = {name: g for name, g in zip(trained, each) if g is not None}
+    scalar = export(value)
+    order = [name for name in {**arrived, **dict.fromkeys(reversed(found))} if name in found]
+    return Tensor(scalar.data.reshape(()), scalar.dtype), {n: export(found[n]) for n in order}
+
+
+def _hold(parameter: Any, data: Any) -> None:
+    with unmoded():
+        parameter.data = data
 
 
 def gradient_masks(model: Any, run: Seeded) -> dict[Tap, Tensor] | None:
