@@ -46,7 +46,6 @@ CLEARLY_NEARER = 4  # an unusual layout is believed only if it brings the values
 COLUMN_MATCH = 0.02  # of a column's length, for it to be another tensor's column
 OWN_FILLING = 16  # padding that differs this much more than the rest follows another convention
 SAME_ERROR = 1e-3  # two errors whose sizes are this close are one, carried on by an addition
-SAME_SHARE = 0.1  # the same for relative errors, carried on through masking or scaling
 SIZE_SLACK = 0.02  # between two modules' sizes: weight norm's gain is a small extra
 
 # The rules of the search.
@@ -55,11 +54,9 @@ NOTICEABLE = 1e-5  # an error this large is worth a backward pass, to see if it 
 BEYOND_ROUNDING = 4096  # no rounding is this many times the reference's, so float64 is not tried
 UNFELT = 1000  # an inner difference this many times the outputs' error has not reached them
 ABSORBED = 30  # an error that later code makes up for falls by this much; a fault only fades
-QUIET = 2  # or else the next place is within this many times its noise
 RELIEVED = 2  # a patch harmed the next place if leaving it out cuts that one's error by this much
 MASK_FILL = 1e9  # no activation is this large
 JUMP = 64  # rounding grows a few times over from one layer to the next, and never this much
-KERNEL_NOISE = 16  # roundings that another kernel costs, as another batch size picks
 ENOUGH_JUDGED = 0.9  # with less of its parameters judged, a pass says so in its first line
 
 # Causes.

@@ -9,7 +9,7 @@ from ..core.modules import Layer
 from ..core.relative_error import relative_error
 from ..core.taps import Event
 from ..core.tensors import Tensor, is_inexact, roundoff
-from ..core.thresholds import JUMP, KERNEL_NOISE, ceiling
+from ..core.thresholds import FACTOR, JUMP, ceiling
 from ..runners.runner import RunError, Runner, RunSpec
 
 # What comes after this many bytes of outputs goes unseen.
@@ -25,7 +25,7 @@ def first_divergence(
     model, precision = first.models[0], first.precision or "float32"
     kept: dict[str, deque[dict[str, Tensor]]] = defaultdict(deque)
     found: list[tuple[str, float]] = []
-    room, noise = BUDGET, KERNEL_NOISE * roundoff(precision)
+    room, noise = BUDGET, FACTOR * roundoff(precision)
 
     def keep(event: Event) -> None:
         nonlocal room

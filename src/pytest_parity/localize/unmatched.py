@@ -12,7 +12,7 @@ from ..core.alignment import alignments
 from ..core.fingerprints import fingerprint
 from ..core.matches import Link, Origin
 from ..core.tensors import Array, Tensor
-from ..core.thresholds import RELATED, SAME_ERROR, SAME_SHARE
+from ..core.thresholds import RELATED, SAME_ERROR
 from ..core.trace import Activation, PaddingMasks
 
 KEPT = 6
@@ -60,11 +60,6 @@ class Unmatched:
         for tensor, origin in self._kept:
             gaps = self._gaps(tensor, nearby)
             if any(math.isclose(gap, error, rel_tol=SAME_ERROR) for gap, _ in gaps):
-                return origin
-        share = error / (_norm(ref, mask) or math.inf)
-        for tensor, origin in self._latest() if share < RELATED else ():
-            gaps = self._gaps(tensor, nearby)
-            if any(math.isclose(gap, share * size, rel_tol=SAME_SHARE) for gap, size in gaps):
                 return origin
         return self.rearranged(cand)
 

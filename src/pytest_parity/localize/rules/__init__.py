@@ -31,7 +31,6 @@ RULES = (
     Rule(noise.padding, NONE, clears=False),
     Rule(equivalent.absorbed),
     Rule(layout.transposed_axes),
-    Rule(rounding.unpatched_steps),
     Rule(rounding.gone_in_float64),
     Rule(inherited.past_a_patch),
     Rule(layout.channel_order),

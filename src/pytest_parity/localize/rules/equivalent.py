@@ -16,7 +16,7 @@ import numpy as np
 from ...core.matches import Errors, Match, largest
 from ...core.taps import END
 from ...core.tensors import Array, Tensor
-from ...core.thresholds import ABSORBED, FACTOR, NOT_ROUNDING, QUIET, RELIEVED, UNFELT, ceiling
+from ...core.thresholds import ABSORBED, FACTOR, NOT_ROUNDING, RELIEVED, UNFELT, ceiling
 from ...tolerance.noise_floor import NoiseFloor
 from ..comparison import Comparison, Rematch, Ruling
 from ..trials import Patch, Trials
@@ -174,5 +174,5 @@ def _follows(match: Match, suspect: Match, base: Errors, freed: Errors) -> bool:
 
 
 def _unharmed(match: Match, errors: Errors, noise: NoiseFloor, cause: float) -> bool:
-    faded = largest(errors[match]) * ABSORBED < cause or noise.ratio(match, errors[match]) <= QUIET
+    faded = largest(errors[match]) * ABSORBED < cause
     return faded and not noise.suspects(match, errors[match])

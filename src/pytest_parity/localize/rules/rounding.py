@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from ...core.matches import Match, largest
 from ...core.relative_error import RelativeError
-from ...core.taps import END
 from ...core.tensors import HALF, Array, Tensor, roundoff
 from ...core.thresholds import (
     BEYOND_ROUNDING,
@@ -18,18 +17,6 @@ from ...core.thresholds import (
 )
 from ..comparison import Comparison, Ruling, Verdict
 from ..trials import Trials
-
-
-def unpatched_steps(found: Comparison, trials: Trials) -> Iterator[Ruling]:
-    """Where the candidate goes step by step, some steps may be unmatched, and noise builds up."""
-    uneven = any(
-        found.calls[match.tap.module] > len(found.trace.calls[match.ref_module])
-        for match in found.errors
-        if match.ref_module is not None
-    )
-    for match in found.faults if uneven and trials.outputs.agree else ():
-        if match.tap.edge == END or found.ratio(match) <= PERTURBED_FACTOR:
-            yield Verdict(match, "ok", "noise builds up over the steps that were not patched")
 
 
 def gone_in_float64(found: Comparison, trials: Trials) -> Iterator[Ruling]:
