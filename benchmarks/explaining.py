@@ -8,22 +8,22 @@ from unittest.mock import patch
 from benchmarks._timing import verdict
 from benchmarks.faults import cases, family_names
 from benchmarks.faults.scoring import score_port
-from pytest_parity.checks import placing
+from pytest_parity.localize import search
 
 TARGET = 0.5
 
 
 def share(case):
     """The time spent explaining, over that of the rest of the same run."""
-    explain, spent = placing.explain, []
+    explain, spent = search.diagnose_each, []
 
     def timed(*args):
         start = time.perf_counter()
-        findings = explain(*args)
+        findings = list(explain(*args))
         spent.append(time.perf_counter() - start)
         return findings
 
-    with case.build() as port, patch.object(placing, "explain", timed):
+    with case.build() as port, patch.object(search, "diagnose_each", timed):
         seconds = score_port(case, port).seconds
     return sum(spent) / (seconds - sum(spent))
 

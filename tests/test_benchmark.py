@@ -1,7 +1,11 @@
 """A slice of the fault benchmark: real weights, independent ports and known answers."""
 
+import importlib
+from pathlib import Path
+
 import pytest
 
+import benchmarks
 from benchmarks import seeds
 from benchmarks.faults import cases, family_names, golden, score
 
@@ -37,3 +41,10 @@ def test_fresh_inputs_raise_no_false_alarm_on_one_or_two_threads(port):
     for trial in trials:
         assert trial.stage, f"seed {trial.seed}: {trial.stage}"
         assert trial.bisect, f"seed {trial.seed}: {trial.bisect}"
+
+
+@pytest.mark.parametrize(
+    "script", sorted(Path(benchmarks.__file__).parent.glob("[a-z]*.py")), ids=lambda path: path.stem
+)
+def test_each_speed_benchmark_still_imports(script):
+    assert importlib.import_module(f"benchmarks.{script.stem}").__doc__
