@@ -65,6 +65,16 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Line:
+    """A line of one side's source. In an ONNX graph it is a node, numbered from 1."""
+
+    side: str  # "reference" or "candidate"
+    file: str
+    number: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Finding:
     """One fault: its place on each side, and its cause."""
 
@@ -80,6 +90,8 @@ class Finding:
     details: tuple[str, ...] = ()
     heat: Heat | None = None
     inputs_agree: bool = False  # the place was shown to be given the reference's own inputs
+    lines: tuple[Line, ...] = ()  # where the two sides' values first part
+    setting: tuple[str, Any] | None = None  # the field of the candidate's config that repairs it
     _raised: tuple[str, ...] = field(default=(), repr=False, compare=False)  # the sides that did
 
 

@@ -66,6 +66,7 @@ def with_attributes(**fields):
     [
         (lambda y: with_attributes(pooled=y[0], states=y), ".states"),
         (lambda y: {"pooled": y[0], "values": y}, "['values']"),
+        (lambda y: with_attributes(**{"254": y}), "['254']"),
         (lambda y: (y[0], y), "[1]"),
     ],
 )

@@ -114,7 +114,8 @@ def test_a_table_that_is_resized_in_another_way(ours, theirs, words):
     assert words in found.message
 
 
-def test_an_unknown_cause_names_the_resize_and_its_line():
+def test_a_table_that_is_resized_to_another_grid_gets_the_size_that_it_needs():
     found = finding(theirs={"size": (2, 6)})
-    assert found.cause == "unknown"
-    assert any("interpolate (test_bare_parameters.py:" in line for line in found.details)
+    assert (found.cause, found.confirmed) == ("shift", True), found
+    assert "interpolate (test_bare_parameters.py:" in found.message
+    assert "needs (3, 4)" in found.message

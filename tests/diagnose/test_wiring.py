@@ -63,7 +63,11 @@ def test_two_layers_that_hold_each_others_weights():
 def test_heads_in_another_order_are_no_other_count_and_no_exchange(calls_can_change, monkeypatch):
     if not calls_can_change:
         without_recorded_calls(monkeypatch)
-    assert first_finding(*pair("rolled")).cause == "unknown"
+    found = first_finding(*pair("rolled"))
+    if calls_can_change:
+        assert found.confirmed and found.message.startswith("roll (") and "needs 0" in found.message
+    else:
+        assert found.cause == "unknown"
 
 
 @pytest.mark.parametrize(
@@ -210,7 +214,7 @@ def test_a_fault_around_a_convolution(fault, cause, words):
 def test_an_unknown_cause_lists_the_settings_that_differ():
     class Warp(nn.Linear):
         def forward(self, x):
-            return super().forward(x.roll(self.turns, 0) * x)
+            return super().forward(x.roll(1, 0) * x if self.turns == 1 else x.flip(0).cumsum(0))
 
     original, port = nn.Sequential(Warp(8, 8)).eval(), nn.Sequential(Warp(8, 8)).eval()
     port.load_state_dict(original.state_dict())

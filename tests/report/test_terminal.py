@@ -158,7 +158,10 @@ class TestBisect:
         assert re.fullmatch(r"source tests/localize/ports.py:\d+", lines[6])
         assert lines[7] == "reference layers.0.v"
         assert re.fullmatch(r"error .*000 times its rounding noise; its inputs agree", lines[8])
-        assert lines[9].startswith("cause (confirmed) weight-differs: ")
+        assert lines[9] == "the code parts at"
+        assert re.fullmatch(r"reference ports.py:\d+ .*self\.v\b.*", lines[10])
+        cause = next(line for line in lines if line.startswith("cause"))
+        assert cause.startswith("cause (confirmed) weight-differs: ")
         assert "next faulty place tower.2.feed" in lines[10:-4]
         assert lines[-4].startswith("output: float32 (2, 7, 10)") and lines[-3].startswith("worst")
         assert lines[-1] == "bisect: judged 100% of parameters and 35 of 35 layer calls"
@@ -207,7 +210,7 @@ def test_one_mistake_in_every_layer_is_told_once_and_hides_no_other():
     every = [(f"blocks.{n}.attn", "offset", f"blocks.{n}.bias is added twice") for n in range(12)]
     check = placed(*every, ("blocks.12.attn", "offset", "it adds 2"), ("head", "scale", "halved"))
     lines = lines_of(check)
-    assert lines[0] == "parity: bisect finds 14 faulty places"
+    assert lines[0] == "parity: bisect finds 3 faults, in 14 places"
     assert [line.split()[-1] for line in lines[1:] if "faulty place" in line] == [
         "blocks.0.attn",
         "blocks.12.attn",

@@ -50,8 +50,8 @@ class LocalModel:
         first = [weight.name for layer in self.layers() for weight in layer.weights][:1]
         return next((tensor.data for _, tensor in self._at_hand(first)), None)
 
-    def recorder(self, upcast_from: str | None) -> Recorder:
-        return self.adapter.recorder(self.native, upcast_from)
+    def recorder(self, upcast_from: str | None, cuts: set[Tap]) -> Recorder:
+        return self.adapter.recorder(self.native, upcast_from, cuts)
 
     def watching_angles(self, rounded_to: str | None = None) -> ContextManager[Angles | None]:
         return self.adapter.watching_angles(rounded_to)
@@ -64,6 +64,12 @@ class LocalModel:
 
     def gradients(self, loss: Any, args: Any, kwargs: Any, upcast_from: str | None) -> Gradients:
         return self.adapter.gradients(self.native, loss, args, kwargs, upcast_from)
+
+    def config(self) -> dict[str, Any]:
+        return self.adapter.config(self.native)
+
+    def reconfigured(self, name: str, value: Any) -> Any:
+        return self.adapter.reconfigured(self.native, name, value)
 
     def keeping_state(self) -> ContextManager[None]:
         return self.adapter.keeping_state(self.native)

@@ -35,7 +35,8 @@ class Capability(enum.Flag):
     WEIGHTS = enum.auto()  # its weights can be read and written
     FLOAT64 = enum.auto()  # it computes in float64 when asked to
     BACKWARD = enum.auto()  # it can be differentiated
-    RECORD_OPS = enum.auto()  # the operations that made a tensor can be run again, with an edit
+    RECORD_OPS = enum.auto()  # it can list the operations that made a tensor, with their lines
+    CONFIG = enum.auto()  # it may have a config, from which it can be built again
     KEEP = enum.auto()  # it is being recorded, and keeps what a check gives it
     REPLAY = enum.auto()  # it is a recording, and gives that back
 
@@ -85,6 +86,7 @@ REQUIRED = {
     Capability.FLOAT64: ("running",),
     Capability.BACKWARD: ("gradients", "gradient_masks"),
     Capability.RECORD_OPS: ("recorder",),
+    Capability.CONFIG: ("config", "reconfigured"),
 }
 
 
@@ -201,8 +203,16 @@ class Adapter:
         by_identity = {id(output): cotangent for output, cotangent in seeds}
         return [by_identity.get(id(source)) for source in sources]
 
-    def recorder(self, model: Any, upcast_from: str | None) -> Recorder:
+    def recorder(self, model: Any, upcast_from: str | None, cuts: set[Tap]) -> Recorder:
+        """A `Recording`, whose programs begin at the tensors that are seen at `cuts`."""
         raise NotImplementedError
+
+    def config(self, model: Any) -> dict[str, Any]:
+        """The plain settings that the model was built from, by name."""
+        return {}
+
+    def reconfigured(self, model: Any, name: str, value: Any) -> Any:
+        """A new model on the same weights, with one setting changed. None if they do not fit."""
 
     def watching_angles(self, rounded_to: str | None) -> ContextManager[Angles | None]:
         """Notes the angles of sines that 16 bits cannot hold, or rounds those that they can."""
@@ -256,9 +266,13 @@ class Model(Protocol):
     def gradients(self, loss: Any, args: Any, kwargs: Any, upcast_from: str | None) -> Gradients:
         """`loss` is a callable of the interpreter in which the model lives."""
 
-    def recorder(self, upcast_from: str | None) -> Recorder: ...
+    def recorder(self, upcast_from: str | None, cuts: set[Tap]) -> Recorder: ...
 
     def watching_angles(self, rounded_to: str | None = None) -> ContextManager[Angles | None]: ...
+
+    def config(self) -> dict[str, Any]: ...
+
+    def reconfigured(self, name: str, value: Any) -> Any: ...
 
     def keeping_state(self) -> ContextManager[None]: ...
 

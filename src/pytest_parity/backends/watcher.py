@@ -42,8 +42,9 @@ class Watcher:
         make = self.make if len(args) == 1 and not kwargs and self.is_tensor(args[0]) else None
         given, known = self._event(layer, "in", {**dict(enumerate(args)), **kwargs}, bool(make))
         if make and known:
-            self.hook(Event(layer, "out", {}, {}))
-            return make(known, given[0])
+            made = make(known, given[0])
+            self.hook(Event(layer, "out", {}, {}, natives={RESULT: made}))
+            return made
         result = function(*(given[i] for i in range(len(args))), **{k: given[k] for k in kwargs})
         return self.passing(layer, "out", result)
 
@@ -65,7 +66,7 @@ class Watcher:
         map_leaves(collect, tree)
         tensors = {slot: self.export(value) for slot, value in natives.items()}
         serials = {slot: self._seen_as(value).serial for slot, value in natives.items()}
-        answer = dict(self.hook(Event(layer, edge, tensors, serials, skippable)) or {})
+        answer = dict(self.hook(Event(layer, edge, tensors, serials, skippable, natives)) or {})
         result = answer.pop(RESULT, None)
         for slot, tensor in answer.items():
             old = natives[slot]

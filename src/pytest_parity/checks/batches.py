@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,12 @@ class Batch:
     def picked(self, rows: list[int]) -> Inputs:
         return self._remade(rows, lambda d: d[rows] if d.shape[:1] == (self.size,) else d)
 
+    def columns(self, kept: Array) -> Inputs:
+        whole = self.size, len(kept)
+        return self._remade(
+            [*range(self.size)], lambda d: d[:, kept] if d.shape[:2] == whole else d
+        )
+
     def part(self, whole: Tensor, like: tuple[int, ...], row: int) -> Tensor | None:
         """What of the batch's output is one row's, given that output's shape for the row alone."""
         axes = [i for i, pair in enumerate(zip(whole.shape, like)) if pair == (self.size, 1)]
@@ -97,23 +103,32 @@ class Batch:
         return Inputs(tuple(map(remake, self.inputs.args)), kwargs)
 
 
-def without_padding(inputs: Inputs) -> Inputs | None:
-    """The batch with its full rows in place of the padded ones, if ids or a mask show which."""
-    batch = Batch.of(inputs)
-    padded = np.zeros(batch.size, bool)
+def paddings(inputs: Inputs, *, every_row: bool = False) -> Iterator[Array]:
+    """Masks of the real positions, from ids or a mask whose rows end in a run of one value."""
     for array in _arrays(inputs):
-        if array.ndim != 2 or len(array) != batch.size or array.dtype.kind not in "biu":
+        if array.ndim != 2 or array.dtype.kind not in "biu" or not array.size:
             continue
-        for view in (array, array[:, ::-1]) if array.size else ():
+        for step in (1, -1):
+            view = array[:, ::step]
             for filler in np.unique(view[:, -1]):
                 fill = view == filler
                 at_the_end = (fill[:, 1:] >= fill[:, :-1]).all()
                 # One odd value at a row's end is chance.
-                if at_the_end and fill.sum() > 1 and not fill[:, -1].all():
-                    padded |= fill[:, -1]
-    if padded.all() or not padded.any():
-        return None
-    return batch.picked(np.resize(np.flatnonzero(~padded), batch.size).tolist())
+                if at_the_end and fill.sum() > 1 and fill[:, -1].all() == every_row:
+                    yield ~fill[:, ::step]
+
+
+def without_padding(inputs: Inputs) -> Inputs | None:
+    """The batch with its full rows in place of the padded ones, or else cut to its shortest."""
+    batch = Batch.of(inputs)
+    padded = np.zeros(batch.size, bool)
+    for real in (each for each in paddings(inputs) if len(each) == batch.size):
+        padded |= ~real.all(axis=1)
+    if padded.any() and not padded.all():
+        return batch.picked(np.resize(np.flatnonzero(~padded), batch.size).tolist())
+    ragged = (each for each in paddings(inputs, every_row=True) if np.ptp(each.sum(axis=1)))
+    kept = next((each.all(axis=0) for each in ragged), None)
+    return None if kept is None or not kept.any() else batch.columns(np.asarray(kept))
 
 
 def _arguments(inputs: Inputs) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ..runners.runner import Runner, leaving_no_trace, sameness
 from ..weights.rules import Rules, parse_rules
 from .compare import Criteria
 from .inside import look_inside
+from .remedies import in_padding_alone, with_setting
 from .sharded import on_every_rank
 from .stage import end_to_end
 
@@ -22,7 +24,10 @@ def bisect(reference: Runner, candidate: Runner, criteria: Criteria, rules: Rule
     def compare(seen: Runner) -> Check:
         check = end_to_end("bisect", "bisect", reference, seen, criteria)
         with off_the_record():  # a recording keeps what the search found, not the runs that it made
-            return look_inside(check, reference, seen, criteria, rules)
+            if finding := in_padding_alone(check, reference, seen, criteria):
+                return replace(check, findings=(finding,))
+            then = partial(with_setting, reference, seen, criteria)
+            return look_inside(check, reference, seen, criteria, rules, then)
 
     with leaving_no_trace(reference, candidate):
         check = on_every_rank(candidate, compare)

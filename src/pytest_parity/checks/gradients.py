@@ -179,7 +179,7 @@ def _of_loss(finding: Finding, reference: Run, candidate: Run) -> Finding:
         apart / ROUNDING_FACTOR + roundoff(precision), ceiling(precision)
     ):
         message = (
-            "the losses agree on a batch of the unpadded rows alone; look for pad labels that one "
+            "the losses agree on a batch with no padding; look for pad labels that one "
             "loss counts, in its sum or in its divisor, or a mask that one side lacks"
         )
         return replace(finding, cause="padding", confirmed=False, message=message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -38,7 +39,9 @@ def look_inside(
     candidate: Runner,
     criteria: Criteria,
     rules: Rules | None = None,
+    then: Callable[[Check, Result], Check] = lambda check, result: check,
 ) -> Check:
+    """`then` may add to the findings, while the search's result is at hand."""
     if check.ref is None:
         return check
     if any(row._random_side == reference.label for row in check.rows):
@@ -66,16 +69,14 @@ def look_inside(
             check = _noted(check, f"{store.spilt >> 20:,} MB of captures went to disk")
         if result.found.modules.cand.quantised:
             return _quantised(check, ranking(result.found), criteria)
-        return _with_faults(check, result)
+        return then(_with_faults(check, result), result)
 
 
 def _covered(check: Check, result: Result) -> Check:
     """With what was judged, and what was not."""
     coverage, raised = coverage_of(result.found), result.found.raised
-    check, missed = (
-        replace(check, places=places_of(result.found), coverage=coverage),
-        coverage.missed,
-    )
+    check = replace(check, places=places_of(result.found), coverage=coverage)
+    missed = coverage.missed
     if raised and check.cand is not None:
         missed = f"the candidate raised {raised.summary} when watched"
     if not any(place.candidate for place in check.places):
@@ -92,7 +93,8 @@ def _never_ran(check: Check, label: str, other: str) -> Check:
 
 
 def _with_faults(check: Check, result: Result) -> Check:
-    found, findings = result.found, findings_of(result)
+    found, outputs_fit = result.found, all(f.cause not in STRUCTURAL for f in check.findings)
+    findings = findings_of(result, check.ok, outputs_fit)
     kept = [f for f in check.findings if f.cause in STRUCTURAL]
     if found.raised and (place := found.seen.stopped_in) is not None:
         kept = [replace(f, candidate=place) if f.cause == "error" else f for f in kept]
@@ -106,7 +108,7 @@ def _with_faults(check: Check, result: Result) -> Check:
         details = ("if they were, the fault lies before the first tensor that both show",)
         error = Finding(None, None, "error", message=message, details=details)
         return replace(check, findings=(error,), places=())
-    if findings and (inside or check.ok or any(f.cause != "unknown" for f in findings)):
+    if findings and (inside or check.ok or any(f.cause != "unknown" or f.lines for f in findings)):
         return replace(check, findings=(*findings, *kept))
     if check.ok or len(kept) == len(check.findings):
         return replace(check, findings=tuple(kept))

@@ -10,7 +10,7 @@ from typing import Any
 from .. import backends
 from ..core.leaves import matches
 from ..core.trees import child_path, children, is_frame
-from ..localize.first_divergence import first_divergence
+from ..localize.first_divergence import first_divergence, first_nan
 from ..phrases import listed
 from ..results import Check, Finding
 from ..runners.models import as_model
@@ -58,6 +58,9 @@ def _twice(side: Runner, first: Any, second: Any, criteria: Criteria) -> Check:
             remedy = _training(side) or "look for dropout, sampling, or state kept between calls"
             message = f"two runs on the same inputs differ; {remedy}"
             finding = replace(finding, cause="training-mode", confirmed=False, message=message)
+        if finding.cause == "non-finite" and (layer := first_nan(side)):
+            message = f"{finding.message}. The first NaN is made in {layer.path}, a {layer.type}"
+            finding = replace(finding, message=message)
         place = renamed(finding.candidate or finding.reference)
         findings.append(replace(finding, reference=place, candidate=place))
     rows = tuple(replace(row, path=renamed(row.path)) for row in check.rows)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.modules import Weight
 from ..core.names import layer_of, named_by, pattern
 from ..core.tensors import Array, Tensor, coarsest
 from ..core.tolerances import Tolerance
@@ -136,13 +137,18 @@ def _unvouched(pairs: list[Pair]) -> list[str]:
 
 def _set_aside(matching: Matching, lives: list[Live | None]) -> list[str]:
     """Takes out what has no values, and the buffers that a port or a file need not have."""
+
+    def is_optional(weight: Weight) -> bool:
+        # One number, such as a version, is in another model's code. A file may have lost it.
+        return is_bookkeeping(weight) or (weight.buffer and weight.size == 1 and all(lives))
+
     notes = []
     for label, live, rest in zip(_SIDES, lives, (matching.only_left, matching.only_right)):
         unmatched = [
             entry
             for entry in rest
             if entry.name.endswith("num_batches_tracked")
-            or (live and entry.name in live.weights and is_bookkeeping(live.weights[entry.name]))
+            or (live and entry.name in live.weights and is_optional(live.weights[entry.name]))
         ]
         if unmatched:
             rest[:] = [entry for entry in rest if entry not in unmatched]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import UsageError, suggest
 from .leaves import matches
+from .relative_error import SENTINEL
 from .tensors import Array, Tensor, option_values
 
 
@@ -69,3 +70,14 @@ def locate(flat: int, kept: tuple[int, ...], mask: Array | None) -> tuple[int, .
     if mask is not None:
         index = (*np.argwhere(mask)[index[0]], *index[1:])
     return tuple(int(each) for each in index)
+
+
+def visible(values: Array) -> Array | None:
+    """Of a mask, be it true and false, ones and zeros, or zeros and a fill: where it is set."""
+    if values.dtype == bool:
+        return values
+    zero = values == 0
+    others = values[~zero] if zero.any() else values.flat[:0]
+    if others.size and (others == 1).all():
+        return np.asarray(~zero)
+    return np.asarray(zero) if others.size and (others <= -SENTINEL).all() else None

@@ -30,6 +30,11 @@ class Weight:
         return math.prod(self.shape)
 
     @property
+    def is_constant(self) -> bool:
+        """A value that an exporter folded into a graph, which has no role but its name."""
+        return self.buffer and not self.persistent and self.role == self.name
+
+    @property
     def first_name(self) -> str:
         """The name that it shares with every weight that is tied to it."""
         return self.tied_to or self.name

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Callable, Dict, Literal, NamedTuple, Optional
+from dataclasses import dataclass, field
+from typing import Any, Callable, Dict, Literal, NamedTuple, Optional
 
 import numpy as np
 
@@ -44,6 +44,7 @@ class Event:
     tensors: dict[str, Tensor]
     serials: dict[str, int]  # equal for as long as a tensor is the same object, unchanged
     skippable: bool = False  # the hook may answer with the layer's `RESULT`
+    natives: dict[str, Any] = field(default_factory=dict)  # in the model's own interpreter
 
 
 # Returns the tensors to go on with in place of the event's own, if any.

@@ -55,6 +55,8 @@ BEYOND_ROUNDING = 4096  # no rounding is this many times the reference's, so flo
 UNFELT = 1000  # an inner difference this many times the outputs' error has not reached them
 ABSORBED = 30  # an error that later code makes up for falls by this much; a fault only fades
 RELIEVED = 2  # a patch harmed the next place if leaving it out cuts that one's error by this much
+# The errors of two faults add up, so one that falls to this share had no fault before it.
+HARMED = 0.8
 MASK_FILL = 1e9  # no activation is this large
 JUMP = 64  # rounding grows a few times over from one layer to the next, and never this much
 ENOUGH_JUDGED = 0.9  # with less of its parameters judged, a pass says so in its first line
@@ -62,6 +64,8 @@ ENOUGH_JUDGED = 0.9  # with less of its parameters judged, a pass says so in its
 # Causes.
 CONFIRMING_GAIN = 4  # a repair must remove most of the error, not only push it under the limit
 LIKELY_GAIN = 100  # one that removes this much and still fails has found a fault, of several
+SAME_RESULT = 1e-5  # under a gross fault, two operations whose results are this close did one thing
+SAME_FIT = 0.01  # numbers that are fitted on two inputs and lie this close are one repair
 FAINT = 1e-3  # a fault this faint may pass for a factor: a wrong epsilon does, on even rows
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from . import (
     activation,
     affine,
+    edits,
     epsilon,
+    grafts,
     heads,
     inventory,
     layout,
@@ -22,6 +24,7 @@ from . import (
     routing,
     scale,
     shift,
+    signs,
     unloaded,
     weights,
 )
@@ -74,8 +77,14 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     scale.inner_factor,
     scale.term_factor,
     operations.extra_steps,
-    heads.stated_counts,
+    edits.on_operations,
+    grafts.part_of_a_weight,
+    grafts.other_table,
+    edits.small_edit,
+    grafts.left_out,
     weights.unmatched_weights,
+    signs.another_order,
+    signs.own_table,
     masks.only_padded_rows,
     masks.from_one_index,
 )

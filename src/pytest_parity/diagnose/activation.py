@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends.programs import Op, Program
 from ..core.tensors import Array
-from .fault import Fault, Idea, Repair
+from .fault import Fault, Idea, Repair, Wanted
 from .fitting import at
 
 CAUSE = "activation"
@@ -33,6 +33,13 @@ BY_SETTING = {
     "hard_sigmoid": "hard sigmoid",
     "elu": "ELU",
     "relu6": "ReLU6",
+}
+
+_IN_CONFIGS = {name: setting for setting, name in BY_SETTING.items()} | {
+    "GELU's tanh form": "gelu_new",
+    "quick GELU": "quick_gelu",
+    "squared ReLU": "relu2",
+    "Mish": "mish",
 }
 
 
@@ -96,6 +103,10 @@ def _words(ref: str, cand: str | None, where: str = "") -> str:
     return f"the reference computes {ref}, the candidate {cand or 'another function'}{where}"
 
 
+def _wanted(name: str) -> Wanted | None:
+    return ("act", _IN_CONFIGS[name]) if name in _IN_CONFIGS else None
+
+
 def other_activation(fault: Fault) -> Iterator[Idea]:
     program = fault.program
     yield from _of_the_layer(fault)
@@ -112,7 +123,7 @@ def other_activation(fault: Fault) -> Iterator[Idea]:
         for ref in names:
             if ref and ref != cand:
                 edits = {op: apply(ref, x)}
-                yield Repair(edits, CAUSE, _words(ref, cand, at(op)))
+                yield Repair(edits, CAUSE, _words(ref, cand, at(op)), wants=_wanted(ref))
     for op in program.ops if program else ():
         for key, cand in op.arguments.items():
             if str(key).endswith("activation") and isinstance(cand, str):
@@ -162,7 +173,7 @@ def _of_the_layer(fault: Fault) -> Iterator[Idea]:
         return
     ref, cand = (which(x, y, fault.sample) for y in (fault.expected, fault.actual))
     if ref and cand and ref != cand:
-        yield Repair(apply(ref, x), CAUSE, _words(ref, cand))
+        yield Repair(apply(ref, x), CAUSE, _words(ref, cand), wants=_wanted(ref))
 
 
 def _as_a_setting(fault: Fault, op: Op, key: str, cand: str) -> Iterator[Idea]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.tensors import Array
 from ..core.thresholds import FAINT
-from .fault import MIN_ELEMENTS, Fault, Idea, Repair
+from .fault import FACTOR_WANTED, MIN_ELEMENTS, Fault, Idea, Repair
 from .fitting import MIN_ROWS, from_a_length, lengths_near, lines, named, rows
 
 # Normalising an input changes its spread by more than this, and a wrong epsilon seldom does.
@@ -40,11 +40,17 @@ def constant(fault: Fault) -> Iterator[Idea]:
         message = f"the candidate's values are the reference's times {words}"
         faint = fault.site is not None and abs(ratio - 1) < FAINT
         ambiguous = faint and not from_a_length(ratio, lengths_near(fault))
-        yield Repair(fault.actual / np.float64(ratio), "scale", message, ambiguous=ambiguous)
+        yield Repair(
+            fault.actual / np.float64(ratio),
+            "scale",
+            message,
+            ambiguous=ambiguous,
+            wants=(FACTOR_WANTED, 1 / ratio),
+        )
     if np.linalg.norm(cand - offset - ref) < before / 2:
         sign = "plus" if offset > 0 else "minus"
         message = f"the candidate's values are the reference's {sign} {abs(offset):.6g}"
-        yield Repair(fault.actual - np.float64(offset), "offset", message)
+        yield Repair(fault.actual - np.float64(offset), "offset", message, fitted=np.array(offset))
 
 
 def by_channel(fault: Fault) -> Iterator[Idea]:
@@ -66,7 +72,9 @@ def by_channel(fault: Fault) -> Iterator[Idea]:
             message = words or f"each index of axis {axis} is off by its own constant, as by a bias"
             trial = fault.actual - offsets.reshape(along)
             if enough or words:
-                yield Repair(trial, "offset", message, ambiguous=other_weights and not words)
+                yield Repair(
+                    trial, "offset", message, ambiguous=other_weights and not words, fitted=offsets
+                )
         gains = np.nan_to_num((ref * cand).sum(axis=0) / (cand * cand).sum(axis=0), nan=1)
         if (
             np.linalg.norm(cand * gains - ref) < limit
@@ -81,7 +89,9 @@ def by_channel(fault: Fault) -> Iterator[Idea]:
             )
             trial = fault.actual * gains.reshape(along)
             if enough or words:
-                yield Repair(trial, "scale", message, ambiguous=other_weights and not words)
+                yield Repair(
+                    trial, "scale", message, ambiguous=other_weights and not words, fitted=gains - 1
+                )
 
 
 def _vary(changes: Array) -> bool:
@@ -113,7 +123,13 @@ def normalised_again(fault: Fault) -> Iterator[Idea]:
             f"{'' if axis is None else f' along axis {axis}'} where the reference has x; "
             "is it normalised twice, or on one side only?"
         )
-        yield Repair(trial, "scale", message, ambiguous=axis is not None and site is None)
+        yield Repair(
+            trial,
+            "scale",
+            message,
+            ambiguous=axis is not None and site is None,
+            fitted=None if axis == 0 else slopes,
+        )
 
 
 def _listed(values: Array) -> str:

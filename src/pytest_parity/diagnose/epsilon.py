@@ -32,14 +32,16 @@ def other_epsilon(fault: Fault) -> Iterator[Idea]:
             return {op: {key: epsilon}}
 
         for ref in stated:
-            yield Repair(edit(ref), CAUSE, differing(value, ref, at(op)))
+            yield Repair(edit(ref), CAUSE, differing(value, ref, at(op)), wants=("eps", ref))
         found = fit(fault, edit, value, value * 2 + 1e-7)
         if found is not None and found < MAX_EPSILON * 10:
             # An epsilon far under the variance cannot be told from a smaller one.
             near = sorted(CUSTOMARY, key=lambda each: abs(each - found))[0]
             for ref in (near, float(f"{found:.2g}"), found):
                 if ref >= 0 and not same(ref, value):
-                    yield Repair(edit(ref), CAUSE, differing(value, ref, at(op)))
+                    yield Repair(
+                        edit(ref), CAUSE, differing(value, ref, at(op)), wants=("eps", ref)
+                    )
         for ref in dict.fromkeys([value, *stated]):
             yield from _other_side_of_root(fault, op, ref)
     cand = epsilon_of(site.layer)

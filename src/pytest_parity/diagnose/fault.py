@@ -6,23 +6,31 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.programs import Edits, Program
+from ..backends.programs import Edits, Op, Program
+from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
 from ..core.thresholds import CONFIRMING_GAIN, LIKELY_GAIN
+from .diff import Diff, diff_of
 from .site import Site
 
 # Trials are first judged on this many elements, a quarter of them the worst.
 SAMPLE = 2048
 # Reruns of one segment. A model has about as many segments, so this is a few runs of it at most.
-MAX_RERUNS = 200
+MAX_RERUNS = 400
 COSTLY = 3  # the same, where each is a run of the whole model
 # Any few numbers fit a ratio, an offset or another order.
 MIN_ELEMENTS = 6
 MIN_SAMPLE = 16  # the same, where one of many functions or tensors may fit
+
+
+# For a config: a pattern for the name of the field that would do this, or "=" and the value that
+# the field has now; and the value that it needs.
+Wanted = tuple[str, Any]
+FACTOR_WANTED = "*"  # in the place of a pattern: any number, times this
 
 
 class Repair(NamedTuple):
@@ -34,6 +42,11 @@ class Repair(NamedTuple):
     weight: str | None = None  # the candidate's weight that it changes
     ambiguous: bool = False  # another cause would be mended alike, so it is at best likely
     shown: bool = False  # a run that the search has made is its trial
+    ops: tuple[Op, ...] = ()  # the calls that it changes, if the trial does not show them
+    wants: Wanted | None = None
+    fitted: Array | None = (
+        None  # the numbers that it took from the values, if the message lacks them
+    )
 
 
 class Guess(NamedTuple):
@@ -49,6 +62,10 @@ class Explanation(NamedTuple):
     confirmed: bool = False
     weight: str | None = None  # the candidate's weight that the repair changed
     layer: str | None = None  # or the module whose calls it changed
+    ops: tuple[Op, ...] = ()
+    wants: Wanted | None = None
+    fitted: Array | None = None
+    shown: bool = False
 
 
 Idea = Repair | Guess
@@ -63,7 +80,14 @@ class Fault:
     mask: Array | None  # the elements that count, in the tensors' shape
     excess: Callable[[Array], float]  # the share of the limit that an error takes: over 1 fails
     site: Site | None = None
-    program: Program | None = None
+    program: Program | None = None  # in the calls that the named causes know
+    operations: Program | None = None  # as its framework ran it
+
+    @cached_property
+    def diff(self) -> Diff | None:
+        """Where the two sides' operations part."""
+        size = np.linalg.norm(self._wanted[np.abs(self._wanted) < SENTINEL])
+        return diff_of(self.site, self.before[0] / size) if self.site else None
 
     @cached_property
     def error(self) -> Array:
@@ -116,7 +140,8 @@ class Fault:
 
     def rerun(self, edits: Edits) -> Array | None:
         """The segment's result with a change, or None if it cannot be run that way."""
-        program = self.program
+        fine = self.operations and edits and next(iter(edits)) in self.operations.ops
+        program = self.operations if fine else self.program
         if program is None or next(program.reruns) >= (COSTLY if program.costly else MAX_RERUNS):
             return None
         try:
@@ -134,20 +159,20 @@ def confirm(fault: Fault, idea: Idea) -> Explanation | None:
     """The only way to "confirmed". None for a repair that its trial does not bear out."""
     if isinstance(idea, Guess):
         return Explanation(*idea)
-    trial, layers = idea.trial, set()
+    trial, ops, layers = idea.trial, idea.ops, set()
     if idea.shown:
-        return Explanation(idea.cause, idea.message, confirmed=True)
+        return Explanation(idea.cause, idea.message, confirmed=True, shown=True)
     if isinstance(trial, dict):
-        layers = {op.layer for op in trial}
+        ops, layers = (*trial,), {op.layer for op in trial}
         trial = fault.rerun(trial)
     distance, (size, before) = fault.distance(trial), fault.before
     if trial is None or distance > 1 / CONFIRMING_GAIN or before <= 1:
         return None
     excess = fault.excess(trial.reshape(fault.actual.shape))
     if excess <= 1 or (0 < distance < 1 / LIKELY_GAIN and math.isfinite(excess + size)):
-        confirmed, layer = (
-            excess <= 1 and not idea.ambiguous,
-            layers.pop() if len(layers) == 1 else None,
+        confirmed = excess <= 1 and not idea.ambiguous
+        layer = layers.pop() if len(layers) == 1 else None
+        return Explanation(
+            idea.cause, idea.message, confirmed, idea.weight, layer, ops, idea.wants, idea.fitted
         )
-        return Explanation(idea.cause, idea.message, confirmed, idea.weight, layer)
     return None

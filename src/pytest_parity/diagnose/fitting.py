@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ..backends.programs import Edits, Op, Program
+from ..backends.programs import Edits, Op, Program, Stack
 from ..core.tensors import Array
 from .fault import Fault
 
@@ -97,7 +98,11 @@ def lengths_near(fault: Fault) -> set[int]:
 
 
 def at(op: Op) -> str:
-    return f" ({op.source})" if op.source else ""
+    return at_frame(op.stack)
+
+
+def at_frame(stack: Stack) -> str:
+    return "".join(f" ({os.path.basename(each.file)}:{each.number})" for each in stack[:1])
 
 
 def given(program: Program) -> list[Op]:

@@ -35,7 +35,12 @@ def other_count(fault: Fault) -> Iterator[Idea]:
     for op in program.named(MULTI_HEAD):
         width, heads = op.argument("embed_dim_to_check"), op.argument("num_heads")
         for count in _counts(site, width, heads):
-            yield Repair({op: {op.key("num_heads"): count}}, CAUSE, in_words(heads, count, at(op)))
+            yield Repair(
+                {op: {op.key("num_heads"): count}},
+                CAUSE,
+                in_words(heads, count, at(op)),
+                wants=("heads?$", count),
+            )
     attention = Attention.last(program)
     splits = _splits(program, attention) if attention else []
     if attention is None or not splits:
@@ -46,19 +51,14 @@ def other_count(fault: Fault) -> Iterator[Idea]:
         edits: Edits = dict.fromkeys(splits, lambda x, n=right: x.reshape(*x.shape[:-2], -1, n))
         # The scale of the scores usually follows the width of a head, but may be written out.
         for scale in (attention.scaled(math.sqrt(size / right)), attention.scaled(1)):
-            yield Repair(edits | scale, CAUSE, in_words(heads, count, at(splits[0])))
+            yield Repair(
+                edits | scale,
+                CAUSE,
+                in_words(heads, count, at(splits[0])),
+                wants=("heads?$", count),
+            )
     if (stated := _stated_count(site, heads * size)) not in (None, heads):
         yield Guess(CAUSE, in_words(heads, stated or 0, at(splits[0])))
-
-
-def stated_counts(fault: Fault) -> Iterator[Idea]:
-    """From the layers' settings alone, for a candidate whose calls cannot be changed."""
-    if site := fault.site:
-        layers = site.modules.cand.by_path
-        cand = _setting(_around(site.owner, layers), _COUNTS)
-        ref = _setting(_reference_layers(site), _COUNTS)
-        if cand and ref and cand != ref:
-            yield Guess(CAUSE, in_words(cand, ref))
 
 
 def _splits(program: Program, attention: Attention) -> list[Op]:

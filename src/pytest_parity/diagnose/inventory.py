@@ -52,7 +52,12 @@ def out_of_turn(fault: Fault) -> Iterator[Idea]:
     """The layer alone holds the weights of another than its match, and is listed as that is."""
     site = fault.site
     matched = site and site.match.ref_module
-    if site is None or not matched or site.match.origin.tap.edge != "out":
+    if (
+        site is None
+        or not matched
+        or site.match.tap.edge != "out"
+        or site.match.origin.tap != site.match.tap
+    ):
         return
     equals = site.modules.equals
     names = [weight.name for weight in site.layer.weights if "float" in weight.dtype]
@@ -64,13 +69,17 @@ def out_of_turn(fault: Fault) -> Iterator[Idea]:
     if shared or len(sources) != 1 or {*site.ref_modules} & {*ancestors(sources[0].path)}:
         return
     ref, cand = site.modules.ref.layers, site.modules.cand.layers
+    start = f"it has the weights of the reference's {sources[0].path}"
+    # If the weights that would fit here are elsewhere, only an exchange is a fault of weights.
+    holder = next((each.path for each in cand if site.modules.holder(each.path) == matched), None)
+    more_often = site.calls[site.layer.path] > len(site.trace.calls[sources[0].path]) > 0
+    if holder and site.calls[holder] and more_often:
+        yield Guess("extra-op", f"{start}, but is called more often; is a step repeated?")
+    moved = holder and site.matched.get(holder) != sources[0].path
     fits = _sizes(site.modules.ref.by_path[matched]) == _sizes(site.layer)
-    if fits and _places(sources[0], ref) & _places(site.layer, cand):
-        yield Guess(
-            "missing-op",
-            f"it has the weights of the reference's {sources[0].path}, but runs in place of "
-            f"{matched}; a layer is left out, or they run in another order",
-        )
+    if fits and (moved or _places(sources[0], ref) & _places(site.layer, cand)):
+        remedy = "a layer is left out, or they run in another order"
+        yield Guess("missing-op", f"{start}, but runs in place of {matched}; {remedy}")
 
 
 def _places(layer: Layer, layers: list[Layer]) -> set[int]:

@@ -28,6 +28,7 @@ def other_mask(fault: Fault) -> Iterator[Idea]:
     pattern: Any = (
         visible.any(axis=tuple(range(len(shape) - 2))) if len(shape) > 2 else np.array(True)
     )
+    seen_by_some = pattern
     pattern = pattern | ~pattern.any(axis=0) if pattern.ndim else pattern
     paddings: dict[str, list[Array]] = {"": [keys], "must hide the padded keys": []}
     for real in site.paddings(shape[-1]):
@@ -37,7 +38,7 @@ def other_mask(fault: Fault) -> Iterator[Idea]:
                 real.reshape(-1, *[1] * (len(shape) - 2), shape[-1])
             ]
     paddings["hides keys that the reference does not"] = [np.array(True)]
-    patterns = {"": pattern, **(_patterns(fault, pattern, shape) if len(shape) > 2 else {})}
+    patterns = {"": pattern, **(_patterns(fault, seen_by_some, shape) if len(shape) > 2 else {})}
     seen = {visible.tobytes()} if not attention.fused else set()
     for (first, rule), (second, masks) in itertools.product(patterns.items(), paddings.items()):
         for mask in masks:
@@ -46,7 +47,9 @@ def other_mask(fault: Fault) -> Iterator[Idea]:
                 seen.add(trial.tobytes())
                 words = ", and ".join(filter(None, (first, second))) or "adds its mask as 0 and 1"
                 message = f"the candidate's attention{where} {words}"
-                yield Repair(attention.masked(trial), "mask", message)
+                window = int(rule.sum(-1).max()) if first and rule.ndim else 0
+                wants = "window", window if 0 < window < shape[-1] else None
+                yield Repair(attention.masked(trial), "mask", message, wants=wants)
 
 
 def _patterns(fault: Fault, now: Array, shape: tuple[int, ...]) -> dict[str, Array]:
@@ -54,12 +57,13 @@ def _patterns(fault: Fault, now: Array, shape: tuple[int, ...]) -> dict[str, Arr
     age = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
     back, ahead = int(age[now].max(initial=0)), int(-age[now].min(initial=0))
     has = f"sees {ahead} ahead" if ahead else f"sees a window of {back + 1}"
-    if (back, ahead) == (keys - 1, 0):
+    if (back, ahead) == (age[:, now.any(axis=0)].max(initial=0), 0):
         has = "is causal"
-    elif now.all():
+    elif now[:, now.any(axis=0)].all():
         has = "sees every position"
+    causal = "must see every earlier position and no later one"
     found = {
-        f"{has}, but must see every earlier position and no later one": age >= 0,
+        causal if has == "is causal" else f"{has}, but {causal}": age >= 0,
         f"{has}, but must see every position": np.ones_like(age, bool),
     }
     widths = {back, back + 2} if back < keys - 1 else set()

@@ -15,6 +15,7 @@ from ..core.tensors import Array
 from ..core.trace import Activation
 from .activation import apply, which
 from .attention import Attention
+from .diff import MOVES
 from .fault import MIN_SAMPLE, Fault, Guess, Idea, Repair, confirm
 from .fitting import at, given, numbers
 from .site import Site, broadcasts, place_of
@@ -24,18 +25,13 @@ MISSING, EXTRA = "missing-op", "extra-op"
 MAX_DROPPED = 24
 MAX_INPUTS = 3
 MAX_BIASES = 4
-# These only move values about, so leaving one out is a matter of layout.
-_MOVES = frozenset(
-    "view reshape transpose permute contiguous t T mT flip roll getitem item clone detach to "  # noqa: SIM905
-    "float double type type_as expand flatten cat stack".split()
-)
 
 
 def extra_call(fault: Fault) -> Iterator[Idea]:
     program = fault.program
     if program is None:
         return
-    for op in [op for op in reversed(program.ops) if op.name not in _MOVES][:MAX_DROPPED]:
+    for op in [op for op in reversed(program.ops) if op.name not in MOVES][:MAX_DROPPED]:
         for source in op.inputs:
             shape = op.shape or fault.actual.shape
             if source.shape == shape and "float" in source.dtype and not source.weight:
@@ -58,7 +54,7 @@ def extra_steps(fault: Fault) -> Iterator[Idea]:
     for source, end in itertools.product(given(program)[:MAX_INPUTS], dict.fromkeys(ends)):
         before = end.ancestry() if end.shape == source.shape else []
         steps = [op for op in before if op.function and source in op.ancestry()]
-        several = sum(op.name not in _MOVES for op in steps) > 1
+        several = sum(op.name not in MOVES for op in steps) > 1
         if several and not any(op.weight in needed for op in before):
             span = f"{steps[0].name}{at(steps[0])} to {end.name}{at(end)}"
             message = f"the candidate agrees without its steps from {span}; leave them out"
@@ -147,8 +143,19 @@ def _other_input(fault: Fault, op: Op, link: Link, value: Activation) -> Iterato
     other = link.alignment.whole(value.kept.get(), op.shape or ())
     if fault.distance(other) > 1e-3:  # or it would only be a copy of the right value
         repair = Repair({op: other}, *_mistaken(fault.site, link.activation, value))
-        unloaded = _unloaded(fault, fault.site, link.activation, value)
-        yield unloaded if unloaded and confirm(fault, repair) else repair
+        likely = _unloaded(fault, fault.site, link.activation, value)
+        if not likely and _of_one_kind(fault.site, link.activation, value):
+            likely = Guess(*_mistaken(fault.site, link.activation, value))
+        yield likely if likely and confirm(fault, repair) else repair
+
+
+def _of_one_kind(site: Site, taken: Activation, wanted: Activation) -> bool:
+    """A layer that is fed or written wrongly can give its sibling's values, yet be the one read."""
+    layers, taps = site.modules.ref.by_path, (taken.tap, wanted.tap)
+    alike = (
+        all(tap.edge == "out" for tap in taps) and len({layers[t.module].type for t in taps}) == 1
+    )
+    return alike and _between(site, taken, wanted) is None
 
 
 def _unloaded(fault: Fault, site: Site, taken: Activation, wanted: Activation) -> Guess | None:

@@ -1,4 +1,7 @@
-"""One option of a stock call: an axis, a rule for edges, or the amounts of a padding."""
+"""One option of a stock call: a rule for edges, or the amounts of a padding.
+
+Unlike the search of edits, these need no call of the reference's to take a value from.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +25,8 @@ class Option(NamedTuple):
     cause: str
 
 
-_AXES = (-1, -2, 1, 0)
 _RESIZING = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "area")
 OPTIONS = (
-    Option(("softmax", "log_softmax", "cumsum"), "dim", None, _AXES, "layout"),
-    Option(("mean", "sum", "amax"), "dim", None, _AXES, "layout"),
-    Option(("normalize",), "dim", 1, _AXES, "layout"),
     Option(("group_norm",), "num_groups", None, (32, 16, 8, 4, 2, 1), "layout"),
     Option(("interpolate",), "align_corners", None, (True, False), "shift"),
     Option(("interpolate",), "mode", "nearest", _RESIZING, "shift"),

@@ -11,7 +11,7 @@ import numpy as np
 from ..backends.programs import Edits
 from ..core.tensors import Array
 from .attention import Attention
-from .fault import Fault, Idea, Repair
+from .fault import Fault, Idea, Repair, Wanted
 from .fitting import at, fit
 from .rope_pairs import HALVES, KEPT, PAIRS, Rotation, rotations_in, turned, turns_at
 
@@ -67,6 +67,10 @@ def _other_angles(
     def edits(frequencies: Array) -> Edits:
         return {r.op: r.turned(style, turns_at(positions, frequencies)) for r in rotations}
 
+    def repair(trial: Array | Edits | None, frequencies: Array) -> Repair:
+        wants = base_wanted(frequencies)
+        return Repair(trial, *_account(rotations, style, positions, frequencies), wants=wants)
+
     def geometric(base: float) -> Array:
         return _geometric(base, planes)
 
@@ -75,14 +79,14 @@ def _other_angles(
     for frequencies in tables:
         trial = fault.rerun(edits(frequencies))
         if fault.distance(trial) < 1:
-            yield Repair(trial, *_account(rotations, style, positions, frequencies))
+            yield repair(trial, frequencies)
         distances.append(fault.distance(trial))
     if min(distances) < 1 and planes > 1:
         start = math.log(_base(tables[int(np.argmin(distances))]) or _BASES[0])
         found = fit(fault, lambda log: edits(geometric(np.exp(log))), start, start + 0.05)
         if found is not None:
             frequencies = geometric(float(f"{np.exp(found):.4g}"))
-            yield Repair(edits(frequencies), *_account(rotations, style, positions, frequencies))
+            yield repair(edits(frequencies), frequencies)
 
 
 def other_channels(fault: Fault) -> Iterator[Idea]:
@@ -145,6 +149,11 @@ def _base(frequencies: Array) -> float | None:
     if not middle or not 0 < frequencies[middle] < 1 or abs(frequencies[0] - 1) > KEPT:
         return None
     return math.pow(frequencies[middle], -len(frequencies) / middle)
+
+
+def base_wanted(frequencies: Array) -> Wanted | None:
+    base = _base(frequencies)
+    return ("theta|base", float(f"{base:.4g}")) if base else None
 
 
 def _time_axis(positions: Array) -> int:

@@ -37,7 +37,10 @@ def exchanged_inputs(fault: Fault) -> Iterator[Idea]:
         if fault.repairs(trial := fault.rerun({first: values[1], second: values[0]})):
             links = [link for link in map(site.identify, values[::-1]) if link]
             names = " and ".join(place_of(link.activation) for link in links)
-            if len(links) == 2 and all(site.is_weighted(link.activation) for link in links):
+            held = (site.modules.held.get(link.activation.tap.module, ()) for link in links)
+            shapes = {tuple(weight.shape for weight in weights) for weights in held}
+            weighted = all(site.is_weighted(link.activation) for link in links)
+            if len(links) == 2 and weighted and len(shapes) == 1:
                 message = f"{names} are exchanged: swap the two layers' weights, or their uses"
                 yield Repair(trial, "weight-permuted", message)
             names = names if len(links) == 2 else f"its two inputs of shape {first.shape}"

@@ -11,7 +11,7 @@ from ..backends.programs import Edits, Op, Program
 from ..core.tensors import Array
 from ..core.thresholds import FAINT, LIKELY_GAIN
 from .attention import Attention
-from .fault import MIN_SAMPLE, Fault, Idea, Repair
+from .fault import FACTOR_WANTED, MIN_SAMPLE, Fault, Idea, Repair
 from .fitting import SAME, at, fit, given, lengths_near, named, numbers
 from .site import place_of
 
@@ -45,18 +45,22 @@ def attention_scale(fault: Fault) -> Iterator[Idea]:
     distances = {}
     for factor in guesses:
         trial = fault.rerun(attention.scaled(factor))
-        yield Repair(trial, "scale", _scores(fault, attention, factor))
+        yield Repair(
+            trial, "scale", _scores(fault, attention, factor), wants=(FACTOR_WANTED, factor)
+        )
         distances[factor] = fault.distance(trial)
     start = min(distances, key=distances.__getitem__)
     found = fit(fault, attention.scaled, start, start * 1.05) if distances[start] < 2 else None
     if found and found > 0:
         message = _scores(fault, attention, found)
-        yield Repair(attention.scaled(found), "scale", message)
+        yield Repair(attention.scaled(found), "scale", message, wants=(FACTOR_WANTED, found))
 
 
 def _scores(fault: Fault, attention: Attention, factor: float) -> str:
     words = named(factor, lengths_near(fault))
-    return f"the attention scores{at(attention.op)} must be multiplied by {words}"
+    return (
+        f"the attention scores{at(attention.product or attention.op)} must be multiplied by {words}"
+    )
 
 
 def inner_factor(fault: Fault) -> Iterator[Idea]:
@@ -122,4 +126,4 @@ def _factor_on(fault: Fault, op: Op, what: str) -> Iterator[Idea]:
     factor = fit(fault, edit, 1.0, 0.9)
     if factor is not None and abs(factor) > FAINT**2 and abs(factor - 1) > FAINT:
         message = f"{what} must be multiplied by {named(factor, lengths_near(fault))}"
-        yield Repair(edit(factor), "scale", message)
+        yield Repair(edit(factor), "scale", message, wants=(FACTOR_WANTED, factor))

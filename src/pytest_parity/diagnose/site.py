@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from ..backends.programs import Listing
 from ..core.alignment import alignments
 from ..core.matches import Link, Match
 from ..core.modules import Layer, Weight, ancestors
@@ -32,6 +34,11 @@ class Site:
     inputs: list[Tensor]
     read: Callable[[Weight], Array | None]  # a weight of the reference, unless that is recorded
     read_own: Callable[[Weight], Array]  # one of the candidate
+    calls: Counter[str]  # of the candidate's modules
+    matched: dict[str, str | None]  # the reference's module that each one's result was held against
+    operations: Listing | None  # of the candidate, from the last tensors that agree
+    ref_operations: Callable[[], Listing | None]
+    roundoff: float  # of the coarsest arithmetic on either side
 
     @property
     def owner(self) -> str:
@@ -111,12 +118,7 @@ class Site:
         match, layers = self.match, self.modules.ref.by_path
         if match.ref_module is None or match.origin.tap.edge != "out":
             return []
-        ref, cand = layers[match.ref_module].settings, self.layer.settings
-        return [
-            f"its {name} is {value!r}, and the reference's {ref[name]!r}"
-            for name, value in cand.items()
-            if type(ref.get(name)) is type(value) and ref[name] != value and name != "name"
-        ]
+        return other_settings(layers[match.ref_module], self.layer)
 
     def before(self) -> list[Activation]:
         """The reference's tensors before the right value, the nearest first."""
@@ -186,6 +188,15 @@ class Site:
             if self.masks[index].ndim == 3 and length in self.masks[index].shape[:2]:
                 rows = np.asarray(self.masks[index].any(axis=2))
                 yield rows if rows.shape[1] == length else rows.T
+
+
+def other_settings(reference: Layer, candidate: Layer) -> list[str]:
+    ref = reference.settings
+    return [
+        f"its {name} is {value!r}, and the reference's {ref[name]!r}"
+        for name, value in candidate.settings.items()
+        if type(ref.get(name)) is type(value) and ref[name] != value and name != "name"
+    ]
 
 
 def broadcasts(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:

@@ -19,6 +19,7 @@ from .counterparts import Choice, choices_of, equal, weights_of
 from .fault import Fault, Guess, Idea, Repair, confirm
 from .inventory import other_size
 from .layout import order_in_words, other_order
+from .rope import base_wanted
 from .site import Site
 
 MAX_COMBINATIONS = 12
@@ -75,7 +76,8 @@ def other_weights(fault: Fault) -> Iterator[Repair]:
             cause, message = account_for(site, op, right, program.value(op))
             names = ", ".join(str(each.weight).rpartition(".")[2] for each, _ in others)
             also = f"; the repair also changed its {names}" if others else ""
-            yield Repair(repaired[1], cause, message + also, op.weight)
+            wants = base_wanted(right) if right.ndim == 1 else None
+            yield Repair(repaired[1], cause, message + also, op.weight, wants=wants)
     for op, base in itertools.product(weights_of(fault), bases):
         for cause, words, right in _rearranged(program.value(op)):
             yield Repair({**base, op: right}, cause, f"{op.weight} {words}", op.weight)
@@ -88,7 +90,7 @@ def unmatched_weights(fault: Fault) -> Iterator[Idea]:
         return
     equals = site.modules.equals
     odd = [w for w in site.layer.weights if "float" in w.dtype and w.name not in equals]
-    if odd:
+    if odd := [weight for weight in odd if not weight.is_constant]:
         cause = "buffer-differs" if all(weight.buffer for weight in odd) else "weight-differs"
         names = " and ".join(weight.role for weight in odd)
         yield Guess(cause, f"no weight of the reference has the values of its {names}")

@@ -12,7 +12,7 @@ from ..core.matches import Errors, Match
 from ..core.store import Kept
 from ..core.taps import Tap
 from ..core.tensors import Array
-from ..core.trace import Activation, PaddingMasks, Trace
+from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..results import Allowed
 from ..runners.runner import RunError
 from ..tolerance.noise_floor import NoiseFloor
@@ -88,6 +88,16 @@ class Hints:
 
 
 @dataclass(frozen=True)
+class Misshapen:
+    """The first call that was given its counterpart's input, and gave a result of another size."""
+
+    module: str
+    shape: tuple[int, ...]
+    counterpart: Call
+    after: int  # so many tensors had been matched
+
+
+@dataclass(frozen=True)
 class Seen:
     """What the matcher saw of the candidate's modules."""
 
@@ -96,6 +106,9 @@ class Seen:
     ran: Set[str]  # not an expert that was only ever given no rows
     unfed: Set[Tap] = frozenset()  # the exits of modules whose input had no counterpart
     stopped_in: str | None = None  # if the candidate raised
+    # The integers that the model, and each layer with weights, was given in its first call.
+    integers: Mapping[str, tuple[Array, ...]] = field(default_factory=dict)
+    misshapen: Misshapen | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ..core.matches import Link, Match
-from ..core.modules import RECURRENT
+from ..core.modules import RECURRENT, size_of
 from ..core.taps import Edge, Tap
 from ..core.tensors import Array
 from ..core.thresholds import CLEARLY_NEARER, RELATED
@@ -160,12 +160,49 @@ class Expectations:
                 chain.append(result)
                 likeliest = result if follower.layer in self._modules.held else likeliest
         fit = fitter.onto([likeliest, *chain], calls)
+        if fit and fit.distance > self._close and (whole := self._merged(calls[-1])):
+            return fitter.onto([whole.main("out")], (whole,))
         if fit is None or fit.links[0].activation is likeliest:
             return fit
         # A follower that only rearranges it may be the nearer by the luck of the sample.
         usual = fitter.onto([likeliest], calls)
         tied = usual and usual.distance <= min(self._close, CLEARLY_NEARER * fit.distance)
         return usual if tied else fit
+
+    def _merged(self, call: Call) -> Call | None:
+        """The call around this one, if it only adds a branch that the candidate lacks."""
+        modules, above = self._modules, call.layer.rpartition(".")[0]
+        inside = {each for each in modules.held if above and each.startswith(f"{above}.")}
+        if len(inside) < 2 or not all(map(modules.is_unmatched, inside)):
+            return None
+        options = (option for each in modules.by_layer.values() for option in each.options)
+        if inside & {each for option in options for each in option.modules} != {call.layer}:
+            return None
+        entry, result = call.main("in"), call.main("out")
+        branched = (
+            len([c for c in self._readers.get(entry, ()) if c.layer != call.layer]) if entry else 0
+        )
+        for whole in self._trace.calls[above] if branched else ():
+            out = whole.main("out")
+            if whole.main("in") is entry and out and result and out.shape == result.shape:
+                return whole
+        return None
+
+    def other_shape(self, frame: Frame, cand: Array) -> Call | None:
+        """The counterpart of a call whose result has no match, if its own has another size."""
+        own, holder = self._modules.cand.by_path[frame.layer], self._modules.holder(frame.layer)
+        whole = frame.leaf and frame.entry and not frame.entry.links[0].alignment.crops
+        for call in self._readers.get(frame.entry.activation, ()) if whole and frame.entry else ():
+            ref, result = self._modules.ref.by_path[call.layer], call.main("out")
+            alike = size_of(ref.weights) == size_of(own.weights)
+            same = (
+                call.layer == holder
+                if own.weights
+                else ref.type.lower()[:5] == own.type.lower()[:5]
+            )
+            if alike and same and result and result.size != cand.size:
+                return call
+        return None
 
     def _may_be_folded(self, call: Call) -> bool:
         held = self._modules.held.get(call.layer)

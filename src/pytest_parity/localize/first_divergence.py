@@ -1,9 +1,12 @@
-"""The first layer at which two runs of one model part."""
+"""The first layer at which two runs of one model part, or at which one run turns to NaN."""
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
 
 from ..core.modules import Layer
 from ..core.relative_error import relative_error
@@ -55,3 +58,24 @@ def first_divergence(
         return None
     layers = {layer.path: layer for layer in model.layers()}
     return next(((layers[path], error) for path, error in found if path), None)
+
+
+def first_nan(side: Runner) -> Layer | None:
+    """The innermost layer that is running when the first NaN is seen."""
+    running: list[str] = []
+    found: list[str] = []
+
+    def hook(event: Event) -> None:
+        floats = (each for each in event.tensors.values() if is_inexact(each.dtype))
+        if not found and any(np.isnan(each.values()).any() for each in floats):
+            found.extend(running[-1:] or [""])
+        if event.edge == "in":
+            running.append(event.layer)
+        else:
+            running.pop()
+
+    with suppress(RunError):
+        if len(side.models) == 1:
+            side.run(RunSpec("to see where NaN begins"), hook)
+    layers = side.models[0].layers() if found and found[0] else []
+    return next((layer for layer in layers if layer.path == found[0]), None)

@@ -13,10 +13,10 @@ import numpy as np
 
 from ..core.matches import Link, Match, Origin
 from ..core.taps import END, Event, Tap
-from ..core.tensors import Array
+from ..core.tensors import Array, kind_of
 from ..core.trace import Activation, Call, Trace, floats_of
 from ..weights.module_map import ModuleMap
-from .comparison import Hints, Seen
+from .comparison import Hints, Misshapen, Seen
 from .expectations import Expectations, Frame
 from .fitting import Fit
 from .gathering import rows_in
@@ -35,6 +35,8 @@ class Matcher:
         self.ran: set[str] = set()
         self.unfed: set[Tap] = set()
         self.frames: list[Frame] = []
+        self._integers: dict[str, tuple[Array, ...]] = {}
+        self._misshapen: Misshapen | None = None
         self._sampler = Sampler(trace, hints.masks)
         self._matches: dict[int, Match] = {}
         self._origins: dict[int, Origin] = {}
@@ -44,7 +46,8 @@ class Matcher:
     @property
     def seen(self) -> Seen:
         stopped_in = self.frames[-1].layer if self.frames else None
-        return Seen(self.judged_calls, self.judged_layers, self.ran, self.unfed, stopped_in)
+        judged = self.judged_calls, self.judged_layers, self.ran, self.unfed
+        return Seen(*judged, stopped_in, self._integers, self._misshapen)
 
     def match(self, event: Event, number: int) -> dict[str, Match]:
         """The new matches in an event, by arg."""
@@ -64,6 +67,9 @@ class Matcher:
                 outer.tokens, 0 if outer.input is None else rows_in(outer.input.shape)
             )
             frame.input = floats_of(event.tensors[args[0]]) if args else None
+            if not number and (not event.layer or event.layer in self._modules.by_layer):
+                integers = (t for t in event.tensors.values() if kind_of(t.dtype) == "integer")
+                self._integers[event.layer] = tuple(each.data.copy() for each in integers)
         for arg in args:
             serial, tap = event.serials[arg], Tap(event.layer, number, event.edge, arg)
             cand = None if serial in self._matches else floats_of(event.tensors[arg])
@@ -79,6 +85,9 @@ class Matcher:
             if fit is None:
                 if fresh:
                     self._unmatched.add(cand, origin)
+                due = leaving and first and not self._misshapen
+                if due and (call := self._expect.other_shape(frame, cand)):
+                    self._misshapen = Misshapen(frame.layer, cand.shape, call, len(self._matches))
                 continue
             siblings = fit.calls if first else siblings
             match = self._accept(fit, frame, tap, origin, cand)

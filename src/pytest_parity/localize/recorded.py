@@ -173,6 +173,12 @@ class ReplayedReference:
     def response(self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None) -> Noise:
         return {}
 
+    def given(self, inputs: Any) -> None:
+        return None
+
+    def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, Any]:
+        return {}
+
     def read(self, weight: Weight) -> None:
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import backends
+from ..backends.programs import Listing
 from ..backends.protocol import Capability
 from ..backends.runs import Route
 from ..core.modules import Inventory, Layer, Weight
@@ -20,10 +22,11 @@ from ..core.taps import END, RESULT, Calls, Event, Finished, Hook, Tap
 from ..core.tensors import HALF, Array, Tensor, coarsest, kind_of
 from ..core.thresholds import FACTOR, ULP_SHARE, ceiling, perturbed_factor
 from ..core.trace import Activation, Capture, PaddingMasks, Trace
-from ..runners.runner import RunError, Runner, RunSpec, parameters, snapshot
+from ..runners.runner import Inputs, RunError, Runner, RunSpec, parameters, snapshot
 from ..tolerance.precision import Regime, is_lossy, precision_of, take_inventory, upcasts
 from ..tolerance.reruns import FOR_NOISE
 from .comparison import ComparedOutputs, Comparison
+from .operations import recording
 from .shortcuts import due, skipped
 
 Noise = dict[int, RelativeError]  # by the index of an activation
@@ -50,6 +53,12 @@ class Reference(Protocol):
 
     def response(self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None) -> Noise:
         """How far each activation moves in another run. Empty if that cannot be made."""
+
+    def given(self, inputs: Inputs) -> tuple[Reference, Trace] | None:
+        """The same on other inputs, with its trace, if it can be run on them."""
+
+    def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, Listing | None]:
+        """What made the `wanted` activations from those at the `cuts`, if its code is at hand."""
 
     def read(self, weight: Weight) -> Array | None:
         """A weight as it was in the traced run, if it is at hand."""
@@ -189,6 +198,32 @@ class LiveReference:
             for path, tensor in self._run(spec, hook).items():
                 measure(Tap("", 0, END, path), tensor)
         return moved
+
+    def given(self, inputs: Inputs) -> tuple[Reference, Trace] | None:
+        if self.routes or Capability.KEEP in self.side.can:
+            return None
+        other = copy.copy(self)
+        other.side = self.side.given(inputs)
+        with suppress(RunError):
+            other._trace = other._capture(precision_of(self.side) if self.upcast else None)
+            return other, other._trace
+        return None
+
+    def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, Listing | None]:
+        if Capability.RECORD_OPS not in self.side.can:
+            return {}
+        upcast_from = precision_of(self.side) if self.upcast else None
+        outputs = self.outputs.of_reference
+        side, programs = recording(self.side, upcast_from, cuts, wanted, outputs)
+
+        def hook(event: Event) -> None:
+            if len(programs) == len(wanted):
+                raise Finished
+
+        spec = self._spec("to record its operations there", upcast_from=upcast_from)
+        with suppress(Finished, RunError):
+            side.run(spec, hook, reading=set())
+        return programs
 
     def read(self, weight: Weight) -> Array | None:
         tensor, regime = self.model.read(weight.name), self._regime

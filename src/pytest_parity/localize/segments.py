@@ -2,69 +2,64 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.programs import Edits, Op, Program
+from ..backends.programs import Edits, Listing, Op, Program
 from ..backends.protocol import Capability
 from ..core.matches import Match
 from ..core.modules import ancestors
-from ..core.taps import END, Calls, Event, Hook, Tap
 from ..core.tensors import Array, Tensor
 from .comparison import Comparison
+from .operations import recording
 from .trials import Trials
 
 
-def segments(found: Comparison, trials: Trials, matches: Collection[Match]) -> dict[Match, Program]:
-    if not matches or not trials.patched:
-        return {}
-    if Capability.RECORD_OPS in trials.can:
-        return _recorded(found, trials, matches)
-    able = Capability.WEIGHTS in trials.can
-    return {match: _through_weights(found, trials, match) for match in matches if able}
+class Segment(NamedTuple):
+    operations: Listing | None = None  # as the framework ran them
+    calls: Program | None = None  # as the named causes know them
+
+
+def segments(found: Comparison, trials: Trials, matches: Collection[Match]) -> dict[Match, Segment]:
+    recorded = _recorded(found, trials, matches) if Capability.RECORD_OPS in trials.can else {}
+    by_weights = trials.patched and Capability.WEIGHTS in trials.can
+
+    def segment(match: Match) -> Segment:
+        operations, calls = recorded.get(match, Segment())
+        return Segment(
+            operations, calls or (_through_weights(found, trials, match) if by_weights else None)
+        )
+
+    return {match: segment(match) for match in matches}
 
 
 def _recorded(
     found: Comparison, trials: Trials, matches: Collection[Match]
-) -> dict[Match, Program]:
-    """From one patched run, which stops at the last of `matches`."""
-    recorder = trials.candidate.models[0].recorder(trials.digits.upcast_from)
-    origins: dict[Tap, Program | None] = {match.origin.tap: None for match in matches}
-    outputs, programs = [], {}
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        with recorder.recording():
-            outputs.append(trials.candidate.function(*args, **kwargs))
-        return outputs[-1]
-
-    def intercept(hook: Hook, reading: object) -> AbstractContextManager[None]:
-        calls = Calls()
-
-        def at_origins(event: Event) -> dict[str, Tensor] | None:
-            for arg, tap in calls.taps(event).items():
-                if tap in origins:
-                    origins[tap] = recorder.passing(arg)
-            return hook(event)
-
-        return recorder.intercept(at_origins)
+) -> dict[Match, Segment]:
+    """From one run, which stops at the last of `matches`."""
+    wanted = {tap for match in matches for tap in (match.tap, match.origin.tap)}
+    cuts = {match.tap for match in found.errors if trials.patched or found.kind(match) == "ok"}
+    runner, programs = recording(
+        trials.candidate, trials.digits.upcast_from, cuts, wanted, trials.outputs.of_candidate
+    )
+    recorded = {}
 
     def seen(match: Match, cand: Array) -> None:
-        if match.tap.edge == END:
-            program = recorder.program(trials.outputs.of_candidate(outputs[-1])[match.tap.arg])
-        else:
-            program = recorder.passing(match.tap.arg)
-        earlier = origins[match.origin.tap]
-        programs[match] = program or (earlier and _Continued(earlier, cand.copy()))
+        own, earlier = (_calls(programs.get(tap)) for tap in (match.tap, match.origin.tap))
+        calls = own or (earlier and _Continued(earlier, cand.copy()))
+        recorded[match] = Segment(programs.get(match.tap), calls if trials.patched else None)
 
-    runner = copy.copy(trials.candidate)
-    vars(runner).update(function=function, intercept=intercept)
     spec = trials.spec("to record the operations before each fault")
-    trials.replay(found, spec, matches, skip=True, runner=runner, seen=seen)
-    return {match: program for match, program in programs.items() if program}
+    free = () if trials.patched else found.errors
+    trials.replay(found, spec, matches, free=free, skip=trials.patched, runner=runner, seen=seen)
+    return recorded
+
+
+def _calls(operations: Listing | None) -> Program | None:
+    return operations.calls if isinstance(operations, Program) else None
 
 
 class _Continued(Program):
@@ -90,6 +85,9 @@ class _Arrays:
 
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def parts(self, op: Op, call: Any) -> list[Any]:
+        return []
 
 
 def _through_weights(found: Comparison, trials: Trials, match: Match) -> Program:

@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 from itertools import takewhile
 
-from .. import backends
+from ..backends.recording import is_stock
 from ..core.heat import WANTED, heat
 from ..core.matches import Match, largest
 from ..core.modules import RECURRENT, ancestors
@@ -21,6 +21,7 @@ from ..localize.comparison import Comparison, Verdict
 from ..localize.search import Result
 from ..phrases import listed
 from ..results import Finding, Heat
+from .bisect_facts import other_ids, other_shape
 
 UNFED = "its input has no counterpart, so the fault may lie earlier"
 SAME_INPUTS = "check that both sides were given the same inputs"
@@ -28,8 +29,16 @@ INHERITED = "later places may inherit its error, so mend it and check again"
 EXACTLY = "for the exact place, run it with --parity-live"
 
 
-def findings_of(result: Result) -> list[Finding]:
+def findings_of(result: Result, agree: bool, outputs_fit: bool) -> list[Finding]:
+    """Behind other inputs or another shape nothing can be judged, so those end the list."""
+    found = result.found
+    if not agree and (finding := other_ids(found)):
+        return [finding]
     findings = [_explained(blame, diagnosis, result) for blame, diagnosis in result.faults]
+    if not agree and found.seen.misshapen and (finding := other_shape(found, outputs_fit)):
+        before = [*found.errors][: found.seen.misshapen.after]
+        findings = [f for f, (blame, _) in zip(findings, result.faults) if blame.match in before]
+        return [*findings, replace(finding, source=_source(finding.candidate or "", found))]
     if result.reordering:
         findings.append(_out_of_order(result.reordering, result))
     half = (result.found.verdicts[match] for match in result.found.judged("half-precision"))
@@ -41,7 +50,9 @@ def with_cause(finding: Finding, diagnosis: Diagnosis | None) -> Finding:
     if diagnosis and (found := diagnosis.explanation):
         finding = replace(finding, cause=found.cause, message=found.message)
         finding = replace(finding, confirmed=found.confirmed)
-    return replace(finding, details=finding.details + diagnosis.notes) if diagnosis else finding
+    if diagnosis:
+        finding = replace(finding, details=finding.details + diagnosis.notes, lines=diagnosis.lines)
+    return finding
 
 
 def worst_rounding(result: Result) -> Finding | None:
@@ -63,6 +74,7 @@ def _finding(blame: Blame, result: Result) -> Finding:
     unfed = match.origin.tap in found.seen.unfed
     details = {
         f"the value is wrong before {module or 'the model'} is called": edge == "in",
+        "the two sides are given different inputs": (module, edge) == ("", "in"),
         UNFED: unfed,
         f"{blame.bad_calls:,} of its {total:,} calls differ": total > 1,
     }
@@ -106,23 +118,24 @@ def _after_the_last_sound(finding: Finding, match: Match, found: Comparison) -> 
 
 
 def _narrowed(finding: Finding, blame: Blame, diagnosis: Diagnosis, found: Comparison) -> Finding:
-    """A repair of one weight or call shows which module in the segment is at fault."""
-    repair, place, layers = (
-        diagnosis.explanation,
-        blame.match.cand_place,
-        found.modules.cand.by_path,
-    )
-    if not (repair and repair.confirmed and place):
-        return finding
+    """A repair, or the first call that differs, shows which module of the segment is at fault."""
+    place, layers = blame.match.cand_place, found.modules.cand.by_path
+    repair = diagnosis.explanation if diagnosis.confirmed else None
     # A change to the code around a module may only make up for that module's wrong weights.
+    layer = repair.layer if repair else None
+    inner = diagnosis.layer is not None and place in ancestors(diagnosis.layer)
+    if layer in (None, *ancestors(place)) and (layer != place or inner):
+        layer = None if repair and (repair.weight or not repair.ops) else diagnosis.layer
     unfed = blame.match.origin.tap in found.seen.unfed
-    if repair.layer and repair.layer not in ancestors(place) and unfed:
+    stays = layer == place or (repair and layer in ancestors(place))
+    if layer and unfed and not stays:
         details = tuple(detail for detail in finding.details if detail is not UNFED)
-        source = _source(repair.layer, found)
-        return replace(finding, candidate=repair.layer, source=source, details=details)
+        return replace(finding, candidate=layer, source=_source(layer, found), details=details)
+    if not (repair and place):
+        return finding
     # A recurrent layer's cell is no place of its own to the person who wrote the port.
-    for path, layer in layers.items() if layers[place].kind not in RECURRENT else ():
-        if path.startswith(f"{place}.") and any(w.name == repair.weight for w in layer.weights):
+    for path, inner in layers.items() if layers[place].kind not in RECURRENT else ():
+        if path.startswith(f"{place}.") and any(w.name == repair.weight for w in inner.weights):
             return replace(finding, candidate=path)
     return finding
 
@@ -179,16 +192,11 @@ def _source(path: str, found: Comparison) -> str | None:
     """The module's own code or, for one of a framework's, the line of the port that uses it."""
     layers = found.modules.cand.by_path
     own = layers[path].source
-    for above in ancestors(path) if own and _is_stock(own) else ():
+    for above in ancestors(path) if own and is_stock(own) else ():
         source = layers[above].source if above in layers else None
-        if source and not _is_stock(source):
+        if source and not is_stock(source):
             return _line_using(source, path.removeprefix(above).lstrip(".").partition(".")[0])
     return own
-
-
-def _is_stock(source: str) -> bool:
-    patterns = (each.stock for each in backends.declared().values() if each.stock)
-    return any(re.search(rf"[/\\]{pattern}[/\\]", source) for pattern in patterns)
 
 
 def _line_using(function: str, attribute: str) -> str:

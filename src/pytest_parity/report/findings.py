@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
+from ..backends.recording import is_stock
 from ..phrases import listed
-from ..results import Finding
+from ..results import Finding, Line
 from . import words
 from .words import figure, wrap
 
@@ -21,18 +24,28 @@ MAX_RATIO = 1e12
 FRAME = re.compile(r'(?<=^  File ")[^"]+')  # the path in a line of a traceback
 # The places that are named for one mistake: all the others of a model with 12 layers.
 REPEATS_LISTED = 11
+_OF_WEIGHTS = ("weight-", "buffer-")
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*(?:e[-+]\d+)?")
 _INDEX = re.compile(r"(?<=[A-Za-z_][./_])\d+|(?<=[A-Za-z])\d+|\b\d+(?=\.[A-Za-z_])")  # in a path
 
 
 def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
     """One mistake in every layer gives findings that differ only in their numbers."""
-    groups: dict[object, list[Finding]] = {}
+    groups: dict[int, list[Finding]] = {}
+    leaders: dict[object, int] = {}
     for position, f in enumerate(found):
         texts = (_NUMBER.sub("#", text) for text in (f.candidate or "", f.message))
         # With no cause, only the code that they share shows two faults to be alike.
-        key = (*texts, f.cause, f.confirmed, f.source if f.cause == "unknown" else None)
-        groups.setdefault(key if f.candidate and f.cause != "error" else position, []).append(f)
+        key: object = (*texts, f.cause, f.confirmed, f.source if f.cause == "unknown" else None)
+        keys = [key] * bool(f.candidate and f.cause != "error")
+        # Whatever their words, these are mended in one place. A weight is not mended in the code.
+        side = "reference" if f.cause == "missing-op" else "candidate"
+        first = [line for line in f.lines if line.side == side and not is_stock(line.file)][:1]
+        keys += [(f.cause, *first)] * bool(first and not f.cause.startswith(_OF_WEIGHTS))
+        keys += [repr(f.setting)] * bool(f.setting)
+        leader = next((leaders[each] for each in keys if each in leaders), position)
+        leaders.update(dict.fromkeys(keys, leader))
+        groups.setdefault(leader, []).append(f)
     return list(groups.values())
 
 
@@ -55,17 +68,39 @@ def place(group: Sequence[Finding], *, first: bool) -> list[str]:
         "source": finding.source and words.short_path(finding.source),
         "reference": located and finding.cause != "error" and name(finding.reference),
         "error": _error(finding),
-        _label(finding): _named_cause(finding),
     }
     hang = " " * (LABEL + 2)
-    lines = [
-        line
-        for label, text in facts.items()
-        if text
-        for line in wrap(f"  {label:<{LABEL}}", text, hang)
-    ]
+
+    def labelled(texts: dict[str, Any]) -> list[str]:
+        shown = ((f"  {label:<{LABEL}}", text) for label, text in texts.items() if text)
+        return [line for start, text in shown for line in wrap(start, text, hang)]
+
+    lines = (
+        labelled(facts) + _code(finding.lines) + labelled({_label(finding): _named_cause(finding)})
+    )
     lines += _details(finding, "    " if finding.cause == "error" else hang)
-    return lines + wrap("  ", repeats(group), "    ")
+    return lines + labelled({"fix": fix(finding)}) + wrap("  ", repeats(group), "    ")
+
+
+def _code(lines: Sequence[Line]) -> list[str]:
+    width = max((len(position(line)) for line in lines), default=0)
+    labels = {line.side: line.side for line in lines}
+    shown = ["  the code parts at"] if lines else []
+    for line in lines:
+        start = f"    {labels.pop(line.side, ''):<11}{position(line):<{width}}  "
+        shown += wrap(start, line.text or " ", " " * min(len(start) + 2, words.WIDTH // 2))
+    return shown
+
+
+def position(line: Line) -> str:
+    return words.printable(f"{os.path.basename(line.file)}:{line.number}")
+
+
+def fix(finding: Finding) -> str:
+    if finding.setting is None:
+        return ""
+    *path, field = finding.setting[0].split(".")
+    return f"set {field}={finding.setting[1]!r} in the candidate's {'.'.join(['config', *path])}"
 
 
 def cause(finding: Finding, start: str = "  ") -> list[str]:

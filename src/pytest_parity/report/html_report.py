@@ -108,12 +108,24 @@ def _finding(check: Check, group: list[Finding]) -> Html:
         "First at call": finding.call,
         "Source": _name(words.short_path(at)) if (at := finding.source or asked) else None,
         "Error": error,
+        "Reference code": _code(finding, "reference"),
+        "Candidate code": _code(finding, "candidate"),
         "Cause": tag("span", tag("b", findings.verdict(finding)), f": {said}" if said else None),
+        "Fix": printable(findings.fix(finding)) or None,
         "Details": tag("div", *details) if details else None,
         "Elsewhere": printable(findings.repeats(group)) or None,
     }
     pairs = ((tag("dt", k), tag("dd", v)) for k, v in facts.items() if v is not None)
     return tag("dl", *(part for pair in pairs for part in pair))
+
+
+def _code(finding: Finding, side: str) -> Html | None:
+    lines = [
+        tag("div", f"{findings.position(line)}  {printable(line.text)}", class_="detail")
+        for line in finding.lines
+        if line.side == side
+    ]
+    return tag("div", *lines) if lines else None
 
 
 def _place(number: int, place: Place) -> Html:

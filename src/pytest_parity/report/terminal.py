@@ -78,6 +78,9 @@ def _success(checks: Sequence[Check]) -> str:
 def _failure(check: Check) -> str:
     placed = [finding for finding in _inside(check) if finding.candidate is not None]
     if check.kind == "bisect" and placed:
+        faults = len(findings.grouped(placed))
+        if faults < len(placed):
+            return f"bisect finds {count(faults, 'fault')}, in {count(len(placed), 'place')}"
         return f"bisect finds {count(len(placed), 'faulty place')}"
     if any(row.cause == "error" for row in check.rows):
         return f"{check.name} stopped at an exception"

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 from .. import backends
 from ..backends import loaders, runs
+from ..backends.programs import Frame, Step
 from ..backends.protocol import Capability, Gradients, Seeded
 from ..core.modules import Layer
 from ..core.taps import Hook, Tap
@@ -146,7 +147,9 @@ class RemoteModel:
     def __init__(self, proxy: Proxy, framework: str) -> None:
         self.native, self.channel = proxy, remote_of(proxy).channel
         self.backend = backends.backend_named(framework)
-        self.can = self.backend.can & ~Capability.RECORD_OPS | self.channel.adds
+        self.can = self.backend.can | self.channel.adds
+        if self.channel.adds:  # a recording has no source and no config
+            self.can &= ~(Capability.RECORD_OPS | Capability.CONFIG)
 
     def adopt(self, tensor: Tensor) -> Any:
         name = self.backend.name
@@ -161,8 +164,8 @@ class RemoteModel:
     def memory(self) -> Array | None:
         return None
 
-    def recorder(self, upcast_from: str | None) -> NoReturn:
-        raise NotImplementedError
+    def recorder(self, upcast_from: str | None, cuts: set[Tap]) -> _RemoteRecorder:
+        return _RemoteRecorder(self, self._ask("recorder", upcast_from, cuts))
 
     def watching_angles(self, rounded_to: str | None = None) -> AbstractContextManager[None]:
         return nullcontext()
@@ -215,6 +218,12 @@ class RemoteModel:
         )
         return value, by_name
 
+    def config(self) -> dict[str, Any]:
+        return dict(self._ask("config"))
+
+    def reconfigured(self, name: str, value: Any) -> Any:
+        return self._ask("reconfigured", name, value)
+
     def keeping_state(self) -> AbstractContextManager[None]:
         return self._within("enter", "keeping_state", ())
 
@@ -241,6 +250,41 @@ class RemoteModel:
         finally:
             if self.channel.alive:
                 self.channel.request("exit", context)
+
+
+@dataclass(frozen=True)
+class _RemoteRecorder:
+    """The programs stay in the worker, and are listed when they are needed."""
+
+    model: RemoteModel
+    recorder: Proxy
+
+    @contextmanager
+    def intercept(self, hook: Hook, reading: set[str] | None = None) -> Iterator[None]:
+        with (
+            self.model.channel.offering(receiving(hook, reading)) as number,
+            self.model._within("record", self.recorder, number, reading),
+        ):
+            yield
+
+    def recording(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def passing(self, slot: str) -> _RemoteListing | None:
+        program = _request(self.recorder, "method", "", "passing", (slot,))
+        return program and _RemoteListing(program)
+
+    def program(self, native: Any) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class _RemoteListing:
+    program: Proxy
+
+    def steps(self, masks: Mapping[int, Tensor]) -> list[Step]:
+        steps = (Step(*each) for each in _request(self.program, "method", "", "steps", (masks,)))
+        return [step._replace(stack=tuple(Frame(*f) for f in step.stack)) for step in steps]
 
 
 def remote_function(function: Any, model: Any) -> Callable[..., Any]:

@@ -166,6 +166,8 @@ class Runner:
         if models is None:
             models = [model for model in map(as_model, models_in(function)) if model]
         self.models = models
+        # The same side around another model, if it was given one and a way to call it.
+        self.with_model: Callable[[Any], Runner] | None = None
         self.options, self.known = RunOptions(), Known()
         self._adopt: Callable[[Tensor], Any] | None = None
         adapter = backends.named(framework) if framework else backends.of_function(function)
@@ -178,10 +180,16 @@ class Runner:
     def calling(cls, label: str, model: Any, call: Any, inputs: Inputs) -> Runner:
         """The side that runs `call(model, *args, **kwargs)`, or the model itself."""
         opened = open_model(model, label)
-        if call is None:
-            return cls(label, model, inputs, models=[opened])
-        function = remote_function(call, model)
-        return cls(label, lambda *a, **k: function(model, *a, **k), inputs, models=[opened])
+        function = call and remote_function(call, model)
+        run = model if call is None else lambda *a, **k: function(model, *a, **k)
+        side = cls(label, run, inputs, models=[opened])
+        side.with_model = lambda other: cls.calling(label, other, call, inputs)
+        return side
+
+    def given(self, inputs: Inputs) -> Runner:
+        other = copy.copy(self)
+        other.inputs = inputs
+        return other
 
     @property
     def can(self) -> Capability:

@@ -9,7 +9,7 @@ BACKEND = Backend(
     "jax",
     ("jax", "jaxlib", "flax"),
     f"{__name__}.adapter",
-    Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.FLOAT64 | Can.BACKWARD,
+    Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.FLOAT64 | Can.BACKWARD | Can.RECORD_OPS,
     layout=f"{__name__}.layout",
     aliases=("flax",),
     stock=r"flax[/\\](linen|nnx)",

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
 
+from ...core.modules import join
 from .derivatives import gradient_masks, gradients
+from .recording import Recording
 from .structure import (
     flavour,
     intercept,
@@ -25,6 +28,12 @@ AMPERE = 8.0  # the first NVIDIA GPUs with TF32
 _FULL = ("highest", "float32", *FULL_ALGORITHMS)
 # These leave it to the device. Any other setting names an algorithm, which a CPU may follow too.
 _BY_DEVICE = (None, "default", "bfloat16", "high", "tensorfloat32")
+
+
+def recorder(model: Any, upcast_from: str | None, cuts: Any) -> Recording:
+    parts = flavour(model).parts(model).items()
+    weights = {join(path, held.role): held.value for path, part in parts for held in part.held}
+    return Recording(partial(intercept, model), weights, upcast_from, cuts)
 
 
 def uses_tf32(model: Any) -> bool:

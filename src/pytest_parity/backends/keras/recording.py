@@ -1,36 +1,41 @@
-"""Keeps a Keras layer's call, as a program of one step whose arguments include its settings."""
+"""Records the operations of Keras's backend, and a layer's call with its settings."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager, nullcontext
+import importlib
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Callable, ContextManager, Iterator
 
 import keras
 
 from ...core.modules import join
-from ...core.taps import Event, Hook
-from ...core.tensors import Array, Tensor
+from ...core.taps import Event, Hook, Tap
+from ...core.tensors import Tensor
 from ...core.trees import leaves
+from .. import recording
 from ..introspection import patched
 from ..programs import Op, Program, map_nested
 from .hooks import intercept, is_concrete, wrapping
 from .structure import _settings, sublayers, variables
-from .tensors import adopt, dtype_of, export
+from .tensors import LAYER, adopt, dtype_of, export
 
 # A two-way LSTM has five. A block of more has patches inside, which a second call would lack.
 MAX_LAYERS = 5
 
 
 class Recording:
-    export = staticmethod(export)
+    """The `calls` of each program are one step, whose arguments include the layer's settings."""
 
-    def __init__(self, model: Any, upcast_from: str | None) -> None:
+    def __init__(self, model: Any, upcast_from: str | None, cuts: set[Tap]) -> None:
+        weights = {name: each.value for name, each in variables(model).items() if LAYER}
+        self._operations = _of_the_backend()(partial(intercept, model), weights, upcast_from, cuts)
         self._model = model
         self._layers = dict(sublayers(model))
         self._returned: tuple[str, Callable[..., Any], Any, Any] | None = None
 
     @contextmanager
-    def intercept(self, hook: Hook) -> Iterator[None]:
+    def intercept(self, hook: Hook, reading: object = None) -> Iterator[None]:
         def around(path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             result = call(*args, **kwargs)
             self._returned = path, call, args, kwargs
@@ -42,21 +47,22 @@ class Recording:
             return hook(event)
 
         # Ours is the inner wrapper, so that it sees the arguments once they are patched.
-        with wrapping(self._model, around), intercept(self._model, inner_hook):
+        with wrapping(self._model, around), self._operations.intercept(inner_hook):
             yield
 
     def recording(self) -> ContextManager[None]:
-        return nullcontext()
-
-    running = recording
+        return self._operations.recording()
 
     def program(self, native: Any) -> Program | None:
-        return None
-
-    def like(self, values: Array, native: Any) -> Any:
-        return adopt(Tensor.of(values, dtype_of(native)))
+        return self._operations.program(native)
 
     def passing(self, slot: str) -> Program | None:
+        program = self._operations.passing(slot)
+        if program:
+            program.calls = self._last_call(slot)
+        return program
+
+    def _last_call(self, slot: str) -> Program | None:
         if self._returned is None:
             return None
         path, call, args, kwargs = self._returned
@@ -84,7 +90,14 @@ class Recording:
         }
         arguments["weights_now"] = [_leaf(each, name) for name, each in weights.items()]
         arguments.update(settings.items())
-        return Program(Op(type(layer).__name__, None, "", again, arguments), self)
+        return Program(Op(type(layer).__name__, None, "", again, arguments), self._operations)
+
+
+def _of_the_backend() -> type[recording.Recording]:
+    backend = keras.backend.backend()
+    home = f"..{backend}.recording" if backend in ("torch", "jax") else ".operations"
+    found: type[recording.Recording] = importlib.import_module(home, __package__).Recording
+    return found
 
 
 def _given(value: Any) -> Any:

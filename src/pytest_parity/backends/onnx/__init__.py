@@ -7,7 +7,7 @@ BACKEND = Backend(
     "onnx",
     ("onnx", "onnxruntime"),
     f"{__name__}.adapter",
-    Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS,
+    Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.RECORD_OPS,
     schemes={"onnx": Scheme(f"{__name__}.adapter:load")},
     layout=f"{__name__}.layout",
 )

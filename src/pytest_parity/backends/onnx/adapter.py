@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ... import backends
@@ -9,6 +10,7 @@ from ...errors import UsageError
 from ..loaders import check_options, require_file
 from . import providers
 from .model import OnnxModel, intercept, running
+from .recording import Recording
 from .structure import layers, precision, read, write
 
 
@@ -18,6 +20,12 @@ def is_model(value: Any) -> bool:
 
 def uses_tf32(model: OnnxModel) -> bool:
     return model.uses_tf32
+
+
+def recorder(model: OnnxModel, upcast_from: str | None, cuts: Any) -> Recording:
+    recording = Recording(partial(intercept, model), {}, upcast_from, cuts)
+    recording.model = model
+    return recording
 
 
 def gradients(model: Any, *how: Any) -> None:

@@ -17,6 +17,7 @@ from ...core.trees import Record
 from ...errors import suggest
 from ..watcher import Watcher
 from .graph import Graph
+from .recording import Recording
 from .runtime import Runtime
 from .steps import Step, plan
 
@@ -29,6 +30,7 @@ class OnnxModel:
     def __init__(self, path: str, providers: Any = ("CPUExecutionProvider",)) -> None:
         self.graph = Graph(path)
         self.watcher: Watcher | None = None
+        self.recording: Recording | None = None
         self._runtime = Runtime(self.graph, list(providers))
         self.warnings, self.uses_tf32 = self._runtime.warnings, self._runtime.uses_tf32
         self.input_names = [name for name in self.graph.inputs if name not in self.graph.stored]
@@ -85,7 +87,10 @@ class OnnxModel:
         for step in self.steps:
             show(step, "in", step.inputs)
             for index in step.nodes:
-                results = self._runtime.run_node(index, list(map(value, graph.needs[index])))
+                given = list(map(value, graph.needs[index]))
+                results = self._runtime.run_node(index, given)
+                if self.recording:
+                    self.recording.ran(index, self._runtime, given, results)
                 values.update(zip(filter(None, graph.nodes[index].output), results))
             show(step, "out", step.outputs)
             for name in {name for index in step.nodes for name in graph.needs[index]}:

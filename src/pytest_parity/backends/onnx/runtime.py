@@ -127,12 +127,18 @@ class Runtime:
             options.add_external_initializers(list(external), list(external.values()))
         return self._session(proto.SerializeToString(), options), external
 
-    def run_node(self, index: int, given: list[Any]) -> list[Any]:
+    def run_node(self, index: int, given: list[Any], **numbers: float) -> list[Any]:
         """One node, unoptimised. Weights are inputs here, so like nodes share a session."""
         import onnx
 
         node = onnx.NodeProto()
         node.CopyFrom(self.graph.nodes[index])
+        for attribute in (each for each in node.attribute if each.name in numbers):
+            setattr(
+                attribute,
+                "f" if attribute.type == attribute.FLOAT else "i",
+                numbers[attribute.name],
+            )
         names = self.graph.needs[index]
         if not subgraphs(node):  # whose bodies know values by name
             renamed = {name: f"in{position}" for position, name in enumerate(names)}

@@ -140,7 +140,10 @@ def _followers(graph: Graph, index: int, constants: set[str], is_norm: bool) -> 
 def _is_vector(graph: Graph, name: str, constants: set[str]) -> bool:
     while name in constants and name not in graph.stored and graph.needs[graph.makers[name]]:
         name = graph.needs[graph.makers[name]][0]
-    return name in graph.stored and len(graph.shape(name)) == 1
+    if name not in graph.stored:
+        return False
+    shape = graph.shape(name)  # an exporter may have folded it to (channels, 1, 1)
+    return len(shape) == 1 or (len(shape) > 1 and shape[0] == graph.size(name) > 1)
 
 
 def _segments(
@@ -163,8 +166,10 @@ def _segments(
 def _norm_before(graph: Graph, index: int, constants: set[str]) -> list[int]:
     """If this node applies a norm's gain, the nodes that normalise."""
     gains = [name for name in graph.needs[index] if _is_vector(graph, name, constants)]
-    found: list[int] = []
     if graph.nodes[index].op_type != "Mul" or len(gains) != 1:
+        return []
+    found = _group_norm(graph, index, constants)
+    if found:
         return found
     for members, frontier in _segments(graph, index, constants, _NORM_PARTS):
         if found and not any(_centres(graph, each) for each in members[: -len(found) - 1]):
@@ -173,6 +178,21 @@ def _norm_before(graph: Graph, index: int, constants: set[str]) -> list[int]:
         if len(frontier) == 1 and {"ReduceMean", "Sqrt"} <= operators:
             found = members[:-1]
     return found
+
+
+def _group_norm(graph: Graph, index: int, constants: set[str]) -> list[int]:
+    """Before opset 21, each group is reshaped to one channel of an instance norm."""
+    found, varying = [index], [name for name in graph.needs[index] if name not in constants]
+    for operator in ("Reshape", "InstanceNormalization", "Reshape"):
+        maker = graph.makers.get(varying[0], -1) if varying else -1
+        if (
+            maker < 0
+            or graph.nodes[maker].op_type != operator
+            or graph.sole_user(maker) != found[0]
+        ):
+            return []
+        found, varying = [maker, *found], [graph.nodes[maker].input[0]]
+    return found[:-1]
 
 
 def _activation(graph: Graph, index: int, constants: set[str]) -> list[int]:

@@ -91,6 +91,9 @@ def _settings(graph: Graph, step: Step) -> dict[str, Any]:
     node = graph.nodes[step.main]
     given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     for inner in (graph.nodes[index] for index in step.nodes if step.is_norm and index < step.main):
+        if inner.op_type == "InstanceNormalization":
+            stated = (each.f for each in inner.attribute if each.name == "epsilon")
+            given["epsilon"] = next(stated, 1e-5)
         for name in inner.input if inner.op_type == "Add" else ():
             if name in graph.stored and graph.size(name) == 1:
                 given["epsilon"] = graph.value(name).item()
@@ -130,7 +133,9 @@ def _roles(graph: Graph, step: Step) -> tuple[dict[str, str], bool]:
             maker = graph.nodes[graph.makers[name]]
             if maker.op_type == "Transpose" and node.op_type in ("MatMul", "Gemm"):
                 turned = not turned
-            elif maker.op_type not in _CARRIERS and (role, maker.op_type) != ("bias", "Reshape"):
+            elif maker.op_type not in _CARRIERS and not (
+                (step.is_norm or role == "bias") and maker.op_type in ("Reshape", "Unsqueeze")
+            ):
                 break
             name = maker.input[0]
         if name in graph.stored and _suits(graph, name, role, node.op_type):
@@ -155,7 +160,9 @@ def _weights(graph: Graph, step: Step, roles: dict[str, str], listed: set[str]) 
     for grid in filter(None, (grid_of(graph, name) for name in used)):
         others.update(filter(None, (grid.scale, grid.zero)))
     for inner in (graph.nodes[index] for index in step.nodes):
-        if inner.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        if inner.op_type in ("QuantizeLinear", "DequantizeLinear") or (
+            step.is_norm and inner.op_type == "InstanceNormalization"  # its ones and zeros
+        ):
             others.update(inner.input[1:])
         elif inner.op_type.startswith("QLinear"):
             others.update(name for name in inner.input if name in used and graph.size(name) == 1)

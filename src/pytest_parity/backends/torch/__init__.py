@@ -31,7 +31,7 @@ BACKEND = Backend(
     "torch",
     ("torch",),
     f"{__name__}.adapter",
-    Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.FLOAT64 | Can.BACKWARD | Can.RECORD_OPS,
+    ~(Can.KEEP | Can.REPLAY),
     schemes={
         "hf": Scheme(f"{__name__}.hf_loader:load", on_hub=True),
         "fairseq": Scheme(f"{__name__}.fairseq_loader:load"),

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Iterator
 
 from ...core.tensors import Tensor
 from . import state, tensors
 from .autocast import calling
 from .compiled import layers, read, write
+from .configs import config, reconfigured
 from .derivatives import gradient_masks, gradients, pull_back, watch
 from .hooks import intercept
 from .snapshot import keeping_state
@@ -35,10 +37,11 @@ def uses_tf32(model: Any) -> bool:
 # The next three need a newer torch than a worker may have.
 
 
-def recorder(model: Any, upcast_from: str | None) -> Any:
+def recorder(model: Any, upcast_from: str | None, cuts: Any) -> Any:
     from .recording import Recording
 
-    return Recording(model, upcast_from)
+    weights = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    return Recording(partial(intercept, model), weights, upcast_from, cuts)
 
 
 def watching_angles(rounded_to: str | None) -> Any:

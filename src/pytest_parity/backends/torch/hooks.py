@@ -24,13 +24,11 @@ _FUSING = frozenset(["activation_relu_or_gelu", "enable_nested_tensor", "use_nes
 
 
 @contextmanager
-def intercept(
-    model: Any, hook: Hook, exporting: Callable[[Any], Tensor] = export
-) -> Iterator[None]:
+def intercept(model: Any, hook: Hook) -> Iterator[None]:
     owned = {storage_of(t) for t in _held(model) if is_plain(t)}
     overwritten = _Overwritten()
     replace = functools.partial(_replace, owned, keep=overwritten.keep)
-    watcher = Watcher(hook, is_plain, exporting, replace, version, _like)
+    watcher = Watcher(hook, is_plain, export, replace, version, _like)
     with undoing() as undo, wrapping(model, watcher.around):
         undo.callback(overwritten.restore)
         yield

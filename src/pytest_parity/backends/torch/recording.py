@@ -1,22 +1,19 @@
-"""Records the torch calls that lead from patches and weights to each tensor."""
+"""Records torch's calls, and opens up the fused ones."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
-import os
-import sys
-import weakref
+from contextlib import nullcontext
 from typing import Any, Callable, ContextManager
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...core.taps import Event, Hook
 from ...core.tensors import HALF, Array, Tensor
-from ..programs import Op, Program, map_nested
-from .hooks import intercept
+from ...core.trees import leaves
+from .. import recording
+from ..programs import Op, Program
 from .signatures import signature_of
 from .snapshot import MAX_STATE
 from .state import running
@@ -32,10 +29,6 @@ from .tensors import (
     version,
 )
 
-_PLUMBING = tuple(
-    os.path.dirname(path) + os.sep
-    for path in (torch.__file__, os.path.dirname(os.path.dirname(__file__)))
-)
 _SYNONYMS = {
     **dict.fromkeys(["radd", "iadd"], "add"),
     **dict.fromkeys(["isub", "subtract"], "sub"),
@@ -44,99 +37,37 @@ _SYNONYMS = {
     **dict.fromkeys(["concat", "concatenate"], "cat"),
     "clip": "clamp",
 }
+_FUSED = ("scaled_dot_product_attention", "multi_head_attention_forward")
 
 
-class Recording(TorchFunctionMode):  # type: ignore[misc]
-    """A tensor that was written to behind its back, as a patched one is, counts as given.
-
-    Calls are reachable only from live tensors, and hold no results, so little memory is kept.
-    """
-
-    def __init__(self, model: Any, upcast_from: str | None) -> None:
-        super().__init__()
-        self._model, self._upcast_from = model, upcast_from
-        weights = itertools.chain(model.named_parameters(), model.named_buffers())
-        self._names = {id(weight): name for name, weight in weights}
-        self._made: dict[int, tuple[Any, int, Op]] = {}
-        self._passing: dict[str, Any] = {}
-        self._running = [""]
-
-    def intercept(self, hook: Hook) -> ContextManager[None]:
-        natives: dict[int, Any] = {}
-
-        def exporting(native: Any) -> Tensor:
-            tensor = export(native)
-            natives[id(tensor)] = native
-            return tensor
-
-        def inner_hook(event: Event) -> dict[str, Tensor] | None:
-            self._passing = {slot: natives[id(tensor)] for slot, tensor in event.tensors.items()}
-            natives.clear()
-            if event.edge == "in":
-                self._running.append(event.layer)
-            else:
-                self._running.pop()
-            return hook(event)
-
-        return intercept(self._model, inner_hook, exporting)
+class Recording(recording.Recording):
+    """A tensor that was written to behind its back, as a patched one is, counts as given."""
 
     def recording(self) -> ContextManager[None]:
-        return self
-
-    def passing(self, slot: str) -> Program | None:
-        return self.program(self._passing[slot])
+        return _Calls(self)
 
     def program(self, native: Any) -> Program | None:
-        return Program(self._op(native), _Natives(self._upcast_from)) if is_plain(native) else None
+        program = super().program(native)
+        if program:
+            program.calls = program
+        return program
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        given = {**dict(enumerate(args)), **kwargs}
-        arguments = {key: map_nested(self._op, value) for key, value in given.items()}
-        target = args[0] if args and is_plain(args[0]) else None
-        before = None if target is None else version(target)
-        result = func(*args, **kwargs)
-        if target is not None and version(target) != before:
-            self._note(target, _name(func), functools.partial(_on_a_copy, func), arguments)
-        elif is_plain(result):
-            if kwargs.get("out") is None and (result is not target or _is_switch(func)):
-                self._note(result, _name(func), func, arguments)
-        elif isinstance(result, (tuple, list)) and any(map(is_plain, result)):
-            whole = Op(_name(func), None, "", func, arguments, source=_caller())
-            whole.signature = signature_of(whole.name)
-            for index, item in enumerate(result):
-                if is_plain(item):
-                    self._note(item, "item", operator.getitem, {0: whole, 1: index})
-        return result
-
-    def _op(self, value: Any) -> Any:
+    def describe(self, value: Any) -> tuple[tuple[int, ...], str] | None:
         if not is_plain(value):
-            return value
-        alive, seen_at, op = self._made.get(id(value), (None, None, None))
-        if alive and alive() is value and seen_at == version(value):
-            return op
-        op = self._note(value, "given", None, {})
-        op.weight = self._names.get(id(value))
+            return None
         with unmoded():
-            steady = op.weight and (value.requires_grad or value.numel() > MAX_STATE)
-            op.native = value.detach() if steady else copy(value)
-        return op
+            return tuple(value.shape), dtype_name(value.dtype)
 
-    def _note(self, tensor: Any, name: str, function: Any, arguments: dict[Any, Any]) -> Op:
+    def export(self, native: Any) -> Tensor:
+        return export(native)
+
+    def version(self, native: Any) -> int:
+        return version(native)
+
+    def kept(self, native: Any, is_weight: bool) -> Any:
         with unmoded():
-            op = Op(name, tuple(tensor.shape), dtype_name(tensor.dtype), function, arguments)
-        if function:
-            op.source, op.layer, op.signature = _caller(), self._running[-1], signature_of(name)
-        made, key = self._made, id(tensor)
-        made[key] = weakref.ref(tensor, lambda _: made.pop(key, None)), version(tensor), op
-        return op
-
-
-class _Natives:
-    export = staticmethod(export)
-
-    def __init__(self, upcast_from: str | None) -> None:
-        self._upcast_from = upcast_from
+            steady = is_weight and (native.requires_grad or native.numel() > MAX_STATE)
+            return native.detach() if steady else copy(native)
 
     def like(self, values: Array, native: Any) -> Any:
         with unmoded():
@@ -148,7 +79,7 @@ class _Natives:
             if new.is_floating_point() != native.is_floating_point():
                 return fitted(new, native.device).to(native.device)
             # A 16-bit model that runs in float64 must not round a trial's values on the way in.
-            upcast = self._upcast_from in HALF and dtype_name(native.dtype) == self._upcast_from
+            upcast = self.upcast_from in HALF and dtype_name(native.dtype) == self.upcast_from
             widest = torch.float64 if holds_float64(native.device) else torch.float32
             dtype = widest if upcast else native.dtype
             if new.shape == native.shape:  # with its strides, which a later `view` relies on
@@ -156,7 +87,54 @@ class _Natives:
             return new.to(native.device, dtype)
 
     def running(self) -> ContextManager[None]:
-        return running(self._upcast_from)
+        return running(self.upcast_from)
+
+    def parts(self, op: Op, call: Callable[[], Any]) -> list[tuple[str, list[Any], Any]]:
+        if op.name not in _FUSED:
+            return []
+        with _plain_attention(), _Kernels() as kernels:
+            call()
+        parts: list[tuple[str, list[Any], Any]] = kernels.parts
+        return parts
+
+
+class _Calls(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, log: Recording) -> None:
+        super().__init__()
+        self._log = log
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        arguments, name = self._log.arguments(args, kwargs), _name(func)
+        target = args[0] if args and is_plain(args[0]) else None
+        before = None if target is None else version(target)
+        result = made = func(*args, **kwargs)
+        if target is not None and version(target) != before:
+            func, made = functools.partial(_on_a_copy, func), target
+        # A dropout hands its argument back, but would not with other settings.
+        elif kwargs.get("out") is not None or (result is target and "dropout" not in name):
+            return result
+        self._log.note(name, func, arguments, made, signature_of(name))
+        return result
+
+
+class _Kernels(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: list[tuple[str, list[Any], Any]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = [each for each in leaves((args, kwargs)).values() if is_plain(each)]
+        name = func.__name__.partition(".")[0].strip("_")
+        self.parts += [(name, given, each) for each in leaves(result).values() if is_plain(each)]
+        return result
+
+
+def _plain_attention() -> ContextManager[None]:
+    """Before torch 2.3 there is no asking for it, and an attention stays one step."""
+    kernels = getattr(torch.nn, "attention", None)
+    return kernels.sdpa_kernel(kernels.SDPBackend.MATH) if kernels else nullcontext()
 
 
 def _on_a_copy(func: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -165,21 +143,9 @@ def _on_a_copy(func: Callable[..., Any], target: Any, *args: Any, **kwargs: Any)
     return target
 
 
-def _is_switch(func: Any) -> bool:
-    """A call that handed its argument back, but would not have with other settings."""
-    return "dropout" in _name(func)
-
-
 def _name(func: Any) -> str:
     name = getattr(func, "__name__", "")
     if name == "__get__":  # a property, such as `.T`
         name = getattr(func.__self__, "__name__", name)
     name = name.strip("_")
     return _SYNONYMS.get(name, name)
-
-
-def _caller() -> str:
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_PLUMBING):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

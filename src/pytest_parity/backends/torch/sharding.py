@@ -123,7 +123,7 @@ class ShardedModel(LocalModel):
     def __init__(self, model: LocalModel, view: Viewpoint) -> None:
         super().__init__(model.adapter, model.native)
         self.view = view
-        self.can &= ~Capability.RECORD_OPS  # it must be run whole, in step with its ranks
+        self.can &= ~(Capability.RECORD_OPS | Capability.CONFIG)  # it runs in step with its ranks
         self._writes: dict[str, bool] = {}
 
     def layers(self) -> list[Layer]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 _BY_NAMES = {
     "getitem item": "_ index",
     "cat stack": "tensors",
@@ -28,6 +30,7 @@ _BY_PART = {
 _SIGNATURES = {name: text for names, text in _BY_NAMES.items() for name in names.split()}
 
 
+@lru_cache(maxsize=None)
 def signature_of(name: str) -> tuple[str, ...]:
     family = (text for part, text in _BY_PART.items() if part in name)
     return tuple(_SIGNATURES.get(name, next(family, "")).split())

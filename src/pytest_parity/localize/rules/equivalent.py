@@ -13,10 +13,21 @@ from functools import partial
 
 import numpy as np
 
+from ...core.masks import visible
 from ...core.matches import Errors, Match, largest
+from ...core.names import pattern
+from ...core.relative_error import SENTINEL
 from ...core.taps import END
 from ...core.tensors import Array, Tensor
-from ...core.thresholds import ABSORBED, FACTOR, NOT_ROUNDING, RELIEVED, UNFELT, ceiling
+from ...core.thresholds import (
+    ABSORBED,
+    FACTOR,
+    HARMED,
+    NOT_ROUNDING,
+    RELIEVED,
+    UNFELT,
+    ceiling,
+)
 from ...tolerance.noise_floor import NoiseFloor
 from ..comparison import Comparison, Rematch, Ruling
 from ..trials import Patch, Trials
@@ -74,6 +85,61 @@ def _mended(found: Comparison, match: Match, cand: Array) -> Tensor:
         error = np.abs(cand - right)
     rounding = NOT_ROUNDING * error[np.isfinite(error)].max(initial=0)
     return Tensor.of(np.where(error <= rounding, cand, right))
+
+
+def same_mask(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+    """Two masks that hide the same positions with other fills. Any harm will show later."""
+
+    def hides_the_same(match: Match) -> bool:
+        ref, cand = match.links[0].ref(), found.actual[match].get()
+        masks = visible(ref), visible(match.links[0].alignment.of_cand(cand))
+        filled = max(ref.min(), cand.min()) <= -SENTINEL
+        return filled and masks[0] is not None and np.array_equal(*masks)  # type: ignore[arg-type]
+
+    inner = (match for match in found.faults if match in found.actual and match.tap.edge != END)
+    if same := [*filter(hides_the_same, inner)]:
+        yield Rematch("these masks differ only in their fill", distinct=same)
+
+
+def harmful_patch(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+    """If the next fault shrinks when nothing before it is patched, those were no counterparts.
+
+    That is so where two steps are out of turn. The one fault is then the later place.
+    """
+    faults, order = found.faults, [*found.errors]
+    later = next(
+        (m for m in faults if m.tap._replace(call=0) != faults[0].tap._replace(call=0)), None
+    )
+    if later is None or not may_be_deliberate(faults[0], found) or _stands_alone(later, found):
+        return
+    # Faults that follow each other at once, as Q's and K's, are passed over together.
+    ends = [
+        m for m in faults[faults.index(later) :][:MAX_TRIED_ALONE] if _block(m) == _block(later)
+    ]
+    ends = ends[-1:] if _block(later) == _block(faults[0]) else [later]
+    between = order[order.index(faults[0]) : order.index(ends[0])]
+    spec = trials.spec("with nothing patched between two faults")
+    freed = trials.replay(found, spec, [*between, *ends], free=between)
+    if ends[0] in freed and largest(freed[ends[0]]) < HARMED * largest(found.errors[ends[0]]):
+        wrong = {
+            pattern(str(m.tap))
+            for m in between
+            if largest(freed.get(m, found.errors[m])) > trials.close
+        }
+        distinct = [m for m in order if pattern(str(m.tap)) in wrong and m is not ends[0]]
+        yield Rematch("patching these harms the next place", distinct=distinct)
+
+
+def _stands_alone(match: Match, found: Comparison) -> bool:
+    """A single layer that is wrong on the reference's own input, whatever came before it."""
+    path = match.tap.module
+    fed = match.origin.tap == match.tap not in found.seen.unfed and not match.wrong_input
+    is_leaf = not any(each.path.startswith(f"{path}.") for each in found.modules.cand.layers)
+    return bool(path) and match.tap.edge == "out" and fed and is_leaf
+
+
+def _block(match: Match) -> str:
+    return match.tap.module.rpartition(".")[0]
 
 
 def absorbed(found: Comparison, trials: Trials) -> Iterator[Ruling]:

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import os
 import sys
+from functools import lru_cache
 from typing import Any, Callable, Mapping
 
 import numpy as np
@@ -128,6 +129,11 @@ def _frame(columns: dict[Any, Any], index: Any) -> Any:
     return pandas.DataFrame(series, index=index)
 
 
+@lru_cache(maxsize=256)
+def _named_tuple(*fields: str) -> Any:
+    return collections.namedtuple("Output", fields)
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "ours": lambda name, fields: STORED_TYPES[name](**fields),
     "ellipsis": lambda: Ellipsis,
@@ -139,7 +145,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "text": str,
     "frame": _frame,
     "masked": lambda data, mask: np.ma.MaskedArray(data, mask),
-    "namedtuple": lambda fields, *items: collections.namedtuple("Output", fields)(*items),
+    "namedtuple": lambda fields, *items: _named_tuple(*fields)(*items),
     "tuple": lambda *items: items,
     "list": lambda *items: list(items),
     "dict": lambda *parts: dict(zip(parts[::2], parts[1::2])),

@@ -18,6 +18,7 @@ def sending(hook: Hook, reading: set[str] | None) -> Hook:
     recent: dict[int, Any] = {}
 
     def send(event: Event) -> dict[str, Tensor] | None:
+        event = replace(event, natives={})
         if reading is not None and event.layer not in reading:
             return hook(replace(event, tensors={s: _hollow(t) for s, t in event.tensors.items()}))
         new = {slot: t for slot, t in event.tensors.items() if event.serials[slot] not in recent}

@@ -127,6 +127,19 @@ class Service:
         hook = sending(lambda event: self.ask(callback, event), reading)
         return self.enter(value, "intercept", [hook])
 
+    def record(
+        self, value: Any, recorder: Any, callback: int, reading: set[str] | None
+    ) -> ExitStack:
+        with ExitStack() as stack:
+            hook = sending(lambda event: self.ask(callback, event), reading)
+            stack.enter_context(recorder.intercept(hook))
+            stack.enter_context(recorder.recording())
+            return stack.pop_all()
+
+    def method(self, value: Any, name: str, args: Any) -> Any:
+        """Of one of our own objects, which `call` would take for a part of the model."""
+        return getattr(value, name)(*args)
+
 
 def _localise(model: LocalModel, tree: Any) -> Any:
     def convert(path: str, value: Any) -> Any:

@@ -1,0 +1,69 @@
+"""Records TensorFlow's eager operations, through the callbacks that its own debugger uses."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Iterator
+
+from ...core.tensors import Array, Tensor
+from .. import recording
+from .tensors import adopt, dtype_of, export, tensorflow
+
+# In the words that the other frameworks share.
+_SYNONYMS = {
+    "AddV2": "add", "BiasAdd": "add", "RealDiv": "div", "Cast": "to", "ConcatV2": "cat",
+    "SelectV2": "where", "BatchMatMulV2": "matmul", "Identity": "clone",
+    "StopGradient": "detach", "ExpandDims": "unsqueeze", "StridedSlice": "getitem", "Pack": "stack",
+}  # fmt: skip
+
+
+def _private(name: str) -> Any:
+    return importlib.import_module(f"tensorflow.python.{name}")
+
+
+class Recording(recording.Recording):
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def noting(
+            kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any
+        ) -> None:
+            kind = os.fsdecode(kind)
+            if kind == "ReadVariableOp":
+                self.op_of(outputs[0]).weight = self._handles.get(id(inputs[0]))
+            elif outputs and tensorflow().executing_eagerly():
+                arguments = self.arguments(inputs, dict(zip(attributes[::2], attributes[1::2])))
+                again = partial(_execute, kind, len(outputs))
+                result = outputs[0] if len(outputs) == 1 else outputs
+                self.note(_SYNONYMS.get(kind, kind.lower()), again, arguments, result)
+
+        self._handles = {id(each.handle): name for name, each in self.weights.items()}
+        callbacks = _private("framework.op_callbacks")
+        callbacks.add_op_callback(noting)
+        try:
+            yield
+        finally:
+            callbacks.remove_op_callback(noting)
+
+    def describe(self, value: Any) -> tuple[tuple[int, ...], str] | None:
+        if type(value).__name__ != "EagerTensor" or not value.dtype.is_numpy_compatible:
+            return None
+        return tuple(value.shape), value.dtype.name
+
+    def export(self, native: Any) -> Tensor:
+        return export(native)
+
+    def like(self, values: Array, native: Any) -> Any:
+        dtype = dtype_of(native)
+        return adopt(
+            Tensor.of(values, dtype if ("float" in dtype) == (values.dtype.kind == "f") else None)
+        )
+
+
+def _execute(kind: str, count: int, /, *inputs: Any, **attributes: Any) -> Any:
+    flat = tuple(part for item in attributes.items() if item[1] is not None for part in item)
+    context = _private("eager.context").context()
+    outputs = _private("eager.execute").execute(kind.encode(), count, [*inputs], flat, context)
+    return outputs[0] if count == 1 else outputs

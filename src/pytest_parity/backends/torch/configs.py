@@ -1,0 +1,51 @@
+"""A module that was built from its `config`, as transformers' are, built again with a change."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Iterator
+
+from torch import nn
+
+from ..programs import is_literal
+
+# These choose what is returned or how it is trained, and change no output's values.
+_INERT = ("_", "output_", "return_", "use_cache", "initializer", "transformers_version")
+
+
+def config(model: Any) -> dict[str, Any]:
+    fields = _fields(getattr(model, "config", None))
+    return {name: table[key] for name, table, key in fields}
+
+
+def _fields(holder: Any, prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+    """With the entries of its dicts and inner configs, as `rope_parameters.rope_theta`."""
+    table = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    for key, value in table.items():
+        if not isinstance(key, str) or key.startswith(_INERT):
+            continue
+        if is_literal(value):
+            yield prefix + key, table, key
+        elif isinstance(value, dict) or type(value).__name__.endswith("Config"):
+            yield from _fields(value, f"{prefix}{key}.")
+
+
+def reconfigured(model: Any, name: str, value: Any) -> Any:
+    def hollow(module: Any, role: str, weight: Any) -> Any:
+        return None if weight is None else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    try:
+        changed = copy.deepcopy(model.config)
+        for table, key in [(table, key) for own, table, key in _fields(changed) if own == name]:
+            table[key] = value
+        with nn.modules.module.register_module_parameter_registration_hook(hollow):
+            new = type(model)(changed)
+        old = model.state_dict()
+        new.load_state_dict(old, assign=True)
+    except Exception:  # the setting is refused, or it changes the weights
+        return None
+    tables = dict(model.named_buffers())
+    for path, table in new.named_buffers():
+        if path in tables and path not in old:
+            table.data = table.to(tables[path].device, tables[path].dtype)
+    return new.train(model.training)

@@ -1,0 +1,48 @@
+"""Makes a run of one side keep the operations before some of its tensors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..backends.programs import Listing
+from ..core.taps import END, Calls, Event, Hook, Tap
+from ..core.tensors import Tensor
+from ..runners.runner import Runner
+
+
+def recording(
+    side: Runner,
+    upcast_from: str | None,
+    cuts: Set[Tap],
+    wanted: Set[Tap],
+    outputs: Callable[[Any], dict[str, Any]],
+) -> tuple[Runner, dict[Tap, Listing | None]]:
+    """The side to run with a hook, and the programs, which that run fills in."""
+    recorder = side.models[0].recorder(upcast_from, set(cuts))
+    programs: dict[Tap, Listing | None] = {}
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        with recorder.recording():
+            output = side.function(*args, **kwargs)
+        for path, native in outputs(output).items():
+            if (tap := Tap("", 0, END, path)) in wanted:
+                programs[tap] = recorder.program(native)
+        return output
+
+    def intercept(hook: Hook, reading: set[str] | None) -> AbstractContextManager[None]:
+        calls = Calls()
+
+        def keeping(event: Event) -> dict[str, Tensor] | None:
+            for arg, tap in calls.taps(event).items():
+                if tap in wanted:
+                    programs[tap] = recorder.passing(arg)
+            return hook(event)
+
+        return recorder.intercept(keeping, reading)
+
+    runner = copy.copy(side)
+    vars(runner).update(function=function, intercept=intercept)
+    return runner, programs
