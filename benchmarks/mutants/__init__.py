@@ -1,0 +1,1 @@
+"""Seeded edits to real model code, whose right line is known with nobody choosing the fault."""
