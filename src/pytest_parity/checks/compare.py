@@ -147,7 +147,7 @@ def _how_to_pick(pair: Pair, kind: str) -> str:
         if not shapes:
             continue
         key = min(shapes, key=lambda key: shapes[key] != tuple(bare.shape))
-        named = str(key).isidentifier() and backends.is_tensor(getattr(several, key, None))
+        named = str(key).isidentifier() and backends.is_tensor(getattr(several, str(key), None))
         pick = f".{key}" if named else f"[{key!r}]"
         forms = {"bisect": f"{side}_call=lambda m, x: m(x)", "stage": "lambda x: model(x)"}
         return f"; pick one, as in {forms.get(kind, 'output')}{pick}"

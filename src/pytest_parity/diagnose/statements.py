@@ -47,7 +47,8 @@ def arguments_below(file: str, number: int) -> list[int]:
     """The further lines of a call that begins on this one."""
     last = [each for each in _around(file, number)[-1:] if isinstance(each, _SIMPLE)]
     calls = (n for each in last for n in ast.walk(each) if isinstance(n, ast.Call))
-    given = (a for call in calls if call.lineno == number for a in (*call.args, *call.keywords))
+    own = [call for call in calls if call.lineno == number]
+    given = (each for call in own for each in (*call.args, *(k.value for k in call.keywords)))
     return sorted({each.lineno for each in given} - {number})
 
 

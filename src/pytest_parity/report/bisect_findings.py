@@ -123,11 +123,11 @@ def _narrowed(finding: Finding, blame: Blame, diagnosis: Diagnosis, found: Compa
     repair = diagnosis.explanation if diagnosis.confirmed else None
     # A change to the code around a module may only make up for that module's wrong weights.
     layer = repair.layer if repair else None
-    inner = diagnosis.layer is not None and place in ancestors(diagnosis.layer)
-    if layer in (None, *ancestors(place)) and (layer != place or inner):
+    within = diagnosis.layer is not None and place in ancestors(diagnosis.layer)
+    if layer in (None, *ancestors(place)) and (layer != place or within):
         layer = None if repair and (repair.weight or not repair.ops) else diagnosis.layer
     unfed = blame.match.origin.tap in found.seen.unfed
-    stays = layer == place or (repair and layer in ancestors(place))
+    stays = layer == place or (repair and layer in {*ancestors(place)})
     if layer and unfed and not stays:
         details = tuple(detail for detail in finding.details if detail is not UNFED)
         return replace(finding, candidate=layer, source=_source(layer, found), details=details)

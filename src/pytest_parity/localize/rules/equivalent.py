@@ -133,7 +133,7 @@ def harmful_patch(found: Comparison, trials: Trials) -> Iterator[Ruling]:
 def _stands_alone(match: Match, found: Comparison) -> bool:
     """A single layer that is wrong on the reference's own input, whatever came before it."""
     path = match.tap.module
-    fed = match.origin.tap == match.tap not in found.seen.unfed and not match.wrong_input
+    fed = match.origin.tap == match.tap and not (match.tap in found.seen.unfed or match.wrong_input)
     is_leaf = not any(each.path.startswith(f"{path}.") for each in found.modules.cand.layers)
     return bool(path) and match.tap.edge == "out" and fed and is_leaf
 
