@@ -5,82 +5,14 @@ from __future__ import annotations
 import copy
 import hashlib
 import sys
-from dataclasses import dataclass, field
-from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-import torch
-import transformers
 
 from benchmarks.mutants.drawing import Pair
 from benchmarks.zoo.architectures import Architecture, listed
 from benchmarks.zoo.variants import main_output
-from pytest_parity import load, transfer
-
-FAIRSEQ = Path(__file__).parents[2] / ".envs" / "fairseq" / "bin" / "python"
-SOURCE = torch.tensor([[0, 9, 33, 41, 7, 88, 12, 2], [0, 17, 60, 4, 2, 1, 1, 1]])
-TARGET = torch.tensor([[2, 11, 50, 6, 70, 9], [2, 30, 31, 14, 1, 1]])
-WAVE = torch.randn(2, 500, generator=torch.Generator().manual_seed(0))
-
-_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-_SEQ2SEQ = {"d_model": 32} | {
-    f"{half}_{name}": size
-    for half in ("encoder", "decoder")
-    for name, size in (("layers", 2), ("ffn_dim", 64), ("attention_heads", 4))
-}
-_SPEECH = _ENCODER | {
-    "intermediate_size": 64,
-    "conv_dim": (16, 16, 16),
-    "conv_kernel": (10, 3, 2),
-    "conv_stride": (5, 2, 2),
-    "num_conv_pos_embeddings": 8,
-    "num_conv_pos_embedding_groups": 4,
-}
-
-
-@dataclass(frozen=True)
-class Ported:
-    model: str  # transformers' class
-    config: dict[str, Any]
-    inputs: dict[str, torch.Tensor]
-    rules: dict[Any, Any] = field(default_factory=dict)
-
-
-PORTED = {
-    "translation": Ported(
-        "FSMTForConditionalGeneration",
-        _SEQ2SEQ | {"langs": ["en", "de"], "src_vocab_size": 96, "tgt_vocab_size": 112},
-        {"source": SOURCE, "target": TARGET},
-        {"*.embed_positions.weight": None},
-    ),
-    "bart": Ported(
-        "BartForConditionalGeneration",
-        _SEQ2SEQ | {"vocab_size": 96, "max_position_embeddings": 64},
-        {"source": SOURCE, "target": TARGET},
-    ),
-    "roberta": Ported(
-        "RobertaForMaskedLM",
-        _ENCODER
-        | {"vocab_size": 96, "intermediate_size": 64, "max_position_embeddings": 66}
-        | {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
-        {"source": SOURCE},
-        {"roberta.embeddings.token_type_embeddings.weight": ([], lambda: torch.zeros(1, 32))},
-    ),
-    "opt": Ported(
-        "OPTForCausalLM",
-        _ENCODER
-        | {"vocab_size": 95, "ffn_dim": 64, "max_position_embeddings": 64}
-        | {"do_layer_norm_before": False},
-        {"source": SOURCE},
-    ),
-    "hubert": Ported("HubertModel", _SPEECH, {"wave": WAVE}),
-    "wav2vec2": Ported(
-        "Wav2Vec2Model",
-        _SPEECH | {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True},
-        {"wave": WAVE},
-    ),
-}
+from fixtures.fairseq_ports import FAIRSEQ, PORTED, port_of
+from pytest_parity import load
 
 
 def names(across: bool, aside: bool) -> list[str]:
@@ -104,10 +36,8 @@ def _of_the_zoo(architecture: Architecture) -> Pair:
 def ported(kind: str, **changes: Any) -> Pair:
     """`changes` are made to the candidate's config."""
     about = PORTED[kind]
-    reference = load(f"py:{__package__}.fairseq_models:build", python=str(FAIRSEQ), kind=kind)
-    model = getattr(transformers, about.model)
-    port = model(model.config_class(**about.config | changes)).eval()
-    transfer(reference, port, rules=about.rules)
+    reference = load("py:fixtures.fairseq_models:build", python=str(FAIRSEQ), kind=kind)
+    port = port_of(kind, reference, **changes)
     tokens = about.inputs.get("target", about.inputs.get("source"))
     mask = None if tokens is None else tokens != 1
     return Pair(reference, *_builder(port), about.inputs, _fairseq, _transformers, mask)

@@ -1,4 +1,4 @@
-"""A one-line progress bar that shows only on a terminal, and erases itself."""
+"""A one-line progress bar that shows on a terminal, and erases itself."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import time
 
 # Quick work should not flash a bar, and slow work need not redraw more often than this.
 _REDRAW_SECONDS = 0.1
+_LOG_SECONDS = 10
 _BAR_COLUMNS = 24
 
 
 class Progress:
     """`with Progress("reading", total) as bar: bar.advance(amount, note)`"""
 
-    def __init__(self, label: str, total: float) -> None:
-        self._label, self._total, self._done = label, total, 0.0
+    def __init__(self, label: str, total: float, *, logs: bool = False) -> None:
+        """With `logs`, slow work writes a line now and then where there is no terminal."""
+        self._label, self._total, self._done, self._logs = label, total, 0.0, logs
         self._stream = sys.stderr if sys.stderr is not None and sys.stderr.isatty() else None
         self._drawn_at = time.monotonic()
         self._width = 0
@@ -29,7 +31,12 @@ class Progress:
 
     def advance(self, amount: float = 1, note: str = "") -> None:
         self._done += amount
-        if self._stream is None or time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
+        waited = time.monotonic() - self._drawn_at
+        if self._stream is None and self._logs and waited > _LOG_SECONDS:
+            print(f"{self._label} {self._done:g}/{self._total:g} {note}", file=sys.stderr)
+            self._drawn_at = time.monotonic()
+        # A step that logs is a long one, so it is always shown.
+        if self._stream is None or (waited < _REDRAW_SECONDS and not self._logs):
             return
         share = min(self._done / self._total, 1) if self._total else 1
         bar = "#" * round(share * _BAR_COLUMNS)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, Literal
+
+RANDOM = ("training-mode", "sampling")  # the causes for a side that disagrees with itself
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class Coverage:
     calls: int
     total_calls: int
     missed: str = ""  # the parts whose parameters were not judged, and why
+    _unjudged: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # layers
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,18 @@ class Step:
     tie: bool = False  # they are not, but the logits agree
     kl: float | None = None  # of the worst row
     max: float | None = None
+
+
+Outcome = Literal["agrees", "differs", "refused", "out of memory", "too large"]
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One input that `probe` made."""
+
+    input: str
+    outcome: Outcome  # "refused" is by the reference
+    why: str = ""
 
 
 @dataclass(frozen=True)
@@ -150,6 +165,12 @@ class Check:
     cand: Any = field(default=None, repr=False, compare=False)
     # Why a pass says less than usual: little was judged, or the limit is a coarse one.
     caveats: tuple[str, ...] = ()
+    tried: tuple[Tried, ...] = ()
+    trigger: str = ""  # what about an input shows the fault that `probe` found
+    keep: str = ""  # how a test can keep that input
+    inputs: Any = field(default=None, repr=False, compare=False)  # that input, for `inputs=`
+    mask: Any = field(default=None, repr=False, compare=False)  # and for `mask=`
+    _unreached: str = field(default="", repr=False, compare=False)  # the note on its input
     # `Parity` gives it the report's wording, on which plain data may not depend.
     _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
 

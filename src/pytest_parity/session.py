@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from .checks.compare import Criteria, globs, judge
 from .checks.stage import stage
 from .checks.tables import with_cells
 from .core.tolerances import Tolerance
+from .core.trees import Encoding
 from .errors import ParityError, UsageError
 from .report.terminal import render
 from .results import Check
@@ -21,6 +23,13 @@ from .runners.runner import Inputs, Runner
 
 Globs = str | Iterable[str] | None
 Function = Callable[..., Any] | str  # or "py:module:function", to run where the model lives
+BUDGET = 300
+
+
+def _whole(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 0:
+        raise UsageError(f"{name}={value!r} is no count of model runs; give one such as {BUDGET}")
+    return int(value)
 
 
 class Parity:
@@ -44,7 +53,10 @@ class Parity:
         Example:
             >>> parity.inputs(torch.randn(2, 8))
         """
-        batch = len(args) == 1 and isinstance(args[0], Mapping) and not isinstance(args[0], dict)
+        given = args[0] if len(args) == 1 else None
+        batch = isinstance(given, Encoding) or (
+            isinstance(given, Mapping) and not isinstance(given, dict)
+        )
         self._shared = Inputs((), {**args[0], **kwargs}) if batch else Inputs(args, kwargs)
 
     def stage(
@@ -60,6 +72,7 @@ class Parity:
         mask: Any = None,
         ignore: Globs = None,
         frameworks: tuple[str | None, str | None] | None = None,
+        seed: int | None = None,
     ) -> Check:
         """Run two functions, and compare their outputs. Between two models, a fault is placed.
 
@@ -73,6 +86,7 @@ class Parity:
             mask: True at the output positions to compare.
             ignore: Globs of output paths to leave out.
             frameworks: For each function, whose tensors it takes, as in `("torch", None)`.
+            seed: For models that sample: every run of both sides draws from it.
 
         Example:
             >>> parity.stage("encoder", model[0], port[0], inputs=x).ok
@@ -85,7 +99,9 @@ class Parity:
             raise UsageError("frameworks= takes one name for each side, as in ('torch', 'keras')")
         reference = Runner("reference", ref_fn, self._inputs(inputs), framework=pair[0])
         candidate = Runner("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
-        return self._keep(stage(str(name), reference, candidate, criteria))
+        return self._keep(
+            stage(str(name), reference.seeded(seed), candidate.seeded(seed), criteria)
+        )
 
     def compare(
         self,
@@ -130,11 +146,12 @@ class Parity:
         atol: float | None = None,
         rtol: float | None = None,
         rules: dict[str, Any] | None = None,
+        seed: int | None = None,
     ) -> Check:
         """Find every place at which the candidate differs from the reference, and why.
 
         Args:
-            reference, candidate: Models, or what `load` gives.
+            reference, candidate: Models, pipelines that hold several, or what `load` gives.
             inputs: For this check, in place of `Parity.inputs`. A tuple is positional arguments, a
                 mapping is keywords, and anything else is one argument.
             ref_call, cand_call: How to call a side, as `call(model, *args, **kwargs)`.
@@ -144,6 +161,7 @@ class Parity:
                 If the outputs meet a given one, an inner place is a fault only if it does not.
             rules: `{candidate's name: reference's name}` for layers or weights that are not
                 matched as they should be, in the forms that `transfer` takes.
+            seed: For models that sample: every run of both sides draws from it.
 
         Example:
             >>> port[1] = torch.nn.GELU("tanh")
@@ -158,7 +176,97 @@ class Parity:
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
         ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs))
         cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs))
-        return self._keep(bisect(ref, cand, criteria, rules))
+        return self._keep(bisect(ref.seeded(seed), cand.seeded(seed), criteria, rules))
+
+    def probe(
+        self,
+        reference: Any,
+        candidate: Any,
+        *,
+        inputs: Any = None,
+        ref_call: Callable[..., Any] | str | None = None,
+        cand_call: Callable[..., Any] | str | None = None,
+        mask: Any = None,
+        budget: int = BUDGET,
+        seed: int | None = None,
+        ignore: Globs = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Check:
+        """Look for an input on which the sides differ: longer, batched, padded or rescaled.
+
+        It is shrunk and bisected, and `check.inputs` holds it.
+
+        Args:
+            reference, candidate, ref_call, cand_call, ignore, atol, rtol: As in `bisect`.
+            inputs: The one that the others are made from, in place of `Parity.inputs`.
+            mask: For that input. Each other's padding is left out by itself.
+            budget: The most runs of the two models, before the last `bisect`.
+            seed: For the inputs that are made, and for models that sample.
+
+        Example:
+            >>> port[1] = torch.nn.Sequential(port[1], torch.nn.Hardtanh(-1, 1))
+            >>> parity.probe(model, port, inputs=x / 4).trigger
+            'differs with its values times 8'
+        """
+        __tracebackhide__ = True
+        from .checks.probe import probe
+
+        criteria = Criteria(Tolerance(atol, rtol), mask, globs(ignore))
+        self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
+        ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs)).seeded(seed)
+        cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs)).seeded(seed)
+        return self._keep(probe(ref, cand, criteria, _whole("budget", budget)))
+
+    def tokenizers(
+        self, reference: Any, candidate: Any, *, texts: str | Iterable[str] | None = None
+    ) -> Check:
+        """Compare ids, round trips, special tokens, padding sides and chat templates.
+
+        Args:
+            reference, candidate: Tokenizers, functions from text to ids, or folders or hub names.
+            texts: Your own, tried beside the awkward ones.
+
+        Example:
+            >>> check = parity.tokenizers(lambda t: t.encode(), lambda t: t.lower().encode())
+            >>> check.findings[0].details
+            ('reference  [65]', 'candidate  [97]')
+        """
+        __tracebackhide__ = True
+        from .checks.tokenizers import tokenizers
+
+        return self._keep(tokenizers(reference, candidate, texts))
+
+    def check(
+        self,
+        reference: Any,
+        candidate: Any,
+        *,
+        inputs: Any = None,
+        budget: int = BUDGET,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> list[Check]:
+        """Make every check that applies, as the command `parity check` does.
+
+        Args:
+            reference, candidate: Models, or what `load` gives. Each is called in its library's way.
+            inputs: Tensors by name, a list of texts, or a file of either. By default they are made
+                from what the models declare.
+            budget: For `probe`. With 0, no other input is tried.
+            atol, rtol: The limit, as in `allclose`. With neither, it is measured.
+
+        Example:
+            >>> [(check.name, check.ok) for check in parity.check(model, port)]
+            [('bisect', True), ('probe', True), ('weights', True)]
+        """
+        __tracebackhide__ = True
+        from .checks.whole import whole
+
+        criteria, kept = Criteria(Tolerance(atol, rtol)), []
+        for check in whole(reference, candidate, inputs, criteria, _whole("budget", budget)):
+            kept.append(self._keep(check))
+        return kept
 
     def weights(
         self,

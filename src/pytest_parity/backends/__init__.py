@@ -9,6 +9,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import random
+import re
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -27,6 +28,10 @@ __all__ = ["Backend", "Capability", "Layer", "Scheme", "Tensor", "Watcher", "Wei
 ENTRY_POINTS = "pytest_parity.backends"
 # Keras comes before torch, because on the torch backend its layers are torch modules too.
 BUILT_IN = ("keras", "torch", "jax", "onnx", "trace", "numpy")
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out of memory|resource.?exhausted|bad.?alloc|(can't|cannot|failed to) allocate",
+    re.IGNORECASE,
+)
 
 
 @lru_cache(maxsize=None)
@@ -141,12 +146,28 @@ def export(value: Any) -> Tensor:
     return adapter.export(value) if adapter else Tensor.of(value)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Few libraries have a type for it, and a worker passes on only the text."""
+    last = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(last))
+
+
 @contextmanager
 def running(upcast_from: str | None = None) -> Iterator[None]:
     """Inference in every active framework, since one function may use several."""
     with ExitStack() as stack:
         for adapter in active():
             stack.enter_context(adapter.running(upcast_from))
+        yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(keeping_rng())
+        random.seed(seed)
+        for adapter in active():
+            stack.enter_context(adapter.seeded(seed))
         yield
 
 

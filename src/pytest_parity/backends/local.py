@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from contextlib import closing, contextmanager
-from typing import Any, Callable, ContextManager, Iterator
+from types import ModuleType
+from typing import Any, Callable, ContextManager, Iterator, Mapping
 
 from .. import backends
 from ..core.fingerprints import fingerprint
@@ -18,6 +19,8 @@ from .protocol import Adapter, Angles, Gradients, Offloaded, Seeded
 
 # Of the memory budget, for the true values of weights that are altered. The rest wait on disk.
 ORIGINALS_SHARE = 1 / 8
+# A pipeline holds its models as attributes, or in a list, a dict or a helper that it holds.
+PIPELINE_DEPTH = 2
 
 
 class LocalModel:
@@ -77,6 +80,12 @@ class LocalModel:
     def resetting(self) -> ContextManager[None]:
         return self.adapter.resetting(self.native)
 
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        with self.keeping_state(), backends.seeded(seed):
+            self.adapter.reseed(self.native, seed)
+            yield
+
     def fingerprints(self, dtype: str) -> dict[str, int]:
         weights = (weight for layer in self.layers() for weight in layer.weights)
         floats = [weight.name for weight in weights if kind_of(weight.dtype) == "float"]
@@ -113,3 +122,23 @@ class LocalModel:
 def local_model(value: Any) -> LocalModel | None:
     adapter = backends.of_model(value)
     return LocalModel(adapter, value) if adapter else None
+
+
+def held_by(pipeline: Any) -> Any:
+    """One model made of those that an object holds, each under its attribute's name, or None."""
+    models = dict(_held(pipeline, PIPELINE_DEPTH))
+    adapters = {backends.of_model(model) for model in models.values()}
+    adapter = adapters.pop() if len(adapters) == 1 else None
+    return adapter.holding(models) if adapter else None
+
+
+def _held(value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (list, tuple)):
+        parts: Any = dict(enumerate(value))
+    else:
+        parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    for name, part in parts.items() if not isinstance(value, (type, ModuleType)) else ():
+        if backends.of_model(part):
+            yield str(name), part
+        elif depth > 1:
+            yield from ((f"{name}_{inner}", model) for inner, model in _held(part, depth - 1))

@@ -32,3 +32,9 @@ def keeping_rng() -> Iterator[None]:
         yield
     finally:
         np.random.set_state(state)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    np.random.seed(seed)
+    yield

@@ -48,6 +48,11 @@ class Scheme:
     loader: str  # "module:function", called as `function(target, options, warnings)`
     is_path: bool = True  # its target is a file or a folder
     on_hub: bool = False  # or else a name on the Hugging Face hub
+    # For a path with no scheme: the endings of its files, and the files in its folders.
+    suffixes: tuple[str, ...] = ()
+    markers: tuple[str, ...] = ()
+    # The options with which such a path runs no code and is not unpickled. None if there are none.
+    safely: Mapping[str, Any] | None = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -139,12 +144,32 @@ class Adapter:
         """A native tensor that later writes to `value` do not reach."""
         return self.adopt(self.export(value).copy(), value)
 
+    def assign(self, value: Any, tensor: Tensor) -> None:
+        """Write to a native tensor in place. Raises `TypeError` if its kind never changes."""
+        value[...] = self.adopt(tensor, value)
+
+    def transposed(self, value: Any, axes: tuple[int, ...]) -> Any:
+        return value.transpose(axes)
+
+    def convention(self, model: Any) -> Any:
+        """A `Convention` that knows how its library calls it. By default, its signature tells."""
+
     def running(self, upcast_from: str | None) -> ContextManager[None]:
         """Inference. With `upcast_from`, in float64, for code that otherwise has that precision."""
         return nullcontext()
 
     def keeping_rng(self) -> ContextManager[None]:
         return nullcontext()
+
+    def seeded(self, seed: int) -> ContextManager[None]:
+        """Draw from this seed. It is entered inside `keeping_rng`."""
+        return nullcontext()
+
+    def reseed(self, model: Any, seed: int) -> None:
+        """Seed the generators that a model holds. It is called inside `keeping_state`."""
+
+    def holding(self, models: dict[str, Any]) -> Any:
+        """One model with these as its submodules, which stay as they are. None if it has none."""
 
     def keeping_state(self, model: Any) -> ContextManager[None]:
         """Afterwards, put back what running the model may change."""
@@ -277,6 +302,9 @@ class Model(Protocol):
     def keeping_state(self) -> ContextManager[None]: ...
 
     def resetting(self) -> ContextManager[None]: ...
+
+    def seeded(self, seed: int) -> ContextManager[None]:
+        """Everything in its interpreter draws from this seed."""
 
     def fingerprints(self, dtype: str) -> dict[str, int]:
         """Of every floating-point weight that is not offloaded, as it would be in `dtype`."""

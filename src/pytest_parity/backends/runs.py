@@ -40,6 +40,7 @@ class RunLog:
     # The operations that refused float64, and the dtype that each ran in.
     fallbacks: dict[str, str] = field(default_factory=dict)
     no_float64: bool = False  # its device has none
+    samples: bool = False  # it draws random numbers, other than for dropout
     routes: list[Route] = field(default_factory=list)
     ties: int = 0  # the rows that took the choice in `RunOptions.routes` for their own
 
@@ -51,6 +52,7 @@ class RunLog:
         self.note_autocast(other.autocast or "")
         self.tf32 |= other.tf32
         self.no_float64 |= other.no_float64
+        self.samples |= other.samples
         for name, dtype in other.fallbacks.items():
             self.fallbacks[name] = coarsest(self.fallbacks.get(name), dtype)
         self.routes += other.routes

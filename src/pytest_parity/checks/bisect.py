@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ..localize.search import Result
 from ..results import Check
 from ..runners.recordings.scopes import off_the_record
 from ..runners.runner import Runner, leaving_no_trace, sameness
@@ -16,6 +17,7 @@ from .inside import look_inside
 from .remedies import in_padding_alone, with_setting
 from .sharded import on_every_rank
 from .stage import end_to_end
+from .unreached import with_unreached
 
 
 def bisect(reference: Runner, candidate: Runner, criteria: Criteria, rules: Rules | None) -> Check:
@@ -26,8 +28,11 @@ def bisect(reference: Runner, candidate: Runner, criteria: Criteria, rules: Rule
         with off_the_record():  # a recording keeps what the search found, not the runs that it made
             if finding := in_padding_alone(check, reference, seen, criteria):
                 return replace(check, findings=(finding,))
-            then = partial(with_setting, reference, seen, criteria)
-            return look_inside(check, reference, seen, criteria, rules, then)
+            return look_inside(check, reference, seen, criteria, rules, partial(finish, seen))
+
+    def finish(seen: Runner, check: Check, result: Result) -> Check:
+        check = with_setting(reference, seen, criteria, check, result)
+        return with_unreached(check, reference, seen, result.found)
 
     with leaving_no_trace(reference, candidate):
         check = on_every_rank(candidate, compare)

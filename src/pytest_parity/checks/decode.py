@@ -17,7 +17,7 @@ from ..core.tensors import Array, Tensor, coarsest, option_values
 from ..core.tolerances import Measure, Measured
 from ..errors import UsageError
 from ..phrases import listed
-from ..results import Check, Finding, Row, Step
+from ..results import RANDOM, Check, Finding, Row, Step
 from ..runners.runner import Inputs, RunError, leaving_no_trace, sameness
 from ..tolerance.decoding import Stepper, by_step
 from ..tolerance.noise import Noise
@@ -110,7 +110,7 @@ def _compare(reference: Stepper, candidate: Stepper, criteria: Criteria) -> Chec
     if findings:
         bad = next(step.index for step in steps if not step.ok)
         path, finding = check.rows[bad].path, replace(findings[0], call=bad)
-        if bad and finding.cause not in ("training-mode", "precision", "non-finite", "shape"):
+        if bad and finding.cause not in (*RANDOM, "precision", "non-finite", "shape"):
             fresh = candidate.at_once(bad)
             repaired = fresh is not None and judged({path: ref[path]}, {path: fresh}).ok
             same = fresh is not None and judged({path: cand[path]}, {path: fresh}).ok

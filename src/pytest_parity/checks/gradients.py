@@ -16,7 +16,7 @@ from ..core.tensors import Tensor, coarsest, roundoff
 from ..core.thresholds import ROUNDING_FACTOR, ceiling
 from ..errors import UsageError
 from ..phrases import listed
-from ..results import Check, Finding, Row
+from ..results import RANDOM, Check, Finding, Row
 from ..runners.models import open_model
 from ..runners.proxy import remote_function
 from ..runners.recordings.scopes import REHEARSING, extra
@@ -35,7 +35,7 @@ NAME = "gradients"
 LOSS = "loss"
 CUT = "look for a detach, no_grad or stop_gradient"
 # What the comparison itself showed, which no explanation below may replace.
-PLAIN = ("training-mode", "precision", "non-finite", "dtype")
+PLAIN = (*RANDOM, "precision", "non-finite", "dtype")
 
 
 def differentiating(label: str, model: Any, loss: Any, inputs: Inputs) -> Runner:
@@ -118,7 +118,7 @@ def _compare(
             rows += one.rows
             notes += one.notes
             findings += [replace(f, reference=entry.reference) for f in one.findings]
-            if findings and findings[0].cause == "training-mode" and path == loss:
+            if findings and findings[0].cause in RANDOM and path == loss:
                 notes.append("no gradient was compared, as a side is random")
                 break
         elif not entry.is_paired and runs[entry.in_candidate].is_zero(path):

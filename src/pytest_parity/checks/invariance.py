@@ -12,7 +12,7 @@ from ..core.leaves import matches
 from ..core.trees import child_path, children, is_frame
 from ..localize.first_divergence import first_divergence, first_nan
 from ..phrases import listed
-from ..results import Check, Finding
+from ..results import RANDOM, Check, Finding
 from ..runners.models import as_model
 from ..runners.proxy import remote_function
 from ..runners.runner import STATEFUL, Inputs, RunError, Runner, leaving_no_trace, snapshot
@@ -54,7 +54,7 @@ def _twice(side: Runner, first: Any, second: Any, criteria: Criteria) -> Check:
 
     findings = []
     for finding in check.findings:
-        if finding.cause not in ("training-mode", "non-finite", "structure"):
+        if finding.cause not in (*RANDOM, "non-finite", "structure"):
             remedy = _training(side) or "look for dropout, sampling, or state kept between calls"
             message = f"two runs on the same inputs differ; {remedy}"
             finding = replace(finding, cause="training-mode", confirmed=False, message=message)
@@ -146,7 +146,7 @@ def _explain(side: Runner, batch: Batch, check: Check) -> tuple[Finding, ...]:
         for row in range(batch.size)
         if any(matches(path.partition(",")[0], [f"row {row}"]) for path in failed)
     ]
-    if any(f.cause in ("precision", "training-mode", "structure") for f in check.findings):
+    if any(f.cause in ("precision", *RANDOM, "structure") for f in check.findings):
         return check.findings
     if all(map(batch.is_padded, bad)):
         cause, message = "padding", "only padded rows differ, so the padding reaches real positions"

@@ -54,19 +54,18 @@ def with_setting(
 ) -> Check:
     """If one field of the candidate's config repairs the outputs, there is that one fault."""
     model, first = candidate.models[0], check.findings[:1]
-    if not first or first[0].candidate is None or check.cand is None or not candidate.with_model:
+    if not first or first[0].candidate is None or check.cand is None:
         return check
     config = model.config() if Capability.CONFIG in model.can else {}
     other = reference.models[0].config() if config and Capability.CONFIG in reference.can else {}
     explained = (diagnosis.explanation for _, diagnosis in result.faults[:1])
     tried = settings_to_try(first[0], next(explained, None), result.found.modules, config, other)
-    built_with = candidate.with_model
 
     def repairs(name: str, value: Any) -> bool:
         rebuilt = model.reconfigured(name, value)
         if rebuilt is None:
             return False
-        side = built_with(rebuilt)
+        side = candidate.with_model(rebuilt)
         try:
             output = side.run(RunSpec(f"with {name}={value!r}"), keep=snapshot)
         except RunError:

@@ -21,7 +21,11 @@ def on_every_rank(candidate: Runner, check: Callable[[Runner], Check]) -> Check:
         return check(candidate)
     with closing(ranks.views(candidate.function)) as views:
         checks = [
-            check(Runner(candidate.label, function, candidate.inputs, models=models))
+            check(
+                Runner(candidate.label, function, candidate.inputs, models=models).seeded(
+                    candidate.seed
+                )
+            )
             for function, models in views
         ]
     worst = min(checks, key=_onset)

@@ -12,7 +12,7 @@ from ..core.alignment import Alignment, alignments
 from ..core.relative_error import relative_error
 from ..core.tensors import Tensor, coarsest
 from ..errors import UsageError
-from ..results import Check, Finding, Row
+from ..results import RANDOM, Check, Finding, Row
 from ..runners.calls import NO_INPUTS, lacks_inputs
 from ..runners.runner import RunError, Runner, leaving_no_trace, sameness, snapshot
 from ..tolerance.noise import Noise, unless_quantised
@@ -115,7 +115,7 @@ def judge_runs(
 def but_for_ties(judged: Callable[..., Check], reference: Reruns, candidate: Reruns) -> Check:
     """`judged(reference, candidate, instead)`, made again if rounding decided a top-k."""
     check = judged(reference, candidate)
-    random = any(row.cause == "training-mode" for row in check.rows)
+    random = any(row.cause in RANDOM for row in check.rows)
     untied = None if random else untie(reference, candidate, check.ok)
     if untied is None:
         return check

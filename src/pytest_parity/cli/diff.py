@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
 import sys
 from contextlib import ExitStack
 from itertools import filterfalse
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..files import require_writable, write_atomically
+from .output import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         write_atomically(args.json, json.dumps(result, indent=1, allow_nan=False) + "\n")
     if args.html:
         write_atomically(args.html, diff_page(result))
-    _show(diff_text(result, everything=args.all))
+    show(diff_text(result, everything=args.all))
     _warn_of_idle_filters(args, names)
     if any(pair["differs"] for pair in result["pairs"]):
         return 1
@@ -80,14 +80,6 @@ def _warn_of_idle_filters(args: argparse.Namespace, names: list[str]) -> None:
             wider = next(filter(matches, (f"*{glob}", f"*{glob}*")), None)
             hint = f"; did you mean {wider!r}?" if wider else ""
             print(f"parity diff: warning: {flag} {glob!r} matches no tensor{hint}", file=sys.stderr)
-
-
-def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # `| head` has seen enough; Python would complain again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _validate(args: argparse.Namespace, sources: list[str]) -> None:

@@ -27,6 +27,24 @@ class Record(dict):  # type: ignore[type-arg]
         return super().__getitem__(key)
 
 
+class Encoding(dict):  # type: ignore[type-arg]
+    """Stands in for a mapping with attributes, such as a tokenizer's output, from there too."""
+
+    def __init__(self, items: Any = (), original: Any = None) -> None:
+        super().__init__(items)
+        self.original = original  # a proxy, which has the methods
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        if name.startswith("_") or name == "original":
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __deepcopy__(self, memo: Any) -> Encoding:
+        return Encoding(copy.deepcopy(dict(self), memo), self.original)
+
+
 def child_path(path: str, key: Any) -> str:
     return f"{path}.{key}" if path else str(key)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -102,6 +103,8 @@ class Checkpoint:
     """Of a folder: the checkpoints that were read in it, with their counts of tensors."""
     ignored: dict[str, str] = field(default_factory=dict)
     """Of a folder: the files that a filter named, which were not opened, with their prefixes."""
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Of a folder: the fields of each of its configs, by file."""
     resources: ExitStack = field(default_factory=ExitStack)
 
     @property
@@ -109,7 +112,14 @@ class Checkpoint:
         """All that a filter can name."""
         constants = dict.fromkeys(constant.entry.name for constant in self.constants)
         unread = (each.name for each in self.unread)
-        return [*self.entries, *constants, *unread, *self.ignored, *self.ignored.values()]
+        return [
+            *self.entries,
+            *constants,
+            *unread,
+            *self.settings,
+            *self.ignored,
+            *self.ignored.values(),
+        ]
 
     def add(self, found: Iterable[Entry | Constant | Unread]) -> None:
         for each in found:

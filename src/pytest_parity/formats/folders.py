@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,12 @@ from .listing import READABLE, UNREADABLE, Listing, sort_files
 from .nested import MODELS, Ambiguous
 from .onnx import read_onnx
 
+_CONFIGS = (
+    "config.json",
+    "adapter_config.json",
+    "preprocessor_config.json",
+    "scheduler_config.json",
+)
 _UNLISTED = "it is a shard, but its .index.json is missing or does not list it"
 
 
@@ -95,8 +103,19 @@ def read_folder(
         cause = f"; {whole.unread[0].name}: {whole.unread[0].why}" if whole.unread else ""
         suffixes = cause or f" ({', '.join(READABLE)})"
         raise UsageError(f"cannot read {folder.label}: it holds no checkpoint{suffixes}")
+    whole.settings = dict(_configs(folder))
+    listing.no_weights[:] = [path for path in listing.no_weights if path not in whole.settings]
     whole.skipped += (*_notes(listing), *folder.notes)
     return whole
+
+
+def _configs(folder: Folder) -> Iterator[tuple[str, dict[str, Any]]]:
+    """One that is not JSON is only listed, with the other files that hold no weights."""
+    for path in folder.paths:
+        if path.rpartition("/")[2] in _CONFIGS:
+            with suppress(OSError, ValueError, RecursionError):
+                content = json.loads(folder.fetch(path).read_bytes())
+                yield from [(path, content)] * isinstance(content, dict)
 
 
 def _shards(folder: Folder, name: str) -> Iterable[str]:

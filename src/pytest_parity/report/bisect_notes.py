@@ -69,8 +69,6 @@ def notes_on(result: Result) -> Iterator[str]:
         yield f"the same logic, with more rounding: {_named(rounding)}"
     if found.hints.differentiable is False and found.faults:
         yield "the reference cannot be differentiated, so padded positions were judged too"
-    if unused := _unexercised(found):
-        yield f"other weights in rows that these inputs miss: {_named(unused)}; see parity.weights"
     for side, inventory in (("reference", found.modules.ref), ("candidate", found.modules.cand)):
         if opaque := next((each for each in inventory.layers if "opaque" in each.settings), None):
             where = opaque.path or "model"
@@ -113,17 +111,6 @@ def _odd_ones_out(found: Comparison) -> list[Match]:
         for match in found.judged("unrelated")
         if not math.isfinite(largest(found.errors[match]))
         or (pattern(match.tap.module) in usual and len(usual) > 2)  # not all named alike
-    ]
-
-
-def _unexercised(found: Comparison) -> list[Match]:
-    """Tables that agree in the rows that were looked up, and not in all the others."""
-    return [
-        match
-        for match, errors in found.errors.items()
-        if match.ref_module is not None and match.tap.edge == "out" and largest(errors) == 0
-        if (layer := found.modules.cand.by_path[match.tap.module]).kind == "embedding"
-        if found.modules.weights_differ(layer, match.ref_module)
     ]
 
 

@@ -53,7 +53,7 @@ def diff_page(result: Json) -> str:
         *(
             tag("p", f"{say.pair_name(pair)}: {line}", class_="muted")
             for pair in pairs
-            for line in say.beside_the_tensors(pair)
+            for line in (*say.settings(pair), *say.beside_the_tensors(pair))
         ),
         _depth(pairs),
         _changed(pairs),

@@ -75,6 +75,7 @@ def _sections(pair: Json, checkpoints: list[Json], everything: bool) -> list[tup
     remarked.sort(key=lambda tensor: not tensor["non_finite"])
     still = [block["name"] for block in pair["blocks"] if not block["changed"]]
     return [
+        ("settings", [f"  {line}" for line in say.settings(pair)]),
         ("could not be read", [f"  {name}  {why}" for name, why in say.unread(pair)]),
         *(
             (

@@ -65,6 +65,14 @@ def beside_the_tensors(pair: Json) -> list[str]:
     return lines + [f"not read, but equal byte for byte: {listed(identical)}"] * bool(identical)
 
 
+def settings(pair: Json) -> list[str]:
+    a, b = letter(pair["a"]), letter(pair["b"])
+    return [
+        f"{each['file']}  {each['name']}: {each['a']!r:.60} in {a}, {each['b']!r:.60} in {b}"
+        for each in pair["settings"]
+    ]
+
+
 def verdict(pair: Json) -> str:
     tensors = pair["tensors"]
     changed = sum(tensor["changed"] for tensor in tensors)
@@ -77,6 +85,9 @@ def verdict(pair: Json) -> str:
         if pair[f"only_{side}"]
     ]
     parts = [paired, *alone] if changed else [*alone, paired]
+    if settings := pair["settings"]:
+        differ = f"{count(len(settings), 'setting')} differ{'s' * (len(settings) == 1)}"
+        parts.insert(len(parts) if changed else 0, differ)
     if close := sum(tensor["status"] == "close" for tensor in tensors):
         parts.append(f"{close:,} within the threshold or a rounding")
     parts += [f"{n:,} {how}" for how, n in Counter(h for t in tensors for h in t["how"]).items()]

@@ -16,7 +16,7 @@ from .words import figure, wrap
 
 LABEL = 21
 # These state what was seen, and need no trial.
-SEEN = ("error", "structure", "shape", "dtype", "non-finite")
+SEEN = ("error", "structure", "shape", "dtype", "non-finite", "tokenizer", "incomplete")
 # Correct layers come to several times their noise.
 WITHIN_NOISE = 8
 # A larger ratio only says that there was no noise.

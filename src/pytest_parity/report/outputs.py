@@ -8,7 +8,7 @@ from .words import count, figure, printable, wrap
 
 
 def title(check: Check, row: Row) -> str:
-    name = "output" if check.kind == "bisect" else check.name
+    name = "output" if check.kind in ("bisect", "probe") else check.name
     return printable(name + f", {row.path}" * bool(row.path) + f" ({row.cell})" * bool(row.cell))
 
 

@@ -8,6 +8,7 @@ from ..phrases import percent
 from ..results import Check, Finding, Row
 from . import findings, outputs, words
 from .steps import step_summary, step_table
+from .tried import tried_summary
 from .words import count, printable, wrap
 
 # A run of passing checks longer than this is folded.
@@ -23,13 +24,20 @@ NOTHING = (
 # What passing and failing mean, for the checks that have no name of the user's.
 VERDICTS = {
     "bisect": ("bisect finds no fault", "the outputs differ, but bisect cannot say where"),
+    "probe": ("probe finds no input on which the two differ", "probe finds a difference"),
+    "tokenizers": ("the tokenizers agree", "the tokenizers differ"),
     "weights": ("the weights agree", "the weights differ"),
     "roundtrip": ("the model survives its round trip", "the model does not survive its round trip"),
     "gradients": ("the gradients agree", "the gradient check fails"),
     "decode": ("decoding agrees at every step", "decoding diverges"),
     "invariance": ("the model agrees with itself", "the model disagrees with itself"),
 }
-ROW_NOUNS = {"weights": "weight", "gradients": "gradient", "roundtrip": "value", "decode": "step"}
+ROW_NOUNS = {
+    "weights": "weight",
+    "gradients": "gradient",
+    "roundtrip": "value",
+    "decode": "step",
+}
 
 
 def render(checks: Sequence[Check]) -> str:
@@ -76,6 +84,8 @@ def _success(checks: Sequence[Check]) -> str:
 
 
 def _failure(check: Check) -> str:
+    if check.trigger:
+        return f"probe finds a fault: the candidate {printable(check.trigger)}"
     placed = [finding for finding in _inside(check) if finding.candidate is not None]
     if check.kind == "bisect" and placed:
         faults = len(findings.grouped(placed))
@@ -126,13 +136,15 @@ def notes(check: Check, *, headed: bool = False) -> list[str]:
     masked = sum(row.masked for row in check.rows)
     if masked and check.ok:
         said.append(f"{count(masked, 'element')} masked")
-    return wrap(f"  {printable(check.name)}: ", "; ".join(said), "    ") if said else []
+    paragraphs = filter(None, (check.keep, *tried_summary(check.tried), "; ".join(said)))
+    start = f"  {printable(check.name)}: "
+    return [line for text in paragraphs for line in wrap(start, text, "    ")]
 
 
 def describe(check: Check, *, brief: bool = False) -> list[str]:
     """A failed check in full. Bisect was asked for the places, so there they come first."""
     inside = _inside(check)
-    leading = check.kind == "bisect" and bool(inside)
+    leading = check.kind in ("bisect", "probe") and bool(inside)
     limit = 1 if brief else FINDINGS_SHOWN
     groups = findings.grouped(inside)
     blocks = [findings.place(g, first=not position) for position, g in enumerate(groups[:limit])]

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Sequence
 
 from ..phrases import count as count
-from ..results import Check, Row
+from ..results import RANDOM, Check, Row
 
 WIDTH = 96  # pytest may indent it by four
 
@@ -73,7 +73,7 @@ def allowed(row: Row) -> str:
 
 def is_unmeasured(row: Row) -> bool:
     """A side that disagrees with itself has no noise to measure."""
-    return row.cause == "training-mode" and bool(row.allowed and row.allowed.source == "measured")
+    return row.cause in RANDOM and bool(row.allowed and row.allowed.source == "measured")
 
 
 def is_plain(row: Row) -> bool:
@@ -110,6 +110,8 @@ def shape(check: Check) -> str:
     paired = [row for row in check.rows if row.shape is not None]
     if not paired:
         return "-"
+    if check.ok and check.tried:
+        return count(len(paired), "input")
     if len(check.rows) > 1:
         return count(len(paired), "value" if any(map(is_plain, paired)) else "tensor")
     return str(paired[0].dtype if is_plain(paired[0]) else paired[0].shape)

@@ -14,7 +14,7 @@ from ..errors import UsageError, WorkerError
 from .callbacks import Callbacks
 from .process import Process
 from .proxy import Proxy, Remote, remote_of
-from .worker import codec
+from .worker import changes, codec
 
 
 class Connection:
@@ -37,8 +37,9 @@ class Connection:
         __tracebackhide__ = True
         if operation in ("call", "gradients"):
             options, log = runs.current()
-            value, theirs = self.request("logged", options, operation, args, path=path)
+            value, theirs, made = self.request("logged", options, operation, args, path=path)
             log.add(theirs)
+            changes.apply(args[1:3], made)
             return value
         with self._lock:
             kind, value = self._exchange(operation, args, path)

@@ -230,6 +230,9 @@ class RemoteModel:
     def resetting(self) -> AbstractContextManager[None]:
         return self._within("enter", "resetting", ())
 
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        return self._within("enter", "seeded", (seed,))
+
     def fingerprints(self, dtype: str) -> dict[str, int]:
         return dict(self._ask("fingerprints", dtype))
 

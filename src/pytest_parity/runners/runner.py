@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import logging
+import math
+import numbers
 import operator
 import os
 import traceback
@@ -27,7 +29,7 @@ from ..core.tensors import HALF, Array, Tensor, coarsest, is_inexact, kind_of
 from ..core.trees import leaves, map_leaves
 from ..errors import UsageError
 from .discovery import models_in
-from .models import as_model, open_model
+from .models import as_model, as_pipeline, open_model
 from .proxy import Proxy, remote_function
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,14 @@ class Inputs:
         if type(value) is tuple:
             return cls(value)
         return cls((), dict(value.items())) if isinstance(value, Mapping) else cls((value,))
+
+    def as_given(self) -> Any:
+        """In the plainest form that `of` takes."""
+        if self.kwargs:
+            return self if self.args else self.kwargs
+        return (
+            self.args[0] if len(self.args) == 1 and backends.is_tensor(self.args[0]) else self.args
+        )
 
     def tensors(self) -> list[Tensor]:
         given = leaves((self.args, self.kwargs)).values()
@@ -129,9 +139,14 @@ class RunError(Exception):
         super().__init__("".join(lines).rstrip())
         self.label = label
         self.summary = type(error).__name__
+        self.out_of_memory = backends.is_out_of_memory(error)
         # It was given nothing, and refused that before any code of the user's ran.
         refused = isinstance(error, TypeError) and "argument" in str(error) and not users
         self.wants_inputs = refused and not fed
+
+
+class OverBudget(BaseException):
+    """A side has made all the runs that it was allowed. No `except Exception` may hide that."""
 
 
 @dataclass
@@ -141,6 +156,9 @@ class Known:
     log: RunLog = field(default_factory=RunLog)  # of them all, but for their routes
     latest: RunLog = field(default_factory=RunLog)
     routed: bool = False  # it chooses by top-k
+    routes: list[Route] = field(default_factory=list)  # of the latest run that logged some
+    runs: int = 0
+    allowed_runs: float = math.inf
     upcasts: bool | None = None  # it runs to its end when asked for float64
     claimed_dtype: str | None = None  # what it then has to be told
 
@@ -166,8 +184,8 @@ class Runner:
         if models is None:
             models = [model for model in map(as_model, models_in(function)) if model]
         self.models = models
-        # The same side around another model, if it was given one and a way to call it.
-        self.with_model: Callable[[Any], Runner] | None = None
+        self.seed: int | None = None
+        self._call_by: Any = None
         self.options, self.known = RunOptions(), Known()
         self._adopt: Callable[[Tensor], Any] | None = None
         adapter = backends.named(framework) if framework else backends.of_function(function)
@@ -179,12 +197,24 @@ class Runner:
     @classmethod
     def calling(cls, label: str, model: Any, call: Any, inputs: Inputs) -> Runner:
         """The side that runs `call(model, *args, **kwargs)`, or the model itself."""
-        opened = open_model(model, label)
+        opened = as_model(model) or as_pipeline(model) or open_model(model, label)
         function = call and remote_function(call, model)
         run = model if call is None else lambda *a, **k: function(model, *a, **k)
         side = cls(label, run, inputs, models=[opened])
-        side.with_model = lambda other: cls.calling(label, other, call, inputs)
+        side._call_by = call
         return side
+
+    def with_model(self, model: Any) -> Runner:
+        """The same side around another model. It was given one, and a way to call it."""
+        return Runner.calling(self.label, model, self._call_by, self.inputs).seeded(self.seed)
+
+    def seeded(self, seed: int | None) -> Runner:
+        """The same side, with every run drawing from this seed."""
+        if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < 1 << 32):
+            raise UsageError(f"seed={seed!r} is no seed; give a whole number from 0 to 2**32 - 1")
+        other = copy.copy(self)
+        other.seed = None if seed is None else int(seed)
+        return other
 
     def given(self, inputs: Inputs) -> Runner:
         other = copy.copy(self)
@@ -289,6 +319,9 @@ class Runner:
         numbers. At a module that it is not `reading`, tensors may lack their values.
         """
         __tracebackhide__ = True
+        if self.known.runs >= self.known.allowed_runs:
+            raise OverBudget
+        self.known.runs += 1
         logger.debug("run the %s %s", self.label, spec)
         with ExitStack() as stack:
             for model in self.models:
@@ -301,6 +334,10 @@ class Runner:
                     stack.enter_context(model.perturbed([*every], seed))
                 if spec.reset:
                     stack.enter_context(model.resetting())
+            if self.seed is not None:
+                stack.enter_context(backends.seeded(self.seed))
+                for model in self.models[:1]:  # which may be in another interpreter
+                    stack.enter_context(model.seeded(self.seed))
             if spec.round_activations:
                 hook = partial(_rounding, spec.round_activations, hook)
             if hook:
@@ -331,6 +368,7 @@ class Runner:
         finally:
             self.known.log.add(replace(log, routes=[]))
             self.known.routed |= bool(log.routes)
+            self.known.routes = log.routes or self.known.routes
 
 
 def _rounding(dtype: str, hook: Hook | None, event: Event) -> dict[str, Tensor]:

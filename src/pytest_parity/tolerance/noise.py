@@ -176,15 +176,22 @@ def _unstable(view: View, apart: float) -> Measured:
         for layer in model.layers()
         if layer.training
     ]
-    remedy = (
-        f"{training[0]} is in training mode, so call .eval()"
-        if training
-        else "look for dropout that ignores eval mode, sampling, or state kept between calls"
-    )
+    cause, side = "training-mode", view.reruns.side
+    if training:
+        remedy = f"{training[0]} is in training mode, so call .eval()"
+    elif side.seed is not None:
+        remedy = "seed= does not reach it; look for a generator of its own, or state that it keeps"
+    elif side.known.log.samples:
+        cause, remedy = "sampling", "it draws random numbers, so give both sides one seed: seed=0"
+    else:
+        remedy = (
+            "look for dropout that ignores eval mode, or state kept between calls; if it samples, "
+            "give seed=0"
+        )
     detail = f"two runs of the {view.label} differ by {apart:.1e} relative; {remedy}"
     basis = f"not measured, since the {view.label} disagrees with itself"
     limit, hidden = view.floor * FACTOR, float("inf")
-    return Measured(limit, basis, "training-mode", False, detail, hidden, random_side=view.label)
+    return Measured(limit, basis, cause, False, detail, hidden, random_side=view.label)
 
 
 def unless_quantised(measure: Measure, *sides: Runner) -> Measure:
@@ -193,7 +200,7 @@ def unless_quantised(measure: Measure, *sides: Runner) -> Measure:
     def capped(path: str, ref: Tensor, cand: Tensor, mask: Array | None) -> Measured | None:
         measured = measure(path, ref, cand, mask)
         quantised = [side.label for side in sides if side.quantised]
-        if not quantised or (measured and measured.cause == "training-mode"):
+        if not quantised or (measured and measured.random_side):
             return measured
         limit = RelativeError.even(QUANTISED_CEILING)
         if measured is None or measured.limit.whole > QUANTISED_CEILING:

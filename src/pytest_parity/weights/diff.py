@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
@@ -11,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from typing import Any
 
-from ..core.names import layer_of
+from ..core.names import layer_of, named_by
+from ..core.settings import differences, flattened
 from ..errors import UsageError
 from ..formats.checkpoint import Checkpoint, Entry
 from ..progress import Progress
@@ -55,6 +57,8 @@ def diff(
             for (a, b), whole, kept in zip(indices, everything, chosen, strict=True)
         ]
     for pair, account in zip(pairs, accounts, strict=True):
+        pair["settings"] = [] if include else _settings(pair, checkpoints, ignore)
+        pair["same"] &= not pair["settings"]
         pair |= _accounted(pair, account)
     return {
         "format": "pytest-parity diff",
@@ -77,6 +81,22 @@ def _about(checkpoint: Checkpoint) -> Json:
         "files": [{"name": name, "tensors": count} for name, count in checkpoint.files.items()],
         "ignored_files": list(checkpoint.ignored),
     }
+
+
+def _settings(pair: Json, checkpoints: Sequence[Checkpoint], ignore: Sequence[str]) -> list[Json]:
+    """The fields that both folders' configs have, with other values that may change a result."""
+    left, right = (checkpoints[pair[side]].settings for side in "ab")
+    return [
+        {"file": file, "name": name, "a": _finite(a), "b": _finite(b)}
+        for file in left
+        if file in right and not named_by(file, ignore)
+        for name, a, b in differences(flattened(left[file]), flattened(right[file]))
+    ]
+
+
+def _finite(value: Any) -> Any:
+    """Python writes configs with Infinity, which strict JSON lacks."""
+    return json.loads(json.dumps(value), parse_constant=str)
 
 
 def _accounted(pair: Json, account: Account) -> Json:

@@ -33,7 +33,7 @@ class Counterparts:
     by_value: bool  # by equal values, not only by size
 
 
-def _is_default(weight: Weight, print_: int) -> bool:
+def is_default(weight: Weight, print_: int) -> bool:
     ones = (fingerprint(Tensor.of(1.0), dtype) for dtype in ("float32", "bfloat16"))
     return print_ == 0 or any(print_ == one * weight.size % MODULUS for one in ones)
 
@@ -211,7 +211,7 @@ class ModuleMap:
             return module not in self._blocks and max(sizes) == length
 
         # A weight that is still at its default is equal to others by no merit of its own.
-        telling = [w for w in own if not _is_default(w, self._fingerprints[w.name])]
+        telling = [w for w in own if not is_default(w, self._fingerprints[w.name])]
         each = [
             [module for module in self._modules_with([weight]) if alike(module)]
             for weight in telling

@@ -9,7 +9,7 @@ BACKEND = Backend(
     f"{__name__}.adapter",
     # Keras computes in its own dtype, even where the code around it hands back float64.
     Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.BACKWARD | Can.RECORD_OPS,
-    schemes={"keras": Scheme(f"{__name__}.loader:load")},
+    schemes={"keras": Scheme(f"{__name__}.loader:load", suffixes=(".keras", ".h5", ".hdf5"))},
     layout=f"{__name__}.layout",
     aliases=("tensorflow", "tf"),
     stock=r"keras[/\\]src",

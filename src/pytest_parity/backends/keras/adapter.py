@@ -5,11 +5,18 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import Any, ContextManager, Iterator
 
+import keras
+import numpy as np
+
+from ... import backends
+from .calls import Keras
 from .derivatives import gradient_masks, gradients
 from .hooks import intercept
 from .recording import Recording as recorder
 from .structure import is_model, layers, precision, read, write
 from .tensors import adopt, copy, export, is_tensor
+
+_SEED = "seed_generator_state"
 
 
 def keeping_state(model: Any) -> ContextManager[None]:
@@ -17,7 +24,26 @@ def keeping_state(model: Any) -> ContextManager[None]:
 
 
 def resetting(model: Any) -> ContextManager[None]:
-    return _keeping([v for v in model.variables if not v.name.startswith("seed_generator_state")])
+    return _keeping([v for v in model.variables if not v.name.startswith(_SEED)])
+
+
+def reseed(model: Any, seed: int) -> None:
+    for number, state in enumerate(v for v in model.variables if v.name.startswith(_SEED)):
+        state.assign(np.array([seed + number, 0]).astype(state.dtype))
+
+
+def transposed(value: Any, axes: tuple[int, ...]) -> Any:
+    return keras.ops.transpose(value, axes)
+
+
+def convention(model: Any) -> Keras:
+    return Keras(backends.named("keras"), model)
+
+
+def holding(models: dict[str, Any]) -> Any:
+    pipeline = keras.layers.Layer(name="pipeline")
+    pipeline.parts = list(models.values())
+    return pipeline
 
 
 @contextmanager

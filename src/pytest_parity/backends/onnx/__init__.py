@@ -8,6 +8,6 @@ BACKEND = Backend(
     ("onnx", "onnxruntime"),
     f"{__name__}.adapter",
     Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.RECORD_OPS,
-    schemes={"onnx": Scheme(f"{__name__}.adapter:load")},
+    schemes={"onnx": Scheme(f"{__name__}.adapter:load", suffixes=(".onnx",))},
     layout=f"{__name__}.layout",
 )

@@ -9,6 +9,7 @@ from ... import backends
 from ...errors import UsageError
 from ..loaders import check_options, require_file
 from . import providers
+from .calls import Onnx
 from .model import OnnxModel, intercept, running
 from .recording import Recording
 from .structure import layers, precision, read, write
@@ -16,6 +17,10 @@ from .structure import layers, precision, read, write
 
 def is_model(value: Any) -> bool:
     return isinstance(value, OnnxModel)
+
+
+def convention(model: OnnxModel) -> Onnx:
+    return Onnx(backends.named("onnx"), model)
 
 
 def uses_tf32(model: OnnxModel) -> bool:

@@ -1,4 +1,4 @@
-"""torch, with the loaders of transformers and fairseq."""
+"""torch, with the loaders of transformers, diffusers and fairseq."""
 
 from __future__ import annotations
 
@@ -33,8 +33,13 @@ BACKEND = Backend(
     f"{__name__}.adapter",
     ~(Can.KEEP | Can.REPLAY),
     schemes={
-        "hf": Scheme(f"{__name__}.hf_loader:load", on_hub=True),
-        "fairseq": Scheme(f"{__name__}.fairseq_loader:load"),
+        "hf": Scheme(
+            f"{__name__}.hf_loader:load",
+            on_hub=True,
+            markers=("config.json", "model_index.json"),
+            safely={"use_safetensors": True},
+        ),
+        "fairseq": Scheme(f"{__name__}.fairseq_loader:load", suffixes=(".pt",), safely=None),
     },
     layout=f"{__name__}.layout",
     aliases=("pytorch",),

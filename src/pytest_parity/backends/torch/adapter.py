@@ -15,13 +15,28 @@ from .configs import config, reconfigured
 from .derivatives import gradient_masks, gradients, pull_back, watch
 from .hooks import intercept
 from .snapshot import keeping_state
-from .state import keeping_rng, running
-from .structure import is_model, precision
+from .state import keeping_rng, running, seeded
+from .structure import holding, is_model, precision
 from .tensors import adopt, copy, export, is_tensor
 
 
 def borrow(tensor: Tensor) -> Any:
     return tensors.borrow(tensor) if tensor.data.dtype.kind in "biufc" else adopt(tensor)
+
+
+def assign(value: Any, tensor: Tensor) -> None:
+    with tensors.unmoded(), tensors.writing(value):
+        value.detach().copy_(borrow(tensor))
+
+
+def transposed(value: Any, axes: tuple[int, ...]) -> Any:
+    return value.permute(axes)
+
+
+def convention(model: Any) -> Any:
+    from .calls import convention_of
+
+    return convention_of(model)
 
 
 @contextmanager

@@ -35,11 +35,14 @@ def reconfigured(model: Any, name: str, value: Any) -> Any:
         return None if weight is None else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     try:
-        changed = copy.deepcopy(model.config)
+        by_keywords = isinstance(model.config, dict)  # as diffusers' are
+        changed = copy.deepcopy(dict(model.config) if by_keywords else model.config)
         for table, key in [(table, key) for own, table, key in _fields(changed) if own == name]:
             table[key] = value
+        if by_keywords:
+            changed.pop("_use_default_values", None)  # which would put the default back
         with nn.modules.module.register_module_parameter_registration_hook(hollow):
-            new = type(model)(changed)
+            new = (model.from_config if by_keywords else type(model))(changed)
         old = model.state_dict()
         new.load_state_dict(old, assign=True)
     except Exception:  # the setting is refused, or it changes the weights

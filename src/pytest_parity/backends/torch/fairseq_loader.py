@@ -32,7 +32,7 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     unset = variable not in os.environ
     os.environ.setdefault(variable, "1")
     try:
-        models, config, _ = checkpoint_utils.load_model_ensemble_and_task([target], **options)
+        models, config, _ = _loaded(checkpoint_utils, target, options)
     except FileNotFoundError as error:
         raise UsageError(
             f"{spec} needs {error.filename or error}, which is missing; name the folder that "
@@ -49,6 +49,18 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     if ignored := set(options.get("arg_overrides") or ()) - set(_settings(config)):
         warnings.append(f"{spec} has no setting {some(ignored)}, so that override does nothing")
     return models[0]
+
+
+def _loaded(checkpoint_utils: Any, target: str, options: dict[str, Any]) -> Any:
+    """A released checkpoint names its author's data folder, and has its dictionaries beside it."""
+    overrides = options.get("arg_overrides") or {}
+    try:
+        return checkpoint_utils.load_model_ensemble_and_task([target], **options)
+    except FileNotFoundError:
+        if "data" in overrides:
+            raise
+    beside = {**options, "arg_overrides": {**overrides, "data": os.path.dirname(target) or "."}}
+    return checkpoint_utils.load_model_ensemble_and_task([target], **beside)
 
 
 def _settings(config: Any) -> Iterator[str]:

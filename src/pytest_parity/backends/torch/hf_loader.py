@@ -1,16 +1,17 @@
-"""Loads an `hf:` spec with transformers."""
+"""Loads an `hf:` spec with transformers, or with diffusers if it is theirs."""
 
 from __future__ import annotations
 
 import difflib
 import inspect
 import os
+import weakref
 from typing import Any, Iterator
 
 from ... import backends
 from ...errors import UsageError
 from ..loaders import check_options, first_line, some
-from . import hf_classes
+from . import diffusers_loader, hf_classes
 
 _HUB_OPTIONS = (
     "revision",
@@ -24,6 +25,8 @@ _HUB_OPTIONS = (
     "proxies",
     "trust_remote_code",
 )
+_PLACE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies")
+_SOURCES: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, Any]]] = weakref.WeakKeyDictionary()
 _MODEL_OPTIONS = ("attn_implementation", "experts_implementation", "dtype", "device_map", "variant")
 # difflib's ratio, above which an unknown option is taken for a slip of the keyboard.
 _MISSPELT = 0.8
@@ -34,6 +37,8 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     backends.require("torch", "hf")
     spec = f"hf:{target}"
     where = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    if index := diffusers_loader.index_of(target, {k: where[k] for k in _PLACE if k in where}):
+        return diffusers_loader.load(target, index, options, warnings)
     config: Any = options.get("config")
     if not hasattr(config, "model_type"):  # it may be given as an object or as a path
         config = _hf_config(spec, os.fspath(config or target), where)
@@ -62,7 +67,13 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     if architecture not in (None, built) and (unused := info["unexpected_keys"]):
         warnings.append(f"{spec} names {architecture}, and {built} does not use {some(unused)}")
     warnings += _substitutions(target, model, config, options)
+    _SOURCES[model] = target, where
     return model
+
+
+def source_of(model: Any) -> tuple[str, dict[str, Any]]:
+    """The folder or name that a model was loaded from, if any, and the options for the hub."""
+    return _SOURCES.get(model, (model.name_or_path, {}))
 
 
 def _with_dtype_as_known(options: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +93,10 @@ def _hf_config(spec: str, target: str, where: dict[str, Any]) -> Any:
     import transformers
 
     try:
-        return transformers.AutoConfig.from_pretrained(target, **where)
+        # Left unsaid, transformers would ask at the terminal.
+        return transformers.AutoConfig.from_pretrained(
+            target, **{"trust_remote_code": False, **where}
+        )
     except (OSError, ValueError) as error:
         why = first_line(error)
     try:

@@ -51,6 +51,19 @@ def keeping_rng() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    torch.default_generator.manual_seed(seed)
+    for backend in filter(_has_started, ("cuda", "xpu")):
+        getattr(torch, backend).manual_seed_all(seed)
+    with ExitStack() as stack:
+        if _HAS_MODES:
+            from .sampling import SameDraws
+
+            stack.enter_context(SameDraws())
+        yield
+
+
 def _has_started(backend: str) -> bool:
     """Asking for a device's random state would start it, which takes memory and forbids a fork."""
     return bool(getattr(getattr(torch, backend, None), "is_initialized", bool)())

@@ -34,6 +34,13 @@ def is_model(value: Any) -> bool:
     return isinstance(value, nn.Module)
 
 
+def holding(models: dict[str, Any]) -> Any:
+    pipeline = type("Pipeline", (nn.Module,), {})()
+    pipeline.training = False
+    pipeline._modules.update({name.replace(".", "_"): model for name, model in models.items()})
+    return pipeline
+
+
 def modules(model: Any) -> Iterator[tuple[str, Any]]:
     """Every submodule once. Those that only compute a weight count as part of its layer."""
     for path, module in model.named_modules():

@@ -17,6 +17,7 @@ from ..runs import RunLog, RunOptions
 from .autocast import suspending_autocast
 from .compiled import eagerly
 from .piecewise import PIECEWISE
+from .sampling import CHOICES, DRAWS
 from .tensors import dtype_name, version
 
 _WIDER = {
@@ -59,6 +60,7 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
                 return result
             wider = _WIDER.get(result, result)
             return self._claimed if wider is torch.float64 else wider
+        self._log.samples |= name in DRAWS or name in CHOICES
         if name in _LOOKUPS:
             return _upcast(func(*args, **kwargs))
         if name in _CASTS or name in ("to", "type"):

@@ -17,7 +17,7 @@ from ...core.trees import leaves
 from ...errors import UsageError
 from ..callbacks import Callbacks
 from ..proxy import Proxy, remote_of
-from ..worker import codec
+from ..worker import changes, codec
 from ..worker.service import Service
 from . import store
 from .checkpoints import describe_checkpoint
@@ -26,6 +26,7 @@ from .reading import watched
 from .scopes import EXTRA, off_the_record
 from .script import (
     ACTS,
+    CHANGES,
     CONTEXTS,
     FACTS,
     ROOT,
@@ -85,7 +86,9 @@ class Recorder:
             self.script.key(operation, args, path)  # it has no answer, but later ones depend on it
         # Off the record, facts are still kept, but for the weights, which are too large.
         if operation in CONTEXTS or (unrecorded and (kind not in FACTS or kind == "read")):
-            return self._give(self._answer(self._live(operation, args, path)), path)
+            value, made = self._live(operation, args, path)
+            changes.apply(args[1:3], self._give(self._answer(made), path))
+            return self._give(self._answer(value), path)
         key = self.script.key(operation, args, path)
         if kind in FACTS:
             key += f"@{len(self.script.calls)}"
@@ -93,11 +96,13 @@ class Recorder:
         if key not in self._answers or self._answers[key].kind != "value":
             ties = log.ties
             try:
-                value = self._trimmed(kind, self._live(operation, args, path))
+                value, made = self._live(operation, args, path)
             except Exception as error:
                 self._answers[key] = self._failure(error)
                 raise
-            self._answers[key] = self._answer(value, watch=kind == "call")
+            self._answers[key] = self._answer(self._trimmed(kind, value), watch=kind == "call")
+            if made:
+                self._answers[key + CHANGES] = self._answer(made)
             if kind in ("call", "gradients"):
                 self._logs[key] = RunLog()
                 self._logs[key].add(replace(log, routes=[], ties=log.ties - ties))
@@ -105,6 +110,8 @@ class Recorder:
                 self._functions[args[0]] = function_digest(args[0], self.subject.root)
         elif key in self._logs:
             log.add(self._logs[key])
+        if key + CHANGES in self._answers:
+            changes.apply(args[1:3], self._give(self._answers[key + CHANGES], path))
         return self._give(self._answers[key], path)
 
     @contextmanager
@@ -135,7 +142,8 @@ class Recorder:
         }
         return store.write(self.subject.path, content, blobs)
 
-    def _live(self, operation: str, args: tuple[Any, ...], path: str) -> Any:
+    def _live(self, operation: str, args: tuple[Any, ...], path: str) -> tuple[Any, Any]:
+        """The answer, and what a call did to its arguments."""
         __tracebackhide__ = True
 
         def inner(value: Any) -> Any:
@@ -152,8 +160,10 @@ class Recorder:
         given = codec.decode(*encode(args, inner), lambda value: value)
         with off_the_record():  # a loss that runs here may itself turn to the reference
             if self._worker:
-                return self._worker.request(operation, *given, path=path)
-            return getattr(self._service, operation)(*given)
+                watch = changes.Watch(given[1:3] if operation == "call" else ())
+                return self._worker.request(operation, *given, path=path), watch.changes()
+            answer = getattr(self._service, operation)(*given)
+            return answer, self._service.changes if operation == "call" else []
 
     def _trimmed(self, kind: str, value: Any) -> Any:
         extra = EXTRA.get()
@@ -171,7 +181,7 @@ class Recorder:
         return _Answer(portable(text, self.subject.root), [], kind="error")
 
     def _answer(self, value: Any, *, watch: bool = False) -> _Answer:
-        answer = _Answer(*encode(value, self._hold))
+        answer = _Answer(*encode(value, self._hold, holds=True))
         if watch and isinstance(answer.body, list) and answer.body[0] in ("dict", "record"):
             answer.read = set()
         return answer

@@ -16,7 +16,7 @@ from ...backends.runs import RunLog
 from ...core.tensors import Tensor
 from ...core.trees import map_leaves
 from ...errors import UsageError, WorkerError
-from ..worker import codec
+from ..worker import changes, codec
 from ..worker.wire import WireError
 from . import store
 from .checkpoints import changed_files
@@ -25,6 +25,7 @@ from .reading import watched
 from .scopes import EXTRA, RENEW, RecordingError, Unrecorded
 from .script import (
     ACTS,
+    CHANGES,
     CONTEXTS,
     FACTS,
     ROOT,
@@ -103,9 +104,8 @@ class Replayer:
             return None
         if unrecorded and kind not in FACTS:
             raise Unrecorded("the reference is a recording, and cannot be run another way")
-        if kind in ("call", "gradients"):
-            args = self._as_recorded(operation, args)
-        key = self.script.key(operation, args, path)
+        recorded = self._as_recorded(operation, args) if kind in ("call", "gradients") else args
+        key = self.script.key(operation, recorded, path)
         if operation in CONTEXTS:
             return None
         if kind in FACTS and key in self._facts:
@@ -113,6 +113,8 @@ class Replayer:
             key += f"@{max(earlier, default=min(self._facts[key]))}"
         if key in self._logs:
             runs.current().log.add(self._logs[key])
+        if key + CHANGES in self._answers:
+            changes.apply(args[1:3], self._give(key + CHANGES, path))
         if key in self._answers:
             return self._give(key, path)
         asked = call_text(operation, args, path)

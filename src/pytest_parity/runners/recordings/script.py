@@ -14,11 +14,12 @@ from .keys import Describer, digest, portable
 from .scopes import EXTRA
 
 # The answers to these may depend on every earlier one, since a model may keep state.
-ACTS = ("call", "gradients", "setattr", "write", stored("perturbed"), "rounded")
+ACTS = ("call", "gradients", "setattr", "write", stored("perturbed"), "rounded", "seeded")
 # A check asks for these whenever it needs them, so a key must not depend on when that is.
 FACTS = ("precision", "layers", "read", "fingerprints")
 CONTEXTS = ("enter", "intercept", "exit")
 ROOT = "root"
+CHANGES = "+changes"  # after the key of a call: what it did to its arguments
 UNREAD = ["other", None]
 ARGUMENTS_SHOWN = 4
 
@@ -104,9 +105,9 @@ def _brief(value: Any) -> str:
     return repr(value) if plain and len(repr(value)) < 40 else type(value).__name__
 
 
-def encode(value: Any, other: Any) -> tuple[Any, list[Any]]:
+def encode(value: Any, other: Any, *, holds: bool = False) -> tuple[Any, list[Any]]:
     """With buffers of its own, which later writes to `value` do not reach."""
-    encoder = Encoder(other)
+    encoder = Encoder(other, holds=holds)
     body = encoder.encode(value)
     return body, [buffer.copy() for buffer in encoder.buffers]
 

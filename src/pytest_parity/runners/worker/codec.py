@@ -16,7 +16,7 @@ from ...backends.runs import Route, RunLog, RunOptions
 from ...core.modules import Layer, Weight
 from ...core.taps import Event
 from ...core.tensors import Array, Tensor
-from ...core.trees import MAX_DEPTH, Record, child_path, children, descend, is_frame
+from ...core.trees import MAX_DEPTH, Encoding, Record, child_path, children, descend, is_frame
 from ...errors import UsageError
 from .wire import WireError
 
@@ -44,10 +44,10 @@ def stored(name: str) -> str:
 
 
 class Encoder:
-    """`other` gives the JSON for an object that cannot travel by value."""
+    """`other` gives the JSON for an object that cannot travel by value, and `holds` any object."""
 
-    def __init__(self, other: Callable[[Any], Any]) -> None:
-        self.other = other
+    def __init__(self, other: Callable[[Any], Any], *, holds: bool = False) -> None:
+        self.other, self.holds = other, holds
         self.buffers: list[Array] = []
 
     def encode(self, value: Any, path: str = "", parents: tuple[int, ...] = ()) -> Any:
@@ -65,7 +65,12 @@ class Encoder:
         if tag is None:
             return ["other", self.other(value)]
         inner = descend(value, path, parents)
-        return [tag, *(self.encode(p, child_path(path, i), inner) for i, p in enumerate(parts))]
+        body = [tag, *(self.encode(p, child_path(path, i), inner) for i, p in enumerate(parts))]
+        if self.holds and isinstance(value, Encoding):
+            return ["encoding", body, ["other", self.other(value.original)]]
+        if self.holds and tag == "dict" and hasattr(type(value), "__getattr__"):
+            return ["encoding", body, ["other", self.other(value)]]
+        return body
 
     def _tensor(self, tensor: Tensor, origin: str | None) -> Any:
         data = tensor.data
@@ -149,6 +154,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "tuple": lambda *items: items,
     "list": lambda *items: list(items),
     "dict": lambda *parts: dict(zip(parts[::2], parts[1::2])),
+    "encoding": Encoding,
     "record": lambda *parts: Record(zip(parts[::2], parts[1::2])),
 }
 

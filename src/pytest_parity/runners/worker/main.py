@@ -47,7 +47,7 @@ class Server:
         return self.serve()
 
     def send(self, kind: str, value: Any) -> None:
-        encoder = codec.Encoder(self.service.hold)
+        encoder = codec.Encoder(self.service.hold, holds=True)
         body = encoder.encode(value)
         message = wire.frame([kind, body], encoder.buffers)
         wire.send(lambda view: os.write(self.answers, view), message)

@@ -10,11 +10,12 @@ import numpy as np
 
 from ... import backends
 from ...backends import loaders, runs
-from ...backends.local import LocalModel, local_model
+from ...backends.local import LocalModel, held_by, local_model
 from ...backends.runs import RunLog, RunOptions
 from ...core.objects import attributes_of
 from ...core.trees import leaves, map_leaves
 from ...errors import UsageError
+from . import changes
 from .codec import CURRENT_NAMES
 from .relay import sending
 
@@ -26,6 +27,7 @@ class Service:
         self.ask = ask  # calls back a function on the other side, by its number
         self.objects: dict[int, Any] = {}
         self.root: LocalModel | None = None
+        self.changes: changes.Changes = []  # that the last call made to its arguments
         self._tape: list[Any] | None = None
         self._handles = itertools.count()
 
@@ -45,7 +47,7 @@ class Service:
 
     def load(self, scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
         model, warnings = loaders.load(scheme, target, options)
-        self.root = local_model(model)
+        self.root = local_model(model) or local_model(held_by(model))
         return model, warnings
 
     def resolve(self, target: str) -> Any:
@@ -74,18 +76,22 @@ class Service:
         if model:
             args, kwargs = _localise(model, (args, kwargs))
             runs.current().log.tf32 |= model.uses_tf32()
+        watch = changes.Watch((args, kwargs))
         # A wrapper's own methods, such as one that trains, decide for themselves about gradients.
         with backends.running(upcast_from) if model or upcast_from else ExitStack():
             result = function(*args, **kwargs)
+        self.changes = watch.changes()
         if self._tape is not None:
             self._tape += filter(backends.is_tensor, leaves(result).values())
         return result
 
-    def logged(self, options: RunOptions, operation: str, args: Any) -> tuple[Any, RunLog]:
+    def logged(self, options: RunOptions, operation: str, args: Any) -> tuple[Any, ...]:
         """Another operation, as part of a side's run."""
         log = RunLog()
         with runs.logged(options, log):
-            return getattr(self, operation)(*args), log
+            result = getattr(self, operation)(*args)
+        made, self.changes = self.changes, []
+        return result, log, made
 
     def gradients(
         self, value: Any, loss: Any, args: Any, kwargs: Any, upcast_from: str | None

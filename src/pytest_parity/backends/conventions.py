@@ -1,0 +1,188 @@
+"""How a library's models are called, so that two can be compared with no code of the user's.
+
+The functions at the end run in the model's own interpreter.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Dict, Mapping, NamedTuple, Tuple
+
+import numpy as np
+
+from .. import backends
+from ..core.roles import Role, role_of
+from ..core.tensors import Array, Tensor, kind_of
+from ..core.trees import leaves
+from ..errors import UsageError
+from .local import held_by
+from .protocol import Adapter
+
+# Inputs that a graph needs, but that follow from its tokens.
+IMPLIED: tuple[Role, ...] = ("mask", "types", "positions")
+
+
+class Slot(NamedTuple):
+    """An input that a model takes."""
+
+    name: str
+    role: Role
+    shape: tuple[int | None, ...] = ()  # None for a size that is free; empty if nothing is known
+    dtype: str = "float32"
+    required: bool = True
+    size: int = 0  # integers lie below it, if it is known
+
+
+class Interface(NamedTuple):
+    library: str
+    slots: tuple[Slot, ...]
+    task: str = ""  # such as "masked LM"; empty where the model does not say
+    ids: Mapping[str, int] = {}  # of "pad", "bos", "eos" and a decoder's "start"
+    longest: int = 0  # of its tokens, if that is limited
+    decodes: bool = False
+    samples: bool = False
+    rigid: bool = False  # it refuses other sizes than its slots state
+    settings: Mapping[str, Any] = {}
+
+
+class Route(NamedTuple):
+    """From a tensor of one side to the name and layout that both share, or back."""
+
+    name: str
+    axes: tuple[int, ...] = ()  # their new order
+    dropped: tuple[int, ...] = ()  # axes of size 1, taken out first
+
+
+Routes = Dict[str, Tuple[Any, ...]]
+
+
+class Convention:
+    """This one goes by the signature and the first layer. A backend's own knows more."""
+
+    library = ""
+
+    def __init__(self, adapter: Adapter, model: Any) -> None:
+        self.adapter, self.model = adapter, model
+
+    def interface(self) -> Interface:
+        function = getattr(self.model, "forward", None) or getattr(self.model, "call", self.model)
+        slots = slots_of(function)
+        if slots and slots[0].role != "target":
+            slots[0] = self._first(slots[0])
+        return Interface(self.library or self.adapter.name, tuple(slots))
+
+    def _first(self, slot: Slot) -> Slot:
+        layer = next((each for each in self.adapter.layers(self.model) if each.weights), None)
+        kind, settings = (layer.kind, layer.settings) if layer else ("", {})
+        if layer and kind == "embedding":
+            return Slot(slot.name, "tokens", (None, None), "int64", size=layer.weights[0].shape[0])
+        if layer and kind == "conv" and "in_channels" in settings:
+            free = (None,) * (len(layer.weights[0].shape) - 2)
+            role: Role = "image" if len(free) > 1 else "features"
+            return Slot(slot.name, role, (None, settings["in_channels"], *free))
+        width = settings.get("in_features") or settings.get("input_size")
+        steps = (None,) * (kind != "dense")
+        return Slot(slot.name, "features", (None, *steps, width)) if width else slot
+
+    def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
+        """By name, the main one first. Those that are not `wanted` may be left out."""
+        return tensors_in(self.model(*list(inputs.values())[:1], **dict(list(inputs.items())[1:])))
+
+    def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
+        """The logits after all the tokens in `inputs[name]`. `state` is kept between steps."""
+        return next(iter(self.outputs(inputs, None).values()))[:, -1]
+
+    def tokenizers(self) -> dict[str, Any]:
+        return {}
+
+    def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
+        """Images or speech as the model's own processor gives them, if it has one."""
+        return {}
+
+
+def slots_of(function: Any) -> list[Slot]:
+    """A function's parameters. Only a telling name gives one a role and a shape."""
+    slots = []
+    for name, each in inspect.signature(function).parameters.items():
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            role = role_of(name, "int64", (None, None))
+            plain = name in ("attention_mask", "token_type_ids")
+            shape: Any = (None, None) if plain else ()
+            required = each.default is each.empty
+            slots.append(Slot(name, role if plain else "other", shape, "int64", required))
+    return slots
+
+
+def tensors_in(output: Any) -> dict[str, Any]:
+    return {path: each for path, each in leaves(output).items() if backends.is_tensor(each)}
+
+
+def implied(slots: tuple[Slot, ...], inputs: dict[str, Any], seen: int = 0) -> dict[str, Any]:
+    """The inputs in a graph's own dtypes, with those that it needs and the other side lacks.
+
+    `seen` tokens come before these, in a cache.
+    """
+    first = next(iter(inputs.values()))
+    rows, length = first.shape[0], first.shape[1] if len(first.shape) > 1 else 1
+    made = {
+        "mask": np.ones((rows, seen + length)),
+        "types": np.zeros((rows, length)),
+        "positions": np.tile(np.arange(seen, seen + length), (rows, 1)),
+    }
+    given = {}
+    for slot in slots:
+        value = inputs.get(slot.name, made.get(slot.role))
+        if value is not None and kind_of(slot.dtype) != kind_of(backends.export(value).dtype):
+            value = backends.export(value).values().astype(slot.dtype)
+        given.update({} if value is None else {slot.name: value})
+    return given
+
+
+def _of(model: Any) -> Convention:
+    adapter = backends.of_model(model) or backends.of_model(held_by(model))
+    if adapter is None:
+        raise UsageError(f"a {type(model).__name__} is not a model of a supported framework")
+    return adapter.convention(model) or Convention(adapter, model)
+
+
+def _moved(value: Any, route: tuple[Any, ...]) -> Any:
+    _, axes, dropped = route
+    if dropped:
+        value = value[tuple(0 if n in dropped else slice(None) for n in range(len(value.shape)))]
+    adapter = backends.of_tensor(value)
+    return adapter.transposed(value, tuple(axes)) if axes and adapter else value
+
+
+def describe(model: Any) -> Interface:
+    return _of(model).interface()
+
+
+def tokenizers(model: Any) -> dict[str, Any]:
+    return _of(model).tokenizers()
+
+
+def preprocess(model: Any, role: Role, samples: list[Any]) -> dict[str, Array]:
+    return _of(model).preprocess(role, [backends.export(each).values() for each in samples])
+
+
+def call(model: Any, inputs: dict[str, Any], takes: Routes, gives: Routes | None) -> Any:
+    """With no `gives`, every output under its own name."""
+    given = {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
+    if gives is None:
+        return _of(model).outputs(given, None)
+    outputs = _of(model).outputs(given, {route[0] for route in gives.values()})
+    shared = {name: _moved(outputs[route[0]], route) for name, route in gives.items()}
+    return shared if len(shared) > 1 else next(iter(shared.values()))
+
+
+def step(model: Any, inputs: dict[str, Any], takes: Routes, name: str, state: Any) -> Any:
+    convention = _of(model)
+    precision = convention.adapter.precision(model)
+
+    def own(value: Any) -> Any:
+        tensor: Tensor = backends.export(value)
+        cast = tensor.astype(precision) if precision and "float" in tensor.dtype else tensor
+        return convention.adapter.adopt(cast, model)
+
+    given = {slot: _moved(own(inputs[r[0]]), r) for slot, r in takes.items() if r[0] in inputs}
+    return convention.step(given, next(s for s, r in takes.items() if r[0] == name), state)

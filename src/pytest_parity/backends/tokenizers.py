@@ -1,0 +1,103 @@
+"""One view of the tokenizers of transformers, tokenizers, sentencepiece, tiktoken and fairseq."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import backends
+from ..errors import UsageError
+from .loaders import first_line
+
+SPECIAL = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
+
+
+class Tokenizer:
+    """Of an object with `encode`, or a function from text to ids. What it lacks is None."""
+
+    def __init__(self, label: str, native: Any) -> None:
+        self.native = native
+        self._encode = getattr(native, "encode", native)
+        if not callable(self._encode) or backends.is_tensor(native):
+            raise UsageError(
+                f"the {label} is a {type(native).__name__}, not a tokenizer; give an object with "
+                "encode(), a function from text to ids, or a model's folder or name"
+            )
+
+    def _get(self, *names: str) -> Any:
+        found = (getattr(self.native, name, None) for name in names)
+        return next((each for each in found if each is not None), None)
+
+    def encode(self, text: str) -> list[int]:
+        return _ids(self._encode(text))
+
+    @property
+    def decodes(self) -> bool:
+        return callable(self._get("decode"))
+
+    def round_trip(self, text: str) -> str:
+        encoded = self._encode(text)
+        given = encoded if backends.is_tensor(encoded) else _ids(encoded)
+        try:  # libraries differ in whether they show special tokens, unless they are told
+            return str(self.native.decode(given, skip_special_tokens=True))
+        except Exception:
+            return str(self.native.decode(given))
+
+    def pieces(self, ids: list[int]) -> list[str] | None:
+        name = self._get("convert_ids_to_tokens", "id_to_token", "id_to_piece")
+        return [str(name(each)) for each in ids] if name else None
+
+    def pair(self, first: str, second: str) -> list[list[int]] | None:
+        """The ids and segments of two texts."""
+        if self._get("model_input_names") is None:
+            return None
+        encoded = self.native(first, second)
+        return [list(encoded[key]) for key in ("input_ids", "token_type_ids") if key in encoded]
+
+    def vocabulary(self) -> dict[str, int] | None:
+        table = self._get("get_vocab")
+        return dict(table()) if table else None
+
+    def special_ids(self) -> dict[str, int | None] | None:
+        if self._get("special_tokens_map") is not None:
+            return {name: self._get(f"{name}_token_id") for name in SPECIAL}
+        found = {name: self._get(f"{name}_id") for name in SPECIAL}
+        ids = {name: each() if callable(each) else each for name, each in found.items()}
+        return {name: each for name, each in ids.items() if each is not None and each >= 0} or None
+
+    def added(self) -> list[str]:
+        return [*map(str, self._get("all_special_tokens") or ())]
+
+    def padding_side(self) -> str | None:
+        padding = self._get("padding")
+        side = padding.get("direction") if isinstance(padding, dict) else self._get("padding_side")
+        return side if isinstance(side, str) else None
+
+    def chat(self, messages: list[dict[str, str]]) -> str | None:
+        """Empty if it could have a template, and has none."""
+        if self._get("apply_chat_template") is None:
+            return None
+        if not self._get("chat_template"):
+            return ""
+        prompts = messages[-1]["role"] == "user"
+        render = self.native.apply_chat_template
+        return str(render(messages, tokenize=False, add_generation_prompt=prompts))
+
+
+def _ids(encoded: Any) -> list[int]:
+    ids = encoded["input_ids"] if hasattr(encoded, "keys") else getattr(encoded, "ids", encoded)
+    values = backends.export(ids).values().reshape(-1) if backends.is_tensor(ids) else ids
+    return [int(each) for each in values]
+
+
+def load(target: str) -> Any:
+    """The tokenizer in a folder of transformers', or under a name on the hub."""
+    backends.require("transformers", "hf")
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(target, trust_remote_code=False)
+    except Exception as error:  # each file format has a type of its own
+        raise UsageError(
+            f"{target} holds no tokenizer that loads ({first_line(error)}); check the path, or "
+            "load it yourself and give the object"
+        ) from None

@@ -1,0 +1,170 @@
+"""How transformers' models are called."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....core.roles import Role
+from ....core.tensors import Array
+from ....errors import UsageError
+from ...conventions import Convention, Interface, Slot, slots_of
+from ...loaders import first_line
+from ..configs import config
+from ..hf_loader import source_of
+
+_CACHES = ("cache", "past_key_values", "cache_params", "state")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_TASKS = {"ConditionalGeneration": "Seq2SeqLM", "LMHead": "CausalLM"}
+_RATE = 16_000
+
+
+class Transformers(Convention):
+    library = "transformers"
+
+    @cached_property
+    def _parameters(self) -> set[str]:
+        return set(inspect.signature(self.model.forward).parameters)
+
+    def interface(self) -> Interface:
+        model, whole = self.model, self.model.config
+        text = getattr(whole, "get_text_config", lambda: whole)()
+        seq2seq = whole.is_encoder_decoder and "decoder_input_ids" in self._parameters
+        known = {slot.name: slot for slot in self._known(text) if slot.name in self._parameters}
+        main = model.main_input_name if model.main_input_name in known else next(iter(known), "")
+        needed = {main, *["decoder_input_ids"] * seq2seq}
+        slots = [
+            known.get(slot.name, slot)._replace(required=slot.required or slot.name in needed)
+            for slot in slots_of(model.forward)
+            if slot.name != "decoder_input_ids" or seq2seq
+        ]
+        # Beside sound in frames or an image, a mask has a length and a meaning of its own.
+        if main not in ("input_ids", "input_values"):
+            slots = [s._replace(role="other", shape=()) if s.role == "mask" else s for s in slots]
+        names = {"pad": "pad", "bos": "bos", "eos": "eos", "start": "decoder_start"}
+        ids = {k: _setting(f"{name}_token_id", whole, text) for k, name in names.items()}
+        return Interface(
+            self.library,
+            tuple(slots),
+            self._task(),
+            {name: value for name, value in ids.items() if type(value) is int and value >= 0},
+            max(_setting("max_position_embeddings", text) or 0, 0),
+            decodes=model.can_generate() and (seq2seq or main == "input_ids"),
+            settings=config(model),
+        )
+
+    def _known(self, text: Any) -> list[Slot]:
+        whole = self.model.config
+        vision = getattr(whole, "vision_config", None) or getattr(whole, "encoder", None) or whole
+        side = getattr(vision, "image_size", None)
+        sides = tuple(side) if isinstance(side, (list, tuple)) else (side, side)
+        frames = (vision.num_frames,) if hasattr(vision, "num_frames") else ()
+        image = (None, *frames, getattr(vision, "num_channels", 3), *sides[-2:])
+        bins = _setting("num_mel_bins", whole)
+        sound: Any = (None, 1, None) if hasattr(whole, "codebook_size") else (None, None)
+        if bins and hasattr(whole, "max_length") and not whole.is_encoder_decoder:
+            sound = None, whole.max_length, bins
+        widths = ("feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins")
+        features: Any = (None, None, next(filter(None, (_setting(n, whole) for n in widths)), None))
+        if bins and hasattr(whole, "max_source_positions"):
+            features = None, bins, 2 * whole.max_source_positions
+        target = _setting("tgt_vocab_size", whole) or _setting("vocab_size", text) or 0
+        source = _setting("src_vocab_size", whole) or _setting("vocab_size", text) or 0
+        spectral = len(sound) == 3 and sound[1] != 1
+        types = _setting("type_vocab_size", text) or 0
+        return [
+            Slot("input_ids", "tokens", (None, None), "int64", size=source),
+            Slot("pixel_values", "image", image),
+            Slot("input_values", "features" if spectral else "waveform", sound),
+            Slot("input_features", "features", features),
+            Slot("decoder_input_ids", "target", (None, None), "int64", size=target),
+            Slot("token_type_ids", "types", (None, None), "int64")
+            if types > 1
+            else Slot("token_type_ids", "other"),
+        ]
+
+    def _task(self) -> str:
+        kinds = (each.__name__ for each in type(self.model).__mro__)
+        found = next(
+            filter(None, (re.search(r"For([A-Z]\w*)$|(LMHead)Model$", k) for k in kinds)), None
+        )
+        name = (found[1] or found[2]) if found else "Features"
+        if name == "ConditionalGeneration" and not self.model.config.is_encoder_decoder:
+            name = "CausalLM"
+        words = re.findall(r"Seq2Seq|[A-Z][a-z]+|[A-Z]+(?![a-z])", _TASKS.get(name, name))
+        return " ".join(word if word.isupper() else word.lower() for word in words)
+
+    def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        # A model that is pretrained on sound has only its encoder in common with a port.
+        bare = "input_values" in inputs and self._task() == "pre training"
+        if not bare or wanted != {"last_hidden_state"}:
+            uncached = {"use_cache": False} if "use_cache" in self._parameters else {}
+            found.update(self.model(**inputs, **uncached, return_dict=True))
+        if bare and (wanted is None or "last_hidden_state" in wanted):
+            found["last_hidden_state"] = self.model.base_model(**inputs)[0]
+        return {name: each for name, each in found.items() if torch.is_tensor(each)}
+
+    def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
+        tokens, seen = inputs[name], state.get("seen", 0)
+        given = {**inputs, name: tokens[:, seen:], **state.get("carried", {})}
+        if name == "input_ids" and "attention_mask" in self._parameters and self._is_attention():
+            given["attention_mask"] = torch.ones_like(tokens)
+        output = self.model(**given, use_cache=True, return_dict=True)
+        carried = {key: output[key] for key in _CACHES if output.get(key) is not None}
+        if carried:
+            if output.get("encoder_last_hidden_state") is not None:
+                carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
+            state.update(seen=tokens.shape[1], carried=carried)
+        return output["logits"][:, -1]
+
+    def _is_attention(self) -> bool:
+        return _setting("num_attention_heads", self.model.config) is not None
+
+    def tokenizers(self) -> dict[str, Any]:
+        found = self._beside("AutoTokenizer", _TOKENIZER_FILES)
+        return {} if found is None else {"tokenizer": found}
+
+    def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
+        loader = "AutoImageProcessor" if role == "image" else "AutoFeatureExtractor"
+        processor = self._beside(loader, _PROCESSOR_FILES)
+        if processor is None:
+            return {}
+        rate = (
+            {} if role == "image" else {"sampling_rate": getattr(processor, "sampling_rate", _RATE)}
+        )
+        made = processor(samples, return_tensors="pt", **rate)
+        return {name: np.asarray(each) for name, each in made.items() if torch.is_tensor(each)}
+
+    def _beside(self, loader: str, files: tuple[str, ...]) -> Any:
+        """What the model's folder holds. With no file for it, a loader may make one up."""
+        import transformers
+
+        target, where = source_of(self.model)
+        trusted = bool(where.get("trust_remote_code"))
+        place = {
+            k: v for k, v in where.items() if k in ("revision", "subfolder", "token", "cache_dir")
+        }
+        for file in files if target else ():
+            with suppress(OSError, ValueError):
+                transformers.utils.cached_file(target, file, **place)
+                break
+        else:
+            return None
+        try:
+            kind = getattr(transformers, loader)
+            return kind.from_pretrained(target, trust_remote_code=trusted, **place)
+        except Exception as error:  # a library that it needs may be missing
+            raise UsageError(f"its {file} did not load ({first_line(error)})") from None
+
+
+def _setting(name: str, *configs: Any) -> Any:
+    values = (getattr(each, name, None) for each in configs)
+    return next((value for value in values if value is not None), None)

@@ -1,0 +1,168 @@
+"""Tries other inputs than the given one, and bisects the smallest on which the sides differ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from ..backends.protocol import Capability
+from ..errors import UsageError
+from ..inputs.clues import Clues, clues_from
+from ..inputs.fields import MASKS, Given
+from ..inputs.plan import beyond_reach, paddable, plan
+from ..inputs.shrinking import Shrinker
+from ..inputs.variations import Variation
+from ..phrases import count, listed
+from ..progress import Progress
+from ..report.literals import as_arguments
+from ..results import RANDOM, Check, Tried
+from ..runners.recordings.scopes import off_the_record
+from ..runners.runner import OverBudget, Runner, leaving_no_trace, sameness
+from .attempts import GIVEN, NAME, Attempts
+from .bisect import bisect
+from .compare import Criteria
+from .stage import end_to_end
+from .unreached import settings_differ
+
+LESS_MEMORY = "free some, or start from a smaller input"
+RECORDED = "no other input was tried, as the reference is a recording; use --parity-live"
+
+
+def probe(
+    reference: Runner,
+    candidate: Runner,
+    criteria: Criteria,
+    budget: int,
+    wanted: Callable[[Variation], bool] = bool,
+) -> Check:
+    """`wanted` may rule out a variation, such as a size that a side declares it does not take."""
+    given = Given.of(reference.inputs, criteria.mask)
+    given.require_some()
+    if reference.can & (Capability.KEEP | Capability.REPLAY):
+        first = end_to_end(NAME, NAME, reference, candidate, criteria)
+        if Capability.REPLAY in reference.can or not first.ok:
+            return replace(first, caveats=(RECORDED, *first.caveats))
+    elif Capability.RERUN not in reference.can & candidate.can:
+        raise UsageError("a dump of tensors holds one input, so it cannot be probed; use bisect")
+    search = _Search(Attempts(reference, candidate, criteria, given, budget))
+    with off_the_record(), leaving_no_trace(reference, candidate):
+        with suppress(OverBudget):
+            search.run(wanted)
+        reference.known.allowed_runs = candidate.known.allowed_runs = math.inf
+    if search.attempts[None].outcome == "agrees" and search.shrinker is None:
+        return _passed(search, budget)
+    return _placed(search.attempts, *search.smallest())
+
+
+class _Search:
+    """What it has found is there to read, wherever the budget stopped it."""
+
+    def __init__(self, attempts: Attempts) -> None:
+        self.attempts = attempts
+        self.clues: Clues | None = None
+        self.untried: list[Variation] = []
+        self.shrinker: Shrinker | None = None
+
+    def run(self, wanted: Callable[[Variation], bool]) -> None:
+        attempts, given = self.attempts, self.attempts.given
+        first = attempts[None]
+        random = first.check is not None and any(row.cause in RANDOM for row in first.check.rows)
+        if random or first.outcome not in ("agrees", "differs"):
+            return
+        attempts.allow()
+        self.clues = clues_from(*attempts.sides, given)
+        attempts.maker = replace(attempts.maker, vocabularies=self.clues.vocabularies)
+        self.untried = list(filter(wanted, plan(given, self.clues)))
+        agrees = first.outcome == "agrees"
+        failing = self._first_that_differs() if agrees else Variation(max(given.rows, 1))
+        if failing and (agrees or attempts.differs(failing)):
+            self.shrinker = Shrinker(failing, given, self.clues, attempts.differs)
+            self.shrinker.run()
+
+    def _first_that_differs(self) -> Variation | None:
+        with Progress("probing", len(self.untried), logs=True) as bar:
+            while self.untried and self.attempts.alive:
+                bar.advance(note=str(self.untried[0]))
+                if self.attempts.differs(self.untried[0]):
+                    return self.untried[0]
+                del self.untried[0]
+        return None
+
+    def smallest(self) -> tuple[Variation | None, str]:
+        """With what about it shows the fault. The given input is kept unless a length does."""
+        shrinker, first = self.shrinker, self.attempts[None]
+        if shrinker is None or (first.outcome != "agrees" and not shrinker.boundary):
+            return None, f"differs on {GIVEN}" * (first.outcome == "differs")
+        found, boundary = shrinker.smallest, shrinker.boundary
+        rest = replace(found, sizes=(), why="") if boundary else found
+        if not boundary:
+            return found, f"differs with {found}"
+        return found, boundary + f", with {rest}" * (rest != Variation())
+
+
+def _tried(attempts: Attempts) -> tuple[Tried, ...]:
+    return tuple(Tried(str(v or GIVEN), a.outcome, a.why) for v, a in attempts.made.items())
+
+
+def _placed(attempts: Attempts, variation: Variation | None, trigger: str) -> Check:
+    attempt, inputs = attempts[variation], attempts.inputs(variation)
+    if attempt.outcome == "out of memory" or attempt.check is None:
+        raise UsageError(f"{attempt.why} ran out of memory on {GIVEN}; {LESS_MEMORY}")
+    reference, candidate = (side.given(inputs) for side in attempts.sides)
+    check = attempt.check
+    if Capability.KEEP not in reference.can:
+        inside = bisect(reference, candidate, replace(attempts.criteria, mask=attempt.mask), None)
+        check = check if inside.ok else inside
+    return replace(
+        check,
+        name=NAME,
+        kind=NAME,
+        trigger=trigger,
+        tried=_tried(attempts),
+        inputs=inputs.as_given(),
+        mask=attempt.mask,
+        keep=as_arguments(inputs, attempt.mask) if variation else "",
+    )
+
+
+def _passed(search: _Search, budget: int) -> Check:
+    attempts = search.attempts
+    agreeing = ((v, a.check) for v, a in attempts.made.items() if a.outcome == "agrees")
+    checks = [
+        (str(variation or GIVEN), check) for variation, check in agreeing if check is not None
+    ]
+    closest = (replace(max(c.rows, key=lambda row: row.used or 0), path=n) for n, c in checks)
+    first = checks[0][1]
+    caveats = [*_limits(search, budget), *settings_differ(*attempts.sides), *first.caveats]
+    return replace(
+        first,
+        kind=NAME,
+        rows=tuple(replace(row, masked=0) for row in closest),
+        tried=_tried(attempts),
+        notes=(*first.notes, *_gaps(search), *sameness(*attempts.sides)),
+        caveats=tuple(caveats),
+    )
+
+
+def _limits(search: _Search, budget: int) -> Iterator[str]:
+    outcomes = {v: attempt.outcome for v, attempt in search.attempts.made.items() if v}
+    if short := [v for v, outcome in outcomes.items() if outcome == "out of memory"]:
+        yield f"memory ran out at {short[0]}, so nothing larger was tried; {LESS_MEMORY}"
+    elif search.untried or not outcomes:
+        left = count(len(search.untried), "input") if search.untried else "every other input"
+        yield f"a budget of {count(budget, 'run')} left {left} untried; raise it"
+    elif "agrees" not in outcomes.values():
+        yield "the reference refused every other input"
+
+
+def _gaps(search: _Search) -> Iterator[str]:
+    given = search.attempts.given
+    if search.clues and (unpassed := beyond_reach(given, search.clues)):
+        yield f"no input was long enough to pass {listed(unpassed)}"
+    axes = paddable(given)
+    if axes and not any(axis.having(*MASKS) or given.lengths_of(axis) for axis in axes):
+        yield "no input is a mask, so only ids were padded; add attention_mask to try that too"
+    elif not axes and given.having("waveform"):
+        yield "no input is a mask, so nothing was padded"

@@ -1,0 +1,100 @@
+"""Models' configs as flat tables: where two differ, and the lengths that they name."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple
+
+from .modules import Layer
+
+# These say how a model is stored, trained or labelled, or what it returns, and change no value.
+_INERT = re.compile(
+    r"^_(?!class_name)|^(output|return)_(att|hidden|dict|router|scores|past)|^use_cache|init"
+    r"|version$|dtype$|^architectures|^auto_map|^model_type|id2label|label2id|^problem_type"
+    r"|^task_specific|^finetuning|checkpointing|implementation|^(tokenizer|processor)_class"
+    r"|dropout|pdrop|drop_(path|prob|rate)|layerdrop|^mask_(time|feature)_|name_or_path|loss"
+)
+_WINDOW = re.compile(r"window|chunk|local|span|segment")
+_LENGTH = re.compile(
+    r"max.*(len|pos|seq|dist|tokens)|ctx|context|n_positions|seq_?len|block_(size|len)|bucket"
+)
+_NO_LENGTH = re.compile(r"layer|head|expert|dim|hidden|channel|_id|rank")
+_ABSENT = object()
+
+
+class Difference(NamedTuple):
+    name: str
+    ref: Any
+    cand: Any
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.ref!r:.40} against {self.cand!r:.40})"
+
+
+class Length(NamedTuple):
+    """A length at which a model may begin to do something else."""
+
+    name: str
+    value: int
+    window: bool  # longer inputs are usual, as they are not with a limit or a table
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            flat.update(flattened(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def is_inert(name: str) -> bool:
+    return any(_INERT.search(part) for part in name.split("."))
+
+
+def differences(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
+    """Of the fields that both have. One may have moved into a table, or a table be None."""
+    moved = {_leaf(name): name for name in cand if name not in ref}
+    found = []
+    for name, value in ref.items():
+        other = cand.get(name, cand.get(moved.get(_leaf(name), ""), _ABSENT))
+        if other is _ABSENT and cand.get(name.rpartition(".")[0], _ABSENT) is None:
+            other = None
+        if other is _ABSENT and value is None:
+            inner = {k[len(name) + 1 :]: v for k, v in cand.items() if k.startswith(f"{name}.")}
+            other = inner or _ABSENT
+        if other is not _ABSENT and _plain(value) != _plain(other) and not is_inert(name):
+            found.append(Difference(name, value, other))
+    return found
+
+
+def lengths_named(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Length]:
+    """In the config, in the layers' attributes, and by the size of a table of positions."""
+    found: dict[int, Length] = {}
+    for name, value in (*config.items(), *_of_layers(layers)):
+        leaf = _leaf(name).lower()
+        window = bool(_WINDOW.search(leaf))
+        if (window or _LENGTH.search(leaf)) and not _NO_LENGTH.search(leaf):
+            for each in value if isinstance(value, (list, tuple)) else [value]:
+                if type(each) is int and each > 1:
+                    found.setdefault(each, Length(_leaf(name), each, window))
+    return sorted(found.values(), key=lambda length: length.value)
+
+
+def _of_layers(layers: Iterable[Layer]) -> Iterator[tuple[str, Any]]:
+    for layer in layers:
+        yield from layer.settings.items()
+        for weight in layer.weights:
+            if len(weight.shape) > 1 and re.search(r"pos|wpe|\bpe$|cos|causal", weight.name):
+                yield "max_positions", next((n for n in weight.shape if n > 1), 0)
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return list(map(_plain, value))
+    return "nan" if value != value else value

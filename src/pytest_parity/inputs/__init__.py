@@ -1,0 +1,1 @@
+"""Making inputs: a first one from what the models declare, and others from that."""
