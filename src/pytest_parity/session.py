@@ -244,6 +244,7 @@ class Parity:
         *,
         inputs: Any = None,
         budget: int = BUDGET,
+        padding_side: str | None = None,
         atol: float | None = None,
         rtol: float | None = None,
     ) -> list[Check]:
@@ -254,6 +255,7 @@ class Parity:
             inputs: Tensors by name, a list of texts, or a file of either. By default they are made
                 from what the models declare.
             budget: For `probe`. With 0, no other input is tried.
+            padding_side: "left" or "right", for a port that is not meant for the other.
             atol, rtol: The limit, as in `allclose`. With neither, it is measured.
 
         Example:
@@ -264,7 +266,9 @@ class Parity:
         from .checks.whole import whole
 
         criteria, kept = Criteria(Tolerance(atol, rtol)), []
-        for check in whole(reference, candidate, inputs, criteria, _whole("budget", budget)):
+        for check in whole(
+            reference, candidate, inputs, criteria, _whole("budget", budget), padding_side
+        ):
             kept.append(self._keep(check))
         return kept
 

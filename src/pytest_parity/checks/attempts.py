@@ -132,7 +132,7 @@ class Attempts:
             padded = (a.real for a in self.given.axes if own is None and a.having(*MASKS))
             real = next((each for each in padded if each is not None), None)
         masks = {} if real is None else real_positions(shapes, real, other)
-        return masks.get("", masks) if masks else own
+        return own if real is None else masks.get("", masks)
 
     def _is_too_large(self, variation: Variation) -> bool:
         """Its output would be, or no larger an input has run out of memory."""

@@ -17,6 +17,11 @@ from ..runners.runner import Inputs
 SIDES = ("right", "left")
 
 
+def require_side(side: str | None) -> None:
+    if side not in (None, *SIDES):
+        raise UsageError(f"unknown padding_side={side!r}; {suggest(side, SIDES)}")
+
+
 @dataclass(frozen=True)
 class Batch:
     inputs: Inputs
@@ -27,8 +32,7 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: Inputs, lengths: Any = None, side: str | None = None) -> Batch:
-        if side not in (None, *SIDES):
-            raise UsageError(f"unknown padding_side={side!r}; {suggest(side, SIDES)}")
+        require_side(side)
         arrays = _arrays(inputs)
         if lengths is None:
             listed = [len(value) for value in _arguments(inputs) if _is_listed(value)]

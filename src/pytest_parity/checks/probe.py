@@ -115,6 +115,7 @@ def _placed(attempts: Attempts, variation: Variation | None, trigger: str) -> Ch
     if Capability.KEEP not in reference.can:
         inside = bisect(reference, candidate, replace(attempts.criteria, mask=attempt.mask), None)
         check = check if inside.ok else inside
+    mask = None if isinstance(attempt.mask, dict) and not attempt.mask else attempt.mask
     return replace(
         check,
         name=NAME,
@@ -122,8 +123,8 @@ def _placed(attempts: Attempts, variation: Variation | None, trigger: str) -> Ch
         trigger=trigger,
         tried=_tried(attempts),
         inputs=inputs.as_given(),
-        mask=attempt.mask,
-        keep=as_arguments(inputs, attempt.mask) if variation else "",
+        mask=mask,
+        keep=as_arguments(inputs, mask) if variation else "",
     )
 
 

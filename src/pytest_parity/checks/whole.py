@@ -24,6 +24,7 @@ from ..phrases import listed
 from ..progress import Progress
 from ..results import Check
 from ..runners.runner import Inputs, RunError, Runner, leaving_no_trace
+from .batches import require_side
 from .bisect import bisect
 from .compare import Criteria, judge
 from .decode import decode
@@ -41,9 +42,15 @@ STAGES = 6
 
 
 def whole(
-    reference: Any, candidate: Any, given: Any, criteria: Criteria, budget: int
+    reference: Any,
+    candidate: Any,
+    given: Any,
+    criteria: Criteria,
+    budget: int,
+    padding_side: str | None,
 ) -> list[Check]:
     """The search comes first in the list, as its report says most."""
+    require_side(padding_side)
     if isinstance(given, (str, os.PathLike)):
         given = read_inputs(given)
     elif given is not None and not isinstance(given, (Mapping, list)):
@@ -62,7 +69,7 @@ def whole(
         bar.advance(note="weights")
         weights = weights_in_use(*pair.runners(), search)
         bar.advance(note="probe")
-        checks = [search, *(pair.probe(criteria, budget) if search.ok else ())]
+        checks = [search, *(pair.probe(criteria, budget, padding_side) if search.ok else ())]
         bar.advance(note="decode")
         checks += pair.decode(replace(criteria, mask=None)) if all(checks) else ()
     if isinstance(weights, str):
@@ -105,7 +112,7 @@ class _Pair:
         for side, own, routes in zip(self.sides, (ref, cand), self.gives):
             if rest := [name for name in own if name not in (r[0] for r in routes.values())]:
                 said = self.caveats if rest[0] == next(iter(own)) else self.notes
-                said.append(f"only the {side.label} gives {listed(rest)}")
+                said.append(f"the {side.label}'s {listed(rest)} had no counterpart")
         axes = Given.of(Inputs.of(self.first.inputs)).axes
         real = next((axis.real for axis in axes if axis.real is not None), None)
         shapes = {
@@ -176,7 +183,7 @@ class _Pair:
             if ref and cand:
                 yield judge("processor", "compare", ref, cand, Criteria())
 
-    def probe(self, criteria: Criteria, budget: int) -> Iterator[Check]:
+    def probe(self, criteria: Criteria, budget: int, side: str | None) -> Iterator[Check]:
         """A graph for images is often made for one size, and says so."""
         reference, candidate = self.runners()
         interface = self.sides[1].interface
@@ -184,6 +191,8 @@ class _Pair:
         fixed = interface.rigid and bool(sized)
 
         def wanted(variation: Variation) -> bool:
+            if variation.padding and side not in (None, variation.padding.side):
+                return False
             return not (fixed and any(axis.main.role == "image" for axis, _ in variation.sizes))
 
         if fixed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, (command, text) in COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=text, description=text))
     args = parser.parse_args(argv)
+    if sys.stderr is not None and not sys.stderr.isatty():
+        os.environ.setdefault("TQDM_DISABLE", "1")  # the loaders' bars would fill a log
     try:
         return int(COMMANDS[args.command][0].run(args))
     except UsageError as error:

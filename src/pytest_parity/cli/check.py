@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ..runners.specs import Spec
 
 SIDES = ("reference", "candidate")
+SAVING = "--save-inputs FILE writes this input, and --inputs FILE runs it again"
 OUTPUTS = {
     "--json": "write the report as JSON",
     "--html": "write the report as one page",
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_loading(parser, SIDES)
     add("--inputs", type=Path, metavar="FILE", help="tensors (.npz, .json) or lines of text (.txt)")
     add("--budget", type=int, metavar="RUNS", help="for probing other inputs; 0 tries none")
+    add("--padding-side", choices=("left", "right"), help="probe padding on this side alone")
     add("--atol", type=float, metavar="X", help="a limit, in place of the measured one")
     for flag, text in OUTPUTS.items():
         add(flag, type=Path, metavar="FILE", help=text)
@@ -90,7 +92,9 @@ def run(args: argparse.Namespace) -> int:
 
     specs = [spec_of(args, side) for side in SIDES]
     _validate(args)
-    options = {k: v for k in ("budget", "atol") if (v := getattr(args, k)) is not None}
+    options = {
+        k: v for k in ("budget", "padding_side", "atol") if (v := getattr(args, k)) is not None
+    }
     inputs = args.inputs and read_inputs(args.inputs)
     # What a model prints must not come before the verdict.
     with ExitStack() as stack, redirect_stdout(sys.stderr):
@@ -119,7 +123,8 @@ def _report(
     from ..report.outcomes import Outcome, Run
     from ..report.verdict import verdict
 
-    checks = [replace(check, location=None) for check in checks]
+    keep = f"the input is in {args.save_inputs}" if args.save_inputs else SAVING
+    checks = [replace(check, location=None, keep=keep * bool(check.keep)) for check in checks]
     status = "passed" if all(checks) else "failed"
     outcome = Outcome(f"{specs[0]} against {specs[1]}", status, checks=checks, notes=warnings)
     whole = Run([outcome], all(checks), [])

@@ -18,7 +18,7 @@ _WINDOW = re.compile(r"window|chunk|local|span|segment")
 _LENGTH = re.compile(
     r"max.*(len|pos|seq|dist|tokens)|ctx|context|n_positions|seq_?len|block_(size|len)|bucket"
 )
-_NO_LENGTH = re.compile(r"layer|head|expert|dim|hidden|channel|_id|rank")
+_NO_LENGTH = re.compile(r"layer|head|expert|dim|hidden|channel|_id|rank|quant|qn_")
 _ABSENT = object()
 
 

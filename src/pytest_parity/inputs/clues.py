@@ -26,7 +26,7 @@ MAX_DIFFERING = 32
 class Clues:
     vocabularies: dict[Field, Vocabulary]
     lengths: list[Length]
-    disputed: set[int]  # the lengths that only one side names
+    disputed: set[int]  # the lengths that one side names, and the other should
     parameters: int
 
 
@@ -48,7 +48,10 @@ def clues_from(reference: Runner, candidate: Runner, given: Given) -> Clues:
     }
     parameters = size_of(w for layer in layers[0] for w in layer.weights if not w.tied_to)
     lengths = sorted({**cand, **ref}.values(), key=lambda length: length.value)
-    return Clues(vocabularies, lengths, ref.keys() ^ cand.keys(), parameters)
+    names = {each.name for each in ref.values()} & {each.name for each in cand.values()}
+    lone = (each for each in lengths if each.value in ref.keys() ^ cand.keys())
+    disputed = {each.value for each in lone if each.window or each.name in names}
+    return Clues(vocabularies, lengths, disputed, parameters)
 
 
 def _tables(side: Runner, layers: list[Layer], given: Given) -> dict[Field, Layer]:
@@ -58,6 +61,7 @@ def _tables(side: Runner, layers: list[Layer], given: Given) -> dict[Field, Laye
         for layer in layers
         if layer.kind == "embedding" or "embed" in layer.type.lower()
         if layer.weights and len(layer.weights[0].shape) == 2
+        if "position" not in layer.type.lower()  # some are given the ids, to count them
     }
     found: dict[Field, Layer] = {}
     fields = given.having(*IDS)

@@ -32,19 +32,15 @@ def plan(given: Given, clues: Clues) -> list[Variation]:
         sorted(_lengths(given, clues), key=lambda each: each.sizes[0][1] / each.sizes[0][0].size),
         _padded(given, clues, rows, long=True),
     ]
-    # Rows that only one side refuses are then a finding of their own, and not of every input.
-    kept = max(given.rows, 1)
-    return [
-        replace(each, rows=kept)
-        if each.rows == 1 and each != Variation() and _keeps(each)
-        else each
-        for each in dict.fromkeys(each for part in parts for each in part)
-    ]
+    return [_in_rows(each, given) for each in dict.fromkeys(v for part in parts for v in part)]
 
 
-def _keeps(variation: Variation) -> bool:
-    """Whether it is small enough to keep the given rows, which a graph may have fixed."""
-    return all(size <= axis.size for axis, size in variation.sizes)
+def _in_rows(variation: Variation, given: Given) -> Variation:
+    """A graph may have fixed its rows, so all but the longest inputs keep the given ones."""
+    longer = any(size > axis.size for axis, size in variation.sizes)
+    if variation.rows > 1 or variation == Variation() or longer or given.rows < 2:
+        return variation
+    return replace(variation, rows=given.rows, given_rows=given.rows)
 
 
 def paddable(given: Given) -> list[Axis]:
@@ -55,12 +51,12 @@ def paddable(given: Given) -> list[Axis]:
 
 
 def beyond_reach(given: Given, clues: Clues) -> list[str]:
-    """The windows, and the lengths in dispute, that no planned input passes."""
+    """The windows that no planned input passes."""
     longest = max((each.sizes[0][1] for each in _lengths(given, clues)), default=0)
     return [
         f"{length.name}={length.value:,}"
         for length in clues.lengths
-        if length.value >= longest and (length.window or length.value in clues.disputed)
+        if length.value >= longest and length.window
         if given.having(*IDS)
     ]
 
@@ -127,7 +123,7 @@ def _lengths(given: Given, clues: Clues) -> Iterator[Variation]:
             reach = NAMED_TO if clues.parameters <= SMALL_MODEL else longest
             if length.value <= (DISPUTED_TO if length.value in clues.disputed else reach):
                 near = [length.value - OFFSET] * (not length.window) + [length.value]
-                sizes |= {each: "" for each in near if axis.size < each <= longest or near[1:]}
+                sizes |= {each: "" for each in near if each > axis.size}
                 if length.value >= axis.size:
                     sizes[length.value + 1] = f"past {length.name}={length.value:,}"
         for size, why in sizes.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -49,6 +50,7 @@ class Variation:
     scale: float = 1.0
     shift: float = 0.0
     why: str = field(default="", compare=False)
+    given_rows: int = field(default=1, compare=False)  # so many go without saying
 
     def size(self, axis: Axis) -> int:
         return dict(self.sizes).get(axis, axis.size)
@@ -69,20 +71,20 @@ class Variation:
         return real[:, ::-1] if self.padding.side == "left" else real
 
     def __str__(self) -> str:
-        parts = [count(self.rows, "row")] * (self.rows > 1)
+        parts = [count(self.rows, "row")] * (self.rows not in (1, self.given_rows))
         parts += [f"{count(size, axis.unit)} {axis.label}".strip() for axis, size in self.sizes]
         if self.padding:
             by = f" by {self.padding.amount}" * bool(self.padding.amount)
-            filler = f" with {self.padding.filler}" * (self.padding.axis.main.role in IDS)
+            filler = f" with id {self.padding.filler}" * (self.padding.axis.main.role in IDS)
             parts.append(f"padded on the {self.padding.side}{by}{filler}")
         parts += ["other values"] * bool(self.draw) + ["two segments"] * self.segments
         for _, ids in self.ids:
             parts.append(f"the id{'s' * (len(ids) > 1)} {listed(list(map(str, ids)), 3)}")
-        parts += [f"its values times {self.scale:g}" if self.scale else "all zeros"] * (
+        parts += [f"its values times {Fraction(self.scale)}" if self.scale else "all zeros"] * (
             self.scale != 1
         )
         parts += [f"its values moved by {self.shift:.2g}"] * bool(self.shift)
-        return (", ".join(parts) or "1 row") + f" ({self.why})" * bool(self.why)
+        return (", ".join(parts) or count(self.rows, "row")) + f" ({self.why})" * bool(self.why)
 
 
 @dataclass(frozen=True)

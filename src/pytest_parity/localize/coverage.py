@@ -50,6 +50,11 @@ def _reasons(found: Comparison) -> dict[str, str]:
     muted = _muted(found)
     judged = set(found.seen.judged) - muted
     blocks = found.modules.stacked_blocks.keys() & judged
+    # What the reference does in one call, as in a fused attention, is judged by that call's result.
+    results = (link.activation.tap for match in found.errors for link in match.links)
+    held = found.modules.held
+    fused = {t.module for t in results if t.module and t.edge == "out" and t.module in held}
+    fused = {each for each in fused if sum(map(is_matrix, held[each])) <= MAX_MATRICES}
     reasons: dict[str, str] = {}
     units: dict[str, list[str]] = defaultdict(list)  # by the layer at whose exit they are judged
     for path in (path for path, layer in layers.items() if layer.weights):
@@ -64,7 +69,7 @@ def _reasons(found: Comparison) -> dict[str, str]:
             units[unit].append(path)
         elif path not in ran:
             reasons[path] = NEVER_RAN
-        elif not blocks.intersection(above):
+        elif not (blocks.intersection(above) or fused.intersection(found.modules.holding(path))):
             reasons[path] = UNMATCHED
     total = size_of(weight for layer in layers.values() for weight in layer.weights)
     inside = any(judged)

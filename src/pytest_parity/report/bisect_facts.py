@@ -1,16 +1,23 @@
-"""Findings that need no trial: the sides' ids differ, or a layer's result has another shape."""
+"""Findings that need no trial: other ids, a result of another shape, or a port that stops short."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import dropwhile, takewhile
 
 import numpy as np
 
+from ..backends.recording import is_stock
+from ..core.modules import ancestors, is_matrix
 from ..core.tensors import Array
 from ..diagnose.site import other_settings
 from ..localize.comparison import Comparison
-from ..phrases import count
+from ..phrases import count, listed
 from ..results import Finding
+from .words import short_path
+
+# A half-written port may already end in the reference's last norm and projection.
+MAX_HEAD = 3
 
 
 def other_ids(found: Comparison) -> Finding | None:
@@ -67,3 +74,28 @@ def other_shape(found: Comparison, outputs_fit: bool) -> Finding | None:
     )
     details = (*other_settings(ref, found.modules.cand.by_path[seen.module]),)
     return Finding(ref.path, seen.module, "shape", message=message, details=details)
+
+
+def stops_short(found: Comparison) -> tuple[Finding, bool] | None:
+    """Where a port agrees until it runs out of layers, and whether it ends there or has a head."""
+    matches = takewhile(lambda match: found.kind(match) != "fault", found.errors)
+    sound = [m for m in matches if found.kind(m) == "ok" and m.origin.tap.edge == "out"]
+    last = max(sound, key=lambda match: match.activation.index, default=None)
+    if last is None or not last.origin.tap.module:
+        return None
+    modules, through = found.modules, last.origin.tap.module
+    calls = sorted((c for each in found.trace.calls.values() for c in each), key=lambda c: c.time)
+    later = dict.fromkeys(call.layer for call in calls if call.time > last.activation.index)
+    ran = [*dropwhile(lambda path: path != through, found.calls)]
+    head = [p for p in ran if modules.cand.by_path[p].weights and through not in ancestors(p)]
+    done = {modules.holder(path) for path in head}
+    lacking = [path for path in later if path not in done and path in modules.held]
+    matrices = [path for path in lacking if any(map(is_matrix, modules.held[path]))]
+    if len(matrices) <= bool(head) or None in done or len(head) > MAX_HEAD:
+        return None
+    outer = [path for path in later if later.keys().isdisjoint([*ancestors(path)][1:])]
+    named = [f"{path} ({modules.ref.by_path[path].type})" for path in outer]
+    message = f"the port agrees through `{through}`; next in the reference: {listed(named, 3)}"
+    source = modules.ref.by_path[outer[0]].source
+    details = (f"{outer[0]} runs {short_path(source)}",) if source and not is_stock(source) else ()
+    return Finding(outer[0], through, "incomplete", message=message, details=details), not head

@@ -21,7 +21,7 @@ from ..localize.comparison import Comparison, Verdict
 from ..localize.search import Result
 from ..phrases import listed
 from ..results import Finding, Heat
-from .bisect_facts import other_ids, other_shape
+from .bisect_facts import other_ids, other_shape, stops_short
 
 UNFED = "its input has no counterpart, so the fault may lie earlier"
 SAME_INPUTS = "check that both sides were given the same inputs"
@@ -39,6 +39,11 @@ def findings_of(result: Result, agree: bool, outputs_fit: bool) -> list[Finding]
         before = [*found.errors][: found.seen.misshapen.after]
         findings = [f for f, (blame, _) in zip(findings, result.faults) if blame.match in before]
         return [*findings, replace(finding, source=_source(finding.candidate or "", found))]
+    short = not agree and result.patched and stops_short(found)
+    if short and short[1] and not any(finding.confirmed for finding in findings):
+        return [short[0]]
+    if short and findings:
+        findings[0] = replace(findings[0], details=(short[0].message, *findings[0].details))
     if result.reordering:
         findings.append(_out_of_order(result.reordering, result))
     half = (result.found.verdicts[match] for match in result.found.judged("half-precision"))

@@ -61,6 +61,8 @@ def repeats(group: Sequence[Finding]) -> str:
 def place(group: Sequence[Finding], *, first: bool) -> list[str]:
     """A place inside the models, one fact to a line, and the places that are like it."""
     finding = group[0]
+    if finding.cause == "incomplete":  # which is no fault of its place
+        return cause(finding)
     call = "" if finding.call is None else f", first at call {finding.call}"
     located = finding.candidate is not None or finding.reference is not None
     facts = {

@@ -84,6 +84,8 @@ def _success(checks: Sequence[Check]) -> str:
 
 
 def _failure(check: Check) -> str:
+    if check.findings and check.findings[0].cause == "incomplete":
+        return f"the port agrees through `{check.findings[0].candidate}`, and stops there"
     if check.trigger:
         return f"probe finds a fault: the candidate {printable(check.trigger)}"
     placed = [finding for finding in _inside(check) if finding.candidate is not None]

@@ -145,6 +145,10 @@ class ModuleMap:
         sure = found and found.by_value and len(found.options) == 1
         return found.options[0].modules[0] if found and sure else None
 
+    def holding(self, layer: str) -> list[str]:
+        """The reference's modules with a matrix that equals one of this layer of the candidate."""
+        return self._modules_with(filter(is_matrix, self.cand.by_path[layer].weights))
+
     def is_unmatched(self, module: str) -> bool:
         """Whether none of a reference layer's weights turned up in the candidate."""
         return module in self._unmatched
