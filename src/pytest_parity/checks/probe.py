@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 
 from ..backends.protocol import Capability
 from ..errors import UsageError
@@ -87,8 +88,16 @@ class _Search:
                 bar.advance(note=str(self.untried[0]))
                 if self.attempts.differs(self.untried[0]):
                     return self.untried[0]
-                del self.untried[0]
+                self.untried = list(filterfalse(self._is_hopeless, self.untried[1:]))
         return None
+
+    def _is_hopeless(self, variation: Variation) -> bool:
+        """The reference takes neither one more along this axis, nor twice as many."""
+        if len(variation.sizes) != 1:
+            return False
+        axis, made = variation.sizes[0][0], self.attempts.made
+        tried = (made.get(Variation().resized(axis, n)) for n in (axis.size + 1, 2 * axis.size))
+        return all(each and each.outcome == "refused" for each in tried)
 
     def smallest(self) -> tuple[Variation | None, str]:
         """With what about it shows the fault. The given input is kept unless a length does."""

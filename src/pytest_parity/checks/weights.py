@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core.modules import Weight
 from ..core.names import layer_of, named_by, pattern
-from ..core.tensors import Array, Tensor, coarsest
+from ..core.tensors import Array, Tensor, coarsest, kind_of
 from ..core.tolerances import Tolerance
 from ..errors import UsageError
 from ..formats.checkpoint import Checkpoint, Entry, Unread
@@ -52,8 +52,9 @@ def weights(
     rules: Rules | None = None,
     atol: float | None = None,
     rtol: float | None = None,
+    rounding: bool = False,
 ) -> Check:
-    """`key` serves both sides, unless it is a pair."""
+    """`key` serves both sides, unless it is a pair. With `rounding`, floats may have two widths."""
     __tracebackhide__ = True
     tolerance, patterns = Tolerance(atol, rtol), globs(ignore)
     keys = tuple(key) if isinstance(key, (tuple, list)) else (key, key)
@@ -78,7 +79,7 @@ def weights(
         notes += _accounted(rest)
         notes += _set_aside(matching, lives)
         notes += [] if all(lives) else _unvouched(matching.pairs)
-        results = [_judge(pair, tolerance, opened[0]) for pair in matching.pairs]
+        results = [_judge(pair, tolerance, opened[0], rounding) for pair in matching.pairs]
     results += _alone(matching.only_left, 0, opened[0])
     results += _alone(matching.only_right, 1, opened[1])
     results += [_unread(unread, side) for side, unread in rest.unread]
@@ -213,10 +214,15 @@ def _scrambled(pair: Pair) -> tuple[Row, Finding]:
     return row, Finding(left.name, right.name, cause, confirmed, message)
 
 
-def _judge(pair: Pair, tolerance: Tolerance, reference: Checkpoint) -> tuple[Row, Finding | None]:
+def _judge(
+    pair: Pair, tolerance: Tolerance, reference: Checkpoint, rounding: bool
+) -> tuple[Row, Finding | None]:
     if pair.flaw == RESHAPED:
         return _scrambled(pair)
     ref, cand = _tensor(pair.left), _tensor(pair.right)
+    if rounding and kind_of(ref.dtype) == kind_of(cand.dtype) == "float":
+        coarse = coarsest(ref.dtype, cand.dtype)
+        ref, cand = ref.astype(coarse), cand.astype(coarse)
     leaf = Leaf(pair.right.name, ref, cand)
     verdict = judge_leaf(leaf, tolerance, exact=True)
     row, confirmed = verdict.row, verdict.confirmed

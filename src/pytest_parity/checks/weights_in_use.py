@@ -8,19 +8,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from ..backends.protocol import Capability
 from ..core.modules import Layer
-from ..core.tensors import HALF, coarsest, roundoff
 from ..errors import UsageError
 from ..phrases import count, listed
 from ..results import Check, Row
 from ..runners.runner import Runner
 from .weights import weights
 
-# Float16's smallest step, to which it rounds its smallest values.
-TINY = 6e-8
 # With more of the reference's weights than this missing, the port is of a part of it.
 MOST_MISSING = 0.02
 # Every run reads all the weights of these layers.
@@ -33,10 +29,8 @@ def weights_in_use(reference: Runner, candidate: Runner, search: Check) -> Check
         return "the weights were not compared, as a side does not show them as floats"
     if reference.can & (Capability.KEEP | Capability.REPLAY):
         return "the weights were not compared, as a recording does not keep them"
-    coarse = coarsest(reference.precision or "float32", candidate.precision or "float32")
-    rounded: dict[str, Any] = {"rtol": roundoff(coarse), "atol": TINY} if coarse in HALF else {}
     try:
-        check = weights(reference.models[0].native, candidate.models[0].native, **rounded)
+        check = weights(reference.models[0].native, candidate.models[0].native, rounding=True)
     except UsageError as error:
         return f"the weights were not compared: {error}"
     layers = {w.name: layer for layer in candidate.models[0].layers() for w in layer.weights}

@@ -38,8 +38,9 @@ def role_of(name: str, dtype: str, shape: tuple[int | None, ...]) -> Role:
     if kind == "float" or (dtype == "uint8" and len(shape) == 4):
         if len(shape) > 3:
             return "image"
+        mono = len(shape) < 3 or (shape[1] or 1) <= 2
         named = re.search(r"input_values|wav|audio|speech", name)
-        return "waveform" if named or (shape[-1] or 0) >= MIN_SAMPLES else "features"
+        return "waveform" if mono and (named or (shape[-1] or 0) >= MIN_SAMPLES) else "features"
     for pattern, role in _BY_NAME:
         if re.search(pattern, name):
             return role

@@ -18,6 +18,7 @@ _WINDOW = re.compile(r"window|chunk|local|span|segment")
 _LENGTH = re.compile(
     r"max.*(len|pos|seq|dist|tokens)|ctx|context|n_positions|seq_?len|block_(size|len)|bucket"
 )
+_LIMIT = re.compile(r"position|ctx|seq|context|block_size")
 _NO_LENGTH = re.compile(r"layer|head|expert|dim|hidden|channel|_id|rank|quant|qn_")
 _ABSENT = object()
 
@@ -36,7 +37,8 @@ class Length(NamedTuple):
 
     name: str
     value: int
-    window: bool  # longer inputs are usual, as they are not with a limit or a table
+    window: bool
+    limit: bool  # the model may take no longer input
 
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -75,10 +77,11 @@ def lengths_named(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Le
     for name, value in (*config.items(), *_of_layers(layers)):
         leaf = _leaf(name).lower()
         window = bool(_WINDOW.search(leaf))
-        if (window or _LENGTH.search(leaf)) and not _NO_LENGTH.search(leaf):
+        limit = not window and bool(_LIMIT.search(leaf))
+        if (window or _LENGTH.search(leaf)) and not (_NO_LENGTH.search(leaf) or is_inert(name)):
             for each in value if isinstance(value, (list, tuple)) else [value]:
                 if type(each) is int and each > 1:
-                    found.setdefault(each, Length(_leaf(name), each, window))
+                    found.setdefault(each, Length(_leaf(name), each, window, limit))
     return sorted(found.values(), key=lambda length: length.value)
 
 

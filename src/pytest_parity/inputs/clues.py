@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Capability, Model, Offloaded
-from ..core.modules import Layer, size_of
+from ..core.modules import Layer, is_matrix, size_of
 from ..core.settings import Length, lengths_named
 from ..core.taps import Event
 from ..core.tensors import Array, Tensor, coarsest, kind_of, roundoff
@@ -60,7 +60,7 @@ def _tables(side: Runner, layers: list[Layer], given: Given) -> dict[Field, Laye
         layer.path: layer
         for layer in layers
         if layer.kind == "embedding" or "embed" in layer.type.lower()
-        if layer.weights and len(layer.weights[0].shape) == 2
+        if layer.weights and is_matrix(layer.weights[0]) and not layer.weights[0].shape[2:]
         if "position" not in layer.type.lower()  # some are given the ids, to count them
     }
     found: dict[Field, Layer] = {}

@@ -78,10 +78,13 @@ class First:
 
 
 def first_input(sides: tuple[Side, Side], given: Any = None, *, every: bool = False) -> First:
-    """`given` is tensors, or texts. With `every`, optional images and sounds are given too."""
+    """`given` is tensors, or texts.
+
+    With `every`, optional images and sounds are given too, in the very sizes that are declared.
+    """
     texts = given if isinstance(given, list) else None
     if given is None or texts:
-        inputs, origin = _made(sides, [*_shared(sides, every)], texts)
+        inputs, origin = _made(sides, [*_shared(sides, every)], texts, every)
     else:
         inputs, origin = dict(given), "as given"
     slots = [_slot_of(name, value) for name, value in inputs.items()]
@@ -149,20 +152,22 @@ def _merged(slot: Slot, other: Slot, other_rules: bool) -> Slot:
 
 
 def _made(
-    sides: tuple[Side, Side], slots: list[Slot], texts: list[str] | None
+    sides: tuple[Side, Side], slots: list[Slot], texts: list[str] | None, declared: bool
 ) -> tuple[dict[str, Any], str]:
     if unknown := [slot.name for slot in slots if not slot.shape and slot.role != "text"]:
         raise UsageError(f"neither model declares what {unknown[0]!r} holds; {GIVE_INPUTS}")
     rows = next((slot.shape[0] for slot in slots if slot.shape and slot.shape[0]), ROWS)
     inputs: dict[str, Any] = {}
-    origins = []
+    origins, rigid = [], declared or any(side.interface.rigid for side in sides)
     for slot in sorted(slots, key=lambda slot: slot.role in IMPLIED):
         if slot.role == "text":
             inputs[slot.name] = texts or [samples.TEXTS[0].partition(",")[0]]
             origins.append("text")
         elif slot.role in IMPLIED:
             inputs.setdefault(slot.name, _implied(slot, next(iter(inputs.values())).shape))
-        elif found := next(filter(None, (_processed(s, slot, rows, texts) for s in sides)), None):
+        elif found := next(
+            filter(None, (_processed(s, slot, rows, texts, rigid) for s in sides)), None
+        ):
             masks = [each.name for each in slots if each.role == "mask"][: len(found[1]) - 1]
             inputs.update(zip([slot.name, *masks], found[1]))
             origins.append(found[0])
@@ -187,7 +192,7 @@ def _length(slot: Slot, sides: tuple[Side, ...]) -> int:
 
 
 def _processed(
-    side: Side, slot: Slot, rows: int, texts: list[str] | None
+    side: Side, slot: Slot, rows: int, texts: list[str] | None, rigid: bool
 ) -> tuple[str, list[Array]] | None:
     """Where it came from, and the input, with its mask if it is padded."""
     if slot.role == "tokens" and (tokenizer := side.tokenizers.get("tokenizer")) is not None:
@@ -208,7 +213,9 @@ def _processed(
         return None
     made = made if texts else [each[np.arange(rows) % len(each)] for each in made]
     fits = made and len(made[0].shape) == len(slot.shape) and made[0].size
-    if not fits or any(size not in (None, own) for size, own in zip(slot.shape, made[0].shape)):
+    # A config's image size is the one that it was trained on, and may not be the processor's.
+    sizes = slot.shape if rigid or slot.role != "image" else slot.shape[:2]
+    if not fits or any(size not in (None, own) for size, own in zip(sizes, made[0].shape)):
         return None
     return None if slot.size and made[0].max() >= slot.size else (source, made)
 

@@ -79,7 +79,7 @@ def _padded(given: Given, clues: Clues, rows: int, *, long: bool) -> Iterator[Va
         tokens = axis.main.role in IDS
         masked = bool(axis.having(*MASKS))
         pads = clues.vocabularies[axis.main].pads if tokens else (0,)
-        limits = [each.value - OFFSET for each in clues.lengths if not each.window]
+        limits = [each.value - OFFSET for each in clues.lengths if each.limit]
         size = min([PADDED_LENGTH, *(n for n in limits if n > axis.size)]) if long else axis.size
         if size < 2 or (long and size <= axis.size):
             continue
@@ -122,7 +122,7 @@ def _lengths(given: Given, clues: Clues) -> Iterator[Variation]:
         for length in () if sound else clues.lengths:
             reach = NAMED_TO if clues.parameters <= SMALL_MODEL else longest
             if length.value <= (DISPUTED_TO if length.value in clues.disputed else reach):
-                near = [length.value - OFFSET] * (not length.window) + [length.value]
+                near = [length.value - OFFSET] * length.limit + [length.value]
                 sizes |= {each: "" for each in near if each > axis.size}
                 if length.value >= axis.size:
                     sizes[length.value + 1] = f"past {length.name}={length.value:,}"

@@ -81,7 +81,8 @@ def stops_short(found: Comparison) -> tuple[Finding, bool] | None:
     matches = takewhile(lambda match: found.kind(match) != "fault", found.errors)
     sound = [m for m in matches if found.kind(m) == "ok" and m.origin.tap.edge == "out"]
     last = max(sound, key=lambda match: match.activation.index, default=None)
-    if last is None or not last.origin.tap.module:
+    crashed = found.raised and found.raised.summary != NotImplementedError.__name__
+    if last is None or not last.origin.tap.module or crashed:
         return None
     modules, through = found.modules, last.origin.tap.module
     calls = sorted((c for each in found.trace.calls.values() for c in each), key=lambda c: c.time)
@@ -94,7 +95,7 @@ def stops_short(found: Comparison) -> tuple[Finding, bool] | None:
     if len(matrices) <= bool(head) or None in done or len(head) > MAX_HEAD:
         return None
     outer = [path for path in later if later.keys().isdisjoint([*ancestors(path)][1:])]
-    named = [f"{path} ({modules.ref.by_path[path].type})" for path in outer]
+    named = [f"{path} ({modules.ref.by_path[path].type})" for path in outer if path not in done]
     message = f"the port agrees through `{through}`; next in the reference: {listed(named, 3)}"
     source = modules.ref.by_path[outer[0]].source
     details = (f"{outer[0]} runs {short_path(source)}",) if source and not is_stock(source) else ()

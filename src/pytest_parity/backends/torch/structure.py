@@ -35,7 +35,7 @@ def is_model(value: Any) -> bool:
 
 
 def holding(models: dict[str, Any]) -> Any:
-    pipeline = type("Pipeline", (nn.Module,), {})()
+    pipeline = type("Pipeline", (nn.Module,), {"forward": None})()
     pipeline.training = False
     pipeline._modules.update({name.replace(".", "_"): model for name, model in models.items()})
     return pipeline
