@@ -1,0 +1,1 @@
+"""Porting faults that a short, unpadded, single-row input hides."""
