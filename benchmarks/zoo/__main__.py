@@ -44,10 +44,12 @@ def median_judged(scores: Sequence[Score]) -> float | None:
     return statistics.median(least.values()) if least else None
 
 
-def run(chosen: list[Architecture], variants: list[str], jobs: int, verbose: bool) -> int:
+def run(
+    chosen: list[Architecture], variants: list[str], jobs: int, verbose: bool, probe: bool
+) -> int:
     scores: list[Score] = []
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        for own in pool.map(partial(score_all, variants=variants), chosen):
+        for own in pool.map(partial(score_all, variants=variants, probe=probe), chosen):
             scores += own
             wrong = [f"{s.verdict.upper()} {s.variant}" for s in own if s.verdict in WRONG]
             judged = median_judged(own)
@@ -85,6 +87,7 @@ def main() -> int:
     add("--variant", action="append", metavar="GLOB", help=f"of {', '.join(VARIANTS)}")
     add("--jobs", type=int, default=1)
     add("--verbose", action="store_true", help="print each report")
+    add("--probe", action="store_true", help="run probe in place of bisect")
     add("--discover", action="store_true", help="list the architectures that shrink, instead")
     options = parser.parse_args()
     if options.discover:
@@ -97,7 +100,7 @@ def main() -> int:
     variants = [v for v in VARIANTS if any(fnmatchcase(v, g) for g in options.variant or ["*"])]
     if not chosen or not variants:
         parser.error(f"nothing matches; {LISTING.name} has the names, and --help the variants")
-    return run(chosen, variants, options.jobs, options.verbose)
+    return run(chosen, variants, options.jobs, options.verbose, options.probe)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
-"""Runs `bisect` on the zoo's ports, and holds its verdicts against the answers."""
+"""Runs `bisect` or `probe` on the zoo's ports, and holds its verdicts against the answers."""
 
 from __future__ import annotations
 
+import inspect
 import traceback
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 import transformers
 
 from benchmarks.zoo.architectures import Architecture, Unfit
@@ -31,24 +34,26 @@ class Score:
         return f"{self.architecture}/{self.variant}"
 
 
-def score_all(architecture: Architecture, variants: Iterable[str]) -> list[Score]:
+def score_all(
+    architecture: Architecture, variants: Iterable[str], probe: bool = False
+) -> list[Score]:
     transformers.logging.set_verbosity_error()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [_score(architecture, variant) for variant in variants]
+        return [_score(architecture, variant, probe) for variant in variants]
 
 
-def _score(architecture: Architecture, variant: str) -> Score:
+def _score(architecture: Architecture, variant: str, probe: bool) -> Score:
     case = architecture.name, architecture.kind, variant
     try:
         port = port_of(architecture, variant)
     except Unfit as why:
         return Score(*case, "unfit", report=str(why))
     try:
-        check = Parity().bisect(
+        check = (Parity().probe if probe else Parity().bisect)(
             port.reference,
             port.candidate,
-            inputs=port.inputs,
+            inputs=_with_mask(port) if probe else port.inputs,
             ref_call=port.ref_call,
             cand_call=port.cand_call,
             mask=port.mask,
@@ -59,9 +64,19 @@ def _score(architecture: Architecture, variant: str) -> Score:
         placed = not check.ok and _is_placed(check.findings[0].candidate, port)
         report = f"{port.wrong_weight} is wrong\n{check}"
         return Score(*case, "false pass" if check.ok else "right", None, placed, report)
+    if probe:
+        return Score(*case, "right" if check.ok else "false alarm", report=str(check))
     coverage = check.coverage
     judged = coverage.parameters / coverage.total_parameters if coverage else 0.0
     return Score(*case, "right" if check.ok else "false alarm", judged, None, str(check))
+
+
+def _with_mask(port: Port) -> dict[str, Any]:
+    """As a tokenizer gives it, so that there is something to pad."""
+    taken = inspect.signature(port.reference.forward).parameters
+    if "input_ids" not in port.inputs or "attention_mask" not in taken:
+        return port.inputs
+    return {"attention_mask": torch.ones_like(port.inputs["input_ids"]), **port.inputs}
 
 
 def _is_placed(place: str | None, port: Port) -> bool:
