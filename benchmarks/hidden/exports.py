@@ -1,37 +1,34 @@
 """Faults that an export to ONNX freezes into the graph."""
 
-import io
+import tempfile
 import warnings
 
-import onnxruntime
 import torch
 from torch import nn
 
 from benchmarks.hidden.case import Case, register
 from benchmarks.hidden.common import copies, output, patch
+from pytest_parity import load
 
 
 def export(model, example):
-    """A session for `model`, traced on `example`, with its batch and time axes left free."""
-    file = io.BytesIO()
-    with warnings.catch_warnings():
+    """The graph of `model`, traced on `example`, with its batch and time axes left free."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         # The tracer warns of the very fault that is planted.
         warnings.simplefilter("ignore")
         torch.onnx.export(
             model,
             (example,),
-            file,
+            f"{folder}/model.onnx",
             input_names=["frames"],
             dynamic_axes={"frames": {0: "batch", 1: "time"}},
             dynamo=False,
         )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+        return load(f"onnx:{folder}/model.onnx")
 
 
-def run_session(session, frames):
-    return torch.from_numpy(session.run(None, {"frames": torch.as_tensor(frames).numpy()})[0])
+def run_graph(graph, frames):
+    return graph(frames)[0]
 
 
 class Classifier(nn.Module):
@@ -56,4 +53,4 @@ def onnx_length_frozen():
     patch(candidate, "pool")(lambda self, states: states.sum(2) / int(states.shape[2]))
     inputs, witness = torch.randn(1, 8, 16), torch.randn(1, 12, 16)
     ports = export(candidate, inputs), export(correct, inputs)
-    return Case(reference, *ports, inputs, witness, ref_call=output, cand_call=run_session)
+    return Case(reference, *ports, inputs, witness, ref_call=output, cand_call=run_graph)

@@ -104,7 +104,13 @@ def _vocabulary(
             rows = _differing_rows(ref, cand, np.unique(field.values))
             differing = tuple(row for row in rows if row not in pads[:1])
     ends = named("eos_token_id", "sep_token_id")
-    return Vocabulary(size, tuple(each for each in pads[:1] if each < size), tuple(ends), differing)
+    special = named(*{name for each in configs for name in each if name.endswith("_token_id")})
+    # The padding's id is a real token only where it is the end's as well.
+    special = sorted(
+        {each for each in special if each < size and (each in ends or each not in pads)}
+    )
+    pads = [each for each in pads[:1] if each < size]
+    return Vocabulary(size, tuple(pads), tuple(ends), tuple(special), differing)
 
 
 def _differing_rows(ref: Tensor, cand: Tensor, known: Array) -> list[int]:

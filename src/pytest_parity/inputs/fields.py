@@ -79,6 +79,11 @@ class Given:
     def is_batched(self, field: Field) -> bool:
         return bool(field.values.shape[:1] == (self.rows,))
 
+    def lone_numbers(self) -> list[Field]:
+        """One for the input or for each row, as a timestep or a label is."""
+        others = (field for field in self.having("other") if field.dtype != "bool")
+        return [f for f in others if f.values.ndim < 2 and f.values.size in (1, self.rows)]
+
     def lengths_of(self, axis: Axis) -> list[Field]:
         return _lengths_of(axis, self.having("lengths"))
 
@@ -101,6 +106,10 @@ def _by_values(field: Field, earlier: list[Field], every: list[Field]) -> Role:
             return "other"  # an additive mask
         full = (values != 0).all(axis=-1).any(), (values == 0).all(axis=-1).any()
         return "mask" if full[0] else "padding" if full[1] else field.role
+    sources = [each.values.shape for each in earlier if each.role in (*IDS, *FLOATS)]
+    apart = sources and values.ndim == 2 and all(values.shape[1] not in s[1:] for s in sources)
+    if field.role == "tokens" and apart:
+        return "target"  # a second sequence, of its own length
     if field.role not in ("tokens", "features"):
         return field.role
     if values.ndim == 1 and (wide := [e for e in others if e.ndim > 1 and len(e) == len(values)]):

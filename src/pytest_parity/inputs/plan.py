@@ -16,6 +16,8 @@ DOUBLED_TO, TIMES_GIVEN = 1024, 4
 NAMED_TO, SMALL_MODEL, DISPUTED_TO = 4100, 20_000_000, 8200
 # Long enough to pass most small windows and chunks, which padding may shift.
 PADDED_LENGTH = 131
+MAX_SPECIAL = 5
+FACTORS = (0.9473, 0.05)
 SCALES = (1 / 64, 8, 0)
 # A table of positions may begin with so many unused rows.
 OFFSET = 2
@@ -72,10 +74,15 @@ def _ids(given: Given, clues: Clues) -> Iterator[Variation]:
         first = range(0 if vocabulary.pads else 2, min(FIRST_PLAIN_ID, vocabulary.size))
         edges = [each for each in (vocabulary.size - 1, *first) if each not in vocabulary.pads]
         yield Variation(ids=((field, tuple(dict.fromkeys(edges))[:room]),))
+        # One at a time, as a model may refuse one of them, such as an image's placeholder.
+        named = [each for each in vocabulary.special if each not in edges[:room]]
+        yield from (Variation(ids=((field, (each,)),)) for each in named[:MAX_SPECIAL])
 
 
 def _padded(given: Given, clues: Clues, rows: int, *, long: bool) -> Iterator[Variation]:
-    for axis in paddable(given):
+    targets = [axis for axis in given.axes if axis.main.role == "target" and not long]
+    targets = [a for a in targets if given.is_batched(a.main) and clues.vocabularies[a.main].pads]
+    for axis in dict.fromkeys([*paddable(given), *targets]):
         tokens = axis.main.role in IDS
         masked = bool(axis.having(*MASKS))
         pads = clues.vocabularies[axis.main].pads if tokens else (0,)
@@ -88,15 +95,21 @@ def _padded(given: Given, clues: Clues, rows: int, *, long: bool) -> Iterator[Va
             yield replace(sized, padding=Padding(axis, "right", filler))
             # Lengths say nothing of the side, and no library pads sound or a target on the left.
             if axis.main.role == "tokens" and (masked or not given.lengths_of(axis)):
-                yield replace(sized, padding=Padding(axis, "left", filler))
+                # A model that pools at its first end token would take the padding for it.
+                plain = masked and filler in clues.vocabularies[axis.main].ends
+                left = int(filler == 0) if plain else filler
+                yield replace(sized, padding=Padding(axis, "left", left))
 
 
 def _values(given: Given) -> Iterator[Variation]:
     yield Variation(draw=1)
     if given.having("types"):
         yield Variation(segments=True)
+    yield from (Variation(numbers=factor) for factor in FACTORS if given.lone_numbers())
     if floats := given.having(*FLOATS):
         yield from (Variation(scale=scale) for scale in SCALES)
+        yield Variation(silent=True)
+        yield from [Variation(2, uneven=True)] * bool(given.rows)
         yield Variation(shift=float(f"{-2 * (floats[0].values.std() or 1):.2g}"))
 
 

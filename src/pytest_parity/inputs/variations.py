@@ -21,6 +21,7 @@ from .fields import COMPANIONS, FLOATS, IDS, Axis, Field, Given
 FIRST_PLAIN_ID = 4
 # The share of a padded batch's rows that is real, in turn.
 REAL_SHARES = (1, 2 / 3, 1 / 4)
+QUIET = 1e-5
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Vocabulary:
     size: int
     pads: tuple[int, ...] = ()
     ends: tuple[int, ...] = ()  # a row that ends in one of these still does at another length
+    special: tuple[int, ...] = ()  # the others that a config names
     differing: tuple[int, ...] = ()  # the ids whose embeddings differ, the worst first
 
 
@@ -49,6 +51,9 @@ class Variation:
     segments: bool = False
     scale: float = 1.0
     shift: float = 0.0
+    silent: bool = False  # floats are zero in the second half of each row
+    uneven: bool = False  # and in every other row, far smaller
+    numbers: float = 1.0  # a factor for the lone numbers, such as timesteps and labels
     why: str = field(default="", compare=False)
     given_rows: int = field(default=1, compare=False)  # so many go without saying
 
@@ -83,6 +88,8 @@ class Variation:
         parts += [f"its values times {Fraction(self.scale)}" if self.scale else "all zeros"] * (
             self.scale != 1
         )
+        parts += ["zeros in its second half"] * self.silent + ["one far quieter"] * self.uneven
+        parts += [f"its lone numbers times {self.numbers:g}"] * (self.numbers != 1)
         parts += [f"its values moved by {self.shift:.2g}"] * bool(self.shift)
         return (", ".join(parts) or count(self.rows, "row")) + f" ({self.why})" * bool(self.why)
 
@@ -102,9 +109,9 @@ class Maker:
         def remake(path: str, value: Any) -> Any:
             adapter = backends.of_tensor(value)
             if adapter and path in fields and id(value) not in made:
-                values = np.ascontiguousarray(self._values(fields[path], variation))
+                values = np.array(self._values(fields[path], variation), order="C")
                 tensor = Tensor.of(values.astype(fields[path].values.dtype), fields[path].dtype)
-                made[id(value)] = adapter.adopt(tensor, value) if value.shape else value
+                made[id(value)] = adapter.adopt(tensor, value)
             return made.get(id(value), value)
 
         return Inputs(*map_leaves(remake, (self.given.inputs.args, self.given.inputs.kwargs)))
@@ -117,6 +124,8 @@ class Maker:
     def _row(self, field: Field, variation: Variation, row: int | None) -> Array:
         """With no batch axis, `row` is None."""
         values = field.values if row is None else field.values[row % self.given.rows]
+        if field in self.given.lone_numbers():
+            return np.asarray(values * variation.numbers)
         padding, real = variation.padding, variation.real()
         length = None if real is None else int(real[row or 0].sum())
         for axis in self.given.axes:
@@ -163,7 +172,10 @@ class Maker:
             return np.asarray(values)
         if variation.draw or (fresh and not values.std()):
             values = random.normal(values.mean(), values.std() or 1, values.shape)
-        changed = values * (0.8**row if fresh else 1) * variation.scale + variation.shift
+        gain = QUIET ** (row % 2) if variation.uneven else 0.8**row if fresh else 1
+        changed = values * gain * variation.scale + variation.shift
+        if variation.silent:
+            np.moveaxis(changed, along, 0)[size // 2 :] = 0
         return np.asarray(changed.clip(0, 255) if field.dtype == "uint8" else changed)
 
     def _tokens(

@@ -14,6 +14,7 @@ from ...core.tensors import HALF, Array, Tensor
 from ...core.trees import leaves
 from .. import recording
 from ..programs import Op, Program
+from .recurrent import TRUSTING, guarded
 from .signatures import signature_of
 from .snapshot import MAX_STATE
 from .state import running
@@ -114,6 +115,7 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
         # A dropout hands its argument back, but would not with other settings.
         elif kwargs.get("out") is not None or (result is target and "dropout" not in name):
             return result
+        func = guarded(name, func, args) if name in TRUSTING else func
         self._log.note(name, func, arguments, made, signature_of(name))
         return result
 
