@@ -60,10 +60,12 @@ examples: install .envs/ludwig/.installed ## Run every example
 	$(PYTEST) examples --ignore examples/ludwig
 	OMP_NUM_THREADS=1 .envs/ludwig/bin/python -m pytest --parity examples/ludwig
 
-score: install ## Score the fault benchmark against its golden file, then the zoo and the mutants
+score: install ## Score the fault benchmark against its golden file, then the zoo, mutants and probe
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.faults
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.mutants --aside --jobs $(JOBS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.hidden
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --probe --variant kernel --jobs $(JOBS)
 
 bench: install ## Measure speed and memory; wants a quiet machine
 	set -e; for script in $(wildcard benchmarks/[a-z]*.py); do \

@@ -119,7 +119,8 @@ class Coverage:
     calls: int
     total_calls: int
     missed: str = ""  # the parts whose parameters were not judged, and why
-    _unjudged: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # layers
+    # The layers that did not run, or did not reach the outputs.
+    _idle: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)

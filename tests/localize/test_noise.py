@@ -116,19 +116,19 @@ class TestSidesThatDisagreeWithThemselves:
         models = dict(zip(("reference", "candidate"), pair()))
         models[side].append(nn.Dropout(0.1))
         (finding,) = stage(*models.values()).findings
-        assert finding.cause == "training-mode"
+        assert finding.cause == "sampling"
         assert "call .eval()" in finding.message
         assert finding.candidate == "11" or "reference differ" in finding.message
 
     @pytest.mark.parametrize("size", [1e-5, 1e-4, 1e-1])
     def test_randomness_is_never_taken_for_noise(self, size):
         check = stage(lambda x: x + size * torch.randn_like(x), torch.clone)
-        assert not check and check.findings[0].cause == "training-mode"
+        assert not check and check.findings[0].cause == "sampling"
 
     def test_nor_where_the_side_cannot_be_upcast(self):
         rng = np.random.default_rng(0)
         check = stage(lambda x: np.float32(x + rng.normal(0, 1e-4, x.shape)), np.float32, X.numpy())
-        assert not check and check.findings[0].cause == "training-mode"
+        assert not check and check.findings[0].cause == "sampling"
 
     def test_nor_where_it_is_the_16_bit_side(self):
         def cand(x):

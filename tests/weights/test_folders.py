@@ -109,7 +109,7 @@ def test_a_second_format_and_training_state_are_only_noted(diff, folder, file):
 def test_files_with_no_weights_are_only_noted(diff, folder):
     others = {"LICENSE": "©".encode() * 3000, "spiece.model": b"\n\0", ".git/index": b"\0"}
     result = diff(folder({**MAIN, **others}), folder(MAIN))
-    assert result.code == 0 and "config.json and 2 more (no weights)" in result.out
+    assert result.code == 0 and "and 1 more (no weights)" in result.out
 
 
 @pytest.mark.parametrize(
@@ -260,6 +260,7 @@ def test_a_hub_name_fetches_the_further_weights_and_no_others(changed, folder, h
     a, b = (folder({**files, "2_Dense/part.safetensors": {"w": normal(3)}}) for _ in range(2))
     assert changed(f"hf:owner/{a.name}", b) == ["2_Dense/w"]
     assert {*hub} == {
+        "config.json",
         "model.safetensors",
         "2_Dense/model.safetensors.index.json",
         "2_Dense/part.safetensors",
@@ -275,3 +276,30 @@ def test_a_hub_name_with_no_list_of_files_says_so(diff, folder, hub, monkeypatch
     monkeypatch.setitem(sys.modules, "huggingface_hub.errors", types.ModuleType("errors"))
     result = diff(f"hf:owner/{folder(MAIN).name}", BASE)
     assert result.code == 0 and "the hub gave no list" in result.out
+
+
+def config(**fields):
+    return {**MAIN, "config.json": json.dumps(fields).encode()}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "named"),
+    [
+        ({"rope": {"theta": 1e5}}, {"rope": {"theta": 1e4}}, "rope.theta: 100000.0 in A, 10000.0"),
+        ({"theta": 1e5}, {"rope": {"theta": 1e4}}, "theta: 100000.0 in A, 10000.0 in B"),
+        ({"scaling": None}, {"scaling": {"factor": 2}}, "scaling: None in A, {'factor': 2}"),
+        ({"scaling": {"factor": 2}}, {"scaling": None}, "scaling.factor: 2 in A, None"),
+        ({"limit": [0, float("inf")]}, {"limit": [0, 1]}, "limit: [0, 'Infinity'] in A"),
+    ],
+)
+def test_a_setting_that_differs_is_a_difference(diff, folder, a, b, named):
+    result = diff(folder(config(**a)), folder(config(**b)))
+    assert result.code == 1 and "different: 1 setting differs" in result.out
+    assert f"config.json  {named}" in result.out
+    assert diff(folder(config(**a)), folder(config(**b)), "--ignore", "config.json").code == 0
+
+
+def test_settings_that_change_no_result_are_no_difference(diff, folder):
+    a = config(transformers_version="4", dropout=0.1, id2label={"0": "a"}, eps=1, only_here=3)
+    b = config(transformers_version="5", dropout=0.0, id2label={"0": "b"}, eps=1.0)
+    assert diff(folder(a), folder(b)).code == 0

@@ -68,6 +68,9 @@ class Backend:
     aliases: tuple[str, ...] = ()
     stock: str | None = None  # a pattern for the files of its own layers, where no fault lies
     plumbing: tuple[str, ...] = ()  # its functions that a traceback may leave out
+    bookkeeping: tuple[
+        str, ...
+    ] = ()  # buffers of one number in its files that nothing computes with
     # Where it is not installed, numpy stands in: the dtypes that it would have cut theirs to.
     narrows: tuple[Mapping[str, str], ...] = ({"float32": "bfloat16"},)
     # For its plain values, such as dtypes, on their way to a worker or into a recording.

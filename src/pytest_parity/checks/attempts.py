@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from ..core.masks import select
-from ..core.tensors import is_inexact
+from ..core.relative_error import relative_error
+from ..core.tensors import Tensor, is_inexact
+from ..core.thresholds import CLOSE_IN_HALF
 from ..errors import WorkerError
 from ..inputs.fields import MASKS, Given
 from ..inputs.padded_outputs import Shapes, real_positions
 from ..inputs.variations import Maker, Variation
 from ..results import Check, Outcome
-from ..runners.runner import PLAIN, Inputs, RunError, Runner, snapshot
+from ..runners.runner import Inputs, RunError, Runner, RunSpec, snapshot
 from ..runners.specs import is_alive
 from .compare import Criteria, tensors_of
 from .stage import judge_runs, raised
@@ -105,7 +107,32 @@ class Attempts:
             return Attempt(outcome, failure, mask, shapes, error.summary)
         criteria = replace(self.criteria, mask=mask)
         check = judge_runs(NAME, "bisect", reference, candidate, ref, cand, criteria)
+        if not check.ok and variation and self._is_misled(variation, ref, check, mask):
+            return Attempt("refused", why="its own result changes with padding on the left")
         return Attempt("agrees" if check.ok else "differs", check, mask, shapes)
+
+    def _is_misled(self, variation: Variation, ref: Any, check: Check, mask: Any) -> bool:
+        """An output that is pooled at the first position is not meant for padding on the left."""
+        real, padding = variation.real(), variation.padding
+        failed = [row.path for row in check.rows if not row.ok]
+        pooled = isinstance(mask, dict) and mask.keys().isdisjoint(failed)
+        if real is None or padding is None or padding.side != "left" or not pooled:
+            return False
+        cut = replace(variation, padding=None).resized(padding.axis, int(real[1].sum()))
+        self.allow()
+        with suppress(RunError):
+            spec = RunSpec("to see if padding changes it")
+            plain = self.sides[0].given(self.inputs(cut)).run(spec, keep=snapshot)
+            pairs = (both for path, both in tensors_of(plain, ref).items() if path in failed)
+            rows = (
+                [Tensor.of(t.values()[1]) for t in both]
+                for both in pairs
+                if both[0].shape[:1] == (len(real),)
+            )
+            return any(
+                a.shape == b.shape and relative_error(a, b).whole > CLOSE_IN_HALF for a, b in rows
+            )
+        return False
 
     def _shapes_at_another_length(self, variation: Variation | None) -> Shapes | None:
         """They show which axes of an output are positions."""
@@ -119,7 +146,7 @@ class Attempts:
             return self.made[unpadded].shapes
         self.allow()
         with suppress(RunError):
-            spec = replace(PLAIN, why="to see which axes are positions")
+            spec = RunSpec("to see which axes are positions")
             return dict(self.sides[0].given(self.inputs(unpadded)).run(spec, keep=_shapes))
         return None
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +16,7 @@ from ..inputs.fields import IDS, MASKS, Given
 from ..localize.comparison import Comparison
 from ..phrases import count, listed
 from ..results import Check
-from ..runners.runner import Runner
+from ..runners.runner import RunError, Runner, RunSpec
 from ..weights.module_map import is_default
 from .batches import paddings
 
@@ -27,7 +29,7 @@ def with_unreached(check: Check, reference: Runner, candidate: Runner, found: Co
     if not check.ok:
         return check
     seen = [*settings_differ(reference, candidate), *_weights_differ(found)]
-    gaps = [*_of_the_input(reference, candidate, found), *_experts(candidate, reference, found)]
+    gaps = [*_of_the_input(reference, candidate, found), *_experts(candidate, found)]
     gap = f"this input has {listed(gaps)} ({TRY})" * bool(gaps)
     notes = (*check.notes, *filter(None, [gap]), *_defaults(found.modules.cand))
     return replace(check, caveats=(*check.caveats, *seen), notes=notes, _unreached=gap)
@@ -85,19 +87,16 @@ def _of_the_input(reference: Runner, candidate: Runner, found: Comparison) -> It
             yield f"only {count(axis.size, axis.unit)}, so it is shorter than the window ({window})"
 
 
-def _experts(candidate: Runner, reference: Runner, found: Comparison) -> Iterator[str]:
-    weights = (w for w in found.modules.cand.weights if len(w.shape) > 1)
-    stacks = {size for w in weights if not any(map(str.isdigit, w.role)) for size in w.shape}
-    routes = [
-        route
-        for route in candidate.known.routes or reference.known.routes
-        if route.width in stacks and route.chosen.shape[-1] < route.width
-    ]
-    mixture = any(
-        "expert" in layer.path or "moe" in layer.path for layer in found.modules.cand.layers
-    )
-    unchosen = sum(route.width - len(np.unique(route.chosen.data)) for route in routes)
-    if mixture and unchosen:
+def _experts(candidate: Runner, found: Comparison) -> Iterator[str]:
+    """A router is known by its top-k, among as many as some weight has along an axis."""
+    if not any(re.search("expert|moe", layer.path) for layer in found.modules.cand.layers):
+        return
+    if not candidate.known.routes:
+        with suppress(RunError):
+            candidate.following([], 0.0).run(RunSpec("to see which experts it chooses"))
+    sizes = {size for weight in found.modules.cand.weights for size in weight.shape}
+    routes = [r for r in candidate.known.routes if r.chosen.shape[-1] < r.width in sizes]
+    if unchosen := sum(route.width - len(np.unique(route.chosen.data)) for route in routes):
         yield f"{unchosen:,} of {count(sum(r.width for r in routes), 'expert')} never chosen"
 
 

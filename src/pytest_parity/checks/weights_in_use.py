@@ -80,8 +80,9 @@ def _namesakes(first: str, second: str) -> bool:
 
 def _was_judged(row: Row, layer: Layer | None, search: Check) -> bool:
     """Of a table or a stack of experts, a run reads a part. If most of it differs, so does that."""
-    if layer is None or search.coverage is None or layer.path in search.coverage._unjudged:
+    if layer is None or search.coverage is None or layer.path in search.coverage._idle:
         return False
-    if any(finding.candidate == layer.path for finding in search.findings):
+    verdicts = {place.verdict for place in search.places if place.candidate == layer.path}
+    if not search.ok and (not verdicts or "fault" in verdicts):
         return False
     return bool(row.compared) and (layer.kind in READ_WHOLE or 2 * row.over >= row.compared)

@@ -81,7 +81,8 @@ class Variation:
         if self.padding:
             by = f" by {self.padding.amount}" * bool(self.padding.amount)
             filler = f" with id {self.padding.filler}" * (self.padding.axis.main.role in IDS)
-            parts.append(f"padded on the {self.padding.side}{by}{filler}")
+            which = "its target " * (self.padding.axis.main.role == "target")
+            parts.append(f"{which}padded on the {self.padding.side}{by}{filler}")
         parts += ["other values"] * bool(self.draw) + ["two segments"] * self.segments
         for _, ids in self.ids:
             parts.append(f"the id{'s' * (len(ids) > 1)} {listed(list(map(str, ids)), 3)}")

@@ -39,9 +39,8 @@ def coverage_of(found: Comparison) -> Coverage:
     ranked = sorted(parts.items(), key=lambda each: -each[1].total())
     said = (f"{listed([name for name, _ in own.most_common()], 2)} {why}" for why, own in ranked)
     judged = total - missed.total()
-    return Coverage(
-        judged, total, found.seen.judged_calls, calls, "; ".join(said), frozenset(reasons)
-    )
+    idle = frozenset(path for path, why in reasons.items() if why in (NEVER_RAN, MUTED))
+    return Coverage(judged, total, found.seen.judged_calls, calls, "; ".join(said), idle)
 
 
 def _reasons(found: Comparison) -> dict[str, str]:

@@ -94,6 +94,12 @@ def stops_short(found: Comparison) -> tuple[Finding, bool] | None:
     matrices = [path for path in lacking if any(map(is_matrix, modules.held[path]))]
     if len(matrices) <= bool(head) or None in done or len(head) > MAX_HEAD:
         return None
+    # It is named by the outermost numbered block that the reference has finished too.
+    own, theirs = (
+        [p for p in ancestors(m) if p[-1:].isdigit()] for m in (through, last.activation.tap.module)
+    )
+    finished = [p for p in theirs if not any(each.startswith(f"{p}.") for each in later)]
+    through = [through, *own[: len(finished)]][-1]
     outer = [path for path in later if later.keys().isdisjoint([*ancestors(path)][1:])]
     named = [f"{path} ({modules.ref.by_path[path].type})" for path in outer if path not in done]
     message = f"the port agrees through `{through}`; next in the reference: {listed(named, 3)}"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from .. import backends
 from ..core.names import named_by
 from ..formats.checkpoint import Checkpoint, Constant, Entry, Unread
 from .pairs import Matching, Pair
@@ -37,6 +38,11 @@ def account_for(
     """Adds to `matching` the constants that differ, and those that the other side should have."""
     account = Account()
     _constants(sides, matching, account)
+    idle = {name for backend in backends.declared().values() for name in backend.bookkeeping}
+    for rest, lone in zip((matching.only_left, matching.only_right), account.lone_constants):
+        kept_books = [e for e in rest if e.size == 1 and e.name.rpartition(".")[2] in idle]
+        rest[:] = [entry for entry in rest if entry not in kept_books]
+        lone += [entry.name for entry in kept_books]
     kept = [{e.name: e for e in side.unread if _is_kept(e, include, ignore)} for side in sides]
     for name, left in kept[0].items():
         right = kept[1].get(name)

@@ -45,6 +45,7 @@ BACKEND = Backend(
     aliases=("pytorch",),
     stock=r"torch[/\\]nn",
     plumbing=("_call_impl", "_wrapped_call_impl"),
+    bookkeeping=("version", "_float_tensor"),  # fairseq's
     pack=_pack,
     unpack=_unpack,
 )

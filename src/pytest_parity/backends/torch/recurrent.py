@@ -1,4 +1,4 @@
-"""torch's recurrent kernels trust their sizes, so an edit that does not fit would corrupt memory."""
+"""torch's recurrent kernels trust their sizes, so an edit that does not fit corrupts memory."""
 
 from __future__ import annotations
 
