@@ -27,13 +27,13 @@ MIN_SAMPLES = 2048
 
 def role_of(name: str, dtype: str, shape: tuple[int | None, ...]) -> Role:
     name, kind = name.lower(), kind_of(dtype)
-    if not shape or kind not in ("float", "integer", "bool"):
+    if not shape or kind not in ("float", "integer", "boolean"):
         return "other"
-    if len(shape) <= 2 and (kind == "bool" or "mask" in name):
+    if len(shape) <= 2 and (kind == "boolean" or "mask" in name):
         return (
             "padding" if re.search(r"key_padding|^padding_mask$|\.padding_mask$", name) else "mask"
         )
-    if kind == "bool" or "mask" in name or re.search(r"past|cache|time_?step", name):
+    if kind == "boolean" or "mask" in name or re.search(r"past|cache|time_?step", name):
         return "other"
     if kind == "float" or (dtype == "uint8" and len(shape) == 4):
         if len(shape) > 3:
