@@ -1,0 +1,1 @@
+"""Pairs of implementations of one function, from different libraries, to convert between."""
