@@ -4,7 +4,6 @@ import importlib.util
 import sys
 
 import numpy as np
-import torch
 
 from ._tools import (
     VOCAB,
@@ -170,6 +169,7 @@ def gemma_transformers_to_x_transformers():
     config = GemmaConfig(
         **SIZES, num_key_value_heads=4, head_dim=32, intermediate_size=64, rms_norm_eps=1e-12
     )
+    config.hidden_act = "gelu"  # the constructor would swap this for the tanh approximation
     layers = Decoder(
         dim=32,
         depth=2,
@@ -180,7 +180,6 @@ def gemma_transformers_to_x_transformers():
         use_rmsnorm=True,
         norm_add_unit_offset=False,
         ff_glu=True,
-        ff_custom_activation=torch.nn.GELU("tanh"),
         ff_mult=2,
         ff_no_bias=True,
     )
@@ -190,9 +189,11 @@ def gemma_transformers_to_x_transformers():
 
     def by_hand(source, target):
         old = renamed(arrays(source), (r"^model\.|\.weight$", ""))
+        frequencies = "attn_layers.rotary_pos_emb.inv_freq"  # a constant, but in the state dict
         state = {
             "token_emb.emb.weight": old["embed_tokens"] * 32**0.5,
             "to_logits.weight": old["embed_tokens"],
+            frequencies: arrays(target)[frequencies],
             "attn_layers.final_norm.g": 1 + old["norm"],
         }
         for i in range(2):
