@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .convert.transfer import transfer
     from .errors import ParityError, UsageError
     from .results import Check, Finding, Row
     from .runners.specs import load
     from .session import Parity
-    from .weights.transfer import transfer
 
 __all__ = ["Check", "Finding", "Parity", "ParityError", "Row", "UsageError", "load", "transfer"]
 
@@ -23,7 +23,7 @@ _HOMES = {
     "Row": "results",
     "UsageError": "errors",
     "load": "runners.specs",
-    "transfer": "weights",
+    "transfer": "convert.transfer",
 }
 
 

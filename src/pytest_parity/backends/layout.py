@@ -39,12 +39,16 @@ _NORM_ROLES = {
 }
 
 
+def as_stored(array: Array) -> Array:
+    return array
+
+
 @dataclass(frozen=True, eq=False)
 class Slot:
     """A weight, or a block of one. `view` only picks and reorders, so it also says how to write."""
 
     weight: Weight
-    view: View = np.asarray
+    view: View = as_stored
     layout: str = ""
     """Says how `view` reorders, for people. Slots with the same text are laid out alike."""
 
@@ -140,7 +144,7 @@ def norm(layer: Layer) -> list[Unit]:
     if "norm" not in f"{layer.kind} {layer.type}".lower():
         return []
     found = {
-        role: Slot(weight, np.squeeze if len(weight.shape) > 1 else np.asarray)
+        role: Slot(weight, np.squeeze if len(weight.shape) > 1 else as_stored)
         for role, names in _NORM_ROLES.items()
         for weight in layer.weights
         if weight.role in names

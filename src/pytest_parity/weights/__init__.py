@@ -1,8 +1,7 @@
-"""Checkpoint readers, the matching of weights, and their transfer."""
+"""The maps between two models' weights."""
 
 from __future__ import annotations
 
 from .mapping import WeightMap, pair_weights
-from .transfer import transfer
 
-__all__ = ["WeightMap", "pair_weights", "transfer"]
+__all__ = ["WeightMap", "pair_weights"]

@@ -14,6 +14,7 @@ from ..backends.layout import Slot, Unit
 from ..core.modules import Weight
 from ..core.tensors import Array, Tensor
 from ..errors import UsageError
+from .terms import Term, assembled, norm_of
 from .transforms import COMBINE, FOLD, SUM, norm_like
 
 Read = Callable[[str], Array]
@@ -22,6 +23,15 @@ COPY = ""
 # One weight spread over two. Any other way to share it out would serve as well.
 FIRST, ZERO, DIRECTION, GAIN = "as the first of two", "zero", "as the direction", "as its norm"
 SHARED_OUT = (FIRST, ZERO, DIRECTION, GAIN)
+_PLAIN = {
+    "reshape": "reshape",
+    "transpose": "transpose",
+    "index": "slice",
+    "concatenate": "join",
+    "stack": "stack",
+    "norm": "norm",
+    "ufunc": "combine",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,14 @@ class Piece:
             return norm_like(self.target.shape, first)
         return np.zeros_like(first) if self.operation == ZERO else first
 
+    def as_term(self) -> Term:
+        first, *others = map(view_of, self.sources)
+        if self.operation in COMBINE:
+            return folded(first, others[0]) if self.operation == FOLD else others[0] + first
+        if self.operation == GAIN:
+            return norm_of(first, self.target.shape)
+        return Term.full(first.shape, 0.0) if self.operation == ZERO else first
+
 
 @dataclass(frozen=True)
 class Link:
@@ -49,6 +67,8 @@ class Link:
     pieces: tuple[Piece, ...] = ()
     function: Callable[..., Any] | None = None
     """A rule's own function, in place of pieces."""
+    term: Term | None = None
+    """In the place of either: what running the models settled on."""
 
     @property
     def operations(self) -> set[str]:
@@ -62,6 +82,8 @@ class Link:
     @property
     def layout(self) -> str:
         """What happens on the way, in words."""
+        if self.term is not None:
+            return ", ".join(steps_of(self.term))
         if self.function:
             return "by the rule's function"
         piece = self.pieces[0]
@@ -70,6 +92,8 @@ class Link:
 
     def build(self, read: Read) -> Any:
         """The target's values. `read` gives a source's by its name."""
+        if self.term is not None:
+            return self.term.values(read)
         if self.function:
             return self.function(*(read(source.name).copy() for source in self.sources))
         parts = [piece.values(read) for piece in self.pieces]
@@ -77,6 +101,61 @@ class Link:
         for piece, part in zip(self.pieces, parts):
             piece.target.put(whole, part)
         return whole
+
+    def as_term(self) -> Term:
+        """Raises `UsageError` for a rule's function that does more than a term can follow."""
+        if self.term is not None:
+            return self.term
+        try:
+            if self.function is None:
+                term = assembled({view_of(each.target): each.as_term() for each in self.pieces})
+            elif self.sources:
+                term = self.function(*(Term.read(each.name, each.shape) for each in self.sources))
+            else:
+                term = constant(backends.export(self.function()).values())
+        except Exception:  # it may be anyone's code
+            term = None
+        if not isinstance(term, Term) or term.shape != self.target.shape:
+            raise UsageError(
+                f"the rule for {self.target.name!r} cannot be written into a script; keep its "
+                "function to reshaping, transposing, slicing, joining and arithmetic in numpy"
+            )
+        return term
+
+
+def view_of(slot: Slot, stored: Term | None = None) -> Term:
+    weight: Any = Term.read(slot.weight.name, slot.weight.shape) if stored is None else stored
+    view: Any = slot.view(weight)
+    if not isinstance(view, Term):
+        raise UsageError(f"the layout of {slot.weight.name!r} does more than rearrange its values")
+    return view
+
+
+def folded(direction: Term, gain: Term) -> Term:
+    return (direction * (gain / norm_of(direction, gain.shape))).named("fold weight norm")
+
+
+def constant(values: Array) -> Term | None:
+    same = values.size and (values == values.flat[0]).all()
+    return Term.full(values.shape, float(values.flat[0])) if same else None
+
+
+def steps_of(term: Term) -> list[str]:
+    """In words: its labels, and what else is done around them."""
+    words: list[str] = []
+
+    def visit(step: Term, labelled: bool) -> None:
+        for arg in step.args:
+            visit(arg, step.op == "label" or labelled)
+        if step.op == "label":
+            words.append(step.how)
+        elif step.op == "full" and not labelled:
+            words.append({0: "zeros", 1: "ones"}.get(step.how, "constant"))
+        elif step.op in _PLAIN and not labelled:
+            words.append(_PLAIN[step.op])
+
+    visit(term, False)
+    return [word for word in dict.fromkeys(words) if word != "reshape" or len(set(words)) == 1]
 
 
 def pieces_of(source: Unit, target: Unit) -> Iterator[Piece]:

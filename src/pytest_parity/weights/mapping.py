@@ -38,6 +38,10 @@ class WeightMap(Mapping[str, tuple[str, ...]]):
     groups: list[Group]
     ruling: Ruling
     notes: list[str] = field(default_factory=list)
+    checked: str = ""
+    """What running the result showed. Empty if it was not run."""
+    made_by_the_model: set[str] = field(default_factory=set)
+    """Weights of the target that proved right as they were, such as a table of sines."""
 
     def __getitem__(self, name: str) -> tuple[str, ...]:
         return tuple(weight.name for weight in self.links[name].sources)

@@ -1,0 +1,1 @@
+"""`transfer`: converting weights, by running both models where inputs are given."""
