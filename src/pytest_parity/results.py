@@ -172,6 +172,7 @@ class Check:
     inputs: Any = field(default=None, repr=False, compare=False)  # that input, for `inputs=`
     mask: Any = field(default=None, repr=False, compare=False)  # and for `mask=`
     _unreached: str = field(default="", repr=False, compare=False)  # the note on its input
+    _settings: str = field(default="", repr=False, compare=False)  # the caveat on its configs
     # `Parity` gives it the report's wording, on which plain data may not depend.
     _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
 

@@ -43,6 +43,7 @@ class Interface(NamedTuple):
     samples: bool = False
     rigid: bool = False  # it refuses other sizes than its slots state
     settings: Mapping[str, Any] = {}
+    spare: tuple[str, ...] = ()  # outputs that it gives only in case the other side has them
 
 
 class Route(NamedTuple):
@@ -91,6 +92,14 @@ class Convention:
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         """The logits after all the tokens in `inputs[name]`. `state` is kept between steps."""
         return next(iter(self.outputs(inputs, None).values()))[:, -1]
+
+    def retied(self) -> set[str]:
+        """The weights that its library ties again on loading, and so does not save."""
+        return set()
+
+    def save(self, folder: str) -> bool:
+        """Write what its library loads. True if that is still to be given a model.safetensors."""
+        return True
 
     def tokenizers(self) -> dict[str, Any]:
         return {}
@@ -159,6 +168,19 @@ def describe(model: Any) -> Interface:
 
 def tokenizers(model: Any) -> dict[str, Any]:
     return _of(model).tokenizers()
+
+
+def saved_names(model: Any, every: bool = True) -> dict[str, str]:
+    convention = _of(model)
+    names = convention.adapter.saved_names(model)
+    kept = {
+        name: first for name, first in names.items() if every or name not in convention.retied()
+    }
+    return kept if set(kept.values()) == set(names.values()) else names
+
+
+def save(model: Any, folder: str) -> bool:
+    return _of(model).save(folder)
 
 
 def preprocess(model: Any, role: Role, samples: list[Any]) -> dict[str, Array]:

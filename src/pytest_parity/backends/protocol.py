@@ -65,6 +65,8 @@ class Backend:
     can: Capability = Capability.NONE
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
     layout: str | None = None  # a module with `units(layer, before)`: see `layout.py`
+    # A module whose source, one function `read_own(path, unpickle)`, goes into a converter.
+    reader: str | None = None
     aliases: tuple[str, ...] = ()
     stock: str | None = None  # a pattern for the files of its own layers, where no fault lies
     plumbing: tuple[str, ...] = ()  # its functions that a traceback may leave out
@@ -156,6 +158,11 @@ class Adapter:
 
     def convention(self, model: Any) -> Any:
         """A `Convention` that knows how its library calls it. By default, its signature tells."""
+
+    def saved_names(self, model: Any) -> dict[str, str]:
+        """Each name in the model's checkpoint, with the first name of that weight."""
+        weights = (weight for layer in self.layers(model) for weight in layer.weights)
+        return {weight.name: weight.first_name for weight in weights if weight.persistent}
 
     def running(self, upcast_from: str | None) -> ContextManager[None]:
         """Inference. With `upcast_from`, in float64, for code that otherwise has that precision."""

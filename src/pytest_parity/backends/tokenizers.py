@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from .. import backends
 from ..errors import UsageError
 from .loaders import first_line
 
+FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
 SPECIAL = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
 
 
@@ -72,6 +74,10 @@ class Tokenizer:
         side = padding.get("direction") if isinstance(padding, dict) else self._get("padding_side")
         return side if isinstance(side, str) else None
 
+    def truncation(self) -> dict[str, Any] | None:
+        side = self._get("truncation_side")
+        return None if side is None else {"side": side, "length": self._get("model_max_length")}
+
     def chat(self, messages: list[dict[str, str]]) -> str | None:
         """Empty if it could have a template, and has none."""
         if self._get("apply_chat_template") is None:
@@ -95,6 +101,10 @@ def load(target: str) -> Any:
     import transformers
 
     try:
+        if os.path.isdir(target) and not any(
+            os.path.exists(os.path.join(target, f)) for f in FILES
+        ):
+            raise FileNotFoundError(f"it has no {FILES[0]}")  # and the loader would make one up
         return transformers.AutoTokenizer.from_pretrained(target, trust_remote_code=False)
     except Exception as error:  # each file format has a type of its own
         raise UsageError(

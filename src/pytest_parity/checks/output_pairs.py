@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ..backends.conventions import Route, Routes
+from ..core.names import affinity, words
 from ..core.relative_error import relative_error
 from ..core.tensors import Tensor
 from ..core.thresholds import RELATED
@@ -21,21 +22,29 @@ class _Way(NamedTuple):
     cand: Route
 
 
-def pair_outputs(ref: Outputs, cand: Outputs, same_task: bool) -> tuple[Routes, Routes]:
+def pair_outputs(
+    ref: Outputs, cand: Outputs, same_task: bool, spare: set[str]
+) -> tuple[Routes, Routes]:
     """Each side's routes to the shared names. A side's first output is its main one.
 
-    A wrong output is like nothing, so namesakes and main outputs pair whatever their values.
+    A wrong output is like nothing, so where names or places suggest a pair, values do not undo it.
     """
     ways = {(a, b): min(_ways(a, ref[a], b, cand[b]), default=None) for a in ref for b in cand}
     main = next(iter(ref), ""), next(iter(cand), "")
     named = [(name, name) for name in ref if name in cand and not name.isdigit()]
     chosen = [each for each in named if same_task or each[0] != "logits"]
-    ranked = sorted((way.error, pair) for pair, way in ways.items() if way)
-    chosen += [pair for error, pair in ranked if error < RELATED / 2]
-    if same_task:
-        chosen += [main] if ways.get(main) else []
-        chosen += [(a, b) for _, (a, b) in ranked if a == main[0] or b == main[1] or a == b]
-        chosen += [(a, b) for a in ref for b in cand if len(ref) == len(cand) == 1 and a == b]
+    ranked = [pair for _, pair in sorted((way.error, p) for p, way in ways.items() if way)]
+    alike = {pair: affinity(*map(words, pair)) for pair in ranked if spare.isdisjoint(pair)}
+    for (a, b), score in alike.items() if same_task else ():
+        rivals = (other for (x, y), other in alike.items() if (x == a) != (y == b))
+        chosen += [(a, b)] * (score > max(rivals, default=0))
+    chosen += [pair for pair in ranked if (way := ways[pair]) and way.error < RELATED / 2]
+    if same_task and ref and cand:
+        chosen += [main] * (main in ranked)
+        chosen += [
+            pair for pair in alike if any(n == m or _is_nameless(n) for n, m in zip(pair, main))
+        ]
+        chosen += [main] * (not chosen)
     routes: tuple[Routes, Routes] = {}, {}
     for a, b in chosen:
         if a not in (r[0] for r in routes[0].values()) and b not in (
@@ -44,6 +53,10 @@ def pair_outputs(ref: Outputs, cand: Outputs, same_task: bool) -> tuple[Routes, 
             way, name = ways[a, b] or _Way(math.inf, Route(a), Route(b)), a or b or "output"
             routes[0][name], routes[1][name] = way.ref, way.cand
     return routes
+
+
+def _is_nameless(name: str) -> bool:
+    return words(name) <= {"output", "out", "onnx"}
 
 
 def _ways(a: str, ref: Tensor, b: str, cand: Tensor) -> Iterator[_Way]:

@@ -144,14 +144,15 @@ def _passed(search: _Search, budget: int) -> Check:
         (str(variation or GIVEN), check) for variation, check in agreeing if check is not None
     ]
     closest = (replace(max(c.rows, key=lambda row: row.used or 0), path=n) for n, c in checks)
-    first = checks[0][1]
+    first, gaps = checks[0][1], [_unpassed(search), _unpadded(attempts.given)]
     caveats = [*_limits(search, budget), *settings_differ(*attempts.sides), *first.caveats]
     return replace(
         first,
         kind=NAME,
         rows=tuple(replace(row, masked=0) for row in closest),
         tried=_tried(attempts),
-        notes=(*first.notes, *_gaps(search), *sameness(*attempts.sides)),
+        notes=tuple(filter(None, (*first.notes, *gaps, *sameness(*attempts.sides)))),
+        _unreached=gaps[-1],
         caveats=tuple(caveats),
     )
 
@@ -167,12 +168,13 @@ def _limits(search: _Search, budget: int) -> Iterator[str]:
         yield "the reference refused every other input"
 
 
-def _gaps(search: _Search) -> Iterator[str]:
-    given = search.attempts.given
-    if search.clues and (unpassed := beyond_reach(given, search.clues)):
-        yield f"no input was long enough to pass {listed(unpassed)}"
+def _unpassed(search: _Search) -> str:
+    unpassed = beyond_reach(search.attempts.given, search.clues) if search.clues else []
+    return f"no input was long enough to pass {listed(unpassed)}" * bool(unpassed)
+
+
+def _unpadded(given: Given) -> str:
     axes = paddable(given)
     if axes and not any(axis.having(*MASKS) or given.lengths_of(axis) for axis in axes):
-        yield "no input is a mask, so only ids were padded; add attention_mask to try that too"
-    elif not axes and given.having("waveform"):
-        yield "no input is a mask, so nothing was padded"
+        return "no input is a mask, so only ids were padded; add attention_mask to try that too"
+    return "no input is a mask, so nothing was padded" * bool(not axes and given.having("waveform"))

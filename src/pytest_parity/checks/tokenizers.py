@@ -82,6 +82,7 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     yield "round trips", len(texts) * trips, _on_texts(decoded, texts) if trips and not ids else []
     yield _equal("special tokens", *(side.special_ids() for side in sides))
     yield _equal("padding side", *(side.padding_side() for side in sides))
+    yield _equal("truncation", *(side.truncation() for side in sides))
     yield _equal("vocabulary", *(side.vocabulary() for side in sides))
     name, compared, said = _equal("pairs", *(_safely(side.pair, "Is it?", "No.") for side in sides))
     yield name, compared, [] if ids else said
@@ -112,10 +113,17 @@ def _on_texts(
     if not failing:
         return []
     shortest = min((_shrunk(text, differs) for text in failing[:MAX_SHOWN]), key=len)
-    ref, cand = (show(side, value) for side, value in enumerate(results(shortest)))
+    values = results(shortest)
+    start = 0
+    if all(isinstance(value, list) for value in values):
+        apart = next((n for n, (a, b) in enumerate(zip(*values)) if a != b), min(map(len, values)))
+        start = apart - 2 if apart >= MAX_SHOWN else 0
+    ref, cand = (
+        "... " * bool(start) + show(n, v[start:] if start else v) for n, v in enumerate(values)
+    )
     spelt = f" ({shortest!a})" * (not shortest.isascii())
-    start = f"{len(failing)} of {count(len(texts), 'text')} differ, and the shortest found is"
-    return [f"{start} {shortest!r}{spelt}", f"reference  {ref}", f"candidate  {cand}"]
+    lead = f"{len(failing)} of {count(len(texts), 'text')} differ, and the shortest found is"
+    return [f"{lead} {shortest!r:.200}{spelt}", f"reference  {ref}", f"candidate  {cand}"]
 
 
 def _shrunk(text: str, differs: Callable[[str], bool]) -> str:

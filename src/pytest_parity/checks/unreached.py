@@ -28,11 +28,18 @@ TRY = "parity.probe tries other inputs"
 def with_unreached(check: Check, reference: Runner, candidate: Runner, found: Comparison) -> Check:
     if not check.ok:
         return check
-    seen = [*settings_differ(reference, candidate), *_weights_differ(found)]
+    settings = settings_differ(reference, candidate)
+    seen = [*settings, *_weights_differ(found)]
     gaps = [*_of_the_input(reference, candidate, found), *_experts(candidate, found)]
     gap = f"this input has {listed(gaps)} ({TRY})" * bool(gaps)
     notes = (*check.notes, *filter(None, [gap]), *_defaults(found.modules.cand))
-    return replace(check, caveats=(*check.caveats, *seen), notes=notes, _unreached=gap)
+    return replace(
+        check,
+        caveats=(*check.caveats, *seen),
+        notes=notes,
+        _unreached=gap,
+        _settings="".join(settings),
+    )
 
 
 def settings_differ(reference: Runner, candidate: Runner) -> list[str]:

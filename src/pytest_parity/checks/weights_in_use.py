@@ -19,6 +19,7 @@ from .weights import weights
 
 # With more of the reference's weights than this missing, the port is of a part of it.
 MOST_MISSING = 0.02
+MOSTLY = 0.7
 # Every run reads all the weights of these layers.
 READ_WHOLE = ("dense", "conv", "depthwise", "conv-transpose", "norm", "batch-norm")
 
@@ -46,7 +47,7 @@ def weights_in_use(reference: Runner, candidate: Runner, search: Check) -> Check
         elif _was_judged(row, layers.get(finding.candidate), search):
             aside["rewritten"].append(row)
         elif row.compared and (
-            2 * row.over < row.compared or _namesakes(finding.reference, finding.candidate)
+            2 * row.over <= row.compared or _namesakes(finding.reference, finding.candidate)
         ):
             rows.append(row)
             kept.append(finding)
@@ -59,8 +60,11 @@ def weights_in_use(reference: Runner, candidate: Runner, search: Check) -> Check
         for kind, found in aside.items()
         if found
     }
-    sizes = [sum(math.prod(r.shape or ()) for r in each) for each in (aside["reference"], rows)]
-    grave = ["unsure", *["reference"] * (sizes[0] > MOST_MISSING * sizes[1])]
+    ours, theirs, paired = (
+        sum(math.prod(row.shape or ()) for row in each)
+        for each in (aside["reference"], aside["candidate"], rows)
+    )
+    grave = ["unsure", "rewritten", *["reference"] * (ours - theirs > MOST_MISSING * paired)]
     caveats = tuple(said.pop(kind) for kind in grave if kind in said)
     notes = (*said.values(), *check.notes)
     return replace(check, rows=tuple(rows), findings=tuple(kept), notes=notes, caveats=caveats)
@@ -69,7 +73,7 @@ def weights_in_use(reference: Runner, candidate: Runner, search: Check) -> Check
 _WORDS = {
     "reference": "only the reference has {}: {}",
     "candidate": "only the candidate has {}: {}",
-    "rewritten": "other values in {}, though the layers agree when run: {}",
+    "rewritten": "other values in {}, though the outputs agree: {}",
     "unsure": "no run has judged {} with no equal in the reference: {}",
 }
 
@@ -85,4 +89,4 @@ def _was_judged(row: Row, layer: Layer | None, search: Check) -> bool:
     verdicts = {place.verdict for place in search.places if place.candidate == layer.path}
     if not search.ok and (not verdicts or "fault" in verdicts):
         return False
-    return bool(row.compared) and (layer.kind in READ_WHOLE or 2 * row.over >= row.compared)
+    return bool(row.compared) and (layer.kind in READ_WHOLE or row.over > MOSTLY * row.compared)

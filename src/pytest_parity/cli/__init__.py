@@ -9,10 +9,11 @@ import traceback
 from collections.abc import Sequence
 
 from ..errors import UsageError
-from . import check, diff, env
+from . import check, convert, diff, env
 
 COMMANDS = {
     "check": (check, "compare two models: exit 0 if the same, 1 if not, 2 if it cannot tell"),
+    "convert": (convert, "convert a model's weights by running both, and write the converter"),
     "diff": (diff, "compare checkpoints: exit 0 if the same, 1 if not, 2 if they cannot be read"),
     "env": (env, "build an environment from conda-forge, and print its interpreter"),
 }

@@ -56,11 +56,21 @@ def add_loading(parser: argparse.ArgumentParser, sides: tuple[str, str]) -> None
     add("--trust-remote-code", action="store_true", help="run the code in a model's repository")
 
 
-def spec_of(args: argparse.Namespace, side: str) -> Spec:
+def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec:
+    """With `blank`, a config with no weights will do."""
     from ..runners.paths import spec_for
 
     options = dict(_option(f"--{side}-option", text) for text in getattr(args, f"{side}_option"))
-    spec = spec_for(getattr(args, side), getattr(args, f"{side}_python"), options)
+    text = getattr(args, side)
+    if blank and text.endswith(".json") and os.path.isfile(text.removeprefix("hf:")):
+        folder, name = os.path.split(text.removeprefix("hf:"))
+        text, options = (
+            f"hf:{folder or os.curdir}",
+            {"config": os.path.join(folder, name), **options},
+        )
+    spec = spec_for(text, getattr(args, f"{side}_python"), options)
+    if blank and spec.kind.on_hub:
+        spec.options["blank"] = True
     if args.trust_remote_code and spec.kind.on_hub:
         spec.options["trust_remote_code"] = True
     spec.under(Path.cwd())  # so that a wrong path shows before the other side is loaded
@@ -69,6 +79,7 @@ def spec_of(args: argparse.Namespace, side: str) -> Spec:
 
 def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
     """The model, which lives as long as `stack`, and its loader's warnings."""
+    from ..runners.runner import RunError
     from ..runners.specs import unload
 
     if spec.scheme == "py" and os.getcwd() not in sys.path:
@@ -80,6 +91,8 @@ def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
         flag = f"--{side}-python"
         message = message.replace("reference_python= in the marker, or python= to load()", flag)
         raise UsageError(f"the {side}: {message}") from None
+    except Exception as error:  # the code of a factory
+        raise UsageError(f"the {side}, {spec}, raised:\n{RunError(side, error)}") from None
     stack.callback(unload, model)
     return model, said
 

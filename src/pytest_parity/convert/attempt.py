@@ -85,7 +85,7 @@ class Plan:
 
 
 class Attempt:
-    """`forced` choices stand. Any other follows its sibling in the block before, or is the likeliest.
+    """`forced` choices stand. Others follow their siblings in the block before, or are likeliest.
 
     At a checkpoint whose kin is `excused`, the source's tensor is patched in if the value is True.
     """

@@ -49,10 +49,11 @@ def _like_a_sibling(
     siblings = []
     for other, term in settled.items():
         apart = [n for n, (a, b) in enumerate(zip(own, numbers(other))) if a != b]
+        if term is None or pattern(other) != pattern(name) or len(apart) != 1:
+            continue
         # A number within a name, as in w1, is no place in a list.
-        if term is not None and pattern(other) == pattern(name) and len(apart) == 1:
-            if re.search(rf"(^|[._]){own[apart[0]]}\.", name):
-                siblings.append((-apart[0], numbers(other)[apart[0]], term))
+        if re.search(rf"(^|[._]){own[apart[0]]}\.", name):
+            siblings.append((-apart[0], numbers(other)[apart[0]], term))
     for at, old, term in sorted(siblings, key=lambda each: each[:2]):
         moved = {leaf: _renumbered(leaf, old, own[-at], source, used) for leaf in _leaves(term)}
         if None not in moved.values():

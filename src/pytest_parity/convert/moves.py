@@ -172,7 +172,9 @@ def _rotations(attempt: Attempt, recent: list[Decision]) -> Iterator[Move]:
             norms = [
                 _Block(each, 0, size, frozenset())
                 for each in recent
-                if each.part.kind == "norm" and each.at > first.decision.at and _parent(each) == home
+                if each.part.kind == "norm"
+                and each.at > first.decision.at
+                and _parent(each) == home
                 if each.part.main.shape[-1] in (size, first.rows, second.rows)
             ]
             for way in (True, False):

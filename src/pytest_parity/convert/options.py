@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ..core.names import affinity, numbers, words
@@ -93,8 +93,11 @@ def whole_options(target: Part, pool: Pool, sizes: Sizes, fit: Fit) -> list[Opti
             p for p in pool.parts if p.kind == target.kind and p.main.shape == target.main.shape
         )
         near = itertools.islice(filter(pool.is_free, fitting), NEAREST)
-        turned = lambda part: part.unit.traits.get("backward") != target.unit.traits.get("backward")  # noqa: E731
-        return [Option("roles", (Rows(part),), cost=int(turned(part))) for part in near]
+        backward = target.unit.traits.get("backward")
+        return [
+            Option("roles", (Rows(part),), cost=int(part.unit.traits.get("backward") != backward))
+            for part in near
+        ]
     options = []
     for view, matrix in enumerate(target.matrices):
         free = _nearest_rows(target, pool, matrix.shape)
@@ -111,7 +114,7 @@ def whole_options(target: Part, pool: Pool, sizes: Sizes, fit: Fit) -> list[Opti
         for option in _arrangements(len(matrix), free, sizes, target.kind):
             kinds = {target.kind, *(rows.part.kind for rows in option.rows)}
             odd = len(kinds - {"other"}) > 1 or any(r.view for r in option.rows) or bool(view)
-            options.append(Option(**vars(option) | {"view": view, "cost": option.cost + odd}))
+            options.append(replace(option, view=view, cost=option.cost + odd))
     return options
 
 

@@ -51,9 +51,9 @@ def _block(option: Option, rows: Rows, target: Part, role: str | None) -> Made:
     if option.form == "roles":
         return _by_role(part.roles, target)
     matrix, wanted = part.matrices[rows.view], len(target.matrices[option.view])
-    if "gain" in part.roles and "gain" in target.roles and part.main.shape == target.main.shape:
-        if part.roles["gain"].shape == target.roles["gain"].shape:
-            return dict(part.roles)
+    gains = {each.roles["gain"].shape if "gain" in each.roles else each for each in (part, target)}
+    if len(gains) == 1 and part.main.shape == target.main.shape:
+        return dict(part.roles)
     found = {main: matrix}
     if "bias" in part.roles and part.roles["bias"].shape == matrix.shape[:1]:
         found["bias"] = part.roles["bias"]
@@ -156,7 +156,7 @@ def _folded(block: Made, other: Part) -> Made:
     if other.kind == "embedding":  # a table of which only the first row is ever read
         return block | {main: (kernel + other.main[0]).named("add first row")}
     if other.kind == "batch-norm":
-        root = np.sqrt(roles["variance"] + (epsilon_of(other.unit.layer) or 0.0))  # type: ignore[call-overload]
+        root = np.sqrt(roles["variance"] + (epsilon_of(other.unit.layer) or 0.0))
         factor = roles["scale"] / root if "scale" in roles else np.reciprocal(root)
         bias = (block["bias"] - roles["mean"] if "bias" in block else -roles["mean"]) * factor
         made = {main: kernel * factor.reshape(-1, *[1] * (kernel.ndim - 1))}

@@ -21,7 +21,7 @@ from ..core.taps import Event
 from ..core.tensors import HALF, coarsest, is_inexact, roundoff
 from ..core.trace import Capture
 from ..errors import UsageError
-from ..phrases import count, listed
+from ..phrases import listed
 from ..report.terminal import describe
 from ..results import Check
 from ..runners.runner import RunError, Runner, RunSpec, leaving_no_trace, parameters, snapshot

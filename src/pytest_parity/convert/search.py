@@ -80,7 +80,9 @@ def _mended(
 ) -> Attempt:
     """Best first: the first attempt that gets further, or else the closest."""
     failing = start.checkpoints[gap:]
-    names = [c.name for c in failing[: next((n + 1 for n, c in enumerate(failing) if c.sure), None)]]
+    names = [
+        c.name for c in failing[: next((n + 1 for n, c in enumerate(failing) if c.sure), None)]
+    ]
     order, tried = itertools.count(), {_identity(start.forced)}
     # With its rank: an attempt, the moves from it that are left, and how many it has had.
     queue: list[tuple[float, int, float, Attempt, list[Move] | None, int]] = []

@@ -10,7 +10,7 @@ from .parts import Part
 
 
 def family(first: Part, parts: Sequence[Part], count: int, *, blocks: bool) -> list[Part] | None:
-    """The source's parts for each member. `blocks` go by a name's first number, experts its last."""
+    """The source's parts for each member. `blocks` go by a name's first number, experts last."""
     if first.member is not None:
         members = [part for part in parts if part.unit is first.unit and part.member is not None]
         return members if len(members) == count and not first.member else None

@@ -81,7 +81,11 @@ def transfer(
     check_call("cand_call", cand_call, given)
     reference = Runner.calling("reference", source, ref_call, given)
     candidate = Runner.calling("candidate", target, cand_call, given)
-    return _result(by_running((reference, candidate), rules, mask))
+    return by_runners((reference, candidate), rules, mask)
+
+
+def by_runners(sides: tuple[Runner, Runner], rules: Rules | None, mask: Any) -> Transfer:
+    return _result(by_running(sides, rules, mask))
 
 
 def _result(found: WeightMap) -> Transfer:

@@ -68,6 +68,13 @@ def differences(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Differe
             other = inner or _ABSENT
         if other is not _ABSENT and _plain(value) != _plain(other) and not is_inert(name):
             found.append(Difference(name, value, other))
+    # Labels may be renamed, but the same ones in another order change every answer.
+    labels = [
+        {k: str(v) for k, v in side.items() if k.startswith("id2label.")} for side in (ref, cand)
+    ]
+    if sorted(labels[0].values()) == sorted(labels[1].values()):
+        pairs = (Difference(k, v, labels[1].get(k)) for k, v in labels[0].items())
+        found += [each for each in pairs if labels[0][each.name] != labels[1].get(each.name)][:1]
     return found
 
 

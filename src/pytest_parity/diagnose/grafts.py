@@ -59,6 +59,7 @@ def left_out(fault: Fault) -> Iterator[Idea]:
     read = {i for each in cand.suspects for i in cand.steps[each].inputs} | {len(cand.steps) - 1}
     made = {index for index in ref.suspects if ref.steps[index].inputs}
     idle = cache(lambda layer: layer is not None and unloaded_stand_in(fault, layer))
+    shared = {(step.name, step.stack[:1]) for step in diff.cand.steps if step.stack}
     grafts: dict[Stack, Edits] = defaultdict(dict)  # one line's, as for Q and for K, go together
     said: dict[Stack, tuple[str, str]] = {}
     for r in sorted(made)[: MAX_TRIED * MAX_SOURCES]:
@@ -67,6 +68,8 @@ def left_out(fault: Fault) -> Iterator[Idea]:
             continue
         if any(map(idle, {ref.steps[i].layer for i in steps})):
             continue
+        if all((ref.steps[i].name, ref.steps[i].stack[:1]) in shared for i in steps):
+            continue  # the candidate runs these very lines
         sources = {i for each in steps for i in ref.steps[each].inputs if i in ref.partners}
         for source in sorted(sources - ref.masks, reverse=True):  # any mask can be cut to another
             before, holders = ref.values(source), [c for c in ref.partners[source] if c in read]

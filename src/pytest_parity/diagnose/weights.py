@@ -137,7 +137,8 @@ def account_for(site: Site, op: Op, right: Array, held: Array) -> tuple[str, str
         found = account(Tensor.of(right.flat[step]), Tensor.of(held.flat[step]), equal)
     if found and found[0] == "precision":
         return "precision", f"{name}: {found[1]}"
-    if len(others := site.modules.equals.get(name or "", ())) == 1:
+    # A fingerprint is a sum, which a change of sign can leave as it was.
+    if len(others := site.modules.equals.get(name or "", ())) == 1 and differs.mean() > 0.5:
         return cause, f"{name} has the values of another weight, the reference's {min(others)}"
     return cause, f"{name} is not the reference's: {found[1] if found else where(differs, held)}"
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -103,19 +102,22 @@ def read_folder(
         cause = f"; {whole.unread[0].name}: {whole.unread[0].why}" if whole.unread else ""
         suffixes = cause or f" ({', '.join(READABLE)})"
         raise UsageError(f"cannot read {folder.label}: it holds no checkpoint{suffixes}")
-    whole.settings = dict(_configs(folder))
-    listing.no_weights[:] = [path for path in listing.no_weights if path not in whole.settings]
+    _read_configs(folder, whole, reader)
+    listing.no_weights[:] = [
+        path for path in listing.no_weights if path.rpartition("/")[2] not in _CONFIGS
+    ]
     whole.skipped += (*_notes(listing), *folder.notes)
     return whole
 
 
-def _configs(folder: Folder) -> Iterator[tuple[str, dict[str, Any]]]:
-    """One that is not JSON is only listed, with the other files that hold no weights."""
-    for path in folder.paths:
-        if path.rpartition("/")[2] in _CONFIGS:
-            with suppress(OSError, ValueError, RecursionError):
-                content = json.loads(folder.fetch(path).read_bytes())
-                yield from [(path, content)] * isinstance(content, dict)
+def _read_configs(folder: Folder, whole: Checkpoint, reader: _Reader) -> None:
+    for path in (path for path in folder.paths if path.rpartition("/")[2] in _CONFIGS):
+        try:
+            content = json.loads(folder.fetch(path).read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            whole.unread.append(Unread(path, f"it is not JSON ({error})", reader.digest(path)))
+        else:
+            whole.settings[path] = content if isinstance(content, dict) else {}
 
 
 def _shards(folder: Folder, name: str) -> Iterable[str]:

@@ -38,7 +38,8 @@ class Side:
     """A model, and the functions of its library's convention, wherever it lives."""
 
     def __init__(self, label: str, model: Any) -> None:
-        self.label, self.model, self.notes = label, model, list[str]()
+        self.label, self.model = label, model
+        self.broken: dict[str, str] = {}  # why its tokenizer or its processor does not load
         told = Interface(*self.function(conventions.describe)(model))
         self.interface = told._replace(slots=tuple(Slot(*slot) for slot in told.slots))
 
@@ -57,8 +58,14 @@ class Side:
         try:
             return dict(self.function(function)(self.model, *args))
         except Exception as error:  # the model can be checked without it
-            self.notes.append(f"the {self.label} has no usable tokenizer or processor: {error}")
+            what = "processor" if args else "tokenizer"
+            self.broken[what] = (
+                f"the {self.label}'s {what} does not load: {str(error).splitlines()[-1]}"
+            )
             return {}
+
+    def takes(self, role: str) -> str | None:
+        return next((slot.name for slot in self.interface.slots if slot.role == role), None)
 
     def __str__(self) -> str:
         slots = [slot for slot in self.interface.slots if slot.required]
@@ -86,7 +93,7 @@ def first_input(sides: tuple[Side, Side], given: Any = None, *, every: bool = Fa
     if given is None or texts:
         inputs, origin = _made(sides, [*_shared(sides, every)], texts, every)
     else:
-        inputs, origin = dict(given), "as given"
+        inputs, origin = _completed(dict(given), sides), "as given"
     slots = [_slot_of(name, value) for name, value in inputs.items()]
     pairs = [matched(slots, side.interface.slots) for side in sides]
     for side, own in zip(sides, pairs):
@@ -96,9 +103,24 @@ def first_input(sides: tuple[Side, Side], given: Any = None, *, every: bool = Fa
                 raise UsageError(f"there is no input {slot.name!r}: {side}; rename it or drop it")
         taken = [slot.name for slot in own.values()]
         if missing := [s.name for s in side.interface.slots if s.required and s.name not in taken]:
-            raise UsageError(f"nothing is given for {listed(missing)}: {side}; {GIVE_INPUTS}")
+            raise UsageError(
+                f"nothing is given for {listed(missing)}: {side}; add it to the inputs"
+            )
     routes = [_routes(side, own, inputs) for side, own in zip(sides, pairs)]
     return First(inputs, (routes[0], routes[1]), origin)
+
+
+def _completed(inputs: dict[str, Any], sides: tuple[Side, Side]) -> dict[str, Any]:
+    """With a mask and segments if both sides take them, so that `probe` can vary those."""
+    roles = {_slot_of(name, value).role: value for name, value in inputs.items()}
+    pads = {side.interface.ids.get("pad") for side in sides}
+    if "tokens" not in roles or pads.intersection(backends.export(roles["tokens"]).data.flat):
+        return inputs
+    shape = backends.export(roles["tokens"]).shape
+    for role in ("mask", "types") if len(shape) == 2 else ():
+        if role not in roles and all(side.takes(role) for side in sides):
+            inputs[_NAMES[role]] = np.full(shape, int(role == "mask"))
+    return inputs
 
 
 def _slot_of(name: str, value: Any) -> Slot:

@@ -90,7 +90,8 @@ def stops_short(found: Comparison) -> tuple[Finding, bool] | None:
     ran = [*dropwhile(lambda path: path != through, found.calls)]
     head = [p for p in ran if modules.cand.by_path[p].weights and through not in ancestors(p)]
     done = {modules.holder(path) for path in head}
-    lacking = [path for path in later if path not in done and path in modules.held]
+    present = {modules.holder(path) for path in found.calls}
+    lacking = [path for path in later if path not in present and path in modules.held]
     matrices = [path for path in lacking if any(map(is_matrix, modules.held[path]))]
     if len(matrices) <= bool(head) or None in done or len(head) > MAX_HEAD:
         return None

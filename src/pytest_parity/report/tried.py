@@ -19,7 +19,7 @@ _LENGTH = re.compile(r"([\d,]+) (\w[\w ]*?)s?((?: on axis \d)?)( \(.*\))?")
 
 def tried_summary(tried: Sequence[Tried]) -> Iterator[str]:
     for outcome, verb in _VERBS.items():
-        if inputs := [each.input for each in tried if each.outcome == outcome]:
+        if inputs := [*dict.fromkeys(each.input for each in tried if each.outcome == outcome)]:
             yield f"{verb} {'; '.join(_folded(inputs))}"
 
 

@@ -20,7 +20,7 @@ from .live import Live
 from .mapping import build_map
 from .matching import match
 from .pairs import Matching, Pair
-from .rules import Rules, parse_rules
+from .rules import Rules, expanded
 from .transforms import FOLD, SUM
 
 
@@ -76,7 +76,7 @@ def align_checkpoints(left: Checkpoint, right: Checkpoint, rules: Rules | None) 
     pairs: list[Pair] = []
     used: set[Entry] = set()
     ruled_out: list[Entry] = []
-    for name, sources, function in parse_rules(rules):
+    for name, sources, function in expanded(rules, right.entries):
         if name is None or not (sources or function):
             side, globs = (left, sources) if name is None else (right, [name])
             ruled_out += [entry for entry in side.entries.values() if named_by(entry.name, globs)]

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 from ..backends.layout import Unit
 from ..core.modules import Weight
-from ..core.names import affinity, words
+from ..core.names import affinity, numbers, pattern, words
 from ..phrases import LISTED, listed
 from .guesses import Fusion, Places, fusions
 from .mapping import WeightMap
+from .outlines import mismatch
 from .rules import FORMS, describe
+
+REASONS = 4
 
 
 @dataclass
 class _Ambiguity:
     reason: str
-    rules: dict[str | None, str] = field(default_factory=dict)
+    rules: dict[str, str] = field(default_factory=dict)
     covers: set[Weight] = field(default_factory=set)
 
 
@@ -44,18 +49,40 @@ def refusal(found: WeightMap) -> str | None:
     ambiguities += _unpaired(found, places, sources, targets)
     if not ambiguities:
         return None
+    if why := mismatch(found.source, found.target):
+        return f"transfer has written nothing, as {why}; build the target with the source's sizes"
+    reasons = [*{pattern(each.reason): each.reason for each in ambiguities[::-1]}.values()][::-1]
     lines = ["transfer is not sure of every weight, so it has written none:"]
-    lines += [f"  - {ambiguity.reason}" for ambiguity in ambiguities]
-    rules = [
-        f"      {key!r}: {text},"
-        for ambiguity in ambiguities
-        for key, text in ambiguity.rules.items()
-    ]
-    if rules:
-        lines += ["Check these guesses, correct them, and add them:", "  rules={", *rules, "  }"]
-    else:
-        lines += [f"Add rules=, a dict of {FORMS}"]
-    return "\n".join(lines)
+    lines += [f"  - {reason}" for reason in reasons[:REASONS]]
+    lines += [f"  - and {len(reasons) - REASONS} more such"] * (len(reasons) > REASONS)
+    lines += ["Give inputs=, and it will settle this by running both models."]
+    guesses = _folded({k: v for each in ambiguities for k, v in each.rules.items()}, found)
+    if not guesses:
+        return "\n".join([*lines, f"Or add rules=, a dict of {FORMS}"])
+    rules = [f"      {key!r}: {text}," for key, text in guesses.items()]
+    warning = "Or correct and add these guesses, which nothing has checked:"
+    return "\n".join([*lines, warning, "  rules={", *rules, "  }"])
+
+
+def _folded(rules: dict[str, str], found: WeightMap) -> dict[str, str]:
+    """One pattern in the place of the same rule for each block, if it fits no other weight."""
+    names = [*found.target.weights, *(unit.name for unit in found.target.units)]
+    folded: dict[str, str] = {}
+    for name, text in rules.items():
+        number = re.search(r"(?<![^._])\d+(?=\.)", name)
+        general = name, text
+        if number and "*" not in name:
+            before, after = name[: number.start()], name[number.end() :]
+            starred = re.sub(rf"'([^' ,]*?)(?<![^._']){number[0]}(?=\.)", r"'\1*", text)
+            each = [
+                n[len(before) : -len(after)] for n in names if fnmatchcase(n, f"{before}*{after}")
+            ]
+            same = all(
+                rules.get(before + n + after) == re.sub(r"\*(?=\.)", n, starred) for n in each
+            )
+            general = (f"{before}*{after}", starred) if same and len(each) > 1 else general
+        folded[general[0]] = general[1]
+    return folded
 
 
 def _listed(names: list[str]) -> str:
@@ -76,7 +103,9 @@ def _fused(fused: list[Fusion]) -> Iterator[_Ambiguity]:
         ambiguity = _Ambiguity(
             f"the {side}'s {_listed([fusion.whole.name for fusion in alike])} may be fused from "
             f"layers such as {_listed([unit.name for unit in alike[0].parts])}; the guess is that "
-            "they lie end to end in that order, not head by head" + " (np is numpy)" * in_target
+            "they lie end to end in that order, not head by head, with RoPE's rows as they are"
+            + " (np is numpy)"
+            * in_target
         )
         for target, sources, function in (rule for fusion in alike for rule in fusion.rules()):
             ambiguity.rules[target.weight.name] = (
@@ -143,26 +172,34 @@ def _layouts(found: WeightMap) -> Iterator[_Ambiguity]:
 def _unpaired(
     found: WeightMap, places: Places, sources: list[Weight], targets: list[Weight]
 ) -> Iterator[_Ambiguity]:
+    """Leaving a weight random, or dropping one, is never suggested: it may well be used."""
     guessed = dict(_lookalikes(places, sources, targets))
-    rules: dict[str | None, str] = {
+    # A layer that the source uses in two places may be two in the target.
+    linked = {
+        link.target: link.sources[0] for link in found.links.values() if len(link.sources) == 1
+    }
+    twins = {
+        target: source
+        for target in targets
+        for other, source in linked.items()
+        if target not in guessed and other.shape == target.shape and _leaf(other) == _leaf(target)
+        if not numbers(target.name)
+    }
+    rules = {
         target.name: f"([{source.name!r}], lambda w: {_reshaping(source.shape, target.shape)})"
         for target, source in guessed.items()
-    }
-    unmatched = [weight.name for weight in sources if weight not in guessed.values()]
-    unfilled = [weight.name for weight in targets if weight not in guessed]
-    # With weights left on both sides, some probably belong together, and None would lose them.
+    } | {target.name: repr(source.name) for target, source in twins.items()}
     if targets:
-        yield _Ambiguity(
-            f"nothing in the source surely fits the target's {_about(found.target.units, targets)} "
-            "(a rule of None keeps a weight as it is)",
-            rules | dict.fromkeys([] if unmatched else unfilled, "None"),
-        )
+        tied = "; the source may use one layer where the target has two" * bool(twins)
+        about = _about(found.target.units, targets)
+        yield _Ambiguity(f"nothing in the source surely fits the target's {about}{tied}", rules)
     if sources:
-        yield _Ambiguity(
-            f"nothing in the target surely takes the source's {_about(found.source.units, sources)}"
-            " (list under None the weights to drop)",
-            {None: repr(unmatched)} if unmatched and not unfilled else {},
-        )
+        about = _about(found.source.units, sources)
+        yield _Ambiguity(f"nothing in the target surely takes the source's {about}")
+
+
+def _leaf(weight: Weight) -> list[str]:
+    return weight.name.split(".")[-2:]
 
 
 def _lookalikes(

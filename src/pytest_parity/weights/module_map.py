@@ -13,7 +13,7 @@ from ..core.tensors import Tensor
 from ..core.thresholds import SIZE_SLACK
 from ..core.trace import Trace
 from .equal_weights import MAX_FUSED, equal_weights, stacks
-from .rules import Rules, parse_rules, spelling_of
+from .rules import Rules, expanded, spelling_of
 
 # A layer that holds more matrices than a two-way, two-level LSTM is a block, not one operation.
 MAX_MATRICES = 8
@@ -117,7 +117,7 @@ class ModuleMap:
     def _apply(self, rules: Rules | None) -> None:
         """What the user states comes before any evidence. A rule's function is not needed here."""
         stated: dict[str, set[str]] = defaultdict(set)
-        for name, sources, function in parse_rules(rules):
+        for name, sources, function in expanded(rules, (w.name for w in self.cand.weights)):
             if name is None:
                 self.dropped.update(
                     m for g in sources for m in _modules_named(self.ref, g, "reference", True)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends.layout import Slot, Unit
-from ..core.modules import Weight
+from ..core.modules import Weight, ancestors
 from ..core.names import named_by
 from ..errors import UsageError, suggest
 from .links import Link, Piece, links_of, pieces_of
@@ -45,9 +46,37 @@ def parse_rules(rules: Rules | None) -> list[tuple[str | None, list[str], Any]]:
     return parsed
 
 
+def expanded(
+    rules: Rules | None, targets: Iterable[str]
+) -> list[tuple[str | None, list[str], Any]]:
+    """With a rule for each target that a pattern fits. A `*` in its sources gets the same text."""
+    weights = list(targets)
+    layers = list(dict.fromkeys(above for name in weights for above in ancestors(name)))
+    found = []
+    for name, sources, function in parse_rules(rules):
+        if name is None or "*" not in name or not (sources or function):
+            found.append((name, sources, function))
+            continue
+        if any(each.count("*") not in (0, name.count("*")) for each in sources):
+            raise UsageError(f"rules: give each source of {name!r} as many * as it has, or none")
+        fits = re.compile("(.+?)".join(map(re.escape, name.split("*")))).fullmatch
+        hits = list(filter(None, map(fits, weights))) or list(filter(None, map(fits, layers)))
+        if not hits:
+            raise UsageError(f"rules: no weight or layer fits {name!r}; {suggest(name, weights)}")
+        found += [
+            (hit[0], [_filled(each, hit.groups()) for each in sources], function) for hit in hits
+        ]
+    return found
+
+
+def _filled(pattern: str, texts: Sequence[str]) -> str:
+    first, *rest = pattern.split("*")
+    return first + "".join(text + after for text, after in zip(texts, rest))
+
+
 def apply_rules(rules: Rules | None, source: Live, target: Live) -> Ruling:
     ruling = Ruling()
-    for name, sources, function in parse_rules(rules):
+    for name, sources, function in expanded(rules, target.weights):
         if name is None:
             ruling.dropped |= {weight for glob in sources for weight in _matching(source, glob)}
         elif not sources and not function:

@@ -295,7 +295,6 @@ def lifted(term: Term, count: int, whole: Callable[[Term], Term | None]) -> Term
         return args[0].reshape(shape)
     if term.op == "transpose":
         return args[0].transpose(0, *(axis + 1 for axis in term.how))
-    how = (_ALL, *term.how) if term.op == "index" else term.how
-    return Term(
-        term.op, shape, tuple(args), how + 1 if term.op in ("concatenate", "stack") else how
-    )
+    if term.op in ("concatenate", "stack"):
+        return Term(term.op, shape, tuple(args), term.how + 1)
+    return Term(term.op, shape, tuple(args), (_ALL, *term.how) if term.op == "index" else term.how)

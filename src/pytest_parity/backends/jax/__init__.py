@@ -11,6 +11,7 @@ BACKEND = Backend(
     f"{__name__}.adapter",
     Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.FLOAT64 | Can.BACKWARD | Can.RECORD_OPS,
     layout=f"{__name__}.layout",
+    reader=f"{__name__}.reader",
     aliases=("flax",),
     stock=r"flax[/\\](linen|nnx)",
     narrows=(_SINGLE, {**_SINGLE, "float32": "bfloat16"}),

@@ -11,6 +11,7 @@ BACKEND = Backend(
     Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.BACKWARD | Can.RECORD_OPS,
     schemes={"keras": Scheme(f"{__name__}.loader:load", suffixes=(".keras", ".h5", ".hdf5"))},
     layout=f"{__name__}.layout",
+    reader=f"{__name__}.reader",
     aliases=("tensorflow", "tf"),
     stock=r"keras[/\\]src",
     plumbing=("error_handler",),

@@ -37,6 +37,10 @@ class Keras(Convention):
         dtype = "int32" if fed and "float" in dtype_of(symbol) else dtype_of(symbol)
         return Slot(name, role, shape, dtype, role not in IMPLIED, size if role != "other" else 0)
 
+    def save(self, folder: str) -> bool:
+        self.model.save(f"{folder}/model.keras")
+        return False
+
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
         interface = self.interface()
         if not interface.rigid:

@@ -42,6 +42,7 @@ BACKEND = Backend(
         "fairseq": Scheme(f"{__name__}.fairseq_loader:load", suffixes=(".pt",), safely=None),
     },
     layout=f"{__name__}.layout",
+    reader=f"{__name__}.reader",
     aliases=("pytorch",),
     stock=r"torch[/\\]nn",
     plumbing=("_call_impl", "_wrapped_call_impl"),

@@ -29,6 +29,13 @@ def assign(value: Any, tensor: Tensor) -> None:
         value.detach().copy_(borrow(tensor))
 
 
+def saved_names(model: Any) -> dict[str, str]:
+    """A module that is held twice is saved under both its names."""
+    first: dict[int, str] = {}
+    state = model.state_dict(keep_vars=True).items()
+    return {name: first.setdefault(id(each), name) for name, each in state if is_tensor(each)}
+
+
 def transposed(value: Any, axes: tuple[int, ...]) -> Any:
     return value.permute(axes)
 

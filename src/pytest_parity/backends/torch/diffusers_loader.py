@@ -28,7 +28,11 @@ def index_of(target: str, where: dict[str, Any]) -> tuple[str, dict[str, Any]] |
 
 
 def load(
-    target: str, index: tuple[str, dict[str, Any]], options: dict[str, Any], warnings: list[str]
+    target: str,
+    index: tuple[str, dict[str, Any]],
+    options: dict[str, Any],
+    warnings: list[str],
+    blank: bool,
 ) -> Any:
     backends.require("diffusers", "diffusers")
     import diffusers
@@ -49,6 +53,8 @@ def load(
     try:
         if index[0] == PIPELINE:
             return kind.from_pretrained(target, **given)
+        if blank:
+            return kind.from_config(index[1])
         model, info = kind.from_pretrained(target, output_loading_info=True, **given)
     except Exception as error:  # each file format has a type of its own
         raise UsageError(

@@ -43,6 +43,14 @@ def choose(config: Any, architecture: str | None, trusted: bool) -> Choice:
     )
 
 
+def for_task(config: Any, task: str) -> str | None:
+    """The name of the model type's class for a task such as "masked LM", if it has one."""
+    auto = "AutoModelFor" + "".join(word[0].upper() + word[1:] for word in task.split())
+    auto = auto.replace("Seq2seq", "Seq2Seq")
+    kind = _mapped(auto, config, None) if _is_auto_model(auto) else None
+    return kind and str(kind.__name__)
+
+
 def own_classes(config: Any) -> dict[str, str]:
     """The models whose code ships with the checkpoint, by their Auto class."""
     listed = getattr(config, "auto_map", None) or {}

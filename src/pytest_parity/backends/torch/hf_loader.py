@@ -26,8 +26,16 @@ _HUB_OPTIONS = (
     "trust_remote_code",
 )
 _PLACE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies")
+_BUILDING = ("attn_implementation", "experts_implementation", "dtype")
 _SOURCES: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, Any]]] = weakref.WeakKeyDictionary()
-_MODEL_OPTIONS = ("attn_implementation", "experts_implementation", "dtype", "device_map", "variant")
+_MODEL_OPTIONS = (
+    "attn_implementation",
+    "experts_implementation",
+    "dtype",
+    "device_map",
+    "variant",
+    "use_safetensors",
+)
 # difflib's ratio, above which an unknown option is taken for a slip of the keyboard.
 _MISSPELT = 0.8
 
@@ -35,18 +43,24 @@ _MISSPELT = 0.8
 def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     backends.require("transformers", "hf")
     backends.require("torch", "hf")
-    spec = f"hf:{target}"
+    spec, blank = f"hf:{target}", options.pop("blank", None)
     where = {key: options[key] for key in _HUB_OPTIONS if key in options}
     if index := diffusers_loader.index_of(target, {k: where[k] for k in _PLACE if k in where}):
-        return diffusers_loader.load(target, index, options, warnings)
+        return diffusers_loader.load(target, index, options, warnings, blank=bool(blank))
     config: Any = options.get("config")
     if not hasattr(config, "model_type"):  # it may be given as an object or as a path
         config = _hf_config(spec, os.fspath(config or target), where)
     architecture = _architecture(spec, options.get("architectures", config.architectures))
+    if architecture is None and isinstance(blank, str):
+        architecture = hf_classes.for_task(config, blank)
     try:
         choice = hf_classes.choose(config, architecture, bool(options.get("trust_remote_code")))
     except UsageError as error:
         raise UsageError(f"{spec}: {error}") from None
+    if blank:
+        model = _blank(spec, choice.loader, config, options)
+        _SOURCES[model] = target, where
+        return model
     known = [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
     try:
         given = _with_dtype_as_known(options)
@@ -69,6 +83,23 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     warnings += _substitutions(target, model, config, options)
     _SOURCES[model] = target, where
     return model
+
+
+def _blank(spec: str, loader: Any, config: Any, options: dict[str, Any]) -> Any:
+    """With random weights, for a conversion to fill."""
+    building = {key: options[key] for key in _BUILDING if key in options}
+    settings = {
+        k: v for k, v in options.items() if k not in (*_HUB_OPTIONS, *_MODEL_OPTIONS, "config")
+    }
+    check_options(spec, settings, vars(config))
+    config.update(settings)
+    if hasattr(loader, "from_config"):  # an Auto class
+        return loader.from_config(
+            config,
+            trust_remote_code=bool(options.get("trust_remote_code")),
+            **_with_dtype_as_known(building),
+        )
+    return loader._from_config(config, **_with_dtype_as_known(building))
 
 
 def source_of(model: Any) -> tuple[str, dict[str, Any]]:
@@ -107,7 +138,7 @@ def _hf_config(spec: str, target: str, where: dict[str, Any]) -> Any:
         raise UsageError(
             f"{spec} needs code of its own; if you trust it, give the option trust_remote_code=True"
         )
-    if stored:
+    if stored or os.path.isfile(os.path.join(target, "config.json")):
         raise UsageError(f"{spec} has a config that does not load ({why}); check its files")
     raise UsageError(
         f"{spec} is neither a model folder nor a model that the hub serves; check the "

@@ -60,7 +60,16 @@ class DiffusersModel(Convention):
         for name, value in inputs.items():
             table, dot, key = name.rpartition(".")
             (given.setdefault(table, {}) if dot else given)[key] = value
-        return tensors_in(self.model(**given))
+        found = tensors_in(self.model(**given))
+        # An autoencoder's own call reads only the mean of its latents.
+        if hasattr(self.model, "encode") and (wanted is None or "latent_dist" in wanted):
+            latents = getattr(self.model.encode(next(iter(given.values()))), "latent_dist", None)
+            found.update({} if latents is None else {"latent_dist": latents.parameters})
+        return found
+
+    def save(self, folder: str) -> bool:
+        self.model.save_pretrained(folder)
+        return False
 
 
 class DiffusersPipeline(Convention):

@@ -41,7 +41,8 @@ class Fairseq(Convention):
         words = first.dictionary
         ids = {"pad": words.pad(), "bos": words.bos(), "eos": words.eos(), "start": words.eos()}
         longest = int(first.max_positions() or 0)
-        return Interface(self.library, (*slots, _MASK), task, ids, longest, task != "masked LM")
+        face = Interface(self.library, (*slots, _MASK), task, ids, longest, task != "masked LM")
+        return face._replace(spare=("last_hidden_state",))
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
         model, task, mask = self.model, self._task, inputs.get("attention_mask")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections import Counter
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -16,11 +17,11 @@ from ....core.tensors import Array
 from ....errors import UsageError
 from ...conventions import Convention, Interface, Slot, slots_of
 from ...loaders import first_line
+from ...tokenizers import FILES
 from ..configs import config
 from ..hf_loader import source_of
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TASKS = {"ConditionalGeneration": "Seq2SeqLM", "LMHead": "CausalLM"}
 _RATE = 16_000
@@ -57,8 +58,14 @@ class Transformers(Convention):
             {name: value for name, value in ids.items() if type(value) is int and value >= 0},
             max(_setting("max_position_embeddings", text) or 0, 0),
             decodes=model.can_generate() and (seq2seq or main == "input_ids"),
-            settings=config(model),
+            settings={**config(model), **self._labels_and_stops()},
         )
+
+    def _labels_and_stops(self) -> dict[str, Any]:
+        labels = getattr(self.model.config, "id2label", None) or {}
+        stops = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
+        named = {f"id2label.{n}": text for n, text in labels.items()}
+        return {**named, "generation_config.eos_token_id": stops}
 
     def _known(self, text: Any) -> list[Slot]:
         whole = self.model.config
@@ -128,8 +135,19 @@ class Transformers(Convention):
     def _is_attention(self) -> bool:
         return _setting("num_attention_heads", self.model.config) is not None
 
+    def retied(self) -> set[str]:
+        names = self.adapter.saved_names(self.model)
+        counts = Counter(names.values())
+        listed = getattr(self.model, "all_tied_weights_keys", None) or self.model._tied_weights_keys
+        return {name for name in listed or () if counts[names.get(name, "")] > 1}
+
+    def save(self, folder: str) -> bool:
+        self.model.config.architectures = [type(self.model).__name__]
+        self.model.config.save_pretrained(folder)
+        return True
+
     def tokenizers(self) -> dict[str, Any]:
-        found = self._beside("AutoTokenizer", _TOKENIZER_FILES)
+        found = self._beside("AutoTokenizer", FILES)
         return {} if found is None else {"tokenizer": found}
 
     def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
@@ -162,7 +180,7 @@ class Transformers(Convention):
             kind = getattr(transformers, loader)
             return kind.from_pretrained(target, trust_remote_code=trusted, **place)
         except Exception as error:  # a library that it needs may be missing
-            raise UsageError(f"its {file} did not load ({first_line(error)})") from None
+            raise UsageError(first_line(error)) from None
 
 
 def _setting(name: str, *configs: Any) -> Any:
