@@ -80,3 +80,18 @@ def range_of(values: Sequence[int]) -> str:
         else [values[0], values[-1] + 1][not values[0] :]
     )
     return f"range({', '.join(map(str, bounds))})"
+
+
+def with_biases(rows: list[Folded]) -> Iterator[Folded]:
+    """A layer's weight and bias, if they go the same way, are one row."""
+
+    def ending(row: Folded, old: str, new: str) -> Folded | None:
+        if row.names[1:] and all(name.endswith(old) for name in row.names):
+            return Folded(tuple(name[: -len(old)] + new for name in row.names), row.numbers)
+        return None
+
+    for row in rows:
+        if ending(row, ".weight", ".bias") in rows and (both := ending(row, ".weight", ".{p}")):
+            yield Folded(both.names, row.numbers | {"p": '("weight", "bias")'})
+        elif ending(row, ".bias", ".weight") not in rows:
+            yield row

@@ -22,7 +22,7 @@ from ..weights.live import Live
 from ..weights.mapping import WeightMap
 from ..weights.terms import Term
 from . import standalone
-from .folding import Row, escaped, folded
+from .folding import Row, escaped, folded, with_biases
 
 WIDTH = 100
 _SCRIPT = '''\
@@ -36,8 +36,6 @@ SOURCE is a checkpoint, or a folder of safetensors. OUT is a .safetensors file, 
 {imports}
 
 {functions}
-
-
 def rules():
     """Each tensor of the target, from those of the source."""
 {rules}
@@ -142,7 +140,7 @@ def script_of(found: WeightMap, files: Files | None = None) -> str:
         source=_title(found.source),
         target=_title(found.target),
         imports=imports.replace("import glob", "import argparse\nimport glob"),
-        functions="".join(f"\ndef {name}{body}\n\n" for body, name in functions.items()).rstrip(),
+        functions="".join(f"\ndef {name}{body}\n\n" for body, name in functions.items()),
         rules="\n".join(rules),
         unused="\n".join(
             _call("yield from rule", [*map(_literal, each.names), "[]"], each.numbers)
@@ -189,16 +187,12 @@ def _rules(
     order = {escaped(key): number for number, key in enumerate(terms)}
     lines = []
     for (function, own, forms), alike in rows.items():
-        for names, numbers in folded(alike):
+        for names, numbers in with_biases([*folded(alike)]):
             sources = f"[{', '.join(forms)}]".format(*map(_literal, names[1:]))
             given = [_literal(names[0]), sources, *filter(None, [function])]
             given += [f"dtype={_literal(own)}"] * (own != dtype)
-            start = names[0].partition("{")[0]
-            place = min(
-                order[row[0]]
-                for row in alike
-                if row[0].startswith(start) and row[0].endswith(names[0].rpartition("}")[2])
-            )
+            fits = re.compile(".*".join(map(re.escape, re.split(r"\{.*?\}", names[0]))), re.DOTALL)
+            place = min(order[row[0]] for row in alike if fits.fullmatch(row[0]))
             lines.append((place, _call("yield from rule", given, numbers)))
     return (line for _, line in sorted(lines))
 
@@ -276,4 +270,6 @@ def _call(start: str, arguments: Iterable[str], numbers: Mapping[str, str]) -> s
     line = f"    {start}({', '.join(given)})"
     if len(line) <= WIDTH:
         return line
+    if len(line := f"        {', '.join(given)}") <= WIDTH:
+        return f"    {start}(\n{line}\n    )"
     return "".join([f"    {start}(\n", *(f"        {each},\n" for each in given), "    )"])

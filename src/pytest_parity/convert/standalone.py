@@ -40,7 +40,7 @@ class Stack(NamedTuple):
 def rule(
     target: str, sources: list[Any], function: Any = None, dtype: str = "", **numbers: Any
 ) -> Iterator[tuple[str, list[Any], Any, str]]:
-    """The same for each of the `numbers`, which stand in the names as `{i}` and `{j}`."""
+    """The same for each of the `numbers`, which stand in the names as `{i}` and the like."""
     for values in itertools.product(*numbers.values()):
         given = dict(zip(numbers, values))
         yield target.format(**given), [filled(each, given) for each in sources], function, dtype

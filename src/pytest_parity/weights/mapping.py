@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,6 +27,7 @@ from .transforms import FOLD
 # Two models share a naming if this share of the smaller one's names match. A few matches prove
 # nothing: "2.weight" is another layer once a Sequential gains a Dropout.
 _SAME_NAMING = 0.9
+LONG_TABLE = 30  # rows, beyond which blocks that are alike are printed once
 
 
 @dataclass(repr=False)
@@ -53,12 +55,13 @@ class WeightMap(Mapping[str, tuple[str, ...]]):
         return len(self.links)
 
     def __repr__(self) -> str:
-        rows = [("target", "shape", "source", "layout", "paired by")]
+        rows: list[tuple[str, ...]] = [("target", "shape", "source", "layout", "paired by")]
         for name in self:
             link = self.links[name]
             rows.append(
                 (name, str(link.target.shape), " + ".join(self[name]), link.layout, link.evidence)
             )
+        rows = _alike_in_one(rows) if len(rows) > LONG_TABLE else rows
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join(lines + [f"note: {note}" for note in self.notes])
@@ -188,3 +191,17 @@ def _by_value(source: Live, target: Live, group: Group) -> list[Group] | None:
     return split_off(
         group, [Group([group.sources[i]], [group.targets[j]], "value") for i, j in found]
     )
+
+
+def _alike_in_one(rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """With a `*` for a block's number, where target and source have the same one."""
+    groups: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for row in rows:
+        found = re.search(r"(?<=[._])\d+(?=\.)", row[0])
+        number = re.compile(rf"(?<=[._]){found[0] if found else '(?!)'}(?=\.)")
+        sources = " + ".join(number.sub("*", name, 1) for name in row[2].split(" + "))
+        groups.setdefault((number.sub("*", row[0], 1), row[1], sources, *row[3:]), []).append(row)
+    return [
+        (f"{key[0]} ({len(same)})", *key[1:]) if same[1:] else same[0]
+        for key, same in groups.items()
+    ]
