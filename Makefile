@@ -60,12 +60,13 @@ examples: install .envs/ludwig/.installed ## Run every example
 	$(PYTEST) examples --ignore examples/ludwig
 	OMP_NUM_THREADS=1 .envs/ludwig/bin/python -m pytest --parity examples/ludwig
 
-score: install ## Score the fault benchmark against its golden file, then the zoo, mutants and probe
+score: install .envs/libraries/.installed ## Score the faults, the zoo, mutants, probe and conversions
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.faults
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.mutants --aside --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.hidden
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --probe --variant kernel --jobs $(JOBS)
+	OMP_NUM_THREADS=1 PYTHONPATH=.envs/libraries $(BIN)/python -m benchmarks.conversions
 
 bench: install ## Measure speed and memory; wants a quiet machine
 	set -e; for script in $(wildcard benchmarks/[a-z]*.py); do \
@@ -108,6 +109,11 @@ $(VENV): requirements-torch.txt requirements-dev.txt pyproject.toml
 
 .envs/%/.installed: | $(VENV)
 	$(BIN)/parity env $(@D) $(packages.$*)
+	touch $@
+
+# Other people's model code, without the pins that would change the frameworks.
+.envs/libraries/.installed: benchmarks/conversions/requirements.txt | $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 
 .envs/ludwig/.installed: | $(VENV)

@@ -225,7 +225,7 @@ def test_a_missing_block_comes_first():
 
 
 def test_a_target_that_ties_two_different_weights_is_refused():
-    assert "tie" in refusal(language_model(False), language_model(True), torch.randn(2, 7, D))
+    assert "untie" in refusal(language_model(False), language_model(True), torch.randn(2, 7, D))
 
 
 def test_with_no_inputs_the_result_says_that_it_is_unchecked():

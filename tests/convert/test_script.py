@@ -91,9 +91,11 @@ def halves(tied):
     )
 
 
-def test_a_table_that_only_the_source_ties_is_copied_to_both():
+def test_a_table_that_only_the_source_ties_is_guessed_for_both():
     source, target = halves(True), nn.ModuleDict({"model": halves(False)})
-    transfer(source, target)
+    with pytest.raises(UsageError, match="one layer where the target has two") as caught:
+        transfer(source, target)
+    transfer(source, target, rules=ast.literal_eval(str(caught.value).partition("rules=")[2]))
     same({f"model.{k}": v for k, v in source.state_dict().items()}, target)
 
 

@@ -47,8 +47,8 @@ def refused(source, target):
 def test_the_guesses_make_a_fused_port_agree(seeded, suggested, normal, ours, theirs):
     source, target = seeded(model(ours, ["ls1", "ls2"], token=True)), model(theirs, ["g_a", "g_b"])
     rules = suggested(refused(source, target))
-    assert [name.rpartition(".")[2] for name in rules[None]] == ["mask_token"]
-    transfer(source, target, rules=rules)
+    assert None not in rules
+    transfer(source, target, rules=rules | {None: ["*mask_token"]})
     x = normal(2, 5, 4)
     torch.testing.assert_close(target(x), source(x))
 
@@ -58,4 +58,4 @@ def test_nothing_is_guessed_where_nothing_supports_a_guess():
     target = nn.ModuleDict({"all": nn.Linear(4, 12), "end": nn.Linear(4, 4)})
     message = str(refused(source, target).value)
     assert "all.weight" in message and "differ in number" in message
-    assert "rules={" not in message and "Add rules=" in message
+    assert "  rules={" not in message and "add rules=" in message

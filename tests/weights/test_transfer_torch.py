@@ -84,7 +84,7 @@ def test_parallel_layers_with_unrelated_names_need_the_printed_rule(seeded, agre
     agree(source, Gated("gate_proj", "up_proj", declared=-1), rules={"up_proj": "w3"})
 
 
-def test_a_weight_with_no_place_is_refused_until_a_rule_says_so(seeded, suggested):
+def test_a_weight_with_no_place_is_refused_until_a_rule_says_so(seeded):
     biased, plain = seeded(nn.Linear(6, 4)), nn.Linear(6, 4, bias=False)
     for source, target, rules in (
         (biased, plain, {None: ["bias"]}),
@@ -92,7 +92,7 @@ def test_a_weight_with_no_place_is_refused_until_a_rule_says_so(seeded, suggeste
     ):
         with pytest.raises(UsageError, match="bias") as error:
             transfer(source, target)
-        assert suggested(error) == rules
+        assert "rules={" not in str(error.value)
         assert list(transfer(source, target, rules=rules)) == ["weight"]
 
 

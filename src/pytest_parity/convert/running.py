@@ -28,7 +28,7 @@ from ..runners.runner import RunError, Runner, RunSpec, leaving_no_trace, parame
 from ..weights.links import Link, built, links_of, pieces_of
 from ..weights.live import Live
 from ..weights.mapping import WeightMap
-from ..weights.outlines import mismatch
+from ..weights.outlines import mismatch, untying
 from ..weights.rules import Rules, apply_rules
 from ..weights.terms import Term
 from .attempt import Attempt, Plan
@@ -65,10 +65,15 @@ def by_running(sides: tuple[Runner, Runner], rules: Rules | None, mask: Any) -> 
     )
     links = {n: link for n, link in links_of(pinned).items() if n not in ruling.kept} | ruling.links
     found = WeightMap(source, target, links, [], ruling)
+
+    def has_a_wrong_setting() -> bool:
+        first = bisect(*sides, Criteria(mask=mask), None).findings[:1]
+        return any(each.confirmed and each.setting for each in first)
+
     with Writer(source, target) as writer, closing(Store()) as store, backends.keeping_rng():
         for name, link in links.items():
             writer.write(name, built(link, source.values))
-        attempt = search(_plan(found, sides, writer, store, mask))
+        attempt = search(_plan(found, sides, writer, store, mask), has_a_wrong_setting)
         _settle(found, attempt, writer)
         _require_agreement(found, sides, attempt, Criteria(mask=mask))
         _require_every_weight(found)
@@ -239,7 +244,7 @@ def _failure(found: WeightMap, check: Check) -> str:
     first = replace(check, findings=check.findings[:1])
     lines = [f"no conversion makes the outputs agree, {UNCHANGED}. The nearest one differs here:"]
     unused = [weight.name for weight in found.unpaired_sources if not weight.buffer]
-    lost = [f"It found no place for the source's {listed(unused)}."] * bool(unused)
+    lost = [f"It found no place for the source's {listed(unused)}{untying(found)}."] * bool(unused)
     remedy = "If that is a setting, change it in the target. If it is a weight, give it a rule."
     return "\n".join([*lines, *describe(first, brief=False), *lost, remedy])
 

@@ -6,7 +6,8 @@ import heapq
 import itertools
 import logging
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
 
 from ..progress import Progress
 from .attempt import Attempt, Choice, Key, Plan
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 # Runs, most of which end early: for one place that does not match, and for all.
 RUNS_PER_GAP, MAX_RUNS = 400, 1500
 RUNS_IF_PASSED = 80
+# After so many at one place, `bisect` is asked whether a setting is at fault.
+RUNS_BEFORE_SETTINGS = 60
 # An error below this may be rounding, or a setting such as an epsilon, so it gets few runs.
 FAINT, RUNS_IF_FAINT = 1e-3, 60
 # In the queue, all as much as this rise in the logarithm of the error: a later round, a run spent,
@@ -25,12 +28,24 @@ FAINT, RUNS_IF_FAINT = 1e-3, 60
 ROUND_COSTS, RUN_COSTS, SIDEWAYS, CLOSER = 0.25, 0.004, 1.0, 0.3
 
 
-def search(plan: Plan) -> Attempt:
+class _WrongSettingError(Exception):
+    pass
+
+
+def search(plan: Plan, has_a_wrong_setting: Callable[[], bool]) -> Attempt:
     """A whole run: one that agrees, or else the nearest that was found."""
+
+    def allowance(total: int) -> Iterator[int]:
+        yield from itertools.islice(runs, RUNS_BEFORE_SETTINGS)
+        Attempt(plan, best.forced, excused, math.inf)  # which writes every weight
+        if has_a_wrong_setting():
+            raise _WrongSettingError
+        yield from itertools.islice(runs, total - RUNS_BEFORE_SETTINGS)
+
     excused: dict[Hashable, bool] = {}
     tolerated: set[Hashable] = set()
     best, runs = Attempt(plan, {}, excused), iter(range(MAX_RUNS))
-    with Progress("converting", len(plan.at_entry), logs=True) as bar:
+    with Progress("converting", len(plan.at_entry), logs=True) as bar, suppress(_WrongSettingError):
         while not best.agrees and (gap := _gap(best, excused)) is not None:
             if (early := _earlier_gap(best, gap, {*excused, *tolerated})) is not None:
                 better = _mended(best, early[0], excused, itertools.islice(runs, RUNS_IF_PASSED))
@@ -45,7 +60,7 @@ def search(plan: Plan) -> Attempt:
             faint = failing.likeness.error < FAINT
             if faint and (whole := Attempt(plan, best.forced, excused, math.inf)).agrees:
                 return whole
-            allowed = itertools.islice(runs, RUNS_IF_FAINT if faint else RUNS_PER_GAP)
+            allowed = allowance(RUNS_IF_FAINT if faint else RUNS_PER_GAP)
             better = _mended(best, gap, excused, allowed)
             if better.progress <= best.progress:
                 # The tensors may differ by design. If not, patching lets the search go on.

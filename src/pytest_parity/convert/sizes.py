@@ -76,6 +76,7 @@ class Sizes:
     def scales(self, shape: tuple[int, ...]) -> Iterator[float]:
         """Those of an embedding and of attention scores, then any that a setting holds."""
         sizes = [*self.head_sizes, *(shape[0] // h for h in self.heads if shape[0] % h == 0)]
+        sizes = sizes or [shape[0] // count for count, _ in self.groups(shape[0]) if count <= 16]
         roots = [math.sqrt(each) for each in (shape[-1], *sizes) if each > 1]
         every = (value for each in (*roots, *self.factors) for value in (float(each), 1 / each))
         return iter({f"{each:.9g}": each for each in every}.values())

@@ -15,7 +15,7 @@ from ..core.names import affinity, numbers, pattern, words
 from ..phrases import LISTED, listed
 from .guesses import Fusion, Places, fusions
 from .mapping import WeightMap
-from .outlines import mismatch
+from .outlines import are_twins, mismatch, untying
 from .rules import FORMS, describe
 
 REASONS = 4
@@ -179,11 +179,11 @@ def _unpaired(
         link.target: link.sources[0] for link in found.links.values() if len(link.sources) == 1
     }
     twins = {
-        target: source
+        each: source
         for target in targets
         for other, source in linked.items()
-        if target not in guessed and other.shape == target.shape and _leaf(other) == _leaf(target)
-        if not numbers(target.name)
+        if target not in guessed and are_twins(other, target) and not numbers(target.name)
+        for each in (other, target)
     }
     rules = {
         target.name: f"([{source.name!r}], lambda w: {_reshaping(source.shape, target.shape)})"
@@ -195,11 +195,7 @@ def _unpaired(
         yield _Ambiguity(f"nothing in the source surely fits the target's {about}{tied}", rules)
     if sources:
         about = _about(found.source.units, sources)
-        yield _Ambiguity(f"nothing in the target surely takes the source's {about}")
-
-
-def _leaf(weight: Weight) -> list[str]:
-    return weight.name.split(".")[-2:]
+        yield _Ambiguity(f"nothing in the target surely takes the source's {about}{untying(found)}")
 
 
 def _lookalikes(

@@ -1,13 +1,15 @@
-"""The likeliest reason why two models' weights do not fit: another depth, or another width."""
+"""The likeliest reason why two models' weights do not fit: another depth, width or tying."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
 
-from ..core.modules import is_matrix, size_of
+from ..core.modules import Weight, is_matrix, size_of
+from ..core.names import numbers
 from ..phrases import count
 from .live import Live
+from .mapping import WeightMap
 
 # Fusing, tying and a head more or less change a model's size by less than this.
 SAME_SIZE = 0.05
@@ -37,6 +39,22 @@ def mismatch(source: Live, target: Live) -> str | None:
     if len(usual) == 2 and (usual[0] not in widths[1] or usual[1] not in widths[0]):
         return f"the source is {usual[0]} wide against {usual[1]} in the target"
     return None
+
+
+def untying(found: WeightMap) -> str:
+    """A clause, if a weight of the source is left over where the target ties two of its size."""
+    spare = {weight.size for weight in found.unpaired_sources if not weight.buffer}
+    for weight in found.target.weights.values():
+        if weight.tied_to and weight.size in spare:
+            return f"; the target ties {weight.name} to {weight.tied_to}, so untie them there"
+    used = {w for link in found.links.values() for w in link.sources if not numbers(w.name)}
+    if any(are_twins(one, other) for one in found.unpaired_sources for other in used):
+        return "; if the target uses one layer in two places, untie them there"
+    return ""
+
+
+def are_twins(one: Weight, other: Weight) -> bool:
+    return one.shape == other.shape and one.name.split(".")[-2:] == other.name.split(".")[-2:]
 
 
 def _blocks(model: Live) -> tuple[float, list[int]]:
