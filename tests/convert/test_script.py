@@ -102,7 +102,7 @@ def test_a_table_that_only_the_source_ties_is_guessed_for_both():
 def test_tying_in_the_target_alone_is_not_settled_by_dropping_a_weight():
     with pytest.raises(UsageError, match="untie") as caught:
         transfer(halves(False), nn.ModuleDict({"model": halves(True)}))
-    assert "None" not in str(caught.value)
+    assert "  rules={" not in str(caught.value)
 
 
 def test_a_refusal_starts_from_the_number_of_blocks():

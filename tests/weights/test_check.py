@@ -143,9 +143,9 @@ def test_it_never_passes_vacuously(net):
 def test_a_lone_buffer_of_one_number_is_only_noted_unless_a_file_lost_it():
     original, port = nn.Linear(3, 3), nn.Linear(3, 3)
     port.load_state_dict(original.state_dict())
-    original.register_buffer("version", torch.tensor([3.0]))
+    original.register_buffer("steps", torch.tensor([3.0]))
     check = weights(original, port)
-    assert check.ok and "only the reference keeps such constants: version" in str(check)
+    assert check.ok and "only the reference keeps such buffers: steps" in str(check)
     assert not weights(original, port.state_dict()).ok
     original.register_buffer("mean", torch.zeros(3))
     assert not weights(original, port).ok
