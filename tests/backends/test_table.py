@@ -66,6 +66,12 @@ def in_linen(model, folder):
     return linen.Sequential([linen.Dense(6), linen.tanh, linen.Dense(3)]).bind(variables)
 
 
+def in_mlx(model, folder):
+    from mlx import nn
+
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).eval()
+
+
 def in_onnx(model, folder):
     names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": {0: "batch"}}}
     with warnings.catch_warnings(action="ignore"):
@@ -80,13 +86,14 @@ BUILDERS = {
     "Keras": in_keras,
     "Flax nnx": in_nnx,
     "Flax linen": in_linen,
+    "MLX": in_mlx,
     "ONNX": in_onnx,
 }
 
 
 def port(side, folder, faulty):
     model = BUILDERS[side](copy.deepcopy(reference(faulty)), folder)
-    if side in SLOW:
+    if side in (*SLOW, "MLX"):
         transfer(reference(faulty), model)
     return model
 
@@ -102,6 +109,8 @@ def saved(side, model, folder):
         return shutil.copy(model.graph.path, folder / "copy.onnx")
     if side == "Keras":
         model.save(path := folder / "m.keras")
+    elif side == "MLX":
+        model.save_weights(str(path := folder / "m.safetensors"))
     elif side.startswith("Flax"):
         from flax import nnx, serialization
 

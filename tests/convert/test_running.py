@@ -214,10 +214,21 @@ def llama(**changes):
     return transformers.LlamaForCausalLM(config)
 
 
-@pytest.mark.parametrize("setting", [{"hidden_act": "gelu"}, {"rms_norm_eps": 1e-2}], ids=str)
+SETTINGS = [{"hidden_act": "gelu"}, {"rms_norm_eps": 1e-2}, {"rms_norm_eps": 1e-5}]
+
+
+@pytest.mark.parametrize("setting", [*SETTINGS, {"rope_theta": 100.0}], ids=str)
 def test_a_wrong_setting_is_named_and_no_weight_makes_up_for_it(setting):
     said = refusal(llama(), llama(**setting), torch.randint(50, (2, 9)))
-    assert "the target is as it was" in said and f"set {next(iter(setting))}=" in said
+    assert "the target is as it was" in said and f"{next(iter(setting))}=" in said
+    assert "weight-differs" not in said
+
+
+def test_a_setting_that_this_input_does_not_show_is_noted():
+    source, target = trained(llama()), llama(max_position_embeddings=64).eval()
+    result = transfer(source, target, inputs=torch.randint(50, (2, 9)))
+    assert "the configs differ in max_position_embeddings" in str(result)
+    assert "inv_freq" not in str(result)
 
 
 def test_a_missing_block_comes_first():

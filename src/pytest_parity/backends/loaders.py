@@ -86,7 +86,7 @@ def _check_call(spec: str, factory: Any, options: dict[str, Any]) -> None:
         raise UsageError(f"{spec} cannot be called ({error}); give it as an option") from None
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 

@@ -168,6 +168,9 @@ class Adapter:
         """Inference. With `upcast_from`, in float64, for code that otherwise has that precision."""
         return nullcontext()
 
+    def evaluate(self, output: Any) -> None:
+        """A lazy framework computes what is in `output`, so that it raises within the run."""
+
     def keeping_rng(self) -> ContextManager[None]:
         return nullcontext()
 

@@ -95,6 +95,12 @@ def _ids(encoded: Any) -> list[int]:
     return [int(each) for each in values]
 
 
+def beside(folder: str | None) -> dict[str, Any]:
+    """The tokenizer in a model's folder, if it has one."""
+    has_one = folder and any(os.path.exists(os.path.join(folder, file)) for file in FILES)
+    return {"tokenizer": load(str(folder))} if has_one else {}
+
+
 def load(target: str) -> Any:
     """The tokenizer in a folder of transformers', or under a name on the hub."""
     backends.require("transformers", "hf")

@@ -65,6 +65,8 @@ def _source_spec(args: argparse.Namespace) -> Spec | None:
     """None for bare weights, which are read with no code of their own."""
     from ..formats.opening import open_checkpoint
 
+    if args.source.endswith("config.json"):
+        raise UsageError(f"{args.source} has no weights; name the source first, then the target")
     try:
         return spec_of(args, "source")
     except UsageError:

@@ -246,7 +246,9 @@ class Attempt:
         weight = self.plan.writer.target.weights[part.unit.slots[role].weight.name]
         done = weight.first_name in self.terms or weight.name in self.plan.fixed
         made = part.roles[role] in self._views[weight.name]
-        return not (done or made or role == "count") and "float" in weight.dtype
+        return (
+            not (done or made or role == "count") and "float" in weight.dtype and weight.persistent
+        )
 
     def _stackable(self, options: list[Option], part: Part) -> list[Option]:
         usable = {rows.part for option in options for rows in option.rows}

@@ -20,7 +20,9 @@ def leftovers(
     """`skipped` are the weights of either side that rules have dealt with."""
     used = {step for term in settled.values() if term is not None for step in _leaves(term)}
     found: dict[str, tuple[Term, str]] = {}
-    open_ = [w.name for w in target.weights.values() if not w.tied_to and w.name not in settled]
+    # What is not saved is made again from the target's settings on loading, so it must stay.
+    saved = (weight for weight in target.weights.values() if weight.persistent)
+    open_ = [weight.name for weight in saved if not weight.tied_to and weight.name not in settled]
     for name in (name for name in open_ if name not in skipped):
         if (term := next(_like_a_sibling(name, source, settled, used), None)) is not None:
             found[name] = term, SIBLINGS

@@ -15,12 +15,15 @@ from ..checks.batches import paddings
 from ..checks.bisect import bisect
 from ..checks.compare import Criteria, tensors_of
 from ..checks.stage import end_to_end
+from ..checks.unreached import in_words
 from ..core.masks import Masks, select
+from ..core.settings import differences
 from ..core.store import Store
 from ..core.taps import Event
 from ..core.tensors import HALF, coarsest, is_inexact, roundoff
 from ..core.trace import Capture
 from ..errors import UsageError
+from ..inputs.clues import config_of
 from ..phrases import listed
 from ..report.terminal import describe
 from ..results import Check
@@ -67,6 +70,8 @@ def by_running(sides: tuple[Runner, Runner], rules: Rules | None, mask: Any) -> 
     found = WeightMap(source, target, links, [], ruling)
 
     def has_a_wrong_setting() -> bool:
+        if mismatch(source, target):
+            return True
         first = bisect(*sides, Criteria(mask=mask), None).findings[:1]
         return any(each.confirmed and each.setting for each in first)
 
@@ -229,22 +234,37 @@ def _require_agreement(
 ) -> None:
     with leaving_no_trace(*sides):
         check = end_to_end("transfer", "bisect", *sides, criteria)
+    if not check.ok and (why := mismatch(found.source, found.target)):
+        raise UsageError(
+            f"the two are not one architecture, {UNCHANGED}: {why}; build the target to match"
+        )
     if not check.ok:
         check = bisect(*sides, criteria, None)
+    configs = (config_of(side.model) for side in (found.source, found.target))
+    settings = in_words(differences(*configs))
     if not check.ok:
-        raise UsageError(_failure(found, check))
+        raise UsageError(_failure(found, check, settings))
+    found.notes += [f"{each}, which other inputs may show; run parity check" for each in settings]
     worst = max(check.rows, key=lambda row: row.max or 0)
     found.checked = f"the outputs agree on the given inputs, to {worst.max or 0:.1e}"
     found.notes += check.caveats
 
 
-def _failure(found: WeightMap, check: Check) -> str:
-    if why := mismatch(found.source, found.target):
-        return f"the two are not one architecture, {UNCHANGED}: {why}; build the target to match"
-    first = replace(check, findings=check.findings[:1])
+def _failure(found: WeightMap, check: Check, settings: list[str]) -> str:
+    if why := untying(found):
+        return f"no conversion makes the outputs agree, {UNCHANGED}{why}"
+    # The target's weights are the search's own guesses, and no mistake of the user's.
+    shown = [
+        replace(f, cause="unknown", confirmed=False, message="")
+        if f.cause.startswith("weight")
+        else f
+        for f in check.findings
+    ]
+    first = replace(check, findings=tuple(shown[:1]))
     lines = [f"no conversion makes the outputs agree, {UNCHANGED}. The nearest one differs here:"]
     unused = [weight.name for weight in found.unpaired_sources if not weight.buffer]
-    lost = [f"It found no place for the source's {listed(unused)}{untying(found)}."] * bool(unused)
+    lost = [f"It found no place for the source's {listed(unused)}."] * bool(unused)
+    lost += [f"Note that {each}." for each in settings]
     remedy = "If that is a setting, change it in the target. If it is a weight, give it a rule."
     return "\n".join([*lines, *describe(first, brief=False), *lost, remedy])
 

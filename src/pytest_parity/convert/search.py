@@ -17,7 +17,7 @@ from .moves import Move, moves
 logger = logging.getLogger(__name__)
 
 # Runs, most of which end early: for one place that does not match, and for all.
-RUNS_PER_GAP, MAX_RUNS = 400, 1500
+RUNS_PER_GAP, MAX_RUNS = 340, 1500
 RUNS_IF_PASSED = 80
 # After so many at one place, `bisect` is asked whether a setting is at fault.
 RUNS_BEFORE_SETTINGS = 60
@@ -35,17 +35,18 @@ class _WrongSettingError(Exception):
 def search(plan: Plan, has_a_wrong_setting: Callable[[], bool]) -> Attempt:
     """A whole run: one that agrees, or else the nearest that was found."""
 
-    def allowance(total: int) -> Iterator[int]:
-        yield from itertools.islice(runs, RUNS_BEFORE_SETTINGS)
+    def allowance(before: int, after: int) -> Iterator[int]:
+        yield from itertools.islice(runs, before)
         Attempt(plan, best.forced, excused, math.inf)  # which writes every weight
         if has_a_wrong_setting():
             raise _WrongSettingError
-        yield from itertools.islice(runs, total - RUNS_BEFORE_SETTINGS)
+        yield from itertools.islice(runs, after)
 
     excused: dict[Hashable, bool] = {}
     tolerated: set[Hashable] = set()
     best, runs = Attempt(plan, {}, excused), iter(range(MAX_RUNS))
-    with Progress("converting", len(plan.at_entry), logs=True) as bar, suppress(_WrongSettingError):
+    total, shown = sum(map(len, plan.at_entry.values())), 0
+    with Progress("converting", total, logs=True) as bar, suppress(_WrongSettingError):
         while not best.agrees and (gap := _gap(best, excused)) is not None:
             if (early := _earlier_gap(best, gap, {*excused, *tolerated})) is not None:
                 better = _mended(best, early[0], excused, itertools.islice(runs, RUNS_IF_PASSED))
@@ -55,12 +56,16 @@ def search(plan: Plan, has_a_wrong_setting: Callable[[], bool]) -> Attempt:
                     tolerated.add(early[1])
                 continue
             failing = best.checkpoints[gap]
-            bar.advance(0, failing.name)
+            reached = min(len({each.part for each in best.decisions[: failing.decided]}), total)
+            bar.advance(max(reached - shown, 0), failing.name)
+            shown = max(reached, shown)
             logger.debug("the input of %s is off by %.1e", failing.name, failing.likeness.error)
             faint = failing.likeness.error < FAINT
             if faint and (whole := Attempt(plan, best.forced, excused, math.inf)).agrees:
                 return whole
-            allowed = allowance(RUNS_IF_FAINT if faint else RUNS_PER_GAP)
+            allowed = allowance(
+                *((0, RUNS_IF_FAINT) if faint else (RUNS_BEFORE_SETTINGS, RUNS_PER_GAP))
+            )
             better = _mended(best, gap, excused, allowed)
             if better.progress <= best.progress:
                 # The tensors may differ by design. If not, patching lets the search go on.
@@ -118,11 +123,13 @@ def _mended(
         attempt = Attempt(start.plan, forced, excused)
         error = _error(attempt, names)
         logger.debug("tried %s: %.1e", own[spent].choices, math.exp(error))
+        fudged = _is_fudged(attempt, start)
+        if fudged and failing[0].likeness.error < FAINT:
+            continue  # a norm hides a factor, which then shrinks the share of a wrong epsilon
         if attempt.progress > start.progress:
             return _without_passengers(attempt, start, own[spent], excused)
         if attempt.progress < start.progress:
             continue
-        fudged = _is_fudged(attempt, start)
         if error < least and not fudged:
             closest, least = attempt, error
         # Two mistakes may hide each other, so a move that does no good is built on too, but late.

@@ -360,7 +360,10 @@ class Runner:
         log = self.known.latest = RunLog()
         try:
             with runs.logged(options, log), backends.running(spec.upcast_from):
-                return self.function(*args, **kwargs)
+                output = self.function(*args, **kwargs)
+                for adapter in backends.active() if spec.upcast_from else ():
+                    adapter.evaluate(output)
+                return output
         except UsageError:
             raise
         except Exception as error:

@@ -230,10 +230,13 @@ def _about(units: list[Unit], weights: list[Weight]) -> str:
 
 
 def notes(found: WeightMap) -> list[str]:
+    def saved(weight: Weight) -> bool:
+        return weight.persistent or not found.checked  # a run has shown that the others are right
+
     said = []
     for text, names in (
-        ("not copied", [weight.name for weight in found.unpaired_sources]),
-        ("left as they were", [weight.name for weight in found.unpaired_targets]),
+        ("not copied", [w.name for w in found.unpaired_sources if saved(w)]),
+        ("left as they were", [w.name for w in found.unpaired_targets if saved(w)]),
         ("dropped by a rule", sorted(found.ruling.dropped)),
         ("kept by a rule", sorted(found.ruling.kept)),
         (

@@ -3,31 +3,16 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Iterator
+from typing import Any
 
 from torch import nn
 
-from ..programs import is_literal
-
-# These choose what is returned or how it is trained, and change no output's values.
-_INERT = ("_", "output_", "return_", "use_cache", "initializer", "transformers_version")
+from ..configs import fields_of
 
 
 def config(model: Any) -> dict[str, Any]:
-    fields = _fields(getattr(model, "config", None))
+    fields = fields_of(getattr(model, "config", None))
     return {name: table[key] for name, table, key in fields}
-
-
-def _fields(holder: Any, prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
-    """With the entries of its dicts and inner configs, as `rope_parameters.rope_theta`."""
-    table = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
-    for key, value in table.items():
-        if not isinstance(key, str) or key.startswith(_INERT):
-            continue
-        if is_literal(value):
-            yield prefix + key, table, key
-        elif isinstance(value, dict) or type(value).__name__.endswith("Config"):
-            yield from _fields(value, f"{prefix}{key}.")
 
 
 def reconfigured(model: Any, name: str, value: Any) -> Any:
@@ -37,7 +22,7 @@ def reconfigured(model: Any, name: str, value: Any) -> Any:
     try:
         by_keywords = isinstance(model.config, dict)  # as diffusers' are
         changed = copy.deepcopy(dict(model.config) if by_keywords else model.config)
-        for table, key in [(table, key) for own, table, key in _fields(changed) if own == name]:
+        for table, key in [(table, key) for own, table, key in fields_of(changed) if own == name]:
             table[key] = value
         if by_keywords:
             changed.pop("_use_default_values", None)  # which would put the default back

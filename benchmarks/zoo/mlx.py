@@ -1,0 +1,135 @@
+"""The zoo's language models in mlx-lm, whose ports were written apart from transformers'.
+
+Run: python -m benchmarks.zoo.mlx [GLOB ...] [--verbose]
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import torch
+import transformers
+from mlx.utils import tree_flatten
+from mlx_lm.utils import MODEL_REMAPPING
+
+from benchmarks.zoo.architectures import Architecture, Unfit, listed
+from pytest_parity import Parity, load
+
+# By plain runs. Between the two, there is no certain answer.
+SAME_BELOW, DIFFERENT_ABOVE = 2e-5, 1e-4
+FAULT = 1.05
+ALIASES = {"n_ctx": "n_positions", "rotary_emb_base": "rope_theta"}
+ALIASES |= {"rotary_pct": "partial_rotary_factor"}
+
+
+def shared() -> list[Architecture]:
+    def has(name: str) -> bool:
+        module = MODEL_REMAPPING.get(name, name).replace("-", "_").replace(".", "_")
+        return importlib.util.find_spec(f"mlx_lm.models.{module}") is not None
+
+    return [each for each in listed() if has(each.name)]
+
+
+def logits(model, ids):
+    return model(ids, use_cache=False).logits
+
+
+def error(reference, port, ids) -> float:
+    with torch.no_grad():
+        ours, theirs = logits(reference, ids).numpy(), np.array(port(mx.array(ids.numpy())))
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(ours))
+
+
+def as_published(file: Path, config) -> None:
+    """mlx-lm reads configs as the hub's checkpoints spell them, which transformers 5 does not."""
+    saved = json.loads(file.read_text())
+    rope = saved.get("rope_parameters") or {}
+    plain = rope.get("rope_type", "default") == "default"
+    older = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    older |= {alias: saved[name] for alias, name in config.attribute_map.items() if name in saved}
+    older |= {"rope_scaling": None if plain else rope | {"type": rope["rope_type"]}}
+    older |= {
+        alias: (older | saved)[name] for alias, name in ALIASES.items() if name in older | saved
+    }
+    if "num_attention_heads" in saved and not saved.get("head_dim"):
+        saved["head_dim"] = config.hidden_size // config.num_attention_heads
+    file.write_text(json.dumps(older | saved))
+
+
+def pair(architecture: Architecture):
+    """Both read one folder, as a user's would."""
+    try:
+        reference = architecture.build()
+        with tempfile.TemporaryDirectory() as folder:
+            reference.save_pretrained(folder)
+            as_published(Path(folder, "config.json"), reference.config)
+            port = load(f"mlx:{folder}")
+        ids = architecture.inputs(reference)["input_ids"]
+        return reference, port, ids, error(reference, port, ids)
+    except Exception as refusal:  # either library may refuse so small a config
+        raise Unfit(str(refusal).partition("\n")[0].rpartition("load it ")[2][:90]) from None
+
+
+def score(architecture: Architecture, verbose: bool) -> list[str]:
+    reference, port, ids, apart = pair(architecture)
+    if not (apart < SAME_BELOW or apart > DIFFERENT_ABOVE):
+        raise Unfit(f"plain runs are {apart:.1e} apart")
+
+    def bisect():
+        check = Parity().bisect(reference, port, inputs=ids, ref_call=logits)
+        if verbose:
+            print(check)
+        return check
+
+    check = bisect()
+    if apart > DIFFERENT_ABOVE:
+        first = check.findings[0] if check.findings else None
+        where = f" ({apart:.0e}) at {first.candidate}: {first.cause}" if first else ""
+        return ["FALSE PASS" if check.ok else f"differs{where}"]
+    matrices = [each for each in tree_flatten(port.parameters()) if each[1].ndim == 2]
+    name, weight = matrices[architecture.seed % len(matrices)]
+    weight *= FAULT
+    outcomes = ["same" if check.ok else "FALSE ALARM"]
+    if error(reference, port, ids) > DIFFERENT_ABOVE:
+        faulty, home = bisect(), name.rpartition(".")[0]
+        placed = [each.candidate for each in faulty.findings[:1]]
+        right = placed in ([home], [home.rpartition(".")[0]])
+        outcomes += [
+            "FALSE PASS" if faulty.ok else "placed" if right else f"seen ({home}, {placed})"
+        ]
+    return outcomes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo.mlx", description=__doc__)
+    parser.add_argument("names", nargs="*", default=["*"], metavar="GLOB")
+    parser.add_argument("--verbose", action="store_true", help="print each report")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    counts: Counter[str] = Counter()
+    for each in shared():
+        if any(fnmatchcase(each.name, glob) for glob in options.names):
+            try:
+                outcomes = score(each, options.verbose)
+            except Unfit as why:
+                outcomes = [f"unfit ({why})"]
+            counts.update(outcome.partition(" (")[0] for outcome in outcomes)
+            print(f"{each.name:24}{', '.join(outcomes)}", flush=True)
+    print("\n" + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    return int(bool(counts["FALSE PASS"] or counts["FALSE ALARM"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+"""How MLX modules, and mlx-lm's language models, are called."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ... import backends
+from ..conventions import Convention, Interface, Slot, slots_of
+from ..tokenizers import beside
+from .configs import config
+from .loader import FOLDER
+
+
+def convention(model: Any) -> Convention:
+    cached = "cache" in [slot.name for slot in slots_of(model.__call__)]
+    is_language_model = cached and "mlx_lm" in sys.modules and hasattr(model, "layers")
+    return (LanguageModel if is_language_model else Module)(backends.named("mlx"), model)
+
+
+class Module(Convention):
+    def _first(self, slot: Slot) -> Slot:
+        layer = next((each for each in self.adapter.layers(self.model) if each.weights), None)
+        if layer is None or layer.kind not in ("dense", "conv", "lstm", "gru", "rnn"):
+            return super()._first(slot)
+        shape = layer.weights[0].shape
+        free = (None,) * (len(shape) - 1 + (layer.kind not in ("dense", "conv")))
+        width = shape[-1] * layer.settings.get("groups", 1)
+        return Slot(slot.name, "image" if len(shape) > 3 else "features", (*free, width))
+
+
+class LanguageModel(Convention):
+    library = "mlx-lm"
+
+    def interface(self) -> Interface:
+        tables = (each for each in self.adapter.layers(self.model) if each.kind == "embedding")
+        size = next((table.weights[0].shape[0] for table in tables), 0)
+        tokens = Slot("input_ids", "tokens", (None, None), "int64", size=size)
+        return Interface(
+            self.library, (tokens,), "causal LM", decodes=True, settings=config(self.model)
+        )
+
+    def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
+        return {"logits": self.model(inputs["input_ids"])}
+
+    def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
+        from mlx_lm.models.cache import make_prompt_cache
+
+        tokens, seen = inputs[name], state.get("seen", 0)
+        state.update(
+            seen=tokens.shape[1], cache=state.get("cache") or make_prompt_cache(self.model)
+        )
+        return self.model(tokens[:, seen:], cache=state["cache"])[:, -1]
+
+    def tokenizers(self) -> dict[str, Any]:
+        return beside(getattr(self.model, FOLDER, None))

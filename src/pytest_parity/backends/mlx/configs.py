@@ -1,0 +1,38 @@
+"""A module that was built from a dataclass in its `args`, as mlx-lm's are, built again."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any
+
+from ..configs import fields_of
+from .structure import every_array
+
+
+def arguments_of(model: Any) -> Any:
+    found = (getattr(model, name, None) for name in ("args", "config"))
+    return next(filter(dataclasses.is_dataclass, found), None)
+
+
+def config(model: Any) -> dict[str, Any]:
+    return {name: table[key] for name, table, key in fields_of(arguments_of(model))}
+
+
+def reconfigured(model: Any, name: str, value: Any) -> Any:
+    changed = copy.deepcopy(arguments_of(model))
+    for table, key in [(table, key) for own, table, key in fields_of(changed) if own == name]:
+        table[key] = value
+    try:
+        new = type(model)(changed)  # which allocates nothing until it is run
+    except Exception:  # the setting is refused
+        return None
+    old, places = (
+        {name: place for name, place in every_array(each).items() if place.role[0] != "_"}
+        for each in (model, new)
+    )
+    if {n: p.value.shape for n, p in old.items()} != {n: p.value.shape for n, p in places.items()}:
+        return None
+    for own, place in places.items():
+        place.holder[place.key] = old[own].value
+    return new.train(model.training)
