@@ -66,6 +66,7 @@ score: install .envs/libraries/.installed ## Score the faults, the zoo, mutants,
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.mutants --aside --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.hidden
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --probe --variant kernel --jobs $(JOBS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo.mlx
 	OMP_NUM_THREADS=1 PYTHONPATH=.envs/libraries $(BIN)/python -m benchmarks.conversions
 
 bench: install ## Measure speed and memory; wants a quiet machine

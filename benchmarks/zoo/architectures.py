@@ -83,6 +83,11 @@ class Architecture:
         model.load_state_dict(self._weights)
         return model
 
+    def zero(self, ending: str) -> None:
+        for name, weight in self._weights.items():
+            if name.endswith(ending):
+                weight.zero_()
+
     def _new(self, dtype: torch.dtype, eager: bool) -> Any:
         names = next(table[self.name] for table in HEADS if self.name in table)
         kind = getattr(transformers, names if isinstance(names, str) else names[0])

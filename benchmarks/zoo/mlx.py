@@ -31,6 +31,17 @@ FAULT = 1.05
 ALIASES = {"n_ctx": "n_positions", "rotary_emb_base": "rope_theta"}
 ALIASES |= {"rotary_pct": "partial_rotary_factor"}
 
+# Where the libraries differ, and the change to the model under which plain runs agree: see README.
+DIFFERENCES = {
+    "ernie4_5_moe": lambda each: each.zero("e_score_correction_bias"),
+    "gemma2": lambda each: each.config.update({"sliding_window": 64}),
+    "glm": lambda each: each.config.rope_parameters.update(partial_rotary_factor=1.0),
+    "glm4_moe_lite": lambda each: each.config.update({"rms_norm_eps": 1e-6}),
+    "jamba": lambda each: each.config.update({"num_experts_per_tok": each.config.num_experts}),
+    "mistral": lambda each: each.config.update({"sliding_window": None}),
+    "starcoder2": lambda each: each.config.update({"hidden_act": "gelu"}),
+}
+
 
 def shared() -> list[Architecture]:
     def has(name: str) -> bool:
@@ -80,7 +91,7 @@ def pair(architecture: Architecture):
         raise Unfit(str(refusal).partition("\n")[0].rpartition("load it ")[2][:90]) from None
 
 
-def score(architecture: Architecture, verbose: bool) -> list[str]:
+def score(architecture: Architecture, verbose: bool, known: bool = False) -> list[str]:
     reference, port, ids, apart = pair(architecture)
     if not (apart < SAME_BELOW or apart > DIFFERENT_ABOVE):
         raise Unfit(f"plain runs are {apart:.1e} apart")
@@ -92,10 +103,13 @@ def score(architecture: Architecture, verbose: bool) -> list[str]:
         return check
 
     check = bisect()
-    if apart > DIFFERENT_ABOVE:
+    if known or apart > DIFFERENT_ABOVE:
         first = check.findings[0] if check.findings else None
         where = f" ({apart:.0e}) at {first.candidate}: {first.cause}" if first else ""
-        return ["FALSE PASS" if check.ok else f"differs{where}"]
+        outcomes = ["FALSE PASS" if check.ok else f"{'differs' if known else 'UNEXPLAINED'}{where}"]
+        if known:
+            DIFFERENCES[architecture.name](architecture)
+        return outcomes + (score(architecture, verbose) if known else [])
     matrices = [each for each in tree_flatten(port.parameters()) if each[1].ndim == 2]
     name, weight = matrices[architecture.seed % len(matrices)]
     weight *= FAULT
@@ -122,13 +136,13 @@ def main() -> int:
     for each in shared():
         if any(fnmatchcase(each.name, glob) for glob in options.names):
             try:
-                outcomes = score(each, options.verbose)
+                outcomes = score(each, options.verbose, each.name in DIFFERENCES)
             except Unfit as why:
                 outcomes = [f"unfit ({why})"]
             counts.update(outcome.partition(" (")[0] for outcome in outcomes)
             print(f"{each.name:24}{', '.join(outcomes)}", flush=True)
     print("\n" + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
-    return int(bool(counts["FALSE PASS"] or counts["FALSE ALARM"]))
+    return int(any(outcome.isupper() for outcome in counts))
 
 
 if __name__ == "__main__":

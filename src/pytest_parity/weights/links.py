@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import backends
 from ..backends.layout import Slot, Unit
-from ..core.modules import Weight
+from ..core.modules import RECURRENT, Weight
 from ..core.tensors import Array, Tensor
 from ..errors import UsageError
 from .terms import Term, assembled, norm_of
@@ -32,6 +32,7 @@ _PLAIN = {
     "norm": "norm",
     "ufunc": "combine",
 }
+_ADDED_BIASES = ("bias", "bias.reset", "bias.update")
 
 
 @dataclass(frozen=True)
@@ -161,12 +162,15 @@ def steps_of(term: Term) -> list[str]:
 def pieces_of(source: Unit, target: Unit) -> Iterator[Piece]:
     """A slot that the source cannot fill gets no piece."""
     have, want = source.slots, target.slots
-    summable = source.kind in ("lstm", "rnn") and "bias" in have
     for role, slot in want.items():
-        if role == "bias" and summable and "recurrent_bias" in have.keys() - want.keys():
-            yield Piece(slot, (have["bias"], have["recurrent_bias"]), SUM)
-        elif role.endswith("bias") and summable and "recurrent_bias" in want.keys() - have.keys():
-            yield Piece(slot, (have["bias"],), FIRST if role == "bias" else ZERO)
+        bias = role.removeprefix("recurrent_")
+        second = f"recurrent_{bias}"
+        # In a GRU's new gate, the second bias is multiplied by the reset gate.
+        summable = source.kind in RECURRENT and bias in have and bias in _ADDED_BIASES
+        if role == bias and summable and second in have.keys() - want.keys():
+            yield Piece(slot, (have[bias], have[second]), SUM)
+        elif summable and second in want.keys() - have.keys():
+            yield Piece(slot, (have[bias],), FIRST if role == bias else ZERO)
         elif role == "kernel" and "gain" in have.keys() - want.keys():
             yield Piece(slot, (have["kernel"], have["gain"]), FOLD)
         elif role in ("kernel", "gain") and "gain" in want.keys() - have.keys():

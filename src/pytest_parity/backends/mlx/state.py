@@ -12,7 +12,7 @@ from mlx import nn
 from ...core.tensors import HALF
 from ...core.trees import leaves
 from ..introspection import patched
-from .structure import every_array
+from .structure import SNAPSHOTS, every_array
 from .tensors import FLOATS
 
 _eager = [0]  # how many callers need compiling to be off
@@ -50,12 +50,14 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def keeping_state(model: Any) -> Iterator[None]:
     """A second handle on an array keeps its values, with no copy."""
-    kept = [(place, place.value, mx.array(place.value)) for place in every_array(model).values()]
+    kept = [(place, place.value) for place in every_array(model).values()]
+    SNAPSHOTS.append({id(array): mx.array(array) for _, array in kept})
     try:
         yield
     finally:
-        for place, array, values in kept:
-            array[...] = values
+        values = SNAPSHOTS.pop()
+        for place, array in kept:
+            array[...] = values[id(array)]
             place.holder[place.key] = array
 
 
@@ -72,7 +74,7 @@ def widened(value: Any) -> Any:
 def running(upcast_from: str | None) -> Iterator[None]:
     """Each weight is widened as it is read, and the rest follows by promotion.
 
-    `mx.fast`'s norms and RoPE, and the experts' product, keep float32's accuracy.
+    `mx.fast.rope` and the experts' product keep float32's accuracy.
     """
     with ExitStack() as stack:
         if upcast_from:
@@ -82,8 +84,21 @@ def running(upcast_from: str | None) -> Iterator[None]:
             for name in ("float32", *(HALF if upcast_from in HALF else ())):
                 stack.enter_context(patched(mx, name, FLOATS["float64"]))
             stack.enter_context(patched(mx, "gather_mm", partial(_in_float32, mx.gather_mm)))
+            stack.enter_context(patched(mx.fast, "rms_norm", _rms_norm))
+            stack.enter_context(patched(mx.fast, "layer_norm", _layer_norm))
             stack.enter_context(_reading_in_float64())
         yield
+
+
+def _rms_norm(x: Any, weight: Any, eps: float, **_: Any) -> Any:
+    """The fast kernel sums in float32 whatever it is given, which is noisy in a wide layer."""
+    x = widened(x)
+    return x * mx.rsqrt((x * x).mean(-1, keepdims=True) + eps) * (1 if weight is None else weight)
+
+
+def _layer_norm(x: Any, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
+    x = widened(x)
+    return _rms_norm(x - x.mean(-1, keepdims=True), weight, eps) + (0 if bias is None else bias)
 
 
 def _in_float32(product: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:

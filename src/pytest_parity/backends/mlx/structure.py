@@ -27,6 +27,8 @@ _KINDS = (
     (nn.RNN, "rnn"),
 )
 _STATISTICS = ("running_mean", "running_var")
+# What `keeping_state` will put back, by each array's id. Our own writes are meant to stay.
+SNAPSHOTS: list[dict[int, Any]] = []
 
 
 class Place(NamedTuple):
@@ -152,6 +154,8 @@ def write(model: Any, name: str, tensor: Tensor) -> None:
     else:
         place.value[...] = exactly(tensor, place.value.dtype)
     mx.eval(place.value)
+    for snapshot in (each for each in SNAPSHOTS if id(place.value) in each):
+        snapshot[id(place.value)] = mx.array(place.value)
 
 
 class _Wiring(Flow):
