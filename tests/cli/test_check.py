@@ -346,3 +346,21 @@ class TestBadInput:
         result = check("a", "b")
         assert result.code == 2 and "--trust-remote-code" in result.err
         assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        (["_CHECKPOINT_METADATA", "manifest.ocdbt"], "an Orbax checkpoint"),
+        (["flax_model.msgpack"], "Flax's msgpack"),
+        (["ckpt-1.index", "ckpt-1.data-00000-of-00001"], "a TensorFlow checkpoint"),
+        (["saved_model.pb"], "a TensorFlow SavedModel"),
+    ],
+)
+@pytest.mark.parametrize("command", ["check", "diff"])
+def test_a_format_that_is_not_read_is_named(tmp_path, capsys, command, files, said):
+    for name in files:
+        (tmp_path / name).write_bytes(b"\x08\x01\xff\x00" * 8)
+    for path in (str(tmp_path), str(tmp_path / files[-1])):
+        assert main([command, path, path]) == 2
+        assert said in capsys.readouterr().err

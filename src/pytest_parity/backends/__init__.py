@@ -134,6 +134,11 @@ def of_model(value: Any) -> Adapter | None:
     return next((each for each in active() if each.is_model(value)), None)
 
 
+def runnable(value: Any) -> Any:
+    made = (each.runnable(value) for each in active())
+    return next((model for model in made if model is not None), value)
+
+
 def is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) or of_tensor(value) is not None
 

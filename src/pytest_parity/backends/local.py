@@ -120,6 +120,7 @@ class LocalModel:
 
 
 def local_model(value: Any) -> LocalModel | None:
+    value = backends.runnable(value)
     adapter = backends.of_model(value)
     return LocalModel(adapter, value) if adapter else None
 

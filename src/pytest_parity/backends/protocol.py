@@ -129,6 +129,9 @@ class Adapter:
     def is_model(self, value: Any) -> bool:
         return False
 
+    def runnable(self, value: Any) -> Any:
+        """The model for something that is none itself, as an exported program. Or else None."""
+
     def is_tensor(self, value: Any) -> bool:
         """A framework that computes on numpy's arrays has none of its own."""
         return False

@@ -10,6 +10,7 @@ from pathlib import Path
 from .archives import open_zip
 from .checkpoint import Checkpoint, reading
 from .distributed import METADATA, SHARD, read_distributed
+from .foreign import foreign
 from .keras_file import read_hdf5, read_keras_zip, weights_member
 from .limits import Damaged, check_header
 from .npz import read_npy, read_npz
@@ -48,6 +49,8 @@ def read_file(
         return read_npy(path)
     if head.startswith(b"\x80"):
         return read_torch_legacy(path, key)
+    if named := foreign([path.name]):
+        raise Damaged(named)
     if is_onnx(head):
         return read_onnx(path)
     if text.startswith(b"{") and not shard:

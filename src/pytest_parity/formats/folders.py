@@ -18,6 +18,7 @@ from ..errors import UsageError
 from ..phrases import listed
 from .checkpoint import Checkpoint, Entry, Unread, digest_of, reading
 from .files import LFS_POINTER, read_file, shards_of
+from .foreign import foreign
 from .limits import FILES, Damaged
 from .listing import READABLE, UNREADABLE, Listing, sort_files
 from .nested import MODELS, Ambiguous
@@ -84,7 +85,7 @@ def read_folder(
         if named_by(path, ignore) or named_by(prefix, ignore):
             whole.ignored[path] = prefix
         elif path.endswith(UNREADABLE):
-            failures[path] = "its format is not supported"
+            failures[path] = foreign([path]) or "its format is not supported"
         elif not path.endswith(READABLE) and not listing.shards[path] and reader.is_text(path):
             listing.no_weights.append(path)
         else:
@@ -99,6 +100,8 @@ def read_folder(
                 _join(whole, _prefixed(part, prefix, path), path)
     whole.unread += [Unread(path, why, reader.digest(path)) for path, why in failures.items()]
     if not whole.entries and not whole.ignored:
+        if named := foreign(folder.paths):
+            raise UsageError(f"cannot read {folder.label}: {named}")
         cause = f"; {whole.unread[0].name}: {whole.unread[0].why}" if whole.unread else ""
         suffixes = cause or f" ({', '.join(READABLE)})"
         raise UsageError(f"cannot read {folder.label}: it holds no checkpoint{suffixes}")

@@ -9,6 +9,8 @@ from typing import Any
 
 from ..backends import loaders
 from ..errors import UsageError
+from ..formats.distributed import SHARD
+from ..formats.foreign import foreign
 from ..formats.listing import READABLE
 from .specs import Spec
 
@@ -27,6 +29,13 @@ def spec_for(text: str, python: str | None, options: dict[str, Any]) -> Spec:
         fits = [name for name, each in schemes.items() if each.on_hub]
     else:
         raise UsageError(f"there is no file or folder {text}; check the path")
+    if not fits and (named := foreign(os.listdir(path) if path.is_dir() else [path.name])):
+        raise UsageError(f"cannot run {text}: {named}")
+    if not fits and any(path.glob(f"*{SHARD}")):
+        raise UsageError(
+            f"{text} is a distributed checkpoint of torch's, with no code to run; load it into its "
+            "model and name that as py:MODULE:FUNCTION, or compare the weights with `parity diff`"
+        )
     if not fits:
         raise UsageError(
             f"{text} is no model that can be run; name a folder with a config.json, an .onnx or "

@@ -197,6 +197,7 @@ class Runner:
     @classmethod
     def calling(cls, label: str, model: Any, call: Any, inputs: Inputs) -> Runner:
         """The side that runs `call(model, *args, **kwargs)`, or the model itself."""
+        model = backends.runnable(model)
         opened = as_model(model) or as_pipeline(model) or open_model(model, label)
         function = call and remote_function(call, model)
         run = model if call is None else lambda *a, **k: function(model, *a, **k)

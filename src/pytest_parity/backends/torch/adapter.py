@@ -13,6 +13,7 @@ from .autocast import calling
 from .compiled import layers, read, write
 from .configs import config, reconfigured
 from .derivatives import gradient_masks, gradients, pull_back, watch
+from .exported import runnable
 from .hooks import intercept
 from .snapshot import keeping_state
 from .state import keeping_rng, running, seeded

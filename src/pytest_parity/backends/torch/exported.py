@@ -1,0 +1,21 @@
+"""A `torch.export` program, as a module with the original's submodules."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+_MODULES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def runnable(value: Any) -> Any:
+    """`program.module()` is one flat graph, which calls no submodule."""
+    export = sys.modules.get("torch.export")
+    if export is None or not isinstance(value, export.ExportedProgram):
+        return None
+    if value not in _MODULES:
+        _MODULES[value] = module = export.unflatten(value)
+        for each in module.modules():  # the mode was fixed by exporting
+            each.training = False
+    return _MODULES[value]
