@@ -101,7 +101,7 @@ def read_folder(
     whole.unread += [Unread(path, why, reader.digest(path)) for path, why in failures.items()]
     if not whole.entries and not whole.ignored:
         if named := foreign(folder.paths):
-            raise UsageError(f"cannot read {folder.label}: {named}")
+            raise UsageError(f"cannot read {folder.label}: it holds no checkpoint to read; {named}")
         cause = f"; {whole.unread[0].name}: {whole.unread[0].why}" if whole.unread else ""
         suffixes = cause or f" ({', '.join(READABLE)})"
         raise UsageError(f"cannot read {folder.label}: it holds no checkpoint{suffixes}")
