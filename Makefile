@@ -18,15 +18,19 @@ packages.tools := actionlint
 packages.py38 := python=3.8 numpy=1.17
 packages.oldest := python=3.10 pytest=8.0.0 numpy=1.23.0
 
-# For `make bounds`: the lower bound of each extra, in two environments since JAX and TensorFlow
-# need different releases of ml_dtypes. torch is conda-forge's, which has a build without CUDA.
+# For `make bounds`: the lower bound of each extra, apart where the extras need different releases
+# of ml_dtypes or transformers. torch is conda-forge's, which has a build without CUDA.
 packages.lowest := python=3.11 pip pytorch-cpu=2.1.0 numpy=1.26.4
 pins.lowest := numpy==1.26.4 transformers==4.40.0 huggingface-hub==0.23.0 h5py==3.8.0 \
-	jax==0.5.0 flax==0.10.1 onnx==1.16.0 onnxruntime==1.18.0 py-rattler==0.15.0
+	jax==0.5.0 flax==0.10.1 onnx==1.16.0 onnxruntime==1.18.0 py-rattler==0.15.0 \
+	diffusers==0.28.0
 suite.lowest := tests/bounds tests/cli/test_env.py --ignore tests/bounds/test_keras.py
 packages.lowest-keras := python=3.11 pip pytorch-cpu=2.1.0 numpy=1.23.5
 pins.lowest-keras := numpy==1.23.5 keras==3.0.0 tensorflow-cpu==2.16.1
 suite.lowest-keras := tests/bounds/test_keras.py
+packages.lowest-mlx := python=3.11 pip pytorch-cpu
+pins.lowest-mlx := mlx==0.32.5 mlx-lm==0.32.2 'mlx[cpu]'
+suite.lowest-mlx := tests/backends/test_mlx.py
 # Older than the extras allow: Keras 2, and torch in a worker, with and without the float64 rerun.
 packages.keras2 := python=3.11 pip numpy=1.26.4
 pins.keras2 := numpy==1.26.4 tensorflow-cpu==2.15.1
@@ -74,7 +78,7 @@ bench: install ## Measure speed and memory; wants a quiet machine
 		$(BIN)/python -m benchmarks.$$(basename $$script .py); \
 	done
 
-bounds: bounds-lowest bounds-lowest-keras bounds-keras2 ## Test the oldest release of each extra
+bounds: bounds-lowest bounds-lowest-keras bounds-lowest-mlx bounds-keras2 ## Test the oldest release of each extra
 
 bounds-lowest: $(OLD_WORKERS:%=.envs/%/.installed)
 

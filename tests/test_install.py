@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import tomllib
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 pytestmark = pytest.mark.slow
@@ -102,7 +103,7 @@ def test_the_oldest_environment_holds_the_lower_bounds(pytestconfig, program):
 def test_make_bounds_pins_the_lower_bound_of_every_extra(pytestconfig):
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     needs = (need for extra in project["optional-dependencies"].values() for need in extra)
-    bounds = {(name, Version(bound)) for name, bound in (need.split(">=") for need in needs)}
+    bounds = {(n.name, Version(s.version)) for n in map(Requirement, needs) for s in n.specifier}
 
     makefile = (pytestconfig.rootpath / "Makefile").read_text().replace("\\\n", " ")
     lists = " ".join(re.findall(r"^(?:packages|pins)\.lowest\S* := (.*)", makefile, re.MULTILINE))

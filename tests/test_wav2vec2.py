@@ -22,7 +22,12 @@ def test_the_demo_goes_as_expected_and_the_readme_shows_it():
     readme = (wav2vec2.ROOT / "README.md").read_text()
     test = (wav2vec2.ROOT / "examples/quickstart/test_port.py").read_text()
     assert test.removeprefix("import pytest\n").strip() in readme
-    report = readme.split("```text\n")[1].split("```")[0].splitlines()
+    report = (
+        readme.partition("With one wrong epsilon")[2]
+        .split("```text\n")[1]
+        .split("```")[0]
+        .splitlines()
+    )
     steady = [line for line in report if line.startswith(("parity:", "  first faulty", "  cause"))]
     assert len(steady) == 3
     assert set(steady) <= set(ran.stdout.splitlines())

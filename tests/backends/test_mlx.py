@@ -113,6 +113,15 @@ def test_a_check_leaves_mlx_as_it_found_it():
     assert mn.Linear.__call__ is call and model(mx.array(X)).dtype == mx.float32 != mx.float64
 
 
+def test_a_run_in_float64_may_lie_within_another():
+    model = Residual()
+    with backends.running("float32"):
+        with backends.running("float32"):
+            assert model(mx.array(X)).dtype == mx.float64
+        assert model(mx.array(X)).dtype == mx.float64
+    assert model(mx.array(X)).dtype != mx.float64
+
+
 def first(model, x):
     return model(x)[0]
 

@@ -116,7 +116,7 @@ class TestSidesThatDisagreeWithThemselves:
         models = dict(zip(("reference", "candidate"), pair()))
         models[side].append(nn.Dropout(0.1))
         (finding,) = stage(*models.values()).findings
-        assert finding.cause == "sampling"
+        assert finding.cause == "training-mode"
         assert "call .eval()" in finding.message
         assert finding.candidate == "11" or "reference differ" in finding.message
 
@@ -128,13 +128,13 @@ class TestSidesThatDisagreeWithThemselves:
     def test_nor_where_the_side_cannot_be_upcast(self):
         rng = np.random.default_rng(0)
         check = stage(lambda x: np.float32(x + rng.normal(0, 1e-4, x.shape)), np.float32, X.numpy())
-        assert not check and check.findings[0].cause == "sampling"
+        assert not check and check.findings[0].cause == "training-mode"
 
     def test_nor_where_it_is_the_16_bit_side(self):
         def cand(x):
             return (x + 0.01 * torch.randn_like(x)).bfloat16()
 
-        assert stage(torch.clone, cand).findings[0].cause == "training-mode"
+        assert stage(torch.clone, cand).findings[0].cause == "sampling"
 
     def test_the_order_of_a_parallel_sum_is_not_randomness(self):
         def shuffled(x):

@@ -108,6 +108,9 @@ def _in_float32(product: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _reading_in_float64() -> Iterator[None]:
+    if "__getitem__" in vars(nn.Module):  # a run within a run
+        yield
+        return
     attribute = nn.Module.__getattr__
     nn.Module.__getattr__ = lambda module, key: widened(attribute(module, key))
     nn.Module.__getitem__ = lambda module, key: widened(dict.__getitem__(module, key))
