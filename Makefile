@@ -10,9 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 VENV := .venv/.installed
 CHECKPOINTS := .cache/wav2vec2/finetuned.pt
-ENVIRONMENTS := $(foreach name,fairseq tools py38 oldest,.envs/$(name)/.installed)
+ENVIRONMENTS := $(foreach name,fairseq tools py38 oldest llama converter,.envs/$(name)/.installed)
 
 packages.fairseq := python=3.10 fairseq pytorch-cpu
+packages.llama := python=3.11 llama-cpp-python jinja2
 packages.tools := actionlint
 # The oldest interpreter that a worker runs in, and the lower bounds in pyproject.toml.
 packages.py38 := python=3.8 numpy=1.17
@@ -28,8 +29,8 @@ suite.lowest := tests/bounds tests/cli/test_env.py --ignore tests/bounds/test_ke
 packages.lowest-keras := python=3.11 pip pytorch-cpu=2.1.0 numpy=1.23.5
 pins.lowest-keras := numpy==1.23.5 keras==3.0.0 tensorflow-cpu==2.16.1
 suite.lowest-keras := tests/bounds/test_keras.py
-packages.lowest-mlx := python=3.11 pip pytorch-cpu
-pins.lowest-mlx := mlx==0.32.5 mlx-lm==0.32.2 'mlx[cpu]'
+packages.lowest-mlx := python=3.11 pip
+pins.lowest-mlx := mlx==0.32.5 mlx-lm==0.32.2 'mlx[cpu]' -r requirements-torch.txt
 suite.lowest-mlx := tests/backends/test_mlx.py
 # Older than the extras allow: Keras 2, and torch in a worker, with and without the float64 rerun.
 packages.keras2 := python=3.11 pip numpy=1.26.4
@@ -108,6 +109,8 @@ $(VENV): requirements-torch.txt requirements-dev.txt pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile -r requirements-torch.txt
 	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	@# It asks for TensorFlow's GPU build.
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps 'tf-keras~=2.22.0'
 	@# pip would compile on one core. Some packages ship files for other versions of Python.
 	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
@@ -119,6 +122,12 @@ $(VENV): requirements-torch.txt requirements-dev.txt pyproject.toml
 # Other people's model code, without the pins that would change the frameworks.
 .envs/libraries/.installed: benchmarks/conversions/requirements.txt | $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
+	touch $@
+
+# What llama.cpp's convert_hf_to_gguf.py was written for, in front of the packages in .venv.
+.envs/converter/.installed: | $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade --no-compile --no-warn-conflicts \
+		--target $(@D) 'transformers~=4.57' 'mistral-common~=1.8' gguf==0.18.0
 	touch $@
 
 .envs/ludwig/.installed: | $(VENV)

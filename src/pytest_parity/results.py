@@ -171,6 +171,8 @@ class Check:
     keep: str = ""  # how a test can keep that input
     inputs: Any = field(default=None, repr=False, compare=False)  # that input, for `inputs=`
     mask: Any = field(default=None, repr=False, compare=False)  # and for `mask=`
+    # For a quantised port: what its weights were shown to be, and what the rounding costs.
+    quantisation: tuple[str, ...] = ()
     _unreached: str = field(default="", repr=False, compare=False)  # the note on its input
     _settings: str = field(default="", repr=False, compare=False)  # the caveat on its configs
     # `Parity` gives it the report's wording, on which plain data may not depend.

@@ -11,6 +11,7 @@ from typing import Any
 
 from . import ledger
 from .checks.compare import Criteria, globs, judge
+from .checks.quantised import exactly
 from .checks.stage import stage
 from .checks.tables import with_cells
 from .core.tolerances import Tolerance
@@ -99,9 +100,8 @@ class Parity:
             raise UsageError("frameworks= takes one name for each side, as in ('torch', 'keras')")
         reference = Runner("reference", ref_fn, self._inputs(inputs), framework=pair[0])
         candidate = Runner("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
-        return self._keep(
-            stage(str(name), reference.seeded(seed), candidate.seeded(seed), criteria)
-        )
+        sides = reference.seeded(seed), candidate.seeded(seed)
+        return self._keep(exactly(sides, criteria, lambda a, b: stage(str(name), a, b, criteria)))
 
     def compare(
         self,
@@ -176,7 +176,8 @@ class Parity:
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
         ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs))
         cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs))
-        return self._keep(bisect(ref.seeded(seed), cand.seeded(seed), criteria, rules))
+        sides = ref.seeded(seed), cand.seeded(seed)
+        return self._keep(exactly(sides, criteria, lambda a, b: bisect(a, b, criteria, rules)))
 
     def probe(
         self,
@@ -216,7 +217,8 @@ class Parity:
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
         ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs)).seeded(seed)
         cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs)).seeded(seed)
-        return self._keep(probe(ref, cand, criteria, _whole("budget", budget)))
+        runs = _whole("budget", budget)
+        return self._keep(exactly((ref, cand), criteria, lambda a, b: probe(a, b, criteria, runs)))
 
     def tokenizers(
         self, reference: Any, candidate: Any, *, texts: str | Iterable[str] | None = None
@@ -416,10 +418,10 @@ class Parity:
             True
         """
         __tracebackhide__ = True
-        from .checks.decode import decode
+        from .checks.decode import decode_exactly
 
         criteria = Criteria(Tolerance(atol, rtol))
-        return self._keep(decode(ref_step, cand_step, prompt, steps, criteria))
+        return self._keep(decode_exactly(ref_step, cand_step, prompt, steps, criteria))
 
     def invariance(
         self,

@@ -42,7 +42,11 @@ def test_parity_check_passes_mlx_lm_and_decodes_with_its_cache(folder, capsys):
 
 @pytest.mark.parametrize(
     ("setting", "place"),
-    [({"rms_norm_eps": 1e-5}, "input_layernorm"), ({"rope_traditional": True}, "self_attn")],
+    [
+        ({"rms_norm_eps": 1e-5}, "input_layernorm"),
+        ({"rope_traditional": True}, "self_attn"),
+        ({"rope_theta": 100.0}, "self_attn"),
+    ],
 )
 def test_a_wrong_setting_is_placed_and_named(folder, setting, place):
     first = bisect(folder, load(f"mlx:{folder}", **setting)).findings[0]

@@ -27,7 +27,7 @@ __all__ = ["Backend", "Capability", "Layer", "Scheme", "Tensor", "Watcher", "Wei
 
 ENTRY_POINTS = "pytest_parity.backends"
 # Keras comes before torch, because on the torch backend its layers are torch modules too.
-BUILT_IN = ("keras", "torch", "jax", "mlx", "onnx", "trace", "numpy")
+BUILT_IN = ("keras", "torch", "jax", "mlx", "onnx", "gguf", "trace", "numpy")
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|out of memory|resource.?exhausted|bad.?alloc|(can't|cannot|failed to) allocate",
     re.IGNORECASE,

@@ -104,6 +104,9 @@ class Convention:
     def tokenizers(self) -> dict[str, Any]:
         return {}
 
+    def stored_tokenizer(self) -> Any:
+        """Just as its file describes it, where its library may build another from that."""
+
     def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
         """Images or speech as the model's own processor gives them, if it has one."""
         return {}
@@ -168,6 +171,10 @@ def describe(model: Any) -> Interface:
 
 def tokenizers(model: Any) -> dict[str, Any]:
     return _of(model).tokenizers()
+
+
+def stored_tokenizer(model: Any) -> Any:
+    return _of(model).stored_tokenizer()
 
 
 def saved_names(model: Any, every: bool = True) -> dict[str, str]:

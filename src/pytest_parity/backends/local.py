@@ -74,6 +74,15 @@ class LocalModel:
     def reconfigured(self, name: str, value: Any) -> Any:
         return self.adapter.reconfigured(self.native, name, value)
 
+    def quantise(self, name: str, rows: Tensor) -> Tensor:
+        return self.adapter.quantise(self.native, name, rows)
+
+    def widened(self) -> ContextManager[None]:
+        return self.adapter.widened(self.native)
+
+    def deployed(self) -> ContextManager[None]:
+        return self.adapter.deployed(self.native)
+
     def keeping_state(self) -> ContextManager[None]:
         return self.adapter.keeping_state(self.native)
 

@@ -53,6 +53,7 @@ class Scheme:
     markers: tuple[str, ...] = ()
     # The options with which such a path runs no code and is not unpickled. None if there are none.
     safely: Mapping[str, Any] | None = field(default_factory=dict)
+    isolated: bool = False  # its runtime may abort, so it always runs in a worker
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Backend:
     bookkeeping: tuple[
         str, ...
     ] = ()  # buffers of one number in its files that nothing computes with
+    defaults: str = ""  # in words: the shortcuts of its runtime, which checks go without
     # Where it is not installed, numpy stands in: the dtypes that it would have cut theirs to.
     narrows: tuple[Mapping[str, str], ...] = ({"float32": "bfloat16"},)
     # For its plain values, such as dtypes, on their way to a worker or into a recording.
@@ -255,6 +257,19 @@ class Adapter:
     def reconfigured(self, model: Any, name: str, value: Any) -> Any:
         """A new model on the same weights, with one setting changed. None if they do not fit."""
 
+    def quantise(self, model: Any, name: str, rows: Tensor) -> Tensor:
+        """These rows as a weight's own quantiser would round them. By default, to 8 bits."""
+        step = float(abs(self.read(model, name).values()).max()) / 127 or 1.0
+        return Tensor.of((rows.values() / step).round() * step)
+
+    def widened(self, model: Any) -> ContextManager[None]:
+        """Hold its 16-bit weights in float32, and tied ones apart, so each can take any value."""
+        return nullcontext()
+
+    def deployed(self, model: Any) -> ContextManager[None]:
+        """Run with the backend's `defaults`."""
+        return nullcontext()
+
     def watching_angles(self, rounded_to: str | None) -> ContextManager[Angles | None]:
         """Notes the angles of sines that 16 bits cannot hold, or rounds those that they can."""
         return nullcontext()
@@ -314,6 +329,12 @@ class Model(Protocol):
     def config(self) -> dict[str, Any]: ...
 
     def reconfigured(self, name: str, value: Any) -> Any: ...
+
+    def quantise(self, name: str, rows: Tensor) -> Tensor: ...
+
+    def widened(self) -> ContextManager[None]: ...
+
+    def deployed(self) -> ContextManager[None]: ...
 
     def keeping_state(self) -> ContextManager[None]: ...
 

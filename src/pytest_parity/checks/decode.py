@@ -18,15 +18,35 @@ from ..core.tolerances import Measure, Measured
 from ..errors import UsageError
 from ..phrases import listed
 from ..results import RANDOM, Check, Finding, Row, Step
-from ..runners.runner import Inputs, RunError, leaving_no_trace, sameness
+from ..runners.forks import fork
+from ..runners.runner import Inputs, RunError, Runner, leaving_no_trace, sameness
 from ..tolerance.decoding import Stepper, by_step
 from ..tolerance.noise import Noise
 from ..tolerance.rehearsal import rehearse
 from ..tolerance.reruns import Reruns
 from .compare import Criteria, judge
+from .quantised import exactly
 from .stage import but_for_ties, raised
 
 NAME = "decode"
+
+
+def decode_exactly(
+    ref_step: Callable[..., Any],
+    cand_step: Callable[..., Any],
+    prompt: Any,
+    steps: int,
+    criteria: Criteria,
+) -> Check:
+    """What quantising costs is measured on the prompt, by forks that leave each cache alone."""
+
+    def side(label: str, step: Callable[..., Any]) -> Runner:
+        models, pristine = Runner(label, step, Inputs()).models, fork(step)
+        inputs = _like(prompt, _tokens(prompt))
+        return Runner(label, lambda tokens: fork(pristine)(tokens), inputs, models=models)
+
+    sides = side("reference", ref_step), side("candidate", cand_step)
+    return exactly(sides, criteria, lambda *_: decode(ref_step, cand_step, prompt, steps, criteria))
 
 
 def decode(

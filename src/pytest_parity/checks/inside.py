@@ -67,7 +67,7 @@ def look_inside(
         check = _noted(_covered(check, result), *notes_on(result))
         if store.spilt:
             check = _noted(check, f"{store.spilt >> 20:,} MB of captures went to disk")
-        if result.found.modules.cand.quantised:
+        if candidate.quantised:
             return _quantised(check, ranking(result.found), criteria)
         return then(_with_faults(check, result), result)
 

@@ -33,6 +33,7 @@ class Pair:
             given = {f"input{n}": each for n, each in enumerate(Inputs.of(given).args)}
         self.sides = reference, candidate
         self.seed = 0 if any(side.interface.samples for side in self.sides) else None
+        self.exact = False  # quantised weights count as the floats that they stand for
         self.gives: tuple[Routes | None, Routes | None] = None, None
         self.first, ref = self._accepted(given)
         try:
@@ -63,7 +64,7 @@ class Pair:
             return Runner.calling(side.label, side.model, call, inputs).seeded(self.seed)
 
         reference, candidate = map(runner, self.sides, self.first.routes, self.gives)
-        return reference, candidate
+        return reference.refreshed(self.exact), candidate.refreshed(self.exact)
 
     def _accepted(self, given: Any) -> tuple[First, Outputs]:
         """A model with two towers needs its optional inputs as well."""

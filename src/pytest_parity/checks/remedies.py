@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 # Each is a run of the candidate.
 MAX_SETTINGS = 6
 MAX_MASKS = 4
+_CAUSES = {r"rope_theta$|freq_base$": "rope", r"norm\w*_eps": "norm-epsilon"}
 
 
 def in_padding_alone(
@@ -82,8 +84,19 @@ def with_setting(
                 for f in check.findings
                 if pattern(str(f.candidate)) == pattern(first[0].candidate)
             )
-            return replace(check, findings=tuple(replace(f, setting=(name, value)) for f in alike))
+            findings = (_set(finding, name, config[name], value) for finding in alike)
+            return replace(check, findings=tuple(findings))
     return check
+
+
+def _set(finding: Finding, name: str, wrong: Any, right: Any) -> Finding:
+    """Where nothing else has shown the cause, the name of the setting that repairs it may."""
+    finding = replace(finding, setting=(name, right))
+    cause = next((cause for words, cause in _CAUSES.items() if re.search(words, name)), None)
+    if finding.confirmed or cause is None:
+        return finding
+    message = f"{name} is {wrong!r}, and the outputs agree with {right!r}"
+    return replace(finding, cause=cause, confirmed=True, message=message, details=())
 
 
 def _repaired(

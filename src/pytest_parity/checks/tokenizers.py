@@ -5,13 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from ..backends.loaders import schemes
 from ..backends.tokenizers import Tokenizer, load
 from ..errors import UsageError
 from ..inputs.awkward import CHATS, TEXTS
+from ..inputs.first import Side
 from ..phrases import count, listed
 from ..results import Check, Finding, Row
+from ..runners.models import as_model
+from ..runners.paths import spec_for
 from .rows import EXACT
 
 NAME = "tokenizers"
@@ -68,8 +73,19 @@ def tokenizers(reference: Any, candidate: Any, texts: str | Iterable[str] | None
 
 
 def _opened(label: str, value: Any) -> Tokenizer:
-    named = isinstance(value, (str, os.PathLike))
-    return Tokenizer(label, load(os.fspath(value).removeprefix("hf:")) if named else value)
+    """Where only a model has the tokenizer, as a GGUF file does, that is loaded."""
+    if isinstance(value, (str, os.PathLike)):
+        text = os.fspath(value)
+        scheme, _, target = text.partition(":")
+        known = schemes().get(scheme)
+        if known.on_hub if known else not os.path.isfile(text):
+            return Tokenizer(label, load(target if known else text))
+        value = spec_for(text, None, {}).under(Path.cwd()).load()[0]
+    if as_model(value) and not hasattr(value, "encode"):
+        value = Side(label, value).tokenizers.get("tokenizer")
+        if value is None:
+            raise UsageError(f"the {label} is a model with no tokenizer; give the tokenizer itself")
+    return Tokenizer(label, value)
 
 
 def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:

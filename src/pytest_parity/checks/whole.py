@@ -17,12 +17,14 @@ from ..inputs.first import Side
 from ..inputs.variations import FIRST_PLAIN_ID, Variation
 from ..progress import Progress
 from ..results import Check
+from ..runners.runner import Runner
 from .batches import require_side
 from .bisect import bisect
 from .compare import Criteria, judge, nothing_compared
 from .decode import decode
 from .pair import Pair
 from .probe import probe
+from .quantised import all_exactly
 from .tokenizers import tokenizers
 from .unreached import in_words
 from .weights_in_use import weights_in_use
@@ -43,23 +45,34 @@ def whole(
         bar.advance(note="making inputs")
         pair = Pair(Side("reference", reference), Side("candidate", candidate), given)
         criteria = replace(criteria, mask=pair.mask)
-        bar.advance(note="bisect")
+
+        def checks(reference: Runner, candidate: Runner) -> list[Check]:
+            pair.exact = not candidate.quantised
+            return _checks(pair, criteria, budget, side, bar)
+
+        return all_exactly(pair.runners(), criteria, checks)
+
+
+def _checks(
+    pair: Pair, criteria: Criteria, budget: int, side: str | None, bar: Progress
+) -> list[Check]:
+    bar.advance(note="bisect")
+    search = bisect(*pair.runners(), criteria, None)
+    if any(row.cause == "sampling" for row in search.rows):
+        pair.seed = 0
         search = bisect(*pair.runners(), criteria, None)
-        if any(row.cause == "sampling" for row in search.rows):
-            pair.seed = 0
-            search = bisect(*pair.runners(), criteria, None)
-        if pair.recorded:  # what else is asked of the reference depends on the candidate
-            pair.caveats.insert(0, RECORDED)
-            return _annotated(pair, search, [])
-        bar.advance(note="weights")
-        weights = weights_in_use(*pair.runners(), search)
-        pair.notes += [weights] if isinstance(weights, str) else []
-        bar.advance(note="tokenizers")
-        beside = [*([] if isinstance(weights, str) else [weights]), *_preprocessing(pair)]
-        bar.advance(note="probe")
-        runs = [*_probed(pair, criteria, budget, side)] if search.ok else []
-        bar.advance(note="decode")
-        runs += _decoded(pair, replace(criteria, mask=None)) if search.ok and all(runs) else ()
+    if pair.recorded:  # what else is asked of the reference depends on the candidate
+        pair.caveats.insert(0, RECORDED)
+        return _annotated(pair, search, [])
+    bar.advance(note="weights")
+    weights = weights_in_use(*pair.runners(), search)
+    pair.notes += [weights] if isinstance(weights, str) else []
+    bar.advance(note="tokenizers")
+    beside = [*([] if isinstance(weights, str) else [weights]), *_preprocessing(pair)]
+    bar.advance(note="probe")
+    runs = [*_probed(pair, criteria, budget, side)] if search.ok else []
+    bar.advance(note="decode")
+    runs += _decoded(pair, replace(criteria, mask=None)) if search.ok and all(runs) else ()
     return [*_annotated(pair, search, runs), *beside]
 
 
@@ -86,6 +99,7 @@ def _preprocessing(pair: Pair) -> Iterator[Check]:
     ref, cand = (side.tokenizers for side in pair.sides)
     for name in sorted(ref.keys() & cand.keys()):
         check = tokenizers(ref[name], cand[name], None)
+        check = check if check.ok or name != "tokenizer" else _as_stored(pair, check)
         yield check if name == "tokenizer" else replace(check, name=name)
     working = {"tokenizer": [bool(ref), bool(cand)]}
     for slot in [s for s in pair.sides[0].interface.slots if s.required and s.role in FLOATS][:1]:
@@ -102,6 +116,21 @@ def _preprocessing(pair: Pair) -> Iterator[Check]:
             pair.caveats += broken[:1]
         elif works[0] != works[1]:
             pair.notes.append(f"only the {pair.sides[works[1]].label} has a {what}")
+
+
+def _as_stored(pair: Pair, failed: Check) -> Check:
+    """A library may depart from its own file, which a port to another library then follows."""
+    reference, candidate = pair.sides
+    if reference.interface.library == candidate.interface.library:
+        return failed
+    stored = reference.function(conventions.stored_tokenizer)(reference.model)
+    if stored is None or not (check := tokenizers(stored, candidate.tokenizers["tokenizer"], None)):
+        return failed
+    caveat = (
+        f"{reference.interface.library} departs from the reference's tokenizer.json, which the "
+        f"candidate follows: {failed.findings[0].message}"
+    )
+    return replace(check, caveats=(caveat,))
 
 
 def _probed(pair: Pair, criteria: Criteria, budget: int, side: str | None) -> Iterator[Check]:

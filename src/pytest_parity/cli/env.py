@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -65,4 +66,8 @@ async def _install(folder: Path, packages: list[str]) -> None:
         ["conda-forge"], [*packages, *NEEDED], virtual_packages=rattler.VirtualPackage.detect()
     )
     (folder / RECEIPT).unlink(missing_ok=True)
+    for record in folder.glob("conda-meta/*.json"):  # a failed build may list what it never wrote
+        files = json.loads(record.read_bytes()).get("files", ())
+        if not all(os.path.lexists(folder / name) for name in files if name[-4:] != ".pyc"):
+            record.unlink()
     await rattler.install(records, folder, show_progress=sys.stderr.isatty())

@@ -10,6 +10,8 @@ from typing import Any, Iterable, Iterator
 RECURRENT = ("lstm", "gru", "rnn")
 # No other setting of a norm is a positive number this small.
 MAX_EPSILON = 2e-3
+# The setting of a layer whose matrix is kept in fewer bits than it computes with, such as "Q8_0".
+STORED_AS = "stored_as"
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,6 @@ class Inventory:
 
     layers: list[Layer]
     fingerprints: dict[str, int]
-
-    @property
-    def quantised(self) -> bool:
-        return bool(self.layers[0].settings.get("quantised"))
 
     @cached_property
     def by_path(self) -> dict[str, Layer]:

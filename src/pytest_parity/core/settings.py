@@ -21,6 +21,25 @@ _LENGTH = re.compile(
 _LIMIT = re.compile(r"position|ctx|seq|context|block_size")
 _NO_LENGTH = re.compile(r"layer|head|expert|dim|hidden|channel|_id|rank|quant|qn_")
 _ABSENT = object()
+# GGUF's keys, after the name of the architecture, with their names in other libraries.
+_GGUF = {
+    "rope.freq_base": "rope_theta rotary_emb_base",
+    "rope.scaling.factor": "factor",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps layer_norm_epsilon",
+    "attention.layer_norm_epsilon": "layer_norm_eps layer_norm_epsilon norm_epsilon",
+    "attention.sliding_window": "sliding_window",
+    "attention.scale": "attention_multiplier",
+    "attention.clamp_kqv": "clip_qkv",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling logit_scale",
+    "use_parallel_residual": "use_parallel_residual",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_weights_scale": "routed_scaling_factor",
+    "block_count": "num_hidden_layers n_layer",
+}
 
 
 class Difference(NamedTuple):
@@ -55,19 +74,37 @@ def is_inert(name: str) -> bool:
     return any(_INERT.search(part) for part in name.split("."))
 
 
+def counterparts(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
+    """Each field's name in the other config. Libraries nest a setting differently, or rename it."""
+    moved = {each: name for name in other if name not in one for each in _spellings(name)}
+    found = {name: moved[each] for name in one for each in _spellings(name) if each in moved}
+    return {**found, **{name: name for name in one if name in other}}
+
+
+def is_metadata(name: str) -> bool:
+    """Whether it is a key of GGUF's, whose dots do not stand for tables."""
+    return name.partition(".")[2] in _GGUF and not name.partition(".")[0].endswith("config")
+
+
+def _spellings(name: str) -> list[str]:
+    key = name.partition(".")[2]
+    return [key, *_GGUF[key].split()] if is_metadata(name) else [_leaf(name)]
+
+
 def differences(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
     """Of the fields that both have. One may have moved into a table, or a table be None."""
-    moved = {_leaf(name): name for name in cand if name not in ref}
+    named = counterparts(ref, cand)
     found = []
     for name, value in ref.items():
-        other = cand.get(name, cand.get(moved.get(_leaf(name), ""), _ABSENT))
+        other = cand.get(named.get(name, ""), _ABSENT)
         if other is _ABSENT and cand.get(name.rpartition(".")[0], _ABSENT) is None:
             other = None
         if other is _ABSENT and value is None:
             inner = {k[len(name) + 1 :]: v for k, v in cand.items() if k.startswith(f"{name}.")}
             other = inner or _ABSENT
         if other is not _ABSENT and _plain(value) != _plain(other) and not is_inert(name):
-            found.append(Difference(name, value, other))
+            theirs = named.get(name, name)
+            found.append(Difference(theirs if is_metadata(theirs) else name, value, other))
     # Labels may be renamed, but the same ones in another order change every answer.
     labels = [
         {k: str(v) for k, v in side.items() if k.startswith("id2label.")} for side in (ref, cand)

@@ -27,6 +27,12 @@ HALF_FACTOR = 32
 # Over float32's noise, for a stage that runs only float layers; far under a step of 8 bits (4e-3).
 QUANTISED_CEILING = 1e-4
 
+# A quantised weight, against the error that its own quantiser makes of the reference's.
+SAME_QUANTISER = 1.05  # passing through float16 on the way moves a few values to the next step
+OTHER_QUANTISER = 1.5  # an importance matrix gives up some of the whole for the channels that count
+ROUNDED_ROW = 3  # and more of a single row or value
+SAME_ROW = 0.4  # squared relative distance: 2 for unrelated rows, and about 0.1 at two bits
+
 # Gradients, whose terms may cancel.
 LOOSE = 0.05  # a relative limit over this says little, so the two are also held to it in float64
 VANISHED = 1e-5  # in float64 a true zero shrinks by 2^-29, and a small gradient stays

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..core.modules import ancestors
 from ..core.names import affinity, words
+from ..core.settings import counterparts
 from ..results import Finding
 from ..weights.module_map import ModuleMap
 from .fault import FACTOR_WANTED, Explanation
@@ -28,11 +29,14 @@ def settings_to_try(
     """The likeliest first. `other` is the reference's config, if it has one."""
     if not config or (finding.confirmed and finding.cause.startswith("weight-")):
         return
+    other = {name: other[theirs] for name, theirs in counterparts(config, other).items()}
     layers = modules.cand.by_path
     cited = [f"{line.file}:{line.number}" for line in finding.lines if line.side == "candidate"]
     around = [layers[each].source for each in ancestors(finding.candidate or "") if each in layers]
     near = _read_by([*cited[:1], *around, *cited], config)
     fields = [*dict.fromkeys([*near, *_read_by([each.source for each in layers.values()], config)])]
+    if not any(layer.source for layer in layers.values()):  # a graph, which may read any
+        fields = [*config]
     options = [(name, other[name]) for name in fields if name in other]
     word, wanted = explanation.wants if explanation and explanation.wants else ("", 0)
     if word == FACTOR_WANTED:

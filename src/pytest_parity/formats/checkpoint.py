@@ -105,6 +105,8 @@ class Checkpoint:
     """Of a folder: the files that a filter named, which were not opened, with their prefixes."""
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Of a folder: the fields of each of its configs, by file."""
+    naming: Callable[[str], str | None] | None = None
+    """Gives its own name for a tensor of another format, where the format fixes its names."""
     resources: ExitStack = field(default_factory=ExitStack)
 
     @property
@@ -134,6 +136,8 @@ class Checkpoint:
         self.add([*other.entries.values(), *other.constants, *other.unread])
         self.skipped = tuple(dict.fromkeys(self.skipped + other.skipped))
         self.programs |= other.programs
+        self.naming = self.naming or other.naming
+        self.settings = {**other.settings, **self.settings}
 
     def __enter__(self) -> Checkpoint:
         return self

@@ -11,6 +11,8 @@ from .archives import open_zip
 from .checkpoint import Checkpoint, reading
 from .distributed import METADATA, SHARD, read_distributed
 from .foreign import foreign
+from .gguf_file import read_gguf
+from .gguf_header import MAGIC
 from .keras_file import read_hdf5, read_keras_zip, weights_member
 from .limits import Damaged, check_header
 from .npz import read_npy, read_npz
@@ -41,6 +43,8 @@ def read_file(
         return read_distributed(metadata, key, path)
     if head[4:9] == b"\0\0\0\0{":
         return read_safetensors(path)
+    if head.startswith(MAGIC):
+        return read_gguf(path)
     if head.startswith(b"PK"):
         return _read_zip(path, key, resources)
     if head.startswith(b"\x89HDF"):
@@ -57,7 +61,9 @@ def read_file(
         return _read_shards(path, key, resources)
     if text.lower().startswith((b"<!doctype", b"<html")):
         raise Damaged("it is a web page, not the weights; download it again by its direct link")
-    raise Damaged("it is not a torch, safetensors, npz, ONNX, Keras or HDF5 file, or is cut short")
+    raise Damaged(
+        "it is not a torch, safetensors, npz, GGUF, ONNX, Keras or HDF5 file, or is cut short"
+    )
 
 
 def shards_of(index: Path) -> dict[str, list[str]]:

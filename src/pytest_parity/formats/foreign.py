@@ -12,7 +12,6 @@ _FORMATS = (
     (r".*\.msgpack", "Flax's msgpack", _RESTORE),
     (r"saved_model\.pb(txt)?", "a TensorFlow SavedModel", _RESTORE),
     (r".*\.(index|data-\d{5}-of-\d{5})", "a TensorFlow checkpoint", _RESTORE),
-    (r".*\.gguf", "GGUF", "dump its tensors from llama.cpp, and give them as trace:DIR"),
 )
 
 

@@ -15,9 +15,9 @@ from .training import is_training_file
 # In the order in which transformers, diffusers and Keras prefer them.
 _LOADED = (".safetensors", ".bin")
 _ANY_CONTENT = (".pt", ".pth", ".ckpt", ".npz", ".npy", ".keras", ".weights.h5")
-READABLE = (*_LOADED, *_ANY_CONTENT, ".h5", ".hdf5", ".onnx")
+READABLE = (*_LOADED, *_ANY_CONTENT, ".h5", ".hdf5", ".onnx", ".gguf")
 _RUNTIMES = (".tflite", ".mlmodel", ".ot")
-UNREADABLE = (".msgpack", ".gguf", ".ggml", ".pb", ".ort", ".engine", ".pte", ".nemo", *_RUNTIMES)
+UNREADABLE = (".msgpack", ".ggml", ".pb", ".ort", ".engine", ".pte", ".nemo", *_RUNTIMES)
 _SUFFIXES = (*READABLE, *UNREADABLE)
 _NO_WEIGHTS = re.compile(
     r".*\.(json|jsonl|md|txt|ya?ml|toml|py|pyc|ipynb|jinja|log|html|xml|pdf|png|jpe?g|gif|webp|svg"

@@ -44,7 +44,11 @@ def open_checkpoint(
 def locate(source: str | os.PathLike[str]) -> Path | Folder:
     text = os.fspath(source)
     prefix, _, rest = text.partition(":")
-    if prefix in ("hf", "fairseq", "keras", "onnx") and rest and not os.path.exists(text):
+    if (
+        prefix in ("hf", "fairseq", "keras", "onnx", "mlx", "gguf")
+        and rest
+        and not os.path.exists(text)
+    ):
         text = rest
     path = Path(os.path.expanduser(text))
     if os.path.isdir(path):

@@ -79,10 +79,10 @@ def _block_of(path: str) -> str:
 
 
 def blame_up_to_a_reordering(
-    found: Comparison, agree: bool
+    found: Comparison, agree: bool, quantised: bool
 ) -> tuple[list[Blame], Reordering | None]:
     """The faults before blocks that are out of order, and one account of all that follows."""
-    blamed = [] if found.modules.cand.quantised else blame(found)  # it differs everywhere
+    blamed = [] if quantised else blame(found)  # it differs everywhere
     moved = out_of_order(found) if blamed and not agree else []
     for index, each in enumerate(blamed if moved else ()):
         if moved[0].block in ancestors(each.match.cand_place):

@@ -42,7 +42,9 @@ class Result:
 def search(trials: Trials) -> Result:
     with trials.on_equal_weights():
         found = settle(trials)
-        blamed, reordering = blame_up_to_a_reordering(found, trials.outputs.agree)
+        blamed, reordering = blame_up_to_a_reordering(
+            found, trials.outputs.agree, trials.candidate.quantised
+        )
         faults = list(zip(blamed, diagnose_each(blamed, found, trials)))
     thinned = trials.reference.finish(found, trials.patched)
     return Result(found, faults, reordering, trials.digits, trials.patched, thinned)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..backends.recording import is_stock
 from ..phrases import listed
+from ..core.settings import is_metadata
 from ..results import Finding, Line
 from . import words
 from .words import figure, wrap
@@ -101,6 +102,8 @@ def position(line: Line) -> str:
 def fix(finding: Finding) -> str:
     if finding.setting is None:
         return ""
+    if is_metadata(finding.setting[0]):
+        return f"set {finding.setting[0]}={finding.setting[1]!r} in the candidate's metadata"
     *path, field = finding.setting[0].split(".")
     return f"set {field}={finding.setting[1]!r} in the candidate's {'.'.join(['config', *path])}"
 

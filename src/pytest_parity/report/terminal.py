@@ -140,7 +140,8 @@ def notes(check: Check, *, headed: bool = False) -> list[str]:
         said.append(f"{count(masked, 'element')} masked")
     paragraphs = filter(None, (check.keep, *tried_summary(check.tried), "; ".join(said)))
     start = f"  {printable(check.name)}: "
-    return [line for text in paragraphs for line in wrap(start, text, "    ")]
+    costs = (line for text in check.quantisation for line in wrap("  rounding: ", text, "    "))
+    return [*costs, *(line for text in paragraphs for line in wrap(start, text, "    "))]
 
 
 def describe(check: Check, *, brief: bool = False) -> list[str]:

@@ -159,7 +159,8 @@ class RemoteModel:
         return False  # the log of each run tells
 
     def is_quantised(self) -> bool:
-        return False  # to ask would be a request that older recordings lack
+        # To ask a recording would be a request that older ones lack.
+        return not self.channel.adds and bool(self._ask("is_quantised"))
 
     def memory(self) -> Array | None:
         return None
@@ -223,6 +224,16 @@ class RemoteModel:
 
     def reconfigured(self, name: str, value: Any) -> Any:
         return self._ask("reconfigured", name, value)
+
+    def quantise(self, name: str, rows: Tensor) -> Tensor:
+        tensor: Tensor = self._ask("quantise", name, rows)
+        return tensor
+
+    def widened(self) -> AbstractContextManager[None]:
+        return self._within("enter", "widened", ())
+
+    def deployed(self) -> AbstractContextManager[None]:
+        return self._within("enter", "deployed", ())
 
     def keeping_state(self) -> AbstractContextManager[None]:
         return self._within("enter", "keeping_state", ())

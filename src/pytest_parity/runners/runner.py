@@ -186,6 +186,7 @@ class Runner:
         self.models = models
         self.seed: int | None = None
         self._call_by: Any = None
+        self._exact = False
         self.options, self.known = RunOptions(), Known()
         self._adopt: Callable[[Tensor], Any] | None = None
         adapter = backends.named(framework) if framework else backends.of_function(function)
@@ -207,7 +208,16 @@ class Runner:
 
     def with_model(self, model: Any) -> Runner:
         """The same side around another model. It was given one, and a way to call it."""
-        return Runner.calling(self.label, model, self._call_by, self.inputs).seeded(self.seed)
+        other = Runner.calling(self.label, model, self._call_by, self.inputs)
+        return other.seeded(self.seed).refreshed(self._exact)
+
+    def refreshed(self, exact: bool = False) -> Runner:
+        """The same side, once its weights or the reference's have changed."""
+        other = copy.copy(self)
+        other._exact, other.known = exact, Known()
+        for remembered in ("precision", "quantised"):
+            vars(other).pop(remembered, None)
+        return other
 
     def seeded(self, seed: int | None) -> Runner:
         """The same side, with every run drawing from this seed."""
@@ -230,7 +240,8 @@ class Runner:
 
     @cached_property
     def quantised(self) -> bool:
-        return any(model.is_quantised() for model in self.models)
+        """So it is another model, unless the reference now holds its dequantised weights."""
+        return not self._exact and any(model.is_quantised() for model in self.models)
 
     @cached_property
     def precision(self) -> str | None:

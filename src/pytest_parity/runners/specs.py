@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -71,9 +72,9 @@ class Spec:
 
     def load(self) -> tuple[Any, list[str]]:
         """The model, and what its loader warned of."""
-        if self.python is None:
+        if self.python is None and not self.kind.isolated:
             return loaders.load(self.scheme, self.target, self.options)
-        connection = Connection(self.python)
+        connection = Connection(self.python or sys.executable)
         try:
             model, said = connection.request(
                 "load", self.scheme, self.target, self.options, path="model"
@@ -108,8 +109,8 @@ def load(spec: str, *, python: str | os.PathLike[str] | None = None, **options: 
     """The model that `spec` names, in eval mode. Its loader may run code from the file.
 
     Args:
-        spec: "hf:NAME", "fairseq:FILE", "keras:FILE", "onnx:FILE", "trace:FOLDER",
-            "py:module:factory", or a scheme that another package adds.
+        spec: "hf:NAME", "fairseq:FILE", "keras:FILE", "onnx:FILE", "mlx:FOLDER", "gguf:FILE",
+            "trace:FOLDER", "py:module:factory", or a scheme that another package adds.
         python: Another interpreter to run it in. A proxy for it is then returned.
         options: For the loader, such as `dtype=` or `revision=`.
 

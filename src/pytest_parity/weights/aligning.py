@@ -18,7 +18,7 @@ from .crossings import conventions, crossings, is_square_matrix
 from .links import Link, built, links_of, pieces_of
 from .live import Live
 from .mapping import build_map
-from .matching import match
+from .matching import match, match_checkpoints
 from .pairs import Matching, Pair
 from .rules import Rules, expanded
 from .transforms import FOLD, SUM
@@ -90,7 +90,7 @@ def align_checkpoints(left: Checkpoint, right: Checkpoint, rules: Rules | None) 
         pairs.append(Pair(first, target))
         used |= {target, *given}
     used.update(ruled_out)
-    rest = match(*([e for e in side.entries.values() if e not in used] for side in (left, right)))
+    rest = match_checkpoints(left, right, used)
     rest.ruled_out = [entry.name for entry in ruled_out]
     across = any(
         a.format == "keras" and _named_like_torch(b) for a, b in ((left, right), (right, left))

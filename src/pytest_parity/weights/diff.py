@@ -19,7 +19,7 @@ from ..formats.checkpoint import Checkpoint, Entry
 from ..progress import Progress
 from .accounting import Account, account_for
 from .crossings import INTERCHANGEABLE, with_flaws
-from .matching import match
+from .matching import match_checkpoints
 from .measures import Measures, measure, total
 from .pairs import Matching, Pair
 from .repairs import is_transposed, within_rounding
@@ -40,7 +40,7 @@ def diff(
 ) -> Json:
     """Every pair of `checkpoints`. A tensor has changed if its relative L1 is over `threshold`."""
     indices = list(combinations(range(len(checkpoints)), 2))
-    everything = [match(*(checkpoints[i].entries.values() for i in pair)) for pair in indices]
+    everything = [match_checkpoints(checkpoints[a], checkpoints[b]) for a, b in indices]
     everything = list(map(with_flaws, everything))
     accounts = [
         account_for([checkpoints[i] for i in pair], matching, include, ignore)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..core.layouts import conventional_orders
 from ..core.names import affinity, layer_of, normal, numbers, pattern, same_names, words
-from ..formats.checkpoint import Entry
+from ..formats.checkpoint import Checkpoint, Entry
 from . import views
 from .by_value import aligned, by_value
 from .measures import measure
@@ -19,10 +19,17 @@ from .transforms import combinable
 from .views import unstacked
 
 
-def match(left: Iterable[Entry], right: Iterable[Entry], *, unstack: bool = True) -> Matching:
+def match(
+    left: Iterable[Entry],
+    right: Iterable[Entry],
+    *,
+    unstack: bool = True,
+    known: Sequence[Pair] = (),
+) -> Matching:
     """Pairs come in the order of `left`. With `unstack`, they may name a tensor's slices."""
-    matching = Matching([], list(left), list(right))
-    order = {entry.name: index for index, entry in enumerate(matching.only_left)}
+    matching = Matching([*known], list(left), list(right))
+    lefts = (*(pair.left for pair in known), *matching.only_left)
+    order = {entry.name: index for index, entry in enumerate(lefts)}
     reshaped = _by_name(matching)
     _tied(matching, copies=False)
     _combined(matching, by_name=True)
@@ -43,6 +50,35 @@ def match(left: Iterable[Entry], right: Iterable[Entry], *, unstack: bool = True
         for pair in sorted(matching.pairs, key=lambda pair: order.get(pair.left.name, -1))
     ]
     return matching
+
+
+def match_checkpoints(
+    left: Checkpoint, right: Checkpoint, without: Container[Entry] = ()
+) -> Matching:
+    """A format that fixes its tensors' names says first which of the other side's each is."""
+    named = _by_format(left, right) or [(a, b) for b, a in _by_format(right, left)]
+    pairs = [
+        Pair(a, b, ("renamed",), True) for a, b in named if a not in without and b not in without
+    ]
+    taken = {entry for pair in pairs for entry in (pair.left, pair.right)}
+    rests = (
+        [e for e in side.entries.values() if e not in taken and e not in without]
+        for side in (left, right)
+    )
+    return match(*rests, known=pairs)
+
+
+def _by_format(other: Checkpoint, fixed: Checkpoint) -> list[tuple[Entry, Entry]]:
+    if other.naming or not fixed.naming:
+        return []
+    namesakes = defaultdict(list)
+    for entry in other.entries.values():
+        if own := fixed.entries.get(fixed.naming(entry.name) or ""):
+            namesakes[own].append(entry)
+    pairs = [(entries[0], own) for own, entries in namesakes.items() if len(entries) == 1]
+    # Where the converter transposes, only its values show the layout of a square matrix.
+    transposes = any(a.shape == b.shape[::-1] != b.shape for a, b in pairs)
+    return [(a, b) for a, b in pairs if a.shape == b.shape and not (transposes and a.shape[1:])]
 
 
 def _add(matching: Matching, pair: Pair, *used: Entry) -> None:

@@ -7,5 +7,6 @@ from .configs import config, reconfigured
 from .derivatives import gradient_masks, gradients
 from .hooks import intercept
 from .state import evaluate, keeping_rng, keeping_state, running, seeded
-from .structure import is_model, layers, read, saved_names, write
+from .state import in_float32 as widened
+from .structure import is_model, layers, quantise, read, saved_names, write
 from .tensors import adopt, copy, export, is_tensor

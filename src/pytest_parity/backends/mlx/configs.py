@@ -16,7 +16,9 @@ def arguments_of(model: Any) -> Any:
 
 
 def config(model: Any) -> dict[str, Any]:
-    return {name: table[key] for name, table, key in fields_of(arguments_of(model))}
+    """None stands for a value that the model works out, such as the size of a head."""
+    every = ((name, table[key]) for name, table, key in fields_of(arguments_of(model)))
+    return {name: value for name, value in every if value is not None}
 
 
 def reconfigured(model: Any, name: str, value: Any) -> Any:

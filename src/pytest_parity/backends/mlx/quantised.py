@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Iterator
 
 import mlx.core as mx
 import numpy as np
 
 from ...core.tensors import Array
 from ...errors import UsageError
+from ..introspection import patched
 from .tensors import FLOATS, export
 
 GRID = ("scales", "biases")
+_DEQUANTIZE = mx.dequantize
 
 
 def is_packed(module: Any) -> bool:
@@ -24,11 +27,46 @@ def shape_of(module: Any) -> tuple[int, ...]:
 
 
 def unpacked(module: Any) -> Any:
-    grid = [module[role] for role in GRID if module.get(role) is not None]
-    grid = [each.astype(FLOATS["float32"]) for each in grid] if len(grid) > 1 else grid
-    how = {key: getattr(module, key) for key in ("group_size", "bits", "mode")}
-    made = mx.dequantize(module["weight"], *grid, **how)
-    return made.astype(FLOATS["float32"])
+    return _dequantize(*map(module.get, ("weight", *GRID)), **_how(module))
+
+
+def rounded(module: Any, rows: Any) -> Any:
+    """Its scales have the dtype that its weight had."""
+    dtype = module["scales"].dtype if module.get("biases") is not None else rows.dtype
+    return _dequantize(*mx.quantize(rows.astype(dtype), **_how(module)), **_how(module))
+
+
+def _how(module: Any) -> dict[str, Any]:
+    return {key: getattr(module, key) for key in ("group_size", "bits", "mode")}
+
+
+def _dequantize(weight: Any, scales: Any, biases: Any = None, *args: Any, **how: Any) -> Any:
+    single = FLOATS["float32"]
+    grid = (scales, None) if biases is None else (scales.astype(single), biases.astype(single))
+    return _DEQUANTIZE(weight, *grid, *args, **how).astype(single)
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """The kernels have no float64, so the weights are unpacked for an ordinary product."""
+    double = FLOATS["float64"]
+
+    def dequantize(*args: Any, **how: Any) -> Any:
+        return _dequantize(*args, **how).astype(double)
+
+    def matrix(*args: Any, transpose: bool = True, **how: Any) -> Any:
+        return dequantize(*args, **how).swapaxes(-1, -2) if transpose else dequantize(*args, **how)
+
+    def product(x: Any, /, *args: Any, **how: Any) -> Any:
+        return x @ matrix(*args, **how)
+
+    def gathered(x: Any, /, *args: Any, **how: Any) -> Any:
+        indices = {key: how.pop(key) for key in list(how) if key.endswith("_indices")}
+        return mx.gather_mm(x, matrix(*args, **how), **indices)
+
+    with patched(mx, "dequantize", dequantize), patched(mx, "quantized_matmul", product):  # noqa: SIM117
+        with patched(mx, "gather_qmm", gathered):
+            yield
 
 
 def packed(module: Any, values: Array) -> Any:

@@ -12,6 +12,7 @@ from mlx import nn
 from ...core.tensors import HALF
 from ...core.trees import leaves
 from ..introspection import patched
+from . import quantised
 from .structure import SNAPSHOTS, every_array
 from .tensors import FLOATS
 
@@ -61,6 +62,19 @@ def keeping_state(model: Any) -> Iterator[None]:
             place.holder[place.key] = array
 
 
+@contextmanager
+def in_float32(model: Any) -> Iterator[None]:
+    places = [(place, place.value) for place in every_array(model).values()]
+    try:
+        for place, array in places:
+            if mx.issubdtype(array.dtype, mx.floating):
+                place.holder[place.key] = mx.array(array.astype(FLOATS["float32"]))
+        yield
+    finally:
+        for place, array in places:
+            place.holder[place.key] = array
+
+
 def evaluate(output: Any) -> None:
     mx.eval([each for each in leaves(output).values() if isinstance(each, mx.array)])
 
@@ -87,6 +101,7 @@ def running(upcast_from: str | None) -> Iterator[None]:
             stack.enter_context(patched(mx.fast, "rms_norm", _rms_norm))
             stack.enter_context(patched(mx.fast, "layer_norm", _layer_norm))
             stack.enter_context(_reading_in_float64())
+            stack.enter_context(quantised.in_float64())
         yield
 
 

@@ -7,7 +7,7 @@ from typing import Any, Iterator, NamedTuple
 import mlx.core as mx
 from mlx import nn
 
-from ...core.modules import Layer, Weight, join
+from ...core.modules import STORED_AS, Layer, Weight, join
 from ...core.tensors import Tensor
 from ..dataflow import Flow
 from ..flow_values import sources
@@ -102,6 +102,8 @@ def layers(model: Any) -> list[Layer]:
 
 def _settings(module: Any) -> dict[str, Any]:
     found = settings_of({**vars(module), **module})
+    if quantised.is_packed(module):
+        found[STORED_AS] = f"{module.mode} {module.bits}-bit"
     return {name: value for name, value in found.items() if not name.startswith("_")}
 
 
@@ -144,6 +146,10 @@ def _is_packed(place: Place) -> bool:
 def read(model: Any, name: str) -> Tensor:
     place = _find(model, name)
     return export(quantised.unpacked(place.holder) if _is_packed(place) else place.value)
+
+
+def quantise(model: Any, name: str, rows: Tensor) -> Tensor:
+    return export(quantised.rounded(_find(model, name).holder, mx.array(rows.values())))
 
 
 def write(model: Any, name: str, tensor: Tensor) -> None:

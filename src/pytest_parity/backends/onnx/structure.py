@@ -8,7 +8,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from ...core.modules import Layer, Weight
+from ...core.modules import STORED_AS, Layer, Weight
 from ...core.tensors import Tensor, kind_of
 from ...formats.onnx_names import is_data, is_path, module_of, origin_of
 from ..introspection import commonest, settings_of
@@ -47,7 +47,7 @@ def layers(model: OnnxModel) -> list[Layer]:
     graph = model.graph
     settings: dict[str, Any] = {"unobserved": "with onnxruntime's graph optimisations on"}
     if is_quantised(graph):
-        settings["quantised"] = True
+        settings["quantised"] = settings["rounds_activations"] = True
     found = [Layer("", os.path.basename(graph.path), "other", settings=settings)]
     listed: set[str] = set()
     feeders: dict[str, frozenset[str]] = {}
@@ -70,6 +70,8 @@ def _layer(graph: Graph, step: Step, listed: set[str], fed_by: tuple[str, ...]) 
     weights = tuple(_weights(graph, step, roles, listed))
     if not any(weight.role in ("weight", "W") for weight in weights):
         kind = kind if kind == "norm" else "other"
+    if "weight" in roles and grid_of(graph, roles["weight"]):
+        settings[STORED_AS] = graph.dtype(roles["weight"])
     if kind == "dense":
         settings["transposed"] = flipped == bool(settings.get("transB"))  # stored as (in, out)
     return Layer(

@@ -17,7 +17,7 @@ from .exported import runnable
 from .hooks import intercept
 from .snapshot import keeping_state
 from .state import keeping_rng, running, seeded
-from .structure import holding, is_model, precision
+from .structure import holding, is_model, precision, widened
 from .tensors import adopt, copy, export, is_tensor
 
 

@@ -10,7 +10,7 @@ from typing import Any, ContextManager
 import torch
 from torch import nn
 
-from ...core.modules import Layer, Weight, join
+from ...core.modules import STORED_AS, Layer, Weight, join
 from ...core.tensors import Tensor
 from ..introspection import patched
 from . import structure
@@ -50,13 +50,21 @@ def layers(model: Any) -> list[Layer]:
                 Weight(join(layer.path, role), role, tuple(value.shape), "float32", trainable=False)
                 for role, value in _packed(module).items()
             )
-            layer = replace(layer, kind=_kind(layer.type), weights=weights)
+            stored = (
+                {STORED_AS: "int8"} if any(w.is_quantized for w in _packed(module).values()) else {}
+            )
+            layer = replace(
+                layer,
+                kind=_kind(layer.type),
+                weights=weights,
+                settings={**layer.settings, **stored},
+            )
         found.append(layer)
     settings = dict(found[0].settings)
     if any(map(_is_compiled, modules.values())):
         settings["unobserved"] = "when compiled by torch.compile"
     if any(map(_is_quantised, modules.values())):
-        settings["quantised"] = True
+        settings["quantised"] = settings["rounds_activations"] = True
     return [replace(found[0], settings=settings), *found[1:]]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from typing import Any, Iterable, Iterator
 
 from torch import nn
@@ -10,9 +11,10 @@ from ...core.modules import Layer, Weight, join
 from ...core.tensors import HALF, Tensor
 from ..dataflow import Flow
 from ..flow_values import sources
+from ..interrupts import undoing
 from ..introspection import commonest, settings_of, source_of
 from ..protocol import Offloaded
-from .tensors import borrow, dtype_name, export, unmoded, writing
+from .tensors import borrow, dtype_name, export, is_plain, unmoded, writing
 from .writes import unwatched
 
 _KINDS = (
@@ -119,6 +121,24 @@ def write(model: Any, name: str, tensor: Tensor) -> None:
         weight = find(model, name).data  # which leaves the version that a snapshot goes by
         with writing(weight):
             weight.copy_(borrow(tensor))
+
+
+@contextmanager
+def widened(model: Any) -> Iterator[None]:
+    seen: set[int] = set()
+    with undoing() as undo:
+        for table in (t for m in model.modules() for t in (m._parameters, m._buffers)):
+            for name, weight in list(table.items()):
+                if not is_plain(weight) or nn.parameter.is_lazy(weight) or weight.is_meta:
+                    continue
+                half = dtype_name(weight.dtype) in HALF
+                if half or (id(weight) in seen and weight.is_floating_point()):
+                    undo.callback(table.__setitem__, name, weight)
+                    own = weight.detach().float() if half else weight.detach().clone()
+                    is_parameter = isinstance(weight, nn.Parameter)
+                    table[name] = nn.Parameter(own, weight.requires_grad) if is_parameter else own
+                seen.add(id(weight))
+        yield
 
 
 class Wiring(Flow):

@@ -21,7 +21,7 @@ class Rule(NamedTuple):
 
     def applies(self, trials: Trials) -> bool:
         able = self.needs in trials.can and not self.unless & trials.can
-        return able and not (self.clears and trials.modules.cand.quantised)
+        return able and not (self.clears and trials.candidate.quantised)
 
 
 RULES = (

@@ -150,6 +150,11 @@ class Transformers(Convention):
         found = self._beside("AutoTokenizer", FILES)
         return {} if found is None else {"tokenizer": found}
 
+    def stored_tokenizer(self) -> Any:
+        with suppress(UsageError):
+            return self._beside("PreTrainedTokenizerFast", ("tokenizer.json",))
+        return None
+
     def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
         loader = "AutoImageProcessor" if role == "image" else "AutoFeatureExtractor"
         processor = self._beside(loader, _PROCESSOR_FILES)

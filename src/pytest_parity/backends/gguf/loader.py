@@ -1,0 +1,38 @@
+"""`gguf:FILE`. It imports llama.cpp only once it knows that the binding is there."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from ... import backends
+from ...errors import UsageError
+from ...formats.checkpoint import reading
+from ..loaders import check_options, require_file
+
+ENVIRONMENT = "parity env DIR llama-cpp-python jinja2"
+
+
+def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
+    """Options other than `n_ctx` take the place of the file's metadata."""
+    spec = f"gguf:{target}"
+    require_file(spec, target)
+    if not backends.importable("llama_cpp"):
+        raise UsageError(
+            f"{spec}: llama-cpp-python is not installed in {sys.executable}; install the [gguf] "
+            f"extra, which compiles it, or run `{ENVIRONMENT}` and name DIR with reference_python= "
+            "in the marker, or python= to load()"
+        )
+    from .header import read_header
+    from .model import GgufModel
+
+    with reading(Path(target)):
+        file = read_header(Path(target))
+    known = [*file.settings, "n_ctx"]
+    own = f"{file.architecture}."  # a key that the file leaves at its default may be given too
+    check_options(spec, (name for name in options if not name.startswith(own)), known)
+    context = options.pop("n_ctx", None)
+    if context is not None and not (type(context) is int and context > 0):
+        raise UsageError(f"{spec}: n_ctx={context!r} is no length; give a number of tokens")
+    return GgufModel(file, options, context)

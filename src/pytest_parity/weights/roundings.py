@@ -1,0 +1,179 @@
+"""Finds, row by row, which weights of the reference a quantised model holds rounded.
+
+Rows are what a quantiser works on, and they outlast fusing, splitting, stacking and a change of
+their order. A pairing decides nothing: each row is then held to its own quantiser's error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from ..backends.protocol import Model, Offloaded
+from ..core.modules import STORED_AS, Layer, Weight, is_matrix
+from ..core.tensors import Array, Tensor, kind_of
+from ..core.thresholds import OTHER_QUANTISER, ROUNDED_ROW, SAME_QUANTISER, SAME_ROW, SINGLE
+
+# The columns by which rows are paired.
+SKETCH = 64
+# Each run of rows takes a search. A head's interleaved channels, or a stack's experts, are runs.
+MAX_RUNS = 1024
+# Rows that are quantised again: this many evenly spaced, and as many of the most suspect.
+REQUANTISED = 32
+
+
+@dataclass(eq=False)
+class Quantised:
+    """A matrix of the candidate, and what is known of its rows."""
+
+    weight: Weight
+    layer: Layer
+    sketch: Array
+    vouched: Array  # for each row: it is zero, or a rounding of one of the reference's
+    source: str | None = None  # the reference's weight that it comes nearest
+    excess: float = 0.0  # its error, over that of its own quantiser
+    holders: list[str] = field(default_factory=list)  # the reference's layers that it rounds
+
+    @property
+    def kind(self) -> str:
+        return str(self.layer.settings[STORED_AS])
+
+
+class Roundings:
+    def __init__(self, reference: Model, candidate: Model) -> None:
+        self._ref, self._cand = reference, candidate
+        self.quantised: list[Quantised] = []
+        self._by_width: dict[int, list[Quantised]] = defaultdict(list)
+        for layer in (each for each in candidate.layers() if STORED_AS in each.settings):
+            for weight in (w for w in layer.weights if is_matrix(w) and not w.tied_to):
+                rows = _rows(candidate.read(weight.name).values(), layer)
+                self.quantised.append(
+                    Quantised(weight, layer, _sketch(rows), ~np.asarray(rows.any(axis=1)))
+                )
+                self._by_width[rows.shape[1]].append(self.quantised[-1])
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each weight of the reference that has a rounding: its name, its values and those."""
+        for layer in self._ref.layers():
+            for weight in (w for w in layer.weights if is_matrix(w) and not w.tied_to):
+                try:
+                    original = self._ref.read(weight.name)
+                except Offloaded:
+                    continue
+                if kind_of(original.dtype) == "float":
+                    rounded = self._rounded(weight.name, layer, original.values())
+                    yield from (
+                        [] if rounded is None else [(weight.name, original, Tensor.of(rounded))]
+                    )
+
+    def _rounded(self, name: str, layer: Layer, values: Array) -> Array | None:
+        for turn in (np.asarray, _transposed):
+            rows = _rows(turn(values), layer)
+            pairs = self._paired(_sketch(rows), self._by_width[rows.shape[1]], layer)
+            rounded = rows.copy() if pairs else rows
+            for each, (own, theirs) in pairs.items():
+                held = _rows(self._cand.read(each.weight.name).values(), each.layer)[theirs]
+                quantise = partial(self._cand.quantise, each.weight.name)
+                excess = _excess(rows[own], held, quantise)
+                each.source, each.excess = name, max(each.excess, excess)
+                if excess <= OTHER_QUANTISER:
+                    rounded[own], each.vouched[theirs] = held, True
+                    each.holders.append(layer.path)
+            if pairs:
+                return turn(rounded.reshape(turn(values).shape))
+        return None
+
+    @staticmethod
+    def _paired(
+        sketch: Array, offered: list[Quantised], layer: Layer
+    ) -> dict[Quantised, tuple[Array, Array]]:
+        """For each matrix that has some of these rows: their numbers here, and there."""
+        sizes = np.square(sketch).sum(axis=1)
+        waiting = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+        runs: dict[Quantised, list[Array]] = defaultdict(list)
+        # The rows of a table are tokens, so no other order of them is the same table.
+        for _ in range(1 if layer.kind == "embedding" else MAX_RUNS):
+            found = waiting.size and (
+                _run(sketch, sizes, waiting, [*runs], layer)
+                or _run(sketch, sizes, waiting, offered, layer)
+            )
+            if not found:
+                break
+            each, own, shift = found
+            runs[each].append(np.stack([own, own + shift]))
+            waiting = waiting[~np.isin(waiting, own)]
+        joined = {each: np.concatenate(parts, axis=1) for each, parts in runs.items()}
+        return {each: (numbers[0], numbers[1]) for each, numbers in joined.items()}
+
+
+def _run(
+    sketch: Array, sizes: Array, waiting: Array, offered: list[Quantised], layer: Layer
+) -> tuple[Quantised, Array, int] | None:
+    """The matrix that has the first waiting row, the rows that it has at that shift, and it."""
+    first, options = int(waiting[0]), []
+    for each in offered:
+        # Two of a tied pair may be quantised apart, so a table is taken for a table.
+        like = (each.layer.kind == "embedding") == (layer.kind == "embedding")
+        gaps = np.square(each.sketch - sketch[first]).sum(axis=1)
+        if gaps.min() > SAME_ROW * sizes[first]:
+            continue
+        for shift in {0, int(gaps.argmin()) - first}:
+            own = waiting[(waiting + shift >= 0) & (waiting + shift < len(gaps))]
+            apart = np.square(each.sketch[own + shift] - sketch[own]).sum(axis=1) / sizes[own]
+            close = apart <= SAME_ROW
+            if first in own[close]:
+                # A few columns may miss all of a row's large values, so a whole run is kept whole.
+                kept = own if close.mean() > 0.9 else own[close]
+                rank = like, (1 - apart[close] / SAME_ROW).sum()
+                options.append((rank, (each, kept, shift)))
+    return max(options, key=lambda option: option[0])[1] if options else None
+
+
+def _excess(rows: Array, held: Array, quantise: Callable[[Tensor], Tensor]) -> float:
+    """How many times its own quantiser's error `held` is from `rows`. Infinite for a wrong row."""
+    gaps = held - rows
+    if not gaps.any():
+        return 0.0
+    if not np.isfinite(gaps).all():
+        return math.inf
+    even = np.unique(np.linspace(0, len(rows) - 1, REQUANTISED).astype(int))
+    suspect = (np.argsort(of(gaps) / of(rows))[-REQUANTISED // 2 :] for of in (_length, _peak))
+    chosen = np.concatenate([even, *suspect])
+    rows, gaps = rows[chosen], gaps[chosen]
+    own = quantise(Tensor.of(rows)).values() - rows
+    for of in (_length, _peak):
+        if (of(gaps) > ROUNDED_ROW * of(own) + SINGLE * of(rows)).any():
+            return math.inf
+    rows, gaps, own = (each[: len(even)].ravel().astype(float) for each in (rows, gaps, own))
+    noise = float(np.linalg.norm(own) + SINGLE * np.linalg.norm(rows))
+    # Rounding errors point every way, so a wrong scale shows long before it adds to their size.
+    along = abs((gaps - own) @ rows) / np.linalg.norm(rows) / noise
+    if along > SAME_QUANTISER / 8 + 6 / math.sqrt(rows.size):
+        return math.inf
+    return float(np.linalg.norm(gaps)) / noise
+
+
+def _length(rows: Array) -> Array:
+    return np.asarray(np.linalg.norm(rows, axis=1))
+
+
+def _peak(rows: Array) -> Array:
+    return np.asarray(np.abs(rows).max(axis=1))
+
+
+def _rows(values: Array, layer: Layer) -> Array:
+    shape = (len(values), -1) if layer.kind == "conv" else (-1, values.shape[-1])
+    return np.asarray(values.reshape(shape), np.float32)
+
+
+def _transposed(values: Array) -> Array:
+    return np.swapaxes(values, -1, -2)
+
+
+def _sketch(rows: Array) -> Array:
+    return np.nan_to_num(rows[:, :: max(rows.shape[1] // SKETCH, 1)][:, :SKETCH])
