@@ -33,7 +33,7 @@ packages.lowest-mlx := python=3.11 pip
 pins.lowest-mlx := mlx==0.32.5 mlx-lm==0.32.2 'mlx[cpu]' -r requirements-torch.txt
 suite.lowest-mlx := tests/backends/test_mlx.py
 # Older than the extras allow: Keras 2, and torch in a worker, with and without the float64 rerun.
-packages.keras2 := python=3.11 pip numpy=1.26.4
+packages.keras2 := python=3.11 pip pytorch-cpu=2.1.0 numpy=1.26.4
 pins.keras2 := numpy==1.26.4 tensorflow-cpu==2.15.1
 suite.keras2 := tests/backends/test_keras_2.py
 packages.torch1.9 := python=3.8 pytorch-cpu=1.9.1

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..backends.recording import is_stock
-from ..phrases import listed
 from ..core.settings import is_metadata
+from ..phrases import listed
 from ..results import Finding, Line
 from . import words
 from .words import figure, wrap

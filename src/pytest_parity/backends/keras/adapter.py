@@ -1,11 +1,10 @@
-"""The adapter for Keras 3 and TensorFlow."""
+"""The adapter for Keras and TensorFlow."""
 
 from __future__ import annotations
 
 from contextlib import contextmanager
 from typing import Any, ContextManager, Iterator
 
-import keras
 import numpy as np
 
 from ... import backends
@@ -13,8 +12,9 @@ from .calls import Keras
 from .derivatives import gradient_masks, gradients
 from .hooks import intercept
 from .recording import Recording as recorder
+from .releases import library_of
 from .structure import is_model, layers, precision, read, write
-from .tensors import adopt, copy, export, is_tensor
+from .tensors import adopt, copy, export, is_tensor, ops
 
 _SEED = "seed_generator_state"
 
@@ -33,7 +33,7 @@ def reseed(model: Any, seed: int) -> None:
 
 
 def transposed(value: Any, axes: tuple[int, ...]) -> Any:
-    return keras.ops.transpose(value, axes)
+    return ops().transpose(value, axes)
 
 
 def convention(model: Any) -> Keras:
@@ -41,7 +41,7 @@ def convention(model: Any) -> Keras:
 
 
 def holding(models: dict[str, Any]) -> Any:
-    pipeline = keras.layers.Layer(name="pipeline")
+    pipeline = library_of(next(iter(models.values()))).layers.Layer(name="pipeline")
     pipeline.parts = list(models.values())
     return pipeline
 

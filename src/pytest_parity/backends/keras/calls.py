@@ -7,9 +7,10 @@ from typing import Any
 import keras
 
 from ...core.roles import role_of
+from ...core.trees import leaves
 from ..conventions import IMPLIED, Convention, Interface, Slot, implied, tensors_in
 from .structure import sublayers
-from .tensors import dtype_of
+from .tensors import dtype_of, ops
 
 
 class Keras(Convention):
@@ -29,7 +30,15 @@ class Keras(Convention):
         name, shape = symbol.name, tuple(symbol.shape)
         layers = [layer for _, layer in sublayers(self.model)]
         tables = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
-        fed = [t for t in tables if any(symbol in node.input_tensors for node in t._inbound_nodes)]
+        fed = [
+            t
+            for t in tables
+            if any(
+                symbol is each
+                for node in t._inbound_nodes
+                for each in leaves(node.input_tensors).values()
+            )
+        ]
         # An input is float32 unless its author said otherwise, even if it holds ids.
         role = role_of(name, "int64" if fed else dtype_of(symbol), shape)
         role = "mask" if role == "padding" else role
@@ -46,7 +55,8 @@ class Keras(Convention):
         if not interface.rigid:
             return super().outputs(inputs, wanted)
         given = implied(interface.slots, inputs)
-        flat = [keras.ops.convert_to_tensor(given[slot.name]) for slot in interface.slots]
+        flat = [ops().convert_to_tensor(given[slot.name]) for slot in interface.slots]
         nested = getattr(self.model, "_inputs_struct", None)
-        packed = flat[0] if nested is None else keras.tree.pack_sequence_as(nested, flat)
+        packed = flat[0] if len(flat) == 1 else flat  # which Keras 2 takes for any structure
+        packed = packed if nested is None else keras.tree.pack_sequence_as(nested, flat)
         return tensors_in(self.model(packed))

@@ -11,8 +11,9 @@ from ...core.taps import Hook
 from ...core.tensors import Tensor
 from ..introspection import patched
 from ..watcher import Watcher
+from .releases import is_layer
 from .structure import sublayers
-from .tensors import LAYER, adopt, dtype_of, ops, tensorflow
+from .tensors import adopt, dtype_of, ops, tensorflow
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def wrapping(model: Any, around: Callable[..., Any]) -> Iterator[None]:
             stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
             tf.config.run_functions_eagerly(True)
         for path, layer in sublayers(model):
-            if isinstance(layer, LAYER):
+            if is_layer(layer):
                 stack.enter_context(patched(layer, "call", _wrap(path, layer.call, around)))
             elif callable(layer):
                 stack.enter_context(_wrapping_module(path, layer, around))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 from typing import Any
 
 from ... import backends
@@ -13,8 +15,11 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     check_options(f"keras:{target}", options, ["custom_objects", "compile", "safe_mode"])
     require_file(f"keras:{target}", target)
     backends.require("keras", "keras")
-    import keras
-
+    legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in (
+        "1",
+        "true",
+    )  # as TensorFlow asks
+    keras = importlib.import_module("tf_keras" if legacy else "keras")
     try:
         return keras.models.load_model(target, **{"compile": False, **options})
     except (TypeError, ValueError, OSError) as error:

@@ -17,8 +17,9 @@ from .. import recording
 from ..introspection import patched
 from ..programs import Op, Program, map_nested
 from .hooks import intercept, is_concrete, wrapping
+from .releases import library_of
 from .structure import _settings, sublayers, variables
-from .tensors import LAYER, adopt, dtype_of, export
+from .tensors import adopt, dtype_of, export
 
 # A two-way LSTM has five. A block of more has patches inside, which a second call would lack.
 MAX_LAYERS = 5
@@ -28,7 +29,10 @@ class Recording:
     """The `calls` of each program are one step, whose arguments include the layer's settings."""
 
     def __init__(self, model: Any, upcast_from: str | None, cuts: set[Tap]) -> None:
-        weights = {name: each.value for name, each in variables(model).items() if LAYER}
+        weights = {
+            name: each if callable(each.value) else each.value  # a method in TensorFlow's own
+            for name, each in variables(model).items()
+        }
         self._operations = _of_the_backend()(partial(intercept, model), weights, upcast_from, cuts)
         self._model = model
         self._layers = dict(sublayers(model))
@@ -77,7 +81,9 @@ class Recording:
             with ExitStack() as undo:
                 for name, value in settings.items():
                     if named[name] != value:
-                        undo.enter_context(patched(holder, name, _native(name, named[name])))
+                        undo.enter_context(
+                            patched(holder, name, _native(holder, name, named[name]))
+                        )
                 for variable, value in zip(weights.values(), weights_now):
                     if value is not variable:
                         undo.callback(variable.assign, adopt(export(variable).copy()))
@@ -109,5 +115,5 @@ def _leaf(value: Any, weight: str | None) -> Op:
     return Op("given", tuple(value.shape), dtype, native=value, weight=weight)
 
 
-def _native(name: str, value: Any) -> Any:
-    return keras.activations.get(value) if name.endswith("activation") else value
+def _native(holder: Any, name: str, value: Any) -> Any:
+    return library_of(holder).activations.get(value) if name.endswith("activation") else value

@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Iterator
-
-import keras
-from keras import layers as kl
 
 from ...core.modules import Layer, Weight, join
 from ...core.tensors import Tensor, kind_of
 from ..introspection import commonest, settings_of, source_of
-from .tensors import LAYER, dtype_of, export, ops, tensorflow
+from .releases import children, held, is_a, is_layer, library_of, name_of
+from .tensors import dtype_of, export, ops, tensorflow
 from .wiring import Wiring, aliases
 
-_NEWER_NORMS = [getattr(kl, name, ()) for name in ("GroupNormalization", "RMSNormalization")]
-_KINDS = (
-    (kl.Dense, "dense"),
-    ((kl.Conv1D, kl.Conv2D, kl.Conv3D), "conv"),
-    ((kl.DepthwiseConv1D, kl.DepthwiseConv2D), "depthwise"),
-    ((kl.Conv1DTranspose, kl.Conv2DTranspose, kl.Conv3DTranspose), "conv-transpose"),
-    (kl.Embedding, "embedding"),
-    (kl.BatchNormalization, "batch-norm"),
-    ((kl.LayerNormalization, *_NEWER_NORMS), "norm"),
-    ((kl.LSTM, kl.LSTMCell), "lstm"),
-    ((kl.GRU, kl.GRUCell), "gru"),
-    ((kl.SimpleRNN, kl.SimpleRNNCell), "rnn"),
-)
-_BOOKKEEPING = frozenset(vars(kl.Layer(name="blank")))
+_KINDS = {
+    "dense": "Dense",
+    "depthwise": "DepthwiseConv1D DepthwiseConv2D",
+    "conv-transpose": "Conv1DTranspose Conv2DTranspose Conv3DTranspose",
+    "conv": "Conv1D Conv2D Conv3D",
+    "embedding": "Embedding",
+    "batch-norm": "BatchNormalization",
+    "norm": "LayerNormalization GroupNormalization RMSNormalization",
+    "lstm": "LSTM LSTMCell",
+    "gru": "GRU GRUCell",
+    "rnn": "SimpleRNN SimpleRNNCell",
+}
+
+
+@lru_cache(maxsize=None)
+def _bookkeeping(library: Any) -> frozenset[str]:
+    return frozenset(vars(library.layers.Layer(name="blank")))
 
 
 def is_model(value: Any) -> bool:
     tf = tensorflow()
-    return isinstance(value, (kl.Layer, tf.Module) if tf else kl.Layer)
+    return is_layer(value) or bool(tf and isinstance(value, tf.Module))
 
 
 def sublayers(model: Any) -> Iterator[tuple[str, Any]]:
@@ -43,8 +45,8 @@ def sublayers(model: Any) -> Iterator[tuple[str, Any]]:
     def walk(path: str, layer: Any) -> Iterator[tuple[str, Any]]:
         yield path, layer
         taken: set[str] = set()
-        for child in getattr(layer, "_layers", ()):
-            if id(child) not in seen and not isinstance(child, kl.InputLayer):
+        for child in children(layer):
+            if id(child) not in seen and not is_a(child, "InputLayer"):
                 seen.add(id(child))
                 yield from walk(join(path, _unique(child.name, taken)), child)
 
@@ -59,11 +61,10 @@ def _unique(name: str, taken: set[str]) -> str:
 
 
 def own_variables(layer: Any) -> dict[str, Any]:
-    if isinstance(layer, LAYER):
-        own = [*layer._trainable_variables, *layer._non_trainable_variables]
-    else:  # a bare tf.Module is one layer
-        own = layer.variables
     taken: set[str] = set()
+    if is_layer(layer):
+        return {_unique(name_of(each), taken): each for group in held(layer) for each in group}
+    own = layer.variables  # a bare tf.Module is one layer
     return {_unique(variable.name.partition(":")[0], taken): variable for variable in own}
 
 
@@ -93,7 +94,9 @@ def _plain_layers(model: Any) -> list[Layer]:
         Layer(
             path=path,
             type=type(layer).__name__,
-            kind=next((kind for types, kind in _KINDS if isinstance(layer, types)), "other"),
+            kind=next(
+                (kind for kind, names in _KINDS.items() if is_a(layer, *names.split())), "other"
+            ),
             weights=tuple(_weights(path, layer, first_names)),
             settings=_settings(layer),
             source=source_of(getattr(type(layer), "call", None)),
@@ -105,14 +108,15 @@ def _plain_layers(model: Any) -> list[Layer]:
 
 
 def _settings(layer: Any) -> dict[str, Any]:
-    attributes = {k: v for k, v in vars(layer).items() if k not in _BOOKKEEPING}
+    usual = _bookkeeping(library_of(layer))
+    attributes = {k: v for k, v in vars(layer).items() if k not in usual}
     for name in ("activation", "recurrent_activation"):
         attributes[name] = getattr(attributes.get(name), "__name__", None)
     return settings_of(attributes)
 
 
 def _weights(path: str, layer: Any, first_names: dict[int, str]) -> Iterator[Weight]:
-    state = {id(variable) for variable in getattr(layer, "_non_trainable_variables", ())}
+    state = {id(variable) for variable in held(layer)[1]}
     for role, variable in own_variables(layer).items():
         name = join(path, role)
         first = first_names.setdefault(id(variable), name)
@@ -150,10 +154,8 @@ def layers(model: Any) -> list[Layer]:
 
 
 def _why_opaque(layer: Any) -> str | None:
-    if not LAYER and isinstance(layer, keras.layers.Layer):
-        return "a Keras 2 model counts as one layer; Keras 3 is seen inside"
-    if not isinstance(layer, LAYER):
+    if not is_layer(layer):
         return "a tf.Module that is not a Keras layer counts as one layer"
-    if isinstance(layer, keras.layers.TFSMLayer):
+    if is_a(layer, "TFSMLayer"):
         return "a SavedModel function runs as one graph"
     return None

@@ -9,10 +9,9 @@ import keras
 import numpy as np
 
 from ...core.tensors import Tensor
+from .releases import IS_KERAS_3
 
-# Keras 2, which TensorFlow brings up to 2.15, has neither. Its layers count as bare tf.Modules.
-LAYER: Any = getattr(keras, "Layer", ())
-_VARIABLE: Any = getattr(keras, "Variable", ())
+_VARIABLE: Any = getattr(keras, "Variable", ())  # Keras 2 has TensorFlow's own
 
 
 def tensorflow() -> Any:
@@ -27,11 +26,11 @@ def is_tensor(value: Any) -> bool:
 
 def ops() -> Any:
     """A module with `cast`, `convert_to_tensor` and `is_tensor`."""
-    return keras.ops if LAYER else tensorflow()
+    return keras.ops if IS_KERAS_3 else tensorflow()
 
 
 def dtype_of(value: Any) -> str:
-    return str(keras.backend.standardize_dtype(value.dtype) if LAYER else value.dtype.name)
+    return str(keras.backend.standardize_dtype(value.dtype) if IS_KERAS_3 else value.dtype.name)
 
 
 def export(value: Any) -> Tensor:

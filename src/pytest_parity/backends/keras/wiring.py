@@ -5,36 +5,35 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import keras
-
 from ...core.modules import join
+from ...core.trees import leaves
 from ..dataflow import Flow
 from ..flow_values import sources
-from .tensors import LAYER
+from .releases import held, is_a, is_layer, library_of
 
 
 class Wiring(Flow):
     method = "call"
 
     def __init__(self, layers: dict[str, Any]) -> None:
-        super().__init__({id(layer): path for path, layer in layers.items() if _has_weights(layer)})
+        super().__init__({id(layer): path for path, layer in layers.items() if any(held(layer))})
 
     def weighted(self, layer: Any) -> list[str] | None:
-        if not isinstance(layer, LAYER):
+        if not is_layer(layer):
             return None
         return [self.paths[id(each)] for each in layer._flatten_layers() if id(each) in self.paths]
 
     def built_in(self, layer: Any, inputs: frozenset[str]) -> Any:
-        if type(layer).call is keras.Sequential.call:
+        if type(layer).call is library_of(layer).Sequential.call:
             for child in layer.layers:
                 inputs = sources([self.apply(child, [inputs])])
             return inputs
-        if isinstance(layer, keras.layers.RNN):
+        if is_a(layer, "RNN"):
             return self.apply(layer.cell, [inputs])
-        if isinstance(layer, keras.layers.Bidirectional):
+        if is_a(layer, "Bidirectional"):
             both = layer.forward_layer, layer.backward_layer
             return sources(self.apply(direction, [inputs]) for direction in both)
-        if isinstance(layer, keras.layers.Wrapper) and type(layer).__module__.startswith("keras"):
+        if is_a(layer, "Wrapper") and type(layer).__module__.startswith(("keras", "tf_keras")):
             return self.apply(layer.layer, [inputs])
         if not hasattr(layer, "_nodes_by_depth"):
             return None
@@ -42,15 +41,15 @@ class Wiring(Flow):
         for _, nodes in sorted(layer._nodes_by_depth.items(), reverse=True):
             for node in nodes:
                 if not node.is_input:
-                    given = [made.get(id(tensor), inputs) for tensor in node.input_tensors]
-                    output = sources([self.apply(node.operation, given)])
-                    made.update((id(tensor), output) for tensor in node.outputs)
+                    given = [made.get(id(each), inputs) for each in _flat(node.input_tensors)]
+                    operation = node.layer if hasattr(node, "layer") else node.operation
+                    output = sources([self.apply(operation, given)])
+                    made.update((id(tensor), output) for tensor in _flat(node.outputs))
         return sources(made.get(id(tensor)) for tensor in layer.outputs)
 
 
-def _has_weights(layer: Any) -> bool:
-    groups = ("_trainable_variables", "_non_trainable_variables")
-    return any(getattr(layer, group, None) for group in groups)
+def _flat(tensors: Any) -> list[Any]:
+    return list(leaves(tensors).values())
 
 
 def aliases(layers: dict[str, Any]) -> dict[str, str]:

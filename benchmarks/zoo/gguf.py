@@ -1,0 +1,68 @@
+"""llama.cpp against transformers, on tiny seeded models: `python -m benchmarks.zoo.gguf [NAME...]`.
+
+Each architecture is converted and quantised by llama.cpp's tools, and must pass. Then two rows of
+one weight are exchanged, which must be placed.
+"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from fixtures import gguf_files
+from pytest_parity import Parity, load
+
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+ARCHITECTURES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 64},
+    "granite": {"residual_multiplier": 0.5, "attention_multiplier": 0.1, "logits_scaling": 4.0},
+    "olmo": {},
+    "olmo2": {},
+    "phi": {"num_key_value_heads": 4},
+    "stablelm": {},
+    "starcoder2": {},
+    "cohere": {"model_max_length": 64},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "smollm3": {},
+    "mixtral": {"num_local_experts": 4},
+    "olmoe": _EXPERTS,
+    "qwen3_moe": {**_EXPERTS, "head_dim": 64, "norm_topk_prob": True},
+    "mamba": {"intermediate_size": 512},
+}
+IDS = np.random.default_rng(0).integers(10, 49152, (2, 20))
+
+
+def outcome(folder: Path, path: Path) -> str:
+    reference, port = load(f"hf:{folder}"), load(f"gguf:{path}", python=gguf_files.LLAMA)
+    check = Parity().bisect(reference, port, inputs=IDS, ref_call=lambda m, ids: m(ids).logits)
+    if not check and len(sys.argv) > 1:
+        print(check)
+    return "passes" if check else f"fails at {check.findings[0].candidate}"
+
+
+def exchanged(name: str, rows: np.ndarray) -> np.ndarray | None:
+    wanted = name in ("blk.1.attn_output.weight", "blk.1.ssm_out.weight")
+    return rows[[1, 0, *range(2, len(rows))]] if wanted else None
+
+
+def main() -> None:
+    chosen = {name: ARCHITECTURES[name] for name in sys.argv[1:]} or ARCHITECTURES
+    print("| Architecture | F32 | Q4_K_M | Two rows exchanged |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        gguf_files.tiny(folder, chosen)
+        for name in chosen:
+            exact = folder / f"{name}.gguf"
+            small = gguf_files.quantised(exact, "Q4_K_M")
+            wrong = gguf_files.with_rows(small, folder / "wrong.gguf", exchanged)
+            row = (outcome(folder / name, path) for path in (exact, small, wrong))
+            print(f"| {name} | {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
