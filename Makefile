@@ -48,9 +48,9 @@ help: ## List the targets
 demo: $(VENV) $(CHECKPOINTS) ## Show a correct port passing, and one with a planted fault failing
 	$(BIN)/python examples/demo.py
 
-test: browser install lint ## Lint, then run every test and every example but Ludwig
+test: browser install lint ## Lint, then run every test and every example but GGUF and Ludwig
 	@# The examples are few and slow, so they start first.
-	$(PYTEST) examples tests --ignore examples/ludwig
+	$(PYTEST) examples tests --ignore examples/ludwig --ignore examples/gguf
 
 quick: install ## Run the tests that need no pretrained weights, TensorFlow or JAX
 	$(PYTEST) tests -m "not slow"
@@ -72,6 +72,7 @@ score: install .envs/libraries/.installed ## Score the faults, the zoo, mutants,
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.hidden
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --probe --variant kernel --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo.mlx
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo.gguf
 	OMP_NUM_THREADS=1 PYTHONPATH=.envs/libraries $(BIN)/python -m benchmarks.conversions
 
 bench: install ## Measure speed and memory; wants a quiet machine

@@ -14,6 +14,7 @@ import numpy as np
 
 from fixtures import gguf_files
 from pytest_parity import Parity, load
+from pytest_parity.errors import UsageError
 
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 ARCHITECTURES = {
@@ -23,14 +24,14 @@ ARCHITECTURES = {
     "granite": {"residual_multiplier": 0.5, "attention_multiplier": 0.1, "logits_scaling": 4.0},
     "olmo": {},
     "olmo2": {},
-    "phi": {"num_key_value_heads": 4},
+    "phi": {"num_key_value_heads": 4, "intermediate_size": 1024},
     "stablelm": {},
     "starcoder2": {},
     "cohere": {"model_max_length": 64},
     "gpt_neox": {"num_key_value_heads": 4},
     "smollm3": {},
     "mixtral": {"num_local_experts": 4},
-    "olmoe": _EXPERTS,
+    "olmoe": {**_EXPERTS, "num_key_value_heads": 4},
     "qwen3_moe": {**_EXPERTS, "head_dim": 64, "norm_topk_prob": True},
     "mamba": {"intermediate_size": 512},
 }
@@ -38,9 +39,12 @@ IDS = np.random.default_rng(0).integers(10, 49152, (2, 20))
 
 
 def outcome(folder: Path, path: Path) -> str:
-    reference, port = load(f"hf:{folder}"), load(f"gguf:{path}", python=gguf_files.LLAMA)
+    try:
+        reference, port = load(f"hf:{folder}"), load(f"gguf:{path}", python=gguf_files.LLAMA)
+    except UsageError as error:
+        return f"refused: {error}"
     check = Parity().bisect(reference, port, inputs=IDS, ref_call=lambda m, ids: m(ids).logits)
-    if not check and len(sys.argv) > 1:
+    if not check and len(sys.argv) > 1 and path.stem != "wrong":
         print(check)
     return "passes" if check else f"fails at {check.findings[0].candidate}"
 

@@ -70,8 +70,24 @@ def test_a_quantised_layer_reads_as_floats_and_is_left_as_it_was(folder, bits):
     true = load(f"hf:{folder}").lm_head.weight.detach().numpy()
     assert np.abs(read.values() - true).max() < np.ptp(true) / 2**bits
     adapter.write(port, name, read)
-    assert "is quantised" in str(bisect(folder, port))
+    check = bisect(folder, port)
+    assert check and check.rows[0].max < 1e-4, str(check)
+    assert f"affine {bits}-bit" in check.quantisation[0] and "KL" in check.quantisation[1]
     assert np.array_equal(port.lm_head.weight, packed)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_quantising_hides_neither_a_setting_nor_a_weight(folder, dtype):
+    def quantised(scale=1.0, **settings):
+        port = load(f"mlx:{folder}", dtype=dtype, **settings)
+        port.model.layers[1].mlp.up_proj.weight *= scale
+        mn.quantize(port, 32, 4)
+        reference = load(f"hf:{folder}", dtype=dtype)
+        return Parity().bisect(reference, port, inputs=IDS, ref_call=lambda m, ids: m(ids).logits)
+
+    assert quantised(), str(quantised())
+    assert quantised(rms_norm_eps=1e-5).findings[0].setting == ("rms_norm_eps", 1e-6)
+    assert quantised(1.05).findings[0].candidate == "model.layers.1.mlp.up_proj.weight"
 
 
 class Residual(mn.Module):

@@ -15,7 +15,7 @@ from ..backends.interrupts import undoing
 from ..backends.protocol import Capability, Model
 from ..core.store import Kept, Store
 from ..core.tensors import HALF, Tensor
-from ..core.thresholds import OTHER_QUANTISER, SAME_QUANTISER
+from ..core.thresholds import SAME_QUANTISER
 from ..phrases import count, listed
 from ..results import Check, Finding
 from ..runners.runner import Runner
@@ -111,10 +111,12 @@ def _with_account(
     held = ", ".join(f"{number} " * (len(kinds) > 1) + kind for kind, number in kinds)
     said = f"each of {count(len(quantised), 'weight')} ({held}) is a rounding of the reference's"
     said += "" if as_it_is else ", which was given those values to judge the logic alone"
-    loose = [each.weight.name for each in quantised if each.excess > SAME_QUANTISER]
+    loose = [
+        each.weight.name for each in quantised if each.calibrated or each.excess > SAME_QUANTISER
+    ]
     caveat = (
-        f"a change to {listed(loose, 2)} that is smaller than its rounding would not show, as "
-        "plain quantising gives other values, as with an importance matrix"
+        f"{count(len(loose), 'weight')} cannot be quantised again to the same values, as with an "
+        "importance matrix, so a change about as small as their rounding would not show"
     )
     return replace(
         check,
@@ -125,12 +127,12 @@ def _with_account(
 
 def _finding(each: Quantised) -> Finding:
     lone = int((~each.vouched).sum())
-    if each.source is None:
-        message = f"this {each.kind} weight is near none of the reference's"
-    elif each.excess > OTHER_QUANTISER:
+    if each.holders:
+        message = f"{lone:,} of its {len(each.vouched):,} rows are no rounding of the reference's"
+    elif each.source:
         message = f"it is further from the reference's than rounding to {each.kind} would take it"
     else:
-        message = f"{lone:,} of its {len(each.vouched):,} rows are near none of the reference's"
+        message = f"this {each.kind} weight is near none of the reference's"
     message += "; convert it again from this reference"
     return Finding(
         each.source, each.weight.name, "weight-differs", each.source is not None, message

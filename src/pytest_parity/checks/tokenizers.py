@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.loaders import schemes
-from ..backends.tokenizers import Tokenizer, load
+from ..backends.tokenizers import SPECIAL, Tokenizer, load
 from ..errors import UsageError
 from ..inputs.awkward import CHATS, TEXTS
 from ..inputs.first import Side
@@ -96,7 +96,7 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     trips = ref.decodes and cand.decodes
     decoded = [side.round_trip for side in sides]
     yield "round trips", len(texts) * trips, _on_texts(decoded, texts) if trips and not ids else []
-    yield _equal("special tokens", *(side.special_ids() for side in sides))
+    yield _equal("special tokens", *_special_ids(sides))
     yield _equal("padding side", *(side.padding_side() for side in sides))
     yield _equal("truncation", *(side.truncation() for side in sides))
     yield _equal("vocabulary", *(side.vocabulary() for side in sides))
@@ -104,6 +104,14 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     yield name, compared, [] if ids else said
     chats = [_equal("chat template", *(_safely(s.chat, chat) for s in sides)) for chat in CHATS]
     yield next((part for part in chats if part[2]), chats[0])
+
+
+def _special_ids(sides: tuple[Tokenizer, Tokenizer]) -> list[dict[str, int | None] | None]:
+    """A file may have to name a token that no text is given, so only its like can lack one."""
+    found = [side.special_ids() for side in sides]
+    if all(each and len(each) == len(SPECIAL) for each in found):
+        return found
+    return [each and {name: n for name, n in each.items() if n is not None} for each in found]
 
 
 def _safely(function: Callable[..., Any], *args: Any) -> Any:

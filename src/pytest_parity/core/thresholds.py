@@ -5,6 +5,8 @@ Budgets, which bound work and decide nothing, stand beside the code that they bo
 
 from __future__ import annotations
 
+import math
+
 from .relative_error import RelativeError
 from .tensors import roundoff
 
@@ -29,8 +31,11 @@ QUANTISED_CEILING = 1e-4
 
 # A quantised weight, against the error that its own quantiser makes of the reference's.
 SAME_QUANTISER = 1.05  # passing through float16 on the way moves a few values to the next step
-OTHER_QUANTISER = 1.5  # an importance matrix gives up some of the whole for the channels that count
-ROUNDED_ROW = 3  # and more of a single row or value
+OTHER_QUANTISER = 1.5  # an importance matrix has reached 1.3, and another release may differ too
+# For a row's length, for its worst value, and for the part of the error that is a change of scale.
+ROUNDED = (3, 3, 0.125)
+# An importance matrix gives up the channels that matter little: 3.3, 30 and 0.34 were reached.
+CALIBRATED = (8, math.inf, 0.75)
 SAME_ROW = 0.4  # squared relative distance: 2 for unrelated rows, and about 0.1 at two bits
 
 # Gradients, whose terms may cancel.

@@ -10,17 +10,19 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from ..backends.protocol import Model, Offloaded
 from ..core.modules import STORED_AS, Layer, Weight, is_matrix
 from ..core.tensors import Array, Tensor, kind_of
-from ..core.thresholds import OTHER_QUANTISER, ROUNDED_ROW, SAME_QUANTISER, SAME_ROW, SINGLE
+from ..core.thresholds import CALIBRATED, OTHER_QUANTISER, ROUNDED, SAME_ROW, SINGLE
 
 # The columns by which rows are paired.
 SKETCH = 64
+# The rows that tell whether a weight was transposed.
+PROBES = 5
 # Each run of rows takes a search. A head's interleaved channels, or a stack's experts, are runs.
 MAX_RUNS = 1024
 # Rows that are quantised again: this many evenly spaced, and as many of the most suspect.
@@ -36,8 +38,21 @@ class Quantised:
     sketch: Array
     vouched: Array  # for each row: it is zero, or a rounding of one of the reference's
     source: str | None = None  # the reference's weight that it comes nearest
-    excess: float = 0.0  # its error, over that of its own quantiser
+    excess: float = 0.0  # the error of those rows, over that of its own quantiser
     holders: list[str] = field(default_factory=list)  # the reference's layers that it rounds
+
+    @cached_property
+    def _sizes(self) -> Array:
+        return np.asarray(np.square(self.sketch).sum(axis=1))
+
+    def gaps(self, rows: Array) -> Array:
+        """The squared distance from each of these sketches to each of its own."""
+        return np.asarray(self._sizes - 2 * rows @ self.sketch.T + np.square(rows).sum(1)[:, None])
+
+    @property
+    def calibrated(self) -> bool:
+        """Its quantiser weighed each channel by sample inputs, which are not at hand."""
+        return bool(self.layer.settings.get("calibrated"))
 
     @property
     def kind(self) -> str:
@@ -72,21 +87,30 @@ class Roundings:
                     )
 
     def _rounded(self, name: str, layer: Layer, values: Array) -> Array | None:
-        for turn in (np.asarray, _transposed):
-            rows = _rows(turn(values), layer)
-            pairs = self._paired(_sketch(rows), self._by_width[rows.shape[1]], layer)
-            rounded = rows.copy() if pairs else rows
-            for each, (own, theirs) in pairs.items():
-                held = _rows(self._cand.read(each.weight.name).values(), each.layer)[theirs]
-                quantise = partial(self._cand.quantise, each.weight.name)
-                excess = _excess(rows[own], held, quantise)
-                each.source, each.excess = name, max(each.excess, excess)
-                if excess <= OTHER_QUANTISER:
-                    rounded[own], each.vouched[theirs] = held, True
-                    each.holders.append(layer.path)
-            if pairs:
-                return turn(rounded.reshape(turn(values).shape))
-        return None
+        turn = min((_as_stored, _transposed), key=lambda way: self._distance(way(values), layer))
+        rows = _rows(turn(values), layer)
+        pairs = self._paired(_sketch(rows), self._by_width[rows.shape[1]], layer)
+        rounded = None
+        for each, (own, theirs) in pairs.items():
+            held = _rows(self._cand.read(each.weight.name).values(), each.layer)[theirs]
+            quantise = partial(self._cand.quantise, each.weight.name)
+            excess = _excess(rows[own], held, quantise, CALIBRATED if each.calibrated else ROUNDED)
+            if 2 * len(theirs) > len(each.vouched):
+                each.source = name
+            if excess <= OTHER_QUANTISER:
+                rounded = rows.copy() if rounded is None else rounded
+                rounded[own], each.vouched[theirs] = held, True
+                each.excess = max(each.excess, excess)
+                each.holders.append(layer.path)
+        return None if rounded is None else turn(rounded.reshape(turn(values).shape))
+
+    def _distance(self, values: Array, layer: Layer) -> float:
+        """From a few of these rows to the nearest of the candidate's."""
+        rows = values.reshape(len(values), -1) if layer.kind == "conv" else values
+        probes = _sketch(_rows(rows[..., :: max(rows.shape[-2] // PROBES, 1), :], layer)[:PROBES])
+        sizes = np.square(probes).sum(axis=1) + np.finfo(np.float32).tiny
+        gaps = [each.gaps(probes).min(axis=1) for each in self._by_width[rows.shape[-1]]]
+        return float(np.median(np.min(gaps, axis=0) / sizes)) if gaps else math.inf
 
     @staticmethod
     def _paired(
@@ -119,7 +143,7 @@ def _run(
     for each in offered:
         # Two of a tied pair may be quantised apart, so a table is taken for a table.
         like = (each.layer.kind == "embedding") == (layer.kind == "embedding")
-        gaps = np.square(each.sketch - sketch[first]).sum(axis=1)
+        gaps = each.gaps(sketch[[first]])[0]
         if gaps.min() > SAME_ROW * sizes[first]:
             continue
         for shift in {0, int(gaps.argmin()) - first}:
@@ -134,7 +158,9 @@ def _run(
     return max(options, key=lambda option: option[0])[1] if options else None
 
 
-def _excess(rows: Array, held: Array, quantise: Callable[[Tensor], Tensor]) -> float:
+def _excess(
+    rows: Array, held: Array, quantise: Callable[[Tensor], Tensor], limits: tuple[float, ...]
+) -> float:
     """How many times its own quantiser's error `held` is from `rows`. Infinite for a wrong row."""
     gaps = held - rows
     if not gaps.any():
@@ -146,14 +172,14 @@ def _excess(rows: Array, held: Array, quantise: Callable[[Tensor], Tensor]) -> f
     chosen = np.concatenate([even, *suspect])
     rows, gaps = rows[chosen], gaps[chosen]
     own = quantise(Tensor.of(rows)).values() - rows
-    for of in (_length, _peak):
-        if (of(gaps) > ROUNDED_ROW * of(own) + SINGLE * of(rows)).any():
+    for of, limit in zip((_length, _peak), limits):
+        if (of(gaps) / (of(own) + SINGLE * of(rows)) > limit).any():
             return math.inf
     rows, gaps, own = (each[: len(even)].ravel().astype(float) for each in (rows, gaps, own))
     noise = float(np.linalg.norm(own) + SINGLE * np.linalg.norm(rows))
     # Rounding errors point every way, so a wrong scale shows long before it adds to their size.
     along = abs((gaps - own) @ rows) / np.linalg.norm(rows) / noise
-    if along > SAME_QUANTISER / 8 + 6 / math.sqrt(rows.size):
+    if along > limits[2] + 6 / math.sqrt(rows.size):
         return math.inf
     return float(np.linalg.norm(gaps)) / noise
 
@@ -169,6 +195,10 @@ def _peak(rows: Array) -> Array:
 def _rows(values: Array, layer: Layer) -> Array:
     shape = (len(values), -1) if layer.kind == "conv" else (-1, values.shape[-1])
     return np.asarray(values.reshape(shape), np.float32)
+
+
+def _as_stored(values: Array) -> Array:
+    return values
 
 
 def _transposed(values: Array) -> Array:

@@ -13,8 +13,9 @@ from ...core.taps import Hook
 from ...core.tensors import Array
 from ...errors import UsageError
 from ...formats.gguf_header import Header
-from .runtime import Context, Loaded
+from .runtime import Context, Loaded, Observer
 from .steps import Planner, Step
+from .tables import TABLED, Untabled
 from .watching import Watching
 
 # Fewer tokens may take a graph of their own, as a step of decoding does.
@@ -74,7 +75,7 @@ class GgufModel:
         steps = [step for step in self.plan(rows.shape).steps if step.path in known]
         watching = Watching(self.hook, steps, rows, self._order_of)
         watching.watcher.passing("", "in", [tokens])
-        result = Context(self.exact, len(rows), rows.shape[1], self.embeds, watching).run(rows)
+        result = self._context(len(rows), rows.shape[1], watching).run(rows)
         passed: Array = watching.watcher.passing("", "out", result.reshape(*tokens.shape, -1))
         return passed
 
@@ -83,6 +84,8 @@ class GgufModel:
         tokens = self._checked(input_ids)
         rows = np.atleast_2d(tokens)
         context, before = self._cached or (None, rows)
+        if self.deployed:  # which must not leave its cache to an exact run
+            return self(tokens)[..., -1, :]
         if not (
             context
             and context.seen < rows.shape[1] <= context.length
@@ -94,8 +97,12 @@ class GgufModel:
         self._cached = context, rows.copy()
         return logits.reshape(*tokens.shape[:-1], -1)
 
-    def _context(self, rows: int, length: int) -> Context:
-        return Context(self.stored if self.deployed else self.exact, rows, length, self.embeds)
+    def _context(self, rows: int, length: int, observer: Observer | None = None) -> Context:
+        if self.deployed:
+            return Context(self.stored, rows, length, self.embeds)
+        if not self.plan().operations.isdisjoint(TABLED):
+            observer = Untabled(observer)
+        return Context(self.exact, rows, length, self.embeds, observer)
 
     def _order_of(self, step: Step) -> Array | None:
         return self.file.row_order(step.weights[0]) if step.weights else None

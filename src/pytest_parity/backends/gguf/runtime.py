@@ -41,7 +41,7 @@ llama.llama_backend_init()
 def complaint() -> str:
     lines = [line.strip() for line in "".join(_log).splitlines()]
     said = [
-        line for line in lines if re.search(r"error|fail|invalid|unknown|version", line)
+        line for line in lines if re.search(r"error|fail|invalid|only supports", line)
     ] or lines[-1:]
     return re.sub(r"^(\w+: )?(error loading model[^:]*: )*", "", "".join(said[:1]))
 

@@ -39,6 +39,7 @@ class Planner:
     def __init__(self, names: Container[str]) -> None:
         self.steps: list[Step] = []
         self.weights: dict[str, dict[int, Node]] = {}
+        self.operations: set[str] = set()
         self._names, self._number = names, -1
         self._standing_for: dict[int, str] = {}  # the nodes that only view or cast a weight
         self._latest = 0  # the address of the last step's result
@@ -47,6 +48,7 @@ class Planner:
 
     def __call__(self, node: Node, before: bool) -> bool:
         self._number += 1
+        self.operations.add(node.operation)
         sources = node.sources
         names = [self._weight(source) for source in sources]
         used = [name for name in names if name]

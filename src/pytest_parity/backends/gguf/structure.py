@@ -42,6 +42,7 @@ def _layer(model: GgufModel, step: Step, listed: set[str]) -> Layer:
     settings: dict[str, object] = {"eps": as_typed(step.epsilon)} if step.epsilon else {}
     if step.weights and file.tensors[step.weights[0]].kind != "F32":
         settings[STORED_AS] = file.tensors[step.weights[0]].kind
+        settings["calibrated"] = "quantize.imatrix.file" in file.metadata
     return Layer(step.path, step.operation, step.kind, weights, settings, fed_by=step.fed_by)
 
 

@@ -19,6 +19,9 @@ class GgufTokenizer:
         self.chat_template = model.file.metadata.get("tokenizer.chat_template")
         self.bos_id = model.file.metadata.get("tokenizer.ggml.bos_token_id")
         self.eos_id = model.file.metadata.get("tokenizer.ggml.eos_token_id")
+        # Only byte pairs spell a text out. For the others, llama.cpp guesses at the spaces.
+        spells = model.file.metadata.get("tokenizer.ggml.model") == "gpt2"
+        self.decode = self._joined if spells else None
 
     def __call__(self, text: str, max_length: int | None = None, **_: Any) -> dict[str, list[int]]:
         return {"input_ids": self.encode(text)[:max_length]}
@@ -29,12 +32,13 @@ class GgufTokenizer:
         count = llama.llama_tokenize(self._vocabulary, data, len(data), ids, len(ids), True, True)
         return list(ids[:count])
 
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        given = (llama.llama_token * len(ids))(*ids)
-        text = ctypes.create_string_buffer(LONGEST_PIECE * (len(ids) + 1))
-        how = skip_special_tokens, not skip_special_tokens
-        count = llama.llama_detokenize(self._vocabulary, given, len(ids), text, len(text), *how)
-        return text.raw[:count].decode(errors="replace")
+    def _joined(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        piece, pieces = ctypes.create_string_buffer(LONGEST_PIECE), []
+        for token in ids:
+            how = len(piece), 0, not skip_special_tokens
+            length = llama.llama_token_to_piece(self._vocabulary, token, piece, *how)
+            pieces.append(piece.raw[:length])
+        return b"".join(pieces).decode(errors="replace")
 
     def id_to_token(self, token: int) -> str:
         return str(llama.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace"))

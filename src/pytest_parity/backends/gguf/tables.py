@@ -1,0 +1,57 @@
+"""On a CPU, ggml looks GELU up in a table of float16. An exact run computes it in its place."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable
+
+import numpy as np
+
+from ...core.tensors import Array
+from .ggml import Node
+
+# The table rounds its argument and its result, and the gate's product adds nothing to that.
+TABLE_ERROR = 2.0**-8
+
+
+def _tanh_form(x: Array) -> Array:
+    return np.asarray(0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+
+
+def _sigmoid_form(x: Array) -> Array:
+    return np.asarray(0.5 * x * (1 + np.tanh(0.851 * x)))
+
+
+TABLED = {
+    "GELU": _tanh_form,
+    "GEGLU": _tanh_form,
+    "GELU_QUICK": _sigmoid_form,
+    "GEGLU_QUICK": _sigmoid_form,
+}
+
+
+class Untabled:
+    """An observer, around another. A result is replaced only by one that it is a rounding of."""
+
+    def __init__(self, inner: Callable[[Node, bool], bool] | None) -> None:
+        self._inner = inner
+        self._exact: Array | None = None
+
+    def __call__(self, node: Node, before: bool) -> bool:
+        if not before and self._exact is not None:
+            result, exact = node.array(), self._exact
+            if np.abs(result - exact).max() <= TABLE_ERROR * np.abs(exact).max():
+                result[...] = exact
+        if self._inner:
+            self._inner(node, before)
+        self._exact = _computed(node) if before and node.operation in TABLED else None
+        return True
+
+
+def _computed(node: Node) -> Array:
+    """Before the node runs, since it may write over its source."""
+    parts = [source.array().astype(np.float64) for source in node.sources]
+    if node.operation.startswith("GEGLU") and len(parts) == 1:
+        is_swapped = node.parameters[1] != 0
+        parts = np.split(parts[0], 2, axis=-1)[:: -1 if is_swapped else 1]
+    return np.asarray(TABLED[node.operation](parts[0]) * (parts[1] if parts[1:] else 1))
