@@ -189,7 +189,12 @@ def test_a_file_agrees_with_itself_in_a_batch_and_after_a_copy(folder):
     candidate, path = port(file(folder)), file(folder)
     with Parity() as parity:
         parity.invariance(candidate, inputs=IDS)
-        parity.roundtrip(candidate, lambda _, to: shutil.copy(path, to), port, inputs=IDS)
+        parity.roundtrip(
+            candidate,
+            lambda _, to: shutil.copy(path, to),
+            lambda at: port(f"{at}/{path.name}"),
+            inputs=IDS,
+        )
 
 
 def test_two_files_are_compared_with_each_other(folder, tmp_path):

@@ -267,7 +267,10 @@ def test_an_int8_graph_fails_unless_a_tolerance_is_given(net, traced, int8):
         assert not Parity().stage("y", exact, quantised, inputs=IDS)
         assert not Parity().stage("y", quantised, exact, inputs=IDS)
     assert Parity().stage("y", net, quantised, inputs=IDS, metric="cosine", atol=0.01)
-    assert not bisect(net, int8)
+    check = bisect(net, int8)
+    assert not check
+    said = " ".join(check.quantisation)
+    assert "(int8) is a rounding" in said and "quantising costs" in said, str(check)
 
 
 def test_int8_weights_read_as_the_floats_that_they_stand_for(net, int8):

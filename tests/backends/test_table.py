@@ -1,6 +1,7 @@
 """Runs every cell of the table in docs/frameworks.md."""
 
 import copy
+import importlib
 import shutil
 import warnings
 from functools import cache, partial
@@ -17,7 +18,7 @@ from pytest_parity.errors import UsageError
 
 DOCS = Path(__file__).parents[2] / "docs" / "frameworks.md"
 X = np.random.default_rng(0).standard_normal((3, 4)).astype(np.float32)
-SLOW = ("Keras", "Flax nnx", "Flax linen")
+SLOW = ("Keras", "Keras 2", "Flax nnx", "Flax linen")
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -27,6 +28,8 @@ def cells():
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table)
     for check, *claims in rows:
         for side, claim in zip(header[1:], claims, strict=True):
+            if side == "GGUF":  # it runs only language models, which test_gguf.py has
+                continue
             marks = [pytest.mark.slow] * (side in SLOW)
             yield pytest.param(check, side, claim, marks=marks, id=f"{check}-{side}")
 
@@ -39,11 +42,17 @@ def reference(faulty=False):
     return model
 
 
-def in_keras(model, folder):
-    import keras
-
+def in_keras(model, folder, library="keras"):
+    keras = importlib.import_module(library)
     layers = keras.layers.Dense(6, "tanh", name="first"), keras.layers.Dense(3, name="second")
     return keras.Sequential([keras.Input((4,)), *layers])
+
+
+def exported(model, folder):
+    rows = {0: torch.export.Dim.AUTO}
+    return torch.export.unflatten(
+        torch.export.export(model, (torch.tensor(X),), dynamic_shapes=(rows,))
+    )
 
 
 def in_nnx(model, folder):
@@ -83,7 +92,9 @@ BUILDERS = {
     "torch": lambda model, folder: model,
     "torch.compile": lambda model, folder: torch.compile(model, backend="eager"),
     "TorchScript": lambda model, folder: torch.jit.script(model),
+    "torch.export": exported,
     "Keras": in_keras,
+    "Keras 2": partial(in_keras, library="tf_keras"),
     "Flax nnx": in_nnx,
     "Flax linen": in_linen,
     "MLX": in_mlx,
@@ -107,8 +118,8 @@ def saved(side, model, folder):
     folder = Path(folder)
     if side == "ONNX":
         return shutil.copy(model.graph.path, folder / "copy.onnx")
-    if side == "Keras":
-        model.save(path := folder / "m.keras")
+    if side.startswith("Keras"):
+        model.save(path := folder / ("m.h5" if side == "Keras 2" else "m.keras"))
     elif side == "MLX":
         model.save_weights(str(path := folder / "m.safetensors"))
     elif side.startswith("Flax"):

@@ -115,7 +115,7 @@ def test_files_with_no_weights_are_only_noted(diff, folder):
 @pytest.mark.parametrize(
     ("file", "content", "why"),
     [
-        ("head.gguf", b"GGUF\0", "it is GGUF"),
+        ("head.gguf", b"GGUF\0", "cut short"),
         ("state/d/0f3a", b"\x0c\xdb\x3a\0", "it is not a torch"),
         ("head.safetensors", b"version https://git-lfs\noid ", "git lfs pull"),
         ("model-00003-of-00003.safetensors", b"\0", "it is a shard"),

@@ -90,10 +90,10 @@ def with_setting(
 
 
 def _set(finding: Finding, name: str, wrong: Any, right: Any) -> Finding:
-    """Where nothing else has shown the cause, the name of the setting that repairs it may."""
+    """The name of a setting that repairs the whole model may say more than one place does."""
     finding = replace(finding, setting=(name, right))
     cause = next((cause for words, cause in _CAUSES.items() if re.search(words, name)), None)
-    if finding.confirmed or cause is None:
+    if cause is None or (finding.confirmed and finding.cause == cause):
         return finding
     message = f"{name} is {wrong!r}, and the outputs agree with {right!r}"
     return replace(finding, cause=cause, confirmed=True, message=message, details=())

@@ -7,7 +7,8 @@ import dataclasses
 from typing import Any
 
 from ..configs import fields_of
-from .structure import every_array
+from .quantised import is_packed
+from .structure import every_array, find, modules
 
 
 def arguments_of(model: Any) -> Any:
@@ -29,6 +30,10 @@ def reconfigured(model: Any, name: str, value: Any) -> Any:
         new = type(model)(changed)  # which allocates nothing until it is run
     except Exception:  # the setting is refused
         return None
+    for path, module in modules(model).items():
+        if is_packed(module):
+            place = find(new, path)
+            place.holder[place.key] = module
     old, places = (
         {name: place for name, place in every_array(each).items() if place.role[0] != "_"}
         for each in (model, new)

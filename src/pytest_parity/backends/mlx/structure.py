@@ -132,7 +132,7 @@ def saved_names(model: Any) -> dict[str, str]:
     return {w.name: w.first_name for layer in layers(model) for w in layer.weights if w.persistent}
 
 
-def _find(model: Any, name: str) -> Place:
+def find(model: Any, name: str) -> Place:
     *parts, last = name.split(".")
     for part in parts:
         model = model[part if isinstance(model, dict) else int(part)]
@@ -144,17 +144,17 @@ def _is_packed(place: Place) -> bool:
 
 
 def read(model: Any, name: str) -> Tensor:
-    place = _find(model, name)
+    place = find(model, name)
     return export(quantised.unpacked(place.holder) if _is_packed(place) else place.value)
 
 
 def quantise(model: Any, name: str, rows: Tensor) -> Tensor:
-    return export(quantised.rounded(_find(model, name).holder, mx.array(rows.values())))
+    return export(quantised.rounded(find(model, name).holder, mx.array(rows.values())))
 
 
 def write(model: Any, name: str, tensor: Tensor) -> None:
     """Into the array itself, so that every layer that holds it follows."""
-    place = _find(model, name)
+    place = find(model, name)
     if _is_packed(place):
         place.value[...] = quantised.packed(place.holder, tensor.values())
     else:

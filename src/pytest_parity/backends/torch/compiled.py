@@ -45,6 +45,10 @@ def layers(model: Any) -> list[Layer]:
         if isinstance(module, torch.jit.ScriptModule):
             outermost = not layer.path or not isinstance(parent, torch.jit.ScriptModule)
             layer = _scripted(layer, module, outermost)
+        elif isinstance(vars(module).get("_ty"), str):  # what it was before torch.export
+            library, _, name = module._ty.rpartition(".")
+            stock = library.startswith("torch.nn.")
+            layer = replace(layer, type=name, kind=_kind(name) if stock else "other")
         elif _packed(module):
             weights = tuple(
                 Weight(join(layer.path, role), role, tuple(value.shape), "float32", trainable=False)
