@@ -145,7 +145,7 @@ def test_a_linked_folder_is_followed_once(changed, folder, normal):
     assert changed(a, b) == ["head/w"]
 
 
-@pytest.mark.parametrize("files", [{"README.md": b"text"}, {"model.gguf": b"GGUF"}])
+@pytest.mark.parametrize("files", [{"README.md": b"text"}, {"model.msgpack": b"\0"}])
 def test_a_folder_with_nothing_to_read_is_refused(diff, folder, files):
     result = diff(root := folder(files), root)
     assert result.code == 2 and "it holds no checkpoint" in result.err

@@ -49,6 +49,10 @@ class Quantised:
         """The squared distance from each of these sketches to each of its own."""
         return np.asarray(self._sizes - 2 * rows @ self.sketch.T + np.square(rows).sum(1)[:, None])
 
+    def is_like(self, layer: Layer) -> bool:
+        """Two of a tied pair may be quantised apart, so a table is taken for a table."""
+        return (self.layer.kind == "embedding") == (layer.kind == "embedding")
+
     @property
     def calibrated(self) -> bool:
         """Its quantiser weighed each channel by sample inputs, which are not at hand."""
@@ -104,13 +108,16 @@ class Roundings:
                 each.holders.append(layer.path)
         return None if rounded is None else turn(rounded.reshape(turn(values).shape))
 
-    def _distance(self, values: Array, layer: Layer) -> float:
-        """From a few of these rows to the nearest of the candidate's."""
+    def _distance(self, values: Array, layer: Layer) -> tuple[bool, float]:
+        """From a few of these rows to the nearest matrix. One of a like layer comes first."""
         rows = values.reshape(len(values), -1) if layer.kind == "conv" else values
         probes = _sketch(_rows(rows[..., :: max(rows.shape[-2] // PROBES, 1), :], layer)[:PROBES])
         sizes = np.square(probes).sum(axis=1) + np.finfo(np.float32).tiny
-        gaps = [each.gaps(probes).min(axis=1) for each in self._by_width[rows.shape[-1]]]
-        return float(np.median(np.min(gaps, axis=0) / sizes)) if gaps else math.inf
+        found = [(True, math.inf)]
+        for each in self._by_width[rows.shape[-1]]:
+            gap = float(np.quantile(each.gaps(probes).min(axis=1) / sizes, 0.25))
+            found.append((gap > SAME_ROW or not each.is_like(layer), gap))
+        return min(found)
 
     @staticmethod
     def _paired(
@@ -141,8 +148,6 @@ def _run(
     """The matrix that has the first waiting row, the rows that it has at that shift, and it."""
     first, options = int(waiting[0]), []
     for each in offered:
-        # Two of a tied pair may be quantised apart, so a table is taken for a table.
-        like = (each.layer.kind == "embedding") == (layer.kind == "embedding")
         gaps = each.gaps(sketch[[first]])[0]
         if gaps.min() > SAME_ROW * sizes[first]:
             continue
@@ -153,7 +158,7 @@ def _run(
             if first in own[close]:
                 # A few columns may miss all of a row's large values, so a whole run is kept whole.
                 kept = own if close.mean() > 0.9 else own[close]
-                rank = like, (1 - apart[close] / SAME_ROW).sum()
+                rank = each.is_like(layer), (1 - apart[close] / SAME_ROW).sum()
                 options.append((rank, (each, kept, shift)))
     return max(options, key=lambda option: option[0])[1] if options else None
 
