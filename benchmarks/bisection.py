@@ -1,24 +1,29 @@
 """Time and memory of `bisect`, against one plain run of both models.
 
-Run: python -m benchmarks.bisection [wav2vec2] [gpt2] [depth] [memory]
+Run: python -m benchmarks.bisection [smollm] [gru] [wav2vec2] [gpt2] [small] [growth] [memory]
 """
 
 import copy
 import subprocess
 import sys
+import tempfile
 import threading
+import time
+import warnings
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 import transformers
 
 from benchmarks._timing import best_times, verdict
 from fixtures import wav2vec2
 from fixtures.audio import load_batch
-from pytest_parity import Parity, load
+from pytest_parity import Parity, load, transfer
 from pytest_parity.core.store import DEFAULT_BUDGET_MB
 
-PASSING, FAILING = 5, 12
+PASSING, FAILING = 4, 12
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def hidden(model, *inputs):
@@ -98,16 +103,102 @@ def time_gpt2():
     show("GPT-2, one fault", *times, FAILING)
 
 
-def time_depth():
-    seconds = {}
-    for layers in (4, 40):
-        pair = kernels(lambda layers=layers: seeded_gpt2(layers, 256))
-        _, seconds[layers] = ratio(*pair, tokens(256), hidden, hidden)
-    growth = seconds[40] / seconds[4]
-    print(
-        f"{'40 layers against 4':<32}{seconds[40]:6.2f} s, {growth:4.1f} times {seconds[4]:.2f} s"
-        f" (in step with depth: {verdict(growth <= 12)})"
-    )
+def logits(model, ids):
+    return model(ids, use_cache=False).logits
+
+
+def time_smollm():
+    reference = load(f"hf:{SMOLLM}", dtype="float32", attn_implementation="sdpa")
+    for label, options, target in (
+        ("SmolLM2, SDPA against eager", {"dtype": "float32", "attn_implementation": "eager"}, 4),
+        ("SmolLM2 against bfloat16", {"dtype": "bfloat16"}, 7),
+    ):
+        candidate = load(f"hf:{SMOLLM}", **options)
+        show(label, *ratio(reference, candidate, tokens(128), logits, logits), target)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, width=256):
+        super().__init__()
+        self.cell = torch.nn.GRUCell(width, width)
+
+    def forward(self, x):
+        state = None
+        for step in x.unbind(1):
+            state = self.cell(step, state)
+        return state
+
+
+def called(model, *inputs):
+    return model(*inputs)
+
+
+def loop(steps):
+    torch.manual_seed(0)
+    model = Recurrent().eval()
+    return ratio(model, copy.deepcopy(model), (torch.randn(8, steps, 256),), called, called)
+
+
+def time_gru():
+    show("a GRU cell, 500 calls", *loop(500), 5)
+
+
+def first_call(framework):
+    """With all that is compiled or imported for it, against a warm plain run."""
+    torch.manual_seed(0)
+    widths = [torch.nn.Linear(256, 256), torch.nn.LayerNorm(256), torch.nn.Tanh()]
+    model = torch.nn.Sequential(*(copy.deepcopy(each) for each in widths * 4)).eval()
+    x, call = torch.randn(8, 64, 256), called
+    for weight in model.parameters():
+        weight.data += 0.02 * torch.randn_like(weight)
+    if framework == "ONNX":
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(model, (x,), f"{folder}/m.onnx", dynamo=False)
+            port, call = load(f"onnx:{folder}/m.onnx"), lambda graph, x: graph(x)[0]
+    else:
+        from flax import nnx
+
+        makers = (
+            lambda: nnx.Linear(256, 256, rngs=nnx.Rngs(0)),
+            lambda: nnx.LayerNorm(256, epsilon=1e-5, use_fast_variance=False, rngs=nnx.Rngs(0)),
+            lambda: nnx.tanh,
+        )
+        transfer(model, port := nnx.Sequential(*(make() for make in makers * 4)))
+    start = time.perf_counter()
+    assert Parity().bisect(model, port, inputs=x, cand_call=call)
+    seconds = time.perf_counter() - start
+    with torch.no_grad():
+        [plain] = best_times(lambda: (model(x), np.asarray(call(port, x.numpy()))))
+    show(f"{framework}, the first bisect", plain, seconds, 40)
+
+
+def time_small():
+    for framework in ("ONNX", "Flax"):
+        in_a_fresh_process("first_call", framework)
+
+
+def deep(layers):
+    return ratio(*kernels(lambda: seeded_gpt2(layers, 256)), tokens(256), hidden, hidden)
+
+
+def renamed(count):
+    values = np.random.default_rng(0).standard_normal((count, 8, 8), np.float32)
+    old = {f"blocks.{n}.weight": each for n, each in enumerate(values)}
+    new = {f"stage{n}_kernel": each.copy() for n, each in enumerate(values)}
+
+    def compare():
+        assert Parity().weights(old, new)
+
+    return None, *best_times(compare, rounds=1)
+
+
+def time_growth():
+    for what, work, size in (("layers", deep, 4), ("steps", loop, 200), ("tensors", renamed, 5000)):
+        (_, few), (_, many) = work(size), work(10 * size)
+        print(
+            f"{f'{10 * size:,} {what} against {size:,}':<32}{many:6.2f} s, {many / few:4.1f} times "
+            f"{few:.2f} s (at most 12: {verdict(many / few <= 12)})"
+        )
 
 
 def resident_mb():
@@ -179,10 +270,14 @@ def measure_memory(label):
     )
 
 
+def in_a_fresh_process(function, argument):
+    code = f"from benchmarks.bisection import {function}; {function}({argument!r})"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def memory():
-    for case in HEAVY:  # each in a fresh process, whose heap holds nothing else
-        code = f"from benchmarks.bisection import measure_memory; measure_memory({case!r})"
-        subprocess.run([sys.executable, "-c", code], check=True)
+    for case in HEAVY:  # so that the heap holds nothing else
+        in_a_fresh_process("measure_memory", case)
 
 
 def quieten():
@@ -190,7 +285,15 @@ def quieten():
     transformers.logging.disable_progress_bar()
 
 
-PARTS = {"wav2vec2": time_wav2vec2, "gpt2": time_gpt2, "depth": time_depth, "memory": memory}
+PARTS = {
+    "smollm": time_smollm,
+    "gru": time_gru,
+    "wav2vec2": time_wav2vec2,
+    "gpt2": time_gpt2,
+    "small": time_small,
+    "growth": time_growth,
+    "memory": memory,
+}
 
 if __name__ == "__main__":
     quieten()

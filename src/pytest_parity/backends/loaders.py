@@ -6,9 +6,12 @@ import importlib
 import inspect
 import os
 import sys
+import tempfile
 from typing import Any, Iterable
 
 from .. import backends
+from ..core import memory
+from ..core.store import budget_bytes, trim_heap
 from ..errors import UsageError, suggest
 from .protocol import Scheme
 
@@ -21,11 +24,21 @@ def schemes() -> dict[str, Scheme]:
 def load(scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
     """The model in eval mode, and anything that the user should be warned of."""
     warnings: list[str] = []
+    before = memory.held()
     with backends.keeping_rng():
         model = resolve(schemes()[scheme].loader)(target, dict(options), warnings)
     adapter = backends.of_model(model)
     if adapter and callable(getattr(model, "eval", None)):
         model.eval()
+    taken, room = memory.held() - before, memory.available()
+    if adapter and room is not None and taken > budget_bytes() and room < taken + budget_bytes():
+        adapter.spill(model)  # since the other side is likely to be as large
+        trim_heap()
+        if memory.held() < before + taken // 2:
+            warnings.append(
+                f"{scheme}:{target} takes {taken / 2**30:.1f} GB and two would not fit in memory, "
+                f"so its weights are read from a file in {tempfile.gettempdir()}"
+            )
     return model, warnings
 
 

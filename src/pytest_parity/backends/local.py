@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import itertools
 from contextlib import closing, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any, Callable, ContextManager, Iterator, Mapping
+
+import numpy as np
 
 from .. import backends
 from ..core.fingerprints import fingerprint
 from ..core.modules import Layer
+from ..core.spans import BLOCK, spans
 from ..core.store import Kept, Store
 from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor, kind_of
@@ -112,20 +116,42 @@ class LocalModel:
         return self._altered(names, lambda weight: weight.perturbed(next(seeds)))
 
     def rounded(self, names: list[str], dtype: str) -> ContextManager[None]:
-        return self._altered(names, lambda weight: weight.astype(dtype))
+        return self._altered(names, partial(_rounded, dtype))
 
     @contextmanager
-    def _altered(self, names: list[str], alter: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    def _altered(
+        self, names: list[str], alter: Callable[[Tensor], Tensor | None]
+    ) -> Iterator[None]:
         with undoing() as undo:
             store = undo.enter_context(closing(Store(ORIGINALS_SHARE)))
 
             def restore(name: str, kept: Kept, dtype: str) -> None:
                 self.write(name, Tensor(kept.get(), dtype))
 
+            def kept(tensor: Tensor) -> Tensor:
+                return Tensor(store.keep(tensor.data).get(), tensor.dtype)
+
+            substitute = undo.enter_context(self.adapter.substituting(self.native))
             for name, original in self._at_hand(names):
-                undo.callback(restore, name, store.keep(original.data), original.dtype)
-                self.write(name, alter(original))
+                altered = alter(original)
+                if altered and not substitute(name, partial(kept, altered)):
+                    undo.callback(restore, name, store.keep(original.data), original.dtype)
+                    self.write(name, altered)
             yield
+
+
+def _rounded(dtype: str, weight: Tensor) -> Tensor | None:
+    """In its own dtype. None if rounding leaves it as it is."""
+    parts = [index for _, index in spans(weight.shape, BLOCK)]
+    if weight.dtype == dtype or (
+        (weight.dtype, dtype) == ("float32", "bfloat16")  # as when it was saved in bfloat16
+        and not any((weight.part(index).data.view(np.uint32) & 0xFFFF).any() for index in parts)
+    ):
+        return None
+    data = np.empty(weight.shape, weight.data.dtype)
+    for index in parts:
+        data[index] = weight.part(index).astype(dtype).astype(weight.dtype).data
+    return Tensor(data, weight.dtype)
 
 
 def local_model(value: Any) -> LocalModel | None:

@@ -217,6 +217,16 @@ class Adapter:
     def write(self, model: Any, name: str, tensor: Tensor) -> None:
         raise UsageError(f"the backend {self.name!r} cannot write weights")
 
+    def substituting(self, model: Any) -> ContextManager[Callable[..., bool]]:
+        """Gives `substitute(name, values)`, which has a weight use `values()` until the end.
+
+        That leaves the weight's own memory unread. If it returns false, the weight is written.
+        """
+        return nullcontext(lambda name, values: False)
+
+    def spill(self, model: Any) -> None:
+        """Move its weights from memory to a temporary file."""
+
     def intercept(self, model: Any, hook: Hook) -> ContextManager[None]:
         """Call `hook` at the entry to and exit from every module. `Watcher` makes the events."""
         return nullcontext()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError, WorkerError
 from ..files import require_writable, write_atomically
+from ..phrases import count
 from .output import show
 
 if TYPE_CHECKING:
@@ -36,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_loading(parser, SIDES)
     add("--inputs", type=Path, metavar="FILE", help="tensors (.npz, .json) or lines of text (.txt)")
     add("--budget", type=int, metavar="RUNS", help="for probing other inputs; 0 tries none")
+    add(
+        "--layers",
+        type=int,
+        metavar="N",
+        help="load only the first N blocks of transformers models",
+    )
     add("--padding-side", choices=("left", "right"), help="probe padding on this side alone")
     add("--atol", type=float, metavar="X", help="a limit, in place of the measured one")
     for flag, text in OUTPUTS.items():
@@ -105,6 +112,12 @@ def run(args: argparse.Namespace) -> int:
 
     specs = [spec_of(args, side) for side in SIDES]
     _validate(args)
+    for spec in specs if args.layers is not None else ():
+        if spec.scheme != "hf":
+            raise UsageError(
+                f"--layers cuts only transformers' models, and {spec} is none; leave it out"
+            )
+        spec.options["layers"] = args.layers
     options = {
         k: v for k in ("budget", "padding_side", "atol") if (v := getattr(args, k)) is not None
     }
@@ -118,6 +131,9 @@ def run(args: argparse.Namespace) -> int:
                 loaded.append(load(spec, side, stack))
         checks = Parity().check(loaded[0][0], loaded[1][0], inputs=inputs, **options)
     warnings = [text for _, said in loaded for text in said]
+    if args.layers:
+        caveat = f"--layers kept the check to the first {count(args.layers, 'block')}"
+        checks[0] = replace(checks[0], caveats=(caveat, *checks[0].caveats))
     _report(args, specs, checks, warnings, options)
     return int(not all(checks))
 

@@ -100,14 +100,14 @@ class Store:
     def make_room(self) -> None:
         """Before a run, if memory is short. Pages that are given back take time to get again."""
         if self.spilt:
-            _trim_heap()
+            trim_heap()
 
     def close(self) -> None:
         if self._file:
             self._file.close()
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """glibc holds on to what a run freed, though the next run's large tensors cannot use it."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
     if trim:

@@ -116,12 +116,17 @@ class Tensor:
         """Each finite, non-zero value moved by one unit in its last place, up or down."""
         if kind_of(self.dtype) != "float" or self.dtype not in ROUNDOFF:
             return self
-        bits = self.data.copy().view(f"i{self.data.itemsize}")
-        step = np.random.default_rng(seed).integers(0, 2, self.shape, dtype=np.int8) * 2 - 1
-        moved = Tensor(np.asarray(bits + step).astype(bits.dtype).view(self.data.dtype), self.dtype)
-        values = self.values()
-        free = np.isfinite(values) & (values != 0) & np.isfinite(moved.values())
-        return Tensor(np.where(free, moved.data, self.data), self.dtype)
+        flat = self.data.copy().reshape(-1)
+        ups = np.random.default_rng(seed).integers(0, 2, flat.size, dtype=np.int8)
+        for start in range(0, flat.size, BLOCK):
+            block = flat[start : start + BLOCK]
+            bits = block.view(f"i{block.itemsize}") + (ups[start : start + BLOCK] * 2 - 1)
+            values, moved = (
+                Tensor(x, self.dtype).values() for x in (block, bits.view(block.dtype))
+            )
+            free = np.isfinite(values) & (values != 0) & np.isfinite(moved)
+            np.copyto(block, bits.view(block.dtype), where=free)
+        return Tensor(flat.reshape(self.shape), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -186,8 +191,16 @@ def _flatten(array: Array) -> Array:
 
 
 def _bfloat16_bits(array: Array) -> Array:
-    with np.errstate(over="ignore"):
-        single = array.astype(np.float32).reshape(-1)
-    bits = single.view(np.uint32)
-    nearest_even = (bits + (np.uint32(0x7FFF) + ((bits >> 16) & 1))) >> 16
-    return np.where(np.isnan(single), 0x7FC0, nearest_even).astype(np.uint16).reshape(array.shape)
+    flat, rounded = array.reshape(-1), np.empty(array.size, np.uint16)
+    for start in range(0, array.size, BLOCK):
+        with np.errstate(over="ignore"):
+            single = np.ascontiguousarray(flat[start : start + BLOCK], np.float32)
+        nearest_even = single.view(np.uint32) >> 16
+        nearest_even &= 1
+        nearest_even += 0x7FFF
+        nearest_even += single.view(np.uint32)
+        nearest_even >>= 16
+        if np.isnan(single.max()):
+            nearest_even[np.isnan(single)] = 0x7FC0
+        rounded[start : start + BLOCK] = nearest_even
+    return rounded.reshape(array.shape)

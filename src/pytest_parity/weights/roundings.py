@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -86,6 +86,9 @@ class Roundings:
                     continue
                 if kind_of(original.dtype) == "float":
                     rounded = self._rounded(weight.name, layer, original.values())
+                    if layer.kind == "embedding":  # a head may be its transpose, and have no name
+                        head = replace(layer, kind="dense")
+                        self._rounded(weight.name, head, original.values())
                     yield from (
                         [] if rounded is None else [(weight.name, original, Tensor.of(rounded))]
                     )

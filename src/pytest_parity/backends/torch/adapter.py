@@ -15,6 +15,7 @@ from .configs import config, reconfigured
 from .derivatives import gradient_masks, gradients, pull_back, watch
 from .exported import runnable
 from .hooks import intercept
+from .large import spill, substituting
 from .snapshot import keeping_state
 from .state import keeping_rng, running, seeded
 from .structure import holding, is_model, precision, widened

@@ -6,6 +6,7 @@ import difflib
 import inspect
 import os
 import weakref
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Iterator
 
 from ... import backends
@@ -36,6 +37,7 @@ _MODEL_OPTIONS = (
     "variant",
     "use_safetensors",
 )
+_DEPTHS = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers", "depth")
 # difflib's ratio, above which an unknown option is taken for a slip of the keyboard.
 _MISSPELT = 0.8
 
@@ -50,6 +52,14 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     config: Any = options.get("config")
     if not hasattr(config, "model_type"):  # it may be given as an object or as a path
         config = _hf_config(spec, os.fspath(config or target), where)
+    if (layers := options.pop("layers", None)) is not None:
+        total = _keep_first(spec, config, layers)
+        settings = {k: options.pop(k) for k in list(options) if k != "dtype" and hasattr(config, k)}
+        config.update(settings)  # which a loader that is given a config would not apply
+        options["config"] = config
+        warnings += [f"only the first {layers} of {total} blocks of {spec} were loaded"] * (
+            layers < total
+        )
     architecture = _architecture(spec, options.get("architectures", config.architectures))
     if architecture is None and isinstance(blank, str):
         architecture = hf_classes.for_task(config, blank)
@@ -64,7 +74,8 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     known = [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
     try:
         given = _with_dtype_as_known(options)
-        model, info = choice.loader.from_pretrained(target, output_loading_info=True, **given)
+        with nullcontext() if layers is None else _quietly():  # it would list each weight left out
+            model, info = choice.loader.from_pretrained(target, output_loading_info=True, **given)
     except Exception as error:  # each file format has a type of its own
         if "unexpected keyword" in str(error):
             check_options(spec, options, known)
@@ -78,11 +89,43 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     if random := [*info["missing_keys"], *mismatched]:
         warnings.append(f"{spec} has no values for {some(random)}: left at random")
     built = type(model).__name__
-    if architecture not in (None, built) and (unused := info["unexpected_keys"]):
+    if layers is None and architecture not in (None, built) and (unused := info["unexpected_keys"]):
         warnings.append(f"{spec} names {architecture}, and {built} does not use {some(unused)}")
     warnings += _substitutions(target, model, config, options)
     _SOURCES[model] = target, where
     return model
+
+
+def _keep_first(spec: str, config: Any, layers: Any) -> int:
+    """Cuts each stack of blocks, as both an encoder's and a decoder's. Returns the deepest."""
+    if type(layers) is not int or layers < 1:
+        raise UsageError(f"{spec}: layers={layers!r} is no count of blocks; give 1 or more")
+    depths: list[int] = []
+    inner = (each for each in vars(config).values() if hasattr(each, "model_type"))
+    for each in (config, *inner):
+        own = {name: n for name in _DEPTHS if type(n := getattr(each, name, None)) is int}
+        for name, value in list(vars(each).items()):  # a setting for each block
+            if isinstance(value, list) and len(value) in own.values() and "layer" in name:
+                setattr(each, name, value[:layers])
+        for name, depth in own.items():
+            with suppress(AttributeError, NotImplementedError):  # it follows from another
+                setattr(each, name, min(depth, layers))
+        depths += own.values()
+    if not depths:
+        raise UsageError(f"{spec} states no number of blocks, so it cannot be cut; check it whole")
+    return max(depths)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    from transformers import logging
+
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
 
 
 def _blank(spec: str, loader: Any, config: Any, options: dict[str, Any]) -> Any:

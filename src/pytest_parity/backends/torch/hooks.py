@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
@@ -18,14 +17,14 @@ from ..introspection import patched
 from ..watcher import Watcher
 from .compiled import eagerly
 from .structure import modules
-from .tensors import borrow, export, fitted, is_plain, storage_of, unmoded, version, writing
+from .tensors import borrow, export, fitted, held, is_plain, storage_of, unmoded, version, writing
 
 _FUSING = frozenset(["activation_relu_or_gelu", "enable_nested_tensor", "use_nested_tensor"])
 
 
 @contextmanager
 def intercept(model: Any, hook: Hook) -> Iterator[None]:
-    owned = {storage_of(t) for t in _held(model) if is_plain(t)}
+    owned = {storage_of(t) for t in held(model) if is_plain(t)}
     overwritten = _Overwritten()
     replace = functools.partial(_replace, owned, keep=overwritten.keep)
     watcher = Watcher(hook, is_plain, export, replace, version, _like)
@@ -108,11 +107,6 @@ def _wrap(stack: ExitStack, path: str, module: Any, around: Callable[..., Any]) 
     for name in ("_call_impl", "forward"):
         if hasattr(module, name):  # a scripted container has no forward
             stack.enter_context(patched(module, name, wrap(getattr(module, name))))
-
-
-def _held(model: Any) -> Iterator[Any]:
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    return itertools.chain(model.parameters(), model.buffers(), attributes)
 
 
 def _replace(

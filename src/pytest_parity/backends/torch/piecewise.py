@@ -13,8 +13,10 @@ from torch.nn import functional
 
 # torch unfolds a float64 convolution's input, once for each tap. This many elements stay in cache.
 UNFOLDED = 1 << 20
-# A weight is upcast this many elements at a time: a vocabulary's may be a quarter of its model.
-UPCAST = 1 << 23
+# A weight is upcast this many elements at a time, which stay in cache and need no fresh pages.
+UPCAST = 1 << 18
+# Thinner bands would make a slow product of a long input.
+MIN_BAND = 64
 
 
 def convolution(
@@ -61,7 +63,7 @@ def product(function: Callable[..., Any], input: Any, weight: Any, bias: Any = N
     """In bands of output features."""
     if weight.dim() != 2 or weight.numel() <= UPCAST or (bias is not None and bias.dim() != 1):
         return None
-    input, rows = input.double(), max(1, UPCAST // weight.shape[1])
+    input, rows = input.double(), max(MIN_BAND, UPCAST // weight.shape[1])
     result = input.new_empty((*input.shape[:-1], len(weight)))
     for first in range(0, len(weight), rows):
         band = slice(first, first + rows)

@@ -25,7 +25,7 @@ from ..watcher import Watcher
 from . import BACKEND, hooks
 from .ranks import Ranks
 from .structure import find, modules
-from .tensors import adopt, borrow, export, is_plain, is_tensor, storage_of, unmoded, version
+from .tensors import adopt, borrow, export, held, is_plain, is_tensor, storage_of, unmoded, version
 from .writes import unwatched
 
 
@@ -145,8 +145,8 @@ class ShardedModel(LocalModel):
 
     @contextmanager
     def intercept(self, hook: Hook, reading: set[str] | None = None) -> Iterator[None]:
-        held = (_local(each) for each in hooks._held(self.native) if is_plain(each))
-        owned = set(map(storage_of, held))
+        tensors = (_local(each) for each in held(self.native) if is_plain(each))
+        owned = set(map(storage_of, tensors))
 
         def replace(old: Any, new: Tensor) -> Any:
             local = _local(old)

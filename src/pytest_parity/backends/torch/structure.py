@@ -14,6 +14,7 @@ from ..flow_values import sources
 from ..interrupts import undoing
 from ..introspection import commonest, settings_of, source_of
 from ..protocol import Offloaded
+from .large import read_offloaded, write_offloaded
 from .tensors import borrow, dtype_name, export, is_plain, unmoded, writing
 from .writes import unwatched
 
@@ -111,12 +112,15 @@ def find(model: Any, name: str) -> Any:
 
 def read(model: Any, name: str) -> Tensor:
     weight = find(model, name)
-    if weight.is_meta:
+    if weight.is_meta and (weight := read_offloaded(model, name, weight)) is None:
         raise Offloaded(f"{name!r} is on the meta device, so it has no values; load it on another")
     return export(weight)
 
 
 def write(model: Any, name: str, tensor: Tensor) -> None:
+    if (hollow := find(model, name)).is_meta:
+        write_offloaded(model, name, hollow, tensor.copy())
+        return
     with unmoded(), unwatched():
         weight = find(model, name).data  # which leaves the version that a snapshot goes by
         with writing(weight):

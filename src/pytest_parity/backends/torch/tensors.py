@@ -186,3 +186,9 @@ def devices_of(model: Any) -> Iterator[Any]:
 def copy(value: Any) -> Any:
     with unmoded():
         return value.detach().clone()
+
+
+def held(model: Any) -> Iterator[Any]:
+    """Its weights, and every other attribute of its modules."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return itertools.chain(model.parameters(), model.buffers(), attributes)
