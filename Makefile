@@ -8,12 +8,16 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadsc
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# The demo needs only the first.
+BASE := .venv/.base
 VENV := .venv/.installed
 CHECKPOINTS := .cache/wav2vec2/finetuned.pt
-ENVIRONMENTS := $(foreach name,fairseq tools py38 oldest llama converter,.envs/$(name)/.installed)
+ENVIRONMENTS := $(foreach name,fairseq tools py38 oldest llama converter browser,.envs/$(name)/.installed)
 
 packages.fairseq := python=3.10 fairseq pytorch-cpu
 packages.llama := python=3.11 llama-cpp-python jinja2
+# With the libraries that a machine without a desktop lacks.
+packages.browser := firefox geckodriver gtk3 nss alsa-lib dbus fonts-conda-forge
 packages.tools := actionlint
 # The oldest interpreter that a worker runs in, and the lower bounds in pyproject.toml.
 packages.py38 := python=3.8 numpy=1.17
@@ -40,15 +44,15 @@ packages.torch1.9 := python=3.8 pytorch-cpu=1.9.1
 packages.torch1.13 := python=3.8 pytorch-cpu=1.13.1
 OLD_WORKERS := torch1.9 torch1.13
 
-.PHONY: help demo test quick lint examples score bench bounds gpu install browser
+.PHONY: help demo test quick lint examples score bench bounds gpu install
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
 
-demo: $(VENV) $(CHECKPOINTS) ## Show a correct port passing, and one with a planted fault failing
+demo: $(BASE) $(CHECKPOINTS) ## Show a correct port passing, and one with a planted fault failing
 	$(BIN)/python examples/demo.py
 
-test: browser install lint ## Lint, then run every test and every example but GGUF and Ludwig
+test: install lint ## Lint, then run every test and every example but GGUF and Ludwig
 	@# The examples are few and slow, so they start first.
 	$(PYTEST) examples tests --ignore examples/ludwig --ignore examples/gguf
 
@@ -98,17 +102,15 @@ gpu: $(VENV) ## Run the tests that use an accelerator, and stop if there is none
 
 install: $(VENV) $(ENVIRONMENTS) $(CHECKPOINTS) ## Only install
 
-browser:
-	@command -v chromium >/dev/null || { \
-		echo "The tests of the HTML reports need 'chromium' on PATH. Install it with"; \
-		echo "'sudo apt-get install chromium' or your system's equivalent, or run 'make quick'."; \
-		exit 1; }
-
-$(VENV): requirements-torch.txt requirements-dev.txt pyproject.toml
+$(BASE): requirements-torch.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 		echo "The tests need Python 3.11 or later: run 'make PYTHON=python3.11 ...'."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile -r requirements-torch.txt
+	$(BIN)/python -m pip install --quiet --no-compile -e '.[hf,env]'
+	touch $@
+
+$(VENV): $(BASE) requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	@# It asks for TensorFlow's GPU build.
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps 'tf-keras~=2.22.0'
@@ -116,7 +118,7 @@ $(VENV): requirements-torch.txt requirements-dev.txt pyproject.toml
 	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
-.envs/%/.installed: | $(VENV)
+.envs/%/.installed: | $(BASE)
 	$(BIN)/parity env $(@D) $(packages.$*)
 	touch $@
 
@@ -135,5 +137,5 @@ $(VENV): requirements-torch.txt requirements-dev.txt pyproject.toml
 	$(BIN)/python examples/ludwig/setup_env.py
 	touch $@
 
-$(CHECKPOINTS): | $(VENV) .envs/fairseq/.installed
+$(CHECKPOINTS): | $(BASE) .envs/fairseq/.installed
 	$(BIN)/python -m fixtures.wav2vec2

@@ -16,7 +16,7 @@ import pytest
 
 import pytest_parity
 from fixtures.manual import PREAMBLES
-from pytest_parity import Parity
+from pytest_parity import Parity, ledger
 from pytest_parity.cli import COMMANDS
 from pytest_parity.plugin import pytest_addoption
 
@@ -96,10 +96,19 @@ def test_a_sample_runs(sample, tmp_path, monkeypatch, capsys):
         run_in_pytest(code, sample.names(), tmp_path, monkeypatch)
     else:
         names = {"parity": Parity(), "pytest_parity": pytest_parity, **sample.names()}
-        exec(compile(code, sample.page, "exec"), names)
+        made = []
+        with ledger.listening(made.append):
+            exec(compile(code, sample.page, "exec"), names)
+        converted = "checked: the outputs agree" in str(names.get("result"))
+        assert made or converted, "the sample makes no check"
         assert all(names["parity"].checks), names["parity"].report()
         if "print(" in code and sample.shown.startswith("parity:"):
             assert STEADY.findall(capsys.readouterr().out) == STEADY.findall(sample.shown)
+
+
+def test_a_sample_that_makes_no_check_does_not_pass(tmp_path, monkeypatch, capsys):
+    with pytest.raises(AssertionError, match="makes no check"):
+        test_a_sample_runs(Sample(MANUAL[0], 1, "", "x = 1 + 1", ""), tmp_path, monkeypatch, capsys)
 
 
 def run_in_pytest(code, names, folder, monkeypatch):

@@ -173,6 +173,8 @@ class Check:
     mask: Any = field(default=None, repr=False, compare=False)  # and for `mask=`
     # For a quantised port: what its weights were shown to be, and what the rounding costs.
     quantisation: tuple[str, ...] = ()
+    # Only for an HTML report: the two sides, the inputs and what was not judged, each with a label.
+    evidence: tuple[tuple[str, str], ...] = ()
     _unreached: str = field(default="", repr=False, compare=False)  # the note on its input
     _settings: str = field(default="", repr=False, compare=False)  # the caveat on its configs
     # `Parity` gives it the report's wording, on which plain data may not depend.

@@ -11,7 +11,8 @@ from typing import Any
 
 from . import ledger
 from .checks.compare import Criteria, globs, judge
-from .checks.quantised import exactly
+from .checks.evidence import with_evidence
+from .checks.quantised import Sides, exactly
 from .checks.stage import stage
 from .checks.tables import with_cells
 from .core.tolerances import Tolerance
@@ -31,6 +32,10 @@ def _whole(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 0:
         raise UsageError(f"{name}={value!r} is no count of model runs; give one such as {BUDGET}")
     return int(value)
+
+
+def _judged(sides: Sides, criteria: Criteria, check: Callable[..., Check]) -> Check:
+    return with_evidence(exactly(sides, criteria, check), *sides)
 
 
 class Parity:
@@ -101,7 +106,7 @@ class Parity:
         reference = Runner("reference", ref_fn, self._inputs(inputs), framework=pair[0])
         candidate = Runner("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
         sides = reference.seeded(seed), candidate.seeded(seed)
-        return self._keep(exactly(sides, criteria, lambda a, b: stage(str(name), a, b, criteria)))
+        return self._keep(_judged(sides, criteria, lambda a, b: stage(str(name), a, b, criteria)))
 
     def compare(
         self,
@@ -177,7 +182,7 @@ class Parity:
         ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs))
         cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs))
         sides = ref.seeded(seed), cand.seeded(seed)
-        return self._keep(exactly(sides, criteria, lambda a, b: bisect(a, b, criteria, rules)))
+        return self._keep(_judged(sides, criteria, lambda a, b: bisect(a, b, criteria, rules)))
 
     def probe(
         self,
@@ -218,7 +223,7 @@ class Parity:
         ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs)).seeded(seed)
         cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs)).seeded(seed)
         runs = _whole("budget", budget)
-        return self._keep(exactly((ref, cand), criteria, lambda a, b: probe(a, b, criteria, runs)))
+        return self._keep(_judged((ref, cand), criteria, lambda a, b: probe(a, b, criteria, runs)))
 
     def tokenizers(
         self, reference: Any, candidate: Any, *, texts: str | Iterable[str] | None = None

@@ -159,6 +159,29 @@ def test_a_wrong_weight_does_not_pass_for_a_rounding(folder, reference, tmp_path
     assert (finding.candidate, finding.cause) == (name, "weight-differs")
 
 
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K_M"])
+def test_fine_tuning_far_under_a_step_does_not_pass(folder, kind):
+    tuned = load(f"hf:{folder / 'llama'}")
+    weight = tuned.model.layers[1].self_attn.q_proj.weight
+    weight.data += 0.01 * weight.std() * torch.randn(weight.shape, generator=torch.manual_seed(0))
+    [finding] = bisect(tuned, port(file(folder, kind))).findings
+    assert (finding.candidate, finding.cause) == ("blk.1.attn_q.weight", "weight-differs")
+
+
+def test_one_expert_of_a_fused_stack_is_compared(folder, tmp_path):
+    def dead(name, experts):
+        return (
+            experts * [[[1]], [[0]], [[1]], [[1]]] if name == "blk.1.ffn_up_exps.weight" else None
+        )
+
+    model, path = load(f"hf:{folder / 'qwen3_moe'}"), file(folder, name="qwen3_moe")
+    assert Parity().weights(model, port(path))
+    check = Parity().weights(model, port(with_rows(path, tmp_path / "m.gguf", dead)))
+    assert [(f.candidate, f.cause) for f in check.findings] == [
+        ("blk.1.ffn_up_exps.weight", "weight-differs")
+    ]
+
+
 def test_an_importance_matrix_passes_with_a_caveat(folder, reference, tmp_path):
     (text := tmp_path / "text.txt").write_text("The channels that matter are kept. " * 40)
     tool, matrix = LLAMA / "bin" / "llama-imatrix", tmp_path / "matrix.gguf"
@@ -300,6 +323,10 @@ def test_bad_options_inputs_and_interpreters_say_what_to_do(folder, reference, p
         bisect(reference, port(path, n_ctx=8))
     with pytest.raises(UsageError, match=f"unknown option 'rope.freq_base'.*{BASE}"):
         port(path, **{"rope.freq_base": 1.0})
+    with pytest.raises(UsageError, match="unknown option 'llama.rope.freq_bas'"):
+        port(path, **{"llama.rope.freq_bas": 1.0})
+    with pytest.raises(UsageError, match="of the wrong type"):
+        port(path, **{BASE: "abc"})
     with pytest.raises(UsageError, match="llama-cpp-python is not installed.*parity env"):
         load(f"gguf:{path}", python=program("oldest"))
     with pytest.raises(WorkerError, match="outside the file's 49,152 tokens"):

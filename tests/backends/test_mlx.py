@@ -24,7 +24,9 @@ def folder(tmp_path_factory):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 96}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.1)
-    transformers.LlamaForCausalLM(config).save_pretrained(path := tmp_path_factory.mktemp("llama"))
+    model = transformers.LlamaForCausalLM(config)
+    model.model.norm.weight.data += 0.1 * torch.randn(64)
+    model.save_pretrained(path := tmp_path_factory.mktemp("llama"))
     return path
 
 
@@ -82,7 +84,7 @@ def test_quantising_hides_neither_a_setting_nor_a_weight(folder, dtype):
         port = load(f"mlx:{folder}", dtype=dtype, **settings)
         port.model.layers[1].mlp.up_proj.weight *= scale
         mn.quantize(port, 32, 4)
-        reference = load(f"hf:{folder}", dtype=dtype)
+        reference = load(f"hf:{folder}")
         return Parity().bisect(reference, port, inputs=IDS, ref_call=lambda m, ids: m(ids).logits)
 
     assert quantised(), str(quantised())

@@ -270,7 +270,7 @@ def test_an_int8_graph_fails_unless_a_tolerance_is_given(net, traced, int8):
     check = bisect(net, int8)
     assert not check
     said = " ".join(check.quantisation)
-    assert "(int8) is a rounding" in said and "quantising costs" in said, str(check)
+    assert "is a rounding" in said and "quantising costs" in said, str(check)
 
 
 def test_int8_weights_read_as_the_floats_that_they_stand_for(net, int8):

@@ -24,7 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def cells():
-    table = DOCS.read_text(encoding="utf-8").split("\n\n")[1].splitlines()
+    blocks = DOCS.read_text(encoding="utf-8").split("\n\n")
+    table = next(block for block in blocks if block.startswith("| Check")).splitlines()
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table)
     for check, *claims in rows:
         for side, claim in zip(header[1:], claims, strict=True):

@@ -317,10 +317,10 @@ class TestOffloadedWeights:
         candidate.model.layers[1].mlp.act_fn = nn.GELU()
         assert places(stage(*sides, torch.arange(12)[None])) == ["model.layers.1.mlp.act_fn"]
 
-    def test_against_16_bits_the_limit_is_coarse_and_says_so(self, models):
+    def test_against_16_bits_they_are_rounded_as_any_others(self, models):
         how = dict.fromkeys(["ref_call", "cand_call"], lambda model, ids: model(ids).logits)
         check = bisect(models[0], models[1].to(BF16), torch.arange(12)[None], **how)
-        assert check and "below bfloat16 noise is unseen" in first_line(check), check
+        assert check and not check.caveats, check
 
 
 class Heads(nn.Module):

@@ -6,6 +6,7 @@ import numpy.random  # noqa: F401  (pytester unloads what a run imports, and num
 import pytest
 
 import pytest_parity
+from pytest_parity import backends
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -14,10 +15,10 @@ def whole_package():
     root = Path(pytest_parity.__file__).parent
     for path in root.rglob("*.py"):
         parts = path.relative_to(root).with_suffix("").parts
-        adapter = parts[0] == "frameworks" and len(parts) > 2
-        in_use = parts[1:2] == ("torch",) and "torch" in sys.modules
-        if parts[-1] != "__main__" and (in_use or not adapter):
+        in_a_worker = parts[:2] == ("backends", "gguf")
+        if parts[-1] != "__main__" and not in_a_worker:
             importlib.import_module(".".join([root.name, *parts]).removesuffix(".__init__"))
+    backends.declared()
 
 
 @pytest.fixture

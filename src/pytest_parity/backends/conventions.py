@@ -6,6 +6,8 @@ The functions at the end run in the model's own interpreter.
 from __future__ import annotations
 
 import inspect
+import platform
+import sys
 from typing import Any, Dict, Mapping, NamedTuple, Tuple
 
 import numpy as np
@@ -171,6 +173,14 @@ def describe(model: Any) -> Interface:
 
 def tokenizers(model: Any) -> dict[str, Any]:
     return _of(model).tokenizers()
+
+
+def versions(model: Any) -> list[str]:
+    """Of the library that defines the model, of its framework, and of Python."""
+    names = type(model).__module__.partition(".")[0], *_of(model).adapter.backend.libraries
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
+    stated = (f"{name} {version}" for name, version in found.items() if version)
+    return [*stated, f"Python {platform.python_version()}"]
 
 
 def stored_tokenizer(model: Any) -> Any:

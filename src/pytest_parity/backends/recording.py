@@ -65,6 +65,9 @@ class Recording(ABC):
     def parts(self, op: Op, call: Callable[[], Any]) -> list[tuple[str, list[Any], Any]]:
         return []
 
+    def weight_named(self, native: Any) -> str | None:
+        return self._names.get(id(native))
+
     def version(self, native: Any) -> int:
         """It changes when a tensor is written to."""
         return 0
@@ -112,7 +115,7 @@ class Recording(ABC):
         known = op is not None and alive() is value  # type: ignore[misc]
         if known and version == self.version(value):
             return op
-        weight = self._names.get(id(value))
+        weight = self.weight_named(value)
         given = Op("given", *about, native=self.kept(value, bool(weight)), weight=weight)
         if op and known:
             given.stack, given.layer = op.stack, op.layer

@@ -56,17 +56,21 @@ class Watcher:
         self, layer: str, edge: Edge, tree: Any, skippable: bool
     ) -> tuple[Any, Tensor | None]:
         natives: dict[str, Any] = {}
+        succeeded: list[str] = []
 
         def collect(slot: str, value: Any) -> Any:
             if self.is_tensor(value):
                 successor = self._seen_as(value).successor
                 natives[slot] = value if successor is None else successor
+                succeeded.extend([slot] * (successor is not None))
             return value
 
         map_leaves(collect, tree)
         tensors = {slot: self.export(value) for slot, value in natives.items()}
         serials = {slot: self._seen_as(value).serial for slot, value in natives.items()}
         answer = dict(self.hook(Event(layer, edge, tensors, serials, skippable, natives)) or {})
+        if not (answer or succeeded):
+            return tree, None
         result = answer.pop(RESULT, None)
         for slot, tensor in answer.items():
             old = natives[slot]

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 
 from ..backends.interrupts import undoing
 from ..backends.protocol import Capability, Model
 from ..core.store import Kept, Store
 from ..core.tensors import HALF, Tensor
-from ..core.thresholds import SAME_QUANTISER
 from ..phrases import count, listed
 from ..results import Check, Finding
 from ..runners.runner import Runner
+from ..tolerance.precision import plan_rounding, take_inventory
 from ..weights.roundings import Quantised, Roundings
 from .compare import Criteria
 from .costs import Costs
@@ -59,7 +59,7 @@ def all_exactly(
         costs = stack.enter_context(closing(Costs(reference.refreshed(), candidate, criteria)))
         quantised = stack.enter_context(_dequantised(reference.models[0], port))
         if not as_it_is:
-            with port.widened():
+            with _in_the_same_16_bits(reference.models[0], port), port.widened():
                 done = checks(reference.refreshed(), candidate.refreshed(exact=True))
         sound = all(each.vouched.all() for each in quantised) and (as_it_is or done[0].ok)
         notes = costs.notes(quantised, as_it_is) if sound else []
@@ -91,6 +91,15 @@ def _dequantised(reference: Model, candidate: Model) -> Iterator[list[Quantised]
         yield roundings.quantised
 
 
+def _in_the_same_16_bits(reference: Model, candidate: Model) -> AbstractContextManager[None]:
+    """The weights that were not quantised, such as a norm's, may have been cast."""
+    dtypes = (w.dtype for layer in candidate.layers() for w in layer.weights)
+    if (dtype := next((each for each in dtypes if each in HALF), None)) is None:
+        return nullcontext()
+    plan = plan_rounding(*(take_inventory(model, dtype) for model in (reference, candidate)))
+    return reference.rounded(plan.shared, dtype)
+
+
 def _with_account(
     check: Check, quantised: list[Quantised], costs: list[str], as_it_is: bool
 ) -> Check:
@@ -111,9 +120,7 @@ def _with_account(
     held = ", ".join(f"{number} " * (len(kinds) > 1) + kind for kind, number in kinds)
     said = f"each of {count(len(quantised), 'weight')} ({held}) is a rounding of the reference's"
     said += "" if as_it_is else ", which was given those values to judge the logic alone"
-    loose = [
-        each.weight.name for each in quantised if each.calibrated or each.excess > SAME_QUANTISER
-    ]
+    loose = [each.weight.name for each in quantised if not each.exact]
     caveat = (
         f"{count(len(loose), 'weight')} cannot be quantised again to the same values, as with an "
         "importance matrix, so a change about as small as their rounding would not show"
@@ -121,13 +128,15 @@ def _with_account(
     return replace(
         check,
         quantisation=(*[said] * bool(quantised), *costs),
-        caveats=(*check.caveats, *[caveat] * bool(loose and not as_it_is)),
+        caveats=(*[caveat] * bool(loose and not as_it_is), *check.caveats),
     )
 
 
 def _finding(each: Quantised) -> Finding:
     lone = int((~each.vouched).sum())
-    if each.holders:
+    if each.holders and not each.exact and lone == len(each.vouched):
+        message = f"it is near the reference's, but rounding that to {each.kind} gives other values"
+    elif each.holders:
         message = f"{lone:,} of its {len(each.vouched):,} rows are no rounding of the reference's"
     elif each.source:
         message = f"it is further from the reference's than rounding to {each.kind} would take it"

@@ -65,6 +65,10 @@ def weights_in_use(reference: Runner, candidate: Runner, search: Check) -> Check
         for each in (aside["reference"], aside["candidate"], rows)
     )
     grave = ["unsure", "rewritten", *["reference"] * (ours - theirs > MOST_MISSING * paired)]
+    stacks = (row for row in aside["candidate"] if len(row.shape or ()) > 2)
+    if any(layers[row.path].kind not in READ_WHOLE for row in stacks if row.path in layers):
+        said["candidate"] += "; of such a stack, a run judges only the experts that it chooses"
+        grave.append("candidate")
     caveats = tuple(said.pop(kind) for kind in grave if kind in said)
     notes = (*said.values(), *check.notes)
     return replace(check, rows=tuple(rows), findings=tuple(kept), notes=notes, caveats=caveats)

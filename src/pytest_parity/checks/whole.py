@@ -22,6 +22,7 @@ from .batches import require_side
 from .bisect import bisect
 from .compare import Criteria, judge, nothing_compared
 from .decode import decode
+from .evidence import with_evidence
 from .pair import Pair
 from .probe import probe
 from .quantised import all_exactly
@@ -50,7 +51,8 @@ def whole(
             pair.exact = not candidate.quantised
             return _checks(pair, criteria, budget, side, bar)
 
-        return all_exactly(pair.runners(), criteria, checks)
+        first, *rest = all_exactly(pair.runners(), criteria, checks)
+    return [with_evidence(first, *pair.runners()), *rest]
 
 
 def _checks(

@@ -133,7 +133,8 @@ def run(args: argparse.Namespace) -> int:
     warnings = [text for _, said in loaded for text in said]
     if args.layers:
         caveat = f"--layers kept the check to the first {count(args.layers, 'block')}"
-        checks[0] = replace(checks[0], caveats=(caveat, *checks[0].caveats))
+        evidence = (*checks[0].evidence, ("Not judged", caveat))
+        checks[0] = replace(checks[0], caveats=(caveat, *checks[0].caveats), evidence=evidence)
     _report(args, specs, checks, warnings, options)
     return int(not all(checks))
 

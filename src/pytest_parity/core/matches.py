@@ -13,9 +13,11 @@ from .alignment import Alignment
 from .relative_error import RelativeError, relative_error
 from .spans import BLOCK, spans
 from .taps import Tap
-from .tensors import Array, Tensor
+from .tensors import Array, Tensor, name_of
 from .thresholds import OWN_FILLING
 from .trace import Activation, PaddingMasks
+
+_NONE = RelativeError.even(0.0)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,10 @@ class Link:
         return None if widest[0] <= OWN_FILLING * widest[1] else mask
 
     def error(self, cand: Array, masks: PaddingMasks) -> RelativeError:
-        return self._error(self.ref(), cand, masks)
+        expected = self.ref()
+        if cand.size <= BLOCK and (expected == self.alignment.of_cand(cand)).all():
+            return _NONE  # as most are, where the two sides have the same kernels
+        return self._error(expected, cand, masks)
 
     def between(self, first: Array, second: Array, masks: PaddingMasks) -> RelativeError:
         """How far apart two runs of the candidate are."""
@@ -69,7 +74,7 @@ class Link:
                 part if part is None else part.reshape(self.activation.shape) for part in parts
             ]
         return relative_error(
-            Tensor.of(parts[0]), Tensor.of(parts[1], parts[0].dtype.name), parts[2]
+            Tensor.of(parts[0]), Tensor.of(parts[1], name_of(parts[0].dtype)), parts[2]
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
@@ -27,6 +28,12 @@ ROUNDOFF = {
 HALF = ("float16", "bfloat16")
 SINGLE_OR_LESS = ("float32", *HALF)
 _ONES = np.ones(BLOCK, np.float32)  # BLAS adds several times faster than `sum`
+
+
+@lru_cache(maxsize=256)
+def name_of(dtype: np.dtype[Any]) -> str:
+    """numpy works it out in Python each time, which a loop of small layers feels."""
+    return dtype.name
 
 
 def kind_of(dtype: str) -> str:
@@ -64,16 +71,17 @@ class Tensor:
     def of(cls, values: Any, dtype: str | None = None) -> Tensor:
         """`values` as they are, or rounded to `dtype`."""
         array = np.asarray(values)
-        if array.dtype.name == "bfloat16":  # ml_dtypes' type, which TensorFlow and JAX hand out
+        name = name_of(array.dtype)
+        if name == "bfloat16":  # ml_dtypes' type, which TensorFlow and JAX hand out
             return cls(array.view(np.uint16), "bfloat16").astype(dtype or "bfloat16")
-        if array.dtype.name.startswith("float8"):
+        if name.startswith("float8"):
             array = array.astype(np.float32)
         if dtype == "bfloat16":
             return cls(_bfloat16_bits(array), dtype)
         if dtype is not None:
             with np.errstate(over="ignore"):
                 array = array.astype(dtype, copy=False)
-        return cls(array, array.dtype.name)
+        return cls(array, name_of(array.dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:

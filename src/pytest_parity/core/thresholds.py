@@ -30,7 +30,7 @@ HALF_FACTOR = 32
 QUANTISED_CEILING = 1e-4
 
 # A quantised weight, against the error that its own quantiser makes of the reference's.
-SAME_QUANTISER = 1.05  # passing through float16 on the way moves a few values to the next step
+SAME_QUANTISER = 0.25  # between the two results: ties may fall otherwise in 1 value of 200
 OTHER_QUANTISER = 1.5  # an importance matrix has reached 1.3, and another release may differ too
 # For a row's length, for its worst value, and for the part of the error that is a change of scale.
 ROUNDED = (3, 3, 0.125)

@@ -60,7 +60,7 @@ def is_series(value: Any) -> bool:
 
 def children(value: Any) -> dict[Any, Any] | None:
     """The items of a container by key or position, or None for anything else."""
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return dict(value.items())
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))

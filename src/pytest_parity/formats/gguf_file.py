@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .checkpoint import Checkpoint, Entry, reading
+from .checkpoint import Checkpoint, Entry, by_name, reading
 from .dtypes import Array
 from .gguf_header import CUT, Header, Stored, as_typed, shards_of
 from .limits import Damaged
@@ -39,7 +39,8 @@ def read_gguf(path: Path) -> Checkpoint:
     checkpoint.settings["config.json"] = header.settings
     for name, (shape, kind, _) in header.tensors.items():
         load = partial(_load, header, tensors[name])
-        checkpoint.add([Entry(name, shape, _PLAIN.get(kind, "float32"), load)])
+        entry = Entry(name, shape, _PLAIN.get(kind, "float32"), load)
+        checkpoint.add([by_name(entry) if name.startswith("rope_") else entry])  # others compute it
     return checkpoint
 
 

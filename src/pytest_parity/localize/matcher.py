@@ -91,7 +91,9 @@ class Matcher:
                 continue
             siblings = fit.calls if first else siblings
             match = self._accept(fit, frame, tap, origin, cand)
-            self._matches[serial] = found[arg] = replace(match, shape=event.tensors[arg].shape)
+            if match.shape != event.tensors[arg].shape:  # a scalar was given an axis
+                match = replace(match, shape=event.tensors[arg].shape)
+            self._matches[serial] = found[arg] = match
         matched = [self._matches.get(event.serials[arg]) for arg in args]
         if leaving:
             self.frames.pop()

@@ -48,6 +48,9 @@ class Sampler:
 
     def distance(self, link: Link, cand: Array) -> float:
         """The relative L2 distance, on a sample."""
+        first = link not in self._samples and cand.size <= DRAWN
+        if first and (link.ref() == link.alignment.of_cand(cand)).all():
+            return 0.0  # which is quicker to see than a sample is to draw
         at, ref = self._sample(link)
         with np.errstate(all="ignore"):
             gap = link.alignment.of_cand(cand)[at] - ref
@@ -167,6 +170,8 @@ _DRAWS = np.random.default_rng(0).random(DRAWN)
 
 
 def _exact_manner(alignment: Alignment) -> object:
+    if alignment.ref_columns is None and alignment.cand_columns is None:
+        return alignment
     return replace(alignment, ref_columns=None, cand_columns=None)
 
 

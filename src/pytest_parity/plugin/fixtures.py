@@ -45,7 +45,7 @@ def reference_model(request: pytest.FixtureRequest) -> Iterator[Any]:
 
     def open_reference(spec: Spec) -> Any:
         load = partial(load_once, item.config, "reference", spec)
-        return stack.enter_context(reference_for(item, spec, load))
+        return spec.naming(stack.enter_context(reference_for(item, spec, load)))
 
     with ExitStack() as stack:
         yield _model(item, "reference", open_reference)

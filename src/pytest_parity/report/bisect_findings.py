@@ -68,7 +68,7 @@ def worst_rounding(result: Result) -> Finding | None:
     if worst is None:
         return None
     finding = _finding(Blame(found.verdicts[worst]), result)
-    return replace(finding, cause="precision", confirmed=result.digits.upcasts, message=message)
+    return replace(finding, cause="precision", confirmed=result.digits.upcasts(), message=message)
 
 
 def _finding(blame: Blame, result: Result) -> Finding:

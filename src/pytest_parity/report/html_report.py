@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
+from importlib.metadata import version
 
 from ..results import Check, Finding, Place
 from . import findings, plots, terminal, words
@@ -19,6 +21,7 @@ h3 { font-size: 15px; margin: 24px 0 8px; overflow-wrap: anywhere; }
 dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: 2px 20px;
   margin: 0 0 12px; padding: 10px 14px; background: var(--panel);
   border-left: 3px solid var(--bad); }
+dl.evidence { border-left-color: var(--line); font-size: 13px; margin-top: 8px; }
 dt { color: var(--muted); } dd { margin: 0; overflow-wrap: anywhere; }
 .detail { font: 13px/1.6 ui-monospace, "DejaVu Sans Mono", monospace; white-space: pre-wrap; }
 tr.bad td { font-weight: 600; }
@@ -33,6 +36,7 @@ def html_report(run: Run) -> str:
         f"parity: {run.headline}",
         tag("h1", run.headline, class_="good" if run.ok else "bad"),
         *map(_test, tests),
+        tag("p", f"Made by pytest-parity {version('pytest-parity')}.", class_="note"),
         tag("section", tag("h2", "Unused recordings"), tag("ul", *unused)) if unused else None,
         css=plots.CSS + _CSS,
     )
@@ -48,11 +52,21 @@ def _test(test: Outcome) -> Html:
         "section",
         tag("h2", status, " ", _name(test.id)),
         *(tag("p", printable(remark), class_="note") for remark in test.remarks),
+        _evidence(test.checks),
         tag("pre", test.error) if test.error else None,
         table(headings, map(_check_row, test.checks), "checks") if test.checks else None,
         *(tag("p", note, class_="note") for note in notes if note),
         *(tag("div", *_check(check)) for check in test.checks if not check.ok or check.places),
     )
+
+
+def _evidence(checks: list[Check]) -> Html | None:
+    """What several checks of a test share is said once."""
+    facts: dict[str, list[Html]] = defaultdict(list)
+    for label, text in dict.fromkeys(fact for check in checks for fact in check.evidence):
+        facts[label].append(tag("div", printable(text)))
+    parts = (part for k, lines in facts.items() for part in (tag("dt", k), tag("dd", *lines)))
+    return tag("dl", *parts, class_="evidence") if facts else None
 
 
 def _name(text: str) -> Html:
@@ -81,7 +95,8 @@ def _check(check: Check) -> Iterator[Html]:
         yield plots.depth_plot(check.places)
     maps = [(f.heat, f.candidate or "the model") for f in check.findings if f.heat]
     maps += [(row.heat, row.path or "the output") for row in check.rows if row.heat]
-    yield from (plots.heat_map(heat, printable(title)) for heat, title in maps[:MAPS_SHOWN])
+    telling = [(heat, title) for heat, title in maps if plots.has_pattern(heat)]
+    yield from (plots.heat_map(heat, printable(title)) for heat, title in telling[:MAPS_SHOWN])
     if check.places:
         headings = ("", "Candidate", "Reference", "Shape", "Error", "Noise", "Verdict")
         rows = table(headings, (_place(n, p) for n, p in enumerate(check.places, 1)), "places")

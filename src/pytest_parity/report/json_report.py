@@ -36,6 +36,7 @@ def _test(test: Outcome) -> dict[str, Any]:
     data: dict[str, Any] = to_data(test)
     for check, entry in zip(test.checks, data["checks"]):
         entry["ok"] = check.ok
+        del entry["evidence"]
         for each in entry["rows"] + entry["findings"]:
             del each["heat"]  # there only when a page is drawn too
     return data

@@ -18,6 +18,9 @@ FLOOR = 1e-9
 CELL = 10
 # Past this many places, the dots would hide the line.
 DOTTED = 300
+# Past this many faults, their names would fill the page, and each has its number.
+MAX_NAMED = 12
+LETTER, LINE = 7.3, 15  # of a label, in pixels
 CSS = """
 figure { margin: 12px 0 20px; }
 figcaption { color: var(--muted); font-size: 13px; }
@@ -28,7 +31,9 @@ svg text { fill: var(--muted); font-size: 12px; }
 .trace.error { stroke: var(--series-0); } .trace.noise { stroke: var(--series-1); }
 circle { fill: var(--series-0); } circle.fault { fill: var(--bad); }
 circle.excused { fill: var(--paper); stroke: var(--series-0); stroke-width: 1.5; }
-svg text.fault { fill: var(--bad); }
+svg text.fault { fill: var(--bad); font-family: ui-monospace, "DejaVu Sans Mono", monospace;
+  stroke: var(--paper); stroke-width: 4; paint-order: stroke; }
+.leader { stroke: var(--bad); stroke-opacity: 0.3; }
 svg.heat { background: var(--panel); shape-rendering: crispEdges; }
 .key { display: inline-block; margin-right: 16px; }
 .key i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; }
@@ -69,14 +74,11 @@ def depth_plot(places: Sequence[Place]) -> Html:
             hint = tag("title", f"{place_name(place)}: {figure(place.error)}, {place.verdict}")
             size = 5 if kind == "fault" else 3 if kind else 2
             marks.append(tag("circle", hint, cx=x(index), cy=y(place.error), r=size, class_=kind))
-    first = next((index for index, place in enumerate(places) if place.verdict == "fault"), None)
-    if first is not None:
-        late = first > len(places) / 2
-        at = {"x": x(first) + (-10 if late else 10), "y": y(places[first].error) + 4}
-        anchor = "end" if late else None
-        marks.append(
-            tag("text", place_name(places[first]), **at, text_anchor=anchor, class_="fault")
-        )
+    faults = {index: place for index, place in enumerate(places) if place.verdict == "fault"}
+    named = len(faults) <= MAX_NAMED
+    texts = {i: place_name(place) if named else str(i + 1) for i, place in faults.items()}
+    labels, top = _labels([(x(i), y(faults[i].error), text) for i, text in texts.items()])
+    marks += labels
     marks.append(tag("text", "first place", x=LEFT, y=HEIGHT - 8))
     marks.append(
         tag("text", f"place {len(places):,}", x=WIDTH - EDGE, y=HEIGHT - 8, text_anchor="end")
@@ -84,12 +86,31 @@ def depth_plot(places: Sequence[Place]) -> Html:
     caption = (
         _key("var(--series-0)", "relative error on identical inputs, with 0 on the bottom line"),
         _key("var(--series-1)", "rounding noise"),
-        _key("var(--bad)", "fault"),
+        _key("var(--bad)", "fault" if named else "fault, by its number among the paired layers"),
     )
     label = "Error against rounding noise, by depth"
-    box = f"0 0 {WIDTH} {HEIGHT}"
+    box = f"0 {top} {WIDTH} {HEIGHT - top}"
     picture = tag("svg", *marks, viewBox=box, role="img", aria_label=label, class_="depth")
     return tag("figure", picture, tag("figcaption", *caption))
+
+
+def _labels(faults: list[tuple[float, float, str]]) -> tuple[list[Html], int]:
+    """In rows above the plot, each in the first that has room for it. Also the top of those."""
+    marks, ends = [], list[float]()
+    for x, y, text in faults:
+        width = LETTER * len(text)
+        start = max(0.0, min(x - width / 2, WIDTH - width))
+        row = next((row for row, end in enumerate(ends) if end + LETTER <= start), len(ends))
+        ends[row : row + 1] = [start + width]
+        marks.append(tag("line", x1=x, x2=x, y1=3 - row * LINE, y2=y, class_="leader"))
+        marks.append(tag("text", text, x=round(start, 1), y=-row * LINE, class_="fault"))
+    return [*marks[::2], *marks[1::2]], -len(ends) * LINE
+
+
+def has_pattern(heat: Heat) -> bool:
+    """An error of much the same size everywhere makes a picture of one colour."""
+    levels = set("".join(heat.cells))
+    return len(levels) > 1 and (heat.peak >= 2 * heat.least or not levels <= set("123456789"))
 
 
 def place_name(place: Place) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import itertools
 import logging
 import math
@@ -464,6 +465,9 @@ def _same(one: Any, other: Any) -> bool:
 def leaving_no_trace(*sides: Runner) -> Iterator[None]:
     """Random state is put back only at the end, so that two runs of a random model differ."""
     with ExitStack() as stack:
+        if not gc.get_freeze_count():  # or each collection would go through all of the frameworks
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         stack.enter_context(backends.keeping_rng())
         for side in sides:
             for model in side.models:

@@ -6,6 +6,8 @@ import os
 import shutil
 import sys
 import warnings
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -72,6 +74,17 @@ class Spec:
 
     def load(self) -> tuple[Any, list[str]]:
         """The model, and what its loader warned of."""
+        model, said = self._load()
+        return self.naming(model), said
+
+    def naming(self, model: Any) -> Any:
+        """The model, which reports will now know by this spec."""
+        with suppress(TypeError):  # it takes no weak reference
+            weakref.finalize(model, _LOADED.pop, id(model), None)
+            _LOADED[id(model)] = self
+        return model
+
+    def _load(self) -> tuple[Any, list[str]]:
         if self.python is None and not self.kind.isolated:
             return loaders.load(self.scheme, self.target, self.options)
         connection = Connection(self.python or sys.executable)
@@ -83,6 +96,18 @@ class Spec:
             connection.process.close()
             raise
         return model, said
+
+
+_LOADED: dict[int, Spec] = {}
+
+
+def spec_of(model: Any) -> str:
+    """With its options, but for a token. Empty if the model was not loaded from a spec."""
+    if (spec := _LOADED.get(id(model))) is None:
+        return ""
+    plain = (item for item in spec.options.items() if item[0] not in ("token", "proxies"))
+    options = ", ".join(f"{name}={value!r:.60}" for name, value in plain)
+    return str(spec).replace(f":{Path.cwd()}{os.sep}", ":") + f" ({options})" * bool(options)
 
 
 def _may_be_path(text: str) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 from .. import backends
 from ..backends.protocol import Capability, Model
@@ -56,7 +58,7 @@ def plan_regime(
 class Digits:
     """How many digits the comparison has."""
 
-    upcasts: bool  # the candidate computes in float64 when it is asked to
+    upcasts: Callable[[], bool]  # the candidate computes in float64 when it is asked to
     upcast_from: str | None  # its precision, if it is run so throughout
     coarse: dict[str, str]  # why a 16-bit side's own noise is the least that can be seen, with it
     floor: str  # the dtype whose roundoff is the least noise anywhere
@@ -69,7 +71,8 @@ def digits_of(
     """`upcast` says whether the reference was, and `outputs` is the candidate's coarsest dtype."""
     shown = outputs if outputs in HALF else None  # 16 bits that its weights need not have
     throughout = upcast or is_lossy(candidate) or bool(shown)
-    able = upcasts(candidate, throughout=throughout)
+    asked = cache(partial(upcasts, candidate, throughout=throughout))
+    able = throughout and asked()  # otherwise only a fault makes that worth a run
     obstacles = {
         "the reference cannot be upcast": None if upcast else reference.digits,
         "the candidate cannot be upcast": None if able else candidate.digits,
@@ -82,7 +85,7 @@ def digits_of(
     rounded = half if regime.folded or regime.tables or regime.own else None
     rough = coarsest(floor, rounded, reference.fallback, candidate.fallback)
     upcast_from = coarsest(precision_of(candidate), shown) if throughout and able else None
-    return Digits(able, upcast_from, coarse, floor, rough)
+    return Digits(asked, upcast_from, coarse, floor, rough)
 
 
 def is_lossy(side: Runner) -> bool:

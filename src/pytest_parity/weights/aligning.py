@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..backends.layout import as_stored
 from ..core.modules import Weight
 from ..core.names import named_by
 from ..core.tensors import Array
@@ -60,7 +61,11 @@ def _how(link: Link) -> tuple[str, ...]:
 
 def _made(link: Link, model: Live) -> Entry:
     first, *others = link.sources or (link.target,)
-    dtype = model.entry(first).dtype
+    dtype, pieces = model.entry(first).dtype, link.pieces
+    slots = [slot for piece in pieces for slot in (*piece.sources, piece.target)]
+    plain = link.operations == {op.COPY} and all(slot.view is as_stored for slot in slots)
+    if plain and len(slots) == 2 and first.shape == link.target.shape:
+        return replace(model.entry(first), storage=None)  # with no copy of it
     return Entry(
         first.name,
         link.target.shape,

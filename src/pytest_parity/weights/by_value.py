@@ -175,12 +175,19 @@ def _close(
     if not right:
         return
     samples = _Samples(reading.sample for reading in right)
-    equals = defaultdict(list)  # a shortcut for plain renaming, the common case
+    # Shortcuts for the common cases: plain renaming, and a cast, which keeps every sign.
+    equals, signed = defaultdict(list), defaultdict(list)
     for b in right:
         equals[b.sample.tobytes()].append(b)
+        signed[np.signbit(b.sample).tobytes()].append(b)
     for a in left:
         if found := [b for b in equals.get(a.sample.tobytes(), ()) if not (a.cut and b.cut)]:
             yield from ((0.0, a, b) for b in found)
+            continue
+        alike = [b for b in signed.get(np.signbit(a.sample).tobytes(), ()) if not (a.cut and b.cut)]
+        gap = np.square(a.sample - alike[0].sample).mean() if len(alike) == 1 else math.inf
+        if gap < _CAST * a.sample.var():
+            yield float(gap / a.sample.var() / 2), a, alike[0]
             continue
         distances = samples.distances(a.sample)
         for index in np.flatnonzero(distances < _limit(a.sample)):

@@ -15,9 +15,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from ..backends.protocol import Model, Offloaded
-from ..core.modules import STORED_AS, Layer, Weight, is_matrix
-from ..core.tensors import Array, Tensor, kind_of
-from ..core.thresholds import CALIBRATED, OTHER_QUANTISER, ROUNDED, SAME_ROW, SINGLE
+from ..core.modules import STORED_AS, Layer, Weight
+from ..core.tensors import HALF, Array, Tensor, kind_of
+from ..core.thresholds import CALIBRATED, OTHER_QUANTISER, ROUNDED, SAME_QUANTISER, SAME_ROW, SINGLE
 
 # The columns by which rows are paired.
 SKETCH = 64
@@ -38,7 +38,7 @@ class Quantised:
     sketch: Array
     vouched: Array  # for each row: it is zero, or a rounding of one of the reference's
     source: str | None = None  # the reference's weight that it comes nearest
-    excess: float = 0.0  # the error of those rows, over that of its own quantiser
+    exact: bool = True  # quantising those rows again gives the same values
     holders: list[str] = field(default_factory=list)  # the reference's layers that it rounds
 
     @cached_property
@@ -69,7 +69,7 @@ class Roundings:
         self.quantised: list[Quantised] = []
         self._by_width: dict[int, list[Quantised]] = defaultdict(list)
         for layer in (each for each in candidate.layers() if STORED_AS in each.settings):
-            for weight in (w for w in layer.weights if is_matrix(w) and not w.tied_to):
+            for weight in (w for w in layer.weights if _has_rows(w)):
                 rows = _rows(candidate.read(weight.name).values(), layer)
                 self.quantised.append(
                     Quantised(weight, layer, _sketch(rows), ~np.asarray(rows.any(axis=1)))
@@ -79,7 +79,7 @@ class Roundings:
     def __iter__(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each weight of the reference that has a rounding: its name, its values and those."""
         for layer in self._ref.layers():
-            for weight in (w for w in layer.weights if is_matrix(w) and not w.tied_to):
+            for weight in (w for w in layer.weights if _has_rows(w)):
                 try:
                     original = self._ref.read(weight.name)
                 except Offloaded:
@@ -92,6 +92,11 @@ class Roundings:
                     yield from (
                         [] if rounded is None else [(weight.name, original, Tensor.of(rounded))]
                     )
+        # Where the quantiser is known to be the one at hand, other values had another source.
+        known = {each.kind for each in self.quantised if each.holders and each.exact}
+        for each in (each for each in self.quantised if not each.exact and not each.calibrated):
+            if each.kind in known or each.layer.settings.get("fixed_quantiser"):
+                each.vouched[:] = False
 
     def _rounded(self, name: str, layer: Layer, values: Array) -> Array | None:
         turn = min((_as_stored, _transposed), key=lambda way: self._distance(way(values), layer))
@@ -101,13 +106,13 @@ class Roundings:
         for each, (own, theirs) in pairs.items():
             held = _rows(self._cand.read(each.weight.name).values(), each.layer)[theirs]
             quantise = partial(self._cand.quantise, each.weight.name)
-            excess = _excess(rows[own], held, quantise, CALIBRATED if each.calibrated else ROUNDED)
+            limits = CALIBRATED if each.calibrated else ROUNDED
             if 2 * len(theirs) > len(each.vouched):
                 each.source = name
-            if excess <= OTHER_QUANTISER:
+            if _is_rounding(rows[own], held, quantise, limits):
                 rounded = rows.copy() if rounded is None else rounded
                 rounded[own], each.vouched[theirs] = held, True
-                each.excess = max(each.excess, excess)
+                each.exact &= not each.calibrated and _is_reproduced(rows[own], held, quantise)
                 each.holders.append(layer.path)
         return None if rounded is None else turn(rounded.reshape(turn(values).shape))
 
@@ -166,30 +171,46 @@ def _run(
     return max(options, key=lambda option: option[0])[1] if options else None
 
 
-def _excess(
+def _is_rounding(
     rows: Array, held: Array, quantise: Callable[[Tensor], Tensor], limits: tuple[float, ...]
-) -> float:
-    """How many times its own quantiser's error `held` is from `rows`. Infinite for a wrong row."""
+) -> bool:
+    """Whether `held` is about as near to `rows` as its own quantiser would come."""
     gaps = held - rows
     if not gaps.any():
-        return 0.0
+        return True
     if not np.isfinite(gaps).all():
-        return math.inf
-    even = np.unique(np.linspace(0, len(rows) - 1, REQUANTISED).astype(int))
+        return False
+    even = _spread(len(rows))
     suspect = (np.argsort(of(gaps) / of(rows))[-REQUANTISED // 2 :] for of in (_length, _peak))
     chosen = np.concatenate([even, *suspect])
     rows, gaps = rows[chosen], gaps[chosen]
     own = quantise(Tensor.of(rows)).values() - rows
     for of, limit in zip((_length, _peak), limits):
         if (of(gaps) / (of(own) + SINGLE * of(rows)) > limit).any():
-            return math.inf
+            return False
     rows, gaps, own = (each[: len(even)].ravel().astype(float) for each in (rows, gaps, own))
     noise = float(np.linalg.norm(own) + SINGLE * np.linalg.norm(rows))
     # Rounding errors point every way, so a wrong scale shows long before it adds to their size.
     along = abs((gaps - own) @ rows) / np.linalg.norm(rows) / noise
     if along > limits[2] + 6 / math.sqrt(rows.size):
-        return math.inf
-    return float(np.linalg.norm(gaps)) / noise
+        return False
+    return bool(np.linalg.norm(gaps) <= OTHER_QUANTISER * noise)
+
+
+def _is_reproduced(rows: Array, held: Array, quantise: Callable[[Tensor], Tensor]) -> bool:
+    """Which shows a change far smaller than a step. A converter may go through 16 bits."""
+    rows, held = (each[_spread(len(rows))] for each in (rows, held))
+    limit = SAME_QUANTISER * np.linalg.norm(held - rows)
+    sources = (Tensor.of(rows, dtype).astype("float32") for dtype in ("float32", *HALF))
+    return any(np.linalg.norm(quantise(each).values() - held) <= limit for each in sources)
+
+
+def _spread(count: int) -> Array:
+    return np.unique(np.linspace(0, count - 1, REQUANTISED).astype(int))
+
+
+def _has_rows(weight: Weight) -> bool:
+    return len(weight.shape) > 1 and not (weight.buffer or weight.tied_to)
 
 
 def _length(rows: Array) -> Array:

@@ -35,8 +35,11 @@ def _viewed(entry: Entry, view: Callable[[Array], Array]) -> Entry:
 
 
 def cuts(shape: tuple[int, ...], lengths: set[int]) -> Iterator[Cut]:
-    """How a fused tensor might divide into blocks whose lengths the other side has."""
-    for axis in sorted({0, len(shape) - 1} if shape else ()):
+    """How a fused tensor might divide into blocks whose lengths the other side has.
+
+    In a stack of experts, the rows are the middle axis.
+    """
+    for axis in sorted({0, len(shape) - 1, int(len(shape) == 3)} if shape else ()):
         whole = shape[axis]
         for count in (2, 3, 4):  # gate and up; Q, K and V; an LSTM's gates
             if whole and whole % count == 0 and whole // count in lengths:

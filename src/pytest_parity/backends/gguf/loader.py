@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import backends
+from ...core.settings import is_metadata
 from ...errors import UsageError
 from ...formats.checkpoint import reading
 from ..loaders import check_options, require_file
@@ -31,7 +32,13 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
         file = read_header(Path(target))
     known = [*file.settings, "n_ctx"]
     own = f"{file.architecture}."  # a key that the file leaves at its default may be given too
-    check_options(spec, (name for name in options if not name.startswith(own)), known)
+    check_options(spec, (n for n in options if not (n.startswith(own) and is_metadata(n))), known)
+    for key, value in options.items():  # llama.cpp would pass over one of another type
+        stated = file.settings.get(key, value if type(value) is not str else 0.0)
+        if type(value) is not type(stated) and (type(stated), type(value)) != (float, int):
+            raise UsageError(
+                f"{spec}: {key}={value!r} is of the wrong type; give one like {stated}"
+            )
     context = options.pop("n_ctx", None)
     if context is not None and not (type(context) is int and context > 0):
         raise UsageError(f"{spec}: n_ctx={context!r} is no length; give a number of tokens")

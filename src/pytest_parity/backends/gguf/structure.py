@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from ...core.modules import STORED_AS, Layer, Weight
@@ -12,6 +14,8 @@ from .model import GgufModel
 from .steps import Step
 
 _AGAIN = "@"  # between a tied weight's name and each later step that uses it
+# These follow from a formula. The others come of a search, which a release may change.
+_FIXED = re.compile(r"B?F16|Q[458]_[01]")
 
 
 def layers(model: GgufModel) -> list[Layer]:
@@ -29,7 +33,7 @@ def _layer(model: GgufModel, step: Step, listed: set[str]) -> Layer:
     weights = tuple(
         Weight(
             name=f"{name}{_AGAIN}{step.path}.weight" if name in listed else name,
-            role=name.rpartition(".")[2],
+            role=name if name.startswith("rope_") else name.rpartition(".")[2],
             shape=file.tensors[name].shape,
             dtype="float32",
             buffer=name.startswith("rope_"),
@@ -42,7 +46,10 @@ def _layer(model: GgufModel, step: Step, listed: set[str]) -> Layer:
     settings: dict[str, object] = {"eps": as_typed(step.epsilon)} if step.epsilon else {}
     if step.weights and file.tensors[step.weights[0]].kind != "F32":
         settings[STORED_AS] = file.tensors[step.weights[0]].kind
+        settings["fixed_quantiser"] = bool(_FIXED.fullmatch(str(settings[STORED_AS])))
         settings["calibrated"] = "quantize.imatrix.file" in file.metadata
+    if step.operation == "table":
+        settings["opaque"] = "no one node shows what it does"
     return Layer(step.path, step.operation, step.kind, weights, settings, fed_by=step.fed_by)
 
 

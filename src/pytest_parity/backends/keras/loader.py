@@ -25,5 +25,6 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     except (TypeError, ValueError, OSError) as error:
         raise UsageError(
             f"keras:{target} did not load ({first_line(error)}). If it has layers "
-            "of your own, import their module first, or pass the option custom_objects"
+            "of your own, import their module first, or pass the option custom_objects. "
+            "For a file of Keras 2's, install tf-keras and set TF_USE_LEGACY_KERAS=1"
         ) from None

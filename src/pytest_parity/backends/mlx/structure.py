@@ -104,6 +104,7 @@ def _settings(module: Any) -> dict[str, Any]:
     found = settings_of({**vars(module), **module})
     if quantised.is_packed(module):
         found[STORED_AS] = f"{module.mode} {module.bits}-bit"
+        found["fixed_quantiser"] = True
     return {name: value for name, value in found.items() if not name.startswith("_")}
 
 

@@ -65,7 +65,9 @@ def recorder(model: Any, upcast_from: str | None, cuts: Any) -> Any:
     from .recording import Recording
 
     weights = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    return Recording(partial(intercept, model), weights, upcast_from, cuts)
+    recording = Recording(partial(intercept, model), weights, upcast_from, cuts)
+    recording.model = model
+    return recording
 
 
 def watching_angles(rounded_to: str | None) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...core.modules import join
 from ...core.tensors import HALF, Array, Tensor
 from ...core.trees import leaves
 from .. import recording
@@ -18,6 +19,7 @@ from .recurrent import TRUSTING, guarded
 from .signatures import signature_of
 from .snapshot import MAX_STATE
 from .state import running
+from .structure import find
 from .tensors import (
     borrow,
     copy,
@@ -44,8 +46,18 @@ _FUSED = ("scaled_dot_product_attention", "multi_head_attention_forward")
 class Recording(recording.Recording):
     """A tensor that was written to behind its back, as a patched one is, counts as given."""
 
+    model: Any = None
+
     def recording(self) -> ContextManager[None]:
         return _Calls(self)
+
+    def weight_named(self, native: Any) -> str | None:
+        """An offloaded weight is a new tensor in each call of its module."""
+        name, path = super().weight_named(native), self._running[-1]
+        if name or self.model is None or not isinstance(native, torch.nn.Parameter):
+            return name
+        own = find(self.model, path)._parameters.items()
+        return next((join(path, role) for role, weight in own if weight is native), None)
 
     def program(self, native: Any) -> Program | None:
         program = super().program(native)

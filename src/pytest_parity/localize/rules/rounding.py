@@ -24,7 +24,7 @@ def gone_in_float64(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     faint = [match for match in found.faults if found.ratio(match) < BEYOND_ROUNDING]
     if not faint or trials.digits.upcast_from:
         return
-    if trials.digits.upcasts:
+    if trials.digits.upcasts():
         precision = trials.candidate.precision or "float32"
         spec = trials.spec("to tell rounding from logic", upcast_from=precision)
         for match, errors in trials.replay(found, spec, faint, skip=True).items():

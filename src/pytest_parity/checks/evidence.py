@@ -1,0 +1,61 @@
+"""What a reader of the HTML report needs to trust a check: what was run, on what, and what not."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import replace
+from typing import Any
+
+from .. import backends
+from ..backends import conventions
+from ..backends.protocol import Capability, Model
+from ..core.heat import WANTED
+from ..core.tensors import kind_of
+from ..core.trees import leaves
+from ..results import Check
+from ..runners.proxy import remote_function
+from ..runners.runner import Inputs, Runner
+from ..runners.specs import spec_of
+
+# More integers than this, and all floats, are given by a checksum.
+MAX_LISTED = 64
+
+
+def with_evidence(check: Check, reference: Runner, candidate: Runner) -> Check:
+    if not WANTED.get():
+        return check
+    inputs = reference.inputs if check.inputs is None else Inputs.of(check.inputs)
+    given = leaves({**{f"input {n}": each for n, each in enumerate(inputs.args)}, **inputs.kwargs})
+    missed = check.coverage.missed if check.coverage else ""
+    facts = [
+        *((side.label.capitalize(), _side(side)) for side in (reference, candidate)),
+        *(("Inputs", f"{name}: {_value(value)}") for name, value in given.items()),
+        *(
+            ("Not judged", each)
+            for each in dict.fromkeys((*check.caveats, missed, check._unreached))
+        ),
+    ]
+    return replace(check, evidence=tuple(fact for fact in facts if fact[1]))
+
+
+def _side(side: Runner) -> str:
+    name = getattr(side.function, "__qualname__", type(side.function).__name__)
+    return "; ".join(map(_model, side.models)) or f"the function {name}"
+
+
+def _model(model: Model) -> str:
+    name = spec_of(model.native)
+    if model.can & (Capability.KEEP | Capability.REPLAY):  # which must be asked nothing new
+        return f"{name or 'a model'}, through its recording"
+    ask = remote_function(f"py:{conventions.__name__}:versions", model.native)
+    kind = " in ".join(filter(None, (model.layers()[0].type, model.precision())))
+    return f"{name}, " * bool(name) + f"{kind}, on {', '.join(ask(model.native))}"
+
+
+def _value(value: Any) -> str:
+    if not backends.is_tensor(value):
+        return f"{value!r:.200}"
+    tensor = backends.export(value)
+    if kind_of(tensor.dtype) in ("integer", "boolean") and tensor.size <= MAX_LISTED:
+        return f"{tensor.dtype} {tensor.data.tolist()}"
+    return f"{tensor.dtype} {tensor.shape}, CRC-32 {zlib.crc32(tensor.data.tobytes()):08x}"
