@@ -96,11 +96,10 @@ def test_a_sample_runs(sample, tmp_path, monkeypatch, capsys):
         run_in_pytest(code, sample.names(), tmp_path, monkeypatch)
     else:
         names = {"parity": Parity(), "pytest_parity": pytest_parity, **sample.names()}
-        made = []
-        with ledger.listening(made.append):
-            exec(compile(code, sample.page, "exec"), names)
+        before = ledger.now()
+        exec(compile(code, sample.page, "exec"), names)
         converted = "checked: the outputs agree" in str(names.get("result"))
-        assert made or converted, "the sample makes no check"
+        assert ledger.since(before).made or converted, "the sample makes no check"
         assert all(names["parity"].checks), names["parity"].report()
         if "print(" in code and sample.shown.startswith("parity:"):
             assert STEADY.findall(capsys.readouterr().out) == STEADY.findall(sample.shown)

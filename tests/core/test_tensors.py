@@ -89,5 +89,5 @@ def test_a_fingerprint_keeps_its_value_since_recordings_hold_it():
 
 
 def test_a_fingerprint_takes_in_every_span(monkeypatch):
-    monkeypatch.setattr(fingerprints, "SPAN", 4)
+    monkeypatch.setattr(fingerprints, "BLOCK", 4)
     assert fingerprint(Tensor.of(np.ones(11)), "float32") == 11 * 0x3F800000 % MODULUS

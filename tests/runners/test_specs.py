@@ -34,7 +34,7 @@ def test_an_environments_folder_names_its_interpreter(tmp_path):
 @pytest.mark.parametrize(
     ("text", "python", "said"),
     [
-        ("model.pt", None, "start it with one of fairseq:, hf:"),
+        ("model.pt", None, "start it with one of fairseq:, gguf:, hf:"),
         ("fairsec:model.pt", None, "did you mean 'fairseq:'"),
         ("hf:", None, "names no model"),
         (Path("model.pt"), None, "a spec is a string"),

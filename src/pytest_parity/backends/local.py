@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from types import ModuleType
 from typing import Any, Callable, ContextManager, Iterator, Mapping
@@ -17,6 +17,7 @@ from ..core.spans import BLOCK, spans
 from ..core.store import Kept, Store
 from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor, kind_of
+from ..errors import UsageError
 from .interrupts import undoing
 from .programs import Recorder
 from .protocol import Adapter, Angles, Gradients, Offloaded, Seeded
@@ -42,7 +43,9 @@ class LocalModel:
         return self.adapter.uses_tf32(self.native)
 
     def is_quantised(self) -> bool:
-        return bool(self.layers()[0].settings.get("quantised"))
+        with suppress(UsageError):  # a stage may run a model that has no weights of its own
+            return bool(self.layers()[0].settings.get("quantised"))
+        return False
 
     def layers(self) -> list[Layer]:
         return self.adapter.layers(self.native)

@@ -114,6 +114,8 @@ class Recording(ABC):
         alive, version, op = self._made.get(id(value), (None, None, None))
         known = op is not None and alive() is value  # type: ignore[misc]
         if known and version == self.version(value):
+            if op and op.function is None:  # it may have been given its place since
+                op.weight = op.weight or self.weight_named(value)
             return op
         weight = self.weight_named(value)
         given = Op("given", *about, native=self.kept(value, bool(weight)), weight=weight)

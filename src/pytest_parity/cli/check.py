@@ -106,6 +106,7 @@ def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
 
 def run(args: argparse.Namespace) -> int:
     """0 if the two are the same and 1 if not. Raises `UsageError` if it cannot tell."""
+    from ..core.heat import WANTED
     from ..inputs.files import read_inputs
     from ..progress import Progress
     from ..session import Parity
@@ -124,6 +125,7 @@ def run(args: argparse.Namespace) -> int:
     inputs = args.inputs and read_inputs(args.inputs)
     # What a model prints must not come before the verdict.
     with ExitStack() as stack, redirect_stdout(sys.stderr):
+        stack.callback(WANTED.reset, WANTED.set(bool(args.html)))
         with Progress("loading", len(SIDES), logs=True) as bar:
             loaded = []
             for spec, side in zip(specs, SIDES):
@@ -171,9 +173,6 @@ def _report(
 
 
 def _validate(args: argparse.Namespace) -> None:
-    from ..core.heat import WANTED
-
-    WANTED.set(bool(args.html))
     if args.budget is not None and args.budget < 0:
         raise UsageError(f"--budget is a count of model runs, so it cannot be {args.budget}")
     sources = [
