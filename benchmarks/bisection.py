@@ -184,7 +184,7 @@ def deep(layers):
 def renamed(count):
     values = np.random.default_rng(0).standard_normal((count, 8, 8), np.float32)
     old = {f"blocks.{n}.weight": each for n, each in enumerate(values)}
-    new = {f"stage{n}_kernel": each.astype(np.float16) for n, each in enumerate(values)}
+    new = {f"stage{n}_kernel": each.astype("f2").astype("f4") for n, each in enumerate(values)}
 
     def compare():
         assert Parity().weights(old, new, atol=0.01)
