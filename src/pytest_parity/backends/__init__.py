@@ -127,6 +127,8 @@ def importable(library: str) -> bool:
 def of_tensor(value: Any) -> Adapter | None:
     if value is None or type(value) in (bool, int, float, str, tuple, list, dict):
         return None
+    if type(value) is np.ndarray and len(declared()) == len(BUILT_IN):
+        return _adapter("numpy")  # with no need to ask each framework
     return next((each for each in active() if each.is_tensor(value)), None)
 
 

@@ -26,7 +26,7 @@ _SYNONYMS = {
     "actor": "policy", "critic": "value", "src": "source", "tgt": "target",
 }  # fmt: skip
 # Each name is weighed against many others.
-_remembered = lru_cache(maxsize=2**14)
+_remembered = lru_cache(maxsize=1 << 18)
 
 
 @_remembered
