@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..backends.programs import Listing, Program
-from ..core.matches import Match
+from ..core.matches import Match, wholly_patched
 from ..core.taps import END, Tap
 from ..core.tensors import Array, roundoff
 from ..core.thresholds import FACTOR
@@ -61,10 +61,23 @@ def _not_again(
         segments(found, trials, wanted),
         _of_the_reference(wanted, found, trials),
     )
-    for blame, match in zip(blamed, wanted):
+
+    @cache
+    def remeasured() -> Comparison:
+        """The first input's noise is tried first, as it costs no run. It may be small by luck."""
+        indices = {link.activation.index for match in wanted for link in match.links}
+        more = trials.reference.noise(indices, set(wholly_patched(found.errors)), found.masks)
+        known = found.noise.measured
+        larger = {index: each | known.get(index, each) for index, each in more.items()}
+        return replace(found, noise=replace(found.noise, measured={**known, **larger}))
+
+    def holds(blame: Blame, match: Match, found: Comparison) -> bool:
         moved = Blame(replace(blame.verdict, match=match))
         fault = _fault(moved, found, trials, recorded[match], partial(of_reference, match))
-        if fault and fault.program and not holds_again(diagnoses[blame.match], fault):
+        return not (fault and fault.program) or holds_again(diagnoses[blame.match], fault)
+
+    for blame, match in zip(blamed, wanted):
+        if not (holds(blame, match, found) or holds(blame, match, remeasured())):
             logger.debug("the repair of %s does not hold on a second input", match.tap)
             yield blame
 
