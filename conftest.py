@@ -4,16 +4,10 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 ENVIRONMENTS = Path(__file__).parent / ".envs"
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
-)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -27,13 +27,11 @@ def with_evidence(check: Check, reference: Runner, candidate: Runner) -> Check:
     inputs = reference.inputs if check.inputs is None else Inputs.of(check.inputs)
     given = leaves({**{f"input {n}": each for n, each in enumerate(inputs.args)}, **inputs.kwargs})
     missed = check.coverage.missed if check.coverage else ""
+    caveats = check.caveats if check.ok else ()  # they limit a pass
     facts = [
         *((side.label.capitalize(), _side(side)) for side in (reference, candidate)),
         *(("Inputs", f"{name}: {_value(value)}") for name, value in given.items()),
-        *(
-            ("Not judged", each)
-            for each in dict.fromkeys((*check.caveats, missed, check._unreached))
-        ),
+        *(("Not judged", each) for each in dict.fromkeys((*caveats, missed, check._unreached))),
     ]
     return replace(check, evidence=tuple(fact for fact in facts if fact[1]))
 

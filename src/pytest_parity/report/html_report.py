@@ -93,7 +93,7 @@ def _check(check: Check) -> Iterator[Html]:
         yield tag("p", f"... and {more}", class_="note")
     if check.places:
         yield plots.depth_plot(check.places)
-    maps = [(f.heat, f.candidate or "the model") for f in check.findings if f.heat]
+    maps = [(f.heat, f.candidate or "the model") for f, *_ in groups if f.heat]
     maps += [(row.heat, row.path or "the output") for row in check.rows if row.heat]
     telling = [(heat, title) for heat, title in maps if plots.has_pattern(heat)]
     yield from (plots.heat_map(heat, printable(title)) for heat, title in telling[:MAPS_SHOWN])

@@ -125,7 +125,8 @@ class Transformers(Convention):
         if name == "input_ids" and "attention_mask" in self._parameters and self._is_attention():
             given["attention_mask"] = torch.ones_like(tokens)
         output = self.model(**given, use_cache=True, return_dict=True)
-        carried = {key: output[key] for key in [key for key in _CACHES if key in output][:1]}
+        held = [key for key in _CACHES if key in output][:1]
+        carried = {"cache" if "cache" in self._parameters else key: output[key] for key in held}
         if carried:
             if output.get("encoder_last_hidden_state") is not None:
                 carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
