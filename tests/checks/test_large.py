@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from pytest_parity import Parity, load
+from pytest_parity import Parity, UsageError, load
 from pytest_parity.cli import main
 from pytest_parity.core import memory
 
@@ -75,6 +75,12 @@ def test_an_offloaded_reference_is_rounded_for_a_16_bit_port_and_left_as_it_was(
     faint = load(f"hf:{right}", dtype="bfloat16", rms_norm_eps=2e-6)
     assert bisect(reference, faint).findings[0].cause == "norm-epsilon"
     assert torch.equal(reference(IDS).logits, before)
+
+
+def test_gradients_refuses_offloaded_weights(right, tmp_path):
+    losses = dict.fromkeys(["ref_loss", "cand_loss"], lambda m, ids: m(ids, labels=ids).loss)
+    with pytest.raises(UsageError, match="offloaded weight has no gradient"):
+        Parity().gradients(load(f"hf:{right}"), offloaded(right, tmp_path), inputs=IDS, **losses)
 
 
 def test_a_mapped_weight_is_never_written_to(right):

@@ -10,6 +10,7 @@ import torch
 
 from ...core.taps import Calls, Event, Tap, rows_that_count
 from ...core.tensors import Tensor
+from ...errors import UsageError
 from ..losses import loss_in
 from ..protocol import Gradients, Seeded
 from ..watcher import Watcher
@@ -22,6 +23,11 @@ from .tensors import borrow, export, holds_float64, is_plain, is_tensor, unmoded
 def gradients(
     model: Any, loss: Callable[..., Any], args: Any, kwargs: Any, upcast_from: str | None
 ) -> Gradients:
+    if any(weight.is_meta for weight in model.parameters()):
+        raise UsageError(
+            "an offloaded weight has no gradient; load the model with no device_map, and with "
+            "layers= if it is too large"
+        )
     arrived: dict[str, None] = {}
 
     def arrive(name: str, gradient: Any) -> None:
