@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 LISTED = 4
 
 
@@ -17,3 +19,13 @@ def percent(part: int, whole: int) -> str:
 def listed(names: list[str], most: int = LISTED) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def short_path(path: str) -> str:
+    _, installed, inside = path.rpartition(f"site-packages{os.sep}")
+    return inside if installed else path.removeprefix(os.getcwd() + os.sep)
+
+
+def letter(index: int) -> str:
+    """What `parity diff` calls a checkpoint."""
+    return chr(ord("A") + index) if index < 26 else f"#{index + 1}"

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Callable, Literal
 
-RANDOM = ("training-mode", "sampling")  # the causes for a side that disagrees with itself
+from .verdict.causes import Cause
+from .verdict.gaps import Gap
+from .verdict.policy import Verdict, decide
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Row:
     used: float | None = None  # the share of its limit that the error took: over 1 fails
     passing_atol: float | None = None
     worst: tuple[Element, ...] = ()
-    cause: str | None = None  # set where the failure is plain without any hypothesis
+    cause: Cause | None = None  # set where the failure is plain without any hypothesis
     detail: str = ""
     cell: str = ""  # in a DataFrame: the column, and the row that differs most
     heat: Heat | None = None
@@ -82,7 +84,7 @@ class Finding:
 
     reference: str | None
     candidate: str | None
-    cause: str = "unknown"
+    cause: Cause = "unknown"
     confirmed: bool = False
     message: str = ""
     error: float | None = None  # relative, on identical inputs
@@ -94,6 +96,7 @@ class Finding:
     inputs_agree: bool = False  # the place was shown to be given the reference's own inputs
     lines: tuple[Line, ...] = ()  # where the two sides' values first part
     setting: tuple[str, Any] | None = None  # the field of the candidate's config that repairs it
+    accept: str = ""  # of a difference that a user may know of and allow: its name for `accept=`
     _raised: tuple[str, ...] = field(default=(), repr=False, compare=False)  # the sides that did
 
 
@@ -119,8 +122,11 @@ class Coverage:
     calls: int
     total_calls: int
     missed: str = ""  # the parts whose parameters were not judged, and why
-    # The layers that did not run, or did not reach the outputs.
-    _idle: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    # The candidate's layers that did not run, and those that did not reach the outputs.
+    _never_ran: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    _muted: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    # For each side, the layers that were called.
+    _called: tuple[frozenset[str], ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -147,11 +153,13 @@ class Tried:
     input: str
     outcome: Outcome  # "refused" is by the reference
     why: str = ""
+    length: int | None = None  # where only a length was changed: that, counted in `unit`
+    unit: str = ""
 
 
 @dataclass(frozen=True)
 class Check:
-    """The result of one call on `Parity`. It is true if the two sides agree."""
+    """The result of one call on `Parity`. It is true if its verdict is "same"."""
 
     name: str
     kind: str
@@ -164,7 +172,8 @@ class Check:
     location: tuple[str, int] | None = None  # the file and line that asked for the check
     ref: Any = field(default=None, repr=False, compare=False)
     cand: Any = field(default=None, repr=False, compare=False)
-    # Why a pass says less than usual: little was judged, or the limit is a coarse one.
+    gaps: tuple[Gap, ...] = ()  # what was not judged, and could hide a difference
+    # Why a pass says less than usual: a gap that did not stop it, or a coarse limit.
     caveats: tuple[str, ...] = ()
     tried: tuple[Tried, ...] = ()
     trigger: str = ""  # what about an input shows the fault that `probe` found
@@ -175,14 +184,23 @@ class Check:
     quantisation: tuple[str, ...] = ()
     # Only for an HTML report: the two sides, the inputs and what was not judged, each with a label.
     evidence: tuple[tuple[str, str], ...] = ()
-    _unreached: str = field(default="", repr=False, compare=False)  # the note on its input
-    _settings: str = field(default="", repr=False, compare=False)  # the caveat on its configs
+    # All that it left unjudged, harmless or not. `gaps`, `caveats` and `notes` are made from it.
+    _unjudged: tuple[Gap, ...] = field(default=(), repr=False, compare=False)
+    _longest: int = field(default=0, repr=False, compare=False)  # of the tokens that `probe` tried
     # `Parity` gives it the report's wording, on which plain data may not depend.
     _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
 
     @property
+    def differs(self) -> bool:
+        return not self.rows or bool(self.findings) or not all(row.ok for row in self.rows)
+
+    @property
+    def verdict(self) -> Verdict:
+        return decide(self.differs, self.gaps)
+
+    @property
     def ok(self) -> bool:
-        return bool(self.rows) and not self.findings and all(row.ok for row in self.rows)
+        return self.verdict == "same"
 
     def __bool__(self) -> bool:
         return self.ok

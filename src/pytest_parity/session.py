@@ -6,15 +6,17 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from . import ledger
 from .checks.compare import Criteria, globs, judge
 from .checks.evidence import with_evidence
 from .checks.quantised import Sides, exactly
+from .checks.settling import settled
 from .checks.stage import stage
 from .checks.tables import with_cells
+from .core.thresholds import BUDGET
 from .core.tolerances import Tolerance
 from .core.trees import Encoding
 from .errors import ParityError, UsageError
@@ -22,10 +24,11 @@ from .report.terminal import render
 from .results import Check
 from .runners.calls import check_call
 from .runners.runner import Inputs, Runner
+from .verdict.policy import Claim
 
 Globs = str | Iterable[str] | None
 Function = Callable[..., Any] | str  # or "py:module:function", to run where the model lives
-BUDGET = 300
+ON_THESE_INPUTS = Claim()
 
 
 def _whole(name: str, value: Any) -> int:
@@ -226,13 +229,19 @@ class Parity:
         return self._keep(_judged((ref, cand), criteria, lambda a, b: probe(a, b, criteria, runs)))
 
     def tokenizers(
-        self, reference: Any, candidate: Any, *, texts: str | Iterable[str] | None = None
+        self,
+        reference: Any,
+        candidate: Any,
+        *,
+        texts: str | Iterable[str] | None = None,
+        accept: str | Iterable[str] | None = None,
     ) -> Check:
         """Compare ids, round trips, special tokens, padding sides and chat templates.
 
         Args:
             reference, candidate: Tokenizers, functions from text to ids, or folders or hub names.
             texts: Your own, tried beside the awkward ones.
+            accept: The known differences to let pass, by the names that a report prints.
 
         Example:
             >>> check = parity.tokenizers(lambda t: t.encode(), lambda t: t.lower().encode())
@@ -242,7 +251,8 @@ class Parity:
         __tracebackhide__ = True
         from .checks.tokenizers import tokenizers
 
-        return self._keep(tokenizers(reference, candidate, texts))
+        claim = Claim.of_sameness(accept)
+        return self._keep(tokenizers(reference, candidate, texts), claim)
 
     def check(
         self,
@@ -252,10 +262,13 @@ class Parity:
         inputs: Any = None,
         budget: int = BUDGET,
         padding_side: str | None = None,
+        accept: str | Iterable[str] | None = None,
         atol: float | None = None,
         rtol: float | None = None,
     ) -> list[Check]:
         """Make every check that applies, as the command `parity check` does.
+
+        It claims that the two are the same, so the first check fails if it has `gaps`.
 
         Args:
             reference, candidate: Models, or what `load` gives. Each is called in its library's way.
@@ -263,6 +276,7 @@ class Parity:
                 from what the models declare.
             budget: For `probe`. With 0, no other input is tried.
             padding_side: "left" or "right", for a port that is not meant for the other.
+            accept: The gaps and known differences to let pass, by the names that a report prints.
             atol, rtol: The limit, as in `allclose`. With neither, it is measured.
 
         Example:
@@ -272,12 +286,10 @@ class Parity:
         __tracebackhide__ = True
         from .checks.whole import whole
 
-        criteria, kept = Criteria(Tolerance(atol, rtol)), []
-        for check in whole(
-            reference, candidate, inputs, criteria, _whole("budget", budget), padding_side
-        ):
-            kept.append(self._keep(check))
-        return kept
+        criteria, claim = Criteria(Tolerance(atol, rtol)), Claim.of_sameness(accept)
+        runs = _whole("budget", budget)
+        checks = whole(reference, candidate, inputs, criteria, runs, padding_side)
+        return self._keep_all(checks, claim, sys._getframe(1))
 
     def weights(
         self,
@@ -287,6 +299,7 @@ class Parity:
         key: Any = None,
         ignore: Globs = None,
         rules: dict[str, Any] | None = None,
+        accept: str | Iterable[str] | None = None,
         atol: float | None = None,
         rtol: float | None = None,
     ) -> Check:
@@ -297,6 +310,7 @@ class Parity:
             key: Where a file keeps its state dict, or a pair of those.
             ignore: Globs of weights, layers or files to leave out.
             rules: Pairs that cannot be worked out, as in `transfer`.
+            accept: The gaps to let pass, by the names that a report prints.
             atol, rtol: The limit. With neither, the values must be equal.
 
         Example:
@@ -306,17 +320,11 @@ class Parity:
         __tracebackhide__ = True
         from .checks.weights import weights
 
-        return self._keep(
-            weights(
-                reference,
-                candidate,
-                key=key,
-                ignore=globs(ignore),
-                rules=rules,
-                atol=atol,
-                rtol=rtol,
-            )
+        claim = Claim.of_sameness(accept)
+        check = weights(
+            reference, candidate, key=key, ignore=globs(ignore), rules=rules, atol=atol, rtol=rtol
         )
+        return self._keep(check, claim)
 
     def roundtrip(
         self,
@@ -493,10 +501,14 @@ class Parity:
         for name, call in calls.items():
             check_call(name, call, self._inputs(inputs))
 
-    def _keep(self, check: Check) -> Check:
-        caller = sys._getframe(2)
+    def _keep(self, check: Check, claim: Claim = ON_THESE_INPUTS) -> Check:
+        return self._keep_all([check], claim, sys._getframe(2))[0]
+
+    def _keep_all(self, checks: list[Check], claim: Claim, caller: FrameType) -> list[Check]:
         location = caller.f_code.co_filename, caller.f_lineno
-        check = replace(with_cells(check), location=location, _render=render)
-        self.checks.append(check)
-        ledger.note(check.ok)
-        return check
+        kept = []
+        for check in settled(checks, claim):
+            kept.append(replace(with_cells(check), location=location, _render=render))
+            self.checks.append(kept[-1])
+            ledger.note(check.ok)
+        return kept

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import platform
 import sys
+from contextlib import suppress
 from typing import Any, Dict, Mapping, NamedTuple, Tuple
 
 import numpy as np
@@ -15,13 +16,17 @@ import numpy as np
 from .. import backends
 from ..core.roles import Role, role_of
 from ..core.tensors import Array, Tensor, kind_of
-from ..core.trees import leaves
 from ..errors import UsageError
+from .hf_folders import HfFolder
 from .local import held_by
+from .outputs import values_in
+from .preprocessors import processor_settings, tokenizer_settings
 from .protocol import Adapter
+from .shipments import Code, Loading, Shipment
 
 # Inputs that a graph needs, but that follow from its tokens.
 IMPLIED: tuple[Role, ...] = ("mask", "types", "positions")
+_RATE = 16_000  # of the speech, for a processor that states none
 
 
 class Slot(NamedTuple):
@@ -89,7 +94,7 @@ class Convention:
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
         """By name, the main one first. Those that are not `wanted` may be left out."""
-        return tensors_in(self.model(*list(inputs.values())[:1], **dict(list(inputs.items())[1:])))
+        return values_in(self.model(*list(inputs.values())[:1], **dict(list(inputs.items())[1:])))
 
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         """The logits after all the tokens in `inputs[name]`. `state` is kept between steps."""
@@ -103,15 +108,57 @@ class Convention:
         """Write what its library loads. True if that is still to be given a model.safetensors."""
         return True
 
+    def saving(self) -> tuple[str, dict[str, Any]]:
+        """The name of its file of weights, and the tensors in that which are not the model's own.
+
+        One that is only renamed is given by the name that it has in the model.
+        """
+        return "model.safetensors", {}
+
+    def folder(self) -> HfFolder | None:
+        """Where its tokenizer, its processor and its other files lie."""
+        return None
+
+    def shipment(self) -> Shipment:
+        folder = self.folder()
+        if folder is None:
+            return Shipment()
+        return Shipment(folder.pooling(), address=folder.address, on_disk=folder.on_disk)
+
+    def code(self) -> Code:
+        return self.adapter.code(_network(self.model))
+
     def tokenizers(self) -> dict[str, Any]:
-        return {}
+        folder = self.folder()
+        tokenizer = folder.tokenizer() if folder else None
+        return {} if tokenizer is None else {"tokenizer": tokenizer}
 
     def stored_tokenizer(self) -> Any:
         """Just as its file describes it, where its library may build another from that."""
 
     def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
         """Images or speech as the model's own processor gives them, if it has one."""
-        return {}
+        folder = self.folder()
+        processor = folder.processor(for_images=role == "image") if folder else None
+        if processor is None:
+            return {}
+        options: dict[str, Any] = {"return_tensors": "pt" if backends.importable("torch") else "np"}
+        if role != "image":
+            options["sampling_rate"] = getattr(processor, "sampling_rate", _RATE)
+        made = processor(samples, **options)
+        return {name: np.asarray(each) for name, each in made.items() if backends.is_tensor(each)}
+
+    def preprocessor_settings(self, role: Role) -> dict[str, dict[str, Any]]:
+        """Of the processor for such inputs, and of the one that joins it to a tokenizer."""
+        folder = self.folder()
+        if folder is None:
+            return {}
+        name = "image_processor" if role == "image" else "feature_extractor"
+        found = {name: folder.processor(for_images=role == "image")}
+        with suppress(UsageError):  # its files are then compared as they are
+            joint = folder.loaded("AutoProcessor", ("processor_config.json",))
+            found["processor"] = joint if hasattr(joint, "tokenizer") else None
+        return {name: processor_settings(each) for name, each in found.items() if each is not None}
 
 
 def slots_of(function: Any) -> list[Slot]:
@@ -125,10 +172,6 @@ def slots_of(function: Any) -> list[Slot]:
             required = each.default is each.empty
             slots.append(Slot(name, role if plain else "other", shape, "int64", required))
     return slots
-
-
-def tensors_in(output: Any) -> dict[str, Any]:
-    return {path: each for path, each in leaves(output).items() if backends.is_tensor(each)}
 
 
 def implied(slots: tuple[Slot, ...], inputs: dict[str, Any], seen: int = 0) -> dict[str, Any]:
@@ -159,6 +202,10 @@ def _of(model: Any) -> Convention:
     return adapter.convention(model) or Convention(adapter, model)
 
 
+def _network(model: Any) -> Any:
+    return model if backends.of_model(model) else held_by(model)
+
+
 def _moved(value: Any, route: tuple[Any, ...]) -> Any:
     _, axes, dropped = route
     if dropped:
@@ -173,6 +220,41 @@ def describe(model: Any) -> Interface:
 
 def tokenizers(model: Any) -> dict[str, Any]:
     return _of(model).tokenizers()
+
+
+def shipment(model: Any) -> Shipment:
+    return _of(model).shipment()
+
+
+def loading(model: Any) -> Loading:
+    return _of(model).adapter.loading(_network(model))
+
+
+def code(model: Any) -> Code:
+    try:
+        return _of(model).code()
+    except Exception:  # it looks into other people's objects. Unknown code vouches for nothing
+        return Code()
+
+
+def file_beside(model: Any, name: str) -> str | None:
+    folder = _of(model).folder()
+    return folder.file(name) if folder else None
+
+
+def preprocessor_settings(model: Any, role: Role) -> dict[str, dict[str, Any]]:
+    return _of(model).preprocessor_settings(role)
+
+
+def settings_of_tokenizer(tokenizer: Any) -> dict[str, Any]:
+    """Empty unless it is one of transformers'."""
+    return tokenizer_settings(tokenizer) if hasattr(tokenizer, "save_pretrained") else {}
+
+
+def weights_read(model: Any, inputs: dict[str, Any], takes: Routes, gives: Routes) -> list[str]:
+    with _of(model).adapter.noting_weights(_network(model)) as read:
+        call(model, inputs, takes, gives)
+    return sorted(read)
 
 
 def versions(model: Any) -> list[str]:
@@ -194,6 +276,10 @@ def saved_names(model: Any, every: bool = True) -> dict[str, str]:
         name: first for name, first in names.items() if every or name not in convention.retied()
     }
     return kept if set(kept.values()) == set(names.values()) else names
+
+
+def saving(model: Any) -> tuple[str, dict[str, Any]]:
+    return _of(model).saving()
 
 
 def save(model: Any, folder: str) -> bool:

@@ -23,6 +23,7 @@ from ..core.tensors import Array, Tensor
 from ..errors import UsageError
 from .introspection import commonest
 from .programs import Recorder
+from .shipments import Code, Loading
 
 
 class Capability(enum.Flag):
@@ -223,6 +224,18 @@ class Adapter:
         That leaves the weight's own memory unread. If it returns false, the weight is written.
         """
         return nullcontext(lambda name, values: False)
+
+    def noting_weights(self, model: Any) -> ContextManager[set[str]]:
+        """Gathers the weights that are computed with. By default, a layer's call alone shows it."""
+        return nullcontext(set())
+
+    def loading(self, model: Any) -> Loading:
+        """What its loader did with the checkpoint."""
+        return Loading()
+
+    def code(self, model: Any) -> Code:
+        """By default it is not known, so that only a run vouches for any part of the model."""
+        return Code()
 
     def spill(self, model: Any) -> None:
         """Move its weights from memory to a temporary file."""

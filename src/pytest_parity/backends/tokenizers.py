@@ -69,6 +69,19 @@ class Tokenizer:
     def added(self) -> list[str]:
         return [*map(str, self._get("all_special_tokens") or ())]
 
+    def added_ids(self) -> dict[str, int]:
+        table = self._get("get_added_vocab")
+        return dict(table()) if table else {}
+
+    @property
+    def finds_added(self) -> bool:
+        """Whether it looks for added tokens in a text. sentencepiece never does."""
+        return bool(self._get("parses_special", "get_added_vocab"))
+
+    def gives_a_mask(self) -> bool | None:
+        names = self._get("model_input_names")
+        return None if names is None else "attention_mask" in names
+
     def padding_side(self) -> str | None:
         padding = self._get("padding")
         side = padding.get("direction") if isinstance(padding, dict) else self._get("padding_side")
@@ -93,12 +106,6 @@ def _ids(encoded: Any) -> list[int]:
     ids = encoded["input_ids"] if hasattr(encoded, "keys") else getattr(encoded, "ids", encoded)
     values = backends.export(ids).values().reshape(-1) if backends.is_tensor(ids) else ids
     return [int(each) for each in values]
-
-
-def beside(folder: str | None) -> dict[str, Any]:
-    """The tokenizer in a model's folder, if it has one."""
-    has_one = folder and any(os.path.exists(os.path.join(folder, file)) for file in FILES)
-    return {"tokenizer": load(str(folder))} if has_one else {}
 
 
 def load(target: str) -> Any:

@@ -16,9 +16,10 @@ from ..core.tolerances import Measure, Tolerance
 from ..diagnose.values import diagnose_values
 from ..errors import UsageError
 from ..phrases import listed
-from ..report.bisect_findings import with_cause
 from ..results import Check, Element, Finding, Row
-from .rows import EXACT, Leaf, Verdict, judge_leaf
+from ..verdict.gaps import Gap, GapKind
+from .findings.placed import with_cause
+from .rows import EXACT, Judged, Leaf, judge_leaf
 
 # Later outputs mostly inherit their error from these first ones.
 EXPLAINED = 4
@@ -81,7 +82,7 @@ def judge(
             if not verdicts[-1].row.ok and verdicts[-1].row.cause is None:
                 unexplained[pair.path] = leaf, verdicts[-1].row
     if not verdicts:
-        verdicts.append(Verdict(Row("", False, cause="structure", detail=_why_nothing(pairing))))
+        verdicts.append(Judged(Row("", False, cause="structure", detail=_why_nothing(pairing))))
 
     rows = tuple(verdict.row for verdict in verdicts)
     absent = {pair.path: pair.absent for pair in pairing.pairs}
@@ -94,10 +95,10 @@ def judge(
         findings = [with_cause(f, causes.get(f.candidate or "")) for f in findings]
     notes = _omissions(pairing, rows, criteria) + _suspicions(pairing, verdicts)
     check = Check(name, kind, rows, tuple(findings), tuple(notes), ref=ref, cand=cand)
-    caveats = [verdict.caveat for verdict in verdicts if verdict.caveat]
+    gaps = [verdict.gap for verdict in verdicts if verdict.gap]
     if kind in ("stage", "bisect") and all(verdict.blank for verdict in verdicts):
-        caveats.append("no output holds anything but zeros or infinities")
-    return replace(check, caveats=tuple(dict.fromkeys(caveats)))
+        gaps.append(Gap(GapKind.BLANK))
+    return replace(check, _unjudged=tuple(dict.fromkeys(gaps)))
 
 
 def tensors_of(
@@ -154,10 +155,10 @@ def _how_to_pick(pair: Pair, kind: str) -> str:
     return ""
 
 
-def _judge_plain(pair: Pair, kind: str) -> Verdict:
+def _judge_plain(pair: Pair, kind: str) -> Judged:
     if pair.problem:
         detail = pair.problem + _how_to_pick(pair, kind)
-        return Verdict(Row(pair.path, False, cause="structure", detail=detail))
+        return Judged(Row(pair.path, False, cause="structure", detail=detail))
     dtype = type(pair.ref).__name__
     row = Row(pair.path, False, (), dtype, (), dtype, compared=1, allowed=EXACT)
     try:
@@ -166,10 +167,10 @@ def _judge_plain(pair: Pair, kind: str) -> Verdict:
         equal = None
     if not isinstance(equal, (bool, np.bool_)):
         detail = f"a {dtype} cannot be compared; return its tensors, or name it in ignore="
-        return Verdict(replace(row, cause="structure", detail=detail))
+        return Judged(replace(row, cause="structure", detail=detail))
     if equal:
-        return Verdict(replace(row, ok=True))
-    return Verdict(replace(row, over=1, worst=(Element((), *_excerpts(pair.ref, pair.cand)),)))
+        return Judged(replace(row, ok=True))
+    return Judged(replace(row, over=1, worst=(Element((), *_excerpts(pair.ref, pair.cand)),)))
 
 
 def _excerpts(ref: Any, cand: Any) -> list[str]:
@@ -187,7 +188,7 @@ def _why_nothing(pairing: Pairing) -> str:
     return "both sides gave None or nothing but empty containers; return the tensors to compare"
 
 
-def _finding(verdict: Verdict, absent: str | None) -> Finding:
+def _finding(verdict: Judged, absent: str | None) -> Finding:
     row = verdict.row
     place = row.path or None
     return Finding(
@@ -219,7 +220,7 @@ def _omissions(pairing: Pairing, rows: tuple[Row, ...], criteria: Criteria) -> l
     return notes
 
 
-def _suspicions(pairing: Pairing, verdicts: list[Verdict]) -> list[str]:
+def _suspicions(pairing: Pairing, verdicts: list[Judged]) -> list[str]:
     """Ways in which agreeing would mean little."""
     # Python shares small numbers and strings of its own accord.
     shared = [p.path for p in pairing.pairs if p.ref is p.cand and getattr(p.ref, "ndim", 0) > 0]

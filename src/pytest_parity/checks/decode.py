@@ -17,13 +17,14 @@ from ..core.tensors import Array, Tensor, coarsest, option_values
 from ..core.tolerances import Measure, Measured
 from ..errors import UsageError
 from ..phrases import listed
-from ..results import RANDOM, Check, Finding, Row, Step
+from ..results import Check, Finding, Row, Step
 from ..runners.forks import fork
 from ..runners.runner import Inputs, RunError, Runner, leaving_no_trace, sameness
 from ..tolerance.decoding import Stepper, by_step
 from ..tolerance.noise import Noise
 from ..tolerance.rehearsal import rehearse
 from ..tolerance.reruns import Reruns
+from ..verdict.causes import RANDOM
 from .compare import Criteria, judge
 from .quantised import exactly
 from .stage import but_for_ties, raised

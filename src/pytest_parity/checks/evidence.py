@@ -16,9 +16,12 @@ from ..results import Check
 from ..runners.proxy import remote_function
 from ..runners.runner import Inputs, Runner
 from ..runners.specs import spec_of
+from ..verdict.gaps import GapKind
 
 # More integers than this, and all floats, are given by a checksum.
 MAX_LISTED = 64
+# These were judged, or are no part of the models.
+_OF_THE_REPORT = (GapKind.HARMLESS_SETTING, GapKind.JUDGED_BY_RUNS, GapKind.UNUSED_WEIGHTS)
 
 
 def with_evidence(check: Check, reference: Runner, candidate: Runner) -> Check:
@@ -26,12 +29,11 @@ def with_evidence(check: Check, reference: Runner, candidate: Runner) -> Check:
         return check
     inputs = reference.inputs if check.inputs is None else Inputs.of(check.inputs)
     given = leaves({**{f"input {n}": each for n, each in enumerate(inputs.args)}, **inputs.kwargs})
-    missed = check.coverage.missed if check.coverage else ""
-    caveats = check.caveats if check.ok else ()  # they limit a pass
+    unjudged = [gap.message for gap in check._unjudged if gap.kind not in _OF_THE_REPORT]
     facts = [
         *((side.label.capitalize(), _side(side)) for side in (reference, candidate)),
         *(("Inputs", f"{name}: {_value(value)}") for name, value in given.items()),
-        *(("Not judged", each) for each in dict.fromkeys((*caveats, missed, check._unreached))),
+        *(("Not judged", each) for each in dict.fromkeys(unjudged)),
     ]
     return replace(check, evidence=tuple(fact for fact in facts if fact[1]))
 

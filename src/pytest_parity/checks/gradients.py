@@ -16,7 +16,7 @@ from ..core.tensors import Tensor, coarsest, roundoff
 from ..core.thresholds import ROUNDING_FACTOR, ceiling
 from ..errors import UsageError
 from ..phrases import listed
-from ..results import RANDOM, Check, Finding, Row
+from ..results import Check, Finding, Row
 from ..runners.models import open_model
 from ..runners.proxy import remote_function
 from ..runners.recordings.scopes import REHEARSING, extra
@@ -24,6 +24,7 @@ from ..runners.runner import STATEFUL, Inputs, RunError, Runner, leaving_no_trac
 from ..tolerance.gradients import GradientNoise, Run
 from ..tolerance.rehearsal import rehearse_output, rehearse_weights
 from ..tolerance.reruns import Outputs, Reruns
+from ..verdict.causes import RANDOM
 from ..weights import pair_weights
 from ..weights.gradients import Entry, GradientMap
 from ..weights.rules import Rules

@@ -20,17 +20,17 @@ from ..localize.comparison import ComparedOutputs
 from ..localize.coverage import coverage_of
 from ..localize.search import Result, prepare, search
 from ..phrases import percent
-from ..report.bisect_findings import SAME_INPUTS, findings_of, worst_rounding
-from ..report.bisect_notes import caveats_on, notes_on, places_of, ranking
 from ..results import Check, Finding
 from ..runners.runner import RunError, Runner, runs_another_model, runs_model_of
-from ..tolerance.half_precision import fallback_caveat
+from ..tolerance.half_precision import fallback_gap
+from ..verdict.gaps import Gap, GapKind
 from ..weights.rules import Rules
 from .compare import Criteria, tensors_of
+from .findings.placed import SAME_INPUTS, findings_of, worst_rounding
+from .findings.unjudged import coarse_limits, notes_on, places_of, ranking
 
 # What the outputs show of these is not explained by a wrong value inside.
 STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")
-NOTHING_INSIDE = "nothing inside could be judged"
 
 
 def look_inside(
@@ -50,20 +50,20 @@ def look_inside(
         check = _noted(check, "padded positions were compared too; give mask= to leave them out")
     for side in (each for each in (reference, candidate) if Capability.OBSERVE not in each.can):
         why = f"the {side.label}'s backend does not declare OBSERVE, so it shows no inner tensor"
-        return _noted(_limited(check, f"{NOTHING_INSIDE}: {why}"), *[why] * (not check.ok))
+        return _noted(_limited(check, _nothing_inside(why)), *[why] * (not check.ok))
     outputs = _outputs(check, criteria, coarsest(reference.digits, candidate.digits))
     with closing(Store()) as store:
         try:
             result = search(prepare(reference, candidate, outputs, rules, store))
         except RunError as error:
             why = f"the reference raised {error.summary} when watched"
-            return _noted(_limited(check, f"{NOTHING_INSIDE}: {why}"), f"nothing was placed: {why}")
+            return _noted(_limited(check, _nothing_inside(why)), f"nothing was placed: {why}")
         ran = {candidate: result.found.calls, reference: result.found.trace.calls}
         for side, other in ((candidate, reference), (reference, candidate)):
             if not ran[side] and runs_another_model(side):
                 uses = f"the {other.label}" if runs_model_of(side, other) else "another model"
                 return _never_ran(check, side.label, uses)
-        check = _limited(check, *caveats_on(result), fallback_caveat(reference, candidate))
+        check = _limited(check, *coarse_limits(result), fallback_gap(reference, candidate))
         check = _noted(_covered(check, result), *notes_on(result))
         if store.spilt:
             check = _noted(check, f"{store.spilt >> 20:,} MB of captures went to disk")
@@ -80,11 +80,17 @@ def _covered(check: Check, result: Result) -> Check:
     if raised and check.cand is not None:
         missed = f"the candidate raised {raised.summary} when watched"
     if not any(place.candidate for place in check.places):
-        return _limited(check, ": ".join(filter(None, (NOTHING_INSIDE, missed))))
+        return _limited(check, _nothing_inside(missed))
     if raised or coverage.parameters < ENOUGH_JUDGED * coverage.total_parameters:
         share = percent(coverage.parameters, coverage.total_parameters)
-        return _limited(check, f"judged only {share} of the parameters: {missed}")
-    return check
+        is_idle = coverage._never_ran or coverage._muted
+        kind = GapKind.PARTLY_RUN if is_idle else GapKind.PARTLY_INSIDE
+        return _limited(check, Gap(kind, facts=(share, missed)))
+    return _limited(check, Gap(GapKind.LITTLE_UNSEEN, facts=(missed,))) if missed else check
+
+
+def _nothing_inside(why: str) -> Gap:
+    return Gap(GapKind.NOTHING_INSIDE, facts=(f": {why}" if why else "",))
 
 
 def _never_ran(check: Check, label: str, other: str) -> Check:
@@ -156,8 +162,8 @@ def _outputs(check: Check, criteria: Criteria, digits: str) -> ComparedOutputs:
                 counted[path] = mask.reshape(mask.shape + (1,) * (len(ref.shape) - mask.ndim))
             dtypes.append(cand.dtype)
             errors.append(relative_error(ref, cand, counted.get(path)).whole)
-    # With no caveat, 16-bit sides were also shown to agree in float64, to float32's noise.
-    if digits in HALF and check.ok and not check.caveats and not criteria.tolerance.given:
+    # With no gap, 16-bit sides were also shown to agree in float64, to float32's noise.
+    if digits in HALF and check.ok and not check._unjudged and not criteria.tolerance.given:
         errors = [error * SINGLE / roundoff(digits) for error in errors]
     return ComparedOutputs(
         lambda output: natives(output, check.cand, "ref"),
@@ -174,6 +180,6 @@ def _noted(check: Check, *notes: str) -> Check:
     return replace(check, notes=check.notes + notes)
 
 
-def _limited(check: Check, *caveats: str) -> Check:
+def _limited(check: Check, *gaps: Gap | None) -> Check:
     """The latest come first."""
-    return replace(check, caveats=tuple(filter(None, dict.fromkeys(caveats + check.caveats))))
+    return replace(check, _unjudged=(*filter(None, gaps), *check._unjudged))

@@ -12,10 +12,11 @@ from ..core.leaves import matches
 from ..core.trees import child_path, children, is_frame
 from ..localize.first_divergence import first_divergence, first_nan
 from ..phrases import listed
-from ..results import RANDOM, Check, Finding
+from ..results import Check, Finding
 from ..runners.models import as_model
 from ..runners.proxy import remote_function
 from ..runners.runner import STATEFUL, Inputs, RunError, Runner, leaving_no_trace, snapshot
+from ..verdict.causes import RANDOM, Cause
 from .batches import Batch
 from .compare import Criteria, nothing_compared
 from .stage import judge_runs, raised
@@ -148,6 +149,7 @@ def _explain(side: Runner, batch: Batch, check: Check) -> tuple[Finding, ...]:
     ]
     if any(f.cause in ("precision", *RANDOM, "structure") for f in check.findings):
         return check.findings
+    cause: Cause
     if all(map(batch.is_padded, bad)):
         cause, message = "padding", "only padded rows differ, so the padding reaches real positions"
     elif remedy := _training(side, "batch-norm"):

@@ -23,11 +23,12 @@ class _Way(NamedTuple):
 
 
 def pair_outputs(
-    ref: Outputs, cand: Outputs, same_task: bool, spare: set[str]
+    ref: Outputs, cand: Outputs, same_task: bool, spare: set[str], by_shape: bool
 ) -> tuple[Routes, Routes]:
     """Each side's routes to the shared names. A side's first output is its main one.
 
     A wrong output is like nothing, so where names or places suggest a pair, values do not undo it.
+    With `by_shape`, two that are left over are a pair if they alone fit each other.
     """
     ways = {(a, b): min(_ways(a, ref[a], b, cand[b]), default=None) for a in ref for b in cand}
     main = next(iter(ref), ""), next(iter(cand), "")
@@ -46,12 +47,20 @@ def pair_outputs(
         ]
         chosen += [main] * (not chosen)
     routes: tuple[Routes, Routes] = {}, {}
-    for a, b in chosen:
-        if a not in (r[0] for r in routes[0].values()) and b not in (
-            r[0] for r in routes[1].values()
-        ):
-            way, name = ways[a, b] or _Way(math.inf, Route(a), Route(b)), a or b or "output"
-            routes[0][name], routes[1][name] = way.ref, way.cand
+
+    def is_free(pair: tuple[str, str]) -> bool:
+        return all(name not in (r[0] for r in own.values()) for name, own in zip(pair, routes))
+
+    def take(a: str, b: str) -> None:
+        way, name = ways[a, b] or _Way(math.inf, Route(a), Route(b)), a or b or "output"
+        routes[0][name], routes[1][name] = way.ref, way.cand
+
+    for pair in chosen:
+        if is_free(pair):
+            take(*pair)
+    left_over = list(filter(is_free, alike))
+    if by_shape and same_task and len(left_over) == 1:
+        take(*left_over[0])
     return routes
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from .. import backends
 from ..backends import conventions
-from ..backends.conventions import Routes
-from ..backends.protocol import Capability
+from ..backends.conventions import Route, Routes, Slot
+from ..backends.outputs import opaque_type
 from ..core.tensors import Tensor
 from ..errors import UsageError
 from ..inputs.fields import Given
@@ -17,10 +18,10 @@ from ..inputs.files import read_inputs
 from ..inputs.first import GIVE_INPUTS, First, Side, first_input
 from ..inputs.padded_outputs import real_positions
 from ..phrases import listed
-from ..runners.runner import Inputs, RunError, Runner, leaving_no_trace
+from ..runners.models import is_recorded
+from ..runners.runner import Inputs, RunError, Runner, RunSpec, leaving_no_trace
+from ..verdict.gaps import Gap, GapKind
 from .output_pairs import Outputs, pair_outputs
-
-_UNTRIED = {"mask": "padding", "types": "a second segment"}
 
 
 class Pair:
@@ -35,24 +36,22 @@ class Pair:
         self.seed = 0 if any(side.interface.samples for side in self.sides) else None
         self.exact = False  # quantised weights count as the floats that they stand for
         self.gives: tuple[Routes | None, Routes | None] = None, None
+        self.recorded = is_recorded(reference.model)
         self.first, ref = self._accepted(given)
         try:
             cand = self._outputs(1)
         except RunError as error:  # bisect will place it
-            if error.out_of_memory:
-                raise UsageError(_refusal(error, self.first, given)) from None
+            self._require_fair_inputs(error, given)
             cand = {name: ref[name] for name in [*ref][:1]}
         self.gives = routes = self._paired(ref, cand)
+        self.unpaired_outputs = _unpaired(ref, routes[0]), _unpaired(cand, routes[1])
         both = zip(routes[0].items(), routes[1].values())
         names = [f"{a[0]} = {b[0]}" if a[0] != b[0] and a[0] and b[0] else n for (n, a), b in both]
         self.notes = [f"inputs: {self.first}", f"outputs: {', '.join(names)}"]
-        self.caveats = [*self._lacking_inputs()]
-        self._note_the_rest((ref, cand), routes)
+        self.gaps: list[Gap] = []
+        if _in_another_order((ref, cand), routes):
+            self.gaps.append(Gap(GapKind.OUTPUT_ORDER, facts=(", ".join(names),)))
         self.mask = self._mask(ref, routes[0])
-
-    @property
-    def recorded(self) -> bool:
-        return bool(self.runners()[0].can & (Capability.KEEP | Capability.REPLAY))
 
     def runners(self) -> tuple[Runner, Runner]:
         def runner(side: Side, takes: Routes, gives: Routes | None) -> Runner:
@@ -66,71 +65,126 @@ class Pair:
         reference, candidate = map(runner, self.sides, self.first.routes, self.gives)
         return reference.refreshed(self.exact), candidate.refreshed(self.exact)
 
-    def _accepted(self, given: Any) -> tuple[First, Outputs]:
+    def _accepted(self, given: Any) -> tuple[First, dict[str, Any]]:
         """A model with two towers needs its optional inputs as well."""
         errors = []
         for every in (False, True)[: 1 + (given is None)]:
-            self.first = first_input(self.sides, given, every=every)
+            self.first = first_input(self.sides, given, every=every, positions=not self.recorded)
             try:
                 return self.first, self._outputs(0)
             except RunError as error:
                 errors.append(_refusal(error, self.first, given))
         raise UsageError(errors[0])
 
-    def _outputs(self, index: int) -> Outputs:
-        def kept(outputs: Mapping[str, Any]) -> dict[str, Tensor]:
-            return {name: backends.export(each).copy() for name, each in outputs.items()}
+    def _require_fair_inputs(self, error: RunError, given: Any) -> None:
+        """A candidate that raises differs only if it was given just what the reference took."""
+        if error.out_of_memory:
+            raise UsageError(_refusal(error, self.first, given)) from None
+        candidate, routes = self.sides[1], self.first.routes[1]
+        if candidate.interface.rigid:
+            guessed = [slot.name for slot in candidate.interface.slots if slot.name not in routes]
+        else:
+            guessed = []
+        # An input of another name, whose meaning we had to guess.
+        guessed += [s.name for s in candidate.interface.slots if self._is_renamed(s, routes)]
+        if guessed:
+            raise UsageError(
+                f"{_refusal(error, self.first, given)}. Its {listed(guessed)} had to be guessed, "
+                "so that says nothing of the port"
+            ) from None
+
+    def _is_renamed(self, slot: Slot, routes: Routes) -> bool:
+        if slot.name not in routes or slot.role != "other":
+            return False
+        is_one_of_several = len(routes) > 1
+        return is_one_of_several and routes[slot.name][0] != slot.name
+
+    def weights_read(self, index: int) -> set[str]:
+        """Those that one side computes with on the first input, if its backend can tell."""
+        side, takes, gives = self.sides[index], self.first.routes[index], self.gives[index]
+        function = side.function(conventions.weights_read)
+
+        def call(model: Any, /, **inputs: Any) -> Any:
+            return function(model, inputs, takes, gives)
+
+        runner = Runner.calling(side.label, side.model, call, Inputs.of(self.first.inputs))
+        with suppress(RunError), leaving_no_trace(runner):
+            return set(runner.seeded(self.seed).run(RunSpec("to see which weights it reads")))
+        return set()
+
+    def _outputs(self, index: int) -> dict[str, Any]:
+        """Each is a `Tensor`, or a plain value."""
+
+        def kept(outputs: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                name: backends.export(each).copy() if backends.is_tensor(each) else each
+                for name, each in outputs.items()
+            }
 
         side = self.runners()[index]
         with leaving_no_trace(side):
             return dict(side.run(keep=kept))
 
-    def _paired(self, ref: Outputs, cand: Outputs) -> tuple[Routes, Routes]:
+    def _paired(self, ref: dict[str, Any], cand: dict[str, Any]) -> tuple[Routes, Routes]:
         tasks = [side.interface.task for side in self.sides]
+        same_task = not all(tasks) or tasks[0] == tasks[1]
         spare = {name for side in self.sides for name in side.interface.spare}
-        routes = pair_outputs(ref, cand, not all(tasks) or tasks[0] == tasks[1], spare)
+        tensors = _tensors(ref), _tensors(cand)
+        routes = pair_outputs(*tensors, same_task, spare, by_shape=self._may_guess())
+        for name in ref.keys() - tensors[0].keys():
+            is_plain = name in cand and name not in tensors[1]
+            if is_plain and not (opaque_type(ref[name]) or opaque_type(cand[name])):
+                routes[0][name or "output"] = routes[1][name or "output"] = Route(name)
         if routes[0]:
             return routes
         told = [
             f"the {side.label}{f' is for {task}, and' * bool(task)} gives "
             + (listed([f"{name} {t.shape}".strip() for name, t in own.items()], 3) or "no tensor")
-            for side, task, own in zip(self.sides, tasks, (ref, cand))
+            for side, task, own in zip(self.sides, tasks, tensors)
         ]
         raise UsageError(
             f"the two have no output in common, so they are models for different tasks: {told[0]}, "
             f"while {told[1]}. Name two with the same head, or compare a part with parity.bisect"
         )
 
-    def _lacking_inputs(self) -> Iterator[str]:
-        reference, candidate = self.sides
-        for role, what in _UNTRIED.items():
-            if (name := reference.takes(role)) and not candidate.takes(role):
-                yield f"the candidate takes no {name}, so {what} was not tried"
+    def _may_guess(self) -> bool:
+        """Whether two outputs that are left over, and have one shape, are meant to be the same."""
+        if self.recorded:  # it holds the pairs that it was made with
+            return False
+        # A pooling stage gives an output that the model itself does not.
+        return not any("pooling" in side.shipment.deployed for side in self.sides)
 
-    def _note_the_rest(
-        self, outputs: tuple[Outputs, Outputs], routes: tuple[Routes, Routes]
-    ) -> None:
-        """An output with no counterpart is a caveat if it is the main one, or may have one."""
-        paired = [[route[0] for route in each.values()] for each in routes]
-        rests = [
-            {n: t.shape for n, t in own.items() if n not in (*taken, *side.interface.spare)}
-            for side, own, taken in zip(self.sides, outputs, paired)
-        ]
-        for side, own, rest, other in zip(self.sides, outputs, rests, rests[::-1]):
-            grave = next(iter(own), None) in rest or not {*rest.values()}.isdisjoint(other.values())
-            said = self.caveats if grave else self.notes
-            said += [f"the {side.label}'s {listed([*rest])} had no counterpart"] * bool(rest)
-        places = [[[*own].index(n) for n in taken] for own, taken in zip(outputs, paired)]
-        order = [b for _, b in sorted(zip(*places))]
-        if order != sorted(order) and paired[0] != paired[1]:
-            self.caveats.append(f"the outputs come in another order ({self.notes[1]})")
-
-    def _mask(self, ref: Outputs, routes: Routes) -> Any:
+    def _mask(self, ref: dict[str, Any], routes: Routes) -> Any:
         axes = Given.of(Inputs.of(self.first.inputs)).axes
         real = next((axis.real for axis in axes if axis.real is not None), None)
-        shapes = {name * (len(routes) > 1): ref[route[0]].shape for name, route in routes.items()}
+        tensors = _tensors(ref)
+        shapes = {
+            name if len(routes) > 1 else "": tensors[route[0]].shape
+            for name, route in routes.items()
+            if route[0] in tensors
+        }
         masks = {} if real is None else real_positions(shapes, real, None)
         return masks.get("", masks) if masks else None
+
+
+def _tensors(outputs: Mapping[str, Any]) -> Outputs:
+    return {name: each for name, each in outputs.items() if isinstance(each, Tensor)}
+
+
+def _unpaired(outputs: Mapping[str, Any], routes: Routes) -> dict[str, str | None]:
+    """Each with the name of its type, if that is why."""
+    paired = {route[0] for route in routes.values()}
+    return {name: opaque_type(each) for name, each in outputs.items() if name not in paired}
+
+
+def _in_another_order(
+    outputs: tuple[Mapping[str, Any], ...], routes: tuple[Routes, Routes]
+) -> bool:
+    """With the same names on both sides, their order does not matter."""
+    paired = [[route[0] for route in each.values()] for each in routes]
+    places = [[[*own].index(name) for name in names] for own, names in zip(outputs, paired)]
+    order = [cand for _, cand in sorted(zip(*places))]
+    return order != sorted(order) and paired[0] != paired[1]
 
 
 def _refusal(error: RunError, first: First, given: Any) -> str:

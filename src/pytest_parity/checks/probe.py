@@ -11,16 +11,18 @@ from itertools import filterfalse
 from ..backends.protocol import Capability
 from ..errors import UsageError
 from ..inputs.clues import Clues, clues_from
-from ..inputs.fields import MASKS, Given
+from ..inputs.fields import IDS, MASKS, Given
+from ..inputs.literals import as_arguments
 from ..inputs.plan import beyond_reach, paddable, plan
 from ..inputs.shrinking import Shrinker
 from ..inputs.variations import Variation
 from ..phrases import count, listed
 from ..progress import Progress
-from ..report.literals import as_arguments
-from ..results import RANDOM, Check, Tried
+from ..results import Check, Tried
 from ..runners.recordings.scopes import off_the_record
 from ..runners.runner import OverBudget, Runner, leaving_no_trace, sameness
+from ..verdict.causes import RANDOM
+from ..verdict.gaps import Gap, GapKind
 from .attempts import GIVEN, NAME, Attempts
 from .bisect import bisect
 from .compare import Criteria
@@ -28,7 +30,6 @@ from .stage import end_to_end
 from .unreached import settings_differ
 
 LESS_MEMORY = "free some, or start from a smaller input"
-RECORDED = "no other input was tried, as the reference is a recording; use --parity-live"
 
 
 def probe(
@@ -44,7 +45,7 @@ def probe(
     if reference.can & (Capability.KEEP | Capability.REPLAY):
         first = end_to_end(NAME, NAME, reference, candidate, criteria)
         if Capability.REPLAY in reference.can or not first.ok:
-            return replace(first, caveats=(RECORDED, *first.caveats))
+            return replace(first, _unjudged=(Gap(GapKind.RECORDING), *first._unjudged))
     elif Capability.RERUN not in reference.can & candidate.can:
         raise UsageError("a dump of tensors holds one input, so it cannot be probed; use bisect")
     search = _Search(Attempts(reference, candidate, criteria, given, budget))
@@ -112,7 +113,11 @@ class _Search:
 
 
 def _tried(attempts: Attempts) -> tuple[Tried, ...]:
-    return tuple(Tried(str(v or GIVEN), a.outcome, a.why) for v, a in attempts.made.items())
+    tried = []
+    for variation, attempt in attempts.made.items():
+        length, unit = (variation and variation.only_length()) or (None, "")
+        tried.append(Tried(str(variation or GIVEN), attempt.outcome, attempt.why, length, unit))
+    return tuple(tried)
 
 
 def _placed(attempts: Attempts, variation: Variation | None, trigger: str) -> Check:
@@ -144,37 +149,45 @@ def _passed(search: _Search, budget: int) -> Check:
         (str(variation or GIVEN), check) for variation, check in agreeing if check is not None
     ]
     closest = (replace(max(c.rows, key=lambda row: row.used or 0), path=n) for n, c in checks)
-    first, gaps = checks[0][1], [_unpassed(search), _unpadded(attempts.given)]
-    caveats = [*_limits(search, budget), *settings_differ(*attempts.sides), *first.caveats]
+    first = checks[0][1]
+    gaps = [*_limits(search, budget), *settings_differ(*attempts.sides), *first._unjudged]
     return replace(
         first,
         kind=NAME,
         rows=tuple(replace(row, masked=0) for row in closest),
         tried=_tried(attempts),
-        notes=tuple(filter(None, (*first.notes, *gaps, *sameness(*attempts.sides)))),
-        _unreached=gaps[-1],
-        caveats=tuple(caveats),
+        notes=(*first.notes, *sameness(*attempts.sides)),
+        _unjudged=(*gaps, *_unpassed(search), *_unpadded(attempts.given)),
+        _longest=_longest(attempts),
     )
 
 
-def _limits(search: _Search, budget: int) -> Iterator[str]:
+def _longest(attempts: Attempts) -> int:
+    agreeing = (v for v, attempt in attempts.made.items() if v and attempt.outcome == "agrees")
+    sizes = (size for each in agreeing for axis, size in each.sizes if axis.main.role in IDS)
+    return max(sizes, default=0)
+
+
+def _limits(search: _Search, budget: int) -> Iterator[Gap]:
     outcomes = {v: attempt.outcome for v, attempt in search.attempts.made.items() if v}
     if short := [v for v, outcome in outcomes.items() if outcome == "out of memory"]:
-        yield f"memory ran out at {short[0]}, so nothing larger was tried; {LESS_MEMORY}"
+        yield Gap(GapKind.MEMORY, facts=(str(short[0]),))
     elif search.untried or not outcomes:
         left = count(len(search.untried), "input") if search.untried else "every other input"
-        yield f"a budget of {count(budget, 'run')} left {left} untried; raise it"
+        yield Gap(GapKind.BUDGET, facts=(count(budget, "run"), left))
     elif "agrees" not in outcomes.values():
-        yield "the reference refused every other input"
+        yield Gap(GapKind.REFUSED)
 
 
-def _unpassed(search: _Search) -> str:
-    unpassed = beyond_reach(search.attempts.given, search.clues) if search.clues else []
-    return f"no input was long enough to pass {listed(unpassed)}" * bool(unpassed)
+def _unpassed(search: _Search) -> Iterator[Gap]:
+    if search.clues and (windows := beyond_reach(search.attempts.given, search.clues)):
+        yield Gap(GapKind.WINDOW, facts=(listed(windows),))
 
 
-def _unpadded(given: Given) -> str:
+def _unpadded(given: Given) -> Iterator[Gap]:
     axes = paddable(given)
     if axes and not any(axis.having(*MASKS) or given.lengths_of(axis) for axis in axes):
-        return "no input is a mask, so only ids were padded; add attention_mask to try that too"
-    return "no input is a mask, so nothing was padded" * bool(not axes and given.having("waveform"))
+        padded = "only ids were padded; add attention_mask to try that too"
+        yield Gap(GapKind.NO_MASK, facts=(padded,))
+    elif not axes and given.having("waveform"):
+        yield Gap(GapKind.NO_MASK, facts=("nothing was padded",))

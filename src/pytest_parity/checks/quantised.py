@@ -19,6 +19,7 @@ from ..phrases import count, listed
 from ..results import Check, Finding
 from ..runners.runner import Runner
 from ..tolerance.precision import plan_rounding, take_inventory
+from ..verdict.gaps import Gap, GapKind
 from ..weights.roundings import Quantised, Roundings
 from .compare import Criteria
 from .costs import Costs
@@ -106,12 +107,8 @@ def _with_account(
     wrong = [_finding(each) for each in quantised if not each.vouched.all()]
     if wrong and as_it_is:
         names = listed([str(finding.candidate) for finding in wrong])
-        caveat = f"no weight of the reference rounds to {names}"
-        return replace(
-            check,
-            caveats=(caveat, *check.caveats),
-            notes=(*check.notes, *[caveat] * (not check.ok)),
-        )
+        gap = Gap(GapKind.NO_ROUNDING, facts=(names,))
+        return replace(check, _unjudged=(gap, *check._unjudged))
     if wrong:  # the search has found them again, if its input reached them
         layers = {each.layer.path for each in quantised if not each.vouched.all()}
         others = (finding for finding in check.findings if finding.candidate not in layers)
@@ -121,15 +118,10 @@ def _with_account(
     said = f"each of {count(len(quantised), 'weight')} ({held}) is a rounding of the reference's"
     said += "" if as_it_is else ", which was given those values to judge the logic alone"
     loose = [each.weight.name for each in quantised if not each.exact]
-    caveat = (
-        f"{count(len(loose), 'weight')} cannot be quantised again to the same values, as with an "
-        "importance matrix, so a change about as small as their rounding would not show"
-    )
-    return replace(
-        check,
-        quantisation=(*[said] * bool(quantised), *costs),
-        caveats=(*[caveat] * bool(loose and not as_it_is), *check.caveats),
-    )
+    if loose and not as_it_is:
+        gap = Gap(GapKind.ROUNDING, facts=(count(len(loose), "weight"),))
+        check = replace(check, _unjudged=(gap, *check._unjudged))
+    return replace(check, quantisation=(said, *costs) if quantised else tuple(costs))
 
 
 def _finding(each: Quantised) -> Finding:

@@ -20,6 +20,7 @@ from ..diagnose.settings import settings_to_try
 from ..localize.search import Result
 from ..results import Check, Finding
 from ..runners.runner import RunError, Runner, RunSpec, snapshot
+from ..verdict.causes import Cause
 from .batches import paddings
 from .compare import Criteria, tensors_of
 from .stage import judge_runs
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 # Each is a run of the candidate.
 MAX_SETTINGS = 6
 MAX_MASKS = 4
-_CAUSES = {r"rope_theta$|freq_base$": "rope", r"norm\w*_eps": "norm-epsilon"}
+_CAUSES: dict[str, Cause] = {r"rope_theta$|freq_base$": "rope", r"norm\w*_eps": "norm-epsilon"}
 
 
 def in_padding_alone(

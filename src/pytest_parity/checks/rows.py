@@ -28,9 +28,9 @@ from ..core.tolerances import (
 from ..errors import UsageError
 from ..phrases import count
 from ..results import Allowed, Element, Row
+from ..verdict.gaps import Gap, GapKind
 
 EXACT = Allowed("exact")
-UNMEASURED = "the limit is derived from the dtype, as the noise could not be measured"
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judged:
     row: Row
     confirmed: bool = False  # of `row.cause`
     blank: bool = False  # both sides are all zeros, which says little about either
-    caveat: str = ""
+    gap: Gap | None = None
 
 
 def judge_leaf(
     leaf: Leaf, tolerance: Tolerance, *, exact: bool = False, measure: Measure | None = None
-) -> Verdict:
+) -> Judged:
     """With no given tolerance: exact if `exact`, else measured if it can be, else derived."""
     verdict = _judge(leaf, tolerance, exact, measure)
     if verdict.row.ok or not verdict.row.compared:
@@ -60,7 +60,7 @@ def judge_leaf(
     return replace(verdict, row=replace(verdict.row, heat=heat(leaf.ref, leaf.cand, leaf.mask)))
 
 
-def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | None) -> Verdict:
+def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | None) -> Judged:
     row = Row(leaf.path, False, leaf.ref.shape, leaf.ref.dtype, leaf.cand.shape, leaf.cand.dtype)
     unfit = _unfit(leaf, row, exact)
     if unfit:
@@ -69,11 +69,11 @@ def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | Non
     row = replace(row, compared=ref.size, masked=leaf.ref.size - ref.size)
     if not ref.size:
         why = "the mask hides every element" if leaf.ref.size else "both tensors are empty"
-        return Verdict(replace(row, cause="shape", detail=f"{why}, so nothing was compared"))
+        return Judged(replace(row, cause="shape", detail=f"{why}, so nothing was compared"))
     if kind_of(ref.dtype) == "other":
         over = np.flatnonzero(ref.data != cand.data)
         worst = _elements(over[:WORST_KEPT], ref, cand, leaf.mask)
-        return Verdict(replace(row, ok=not over.size, over=over.size, worst=worst, allowed=EXACT))
+        return Judged(replace(row, ok=not over.size, over=over.size, worst=worst, allowed=EXACT))
 
     inexact = is_inexact(ref.dtype)
     if not inexact and not tolerance.given:
@@ -95,7 +95,7 @@ def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | Non
         worst=_elements([index for _, index in found.worst], ref, cand, leaf.mask),
     )
     if found.non_finite:
-        return Verdict(_non_finite(row, ref, cand))
+        return Judged(_non_finite(row, ref, cand))
     if tolerance.metric != "max":
         row = _by_figure(row, allowed, leaf, ref, cand, measured)
     elif measured:
@@ -106,25 +106,24 @@ def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | Non
         if measured.hidden:  # a tolerance that passes this would only hide it
             row = replace(row, passing_atol=None)
         row = replace(row, ok=False, used=used, cause=measured.cause, detail=detail)
-        return Verdict(replace(row, _random_side=measured.random_side), measured.confirmed)
+        return Judged(replace(row, _random_side=measured.random_side), measured.confirmed)
     blank = inexact and ref.size > 1 and not found.ref_ref and not found.max
-    caveat = measured.caveat if measured else ""
+    gap = measured.gap if measured else None
     if row.ok and allowed.source == "derived" and found.max:
-        caveat = UNMEASURED if measure else _hidden_part(ref, cand, allowed)
-    return Verdict(row, blank=blank, caveat=caveat)
+        gap = Gap(GapKind.UNMEASURED) if measure else _hidden_part(ref, cand, allowed)
+    return Judged(row, blank=blank, gap=gap)
 
 
-def _hidden_part(ref: Tensor, cand: Tensor, allowed: Allowed) -> str:
+def _hidden_part(ref: Tensor, cand: Tensor, allowed: Allowed) -> Gap | None:
     """With nothing to rerun, a small part that differs may be a fault or cancelling terms."""
     on_device = isinstance(ref, Resident) or isinstance(cand, Resident)
     for part in () if on_device else quiet_parts(ref):
         error = relative_error(ref.take(part.flat), cand.take(part.flat)).whole
         if error > allowed.rtol * QUIET and ref.size // ref.shape[part.axis] >= STEADY:
-            return (
-                f"{count(len(part.slices), 'slice')} of axis {part.axis}, {part.times:,.0f} "
-                f"times smaller than the whole, differ by {error:.1e} relative; compare them apart"
-            )
-    return ""
+            slices = count(len(part.slices), "slice")
+            facts = slices, str(part.axis), f"{part.times:,.0f}", f"{error:.1e}"
+            return Gap(GapKind.SMALL_SLICES, facts=facts)
+    return None
 
 
 def _find_limit(
@@ -162,20 +161,20 @@ def _dtypes_clash(ref: Tensor, cand: Tensor, exact: bool) -> bool:
     return exact and ref.dtype != cand.dtype
 
 
-def _unfit(leaf: Leaf, row: Row, exact: bool) -> Verdict | None:
+def _unfit(leaf: Leaf, row: Row, exact: bool) -> Judged | None:
     ref, cand = leaf.ref, leaf.cand
     if _dtypes_clash(ref, cand, exact):
         detail = f"the reference is {ref.dtype} and the candidate {cand.dtype}"
-        return Verdict(replace(row, cause="dtype", detail=detail))
+        return Judged(replace(row, cause="dtype", detail=detail))
     if ref.shape == cand.shape:
         return None
     detail = f"the reference is {ref.shape} and the candidate {cand.shape}"
     remedy = reconcile(ref, cand, leaf.mask)
     if remedy is None:
-        return Verdict(replace(row, cause="shape", detail=detail))
+        return Judged(replace(row, cause="shape", detail=detail))
     outcome = "lines the values up" if remedy.agrees else "matches the shapes, but not the values"
     row = replace(row, cause=remedy.cause, detail=f"{detail}; {remedy.action} {outcome}")
-    return Verdict(row, remedy.agrees)
+    return Judged(row, remedy.agrees)
 
 
 def _elements(flat: Any, ref: Tensor, cand: Tensor, mask: Array | None) -> tuple[Element, ...]:

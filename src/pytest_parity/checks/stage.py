@@ -12,13 +12,14 @@ from ..core.alignment import Alignment, alignments
 from ..core.relative_error import relative_error
 from ..core.tensors import Tensor, coarsest
 from ..errors import UsageError
-from ..results import RANDOM, Check, Finding, Row
+from ..results import Check, Finding, Row
 from ..runners.calls import NO_INPUTS, lacks_inputs
 from ..runners.runner import RunError, Runner, leaving_no_trace, sameness, snapshot
 from ..tolerance.noise import Noise, unless_quantised
 from ..tolerance.rehearsal import rehearse_output
 from ..tolerance.reruns import Outputs, Reruns
 from ..tolerance.ties import untie
+from ..verdict.causes import RANDOM
 from .compare import Criteria, judge, tensors_of
 from .inside import look_inside
 from .sharded import on_every_rank

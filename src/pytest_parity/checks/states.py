@@ -13,6 +13,7 @@ from ..core.leaves import matches
 from ..core.modules import Layer, Weight
 from ..core.tensors import Tensor
 from ..results import Finding, Row
+from ..verdict.causes import Cause
 from ..weights.repairs import account, where
 from .compare import Criteria
 from .rows import Leaf, judge_leaf
@@ -92,11 +93,11 @@ def compare_states(before: State, after: State, criteria: Criteria) -> Iterator[
             yield _fault(weight, None, name, _kind(weight), "it was not there before")
 
 
-def _kind(weight: Weight) -> str:
+def _kind(weight: Weight) -> Cause:
     return "buffer-differs" if weight.buffer else "weight-differs"
 
 
-def _fault(weight: Weight, ref: str | None, cand: str | None, cause: str, message: str) -> Result:
+def _fault(weight: Weight, ref: str | None, cand: str | None, cause: Cause, message: str) -> Result:
     row = Row(weight.name, False, weight.shape, weight.dtype, cause=cause, detail=message)
     return row, Finding(ref, cand, cause, True, message)
 

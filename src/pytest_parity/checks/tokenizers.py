@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..backends.loaders import schemes
 from ..backends.tokenizers import SPECIAL, Tokenizer, load
@@ -17,12 +18,14 @@ from ..phrases import count, listed
 from ..results import Check, Finding, Row
 from ..runners.models import as_model
 from ..runners.paths import spec_for
+from ..verdict.gaps import accept_name
 from .rows import EXACT
 
 NAME = "tokenizers"
 MAX_SHOWN = 12
 # Each try at a shorter text runs both tokenizers, which may be in other interpreters.
 MAX_TRIES = 2000
+_NORMAL_FORMS: tuple[Literal["NFC", "NFD", "NFKC", "NFKD"], ...] = ("NFC", "NFD", "NFKC", "NFKD")
 
 Part = tuple[str, int, list[str]]  # its name, how many things were compared, and what differs
 
@@ -61,7 +64,9 @@ def tokenizers(reference: Any, candidate: Any, texts: str | Iterable[str] | None
         if n
     )
     findings = tuple(
-        Finding(name, name, "tokenizer", True, said[0], details=tuple(said[1:]))
+        Finding(
+            name, name, "tokenizer", True, said[0], details=tuple(said[1:]), accept=_accept(name)
+        )
         for name, _, said in parts
         if said
     )
@@ -70,6 +75,11 @@ def tokenizers(reference: Any, candidate: Any, texts: str | Iterable[str] | None
         notes.append(f"a side does not show its {listed(lacking, len(lacking))}")
     notes += ["both sides are the very same object"] * (reference is candidate)
     return Check(NAME, NAME, rows, findings, tuple(notes), ref=reference, cand=candidate)
+
+
+def _accept(part: str) -> str:
+    """Other ids for plain text make another model, which nobody may wave through."""
+    return "" if part == "ids" else accept_name("tokenizer", part)
 
 
 def _opened(label: str, value: Any) -> Tokenizer:
@@ -90,20 +100,52 @@ def _opened(label: str, value: Any) -> Tokenizer:
 
 def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     sides = ref, cand
-    ids = _on_texts([side.encode for side in sides], texts, partial(_tokens, sides))
+    encoders, show = [side.encode for side in sides], partial(_tokens, sides)
+    is_unnormalised = partial(_only_one_normalises, sides)
+    ids = _on_texts(encoders, texts, show, among=lambda text: not is_unnormalised(text))
     yield "ids", len(texts), ids
+    # A runtime may have no such step, as llama.cpp has none, so this is a difference of its own.
+    if unnormalised := _on_texts(encoders, texts, show, among=is_unnormalised):
+        yield "unicode normalisation", len(texts), unnormalised
+        texts = [text for text in texts if not is_unnormalised(text)]
+    if not ids and (spelt_out := _spelt_out(ref, cand)):
+        yield "added tokens", len(spelt_out), [f"the candidate spells out {listed(spelt_out)}"]
     # What follows from other ids is no second fault.
     trips = ref.decodes and cand.decodes
     decoded = [side.round_trip for side in sides]
     yield "round trips", len(texts) * trips, _on_texts(decoded, texts) if trips and not ids else []
     yield _equal("special tokens", *_special_ids(sides))
     yield _equal("padding side", *(side.padding_side() for side in sides))
+    name, compared, said = _equal("attention mask", *(side.gives_a_mask() for side in sides))
+    if said:
+        yield name, compared, said
     yield _equal("truncation", *(side.truncation() for side in sides))
     yield _equal("vocabulary", *(side.vocabulary() for side in sides))
     name, compared, said = _equal("pairs", *(_safely(side.pair, "Is it?", "No.") for side in sides))
     yield name, compared, [] if ids else said
     chats = [_equal("chat template", *(_safely(s.chat, chat) for s in sides)) for chat in CHATS]
     yield next((part for part in chats if part[2]), chats[0])
+
+
+def _only_one_normalises(sides: tuple[Tokenizer, Tokenizer], text: str) -> bool:
+    """Whether the two agree on a normal form of this text, which one of them takes it for."""
+    forms = {unicodedata.normalize(form, text) for form in _NORMAL_FORMS} - {text}
+    if not forms:
+        return False
+    as_given = [_safely(side.encode, text) for side in sides]
+    for form in forms if as_given[0] != as_given[1] else ():
+        ref, cand = (_safely(side.encode, form) for side in sides)
+        if ref == cand and ref in as_given:
+            return True
+    return False
+
+
+def _spelt_out(ref: Tokenizer, cand: Tokenizer) -> list[str]:
+    """The reference's added tokens that the candidate does not find in a text."""
+    if not cand.finds_added:
+        return []
+    lost = [token for token, id_ in ref.added_ids().items() if id_ not in cand.encode(token)]
+    return [repr(token) for token in lost if ref.encode(token) != cand.encode(token)]
 
 
 def _special_ids(sides: tuple[Tokenizer, Tokenizer]) -> list[dict[str, int | None] | None]:
@@ -125,13 +167,14 @@ def _on_texts(
     functions: Sequence[Callable[[str], Any]],
     texts: list[str],
     show: Callable[[int, Any], str] = lambda side, value: repr(value),
+    among: Callable[[str], bool] = lambda text: True,
 ) -> list[str]:
     def results(text: str) -> list[Any]:
         return [_safely(function, text) for function in functions]
 
     def differs(text: str) -> bool:
         ref, cand = results(text)
-        return bool(ref != cand) and not isinstance(ref, _Raised)
+        return bool(ref != cand) and not isinstance(ref, _Raised) and among(text)
 
     failing = sorted(filter(differs, texts), key=len)
     if not failing:

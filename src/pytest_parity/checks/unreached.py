@@ -10,47 +10,38 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.modules import Inventory, is_matrix
-from ..core.settings import Difference, differences, lengths_named
+from ..core.settings import differences, lengths_named
 from ..inputs.clues import config_of
 from ..inputs.fields import IDS, MASKS, Given
 from ..localize.comparison import Comparison
 from ..phrases import count, listed
 from ..results import Check
 from ..runners.runner import RunError, Runner, RunSpec
+from ..verdict.gaps import Gap, GapKind
 from ..weights.module_map import is_default
 from .batches import paddings
 
 # A few biases that are zero say nothing. So many are a model that was never trained.
 DEFAULT_SHARE = 0.5
-TRY = "parity.probe tries other inputs"
 
 
 def with_unreached(check: Check, reference: Runner, candidate: Runner, found: Comparison) -> Check:
-    if not check.ok:
+    if check.differs:
         return check
-    settings = settings_differ(reference, candidate)
-    seen = [*settings, *_weights_differ(found)]
-    gaps = [*_of_the_input(reference, candidate, found), *_experts(candidate, found)]
-    gap = f"this input has {listed(gaps)} ({TRY})" * bool(gaps)
-    notes = (*check.notes, *filter(None, [gap]), *_defaults(found.modules.cand))
-    return replace(
-        check,
-        caveats=(*check.caveats, *seen),
-        notes=notes,
-        _unreached=gap,
-        _settings="".join(settings),
-    )
+    gaps = [*settings_differ(reference, candidate), *_weights_differ(found)]
+    if lacks := list(_of_the_input(reference, candidate, found)):
+        gaps.append(Gap(GapKind.NARROW_INPUT, facts=(listed(lacks),)))
+    gaps += _experts(candidate, found)
+    notes = (*check.notes, *_defaults(found.modules.cand))
+    return replace(check, notes=notes, _unjudged=(*check._unjudged, *gaps))
 
 
-def settings_differ(reference: Runner, candidate: Runner) -> list[str]:
-    return in_words(differences(*(config_of(side.models[0]) for side in (reference, candidate))))
+def settings_differ(reference: Runner, candidate: Runner) -> list[Gap]:
+    configs = (config_of(side.models[0]) for side in (reference, candidate))
+    return [Gap(GapKind.SETTING, each.name, facts=each.values) for each in differences(*configs)]
 
 
-def in_words(differing: list[Difference]) -> list[str]:
-    return [f"the configs differ in {listed(list(map(str, differing)), 3)}"] * bool(differing)
-
-
-def _weights_differ(found: Comparison) -> Iterator[str]:
+def _weights_differ(found: Comparison) -> Iterator[Gap]:
     """Tables that agree in the rows that were looked up, and namesakes that no run has judged."""
     modules, names = found.modules, []
     for match in found.errors:
@@ -74,7 +65,7 @@ def _weights_differ(found: Comparison) -> Iterator[str]:
                 names.append(weight.name)
     if names:
         where = listed(list(dict.fromkeys(name or "the model" for name in names)), 3)
-        yield f"the weights of {where} differ where these inputs do not reach; see parity.weights"
+        yield Gap(GapKind.UNREACHED_VALUES, facts=(where,))
 
 
 def _of_the_input(reference: Runner, candidate: Runner, found: Comparison) -> Iterator[str]:
@@ -94,7 +85,7 @@ def _of_the_input(reference: Runner, candidate: Runner, found: Comparison) -> It
             yield f"only {count(axis.size, axis.unit)}, so it is shorter than the window ({window})"
 
 
-def _experts(candidate: Runner, found: Comparison) -> Iterator[str]:
+def _experts(candidate: Runner, found: Comparison) -> Iterator[Gap]:
     """A router is known by its top-k, among as many as some weight has along an axis."""
     if not any(re.search("expert|moe", layer.path) for layer in found.modules.cand.layers):
         return
@@ -104,7 +95,8 @@ def _experts(candidate: Runner, found: Comparison) -> Iterator[str]:
     sizes = {size for weight in found.modules.cand.weights for size in weight.shape}
     routes = [r for r in candidate.known.routes if r.chosen.shape[-1] < r.width in sizes]
     if unchosen := sum(route.width - len(np.unique(route.chosen.data)) for route in routes):
-        yield f"{unchosen:,} of {count(sum(r.width for r in routes), 'expert')} never chosen"
+        every = count(sum(route.width for route in routes), "expert")
+        yield Gap(GapKind.UNCHOSEN, facts=(f"{unchosen:,}", every))
 
 
 def _defaults(model: Inventory) -> list[str]:

@@ -10,19 +10,25 @@ from typing import Any
 
 import numpy as np
 
+from ..backends import conventions
+from ..backends.shipments import Loading
 from ..core.modules import Weight
 from ..core.names import layer_of, named_by, pattern
 from ..core.tensors import Array, Tensor, coarsest, kind_of
 from ..core.tolerances import Tolerance
 from ..errors import UsageError
-from ..formats.checkpoint import Checkpoint, Entry, Unread
+from ..formats.checkpoint import Checkpoint, Entry
 from ..formats.dtypes import CODED
 from ..phrases import listed
 from ..results import Allowed, Check, Finding, Row
-from ..runners.models import as_model
+from ..runners.models import as_model, is_recorded
+from ..runners.proxy import remote_function
+from ..verdict.causes import Cause
+from ..verdict.gaps import Gap
 from ..weights.accounting import Account, account_for
 from ..weights.aligning import align_checkpoints, align_models
 from ..weights.ambiguities import is_bookkeeping
+from ..weights.beside import files_between, operators_between, placeholders, settings_between
 from ..weights.crossings import interchangeable
 from ..weights.live import Live, open_weights
 from ..weights.measures import measure
@@ -30,6 +36,7 @@ from ..weights.pairs import RESHAPED, Matching, Pair
 from ..weights.repairs import account, rounding_limit, where
 from ..weights.rules import Rules
 from .compare import globs, nothing_compared
+from .inventory.loading import loading_gaps
 from .rows import Leaf, judge_leaf
 
 _SIDES = ("reference", "candidate")
@@ -77,20 +84,42 @@ def weights(
         matching = everything.selected(ignore=patterns)
         notes = _notes(opened, everything, matching, patterns)
         notes += _accounted(rest)
+        gaps = [*rest.gaps(), *placeholders(matching), *_beside(opened, everything, patterns)]
         notes += _set_aside(matching, lives)
         notes += [] if all(lives) else _unvouched(matching.pairs)
         results = [_judge(pair, tolerance, opened[0], rounding) for pair in matching.pairs]
     results += _alone(matching.only_left, 0, opened[0])
     results += _alone(matching.only_right, 1, opened[1])
-    results += [_unread(unread, side) for side, unread in rest.unread]
-    if not results:
+    if not results and gaps:  # nothing differs, and those say why nothing was compared
+        results = [(Row("", True), None)]
+    elif not results:
         results = [
             nothing_compared("no weight is left to compare; name fewer in ignore= or rules=")
         ]
     notes += ["both sides are the very same object"] * (reference is candidate)
     rows = tuple(row for row, _ in results)
     findings = tuple(finding for _, finding in results if finding)
-    return Check("weights", "weights", rows, findings, tuple(notes), ref=reference, cand=candidate)
+    check = Check("weights", "weights", rows, findings, tuple(notes), ref=reference, cand=candidate)
+    for live in filter(None, lives):
+        gaps += _of_loading(live, patterns)
+    return replace(check, _unjudged=tuple(gaps))
+
+
+def _beside(opened: list[Checkpoint], matching: Matching, ignore: tuple[str, ...]) -> list[Gap]:
+    """Other settings or operators are no fault of the weights, but may make another model."""
+    differing, lone = settings_between(opened, ignore)
+    settings = (setting.as_gap() for setting in (*differing, *lone))
+    files = files_between(opened, _SIDES, ignore)
+    return [*settings, *files, *operators_between(opened, matching)]
+
+
+def _of_loading(live: Live, ignore: tuple[str, ...]) -> list[Gap]:
+    native = live.model.native
+    if is_recorded(native):  # which must be asked nothing new
+        return []
+    loading = Loading(*remote_function(f"py:{conventions.__name__}:loading", native)(native))
+    unloaded = [name for name in loading.unloaded if not named_by(name, ignore)]
+    return list(loading_gaps(loading._replace(unloaded=tuple(unloaded)), live.label, live.weights))
 
 
 def _notes(
@@ -176,14 +205,6 @@ def _alone(entries: list[Entry], side: int, checkpoint: Checkpoint) -> list[tupl
     ]
 
 
-def _unread(unread: Unread, side: int) -> tuple[Row, Finding]:
-    message = (
-        f"the {_SIDES[side]}'s {unread.name!r} was not compared: {unread.why}; "
-        "to do without it, name it in ignore="
-    )
-    return _missed(unread.name, side, message)
-
-
 def _missed(name: str, side: int, message: str) -> tuple[Row, Finding]:
     places = (None, name) if side else (name, None)
     row = Row(name, False, cause="structure", detail=message)
@@ -204,7 +225,8 @@ def _tensor(entry: Entry) -> Tensor:
 
 
 def _scrambled(pair: Pair) -> tuple[Row, Finding]:
-    left, right, cause = pair.left, pair.right.base or pair.right, "weight-transposed"
+    left, right = pair.left, pair.right.base or pair.right
+    cause: Cause = "weight-transposed"
     message = (
         f"the candidate's weight was reshaped, not transposed ({right.label} {right.shape} "
         f"against the reference's {left.label} {left.shape})"
@@ -248,7 +270,7 @@ def _judge(
 
 def _explain(
     pair: Pair, ref: Tensor, cand: Tensor, tolerance: Tolerance, reference: Checkpoint
-) -> tuple[str, str]:
+) -> tuple[Cause, str]:
     def over(a: Array, b: Array) -> Array:
         if tolerance.given is None:
             return np.asarray(a != b)

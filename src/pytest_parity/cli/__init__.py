@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 
-from ..errors import UsageError
+from ..errors import UsageError, WorkerError
 from . import check, convert, diff, env
 
 COMMANDS = {
-    "check": (check, "compare two models: exit 0 if the same, 1 if not, 2 if it cannot tell"),
+    "check": (check, "compare two models: exit 0 if the same, 1 if not, 2 if unsure"),
     "convert": (convert, "convert a model's weights by running both, and write the converter"),
-    "diff": (diff, "compare checkpoints: exit 0 if the same, 1 if not, 2 if they cannot be read"),
+    "diff": (diff, "compare checkpoints: exit 0 if the same, 1 if not, 2 if unsure"),
     "env": (env, "build an environment from conda-forge, and print its interpreter"),
 }
 
@@ -29,8 +30,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("TQDM_DISABLE", "1")  # the loaders' bars would fill a log
     try:
         return int(COMMANDS[args.command][0].run(args))
-    except UsageError as error:
+    except (UsageError, WorkerError) as error:
         print(f"parity {args.command}: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"parity {args.command}: {_in_words(error)}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print(f"parity {args.command}: memory ran out; free some, or try --layers", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -38,3 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         traceback.print_exc()
         print(f"parity {args.command}: stopped by the unexpected error above", file=sys.stderr)
         return 2
+
+
+def _in_words(error: OSError) -> str:
+    where = f"{error.filename}: " if error.filename else ""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "make room, or choose another path" if is_full else "mend that, and run it again"
+    return f"{where}{error.strerror or error}; {remedy}"

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
-import os
 import sys
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import UsageError, WorkerError
-from ..files import require_writable, write_atomically
-from ..phrases import count
+from ..errors import UsageError
+from ..seals import require_replaceable, write_sealed
+from ..verdict.policy import EXIT_CODES, Claim, overall
+from .loading import add_accept, add_loading, load, spec_of
 from .output import show
 
 if TYPE_CHECKING:
@@ -45,67 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--padding-side", choices=("left", "right"), help="probe padding on this side alone")
     add("--atol", type=float, metavar="X", help="a limit, in place of the measured one")
+    add_accept(parser)
     for flag, text in OUTPUTS.items():
         add(flag, type=Path, metavar="FILE", help=text)
 
 
-def add_loading(parser: argparse.ArgumentParser, sides: tuple[str, str]) -> None:
-    add = parser.add_argument
-    for side in sides:
-        add(f"--{side}-python", metavar="PYTHON", help=f"run the {side} in this interpreter")
-        add(
-            f"--{side}-option",
-            action="append",
-            default=[],
-            metavar="NAME=VALUE",
-            help="for its loader, such as dtype=bfloat16; may be repeated",
-        )
-    add("--trust-remote-code", action="store_true", help="run the code in a model's repository")
-
-
-def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec:
-    """With `blank`, a config with no weights will do."""
-    from ..runners.paths import spec_for
-
-    options = dict(_option(f"--{side}-option", text) for text in getattr(args, f"{side}_option"))
-    text = getattr(args, side)
-    if blank and text.endswith(".json") and os.path.isfile(text.removeprefix("hf:")):
-        folder, name = os.path.split(text.removeprefix("hf:"))
-        text, options = (
-            f"hf:{folder or os.curdir}",
-            {"config": os.path.join(folder, name), **options},
-        )
-    spec = spec_for(text, getattr(args, f"{side}_python"), options)
-    if blank and spec.kind.on_hub:
-        spec.options["blank"] = True
-    if args.trust_remote_code and spec.kind.on_hub:
-        spec.options["trust_remote_code"] = True
-    spec.under(Path.cwd())  # so that a wrong path shows before the other side is loaded
-    return spec
-
-
-def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
-    """The model, which lives as long as `stack`, and its loader's warnings."""
-    from ..runners.runner import RunError
-    from ..runners.specs import unload
-
-    if spec.scheme == "py" and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        model, said = spec.under(Path.cwd()).load()
-    except (UsageError, WorkerError) as error:
-        message = str(error).replace("the option trust_remote_code=True", "--trust-remote-code")
-        flag = f"--{side}-python"
-        message = message.replace("reference_python= in the marker, or python= to load()", flag)
-        raise UsageError(f"the {side}: {message}") from None
-    except Exception as error:  # the code of a factory
-        raise UsageError(f"the {side}, {spec}, raised:\n{RunError(side, error)}") from None
-    stack.callback(unload, model)
-    return model, said
-
-
 def run(args: argparse.Namespace) -> int:
-    """0 if the two are the same and 1 if not. Raises `UsageError` if it cannot tell."""
+    """The exit code of the verdict. Raises `UsageError` if the two cannot be compared at all."""
     from ..core.heat import WANTED
     from ..inputs.files import read_inputs
     from ..progress import Progress
@@ -122,6 +67,8 @@ def run(args: argparse.Namespace) -> int:
     options = {
         k: v for k in ("budget", "padding_side", "atol") if (v := getattr(args, k)) is not None
     }
+    if args.accept:
+        options["accept"] = args.accept
     inputs = args.inputs and read_inputs(args.inputs)
     # What a model prints must not come before the verdict.
     with ExitStack() as stack, redirect_stdout(sys.stderr):
@@ -133,12 +80,8 @@ def run(args: argparse.Namespace) -> int:
                 loaded.append(load(spec, side, stack))
         checks = Parity().check(loaded[0][0], loaded[1][0], inputs=inputs, **options)
     warnings = [text for _, said in loaded for text in said]
-    if args.layers:
-        caveat = f"--layers kept the check to the first {count(args.layers, 'block')}"
-        evidence = (*checks[0].evidence, ("Not judged", caveat))
-        checks[0] = replace(checks[0], caveats=(caveat, *checks[0].caveats), evidence=evidence)
     _report(args, specs, checks, warnings, options)
-    return int(not all(checks))
+    return EXIT_CODES[overall(check.verdict for check in checks)]
 
 
 def _report(
@@ -148,31 +91,35 @@ def _report(
     warnings: list[str],
     options: dict[str, Any],
 ) -> None:
-    from ..inputs.files import write_inputs
-    from ..report.gate import gate
+    from ..inputs.files import as_npz
+    from ..report.gate import gate, variables
     from ..report.html_report import html_report
     from ..report.json_report import json_report
     from ..report.outcomes import Outcome, Run
     from ..report.verdict import verdict
 
     keep = f"the input is in {args.save_inputs}" if args.save_inputs else SAVING
-    checks = [replace(check, location=None, keep=keep * bool(check.keep)) for check in checks]
+    checks = [replace(check, location=None, keep=keep if check.keep else "") for check in checks]
     status = "passed" if all(checks) else "failed"
     outcome = Outcome(f"{specs[0]} against {specs[1]}", status, checks=checks, notes=warnings)
     whole = Run([outcome], all(checks), [])
     show(verdict(checks, list(map(str, specs)), warnings))
     if args.json:
-        write_atomically(args.json, json_report(whole))
+        write_sealed(args.json, json_report(whole), "--json")
     if args.html:
-        write_atomically(args.html, html_report(whole))
+        write_sealed(args.html, html_report(whole), "--html")
     if args.write_test:
-        write_atomically(args.write_test, gate(args.write_test, specs, args.inputs, options))
+        test = gate(args.write_test, specs, args.inputs, options)
+        write_sealed(args.write_test, test, "--write-test")
+        if secrets := variables(specs):
+            show(f"\n  {args.write_test} holds no secret; it reads {', '.join(secrets)} instead")
     if args.save_inputs:
         found = (check.inputs for check in reversed(checks) if check.inputs is not None)
-        write_inputs(args.save_inputs, next(found))
+        write_sealed(args.save_inputs, as_npz(next(found)), "--save-inputs")
 
 
 def _validate(args: argparse.Namespace) -> None:
+    Claim.of_sameness(args.accept)
     if args.budget is not None and args.budget < 0:
         raise UsageError(f"--budget is a count of model runs, so it cannot be {args.budget}")
     sources = [
@@ -182,24 +129,7 @@ def _validate(args: argparse.Namespace) -> None:
     taken = {Path(each).resolve() for each in sources if each}
     for flag in OUTPUTS:
         if path := getattr(args, flag[2:].replace("-", "_")):
-            require_writable(path, flag)
             if path.resolve() in taken:
                 raise UsageError(f"{flag}: {path} is named twice; choose another path")
+            require_replaceable(path, flag)
             taken.add(path.resolve())
-    if args.write_test and args.write_test.is_file():
-        from ..report.gate import FIRST_LINE
-
-        if not args.write_test.read_bytes().startswith(FIRST_LINE.encode()):
-            raise UsageError(f"--write-test: {args.write_test} exists; choose another path")
-
-
-def _option(flag: str, text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise UsageError(f"{flag} takes NAME=VALUE, as in dtype=bfloat16, not {text!r}")
-    try:
-        return name, json.loads(
-            {"True": "true", "False": "false", "None": "null"}.get(value, value)
-        )
-    except ValueError:
-        return name, value

@@ -11,16 +11,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
-from ..files import require_writable, write_atomically
-from .check import add_loading, load, spec_of
+from ..phrases import listed
+from ..seals import require_replaceable, write_sealed
+from ..verdict.policy import Claim
+from .loading import add_accept, add_loading, load, spec_of
 from .output import show
 
 if TYPE_CHECKING:
+    from ..convert.files import SavedAs
     from ..convert.script import Files
     from ..convert.transfer import Transfer
+    from ..inputs.first import Side
     from ..runners.specs import Spec
 
 SIDES = ("source", "target")
+BY_RUNNING = (
+    "Name the source as a model that can be run, such as fairseq:FILE, or give --keep or --drop."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,29 +40,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inputs", type=Path, metavar="FILE", help="tensors (.npz, .json) or lines of text (.txt)")
     add("--keep", action="append", default=[], metavar="GLOB", help="leave these of the target")
     add("--drop", action="append", default=[], metavar="GLOB", help="leave out these of the source")
+    add_accept(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..convert.files import require_new, save
-    from ..convert.script import saved_names, script_of
+    from ..convert.beside import write_beside
+    from ..convert.files import new_folder, require_new, save, saved_as
+    from ..convert.script import script_of
 
+    claim = Claim.of_sameness(args.accept)
     if args.script:
-        require_writable(args.script, "--script")
-        if args.script.exists() and not args.script.read_bytes().startswith(b'"""Converts a '):
-            raise UsageError(f"--script: {args.script} is there already; choose another path")
+        require_replaceable(args.script, "--script")
     if args.out:
         require_new(args.out)
     with ExitStack() as stack, redirect_stdout(sys.stderr):
-        source, target = _source_spec(args), spec_of(args, "target", blank=True)
-        result = _converted(args, source, target, stack)
-        keys = saved_names(result.target, every=not args.out)
-        files = _files(result, args.source, source, keys)
-        script = args.script and script_of(result, files)
+        specs = _source_spec(args), spec_of(args, "target", blank=True)
+        result, source, target = _converted(args, *specs, claim, stack)
+        saved = saved_as(result)
+        script = args.script and script_of(result, _files(result, args.source, specs[0], saved))
         if args.out:
-            beside = Path(target.under(Path.cwd()).target)
-            save(result, keys, args.out, beside if beside.is_dir() else None)
+            config = specs[1].options.get("config")
+            with new_folder(args.out) as draft:
+                taken = write_beside(source, target, Path(config) if config else None, draft)
+                save(result, saved, draft)
+            if taken:
+                result.notes.append(f"taken from the source: {listed(taken)}")
         if script:
-            write_atomically(args.script, script)
+            write_sealed(args.script, script, "--script")
     written = [f"wrote {path}" for path in (args.script, args.out) if path]
     show("\n".join([repr(result), *(written or ["nothing was written: give --script or --out"])]))
     return 0
@@ -78,42 +89,49 @@ def _source_spec(args: argparse.Namespace) -> Spec | None:
 
 
 def _converted(
-    args: argparse.Namespace, source: Spec | None, target: Spec, stack: ExitStack
-) -> Transfer:
+    args: argparse.Namespace, source: Spec | None, target: Spec, claim: Claim, stack: ExitStack
+) -> tuple[Transfer, Side | None, Side]:
     from ..checks.pair import Pair
-    from ..convert.transfer import by_runners, transfer
+    from ..convert.accounting import accounted, require_loaded
+    from ..convert.transfer import by_names, by_runners
     from ..inputs.first import Side
 
     rules: dict[Any, Any] = dict.fromkeys(args.keep) | ({None: args.drop} if args.drop else {})
     if source is None:
-        try:
-            return transfer(args.source, load(target, "target", stack)[0], rules=rules)
-        except UsageError as error:
-            remedy = "Name the source as a model that can be run, such as fairseq:FILE"
-            said = str(error).partition("Give inputs=")
-            raise UsageError(
-                said[0] + f"{remedy}, or give --keep or --drop" * bool(said[1])
-            ) from None
+        model = load(target, "target", stack)[0]
+        return by_names(args.source, model, rules, BY_RUNNING), None, Side("target", model)
     reference = Side("source", load(source, "source", stack)[0])
+    reference.spare(args.drop)
+    require_loaded(reference, claim)
     if "blank" in target.options:
-        target = replace(
-            target, options={**target.options, "blank": reference.interface.task or True}
-        )
-    pair = Pair(reference, Side("target", load(target, "target", stack)[0]), args.inputs)
+        task = reference.interface.task or True
+        target = replace(target, options={**target.options, "blank": task})
+    candidate = Side("target", load(target, "target", stack)[0])
+    candidate.spare(args.keep)
+    pair = Pair(reference, candidate, args.inputs)
     result = by_runners(pair.runners(), rules, pair.mask)
-    result.notes += pair.notes[:1] + pair.caveats
-    return result
+    result.notes += [pair.notes[0], *accounted(pair, claim, chosen=target.options)]
+    return result, reference, candidate
 
 
-def _files(result: Transfer, given: str, source: Spec | None, keys: dict[str, str]) -> Files:
+def _files(result: Transfer, given: str, source: Spec | None, saved: SavedAs) -> Files:
     from ..convert.files import in_the_file
     from ..convert.script import Files, saved_names
 
-    files = Files(target_keys=keys, unpickle=source is not None and source.kind.safely is None)
+    options = source.options if source else {}
+    files = Files(
+        target_keys=saved.keys,
+        target_terms=saved.terms,
+        target_file=saved.file,
+        subfolder=str(options.get("subfolder") or ""),
+        variant=str(options.get("variant") or ""),
+        unpickle=source is not None and source.kind.safely is None,
+    )
     if source is None or not (source.kind.on_hub or source.kind.safely is None):
         return files
+    path = source.under(Path.cwd()).target
     try:
-        terms, stored = in_the_file(result.source, source.under(Path.cwd()).target)
+        terms, stored = in_the_file(result.source, os.path.join(path, files.subfolder).rstrip("/"))
     except UsageError:  # the script will say if a tensor is missing
         return files
     firsts = saved_names(result.source)

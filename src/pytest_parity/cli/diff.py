@@ -11,7 +11,9 @@ from itertools import filterfalse
 from pathlib import Path
 
 from ..errors import UsageError
-from ..files import require_writable, write_atomically
+from ..seals import require_replaceable, write_sealed
+from ..verdict.policy import EXIT_CODES, Claim
+from .loading import add_accept
 from .output import show
 
 
@@ -31,13 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--key", "KEY", "the state dict in a nested checkpoint; give one, or one for each file"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    add_accept(parser)
     parser.add_argument("--all", action="store_true", help="print every tensor, not a summary")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write one page of charts")
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 if the checkpoints are the same and 1 if not. Raises `UsageError` if it cannot tell."""
+    """The exit code of the verdict. Raises `UsageError` if a checkpoint cannot be read."""
     from ..formats.opening import open_checkpoint
     from ..report.diff_html import diff_page
     from ..report.diff_text import diff_text
@@ -51,22 +54,21 @@ def run(args: argparse.Namespace) -> int:
             stack.enter_context(open_checkpoint(source, key, args.ignore))
             for source, key in zip(sources, keys, strict=True)
         ]
-        result = diff(opened, threshold=args.threshold, include=args.include, ignore=args.ignore)
+        result = diff(
+            opened,
+            threshold=args.threshold,
+            include=args.include,
+            ignore=args.ignore,
+            accept=args.accept,
+        )
         names = [name for checkpoint in opened for name in checkpoint.names]
     if args.json:
-        write_atomically(args.json, json.dumps(result, indent=1, allow_nan=False) + "\n")
+        write_sealed(args.json, json.dumps(result, indent=1, allow_nan=False) + "\n", "--json")
     if args.html:
-        write_atomically(args.html, diff_page(result))
+        write_sealed(args.html, diff_page(result), "--html")
     show(diff_text(result, everything=args.all))
     _warn_of_idle_filters(args, names)
-    if any(pair["differs"] for pair in result["pairs"]):
-        return 1
-    if unread := [each["name"] for pair in result["pairs"] for each in pair["unread"]]:
-        raise UsageError(
-            f"cannot tell whether they are the same, as {unread[0]!r} was not compared; convert "
-            "it to a format that can be read, or leave it out with --ignore"
-        )
-    return 0
+    return EXIT_CODES[result["verdict"]]
 
 
 def _warn_of_idle_filters(args: argparse.Namespace, names: list[str]) -> None:
@@ -83,6 +85,7 @@ def _warn_of_idle_filters(args: argparse.Namespace, names: list[str]) -> None:
 
 
 def _validate(args: argparse.Namespace, sources: list[str]) -> None:
+    Claim.of_sameness(args.accept)
     if not 0 <= args.threshold < math.inf:
         raise UsageError(f"--threshold must be a number from 0 up, not {args.threshold}")
     if len(args.key) not in (0, 1, len(sources)):
@@ -90,6 +93,8 @@ def _validate(args: argparse.Namespace, sources: list[str]) -> None:
     for flag, output in (("--json", args.json), ("--html", args.html)):
         if output is None:
             continue
-        require_writable(output, flag)
         if output.resolve() in {Path(source).resolve() for source in sources}:
             raise UsageError(f"{flag}: {output} is one of the checkpoints; choose another path")
+        require_replaceable(output, flag)
+    if args.json and args.html and args.json.resolve() == args.html.resolve():
+        raise UsageError("--json and --html name one file; give two")

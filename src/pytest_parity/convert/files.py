@@ -1,54 +1,107 @@
-"""The files on both sides of `parity convert`: how the source's names differ, and saving."""
+"""The files on both sides of `parity convert`: the names in them, and saving."""
 
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import backends
 from ..backends import conventions
 from ..errors import UsageError
-from ..formats.listing import READABLE, UNREADABLE
+from ..formats.checkpoint import Entry, held
 from ..formats.opening import open_checkpoint
 from ..runners.proxy import remote_function
 from ..weights.live import Live
 from ..weights.mapping import WeightMap
 from ..weights.matching import match
 from ..weights.terms import Term, assembled
-from .script import terms_of
+from .script import saved_names, terms_of
 from .standalone import write_safetensors
+
+
+@dataclass(frozen=True)
+class SavedAs:
+    """How the target's library keeps its weights on disk."""
+
+    file: str
+    keys: Mapping[str, str]  # the model's own names, each with the first name of its weight
+    terms: Mapping[str, Term]  # the tensors that it saves in the place of some of those
 
 
 def in_the_file(source: Live, path: str) -> tuple[dict[str, Term], list[str]]:
     """Each weight that its loader has renamed or cut out, as a term of the file's, and its keys."""
     with open_checkpoint(path) as file:
-        stored = {name: Term.read(name, entry.shape) for name, entry in file.entries.items()}
         moved = [
-            source.entry(w)
-            for name, w in source.weights.items()
-            if name not in stored and w.persistent
+            source.entry(weight)
+            for name, weight in source.weights.items()
+            if name not in file.entries and weight.persistent
         ]
         spare = [entry for name, entry in file.entries.items() if name not in source.weights]
-        views: dict[str, dict[Term, Term]] = defaultdict(dict)
-        for pair in match(moved, spare, unstack=False).pairs if moved and spare else ():
-            own: Any = Term.read(pair.left.name, source.weights[pair.left.name].shape)
-            theirs: Any = stored.get(pair.right.name)
-            with suppress(
-                TypeError, ValueError, AttributeError
-            ):  # a view that a term cannot follow
-                ends: Any = [
-                    e.view(t) if e.part or e.base else t
-                    for e, t in ((pair.left, own), (pair.right, theirs))
-                ]
-                if not pair.computed and all(isinstance(each, Term) for each in ends):
-                    views[pair.left.name][ends[0]] = ends[1]
+        return _as_terms(moved, spare), list(file.entries)
+
+
+def saved_as(found: WeightMap) -> SavedAs:
+    """A library may keep the names of its released checkpoints on disk, and others in memory."""
+    target = found.target
+    ask = remote_function(f"py:{conventions.__name__}:saving", target.model.native)
+    file, changed = ask(target.model.native)
+    keys = saved_names(target, every=False)
+    terms, made = {}, []
+    for name, value in changed.items():
+        if not isinstance(value, str):
+            tensor = backends.export(value)
+            made.append(held(name, tensor.data, tensor.dtype))
+        elif value in keys:  # it was only renamed
+            terms[name] = Term.read(value, target.weights[value].shape)
+    stems = [target.entry(target.weights[key]) for key in keys if key in target.weights]
+    terms |= _of_stacks(made, stems) if made else {}
+    if lost := [entry.name for entry in made if entry.name not in terms]:
+        found.notes.append(
+            f"the weights keep the names that they have in memory, since {lost[0]}, which the "
+            "library would save, is no plain part of any"
+        )
+        terms = {}
+    return SavedAs(file, keys, terms)
+
+
+def _of_stacks(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Term]:
+    """As `_as_terms`, and then for the rest, from the members of stacks such as those of experts."""
+    terms = _as_terms(wanted, given)
+    members, reads = [], {}
+    for stack in (entry for entry in given if len(entry.shape) > 2):
+        for index, values in enumerate(stack.load()):
+            members.append(held(f"{stack.name}.{index}", values, stack.dtype))
+            reads[members[-1].name] = Term.read(stack.name, stack.shape)[index]
+    rest = _as_terms([entry for entry in wanted if entry.name not in terms], members)
+    for name, term in rest.items():
+        terms[name] = term.rewritten(lambda step: reads[step.how] if step.op == "read" else None)
+    return terms
+
+
+def _as_terms(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Term]:
+    """The `wanted` tensors that can be cut out of the `given` ones, or joined from them."""
+    reads = [{e.name: Term.read(e.name, e.shape) for e in side} for side in (wanted, given)]
+    views: dict[str, dict[Term, Term]] = defaultdict(dict)
+    for pair in match(list(wanted), list(given), unstack=False).pairs if wanted and given else ():
+        with suppress(TypeError, ValueError, AttributeError):  # a view that a term cannot follow
+            own, other = (
+                _viewed(entry, terms) for entry, terms in zip((pair.left, pair.right), reads)
+            )
+            if not pair.computed and isinstance(own, Term) and isinstance(other, Term):
+                views[pair.left.name][own] = other
     terms = {name: assembled(pieces) for name, pieces in views.items()}
-    return {name: term for name, term in terms.items() if term is not None}, list(stored)
+    return {name: term for name, term in terms.items() if term is not None}
+
+
+def _viewed(entry: Entry, reads: Mapping[str, Term]) -> Any:
+    whole: Any = reads.get(entry.name)
+    return entry.view(whole) if entry.part or entry.base else whole
 
 
 def require_new(folder: Path) -> None:
@@ -56,26 +109,38 @@ def require_new(folder: Path) -> None:
         raise UsageError(f"--out: {folder} is there already; name a new folder, or an empty one")
 
 
-def save(found: WeightMap, keys: Mapping[str, str], folder: Path, beside: Path | None) -> None:
-    """The folder appears whole or not at all. Files `beside` the target's config come too."""
-    target = found.target
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as scratch:
-        (draft := Path(scratch, "model")).mkdir()
-        for file in sorted(beside.iterdir()) if beside else ():
-            weights = file.name.endswith((*READABLE, *UNREADABLE, ".index.json"))
-            if file.is_file() and not weights:
-                shutil.copyfile(file, draft / file.name)
-        write = remote_function(f"py:{conventions.__name__}:save", target.model.native)
-        if write(target.model.native, str(draft.absolute())):
-            names = {
-                key: keys[key] for key, term in terms_of(found, keys).items() if term is not None
-            }
-            tensors = ((k, target.values(n), target.weights[n].dtype) for k, n in names.items())
-            write_safetensors(str(draft / "model.safetensors"), tensors)
-        try:
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A draft to fill. The folder then appears whole, or not at all."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as scratch:
+            draft = Path(scratch, "model")
+            draft.mkdir()
+            yield draft
             draft.rename(folder)  # which fails unless that is absent or empty
-        except OSError as error:
-            raise UsageError(
-                f"--out: cannot write {folder} ({error.strerror}); choose another"
-            ) from None
+    except OSError as error:
+        raise UsageError(
+            f"--out: cannot write {folder} ({error.strerror or error}); choose another"
+        ) from None
+
+
+def save(found: WeightMap, saved: SavedAs, folder: Path) -> None:
+    target = found.target
+    write = remote_function(f"py:{conventions.__name__}:save", target.model.native)
+    if not write(target.model.native, str(folder.absolute())):
+        return
+    converted = [key for key, term in terms_of(found, saved.keys).items() if term is not None]
+    replaced = {name for term in saved.terms.values() for name in term.sources}
+    terms = {
+        key: Term.read(key, target.weights[saved.keys[key]].shape)
+        for key in converted
+        if key not in replaced
+    }
+    terms |= {key: term for key, term in saved.terms.items() if {*term.sources} <= {*converted}}
+
+    def tensor(key: str) -> tuple[str, Any, str]:
+        first = target.weights[saved.keys[terms[key].sources[0]]]
+        return key, terms[key].values(lambda name: target.values(saved.keys[name])), first.dtype
+
+    write_safetensors(str(folder / saved.file), map(tensor, terms))

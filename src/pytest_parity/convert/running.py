@@ -15,7 +15,6 @@ from ..checks.batches import paddings
 from ..checks.bisect import bisect
 from ..checks.compare import Criteria, tensors_of
 from ..checks.stage import end_to_end
-from ..checks.unreached import in_words
 from ..core.masks import Masks, select
 from ..core.settings import differences
 from ..core.store import Store
@@ -28,6 +27,7 @@ from ..phrases import listed
 from ..report.terminal import describe
 from ..results import Check
 from ..runners.runner import RunError, Runner, RunSpec, leaving_no_trace, parameters, snapshot
+from ..verdict.causes import OF_WEIGHTS
 from ..weights.links import Link, built, links_of, pieces_of
 from ..weights.live import Live
 from ..weights.mapping import WeightMap
@@ -241,13 +241,14 @@ def _require_agreement(
     if not check.ok:
         check = bisect(*sides, criteria, None)
     configs = (config_of(side.model) for side in (found.source, found.target))
-    settings = in_words(differences(*configs))
+    differing = list(map(str, differences(*configs)))
+    settings = [f"the configs differ in {listed(differing, 3)}"] if differing else []
     if not check.ok:
         raise UsageError(_failure(found, check, settings))
     found.notes += [f"{each}, which other inputs may show; run parity check" for each in settings]
     worst = max(check.rows, key=lambda row: row.max or 0)
     found.checked = f"the outputs agree on the given inputs, to {worst.max or 0:.1e}"
-    found.notes += check.caveats
+    found.notes += [gap.message for gap in check._unjudged]
 
 
 def _failure(found: WeightMap, check: Check, settings: list[str]) -> str:
@@ -255,9 +256,7 @@ def _failure(found: WeightMap, check: Check, settings: list[str]) -> str:
         return f"no conversion makes the outputs agree, {UNCHANGED}{why}"
     # The target's weights are the search's own guesses, and no mistake of the user's.
     shown = [
-        replace(f, cause="unknown", confirmed=False, message="")
-        if f.cause.startswith("weight")
-        else f
+        replace(f, cause="unknown", confirmed=False, message="") if f.cause in OF_WEIGHTS else f
         for f in check.findings
     ]
     first = replace(check, findings=tuple(shown[:1]))

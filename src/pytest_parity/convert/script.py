@@ -17,6 +17,7 @@ from pathlib import Path
 from ..backends import conventions
 from ..core.modules import Weight
 from ..runners.proxy import remote_function
+from ..seals import SEAL
 from ..weights.links import constant, steps_of
 from ..weights.live import Live
 from ..weights.mapping import WeightMap
@@ -30,8 +31,10 @@ _SCRIPT = '''\
 
     python convert.py SOURCE OUT
 
-SOURCE is a checkpoint, or a folder of safetensors. OUT is a .safetensors file, or a folder.
+SOURCE is a checkpoint, or a model's folder. OUT is a .safetensors file, or a folder.
 """
+
+# Once you change this file, parity no longer replaces it: {seal}
 
 {imports}
 
@@ -48,6 +51,8 @@ def unused():
 
 {tied}DTYPE = {dtype}
 UNPICKLE = {unpickle}  # whether the source may hold any object, which runs code from it
+SUBFOLDER, VARIANT = {subfolder}, {variant}  # which weights of a folder are the source
+OUT_FILE = {out_file}
 {left}
 
 {helpers}
@@ -61,12 +66,15 @@ def main():
     parser.add_argument("source")
     parser.add_argument("out")
     parser.add_argument("--unpickle", action="store_true", default=UNPICKLE, help="if you trust it")
+    parser.add_argument("--force", action="store_true", help="replace weights that OUT has already")
     args = parser.parse_args()
-    if os.path.isdir(args.source) or args.source.endswith(".safetensors"):
-        tensors = read_safetensors(args.source)
-    else:
-        tensors = read_own(args.source, args.unpickle)
-    out = args.out if args.out.endswith(".safetensors") else f"{{args.out}}/model.safetensors"
+    files = checkpoint_files(args.source, SUBFOLDER, VARIANT)
+    out = args.out if args.out.endswith(".safetensors") else os.path.join(args.out, OUT_FILE)
+    require_free(out, files, args.force)
+    tensors = {{}}
+    for file in files:
+        is_plain = file.endswith(".safetensors")
+        tensors |= read_safetensors(file) if is_plain else read_own(file, args.unpickle)
     os.makedirs(os.path.dirname(os.path.abspath(out)), exist_ok=True)
     spare = {{name for name, *_ in unused()}}
     write_safetensors(out, convert(tensors, list(rules()), spare, TIED, DTYPE))
@@ -88,6 +96,10 @@ class Files:
     source_terms: Mapping[str, Term] = field(default_factory=dict)  # a weight, from the file's
     source_keys: Iterable[str] = ()
     target_keys: Mapping[str, str] | None = None  # each with the first name of its weight
+    target_terms: Mapping[str, Term] = field(default_factory=dict)  # saved in the place of those
+    target_file: str = "model.safetensors"
+    subfolder: str = ""
+    variant: str = ""
     unpickle: bool = False
 
 
@@ -119,7 +131,8 @@ def script_of(found: WeightMap, files: Files | None = None) -> str:
     def from_the_file(step: Term) -> Term | None:
         return files.source_terms.get(step.how) if step.op == "read" else None
 
-    every = terms_of(found, keys)
+    every = _as_saved(terms_of(found, keys), files.target_terms)
+    weights |= {key: weights[term.sources[0]] for key, term in files.target_terms.items()}
     terms = {key: term.rewritten(from_the_file) for key, term in every.items() if term is not None}
     needed = {name for term in terms.values() for name in term.sources}
     groups: dict[str, list[str]] = defaultdict(list)
@@ -139,7 +152,7 @@ def script_of(found: WeightMap, files: Files | None = None) -> str:
     return _SCRIPT.format(
         source=_title(found.source),
         target=_title(found.target),
-        imports=imports.replace("import glob", "import argparse\nimport glob"),
+        imports=imports.replace("import itertools", "import argparse\nimport itertools"),
         functions="".join(f"\ndef {name}{body}\n\n" for body, name in functions.items()),
         rules="\n".join(rules),
         unused="\n".join(
@@ -150,10 +163,34 @@ def script_of(found: WeightMap, files: Files | None = None) -> str:
         tied=f"# Names of one tensor of the source.\nTIED = {json.dumps(tied, indent=4)}\n",
         dtype=_literal(dtype),
         unpickle=files.unpickle,
+        subfolder=_literal(files.subfolder),
+        variant=_literal(files.variant),
+        out_file=_literal(files.target_file),
+        seal=SEAL,
         left="".join(left),
         helpers=helpers,
         reader=_parts_of(reader)[1] if reader else _NO_READER,
     )
+
+
+def _as_saved(terms: dict[str, Term | None], saved: Mapping[str, Term]) -> dict[str, Term | None]:
+    """With the tensors that the target's library saves, in the place of the weights they are of."""
+
+    def converted(step: Term) -> Term | None:
+        return terms[step.how] if step.op == "read" else None
+
+    made_of = defaultdict(list)
+    for key, term in saved.items():
+        made_of[term.sources[0]].append(key)
+    replaced = {name for term in saved.values() for name in term.sources}
+    result: dict[str, Term | None] = {}
+    for name, own in terms.items():
+        if name not in replaced:
+            result[name] = own
+        for key in made_of[name]:
+            is_whole = all(terms.get(each) is not None for each in saved[key].sources)
+            result[key] = saved[key].rewritten(converted) if is_whole else None
+    return result
 
 
 def _title(model: Live) -> str:

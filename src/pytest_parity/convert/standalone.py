@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
 import json
 import os
@@ -21,6 +20,14 @@ CODES |= {
     for kind in ("int", "uint")
     for bits in (8, 16, 32, 64)
 }
+# In the order in which transformers and diffusers look for them.
+CHECKPOINTS = (
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin",
+)
+MAKER = "parity convert"  # in a file's metadata, so that only such a file is replaced
 
 
 class Member(NamedTuple):
@@ -74,30 +81,74 @@ def load(source: Any, tensors: dict[str, Callable[[], Any]]) -> Any:
     )
 
 
+def checkpoint_files(path: str, subfolder: str, variant: str) -> list[str]:
+    """Of a folder, those that its library would load, and none of the others beside them."""
+    if not os.path.exists(path):
+        raise SystemExit(f"there is no {path}; check the path")
+    if not os.path.isdir(path):
+        return [path]
+    if os.path.isdir(os.path.join(path, subfolder)):
+        path = os.path.join(path, subfolder)
+    infix = f".{variant}" if variant else ""
+    for stem, suffix in map(os.path.splitext, CHECKPOINTS):
+        if os.path.isfile(whole := os.path.join(path, f"{stem}{infix}{suffix}")):
+            return [whole]
+        if os.path.isfile(index := os.path.join(path, f"{stem}{suffix}.index{infix}.json")):
+            with open(index, "rb") as stream:
+                shards = set(json.load(stream)["weight_map"].values())
+            return [os.path.join(path, os.path.basename(shard)) for shard in sorted(shards)]
+    others = [name for name in os.listdir(path) if name.endswith(".safetensors")]
+    if len(others) != 1 or variant:
+        raise SystemExit(f"{path} has no checkpoint that a library would load; name its file")
+    return [os.path.join(path, others[0])]
+
+
+def require_free(out: str, sources: list[str], force: bool) -> None:
+    """Nothing replaces the source, and only --force replaces weights that something else wrote."""
+    folder = os.path.realpath(os.path.dirname(os.path.abspath(out)))
+    beside_source = any(os.path.realpath(os.path.dirname(each)) == folder for each in sources)
+    is_source = os.path.realpath(out) in map(os.path.realpath, sources)
+    has_a_config = os.path.exists(os.path.join(folder, "config.json"))
+    # A library would load this file in the place of the source's shards, or of its .bin file.
+    if is_source or (beside_source and has_a_config and os.path.basename(out) in CHECKPOINTS):
+        raise SystemExit(f"{out} would take the place of the source; name another folder")
+    is_foreign = (
+        os.path.exists(out) and header_of(out)[1].get("__metadata__", {}).get("made_by") != MAKER
+    )
+    if (is_foreign or os.path.exists(f"{out}.index.json")) and not force:
+        raise SystemExit(f"{out} is there already; name another place, or give --force")
+
+
+def header_of(path: str) -> tuple[int, dict[str, Any]]:
+    """Where the values of a safetensors file start, and its header. Empty if it is no such file."""
+    with open(path, "rb") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        try:
+            return 8 + size, dict(json.loads(stream.read(min(size, os.path.getsize(path)))))
+        except (ValueError, TypeError):
+            return 0, {}
+
+
 def read_safetensors(path: str) -> dict[str, Callable[[], Any]]:
-    """A file, or a folder of shards."""
     dtypes = {code: name for name, code in CODES.items()}
 
-    def values(file: str, start: int, about: dict[str, Any]) -> Any:
+    def values(start: int, about: dict[str, Any]) -> Any:
         first, last = about["data_offsets"]
-        data = np.fromfile(file, np.uint8, last - first, offset=start + first)
+        data = np.fromfile(path, np.uint8, last - first, offset=start + first)
         if about["dtype"] == "BF16":
             return (data.view("<u2").astype("<u4") << 16).view("<f4").reshape(about["shape"])
         return data.view(dtypes[about["dtype"]]).reshape(about["shape"])
 
-    found: dict[str, Callable[[], Any]] = {}
-    for file in glob.glob(os.path.join(glob.escape(path), "*.safetensors")) or [path]:
-        with open(file, "rb") as stream:
-            size = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(size))
-        header.pop("__metadata__", None)
-        found |= {name: partial(values, file, 8 + size, about) for name, about in header.items()}
-    return found
+    start, header = header_of(path)
+    if not header:
+        raise SystemExit(f"{path} is no safetensors file, or is cut short")
+    header.pop("__metadata__", None)
+    return {name: partial(values, start, about) for name, about in header.items()}
 
 
 def write_safetensors(path: str, tensors: Iterable[tuple[str, Any, str]]) -> None:
     """One tensor at a time. The file appears only when it is whole."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", "made_by": MAKER}}
     folder = os.path.dirname(os.path.abspath(path))
     with tempfile.TemporaryDirectory(dir=folder) as scratch, open(f"{scratch}/data", "w+b") as data:
         for name, values, dtype in tensors:

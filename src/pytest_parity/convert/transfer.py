@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..errors import UsageError
-from ..files import write_atomically
 from ..runners.calls import check_call
 from ..runners.models import as_model, open_model
 from ..runners.runner import Inputs, Runner
+from ..seals import write_sealed
 from ..weights.ambiguities import notes, refusal
 from ..weights.links import built
 from ..weights.live import Live
@@ -23,6 +23,7 @@ from .script import script_of
 from .stored import stored_source
 from .writer import Writer, fitted
 
+BY_RUNNING = "Give inputs=, and it will settle this by running both models."
 UNCHECKED = "unchecked: it went by names and shapes; give inputs= to settle and check it by running"
 
 
@@ -35,7 +36,7 @@ class Transfer(WeightMap):
 
     def script(self, path: str | os.PathLike[str]) -> None:
         """Write a converter for the source's checkpoint, which does not need this package."""
-        write_atomically(os.fspath(path), script_of(self))
+        write_sealed(os.fspath(path), script_of(self), "script")
 
 
 def transfer(
@@ -66,15 +67,11 @@ def transfer(
         ('0.weight',)
     """
     __tracebackhide__ = True
-    stored = isinstance(source, (str, os.PathLike, Mapping)) and not as_model(source)
     if inputs is None:
         if ref_call or cand_call or mask is not None:
             raise UsageError("the calls and the mask are for running the models; give inputs= too")
-        right = Live(open_model(target, "target"), "target")
-        with stored_source(source, right) if stored else nullcontext() as file:
-            left = file or Live(open_model(source, "source"), "source")
-            return _result(_by_names(left, right, rules))
-    if stored:
+        return by_names(source, target, rules, BY_RUNNING)
+    if _is_stored(source):
         raise UsageError("a checkpoint cannot be run; load it as a model, or leave out inputs=")
     given = Inputs.of(inputs)
     check_call("ref_call", ref_call, given)
@@ -82,6 +79,18 @@ def transfer(
     reference = Runner.calling("reference", source, ref_call, given)
     candidate = Runner.calling("candidate", target, cand_call, given)
     return by_runners((reference, candidate), rules, mask)
+
+
+def by_names(source: Any, target: Any, rules: Rules | None, how_to_run: str) -> Transfer:
+    """`how_to_run` is the remedy for a doubt, which running the models would settle."""
+    right = Live(open_model(target, "target"), "target")
+    with stored_source(source, right) if _is_stored(source) else nullcontext() as file:
+        left = file or Live(open_model(source, "source"), "source")
+        return _result(_by_names(left, right, rules, how_to_run))
+
+
+def _is_stored(source: Any) -> bool:
+    return isinstance(source, (str, os.PathLike, Mapping)) and not as_model(source)
 
 
 def by_runners(sides: tuple[Runner, Runner], rules: Rules | None, mask: Any) -> Transfer:
@@ -93,9 +102,9 @@ def _result(found: WeightMap) -> Transfer:
     return Transfer(*(getattr(found, each.name) for each in fields(found)))
 
 
-def _by_names(source: Live, target: Live, rules: Rules | None) -> WeightMap:
+def _by_names(source: Live, target: Live, rules: Rules | None, how_to_run: str) -> WeightMap:
     found = build_map(source, target, rules, use_values=False)
-    if message := refusal(found):
+    if message := refusal(found, how_to_run):
         raise UsageError(message)
     with Writer(source, target) as writer:
         for link in found.links.values():

@@ -8,6 +8,7 @@ import operator
 from dataclasses import dataclass
 from typing import Iterator, Tuple
 
+from ..verdict.causes import Cause
 from .masks import select
 from .relative_error import relative_error
 from .tensors import Array, Tensor, coarsest, roundoff
@@ -68,7 +69,7 @@ def slices(cut: Cut) -> tuple[slice, ...]:
 
 @dataclass(frozen=True)
 class Remedy:
-    cause: str  # "layout" or "shape"
+    cause: Cause  # "layout" or "shape"
     action: str
     agrees: bool  # whether the values then agree too
 
@@ -87,12 +88,12 @@ def reconcile(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Remedy | 
     return first
 
 
-def _changes(ref: Array, cand: Array) -> Iterator[tuple[str, str, Array, Array]]:
+def _changes(ref: Array, cand: Array) -> Iterator[tuple[Cause, str, Array, Array]]:
     moves = {order: shape for order, shape in transposes(cand.shape) if len(shape) == ref.ndim}
     for order in (order for order, shape in moves.items() if shape == ref.shape):
         yield "layout", f"transposing the candidate's axes to {order}", ref, cand.transpose(order)
     if ref.size == cand.size:
-        cause = "shape" if squeezed(ref.shape) == squeezed(cand.shape) else "layout"
+        cause: Cause = "shape" if squeezed(ref.shape) == squeezed(cand.shape) else "layout"
         yield cause, f"reshaping the candidate to {ref.shape}", ref, cand.reshape(ref.shape)
     for order, shape in moves.items():
         unequal, straight = sum(map(operator.ne, ref.shape, shape)), order == tuple(sorted(order))

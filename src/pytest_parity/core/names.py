@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+from .modules import ancestors
+
 # Left in names by DataParallel, torch.compile, FSDP, activation checkpointing and PEFT.
 _WRAPPERS = {
     "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer",
@@ -51,6 +53,20 @@ def named_by(name: str, globs: Iterable[str]) -> bool:
         name == glob or fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}[./]*")
         for glob in globs
     )
+
+
+def parts_of(names: Iterable[str], among: Iterable[str]) -> dict[str, list[str]]:
+    """By the outermost layer that holds no other weight, with N for the number of a block."""
+    chosen = set(names)
+    mixed = (
+        {path for name in among if name not in chosen for path in ancestors(name)} if chosen else ()
+    )
+    parts: dict[str, list[str]] = defaultdict(list)
+    for name in sorted(chosen):
+        outermost = [path for path in ancestors(name) if path not in mixed][-1:] or [name]
+        steps = outermost[0].split(".")
+        parts[".".join("N" if step.isdigit() else step for step in steps)].append(name)
+    return parts
 
 
 def same_names(

@@ -29,11 +29,13 @@ def role_of(name: str, dtype: str, shape: tuple[int | None, ...]) -> Role:
     name, kind = name.lower(), kind_of(dtype)
     if not shape or kind not in ("float", "integer", "boolean"):
         return "other"
+    if re.search(r"past|cache", name):
+        return "other"
     if len(shape) <= 2 and (kind == "boolean" or "mask" in name):
         return (
             "padding" if re.search(r"key_padding|^padding_mask$|\.padding_mask$", name) else "mask"
         )
-    if kind == "boolean" or "mask" in name or re.search(r"past|cache|time_?step", name):
+    if kind == "boolean" or "mask" in name or re.search(r"time_?step", name):
         return "other"
     if kind == "float" or (dtype == "uint8" and len(shape) == 4):
         if len(shape) > 3:

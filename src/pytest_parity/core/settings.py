@@ -9,10 +9,11 @@ from .modules import Layer
 
 # These say how a model is stored, trained or labelled, or what it returns, and change no value.
 _INERT = re.compile(
-    r"^_(?!class_name)|^(output|return)_(att|hidden|dict|router|scores|past)|^use_cache|init"
-    r"|version$|dtype$|^architectures|^auto_map|^model_type|id2label|label2id|^problem_type"
-    r"|^task_specific|^finetuning|checkpointing|implementation|^(tokenizer|processor)_class"
-    r"|dropout|pdrop|drop_(path|prob|rate)|layerdrop|^mask_(time|feature)_|name_or_path|loss"
+    r"^_(?!class_name)|^(output|return)_(attentions|hidden_states|dict|router|scores|past)"
+    r"|^use_cache|(^|_)init(ializer)?(_|$)|(transformers|diffusers)_version$|^version$|dtype$"
+    r"|^architectures|^auto_map|^model_type|id2label|label2id|^problem_type|^finetuning"
+    r"|checkpointing|implementation|^(tokenizer|processor)_class|name_or_path|(^|_)loss(_|$)"
+    r"|dropout|pdrop|drop_(path|prob|rate)|layerdrop|^mask_(time|feature)_|^apply_spec_augment"
 )
 _WINDOW = re.compile(r"window|chunk|local|span|segment")
 _LENGTH = re.compile(
@@ -21,6 +22,10 @@ _LENGTH = re.compile(
 _LIMIT = re.compile(r"position|ctx|seq|context|block_size")
 _NO_LENGTH = re.compile(r"layer|head|expert|dim|hidden|channel|_id|rank|quant|qn_")
 _ABSENT = object()
+# The characters of a value that are shown, and of those, how many come before the difference.
+SHOWN, CONTEXT = 40, 12
+# These kinds of rope change their frequencies once an input is longer than they were trained on.
+_ROPE_BY_LENGTH = ("dynamic", "longrope", "su")
 # GGUF's keys, after the name of the architecture, with their names in other libraries.
 _GGUF = {
     "rope.freq_base": "rope_theta rotary_emb_base",
@@ -47,8 +52,24 @@ class Difference(NamedTuple):
     ref: Any
     cand: Any
 
+    @property
+    def is_real(self) -> bool:
+        return bool(_plain(self.ref) != _plain(self.cand))
+
+    @property
+    def values(self) -> tuple[str, str]:
+        """As text, from about where they part."""
+        ref, cand = repr(self.ref), repr(self.cand)
+        alike = next(
+            (n for n, (a, b) in enumerate(zip(ref, cand)) if a != b), min(len(ref), len(cand))
+        )
+        if alike < SHOWN - CONTEXT:
+            return ref[:SHOWN], cand[:SHOWN]
+        part = slice(alike - CONTEXT, alike - CONTEXT + SHOWN)
+        return f"...{ref[part]}", f"...{cand[part]}"
+
     def __str__(self) -> str:
-        return f"{self.name} ({self.ref!r:.40} against {self.cand!r:.40})"
+        return f"{self.name} ({' against '.join(self.values)})"
 
 
 class Length(NamedTuple):
@@ -115,6 +136,46 @@ def differences(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Differe
     return found
 
 
+def lone_fields(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
+    """The fields that have a value on one side alone. The other side's is given as None."""
+    found = []
+    for own, other in ((ref, cand), (cand, ref)):
+        shared = counterparts(own, other)
+        for name, value in own.items():
+            # `differences` has those of a table that the other side sets to None.
+            in_no_table = other.get(name.rpartition(".")[0], _ABSENT) is None
+            if name not in shared and value is not None and not (is_inert(name) or in_no_table):
+                found.append(Difference(name, *((value, None) if own is ref else (None, value))))
+    return found
+
+
+def every_difference(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
+    return [*differences(ref, cand), *lone_fields(ref, cand)]
+
+
+def thresholds(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Length]:
+    """The lengths past which a model computes in another way, which no shorter input shows."""
+    by_leaf = {_leaf(name): value for name, value in config.items()}
+    lengths = lengths_named(config, layers)
+    found = [each for each in lengths if each.window]
+    if by_leaf.get("use_sliding_window") is False:
+        found = [each for each in found if each.name != "sliding_window"]
+    if by_leaf.get("rope_type", by_leaf.get("type")) in _ROPE_BY_LENGTH:
+        for name in ("original_max_position_embeddings", "max_position_embeddings"):
+            if type(by_leaf.get(name)) is int:
+                return [*found, Length(name, by_leaf[name], window=False, limit=False)]
+    return found
+
+
+def is_length(name: str) -> bool:
+    leaf = _leaf(name).lower()
+    return bool(_WINDOW.search(leaf) or _LENGTH.search(leaf)) and not _NO_LENGTH.search(leaf)
+
+
+def is_of_positions(weight_name: str) -> bool:
+    return bool(re.search(r"pos|wpe|\bpe$|cos|causal", weight_name))
+
+
 def lengths_named(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Length]:
     """In the config, in the layers' attributes, and by the size of a table of positions."""
     found: dict[int, Length] = {}
@@ -122,7 +183,7 @@ def lengths_named(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Le
         leaf = _leaf(name).lower()
         window = bool(_WINDOW.search(leaf))
         limit = not window and bool(_LIMIT.search(leaf))
-        if (window or _LENGTH.search(leaf)) and not (_NO_LENGTH.search(leaf) or is_inert(name)):
+        if is_length(name) and not is_inert(name):
             for each in value if isinstance(value, (list, tuple)) else [value]:
                 if type(each) is int and each > 1:
                     found.setdefault(each, Length(_leaf(name), each, window, limit))
@@ -133,7 +194,7 @@ def _of_layers(layers: Iterable[Layer]) -> Iterator[tuple[str, Any]]:
     for layer in layers:
         yield from layer.settings.items()
         for weight in layer.weights:
-            if len(weight.shape) > 1 and re.search(r"pos|wpe|\bpe$|cos|causal", weight.name):
+            if len(weight.shape) > 1 and is_of_positions(weight.name):
                 yield "max_positions", next((n for n in weight.shape if n > 1), 0)
 
 

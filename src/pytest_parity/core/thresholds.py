@@ -78,6 +78,8 @@ LIKELY_GAIN = 100  # one that removes this much and still fails has found a faul
 SAME_RESULT = 1e-5  # under a gross fault, two operations whose results are this close did one thing
 SAME_FIT = 0.01  # numbers that are fitted on two inputs and lie this close are one repair
 FAINT = 1e-3  # a fault this faint may pass for a factor: a wrong epsilon does, on even rows
+# The runs that `probe` may make, unless it is told otherwise.
+BUDGET = 300
 
 
 def ceiling(precision: str) -> float:

@@ -11,6 +11,8 @@ import numpy as np
 
 from ..errors import UsageError, suggest
 from ..results import Allowed
+from ..verdict.causes import Cause
+from ..verdict.gaps import Gap
 from . import tolerances
 from .relative_error import SENTINEL, RelativeError, sentinels
 from .tensors import Array, Tensor
@@ -75,11 +77,11 @@ class Measured:
 
     limit: RelativeError
     basis: str
-    cause: str | None = None  # what the reruns showed of a failure
+    cause: Cause | None = None  # what the reruns showed of a failure
     confirmed: bool = False
     detail: str = ""
     hidden: float = 0.0  # the share of its own limit that an error seen only in a rerun took
-    caveat: str = ""  # why a pass says less than usual
+    gap: Gap | None = None  # why a pass says less than usual
     random_side: str | None = None  # the side that disagrees with itself, if one does
     of_part: bool = False  # set by a part that is too small to show in the whole
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from ..backends.programs import Op, Program
 from ..core.tensors import Array
+from ..verdict.causes import Cause
 from .fault import Fault, Idea, Repair, Wanted
 from .fitting import at
 
-CAUSE = "activation"
+CAUSE: Cause = "activation"
 # Beyond this, the normal distribution's tail is under float32's rounding.
 _TAIL = 8.0
 _KNOTS = 1 << 16

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.programs import Computed, Edits, Op, Program, is_literal
+from ..verdict.causes import Cause
 from .activation import other_activation
 from .diff import MOVES, Diff
 from .epsilon import other_epsilon
@@ -22,7 +23,7 @@ from .fitting import at, fit, same
 from .operations import extra_call
 from .scale import inner_factor
 
-WRONG = "wrong-op"
+WRONG: Cause = "wrong-op"
 MAX_CALLS = 10
 MAX_FITS = 4
 _BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
@@ -36,7 +37,7 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "square": np.square, "neg": np.negative,
 }  # fmt: skip
 # By the name of an argument, and then by that of the operation whose number it is.
-_CAUSES = {
+_CAUSES: dict[Cause, str] = {
     "norm-epsilon": "eps epsilon",
     "layout": "dim axis dims axes transpose permute view reshape flatten unflatten unsqueeze cat "
     "stack chunk split num_groups num_heads permutation dimension",
@@ -46,12 +47,14 @@ _CAUSES = {
     "padding": "pad padding count_include_pad",
     "mask": "is_causal diagonal tril triu masked_fill",
 }
-_CAUSE_OF = {name: cause for cause, names in _CAUSES.items() for name in names.split()}
+_CAUSE_OF: dict[str, Cause] = {
+    name: cause for cause, names in _CAUSES.items() for name in names.split()
+}
 
 
 class Edit(NamedTuple):
     change: Callable[[Op], Edits]
-    cause: str
+    cause: Cause
     message: str
     wants: Wanted | None = None
 

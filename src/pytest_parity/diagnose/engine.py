@@ -126,7 +126,7 @@ class Diagnostician:
 
 
 def _with_lines(fault: Fault, found: Diagnosis) -> Diagnosis:
-    cause = found.explanation.cause if found.explanation else ""
+    cause = found.explanation.cause if found.explanation else "unknown"
     changed = found.explanation.ops if found.explanation and found.confirmed else ()
     ops = fault.operations.ops if fault.operations else []
     repaired = {index for index, op in enumerate(ops) if op in changed}

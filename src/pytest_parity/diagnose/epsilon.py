@@ -8,10 +8,11 @@ import numpy as np
 
 from ..backends.programs import Edits, Op, Program
 from ..core.modules import MAX_EPSILON, epsilon_of
+from ..verdict.causes import Cause
 from .fault import Fault, Guess, Idea, Repair
 from .fitting import at, fit, numbers, same
 
-CAUSE = "norm-epsilon"
+CAUSE: Cause = "norm-epsilon"
 _ROOTS = ("sqrt", "rsqrt", "pow")
 _DEVIATIONS = ("sqrt", "std", "norm", "linalg_norm", "linalg_vector_norm")
 CUSTOMARY = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8)

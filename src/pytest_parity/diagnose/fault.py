@@ -14,6 +14,7 @@ from ..backends.programs import Edits, Op, Program
 from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
 from ..core.thresholds import CONFIRMING_GAIN, LIKELY_GAIN
+from ..verdict.causes import Cause
 from .diff import Diff, diff_of
 from .site import Site
 
@@ -37,7 +38,7 @@ class Repair(NamedTuple):
     """A change that would mend the fault, if this is its cause. `confirm` tries it."""
 
     trial: Array | Edits | None  # the mended tensor, or the edits to the segment that give it
-    cause: str
+    cause: Cause
     message: str
     weight: str | None = None  # the candidate's weight that it changes
     ambiguous: bool = False  # another cause would be mended alike, so it is at best likely
@@ -52,12 +53,12 @@ class Repair(NamedTuple):
 class Guess(NamedTuple):
     """A cause that fits, with nothing to try."""
 
-    cause: str
+    cause: Cause
     message: str
 
 
 class Explanation(NamedTuple):
-    cause: str
+    cause: Cause
     message: str
     confirmed: bool = False
     weight: str | None = None  # the candidate's weight that the repair changed
@@ -135,7 +136,7 @@ class Fault:
         return left / before if 0 < before < math.inf else 0.0
 
     def repairs(self, trial: Array | None) -> bool:
-        found = confirm(self, Repair(trial, "", ""))
+        found = confirm(self, Repair(trial, "unknown", ""))
         return found is not None and found.confirmed
 
     def rerun(self, edits: Edits) -> Array | None:

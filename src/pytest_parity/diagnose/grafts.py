@@ -15,6 +15,7 @@ from ..core.alignment import alignments
 from ..core.masks import visible
 from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
+from ..verdict.causes import Cause
 from .counterparts import layouts
 from .diff import MOVES, Diff
 from .fault import Fault, Idea, Repair
@@ -61,7 +62,7 @@ def left_out(fault: Fault) -> Iterator[Idea]:
     idle = cache(lambda layer: layer is not None and unloaded_stand_in(fault, layer))
     shared = {(step.name, step.stack[:1]) for step in diff.cand.steps if step.stack}
     grafts: dict[Stack, Edits] = defaultdict(dict)  # one line's, as for Q and for K, go together
-    said: dict[Stack, tuple[str, str]] = {}
+    said: dict[Stack, tuple[Cause, str]] = {}
     for r in sorted(made)[: MAX_TRIED * MAX_SOURCES]:
         values, steps = ref.values(r), sorted(ref.ancestry([r]) & made)
         if values is None or sum(ref.steps[i].name not in MOVES for i in steps) > MAX_LEFT_OUT:
@@ -82,10 +83,12 @@ def left_out(fault: Fault) -> Iterator[Idea]:
         yield Repair(fault.rerun(edits), *said[line], ops=(*edits,))
 
 
-def _missing(diff: Diff, steps: list[int], op: Op) -> tuple[str, str]:
+def _missing(diff: Diff, steps: list[int], op: Op) -> tuple[Cause, str]:
     taken = [diff.ref.steps[index] for index in steps]
     taken = [step for step in taken if step.name not in MOVES] or taken
-    cause = "mask" if any(i in diff.ref.masks for s in taken for i in s.inputs) else "missing-op"
+    cause: Cause = (
+        "mask" if any(i in diff.ref.masks for s in taken for i in s.inputs) else "missing-op"
+    )
     if len(taken) == 1 and len(taken[0].inputs) == 1 and taken[0].name in ("mul", "div"):
         cause = "scale"
     where = f"its {op.name}{at(op)}" if op.function else "its input"

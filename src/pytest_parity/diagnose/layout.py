@@ -9,9 +9,10 @@ import numpy as np
 from ..core.alignment import match_columns
 from ..core.layouts import transposes
 from ..core.tensors import Array
+from ..verdict.causes import Cause
 from .fault import MIN_ELEMENTS, Fault, Guess, Idea, Repair
 
-CAUSE = "layout"
+CAUSE: Cause = "layout"
 # Sorting more than this costs more than the rest of a comparison.
 MAX_SORTED = 1 << 20
 

@@ -11,6 +11,7 @@ from ..backends.programs import Frame, Stack, Step
 from ..backends.recording import is_stock
 from ..core.modules import Inventory, ancestors
 from ..results import Line
+from ..verdict.causes import Cause
 from . import statements
 from .diff import MOVES, Diff, Side
 from .site import Site
@@ -28,7 +29,7 @@ class Cited(NamedTuple):
     frame: Frame
 
 
-def lines_of(site: Site, diff: Diff, repaired: Collection[int], cause: str) -> tuple[Line, ...]:
+def lines_of(site: Site, diff: Diff, repaired: Collection[int], cause: Cause) -> tuple[Line, ...]:
     """The reference's and then the candidate's, each side's likeliest first.
 
     `repaired` are the operations, by their index, that a confirmed repair changed.
@@ -54,7 +55,7 @@ def lines_of(site: Site, diff: Diff, repaired: Collection[int], cause: str) -> t
 
 
 class _Citing:
-    def __init__(self, side: Side, diff: Diff, model: Inventory, cause: str) -> None:
+    def __init__(self, side: Side, diff: Diff, model: Inventory, cause: Cause) -> None:
         self._side, self._model, self._cause = side, model, cause
         self._files = {(layer.source or "").rpartition(":")[0] for layer in model.layers}
         self._other = diff.ref if side is diff.cand else diff.cand

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.modules import epsilon_of
 from ..core.tensors import Array
+from ..verdict.causes import Cause
 from .epsilon import CAUSE, CUSTOMARY, differing
 from .fault import Fault, Idea, Repair
 from .fitting import MIN_ROWS, lines, rows
@@ -67,7 +68,7 @@ def _mistakes(ref: Norm, kinds: list[Norm], stated: float | None) -> list[Norm]:
     return [each for each in dict.fromkeys(found) if each != ref]
 
 
-def _account(ref: Norm, cand: Norm) -> tuple[str, str]:
+def _account(ref: Norm, cand: Norm) -> tuple[Cause, str]:
     if ref.axes != cand.axes:
         axes = f"the axes {cand.axes}, and the reference over {ref.axes}"
         return "layout", f"the candidate normalises over {axes}"

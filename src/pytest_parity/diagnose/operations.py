@@ -13,6 +13,7 @@ from ..core.relative_error import SENTINEL
 from ..core.taps import END
 from ..core.tensors import Array
 from ..core.trace import Activation
+from ..verdict.causes import Cause
 from .activation import apply, which
 from .attention import Attention
 from .diff import MOVES
@@ -21,7 +22,8 @@ from .fitting import at, given, numbers
 from .site import Site, broadcasts, place_of
 from .unloaded import unloaded_stand_in
 
-MISSING, EXTRA = "missing-op", "extra-op"
+MISSING: Cause = "missing-op"
+EXTRA: Cause = "extra-op"
 MAX_DROPPED = 24
 MAX_INPUTS = 3
 MAX_BIASES = 4
@@ -61,7 +63,7 @@ def extra_steps(fault: Fault) -> Iterator[Idea]:
             yield Repair({end: source}, EXTRA, message)
 
 
-def _dropped(fault: Fault, op: Op, source: Op) -> tuple[str, str]:
+def _dropped(fault: Fault, op: Op, source: Op) -> tuple[Cause, str]:
     assert fault.program is not None
     literal = next((value for _, value in numbers(fault.program, op)), None)
     weight = next((each.weight for each in op.inputs if each.weight), None)
@@ -163,7 +165,7 @@ def _unloaded(fault: Fault, site: Site, taken: Activation, wanted: Activation) -
     return None if layer is None else unloaded_stand_in(fault, layer)
 
 
-def _mistaken(site: Site, taken: Activation, wanted: Activation) -> tuple[str, str]:
+def _mistaken(site: Site, taken: Activation, wanted: Activation) -> tuple[Cause, str]:
     if (layer := _between(site, taken, wanted)) is not None:
         return MISSING, _leaves_out(site, layer)
     cause = MISSING if taken.index < wanted.index else EXTRA

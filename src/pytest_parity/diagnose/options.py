@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..verdict.causes import Cause
 from .fault import Fault, Idea, Repair
 from .fitting import at
 from .shift import is_window
@@ -22,7 +23,7 @@ class Option(NamedTuple):
     name: str
     default: Any
     values: tuple[Any, ...]
-    cause: str
+    cause: Cause
 
 
 _RESIZING = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "area")

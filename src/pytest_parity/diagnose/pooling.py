@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.tensors import Array
+from ..verdict.causes import Cause
 from .fault import Fault, Idea, Repair
 from .site import NEARBY, Site
 
@@ -51,7 +52,7 @@ def _poolings(site: Site, x: Array) -> Iterator[tuple[str, Array]]:
         yield LAST + _REAL, x[np.arange(len(x)), -1 - real[:, ::-1].argmax(axis=1)]
 
 
-def _cause(ref: str, cand: str) -> str:
+def _cause(ref: str, cand: str) -> Cause:
     ref, cand = ref.removesuffix(_REAL), cand.removesuffix(_REAL)
     if ref == cand:
         return "padding"

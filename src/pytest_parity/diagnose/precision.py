@@ -8,10 +8,11 @@ import numpy as np
 
 from ..backends.programs import Op
 from ..core.tensors import HALF, Tensor, roundoff
+from ..verdict.causes import Cause
 from .fault import MIN_ELEMENTS, Fault, Guess, Idea, Repair
 from .fitting import at
 
-CAUSE = "precision"
+CAUSE: Cause = "precision"
 _CASTS = ("to", "type", "type_as", "half", "bfloat16")
 _FULL = ("float32", "float64")
 

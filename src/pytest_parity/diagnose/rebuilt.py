@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..core.tensors import Array
+from ..verdict.causes import Cause
 from .attention import HIDDEN, Attention
 from .fault import Fault, Idea, Repair
 from .fitting import named
@@ -142,7 +143,7 @@ def _head_counts(width: int) -> list[int]:
     return sorted(counts, key=lambda count: abs(np.log(width / count / 64)))
 
 
-def _mistakes(site: Site, ref: Version) -> Iterator[tuple[str, str, Version]]:
+def _mistakes(site: Site, ref: Version) -> Iterator[tuple[Cause, str, Version]]:
     width = ref.q.shape[-1]
     size = width // ref.heads
     for scale in (1, 1 / size, width**-0.5, size**0.5, size**-0.25):

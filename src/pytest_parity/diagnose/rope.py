@@ -10,12 +10,13 @@ import numpy as np
 
 from ..backends.programs import Edits
 from ..core.tensors import Array
+from ..verdict.causes import Cause
 from .attention import Attention
 from .fault import Fault, Idea, Repair, Wanted
 from .fitting import at, fit
 from .rope_pairs import HALVES, KEPT, PAIRS, Rotation, rotations_in, turned, turns_at
 
-CAUSE = "rope"
+CAUSE: Cause = "rope"
 _BASES = (1e4, 1e5, 5e5, 1e6, 5e4, 1e3)
 # Angles that are off by less than this share of themselves were rounded, not miscomputed.
 _ROUNDED = 2.0**-7
@@ -162,7 +163,7 @@ def _time_axis(positions: Array) -> int:
 
 def _account(
     rotations: list[Rotation], style: str, positions: Array, frequencies: Array
-) -> tuple[str, str]:
+) -> tuple[Cause, str]:
     """How the candidate's angles differ from the right ones."""
     right = positions * frequencies.astype(np.float64)
 

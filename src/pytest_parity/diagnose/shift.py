@@ -9,10 +9,11 @@ import numpy as np
 
 from ..backends.programs import Op
 from ..core.tensors import Array
+from ..verdict.causes import Cause
 from .fault import MIN_ELEMENTS, Fault, Guess, Idea, Repair
 from .fitting import at, given
 
-CAUSE = "shift"
+CAUSE: Cause = "shift"
 MAX_SHIFT = 8
 # The edges of a map depend on what the padding holds, so a shifted input is judged inside them.
 MARGIN = 2

@@ -13,6 +13,7 @@ import numpy as np
 from ..backends.programs import Edits, Op
 from ..core.modules import Weight
 from ..core.tensors import Array, Tensor
+from ..verdict.causes import Cause
 from ..weights.repairs import account, where
 from .activation import BY_SETTING, FUNCTIONS
 from .counterparts import Choice, choices_of, equal, weights_of
@@ -91,7 +92,9 @@ def unmatched_weights(fault: Fault) -> Iterator[Idea]:
     equals = site.modules.equals
     odd = [w for w in site.layer.weights if "float" in w.dtype and w.name not in equals]
     if odd := [weight for weight in odd if not weight.is_constant]:
-        cause = "buffer-differs" if all(weight.buffer for weight in odd) else "weight-differs"
+        cause: Cause = (
+            "buffer-differs" if all(weight.buffer for weight in odd) else "weight-differs"
+        )
         names = " and ".join(weight.role for weight in odd)
         yield Guess(cause, f"no weight of the reference has the values of its {names}")
 
@@ -114,12 +117,12 @@ def _unlikeliness(chosen: tuple[Choice, ...]) -> tuple[int, int, int]:
     return len(ranks) - len(set(ranks)), sum(not each.held for each in chosen), inversions
 
 
-def account_for(site: Site, op: Op, right: Array, held: Array) -> tuple[str, str]:
+def account_for(site: Site, op: Op, right: Array, held: Array) -> tuple[Cause, str]:
     right, name = Tensor.of(right, op.dtype).values().astype(held.dtype), op.weight
     weight: Weight | None = next(
         (w for w in site.modules.cand.weights if w.name == op.weight), None
     )
-    cause = "buffer-differs" if weight and weight.buffer else "weight-differs"
+    cause: Cause = "buffer-differs" if weight and weight.buffer else "weight-differs"
     differs = ~np.isclose(right, held, rtol=1e-6, atol=0)
     if differs.mean() > 0.5 and (message := never_loaded(name, held)):
         return cause, message
@@ -154,7 +157,7 @@ def _is_square(shape: tuple[int, ...]) -> bool:
     return math.isqrt(math.prod(shape)) in itertools.accumulate(shape, operator.mul)
 
 
-def _rearranged(held: Array) -> Iterator[tuple[str, str, Array]]:
+def _rearranged(held: Array) -> Iterator[tuple[Cause, str, Array]]:
     """Repairs that need nothing of the reference, which may be recorded, or folded here."""
     shape = held.shape
     for a, b in itertools.combinations(range(held.ndim), 2):

@@ -15,6 +15,7 @@ import numpy as np
 from ..errors import UsageError
 from .dtypes import Array, byte_count, decode, unpack
 from .limits import Damaged
+from .outlines import Node
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +83,15 @@ class Unread:
     is_tensor: bool = False
 
 
+@dataclass(frozen=True)
+class Beside:
+    """The files in a folder that hold no weights."""
+
+    paths: tuple[str, ...]
+    fetch: Callable[[str], Path]
+    is_listed: bool  # or else the folder may have others too
+
+
 @dataclass
 class Checkpoint:
     """Close it, or use it in a `with` block: some formats keep their file open."""
@@ -105,6 +115,9 @@ class Checkpoint:
     """Of a folder: the files that a filter named, which were not opened, with their prefixes."""
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Of a folder: the fields of each of its configs, by file."""
+    beside: Beside | None = None
+    outlines: dict[str, list[Node]] = field(default_factory=dict)
+    """Of each graph, by the prefix of its tensors' names."""
     naming: Callable[[str], str | None] | None = None
     """Gives its own name for a tensor of another format, where the format fixes its names."""
     resources: ExitStack = field(default_factory=ExitStack)
@@ -119,6 +132,7 @@ class Checkpoint:
             *constants,
             *unread,
             *self.settings,
+            *(self.beside.paths if self.beside else ()),
             *self.ignored,
             *self.ignored.values(),
         ]
@@ -136,6 +150,7 @@ class Checkpoint:
         self.add([*other.entries.values(), *other.constants, *other.unread])
         self.skipped = tuple(dict.fromkeys(self.skipped + other.skipped))
         self.programs |= other.programs
+        self.outlines.update(other.outlines)
         self.naming = self.naming or other.naming
         self.settings = {**other.settings, **self.settings}
 
@@ -188,6 +203,19 @@ def digest_of(path: Path, start: int = 0, stop: int | None = None) -> str:
     return total.hexdigest()
 
 
+class CannotRead(UsageError):
+    def __init__(self, path: Path, why: str) -> None:
+        super().__init__(f"cannot read {path}: {why}")
+        self.why = why
+
+
+def why_unread(error: Exception) -> str:
+    """Without the name of the file, for a sentence that has named it already."""
+    if isinstance(error, CannotRead):
+        return error.why
+    return getattr(error, "strerror", None) or str(error)
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns whatever a parser makes of a bad file into one error that names the file."""
@@ -196,11 +224,10 @@ def reading(path: Path) -> Iterator[None]:
     except UsageError:
         raise
     except Damaged as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
+        raise CannotRead(path, str(error)) from None
     except Exception as error:  # zipfile, zlib and h5py have no common error for damaged input
         if isinstance(error, OSError) and error.errno and error.filename:
-            raise UsageError(f"cannot read {path}: {error.strerror}") from None
-        raise UsageError(
-            f"cannot read {path}: it is damaged or cut short "
-            f"({type(error).__name__}: {str(error)[:200]}); copy or download it again"
-        ) from error
+            raise CannotRead(path, str(error.strerror)) from None
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        why = f"it is damaged or cut short ({cause}); copy or download it again"
+        raise CannotRead(path, why) from error

@@ -16,7 +16,8 @@ from ..core.names import named_by, same_names
 from ..core.spans import SPAN
 from ..errors import UsageError
 from ..phrases import listed
-from .checkpoint import Checkpoint, Entry, Unread, digest_of, reading
+from .checkpoint import Beside, Checkpoint, Entry, Unread, digest_of, reading, why_unread
+from .companions import purpose_of
 from .files import LFS_POINTER, read_file, shards_of
 from .foreign import foreign
 from .limits import FILES, Damaged
@@ -27,9 +28,11 @@ from .onnx import read_onnx
 _CONFIGS = (
     "config.json",
     "adapter_config.json",
+    "generation_config.json",
     "preprocessor_config.json",
     "scheduler_config.json",
 )
+_NO_LIST = "any file that is not in the cache (the hub gave no list of them)"
 _UNLISTED = "it is a shard, but its .index.json is missing or does not list it"
 
 
@@ -41,7 +44,7 @@ class Folder:
     paths: Sequence[str]
     fetch: Callable[[str], Path]
     on_disk: bool
-    notes: tuple[str, ...] = ()
+    is_listed: bool = True  # or else `paths` are only those that are in the cache
 
 
 def local_folder(root: Path, label: str) -> Folder:
@@ -92,7 +95,7 @@ def read_folder(
             try:
                 part = read[path] = reader.read_all(path, None if listing.main else key)
             except UsageError as error:
-                failures[path] = str(error).removeprefix(f"cannot read {folder.fetch(path)}: ")
+                failures[path] = why_unread(error)
                 continue
             if (first := read.get(listing.possible_copies.get(path, ""))) and _is_copy(part, first):
                 listing.second_formats.append(path)
@@ -106,10 +109,11 @@ def read_folder(
         suffixes = cause or f" ({', '.join(READABLE)})"
         raise UsageError(f"cannot read {folder.label}: it holds no checkpoint{suffixes}")
     _read_configs(folder, whole, reader)
-    listing.no_weights[:] = [
-        path for path in listing.no_weights if path.rpartition("/")[2] not in _CONFIGS
-    ]
-    whole.skipped += (*_notes(listing), *folder.notes)
+    whole.beside = Beside(tuple(listing.no_weights), folder.fetch, folder.is_listed)
+    listing.no_weights[:] = [path for path in listing.no_weights if purpose_of(path) == "paper"]
+    whole.skipped += tuple(_notes(listing))
+    if not folder.is_listed:
+        whole.skipped += (_NO_LIST,)
     return whole
 
 
@@ -196,6 +200,7 @@ def _prefixed(part: Checkpoint, prefix: str, path: str) -> Checkpoint:
         ],
         unread=[replace(each, name=prefix + each.name) for each in part.unread],
         skipped=tuple(prefix + name for name in part.skipped),
+        outlines={prefix + name: nodes for name, nodes in part.outlines.items()},
     )
 
 

@@ -23,7 +23,6 @@ _USUAL = [
     )
     for index in ("", ".index.json")
 ]
-_UNLISTED = "any file that is not in the cache (the hub gave no list of them)"
 
 
 def hub_folder(name: str) -> Folder:
@@ -38,7 +37,7 @@ def hub_folder(name: str) -> Folder:
     try:
         paths = hub.list_repo_files(name)
     except Exception:
-        return replace(local_folder(_cached(name), name), notes=(_UNLISTED,))
+        return replace(local_folder(_cached(name), name), is_listed=False)
 
     @cache
     def fetch(path: str) -> Path:

@@ -16,6 +16,7 @@ from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, held, read
 from .dtypes import CODED
 from .limits import NESTING, NODES, Damaged
 from .onnx_names import is_data, is_path
+from .onnx_outline import outline_of
 from .onnx_tensors import Tensors
 from .protobuf import Message, Span, content, message, numbers, text
 
@@ -46,8 +47,10 @@ def read_onnx(path: Path) -> Checkpoint:
     with path.open("rb") as file:
         walk = _Walk(file, Tensors(file, path))
         model = walk.model()
+        outline = outline_of(file, model)
     skipped = ("training_info",) * bool(model[_TRAINING])
     checkpoint = Checkpoint(str(path), "onnx", {}, skipped=skipped, programs={GRAPH})
+    checkpoint.outlines[""] = outline
     checkpoint.data_files = walk.tensors.data_files
     for value in walk.values:
         checkpoint.add(value.classified())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ import numpy as np
 from .. import backends
 from ..core.tensors import Array
 from ..errors import UsageError
-from ..files import write_atomically
 from ..formats.opening import open_checkpoint
+from ..seals import SEAL
 
 FORMS = "an .npz, .npy, .safetensors or .json file of tensors by name, or a .txt file of texts"
 
@@ -49,8 +50,13 @@ def _array(name: str, value: Any) -> Array:
     return array.astype(np.float32) if array.dtype.kind == "f" else array
 
 
-def write_inputs(path: Path, inputs: Mapping[str, Any]) -> None:
+def as_npz(inputs: Mapping[str, Any]) -> bytes:
+    """With a place for a seal, in the archive's comment."""
     content = io.BytesIO()
+    if texts := [name for name, value in inputs.items() if not backends.is_tensor(value)]:
+        raise UsageError(f"--save-inputs: {texts[0]} is text, which an .npz file does not hold")
     arrays: Any = {name: backends.export(value).values() for name, value in inputs.items()}
     np.savez(content, **arrays)
-    write_atomically(path, content.getvalue())
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.comment = SEAL.encode()
+    return content.getvalue()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from .. import backends
 from ..backends import conventions
 from ..backends.conventions import IMPLIED, Interface, Route, Routes, Slot
+from ..backends.shipments import Code, Loading, Shipment
 from ..core.roles import role_of
 from ..core.tensors import Array, kind_of
 from ..errors import UsageError
@@ -47,21 +49,47 @@ class Side:
         return remote_function(f"py:{function.__module__}:{function.__name__}", self.model)
 
     @cached_property
+    def shipment(self) -> Shipment:
+        return Shipment(*self.function(conventions.shipment)(self.model))
+
+    def spare(self, globs: Iterable[str]) -> None:
+        """Takes these weights out of the inventory, as the user has asked."""
+        spare = (*self.shipment.spare_weights, *globs)
+        self.shipment = self.shipment._replace(spare_weights=spare)
+
+    @cached_property
+    def loading(self) -> Loading:
+        return Loading(*self.function(conventions.loading)(self.model))
+
+    @cached_property
+    def code(self) -> Code:
+        return Code(*self.function(conventions.code)(self.model))
+
+    def file(self, name: str) -> Path | None:
+        """By its path within the model's folder."""
+        path = self.function(conventions.file_beside)(self.model, name)
+        return Path(path) if path else None
+
+    @cached_property
     def tokenizers(self) -> dict[str, Any]:
-        return self._optional(conventions.tokenizers)
+        return self._optional("tokenizer", conventions.tokenizers)
+
+    def tokenizer_settings(self, name: str) -> dict[str, Any]:
+        return dict(self.function(conventions.settings_of_tokenizer)(self.tokenizers[name]))
 
     def preprocess(self, slot: Slot) -> dict[str, Any]:
         make = samples.picture if slot.role == "image" else samples.speech
-        return self._optional(conventions.preprocess, slot.role, [make(r) for r in range(ROWS)])
+        raw = [make(row) for row in range(ROWS)]
+        return self._optional("processor", conventions.preprocess, slot.role, raw)
 
-    def _optional(self, function: Any, *args: Any) -> dict[str, Any]:
+    def preprocessor_settings(self, slot: Slot) -> dict[str, dict[str, Any]]:
+        return self._optional("processor", conventions.preprocessor_settings, slot.role)
+
+    def _optional(self, part: str, function: Any, *args: Any) -> dict[str, Any]:
         try:
             return dict(self.function(function)(self.model, *args))
         except Exception as error:  # the model can be checked without it
-            what = "processor" if args else "tokenizer"
-            self.broken[what] = (
-                f"the {self.label}'s {what} does not load: {str(error).splitlines()[-1]}"
-            )
+            self.broken[part] = str(error).strip().rpartition("\n")[2] or type(error).__name__
             return {}
 
     def takes(self, role: str) -> str | None:
@@ -84,14 +112,17 @@ class First:
         return f"{', '.join(map(str.strip, shown)) or 'none'}, {self.origin}"
 
 
-def first_input(sides: tuple[Side, Side], given: Any = None, *, every: bool = False) -> First:
+def first_input(
+    sides: tuple[Side, Side], given: Any = None, *, every: bool = False, positions: bool = True
+) -> First:
     """`given` is tensors, or texts.
 
     With `every`, optional images and sounds are given too, in the very sizes that are declared.
+    With `positions`, a side that can do without them is given those that the other needs.
     """
     texts = given if isinstance(given, list) else None
     if given is None or texts:
-        inputs, origin = _made(sides, [*_shared(sides, every)], texts, every)
+        inputs, origin = _made(sides, [*_shared(sides, every, positions)], texts, every)
     else:
         inputs, origin = _completed(dict(given), sides), "as given"
     slots = [_slot_of(name, value) for name, value in inputs.items()]
@@ -141,7 +172,7 @@ def _routes(side: Side, pairs: Mapping[str, Slot], inputs: Mapping[str, Any]) ->
     }
 
 
-def _shared(sides: tuple[Side, Side], every: bool) -> Iterator[Slot]:
+def _shared(sides: tuple[Side, Side], every: bool, positions: bool) -> Iterator[Slot]:
     """What both take, with all that either says of it."""
     ref, cand = (side.interface.slots for side in sides)
     pairs = matched(ref, cand)
@@ -154,6 +185,8 @@ def _shared(sides: tuple[Side, Side], every: bool) -> Iterator[Slot]:
         )
     for slot, other in ((slot, pairs[slot.name]) for slot in ref if slot.name in pairs):
         usual = slot.role in ("mask", "types", "text") and other.role == slot.role
+        # Left to itself, a model may count from another number than we would tell its graph.
+        usual |= positions and slot.name == other.name and "positions" in (slot.role, other.role)
         if slot.required or other.required or usual or (every and slot.shape and other.shape):
             rigid = sides[1].interface.rigid and not sides[0].interface.rigid
             yield _merged(slot, other, rigid)

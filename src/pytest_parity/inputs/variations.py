@@ -63,6 +63,14 @@ class Variation:
     def resized(self, axis: Axis, size: int) -> Variation:
         return replace(self, sizes=tuple({**dict(self.sizes), axis: size}.items()), why="")
 
+    def only_length(self) -> tuple[int, str] | None:
+        """With its unit, if one axis was resized and nothing else needs saying."""
+        plain = Variation(self.rows, self.sizes)
+        if self != plain or len(self.sizes) != 1 or self.rows not in (1, self.given_rows):
+            return None
+        axis, size = self.sizes[0]
+        return size, f"{axis.unit}s {axis.label}".strip()
+
     def real(self) -> Array | None:
         """By row and position along the padded axis."""
         if self.padding is None:

@@ -39,8 +39,17 @@ def coverage_of(found: Comparison) -> Coverage:
     ranked = sorted(parts.items(), key=lambda each: -each[1].total())
     said = (f"{listed([name for name, _ in own.most_common()], 2)} {why}" for why, own in ranked)
     judged = total - missed.total()
-    idle = frozenset(path for path, why in reasons.items() if why in (NEVER_RAN, MUTED))
-    return Coverage(judged, total, found.seen.judged_calls, calls, "; ".join(said), idle)
+    called_in_reference = frozenset(path for path, made in found.trace.calls.items() if made)
+    return Coverage(
+        judged,
+        total,
+        found.seen.judged_calls,
+        calls,
+        "; ".join(said),
+        _never_ran=frozenset(path for path, why in reasons.items() if why == NEVER_RAN),
+        _muted=frozenset(path for path, why in reasons.items() if why == MUTED),
+        _called=(called_in_reference, frozenset(found.seen.ran)),
+    )
 
 
 def _reasons(found: Comparison) -> dict[str, str]:

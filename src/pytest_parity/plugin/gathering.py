@@ -10,7 +10,7 @@ import pytest
 
 from ..report.json_report import check_from
 from ..report.outcomes import Outcome
-from ..report.terminal import headline
+from ..report.terminal import gist
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Gathered:
         failed = [each for each in every if each.outcome.failed and not each.superseded]
         final = (failed or every)[-1].outcome
         earlier = [
-            f"on attempt {number}, {headline(each.outcome.checks).removeprefix('parity: ')}"
+            f"on attempt {number}, {gist(each.outcome.checks)}"
             for number, each in enumerate(every, 1)
             if each.superseded and each.outcome is not final and not all(each.outcome.checks)
         ]
@@ -75,8 +75,8 @@ def _add_subtest(test: Outcome, report: pytest.TestReport) -> None:
         return
     name = (report.head_line or "").removeprefix(report.location[2]).strip()
     why = _why(report)
-    gist = why.partition("\n")[0].removeprefix("parity: ")
-    test.notes.append(f"subtest {name} {_status(report)}: {gist}".removesuffix(": "))
+    first_line = why.partition("\n")[0].removeprefix("parity: ")
+    test.notes.append(f"subtest {name} {_status(report)}: {first_line}".removesuffix(": "))
     if report.failed and not test.failed:
         test.status, test.error = "failed", f"in subtest {name}: {why}"
 

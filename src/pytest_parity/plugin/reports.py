@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..errors import UsageError
-from ..files import require_writable, write_atomically
+from ..seals import require_replaceable, write_sealed
 
 if TYPE_CHECKING:
     from ..report.outcomes import Run
@@ -30,7 +30,7 @@ class Reports:
         }
         try:
             for kind, path in self.paths.items():
-                require_writable(path, f"--parity-{kind}")
+                require_replaceable(path, f"--parity-{kind}")
         except (UsageError, OSError) as error:
             raise pytest.UsageError(str(error)) from None
         if len(set(map(os.path.realpath, self.paths.values()))) < len(self.paths):
@@ -45,12 +45,11 @@ class Reports:
         self.run = run
         for kind, path in self.paths.items():
             try:
-                write_atomically(path, (json_report if kind == "json" else html_report)(run))
+                report = json_report(run) if kind == "json" else html_report(run)
+                write_sealed(path, report, f"--parity-{kind}")
                 self.lines.append((f"{kind.upper()} report: {path}", False))
-            except OSError as error:
-                self.lines.append(
-                    (f"--parity-{kind}: cannot write {path} ({error.strerror})", True)
-                )
+            except UsageError as error:
+                self.lines.append((str(error), True))
         written = not any(failed for _, failed in self.lines)
         if self.on_github and (target := os.environ.get("GITHUB_STEP_SUMMARY")):
             from ..report.github import summary

@@ -135,8 +135,10 @@ def _obstacle(
         return "the test did not reach its end"
     if execution.cut_short:
         return "a subtest did not reach its end"
-    raised = (finding for finding in findings if "reference" in finding._raised)
-    return next((finding.message.partition(";")[0] for finding in raised), None)
+    raised = next((each._raised for each in findings if "reference" in each._raised), ())
+    if len(raised) > 1:
+        return "both sides raised"
+    return "the reference raised" if raised else None
 
 
 def _line_in(item: pytest.Item, error: BaseException) -> str:

@@ -55,6 +55,11 @@ def diff_page(result: Json) -> str:
             for pair in pairs
             for line in (*say.settings(pair), *say.beside_the_tensors(pair))
         ),
+        *(
+            tag("pre", "\n".join([say.pair_name(pair), *unjudged]))
+            for pair in pairs
+            if (unjudged := say.unjudged(pair))
+        ),
         _depth(pairs),
         _changed(pairs),
         *map(_moved, pairs),

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+from ..verdict.gaps import Gap
 from . import diff_words as say
 from .diff_words import Json
-from .words import count
+from .gaps import doubt
+from .words import count, wrap
 
 # Enough to see a pattern, and a three-way diff still fits a few screens.
 _ROWS = 15
@@ -29,6 +31,10 @@ def diff_text(result: Json, *, everything: bool = False) -> str:
                 shown = body if everything or len(body) <= _ROWS + 1 else body[:_ROWS]
                 more = [f"... and {len(body) - len(shown):,} more (--all)"] * (shown != body)
                 lines += ["", f"  {heading}", *(f"  {line}" for line in shown + more)]
+        lines += say.unjudged(pair)
+    if result["verdict"] == "unsure":
+        unjudged = [Gap.from_json(gap) for pair in result["pairs"] for gap in pair["gaps"]]
+        lines += ["", *wrap("UNSURE: ", doubt(unjudged), "  ")]
     # Names come from files, and must not move the cursor or fail to encode.
     return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
 

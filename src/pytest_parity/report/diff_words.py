@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from ..phrases import letter as letter
 from ..phrases import listed
-from .words import count
+from ..verdict.gaps import Gap
+from . import gaps
+from .words import count, wrap
 
 Json = dict[str, Any]
-
-
-def letter(index: int) -> str:
-    return chr(ord("A") + index) if index < 26 else f"#{index + 1}"
 
 
 def pair_name(pair: Json) -> str:
@@ -71,6 +70,17 @@ def settings(pair: Json) -> list[str]:
         f"{each['file']}  {each['name']}: {each['a']!r:.60} in {a}, {each['b']!r:.60} in {b}"
         for each in pair["settings"]
     ]
+
+
+def unjudged(pair: Json) -> list[str]:
+    """Its gaps, and the flags that would let them and its differing settings pass."""
+    its_gaps = list(map(Gap.from_json, pair["gaps"]))
+    names = [setting["accept"] for setting in pair["settings"]]
+    flags = gaps.if_intended(names, in_python=False)
+    beside = [line for text in gaps.briefly(its_gaps) for line in wrap("  also: ", text, "    ")]
+    if beside:
+        beside.insert(0, "")
+    return [*flags, *gaps.section(its_gaps, in_python=False), *beside]
 
 
 def verdict(pair: Json) -> str:

@@ -12,12 +12,13 @@ from ..backends.recording import is_stock
 from ..core.settings import is_metadata
 from ..phrases import listed
 from ..results import Finding, Line
+from ..verdict.causes import OF_WEIGHTS
 from . import words
 from .words import figure, wrap
 
 LABEL = 21
 # These state what was seen, and need no trial.
-SEEN = ("error", "structure", "shape", "dtype", "non-finite", "tokenizer", "incomplete")
+SEEN = ("error", "structure", "shape", "dtype", "non-finite", "tokenizer", "setting", "incomplete")
 # Correct layers come to several times their noise.
 WITHIN_NOISE = 8
 # A larger ratio only says that there was no noise.
@@ -25,7 +26,6 @@ MAX_RATIO = 1e12
 FRAME = re.compile(r'(?<=^  File ")[^"]+')  # the path in a line of a traceback
 # The places that are named for one mistake: all the others of a model with 12 layers.
 REPEATS_LISTED = 11
-_OF_WEIGHTS = ("weight-", "buffer-")
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*(?:e[-+]\d+)?")
 _INDEX = re.compile(r"(?<=[A-Za-z_][./_])\d+|(?<=[A-Za-z])\d+|\b\d+(?=\.[A-Za-z_])")  # in a path
 
@@ -42,7 +42,7 @@ def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
         # Whatever their words, these are mended in one place. A weight is not mended in the code.
         side = "reference" if f.cause == "missing-op" else "candidate"
         first = [line for line in f.lines if line.side == side and not is_stock(line.file)][:1]
-        keys += [(f.cause, *first)] * bool(first and not f.cause.startswith(_OF_WEIGHTS))
+        keys += [(f.cause, *first)] * bool(first and f.cause not in OF_WEIGHTS)
         keys += [repr(f.setting)] * bool(f.setting)
         leader = next((leaders[each] for each in keys if each in leaders), position)
         leaders.update(dict.fromkeys(keys, leader))

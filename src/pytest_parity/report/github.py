@@ -58,7 +58,7 @@ def _section(test: Outcome) -> str:
         headings = f"| {noun.capitalize()} | Shape | Largest difference | Allowed | Result |"
         rows = [headings, "|---" * 5 + "|"]
         for check in test.checks[:ROWS_SHOWN]:
-            verdict = "ok" if check.ok else "**diverged**"
+            verdict = "ok" if check.ok else f"**{words.result(check)}**"
             rows.append(f"| {' | '.join(map(_code, words.columns(check)))} | {verdict} |")
         parts.append("\n".join(rows))
         if len(test.checks) > ROWS_SHOWN:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from ..results import Check, Finding, Place
-from . import findings, plots, terminal, words
+from . import findings, gaps, plots, terminal, words
 from .outcomes import Outcome, Run
 from .page import Html, page, table, tag
 from .words import figure, printable
@@ -48,6 +48,7 @@ def _test(test: Outcome) -> Html:
     noun = words.noun(test.checks).capitalize()
     headings = (noun, "Shape", "Max |difference|", "Allowed", "Result")
     notes = (" ".join(terminal.notes(check)) for check in test.checks)
+    unjudged = gaps.section(terminal.gaps_of(test.checks), in_python=True)
     return tag(
         "section",
         tag("h2", status, " ", _name(test.id)),
@@ -55,8 +56,9 @@ def _test(test: Outcome) -> Html:
         _evidence(test.checks),
         tag("pre", test.error) if test.error else None,
         table(headings, map(_check_row, test.checks), "checks") if test.checks else None,
+        tag("pre", "\n".join(unjudged).strip("\n")) if unjudged else None,
         *(tag("p", note, class_="note") for note in notes if note),
-        *(tag("div", *_check(check)) for check in test.checks if not check.ok or check.places),
+        *(tag("div", *_check(check)) for check in test.checks if check.differs or check.places),
     )
 
 
@@ -79,13 +81,17 @@ def _row(*cells: object, bad: bool) -> Html:
 
 def _check_row(check: Check) -> Html:
     used = words.used(words.leading_row(check))
-    verdict = tag("span", "ok" + f", {used}" * bool(used), class_="good") if check else "diverged"
+    verdict = (
+        tag("span", "ok" + f", {used}" * bool(used), class_="good")
+        if check
+        else words.result(check)
+    )
     name, *figures = words.columns(check)
     return _row(_name(name), *figures, verdict, bad=not check.ok)
 
 
 def _check(check: Check) -> Iterator[Html]:
-    yield tag("h3", f"'{printable(check.name)}' {'agrees' if check.ok else 'diverges'}")
+    yield tag("h3", f"'{printable(check.name)}' {'diverges' if check.differs else 'agrees'}")
     groups = findings.grouped(check.findings)
     yield from (_finding(check, group) for group in groups[:FINDINGS_SHOWN])
     if len(groups) > FINDINGS_SHOWN:
@@ -102,7 +108,7 @@ def _check(check: Check) -> Iterator[Html]:
         rows = table(headings, (_place(n, p) for n, p in enumerate(check.places, 1)), "places")
         title = f"The paired layers: {words.count(len(check.places), 'place')}"
         yield tag("details", tag("summary", title), rows)
-    if not check.ok:
+    if check.differs:
         text = tag("pre", "\n".join(terminal.describe(check)))
         yield tag("details", tag("summary", "The figures"), text, open=None if check.places else "")
 

@@ -11,6 +11,8 @@ from functools import cache
 from typing import Any
 
 from ..results import Check
+from ..seals import SEAL
+from ..verdict.gaps import Gap
 from .outcomes import Outcome, Run
 from .terminal import render
 
@@ -25,7 +27,9 @@ def json_report(run: Run) -> str:
     document = {
         "format": FORMAT,
         "version": VERSION,
+        "seal": SEAL,
         "ok": run.ok,
+        "verdict": run.verdict,
         "tests": [_test(test) for test in run.tests],
         "unused_recordings": run.unused,
     }
@@ -35,15 +39,17 @@ def json_report(run: Run) -> str:
 def _test(test: Outcome) -> dict[str, Any]:
     data: dict[str, Any] = to_data(test)
     for check, entry in zip(test.checks, data["checks"]):
-        entry["ok"] = check.ok
+        entry["ok"], entry["verdict"] = check.ok, check.verdict
         del entry["evidence"]
         for each in entry["rows"] + entry["findings"]:
             del each["heat"]  # there only when a page is drawn too
-    return data
+    return {**data, "verdict": test.verdict}
 
 
 def to_data(value: Any) -> Any:
     """The outputs themselves are left out. A float that JSON lacks is "nan", "inf" or "-inf"."""
+    if isinstance(value, Gap):
+        return value.as_json()
     if dataclasses.is_dataclass(value):
         kept = [field.name for field in dataclasses.fields(value) if field.compare]
         return {name: to_data(getattr(value, name)) for name in kept}
@@ -59,6 +65,8 @@ def check_from(data: dict[str, Any]) -> Check:
 
 
 def _build(kind: Any, data: Any) -> Any:
+    if kind is Gap:
+        return Gap.from_json(data)
     union = typing.get_origin(kind) in (typing.Union, types.UnionType)
     options = typing.get_args(kind) if union else (kind,)
     if isinstance(data, dict):

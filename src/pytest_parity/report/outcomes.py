@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..results import Check
+from ..verdict.policy import Verdict, overall
 from .words import count, noun
 
 
@@ -23,6 +24,12 @@ class Outcome:
         return self.status == "failed"
 
     @property
+    def verdict(self) -> Verdict:
+        """A test that stopped before its end may not have made all of its checks."""
+        stopped: list[Verdict] = ["unsure"] if self.failed else []
+        return overall([*(check.verdict for check in self.checks), *stopped])
+
+    @property
     def remarks(self) -> list[str]:
         return ([replayed(self.recording)] if self.recording else []) + self.notes
 
@@ -38,6 +45,11 @@ class Run:
     @property
     def checks(self) -> list[Check]:
         return [check for test in self.tests for check in test.checks]
+
+    @property
+    def verdict(self) -> Verdict:
+        """A test that was skipped, or that was expected to fail, has no say."""
+        return overall(t.verdict for t in self.tests if t.status in ("passed", "failed"))
 
     @property
     def headline(self) -> str:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
+from ..seals import SEAL
+
 
 class Html(str):
     """Markup that is already safe."""
@@ -41,6 +43,7 @@ def page(title: str, *body: object, css: str = "") -> str:
     """A whole document. `css` adds to the shared style, and may use its colour variables."""
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta name="generator" content="{SEAL}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"

@@ -34,7 +34,10 @@ def _test(test: Outcome, files: dict[str, int] | None) -> Iterator[Line]:
         header, *rows = terminal.check_table(test.checks)
         yield header, {}
         for check, row in zip(test.checks, rows):
-            yield row, {"green": check.ok, "red": not check.ok}
+            yield (
+                row,
+                {"green": check.ok, "red": check.differs, "yellow": check.verdict == "unsure"},
+            )
     recorded = [f"recorded in {next(iter(files))}, {_size(files)}"] if files else []
     notes = [line for check in test.checks for line in terminal.notes(check)]
     remarks = [line for text in test.remarks + recorded for line in wrap("  ", text, "    ")]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..phrases import percent
+from ..phrases import listed, percent
 from ..results import Check, Finding, Row
-from . import findings, outputs, words
+from ..verdict.gaps import Gap
+from . import findings, gaps, outputs, words
 from .steps import step_summary, step_table
 from .tried import tried_summary
 from .words import count, printable, wrap
@@ -26,6 +27,7 @@ VERDICTS = {
     "bisect": ("bisect finds no fault", "the outputs differ, but bisect cannot say where"),
     "probe": ("probe finds no input on which the two differ", "probe finds a difference"),
     "tokenizers": ("the tokenizers agree", "the tokenizers differ"),
+    "settings": ("the settings agree", "the settings differ"),
     "weights": ("the weights agree", "the weights differ"),
     "roundtrip": ("the model survives its round trip", "the model does not survive its round trip"),
     "gradients": ("the gradients agree", "the gradient check fails"),
@@ -34,6 +36,7 @@ VERDICTS = {
 }
 ROW_NOUNS = {
     "weights": "weight",
+    "settings": "setting",
     "gradients": "gradient",
     "roundtrip": "value",
     "decode": "step",
@@ -43,49 +46,77 @@ ROW_NOUNS = {
 def render(checks: Sequence[Check]) -> str:
     if not checks:
         return NOTHING
-    failed = [check for check in checks if not check.ok]
-    lines = [headline(checks), "", *check_table(checks, fold=True)]
+    return "\n".join([headline(checks), *body(checks, in_python=True)])
+
+
+def body(checks: Sequence[Check], *, in_python: bool) -> list[str]:
+    """All below the first line. `in_python` also spells `--accept` as a keyword."""
+    failed = [check for check in checks if check.differs]
+    lines = ["", *check_table(checks, fold=True)]
     for position, check in enumerate(failed[:CHECKS_SHOWN]):
         lines += ["", *describe(check, brief=position > 0)]
     if len(failed) > CHECKS_SHOWN:
         more = count(len(failed) - CHECKS_SHOWN, f"more diverging {words.noun(failed)}")
         lines += ["", f"... and {more}"]
-    headed = None if failed else next((check for check in checks if check.caveats), None)
+    known = [finding.accept for check in failed for finding in check.findings if finding.accept]
+    lines += gaps.if_intended(known, in_python)
+    lines += gaps.section(gaps_of(checks), in_python)
+    headed = _with_caveat(checks) if all(checks) else None
     said = [line for check in checks for line in notes(check, headed=check is headed)]
-    return "\n".join(lines + (["", *said] if said else []))
+    return [*lines, "", *said] if said else lines
 
 
 def headline(checks: Sequence[Check]) -> str:
-    failed = [check for check in checks if not check.ok]
+    return f"parity: {gist(checks)}"
+
+
+def gist(checks: Sequence[Check]) -> str:
+    failed = [check for check in checks if check.differs]
     if not failed:
-        return f"parity: {_success(checks)}"
+        return _success(checks) if all(checks) else gaps.doubt(gaps_of(checks))
     if failed[0].kind in VERDICTS:
         others = f" (the first of {len(failed)} failed checks)" * (len(failed) > 1)
-        return f"parity: {_failure(failed[0])}{others}"
+        return f"{_failure(failed[0])}{others}"
     name = f"'{printable(failed[0].name)}'"
     if len(failed) > 1:
-        return f"parity: {name} is the first of {len(failed)} diverging {words.noun(failed)}s"
+        return f"{name} is the first of {len(failed)} diverging {words.noun(failed)}s"
     only = f"is the only diverging {words.noun(checks)}"
-    return f"parity: {name} {only if len(checks) > 1 else 'diverges'}"
+    return f"{name} {only if len(checks) > 1 else 'diverges'}"
+
+
+def gaps_of(checks: Sequence[Check]) -> list[Gap]:
+    return [gap for check in checks for gap in check.gaps]
+
+
+def _with_caveat(checks: Sequence[Check]) -> Check | None:
+    return next((check for check in checks if check.caveats), None)
 
 
 def _success(checks: Sequence[Check]) -> str:
     """With the first reason, if any, for which the pass says less than usual."""
     noun, first = words.noun(checks), checks[0]
-    limited = next((check for check in checks if check.caveats), None)
-    caveat = printable(limited.caveats[0]) if limited else ""
     if len(checks) > 1:
         passed = f"{count(len(checks), noun)} {'agree' if noun == 'stage' else 'pass'}"
-        return f"{passed}, but in '{printable(limited.name)}' {caveat}" if limited else passed
-    passed = VERDICTS[first.kind][0] if first.kind in VERDICTS else "1 stage agrees"
-    if first.kind == "bisect" and not any(place.candidate for place in first.places):
+    elif first.kind == "bisect" and not any(place.candidate for place in first.places):
         passed = "the outputs agree"
-    return f"{passed}, but {caveat}" if limited else passed
+    else:
+        passed = VERDICTS[first.kind][0] if first.kind in VERDICTS else "1 stage agrees"
+    accepted = [gap.name for gap in gaps_of(checks) if gap.state == "accepted"]
+    if accepted:
+        passed += f", with {printable(listed(list(dict.fromkeys(accepted))))} accepted"
+    limited = _with_caveat(checks)
+    if limited is None:
+        return passed
+    where = f"in '{printable(limited.name)}' " if len(checks) > 1 else ""
+    return f"{passed}, but {where}{printable(limited.caveats[0])}"
 
 
 def _failure(check: Check) -> str:
     if check.findings and check.findings[0].cause == "incomplete":
         return f"the port agrees through `{check.findings[0].candidate}`, and stops there"
+    if check.kind == "settings":
+        names = [row.path for row in check.rows if not row.ok]
+        return f"the settings differ in {printable(listed(names, 3))}"
     if check.trigger:
         return f"probe finds a fault: the candidate {printable(check.trigger)}"
     placed = [finding for finding in _inside(check) if finding.candidate is not None]
@@ -102,12 +133,14 @@ def _failure(check: Check) -> str:
 
 
 def check_table(checks: Sequence[Check], *, fold: bool = False) -> list[str]:
-    first = next((check for check in checks if not check.ok), None)
+    first = next((check for check in checks if check.differs), None)
     rows: list[Sequence[str]] = [(words.noun(checks), "shape", "max |diff|", "allowed", "")]
     passing: list[Sequence[str]] = []
     for check in [*checks, None]:
-        if check is not None and check.ok:
-            verdict = "ok, with a caveat" if check.caveats else "ok"
+        if check is not None and not check.differs:
+            verdict = words.result(check) + (
+                ", with a caveat" if check.ok and check.caveats else ""
+            )
             used = words.used(words.leading_row(check))
             passing.append((*words.columns(check), f"{verdict}  {used}"))
             continue
@@ -128,15 +161,15 @@ def notes(check: Check, *, headed: bool = False) -> list[str]:
         c = check.coverage
         share = f"{percent(c.parameters, c.total_parameters)} of parameters and "
         calls = f"{c.calls:,} of {count(c.total_calls, 'layer call')}"
-        told = not c.missed or any(c.missed in caveat for caveat in check.caveats)
-        missed = "" if told else f" ({c.missed})"
-        said.insert(0, f"judged {share * bool(c.total_parameters)}{calls}{missed}")
-    if check.ok:
-        said[:0] = check.caveats[headed:]
+        said.insert(0, f"judged {share * bool(c.total_parameters)}{calls}")
+    if check.differs:  # what else was not judged may be why
+        said[:0] = gaps.briefly(check.gaps)
+    else:
+        said[:0] = check.caveats[1:] if headed else check.caveats
     if check.steps:
         said.insert(0, step_summary(check))
     masked = sum(row.masked for row in check.rows)
-    if masked and check.ok:
+    if masked and not check.differs:
         said.append(f"{count(masked, 'element')} masked")
     paragraphs = filter(None, (check.keep, *tried_summary(check.tried), "; ".join(said)))
     start = f"  {printable(check.name)}: "

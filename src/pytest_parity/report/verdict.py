@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..results import Check
-from .terminal import render
+from ..verdict.policy import overall
+from .terminal import body, gist
 from .words import wrap
 
 
 def verdict(checks: Sequence[Check], specs: Sequence[str], warnings: Sequence[str]) -> str:
-    headline, _, body = render(checks).partition("\n")
-    word = "SAME" if all(checks) else "DIFFERENT"
-    lines = wrap(f"{word}: ", headline.removeprefix("parity: "), "  ")
+    word = overall(check.verdict for check in checks).upper()
+    lines = wrap(f"{word}: ", gist(checks), "  ")
     for label, text in (
         *zip(("reference", "candidate"), specs),
         *(("warning", w) for w in warnings),
     ):
         lines += wrap(f"  {label:<11}", text, " " * 13)
-    return "\n".join([*lines, body])
+    return "\n".join([*lines, *body(checks, in_python=False)])

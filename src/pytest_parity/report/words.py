@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 import textwrap
 from collections.abc import Sequence
 
 from ..phrases import count as count
-from ..results import RANDOM, Check, Row
+from ..phrases import short_path as short_path
+from ..results import Check, Row
+from ..verdict.causes import RANDOM
 
 WIDTH = 96  # pytest may indent it by four
 
@@ -48,11 +49,6 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def short_path(path: str) -> str:
-    _, installed, inside = path.rpartition(f"site-packages{os.sep}")
-    return inside if installed else path.removeprefix(os.getcwd() + os.sep)
-
-
 def allowed(row: Row) -> str:
     limit = row.allowed
     if limit is None:
@@ -79,6 +75,10 @@ def is_unmeasured(row: Row) -> bool:
 def is_plain(row: Row) -> bool:
     """Whether the row is a string or another value that is no tensor."""
     return row.shape == () and row.compared == 1 and row.max is None
+
+
+def result(check: Check) -> str:
+    return {"same": "ok", "different": "diverged", "unsure": "unsure"}[check.verdict]
 
 
 def where(check: Check) -> str:
@@ -110,7 +110,7 @@ def shape(check: Check) -> str:
     paired = [row for row in check.rows if row.shape is not None]
     if not paired:
         return "-"
-    if check.ok and check.tried:
+    if not check.differs and check.tried:
         return count(len(paired), "input")
     if len(check.rows) > 1:
         return count(len(paired), "value" if any(map(is_plain, paired)) else "tensor")

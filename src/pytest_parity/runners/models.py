@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..backends.local import held_by, local_model
-from ..backends.protocol import Model
+from ..backends.protocol import Capability, Model
 from ..errors import UsageError
-from .proxy import Proxy, remote_function, remote_model
+from .proxy import Proxy, remote_function, remote_model, remote_of
 
 
 def as_model(value: Any) -> Model | None:
@@ -19,6 +19,13 @@ def as_pipeline(value: Any) -> Model | None:
     """The same for an object that holds several models."""
     gather = remote_function(f"py:{held_by.__module__}:{held_by.__name__}", value)
     return as_model(gather(value))
+
+
+def is_recorded(value: Any) -> bool:
+    """Whether it is a reference that is being recorded, or a recording of one."""
+    if not isinstance(value, Proxy):
+        return False
+    return bool(remote_of(value).channel.adds & (Capability.KEEP | Capability.REPLAY))
 
 
 def open_model(value: Any, label: str = "model") -> Model:

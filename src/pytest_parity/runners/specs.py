@@ -14,6 +14,7 @@ from typing import Any
 
 from ..backends import loaders
 from ..backends.protocol import Scheme
+from ..core.secrets import is_secret
 from ..core.trees import map_leaves
 from ..errors import UsageError, suggest
 from .connection import Connection
@@ -102,10 +103,10 @@ _LOADED: dict[int, Spec] = {}
 
 
 def spec_of(model: Any) -> str:
-    """With its options, but for a token. Empty if the model was not loaded from a spec."""
+    """With its options, but for secrets. Empty if the model was not loaded from a spec."""
     if (spec := _LOADED.get(id(model))) is None:
         return ""
-    plain = (item for item in spec.options.items() if item[0] not in ("token", "proxies"))
+    plain = (item for item in spec.options.items() if not is_secret(*item))
     options = ", ".join(f"{name}={value!r:.60}" for name, value in plain)
     return str(spec).replace(f":{Path.cwd()}{os.sep}", ":") + f" ({options})" * bool(options)
 

@@ -17,11 +17,16 @@ from ..core.thresholds import (
 from ..core.tolerances import Measured
 from ..phrases import count, listed
 from ..runners.runner import TF32_DIGITS, Runner, RunSpec
+from ..verdict.gaps import Gap, GapKind
 from .precision import Rounding
 from .reruns import FOR_NOISE, View
 
 REMAINS = "the difference remains when both sides run in float64"
 UNSEEN = "a fault below {} noise is unseen"
+
+
+def unseen_below(dtype: str, why: str) -> Gap:
+    return Gap(GapKind.HALF_PRECISION, dtype, facts=(why,))
 
 
 def beneath_half_precision(
@@ -49,27 +54,27 @@ def beneath_half_precision(
         of_fine = fine.pick(fine.reruns.run(("rounded", dtype), spec))
     if plan is None or of_fine is None or of_coarse is None:
         why = "each side must run one model" if plan is None else "a side cannot be upcast"
-        unseen = UNSEEN.format(dtype)
         if error / measured.limit > 1 and not upcast:
             measured = _with_responses(measured, coarse, fine)
-        return replace(measured, basis=f"{measured.basis}; {unseen}", caveat=f"{unseen}: {why}")
+        basis = f"{measured.basis}; {UNSEEN.format(dtype)}"
+        return replace(measured, basis=basis, gap=unseen_below(dtype, f": {why}"))
     single = noise * (SINGLE / roundoff(dtype))
     own = None if fine.digits in HALF else fine.noise()
     limit = (single | (own or single)) * FACTOR
     if not upcast and (response := fine.sensitivity()):
         limit |= response * perturbed_factor(response)
     logic = fine.between(of_fine, of_coarse)
-    agreed, caveat = "in which the two also agree", ""
+    agreed, gap = "in which the two also agree", None
     if logic / limit > 1:
         limit |= (coarse.fallback_noise() | fine.fallback_noise()) * ULP_FACTOR
-        caveat = fallback_caveat(fine.reruns.side, coarse.reruns.side)
+        gap = fallback_gap(fine.reruns.side, coarse.reruns.side)
     if logic / limit > 1 and (plan.unshared or plan.tables):
         limit |= _unshared_noise(coarse, of_coarse, plan)
-        caveat = _unshared_caveat(coarse.label, plan, dtype)
-    if caveat:
+        gap = _unshared_gap(coarse.label, plan, dtype)
+    if gap:
         agreed = f"in which the two agree to {dtype}'s digits alone"
     if logic / limit <= 1:
-        return replace(measured, basis=f"{measured.basis}, {agreed}", caveat=caveat)
+        return replace(measured, basis=f"{measured.basis}, {agreed}", gap=gap)
     detail = (
         f"rerun in float64 with the same {dtype} weights, the two still differ by "
         f"{logic.whole:.1e} relative, where rounding explains {limit.whole:.1e}"
@@ -103,23 +108,19 @@ def _unshared_noise(view: View, upcast: Tensor, plan: Rounding) -> RelativeError
     return noise * ULP_FACTOR if view.is_small() or draws < EXTRA_RUNS else noise
 
 
-def _unshared_caveat(label: str, plan: Rounding, dtype: str) -> str:
+def _unshared_gap(label: str, plan: Rounding, dtype: str) -> Gap:
     names = [*plan.unshared, *plan.tables]
-    return (
-        f"{UNSEEN.format(dtype)} in {count(len(names), 'weight')} of the {label} with no equal "
-        f"on the other side ({listed(names)})"
-    )
+    weights = f"{count(len(names), 'weight')} of the {label}"
+    return unseen_below(dtype, f" in {weights} with no equal on the other side ({listed(names)})")
 
 
-def fallback_caveat(*sides: Runner) -> str:
+def fallback_gap(*sides: Runner) -> Gap | None:
     for side in sides:
-        if side.fallback in HALF:
+        if side.fallback is not None and side.fallback in HALF:
             names = [name for name, dtype in side.known.log.fallbacks.items() if dtype in HALF]
-            return (
-                f"{UNSEEN.format(side.fallback)} in the {side.label}'s {listed(names)}, which "
-                "takes no wider type"
-            )
-    return ""
+            where = f" in the {side.label}'s {listed(names)}, which takes no wider type"
+            return unseen_below(side.fallback, where)
+    return None
 
 
 def beneath_tf32(view: View, other: View, measured: Measured, noise: RelativeError) -> Measured:
@@ -128,8 +129,8 @@ def beneath_tf32(view: View, other: View, measured: Measured, noise: RelativeErr
     of_fine, of_coarse = view.in_float64(), other.in_float64()
     if of_fine is None or of_coarse is None:
         unseen = UNSEEN.format("TF32")
-        caveat = f"{unseen}: a side cannot be upcast"
-        return replace(measured, basis=f"{basis}; {unseen}", caveat=caveat)
+        gap = unseen_below("TF32", ": a side cannot be upcast")
+        return replace(measured, basis=f"{basis}; {unseen}", gap=gap)
     # Where few operations take TF32, scaling its noise down leaves less than float32's own.
     single = noise * (SINGLE / roundoff(TF32_DIGITS)) | view.floor
     own = (other.sensitivity() if other.tf32 else other.noise()) or single

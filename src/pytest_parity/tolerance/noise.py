@@ -23,11 +23,11 @@ from ..core.thresholds import (
 from ..core.tolerances import Measure, Measured, Part, quiet_parts
 from ..phrases import count, listed
 from ..runners.runner import Runner
-from .half_precision import REMAINS, UNSEEN, beneath_half_precision, beneath_tf32
+from ..verdict.causes import Cause
+from ..verdict.gaps import Gap, GapKind
+from .half_precision import REMAINS, beneath_half_precision, beneath_tf32, unseen_below
 from .precision import plan_between
 from .reruns import Reruns, View
-
-NOT_RERUN = "the limit is a coarser one, as a side cannot be rerun"
 
 
 class Noise:
@@ -55,8 +55,8 @@ class Noise:
         if measured is None or measured.hidden or error / measured.limit > 1:
             return measured
         if measured.limit.whole > NOT_ROUNDING and not any(view.digits in HALF for view in views):
-            caveat = f"its noise is so large that the limit is {measured.limit.whole:.1%}"
-            measured = replace(measured, caveat=caveat)
+            gap = Gap(GapKind.NOISE, facts=(f"{measured.limit.whole:.1%}",))
+            measured = replace(measured, gap=gap)
         parts = quiet_parts(views[0].counted(ref))
         failures = (self._in_part(views, part, error) for part in parts)
         return next(filter(None, failures), measured)
@@ -117,12 +117,16 @@ class Noise:
             if noise is not None:
                 factor = ULP_FACTOR if view.precision in HALF else perturbed_factor(noise)
                 basis = f"{factor} times the {view.label}'s response to a change of one ulp"
-                caveat = f"the limit is a coarser one, as the {view.label} cannot be upcast"
-                if view.digits in HALF:
-                    caveat = f"{UNSEEN.format(view.digits)}, as the {view.label} cannot be upcast"
-                native = view.precision == "float64"
-                return Measured(noise * factor, basis, caveat="" if native else caveat), [view]
+                return Measured(noise * factor, basis, gap=_not_upcast(view)), [view]
         return None, []
+
+
+def _not_upcast(view: View) -> Gap | None:
+    if view.precision == "float64":
+        return None
+    if view.digits in HALF:
+        return unseen_below(view.digits, f", as the {view.label} cannot be upcast")
+    return Gap(GapKind.NOT_UPCAST, side=view.label)
 
 
 def _emulated(view: View, other: View) -> Measured | None:
@@ -135,8 +139,8 @@ def _emulated(view: View, other: View) -> Measured | None:
     if view.digits in HALF:  # it rounds so already, and the other side adds as much again
         noise |= (view.noise() or view.sensitivity() or noise) * 2
     basis = f"{ULP_FACTOR} times what rounding to {dtype} does to the {view.label}"
-    caveat = f"{UNSEEN.format(dtype)}, as the {other.label} cannot be upcast"
-    return Measured(noise * ULP_FACTOR, basis, caveat=caveat)
+    gap = unseen_below(dtype, f", as the {other.label} cannot be upcast")
+    return Measured(noise * ULP_FACTOR, basis, gap=gap)
 
 
 def _second_opinion(
@@ -150,7 +154,7 @@ def _second_opinion(
         moved = (other if other.precision == view.precision else view).sensitivity()
         if moved is None and Capability.RERUN not in other.reruns.side.can:
             basis = f"{PERTURBED_FACTOR} times the {view.label}'s rounding noise"
-            return Measured(noise * PERTURBED_FACTOR, basis, caveat=NOT_RERUN)
+            return Measured(noise * PERTURBED_FACTOR, basis, gap=Gap(GapKind.NOT_RERUN))
         if moved is None:
             return measured
         return Measured(((noise | moved) * FACTOR) & (noise * ROUNDING_FACTOR), either)
@@ -176,7 +180,8 @@ def _unstable(view: View, apart: float) -> Measured:
         for layer in model.layers()
         if layer.training
     ]
-    cause, side = "training-mode", view.reruns.side
+    cause: Cause = "training-mode"
+    side = view.reruns.side
     if training:
         remedy = f"{training[0]} is in training mode, so call .eval()"
     elif side.seed is not None:

@@ -11,6 +11,7 @@ import numpy as np
 from .. import backends
 from ..core.names import named_by
 from ..formats.checkpoint import Checkpoint, Constant, Entry, Unread
+from ..verdict.gaps import Gap, GapKind
 from .pairs import Matching, Pair
 
 _WIDEST = {"f": np.float64, "i": np.int64, "c": np.complex128}
@@ -27,6 +28,9 @@ class Account:
     """What could not be read, but has the same bytes on both sides."""
     unread: list[tuple[int, Unread]] = field(default_factory=list)
     """While any is left, the two cannot be called the same."""
+
+    def gaps(self) -> list[Gap]:
+        return [Gap(GapKind.UNREAD, each.name, facts=(each.why,)) for _, each in self.unread]
 
 
 def account_for(

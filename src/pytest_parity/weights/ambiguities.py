@@ -33,7 +33,7 @@ def is_bookkeeping(weight: Weight) -> bool:
     return weight.buffer and (not weight.persistent or weight.role == "num_batches_tracked")
 
 
-def refusal(found: WeightMap) -> str | None:
+def refusal(found: WeightMap, how_to_run: str) -> str | None:
     places = Places(found.groups)
     fused = list(fusions(found.groups, places))
     taken = {unit for fusion in fused for unit in fusion.units}
@@ -55,7 +55,7 @@ def refusal(found: WeightMap) -> str | None:
     lines = ["transfer is not sure of every weight, so it has written none:"]
     lines += [f"  - {reason}" for reason in reasons[:REASONS]]
     lines += [f"  - and {len(reasons) - REASONS} more such"] * (len(reasons) > REASONS)
-    lines += ["Give inputs=, and it will settle this by running both models."]
+    lines.append(how_to_run)
     guesses = _folded({k: v for each in ambiguities for k, v in each.rules.items()}, found)
     if not guesses:
         return "\n".join([*lines, f"Or add rules=, a dict of {FORMS}"])

@@ -12,12 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from typing import Any
 
-from ..core.names import layer_of, named_by
-from ..core.settings import differences, flattened
+from ..core.names import layer_of
 from ..errors import UsageError
 from ..formats.checkpoint import Checkpoint, Entry
+from ..phrases import letter
 from ..progress import Progress
+from ..seals import SEAL
+from ..verdict.gaps import Gap, GapKind, accept_name
+from ..verdict.policy import Claim, decide, overall
 from .accounting import Account, account_for
+from .beside import Setting, files_between, operators_between, placeholders, settings_between
 from .crossings import INTERCHANGEABLE, with_flaws
 from .matching import match_checkpoints
 from .measures import Measures, measure, total
@@ -37,8 +41,10 @@ def diff(
     threshold: float = 0.0,
     include: Sequence[str] = (),
     ignore: Sequence[str] = (),
+    accept: Sequence[str] = (),
 ) -> Json:
     """Every pair of `checkpoints`. A tensor has changed if its relative L1 is over `threshold`."""
+    claim = Claim.of_sameness(accept)
     indices = list(combinations(range(len(checkpoints)), 2))
     everything = [match_checkpoints(checkpoints[a], checkpoints[b]) for a, b in indices]
     everything = list(map(with_flaws, everything))
@@ -56,14 +62,22 @@ def diff(
             {"a": a, "b": b, **_compare(kept, threshold, bar), "ignored": len(whole) - len(kept)}
             for (a, b), whole, kept in zip(indices, everything, chosen, strict=True)
         ]
-    for pair, account in zip(pairs, accounts, strict=True):
-        pair["settings"] = [] if include else _settings(pair, checkpoints, ignore)
-        pair["same"] &= not pair["settings"]
-        pair |= _accounted(pair, account)
+    for pair, account, whole, kept in zip(pairs, accounts, everything, chosen, strict=True):
+        sides = [checkpoints[pair["a"]], checkpoints[pair["b"]]]
+        labels = f"checkpoint {letter(pair['a'])}", f"checkpoint {letter(pair['b'])}"
+        gaps = [*account.gaps(), *placeholders(kept)]
+        differing: list[Setting] = []
+        if not include:  # which asks about some tensors alone
+            differing, lone = settings_between(sides, ignore)
+            gaps += [setting.as_gap() for setting in lone]
+            gaps += [*files_between(sides, labels, ignore), *operators_between(sides, whole)]
+        pair |= _judged(pair["differs"], differing, gaps, claim) | _accounted(pair, account)
     return {
         "format": "pytest-parity diff",
         "version": FORMAT_VERSION,
+        "seal": SEAL,
         "same": all(pair["same"] for pair in pairs),
+        "verdict": overall(pair["verdict"] for pair in pairs),
         "threshold": threshold,
         "checkpoints": list(map(_about, checkpoints)),
         "pairs": pairs,
@@ -83,15 +97,25 @@ def _about(checkpoint: Checkpoint) -> Json:
     }
 
 
-def _settings(pair: Json, checkpoints: Sequence[Checkpoint], ignore: Sequence[str]) -> list[Json]:
-    """The fields that both folders' configs have, with other values that may change a result."""
-    left, right = (checkpoints[pair[side]].settings for side in "ab")
-    return [
-        {"file": file, "name": name, "a": _finite(a), "b": _finite(b)}
-        for file in left
-        if file in right and not named_by(file, ignore)
-        for name, a, b in differences(flattened(left[file]), flattened(right[file]))
-    ]
+def _judged(tensors_differ: bool, differing: list[Setting], gaps: list[Gap], claim: Claim) -> Json:
+    settings = []
+    for setting in differing:
+        accept, (name, a, b) = accept_name("setting", setting.subject), setting.difference
+        if accept in claim.accepted:
+            gaps = [*gaps, Gap(GapKind.DIFFERENCE, accept, facts=(str(setting.difference),))]
+        else:
+            values = {"a": _finite(a), "b": _finite(b)}
+            settings.append({"file": setting.file, "name": name, **values, "accept": accept})
+    differs = tensors_differ or bool(settings)
+    weighed = claim.weighed(gaps, refuted=differs)
+    verdict = decide(differs, weighed)
+    return {
+        "verdict": verdict,
+        "same": verdict == "same",
+        "differs": verdict == "different",
+        "settings": settings,
+        "gaps": [gap.as_json() for gap in weighed],
+    }
 
 
 def _finite(value: Any) -> Any:
@@ -101,8 +125,6 @@ def _finite(value: Any) -> Any:
 
 def _accounted(pair: Json, account: Account) -> Json:
     return {
-        "same": pair["same"] and not account.unread,
-        "differs": not pair["same"],
         "unread": [
             {"checkpoint": pair["ab"[side]], "name": unread.name, "reason": unread.why}
             for side, unread in account.unread
@@ -138,7 +160,7 @@ def _compare(matching: Matching, threshold: float, bar: Progress) -> Json:
     layers.sort(key=lambda layer: not layer["changed"])
     unpaired = matching.only_left or matching.only_right
     return {
-        "same": not unpaired and not any(tensor["changed"] for tensor in tensors),
+        "differs": bool(unpaired) or any(tensor["changed"] for tensor in tensors),
         "total": _figures(total(filter(None, measured))),
         "layers": layers,
         "blocks": sorted(_roll_up(rows, "block"), key=_by_depth(tensors)),

@@ -10,10 +10,11 @@ import numpy as np
 
 from ..core.layouts import transposes
 from ..core.tensors import HALF, Array, Tensor, coarsest, is_inexact, roundoff
+from ..verdict.causes import Cause
 from .pairs import Pair
 
 Agree = Callable[[Array, Array], bool]
-Account = tuple[str, str]
+Account = tuple[Cause, str]
 """A cause, and what was seen."""
 
 # A sum of two weights, a norm or a scaling rounds a few times, and libraries do it differently.
@@ -111,10 +112,11 @@ def _affine(a: Array, b: Array, dtype: str, agree: Agree) -> Iterator[Account]:
     ratio, shift = float(np.vdot(a, b) / np.vdot(a, a)), float(np.mean(b - a))
     # The repair must account for the difference, and not merely stay within rounding of it.
     limit = min(rounding_limit(b, dtype), np.abs(b - a).max() / 10)
-    for cause, repaired, text in (
+    repairs: list[tuple[Cause, Array, str]] = [
         ("scale", a * ratio, f"times {ratio:.6g}"),
         ("offset", a + shift, f"{'plus' if shift > 0 else 'minus'} {abs(shift):.6g}"),
-    ):
+    ]
+    for cause, repaired, text in repairs:
         if np.abs(repaired - b).max() <= limit or agree(repaired, b):
             yield cause, f"the candidate holds the reference's weight {text}"
 

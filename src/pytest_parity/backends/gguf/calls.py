@@ -5,7 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..conventions import Convention, Interface, Slot
+from ..shipments import Shipment
 from .tokenizer import GgufTokenizer
+
+# By llama.cpp's numbers, under sentence-transformers' names.
+_POOLINGS = {0: "none", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 
 
 class LlamaCpp(Convention):
@@ -19,6 +23,11 @@ class LlamaCpp(Convention):
             decodes=not model.embeds,
             settings=self.adapter.config(model),
         )
+
+    def shipment(self) -> Shipment:
+        pooling = self.model.file.setting("pooling_type")
+        settings = {} if pooling is None else {"pooling": {"pooling": _POOLINGS.get(pooling)}}
+        return Shipment(settings, no_place_for=("mask", "types"), is_export=True)
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
         name = "last_hidden_state" if self.model.embeds else "logits"

@@ -14,6 +14,8 @@ LONGEST_PIECE = 256
 
 
 class GgufTokenizer:
+    parses_special = True
+
     def __init__(self, model: GgufModel) -> None:
         self._model, self._vocabulary = model, model.stored.vocabulary
         self.chat_template = model.file.metadata.get("tokenizer.chat_template")

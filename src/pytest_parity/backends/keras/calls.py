@@ -8,7 +8,8 @@ import keras
 
 from ...core.roles import role_of
 from ...core.trees import leaves
-from ..conventions import IMPLIED, Convention, Interface, Slot, implied, tensors_in
+from ..conventions import IMPLIED, Convention, Interface, Slot, implied
+from ..outputs import values_in
 from .structure import sublayers
 from .tensors import dtype_of, ops
 
@@ -59,4 +60,4 @@ class Keras(Convention):
         nested = getattr(self.model, "_inputs_struct", None)
         packed = flat[0] if len(flat) == 1 else flat  # which Keras 2 takes for any structure
         packed = packed if nested is None else keras.tree.pack_sequence_as(nested, flat)
-        return tensors_in(self.model(packed))
+        return values_in(self.model(packed))

@@ -6,10 +6,12 @@ import sys
 from typing import Any
 
 from ... import backends
+from ...core import deployed
 from ..conventions import Convention, Interface, Slot, slots_of
-from ..tokenizers import beside
+from ..hf_folders import HfFolder
+from ..shipments import Shipment
 from .configs import config
-from .loader import FOLDER
+from .loader import FOLDER, TRUSTED
 
 
 def convention(model: Any) -> Convention:
@@ -52,5 +54,18 @@ class LanguageModel(Convention):
         )
         return self.model(tokens[:, seen:], cache=state["cache"])[:, -1]
 
-    def tokenizers(self) -> dict[str, Any]:
-        return beside(getattr(self.model, FOLDER, None))
+    def folder(self) -> HfFolder | None:
+        source = getattr(self.model, FOLDER, None)
+        return (
+            HfFolder(source, {"trust_remote_code": getattr(self.model, TRUSTED)})
+            if source
+            else None
+        )
+
+    def shipment(self) -> Shipment:
+        shipment, folder = super().shipment()._replace(no_place_for=("mask",)), self.folder()
+        if folder is None:
+            return shipment
+        stated = folder.table("generation_config.json")
+        stated = stated or deployed.generation_in(folder.table("config.json"))
+        return shipment._replace(deployed={"generation": deployed.generation(stated)})

@@ -8,9 +8,12 @@ from typing import Any
 
 from ... import backends
 from ...errors import UsageError
+from ..config_limits import require_sane
+from ..hf_folders import HfFolder
 from ..loaders import check_options, first_line
 
 FOLDER = "_parity_folder"  # the attribute that says where a model's tokenizer lies
+TRUSTED = "_parity_trusted"  # and whether that may run code of its own
 _DTYPES = ("float32", "float16", "bfloat16")
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja"]
 
@@ -26,6 +29,7 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     if dtype not in ("", *_DTYPES):
         raise UsageError(f"{spec}: dtype={dtype!r} is unknown; give one of {', '.join(_DTYPES)}")
     folder = _folder(spec, target, trusted)
+    require_sane(spec, {**HfFolder(str(folder)).table("config.json"), **options})
     try:
         model, _ = utils.load_model(folder, model_config=options, trust_remote_code=trusted)
     except (Exception, SystemExit) as error:  # it has no type for a folder that it cannot use
@@ -38,6 +42,7 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     if dtype:
         model.set_dtype(getattr(mx, dtype))
     setattr(model, FOLDER, str(folder))
+    setattr(model, TRUSTED, trusted)
     return model
 
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from ...core.modules import STORED_AS, Layer, Weight
 from ...core.tensors import Tensor, kind_of
+from ...errors import UsageError
 from ...formats.onnx_names import is_data, is_path, module_of, origin_of
 from ..introspection import commonest, settings_of
+from .branches import inner_values
 from .graph import Graph, subgraphs
 from .model import OnnxModel
 from .quantised import grid_of, is_quantised
@@ -41,6 +43,7 @@ _OPERATORS: dict[str, tuple[str, dict[int, str]]] = {
 # These hand on a weight with its values in the same order.
 _CARRIERS = ("Identity", "Cast", "DequantizeLinear")
 _AGAIN = "@"  # between a shared weight's name and each later node that uses it
+_INSIDE = "//"  # between a node and the path of a value in its body
 
 
 def layers(model: OnnxModel) -> list[Layer]:
@@ -67,7 +70,7 @@ def _layer(graph: Graph, step: Step, listed: set[str], fed_by: tuple[str, ...]) 
     kind, _ = _OPERATORS.get(node.op_type, ("norm" if step.is_norm else "other", {}))
     settings = _settings(graph, step)
     roles, flipped = _roles(graph, step)
-    weights = tuple(_weights(graph, step, roles, listed))
+    weights = (*_weights(graph, step, roles, listed), *_inner_weights(graph, step))
     if not any(weight.role in ("weight", "W") for weight in weights):
         kind = kind if kind == "norm" else "other"
     if "weight" in roles and grid_of(graph, roles["weight"]):
@@ -187,6 +190,15 @@ def _weights(graph: Graph, step: Step, roles: dict[str, str], listed: set[str]) 
         listed.add(name)
 
 
+def _inner_weights(graph: Graph, step: Step) -> Iterator[Weight]:
+    """Those of a branch or a loop. They count as buffers, since they cannot be written."""
+    for path, tensor in inner_values(graph, graph.nodes[step.main]).items():
+        dtype, shape = graph.numpy_type(tensor.data_type).name, tuple(tensor.dims)
+        if is_data(tensor.name, dtype, math.prod(shape)):
+            name = f"{step.path}{_INSIDE}{path}"
+            yield Weight(name, path, shape, dtype, buffer=True, trainable=False)
+
+
 def precision(model: OnnxModel) -> str | None:
     graph = model.graph
     sizes = [(graph.dtype(name), math.prod(graph.shape(name))) for name in graph.stored]
@@ -200,7 +212,13 @@ def _stored(graph: Graph, name: str) -> str:
 
 
 def read(model: OnnxModel, name: str) -> Tensor:
+    import onnx
+
     graph = model.graph
+    if not _stored(graph, name):
+        path, _, inner = name.partition(_INSIDE)
+        node = next(graph.nodes[step.main] for step in model.steps if step.path == path)
+        return Tensor.of(onnx.numpy_helper.to_array(inner_values(graph, node)[inner]))
     name = _stored(graph, name)
     grid = grid_of(graph, name)
     return Tensor.of(grid.decode(graph, graph.value(name)) if grid else graph.value(name))
@@ -208,6 +226,8 @@ def read(model: OnnxModel, name: str) -> Tensor:
 
 def write(model: OnnxModel, name: str, tensor: Tensor) -> None:
     graph = model.graph
+    if not _stored(graph, name):
+        raise UsageError(f"{name} lies in the body of a node, where it cannot be written")
     name = _stored(graph, name)
     grid, original = grid_of(graph, name), graph.original(name)
     values = grid.encode(graph, tensor.values(), original.dtype) if grid else tensor.values()

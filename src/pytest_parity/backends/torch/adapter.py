@@ -10,12 +10,15 @@ from typing import Any, Iterator
 from ...core.tensors import Tensor
 from . import state, tensors
 from .autocast import calling
+from .code import code_of as code
 from .compiled import layers, read, write
 from .configs import config, reconfigured
 from .derivatives import gradient_masks, gradients, pull_back, watch
 from .exported import runnable
 from .hooks import intercept
 from .large import spill, substituting
+from .loading import loading_of as loading
+from .reading import noting_weights
 from .snapshot import keeping_state
 from .state import keeping_rng, running, seeded
 from .structure import holding, is_model, precision, widened

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Iterator, Mapping
 
 from ...errors import UsageError
-from ..loaders import check_options, first_line, require_file, some
+from ..loaders import NAME_THE_INTERPRETER, check_options, first_line, require_file, some
 
 FAIRSEQ_ENV = "parity env .envs/fairseq python=3.10 fairseq pytorch-cpu"
 
@@ -24,8 +24,7 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     except Exception as error:  # on a new Python it raises ValueError, not ImportError
         raise UsageError(
             f"{spec}: fairseq does not import in {sys.executable} ({error}). Build an environment "
-            f"for it with `{FAIRSEQ_ENV}`, and give the interpreter that this prints as "
-            "reference_python= in the marker, or python= to load()"
+            f"for it with `{FAIRSEQ_ENV}`, and {NAME_THE_INTERPRETER}"
         ) from None
     # The checkpoint holds configuration objects, which torch 2.6 and later refuse by default.
     variable = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"

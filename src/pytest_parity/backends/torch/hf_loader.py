@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import inspect
 import os
@@ -11,8 +12,10 @@ from typing import Any, Iterator
 
 from ... import backends
 from ...errors import UsageError
-from ..loaders import check_options, first_line, some
+from ..config_limits import require_room, require_sane
+from ..loaders import IF_TRUSTED, check_options, first_line, some
 from . import diffusers_loader, hf_classes
+from .loading import note_cut, note_loading, size_of
 
 _HUB_OPTIONS = (
     "revision",
@@ -47,19 +50,30 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     backends.require("torch", "hf")
     spec, blank = f"hf:{target}", options.pop("blank", None)
     where = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    require_sane(spec, options)
     if index := diffusers_loader.index_of(target, {k: where[k] for k in _PLACE if k in where}):
-        return diffusers_loader.load(target, index, options, warnings, blank=bool(blank))
+        model = diffusers_loader.load(target, index, options, warnings, blank=bool(blank))
+    else:
+        model = _of_transformers(target, options, where, blank, warnings)
+    _SOURCES[model] = os.path.abspath(target) if os.path.isdir(target) else target, where
+    return model
+
+
+def _of_transformers(
+    target: str, options: dict[str, Any], where: dict[str, Any], blank: Any, warnings: list[str]
+) -> Any:
+    """`blank` asks for random weights. It is true, or the task to build the model for."""
+    spec = f"hf:{target}"
     config: Any = options.get("config")
+    config_path = target if config is None else config
     if not hasattr(config, "model_type"):  # it may be given as an object or as a path
-        config = _hf_config(spec, os.fspath(config or target), where)
-    if (layers := options.pop("layers", None)) is not None:
-        total = _keep_first(spec, config, layers)
+        config = _hf_config(spec, os.fspath(config_path), where)
+    layers, depths = options.pop("layers", None), {}
+    if layers is not None:
+        depths = _keep_first(spec, config, layers)
         settings = {k: options.pop(k) for k in list(options) if k != "dtype" and hasattr(config, k)}
         config.update(settings)  # which a loader that is given a config would not apply
         options["config"] = config
-        warnings += [f"only the first {layers} of {total} blocks of {spec} were loaded"] * (
-            layers < total
-        )
     architecture = _architecture(spec, options.get("architectures", config.architectures))
     if architecture is None and isinstance(blank, str):
         architecture = hf_classes.for_task(config, blank)
@@ -67,42 +81,66 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
         choice = hf_classes.choose(config, architecture, bool(options.get("trust_remote_code")))
     except UsageError as error:
         raise UsageError(f"{spec}: {error}") from None
+    _require_room(spec, target, choice.loader, config, options, bool(blank))
     if blank:
-        model = _blank(spec, choice.loader, config, options)
-        _SOURCES[model] = target, where
-        return model
-    known = [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
+        return _blank(spec, choice.loader, config, options)
+    with nullcontext() if layers is None else _quietly():  # it would list each weight left out
+        model, report = _pretrained(target, choice.loader, config, options)
+    if choice.own_code:
+        hf_classes.require_own(model, choice.own_code, target, where)
+    if unloaded := note_loading(model, report):
+        warnings.append(f"{spec} has no values for {some(unloaded)}: left at random")
+    built, unused = type(model).__name__, report["unexpected_keys"]
+    if layers is not None:
+        note_cut(model, layers, depths)
+        if layers < (total := max(depths.values())):
+            warnings.append(f"only the first {layers} of {total} blocks of {spec} were loaded")
+    elif architecture not in (None, built) and unused:
+        warnings.append(f"{spec} names {architecture}, and {built} does not use {some(unused)}")
+    warnings += _substitutions(target, model, config, options)
+    return model
+
+
+def _pretrained(target: str, loader: Any, config: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The model, and the library's report on its checkpoint."""
+    spec, known = f"hf:{target}", [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
     try:
         given = _with_dtype_as_known(options)
-        with nullcontext() if layers is None else _quietly():  # it would list each weight left out
-            model, info = choice.loader.from_pretrained(target, output_loading_info=True, **given)
+        model, report = loader.from_pretrained(target, output_loading_info=True, **given)
     except Exception as error:  # each file format has a type of its own
-        if "unexpected keyword" in str(error):
-            check_options(spec, options, known)
+        if isinstance(error, TypeError):
+            taken = inspect.signature(loader.from_pretrained).parameters
+            check_options(spec, options, [*known, *taken])
         raise UsageError(
             f"{spec} did not load ({first_line(error)}); check its files and the options"
         ) from error
     _refuse_misspellings(spec, model, [key for key in options if not hasattr(config, key)], known)
-    if choice.own_code:
-        hf_classes.require_own(model, choice.own_code, target, where)
-    mismatched = [key if isinstance(key, str) else key[0] for key in info["mismatched_keys"]]
-    if random := [*info["missing_keys"], *mismatched]:
-        warnings.append(f"{spec} has no values for {some(random)}: left at random")
-    built = type(model).__name__
-    if layers is None and architecture not in (None, built) and (unused := info["unexpected_keys"]):
-        warnings.append(f"{spec} names {architecture}, and {built} does not use {some(unused)}")
-    warnings += _substitutions(target, model, config, options)
-    _SOURCES[model] = target, where
-    return model
+    return model, report
 
 
-def _keep_first(spec: str, config: Any, layers: Any) -> int:
-    """Cuts each stack of blocks, as both an encoder's and a decoder's. Returns the deepest."""
+def _require_room(
+    spec: str, target: str, loader: Any, config: Any, options: dict[str, Any], blank: bool
+) -> None:
+    folder = os.path.join(target, options.get("subfolder") or "")
+    if not blank and not os.path.isdir(folder):
+        return  # the size of a hub's files is not known yet
+
+    def build() -> Any:
+        changed = {key: value for key, value in options.items() if key in vars(config)}
+        trust = {"trust_remote_code": options.get("trust_remote_code")}
+        with _quietly():
+            return _blank(spec, loader, copy.deepcopy(config), {**changed, **trust})
+
+    require_room(spec, size_of(build), None if blank else folder)
+
+
+def _keep_first(spec: str, config: Any, layers: Any) -> dict[str, int]:
+    """Cuts each stack of blocks, as both an encoder's and a decoder's. Returns their depths."""
     if type(layers) is not int or layers < 1:
         raise UsageError(f"{spec}: layers={layers!r} is no count of blocks; give 1 or more")
-    depths: list[int] = []
-    inner = (each for each in vars(config).values() if hasattr(each, "model_type"))
-    for each in (config, *inner):
+    depths: dict[str, int] = {}
+    inner = {f"{key}.": each for key, each in vars(config).items() if hasattr(each, "model_type")}
+    for prefix, each in {"": config, **inner}.items():
         own = {name: n for name in _DEPTHS if type(n := getattr(each, name, None)) is int}
         for name, value in list(vars(each).items()):  # a setting for each block
             if isinstance(value, list) and len(value) in own.values() and "layer" in name:
@@ -110,10 +148,10 @@ def _keep_first(spec: str, config: Any, layers: Any) -> int:
         for name, depth in own.items():
             with suppress(AttributeError, NotImplementedError):  # it follows from another
                 setattr(each, name, min(depth, layers))
-        depths += own.values()
+            depths[prefix + name] = depth
     if not depths:
         raise UsageError(f"{spec} states no number of blocks, so it cannot be cut; check it whole")
-    return max(depths)
+    return depths
 
 
 @contextmanager
@@ -136,6 +174,7 @@ def _blank(spec: str, loader: Any, config: Any, options: dict[str, Any]) -> Any:
     }
     check_options(spec, settings, vars(config))
     config.update(settings)
+    vars(config).pop("quantization_config", None)  # its weights will be floats
     if hasattr(loader, "from_config"):  # an Auto class
         return loader.from_config(
             config,
@@ -147,7 +186,7 @@ def _blank(spec: str, loader: Any, config: Any, options: dict[str, Any]) -> Any:
 
 def source_of(model: Any) -> tuple[str, dict[str, Any]]:
     """The folder or name that a model was loaded from, if any, and the options for the hub."""
-    return _SOURCES.get(model, (model.name_or_path, {}))
+    return _SOURCES.get(model, (str(getattr(model, "name_or_path", None) or ""), {}))
 
 
 def _with_dtype_as_known(options: dict[str, Any]) -> dict[str, Any]:
@@ -167,20 +206,19 @@ def _hf_config(spec: str, target: str, where: dict[str, Any]) -> Any:
     import transformers
 
     try:
+        stored, _ = transformers.PretrainedConfig.get_config_dict(target, **where)
+    except Exception:  # the next call says why
+        stored = {}
+    require_sane(spec, stored)
+    try:
         # Left unsaid, transformers would ask at the terminal.
         return transformers.AutoConfig.from_pretrained(
             target, **{"trust_remote_code": False, **where}
         )
-    except (OSError, ValueError) as error:
-        why = first_line(error)
-    try:
-        stored, _ = transformers.PretrainedConfig.get_config_dict(target, **where)
-    except (OSError, ValueError):
-        stored = {}
-    if "AutoConfig" in stored.get("auto_map", ()) and not where.get("trust_remote_code"):
-        raise UsageError(
-            f"{spec} needs code of its own; if you trust it, give the option trust_remote_code=True"
-        )
+    except Exception as error:  # a wrong field raises whatever the code that reads it does
+        why = " ".join(str(error).split())[:300] if stored else first_line(error)
+    if "AutoConfig" in str(stored.get("auto_map")) and not where.get("trust_remote_code"):
+        raise UsageError(f"{spec} needs code of its own; {IF_TRUSTED}")
     if stored or os.path.isfile(os.path.join(target, "config.json")):
         raise UsageError(f"{spec} has a config that does not load ({why}); check its files")
     raise UsageError(

@@ -199,6 +199,12 @@ class Recorder:
         return value if answer.read is None else watched(value, answer.read.update)
 
 
+def behind_the_recorder(value: Any) -> Any:
+    """The live object that this stands for while it is recorded, or else None."""
+    channel = remote_of(value).channel if isinstance(value, Proxy) else None
+    return channel._objects[remote_of(value).handle] if isinstance(channel, Recorder) else None
+
+
 def _lasting(log: RunLog) -> dict[str, Any]:
     """What a run showed of the reference's arithmetic, which decides the reruns of a replay."""
     return {name: value for name, value in vars(log).items() if value}

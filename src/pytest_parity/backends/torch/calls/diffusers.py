@@ -5,9 +5,17 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from ....core import deployed
 from ....core.settings import flattened
-from ...conventions import Convention, Interface, Slot, slots_of, tensors_in
+from ...conventions import Convention, Interface, Slot, slots_of
+from ...hf_folders import HfFolder
+from ...outputs import values_in
+from ...preprocessors import processor_settings
+from ...shipments import Code, Shipment
+from ..code import code_of
 from ..configs import config
+from ..hf_loader import source_of
+from .transformers import machinery_of
 
 # The side of an image or a latent. A model of any real size takes other sizes than its own.
 MAX_SIDE = 32
@@ -15,10 +23,36 @@ TIMESTEPS = 1000
 # A scheduler of a higher order differs from a plain one only from its third step.
 STEPS = 3
 _TIME_IDS = 6
+# The pipelines read these in the configs of their models.
+_READ_BY_PIPELINES = ("sample_size", "force_upcast", "_class_name")
 
 
-class DiffusersModel(Convention):
+class _Diffusers(Convention):
     library = "diffusers"
+
+    def folder(self) -> HfFolder | None:
+        target, options = source_of(self.model)
+        return HfFolder(target, options) if target else None
+
+    def _code(self, parts: list[Any]) -> Code:
+        import diffusers
+        import transformers
+
+        loaders = [k for k in type(self.model).__mro__ if ".loaders." in k.__module__]
+        bases = [diffusers.ModelMixin, diffusers.DiffusionPipeline, diffusers.SchedulerMixin]
+        bases += [diffusers.ConfigMixin, *loaders, *machinery_of(transformers)]
+        code = code_of(self.model, parts, bases)
+        return code._replace(read_in_runs=(*code.read_in_runs, *_READ_BY_PIPELINES))
+
+
+class DiffusersModel(_Diffusers):
+    def shipment(self) -> Shipment:
+        scales = {"latents": deployed.latents(self.model.config)}
+        shipment = super().shipment()._replace(spare_outputs=("latent_dist",))
+        return shipment._replace(deployed=scales) if hasattr(self.model, "encode") else shipment
+
+    def code(self) -> Code:
+        return self._code([])
 
     def interface(self) -> Interface:
         own = self.model.config
@@ -60,22 +94,31 @@ class DiffusersModel(Convention):
         for name, value in inputs.items():
             table, dot, key = name.rpartition(".")
             (given.setdefault(table, {}) if dot else given)[key] = value
-        found = tensors_in(self.model(**given))
+        found = values_in(self.model(**given))
         # An autoencoder's own call reads only the mean of its latents.
         if hasattr(self.model, "encode") and (wanted is None or "latent_dist" in wanted):
             latents = getattr(self.model.encode(next(iter(given.values()))), "latent_dist", None)
             found.update({} if latents is None else {"latent_dist": latents.parameters})
         return found
 
+    def saving(self) -> tuple[str, dict[str, Any]]:
+        return "diffusion_pytorch_model.safetensors", {}
+
     def save(self, folder: str) -> bool:
-        self.model.save_pretrained(folder)
-        return False
+        self.model.save_config(folder)
+        return True
 
 
-class DiffusersPipeline(Convention):
+class DiffusersPipeline(_Diffusers):
     """A few steps of the whole, so that the scheduler and the glue are compared too."""
 
-    library = "diffusers"
+    def shipment(self) -> Shipment:
+        return super().shipment()._replace(parts=tuple(self._parts()))
+
+    def code(self) -> Code:
+        parts = self._parts().values()
+        configured = [p for p in parts if hasattr(p, "config") or hasattr(p, "to_json_string")]
+        return self._code(configured)
 
     def interface(self) -> Interface:
         slots = [
@@ -91,7 +134,13 @@ class DiffusersPipeline(Convention):
             if each is not None
         }
         for name, part in self._parts().items():
-            tables.setdefault(name, {})["class"] = type(part).__name__
+            tables.setdefault(name, {})["_class_name"] = type(part).__name__
+            if hasattr(part, "to_json_string") and not hasattr(part, "config"):
+                tables[name].update(processor_settings(part))
+        # Its own config names its parts, beside options such as `force_zeros_for_empty_prompt`.
+        tables.update(
+            {k: v for k, v in self.model.config.items() if k not in self.model.components}
+        )
         settings = {k: v for k, v in flattened(tables).items() if _is_plain(v)}
         return Interface(self.library, tuple(slots), "pipeline", samples=True, settings=settings)
 
@@ -108,9 +157,7 @@ class DiffusersPipeline(Convention):
         before = getattr(pipeline, "_progress_bar_config", {})
         pipeline.set_progress_bar_config(disable=True)
         try:
-            return tensors_in(
-                pipeline(**{k: v for k, v in options.items() if k in taken}, **inputs)
-            )
+            return values_in(pipeline(**{k: v for k, v in options.items() if k in taken}, **inputs))
         finally:
             pipeline.set_progress_bar_config(**before)
 

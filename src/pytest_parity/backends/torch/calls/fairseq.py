@@ -5,8 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from ...conventions import Convention, Interface, Slot
+from ...shipments import Shipment
 
 _MASK = Slot("attention_mask", "mask", (None, None), "int64", required=False)
+# The parts of a model of sound that only its pretraining runs.
+_FOR_TRAINING = (
+    "*mask_emb",
+    "*label_embs_concat",
+    "*quantizer",
+    "*project_q",
+    "*project_inp",
+    "*final_proj",
+    "*target_glu",
+)
 
 
 class Fairseq(Convention):
@@ -43,6 +54,12 @@ class Fairseq(Convention):
         longest = int(first.max_positions() or 0)
         face = Interface(self.library, (*slots, _MASK), task, ids, longest, task != "masked LM")
         return face._replace(spare=("last_hidden_state",))
+
+    def shipment(self) -> Shipment:
+        if not self._task:
+            return Shipment()
+        # Where `interface` offers no mask, a port's is not to be held against fairseq's.
+        return Shipment(spare_weights=_FOR_TRAINING, no_place_for=("mask", "types"))
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
         model, task, mask = self.model, self._task, inputs.get("attention_mask")

@@ -9,22 +9,40 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
-from ....core.roles import Role
-from ....core.tensors import Array
+from ....core import deployed
 from ....errors import UsageError
 from ...conventions import Convention, Interface, Slot, slots_of
-from ...loaders import first_line
-from ...tokenizers import FILES
+from ...hf_folders import HfFolder
+from ...outputs import values_in
+from ...shipments import Code, Shipment
+from ..code import code_of
 from ..configs import config
 from ..hf_loader import source_of
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TASKS = {"ConditionalGeneration": "Seq2SeqLM", "LMHead": "CausalLM"}
-_RATE = 16_000
+# Inner results, which a config may ask for. `bisect` sees them as the model runs.
+_INNER = re.compile(r"(.*_)?(hidden_states|attentions|router_logits|model_output|mems)")
+# These lead to the main output or serve training, so a port that leaves them out loses nothing.
+_ON_THE_WAY = (
+    "encoder_last_hidden_state",
+    "extract_features",
+    "image_hidden_states",
+    "audio_hidden_states",
+    "rope_deltas",
+    "loss",
+    "aux_loss",
+)
+_FOR_TRAINING = ("*masked_spec_embed", "*mask_token")
+_OF_PRETRAINING_ON_SOUND = [
+    "projected_states",
+    "projected_quantized_states",
+    "codevector_perplexity",
+]
+# `generate` and the pipelines read these in a model's config.
+_READ_IN_GENERATING = ("is_encoder_decoder", "task_specific_params", "prefix")
 
 
 class Transformers(Convention):
@@ -58,14 +76,8 @@ class Transformers(Convention):
             {name: value for name, value in ids.items() if type(value) is int and value >= 0},
             max(_setting("max_position_embeddings", text) or 0, 0),
             decodes=model.can_generate() and (seq2seq or main == "input_ids"),
-            settings={**config(model), **self._labels_and_stops()},
+            settings=config(model),
         )
-
-    def _labels_and_stops(self) -> dict[str, Any]:
-        labels = getattr(self.model.config, "id2label", None) or {}
-        stops = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
-        named = {f"id2label.{n}": text for n, text in labels.items()}
-        return {**named, "generation_config.eos_token_id": stops}
 
     def _known(self, text: Any) -> list[Slot]:
         whole = self.model.config
@@ -117,7 +129,12 @@ class Transformers(Convention):
             found.update(self.model(**inputs, **uncached, return_dict=True))
         if bare and (wanted is None or "last_hidden_state" in wanted):
             found["last_hidden_state"] = self.model.base_model(**inputs)[0]
-        return {name: each for name, each in found.items() if torch.is_tensor(each)}
+        results = {
+            name: each
+            for name, each in found.items()
+            if torch.is_tensor(each) or not (name in _CACHES or _INNER.fullmatch(name))
+        }
+        return values_in(results)
 
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         tokens, seen = inputs[name], state.get("seen", 0)
@@ -142,51 +159,69 @@ class Transformers(Convention):
         listed = getattr(self.model, "all_tied_weights_keys", None) or self.model._tied_weights_keys
         return {name for name in listed or () if counts[names.get(name, "")] > 1}
 
+    def saving(self) -> tuple[str, dict[str, Any]]:
+        """transformers 5 goes back to the released checkpoints' names, which other tools expect."""
+        file, changed = super().saving()
+        try:
+            from transformers.core_model_loading import revert_weight_conversion
+        except ImportError:  # earlier releases have one set of names
+            return file, changed
+        state = self.model.state_dict()
+        names = {id(tensor): name for name, tensor in state.items()}
+        for name, tensor in revert_weight_conversion(self.model, dict(state)).items():
+            if tensor is not state.get(name):
+                changed[name] = names.get(id(tensor), tensor)
+        return file, changed
+
     def save(self, folder: str) -> bool:
         self.model.config.architectures = [type(self.model).__name__]
         self.model.config.save_pretrained(folder)
         return True
 
-    def tokenizers(self) -> dict[str, Any]:
-        found = self._beside("AutoTokenizer", FILES)
-        return {} if found is None else {"tokenizer": found}
+    def folder(self) -> HfFolder | None:
+        target, options = source_of(self.model)
+        return HfFolder(target, options) if target else None
 
-    def stored_tokenizer(self) -> Any:
-        with suppress(UsageError):
-            return self._beside("PreTrainedTokenizerFast", ("tokenizer.json",))
-        return None
-
-    def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
-        loader = "AutoImageProcessor" if role == "image" else "AutoFeatureExtractor"
-        processor = self._beside(loader, _PROCESSOR_FILES)
-        if processor is None:
-            return {}
-        rate = (
-            {} if role == "image" else {"sampling_rate": getattr(processor, "sampling_rate", _RATE)}
+    def shipment(self) -> Shipment:
+        model, shipment = self.model, super().shipment()
+        settings = dict(shipment.deployed)
+        if model.can_generate():
+            settings["generation"] = deployed.generation(model.generation_config.to_dict())
+        if deployed.has_labels(self._task().title()):
+            settings["labels"] = deployed.labels(vars(model.config))
+        outputs, weights = list(_ON_THE_WAY), list(_FOR_TRAINING)
+        if self._task() != "features":
+            outputs.append("last_hidden_state")
+        # The library itself builds such a model without its pooler, for every task but one.
+        if "add_pooling_layer" in inspect.signature(type(model).__init__).parameters:
+            outputs.append("pooler_output")
+            weights.append("pooler")
+        if self._task() == "pre training" and model.main_input_name == "input_values":
+            outputs += _OF_PRETRAINING_ON_SOUND
+            weights += ["quantizer", "project_*"]
+        return shipment._replace(
+            deployed=settings,
+            spare_outputs=tuple(outputs),
+            spare_weights=tuple(weights),
+            computed_weights=tuple(model._keys_to_ignore_on_save or ()),
         )
-        made = processor(samples, return_tensors="pt", **rate)
-        return {name: np.asarray(each) for name, each in made.items() if torch.is_tensor(each)}
 
-    def _beside(self, loader: str, files: tuple[str, ...]) -> Any:
-        """What the model's folder holds. With no file for it, a loader may make one up."""
+    def code(self) -> Code:
         import transformers
 
-        target, where = source_of(self.model)
-        trusted = bool(where.get("trust_remote_code"))
-        place = {
-            k: v for k, v in where.items() if k in ("revision", "subfolder", "token", "cache_dir")
-        }
-        for file in files if target else ():
-            with suppress(OSError, ValueError):
-                transformers.utils.cached_file(target, file, **place)
-                break
-        else:
-            return None
-        try:
-            kind = getattr(transformers, loader)
-            return kind.from_pretrained(target, trust_remote_code=trusted, **place)
-        except Exception as error:  # a library that it needs may be missing
-            raise UsageError(first_line(error)) from None
+        code = code_of(self.model, machinery=machinery_of(transformers))
+        outside = _READ_IN_GENERATING if self.model.can_generate() else ()
+        return code._replace(read_in_runs=(*code.read_in_runs, *outside))
+
+    def stored_tokenizer(self) -> Any:
+        folder = self.folder()
+        with suppress(UsageError):
+            return folder and folder.loaded("PreTrainedTokenizerFast", ("tokenizer.json",))
+        return None
+
+
+def machinery_of(transformers: Any) -> tuple[type, ...]:
+    return transformers.PreTrainedModel, transformers.GenerationMixin
 
 
 def _setting(name: str, *configs: Any) -> Any:

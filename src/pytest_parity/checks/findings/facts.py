@@ -7,14 +7,14 @@ from itertools import dropwhile, takewhile
 
 import numpy as np
 
-from ..backends.recording import is_stock
-from ..core.modules import ancestors, is_matrix
-from ..core.tensors import Array
-from ..diagnose.site import other_settings
-from ..localize.comparison import Comparison
-from ..phrases import count, listed
-from ..results import Finding
-from .words import short_path
+from ...backends.recording import is_stock
+from ...core.modules import ancestors, is_matrix
+from ...core.tensors import Array
+from ...diagnose.site import other_settings
+from ...localize.comparison import Comparison
+from ...phrases import count, listed, short_path
+from ...results import Finding
+from ...verdict.causes import Cause
 
 # A half-written port may already end in the reference's last norm and projection.
 MAX_HEAD = 3
@@ -48,7 +48,7 @@ def _among(array: Array, others: Iterable[Array]) -> bool:
     return any(np.array_equal(array.reshape(-1), each.reshape(-1)) for each in others)
 
 
-def _difference(ref: Array, cand: Array) -> tuple[str, str]:
+def _difference(ref: Array, cand: Array) -> tuple[Cause, str]:
     if ref.shape == cand.shape:
         at = tuple(np.argwhere(ref != cand)[0].tolist())
         return "inputs", f"at {at} the reference has {ref[at]} and the candidate {cand[at]}"

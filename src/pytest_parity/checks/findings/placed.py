@@ -8,20 +8,20 @@ import re
 from dataclasses import replace
 from itertools import takewhile
 
-from ..backends.recording import is_stock
-from ..core.heat import WANTED, heat
-from ..core.matches import Match, largest
-from ..core.modules import RECURRENT, ancestors
-from ..core.taps import END
-from ..core.tensors import Tensor, roundoff
-from ..diagnose.engine import Diagnosis
-from ..diagnose.epsilon import differing
-from ..localize.blame import Blame, Reordering
-from ..localize.comparison import Comparison, Verdict
-from ..localize.search import Result
-from ..phrases import listed
-from ..results import Finding, Heat
-from .bisect_facts import other_ids, other_shape, stops_short
+from ...backends.recording import is_stock
+from ...core.heat import WANTED, heat
+from ...core.matches import Match, largest
+from ...core.modules import RECURRENT, ancestors
+from ...core.taps import END
+from ...core.tensors import Tensor, roundoff
+from ...diagnose.engine import Diagnosis
+from ...diagnose.epsilon import differing
+from ...localize.blame import Blame, Reordering
+from ...localize.comparison import Comparison, Verdict
+from ...localize.search import Result
+from ...phrases import listed
+from ...results import Finding, Heat
+from .facts import other_ids, other_shape, stops_short
 
 UNFED = "its input has no counterpart, so the fault may lie earlier"
 SAME_INPUTS = "check that both sides were given the same inputs"
@@ -77,12 +77,6 @@ def _finding(blame: Blame, result: Result) -> Finding:
     (module, call, edge, _), owner = match.origin.tap, match.origin.enclosing
     total = 1 if edge == END else found.calls[module]
     unfed = match.origin.tap in found.seen.unfed
-    details = {
-        f"the value is wrong before {module or 'the model'} is called": edge == "in",
-        "the two sides are given different inputs": (module, edge) == ("", "in"),
-        UNFED: unfed,
-        f"{blame.bad_calls:,} of its {total:,} calls differ": total > 1,
-    }
     return Finding(
         match.ref_place,
         match.cand_place,
@@ -90,10 +84,24 @@ def _finding(blame: Blame, result: Result) -> Finding:
         noise=error / ratio if 0 < ratio < math.inf else found.noise.floor,
         source=None if edge == END else _source(owner, found),
         call=call if total > 1 else None,
-        details=tuple(filter(details.get, details)),
+        details=_details(blame, found, unfed),
         heat=_heat(blame.shown_at, found),
         inputs_agree=result.patched and bool(owner) and not (unfed or match.wrong_input),
     )
+
+
+def _details(blame: Blame, found: Comparison, unfed: bool) -> tuple[str, ...]:
+    module, _, edge, _ = blame.match.origin.tap
+    details = []
+    if edge == "in":
+        details.append(f"the value is wrong before {module or 'the model'} is called")
+    if edge == "in" and not module:
+        details.append("the two sides are given different inputs")
+    if unfed:
+        details.append(UNFED)
+    if edge != END and found.calls[module] > 1:
+        details.append(f"{blame.bad_calls:,} of its {found.calls[module]:,} calls differ")
+    return tuple(details)
 
 
 def _explained(blame: Blame, diagnosis: Diagnosis, result: Result) -> Finding:
@@ -134,7 +142,7 @@ def _narrowed(finding: Finding, blame: Blame, diagnosis: Diagnosis, found: Compa
     unfed = blame.match.origin.tap in found.seen.unfed
     stays = layer == place or (repair and layer in {*ancestors(place)})
     if layer and unfed and not stays:
-        details = tuple(detail for detail in finding.details if detail is not UNFED)
+        details = (*_details(blame, found, unfed=False), *diagnosis.notes)
         return replace(finding, candidate=layer, source=_source(layer, found), details=details)
     if not (repair and place):
         return finding

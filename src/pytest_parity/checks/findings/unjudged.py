@@ -6,19 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ..core.matches import Match, largest
-from ..core.modules import size_of
-from ..core.names import pattern
-from ..core.taps import END
-from ..core.thresholds import FACTOR
-from ..localize.blame import blame
-from ..localize.comparison import Comparison
-from ..localize.search import Result
-from ..phrases import listed
-from ..results import Place
-from ..tolerance.half_precision import UNSEEN
-from ..tolerance.noise import NOT_RERUN
-from ..tolerance.noise_floor import NoiseFloor
+from ...core.matches import Match, largest
+from ...core.modules import size_of
+from ...core.names import pattern
+from ...core.taps import END
+from ...core.thresholds import FACTOR
+from ...localize.blame import blame
+from ...localize.comparison import Comparison
+from ...localize.search import Result
+from ...phrases import listed
+from ...results import Place
+from ...tolerance.half_precision import unseen_below
+from ...tolerance.noise_floor import NoiseFloor
+from ...verdict.gaps import Gap, GapKind
 
 RANKED = 10
 _VERDICTS = {"half-precision": "fault", "tolerated": "ok"}
@@ -81,11 +81,11 @@ def notes_on(result: Result) -> Iterator[str]:
         yield result.thinned[0]
 
 
-def caveats_on(result: Result) -> Iterator[str]:
+def coarse_limits(result: Result) -> Iterator[Gap]:
     """Where a limit inside was coarser than float32's noise."""
     found = result.found
     for why, dtype in result.digits.coarse.items():
-        yield f"{UNSEEN.format(dtype)}, as {why}"
+        yield unseen_below(dtype, f", as {why}")
     failed, finest = (
         found.noise.tried.difference(found.noise.measured),
         NoiseFloor(found.noise.floor),
@@ -95,12 +95,13 @@ def caveats_on(result: Result) -> Iterator[str]:
         for match, errors in found.errors.items()
         if match.activation.index in failed and finest.suspects(match, errors)
     ]
-    if not result.patched and not result.digits.coarse:
-        yield from [NOT_RERUN] * any(found.ratio(match) > FACTOR for match in found.judged("ok"))
+    over_noise = any(found.ratio(match) > FACTOR for match in found.judged("ok"))
+    if over_noise and not result.patched and not result.digits.coarse:
+        yield Gap(GapKind.NOT_RERUN)
     if odd := _odd_ones_out(found):
-        yield f"these are unlike the reference's, though nothing after them is: {_named(odd)}"
+        yield Gap(GapKind.UNLIKE_INSIDE, facts=(_named(odd),))
     if unmeasured:
-        yield f"the limit is coarse where no noise was measured: {_named(unmeasured)}"
+        yield Gap(GapKind.UNMEASURED_INSIDE, facts=(_named(unmeasured),))
 
 
 def _odd_ones_out(found: Comparison) -> list[Match]:

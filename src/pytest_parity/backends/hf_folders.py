@@ -1,0 +1,117 @@
+"""A folder in transformers' layout, on disk or on the hub, whichever library runs its model."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, Mapping
+
+from .. import backends
+from ..core import deployed
+from ..errors import UsageError
+from .config_limits import require_sane
+from .loaders import first_line
+from .tokenizers import FILES
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PLACE = ("revision", "subfolder", "token", "cache_dir")
+
+
+class HfFolder:
+    """`options` are its loader's, of which some say where it is on the hub."""
+
+    def __init__(self, target: str, options: Mapping[str, Any] | None = None) -> None:
+        options = options or {}
+        self.target, self.trusted = target, bool(options.get("trust_remote_code"))
+        self.place = {key: options[key] for key in _PLACE if key in options}
+        self.on_disk = os.path.isdir(target)
+        self.path = os.path.join(target, self.place.get("subfolder") or "")
+
+    @property
+    def address(self) -> str:
+        """Equal for two that are the very same folder."""
+        if self.on_disk:
+            return os.path.realpath(self.path)
+        return f"{self.path}@{self.place.get('revision', 'main')}"
+
+    def file(self, name: str) -> str | None:
+        if self.on_disk:
+            path = os.path.join(self.path, name)
+            return os.path.abspath(path) if os.path.isfile(path) else None
+        from transformers.utils import cached_file
+
+        try:
+            return str(cached_file(self.target, name, **self.place))
+        except (OSError, ValueError):
+            return None
+
+    def json(self, name: str) -> Any:
+        """None if it is missing."""
+        path = self.file(name)
+        if path is None:
+            return None
+        try:
+            with open(path, "rb") as file:
+                return json.load(file)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} is not JSON ({error}); mend it or save it again") from None
+
+    def table(self, name: str) -> dict[str, Any]:
+        content = self.json(name)
+        return content if isinstance(content, dict) else {}
+
+    def tokenizer(self) -> Any:
+        return self.loaded("AutoTokenizer", FILES)
+
+    def processor(self, for_images: bool) -> Any:
+        loader = "AutoImageProcessor" if for_images else "AutoFeatureExtractor"
+        return self.loaded(loader, PROCESSOR_FILES)
+
+    def loaded(self, loader: str, files: tuple[str, ...]) -> Any:
+        """None if it has none of those files, since a loader may then make something up."""
+        if not any(map(self.file, files)):
+            return None
+        backends.require("transformers", "hf")
+        import transformers
+
+        try:
+            kind = getattr(transformers, loader)
+            return kind.from_pretrained(self.target, trust_remote_code=self.trusted, **self.place)
+        except Exception as error:  # a library that it needs may be missing
+            raise UsageError(first_line(error)) from None
+
+    def stages(self) -> dict[str, str]:
+        """Of sentence-transformers: the class of each stage after the model, by its folder."""
+        listed = self.json("modules.json")
+        stages = [each for each in listed if isinstance(each, dict)] if listed else []
+        return {str(s["path"]): str(s.get("type")) for s in stages if s.get("path")}
+
+    def pooling(self) -> deployed.Deployed:
+        for folder, kind in self.stages().items():
+            if kind.endswith(".Pooling"):
+                return {"pooling": deployed.pooling(self.table(f"{folder}/config.json"))}
+        return {}
+
+
+def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A config as its library would load it. None if that is not installed, or does not know it."""
+    require_sane("a config", stored)
+    try:
+        if "_class_name" in stored:
+            return _as_in_diffusers(stored)
+        if "model_type" in stored and "auto_map" not in stored:
+            import transformers
+
+            return dict(transformers.AutoConfig.for_model(**stored).to_dict())
+    except Exception:  # each config class refuses in its own way
+        return None
+    return None
+
+
+def _as_in_diffusers(stored: Mapping[str, Any]) -> dict[str, Any]:
+    import inspect
+
+    import diffusers
+
+    taken = inspect.signature(getattr(diffusers, stored["_class_name"])).parameters.values()
+    return {**{p.name: p.default for p in taken if p.default is not p.empty}, **stored}

@@ -1,0 +1,69 @@
+"""What a loader did with a checkpoint. It is kept on the model, so that a copy has it too."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Callable, Iterable, Mapping
+
+import numpy as np
+import torch
+
+from ..shipments import Loading
+
+_ATTRIBUTE = "_parity_loading"
+# By so many of its values, to bfloat16's digits, a weight is known to be still as it was left.
+SAMPLE, CAST = 16, 2**-7
+
+
+def note_loading(model: Any, report: Mapping[str, Any]) -> list[str]:
+    """From the library's own report. Returns the weights that were left at random."""
+    mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+    unloaded = sorted([*report["missing_keys"], *mismatched])
+    _record(model).update(
+        unloaded=_samples(model, unloaded), unused=sorted(report["unexpected_keys"])
+    )
+    return unloaded
+
+
+def note_cut(model: Any, kept_blocks: int, depths: Mapping[str, int]) -> None:
+    _record(model).update(kept_blocks=kept_blocks, depths=dict(depths), unused=[])
+
+
+def loading_of(model: Any) -> Loading:
+    """Of every module in it. A weight that has been given values since counts as loaded."""
+    unloaded: list[str] = []
+    unused: list[str] = []
+    kept_blocks, depths = 0, {}
+    for path, module in model.named_modules():
+        record, prefix = vars(module).get(_ATTRIBUTE, {}), f"{path}." if path else ""
+        then = record.get("unloaded", {})
+        for name, now in _samples(module, then).items():
+            if len(now) == len(then[name]) and np.allclose(now, then[name], CAST, equal_nan=True):
+                unloaded.append(prefix + name)
+        unused += [prefix + name for name in record.get("unused", ())]
+        if "kept_blocks" in record:
+            kept_blocks, depths = record["kept_blocks"], record["depths"]
+    return Loading(tuple(unloaded), tuple(unused), kept_blocks, depths)
+
+
+def size_of(build: Callable[[], Any]) -> int:
+    """How large a model would be, without making room for it. 0 if it cannot be built so."""
+    with suppress(Exception), torch.device("meta"):  # its real loader will say what is wrong
+        model = build()
+        return sum(each.numel() for each in (*model.parameters(), *model.buffers()))
+    return 0
+
+
+def _record(model: Any) -> dict[str, Any]:
+    record: dict[str, Any] = vars(model).setdefault(_ATTRIBUTE, {})
+    return record
+
+
+def _samples(model: Any, names: Iterable[str]) -> dict[str, list[float]]:
+    names = list(names)
+    state = model.state_dict(keep_vars=True) if names else {}
+    return {
+        name: [] if state[name].is_meta else state[name].detach().flatten()[:SAMPLE].tolist()
+        for name in names
+        if name in state
+    }

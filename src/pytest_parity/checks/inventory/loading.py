@@ -1,0 +1,21 @@
+"""What a loader left out of a model: weights that it found no values for, and whole blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from ...backends.shipments import Loading
+from ...core.names import parts_of
+from ...phrases import listed
+from ...verdict.gaps import Gap, GapKind
+
+
+def loading_gaps(loading: Loading, label: str, weights: Iterable[str]) -> Iterator[Gap]:
+    """Both sides draw the same random values, so that such weights agree, and mean nothing."""
+    for part, names in parts_of(loading.unloaded, weights).items():
+        yield Gap(GapKind.UNLOADED, part, label, (listed(names, 3),))
+    depth = max(loading.depths.values(), default=0)
+    if depth > loading.kept_blocks:
+        yield Gap(GapKind.LAYERS, facts=(str(loading.kept_blocks), str(depth)))
+    if loading.unused:
+        yield Gap(GapKind.UNUSED_WEIGHTS, side=label, facts=(listed(list(loading.unused), 3),))

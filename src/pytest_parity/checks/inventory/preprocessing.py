@@ -1,0 +1,154 @@
+"""The tokenizers and the processors of two models: what they give, and how they are set up."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...backends import conventions
+from ...backends.conventions import Slot
+from ...backends.tokenizers import FILES, Tokenizer
+from ...core.settings import Difference
+from ...formats.companions import Purpose, are_alike
+from ...inputs.fields import FLOATS
+from ...inputs.first import Side
+from ...results import Check
+from ...verdict.gaps import Gap, GapKind
+from ..compare import Criteria, judge, nothing_compared
+from ..tokenizers import tokenizers
+from .settings import gap_of
+
+# A piece of a vocabulary that is a plain word, with the mark of a space before it or none.
+_WORD = re.compile(r"([\u0120\u2581]?)([A-Za-z]{2,})")
+WORDS_TO_A_TEXT = 2000
+
+
+@dataclass
+class Preprocessing:
+    checks: list[Check] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    acting: list[Difference] = field(default_factory=list)
+    compared: set[Purpose] = field(default_factory=set)
+
+
+def preprocessing(sides: tuple[Side, Side]) -> Preprocessing:
+    found = Preprocessing()
+    _tokenizers(sides, found)
+    slots = {slot.role == "image": slot for slot in _raw_inputs(sides[0])[::-1]}
+    for slot in slots.values():
+        _processors(sides, slot, found)
+    return found
+
+
+def _raw_inputs(side: Side) -> list[Slot]:
+    """Those that a processor may make of a picture or of speech, whether or not they were given."""
+    return [slot for slot in side.interface.slots if slot.role in FLOATS]
+
+
+def _tokenizers(sides: tuple[Side, Side], found: Preprocessing) -> None:
+    ref, cand = (side.tokenizers for side in sides)
+    if not (ref and cand):
+        _on_one_side(sides, "tokenizer", (bool(ref), bool(cand)), found)
+        return
+    found.compared.add("tokenizer")
+    for name in sorted(ref.keys() & cand.keys()):
+        texts, differing = [], []
+        if name != "tokenizer" or not _have_one_tokenizer_file(sides):
+            settings = [side.tokenizer_settings(name) for side in sides]
+            differing = _differing(name, *settings) if all(settings) else []
+            # Only the words of its vocabulary are sure to need each of a tokenizer's merges.
+            if differing or not all(settings):
+                texts = _words_of(ref[name])
+        check = tokenizers(ref[name], cand[name], texts)
+        if check.differs and name == "tokenizer":
+            check = _as_stored(sides, check, texts)
+        found.checks.append(check if name == "tokenizer" else replace(check, name=name))
+        if not check.differs:
+            found.gaps += map(gap_of, differing)
+
+
+def _have_one_tokenizer_file(sides: tuple[Side, Side]) -> bool:
+    """Two releases may build other steps from the same files, and only texts can judge that."""
+    if sides[0].interface.library != sides[1].interface.library:
+        return False
+    if sides[0].shipment.address == sides[1].shipment.address:
+        return bool(sides[0].shipment.address)
+    names = (
+        *FILES,
+        "merges.txt",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "chat_template.jinja",
+    )
+    files = [(sides[0].file(name), sides[1].file(name)) for name in names]
+    return all(are_alike(a, b) if a and b else a == b for a, b in files)
+
+
+def _words_of(tokenizer: Any) -> list[str]:
+    pieces = sorted(Tokenizer("reference", tokenizer).vocabulary() or ())
+    matches = filter(None, map(_WORD.fullmatch, pieces))
+    words = [f" {match[2]}" if match[1] else f"\n{match[2]}" for match in matches]
+    starts = range(0, len(words), WORDS_TO_A_TEXT)
+    return ["".join(words[start : start + WORDS_TO_A_TEXT]) for start in starts]
+
+
+def _as_stored(sides: tuple[Side, Side], failed: Check, texts: list[str]) -> Check:
+    """A library may depart from its own file, which a port to another library then follows."""
+    reference, candidate = sides
+    if reference.interface.library == candidate.interface.library:
+        return failed
+    stored = reference.function(conventions.stored_tokenizer)(reference.model)
+    if stored is None:
+        return failed
+    check = tokenizers(stored, candidate.tokenizers["tokenizer"], texts)
+    if check.differs:
+        return failed
+    facts = reference.interface.library, failed.findings[0].message
+    return replace(check, _unjudged=(Gap(GapKind.LIBRARY_TOKENIZER, facts=facts),))
+
+
+def _processors(sides: tuple[Side, Side], slot: Slot, found: Preprocessing) -> None:
+    ref, cand = (side.preprocess(slot) for side in sides)
+    if not (ref and cand):
+        _on_one_side(sides, "processor", (bool(ref), bool(cand)), found)
+        return
+    check = judge("processor", "compare", ref, cand, Criteria())
+    found.checks.append(check)
+    settings = [side.preprocessor_settings(slot) for side in sides]
+    if settings[0].keys() == settings[1].keys():
+        found.compared.add("processor")
+    for name in sorted(settings[0].keys() & settings[1].keys()):
+        for difference in _differing(name, settings[0][name], settings[1][name]):
+            # Each side is told that the speech is at its own rate, so no run can show this.
+            if difference.name.endswith(".sampling_rate"):
+                found.acting.append(difference)
+            else:
+                found.gaps.append(gap_of(difference))
+
+
+def _differing(holder: str, ref: dict[str, Any], cand: dict[str, Any]) -> list[Difference]:
+    every = (Difference(f"{holder}.{n}", ref.get(n), cand.get(n)) for n in {**ref, **cand})
+    return [each for each in every if each.is_real and (each.ref or each.cand or None not in each)]
+
+
+def _on_one_side(
+    sides: tuple[Side, Side], part: Purpose, works: tuple[bool, bool], found: Preprocessing
+) -> None:
+    """Between two folders, the files of a part that is not `compared` are then compared."""
+    reference, candidate = sides
+    broken = [side for side in sides if part in side.broken]
+    same_library = reference.interface.library == candidate.interface.library
+    if works[0] and broken and same_library:
+        why = f"the {candidate.label}'s {part} does not load: {candidate.broken[part]}"
+        row, finding = nothing_compared(why)
+        found.checks.append(Check(part, "compare", (row,), (finding,)))
+        found.compared.add(part)
+    elif broken and any(works):
+        found.gaps.append(Gap(GapKind.BROKEN, part, broken[0].label, (broken[0].broken[part],)))
+        found.compared.add(part)
+    elif broken:
+        found.gaps.append(Gap(GapKind.NEITHER_LOADS, part, facts=(broken[0].broken[part],)))
+    elif any(works) and not all(side.shipment.address for side in sides):
+        owner = reference if works[0] else candidate
+        found.gaps.append(Gap(GapKind.NO_SUCH_THING, part, owner.label, (f"a {part}",)))

@@ -1,0 +1,110 @@
+"""The settings in which two models differ: those that act, the harmless ones, and the rest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ...backends.shipments import Code
+from ...core.deployed import deployed_differences
+from ...core.settings import Difference, differences, is_length, lone_fields
+from ...inputs.first import Side
+from ...phrases import listed
+from ...results import Check, Finding, Row
+from ...verdict.gaps import Gap, GapKind, accept_name
+from .runs import Runs
+
+NAME = "settings"
+# These act only on values beyond them, which no input need have brought about.
+_CEILING = re.compile(r"clip|clamp|(^|_)limit")
+_FACTOR = re.compile(r"scal|multiplier")
+_INNER_CONFIG = re.compile(r".*config|encoder|decoder")
+
+
+def acting_differences(sides: tuple[Side, Side]) -> list[Difference]:
+    """In the settings that a library is known to act on, though no run of the model shows them."""
+    ref, cand = sides
+    found = list(deployed_differences(ref.shipment.deployed, cand.shipment.deployed))
+    # Where only the first blocks were loaded, the configs themselves no longer show this.
+    for name in sorted(ref.loading.depths.keys() & cand.loading.depths.keys()):
+        depth = Difference(name, ref.loading.depths[name], cand.loading.depths[name])
+        if depth.is_real:
+            found.append(depth)
+    return found
+
+
+def settings_check(acting: list[Difference]) -> Check:
+    rows, findings = [], []
+    for difference in acting:
+        name, (ref, cand) = difference.name, difference.values
+        message = f"{name} is {ref} in the reference, and {cand} in the candidate"
+        rows.append(Row(name, False, cause="setting", detail=message))
+        accept = accept_name("setting", name)
+        findings.append(Finding(name, name, "setting", message=message, accept=accept))
+    return Check(NAME, NAME, tuple(rows), tuple(findings))
+
+
+def setting_gaps(runs: Runs, acting: Iterable[Difference], folded: bool) -> Iterator[Gap]:
+    """`folded` says that some weights differ though the runs agree, as when they hold a scale."""
+    ref, cand = (side.interface.settings for side in runs.pair.sides)
+    known = {difference.name for difference in acting}
+    shared = [each for each in differences(ref, cand) if each.name not in known]
+    lone = [each for each in lone_fields(ref, cand) if _is_missed(each, runs.pair.sides)]
+    harmless = []
+    for difference in (*shared, *lone) if ref and cand else ():
+        if _is_harmless(difference, runs, folded):
+            harmless.append(difference.name)
+        else:
+            yield gap_of(difference)
+    if harmless:
+        yield Gap(GapKind.HARMLESS_SETTING, facts=(listed(harmless),))
+
+
+def gap_of(difference: Difference) -> Gap:
+    return Gap(GapKind.SETTING, difference.name, facts=difference.values)
+
+
+def _is_missed(lone: Difference, sides: tuple[Side, Side]) -> bool:
+    """Whether the side that lacks a field may need it. Other code has other fields, and the
+    runs judge what those do.
+    """
+    value, lacking = (lone.cand, sides[0]) if lone.ref is None else (lone.ref, sides[1])
+    if value and _CEILING.search(lone.name.rpartition(".")[2]):
+        return True
+    if sides[0].interface.library != sides[1].interface.library:
+        return False
+    if sides[0].code.program != sides[1].code.program:
+        return False
+    mentioned = (*lacking.code.read_in_runs, *lacking.code.read_in_building)
+    return _is_named(lone.name, mentioned, lacking)
+
+
+def _is_harmless(difference: Difference, runs: Runs, folded: bool) -> bool:
+    if runs.differ:
+        return False
+    if folded and _FACTOR.search(difference.name):
+        return True
+    if is_length(difference.name):
+        lengths = [value for value in difference[1:] if value is not None]
+        if all(type(value) is int and value < runs.longest for value in lengths):
+            return True  # an input passed it, and the two agreed
+    return _is_unread(difference.name, runs.pair.sides)
+
+
+def _is_unread(name: str, sides: tuple[Side, Side]) -> bool:
+    """No code that runs names it, and it made no difference to what the constructors built."""
+    codes: list[Code] = [side.code for side in sides]
+    if not all(code.read_in_runs for code in codes):  # a backend cannot tell
+        return False
+    if any(_is_named(name, side.code.read_in_runs, side) for side in sides):
+        return False
+    in_building = any(_is_named(name, side.code.read_in_building, side) for side in sides)
+    return not in_building or codes[0].structure == codes[1].structure
+
+
+def _is_named(name: str, mentioned: Iterable[str], side: Side) -> bool:
+    """A plain table may be handed on whole, so to name it is to read all of its fields."""
+    *holders, leaf = name.split(".")
+    configs = side.shipment.parts
+    tables = [each for each in holders if each not in configs and not _INNER_CONFIG.fullmatch(each)]
+    return not {leaf, *tables}.isdisjoint(mentioned)

@@ -1,0 +1,90 @@
+"""The flags that name and load a model, which `check` and `convert` share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import UsageError, WorkerError
+
+if TYPE_CHECKING:
+    from ..runners.specs import Spec
+
+
+def add_accept(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="let one gap or known difference pass, as the report names it; may be repeated",
+    )
+
+
+def add_loading(parser: argparse.ArgumentParser, sides: tuple[str, str]) -> None:
+    add = parser.add_argument
+    for side in sides:
+        add(f"--{side}-python", metavar="PYTHON", help=f"run the {side} in this interpreter")
+        add(
+            f"--{side}-option",
+            action="append",
+            default=[],
+            metavar="NAME=VALUE",
+            help="for its loader, such as dtype=bfloat16; may be repeated",
+        )
+    add("--trust-remote-code", action="store_true", help="run the code in a model's repository")
+
+
+def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec:
+    """With `blank`, a config with no weights will do."""
+    from ..runners.paths import spec_for
+
+    options = dict(_option(f"--{side}-option", text) for text in getattr(args, f"{side}_option"))
+    text = getattr(args, side)
+    if blank and text.endswith(".json") and os.path.isfile(text.removeprefix("hf:")):
+        folder, name = os.path.split(text.removeprefix("hf:"))
+        text, options = (
+            f"hf:{folder or os.curdir}",
+            {"config": os.path.join(folder, name), **options},
+        )
+    spec = spec_for(text, getattr(args, f"{side}_python"), options)
+    if blank and spec.scheme == "hf":
+        spec.options["blank"] = True
+    if args.trust_remote_code and spec.kind.on_hub:
+        spec.options["trust_remote_code"] = True
+    spec.under(Path.cwd())  # so that a wrong path shows before the other side is loaded
+    return spec
+
+
+def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
+    """The model, which lives as long as `stack`, and its loader's warnings."""
+    from ..runners.runner import RunError
+    from ..runners.specs import unload
+
+    if spec.scheme == "py" and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        model, said = spec.under(Path.cwd()).load()
+    except (UsageError, WorkerError) as error:
+        raise UsageError(f"the {side}: {error}") from None
+    except Exception as error:  # the code of a factory
+        raise UsageError(f"the {side}, {spec}, raised:\n{RunError(side, error)}") from None
+    stack.callback(unload, model)
+    return model, said
+
+
+def _option(flag: str, text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise UsageError(f"{flag} takes NAME=VALUE, as in dtype=bfloat16, not {text!r}")
+    try:
+        return name, json.loads(
+            {"True": "true", "False": "false", "None": "null"}.get(value, value)
+        )
+    except ValueError:
+        return name, value

@@ -1,0 +1,75 @@
+"""Holds a conversion to the same inventory as `parity check`, before anything is written."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ..checks.compare import Criteria
+from ..checks.inventory.account import of_the_model, with_gaps
+from ..checks.inventory.runs import Runs
+from ..checks.inventory.settings import acting_differences, settings_check
+from ..checks.inventory.weights import unloaded_weights
+from ..checks.pair import Pair
+from ..checks.settling import settled
+from ..checks.whole import probed, searched
+from ..core.thresholds import BUDGET
+from ..errors import UsageError
+from ..inputs.first import Side
+from ..report import gaps
+from ..report.terminal import body
+from ..results import Check
+from ..verdict.gaps import GapKind
+from ..verdict.policy import Claim
+
+UNWRITTEN = "so nothing was written"
+_CLOSED_BY_PROBING = (GapKind.LENGTH, GapKind.SETTING, GapKind.LONE_WEIGHT)
+
+
+def require_loaded(source: Side, claim: Claim) -> None:
+    """Before the search, which would faithfully copy random values."""
+    unloaded = claim.weighed(unloaded_weights(source))
+    if any(gap.state == "open" for gap in unloaded):
+        lines = gaps.section(unloaded, in_python=False)
+        raise UsageError("\n".join([f"the source did not load whole, {UNWRITTEN}:", *lines]))
+
+
+def accounted(pair: Pair, claim: Claim, chosen: Collection[str]) -> list[str]:
+    """The notes on a conversion that leaves no gap. `chosen` are settings that the user gave."""
+    criteria = Criteria(mask=pair.mask)
+    runs = Runs(pair, searched(pair, criteria))
+    checks = _checks(runs, claim, chosen)
+    # Longer inputs close some gaps, and cost too much to be tried for every conversion.
+    if any(gap.state == "open" and gap.kind in _CLOSED_BY_PROBING for gap in checks[0].gaps):
+        probing = probed(pair, criteria, BUDGET, side=None)
+        if probing is not None:
+            checks = _checks(replace(runs, later=(probing,)), claim, chosen)
+    if not all(checks):
+        raise UsageError(_refusal(checks))
+    accepted = [gap for check in checks for gap in check.gaps]
+    return [*(f"accepted {gap.name}: {gap.message}" for gap in accepted), *checks[0].caveats]
+
+
+def _checks(runs: Runs, claim: Claim, chosen: Collection[str]) -> list[Check]:
+    weights, found = of_the_model(runs)
+    checks = [with_gaps(runs, found), *(check for check in runs.later if check.differs)]
+    if weights is not None:
+        checks.append(weights)
+    # The source's way to generate goes into the folder, unless the target states its own.
+    acting = [
+        each
+        for each in acting_differences(runs.pair.sides)
+        if each.name not in chosen and not each.name.startswith("generation_config.")
+    ]
+    if acting:
+        checks.append(settings_check(acting))
+    return settled(checks, claim)
+
+
+def _refusal(checks: Sequence[Check]) -> str:
+    failed = [replace(check, notes=(), coverage=None) for check in checks if not check.ok]
+    lead = f"the outputs agree, but that does not make the target the source, {UNWRITTEN}:"
+    if any(check.differs for check in failed):
+        return "\n".join([lead, *body(failed, in_python=False)])
+    open_gaps = [gap for check in failed for gap in check.gaps]
+    return "\n".join([lead, *gaps.section(open_gaps, in_python=False)])

@@ -1,0 +1,125 @@
+"""The files that go into a converted folder beside its weights: only those that a library reads."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..backends.hf_folders import HfFolder
+from ..backends.tokenizers import FILES
+from ..core import deployed
+from ..formats.companions import Purpose, purpose_of
+from ..formats.listing import READABLE
+from ..inputs.first import Side
+
+GENERATION = "generation_config.json"
+_OF_A_TOKENIZER = (
+    *FILES,
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "normalizer.json"),
+)
+_OF_A_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
+_OF_STAGES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_FOR_READERS = re.compile(r"(readme|licen[sc]e|notice).*", re.IGNORECASE)
+_READ_BY_A_LIBRARY: tuple[Purpose, ...] = ("tokenizer", "processor", "config", "generation")
+# A model's config has these too, but its generation config may well know more of them.
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def write_beside(source: Side | None, target: Side, config: Path | None, out: Path) -> list[str]:
+    """`config` is the file that the target was built from. Returns what came from the source."""
+    own = _shipped(Path(target.shipment.address)) if target.shipment.on_disk else _asked(target)
+    inherited = _inherited(source, own) if source else {}
+    for name, file in {**inherited, **own}.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, out / name)
+    taken = list(inherited)
+    if "generation" in target.shipment.deployed and GENERATION not in own:
+        of_source = source.file(GENERATION) if source else None
+        settings = _generation(_table(of_source), _table(config or target.file("config.json")))
+        (out / GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        if of_source:
+            taken.append(GENERATION)
+    return taken
+
+
+def _generation(of_source: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """The source's, with what the target's config says. transformers 5 drops that from a config."""
+    stated = {name: v for name, v in deployed.generation_in(config).items() if v is not None}
+    ids = {name: stated.pop(name) for name in _TOKEN_IDS if name in stated}
+    settings = {**ids, **of_source, **stated}
+    settings.pop("_from_model_config", None)  # or a loader would make it anew from the config
+    return settings
+
+
+def _table(file: Path | None) -> dict[str, Any]:
+    return HfFolder(str(file.parent)).table(file.name) if file else {}
+
+
+def _inherited(source: Side, own: dict[str, Path]) -> dict[str, Path]:
+    """The two models take the same inputs, so what prepares the source's serves the target."""
+    if not source.shipment.address or source.shipment.is_export:
+        return {}
+    has = {purpose_of(name) for name in own}
+    wanted = {"tokenizer", "processor"} - has
+    on_disk = source.shipment.on_disk
+    files = _shipped(Path(source.shipment.address)) if on_disk else _asked(source)
+    stages = () if "modules.json" in own else _stages_of(files.get("modules.json"))
+
+    def is_of_a_stage(name: str) -> bool:
+        return bool(stages) and (name in _OF_STAGES or posixpath.dirname(name) in stages)
+
+    def is_wanted(name: str) -> bool:
+        in_place = posixpath.dirname(name) in ("", "additional_chat_templates")
+        return in_place and purpose_of(name) in wanted
+
+    return {name: file for name, file in files.items() if is_wanted(name) or is_of_a_stage(name)}
+
+
+def _stages_of(modules: Path | None) -> tuple[str, ...]:
+    """The subfolders that sentence-transformers loads. None may lead out of the folder."""
+    folders = HfFolder(str(modules.parent)).stages() if modules else {}
+    return tuple(name for name in folders if re.fullmatch(r"\w[\w.-]*", name))
+
+
+def _asked(side: Side) -> dict[str, Path]:
+    """Of a model on the hub."""
+    names = [*_OF_A_TOKENIZER, *_OF_A_PROCESSOR, *_OF_STAGES, GENERATION]
+    for stage in _stages_of(side.file("modules.json")):
+        names += [f"{stage}/config.json", f"{stage}/model.safetensors"]
+    files = {name: side.file(name) for name in names}
+    return {name: file for name, file in files.items() if file}
+
+
+def _shipped(folder: Path) -> dict[str, Path]:
+    """A config may lie in a project's own folder, among its secrets and its other models."""
+    runs_own_code = "auto_map" in HfFolder(str(folder)).table("config.json")
+    modules = folder / "modules.json"
+    stages = _stages_of(modules if modules.is_file() else None)
+    found = {}
+    for entry in _visible(folder):
+        if entry.is_file() and _belongs(entry.name, runs_own_code):
+            found[entry.name] = entry
+        elif entry.is_dir():
+            files = [each for each in _visible(entry) if each.is_file()]
+            if entry.name not in stages and any(each.name.endswith(READABLE) for each in files):
+                continue  # another model
+            for file in files:
+                if file.name.endswith(READABLE) or _belongs(file.name, runs_own_code=False):
+                    found[f"{entry.name}/{file.name}"] = file
+    return found
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
+
+
+def _belongs(name: str, runs_own_code: bool) -> bool:
+    purpose = purpose_of(name)
+    if purpose == "code":
+        return runs_own_code
+    return purpose in _READ_BY_A_LIBRARY or name in _OF_STAGES or bool(_FOR_READERS.fullmatch(name))

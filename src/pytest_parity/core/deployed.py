@@ -1,0 +1,126 @@
+"""The settings that a library acts on after the forward pass, so that no run of it shows them.
+
+Each function gives one group in a normal form, in which two that act alike are equal.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Dict, Iterator, Mapping
+
+from .settings import Difference
+
+# By group, such as "generation". A side leaves out a group that it has no place for.
+Deployed = Dict[str, Dict[str, Any]]
+
+# What transformers' `generate` takes where a config is silent.
+_GENERATION_DEFAULTS = {
+    "max_length": 20,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "do_sample": False,
+    "early_stopping": False,
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "diversity_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "length_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "renormalize_logits": False,
+    "remove_invalid_values": False,
+    "token_healing": False,
+}
+# With these, the fields that older releases kept in the model's own config.
+_ALSO_IN_A_CONFIG = re.compile(
+    r"(forced_)?(bos|eos|pad|decoder_start)_token_id|(begin_)?suppress_tokens|bad_words_ids"
+    r"|forced_decoder_ids|max_new_tokens|exponential_decay_length_penalty"
+)
+# These say how it is computed, or what else is returned, and choose no token.
+_NO_CHOICE = re.compile(
+    r"_.*|transformers_version|use_cache|cache_.*|max_cache_len|output_.*|return_dict_in_generate"
+    r"|(disable_)?compile.*|low_memory|prefill_chunk_size|.*assistant.*|target_lookbehind"
+)
+_HAS_LABELS = re.compile(r"Classification|Detection|Segmentation")
+_POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+_LATENT_DEFAULTS = {"shift_factor": 0.0, "latents_mean": None, "latents_std": None}
+
+
+def generation(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a generation config."""
+    acting = {
+        name: value
+        for name, value in stated.items()
+        if value not in (None, [], ()) and not _NO_CHOICE.fullmatch(name)
+    }
+    settings = {**_GENERATION_DEFAULTS, **acting}
+    ends = settings.get("eos_token_id", [])
+    ends = list(ends) if isinstance(ends, (list, tuple)) else [ends]
+    if ends:
+        settings["eos_token_id"] = ends[0] if len(ends) == 1 else sorted(ends, key=str)
+        settings.setdefault("pad_token_id", ends[0])
+    if "max_new_tokens" in settings:  # which takes the other's place
+        del settings["max_length"]
+    return {f"generation_config.{name}": value for name, value in settings.items()}
+
+
+def generation_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a model's config that stand in for a generation config."""
+    inner = config.get("text_config")
+    fields = {**(inner if isinstance(inner, Mapping) else {}), **config}
+    return {
+        name: value
+        for name, value in fields.items()
+        if name in _GENERATION_DEFAULTS or _ALSO_IN_A_CONFIG.fullmatch(name)
+    }
+
+
+def has_labels(class_name: str) -> bool:
+    return bool(_HAS_LABELS.search(class_name))
+
+
+def labels(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a pipeline makes of a classifier's logits."""
+    names = _table(config.get("id2label")) or {0: "LABEL_0", 1: "LABEL_1"}
+    settings = {f"id2label.{number}": name for number, name in names.items()}
+    # Zero-shot classification looks this one up.
+    for name, number in _table(config.get("label2id")).items():
+        if str(name).lower().startswith("entail"):
+            settings[f"label2id.{name}"] = number
+    unstated = "multi_label_classification" if len(names) == 1 else "single_label_classification"
+    return {**settings, "problem_type": config.get("problem_type") or unstated}
+
+
+def pooling(stage: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the config of sentence-transformers' pooling stage."""
+    prefix = "pooling_mode_"
+    flags = [name[len(prefix) :] for name, on in stage.items() if name.startswith(prefix) and on]
+    modes = sorted(_POOLING_FLAGS.get(flag, flag) for flag in flags)
+    return {"pooling": stage.get("pooling_mode") or "+".join(modes) or "mean"}
+
+
+def latents(config: Mapping[str, Any]) -> dict[str, Any]:
+    """How every pipeline scales an autoencoder's latents."""
+    shifts = {name: config.get(name) or default for name, default in _LATENT_DEFAULTS.items()}
+    return {"scaling_factor": config.get("scaling_factor"), **shifts}
+
+
+def deployed_differences(ref: Deployed, cand: Deployed) -> Iterator[Difference]:
+    """In the groups that both sides have."""
+    for group in (group for group in ref if group in cand):
+        for name in {**ref[group], **cand[group]}:
+            difference = Difference(name, ref[group].get(name), cand[group].get(name))
+            if difference.is_real:
+                yield difference
+
+
+def _table(value: Any) -> Mapping[Any, Any]:
+    return value if isinstance(value, Mapping) else {}

@@ -1,0 +1,113 @@
+"""The files that ship beside a model's weights: what each is for, and whether two are alike."""
+
+from __future__ import annotations
+
+import filecmp
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from ..core.settings import every_difference, flattened
+from ..phrases import listed
+from ..seals import is_as_written
+from ..verdict.gaps import Gap, GapKind
+from .limits import HEADER_BYTES
+
+Purpose = Literal["paper", "config", "generation", "tokenizer", "processor", "code", "other"]
+# One side's file by its path within the folder, or None if it has none.
+Fetch = Callable[[str], Path | None]
+
+_PURPOSES: tuple[tuple[Purpose, str], ...] = (
+    ("config", r"(scheduler_)?config\.json|model_index\.json"),
+    ("generation", r"generation_config\.json"),
+    ("processor", r"(video_)?(pre)?processor_config\.json"),
+    (
+        "tokenizer",
+        r"tokenizer(_config)?\.json|special_tokens_map\.json|added_tokens\.json|.*vocab.*"
+        r"|merges\.txt|normalizer\.json|tekken\.json|chat_template.*|.*\.(spm|tiktoken|jinja)"
+        r"|.*(tokenizer|spiece|sentencepiece|spm|bpe).*\.(model|codes).*",
+    ),
+    ("code", r".*\.py"),
+    # For people, or left by training. No library reads these to run a model.
+    (
+        "paper",
+        r".*\.(md|rst|pdf|html|ipynb|pyc|sh|log|png|jpe?g|gif|webp|svg|wav|flac|mp3|mp4|ogg)"
+        r"|(licen[sc]e|notice|readme|citation|use_policy|requirements).*|.*results?\.(json|txt|csv)"
+        r"|events\.out\.tfevents\..*|trainer_state\.json|.*\.index(\.\w+)?\.json",
+    ),
+)
+_PAPER_FOLDERS = re.compile(r"(^|/)(checkpoint-\d+|runs|logs|wandb|eval|assets|docs)/")
+# A port may keep these in other files than its reference does, so each counts as one thing.
+_WHOLES: tuple[Purpose, ...] = ("tokenizer", "processor")
+
+
+def purpose_of(path: str) -> Purpose:
+    if _PAPER_FOLDERS.search(path):
+        return "paper"
+    name = posixpath.basename(path).lower()
+    return next((purpose for purpose, names in _PURPOSES if re.fullmatch(names, name)), "other")
+
+
+def file_gaps(
+    paths: Iterable[str], fetches: tuple[Fetch, Fetch], sides: tuple[str, str]
+) -> Iterator[Gap]:
+    """For each of these files that only one side has, or that is not alike on both."""
+    by_subject: dict[str, list[str]] = {}
+    for path in sorted(set(paths)):
+        purpose = purpose_of(path)
+        whole = posixpath.join(posixpath.dirname(path), purpose)
+        by_subject.setdefault(whole if purpose in _WHOLES else path, []).append(path)
+    for subject, members in by_subject.items():
+        files = {path: (fetches[0](path), fetches[1](path)) for path in members}
+        unlike = [path for path, (a, b) in files.items() if a and b and not are_alike(a, b)]
+        if unlike:
+            fields = _fields_that_differ(*files[unlike[0]])
+            where = f" ({listed(fields, 3)})" if fields else ""
+            yield Gap(GapKind.FILE, subject, facts=(listed(unlike), where))
+            continue
+        for own, side in enumerate(sides):
+            lone = [path for path, both in files.items() if _is_lone(both[own], both[1 - own])]
+            if lone:
+                yield Gap(GapKind.LONE_FILE, subject, side, (listed(lone),))
+
+
+def _is_lone(file: Path | None, counterpart: Path | None) -> bool:
+    """A report of ours that was written into the folder is no part of the model."""
+    return file is not None and counterpart is None and not is_as_written(file)
+
+
+def are_alike(first: Path, second: Path) -> bool:
+    """But for their layout, their line ends, and labels such as a version."""
+    if filecmp.cmp(first, second, shallow=False):
+        return True
+    if _fields_that_differ(first, second) == []:
+        return True
+    is_text = first.suffix in (".txt", ".jinja", ".py", ".yaml", ".yml")
+    return is_text and first.read_bytes().splitlines() == second.read_bytes().splitlines()
+
+
+def _fields_that_differ(first: Path | None, second: Path | None) -> list[str] | None:
+    """None unless both are JSON."""
+    contents = [_json_in(file) for file in (first, second)]
+    if None in contents:
+        return None
+    if contents[0] == contents[1]:
+        return []
+    ref, cand = (flattened(each if isinstance(each, dict) else {"list": each}) for each in contents)
+    # A table's keys are the user's words, and any of them may look like a label's name.
+    is_table = first is not None and "config" not in first.stem
+    if is_table:
+        return [name for name in {**ref, **cand} if ref.get(name) != cand.get(name)]
+    return [each.name for each in every_difference(ref, cand)]
+
+
+def _json_in(file: Path | None) -> Any:
+    if file is None or file.suffix != ".json" or file.stat().st_size > HEADER_BYTES:
+        return None
+    try:
+        return json.loads(file.read_bytes())
+    except (ValueError, RecursionError):
+        return None
