@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor
 from ..core.trees import map_leaves
 from ..errors import UsageError
+from .recordings.scopes import Unrecorded, if_recorded, is_own_module
 from .worker.codec import stored
 from .worker.relay import receiving
 
@@ -68,7 +70,11 @@ class Proxy:
         __tracebackhide__ = True
         if name.startswith("__") or name == "_parity_remote":  # probes by inspect and pytest
             raise AttributeError(name)
-        found, value = _request(self, "getattr", f".{name}", name)
+        reader = sys._getframe(1).f_globals.get("__name__", "")
+        if is_own_module(reader):
+            found, value = _attribute_for_a_check(self, name)
+        else:
+            found, value = _request(self, "getattr", f".{name}", name)
         if not found:
             raise AttributeError(f"{self!r} has no attribute {name!r}")
         if isinstance(value, Proxy):
@@ -136,6 +142,16 @@ def _request(proxy: Proxy, operation: str, step: str, *args: Any) -> Any:
     return remote.channel.request(operation, proxy, *args, path=remote.path + step)
 
 
+def _attribute_for_a_check(proxy: Proxy, name: str) -> tuple[bool, Any]:
+    """One that a recording lacks counts as absent. If the test itself reads it, that is stale."""
+    try:
+        with if_recorded():
+            found, value = _request(proxy, "getattr", f".{name}", name)
+    except Unrecorded:
+        return False, None
+    return found, value
+
+
 def remote_model(proxy: Proxy) -> RemoteModel | None:
     framework = remote_of(proxy).framework
     return RemoteModel(proxy, framework) if framework else None
@@ -159,7 +175,7 @@ class RemoteModel:
         return False  # the log of each run tells
 
     def is_quantised(self) -> bool:
-        # To ask a recording would be a request that older ones lack.
+        # No recording holds this.
         return not self.channel.adds and bool(self._ask("is_quantised"))
 
     def memory(self) -> Array | None:
@@ -172,7 +188,10 @@ class RemoteModel:
         return nullcontext()
 
     def precision(self) -> str | None:
-        dtype: str | None = self._ask("precision")
+        try:
+            dtype: str | None = self._ask("precision")
+        except Unrecorded:
+            return None  # as for a model that does not say
         return dtype
 
     def layers(self) -> list[Layer]:

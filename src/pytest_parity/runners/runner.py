@@ -32,6 +32,7 @@ from ..errors import UsageError
 from .discovery import models_in
 from .models import as_model, as_pipeline, open_model
 from .proxy import Proxy, remote_function
+from .recordings.scopes import in_a_run
 
 logger = logging.getLogger(__name__)
 
@@ -372,7 +373,7 @@ class Runner:
         )
         log = self.known.latest = RunLog()
         try:
-            with runs.logged(options, log), backends.running(spec.upcast_from):
+            with runs.logged(options, log), backends.running(spec.upcast_from), in_a_run():
                 output = self.function(*args, **kwargs)
                 for adapter in backends.active() if spec.upcast_from else ():
                     adapter.evaluate(output)

@@ -16,13 +16,15 @@ from ...backends.runs import RunLog
 from ...core.tensors import Tensor
 from ...core.trees import map_leaves
 from ...errors import UsageError, WorkerError
+from ..proxy import Proxy
 from ..worker import changes, codec
 from ..worker.wire import WireError
 from . import store
 from .checkpoints import changed_files
 from .keys import function_digest
+from .questions import function_asked_in, is_question
 from .reading import watched
-from .scopes import EXTRA, RENEW, RecordingError, Unrecorded
+from .scopes import EXTRA, RENEW, RecordingError, Unanswered, Unrecorded, on_the_record
 from .script import (
     ACTS,
     CHANGES,
@@ -59,6 +61,7 @@ class Replayer:
         self.notes: list[str] = []
         self.failure: RecordingError | None = None  # kept, in case the test catches it
         self._frameworks: set[str] = set()  # of the models that it has given
+        self._objects: dict[int, Proxy] = {}  # that it has given, by number
         try:
             self._open(store.read_manifest(subject.path))
         except store.Unreadable as error:
@@ -102,10 +105,18 @@ class Replayer:
         unrecorded = extra is not None and extra.label is None
         if operation in CONTEXTS and (kind not in ACTS or unrecorded):
             return None
+        if unrecorded and operation == "attributes":
+            # A search opens an output again, such as a cache. The comparison before it did so too.
+            with on_the_record():
+                return self.request(operation, *args, path=path)
         if unrecorded and kind not in FACTS:
             raise Unrecorded("the reference is a recording, and cannot be run another way")
         recorded = self._as_recorded(operation, args) if kind in ("call", "gradients") else args
-        key = self.script.key(operation, recorded, path)
+        question = extra is None and is_question(operation, args)
+        if question:
+            key = self._key_of_question(operation, recorded, path)
+        else:
+            key = self._key_in_turn(operation, recorded, path)
         if operation in CONTEXTS:
             return None
         if kind in FACTS and key in self._facts:
@@ -118,9 +129,51 @@ class Replayer:
         if key in self._answers:
             return self._give(key, path)
         asked = call_text(operation, args, path)
-        if extra is not None:
-            self.notes += [LACKING] * (not unrecorded and LACKING not in self.notes)
-            raise Unrecorded(f"the recording lacks {asked}")
+        if question:
+            raise Unanswered(self._message(f"is stale for a check that needs {asked}"))
+        if extra is None:
+            self._fail_for_the_test(kind, asked)
+        if not unrecorded and LACKING not in self.notes:
+            self.notes.append(LACKING)
+        raise Unrecorded(f"the recording lacks {asked}")
+
+    def _key_of_question(self, operation: str, args: tuple[Any, ...], path: str) -> str:
+        """Only a question that was recorded at this very place moves the script on."""
+        here = self.script.peek(operation, args)
+        if here in self._answers:
+            return self.script.key(operation, args, path)
+        if kind_of_request(operation, args) in FACTS:  # these have one key at every place
+            return here
+        elsewhere = self.script.keys_elsewhere(operation, args, self._answers)
+        return next((key for key in elsewhere if key in self._answers), here)
+
+    def _key_in_turn(self, operation: str, args: tuple[Any, ...], path: str) -> str:
+        """The test's request may come after questions that no check asks there any more."""
+        while EXTRA.get() is None and (name := self._next_question()):
+            if self.script.peek(operation, args) in self._answers:
+                break
+            if not self._pass_over(name):
+                break
+        return self.script.key(operation, args, path)
+
+    def _next_question(self) -> str | None:
+        """The function that the next recorded call was made to, if that call is a question."""
+        made = len(self.script.calls)
+        return function_asked_in(str(self._calls[made])) if made < len(self._calls) else None
+
+    def _pass_over(self, name: str) -> bool:
+        """Move the script past the question to this function. False if its key is not found."""
+        function = self.request("resolve", name, path=f"py:{name}")
+        # The manifest does not say which object was asked about, but only one gives a known key.
+        for subject in self._objects.values():
+            call: tuple[Any, ...] = function, (subject,), {}, None
+            if self.script.peek("call", call) in self._answers:
+                self.script.key("call", call, "")
+                return True
+        return False
+
+    def _fail_for_the_test(self, kind: str, asked: str) -> NoReturn:
+        __tracebackhide__ = True
         if kind not in ACTS:
             self.fail(f"is stale: the test asks for {asked}, which it did not when it was made")
         number = len(self.script.calls)
@@ -142,7 +195,7 @@ class Replayer:
     def offering(self, function: Callable[[Any], Any]) -> AbstractContextManager[int]:
         if EXTRA.get():
             raise Unrecorded("the reference is a recording, and its layers cannot be watched")
-        raise UsageError("this check must watch the reference run, so run it with --parity-live")
+        raise Unanswered("this check must watch the reference run, so run it with --parity-live")
 
     def kept(self, label: Any, what: str) -> Any:
         """What `Recorder.keep` stored."""
@@ -159,7 +212,8 @@ class Replayer:
                 return _UNREAD
             if held["framework"]:
                 self._frameworks.add(str(held["framework"]))
-            return proxy_for(self, held, path)
+            proxy = self._objects[held["object"]] = proxy_for(self, held, path)
+            return proxy
 
         def reading(keys: Iterable[Any]) -> None:
             __tracebackhide__ = True
@@ -184,9 +238,12 @@ class Replayer:
 
     def fail(self, problem: str) -> NoReturn:
         __tracebackhide__ = True
-        error = RecordingError(f"the recording {self.subject.label} {problem}. {RENEW}")
+        error = RecordingError(self._message(problem))
         self.failure = self.failure or error  # after one stale call, every later one is
         raise self.failure from None
+
+    def _message(self, problem: str) -> str:
+        return f"the recording {self.subject.label} {problem}. {RENEW}"
 
 
 def _narrowed(table: Mapping[str, str], path: str, value: Any) -> Any:

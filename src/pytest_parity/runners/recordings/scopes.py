@@ -1,13 +1,18 @@
 """Which of a check's requests a recording must hold.
 
-The test's own calls to the reference are the same in every run, and a recording that lacks one is
-stale. A check's reruns depend on the candidate, so they are set apart as extras.
+What the test asks of the reference is the same in every run and every release, and a recording that
+lacks any of it is stale. What a check asks on its own account is not, so a recording that lacks it
+raises `Unrecorded`, and the check does without:
+
+- An *extra* is a further run, such as the one in float64. A check puts each new one in `extra`.
+- A *question* changes nothing in the reference: its precision, an attribute that a check reads, or
+  what one of our `py:` functions says of it. It is answered from wherever the recording has it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +27,11 @@ class RecordingError(UsageError):
 
 
 class Unrecorded(Exception):
-    """The recording lacks an extra, so the check does without it."""
+    """The recording lacks an extra or an answer, so the check does without it."""
+
+
+class Unanswered(Unrecorded, RecordingError):
+    """The recording cannot answer a question. Unless the check catches this, the test fails."""
 
 
 @dataclass
@@ -35,6 +44,12 @@ class Extra:
 EXTRA: ContextVar[Extra | None] = ContextVar("extra", default=None)
 # Set while a test is recorded, so that checks ask for every extra that a faulty port would need.
 REHEARSING: ContextVar[bool] = ContextVar("rehearsing", default=False)
+IN_A_RUN: ContextVar[bool] = ContextVar("in a run", default=False)
+OPTIONAL: ContextVar[bool] = ContextVar("optional", default=False)
+
+
+def is_own_module(name: str) -> bool:
+    return name.startswith("pytest_parity.")
 
 
 @contextmanager
@@ -52,3 +67,31 @@ def extra(label: Any, largest: int | None = None) -> Iterator[None]:
 def off_the_record() -> Iterator[None]:
     with extra(None):
         yield
+
+
+def on_the_record() -> AbstractContextManager[None]:
+    return _setting(EXTRA, None)
+
+
+def in_a_run() -> AbstractContextManager[None]:
+    """A side's function is running."""
+    return _setting(IN_A_RUN, True)
+
+
+def if_recorded() -> AbstractContextManager[None]:
+    """The calls made here are questions: they are recorded, but a recording may lack them."""
+    return _setting(OPTIONAL, True)
+
+
+def following_up() -> AbstractContextManager[None]:
+    """For questions that depend on the candidate. They are not recorded, but once they were."""
+    return off_the_record() if REHEARSING.get() else if_recorded()
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

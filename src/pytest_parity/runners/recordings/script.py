@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ class Script:
         self.describe = Describer(root)
         self.chain = ""
         self.calls: list[str] = []
+        self._earlier: list[str] = []  # the chain as it was before each call
 
     def peek(self, operation: str, args: tuple[Any, ...]) -> str:
         """The key that a request would have here."""
@@ -72,11 +74,20 @@ class Script:
         key, extra = self.peek(operation, args), EXTRA.get()
         if kind_of_request(operation, args) in ACTS:
             if extra is None:
+                self._earlier.append(self.chain)
                 self.chain = key
                 self.calls.append(call_text(operation, args, path))
             else:
                 extra.chain = key
         return key
+
+    def keys_elsewhere(
+        self, operation: str, args: tuple[Any, ...], others: Iterable[str]
+    ) -> Iterator[str]:
+        """The request's key at each earlier place, the latest first, and then after `others`."""
+        asked = self.describe(args)
+        for chain in (*reversed(self._earlier), *others):
+            yield digest(chain, operation, asked)
 
     def aside(self, label: Any) -> str:
         """The key of something that a check stores for itself, at this place."""
