@@ -13,6 +13,7 @@ from ..core.relative_error import relative_error
 from ..core.taps import Event
 from ..core.tensors import Tensor, is_inexact, roundoff
 from ..core.thresholds import FACTOR, JUMP, ceiling
+from ..runners.recordings.scopes import Unrecorded
 from ..runners.runner import RunError, Runner, RunSpec
 
 # What comes after this many bytes of outputs goes unseen.
@@ -54,7 +55,7 @@ def first_divergence(
     try:
         for side, hook in ((first, keep), (second, compare)):
             side.run(RunSpec("to see where the two runs part", reset=False), hook)
-    except RunError:
+    except (RunError, Unrecorded):
         return None
     layers = {layer.path: layer for layer in model.layers()}
     return next(((layers[path], error) for path, error in found if path), None)
@@ -74,7 +75,7 @@ def first_nan(side: Runner) -> Layer | None:
         else:
             running.pop()
 
-    with suppress(RunError):
+    with suppress(RunError, Unrecorded):
         if len(side.models) == 1:
             side.run(RunSpec("to see where NaN begins"), hook)
     layers = side.models[0].layers() if found and found[0] else []
