@@ -17,6 +17,7 @@ from ..phrases import count, listed
 from ..results import Check, Finding, Row
 from ..runners.models import as_model
 from ..runners.paths import spec_for
+from ..runners.recordings.scopes import following_up, if_recorded
 from .rows import EXACT
 
 NAME = "tokenizers"
@@ -95,6 +96,10 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     # What follows from other ids is no second fault.
     trips = ref.decodes and cand.decodes
     decoded = [side.round_trip for side in sides]
+    if trips and ids:
+        with if_recorded():  # a recording has these calls whether or not the ids agree
+            for text in texts:
+                _safely(ref.round_trip, text)
     yield "round trips", len(texts) * trips, _on_texts(decoded, texts) if trips and not ids else []
     yield _equal("special tokens", *_special_ids(sides))
     yield _equal("padding side", *(side.padding_side() for side in sides))
@@ -136,8 +141,9 @@ def _on_texts(
     failing = sorted(filter(differs, texts), key=len)
     if not failing:
         return []
-    shortest = min((_shrunk(text, differs) for text in failing[:MAX_SHOWN]), key=len)
-    values = results(shortest)
+    with following_up():
+        shortest = min((_shrunk(text, differs) for text in failing[:MAX_SHOWN]), key=len)
+        values = results(shortest)
     start = 0
     if all(isinstance(value, list) for value in values):
         apart = next((n for n, (a, b) in enumerate(zip(*values)) if a != b), min(map(len, values)))
@@ -166,7 +172,8 @@ def _shrunk(text: str, differs: Callable[[str], bool]) -> str:
 def _tokens(sides: tuple[Tokenizer, Tokenizer], side: int, ids: Any) -> str:
     if isinstance(ids, _Raised):
         return repr(ids)
-    pieces = _safely(sides[side].pieces, ids[:MAX_SHOWN])
+    with following_up():
+        pieces = _safely(sides[side].pieces, ids[:MAX_SHOWN])
     named = f" {pieces}" if isinstance(pieces, list) and pieces else ""
     return f"{ids[:MAX_SHOWN]}{named}" + f" and {len(ids) - MAX_SHOWN} more" * (
         len(ids) > MAX_SHOWN
