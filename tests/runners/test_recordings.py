@@ -16,14 +16,17 @@ import pytest
 import torch
 
 from pytest_parity import Parity
+from pytest_parity.backends import conventions
+from pytest_parity.backends.tokenizers import Tokenizer
 from pytest_parity.core.tensors import Tensor
 from pytest_parity.errors import WorkerError
 from pytest_parity.runners.models import open_model
+from pytest_parity.runners.proxy import remote_function
 from pytest_parity.runners.recordings import checkpoints, store
 from pytest_parity.runners.recordings.keys import Describer, digest, function_digest
 from pytest_parity.runners.recordings.recorder import Recorder
 from pytest_parity.runners.recordings.replayer import Replayer
-from pytest_parity.runners.recordings.scopes import REHEARSING, RecordingError
+from pytest_parity.runners.recordings.scopes import REHEARSING, RecordingError, Unrecorded
 from pytest_parity.runners.recordings.script import Subject
 from pytest_parity.runners.specs import Spec
 from tests.localize import ports, test_experts, test_precision
@@ -325,6 +328,124 @@ def test_what_was_never_asked_or_raised_is_not_answered(record):
         getattr(Replayer(subject).model, "by", 2)
     with pytest.raises(RecordingError, match="made with the test test, not other"):
         Replayer(dataclasses.replace(subject, test="other"))
+
+
+def ask(model, question):
+    """As a check does, through one of the package's own functions."""
+    function = f"py:{conventions.__name__}:{question}"
+    return remote_function(function, model)(model)
+
+
+def linear():
+    torch.manual_seed(0)
+    return torch.nn.Linear(4, 2).double().eval()
+
+
+def test_a_new_question_is_unavailable_and_the_rest_still_replays(record):
+    reference = linear()
+    replayer = Replayer(record(reference))
+    model = open_model(replayer.model)
+    assert model.precision() is None
+    for question in (
+        model.layers,
+        lambda: model.read("bias"),
+        lambda: ask(model.native, "versions"),
+    ):
+        with pytest.raises(Unrecorded, match="--parity-record"):
+            question()
+    assert torch.equal(replayer.model(X), reference(torch.from_numpy(X)))
+    assert replayer.failure is None
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["run", "run"],
+        ["saved_names", "versions", "run", "run"],
+        ["versions", "versions", "run", "saved_names", "run", "versions"],
+        ["run", "run", "saved_names", "versions"],
+    ],
+    ids=["dropped", "earlier", "repeated", "later"],
+)
+def test_questions_may_be_asked_in_another_order_than_was_recorded(record, steps):
+    def take(model, step):
+        return model(X).tolist() if step == "run" else ask(model, step)
+
+    answers = {}
+
+    def use(model):
+        for step in ("versions", "run", "saved_names", "run"):
+            answers[step] = take(model, step)
+
+    model = Replayer(record(linear(), use)).model
+    assert [take(model, step) for step in steps] == [answers[step] for step in steps]
+
+
+def test_only_questions_are_passed_over_and_never_a_call_of_the_tests(record):
+    def use(model):
+        ask(model, "versions")
+        model.train()
+        ask(model, "saved_names")
+        model(X)
+
+    model = Replayer(record(linear(), use)).model
+    assert ask(model, "saved_names") == {"weight": "weight", "bias": "bias"}
+    with pytest.raises(RecordingError, match=r"then had model.train\(\) there"):
+        model(X)
+
+
+def test_inputs_that_our_own_function_passes_on_are_the_tests(record):
+    def stage(model, x):
+        call = remote_function(f"py:{conventions.__name__}:call", model)
+
+        def run(x):
+            return call(model, {"x": x}, {"input": ("x", (), ())}, None)
+
+        Parity().stage("x", run, run, inputs=x, atol=1e-6)
+
+    replayer = Replayer(record(linear(), lambda model: stage(model, X)))
+    with contextlib.suppress(RecordingError):
+        stage(replayer.model, X + 1)
+    assert "gave it other values" in str(replayer.failure)
+
+
+class Letters:
+    padding_side = "left"
+
+    def __init__(self, spell=str):
+        self.spell = spell
+
+    def encode(self, text):
+        return [ord(letter) for letter in self.spell(text)]
+
+    def decode(self, ids):
+        return "".join(map(chr, ids))
+
+
+def test_an_unrecorded_attribute_is_absent_for_a_check_and_stale_for_the_test(record):
+    replayer = Replayer(record(Letters(), lambda model: model.encode("a")))
+    tokenizer = Tokenizer("reference", replayer.model)
+    assert tokenizer.padding_side() is None
+    assert tokenizer.encode("a") == [97]
+    with pytest.raises(RecordingError, match="asks for model.padding_side"):
+        getattr(replayer.model, "padding_side", None)
+
+
+def test_a_tokenizer_recorded_beside_a_faulty_port_judges_any_other(record):
+    def faults(model, port):
+        return [finding.candidate for finding in Parity().tokenizers(model, port).findings]
+
+    subject = record(Letters(), lambda model: faults(model, Letters(str.lower)))
+    right_padded = Letters()
+    right_padded.padding_side = "right"
+    for port, expected in [
+        (Letters(), []),
+        (Letters(str.upper), ["ids"]),
+        (right_padded, ["padding side"]),
+    ]:
+        replayer = Replayer(subject)
+        assert faults(replayer.model, port) == expected
+        assert replayer.failure is None
 
 
 @pytest.mark.parametrize("change", ["setattr", "write"])
