@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from ..phrases import count, listed
 from ..results import Check, Finding, Row
 from ..runners.models import as_model
 from ..runners.paths import spec_for
+from ..runners.recordings.scopes import Unrecorded, following_up, if_recorded
 from ..verdict.gaps import accept_name
 from .rows import EXACT
 
@@ -101,19 +103,35 @@ def _opened(label: str, value: Any) -> Tokenizer:
 def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     sides = ref, cand
     encoders, show = [side.encode for side in sides], partial(_tokens, sides)
-    is_unnormalised = partial(_only_one_normalises, sides)
-    ids = _on_texts(encoders, texts, show, among=lambda text: not is_unnormalised(text))
+    unnormalised: set[str] = set()
+
+    def is_other_fault(text: str) -> bool:
+        with following_up():
+            if _only_one_normalises(sides, text):
+                unnormalised.add(text)
+        return text not in unnormalised
+
+    ids = _on_texts(encoders, texts, show, among=is_other_fault)
     yield "ids", len(texts), ids
     # A runtime may have no such step, as llama.cpp has none, so this is a difference of its own.
-    if unnormalised := _on_texts(encoders, texts, show, among=is_unnormalised):
-        yield "unicode normalisation", len(texts), unnormalised
-        texts = [text for text in texts if not is_unnormalised(text)]
+    if affected := [text for text in texts if text in unnormalised]:
+        with following_up():
+            said = _on_texts(encoders, affected, show, partial(_only_one_normalises, sides))
+        yield "unicode normalisation", len(affected), said
     if not ids and (spelt_out := _spelt_out(ref, cand)):
         yield "added tokens", len(spelt_out), [f"the candidate spells out {listed(spelt_out)}"]
     # What follows from other ids is no second fault.
     trips = ref.decodes and cand.decodes
     decoded = [side.round_trip for side in sides]
-    yield "round trips", len(texts) * trips, _on_texts(decoded, texts) if trips and not ids else []
+    if trips and ids:
+        with if_recorded():  # a recording has these calls whether or not the ids agree
+            for text in texts:
+                _safely(ref.round_trip, text)
+    if trips and not ids:
+        said = _on_texts(decoded, texts, among=lambda text: text not in unnormalised)
+        yield "round trips", len(texts), said
+    else:
+        yield "round trips", len(texts) if trips else 0, []
     yield _equal("special tokens", *_special_ids(sides))
     yield _equal("padding side", *(side.padding_side() for side in sides))
     name, compared, said = _equal("attention mask", *(side.gives_a_mask() for side in sides))
@@ -144,8 +162,11 @@ def _spelt_out(ref: Tokenizer, cand: Tokenizer) -> list[str]:
     """The reference's added tokens that the candidate does not find in a text."""
     if not cand.finds_added:
         return []
-    lost = [token for token, id_ in ref.added_ids().items() if id_ not in cand.encode(token)]
-    return [repr(token) for token in lost if ref.encode(token) != cand.encode(token)]
+    with suppress(Unrecorded), if_recorded():
+        lost = [token for token, id_ in ref.added_ids().items() if id_ not in cand.encode(token)]
+        with following_up():
+            return [repr(token) for token in lost if ref.encode(token) != cand.encode(token)]
+    return []
 
 
 def _special_ids(sides: tuple[Tokenizer, Tokenizer]) -> list[dict[str, int | None] | None]:
@@ -179,8 +200,9 @@ def _on_texts(
     failing = sorted(filter(differs, texts), key=len)
     if not failing:
         return []
-    shortest = min((_shrunk(text, differs) for text in failing[:MAX_SHOWN]), key=len)
-    values = results(shortest)
+    with following_up():
+        shortest = min((_shrunk(text, differs) for text in failing[:MAX_SHOWN]), key=len)
+        values = results(shortest)
     start = 0
     if all(isinstance(value, list) for value in values):
         apart = next((n for n, (a, b) in enumerate(zip(*values)) if a != b), min(map(len, values)))
@@ -209,7 +231,8 @@ def _shrunk(text: str, differs: Callable[[str], bool]) -> str:
 def _tokens(sides: tuple[Tokenizer, Tokenizer], side: int, ids: Any) -> str:
     if isinstance(ids, _Raised):
         return repr(ids)
-    pieces = _safely(sides[side].pieces, ids[:MAX_SHOWN])
+    with following_up():
+        pieces = _safely(sides[side].pieces, ids[:MAX_SHOWN])
     named = f" {pieces}" if isinstance(pieces, list) and pieces else ""
     return f"{ids[:MAX_SHOWN]}{named}" + f" and {len(ids) - MAX_SHOWN} more" * (
         len(ids) > MAX_SHOWN

@@ -21,8 +21,9 @@ from ..formats.checkpoint import Checkpoint, Entry
 from ..formats.dtypes import CODED
 from ..phrases import listed
 from ..results import Allowed, Check, Finding, Row
-from ..runners.models import as_model, is_recorded
+from ..runners.models import as_model
 from ..runners.proxy import remote_function
+from ..runners.recordings.scopes import Unrecorded
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap
 from ..weights.accounting import Account, account_for
@@ -115,9 +116,10 @@ def _beside(opened: list[Checkpoint], matching: Matching, ignore: tuple[str, ...
 
 def _of_loading(live: Live, ignore: tuple[str, ...]) -> list[Gap]:
     native = live.model.native
-    if is_recorded(native):  # which must be asked nothing new
+    try:
+        loading = Loading(*remote_function(f"py:{conventions.__name__}:loading", native)(native))
+    except Unrecorded:
         return []
-    loading = Loading(*remote_function(f"py:{conventions.__name__}:loading", native)(native))
     unloaded = [name for name in loading.unloaded if not named_by(name, ignore)]
     return list(loading_gaps(loading._replace(unloaded=tuple(unloaded)), live.label, live.weights))
 

@@ -71,7 +71,7 @@ def saved_as(found: WeightMap) -> SavedAs:
 
 
 def _of_stacks(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Term]:
-    """As `_as_terms`, and then for the rest, from the members of stacks such as those of experts."""
+    """As `_as_terms`, and then the rest from the members of stacks, such as experts."""
     terms = _as_terms(wanted, given)
     members, reads = [], {}
     for stack in (entry for entry in given if len(entry.shape) > 2):
