@@ -373,10 +373,10 @@ def test_a_tensor_that_is_only_declared_is_refused_on_opening(tmp_path, write, s
     [
         ("torch", "limits.HEADER_BYTES", "its header declares"),
         ("torch legacy", "limits.HEADER_BYTES", "its header declares"),
-        ("onnx", "limits.HEADER_BYTES", "its header declares"),
+        ("onnx", "limits.NAME_CHARACTERS", "it has a name of"),
         ("onnx", "onnx.NODES", "more than 0 objects"),
-        ("h5", "keras_file.NESTING", "nested over 0 deep"),
-        ("h5", "keras_file.NODES", "over 0 groups"),
+        ("h5", "limits.NESTING", "more than 0 levels"),
+        ("h5", "keras_file.NODES", "more than 0 groups"),
     ],
 )
 def test_each_reader_applies_the_limits(tmp_path, state, monkeypatch, writer, limit, cause):

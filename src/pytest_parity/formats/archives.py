@@ -11,7 +11,7 @@ import numpy as np
 
 from .checkpoint import Entry, reading
 from .dtypes import Array
-from .limits import EXPANSION, Damaged
+from .limits import AGAIN, EXPANSION, Damaged
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
@@ -27,11 +27,30 @@ def open_zip(source: Path | bytes) -> zipfile.ZipFile:
         archive.close()  # zipfile sees only the last
         raise Damaged("it is several archives in a row; save each to a file of its own")
     size = source.stat().st_size if isinstance(source, Path) else len(source)
-    for member in archive.infolist():  # zipfile would allocate what a member declares
-        if member.compress_size > size or member.file_size > EXPANSION * member.compress_size:
-            archive.close()
-            raise Damaged(f"{member.filename!r} declares more bytes than the file can hold")
+    try:
+        _check_members(archive.infolist(), size)
+    except Damaged:
+        archive.close()
+        raise
     return archive
+
+
+def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
+    """zipfile would allocate what a member declares."""
+    packed = 0  # of all together, since several may point at the same bytes
+    for member in members:
+        # zipfile unpacks bzip2 and LZMA with no bound, whatever size is declared.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise Damaged(
+                f"{member.filename!r} is compressed by another method than deflate; "
+                "zip it again with the default one"
+            )
+        packed += member.compress_size
+        expansion = EXPANSION if member.compress_type == zipfile.ZIP_DEFLATED else 1
+        if packed > size or member.file_size > expansion * member.compress_size:
+            raise Damaged(
+                f"{member.filename!r} declares more bytes than the file can hold; {AGAIN}"
+            )
 
 
 def offset_of(path: Path, member: zipfile.ZipInfo) -> int | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import io
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,8 @@ import numpy as np
 from .archives import open_zip
 from .checkpoint import Checkpoint, Entry, Unread, reading
 from .dtypes import Array, byte_count, stored_as
-from .limits import Damaged, check_header, checked_shape
+from .limits import AGAIN, DISTRIBUTED_VALUES, Budget, Damaged, check_header, checked_shape
+from .links import file_beside
 from .nested import WHOLE, read_tree
 from .pickles import Call, read_pickle
 from .torch_file import main_pickle, unpickle
@@ -49,8 +50,8 @@ class _Chunk:
 def read_distributed(metadata: Path, key: str | None, shard: Path | None = None) -> Checkpoint:
     """The whole checkpoint, or only what lies in one `shard`."""
     check_header(metadata.stat().st_size)
-    state = read_pickle(io.BytesIO(metadata.read_bytes())).state
-    chunks = _chunks(metadata.parent, state["storage_data"], shard)
+    state = read_pickle(io.BytesIO(metadata.read_bytes()), DISTRIBUTED_VALUES).state
+    chunks = _chunks(metadata, state["storage_data"], shard)
     paths = state.get("planner_data") or {}
     root: dict[Any, Any] = {}
     for name, about in state["state_dict_metadata"].items():
@@ -67,23 +68,32 @@ def read_distributed(metadata: Path, key: str | None, shard: Path | None = None)
             parent[leaf] = _as_node(chunk.read(_OBJECT))
     storages: dict[str, Storage] = {}  # each chunk has its own
     objects = TorchObjects(metadata, storages.__getitem__)
-    return read_tree(root, key, objects, str(metadata), "torch")
+    checkpoint = read_tree(root, key, objects, str(metadata), "torch")
+    checkpoint.data_files = {chunk.path for parts in chunks.values() for chunk in parts}
+    return checkpoint
 
 
-def _chunks(folder: Path, stored: dict[Call, Call], shard: Path | None) -> dict[str, list[_Chunk]]:
+def _chunks(
+    metadata: Path, stored: dict[Call, Call], shard: Path | None
+) -> dict[str, list[_Chunk]]:
     chunks = defaultdict(list)
+    paths: dict[str, Path] = {}
+    claimed: Counter[str] = Counter()  # the bytes of each shard
     for index, place in stored.items():
         name, start, length = (place.state[key] for key in ("relative_path", "offset", "length"))
-        if Path(name).name != name:
-            raise Damaged(f"its shard {name!r} lies outside its folder")
+        if name not in paths:
+            paths[name] = file_beside(metadata, name, "shard")
         if shard and name != shard.name:
             continue
         if place.state.get("transform_descriptors"):
             raise Damaged("its shards are compressed; save it without stream transforms")
-        if not (path := folder / name).is_file():
+        if not (path := paths[name]).is_file():
             raise Damaged(f"its shard {name} is missing; copy or download it again")
         if not 0 <= start <= start + length <= path.stat().st_size:
             raise Damaged(f"its shard {name} is cut short; copy or download it again")
+        claimed[name] += length
+        if claimed[name] > path.stat().st_size:
+            raise Damaged(f"the chunks in its shard {name} overlap; {AGAIN}")
         corner = index.state.get("offset")
         chunk = _Chunk(path, start, length, tuple(corner.args[0]) if corner else ())
         chunks[index.state["fqn"]].append(chunk)
@@ -93,7 +103,9 @@ def _chunks(folder: Path, stored: dict[Call, Call], shard: Path | None) -> dict[
 def _as_node(found: Checkpoint) -> Any:
     """What was pickled whole, in the form that a tree of one pickle would have."""
     nodes: dict[str, Any] = {}
+    numbers = Budget(DISTRIBUTED_VALUES, "numbers in one object")
     for constant in found.constants:
+        numbers.spend(constant.entry.size)
         nodes[constant.entry.name] = constant.entry.values().tolist()
     tensors: list[Entry | Unread] = [*found.entries.values(), *found.unread]
     for each in tensors:
@@ -135,6 +147,7 @@ def _tensor(
 
 def _joined(name: str, shape: tuple[int, ...], dtype: str, chunks: list[_Chunk]) -> Array:
     joined = np.zeros(shape, stored_as(dtype))
+    filled = np.zeros(shape, bool)
     for chunk in chunks:
         with reading(chunk.path):
             entry = chunk.read(name).entries[name]
@@ -142,5 +155,8 @@ def _joined(name: str, shape: tuple[int, ...], dtype: str, chunks: list[_Chunk])
             target = joined[block]
             if (entry.shape, entry.dtype) != (target.shape, dtype):
                 raise Damaged(f"its chunk of {name!r} is not the one that {METADATA} describes")
+            if filled[block].any():  # their sizes add up, so another part would stay zero
+                raise Damaged(f"the chunks of {name!r} overlap; {AGAIN}")
+            filled[block] = True
             target[...] = entry.load()
     return joined

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def unpack(packed: Array, dtype: str) -> Array:
     return np.packbits(bits.reshape(-1, width), axis=1, bitorder="little").reshape(-1)
 
 
-@cache
+@lru_cache(maxsize=None)  # noqa: UP033  (a worker may run on Python 3.8)
 def _table(dtype: str) -> Array:
     half = 2 ** (CODED[dtype] - 1)
     codes = np.arange(2 * half)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,9 +10,11 @@ from .checkpoint import Checkpoint, reading
 from .distributed import METADATA, SHARD, read_distributed
 from .foreign import foreign
 from .gguf_file import read_gguf
-from .gguf_header import MAGIC
+from .gguf_parser import MAGIC
+from .json_values import read_json
 from .keras_file import read_hdf5, read_keras_zip, weights_member
-from .limits import Damaged, check_header
+from .limits import AGAIN, FILES, Damaged, check_header, check_name, element_budget, over_limit
+from .links import file_beside
 from .npz import read_npy, read_npz
 from .onnx import is_onnx, read_onnx
 from .safetensors import read_safetensors
@@ -25,6 +25,24 @@ LFS_POINTER = b"version https://git-lfs"
 
 def read_file(
     path: Path, key: str | None, resources: ExitStack, *, shard: bool = False
+) -> Checkpoint:
+    checkpoint = _read_by_content(path, key, resources, shard=shard)
+    _check_totals(checkpoint, path)
+    return checkpoint
+
+
+def _check_totals(checkpoint: Checkpoint, path: Path) -> None:
+    stored_bytes = sum(file.stat().st_size for file in {path, *checkpoint.data_files})
+    elements = element_budget(stored_bytes)
+    # A graph's constant is listed once for each node that uses it.
+    constants = {constant.entry for constant in checkpoint.constants}
+    for entry in (*checkpoint.entries.values(), *constants):
+        check_name(len(entry.name))
+        elements.spend(entry.size)
+
+
+def _read_by_content(
+    path: Path, key: str | None, resources: ExitStack, *, shard: bool
 ) -> Checkpoint:
     if not path.is_file():
         raise Damaged("it is not a regular file")
@@ -69,15 +87,20 @@ def read_file(
 def shards_of(index: Path) -> dict[str, list[str]]:
     """The names of the tensors that an index promises, by the file that holds them."""
     check_header(index.stat().st_size)
-    listed = json.loads(index.read_text(encoding="utf-8-sig")).get("weight_map")
+    content = read_json(index.read_bytes())
+    listed = content.get("weight_map") if isinstance(content, dict) else None
     if not isinstance(listed, dict):
         raise Damaged("it is JSON, but not an index of shards: it has no 'weight_map'")
     shards: dict[str, list[str]] = {}
     for name, files in listed.items():
         for shard in files if isinstance(files, list) else [files]:  # Keras may split a layer
-            if os.path.isabs(shard) or ".." in Path(shard).parts:
-                raise Damaged(f"its shard {shard!r} lies outside its folder")
+            if not isinstance(shard, str):
+                raise Damaged(f"it names no file for {name!r}; {AGAIN}")
             shards.setdefault(shard, []).append(name)
+    if len(shards) > FILES:
+        raise over_limit(f"it names {len(shards):,} shards", FILES)
+    for shard in shards:
+        file_beside(index, shard, "shard")  # raises if it leads elsewhere
     return shards
 
 
@@ -110,4 +133,5 @@ def _read_shards(index: Path, key: str | None, resources: ExitStack) -> Checkpoi
                 raise Damaged(f"it holds {twice[0]!r}, and so does another shard")
         whole.absorb(part)
         whole.format = part.format
+        whole.data_files |= {path, *part.data_files}
     return whole

@@ -1,20 +1,21 @@
-"""A GGUF checkpoint, read with the `gguf` package. Its tensors are the floats that they mean."""
+"""A GGUF checkpoint. Its tensors are the floats that they mean, as the `gguf` package has it."""
 
 from __future__ import annotations
 
-import re
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .checkpoint import Checkpoint, Entry, by_name, reading
-from .dtypes import Array
-from .gguf_header import CUT, Header, Stored, as_typed, shards_of
-from .limits import Damaged
+from .checkpoint import Checkpoint, Entry, by_name, on_disk, reading
+from .dtypes import Array, stored_as
+from .gguf_header import Header, Stored, as_typed, parse_shards
+from .gguf_parser import CUT, ByteOrder, Declared, Parsed
+from .limits import AGAIN, Damaged
 
 _PLAIN = {
     "BF16": "bfloat16",
@@ -23,19 +24,22 @@ _PLAIN = {
 }
 
 
+class _Located(NamedTuple):
+    stored: Stored
+    raw: Entry  # its bytes
+    byte_order: ByteOrder
+
+
 def read_gguf(path: Path) -> Checkpoint:
-    readers = [_open(shard) for shard in shards_of(path)]
-    tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
-    fields = (item for item in readers[0].fields.items() if not item[0].startswith("tokenizer."))
+    shards = parse_shards(path)
+    tensors = {tensor.raw.name: tensor for shard in shards for tensor in _located(shard)}
     header = Header(
         path,
-        {key: as_typed(field.contents()) for key, field in fields},
-        {
-            name: Stored((*map(int, each.shape[::-1]),), each.tensor_type.name, each.tensor_type)
-            for name, each in tensors.items()
-        },
+        {key: as_typed(value) for key, value in shards[0].metadata.items()},
+        {name: tensor.stored for name, tensor in tensors.items()},
     )
     checkpoint = Checkpoint(str(path), "gguf", {}, naming=_naming(header))
+    checkpoint.data_files = {shard.path for shard in shards}
     checkpoint.settings["config.json"] = header.settings
     for name, (shape, kind, _) in header.tensors.items():
         load = partial(_load, header, tensors[name])
@@ -44,42 +48,73 @@ def read_gguf(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _open(path: Path) -> Any:
+def _library() -> Any:
     try:
         import gguf
     except ImportError:
         raise Damaged(
             f"it is GGUF, and gguf is not installed in {sys.executable}; run `pip install gguf`"
         ) from None
-    try:
-        return gguf.GGUFReader(path)
-    except (ValueError, IndexError, KeyError) as error:
-        if kind := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
-            why = f"it has a quantisation, number {kind[1]}, that the gguf package lacks"
-        elif version := re.search(r"version (\d+)", str(error)):
-            why = f"it is of GGUF's version {version[1]}, which the gguf package lacks"
-        else:
-            raise Damaged(CUT) from None
-        raise Damaged(f"{why}; upgrade that, or convert the model again") from None
+    return gguf
 
 
-def _load(header: Header, tensor: Any) -> Array:
-    from gguf.quants import dequantize
+def _located(shard: Parsed) -> Iterator[_Located]:
+    file_size = shard.path.stat().st_size
+    previous_end = 0
+    for tensor in sorted(shard.tensors, key=lambda tensor: tensor.offset):
+        kind, size = _kind_and_size(tensor)
+        start = shard.data_start + tensor.offset
+        if start + size > file_size:
+            raise Damaged(CUT)
+        if size and start < previous_end:
+            raise Damaged(f"{tensor.name!r} lies on top of another tensor; {AGAIN}")
+        if shard.byte_order == ">" and kind not in _PLAIN:
+            raise Damaged("it is quantised and big-endian; convert it with gguf-convert-endian")
+        previous_end = max(previous_end, start + size)
+        raw = on_disk(shard.path, start, tensor.name, (size,), "uint8")
+        yield _Located(Stored(tensor.shape, kind, tensor.number), raw, shard.byte_order)
 
-    (shape, kind, _), order = header.tensors[tensor.name], header.row_order(tensor.name)
-    values = tensor.data.view(np.uint16) if kind == "BF16" else tensor.data
+
+def _kind_and_size(tensor: Declared) -> tuple[str, int]:
+    gguf = _library()
+    if tensor.number not in gguf.GGML_QUANT_SIZES:
+        raise Damaged(
+            f"it has a quantisation, number {tensor.number}, that the gguf package lacks; "
+            "upgrade that, or convert the model again"
+        )
+    kind = gguf.GGMLQuantizationType(tensor.number).name
+    block_elements, block_bytes = gguf.GGML_QUANT_SIZES[tensor.number]
+    row_length = tensor.shape[-1] if tensor.shape else 1
+    if row_length % block_elements:
+        raise Damaged(f"the rows of {tensor.name!r} are not whole blocks of {kind}; {AGAIN}")
+    return kind, math.prod(tensor.shape) // block_elements * block_bytes
+
+
+def _load(header: Header, tensor: _Located) -> Array:
     with reading(header.path):
-        try:
-            values = values if kind in _PLAIN else dequantize(values, tensor.tensor_type)
-        except NotImplementedError:
-            raise Damaged(f"the gguf package cannot dequantise {kind}; upgrade it") from None
-    values = np.asarray(values).reshape(shape)
-    return np.asarray(values if order is None else values[order])
+        values = _values(tensor).reshape(tensor.stored.shape)
+        order = header.row_order(tensor.raw.name)
+        return values if order is None else np.asarray(values[order])
+
+
+def _values(tensor: _Located) -> Array:
+    shape, kind, number = tensor.stored
+    raw = tensor.raw.load()
+    if kind in _PLAIN:
+        native = stored_as(_PLAIN[kind])
+        return raw.view(native.newbyteorder(tensor.byte_order)).astype(native, copy=False)
+    if not raw.size:
+        return np.zeros(shape, np.float32)
+    gguf = _library()
+    rows = raw.reshape(*shape[:-1], -1)
+    try:
+        return np.asarray(gguf.quants.dequantize(rows, gguf.GGMLQuantizationType(number)))
+    except NotImplementedError:
+        raise Damaged(f"the gguf package cannot dequantise {kind}; upgrade it") from None
 
 
 def _naming(header: Header) -> Callable[[str], str | None] | None:
-    import gguf
-
+    gguf = _library()
     known = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
     if header.architecture not in known:
         return None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .dtypes import Array
-from .limits import Damaged
+from .gguf_parser import Parsed, parse
+from .limits import AGAIN, Damaged
 
-MAGIC = b"GGUF"
-CUT = "it is cut short or damaged; copy or download it again"
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 # llama.cpp turns neighbouring channels in these, where transformers turns a head's two halves. So
 # its converter interleaves the rows of each head of Q and K.
@@ -63,18 +64,35 @@ class Header:
         return np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1)
 
 
-def shards_of(path: Path) -> list[Path]:
-    shards, found = [path], _SHARD.search(path.name)
-    if found:
-        names = (f"-{n + 1:05}-of-{found[1]}.gguf" for n in range(int(found[1])))
-        shards = [path.with_name(path.name[: found.start()] + name) for name in names]
-    for shard in shards:
-        if not shard.exists():
-            raise Damaged(f"its shard {shard.name} is missing; copy or download it again")
-        with shard.open("rb") as file:
-            if file.read(4) != MAGIC:
-                raise Damaged("it is no GGUF file; make one with llama.cpp's convert_hf_to_gguf.py")
+def parse_shards(path: Path) -> list[Parsed]:
+    """The headers of the model that this file is, or is a shard of."""
+    shards = [parse(shard) for shard in _shard_paths(path)]
+    stated = shards[0].metadata.get("split.count") or 1  # it is 0 in a file that was merged
+    if stated != len(shards) and stated != 1:
+        raise Damaged(
+            f"it is one of {stated!r:.20} shards, but its name does not say so; name them as "
+            "llama-gguf-split does, such as model-00001-of-00002.gguf"
+        )
+    names = Counter(tensor.name for shard in shards for tensor in shard.tensors)
+    for name, count in names.items():
+        if count > 1:
+            raise Damaged(f"two of its tensors are both named {name!r}; convert the model again")
     return shards
+
+
+def _shard_paths(path: Path) -> Iterator[Path]:
+    numbered = _SHARD.search(path.name)
+    if not numbered or int(numbered[1]) == 0:
+        if not path.is_file():
+            raise Damaged("it is not a regular file; name the .gguf file itself")
+        yield path
+        return
+    stem, total = path.name[: numbered.start()], numbered[1]
+    for number in range(1, int(total) + 1):
+        shard = path.with_name(f"{stem}-{number:05}-of-{total}.gguf")
+        if not shard.is_file():
+            raise Damaged(f"its shard {shard.name} is missing; {AGAIN}")
+        yield shard
 
 
 def as_typed(value: Any) -> Any:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
+import math
 import re
-import struct
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -28,15 +27,28 @@ from .checkpoint import (
     reading,
 )
 from .dtypes import Array, stored_as
-from .limits import EXPANSION, NESTING, NODES, Damaged, check_header, checked_shape
+from .hdf5_heaps import open_hdf5
+from .json_values import read_json
+from .limits import (
+    AGAIN,
+    EXPANSION,
+    HDF5_CHUNK_BYTES,
+    HDF5_REPEATS,
+    NODES,
+    Budget,
+    Damaged,
+    check_header,
+    check_name,
+    check_nesting,
+    checked_shape,
+    element_budget,
+    name_budget,
+)
 
 _WEIGHTS = "model.weights.h5"
 _ARCHIVE = "keras archive"
 _TRAINING = ("optimizer", "optimizer_weights", "metrics")
 _LISTS = ("layers", "_layers", "model_weights")
-_MAGIC = b"GCOL\x01"
-_HEAP = struct.Struct("<8xQ")  # its size
-_OBJECT = struct.Struct("<H6xQ")  # its index, which is 0 for the free space, and its size
 
 
 def read_hdf5(paths: Sequence[Path], resources: ExitStack) -> Checkpoint:
@@ -44,22 +56,24 @@ def read_hdf5(paths: Sequence[Path], resources: ExitStack) -> Checkpoint:
     files = []
     for path in paths:
         with reading(path):
-            files.append((path, _open(resources.enter_context(path.open("rb")), resources)))
+            source = resources.enter_context(path.open("rb"))
+            files.append((path, resources.enter_context(open_hdf5(source))))
     return _read(files, 0)
 
 
 def read_keras_zip(
     path: Path, archive: zipfile.ZipFile, weights: str, resources: ExitStack
 ) -> Checkpoint:
-    file = _open(resources.enter_context(archive.open(weights)), resources)
+    source = resources.enter_context(archive.open(weights))
+    file = resources.enter_context(open_hdf5(source))
     checkpoint = _read([(path, file)], offset_of(path, archive.getinfo(weights)))
     folder = weights.removesuffix(_WEIGHTS)
     for member in archive.infolist():
         name = member.filename.removeprefix(folder)
         if name == "config.json":
             check_header(member.file_size)
-            config = json.loads(archive.read(member)).get("config")
-            checkpoint.add(map(by_name, _configured(config, "config")))
+            config = read_json(archive.read(member)).get("config")
+            checkpoint.add(map(by_name, _configured(config, "config", name_budget())))
         elif not member.is_dir() and name not in (_WEIGHTS, "metadata.json"):
             entry = member_bytes(path, archive, member, name)
             # An asset is a layer's vocabulary, which only another such archive has.
@@ -68,8 +82,10 @@ def read_keras_zip(
     return checkpoint
 
 
-def _configured(node: Any, name: str) -> Iterator[Entry]:
+def _configured(node: Any, name: str, names: Budget) -> Iterator[Entry]:
     """The floats and vocabularies that layers were given, such as a `Normalization`'s mean."""
+    check_name(len(name))
+    names.spend(len(name))
     floats = node if isinstance(node, list) else [node]
     if floats and all(type(each) is float for each in floats):
         yield held(name, np.array(node), "float64")
@@ -77,25 +93,17 @@ def _configured(node: Any, name: str) -> Iterator[Entry]:
         yield held_bytes(name, json.dumps(node).encode())
     elif isinstance(node, list):
         for index, each in enumerate(node):
-            yield from _configured(each, f"{name}.{index}")
+            yield from _configured(each, f"{name}.{index}", names)
     elif isinstance(node, dict):
         for key, each in node.items():
             step = node.get("class_name", key) if key == "config" else key
             if not key.endswith(("initializer", "regularizer", "compile_config")):
-                yield from _configured(each, f"{name}.{step}")
+                yield from _configured(each, f"{name}.{step}", names)
 
 
 def weights_member(archive: zipfile.ZipFile) -> str | None:
     names = (name for name in archive.namelist() if name.endswith(_WEIGHTS))
     return min(names, key=len, default=None)
-
-
-def _open(source: IO[bytes], resources: ExitStack) -> Any:
-    try:
-        import h5py
-    except ImportError:
-        raise Damaged("Keras and HDF5 files need h5py: pip install h5py") from None
-    return resources.enter_context(h5py.File(CheckedHeaps(source), "r"))
 
 
 def _read(files: list[tuple[Path, Any]], offset: int | None) -> Checkpoint:
@@ -107,13 +115,11 @@ def _read(files: list[tuple[Path, Any]], offset: int | None) -> Checkpoint:
     skipped = tuple(key for key in _TRAINING if any(key in list(root) for root in roots))
     checkpoint = Checkpoint(str(files[0][0]), "keras" if keras else "hdf5", {}, skipped=skipped)
     above: list[Any] = []
-    visited = 0
+    checkpoint.data_files = {path for path, _ in files}
+    walked = _Walked(checkpoint.data_files)
 
     def visit(path: Path, group: Any, place: tuple[str, ...]) -> None:
-        nonlocal visited
-        if len(above) > NESTING or visited > NODES:
-            raise Damaged(f"it is nested over {NESTING} deep, or holds over {NODES:,} groups")
-        visited += 1
+        check_nesting(len(above))
         above.append(group.id)
         checkpoint.add(_attributes(group, ".".join(place)))
         for key in group:
@@ -122,6 +128,7 @@ def _read(files: list[tuple[Path, Any]], offset: int | None) -> Checkpoint:
             if len(above) == 1 and key in skipped:
                 continue
             node = group[key]
+            walked.count(node)
             if isinstance(node, h5py.Dataset):
                 name = ".".join((*place, key.removesuffix(":0")))
                 if name in checkpoint.entries:
@@ -135,6 +142,30 @@ def _read(files: list[tuple[Path, Any]], offset: int | None) -> Checkpoint:
         with reading(path):
             visit(path, file, ())
     return checkpoint
+
+
+class _Walked:
+    """Holds all the groups and arrays of a model together to the limits."""
+
+    def __init__(self, paths: set[Path]) -> None:
+        self._seen: set[int] = set()
+        self._objects = Budget(NODES, "groups and arrays")
+        self._repeats = Budget(HDF5_REPEATS, "further links to the same groups and arrays")
+        self._names = name_budget()
+        self._string_bytes = element_budget(sum(path.stat().st_size for path in paths))
+
+    def count(self, node: Any) -> None:
+        import h5py
+
+        self._objects.spend()
+        self._names.spend(len(node.name))
+        identity = hash(node.id)  # of its file and its address there, whichever link led to it
+        if identity in self._seen:
+            self._repeats.spend()
+        self._seen.add(identity)
+        # Unlike numbers, strings are read as the file is opened.
+        if isinstance(node, h5py.Dataset) and h5py.check_string_dtype(node.dtype):
+            self._string_bytes.spend((node.size or 0) * node.dtype.itemsize)
 
 
 def _attributes(node: Any, owner: str) -> Iterator[Constant]:
@@ -175,8 +206,7 @@ def _dataset(
     shape = checked_shape(name, dataset.shape, dataset.dtype.itemsize)
     if dataset.external or dataset.is_virtual:
         raise Damaged(f"{name!r} is kept in another file, which is not followed")
-    if dataset.size * dataset.dtype.itemsize > EXPANSION * path.stat().st_size:
-        raise Damaged(f"{name!r} declares shape {shape}, more than the file can hold")
+    _check_size(name, dataset, path.stat().st_size)
     if dataset.attrs.get("dtype") == "bfloat16" and dataset.dtype.itemsize == 2:
         return [_entry(path, name, dataset, "bfloat16", offset)]
     if dataset.dtype.kind in "biufc":
@@ -192,6 +222,23 @@ def _dataset(
     return [Unread(name, why, None if dataset.dtype.hasobject else digest, is_tensor=True)]
 
 
+def _check_size(name: str, dataset: Any, file_size: int) -> None:
+    """An array that was never written takes no room in the file, whatever it declares."""
+    itemsize, shape = dataset.dtype.itemsize, dataset.shape
+    if dataset.size * itemsize > EXPANSION * file_size:
+        raise Damaged(f"{name!r} declares shape {shape}, more than the file can hold; {AGAIN}")
+    if dataset.chunks is None:
+        return
+    too_large = math.prod(dataset.chunks) * itemsize > max(EXPANSION * file_size, HDF5_CHUNK_BYTES)
+    # HDF5 takes kilobytes of memory for each chunk, and a written one has an address of 8 bytes.
+    count = math.prod(math.ceil(size / chunk) for size, chunk in zip(shape, dataset.chunks))
+    if too_large or 8 * count > file_size:
+        raise Damaged(
+            f"{name!r} declares shape {shape} in chunks of {dataset.chunks}, more than the file "
+            f"can hold; {AGAIN}"
+        )
+
+
 def _entry(path: Path, name: str, dataset: Any, dtype: str, offset: int | None) -> Entry:
     stored, shape = stored_as(dtype), dataset.shape
     start = dataset.id.get_offset() if dataset.size else None
@@ -204,31 +251,3 @@ def _entry(path: Path, name: str, dataset: Any, dtype: str, offset: int | None) 
             return array.view(stored) if dtype == "bfloat16" else array.astype(stored, copy=False)
 
     return Entry(name, shape, dtype, load)
-
-
-class CheckedHeaps:
-    """A file for h5py to read."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.seek, self.tell = file.seek, file.tell
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._file.read(size)
-        if data.startswith(_MAGIC) and len(data) >= _HEAP.size:
-            (declared,) = _HEAP.unpack_from(data)
-            check_header(declared)
-            rest = self._file.read(max(declared - len(data), 0))
-            self._file.seek(-len(rest), os.SEEK_CUR)
-            _check((data + rest)[:declared])
-        return data
-
-
-def _check(heap: bytes) -> None:
-    position = _HEAP.size
-    while position + _OBJECT.size <= len(heap):
-        index, size = _OBJECT.unpack_from(heap, position)
-        step = _OBJECT.size + size + -size % 8 if index else size
-        if not 0 < step <= len(heap) - position:
-            raise Damaged("its table of strings is damaged; copy or download it again")
-        position += step

@@ -12,7 +12,16 @@ import numpy as np
 from ..phrases import listed
 from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, held
 from .dtypes import Array
-from .limits import NESTING, NODES, Damaged
+from .limits import (
+    NODES,
+    REPEATED_NODES,
+    VALUES,
+    Budget,
+    Damaged,
+    check_name,
+    check_nesting,
+    name_budget,
+)
 from .training import Place, has_weights, is_progress, is_training_key, is_training_state
 
 WHOLE = "."
@@ -111,7 +120,10 @@ class _Contents:
     _carried: list[tuple[Any, Place]] = field(default_factory=list)
     _seen: dict[int, Any] = field(default_factory=dict)  # keeps each alive, so its id stays its own
     _above: list[int] = field(default_factory=list)
-    _visited: int = 0
+    _objects: Budget = field(default_factory=lambda: Budget(NODES, "objects"))
+    _repeats: Budget = field(default_factory=lambda: Budget(REPEATED_NODES, "repeated objects"))
+    _listed_numbers: Budget = field(default_factory=lambda: Budget(VALUES, "numbers in lists"))
+    _names: Budget = field(default_factory=name_budget)
 
     def gather(self, root: Any) -> None:
         self._visit(root, (), carried=False)
@@ -121,31 +133,42 @@ class _Contents:
 
     def _visit(self, node: Any, place: Place, *, carried: bool) -> None:
         if (array := _as_numbers(self.tree.scalar(node))) is not None:
+            if isinstance(node, (list, tuple)):  # which are copied each time that they are met
+                self._listed_numbers.spend(array.size)
+            self._count_name(place)
             self.numbers[place] = array
             return
         if id(node) in (self._seen if carried else self._above):  # configurations hold cycles
             return
+        is_repeat = id(node) in self._seen
         self._seen[id(node)] = node
         attributes = self.tree.attributes(node)
         self._carried += [(each, _below(place, name, 0)) for name, each in attributes.items()]
         if self.tree.is_module(node):
             self.modules[place] = None
         is_tensor = self.tree.is_tensor(node)
+        if is_tensor:
+            self._count_name(place)
         below = {} if is_tensor else self.tree.children(node) or {}
         if (
             is_tensor
             and (self.attributes if carried else self.tensors).setdefault(place, node) is not node
         ):
             raise Damaged(f"two of its tensors are both named {'.'.join(place)!r}")
-        if below and len(place) >= NESTING:
-            raise Damaged(f"it is nested more than {NESTING} levels deep")
-        self._visited += len(below) + len(attributes)
-        if self._visited > NODES:
-            raise Damaged(f"it holds more than {NODES:,} objects")
+        if below:
+            check_nesting(len(place) + 1)
+        self._objects.spend(len(below) + len(attributes))
+        if is_repeat:
+            self._repeats.spend(len(below) + len(attributes))
         self._above.append(id(node))
         for index, (name, child) in enumerate(below.items()):
             self._visit(child, _below(place, name, index), carried=carried)
         self._above.pop()
+
+    def _count_name(self, place: Place) -> None:
+        length = sum(map(len, place))
+        check_name(length)
+        self._names.spend(length)
 
 
 def _below(place: Place, name: Any, index: int) -> Place:
@@ -199,14 +222,13 @@ def _choose(places: list[Place], modules: Mapping[Place, None], above: Place = (
     flat = any(len(place) == 1 and "." in place[0] for place in places)
     if above in modules or flat or not models or all(has_weights([(name,)]) for name in models):
         return ()
-    named = [name for name in models if _MODEL.fullmatch(name)]
+    named = {name: None for name in models if _MODEL.fullmatch(name)}
     copies = _copies([groups[name] for name in models])
-    # Beside the one model there may be statistics or tables, which are no rival to it.
-    rivals = (
-        [n for n in models if n in named or _is_state_dict(groups[n], groups[named[0]])]
-        if named
-        else models
-    )
+    rivals = models
+    if named:
+        # Beside the one model there may be statistics or tables, which are no rival to it.
+        model = set(groups[next(iter(named))])
+        rivals = [name for name in models if name in named or _is_state_dict(groups[name], model)]
     if len(rivals) == 1 and not copies:
         loose = sum(len(place) == 1 for place in places)
         if named or not loose or len(groups) > 1:
@@ -222,8 +244,8 @@ def _choose(places: list[Place], modules: Mapping[Place, None], above: Place = (
     return ()
 
 
-def _is_state_dict(places: list[Place], model: list[Place]) -> bool:
-    return has_weights(places) or not set(places).isdisjoint(model)
+def _is_state_dict(places: list[Place], model: set[Place]) -> bool:
+    return has_weights(places) or not model.isdisjoint(places)
 
 
 def _copies(groups: list[list[Place]]) -> bool:

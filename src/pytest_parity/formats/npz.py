@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 from .archives import member_bytes, offset_of
 from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, on_disk, reading
 from .dtypes import Array
-from .limits import Damaged, checked_shape
+from .limits import NPY_HEADER_BYTES, Damaged, checked_shape, over_limit
 
 
 def read_npy(path: Path) -> Checkpoint:
@@ -37,6 +37,19 @@ def read_npz(path: Path, archive: zipfile.ZipFile) -> Checkpoint:
     return checkpoint
 
 
+def _read_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is in Fortran's order, and the dtype."""
+    if npy.read_magic(file) == (1, 0):
+        return npy.read_array_header_1_0(file)
+    # Later versions have four bytes for the header's length, and numpy makes room for it unseen.
+    start = file.tell()
+    length = int.from_bytes(file.read(4), "little")
+    if length > NPY_HEADER_BYTES:
+        raise over_limit(f"the header of {name!r} declares {length:,} bytes", NPY_HEADER_BYTES)
+    file.seek(start)
+    return npy.read_array_header_2_0(file)
+
+
 def _array(
     path: Path, opener: Callable[[], IO[bytes]], offset: int | None, size: int, name: str
 ) -> Entry | Constant | Unread:
@@ -47,10 +60,7 @@ def _array(
             return file.read()
 
     with opener() as file:
-        old = npy.read_magic(file) == (1, 0)
-        declared, fortran, stored = (
-            npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)
-        )
+        declared, fortran, stored = _read_header(file, name)
         header = file.tell()
     # numpy writes the bfloat16 of JAX and TensorFlow as two opaque bytes.
     dtype = "bfloat16" if stored.str == "|V2" and not stored.names else stored.name

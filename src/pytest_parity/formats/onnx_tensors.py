@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 from .checkpoint import Entry, Unread, held, held_bytes, on_disk
 from .dtypes import CODED, Array, byte_count, stored_as, unpack
 from .limits import NODES, Damaged, checked_shape
+from .onnx_data import byte_position, data_file
 from .protobuf import Message, Span, content, message, numbers, text
 from .sparse import densified
 
@@ -57,9 +57,9 @@ class Tensors:
         if fields[_EXTERNAL]:
             pairs = [message(file, span) for span in fields[_EXTERNAL]]
             where = {text(file, pair[1]): text(file, pair[2]) for pair in pairs}
-            offset = int(where.get("offset", 0))
+            offset = byte_position(name, where.get("offset", "0"))
             self.locations.add(location := where.get("location", ""))
-            data = _beside(self.path, location, offset + size) if self.checked else self.path
+            data = data_file(self.path, location, offset + size) if self.checked else self.path
             self.data_files.add(data)
             return on_disk(data, offset, name, shape, dtype)
         spans = [span for number in (_RAW, *_FLOATS) for span in fields[number]]
@@ -101,14 +101,3 @@ class Tensors:
         if len(data) != byte_count(count, dtype):
             raise Damaged(f"{name!r} has {len(data)} bytes, which is not {dtype} {shape}")
         return unpack(np.frombuffer(data, np.uint8), dtype)[:count].reshape(shape)
-
-
-def _beside(path: Path, location: str, size: int) -> Path:
-    if os.path.isabs(location) or ".." in Path(location).parts:
-        raise Damaged(f"its data file {location!r} lies outside its folder")
-    data = path.parent / location
-    if not data.is_file():
-        raise Damaged(f"it keeps its weights in {location}, which is missing; put that beside it")
-    if data.stat().st_size < size:
-        raise Damaged(f"its data file {location} is cut short; copy or download it again")
-    return data

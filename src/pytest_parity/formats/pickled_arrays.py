@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .checkpoint import Entry, held
+from .checkpoint import Entry, reading
 from .dtypes import CODED, Array, stored_as
-from .limits import Damaged, checked_shape
+from .limits import Damaged, check_axes, checked_shape
 from .pickles import Call
 
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)")
@@ -30,17 +31,25 @@ def is_array(node: Any) -> bool:
     return pickled is not None and _dtype(pickled.dtype) is not None
 
 
-def array_entry(name: str, node: Call) -> Entry:
+def array_entry(path: Path, name: str, node: Call) -> Entry:
     pickled = _pickled(node)
     dtype = pickled and _dtype(pickled.dtype)
     if not pickled or not dtype:
         raise Damaged(f"{name!r} is not an array of numbers")
-    flat = _elements(pickled.data, pickled.dtype, dtype)
-    shape = checked_shape(name, pickled.shape, flat.itemsize)
-    if flat.size != math.prod(shape):
-        raise Damaged(f"{name!r} does not hold the {dtype} {shape} that it declares")
-    array = flat.reshape(shape, order="F" if pickled.fortran else "C")
-    return held(name, array.transpose(pickled.axes) if pickled.axes else array, dtype)
+    itemsize = stored_as(dtype).itemsize
+    stored_shape = checked_shape(name, pickled.shape, itemsize)
+    if len(pickled.data) != math.prod(stored_shape) * itemsize:
+        raise Damaged(f"{name!r} does not hold the {dtype} {stored_shape} that it declares")
+    axes = pickled.axes or range(len(stored_shape))
+    check_axes(name, len(axes))
+
+    # Not before it is needed: this may copy bytes that any number of arrays share.
+    def load() -> Array:
+        with reading(path):
+            flat = _elements(pickled.data, pickled.dtype, dtype)
+            return flat.reshape(stored_shape, order="F" if pickled.fortran else "C").transpose(axes)
+
+    return Entry(name, tuple(stored_shape[axis] for axis in axes), dtype, load, storage=node)
 
 
 def as_number(node: Any) -> Any:

@@ -7,10 +7,12 @@ records it. That is also why objects of libraries that are not installed do no h
 from __future__ import annotations
 
 import pickletools
+import re
+import sys
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from .limits import Damaged, check_header
+from .limits import VALUES, Budget, Damaged, check_header, check_name
 
 
 @dataclass(eq=False, repr=False)
@@ -27,21 +29,29 @@ PERSISTENT = "<persistent id>"
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_SET": list, "EMPTY_DICT": dict}
-_LITERALS = ("INT", "LONG", "FLOAT", "STRING", "UNICODE", "BYTE")
+_LITERALS = {
+    opcode.name
+    for opcode in pickletools.opcodes
+    if re.search("INT|LONG[14]?$|FLOAT|STRING|UNICODE|BYTE", opcode.name)
+}
 
 
-def read_pickle(file: IO[bytes]) -> Any:
+def read_pickle(file: IO[bytes], most_values: int = VALUES) -> Any:
     """The next pickle in `file`, whose `read` must not allocate more than the file holds."""
-    machine = _Machine()
+    budget = Budget(most_values, "values in its pickle")
+    machine = _Machine(budget)
     start = file.tell()
     for opcode, argument, position in pickletools.genops(file):
         check_header((position or start) - start)
+        budget.spend()
         machine.step(opcode.name, argument)
     return machine.stack.pop()
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.encoded: dict[str, bytes] = {}
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -74,6 +84,8 @@ class _Machine:
             stack.append(self._value(op, argument))
 
     def _value(self, op: str, argument: Any) -> Any:
+        if op in _LITERALS:
+            return argument
         if op in _CONSTANTS:
             return _CONSTANTS[op]
         if op in _EMPTY:
@@ -87,14 +99,14 @@ class _Machine:
         if op == "GLOBAL":
             return Call(argument.replace(" ", "."))
         if op == "STACK_GLOBAL":
-            return Call(".".join(self._take(2)))
+            name = ".".join(self._take(2))
+            check_name(len(name))
+            return Call(sys.intern(name))  # one copy, however often the memo supplies its parts
         if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
-            return _call(*self._take(3 if op == "NEWOBJ_EX" else 2)[:2])
+            return self._call(*self._take(3 if op == "NEWOBJ_EX" else 2)[:2])
         if op == "BINPERSID":
             saved = self.stack.pop()  # the legacy format also files a module's class this way
             return saved[1] if saved[0] == "module" else Call(PERSISTENT, saved)
-        if any(word in op for word in _LITERALS):
-            return argument
         raise Damaged(f"its pickle uses {op}, which torch.save does not write")
 
     def _take(self, count: int | None) -> list[Any]:
@@ -105,16 +117,23 @@ class _Machine:
         del self.stack[start:]
         return taken
 
-
-def _call(function: Call, args: Any) -> Call | bytes:
-    if function.name == "_codecs.encode" and args[1:] == ("latin1",):  # bytes, before protocol 3
-        return str.encode(args[0], "latin1")
-    if function.name in ("__builtin__.bytes", "builtins.bytes") and not args:
-        return b""
-    made = Call(function.name, args)
-    if function.name == "collections.OrderedDict" and args:  # Python 2 passes the items here
-        made.args, made.items = (), _pairs([part for pair in args[0] for part in pair])
-    return made
+    def _call(self, function: Call, args: Any) -> Call | bytes:
+        """The memo can supply the same large argument any number of times, at two bytes each."""
+        if function.name == "_codecs.encode" and args[1:] == ("latin1",):  # before protocol 3
+            text = args[0]
+            if not isinstance(text, str):
+                raise ValueError("the pickle encodes what is not text")
+            if text not in self.encoded:
+                self.encoded[text] = text.encode("latin1")
+            return self.encoded[text]
+        if function.name in ("__builtin__.bytes", "builtins.bytes") and not args:
+            return b""
+        made = Call(function.name, args)
+        if function.name == "collections.OrderedDict" and args:  # Python 2 passes the items here
+            self.budget.spend(len(args[0]))
+            flat = [part for key, value in args[0] for part in (key, value)]
+            made.args, made.items = (), _pairs(flat)
+        return made
 
 
 def _pairs(flat: list[Any]) -> dict[Any, Any]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from .limits import NODES, Damaged, check_header
+from .limits import NODES, Damaged, check_name
 
 _CUT = "it is cut short; copy or download it again"
 
@@ -62,7 +62,7 @@ def content(file: BinaryIO, spans: list[Span]) -> bytes:
 
 
 def text(file: BinaryIO, spans: list[Span]) -> str:
-    check_header(sum(stop - start for start, stop in spans))
+    check_name(sum(stop - start for start, stop in spans))
     return content(file, spans).decode(errors="replace")
 
 

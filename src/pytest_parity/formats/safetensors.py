@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import math
 from pathlib import Path
 from typing import Any
 
 from .checkpoint import Checkpoint, Entry, Unread, digest_of, on_disk
 from .dtypes import byte_count, stored_as
-from .limits import Damaged, check_header, checked_shape
+from .json_values import read_json
+from .limits import AGAIN, Damaged, check_header, checked_shape
 
 DTYPES = {
     "BOOL": "bool",
@@ -36,14 +36,13 @@ def read_safetensors(path: Path) -> Checkpoint:
         check_header(length)
         if 8 + length > file_size:
             raise Damaged("it is cut short inside its header; copy or download it again")
-        header = json.loads(file.read(length))
+        header = read_json(file.read(length))
     header.pop("__metadata__", None)
     checkpoint = Checkpoint(str(path), "safetensors", {})
     end = base = 8 + length
+    claimed = 0
     for name, about in header.items():
-        start, stop = (base + int(offset) for offset in about["data_offsets"])
-        if not base <= start <= stop:
-            raise Damaged(f"{name!r} has no valid place in the file")
+        start, stop = (base + offset for offset in _offsets(name, about))
         checkpoint.add([_tensor(path, name, about, start, stop)])
         if stop > file_size:
             raise Damaged(
@@ -51,9 +50,21 @@ def read_safetensors(path: Path) -> Checkpoint:
                 "copy or download it again"
             )
         end = max(end, stop)
+        claimed += stop - start
     if end < file_size:
         raise Damaged(f"{file_size - end:,} bytes follow its last tensor; save it again")
+    if claimed != end - base:  # a name that is given twice also leaves a gap
+        raise Damaged(f"its tensors overlap, or leave a gap between them; {AGAIN}")
     return checkpoint
+
+
+def _offsets(name: str, about: Any) -> tuple[int, int]:
+    if isinstance(about, dict) and isinstance(about.get("dtype"), str):
+        offsets: Any = about.get("data_offsets")
+        is_pair = isinstance(offsets, list) and list(map(type, offsets)) == [int, int]
+        if is_pair and 0 <= offsets[0] <= offsets[1]:
+            return offsets[0], offsets[1]
+    raise Damaged(f"{name!r} has no valid place in the file, or no dtype; {AGAIN}")
 
 
 def _tensor(path: Path, name: str, about: dict[str, Any], start: int, stop: int) -> Entry | Unread:
@@ -64,7 +75,7 @@ def _tensor(path: Path, name: str, about: dict[str, Any], start: int, stop: int)
             lambda: f"{about['dtype']} {about.get('shape')} {digest_of(path, start, stop)}",
             is_tensor=True,
         )
-    shape = checked_shape(name, about["shape"], stored_as(dtype).itemsize)
+    shape = checked_shape(name, about.get("shape"), stored_as(dtype).itemsize)
     if stop - start != byte_count(math.prod(shape), dtype):
         raise Damaged(f"{name!r} has {stop - start} bytes, which is not {dtype} {shape}")
     return on_disk(path, start, name, shape, dtype)

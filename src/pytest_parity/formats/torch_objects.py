@@ -146,7 +146,7 @@ class TorchObjects:
 
     def _whole(self, name: str, node: Any) -> Entry:
         if is_array(node):
-            return array_entry(name, node)
+            return array_entry(self.path, name, node)
         call = _unwrapped(node)[0]
         how = _function(call)
         if how in _DENSE:

@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
+from pathlib import Path
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from ...core.tensors import Array
 from ...errors import UsageError
+from ...formats.checkpoint import reading
+from ...formats.limits import checked_shape, element_budget
+from ...formats.onnx_data import byte_position, data_file
 
 
 class Graph:
@@ -20,8 +24,11 @@ class Graph:
         self.path = path
         self.proto = _parse(path)
         graph = self.proto.graph
-        _hoist_constants(self.proto)
-        inner = [t for body in [graph, *self.proto.functions] for t in _inner_tensors(body)]
+        with reading(Path(path)):
+            _hoist_constants(self.proto)
+            inner = list(_tensors_beside_initializers(self.proto))
+            for tensor in [*graph.initializer, *inner]:
+                checked_shape(tensor.name, list(tensor.dims), itemsize=1)
         self._data_files = files(path, [*graph.initializer, *inner])
         for tensor in inner:  # a node that runs by itself has no folder to look in
             inline(path, tensor)
@@ -75,13 +82,43 @@ def subgraphs(node: Any) -> list[Any]:
     return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
 
 
+def _tensors_beside_initializers(model: Any) -> Iterator[Any]:
+    """With the main graph's initializers, these are all that can name a data file."""
+    yield from _sparse_parts(model.graph.sparse_initializer)
+    yield from _inner_tensors(model.graph)
+    for function in model.functions:
+        yield from _inner_tensors(function)
+        for default in function.attribute_proto:
+            yield from _attribute_tensors(default)
+
+
 def _inner_tensors(graph: Any) -> Iterator[Any]:
     """The tensors in its nodes' attributes, and in the bodies of an If or a Loop."""
     for node in graph.node:
-        yield from (t for a in node.attribute for t in ([a.t] if a.HasField("t") else a.tensors))
-        for body in subgraphs(node):
-            yield from body.initializer
-            yield from _inner_tensors(body)
+        for attribute in node.attribute:
+            yield from _attribute_tensors(attribute)
+
+
+def _attribute_tensors(attribute: Any) -> Iterator[Any]:
+    def held(one: str, several: str) -> list[Any]:
+        single = [getattr(attribute, one)] if attribute.HasField(one) else []
+        return [*single, *getattr(attribute, several)]
+
+    yield from held("t", "tensors")
+    yield from _sparse_parts(held("sparse_tensor", "sparse_tensors"))
+    for body in held("g", "graphs"):
+        yield from body.initializer
+        yield from _sparse_parts(body.sparse_initializer)
+        yield from _inner_tensors(body)
+
+
+def _sparse_parts(sparse_tensors: Iterable[Any]) -> Iterator[Any]:
+    for sparse in sparse_tensors:
+        # The runtime makes it dense as it loads the graph.
+        shape = checked_shape(sparse.values.name, list(sparse.dims), itemsize=1)
+        element_budget(sparse.ByteSize()).spend(math.prod(shape))
+        yield sparse.values
+        yield sparse.indices
 
 
 def _needs(node: Any) -> Iterator[str]:
@@ -100,6 +137,8 @@ def _parse(path: str) -> Any:
     proto = onnx.ModelProto()
     if os.path.isdir(path):
         raise UsageError(f"onnx:{path} is a folder; name the .onnx file in it")
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device has no end
+        raise UsageError(f"onnx:{path} is not a regular file; name the .onnx file itself")
     with open(path, "rb") as file:
         content = file.read()
     if content.startswith(b"version https://git-lfs"):
@@ -127,7 +166,6 @@ def _hoist_constants(proto: Any) -> None:
 
 
 class _Span(NamedTuple):
-    location: str
     file: str
     offset: int
     length: int | None  # or else to the end of the file
@@ -135,29 +173,16 @@ class _Span(NamedTuple):
 
 def _span(path: str, tensor: Any) -> _Span:
     where = {each.key: each.value for each in tensor.external_data}
-    location = where.get("location", "")
-    if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == "..":
-        raise UsageError(
-            f"onnx:{path} keeps its weights in {location}, outside its folder; save it again "
-            "with its data beside it"
-        )
-    file = os.path.join(os.path.dirname(path), location)
-    return _Span(location, file, int(where.get("offset", 0)), int(where.get("length", 0)) or None)
+    with reading(Path(path)):
+        offset = byte_position(tensor.name, where.get("offset", "0"))
+        length = byte_position(tensor.name, where.get("length", "0"))
+        file = data_file(Path(path), where.get("location", ""), offset + length)
+    return _Span(str(file), offset, length or None)
 
 
 def files(path: str, tensors: Iterable[Any]) -> set[str]:
-    """The files that hold these tensors, each of which must be there and whole."""
-    spans = [_span(path, each) for each in tensors if each.data_location == each.EXTERNAL]
-    for span in spans:
-        if not os.path.isfile(span.file):
-            what = "a link that leads nowhere" if os.path.islink(span.file) else "missing"
-            raise UsageError(
-                f"onnx:{path} keeps its weights in {span.location}, which is {what}; "
-                "put that file beside it, under that name"
-            )
-        if span.offset + (span.length or 0) > os.path.getsize(span.file):
-            raise UsageError(f"onnx:{path}: its data file {span.file} is cut short; copy it again")
-    return {span.file for span in spans}
+    """The files that hold these tensors, each of which must be the graph's own, and whole."""
+    return {_span(path, each).file for each in tensors if each.data_location == each.EXTERNAL}
 
 
 def is_linked(path: str, file: str) -> bool:

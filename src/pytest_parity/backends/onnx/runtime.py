@@ -48,7 +48,7 @@ class Runtime:
         except Exception as error:
             if isinstance(error, UsageError) or not self.graph.has_linked_data():
                 raise
-        # The runtime refuses most links, such as DVC's and git-annex's, so it is given the values.
+        # The runtime refuses hard links, and some of the hub's, so it is given the values.
         return self._rebuilt()
 
     def _why_not(self, error: Exception) -> str:
