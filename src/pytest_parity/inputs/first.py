@@ -18,6 +18,7 @@ from ..errors import UsageError
 from ..phrases import listed
 from ..runners.proxy import remote_function
 from . import samples
+from .given import in_right_kinds
 from .slots import layout, matched
 from .variations import FIRST_PLAIN_ID
 
@@ -93,7 +94,8 @@ def first_input(sides: tuple[Side, Side], given: Any = None, *, every: bool = Fa
     if given is None or texts:
         inputs, origin = _made(sides, [*_shared(sides, every)], texts, every)
     else:
-        inputs, origin = _completed(dict(given), sides), "as given"
+        given = in_right_kinds(given, [side.interface.slots for side in sides])
+        inputs, origin = _completed(given, sides), "as given"
     slots = [_slot_of(name, value) for name, value in inputs.items()]
     pairs = [matched(slots, side.interface.slots) for side in sides]
     for side, own in zip(sides, pairs):

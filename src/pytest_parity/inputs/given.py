@@ -1,0 +1,90 @@
+"""Given numbers in the kind that the models take. A file may write an id as 5.0, or 1.0 as 1."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..backends.conventions import IMPLIED, Slot
+from ..core.roles import role_of
+from ..core.tensors import Array, kind_of
+from ..errors import UsageError
+from .slots import matched
+
+_OTHER_KIND = {"float": "int64", "integer": "float32"}
+_NAME_OF_IDS = re.compile(r"(.*_)?(ids|tokens)")
+
+
+def in_right_kinds(inputs: Mapping[str, Any], sides: Sequence[Sequence[Slot]]) -> dict[str, Any]:
+    """A framework's own tensors stay as they are, since their dtype was chosen in code."""
+    arrays = {name: value for name, value in inputs.items() if _is_numbers(value)}
+    takers = [_takers(arrays, slots) for slots in sides]
+    converted = {
+        name: _in_kind(name, array, [slots[name] for slots in takers if name in slots])
+        for name, array in arrays.items()
+    }
+    return {**inputs, **converted}
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
+
+
+def _takers(arrays: Mapping[str, Array], slots: Sequence[Slot]) -> dict[str, Slot]:
+    """The slot of one side that takes each array: as it is, or else in the other kind."""
+    as_given = [_as_slot(name, array, array.dtype.name) for name, array in arrays.items()]
+    takers = matched(as_given, slots)
+    in_other_kind = [
+        _as_slot(name, array, _OTHER_KIND[kind_of(array.dtype.name)])
+        for name, array in arrays.items()
+        if name not in takers
+    ]
+    free = [slot for slot in slots if slot not in takers.values()]
+    return {**takers, **matched(in_other_kind, free)}
+
+
+def _as_slot(name: str, array: Array, dtype: str) -> Slot:
+    role = role_of(name, dtype, array.shape)
+    return Slot(name, role, array.shape, dtype, required=role not in IMPLIED)
+
+
+def _in_kind(name: str, array: Array, takers: list[Slot]) -> Array:
+    # With no shape, a slot's dtype is only a default. With fewer axes than the array it describes
+    # another use, as where a mask of ones and zeros may also be four axes of floats.
+    declared = [slot for slot in takers if slot.shape and array.ndim <= len(slot.shape)]
+    kinds = {kind_of(slot.dtype) for slot in declared}
+    names = [name, *(slot.name for slot in takers)]
+    named_ids = any(map(_NAME_OF_IDS.fullmatch, names))
+    if array.dtype.kind != "f":
+        takes_floats = kinds == {"float"} and all(_may_fit(array, slot) for slot in declared)
+        return array.astype(np.float32) if takes_floats and not named_ids else array
+    # A graph may take its ids as floats. It is given them so, whichever kind they have here.
+    if named_ids and "integer" in kinds:
+        _require_ids(name, array)
+        return array.astype(np.int64)
+    takes_integers = kinds == {"integer"} or (named_ids and not kinds)
+    # Others may be meant as floats, as a timestep of 0.5 or a soft mask is.
+    return array.astype(np.int64) if takes_integers and _is_whole(array).all() else array
+
+
+def _may_fit(array: Array, slot: Slot) -> bool:
+    """A module's features are a guess from its first layer, which another width shows wrong."""
+    return slot.role != "features" or all(size in array.shape for size in slot.shape if size)
+
+
+def _is_whole(array: Array) -> Array:
+    """Past the digits of its dtype, a float is no longer the integer that was written."""
+    largest = 2.0 ** min(np.finfo(array.dtype).nmant + 1, 53)
+    return np.asarray((array == np.round(array)) & (np.abs(array) < largest))
+
+
+def _require_ids(name: str, array: Array) -> None:
+    others = array[~_is_whole(array)]
+    if others.size:
+        raise UsageError(
+            f"the input {name!r} holds {others[0]}, but the models take ids there; write them "
+            "as integers"
+        )
