@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Literal
 
 from .verdict.causes import Cause
-from .verdict.gaps import Gap
+from .verdict.gaps import OF_COVERAGE, Gap
 from .verdict.policy import Verdict, decide
 
 
@@ -189,6 +189,12 @@ class Check:
     _longest: int = field(default=0, repr=False, compare=False)  # of the tokens that `probe` tried
     # `Parity` gives it the report's wording, on which plain data may not depend.
     _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def _untold(self) -> str:
+        """What a search missed inside the candidate, unless a gap says that."""
+        told = any(gap.kind in OF_COVERAGE for gap in self._unjudged)
+        return "" if told or self.coverage is None else self.coverage.missed
 
     @property
     def differs(self) -> bool:

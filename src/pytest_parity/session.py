@@ -289,7 +289,7 @@ class Parity:
         criteria, claim = Criteria(Tolerance(atol, rtol)), Claim.of_sameness(accept)
         runs = _whole("budget", budget)
         checks = whole(reference, candidate, inputs, criteria, runs, padding_side)
-        return self._keep_all(checks, claim, sys._getframe(1))
+        return self._keep_all(settled(checks, claim), sys._getframe(1))
 
     def weights(
         self,
@@ -320,11 +320,9 @@ class Parity:
         __tracebackhide__ = True
         from .checks.weights import weights
 
-        claim = Claim.of_sameness(accept)
-        check = weights(
-            reference, candidate, key=key, ignore=globs(ignore), rules=rules, atol=atol, rtol=rtol
-        )
-        return self._keep(check, claim)
+        how = {"key": key, "ignore": globs(ignore), "rules": rules, "atol": atol, "rtol": rtol}
+        check = weights(reference, candidate, accept=accept, **how)
+        return self._keep_all([check], sys._getframe(1))[0]
 
     def roundtrip(
         self,
@@ -502,12 +500,12 @@ class Parity:
             check_call(name, call, self._inputs(inputs))
 
     def _keep(self, check: Check, claim: Claim = ON_THESE_INPUTS) -> Check:
-        return self._keep_all([check], claim, sys._getframe(2))[0]
+        return self._keep_all(settled([check], claim), sys._getframe(2))[0]
 
-    def _keep_all(self, checks: list[Check], claim: Claim, caller: FrameType) -> list[Check]:
+    def _keep_all(self, checks: list[Check], caller: FrameType) -> list[Check]:
         location = caller.f_code.co_filename, caller.f_lineno
         kept = []
-        for check in settled(checks, claim):
+        for check in checks:
             kept.append(replace(with_cells(check), location=location, _render=render))
             self.checks.append(kept[-1])
             ledger.note(check.ok)

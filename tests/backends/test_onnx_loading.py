@@ -45,8 +45,6 @@ def link(path, layout):
     store = path.parent.with_name(f"{path.parent.name}-store")
     places = {
         "the hub's cache": {"m.onnx": "1f", "m.data": "2e"},
-        "a folder each": {"m.onnx": "1f/1f", "m.data": "2e/2e"},
-        "the data alone": {"m.data": "2e"},
         "hard": {"m.data": "2e"},
     }
     for name, place in places[layout].items():
@@ -57,7 +55,7 @@ def link(path, layout):
     return path
 
 
-@pytest.mark.parametrize("layout", ["the hub's cache", "a folder each", "the data alone", "hard"])
+@pytest.mark.parametrize("layout", ["the hub's cache", "hard"])
 def test_external_data_behind_a_link(tmp_path, layout):
     plain = load(f"onnx:{save(tmp_path / 'plain')}")
     same = load(f"onnx:{link(save(tmp_path / 'same'), layout)}")

@@ -115,7 +115,8 @@ def test_layers_checks_the_first_blocks_and_says_so(right, wrong, capsys):
         return code, " ".join("".join(capsys.readouterr()).split())
 
     code, said = check("--layers", "2")
-    assert code == 0 and "--layers kept the check to the first 2 blocks" in said
+    assert code == 2 and said.startswith("UNSURE") and "--accept layers" in said
+    assert check("--layers", "2", "--accept", "layers")[0] == 0
     assert "only the first 2 of 3 blocks" in said and "layers.2" not in said
     assert check("--layers", "3")[0] == 1
     code, said = check("--layers", "1", "--candidate-option", "rms_norm_eps=1e-4")

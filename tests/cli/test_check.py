@@ -205,7 +205,8 @@ def test_a_graph_with_a_fixed_length_differs(check):
     Path("export").mkdir()
     export(Logits().eval(), torch.ones(1, 9).long(), "export/free.onnx", {0: "rows", 1: "length"})
     export(Logits().eval(), torch.ones(1, 9).long(), "fixed.onnx", {0: "rows"})
-    assert (result := check("a", "export")).code == 0, result.out
+    ids_alone = "--accept=input:attention_mask", "--accept=input:token_type_ids"
+    assert (result := check("a", "export", *ids_alone)).code == 0, result.out
     result = check("a", "fixed.onnx")
     assert result.code == 1 and "export it as a dynamic axis" in result.text
 

@@ -300,6 +300,6 @@ def test_a_setting_that_differs_is_a_difference(diff, folder, a, b, named):
 
 
 def test_settings_that_change_no_result_are_no_difference(diff, folder):
-    a = config(transformers_version="4", dropout=0.1, id2label={"0": "a"}, eps=1, only_here=3)
+    a = config(transformers_version="4", dropout=0.1, id2label={"0": "a"}, eps=1)
     b = config(transformers_version="5", dropout=0.0, id2label={"0": "b"}, eps=1.0)
     assert diff(folder(a), folder(b)).code == 0

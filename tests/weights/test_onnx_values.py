@@ -111,7 +111,9 @@ def test_scalars_are_paired_by_their_use_whatever_they_are_called(changed, saved
 
 def test_a_float_that_only_one_graph_has_counts_but_an_axis_does_not(changed, diff, saved):
     axis = constant([1], "val_1"), make_node("Squeeze", ["x", "val_1"], ["z"])
-    assert changed(saved(model(*axis)), saved(model())) == []
+    result = diff(saved(model(*axis)), saved(model()))
+    assert not result.pair["differs"] and result.pair["constants"]["only_a"] == ["val_1"]
+    assert [gap["name"] for gap in result.pair["gaps"]] == ["operators"]
     path = saved(model(*scaled(2)))
     assert changed(path, saved(model())) == ["/Constant_output_0"]
     result = diff(path, {"fc.bias": torch.from_numpy(BIAS)})

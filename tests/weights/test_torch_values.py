@@ -238,8 +238,9 @@ def test_a_tensor_that_cannot_be_read_is_never_the_same(diff, saved, tensor, why
 
 
 def test_a_module_in_a_state_dict_is_not_passed_over():
-    (finding, _) = weights(inside(module()), inside(module())).findings
-    assert "'x' was not compared: it is a Linear" in finding.message
+    check = weights(inside(module()), inside(module()))
+    assert check.verdict == "unsure" and not check
+    assert "'x' was not compared: it is a Linear" in check.gaps[0].message
 
 
 def save_distributed(folder, state, shards=2):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
+from pathlib import Path
 from typing import Any, Mapping
 
 from ..core import memory
 from ..core.settings import flattened
 from ..errors import UsageError
+from ..formats.limits import Damaged
+from ..formats.links import file_beside
 
 # Each of these becomes so many Python objects. The deepest published models have 1,000 layers, the
 # widest 2,048 experts in a layer, and the largest classifiers some 30,000 labels.
@@ -36,6 +40,18 @@ def require_sane(spec: str, config: Mapping[str, Any]) -> None:
                 raise UsageError(
                     f"{spec} sets {name} to {largest:,}, and the limit is {limit:,}; mend that"
                 )
+
+
+def require_shards_inside(folder: str) -> None:
+    """A library would follow an index wherever it points."""
+    for index in Path(folder).glob("*.index*.json") if os.path.isdir(folder) else ():
+        try:
+            for shard in set(json.loads(index.read_bytes())["weight_map"].values()):
+                file_beside(index, shard, "shard")
+        except Damaged as error:
+            raise UsageError(f"cannot read {index}: {error}") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            continue  # its loader says what is wrong, if it reads this one
 
 
 def require_room(spec: str, values: int, folder: str | None) -> None:

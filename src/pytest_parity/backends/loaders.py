@@ -15,7 +15,7 @@ from ..core.store import budget_bytes, trim_heap
 from ..errors import UsageError, suggest
 from .protocol import Scheme
 
-IF_TRUSTED = "if you trust it, give --trust-remote-code, or the option trust_remote_code=True"
+IF_TRUSTED = "if you trust it, give the option trust_remote_code=True, or --trust-remote-code"
 NAME_THE_INTERPRETER = (
     "name it with --reference-python or --candidate-python, reference_python= in the marker, or "
     "python= to load()"

@@ -33,7 +33,7 @@ def with_evidence(check: Check, reference: Runner, candidate: Runner) -> Check:
     facts = [
         *((side.label.capitalize(), _side(side)) for side in (reference, candidate)),
         *(("Inputs", f"{name}: {_value(value)}") for name, value in given.items()),
-        *(("Not judged", each) for each in dict.fromkeys(unjudged)),
+        *(("Not judged", each) for each in dict.fromkeys([*unjudged, check._untold])),
     ]
     return replace(check, evidence=tuple(fact for fact in facts if fact[1]))
 

@@ -86,7 +86,7 @@ def _covered(check: Check, result: Result) -> Check:
         is_idle = coverage._never_ran or coverage._muted
         kind = GapKind.PARTLY_RUN if is_idle else GapKind.PARTLY_INSIDE
         return _limited(check, Gap(kind, facts=(share, missed)))
-    return _limited(check, Gap(GapKind.LITTLE_UNSEEN, facts=(missed,))) if missed else check
+    return check
 
 
 def _nothing_inside(why: str) -> Gap:

@@ -150,7 +150,7 @@ def _passed(search: _Search, budget: int) -> Check:
     ]
     closest = (replace(max(c.rows, key=lambda row: row.used or 0), path=n) for n, c in checks)
     first = checks[0][1]
-    gaps = [*_limits(search, budget), *settings_differ(*attempts.sides), *first._unjudged]
+    gaps = [*_limits(search, budget), *settings_differ(*attempts.sides), *_of_every_input(checks)]
     return replace(
         first,
         kind=NAME,
@@ -160,6 +160,13 @@ def _passed(search: _Search, budget: int) -> Check:
         _unjudged=(*gaps, *_unpassed(search), *_unpadded(attempts.given)),
         _longest=_longest(attempts),
     )
+
+
+def _of_every_input(checks: list[tuple[str, Check]]) -> list[Gap]:
+    """The first input's gaps, but that outputs are blank only if they are on every input."""
+    blank = Gap(GapKind.BLANK)
+    always = all(blank in check._unjudged for _, check in checks)
+    return [gap for gap in checks[0][1]._unjudged if always or gap != blank]
 
 
 def _longest(attempts: Attempts) -> int:

@@ -114,7 +114,8 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     ids = _on_texts(encoders, texts, show, among=is_other_fault)
     yield "ids", len(texts), ids
     # A runtime may have no such step, as llama.cpp has none, so this is a difference of its own.
-    if affected := [text for text in texts if text in unnormalised]:
+    affected = [text for text in texts if text in unnormalised]
+    if affected and not ids:
         with following_up():
             said = _on_texts(encoders, affected, show, partial(_only_one_normalises, sides))
         yield "unicode normalisation", len(affected), said

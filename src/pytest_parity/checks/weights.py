@@ -26,6 +26,7 @@ from ..runners.proxy import remote_function
 from ..runners.recordings.scopes import Unrecorded
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap
+from ..verdict.policy import Claim
 from ..weights.accounting import Account, account_for
 from ..weights.aligning import align_checkpoints, align_models
 from ..weights.ambiguities import is_bookkeeping
@@ -39,6 +40,7 @@ from ..weights.rules import Rules
 from .compare import globs, nothing_compared
 from .inventory.loading import loading_gaps
 from .rows import Leaf, judge_leaf
+from .settling import settled
 
 _SIDES = ("reference", "candidate")
 # A file does not say which of its tensors are buffers, but these names do.
@@ -51,7 +53,14 @@ _STATISTICS = (
 )
 
 
-def weights(
+def weights(reference: Any, candidate: Any, *, accept: Any = None, **how: Any) -> Check:
+    """The check with its verdict. It claims that the two are the same, so a gap is no pass."""
+    __tracebackhide__ = True
+    claim = Claim.of_sameness(accept)
+    return settled([compared_weights(reference, candidate, **how)], claim)[0]
+
+
+def compared_weights(
     reference: Any,
     candidate: Any,
     *,

@@ -36,8 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"parity {args.command}: {_in_words(error)}", file=sys.stderr)
         return 2
-    except MemoryError:
-        print(f"parity {args.command}: memory ran out; free some, or try --layers", file=sys.stderr)
+    except MemoryError as error:
+        why = f"memory ran out (MemoryError: {error}); free some, or give smaller inputs"
+        print(f"parity {args.command}: {why}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

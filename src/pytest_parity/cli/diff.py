@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     """The exit code of the verdict. Raises `UsageError` if a checkpoint cannot be read."""
     from ..formats.opening import open_checkpoint
     from ..report.diff_html import diff_page
-    from ..report.diff_text import diff_text
+    from ..report.diff_text import cannot_tell, diff_text
     from ..weights.diff import diff
 
     sources = [args.base, *args.others]
@@ -68,6 +68,8 @@ def run(args: argparse.Namespace) -> int:
         write_sealed(args.html, diff_page(result), "--html")
     show(diff_text(result, everything=args.all))
     _warn_of_idle_filters(args, names)
+    if result["verdict"] == "unsure":
+        print(f"parity diff: {cannot_tell(result)}", file=sys.stderr)
     return EXIT_CODES[result["verdict"]]
 
 

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -84,7 +85,7 @@ def load(source: Any, tensors: dict[str, Callable[[], Any]]) -> Any:
 def checkpoint_files(path: str, subfolder: str, variant: str) -> list[str]:
     """Of a folder, those that its library would load, and none of the others beside them."""
     if not os.path.exists(path):
-        raise SystemExit(f"there is no {path}; check the path")
+        sys.exit(f"there is no {path}; check the path")
     if not os.path.isdir(path):
         return [path]
     if os.path.isdir(os.path.join(path, subfolder)):
@@ -99,7 +100,7 @@ def checkpoint_files(path: str, subfolder: str, variant: str) -> list[str]:
             return [os.path.join(path, os.path.basename(shard)) for shard in sorted(shards)]
     others = [name for name in os.listdir(path) if name.endswith(".safetensors")]
     if len(others) != 1 or variant:
-        raise SystemExit(f"{path} has no checkpoint that a library would load; name its file")
+        sys.exit(f"{path} has no checkpoint that a library would load; name its file")
     return [os.path.join(path, others[0])]
 
 
@@ -111,12 +112,12 @@ def require_free(out: str, sources: list[str], force: bool) -> None:
     has_a_config = os.path.exists(os.path.join(folder, "config.json"))
     # A library would load this file in the place of the source's shards, or of its .bin file.
     if is_source or (beside_source and has_a_config and os.path.basename(out) in CHECKPOINTS):
-        raise SystemExit(f"{out} would take the place of the source; name another folder")
+        sys.exit(f"{out} would take the place of the source; name another folder")
     is_foreign = (
         os.path.exists(out) and header_of(out)[1].get("__metadata__", {}).get("made_by") != MAKER
     )
     if (is_foreign or os.path.exists(f"{out}.index.json")) and not force:
-        raise SystemExit(f"{out} is there already; name another place, or give --force")
+        sys.exit(f"{out} is there already; name another place, or give --force")
 
 
 def header_of(path: str) -> tuple[int, dict[str, Any]]:
@@ -141,7 +142,7 @@ def read_safetensors(path: str) -> dict[str, Callable[[], Any]]:
 
     start, header = header_of(path)
     if not header:
-        raise SystemExit(f"{path} is no safetensors file, or is cut short")
+        sys.exit(f"{path} is no safetensors file, or is cut short")
     header.pop("__metadata__", None)
     return {name: partial(values, start, about) for name, about in header.items()}
 

@@ -108,7 +108,7 @@ class Checkpoint:
     """The kinds of code that it holds beside its weights."""
     unread: list[Unread] = field(default_factory=list)
     data_files: set[Path] = field(default_factory=set)
-    """Of a graph: the files that hold its external data."""
+    """The other files that hold its tensors: a graph's external data, or shards."""
     files: dict[str, int] = field(default_factory=dict)
     """Of a folder: the checkpoints that were read in it, with their counts of tensors."""
     ignored: dict[str, str] = field(default_factory=dict)

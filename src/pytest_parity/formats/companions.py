@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-import json
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +13,8 @@ from ..core.settings import every_difference, flattened
 from ..phrases import listed
 from ..seals import is_as_written
 from ..verdict.gaps import Gap, GapKind
-from .limits import HEADER_BYTES
+from .json_values import read_json
+from .limits import HEADER_BYTES, Damaged
 
 Purpose = Literal["paper", "config", "generation", "tokenizer", "processor", "code", "other"]
 # One side's file by its path within the folder, or None if it has none.
@@ -108,6 +108,6 @@ def _json_in(file: Path | None) -> Any:
     if file is None or file.suffix != ".json" or file.stat().st_size > HEADER_BYTES:
         return None
     try:
-        return json.loads(file.read_bytes())
-    except (ValueError, RecursionError):
+        return read_json(file.read_bytes())
+    except Damaged:
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -20,6 +19,7 @@ from .checkpoint import Beside, Checkpoint, Entry, Unread, digest_of, reading, w
 from .companions import purpose_of
 from .files import LFS_POINTER, read_file, shards_of
 from .foreign import foreign
+from .json_values import read_json
 from .limits import FILES, Damaged
 from .listing import READABLE, UNREADABLE, Listing, sort_files
 from .nested import MODELS, Ambiguous
@@ -110,7 +110,8 @@ def read_folder(
         raise UsageError(f"cannot read {folder.label}: it holds no checkpoint{suffixes}")
     _read_configs(folder, whole, reader)
     whole.beside = Beside(tuple(listing.no_weights), folder.fetch, folder.is_listed)
-    listing.no_weights[:] = [path for path in listing.no_weights if purpose_of(path) == "paper"]
+    if whole.settings:  # it is a model's folder, so its other files are compared
+        listing.no_weights[:] = [path for path in listing.no_weights if purpose_of(path) == "paper"]
     whole.skipped += tuple(_notes(listing))
     if not folder.is_listed:
         whole.skipped += (_NO_LIST,)
@@ -120,8 +121,8 @@ def read_folder(
 def _read_configs(folder: Folder, whole: Checkpoint, reader: _Reader) -> None:
     for path in (path for path in folder.paths if path.rpartition("/")[2] in _CONFIGS):
         try:
-            content = json.loads(folder.fetch(path).read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
+            content = read_json(folder.fetch(path).read_bytes())
+        except (OSError, Damaged) as error:
             whole.unread.append(Unread(path, f"it is not JSON ({error})", reader.digest(path)))
         else:
             whole.settings[path] = content if isinstance(content, dict) else {}

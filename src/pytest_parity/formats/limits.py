@@ -16,6 +16,8 @@ AXES = 32
 TENSOR_BYTES = 2**38
 # The largest models have about 100,000 tensors, and an optimizer keeps three more for each.
 NODES = 2_000_000
+# The graphs of the largest language models have about 50,000 nodes.
+GRAPH_NODES = 500_000
 # A small pickle can describe a vast tree by sharing its branches. A real one may hold its state
 # dict under two names.
 REPEATED_NODES = 250_000

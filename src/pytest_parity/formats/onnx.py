@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import UsageError
 from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, held, reading
 from .dtypes import CODED
-from .limits import NESTING, NODES, Damaged
+from .limits import GRAPH_NODES, NESTING, Damaged
 from .onnx_names import is_data, is_path
 from .onnx_outline import outline_of
 from .onnx_tensors import Tensors
@@ -210,8 +210,8 @@ class _Walk:
 
     def _count(self, spans: list[Span]) -> None:
         self.visited += len(spans)
-        if self.visited > NODES:
-            raise Damaged(f"it holds more than {NODES:,} objects")
+        if self.visited > GRAPH_NODES:
+            raise Damaged(f"it holds more than {GRAPH_NODES:,} objects")
 
 
 def _numbered(name: str, count: int) -> list[str]:

@@ -15,6 +15,7 @@ import numpy as np
 from .. import backends
 from ..core.tensors import Array
 from ..errors import UsageError
+from ..formats.checkpoint import why_unread
 from ..formats.json_values import read_json
 from ..formats.limits import HEADER_BYTES, Damaged
 from ..formats.opening import open_checkpoint
@@ -28,7 +29,7 @@ def read_inputs(source: str | os.PathLike[str]) -> dict[str, Array] | list[str]:
     try:
         inputs = _read(path)
     except (OSError, ValueError, Damaged) as error:
-        why = getattr(error, "strerror", None) or str(error).removeprefix(f"cannot read {path}: ")
+        why = why_unread(error)
         raise UsageError(f"cannot read the inputs in {path} ({why}); give {FORMS}") from None
     if not inputs:
         raise UsageError(f"{path} holds no inputs; give {FORMS}")
@@ -86,7 +87,7 @@ def as_npz(inputs: Mapping[str, Any]) -> bytes:
     """With a place for a seal, in the archive's comment."""
     content = io.BytesIO()
     if texts := [name for name, value in inputs.items() if not backends.is_tensor(value)]:
-        raise UsageError(f"--save-inputs: {texts[0]} is text, which an .npz file does not hold")
+        raise UsageError(f"--save-inputs: {texts[0]} is text; give it to --inputs in a .txt file")
     arrays: Any = {name: backends.export(value).values() for name, value in inputs.items()}
     np.savez(content, **arrays)
     with zipfile.ZipFile(content, "a") as archive:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +26,8 @@ from .slots import layout, matched
 from .variations import FIRST_PLAIN_ID
 
 ROWS = 2
+# Of an input that we make. Two seconds of video at 1080p have fewer.
+MAX_ELEMENTS = 1 << 29
 # For the axes that neither side fixes. Unequal sizes keep the outputs' axes apart.
 FREE_SIZES = {"tokens": 23, "target": 11, "image": 64, "features": 25}
 GIVE_INPUTS = "give --inputs FILE, an .npz or .json file with a tensor under each input's name"
@@ -279,10 +282,15 @@ def _processed(
 
 def _drawn(slot: Slot, rows: int, sides: tuple[Side, Side]) -> Array:
     random = np.random.default_rng(list(slot.name.encode()))
-    if slot.role in ("tokens", "target"):
-        return _tokens(slot, rows, sides, random)
     free = len(samples.speech(0)) if slot.role == "waveform" else FREE_SIZES.get(slot.role, 1)
     shape = rows, *(size or free for size in slot.shape[1:])
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise UsageError(
+            f"{slot.name} is declared with the shape {shape}, and the limit is {MAX_ELEMENTS:,} "
+            f"elements; check the model, or {GIVE_INPUTS}"
+        )
+    if slot.role in ("tokens", "target"):
+        return _tokens(slot, rows, sides, random)
     if slot.role == "waveform":
         return np.stack([np.resize(samples.speech(row), shape[1:]) for row in range(rows)])
     if kind_of(slot.dtype) != "float":

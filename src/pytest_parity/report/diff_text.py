@@ -9,7 +9,7 @@ from ..verdict.gaps import Gap
 from . import diff_words as say
 from .diff_words import Json
 from .gaps import doubt
-from .words import count, wrap
+from .words import count, printable, wrap
 
 # Enough to see a pattern, and a three-way diff still fits a few screens.
 _ROWS = 15
@@ -33,10 +33,19 @@ def diff_text(result: Json, *, everything: bool = False) -> str:
                 lines += ["", f"  {heading}", *(f"  {line}" for line in shown + more)]
         lines += say.unjudged(pair)
     if result["verdict"] == "unsure":
-        unjudged = [Gap.from_json(gap) for pair in result["pairs"] for gap in pair["gaps"]]
-        lines += ["", *wrap("UNSURE: ", doubt(unjudged), "  ")]
+        lines += ["", *wrap("UNSURE: ", doubt(_gaps(result)), "  ")]
     # Names come from files, and must not move the cursor or fail to encode.
     return "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+
+
+def cannot_tell(result: Json) -> str:
+    """One line, for whoever sees only the errors of a command that exits 2."""
+    first = next(gap for gap in _gaps(result) if gap.state == "open")
+    return printable(f"cannot tell whether they are the same: {first.message}; {first.remedy}")
+
+
+def _gaps(result: Json) -> list[Gap]:
+    return [Gap.from_json(gap) for pair in result["pairs"] for gap in pair["gaps"]]
 
 
 def _changed(pair: Json, everything: bool) -> tuple[str, list[str]]:

@@ -15,7 +15,7 @@ def properties(number: int, check: Check) -> Iterator[tuple[str, str]]:
     facts = {
         "name": check.name,
         "ok": str(check.ok).lower(),
-        "verdict": check.verdict,
+        "gaps": " ".join(gap.name for gap in check.gaps if gap.state == "open"),
         "max_diff": None if row.max is None else f"{row.max:.6g}",
         "allowed": words.allowed(row),
     }

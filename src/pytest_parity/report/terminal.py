@@ -161,7 +161,8 @@ def notes(check: Check, *, headed: bool = False) -> list[str]:
         c = check.coverage
         share = f"{percent(c.parameters, c.total_parameters)} of parameters and "
         calls = f"{c.calls:,} of {count(c.total_calls, 'layer call')}"
-        said.insert(0, f"judged {share * bool(c.total_parameters)}{calls}")
+        missed = f" ({check._untold})" if check._untold else ""
+        said.insert(0, f"judged {share if c.total_parameters else ''}{calls}{missed}")
     if check.differs:  # what else was not judged may be why
         said[:0] = gaps.briefly(check.gaps)
     else:

@@ -71,7 +71,6 @@ class GapKind(str, enum.Enum):
     UNCHOSEN = "unchosen"
     ONLY_RUN = "only-run"
     NEITHER_LOADS = "neither-loads"
-    LITTLE_UNSEEN = "little-unseen"
     SAME_CODE = "same-code"
     SPARE = "spare"
     JUDGED_BY_RUNS = "judged-by-runs"
@@ -82,6 +81,9 @@ class GapKind(str, enum.Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+OF_COVERAGE = (GapKind.PARTLY_RUN, GapKind.PARTLY_INSIDE, GapKind.NOTHING_INSIDE)
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,6 @@ HARMLESS = frozenset(
         GapKind.UNCHOSEN,
         GapKind.ONLY_RUN,
         GapKind.NEITHER_LOADS,
-        GapKind.LITTLE_UNSEEN,
         GapKind.SAME_CODE,
         GapKind.SPARE,
         GapKind.JUDGED_BY_RUNS,

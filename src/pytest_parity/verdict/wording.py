@@ -165,7 +165,6 @@ WORDS = {
     GapKind.UNCHOSEN: Words("this input has {0} of {1} never chosen"),
     GapKind.ONLY_RUN: Words("the weights were not compared: {0}"),
     GapKind.NEITHER_LOADS: Words("no {subject} loads, so only its files were compared: {0}"),
-    GapKind.LITTLE_UNSEEN: Words("not judged inside: {0}"),
     GapKind.SAME_CODE: Words("not run, but equal on both sides, which share their code: {0}"),
     GapKind.SPARE: Words("not compared, as inference does without the {side}'s {0}"),
     GapKind.JUDGED_BY_RUNS: Words("only the {side} has {0}, which the runs have judged: {1}"),

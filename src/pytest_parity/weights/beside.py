@@ -85,14 +85,17 @@ def files_between(
             return False
         return path not in as_settings and not named_by(path, ignore)
 
+    def is_missed(by: int) -> bool:
+        """Folders with no config are bare weights. One that is not listed may well have a file."""
+        return bool(configs) and folders[by].is_listed
+
     def fetch_from(index: int) -> Fetch:
         folder = folders[index]
         return lambda path: folder.fetch(path) if path in folder.paths else None
 
     paths = filter(matters, (*folders[0].paths, *folders[1].paths))
     for gap in file_gaps(paths, (fetch_from(0), fetch_from(1)), labels):
-        lacking = folders[1 - labels.index(gap.side)] if gap.kind is GapKind.LONE_FILE else None
-        if lacking is None or lacking.is_listed:  # or it may well have the file
+        if gap.kind is not GapKind.LONE_FILE or is_missed(by=1 - labels.index(gap.side)):
             yield gap
 
 

@@ -10,7 +10,7 @@ from ... import backends
 from ...core.settings import is_metadata
 from ...errors import UsageError
 from ...formats.checkpoint import reading
-from ..loaders import check_options, require_file
+from ..loaders import NAME_THE_INTERPRETER, check_options, require_file
 
 ENVIRONMENT = "parity env DIR llama-cpp-python jinja2"
 
@@ -22,8 +22,7 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     if not backends.importable("llama_cpp"):
         raise UsageError(
             f"{spec}: llama-cpp-python is not installed in {sys.executable}; install the [gguf] "
-            f"extra, which compiles it, or run `{ENVIRONMENT}` and name DIR with reference_python= "
-            "in the marker, or python= to load()"
+            f"extra, which compiles it, or run `{ENVIRONMENT}` and {NAME_THE_INTERPRETER}"
         )
     from .header import read_header
     from .model import GgufModel

@@ -10,7 +10,7 @@ from typing import Any
 
 from ... import backends
 from ...errors import UsageError
-from ..config_limits import require_room, require_sane
+from ..config_limits import require_room, require_sane, require_shards_inside
 from ..hf_folders import HfFolder
 from ..loaders import IF_TRUSTED, check_options, first_line, some
 from .loading import note_loading, size_of
@@ -78,6 +78,7 @@ def load(
         settings.pop("_use_default_values", None)  # which would put a default back
         settings.pop("quantization_config", None)  # a model that is built anew has floats
         folder = os.path.join(target, options.get("subfolder") or "")
+        require_shards_inside(folder)
         if blank or os.path.isdir(folder):
             size = size_of(lambda: kind.from_config(settings))
             require_room(spec, size, None if blank else folder)
@@ -105,6 +106,7 @@ def _require_sane_parts(spec: str, target: str, index: dict[str, Any]) -> None:
     if os.path.isdir(target):
         for part in index:
             require_sane(f"{spec}'s {part}", HfFolder(target).table(f"{part}/{MODEL}"))
+            require_shards_inside(os.path.join(target, part))
 
 
 def _unloaded_in_parts(pipeline: Any, target: str, options: dict[str, Any]) -> list[str]:

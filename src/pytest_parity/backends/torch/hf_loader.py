@@ -12,7 +12,7 @@ from typing import Any, Iterator
 
 from ... import backends
 from ...errors import UsageError
-from ..config_limits import require_room, require_sane
+from ..config_limits import require_room, require_sane, require_shards_inside
 from ..loaders import IF_TRUSTED, check_options, first_line, some
 from . import diffusers_loader, hf_classes
 from .loading import note_cut, note_loading, size_of
@@ -81,6 +81,8 @@ def _of_transformers(
         choice = hf_classes.choose(config, architecture, bool(options.get("trust_remote_code")))
     except UsageError as error:
         raise UsageError(f"{spec}: {error}") from None
+    if not blank:
+        require_shards_inside(os.path.join(target, options.get("subfolder") or ""))
     _require_room(spec, target, choice.loader, config, options, bool(blank))
     if blank:
         return _blank(spec, choice.loader, config, options)

@@ -56,6 +56,8 @@ def with_gaps(runs: Runs, gaps: list[Gap]) -> Check:
 
 
 def _of_all_inputs(check: Check, runs: Runs, more: Sequence[Gap] = ()) -> Check:
-    left_out = (*_OF_ONE_INPUT, GapKind.NARROW_INPUT) if runs.was_probed else _OF_ONE_INPUT
+    left_out = list(_OF_ONE_INPUT)
+    if runs.was_probed and check is runs.search:  # the probe has the last word on these
+        left_out += [GapKind.NARROW_INPUT, GapKind.BLANK]
     kept = [gap for gap in check._unjudged if gap.kind not in left_out]
     return replace(check, _unjudged=tuple(runs.vouched([*more, *kept])))

@@ -22,7 +22,7 @@ from ...phrases import count, listed
 from ...results import Check, Finding, Row
 from ...runners.models import as_model, as_pipeline
 from ...verdict.gaps import Gap, GapKind
-from ..weights import weights
+from ..weights import compared_weights
 from .loading import loading_gaps
 from .reach import READ_WHOLE, Reach
 from .runs import Runs
@@ -67,7 +67,7 @@ def _compared(runs: Runs) -> Check:
     reference, candidate = runs.pair.runners()
     if Capability.WEIGHTS not in reference.can & candidate.can or candidate.quantised:
         raise UsageError("a side does not show them as floats")
-    return weights(reference.models[0].native, candidate.models[0].native, rounding=True)
+    return compared_weights(reference.models[0].native, candidate.models[0].native, rounding=True)
 
 
 def unloaded_weights(side: Side) -> Iterator[Gap]:
