@@ -45,7 +45,10 @@ class _Raised(str):
         return f"raises {self}"
 
 
-def tokenizers(reference: Any, candidate: Any, texts: str | Iterable[str] | None) -> Check:
+def tokenizers(
+    reference: Any, candidate: Any, texts: str | Iterable[str] | None, decodes: bool = True
+) -> Check:
+    """Without `decodes`, the way back from ids to text does not matter."""
     sides = _opened("reference", reference), _opened("candidate", candidate)
     own = [texts] if isinstance(texts, str) else list(texts or ())
     if not all(isinstance(text, str) for text in own):
@@ -57,7 +60,7 @@ def tokenizers(reference: Any, candidate: Any, texts: str | Iterable[str] | None
             f"the reference {_safely(sides[0].encode, 'a')!r} on every text; give a tokenizer, "
             "or a function from text to ids"
         )
-    parts = list(_parts(*sides, every))
+    parts = list(_parts(*sides, every, decodes))
     rows = tuple(
         Row(name, not said, (), "str", (), "str", n, allowed=EXACT)
         if not said
@@ -100,7 +103,7 @@ def _opened(label: str, value: Any) -> Tokenizer:
     return Tokenizer(label, value)
 
 
-def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
+def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str], decodes: bool) -> Iterator[Part]:
     sides = ref, cand
     encoders, show = [side.encode for side in sides], partial(_tokens, sides)
     unnormalised: set[str] = set()
@@ -122,7 +125,7 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     if not ids and (spelt_out := _spelt_out(ref, cand)):
         yield "added tokens", len(spelt_out), [f"the candidate spells out {listed(spelt_out)}"]
     # What follows from other ids is no second fault.
-    trips = ref.decodes and cand.decodes
+    trips = decodes and ref.decodes and cand.decodes
     decoded = [side.round_trip for side in sides]
     if trips and ids:
         with if_recorded():  # a recording has these calls whether or not the ids agree
@@ -131,7 +134,7 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str]) -> Iterator[Part]:
     if trips and not ids:
         said = _on_texts(decoded, texts, among=lambda text: text not in unnormalised)
         yield "round trips", len(texts), said
-    else:
+    elif decodes:
         yield "round trips", len(texts) if trips else 0, []
     yield _equal("special tokens", *_special_ids(sides))
     yield _equal("padding side", *(side.padding_side() for side in sides))

@@ -166,11 +166,11 @@ WORDS = {
     GapKind.ONLY_RUN: Words("the weights were not compared: {0}"),
     GapKind.NEITHER_LOADS: Words("no {subject} loads, so only its files were compared: {0}"),
     GapKind.SAME_CODE: Words("not run, but equal on both sides, which share their code: {0}"),
-    GapKind.SPARE: Words("not compared, as inference does without the {side}'s {0}"),
+    GapKind.SPARE: Words("not compared, as a port needs no copy of the {side}'s {0}"),
     GapKind.JUDGED_BY_RUNS: Words("only the {side} has {0}, which the runs have judged: {1}"),
     GapKind.UNUSED_WEIGHTS: Words("the {side}'s checkpoint also holds {0}, which it does not use"),
     GapKind.HARMLESS_SETTING: Words("the configs differ in {0}, to no effect"),
-    GapKind.NO_SUCH_THING: Words("only the {side} has {0}, as the {other} has no place for that"),
+    GapKind.NO_SUCH_THING: Words("not compared, as only the {side} has {0}"),
     GapKind.IDLE_ACCEPT: Words("there was nothing to accept as {0}"),
 }
 

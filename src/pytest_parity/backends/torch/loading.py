@@ -18,11 +18,22 @@ SAMPLE, CAST = 16, 2**-7
 def note_loading(model: Any, report: Mapping[str, Any]) -> list[str]:
     """From the library's own report. Returns the weights that were left at random."""
     mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
-    unloaded = sorted([*report["missing_keys"], *mismatched])
+    unloaded = sorted({*report["missing_keys"], *mismatched}.difference(computed_weights(model)))
     _record(model).update(
         unloaded=_samples(model, unloaded), unused=sorted(report["unexpected_keys"])
     )
     return unloaded
+
+
+def computed_weights(model: Any) -> tuple[str, ...]:
+    """The parameters that a library's code fills, so that a checkpoint need not hold them."""
+    sinusoids = (
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if "Sinusoid" in type(module).__name__
+        for name, _ in module.named_parameters(recurse=False)
+    )
+    return (*sinusoids, *(getattr(model, "_keys_to_ignore_on_save", None) or ()))
 
 
 def note_cut(model: Any, kept_blocks: int, depths: Mapping[str, int]) -> None:

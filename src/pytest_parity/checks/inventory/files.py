@@ -10,6 +10,7 @@ from ...formats.companions import Purpose, file_gaps, purpose_of
 from ...formats.folders import local_folder
 from ...formats.listing import sort_files
 from ...inputs.first import Side
+from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
 
 # Where a folder cannot be listed, as on the hub, it is asked for those that libraries look for.
@@ -50,15 +51,18 @@ def unread_files(sides: tuple[Side, Side], compared: Collection[Purpose]) -> Ite
         is_a_part = bool(folder) and (purpose != "other" or path.endswith(_WEIGHTS))
         return is_a_part or purpose in (*_ALWAYS_ACCOUNTED, *compared)
 
-    listed = [path for side in sides for path in _listed(side)]
-    paths = [path for path in (*listed, *_ASKED_FOR, *_OF_PREPROCESSING) if not is_accounted(path)]
+    present = [path for side in sides for path in _listed(side)]
+    paths = [path for path in (*present, *_ASKED_FOR, *_OF_PREPROCESSING) if not is_accounted(path)]
     labels = sides[0].label, sides[1].label
-    is_export = any(each.is_export for each in shipments)
-    for gap in file_gaps(paths, (sides[0].file, sides[1].file), labels):
-        if gap.kind is GapKind.LONE_FILE and is_export:
-            yield Gap(GapKind.NO_SUCH_THING, gap.subject, gap.side, gap.facts)
-        else:
-            yield gap
+    gaps = list(file_gaps(paths, (sides[0].file, sides[1].file), labels))
+    if not any(each.is_export for each in shipments):
+        yield from gaps
+        return
+    # An export is one file, so nothing is missing from the folder in which it lies.
+    yield from (gap for gap in gaps if gap.kind is not GapKind.LONE_FILE)
+    for label in labels:
+        if lone := [gap.facts[0] for gap in gaps if gap.side == label]:
+            yield Gap(GapKind.NO_SUCH_THING, side=label, facts=(listed(lone, 2),))
 
 
 def _listed(side: Side) -> list[str]:

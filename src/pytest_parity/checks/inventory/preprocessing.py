@@ -21,7 +21,8 @@ from .settings import gap_of
 
 # A piece of a vocabulary that is a plain word, with the mark of a space before it or none.
 _WORD = re.compile(r"([\u0120\u2581]?)([A-Za-z]{2,})")
-WORDS_TO_A_TEXT = 2000
+WORDS_TO_A_TEXT = 60  # under the shortest limit that a tokenizer warns of
+_OF_DECODING = re.compile(r"\w+\.(decoder\.|clean_up_)")
 
 
 @dataclass
@@ -52,15 +53,19 @@ def _tokenizers(sides: tuple[Side, Side], found: Preprocessing) -> None:
         _on_one_side(sides, "tokenizer", (bool(ref), bool(cand)), found)
         return
     found.compared.add("tokenizer")
+    # An exported encoder gives vectors, so nothing turns its tokens back into text.
+    is_export = any(side.shipment.is_export for side in sides)
+    decodes = not (is_export and any(side.interface.task == "features" for side in sides))
     for name in sorted(ref.keys() & cand.keys()):
         texts, differing = [], []
         if name != "tokenizer" or not _have_one_tokenizer_file(sides):
             settings = [side.tokenizer_settings(name) for side in sides]
             differing = _differing(name, *settings) if all(settings) else []
+            differing = [each for each in differing if decodes or not _OF_DECODING.match(each.name)]
             # Only the words of its vocabulary are sure to need each of a tokenizer's merges.
             if differing or not all(settings):
                 texts = _words_of(ref[name])
-        check = tokenizers(ref[name], cand[name], texts)
+        check = tokenizers(ref[name], cand[name], texts, decodes)
         if check.differs and name == "tokenizer":
             check = _as_stored(sides, check, texts)
         found.checks.append(check if name == "tokenizer" else replace(check, name=name))

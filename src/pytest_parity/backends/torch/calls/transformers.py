@@ -20,6 +20,7 @@ from ...shipments import Code, Shipment
 from ..code import code_of
 from ..configs import config
 from ..hf_loader import source_of
+from ..loading import computed_weights
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 _TASKS = {"ConditionalGeneration": "Seq2SeqLM", "LMHead": "CausalLM"}
@@ -203,7 +204,7 @@ class Transformers(Convention):
             deployed=settings,
             spare_outputs=tuple(outputs),
             spare_weights=tuple(weights),
-            computed_weights=tuple(model._keys_to_ignore_on_save or ()),
+            computed_weights=computed_weights(model),
         )
 
     def code(self) -> Code:
