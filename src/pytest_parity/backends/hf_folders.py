@@ -83,7 +83,9 @@ class HfFolder:
     def stages(self) -> dict[str, str]:
         """Of sentence-transformers: the class of each stage after the model, by its folder."""
         listed = self.json("modules.json")
-        stages = [each for each in listed if isinstance(each, dict)] if listed else []
+        if not isinstance(listed, list):
+            return {}
+        stages = [each for each in listed if isinstance(each, dict)]
         return {str(s["path"]): str(s.get("type")) for s in stages if s.get("path")}
 
     def pooling(self) -> deployed.Deployed:

@@ -131,9 +131,10 @@ class Pair:
         spare = {name for side in self.sides for name in side.interface.spare}
         tensors = _tensors(ref), _tensors(cand)
         routes = pair_outputs(*tensors, same_task, spare, by_shape=self._may_guess())
-        for name in ref.keys() - tensors[0].keys():
-            is_plain = name in cand and name not in tensors[1]
-            if is_plain and not (opaque_type(ref[name]) or opaque_type(cand[name])):
+        for name in (name for name in ref if name in cand):
+            is_plain = name not in tensors[0] or name not in tensors[1]
+            is_taken = any(route[0] == name for own in routes for route in own.values())
+            if is_plain and not (is_taken or opaque_type(ref[name]) or opaque_type(cand[name])):
                 routes[0][name or "output"] = routes[1][name or "output"] = Route(name)
         if routes[0]:
             return routes

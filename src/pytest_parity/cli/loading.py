@@ -63,6 +63,7 @@ def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec
 
 def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
     """The model, which lives as long as `stack`, and its loader's warnings."""
+    from ..backends.loaders import first_line
     from ..runners.runner import RunError
     from ..runners.specs import unload
 
@@ -72,7 +73,14 @@ def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
         model, said = spec.under(Path.cwd()).load()
     except (UsageError, WorkerError) as error:
         raise UsageError(f"the {side}: {error}") from None
-    except Exception as error:  # the code of a factory
+    except Exception as error:
+        if spec.scheme != "py":  # a library raises whatever the code that reads a bad field does
+            why = f"{type(error).__name__}: {first_line(error)}"
+            raise UsageError(
+                f"the {side}: {spec} did not load ({why}); check its config, its files and the "
+                "options"
+            ) from None
+        # The user's own code, in which the line matters.
         raise UsageError(f"the {side}, {spec}, raised:\n{RunError(side, error)}") from None
     stack.callback(unload, model)
     return model, said

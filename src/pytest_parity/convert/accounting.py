@@ -17,7 +17,7 @@ from ..core.thresholds import BUDGET
 from ..errors import UsageError
 from ..inputs.first import Side
 from ..report import gaps
-from ..report.terminal import body
+from ..report.terminal import body, gist
 from ..results import Check
 from ..verdict.gaps import GapKind
 from ..verdict.policy import Claim
@@ -70,6 +70,6 @@ def _refusal(checks: Sequence[Check]) -> str:
     failed = [replace(check, notes=(), coverage=None) for check in checks if not check.ok]
     lead = f"the outputs agree, but that does not make the target the source, {UNWRITTEN}:"
     if any(check.differs for check in failed):
-        return "\n".join([lead, *body(failed, in_python=False)])
+        return "\n".join([lead, gist(failed), *body(failed, in_python=False)])
     open_gaps = [gap for check in failed for gap in check.gaps]
     return "\n".join([lead, *gaps.section(open_gaps, in_python=False)])

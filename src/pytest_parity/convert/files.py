@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..runners.proxy import remote_function
 from ..weights.live import Live
 from ..weights.mapping import WeightMap
 from ..weights.matching import match
-from ..weights.terms import Term, assembled
+from ..weights.terms import Term, assembled, stack
 from .script import saved_names, terms_of
 from .standalone import write_safetensors
 
@@ -43,7 +43,7 @@ def in_the_file(source: Live, path: str) -> tuple[dict[str, Term], list[str]]:
             if name not in file.entries and weight.persistent
         ]
         spare = [entry for name, entry in file.entries.items() if name not in source.weights]
-        return _as_terms(moved, spare), list(file.entries)
+        return _as_stacks(moved, spare), list(file.entries)
 
 
 def saved_as(found: WeightMap) -> SavedAs:
@@ -74,21 +74,39 @@ def _of_stacks(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Ter
     """As `_as_terms`, and then the rest from the members of stacks, such as experts."""
     terms = _as_terms(wanted, given)
     members, reads = [], {}
-    for stack in (entry for entry in given if len(entry.shape) > 2):
-        for index, values in enumerate(stack.load()):
-            members.append(held(f"{stack.name}.{index}", values, stack.dtype))
-            reads[members[-1].name] = Term.read(stack.name, stack.shape)[index]
+    for whole in given:
+        for index, member in enumerate(_members(whole)):
+            members.append(member)
+            reads[member.name] = Term.read(whole.name, whole.shape)[index]
     rest = _as_terms([entry for entry in wanted if entry.name not in terms], members)
     for name, term in rest.items():
         terms[name] = term.rewritten(lambda step: reads[step.how] if step.op == "read" else None)
     return terms
 
 
+def _as_stacks(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Term]:
+    """As `_as_terms`, and then the rest as stacks, of which each member is such a term."""
+    terms = _as_terms(wanted, given)
+    stacks = {whole.name: _members(whole) for whole in wanted if whole.name not in terms}
+    parts = _as_terms([member for members in stacks.values() for member in members], given)
+    for name, members in stacks.items():
+        if members and all(member.name in parts for member in members):
+            terms[name] = stack([parts[member.name] for member in members])
+    return terms
+
+
+def _members(whole: Entry) -> list[Entry]:
+    values = whole.load() if len(whole.shape) > 2 else ()
+    return [held(f"{whole.name}.{n}", member, whole.dtype) for n, member in enumerate(values)]
+
+
 def _as_terms(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Term]:
     """The `wanted` tensors that can be cut out of the `given` ones, or joined from them."""
     reads = [{e.name: Term.read(e.name, e.shape) for e in side} for side in (wanted, given)]
     views: dict[str, dict[Term, Term]] = defaultdict(dict)
-    for pair in match(list(wanted), list(given), unstack=False).pairs if wanted and given else ():
+    # An entry's own view would make an array of a term, before any other is taken.
+    left, right = ([replace(e, view=lambda whole: whole) for e in side] for side in (wanted, given))
+    for pair in match(left, right, unstack=False).pairs if left and right else ():
         with suppress(TypeError, ValueError, AttributeError):  # a view that a term cannot follow
             own, other = (
                 _viewed(entry, terms) for entry, terms in zip((pair.left, pair.right), reads)

@@ -97,9 +97,20 @@ def load(
         raise UsageError(
             f"{spec} did not load ({first_line(error)}); check its files and the options"
         ) from error
+    if unloaded and _is_hollow(model) and "device_map" not in options:
+        raise UsageError(
+            f"{spec} has no values for {some(unloaded)}, so it cannot run; mend the names in its "
+            "checkpoint"
+        )
     if unloaded:
         warnings.append(f"{spec} has no values for {some(unloaded)}: left at random")
     return model
+
+
+def _is_hollow(model: Any) -> bool:
+    """diffusers leaves a weight that it finds no values for on the meta device."""
+    parts = getattr(model, "components", {"": model}).values()
+    return any(w.is_meta for part in parts for w in getattr(part, "parameters", list)())
 
 
 def _require_sane_parts(spec: str, target: str, index: dict[str, Any]) -> None:
