@@ -1,0 +1,1 @@
+"""Tiny seeded models, each saved with all the files that a published one ships."""
