@@ -1,0 +1,145 @@
+"""Values that the libraries accept, for the fields whose type does not suggest another."""
+
+from __future__ import annotations
+
+ACTIVATIONS = ["gelu", "relu", "silu"]
+TRUNCATION = {"direction": "Left", "max_length": 32, "strategy": "LongestFirst", "stride": 0}
+PADDING = {
+    "strategy": "BatchLongest",
+    "direction": "Left",
+    "pad_to_multiple_of": 8,
+    "pad_id": 0,
+    "pad_type_id": 0,
+    "pad_token": "<pad>",
+}
+
+# By a pattern of the field's name. The first that matches counts.
+BY_NAME: dict[str, list] = {
+    "dtype": ["bfloat16", "float16"],
+    "transformers_version": ["4.57.1"],
+    "_diffusers_version": ["0.30.0"],
+    "*_side": ["left", "right"],
+    # Models
+    "*_act": ACTIVATIONS,
+    "*act_fn": ACTIVATIONS,
+    "*activation": ACTIVATIONS,
+    "activation_function": ACTIVATIONS,
+    "feed_forward_proj": ["relu", "gated-gelu", "gated-silu"],
+    "rope_type": ["default", "linear", "dynamic"],
+    "problem_type": ["single_label_classification", "multi_label_classification", "regression"],
+    "summary_type": ["cls_index", "last", "mean"],
+    "vision_feature_select_strategy": ["default", "full"],
+    "feat_extract_norm": ["layer", "group"],
+    "ctc_loss_reduction": ["sum", "mean"],
+    # Tokenizers
+    "version": ["1.1"],
+    "backend": ["tokenizers", "sentencepiece"],
+    "truncation": [TRUNCATION],
+    "padding": [PADDING],
+    "normalizer": [{"type": "NFKC"}],
+    "behavior": ["Isolated", "Removed", "MergedWithNext"],
+    "prepend_scheme": ["first", "always", "never"],
+    "replacement": ["_"],
+    "*prefix": ["##", "@@"],
+    "end_of_word_suffix": ["</w>", ""],
+    "errors": ["replace", "ignore"],
+    "model_input_names": [["input_ids"]],
+    "language": ["de"],
+    "target_lang": ["deu"],
+    "task": ["translate"],
+    # Processors
+    "resample": [0, 2, 3],
+    # Diffusers
+    "beta_schedule": ["linear", "scaled_linear", "squaredcos_cap_v2"],
+    "prediction_type": ["epsilon", "v_prediction"],
+    "timestep_spacing": ["leading", "trailing", "linspace"],
+    "trained_betas": [[0.005] * 1000],
+    "latents_mean": [[0.1, -0.2, 0.3, 0.0]],
+    "latents_std": [[1.1, 0.9, 1.3, 0.8]],
+    "addition_embed_type": ["text"],
+    "attention_type": ["default", "gated"],
+    "class_embed_type": ["timestep"],
+    "cross_attention_norm": ["layer_norm"],
+    "encoder_hid_dim_type": ["text_proj"],
+    "resnet_time_scale_shift": ["default", "scale_shift"],
+    "time_embedding_type": ["positional", "fourier"],
+    "reverse_transformer_layers_per_block": [[1, 1]],
+    "feature_extractor": [["transformers", "CLIPImageProcessor"]],
+    "image_encoder": [["transformers", "CLIPVisionModelWithProjection"]],
+    "safety_checker": [["stable_diffusion", "StableDiffusionSafetyChecker"]],
+}
+
+# For a field that is null or empty, by a pattern of its name. Any other is taken for a flag.
+WHEN_UNSET: dict[str, object] = {
+    "*_token_id": 5,
+    "*suppress_tokens": [20, 21],
+    "*special_tokens": ["<extra>"],
+    "*dropout": 0.1,
+    "*_factor": 0.1,
+    "*_dim": 16,
+    "*_size": 16,
+    "num_*": 2,
+    "n_*": 16,
+}
+
+# The class or the kind that a porter might name in place of another.
+NEIGHBOURS = {
+    # Architectures
+    "llama": "mistral",
+    "mistral": "llama",
+    "gpt2": "gpt_bigcode",
+    "t5": "mt5",
+    "bert": "roberta",
+    "vit": "deit",
+    "llava": "vipllava",
+    "clip_vision_model": "siglip_vision_model",
+    "clip_text_model": "siglip_text_model",
+    "whisper": "speech_to_text",
+    "wav2vec2": "hubert",
+    "CLIPTextModel": "CLIPTextModelWithProjection",
+    # Tokenizers, and their steps
+    "TokenizersBackend": "GPT2Tokenizer",
+    "Wav2Vec2CTCTokenizer": "Speech2TextTokenizer",
+    "A": "B",
+    "B": "A",
+    "NFC": "NFKC",
+    "Lowercase": "NFC",
+    "BertNormalizer": "Lowercase",
+    "BertPreTokenizer": "Whitespace",
+    "WhitespaceSplit": "Whitespace",
+    "RobertaProcessing": "BertProcessing",
+    "TemplateProcessing": "BertProcessing",
+    "Split": "Punctuation",
+    "Metaspace": "Whitespace",
+    "ByteLevel": "Whitespace",
+    "Sequence": "ByteLevel",
+    "Replace": "Strip",
+    "Strip": "Fuse",
+    "Fuse": "ByteFallback",
+    "ByteFallback": "Fuse",
+    "BPE": "WordLevel",
+    "WordPiece": "WordLevel",
+    "Unigram": "BPE",
+    # Processors
+    "ViTImageProcessor": "DeiTImageProcessor",
+    "CLIPImageProcessor": "BitImageProcessor",
+    "LlavaProcessor": "LlavaNextProcessor",
+    "WhisperProcessor": "Wav2Vec2Processor",
+    "Wav2Vec2Processor": "Wav2Vec2BertProcessor",
+    "WhisperFeatureExtractor": "Wav2Vec2FeatureExtractor",
+    "Wav2Vec2FeatureExtractor": "WhisperFeatureExtractor",
+    # Diffusers
+    "StableDiffusionPipeline": "StableDiffusionImg2ImgPipeline",
+    "DDIMScheduler": "PNDMScheduler",
+    "AutoencoderKL": "VQModel",
+    "UNet2DConditionModel": "UNet2DModel",
+    "UNetMidBlock2DCrossAttn": "UNetMidBlock2D",
+    "DownEncoderBlock2D": "AttnDownEncoderBlock2D",
+    "UpDecoderBlock2D": "AttnUpDecoderBlock2D",
+    "DownBlock2D": "CrossAttnDownBlock2D",
+    "CrossAttnDownBlock2D": "DownBlock2D",
+    "UpBlock2D": "CrossAttnUpBlock2D",
+    "CrossAttnUpBlock2D": "UpBlock2D",
+    "diffusers": "transformers",
+    "transformers": "diffusers",
+}
