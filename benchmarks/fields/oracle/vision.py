@@ -57,6 +57,9 @@ def use_vision_language_model(folder: Path) -> Results:
     yield "forward", model(**batch)
     two_pictures = processor.apply_chat_template(_long_chat(), **tensors)
     yield "a chat with two pictures", two_pictures
+    for prompting in (False, True):
+        as_text = processor.apply_chat_template(_long_chat(), add_generation_prompt=prompting)
+        yield "chat as text", as_text
     yield "forward, two pictures", model(**two_pictures)
     # Picture tokens are added last, and stand for nothing without a picture.
     long_ids = random_ids(processor.tokenizer.vocab_size, 1, 2 * LONG)
