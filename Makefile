@@ -72,11 +72,13 @@ examples: install .envs/ludwig/.installed ## Run every example
 	$(PYTEST) examples --ignore examples/ludwig
 	OMP_NUM_THREADS=1 .envs/ludwig/bin/python -m pytest --parity examples/ludwig
 
-score: install .envs/libraries/.installed ## Score the faults, the zoo, mutants, probe and conversions
+score: install .envs/libraries/.installed ## Score the faults, the zoo, mutants, probe, fields and conversions
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.faults
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.mutants --aside --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.hidden
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fields --jobs $(JOBS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fields --aside --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --probe --variant kernel --jobs $(JOBS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo.mlx
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo.gguf

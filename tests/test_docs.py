@@ -23,7 +23,11 @@ from pytest_parity.plugin import pytest_addoption
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FOLDERS = ("examples", "fixtures", "benchmarks")
-PAGES = [*MANUAL, *(page for each in FOLDERS for page in sorted(ROOT.glob(f"{each}/*/README.md")))]
+PAGES = [
+    *MANUAL,
+    ROOT / "CHANGELOG.md",
+    *(page for each in FOLDERS for page in sorted(ROOT.glob(f"{each}/*/README.md"))),
+]
 FENCE = re.compile(r"^ *```(?P<language>\w*)\n(?P<code>.*?)^ *```$", re.MULTILINE | re.DOTALL)
 NOT_PYTHON = {"", "text", "console", "sh", "yaml", "toml", "ini", "json"}
 # The lines of a report that hold no figure, and so are the same on every machine.

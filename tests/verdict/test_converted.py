@@ -68,13 +68,16 @@ def test_labels_that_the_target_lacks(cli, convert):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"kind": "mixtral", "num_local_experts": 3, "num_hidden_layers": 2}, {"kind": "gpt_neox"}], ids=str
+    "settings",
+    [{"kind": "mixtral", "num_local_experts": 3, "num_hidden_layers": 2}, {"kind": "gpt_neox"}],
+    ids=str,
 )
 def test_tensors_have_the_names_that_save_pretrained_gives(cli, convert, settings):
     convert(config_alone(saved("a", decoder(**settings))))
     script("a", "again")
     assert_equal("out/model.safetensors", "a/model.safetensors")
     assert_equal("again/model.safetensors", "a/model.safetensors")
+    assert "np.stack" not in Path("convert.py").read_text().partition("def rules")[0]
 
 
 @pytest.mark.parametrize("variant", [None, "ema"])

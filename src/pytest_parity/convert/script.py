@@ -133,7 +133,11 @@ def script_of(found: WeightMap, files: Files | None = None) -> str:
 
     every = _as_saved(terms_of(found, keys), files.target_terms)
     weights |= {key: weights[term.sources[0]] for key, term in files.target_terms.items()}
-    terms = {key: term.rewritten(from_the_file) for key, term in every.items() if term is not None}
+    terms = {
+        key: term.rewritten(from_the_file).simplified()
+        for key, term in every.items()
+        if term is not None
+    }
     needed = {name for term in terms.values() for name in term.sources}
     groups: dict[str, list[str]] = defaultdict(list)
     for key, name in aliases.items():

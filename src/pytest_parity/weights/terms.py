@@ -134,6 +134,22 @@ class Term:
             else new
         )
 
+    def simplified(self) -> Term:
+        """A part that is taken out of a join is the very part that was put in."""
+        term = replace(self, args=tuple(arg.simplified() for arg in self.args))
+        joined = term.args[0] if term.op == "index" and len(term.how) == 1 else None
+        if joined is None or joined.op not in ("stack", "concatenate") or joined.how != 0:
+            return term
+        (taken,), start = term.how, 0
+        for place, part in enumerate(joined.args):
+            if joined.op == "stack" and taken == place:
+                return part
+            if joined.op == "concatenate":
+                if taken == (start, start + len(part), None):
+                    return part
+                start += len(part)
+        return term
+
     def values(self, read: Callable[[str], Array]) -> Any:
         given, how = [arg.values(read) for arg in self.args], self.how
         steps: dict[str, Callable[[], Any]] = {
