@@ -182,13 +182,16 @@ def test_one_expert_of_a_fused_stack_is_compared(folder, tmp_path):
     ]
 
 
-def test_an_importance_matrix_passes_with_a_caveat(folder, reference, tmp_path):
+def test_an_importance_matrix_is_a_gap(folder, reference, tmp_path):
     (text := tmp_path / "text.txt").write_text("The channels that matter are kept. " * 40)
     tool, matrix = LLAMA / "bin" / "llama-imatrix", tmp_path / "matrix.gguf"
     command = [tool, "-m", file(folder), "-f", text, "-o", matrix, "-c", "64", "--no-ppl"]
     subprocess.run(command, check=True, capture_output=True)
-    check = bisect(reference, port(gguf_files.quantised(file(folder), "Q2_K", "--imatrix", matrix)))
+    candidate = port(gguf_files.quantised(file(folder), "Q2_K", "--imatrix", matrix))
+    check = bisect(reference, candidate)
     assert check and "importance matrix" in check.caveats[0]
+    first, *_ = Parity().check(reference, candidate, budget=0)
+    assert first.verdict == "unsure" and [gap.name for gap in first.gaps] == ["rounding"]
 
 
 def test_a_tolerance_is_for_the_port_as_it_is(folder, reference):

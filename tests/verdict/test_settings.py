@@ -68,6 +68,43 @@ def test_a_classifier_that_answers_otherwise(cli, differs, change, name):
     differs(f"setting:{name}")
 
 
+def test_a_classifier_whose_labels_have_other_numbers(cli, unsure):
+    a, b = twins(bert("BertForSequenceClassification", id2label={0: "no", 1: "yes"}))
+    edit(a / "config.json", label2id={"no": 0, "yes": 1})
+    edit(b / "config.json", label2id={"no": 1, "yes": 0})
+    unsure([a, b], "setting:label2id")
+
+
+class TestADtype:
+    def test_that_casts_the_same_checkpoint(self, cli, check, unsure):
+        a, b = twins(decoder())
+        edit(b / "config.json", dtype="bfloat16")
+        unsure([a, b], "setting:dtype")
+        assert check(a, b, "--candidate-option=dtype=float32").code == 0
+
+    def test_that_was_saved_or_asked_for_is_a_port(self, cli, check):
+        a, b = twins(decoder())
+        assert check(a, b, "--candidate-option=dtype=bfloat16").code == 0
+        assert check(a, saved("c", decoder().bfloat16())).code == 0
+
+
+def test_a_head_that_no_class_in_the_config_claims(cli, check, unsure):
+    for folder in twins(bert("BertForSequenceClassification")):
+        edit(folder / "config.json", drop=["architectures"])
+    assert check("a", "b").accepts == ["head"]
+    option = 'architectures=["BertForSequenceClassification"]'
+    assert check("a", "b", "--reference-option", option, "--candidate-option", option).code == 0
+
+
+def test_an_end_token_that_the_generation_config_overrules(cli, check):
+    a, b = twins(decoder())
+    edit(b / "config.json", eos_token_id=9)
+    assert check(a, b).code == 0
+    for folder in (a, b):
+        (folder / "generation_config.json").unlink()
+    assert check(a, b).code == 1
+
+
 @pytest.mark.slow
 def test_an_autoencoder_with_another_scaling_factor(cli, differs):
     edit(twins(autoencoder())[1] / "config.json", scaling_factor=0.13025)
@@ -149,6 +186,24 @@ class TestPreprocessing:
         saved("a", decoder(), byte_tokenizer(chat_template=template))
         saved("b", decoder(), byte_tokenizer(chat_template=template.replace("TOOLS", "")))
         unsure(["a", "b"], "setting:tokenizer.chat_template")
+
+    def test_a_comment_in_a_template_is_harmless(self, cli, check):
+        template = "{{ messages[-1].content }}"
+        saved("a", decoder(), byte_tokenizer(chat_template=template))
+        saved("b", decoder(), byte_tokenizer(chat_template="{#- Why. -#}\n" + template))
+        assert check("a", "b").code == 0
+
+    def test_an_unknown_token_that_no_text_can_need_is_harmless(self, cli, check):
+        a, b = twins(decoder(), byte_tokenizer())
+        model = json.loads((b / "tokenizer.json").read_text())["model"]
+        edit(b / "tokenizer.json", model=model | {"unk_token": "<s>", "fuse_unk": True})
+        assert check(a, b).code == 0
+
+    def test_an_added_token_that_is_spelt_out(self):
+        adding, plain = byte_tokenizer([("z", "q")]), byte_tokenizer([("z", "q")])
+        adding.add_tokens(["<image>"])
+        check = Parity().tokenizers(adding, plain)
+        assert [finding.accept for finding in check.findings] == ["tokenizer:added-tokens"]
 
     def test_a_folder_that_lost_its_tokenizer(self, cli, unsure):
         pair = saved("a", decoder(), byte_tokenizer()), saved("b", decoder())

@@ -7,40 +7,40 @@ import re
 import zlib
 from typing import Any, Iterator, Mapping
 
-from ..core.settings import flattened
+from ..core.settings import flattened, is_switched_off
 
 # A tokenizer's attributes that change what it returns, beside those that its texts are tried for.
 _TOKENIZER = (
-    "chat_template",
-    "clean_up_tokenization_spaces",
     "extra_special_tokens",
     "model_input_names",
     "pad_token_type_id",
+    "special_tokens_map",
     "split_special_tokens",
 )
-# The flags that byte-level steps share, but that this step of a tokenizer never reads.
+# The fields that a step of a tokenizer stores, but never reads.
 _UNREAD = re.compile(
     r"decoder\.(.*\.)?(add_prefix_space|trim_offsets|use_regex)|pre_tokenizer\.(.*\.)?trim_offsets"
-    r"|post_processor\.(.*\.)?use_regex"
+    r"|post_processor\.(.*\.)?use_regex|post_processor\.(.*\.)?special_tokens\..*\.id"
 )
-# With each switch of a processor off, these have no effect.
-_SWITCHED = {
-    "do_resize": ("size", "resample", "crop_pct"),
-    "do_center_crop": ("crop_size",),
-    "do_rescale": ("rescale_factor",),
-    "do_normalize": ("image_mean", "image_std"),
-    "do_pad": ("pad_size",),
-}
+# A processor hands these on from its tokenizer's files, which the tokenizer's own call does not.
+_HANDED_ON = ("max_length", "pad_to_multiple_of", "padding_side", "stride", "truncation")
+_CODING = re.compile(r"_?(batch_)?(en|de)code.*|_?tokenize|__call__|convert_tokens_to_string")
+_FOR_UNKNOWN_TEXT = ("unk_token", "fuse_unk", "byte_fallback")
 _CLASS_NAMES = re.compile(r"\w+_(type|class)|auto_map")
 
 
 def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
     """With the steps of its pipeline, if the `tokenizers` library runs it."""
     settings = {name: _plain(getattr(tokenizer, name, None)) for name in _TOKENIZER}
+    settings["chat_template"] = _without_comments(getattr(tokenizer, "chat_template", None))
+    settings["clean_up_tokenization_spaces"] = _cleans_up(tokenizer)
+    settings["tokenizer_class"] = _class_with_own_code(tokenizer)
     try:
         stated = json.loads(tokenizer.backend_tokenizer.to_str())
     except Exception:  # it has none, or one with a step in Python
-        return flattened(settings)
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        states = {str(number): token.__getstate__() for number, token in added.items()}
+        return flattened({**settings, "added_tokens": states})
     for name in ("version", "padding", "truncation"):  # each call sets the last two
         stated.pop(name, None)
     stated["added_tokens"] = {each["content"]: each for each in stated.get("added_tokens", ())}
@@ -48,6 +48,9 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
         for token in stated["added_tokens"].values():
             token.pop("normalized", None)
     model = stated.get("model", {})
+    if model.get("type") == "BPE":
+        for name in _unneeded(stated):
+            model.pop(name, None)
     if "merges" in model:  # older releases write a pair as one string
         model["merges"] = [m if isinstance(m, str) else " ".join(m) for m in model["merges"]]
     for name in {"vocab", "merges"} & model.keys():
@@ -59,16 +62,65 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
 def processor_settings(processor: Any) -> dict[str, Any]:
     """Without those of the tokenizer and the processors that it holds."""
     stated = json.loads(processor.to_json_string())
-    stated["chat_template"] = getattr(processor, "chat_template", None)
+    stated["chat_template"] = _without_comments(getattr(processor, "chat_template", None))
     held = {name for name, part in vars(processor).items() if hasattr(part, "save_pretrained")}
-    off = {name for on, names in _SWITCHED.items() if stated.get(on) is False for name in names}
-    return flattened(
-        {
-            name: value
-            for name, value in stated.items()
-            if name not in held | off and not _CLASS_NAMES.fullmatch(name)
-        }
-    )
+    settings = {
+        name: value
+        for name, value in stated.items()
+        if not (name in held or is_switched_off(name, stated) or _CLASS_NAMES.fullmatch(name))
+    }
+    if "tokenizer" in held:  # no run goes through such a processor, so its class must match
+        settings["processor_class"] = type(processor).__name__
+        stored = processor.tokenizer.init_kwargs
+        settings.update({name: stored[name] for name in _HANDED_ON if stored.get(name)})
+        settings["padding_side"] = processor.tokenizer.padding_side
+    return flattened(settings)
+
+
+def _without_comments(template: Any) -> Any:
+    """Jinja's own lexer finds them, and takes away the spaces that they ask to strip."""
+    if not isinstance(template, str):
+        return _plain(template)
+    try:
+        import jinja2
+
+        tokens = jinja2.Environment(trim_blocks=True, lstrip_blocks=True).lex(template)
+        return "".join(text for _, kind, text in tokens if not kind.startswith("comment"))
+    except Exception:  # it is then compared as it stands
+        return template
+
+
+def _cleans_up(tokenizer: Any) -> bool:
+    """Whether its flag acts, since some releases pass over it for some kinds of vocabulary."""
+    if not getattr(tokenizer, "clean_up_tokenization_spaces", False):
+        return False
+    ids = tokenizer.encode("a , b . c ? d ! it 's")
+    return bool(tokenizer.decode(ids) != tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def _class_with_own_code(tokenizer: Any) -> str | None:
+    """Most classes only set the steps up, and those are compared. Some also encode or decode."""
+    for kind in type(tokenizer).__mro__:
+        is_base = kind.__module__.startswith("transformers.tokenization_")
+        if not is_base and any(map(_CODING.fullmatch, vars(kind))):
+            return re.sub("Fast$", "", kind.__name__)
+    return None
+
+
+def _unneeded(stated: dict[str, Any]) -> tuple[str, ...]:
+    """The fields for unknown text, where a vocabulary can spell every byte."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    model = stated["model"]
+    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        return ()
+    steps = _flat(stated.get("pre_tokenizer"), "")
+    is_byte_level = any(value == "ByteLevel" for _, value in steps)
+    if is_byte_level and all(piece in model["vocab"] for piece in ByteLevel.alphabet()):
+        return _FOR_UNKNOWN_TEXT
+    if model.get("byte_fallback") and all(f"<0x{n:02X}>" in model["vocab"] for n in range(256)):
+        return "unk_token", "fuse_unk"
+    return ()
 
 
 def _flat(value: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -9,19 +9,30 @@ import functools
 import hashlib
 import inspect
 from types import CodeType, FunctionType, MethodType
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Collection, Iterable
 
 # A table of functions, such as those for each kind of rope, is far smaller than this.
 LARGEST_TABLE = 200
+# In these Python lists a class's own fields, which reads none of a config's.
+_LISTS_OF_FIELDS = ("__match_args__", "__static_attributes__", "__slots__")
 _PLAIN = (bool, int, float, str, bytes, type(None))
+
+# For a function, the names that it is known to look up elsewhere than in a model's config.
+PassedOver = Callable[[FunctionType], Collection[str]]
 
 
 class Reader:
     """It enters only the code of `packages`, and no class for which `is_apart` is true."""
 
-    def __init__(self, packages: Iterable[str], is_apart: Callable[[type], bool]) -> None:
+    def __init__(
+        self,
+        packages: Iterable[str],
+        is_apart: Callable[[type], bool],
+        passed_over: PassedOver = lambda function: (),
+    ) -> None:
         self.names: set[str] = set()
         self._packages, self._is_apart = set(packages), is_apart
+        self._passed_over = passed_over
         self._facts: set[str] = set()
         self._seen: dict[int, Any] = {}  # which keeps each alive, so that no id comes twice
 
@@ -53,13 +64,16 @@ class Reader:
             return items if len(items) <= LARGEST_TABLE else []
         if isinstance(value, type):
             is_ours = package_of(value) in self._packages and not self._is_apart(value)
-            return [*vars(value).values(), *value.__bases__] if is_ours else []
+            members = [each for name, each in vars(value).items() if name not in _LISTS_OF_FIELDS]
+            return [*members, *value.__bases__] if is_ours else []
         if inspect.ismodule(value):
             return []
         return [type(value), inspect.getattr_static(value, "__wrapped__", None)]
 
     def _function(self, function: FunctionType) -> list[Any]:
+        unmentioned = set(self._passed_over(function)) - self.names
         mentioned = self._code(function.__code__)
+        self.names -= unmentioned
         reached = [function.__globals__.get(name) for name in sorted(mentioned)]
         for module in [each for each in reached if inspect.ismodule(each)]:  # as in `utils.rotate`
             if module.__name__.partition(".")[0] in self._packages:

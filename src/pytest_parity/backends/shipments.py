@@ -15,6 +15,7 @@ class Loading(NamedTuple):
     # Where only the first blocks were loaded: how many, and each stack's full depth by its setting.
     kept_blocks: int = 0
     depths: dict[str, int] = {}  # noqa: RUF012
+    is_guessed: bool = False  # its config names no class, so it was loaded with no head
 
 
 class Shipment(NamedTuple):
@@ -26,6 +27,7 @@ class Shipment(NamedTuple):
     no_place_for: tuple[str, ...] = ()  # the roles of inputs that its library never takes
     branches: tuple[str, ...] = ()  # the steps of a graph that run only one of their bodies
     unfed_cache: tuple[str, ...] = ()  # inputs of a cache that no output is known to fill
+    precision: str = ""  # the dtype that it runs in, where its config may choose that
     # Its folder, if it has one: a path or a hub name, and the subfolders that were loaded.
     address: str = ""
     on_disk: bool = False

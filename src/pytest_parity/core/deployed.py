@@ -54,8 +54,8 @@ _POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"
 _LATENT_DEFAULTS = {"shift_factor": 0.0, "latents_mean": None, "latents_std": None}
 
 
-def generation(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a generation config."""
+def generation(stated: Mapping[str, Any], pads_with_end: bool = True) -> dict[str, Any]:
+    """Of a generation config. The usual `generate` pads with the end token, if it has no other."""
     acting = {
         name: value
         for name, value in stated.items()
@@ -66,6 +66,7 @@ def generation(stated: Mapping[str, Any]) -> dict[str, Any]:
     ends = list(ends) if isinstance(ends, (list, tuple)) else [ends]
     if ends:
         settings["eos_token_id"] = ends[0] if len(ends) == 1 else sorted(ends, key=str)
+    if ends and pads_with_end:
         settings.setdefault("pad_token_id", ends[0])
     if "max_new_tokens" in settings:  # which takes the other's place
         del settings["max_length"]

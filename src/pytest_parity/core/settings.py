@@ -26,6 +26,16 @@ _ABSENT = object()
 SHOWN, CONTEXT = 40, 12
 # These kinds of rope change their frequencies once an input is longer than they were trained on.
 _ROPE_BY_LENGTH = ("dynamic", "longrope", "su")
+# By each switch of a processor or a scheduler, the fields that do nothing while it is off.
+_SWITCHED = {
+    "do_resize": ("size", "resample", "crop_pct"),
+    "do_center_crop": ("crop_size",),
+    "do_rescale": ("rescale_factor",),
+    "do_normalize": ("image_mean", "image_std"),
+    "do_pad": ("pad_size",),
+    "clip_sample": ("clip_sample_range",),
+    "thresholding": ("dynamic_thresholding_ratio", "sample_max_value"),
+}
 # GGUF's keys, after the name of the architecture, with their names in other libraries.
 _GGUF = {
     "rope.freq_base": "rope_theta rotary_emb_base",
@@ -93,6 +103,12 @@ def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def is_inert(name: str) -> bool:
     return any(_INERT.search(part) for part in name.split("."))
+
+
+def is_switched_off(name: str, config: Mapping[str, Any]) -> bool:
+    holder, dot, leaf = name.rpartition(".")
+    switches = (switch for switch, fields in _SWITCHED.items() if leaf in fields)
+    return any(config.get(holder + dot + switch) is False for switch in switches)
 
 
 def counterparts(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:

@@ -16,6 +16,7 @@ class GapKind(str, enum.Enum):
 
     # Weights
     UNLOADED = "unloaded"
+    HEAD = "head"
     UNREACHED = "unreached"
     LONE_WEIGHT = "lone-weight"
     OTHER_VALUES = "other-values"

@@ -26,6 +26,10 @@ WORDS = {
         "the {side}'s checkpoint has no values for {0}, which its loader left at random",
         "mend the names in the checkpoint, or load it as the class that it was saved from",
     ),
+    GapKind.HEAD: Words(
+        "the {side}'s config names no class, so its checkpoint's {0} went unused",
+        "name the class, as in --{side}-option 'architectures=[\"CLASS\"]'",
+    ),
     GapKind.UNREACHED: Words(
         "no run reached the {side}'s {subject}, and the two sides do not share its code",
         "give inputs that reach it",

@@ -15,7 +15,7 @@ from torch import nn
 
 from ...core.settings import is_inert
 from ..configs import fields_of
-from ..reading_code import Reader, digest_of, package_of
+from ..reading_code import PassedOver, Reader, digest_of, package_of
 from ..shipments import Code
 from .tensors import export
 
@@ -29,7 +29,12 @@ _FOR_TRAINING = ((nn.Embedding, "padding_idx"), (nn.modules.dropout._DropoutNd, 
 DEPTH = 3
 
 
-def code_of(root: Any, parts: Iterable[Any] = (), machinery: Iterable[type] = ()) -> Code:
+def code_of(
+    root: Any,
+    parts: Iterable[Any] = (),
+    machinery: Iterable[type] = (),
+    passed_over: PassedOver = lambda function: (),
+) -> Code:
     """`parts` are what a pipeline holds. `machinery` are a library's base classes.
 
     Those load, save and train every model, so a method of theirs counts only if it is called.
@@ -44,7 +49,7 @@ def code_of(root: Any, parts: Iterable[Any] = (), machinery: Iterable[type] = ()
     def is_apart(kind: type) -> bool:
         return issubclass(kind, nn.Module) or kind in classes or kind.__name__.endswith("Config")
 
-    running, building = Reader(packages, is_apart), Reader(packages, is_apart)
+    running, building = Reader(packages, is_apart, passed_over), Reader(packages, is_apart)
     for kind in own:
         for name, member in vars(kind).items():
             if name in _CONSTRUCTORS:
@@ -167,6 +172,8 @@ def _described(value: Any, read: set[str], shared: set[int], depth: int) -> Any:
         code = getattr(value, "__code__", None)
         literals = [each for each in code.co_consts if not inspect.iscode(each)] if code else []
         return getattr(value, "__qualname__", ""), code and code.co_code, literals, held
+    if hasattr(value, "convert_tokens_to_ids"):
+        return None  # a tokenizer is compared on texts, and by its own settings
     if hasattr(value, "__dict__") and not inspect.ismodule(value):
         return _state(value, read, shared, depth - 1)
     return type(value).__name__

@@ -15,7 +15,7 @@ from ...errors import UsageError
 from ..config_limits import require_room, require_sane, require_shards_inside
 from ..loaders import IF_TRUSTED, check_options, first_line, some
 from . import diffusers_loader, hf_classes
-from .loading import note_cut, note_loading, size_of
+from .loading import note_cut, note_guess, note_loading, size_of
 
 _HUB_OPTIONS = (
     "revision",
@@ -93,6 +93,8 @@ def _of_transformers(
     if unloaded := note_loading(model, report):
         warnings.append(f"{spec} has no values for {some(unloaded)}: left at random")
     built, unused = type(model).__name__, report["unexpected_keys"]
+    if architecture is None:
+        note_guess(model)
     if layers is not None:
         note_cut(model, layers, depths)
         if layers < (total := max(depths.values())):

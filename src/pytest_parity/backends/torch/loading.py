@@ -36,6 +36,10 @@ def computed_weights(model: Any) -> tuple[str, ...]:
     return (*sinusoids, *(getattr(model, "_keys_to_ignore_on_save", None) or ()))
 
 
+def note_guess(model: Any) -> None:
+    _record(model)["is_guessed"] = True
+
+
 def note_cut(model: Any, kept_blocks: int, depths: Mapping[str, int]) -> None:
     _record(model).update(kept_blocks=kept_blocks, depths=dict(depths), unused=[])
 
@@ -44,7 +48,7 @@ def loading_of(model: Any) -> Loading:
     """Of every module in it. A weight that has been given values since counts as loaded."""
     unloaded: list[str] = []
     unused: list[str] = []
-    kept_blocks, depths = 0, {}
+    kept_blocks, depths, is_guessed = 0, {}, False
     for path, module in model.named_modules():
         record, prefix = vars(module).get(_ATTRIBUTE, {}), f"{path}." if path else ""
         then = record.get("unloaded", {})
@@ -52,9 +56,10 @@ def loading_of(model: Any) -> Loading:
             if len(now) == len(then[name]) and np.allclose(now, then[name], CAST, equal_nan=True):
                 unloaded.append(prefix + name)
         unused += [prefix + name for name in record.get("unused", ())]
+        is_guessed |= "is_guessed" in record
         if "kept_blocks" in record:
             kept_blocks, depths = record["kept_blocks"], record["depths"]
-    return Loading(tuple(unloaded), tuple(unused), kept_blocks, depths)
+    return Loading(tuple(unloaded), tuple(unused), kept_blocks, depths, is_guessed)
 
 
 def size_of(build: Callable[[], Any]) -> int:

@@ -18,4 +18,5 @@ def loading_gaps(loading: Loading, label: str, weights: Iterable[str]) -> Iterat
     if depth > loading.kept_blocks:
         yield Gap(GapKind.LAYERS, facts=(str(loading.kept_blocks), str(depth)))
     if loading.unused:
-        yield Gap(GapKind.UNUSED_WEIGHTS, side=label, facts=(listed(list(loading.unused), 3),))
+        kind = GapKind.HEAD if loading.is_guessed else GapKind.UNUSED_WEIGHTS
+        yield Gap(kind, side=label, facts=(listed(list(loading.unused), 3),))

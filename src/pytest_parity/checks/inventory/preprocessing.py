@@ -58,7 +58,7 @@ def _tokenizers(sides: tuple[Side, Side], found: Preprocessing) -> None:
     decodes = not (is_export and any(side.interface.task == "features" for side in sides))
     for name in sorted(ref.keys() & cand.keys()):
         texts, differing = [], []
-        if name != "tokenizer" or not _have_one_tokenizer_file(sides):
+        if not _have_the_same_files(sides, name):
             settings = [side.tokenizer_settings(name) for side in sides]
             differing = _differing(name, *settings) if all(settings) else []
             differing = [each for each in differing if decodes or not _OF_DECODING.match(each.name)]
@@ -73,7 +73,7 @@ def _tokenizers(sides: tuple[Side, Side], found: Preprocessing) -> None:
             found.gaps += map(gap_of, differing)
 
 
-def _have_one_tokenizer_file(sides: tuple[Side, Side]) -> bool:
+def _have_the_same_files(sides: tuple[Side, Side], tokenizer: str) -> bool:
     """Two releases may build other steps from the same files, and only texts can judge that."""
     if sides[0].interface.library != sides[1].interface.library:
         return False
@@ -82,12 +82,16 @@ def _have_one_tokenizer_file(sides: tuple[Side, Side]) -> bool:
     names = (
         *FILES,
         "merges.txt",
+        "tokenizer.model",
+        "spiece.model",
+        "sentencepiece.bpe.model",
         "special_tokens_map.json",
         "added_tokens.json",
         "chat_template.jinja",
     )
-    files = [(sides[0].file(name), sides[1].file(name)) for name in names]
-    return all(are_alike(a, b) if a and b else a == b for a, b in files)
+    folder = f"{tokenizer}/" if tokenizer in sides[0].shipment.parts else ""
+    files = [(sides[0].file(folder + name), sides[1].file(folder + name)) for name in names]
+    return any(map(any, files)) and all(are_alike(a, b) if a and b else a == b for a, b in files)
 
 
 def _words_of(tokenizer: Any) -> list[str]:

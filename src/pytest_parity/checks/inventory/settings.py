@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from ...backends.shipments import Code
 from ...core.deployed import deployed_differences
-from ...core.settings import Difference, differences, is_length, lone_fields
+from ...core.settings import Difference, differences, is_length, is_switched_off, lone_fields
 from ...inputs.first import Side
 from ...phrases import listed
 from ...results import Check, Finding, Row
 from ...verdict.gaps import Gap, GapKind, accept_name
+from .precision import recast
 from .runs import Runs
 
 NAME = "settings"
@@ -56,12 +58,36 @@ def setting_gaps(runs: Runs, acting: Iterable[Difference], folded: bool) -> Iter
             harmless.append(difference.name)
         else:
             yield gap_of(difference)
+    yield from map(gap_of, recast(runs.pair.sides))
+    if not any(name.startswith(("id2label", "label2id")) for name in known):
+        yield from map(gap_of, _numbers_of_labels(runs.pair.sides))
     if harmless:
         yield Gap(GapKind.HARMLESS_SETTING, facts=(listed(harmless),))
 
 
 def gap_of(difference: Difference) -> Gap:
     return Gap(GapKind.SETTING, difference.name, facts=difference.values)
+
+
+def _numbers_of_labels(sides: tuple[Side, Side]) -> Iterator[Difference]:
+    """No library reads the whole of `label2id`, but the programs that use a classifier do."""
+    if not all("labels" in side.shipment.deployed for side in sides):
+        return
+    ref, cand = (_label_numbers(side.interface.settings) for side in sides)
+    for label in {**ref, **cand}:
+        if ref.get(label) != cand.get(label):
+            yield Difference("label2id", {label: ref.get(label)}, {label: cand.get(label)})
+            return
+
+
+def _label_numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that the library makes up where a config names none."""
+    numbers = {}
+    for name, number in settings.items():
+        table, _, label = name.partition(".")
+        if table == "label2id" and label not in ("", f"LABEL_{number}"):
+            numbers[label] = number
+    return numbers
 
 
 def _is_missed(lone: Difference, sides: tuple[Side, Side]) -> bool:
@@ -88,6 +114,8 @@ def _is_harmless(difference: Difference, runs: Runs, folded: bool) -> bool:
         lengths = [value for value in difference[1:] if value is not None]
         if all(type(value) is int and value < runs.longest for value in lengths):
             return True  # an input passed it, and the two agreed
+    if all(is_switched_off(difference.name, side.interface.settings) for side in runs.pair.sides):
+        return True
     return _is_unread(difference.name, runs.pair.sides)
 
 

@@ -8,14 +8,14 @@ from typing import Any
 from ....core import deployed
 from ....core.settings import flattened
 from ...conventions import Convention, Interface, Slot, slots_of
-from ...hf_folders import HfFolder
+from ...hf_folders import HfFolder, with_defaults
 from ...outputs import values_in
 from ...preprocessors import processor_settings
 from ...shipments import Code, Shipment
 from ..code import code_of
 from ..configs import config
 from ..hf_loader import source_of
-from .transformers import machinery_of
+from .transformers import machinery_of, not_of_a_config
 
 # The side of an image or a latent. A model of any real size takes other sizes than its own.
 MAX_SIDE = 32
@@ -41,7 +41,7 @@ class _Diffusers(Convention):
         loaders = [k for k in type(self.model).__mro__ if ".loaders." in k.__module__]
         bases = [diffusers.ModelMixin, diffusers.DiffusionPipeline, diffusers.SchedulerMixin]
         bases += [diffusers.ConfigMixin, *loaders, *machinery_of(transformers)]
-        code = code_of(self.model, parts, bases)
+        code = code_of(self.model, parts, bases, not_of_a_config)
         return code._replace(read_in_runs=(*code.read_in_runs, *_READ_BY_PIPELINES))
 
 
@@ -137,6 +137,7 @@ class DiffusersPipeline(_Diffusers):
             tables.setdefault(name, {})["_class_name"] = type(part).__name__
             if hasattr(part, "to_json_string") and not hasattr(part, "config"):
                 tables[name].update(processor_settings(part))
+            tables[name].update(self._overridden(name, tables[name]))
         # Its own config names its parts, beside options such as `force_zeros_for_empty_prompt`.
         tables.update(
             {k: v for k, v in self.model.config.items() if k not in self.model.components}
@@ -163,6 +164,17 @@ class DiffusersPipeline(_Diffusers):
 
     def tokenizers(self) -> dict[str, Any]:
         return {name: part for name, part in self._parts().items() if "tokenizer" in name}
+
+    def _overridden(self, part: str, loaded: dict[str, Any]) -> dict[str, Any]:
+        """A pipeline may overrule its scheduler's file, which still acts when that loads alone."""
+        folder = self.folder()
+        file = f"{part}/scheduler_config.json"
+        stored = folder.table(file) if folder and "scheduler" in part else {}
+        if stored.get("_class_name") != loaded["_class_name"]:  # the user has put in another
+            return {}
+        alone = with_defaults(stored) or stored
+        overruled = (name for name in alone if name in loaded and alone[name] != loaded[name])
+        return {f"stored.{name}": alone[name] for name in overruled if not name.startswith("_")}
 
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in self.model.components.items() if part is not None}

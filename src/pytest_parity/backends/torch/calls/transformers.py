@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ..code import code_of
 from ..configs import config
 from ..hf_loader import source_of
 from ..loading import computed_weights
+from ..tensors import dtype_name
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 _TASKS = {"ConditionalGeneration": "Seq2SeqLM", "LMHead": "CausalLM"}
@@ -44,6 +46,13 @@ _OF_PRETRAINING_ON_SOUND = [
 ]
 # `generate` and the pipelines read these in a model's config.
 _READ_IN_GENERATING = ("is_encoder_decoder", "task_specific_params", "prefix")
+_OF_A_GENERATION_CONFIG = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
 
 
 class Transformers(Convention):
@@ -187,7 +196,9 @@ class Transformers(Convention):
         model, shipment = self.model, super().shipment()
         settings = dict(shipment.deployed)
         if model.can_generate():
-            settings["generation"] = deployed.generation(model.generation_config.to_dict())
+            is_usual = type(model).generate.__qualname__ == "GenerationMixin.generate"
+            stated = model.generation_config.to_dict()
+            settings["generation"] = deployed.generation(stated, pads_with_end=is_usual)
         if deployed.has_labels(self._task().title()):
             settings["labels"] = deployed.labels(vars(model.config))
         outputs, weights = list(_ON_THE_WAY), list(_FOR_TRAINING)
@@ -202,6 +213,7 @@ class Transformers(Convention):
             weights += ["quantizer", "project_*"]
         return shipment._replace(
             deployed=settings,
+            precision=dtype_name(model.dtype),
             spare_outputs=tuple(outputs),
             spare_weights=tuple(weights),
             computed_weights=computed_weights(model),
@@ -210,7 +222,9 @@ class Transformers(Convention):
     def code(self) -> Code:
         import transformers
 
-        code = code_of(self.model, machinery=machinery_of(transformers))
+        code = code_of(
+            self.model, machinery=machinery_of(transformers), passed_over=not_of_a_config
+        )
         outside = _READ_IN_GENERATING if self.model.can_generate() else ()
         return code._replace(read_in_runs=(*code.read_in_runs, *outside))
 
@@ -223,6 +237,15 @@ class Transformers(Convention):
 
 def machinery_of(transformers: Any) -> tuple[type, ...]:
     return transformers.PreTrainedModel, transformers.GenerationMixin
+
+
+def not_of_a_config(function: FunctionType) -> tuple[str, ...]:
+    """Code that generates takes these from the generation config, and a warning changes nothing."""
+    module = str(function.__globals__.get("__name__"))
+    if not module.startswith("transformers."):
+        return ()
+    is_apart = ".generation" in module or function.__name__.startswith("warn_")
+    return _OF_A_GENERATION_CONFIG if is_apart else ()
 
 
 def _setting(name: str, *configs: Any) -> Any:
