@@ -113,6 +113,12 @@ def test_the_folder_generates_and_tokenises_as_the_source_does(cli, convert, che
     assert (result := check("a", "out")).code == 0 and "tokenizers" in result.out, result.said
 
 
+def test_the_target_adds_no_end_token_that_the_source_lacks(cli, convert, check):
+    source = saved("a", decoder(bos_token_id=None, eos_token_id=None))
+    convert(config_alone(source, eos_token_id=2))
+    assert check("a", "out").code == 0
+
+
 def test_settings_for_generation_in_the_targets_config_are_kept(cli, convert):
     wanted = {"num_beams": 4, "forced_bos_token_id": 7, "no_repeat_ngram_size": 3}
     convert(config_alone(saved("a", bart()), **wanted))

@@ -60,6 +60,7 @@ def test_the_same_way_to_generate_in_other_words(cli, check):
     ("change", "name"),
     [
         ({"id2label": {0: "good", 1: "LABEL_1"}}, "id2label.0"),
+        ({"sbert_ce_default_activation_function": "torch.nn.Sigmoid"}, "activation_fn"),
         ({"problem_type": "multi_label_classification"}, "problem_type"),
     ],
 )
@@ -88,10 +89,11 @@ class TestADtype:
         assert check(a, saved("c", decoder().bfloat16())).code == 0
 
 
-def test_a_head_that_no_class_in_the_config_claims(cli, check, unsure):
+def test_a_head_that_no_class_in_the_config_claims(cli, check):
     for folder in twins(bert("BertForSequenceClassification")):
         edit(folder / "config.json", drop=["architectures"])
     assert check("a", "b").accepts == ["head"]
+    assert check(saved("c", bert("BertForSequenceClassification")), "b").code == 0
     option = 'architectures=["BertForSequenceClassification"]'
     assert check("a", "b", "--reference-option", option, "--candidate-option", option).code == 0
 
@@ -217,6 +219,15 @@ class TestPreprocessing:
         assert check("a", "b").code == 0
         saved("b", byte_tokenizer(bos_token="<s>", add_bos_token=True))
         assert check("a", "b").code == 1
+
+    def test_a_step_that_only_the_file_beside_a_graph_has(self, cli, unsure):
+        model = bert("BertForSequenceClassification")
+        tokenizer = tf.BertTokenizer({"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "hello": 4})
+        saved("a", model, tokenizer)
+        file = saved("b", model.config, tokenizer) / "tokenizer.json"
+        exported("b/model.onnx", model, lambda out: out.logits, BERT_INPUTS, ["logits"])
+        edit(file, normalizer=json.loads(file.read_text())["normalizer"] | {"lowercase": False})
+        unsure(["a", "b"], "file:tokenizer")
 
     def test_the_processor_of_a_tower_that_was_given_no_picture(self, cli, check):
         a, b = twins(llava(), tf.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16))

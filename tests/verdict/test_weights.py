@@ -7,7 +7,18 @@ import torch
 import transformers as tf
 from torch import nn
 
-from fixtures.folders import autoencoder, bart, decoder, edit, llava, rewrite, saved, trained, twins
+from fixtures.folders import (
+    autoencoder,
+    bart,
+    bert,
+    decoder,
+    edit,
+    llava,
+    rewrite,
+    saved,
+    trained,
+    twins,
+)
 from pytest_parity import Parity, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*left at random")
@@ -34,6 +45,16 @@ def test_a_weight_that_both_lack_in_every_block_is_one_gap(cli, unsure):
     for folder in twins(decoder(num_hidden_layers=2)):
         rewrite(folder, without("up_proj.weight"))
     unsure(["a", "b"], "unloaded:model.layers.N.mlp.up_proj")
+
+
+def test_a_head_that_both_lack_is_a_gap_whatever_was_drawn_before(cli):
+    saved("a", bert())
+    edit("a/config.json", architectures=["BertForSequenceClassification"])
+    models = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        models.append(load("hf:a"))
+    assert torch.equal(*(model.classifier.weight for model in models))
 
 
 def test_a_copy_is_still_unloaded_and_a_model_that_was_filled_is_not(cli):

@@ -17,7 +17,7 @@ from .. import backends
 from ..core.roles import Role, role_of
 from ..core.tensors import Array, Tensor, kind_of
 from ..errors import UsageError
-from .hf_folders import HfFolder
+from .hf_folders import PROCESSOR_FILES, HfFolder
 from .local import held_by
 from .outputs import values_in
 from .preprocessors import processor_settings, tokenizer_settings
@@ -135,6 +135,10 @@ class Convention:
 
     def stored_tokenizer(self) -> Any:
         """Just as its file describes it, where its library may build another from that."""
+        folder = self.folder()
+        with suppress(UsageError):
+            return folder and folder.loaded("PreTrainedTokenizerFast", ("tokenizer.json",))
+        return None
 
     def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
         """Images or speech as the model's own processor gives them, if it has one."""
@@ -156,7 +160,7 @@ class Convention:
         name = "image_processor" if role == "image" else "feature_extractor"
         found = {name: folder.processor(for_images=role == "image")}
         with suppress(UsageError):  # its files are then compared as they are
-            joint = folder.loaded("AutoProcessor", ("processor_config.json",))
+            joint = folder.loaded("AutoProcessor", PROCESSOR_FILES)
             found["processor"] = joint if hasattr(joint, "tokenizer") else None
         return {name: processor_settings(each) for name, each in found.items() if each is not None}
 

@@ -40,7 +40,9 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
     except Exception:  # it has none, or one with a step in Python
         added = getattr(tokenizer, "added_tokens_decoder", {})
         states = {str(number): token.__getstate__() for number, token in added.items()}
-        return flattened({**settings, "added_tokens": states})
+        # It still looks for a token whose number another has since taken.
+        sought = sorted(getattr(tokenizer, "_added_tokens_encoder", ()))
+        return flattened({**settings, "added_tokens": states, "tokens_looked_for": sought})
     for name in ("version", "padding", "truncation"):  # each call sets the last two
         stated.pop(name, None)
     stated["added_tokens"] = {each["content"]: each for each in stated.get("added_tokens", ())}

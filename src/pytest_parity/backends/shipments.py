@@ -27,6 +27,8 @@ class Shipment(NamedTuple):
     no_place_for: tuple[str, ...] = ()  # the roles of inputs that its library never takes
     branches: tuple[str, ...] = ()  # the steps of a graph that run only one of their bodies
     unfed_cache: tuple[str, ...] = ()  # inputs of a cache that no output is known to fill
+    optional_inputs: tuple[str, ...] = ()  # those that change its results, beyond the usual mask
+    own_cache: tuple[str, ...] = ()  # inputs for a cache that its convention cannot step
     precision: str = ""  # the dtype that it runs in, where its config may choose that
     # Its folder, if it has one: a path or a hub name, and the subfolders that were loaded.
     address: str = ""

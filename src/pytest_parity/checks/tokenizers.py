@@ -124,18 +124,27 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str], decodes: bool) -> 
         yield "unicode normalisation", len(affected), said
     if not ids and (spelt_out := _spelt_out(ref, cand)):
         yield "added tokens", len(spelt_out), [f"the candidate spells out {listed(spelt_out)}"]
-    # What follows from other ids is no second fault.
-    trips = decodes and ref.decodes and cand.decodes
-    decoded = [side.round_trip for side in sides]
-    if trips and ids:
+    if decodes:
+        yield _round_trips(sides, texts, unnormalised, ids_differ=bool(ids))
+    yield from _of_settings(sides, ids_differ=bool(ids))
+
+
+def _round_trips(
+    sides: tuple[Tokenizer, Tokenizer], texts: list[str], left_out: set[str], ids_differ: bool
+) -> Part:
+    if not all(side.decodes for side in sides):
+        return "round trips", 0, []
+    if ids_differ:  # what follows from other ids is no second fault
         with if_recorded():  # a recording has these calls whether or not the ids agree
             for text in texts:
-                _safely(ref.round_trip, text)
-    if trips and not ids:
-        said = _on_texts(decoded, texts, among=lambda text: text not in unnormalised)
-        yield "round trips", len(texts), said
-    elif decodes:
-        yield "round trips", len(texts) if trips else 0, []
+                _safely(sides[0].round_trip, text)
+        return "round trips", len(texts), []
+    decoders = [side.round_trip for side in sides]
+    said = _on_texts(decoders, texts, among=lambda text: text not in left_out)
+    return "round trips", len(texts), said
+
+
+def _of_settings(sides: tuple[Tokenizer, Tokenizer], ids_differ: bool) -> Iterator[Part]:
     yield _equal("special tokens", *_special_ids(sides))
     yield _equal("padding side", *(side.padding_side() for side in sides))
     name, compared, said = _equal("attention mask", *(side.gives_a_mask() for side in sides))
@@ -144,7 +153,7 @@ def _parts(ref: Tokenizer, cand: Tokenizer, texts: list[str], decodes: bool) -> 
     yield _equal("truncation", *(side.truncation() for side in sides))
     yield _equal("vocabulary", *(side.vocabulary() for side in sides))
     name, compared, said = _equal("pairs", *(_safely(side.pair, "Is it?", "No.") for side in sides))
-    yield name, compared, [] if ids else said
+    yield name, compared, [] if ids_differ else said
     chats = [_equal("chat template", *(_safely(s.chat, chat) for s in sides)) for chat in CHATS]
     yield next((part for part in chats if part[2]), chats[0])
 

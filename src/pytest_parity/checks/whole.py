@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ..errors import UsageError
 from ..inputs.fields import Given
 from ..inputs.first import Side
 from ..inputs.variations import Variation
+from ..phrases import listed
 from ..progress import Progress
 from ..results import Check
 from ..runners.recordings.recorder import behind_the_recorder
@@ -20,6 +22,7 @@ from .decoding_pair import decoded
 from .evidence import with_evidence
 from .inventory.account import with_inventory
 from .inventory.runs import Runs
+from .optional_inputs import optional_inputs
 from .pair import Pair
 from .probe import probe
 from .quantised import all_exactly
@@ -66,6 +69,18 @@ def _checks(
     bar.advance(note="probe")
     probing = probed(pair, criteria, budget, side) if search.ok else None
     others = [] if probing is None else [probing]
+    if not budget and search.ok:
+        unprobed = Gap(GapKind.BUDGET, facts=("0 runs", "every other input"))
+        search = replace(search, _unjudged=(*search._unjudged, unprobed))
+    optional = optional_inputs(pair) if search.ok and all(others) else {}
+    further = _searched_with(optional, pair, criteria) if optional else None
+    if further is None:
+        untried = (Gap(GapKind.UNTRIED, name) for name in optional)
+        search = replace(search, _unjudged=(*search._unjudged, *untried))
+    elif further.differs:
+        others.append(further)
+    else:
+        search = replace(search, notes=(*search.notes, f"also tried: {listed(list(optional))}"))
     bar.advance(note="decode")
     if search.ok and all(others):
         decoding = decoded(pair, replace(criteria, mask=None))
@@ -74,7 +89,18 @@ def _checks(
         elif decoding is not None:
             others.append(decoding)
     bar.advance(note="weights, settings and files")
-    return with_inventory(Runs(pair, search, tuple(others)))
+    return with_inventory(Runs(pair, search, tuple(others), tuple(optional)))
+
+
+def _searched_with(more: dict[str, Any], pair: Pair, criteria: Criteria) -> Check | None:
+    """None if a side refuses those inputs, since we may have made them in the wrong form."""
+    try:
+        wider = Pair(*pair.sides, {**pair.first.inputs, **more})
+    except UsageError:
+        return None
+    wider.exact = pair.exact
+    search = searched(wider, criteria)
+    return None if any(finding._raised for finding in search.findings) else search
 
 
 def searched(pair: Pair, criteria: Criteria) -> Check:

@@ -86,6 +86,25 @@ def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
     return model, said
 
 
+def with_like_heads(
+    specs: list[Spec], loaded: list[tuple[Any, list[str]]], sides: tuple[str, str], stack: ExitStack
+) -> list[tuple[Any, list[str]]]:
+    """A config that names no class is loaded again, for the task that the other side's names."""
+    from ..inputs.first import Side
+
+    if any(spec.scheme != "hf" for spec in specs):
+        return loaded
+    seen = [Side(side, model) for side, (model, _) in zip(sides, loaded)]
+    for own, other in ((0, 1), (1, 0)):
+        classes = seen[other].interface.settings.get("architectures")
+        if classes and seen[other].interface.task != "features" and seen[own].loading.is_guessed:
+            specs[own].options["architectures"] = list(classes)
+            model, said = load(specs[own], sides[own], stack)
+            why = f"the {sides[own]}'s config names no class, so it was loaded like {classes[0]}"
+            loaded[own] = model, [why, *said]
+    return loaded
+
+
 def _option(flag: str, text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not (name and equals):

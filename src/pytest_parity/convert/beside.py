@@ -51,7 +51,7 @@ def _generation(of_source: dict[str, Any], config: dict[str, Any]) -> dict[str, 
     """The source's, with what the target's config says. transformers 5 drops that from a config."""
     stated = {name: v for name, v in deployed.generation_in(config).items() if v is not None}
     ids = {name: stated.pop(name) for name in _TOKEN_IDS if name in stated}
-    settings = {**ids, **of_source, **stated}
+    settings = {**(of_source or ids), **stated}
     settings.pop("_from_model_config", None)  # or a loader would make it anew from the config
     return settings
 

@@ -96,6 +96,9 @@ def labels(config: Mapping[str, Any]) -> dict[str, Any]:
     for name, number in _table(config.get("label2id")).items():
         if str(name).lower().startswith("entail"):
             settings[f"label2id.{name}"] = number
+    # sentence-transformers applies this to a cross-encoder's scores, under either name.
+    activation = _table(config.get("sentence_transformers")).get("activation_fn")
+    settings["activation_fn"] = activation or config.get("sbert_ce_default_activation_function")
     unstated = "multi_label_classification" if len(names) == 1 else "single_label_classification"
     return {**settings, "problem_type": config.get("problem_type") or unstated}
 

@@ -42,6 +42,8 @@ _PURPOSES: tuple[tuple[Purpose, str], ...] = (
 _PAPER_FOLDERS = re.compile(r"(^|/)(checkpoint-\d+|runs|logs|wandb|eval|assets|docs)/")
 # A port may keep these in other files than its reference does, so each counts as one thing.
 _WHOLES: tuple[Purpose, ...] = ("tokenizer", "processor")
+# In a model's config these are labels. Beside it they choose the code that is run.
+_CLASSES = ("tokenizer_class", "processor_class")
 
 
 def purpose_of(path: str) -> Purpose:
@@ -96,12 +98,24 @@ def _fields_that_differ(first: Path | None, second: Path | None) -> list[str] | 
         return None
     if contents[0] == contents[1]:
         return []
-    ref, cand = (flattened(each if isinstance(each, dict) else {"list": each}) for each in contents)
+    ref, cand = (flattened(_as_table(each)) for each in contents)
     # A table's keys are the user's words, and any of them may look like a label's name.
     is_table = first is not None and "config" not in first.stem
     if is_table:
         return [name for name in {**ref, **cand} if ref.get(name) != cand.get(name)]
-    return [each.name for each in every_difference(ref, cand)]
+    classes = [name for name in _CLASSES if _class_in(ref, name) != _class_in(cand, name)]
+    return [*classes, *(each.name for each in every_difference(ref, cand))]
+
+
+def _as_table(content: Any) -> dict[str, Any]:
+    if isinstance(content, list) and content:
+        return {str(number): item for number, item in enumerate(content)}
+    return content if isinstance(content, dict) else {"its value": content}
+
+
+def _class_in(config: dict[str, Any], field: str) -> str:
+    """transformers 4 had two classes for each tokenizer."""
+    return re.sub("Fast$", "", str(config.get(field)))
 
 
 def _json_in(file: Path | None) -> Any:

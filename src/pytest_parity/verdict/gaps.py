@@ -27,6 +27,7 @@ class GapKind(str, enum.Enum):
     UNREAD = "unread"
     # Inputs and outputs
     INPUT = "input"
+    UNTRIED = "untried"
     CACHE = "cache"
     OUTPUT = "output"
     OPAQUE_OUTPUT = "opaque-output"

@@ -32,7 +32,7 @@ WORDS = {
     ),
     GapKind.UNREACHED: Words(
         "no run reached the {side}'s {subject}, and the two sides do not share its code",
-        "give inputs that reach it",
+        "give inputs that reach it, such as a picture's, in --inputs FILE or inputs=",
     ),
     GapKind.LONE_WEIGHT: Words(
         "only the {side} has {0}, and no run has read all of that",
@@ -66,6 +66,10 @@ WORDS = {
     GapKind.INPUT: Words(
         "the {side} takes no {subject}, so {0} was not tried",
         "give the {side} that input",
+    ),
+    GapKind.UNTRIED: Words(
+        "no run was given the optional input {subject}, and the two sides' code differs",
+        "give it with the other inputs, in --inputs FILE or inputs=",
     ),
     GapKind.CACHE: Words(
         "the {side}'s cache was never used, as no output is known to fill {0}",
@@ -173,7 +177,7 @@ WORDS = {
     GapKind.SPARE: Words("not compared, as a port needs no copy of the {side}'s {0}"),
     GapKind.JUDGED_BY_RUNS: Words("only the {side} has {0}, which the runs have judged: {1}"),
     GapKind.UNUSED_WEIGHTS: Words("the {side}'s checkpoint also holds {0}, which it does not use"),
-    GapKind.HARMLESS_SETTING: Words("the configs differ in {0}, to no effect"),
+    GapKind.HARMLESS_SETTING: Words("the configs differ in {0}, to no effect on these two models"),
     GapKind.NO_SUCH_THING: Words("not compared, as only the {side} has {0}"),
     GapKind.IDLE_ACCEPT: Words("there was nothing to accept as {0}"),
 }

@@ -15,7 +15,7 @@ from ...errors import UsageError
 from ..config_limits import require_room, require_sane, require_shards_inside
 from ..loaders import IF_TRUSTED, check_options, first_line, some
 from . import diffusers_loader, hf_classes
-from .loading import note_cut, note_guess, note_loading, size_of
+from .loading import note_cut, note_guess, note_loading, same_draws, size_of
 
 _HUB_OPTIONS = (
     "revision",
@@ -110,7 +110,8 @@ def _pretrained(target: str, loader: Any, config: Any, options: dict[str, Any]) 
     spec, known = f"hf:{target}", [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
     try:
         given = _with_dtype_as_known(options)
-        model, report = loader.from_pretrained(target, output_loading_info=True, **given)
+        with same_draws():
+            model, report = loader.from_pretrained(target, output_loading_info=True, **given)
     except Exception as error:  # each file format has a type of its own
         if isinstance(error, TypeError):
             taken = inspect.signature(loader.from_pretrained).parameters

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Any, Callable, Iterable, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -13,6 +13,14 @@ from ..shipments import Loading
 _ATTRIBUTE = "_parity_loading"
 # By so many of its values, to bfloat16's digits, a weight is known to be still as it was left.
 SAMPLE, CAST = 16, 2**-7
+
+
+@contextmanager
+def same_draws() -> Iterator[None]:
+    """Weights that both checkpoints lack are then a gap, and no difference that we made."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def note_loading(model: Any, report: Mapping[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...results import Check
 from ...verdict.gaps import Gap, GapKind
-from .ends import lone_inputs, lone_outputs
+from .ends import lone_inputs, lone_outputs, untried_inputs
 from .files import unread_files
 from .preprocessing import preprocessing
 from .runs import Runs, unpassed_lengths, untaken_ways
@@ -33,6 +33,7 @@ def of_the_model(runs: Runs) -> tuple[Check | None, list[Gap]]:
     settings = list(setting_gaps(runs, acting_differences(runs.pair.sides), folded))
     gaps += settings
     if not runs.differ:
+        gaps += untried_inputs(runs)
         disputed = {gap.subject.rpartition(".")[2] for gap in settings}
         gaps += [gap for gap in unpassed_lengths(runs) if gap.subject not in disputed]
     return weights, gaps

@@ -1,14 +1,17 @@
-"""The inputs and outputs that only one side has."""
+"""The inputs and outputs that only one side has, and the inputs that no run gave."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from ...core.names import named_by
+from ...inputs.fields import FLOATS
 from ...inputs.first import Side
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
+from ..optional_inputs import has_one_program
 from ..pair import Pair
+from .runs import Runs
 
 _UNTRIED = {"mask": "padding", "types": "a second segment"}
 
@@ -23,6 +26,30 @@ def lone_inputs(pair: Pair) -> Iterator[Gap]:
                 yield Gap(GapKind.NO_SUCH_THING, name, side.label, (name,))
             elif not _is_taken_otherwise(other, name):
                 yield Gap(GapKind.INPUT, name, other.label, (untried,))
+
+
+def untried_inputs(runs: Runs) -> Iterator[Gap]:
+    """The reference's optional ones, and a cache of either side's that no convention can step."""
+    pair = runs.pair
+    reference, candidate = pair.sides
+    given = {*pair.first.routes[0], *runs.also_made}
+    optional = reference.shipment.optional_inputs
+    # Those of a tower that no run reached are in that tower's gap.
+    has_idle_tower = any(
+        slot.role in FLOATS and slot.name not in given for slot in reference.interface.slots
+    )
+    names = [] if has_idle_tower else [name for name in optional if name not in given]
+    caches = [(side, name) for side in pair.sides for name in side.shipment.own_cache[:1]]
+    if not (names or caches) or has_one_program(pair):
+        return
+    for name in names:
+        if _is_taken_otherwise(candidate, name):
+            yield Gap(GapKind.UNTRIED, name)
+        else:
+            yield Gap(GapKind.INPUT, name, candidate.label, ("that input of the reference's",))
+    for side, name in caches:
+        why = f"the {side.label} keeps a cache of its own kind, in {name}"
+        yield Gap(GapKind.DECODING, facts=(why,))
 
 
 def _is_never_given(side: Side, name: str) -> bool:

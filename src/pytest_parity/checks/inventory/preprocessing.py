@@ -71,6 +71,8 @@ def _tokenizers(sides: tuple[Side, Side], found: Preprocessing) -> None:
         found.checks.append(check if name == "tokenizer" else replace(check, name=name))
         if not check.differs:
             found.gaps += map(gap_of, differing)
+        if not check.differs and sides[1].shipment.is_export:
+            found.gaps += _in_the_exported_file(sides)
 
 
 def _have_the_same_files(sides: tuple[Side, Side], tokenizer: str) -> bool:
@@ -115,6 +117,22 @@ def _as_stored(sides: tuple[Side, Side], failed: Check, texts: list[str]) -> Che
         return failed
     facts = reference.interface.library, failed.findings[0].message
     return replace(check, _unjudged=(Gap(GapKind.LIBRARY_TOKENIZER, facts=facts),))
+
+
+def _in_the_exported_file(sides: tuple[Side, Side]) -> list[Gap]:
+    """An export's users read its tokenizer.json as it is, and transformers rebuilds its steps."""
+    files = [side.file("tokenizer.json") for side in sides]
+    if not (files[0] and files[1]) or are_alike(files[0], files[1]):
+        return []
+    ref, cand = (side.function(conventions.stored_tokenizer)(side.model) for side in sides)
+    if ref is None or cand is None:
+        return []
+    for standard in (ref, sides[0].tokenizers["tokenizer"]):
+        findings = tokenizers(standard, cand, (), decodes=False).findings
+        other_ids = [finding.message for finding in findings if finding.candidate == "ids"]
+        if not other_ids:
+            return []
+    return [Gap(GapKind.FILE, "tokenizer", facts=("tokenizer.json", f" ({other_ids[0]})"))]
 
 
 def _processors(sides: tuple[Side, Side], slot: Slot, found: Preprocessing) -> None:

@@ -22,6 +22,7 @@ class Runs:
     pair: Pair
     search: Check  # on the first input
     later: tuple[Check, ...] = ()  # the probing and the decoding, if they were done
+    also_made: tuple[str, ...] = ()  # optional inputs, for which there is a run or a gap already
 
     @property
     def was_probed(self) -> bool:

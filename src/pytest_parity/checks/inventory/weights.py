@@ -154,7 +154,8 @@ def _gaps(found: _Sorted, reaches: tuple[Reach, Reach], runs: Runs) -> Iterator[
     for reach, lone in zip(reaches, found.lone):
         yield from _of_lone(reach, lone)
     equal = {row.path for row in found.rows if row.ok}
-    yield from _unreached(candidate, [name for name in candidate.learnt() if name in equal], runs)
+    names = [name for name in candidate.learnt() if name in equal]
+    yield from _unreached(candidate, names, runs, reaches[0])
 
 
 def _of_lone(reach: Reach, lone: list[str]) -> Iterator[Gap]:
@@ -173,7 +174,9 @@ def _of_lone(reach: Reach, lone: list[str]) -> Iterator[Gap]:
         yield Gap(GapKind.JUDGED_BY_RUNS, side=label, facts=facts)
 
 
-def _unreached(reach: Reach, names: list[str], runs: Runs) -> Iterator[Gap]:
+def _unreached(
+    reach: Reach, names: list[str], runs: Runs, other: Reach | None = None
+) -> Iterator[Gap]:
     """Equal weights do not make a part the same, unless its code has run."""
     doubtful = [
         name
@@ -187,6 +190,8 @@ def _unreached(reach: Reach, names: list[str], runs: Runs) -> Iterator[Gap]:
         doubtful = [n for n in doubtful if not any(reach.layer_of(n).path in c for c in called)]
     else:
         doubtful = [name for name in doubtful if reach.extent(name) == "none"]
+    if other is not None:  # a leftover, as of fused layers, whose work the runs have compared
+        doubtful = [n for n in doubtful if not (n in other.weights and other.surely_ran(n))]
     for part in reach.parts(doubtful):
         yield Gap(GapKind.UNREACHED, part, reach.side.label)
 

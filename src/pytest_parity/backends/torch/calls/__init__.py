@@ -8,6 +8,7 @@ from .... import backends
 from ...conventions import Convention
 from .diffusers import DiffusersModel, DiffusersPipeline
 from .fairseq import Fairseq
+from .plain import PlainModule
 from .transformers import Transformers
 
 # By the base class, so that a port in the user's own module is known too.
@@ -19,7 +20,7 @@ _BY_BASE = {
 }
 
 
-def convention_of(model: Any) -> Convention | None:
+def convention_of(model: Any) -> Convention:
     bases = ((each.__module__.partition(".")[0], each.__name__) for each in type(model).__mro__)
-    kind = next((_BY_BASE[base] for base in bases if base in _BY_BASE), None)
-    return kind(backends.named("torch"), model) if kind else None
+    kind = next((_BY_BASE[base] for base in bases if base in _BY_BASE), PlainModule)
+    return kind(backends.named("torch"), model)

@@ -23,6 +23,7 @@ TIMESTEPS = 1000
 # A scheduler of a higher order differs from a plain one only from its third step.
 STEPS = 3
 _TIME_IDS = 6
+_MASKS_OF_TEXT = ("encoder_attention_mask", "encoder_hidden_states_mask")
 # The pipelines read these in the configs of their models.
 _READ_BY_PIPELINES = ("sample_size", "force_upcast", "_class_name")
 
@@ -48,7 +49,14 @@ class _Diffusers(Convention):
 class DiffusersModel(_Diffusers):
     def shipment(self) -> Shipment:
         scales = {"latents": deployed.latents(self.model.config)}
-        shipment = super().shipment()._replace(spare_outputs=("latent_dist",))
+        names = [slot.name for slot in slots_of(self.model.forward)]
+        has_text = any(
+            s.name == "encoder_hidden_states" and s.shape for s in self.interface().slots
+        )
+        masks = tuple(name for name in names if has_text and name in _MASKS_OF_TEXT)
+        shipment = (
+            super().shipment()._replace(spare_outputs=("latent_dist",), optional_inputs=masks)
+        )
         return shipment._replace(deployed=scales) if hasattr(self.model, "encode") else shipment
 
     def code(self) -> Code:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
-from contextlib import suppress
 from functools import cached_property
 from types import FunctionType
 from typing import Any
@@ -13,7 +12,6 @@ from typing import Any
 import torch
 
 from ....core import deployed
-from ....errors import UsageError
 from ...conventions import Convention, Interface, Slot, slots_of
 from ...hf_folders import HfFolder
 from ...outputs import values_in
@@ -37,6 +35,13 @@ _ON_THE_WAY = (
     "rope_deltas",
     "loss",
     "aux_loss",
+)
+# The inputs that most models take, those for training, and those that stand for inner results.
+_USUAL_INPUTS = re.compile(
+    r"((en|de)coder_)?(input_ids|attention_mask|position_ids)|token_type_ids|logits_to_keep"
+    r"|.*(label|target|head_mask|cache|past_key).*|(start|end)_positions|future_.*|bool_masked_pos"
+    r"|mask_time_indices|sampled_negative_indices|is_impossible|cls_index|p_mask"
+    r"|.*(_embeds|_embeddings|_outputs|hidden_states?)|mems|state"
 )
 _FOR_TRAINING = ("*masked_spec_embed", "*mask_token")
 _OF_PRETRAINING_ON_SOUND = [
@@ -213,11 +218,18 @@ class Transformers(Convention):
             weights += ["quantizer", "project_*"]
         return shipment._replace(
             deployed=settings,
+            optional_inputs=self._own_inputs(),
             precision=dtype_name(model.dtype),
             spare_outputs=tuple(outputs),
             spare_weights=tuple(weights),
             computed_weights=computed_weights(model),
         )
+
+    def _own_inputs(self) -> tuple[str, ...]:
+        """The optional tensors that are particular to this kind of model, as a layout's boxes."""
+        parameters = inspect.signature(self.model.forward).parameters.values()
+        tensors = [each.name for each in parameters if "Tensor" in str(each.annotation)]
+        return tuple(name for name in tensors if not _USUAL_INPUTS.fullmatch(name))
 
     def code(self) -> Code:
         import transformers
@@ -227,12 +239,6 @@ class Transformers(Convention):
         )
         outside = _READ_IN_GENERATING if self.model.can_generate() else ()
         return code._replace(read_in_runs=(*code.read_in_runs, *outside))
-
-    def stored_tokenizer(self) -> Any:
-        folder = self.folder()
-        with suppress(UsageError):
-            return folder and folder.loaded("PreTrainedTokenizerFast", ("tokenizer.json",))
-        return None
 
 
 def machinery_of(transformers: Any) -> tuple[type, ...]:

@@ -1,0 +1,19 @@
+"""A torch module of no known library, of which only its signature tells."""
+
+from __future__ import annotations
+
+import re
+
+from ...conventions import Convention
+from ...shipments import Shipment
+
+_CACHE = re.compile(r"(?!use_)(.*_)?(past|cache|kv)(_.*)?")
+
+
+class PlainModule(Convention):
+    def shipment(self) -> Shipment:
+        optional = [s.name for s in self.interface().slots if not s.required and s.role == "other"]
+        return Shipment(
+            optional_inputs=tuple(name for name in optional if "mask" in name),
+            own_cache=tuple(filter(_CACHE.fullmatch, optional)),
+        )
