@@ -79,7 +79,7 @@ def test_data_that_is_named_outside_the_folder_is_not_read(tmp_path):
     inner = save(tmp_path / "inner")
     inner.write_bytes(model.SerializeToString())
     with pytest.raises(UsageError, match="outside its folder"):
-        load(f"onnx:{link(inner, 'the data alone')}")
+        load(f"onnx:{inner}")
 
 
 # The CPU wheel treats CUDA as the GPU wheel does without CUDA's libraries: it goes on without it.

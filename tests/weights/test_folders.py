@@ -106,10 +106,12 @@ def test_a_second_format_and_training_state_are_only_noted(diff, folder, file):
     assert (check := weights(whole, BASE)).ok and file in check.notes[0]
 
 
-def test_files_with_no_weights_are_only_noted(diff, folder):
-    others = {"LICENSE": "©".encode() * 3000, "spiece.model": b"\n\0", ".git/index": b"\0"}
+def test_files_for_people_are_only_noted_and_a_tokenizer_is_not(diff, folder):
+    others = {"LICENSE": "©".encode() * 3000, "loss.png": b"\n\0", ".git/index": b"\0"}
     result = diff(folder({**MAIN, **others}), folder(MAIN))
-    assert result.code == 0 and "and 1 more (no weights)" in result.out
+    assert result.code == 0 and "(no weights)" in result.out
+    result = diff(folder({**MAIN, "spiece.model": b"\n\0"}), folder(MAIN))
+    assert result.code == 2 and "--accept lone-file:tokenizer" in result.out
 
 
 @pytest.mark.parametrize(

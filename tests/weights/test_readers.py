@@ -374,7 +374,7 @@ def test_a_tensor_that_is_only_declared_is_refused_on_opening(tmp_path, write, s
         ("torch", "limits.HEADER_BYTES", "its header declares"),
         ("torch legacy", "limits.HEADER_BYTES", "its header declares"),
         ("onnx", "limits.NAME_CHARACTERS", "it has a name of"),
-        ("onnx", "onnx.NODES", "more than 0 objects"),
+        ("onnx", "onnx.GRAPH_NODES", "more than 0 objects"),
         ("h5", "limits.NESTING", "more than 0 levels"),
         ("h5", "keras_file.NODES", "more than 0 groups"),
     ],

@@ -72,6 +72,13 @@ def _checks(
     if not budget and search.ok:
         unprobed = Gap(GapKind.BUDGET, facts=("0 runs", "every other input"))
         search = replace(search, _unjudged=(*search._unjudged, unprobed))
+    bar.advance(note="decode")
+    if search.ok and all(others):
+        decoding = decoded(pair, replace(criteria, mask=None))
+        if isinstance(decoding, Gap):
+            search = replace(search, _unjudged=(decoding, *search._unjudged))
+        elif decoding is not None:
+            others.append(decoding)
     optional = optional_inputs(pair) if search.ok and all(others) else {}
     further = _searched_with(optional, pair, criteria) if optional else None
     if further is None:
@@ -81,13 +88,6 @@ def _checks(
         others.append(further)
     else:
         search = replace(search, notes=(*search.notes, f"also tried: {listed(list(optional))}"))
-    bar.advance(note="decode")
-    if search.ok and all(others):
-        decoding = decoded(pair, replace(criteria, mask=None))
-        if isinstance(decoding, Gap):
-            search = replace(search, _unjudged=(decoding, *search._unjudged))
-        elif decoding is not None:
-            others.append(decoding)
     bar.advance(note="weights, settings and files")
     return with_inventory(Runs(pair, search, tuple(others), tuple(optional)))
 

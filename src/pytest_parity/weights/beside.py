@@ -85,9 +85,13 @@ def files_between(
             return False
         return path not in as_settings and not named_by(path, ignore)
 
+    # Who leaves out tensors that both have asks about the others, and not about the whole model.
+    shared = sides[0].entries.keys() & sides[1].entries.keys()
+    is_of_a_part = any(named_by(name, ignore) for name in shared)
+
     def is_missed(by: int) -> bool:
         """Folders with no config are bare weights. One that is not listed may well have a file."""
-        return bool(configs) and folders[by].is_listed
+        return bool(configs) and folders[by].is_listed and not is_of_a_part
 
     def fetch_from(index: int) -> Fetch:
         folder = folders[index]
