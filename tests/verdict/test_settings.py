@@ -98,6 +98,19 @@ def test_a_head_that_no_class_in_the_config_claims(cli, check):
     assert check("a", "b", "--reference-option", option, "--candidate-option", option).code == 0
 
 
+def test_an_option_for_the_config_is_no_setting_for_generation(cli, check):
+    assert check(*twins(decoder()), "--candidate-option=attention_dropout=0.1").code == 0
+
+
+def test_a_model_type_that_the_named_class_overrules(cli, unsure):
+    convolutions = {"conv_dim": (8, 8), "conv_kernel": (40, 20), "conv_stride": (40, 20)}
+    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    config = tf.HubertConfig(**SIZES, **convolutions, **positions)
+    a, b = twins(trained(tf.HubertForSequenceClassification, config))
+    edit(b / "config.json", model_type="wav2vec2")
+    unsure([a, b], "setting:model_type")
+
+
 def test_an_end_token_that_the_generation_config_overrules(cli, check):
     a, b = twins(decoder())
     edit(b / "config.json", eos_token_id=9)

@@ -120,7 +120,16 @@ def _pretrained(target: str, loader: Any, config: Any, options: dict[str, Any]) 
             f"{spec} did not load ({first_line(error)}); check its files and the options"
         ) from error
     _refuse_misspellings(spec, model, [key for key in options if not hasattr(config, key)], known)
+    _keep_out_of_generation(model, [key for key in options if hasattr(config, key)])
     return model, report
+
+
+def _keep_out_of_generation(model: Any, settings: list[str]) -> None:
+    """transformers copies each option for the model's config into its generation config too."""
+    generation = getattr(model, "generation_config", None)
+    if generation is not None:
+        for key in set(settings) - vars(type(generation)()).keys():
+            vars(generation).pop(key, None)
 
 
 def _require_room(

@@ -59,6 +59,7 @@ def setting_gaps(runs: Runs, acting: Iterable[Difference], folded: bool) -> Iter
         else:
             yield gap_of(difference)
     yield from map(gap_of, recast(runs.pair.sides))
+    yield from map(gap_of, _overruled_types(runs.pair.sides))
     if not any(name.startswith(("id2label", "label2id")) for name in known):
         yield from map(gap_of, _numbers_of_labels(runs.pair.sides))
     if harmless:
@@ -67,6 +68,14 @@ def setting_gaps(runs: Runs, acting: Iterable[Difference], folded: bool) -> Iter
 
 def gap_of(difference: Difference) -> Gap:
     return Gap(GapKind.SETTING, difference.name, facts=difference.values)
+
+
+def _overruled_types(sides: tuple[Side, Side]) -> Iterator[Difference]:
+    """Both were loaded as the class that they name, but an Auto class goes by `model_type`."""
+    ref, cand = (side.interface.settings for side in sides)
+    types = Difference("model_type", ref.get("model_type"), cand.get("model_type"))
+    if types.ref and types.cand and types.is_real and sides[0].code.is_same(sides[1].code):
+        yield types
 
 
 def _numbers_of_labels(sides: tuple[Side, Side]) -> Iterator[Difference]:
