@@ -53,6 +53,7 @@ def test_another_way_to_generate(cli, differs, name, value):
 def test_the_same_way_to_generate_in_other_words(cli, check):
     a, b = twins(decoder())
     edit(b / "generation_config.json", eos_token_id=[2], pad_token_id=2, top_k=50, use_cache=False)
+    edit(b / "generation_config.json", generation_kwargs={})  # as transformers 4.40 has it
     assert check(a, b).code == 0
 
 

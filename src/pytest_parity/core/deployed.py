@@ -59,7 +59,7 @@ def generation(stated: Mapping[str, Any], pads_with_end: bool = True) -> dict[st
     acting = {
         name: value
         for name, value in stated.items()
-        if value not in (None, [], ()) and not _NO_CHOICE.fullmatch(name)
+        if value not in (None, [], (), {}) and not _NO_CHOICE.fullmatch(name)
     }
     settings = {**_GENERATION_DEFAULTS, **acting}
     ends = settings.get("eos_token_id", [])
