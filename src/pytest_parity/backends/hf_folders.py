@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from pathlib import Path
 from typing import Any, Mapping
 
 from .. import backends
@@ -14,6 +15,7 @@ from .loaders import first_line
 from .tokenizers import FILES
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+STAGE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 _PLACE = ("revision", "subfolder", "token", "cache_dir")
 
 
@@ -93,6 +95,11 @@ class HfFolder:
             if kind.endswith(".Pooling"):
                 return {"pooling": deployed.pooling(self.table(f"{folder}/config.json"))}
         return {}
+
+
+def table_in(file: Path | None) -> dict[str, Any]:
+    """Of a JSON file that was looked for already. Empty if there is none."""
+    return HfFolder(str(file.parent)).table(file.name) if file else {}
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any] | None:

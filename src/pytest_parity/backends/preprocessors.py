@@ -23,7 +23,7 @@ _UNREAD = re.compile(
     r"|post_processor\.(.*\.)?use_regex|post_processor\.(.*\.)?special_tokens\..*\.id"
 )
 # A processor hands these on from its tokenizer's files, which the tokenizer's own call does not.
-_HANDED_ON = ("max_length", "pad_to_multiple_of", "padding_side", "stride", "truncation")
+_HANDED_ON = ("max_length", "pad_to_multiple_of", "stride", "truncation")
 _CODING = re.compile(r"_?(batch_)?(en|de)code.*|_?tokenize|__call__|convert_tokens_to_string")
 _FOR_UNKNOWN_TEXT = ("unk_token", "fuse_unk", "byte_fallback")
 _CLASS_NAMES = re.compile(r"\w+_(type|class)|auto_map")

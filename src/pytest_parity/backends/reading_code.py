@@ -63,9 +63,10 @@ class Reader:
             self.names.update(each for each in items[:LARGEST_TABLE] if isinstance(each, str))
             return items if len(items) <= LARGEST_TABLE else []
         if isinstance(value, type):
-            is_ours = package_of(value) in self._packages and not self._is_apart(value)
+            if package_of(value) not in self._packages or self._is_apart(value):
+                return []
             members = [each for name, each in vars(value).items() if name not in _LISTS_OF_FIELDS]
-            return [*members, *value.__bases__] if is_ours else []
+            return [*members, *value.__bases__]
         if inspect.ismodule(value):
             return []
         return [type(value), inspect.getattr_static(value, "__wrapped__", None)]

@@ -10,6 +10,12 @@ from ..errors import UsageError
 from .loaders import first_line
 
 FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+# With those that a tokenizer may also read, but that do not make one alone.
+EVERY_FILE = (
+    *FILES,
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 SPECIAL = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
 
 

@@ -13,7 +13,7 @@ from ..core.heat import WANTED
 from ..core.tensors import kind_of
 from ..core.trees import leaves
 from ..results import Check
-from ..runners.proxy import remote_function
+from ..runners.proxy import own_function
 from ..runners.runner import Inputs, Runner
 from ..runners.specs import spec_of
 from ..verdict.gaps import GapKind
@@ -47,7 +47,7 @@ def _model(model: Model) -> str:
     name = spec_of(model.native)
     if model.can & (Capability.KEEP | Capability.REPLAY):  # which must be asked nothing new
         return f"{name or 'a model'}, through its recording"
-    ask = remote_function(f"py:{conventions.__name__}:versions", model.native)
+    ask = own_function(conventions.versions, model.native)
     kind = " in ".join(filter(None, (model.layers()[0].type, model.precision())))
     return f"{name}, " * bool(name) + f"{kind}, on {', '.join(ask(model.native))}"
 

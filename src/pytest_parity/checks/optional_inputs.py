@@ -22,23 +22,15 @@ _SHORTEST = 3
 def optional_inputs(pair: Pair) -> dict[str, Array]:
     """Empty where both sides have one program, which then treats them alike."""
     given = pair.first.inputs
-    taken = [{slot.name for slot in side.interface.slots} for side in pair.sides]
     made = {}
     for name, described in _DESCRIBES.items():
-        is_left_out = all(name in names for names in taken) and name not in given
+        is_left_out = all(side.has_input(name) for side in pair.sides) and name not in given
         shape = _shape_of(given.get(described))
         if is_left_out and len(shape) >= 2 and shape[1] >= _SHORTEST:
             made[name] = _positions(*shape[:2]) if name == "position_ids" else _mask(*shape[:2])
     if "attention_mask" not in given:  # transformers would take them for texts packed into a row
         made.pop("position_ids", None)
-    return {} if not made or has_one_program(pair) else made
-
-
-def has_one_program(pair: Pair) -> bool:
-    reference, candidate = pair.sides
-    if reference.interface.library != candidate.interface.library:
-        return False
-    return bool(reference.code.program) and reference.code.program == candidate.code.program
+    return {} if not made or pair.has_one_program else made
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:

@@ -53,17 +53,28 @@ class Pair:
             self.gaps.append(Gap(GapKind.OUTPUT_ORDER, facts=(", ".join(names),)))
         self.mask = self._mask(ref, routes[0])
 
+    @property
+    def has_one_program(self) -> bool:
+        """Whether both sides have the same functions, however their layers were set up."""
+        reference, candidate = self.sides
+        if reference.interface.library != candidate.interface.library:
+            return False
+        return bool(reference.code.program) and reference.code.program == candidate.code.program
+
     def runners(self) -> tuple[Runner, Runner]:
-        def runner(side: Side, takes: Routes, gives: Routes | None) -> Runner:
-            function, inputs = side.function(conventions.call), Inputs.of(self.first.inputs)
-
-            def call(model: Any, /, **inputs: Any) -> Any:
-                return function(model, inputs, takes, gives)
-
-            return Runner.calling(side.label, side.model, call, inputs).seeded(self.seed)
-
-        reference, candidate = map(runner, self.sides, self.first.routes, self.gives)
+        reference, candidate = (self._runner(index, conventions.call) for index in (0, 1))
         return reference.refreshed(self.exact), candidate.refreshed(self.exact)
+
+    def _runner(self, index: int, convention: Any) -> Runner:
+        """`convention` is given one side's model, the first input, and that side's routes."""
+        side, takes, gives = self.sides[index], self.first.routes[index], self.gives[index]
+        function = side.function(convention)
+
+        def call(model: Any, /, **inputs: Any) -> Any:
+            return function(model, inputs, takes, gives)
+
+        inputs = Inputs.of(self.first.inputs)
+        return Runner.calling(side.label, side.model, call, inputs).seeded(self.seed)
 
     def _accepted(self, given: Any) -> tuple[First, dict[str, Any]]:
         """A model with two towers needs its optional inputs as well."""
@@ -101,15 +112,9 @@ class Pair:
 
     def weights_read(self, index: int) -> set[str]:
         """Those that one side computes with on the first input, if its backend can tell."""
-        side, takes, gives = self.sides[index], self.first.routes[index], self.gives[index]
-        function = side.function(conventions.weights_read)
-
-        def call(model: Any, /, **inputs: Any) -> Any:
-            return function(model, inputs, takes, gives)
-
-        runner = Runner.calling(side.label, side.model, call, Inputs.of(self.first.inputs))
+        runner = self._runner(index, conventions.weights_read)
         with suppress(RunError), leaving_no_trace(runner):
-            return set(runner.seeded(self.seed).run(RunSpec("to see which weights it reads")))
+            return set(runner.run(RunSpec("to see which weights it reads")))
         return set()
 
     def _outputs(self, index: int) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def with_unreached(check: Check, reference: Runner, candidate: Runner, found: Co
 
 def settings_differ(reference: Runner, candidate: Runner) -> list[Gap]:
     configs = (config_of(side.models[0]) for side in (reference, candidate))
-    return [Gap(GapKind.SETTING, each.name, facts=each.values) for each in differences(*configs)]
+    return [each.as_gap() for each in differences(*configs)]
 
 
 def _weights_differ(found: Comparison) -> Iterator[Gap]:

@@ -22,7 +22,7 @@ from ..formats.dtypes import CODED
 from ..phrases import listed
 from ..results import Allowed, Check, Finding, Row
 from ..runners.models import as_model
-from ..runners.proxy import remote_function
+from ..runners.proxy import own_function
 from ..runners.recordings.scopes import Unrecorded
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap
@@ -126,11 +126,10 @@ def _beside(opened: list[Checkpoint], matching: Matching, ignore: tuple[str, ...
 def _of_loading(live: Live, ignore: tuple[str, ...]) -> list[Gap]:
     native = live.model.native
     try:
-        loading = Loading(*remote_function(f"py:{conventions.__name__}:loading", native)(native))
+        loading = Loading(*own_function(conventions.loading, native)(native))
     except Unrecorded:
         return []
-    unloaded = [name for name in loading.unloaded if not named_by(name, ignore)]
-    return list(loading_gaps(loading._replace(unloaded=tuple(unloaded)), live.label, live.weights))
+    return list(loading_gaps(loading, live.label, live.weights, ignore))
 
 
 def _notes(

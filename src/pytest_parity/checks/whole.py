@@ -67,29 +67,44 @@ def _checks(
     if pair.recorded:  # what else is asked of the reference depends on the candidate
         return [replace(search, _unjudged=(Gap(GapKind.RECORDING), *search._unjudged))]
     bar.advance(note="probe")
-    probing = probed(pair, criteria, budget, side) if search.ok else None
-    others = [] if probing is None else [probing]
-    if not budget and search.ok:
-        unprobed = Gap(GapKind.BUDGET, facts=("0 runs", "every other input"))
-        search = replace(search, _unjudged=(*search._unjudged, unprobed))
+    runs = _with_probing(Runs(pair, search), criteria, budget, side)
     bar.advance(note="decode")
-    if search.ok and all(others):
-        decoding = decoded(pair, replace(criteria, mask=None))
-        if isinstance(decoding, Gap):
-            search = replace(search, _unjudged=(decoding, *search._unjudged))
-        elif decoding is not None:
-            others.append(decoding)
-    optional = optional_inputs(pair) if search.ok and all(others) else {}
-    further = _searched_with(optional, pair, criteria) if optional else None
-    if further is None:
-        untried = (Gap(GapKind.UNTRIED, name) for name in optional)
-        search = replace(search, _unjudged=(*search._unjudged, *untried))
-    elif further.differs:
-        others.append(further)
-    else:
-        search = replace(search, notes=(*search.notes, f"also tried: {listed(list(optional))}"))
+    for step in (_with_decoding, _with_optional_inputs):
+        if not runs.differ:
+            runs = step(runs, criteria)
     bar.advance(note="weights, settings and files")
-    return with_inventory(Runs(pair, search, tuple(others), tuple(optional)))
+    return with_inventory(runs)
+
+
+def _with_probing(runs: Runs, criteria: Criteria, budget: int, side: str | None) -> Runs:
+    if runs.differ:
+        return runs
+    if not budget:
+        return runs.with_gaps(Gap(GapKind.BUDGET, facts=("0 runs", "every other input")))
+    probing = probed(runs.pair, criteria, budget, side)
+    return runs if probing is None else runs.then(probing)
+
+
+def _with_decoding(runs: Runs, criteria: Criteria) -> Runs:
+    decoding = decoded(runs.pair, replace(criteria, mask=None))
+    if isinstance(decoding, Gap):
+        unjudged = decoding, *runs.search._unjudged
+        return replace(runs, search=replace(runs.search, _unjudged=unjudged))
+    return runs if decoding is None else runs.then(decoding)
+
+
+def _with_optional_inputs(runs: Runs, criteria: Criteria) -> Runs:
+    optional = optional_inputs(runs.pair)
+    if not optional:
+        return runs
+    runs = replace(runs, also_made=tuple(optional))
+    further = _searched_with(optional, runs.pair, criteria)
+    if further is None:
+        return runs.with_gaps(*(Gap(GapKind.UNTRIED, name) for name in optional))
+    if further.differs:
+        return runs.then(further)
+    notes = *runs.search.notes, f"also tried: {listed(list(optional))}"
+    return replace(runs, search=replace(runs.search, notes=notes))
 
 
 def _searched_with(more: dict[str, Any], pair: Pair, criteria: Criteria) -> Check | None:

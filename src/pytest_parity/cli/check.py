@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import UsageError
 from ..seals import require_replaceable, write_sealed
 from ..verdict.policy import EXIT_CODES, Claim, overall
-from .loading import add_accept, add_loading, load, spec_of, with_like_heads
+from .loading import add_accept, add_loading, load, reload_with_like_heads, spec_of
 from .output import show
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
             for spec, side in zip(specs, SIDES):
                 bar.advance(note=str(spec))
                 loaded.append(load(spec, side, stack))
-        loaded = with_like_heads(specs, loaded, SIDES, stack)
+        reload_with_like_heads(specs, loaded, SIDES, stack)
         checks = Parity().check(loaded[0][0], loaded[1][0], inputs=inputs, **options)
     warnings = [text for _, said in loaded for text in said]
     _report(args, specs, checks, warnings, options)

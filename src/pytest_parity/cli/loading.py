@@ -86,14 +86,17 @@ def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
     return model, said
 
 
-def with_like_heads(
+def reload_with_like_heads(
     specs: list[Spec], loaded: list[tuple[Any, list[str]]], sides: tuple[str, str], stack: ExitStack
-) -> list[tuple[Any, list[str]]]:
-    """A config that names no class is loaded again, for the task that the other side's names."""
+) -> None:
+    """A config that names no class is loaded again, for the task that the other side's names.
+
+    Its entries in `specs` and `loaded` are changed, so that a written test loads it so too.
+    """
     from ..inputs.first import Side
 
     if any(spec.scheme != "hf" for spec in specs):
-        return loaded
+        return
     seen = [Side(side, model) for side, (model, _) in zip(sides, loaded)]
     for own, other in ((0, 1), (1, 0)):
         classes = seen[other].interface.settings.get("architectures")
@@ -102,7 +105,6 @@ def with_like_heads(
             model, said = load(specs[own], sides[own], stack)
             why = f"the {sides[own]}'s config names no class, so it was loaded like {classes[0]}"
             loaded[own] = model, [why, *said]
-    return loaded
 
 
 def _option(flag: str, text: str) -> tuple[str, Any]:

@@ -43,7 +43,7 @@ def accounted(pair: Pair, claim: Claim, chosen: Collection[str]) -> list[str]:
     if any(gap.state == "open" and gap.kind in _CLOSED_BY_PROBING for gap in checks[0].gaps):
         probing = probed(pair, criteria, BUDGET, side=None)
         if probing is not None:
-            checks = _checks(replace(runs, later=(probing,)), claim, chosen)
+            checks = _checks(runs.then(probing), claim, chosen)
     if not all(checks):
         raise UsageError(_refusal(checks))
     accepted = [gap for check in checks for gap in check.gaps]

@@ -9,21 +9,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..backends.hf_folders import HfFolder
-from ..backends.tokenizers import FILES
+from ..backends.hf_folders import PROCESSOR_FILES, STAGE_FILES, HfFolder, table_in
+from ..backends.tokenizers import EVERY_FILE
 from ..core import deployed
 from ..formats.companions import Purpose, purpose_of
 from ..formats.listing import READABLE
 from ..inputs.first import Side
 
 GENERATION = "generation_config.json"
-_OF_A_TOKENIZER = (
-    *FILES,
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "normalizer.json"),
-)
-_OF_A_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
-_OF_STAGES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_OF_A_TOKENIZER = (*EVERY_FILE, "normalizer.json")
 _FOR_READERS = re.compile(r"(readme|licen[sc]e|notice).*", re.IGNORECASE)
 _READ_BY_A_LIBRARY: tuple[Purpose, ...] = ("tokenizer", "processor", "config", "generation")
 # A model's config has these too, but its generation config may well know more of them.
@@ -40,7 +34,7 @@ def write_beside(source: Side | None, target: Side, config: Path | None, out: Pa
     taken = list(inherited)
     if "generation" in target.shipment.deployed and GENERATION not in own:
         of_source = source.file(GENERATION) if source else None
-        settings = _generation(_table(of_source), _table(config or target.file("config.json")))
+        settings = _generation(table_in(of_source), table_in(config or target.file("config.json")))
         (out / GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         if of_source:
             taken.append(GENERATION)
@@ -56,10 +50,6 @@ def _generation(of_source: dict[str, Any], config: dict[str, Any]) -> dict[str, 
     return settings
 
 
-def _table(file: Path | None) -> dict[str, Any]:
-    return HfFolder(str(file.parent)).table(file.name) if file else {}
-
-
 def _inherited(source: Side, own: dict[str, Path]) -> dict[str, Path]:
     """The two models take the same inputs, so what prepares the source's serves the target."""
     if not source.shipment.address or source.shipment.is_export:
@@ -71,7 +61,7 @@ def _inherited(source: Side, own: dict[str, Path]) -> dict[str, Path]:
     stages = () if "modules.json" in own else _stages_of(files.get("modules.json"))
 
     def is_of_a_stage(name: str) -> bool:
-        return bool(stages) and (name in _OF_STAGES or posixpath.dirname(name) in stages)
+        return bool(stages) and (name in STAGE_FILES or posixpath.dirname(name) in stages)
 
     def is_wanted(name: str) -> bool:
         in_place = posixpath.dirname(name) in ("", "additional_chat_templates")
@@ -88,7 +78,7 @@ def _stages_of(modules: Path | None) -> tuple[str, ...]:
 
 def _asked(side: Side) -> dict[str, Path]:
     """Of a model on the hub."""
-    names = [*_OF_A_TOKENIZER, *_OF_A_PROCESSOR, *_OF_STAGES, GENERATION]
+    names = [*_OF_A_TOKENIZER, *PROCESSOR_FILES, *STAGE_FILES, GENERATION]
     for stage in _stages_of(side.file("modules.json")):
         names += [f"{stage}/config.json", f"{stage}/model.safetensors"]
     files = {name: side.file(name) for name in names}
@@ -122,4 +112,6 @@ def _belongs(name: str, runs_own_code: bool) -> bool:
     purpose = purpose_of(name)
     if purpose == "code":
         return runs_own_code
-    return purpose in _READ_BY_A_LIBRARY or name in _OF_STAGES or bool(_FOR_READERS.fullmatch(name))
+    return (
+        purpose in _READ_BY_A_LIBRARY or name in STAGE_FILES or bool(_FOR_READERS.fullmatch(name))
+    )

@@ -16,7 +16,7 @@ from ..backends import conventions
 from ..errors import UsageError
 from ..formats.checkpoint import Entry, held
 from ..formats.opening import open_checkpoint
-from ..runners.proxy import remote_function
+from ..runners.proxy import own_function
 from ..weights.live import Live
 from ..weights.mapping import WeightMap
 from ..weights.matching import match
@@ -49,7 +49,7 @@ def in_the_file(source: Live, path: str) -> tuple[dict[str, Term], list[str]]:
 def saved_as(found: WeightMap) -> SavedAs:
     """A library may keep the names of its released checkpoints on disk, and others in memory."""
     target = found.target
-    ask = remote_function(f"py:{conventions.__name__}:saving", target.model.native)
+    ask = own_function(conventions.saving, target.model.native)
     file, changed = ask(target.model.native)
     keys = saved_names(target, every=False)
     terms, made = {}, []
@@ -145,7 +145,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 def save(found: WeightMap, saved: SavedAs, folder: Path) -> None:
     target = found.target
-    write = remote_function(f"py:{conventions.__name__}:save", target.model.native)
+    write = own_function(conventions.save, target.model.native)
     if not write(target.model.native, str(folder.absolute())):
         return
     converted = [key for key, term in terms_of(found, saved.keys).items() if term is not None]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..backends import conventions
 from ..core.modules import Weight
-from ..runners.proxy import remote_function
+from ..runners.proxy import own_function
 from ..seals import SEAL
 from ..weights.links import constant, steps_of
 from ..weights.live import Live
@@ -106,7 +106,7 @@ class Files:
 def saved_names(model: Live, *, every: bool = True) -> dict[str, str]:
     if model.model.native is None:  # a checkpoint
         return {name: weight.first_name for name, weight in model.weights.items()}
-    ask = remote_function(f"py:{conventions.__name__}:saved_names", model.model.native)
+    ask = own_function(conventions.saved_names, model.model.native)
     return dict(ask(model.model.native, every))
 
 

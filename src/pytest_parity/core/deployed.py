@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import Any, Dict, Iterator, Mapping
 
-from .settings import Difference
+from .settings import Difference, unequal
 
 # By group, such as "generation". A side leaves out a group that it has no place for.
 Deployed = Dict[str, Dict[str, Any]]
@@ -119,11 +119,9 @@ def latents(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def deployed_differences(ref: Deployed, cand: Deployed) -> Iterator[Difference]:
     """In the groups that both sides have."""
-    for group in (group for group in ref if group in cand):
-        for name in {**ref[group], **cand[group]}:
-            difference = Difference(name, ref[group].get(name), cand[group].get(name))
-            if difference.is_real:
-                yield difference
+    for group in ref:
+        if group in cand:
+            yield from unequal(ref[group], cand[group])
 
 
 def _table(value: Any) -> Mapping[Any, Any]:

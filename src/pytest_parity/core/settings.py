@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
+from ..verdict.gaps import Gap, GapKind
 from .modules import Layer
 
 # These say how a model is stored, trained or labelled, or what it returns, and change no value.
@@ -77,6 +78,9 @@ class Difference(NamedTuple):
             return ref[:SHOWN], cand[:SHOWN]
         part = slice(alike - CONTEXT, alike - CONTEXT + SHOWN)
         return f"...{ref[part]}", f"...{cand[part]}"
+
+    def as_gap(self) -> Gap:
+        return Gap(GapKind.SETTING, self.name, facts=self.values)
 
     def __str__(self) -> str:
         return f"{self.name} ({' against '.join(self.values)})"
@@ -165,8 +169,10 @@ def lone_fields(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Differe
     return found
 
 
-def every_difference(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
-    return [*differences(ref, cand), *lone_fields(ref, cand)]
+def unequal(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
+    """Name by name, with no field taken for a label. One that a side lacks is None there."""
+    every = (Difference(name, ref.get(name), cand.get(name)) for name in {**ref, **cand})
+    return [each for each in every if each.is_real]
 
 
 def thresholds(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Length]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core.settings import every_difference, flattened
+from ..core.settings import differences, flattened, lone_fields
 from ..phrases import listed
 from ..seals import is_as_written
 from ..verdict.gaps import Gap, GapKind
@@ -104,7 +104,8 @@ def _fields_that_differ(first: Path | None, second: Path | None) -> list[str] | 
     if is_table:
         return [name for name in {**ref, **cand} if ref.get(name) != cand.get(name)]
     classes = [name for name in _CLASSES if _class_in(ref, name) != _class_in(cand, name)]
-    return [*classes, *(each.name for each in every_difference(ref, cand))]
+    fields = (*differences(ref, cand), *lone_fields(ref, cand))
+    return [*classes, *(each.name for each in fields)]
 
 
 def _as_table(content: Any) -> dict[str, Any]:

@@ -19,10 +19,10 @@ from ..core.roles import role_of
 from ..core.tensors import Array, kind_of
 from ..errors import UsageError
 from ..phrases import listed
-from ..runners.proxy import remote_function
+from ..runners.proxy import own_function
 from . import samples
 from .given import in_right_kinds
-from .slots import layout, matched
+from .slots import layout, matched, slot_for
 from .variations import FIRST_PLAIN_ID
 
 ROWS = 2
@@ -50,7 +50,7 @@ class Side:
         self.interface = told._replace(slots=tuple(Slot(*slot) for slot in told.slots))
 
     def function(self, function: Any) -> Any:
-        return remote_function(f"py:{function.__module__}:{function.__name__}", self.model)
+        return own_function(function, self.model)
 
     @cached_property
     def shipment(self) -> Shipment:
@@ -95,6 +95,9 @@ class Side:
         except Exception as error:  # the model can be checked without it
             self.broken[part] = str(error).strip().rpartition("\n")[2] or type(error).__name__
             return {}
+
+    def has_input(self, name: str) -> bool:
+        return any(slot.name == name for slot in self.interface.slots)
 
     def takes(self, role: str) -> str | None:
         return next((slot.name for slot in self.interface.slots if slot.role == role), None)
@@ -163,8 +166,7 @@ def _slot_of(name: str, value: Any) -> Slot:
     if not backends.is_tensor(value):
         return Slot(name, "text")
     tensor = backends.export(value)
-    role = role_of(name, tensor.dtype, tensor.shape)
-    return Slot(name, role, tensor.shape, tensor.dtype, role not in IMPLIED)
+    return slot_for(name, tensor.dtype, tensor.shape)
 
 
 def _routes(side: Side, pairs: Mapping[str, Slot], inputs: Mapping[str, Any]) -> Routes:

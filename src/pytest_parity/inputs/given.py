@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.conventions import IMPLIED, Slot
-from ..core.roles import role_of
+from ..backends.conventions import Slot
 from ..core.tensors import Array, kind_of
 from ..errors import UsageError
-from .slots import matched
+from .slots import matched, slot_for
 
 _OTHER_KIND = {"float": "int64", "integer": "float32"}
 _NAME_OF_IDS = re.compile(r"(.*_)?(ids|tokens)")
@@ -35,20 +34,15 @@ def _is_numbers(value: Any) -> bool:
 
 def _takers(arrays: Mapping[str, Array], slots: Sequence[Slot]) -> dict[str, Slot]:
     """The slot of one side that takes each array: as it is, or else in the other kind."""
-    as_given = [_as_slot(name, array, array.dtype.name) for name, array in arrays.items()]
+    as_given = [slot_for(name, array.dtype.name, array.shape) for name, array in arrays.items()]
     takers = matched(as_given, slots)
     in_other_kind = [
-        _as_slot(name, array, _OTHER_KIND[kind_of(array.dtype.name)])
+        slot_for(name, _OTHER_KIND[kind_of(array.dtype.name)], array.shape)
         for name, array in arrays.items()
         if name not in takers
     ]
     free = [slot for slot in slots if slot not in takers.values()]
     return {**takers, **matched(in_other_kind, free)}
-
-
-def _as_slot(name: str, array: Array, dtype: str) -> Slot:
-    role = role_of(name, dtype, array.shape)
-    return Slot(name, role, array.shape, dtype, required=role not in IMPLIED)
 
 
 def _in_kind(name: str, array: Array, takers: list[Slot]) -> Array:

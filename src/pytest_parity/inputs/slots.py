@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ..backends.conventions import Slot
+from ..backends.conventions import IMPLIED, Slot
+from ..core.roles import role_of
 from .fields import FLOATS
 
 Shape = tuple[int | None, ...]
+
+
+def slot_for(name: str, dtype: str, shape: tuple[int, ...]) -> Slot:
+    """Of a tensor that was given."""
+    role = role_of(name, dtype, shape)
+    return Slot(name, role, shape, dtype, required=role not in IMPLIED)
 
 
 def matched(first: Sequence[Slot], second: Sequence[Slot]) -> dict[str, Slot]:

@@ -335,6 +335,11 @@ def remote_function(function: Any, model: Any) -> Callable[..., Any]:
     return checked
 
 
+def own_function(function: Callable[..., Any], model: Any) -> Callable[..., Any]:
+    """One of this package's, as it is where `model` lives."""
+    return remote_function(f"py:{function.__module__}:{function.__name__}", model)
+
+
 class Tape:
     def __init__(self) -> None:
         self._returned: list[Any] = []

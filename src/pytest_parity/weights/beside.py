@@ -31,7 +31,7 @@ class Setting(NamedTuple):
         return posixpath.join(posixpath.dirname(self.file), self.difference.name)
 
     def as_gap(self) -> Gap:
-        return Gap(GapKind.SETTING, self.subject, facts=self.difference.values)
+        return self.difference._replace(name=self.subject).as_gap()
 
 
 def settings_between(

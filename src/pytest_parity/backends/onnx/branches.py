@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Iterator
 
-from .graph import Graph, subgraphs
+from .graph import Graph, bodies_of, subgraphs
 
 # Exporters guard a squeeze or a reshape with an If. A branch of these alone computes no values.
 _MOVING = {
@@ -27,7 +27,7 @@ def branching(graph: Graph, known_switch: str) -> Iterator[str]:
 def inner_values(graph: Graph, node: Any) -> dict[str, Any]:
     """The tensors that a node keeps in its bodies or in its function, by their paths within it."""
     found = {}
-    bodies = [(each.name, body) for each in node.attribute for body in _bodies(each)]
+    bodies = [(each.name, body) for each in node.attribute for body in bodies_of(each)]
     for function in graph.proto.functions:
         if (function.domain, function.name) == (node.domain, node.op_type):
             bodies.append((function.name, function))
@@ -39,10 +39,6 @@ def inner_values(graph: Graph, node: Any) -> dict[str, Any]:
             prefix = f"{name}/{inner.output[0]}"
             found.update({f"{prefix}/{path}".rstrip("/"): each for path, each in own.items()})
     return found
-
-
-def _bodies(attribute: Any) -> list[Any]:
-    return [attribute.g] if attribute.HasField("g") else list(attribute.graphs)
 
 
 def _every(nodes: Iterable[Any]) -> Iterator[Any]:

@@ -79,7 +79,11 @@ class Graph:
 
 
 def subgraphs(node: Any) -> list[Any]:
-    return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+    return [body for attribute in node.attribute for body in bodies_of(attribute)]
+
+
+def bodies_of(attribute: Any) -> list[Any]:
+    return [attribute.g] if attribute.HasField("g") else list(attribute.graphs)
 
 
 def _tensors_beside_initializers(model: Any) -> Iterator[Any]:

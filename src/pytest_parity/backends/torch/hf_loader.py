@@ -13,6 +13,7 @@ from typing import Any, Iterator
 from ... import backends
 from ...errors import UsageError
 from ..config_limits import require_room, require_sane, require_shards_inside
+from ..hf_folders import HfFolder
 from ..loaders import IF_TRUSTED, check_options, first_line, some
 from . import diffusers_loader, hf_classes
 from .loading import note_cut, note_guess, note_loading, same_draws, size_of
@@ -198,9 +199,10 @@ def _blank(spec: str, loader: Any, config: Any, options: dict[str, Any]) -> Any:
     return loader._from_config(config, **_with_dtype_as_known(building))
 
 
-def source_of(model: Any) -> tuple[str, dict[str, Any]]:
-    """The folder or name that a model was loaded from, if any, and the options for the hub."""
-    return _SOURCES.get(model, (str(getattr(model, "name_or_path", None) or ""), {}))
+def folder_of(model: Any) -> HfFolder | None:
+    """The one that a model was loaded from, on disk or on the hub."""
+    target, options = _SOURCES.get(model, (getattr(model, "name_or_path", None), {}))
+    return HfFolder(str(target), options) if target else None
 
 
 def _with_dtype_as_known(options: dict[str, Any]) -> dict[str, Any]:

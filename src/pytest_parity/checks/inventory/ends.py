@@ -9,7 +9,6 @@ from ...inputs.fields import FLOATS
 from ...inputs.first import Side
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
-from ..optional_inputs import has_one_program
 from ..pair import Pair
 from .runs import Runs
 
@@ -24,7 +23,8 @@ def lone_inputs(pair: Pair) -> Iterator[Gap]:
                 continue
             if role in other.shipment.no_place_for or _is_never_given(side, name):
                 yield Gap(GapKind.NO_SUCH_THING, name, side.label, (name,))
-            elif not _is_taken_otherwise(other, name):
+            # A model with one kind of segment takes their ids too, which can only be zeros.
+            elif not other.has_input(name):
                 yield Gap(GapKind.INPUT, name, other.label, (untried,))
 
 
@@ -40,10 +40,10 @@ def untried_inputs(runs: Runs) -> Iterator[Gap]:
     )
     names = [] if has_idle_tower else [name for name in optional if name not in given]
     caches = [(side, name) for side in pair.sides for name in side.shipment.own_cache[:1]]
-    if not (names or caches) or has_one_program(pair):
+    if not (names or caches) or pair.has_one_program:
         return
     for name in names:
-        if _is_taken_otherwise(candidate, name):
+        if candidate.has_input(name):
             yield Gap(GapKind.UNTRIED, name)
         else:
             yield Gap(GapKind.INPUT, name, candidate.label, ("that input of the reference's",))
@@ -56,11 +56,6 @@ def _is_never_given(side: Side, name: str) -> bool:
     """A model of sound may take a mask that it was trained without. Its processor gives none."""
     made = (side.preprocess(slot) for slot in side.interface.slots if slot.role == "waveform")
     return any(inputs and name not in inputs for inputs in made)
-
-
-def _is_taken_otherwise(side: Side, name: str) -> bool:
-    """As a model with one kind of segment takes their ids, which can only be zeros."""
-    return any(slot.name == name for slot in side.interface.slots)
 
 
 def lone_outputs(pair: Pair) -> Iterator[Gap]:

@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from ...backends.hf_folders import PROCESSOR_FILES, STAGE_FILES
 from ...formats.companions import Purpose, file_gaps, purpose_of
 from ...formats.folders import local_folder
 from ...formats.listing import sort_files
@@ -15,9 +16,7 @@ from ...verdict.gaps import Gap, GapKind
 
 # Where a folder cannot be listed, as on the hub, it is asked for those that libraries look for.
 _ASKED_FOR = (
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+    *STAGE_FILES,
     "adapter_config.json",
     "1_Pooling/config.json",
     "2_Dense/config.json",
@@ -27,8 +26,7 @@ _OF_PREPROCESSING = (
     "tokenizer_config.json",
     "tokenizer.json",
     "chat_template.jinja",
-    "preprocessor_config.json",
-    "processor_config.json",
+    *PROCESSOR_FILES,
 )
 # What these hold shows in the model that was loaded, or they are for people.
 _ALWAYS_ACCOUNTED: tuple[Purpose, ...] = ("config", "generation", "code")

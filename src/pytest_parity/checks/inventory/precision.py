@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
+from ...backends.hf_folders import table_in
 from ...core.settings import Difference
 from ...core.tensors import kind_of
 from ...formats.opening import open_checkpoint
@@ -21,7 +20,7 @@ def recast(sides: tuple[Side, Side]) -> Iterator[Difference]:
     loaded = Difference("dtype", *(side.shipment.precision for side in sides))
     if not (loaded.ref and loaded.cand and loaded.is_real):
         return
-    ref_stated, cand_stated = (_dtype_in(_table(side.file("config.json"))) for side in sides)
+    ref_stated, cand_stated = (_dtype_in(table_in(side.file("config.json"))) for side in sides)
     if ref_stated == cand_stated:
         return
     ref_stored, cand_stored = map(_stored_dtype, sides)
@@ -33,14 +32,10 @@ def _dtype_in(config: Mapping[str, Any]) -> Any:
     return config.get("dtype") or config.get("torch_dtype")
 
 
-def _table(path: Path | None) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path else {}
-
-
 def _stored_dtype(side: Side) -> str | None:
     """That of most of the floats in its checkpoint, or in the first shard."""
     for name in _CHECKPOINTS:
-        shards = _table(side.file(f"{name}.index.json")).get("weight_map", {}).values()
+        shards = table_in(side.file(f"{name}.index.json")).get("weight_map", {}).values()
         if path := side.file(min(shards, default=name)):
             sizes: Counter[str] = Counter()
             with open_checkpoint(path) as checkpoint:

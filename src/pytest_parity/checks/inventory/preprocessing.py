@@ -8,8 +8,8 @@ from typing import Any
 
 from ...backends import conventions
 from ...backends.conventions import Slot
-from ...backends.tokenizers import FILES, Tokenizer
-from ...core.settings import Difference
+from ...backends.tokenizers import EVERY_FILE, Tokenizer
+from ...core.settings import Difference, unequal
 from ...formats.companions import Purpose, are_alike
 from ...inputs.fields import FLOATS
 from ...inputs.first import Side
@@ -17,7 +17,6 @@ from ...results import Check
 from ...verdict.gaps import Gap, GapKind
 from ..compare import Criteria, judge, nothing_compared
 from ..tokenizers import tokenizers
-from .settings import gap_of
 
 # A piece of a vocabulary that is a plain word, with the mark of a space before it or none.
 _WORD = re.compile(r"([\u0120\u2581]?)([A-Za-z]{2,})")
@@ -70,7 +69,7 @@ def _tokenizers(sides: tuple[Side, Side], found: Preprocessing) -> None:
             check = _as_stored(sides, check, texts)
         found.checks.append(check if name == "tokenizer" else replace(check, name=name))
         if not check.differs:
-            found.gaps += map(gap_of, differing)
+            found.gaps += [difference.as_gap() for difference in differing]
         if not check.differs and sides[1].shipment.is_export:
             found.gaps += _in_the_exported_file(sides)
 
@@ -81,18 +80,8 @@ def _have_the_same_files(sides: tuple[Side, Side], tokenizer: str) -> bool:
         return False
     if sides[0].shipment.address == sides[1].shipment.address:
         return bool(sides[0].shipment.address)
-    names = (
-        *FILES,
-        "merges.txt",
-        "tokenizer.model",
-        "spiece.model",
-        "sentencepiece.bpe.model",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "chat_template.jinja",
-    )
     folder = f"{tokenizer}/" if tokenizer in sides[0].shipment.parts else ""
-    files = [(sides[0].file(folder + name), sides[1].file(folder + name)) for name in names]
+    files = [(sides[0].file(folder + name), sides[1].file(folder + name)) for name in EVERY_FILE]
     return any(map(any, files)) and all(are_alike(a, b) if a and b else a == b for a, b in files)
 
 
@@ -151,12 +140,13 @@ def _processors(sides: tuple[Side, Side], slot: Slot, found: Preprocessing) -> N
             if difference.name.endswith(".sampling_rate"):
                 found.acting.append(difference)
             else:
-                found.gaps.append(gap_of(difference))
+                found.gaps.append(difference.as_gap())
 
 
 def _differing(holder: str, ref: dict[str, Any], cand: dict[str, Any]) -> list[Difference]:
-    every = (Difference(f"{holder}.{n}", ref.get(n), cand.get(n)) for n in {**ref, **cand})
-    return [each for each in every if each.is_real and (each.ref or each.cand or None not in each)]
+    """But for a field that one side lacks, and that is empty or off on the other."""
+    stated = (each for each in unequal(ref, cand) if each.ref or each.cand or None not in each)
+    return [each._replace(name=f"{holder}.{each.name}") for each in stated]
 
 
 def _on_one_side(

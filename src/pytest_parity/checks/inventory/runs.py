@@ -24,6 +24,14 @@ class Runs:
     later: tuple[Check, ...] = ()  # the probing and the decoding, if they were done
     also_made: tuple[str, ...] = ()  # optional inputs, for which there is a run or a gap already
 
+    def then(self, check: Check) -> Runs:
+        return replace(self, later=(*self.later, check))
+
+    def with_gaps(self, *gaps: Gap) -> Runs:
+        """What no run has judged is said under the search."""
+        unjudged = *self.search._unjudged, *gaps
+        return replace(self, search=replace(self.search, _unjudged=unjudged))
+
     @property
     def was_probed(self) -> bool:
         return any(check.tried for check in self.later)
@@ -43,9 +51,7 @@ class Runs:
     @cached_property
     def same_code(self) -> bool:
         reference, candidate = self.pair.sides
-        if reference.interface.library != candidate.interface.library:
-            return False
-        return reference.code.is_same(candidate.code)
+        return self.pair.has_one_program and reference.code.is_same(candidate.code)
 
     def vouched(self, gaps: Iterable[Gap]) -> Iterator[Gap]:
         """With one note in the place of the gaps that equal code closes."""

@@ -8,11 +8,19 @@ from typing import Any
 
 from ...backends.shipments import Code
 from ...core.deployed import deployed_differences
-from ...core.settings import Difference, differences, is_length, is_switched_off, lone_fields
+from ...core.settings import (
+    Difference,
+    differences,
+    is_length,
+    is_switched_off,
+    lone_fields,
+    unequal,
+)
 from ...inputs.first import Side
 from ...phrases import listed
 from ...results import Check, Finding, Row
 from ...verdict.gaps import Gap, GapKind, accept_name
+from ..pair import Pair
 from .precision import recast
 from .runs import Runs
 
@@ -48,26 +56,24 @@ def settings_check(acting: list[Difference]) -> Check:
 
 def setting_gaps(runs: Runs, acting: Iterable[Difference], folded: bool) -> Iterator[Gap]:
     """`folded` says that some weights differ though the runs agree, as when they hold a scale."""
-    ref, cand = (side.interface.settings for side in runs.pair.sides)
+    sides = runs.pair.sides
+    ref, cand = (side.interface.settings for side in sides)
     known = {difference.name for difference in acting}
     shared = [each for each in differences(ref, cand) if each.name not in known]
-    lone = [each for each in lone_fields(ref, cand) if _is_missed(each, runs.pair.sides)]
+    lone = [each for each in lone_fields(ref, cand) if _is_missed(each, runs.pair)]
     harmless = []
     for difference in (*shared, *lone) if ref and cand else ():
         if _is_harmless(difference, runs, folded):
             harmless.append(difference.name)
         else:
-            yield gap_of(difference)
-    yield from map(gap_of, recast(runs.pair.sides))
-    yield from map(gap_of, _overruled_types(runs.pair.sides))
+            yield difference.as_gap()
+    # These fields are mostly labels, so `differences` passes over them.
+    of_labels = [*recast(sides), *_overruled_types(sides)]
     if not any(name.startswith(("id2label", "label2id")) for name in known):
-        yield from map(gap_of, _numbers_of_labels(runs.pair.sides))
+        of_labels += _numbers_of_labels(sides)
+    yield from (difference.as_gap() for difference in of_labels)
     if harmless:
         yield Gap(GapKind.HARMLESS_SETTING, facts=(listed(harmless),))
-
-
-def gap_of(difference: Difference) -> Gap:
-    return Gap(GapKind.SETTING, difference.name, facts=difference.values)
 
 
 def _overruled_types(sides: tuple[Side, Side]) -> Iterator[Difference]:
@@ -82,11 +88,9 @@ def _numbers_of_labels(sides: tuple[Side, Side]) -> Iterator[Difference]:
     """No library reads the whole of `label2id`, but the programs that use a classifier do."""
     if not all("labels" in side.shipment.deployed for side in sides):
         return
-    ref, cand = (_label_numbers(side.interface.settings) for side in sides)
-    for label in {**ref, **cand}:
-        if ref.get(label) != cand.get(label):
-            yield Difference("label2id", {label: ref.get(label)}, {label: cand.get(label)})
-            return
+    tables = (_label_numbers(side.interface.settings) for side in sides)
+    for label, ref, cand in unequal(*tables)[:1]:
+        yield Difference("label2id", {label: ref}, {label: cand})
 
 
 def _label_numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,16 +103,14 @@ def _label_numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
     return numbers
 
 
-def _is_missed(lone: Difference, sides: tuple[Side, Side]) -> bool:
+def _is_missed(lone: Difference, pair: Pair) -> bool:
     """Whether the side that lacks a field may need it. Other code has other fields, and the
     runs judge what those do.
     """
-    value, lacking = (lone.cand, sides[0]) if lone.ref is None else (lone.ref, sides[1])
+    value, lacking = (lone.cand, pair.sides[0]) if lone.ref is None else (lone.ref, pair.sides[1])
     if value and _CEILING.search(lone.name.rpartition(".")[2]):
         return True
-    if sides[0].interface.library != sides[1].interface.library:
-        return False
-    if sides[0].code.program != sides[1].code.program:
+    if not pair.has_one_program:
         return False
     mentioned = (*lacking.code.read_in_runs, *lacking.code.read_in_building)
     return _is_named(lone.name, mentioned, lacking)

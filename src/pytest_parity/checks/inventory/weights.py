@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...backends.protocol import Capability
-from ...core.names import named_by
 from ...core.tensors import Array, Tensor, coarsest, kind_of, roundoff
 from ...core.thresholds import FACTOR
 from ...errors import UsageError
@@ -72,12 +71,10 @@ def _compared(runs: Runs) -> Check:
 
 def unloaded_weights(side: Side) -> Iterator[Gap]:
     """But for those that inference does without."""
-    spare = side.shipment.spare_weights
-    unloaded = tuple(name for name in side.loading.unloaded if not named_by(name, spare))
     model = as_model(side.model) or as_pipeline(side.model)
-    weights = (w for layer in model.layers() for w in layer.weights) if model and unloaded else ()
-    names = (weight.name for weight in weights if not weight.buffer)
-    return loading_gaps(side.loading._replace(unloaded=unloaded), side.label, names)
+    layers = model.layers() if model and side.loading.unloaded else ()
+    names = (weight.name for layer in layers for weight in layer.weights if not weight.buffer)
+    return loading_gaps(side.loading, side.label, names, side.shipment.spare_weights)
 
 
 def _sorted(check: Check, reaches: tuple[Reach, Reach], search: Check) -> _Sorted:
@@ -169,7 +166,8 @@ def _of_lone(reach: Reach, lone: list[str]) -> Iterator[Gap]:
             yield Gap(kind, part, label, (listed(own, 3),))
     if spare:
         yield Gap(GapKind.SPARE, side=label, facts=(listed(list(reach.parts(spare))),))
-    if judged := [name for name in lone if name not in {*spare, *stacks, *unread}]:
+    told = {*spare, *stacks, *unread}
+    if judged := [name for name in lone if name not in told]:
         facts = count(len(judged), "weight"), listed(judged, 3)
         yield Gap(GapKind.JUDGED_BY_RUNS, side=label, facts=facts)
 

@@ -56,11 +56,9 @@ def is_own_module(name: str) -> bool:
 def extra(label: Any, largest: int | None = None) -> Iterator[None]:
     """Within one that is never recorded, no other is."""
     outer = EXTRA.get()
-    token = EXTRA.set(outer if outer and outer.label in (None, label) else Extra(label, largest))
-    try:
+    inner = outer if outer and outer.label in (None, label) else Extra(label, largest)
+    with _setting(EXTRA, inner):
         yield
-    finally:
-        EXTRA.reset(token)
 
 
 @contextmanager

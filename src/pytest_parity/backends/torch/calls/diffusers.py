@@ -14,7 +14,7 @@ from ...preprocessors import processor_settings
 from ...shipments import Code, Shipment
 from ..code import code_of
 from ..configs import config
-from ..hf_loader import source_of
+from ..hf_loader import folder_of
 from .transformers import machinery_of, not_of_a_config
 
 # The side of an image or a latent. A model of any real size takes other sizes than its own.
@@ -32,8 +32,7 @@ class _Diffusers(Convention):
     library = "diffusers"
 
     def folder(self) -> HfFolder | None:
-        target, options = source_of(self.model)
-        return HfFolder(target, options) if target else None
+        return folder_of(self.model)
 
     def _code(self, parts: list[Any]) -> Code:
         import diffusers
@@ -48,15 +47,12 @@ class _Diffusers(Convention):
 
 class DiffusersModel(_Diffusers):
     def shipment(self) -> Shipment:
+        slots = self.interface().slots
+        has_text = any(slot.name == "encoder_hidden_states" and slot.shape for slot in slots)
+        masks = tuple(slot.name for slot in slots if has_text and slot.name in _MASKS_OF_TEXT)
+        shipment = super().shipment()
+        shipment = shipment._replace(spare_outputs=("latent_dist",), optional_inputs=masks)
         scales = {"latents": deployed.latents(self.model.config)}
-        names = [slot.name for slot in slots_of(self.model.forward)]
-        has_text = any(
-            s.name == "encoder_hidden_states" and s.shape for s in self.interface().slots
-        )
-        masks = tuple(name for name in names if has_text and name in _MASKS_OF_TEXT)
-        shipment = (
-            super().shipment()._replace(spare_outputs=("latent_dist",), optional_inputs=masks)
-        )
         return shipment._replace(deployed=scales) if hasattr(self.model, "encode") else shipment
 
     def code(self) -> Code:

@@ -18,7 +18,7 @@ from ...outputs import values_in
 from ...shipments import Code, Shipment
 from ..code import code_of
 from ..configs import config
-from ..hf_loader import source_of
+from ..hf_loader import folder_of
 from ..loading import computed_weights
 from ..tensors import dtype_name
 
@@ -194,8 +194,7 @@ class Transformers(Convention):
         return True
 
     def folder(self) -> HfFolder | None:
-        target, options = source_of(self.model)
-        return HfFolder(target, options) if target else None
+        return folder_of(self.model)
 
     def shipment(self) -> Shipment:
         model, shipment = self.model, super().shipment()
