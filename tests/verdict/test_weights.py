@@ -145,6 +145,22 @@ def test_a_weight_on_one_side_inside_a_block_that_ran(side, part):
     assert names(Parity().check(*models, budget=0)) == ["lone-weight:N.extra"]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_reference_that_shows_no_calls_does_not_vouch_for_an_idle_layer():
+    class WithTower(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.tower = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.body(x)
+
+    port = WithTower().eval()
+    scripted = torch.jit.script(copy.deepcopy(port))
+    checks = Parity().check(scripted, port, inputs={"x": torch.randn(2, 8)}, budget=0)
+    assert names(checks) == ["unreached:tower"]
+
+
 def test_a_weight_that_is_read_without_a_call_was_reached():
     port = net()
     port[0].register_forward_hook(lambda module, args, out: out)  # so that its code is another

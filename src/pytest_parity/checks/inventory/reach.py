@@ -71,6 +71,11 @@ class Reach:
         is_leaf = layer.kind != "other" or layer.path not in self._holders
         return is_leaf and layer.path in self._called
 
+    def was_seen_to_run(self, name: str) -> bool:
+        """Its own layer was called. What runs unseen, as inside TorchScript, may have been idle."""
+        layer = self._layer_of.get(name)
+        return layer is not None and layer.path in (self._called or ()) and self.surely_ran(name)
+
     def has_a_sibling_that_ran(self, name: str) -> bool:
         """As an expert that was not chosen has, whose code the others have shown."""
         path = self._layer_of[name].path

@@ -189,7 +189,7 @@ def _unreached(
     else:
         doubtful = [name for name in doubtful if reach.extent(name) == "none"]
     if other is not None:  # a leftover, as of fused layers, whose work the runs have compared
-        doubtful = [n for n in doubtful if not (n in other.weights and other.surely_ran(n))]
+        doubtful = [name for name in doubtful if not other.was_seen_to_run(name)]
     for part in reach.parts(doubtful):
         yield Gap(GapKind.UNREACHED, part, reach.side.label)
 
