@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.faults.case import Port
 from benchmarks.faults.outputs import raw_candidate_output
-from pytest_parity.runners.models import open_model
+from pytest_parity.sides.models import open_model
 
 
 def is_foreign(model: Any) -> bool:

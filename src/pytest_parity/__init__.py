@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from .convert.transfer import transfer
     from .errors import ParityError, UsageError
     from .results import Check, Finding, Row
-    from .runners.specs import load
     from .session import Parity
+    from .sides.specs import load
 
 __all__ = ["Check", "Finding", "Parity", "ParityError", "Row", "UsageError", "load", "transfer"]
 
@@ -22,7 +22,7 @@ _HOMES = {
     "ParityError": "errors",
     "Row": "results",
     "UsageError": "errors",
-    "load": "runners.specs",
+    "load": "sides.specs",
     "transfer": "convert.transfer",
 }
 

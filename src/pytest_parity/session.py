@@ -22,8 +22,8 @@ from .core.trees import Encoding
 from .errors import ParityError, UsageError
 from .report.terminal import render
 from .results import Check
-from .runners.calls import check_call
-from .runners.runner import Inputs, Runner
+from .sides.calls import check_call
+from .sides.side import Inputs, Side
 from .verdict.policy import Claim
 
 Globs = str | Iterable[str] | None
@@ -106,8 +106,8 @@ class Parity:
         pair = frameworks or (None, None)
         if isinstance(pair, str) or len(pair) != 2:
             raise UsageError("frameworks= takes one name for each side, as in ('torch', 'keras')")
-        reference = Runner("reference", ref_fn, self._inputs(inputs), framework=pair[0])
-        candidate = Runner("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
+        reference = Side("reference", ref_fn, self._inputs(inputs), framework=pair[0])
+        candidate = Side("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
         sides = reference.seeded(seed), candidate.seeded(seed)
         return self._keep(_judged(sides, criteria, lambda a, b: stage(str(name), a, b, criteria)))
 
@@ -182,8 +182,8 @@ class Parity:
 
         criteria = Criteria(Tolerance(atol, rtol), mask, globs(ignore))
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
-        ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs))
-        cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs))
+        ref = Side.calling("reference", reference, ref_call, self._inputs(inputs))
+        cand = Side.calling("candidate", candidate, cand_call, self._inputs(inputs))
         sides = ref.seeded(seed), cand.seeded(seed)
         return self._keep(_judged(sides, criteria, lambda a, b: bisect(a, b, criteria, rules)))
 
@@ -223,8 +223,8 @@ class Parity:
 
         criteria = Criteria(Tolerance(atol, rtol), mask, globs(ignore))
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
-        ref = Runner.calling("reference", reference, ref_call, self._inputs(inputs)).seeded(seed)
-        cand = Runner.calling("candidate", candidate, cand_call, self._inputs(inputs)).seeded(seed)
+        ref = Side.calling("reference", reference, ref_call, self._inputs(inputs)).seeded(seed)
+        cand = Side.calling("candidate", candidate, cand_call, self._inputs(inputs)).seeded(seed)
         runs = _whole("budget", budget)
         return self._keep(_judged((ref, cand), criteria, lambda a, b: probe(a, b, criteria, runs)))
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pytest_parity import Parity
-from pytest_parity.runners.models import open_model
+from pytest_parity.sides.models import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

@@ -16,7 +16,7 @@ from fixtures.gguf_files import LLAMA, unpermuted, with_metadata, with_rows
 from pytest_parity import Parity, load, transfer
 from pytest_parity.cli import main
 from pytest_parity.errors import UsageError, WorkerError
-from pytest_parity.runners.proxy import remote_of
+from pytest_parity.sides.proxy import remote_of
 
 pytestmark = pytest.mark.slow
 

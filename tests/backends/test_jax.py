@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from pytest_parity import Parity, backends, transfer
 from pytest_parity.errors import UsageError
-from pytest_parity.runners.models import open_model
+from pytest_parity.sides.models import open_model
 
 pytestmark = pytest.mark.slow
 

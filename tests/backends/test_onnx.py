@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from pytest_parity import Parity, load
 from pytest_parity.errors import UsageError
 from pytest_parity.formats.opening import open_checkpoint
-from pytest_parity.runners.models import open_model
+from pytest_parity.sides.models import open_model
 
 IDS = torch.randint(0, 40, (2, 7), generator=torch.Generator().manual_seed(0))
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from pytest_parity import Parity, UsageError, load
-from pytest_parity.runners.recordings.recorder import Recorder
-from pytest_parity.runners.recordings.replayer import Replayer
-from pytest_parity.runners.recordings.script import Subject
-from pytest_parity.runners.specs import Spec
+from pytest_parity.sides.recordings.recorder import Recorder
+from pytest_parity.sides.recordings.replayer import Replayer
+from pytest_parity.sides.recordings.script import Subject
+from pytest_parity.sides.specs import Spec
 from tests.checks.in_progress import Decoder, Pipeline, Sampler, Stack
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(1))

@@ -14,7 +14,7 @@ import pytest
 from pytest_parity import UsageError, load
 from pytest_parity.cli import main
 from pytest_parity.errors import WorkerError
-from pytest_parity.inputs.first import Side
+from pytest_parity.inputs.shipped import ShippedModel
 from tests.formats import files
 
 pytestmark = [
@@ -241,7 +241,7 @@ def test_a_chat_template_in_a_gguf_file_is_sandboxed(program):
         writer.add_tensor(f"blk.0.{name}.weight", np.ones((8, 8), "float32"))
     files.finish(writer)
     model = load("gguf:model.gguf", python=program("llama"))
-    tokenizer = Side("model", model).tokenizers["tokenizer"]
+    tokenizer = ShippedModel("model", model).tokenizers["tokenizer"]
     with pytest.raises(WorkerError, match="SecurityError"):
         tokenizer.apply_chat_template([], tokenize=False, add_generation_prompt=True)
     assert not MARKER.exists()

@@ -19,7 +19,7 @@ from pytest_parity.formats.gguf_parser import parse
 from pytest_parity.formats.pickles import read_pickle
 from pytest_parity.inputs.files import read_inputs
 from tests.formats import files
-from tests.runners.fuzzing import ODD_VALUES, capped, slots
+from tests.sides.fuzzing import ODD_VALUES, capped, slots
 
 FLOATS = ["float16", "float32", "float64"]
 SIGNED = [*FLOATS, "int8", "int16", "int32", "int64"]

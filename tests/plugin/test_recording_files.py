@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from tests.runners.fuzzing import capped
+from tests.sides.fuzzing import capped
 
 MODELS = """
 import os
@@ -143,10 +143,10 @@ def test_mutated_files_are_refused_or_give_the_same_answers(recorded, pytester):
     """300 seeded mutations: up to 40 bytes replaced, or the file cut."""
     import numpy as np
 
-    from pytest_parity.runners.recordings.replayer import Replayer
-    from pytest_parity.runners.recordings.scopes import RecordingError
-    from pytest_parity.runners.recordings.script import Subject
-    from pytest_parity.runners.specs import Spec
+    from pytest_parity.sides.recordings.replayer import Replayer
+    from pytest_parity.sides.recordings.scopes import RecordingError
+    from pytest_parity.sides.recordings.script import Subject
+    from pytest_parity.sides.specs import Spec
 
     spec = Spec.parse("py:counting:reference", None, {"weights": "weights.txt"})
     subject = Subject(recorded[0], pytester.path, "test_port", spec)
@@ -169,7 +169,7 @@ def test_mutated_files_are_refused_or_give_the_same_answers(recorded, pytester):
 
 
 def test_a_manifest_cannot_name_a_file_outside_its_folder(run, recorded):
-    from pytest_parity.runners.recordings.keys import digest
+    from pytest_parity.sides.recordings.keys import digest
 
     content = json.loads(recorded[0].read_text())
     del content["checksum"]

@@ -7,7 +7,7 @@ from torch import nn
 
 from pytest_parity import UsageError, transfer
 from pytest_parity.checks.weights import weights
-from pytest_parity.runners.models import open_model
+from pytest_parity.sides.models import open_model
 from pytest_parity.weights import pair_weights
 
 

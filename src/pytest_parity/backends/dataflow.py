@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from .flow_values import NOTHING, sources
-from .flow_walk import Runner, Walk
+from .flow_walk import Side, Walk
 
 # Real models take about 10.
 _STEPS_PER_LAYER = 500
@@ -72,7 +72,7 @@ class Flow:
             self._running.remove(id(layer))
         return inputs if output is None else output
 
-    def _runner(self, callee: Any) -> Runner | None:
+    def _runner(self, callee: Any) -> Side | None:
         owner = getattr(callee, "__self__", callee)
         if self.weighted(owner) is None:
             return None

@@ -27,7 +27,7 @@ _MAX_DEPTH = 40
 # A counted loop that reaches no new layer for this long is over time steps.
 _IDLE_TURNS = 8
 
-Runner = Callable[[List[Any], Dict[str, Any]], Any]
+Side = Callable[[List[Any], Dict[str, Any]], Any]
 
 
 class _Closure(NamedTuple):
@@ -36,7 +36,7 @@ class _Closure(NamedTuple):
 
 
 class Walk:
-    def __init__(self, runner: Callable[[Any], Runner | None], reached: Sized, steps: int) -> None:
+    def __init__(self, runner: Callable[[Any], Side | None], reached: Sized, steps: int) -> None:
         """`runner` follows a layer or its method, adding to `reached`. `steps` is a limit."""
         self._layer_runner, self._reached, self._steps_left = runner, reached, steps
         self._stored: dict[tuple[int, str], Any] = {}
@@ -216,7 +216,7 @@ class Walk:
             result = sources([run([result] * 8, {})])
         return result
 
-    def _runner(self, callee: Any) -> Runner | None:
+    def _runner(self, callee: Any) -> Side | None:
         if isinstance(callee, _Closure):
             return lambda args, keywords: self._invoke(callee, args, keywords)
         return self._layer_runner(callee.value) if isinstance(callee, Known) else None

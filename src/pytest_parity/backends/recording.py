@@ -20,7 +20,7 @@ from .programs import Frame, Op, Program, Stack, map_nested
 from .watcher import Watcher
 
 _HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_RUNNERS = f"{_HOME}runners{os.sep}"
+_SIDES = f"{_HOME}sides{os.sep}"
 _LAYER_CODE = ("forward", "call", "__call__")
 Intercept = Callable[[Hook], ContextManager[None]]
 
@@ -197,7 +197,7 @@ def _stack() -> Stack | None:
 @lru_cache(maxsize=None)
 def _owner(file: str) -> str:
     if file.startswith(_HOME):
-        return "runner" if file.startswith(_RUNNERS) else "ours"
+        return "runner" if file.startswith(_SIDES) else "ours"
     if is_stock(file):
         return "stock"
     modules = (sys.modules.get(n) for each in backends.declared().values() for n in each.libraries)

@@ -19,8 +19,8 @@ from ..inputs.fields import MASKS, Given
 from ..inputs.padded_outputs import Shapes, real_positions
 from ..inputs.variations import Maker, Variation
 from ..results import Check, Outcome
-from ..runners.runner import Inputs, RunError, Runner, RunSpec, snapshot
-from ..runners.specs import is_alive
+from ..sides.side import Inputs, RunError, RunSpec, Side, snapshot
+from ..sides.specs import is_alive
 from .compare import Criteria, tensors_of
 from .stage import judge_runs, raised
 
@@ -45,7 +45,7 @@ class Attempts:
     """The variation None is the given input, which is tried whatever the budget."""
 
     def __init__(
-        self, reference: Runner, candidate: Runner, criteria: Criteria, given: Given, budget: int
+        self, reference: Side, candidate: Side, criteria: Criteria, given: Given, budget: int
     ) -> None:
         self.sides, self.criteria, self.given = (reference, candidate), criteria, given
         self.maker = Maker(given, {}, reference.seed or 0)

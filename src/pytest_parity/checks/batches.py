@@ -12,7 +12,7 @@ from .. import backends
 from ..core.tensors import Array, Tensor, option_values
 from ..core.trees import is_frame, leaves, map_leaves
 from ..errors import UsageError, suggest
-from ..runners.runner import Inputs
+from ..sides.side import Inputs
 
 SIDES = ("right", "left")
 

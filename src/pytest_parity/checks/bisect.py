@@ -9,8 +9,8 @@ import numpy as np
 
 from ..localize.search import Result
 from ..results import Check
-from ..runners.recordings.scopes import off_the_record
-from ..runners.runner import Runner, leaving_no_trace, sameness
+from ..sides.recordings.scopes import off_the_record
+from ..sides.side import Side, leaving_no_trace, sameness
 from ..weights.rules import Rules, parse_rules
 from .compare import Criteria
 from .inside import look_inside
@@ -20,17 +20,17 @@ from .stage import end_to_end
 from .unreached import with_unreached
 
 
-def bisect(reference: Runner, candidate: Runner, criteria: Criteria, rules: Rules | None) -> Check:
+def bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules | None) -> Check:
     parse_rules(rules)  # so that a slip shows before any run
 
-    def compare(seen: Runner) -> Check:
+    def compare(seen: Side) -> Check:
         check = end_to_end("bisect", "bisect", reference, seen, criteria)
         with off_the_record():  # a recording keeps what the search found, not the runs that it made
             if finding := in_padding_alone(check, reference, seen, criteria):
                 return replace(check, findings=(finding,))
             return look_inside(check, reference, seen, criteria, rules, partial(finish, seen))
 
-    def finish(seen: Runner, check: Check, result: Result) -> Check:
+    def finish(seen: Side, check: Check, result: Result) -> Check:
         check = with_setting(reference, seen, criteria, check, result)
         return with_unreached(check, reference, seen, result.found)
 
@@ -40,7 +40,7 @@ def bisect(reference: Runner, candidate: Runner, criteria: Criteria, rules: Rule
     return replace(check, notes=check.notes + notes)
 
 
-def _sharing(reference: Runner, candidate: Runner) -> tuple[str, ...]:
+def _sharing(reference: Side, candidate: Side) -> tuple[str, ...]:
     """A note, if the two hold the very same weights, as a shallow copy does."""
     ref, cand = (side.models[0].memory() for side in (reference, candidate))
     if ref is not None and cand is not None and np.may_share_memory(ref, cand):

@@ -15,7 +15,7 @@ from ..core.relative_error import relative_error
 from ..core.store import Kept, Store
 from ..core.taps import Calls, Event, Tap
 from ..core.tensors import Tensor, kind_of
-from ..runners.runner import RunError, Runner, RunSpec, leaving_no_trace, snapshot
+from ..sides.side import RunError, RunSpec, Side, leaving_no_trace, snapshot
 from ..weights.roundings import Quantised
 from .compare import Criteria, tensors_of
 
@@ -26,7 +26,7 @@ SPEC = RunSpec("to see what quantising costs")
 class Costs:
     """Make it while the reference has its own weights, and ask it while it has the candidate's."""
 
-    def __init__(self, reference: Runner, candidate: Runner, criteria: Criteria) -> None:
+    def __init__(self, reference: Side, candidate: Side, criteria: Criteria) -> None:
         self._reference, self._candidate, self._criteria = reference, candidate, criteria
         self._store, calls = Store(), Calls()
         self._results: dict[Tap, Kept] = {}
@@ -64,7 +64,7 @@ class Costs:
                     notes.append(f"{defaults} add {added}")
         return notes
 
-    def _run(self, side: Runner, hook: Any = None) -> Any:
+    def _run(self, side: Side, hook: Any = None) -> Any:
         with suppress(RunError), leaving_no_trace(side):
             return side.run(SPEC, hook, keep=snapshot)
         return None

@@ -16,14 +16,14 @@ from ..core.relative_error import RelativeError, relative_error
 from ..core.tensors import Array, Tensor, coarsest, option_values
 from ..core.tolerances import Measure, Measured
 from ..errors import UsageError
+from ..limits.decoding import Stepper, by_step
+from ..limits.noise import Noise
+from ..limits.rehearsal import rehearse
+from ..limits.reruns import Reruns
 from ..phrases import listed
 from ..results import Check, Finding, Row, Step
-from ..runners.forks import fork
-from ..runners.runner import Inputs, RunError, Runner, leaving_no_trace, sameness
-from ..tolerance.decoding import Stepper, by_step
-from ..tolerance.noise import Noise
-from ..tolerance.rehearsal import rehearse
-from ..tolerance.reruns import Reruns
+from ..sides.forks import fork
+from ..sides.side import Inputs, RunError, Side, leaving_no_trace, sameness
 from ..verdict.causes import RANDOM
 from .compare import Criteria, judge
 from .quantised import exactly
@@ -41,10 +41,10 @@ def decode_exactly(
 ) -> Check:
     """What quantising costs is measured on the prompt, by forks that leave each cache alone."""
 
-    def side(label: str, step: Callable[..., Any]) -> Runner:
-        models, pristine = Runner(label, step, Inputs()).models, fork(step)
+    def side(label: str, step: Callable[..., Any]) -> Side:
+        models, pristine = Side(label, step, Inputs()).models, fork(step)
         inputs = _like(prompt, _tokens(prompt))
-        return Runner(label, lambda tokens: fork(pristine)(tokens), inputs, models=models)
+        return Side(label, lambda tokens: fork(pristine)(tokens), inputs, models=models)
 
     sides = side("reference", ref_step), side("candidate", cand_step)
     return exactly(sides, criteria, lambda *_: decode(ref_step, cand_step, prompt, steps, criteria))

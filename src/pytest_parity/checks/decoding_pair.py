@@ -10,7 +10,7 @@ from .. import backends
 from ..backends import conventions
 from ..backends.conventions import Routes
 from ..core.settings import lengths_named
-from ..inputs.first import Side
+from ..inputs.shipped import ShippedModel
 from ..inputs.variations import FIRST_PLAIN_ID
 from ..results import Check
 from ..verdict.gaps import Gap, GapKind
@@ -37,7 +37,7 @@ def decoded(pair: Pair, criteria: Criteria) -> Check | Gap | None:
     others = {key: each for key, each in inputs.items() if key != name and "target" in roles}
     pads = [face.ids["pad"] for face in faces if "pad" in face.ids]
 
-    def stepper(side: Side, routes: Routes) -> Any:
+    def stepper(side: ShippedModel, routes: Routes) -> Any:
         function, model, state = side.function(conventions.step), side.model, dict[str, Any]()
 
         def step(tokens: Any) -> Any:

@@ -13,9 +13,9 @@ from ..core.heat import WANTED
 from ..core.tensors import kind_of
 from ..core.trees import leaves
 from ..results import Check
-from ..runners.proxy import own_function
-from ..runners.runner import Inputs, Runner
-from ..runners.specs import spec_of
+from ..sides.proxy import own_function
+from ..sides.side import Inputs, Side
+from ..sides.specs import spec_of
 from ..verdict.gaps import GapKind
 
 # More integers than this, and all floats, are given by a checksum.
@@ -24,7 +24,7 @@ MAX_LISTED = 64
 _OF_THE_REPORT = (GapKind.HARMLESS_SETTING, GapKind.JUDGED_BY_RUNS, GapKind.UNUSED_WEIGHTS)
 
 
-def with_evidence(check: Check, reference: Runner, candidate: Runner) -> Check:
+def with_evidence(check: Check, reference: Side, candidate: Side) -> Check:
     if not WANTED.get():
         return check
     inputs = reference.inputs if check.inputs is None else Inputs.of(check.inputs)
@@ -38,7 +38,7 @@ def with_evidence(check: Check, reference: Runner, candidate: Runner) -> Check:
     return replace(check, evidence=tuple(fact for fact in facts if fact[1]))
 
 
-def _side(side: Runner) -> str:
+def _side(side: Side) -> str:
     name = getattr(side.function, "__qualname__", type(side.function).__name__)
     return "; ".join(map(_model, side.models)) or f"the function {name}"
 

@@ -15,15 +15,15 @@ from ..core.relative_error import relative_error
 from ..core.tensors import Tensor, coarsest, roundoff
 from ..core.thresholds import ROUNDING_FACTOR, ceiling
 from ..errors import UsageError
+from ..limits.gradients import GradientNoise, Run
+from ..limits.rehearsal import rehearse_output, rehearse_weights
+from ..limits.reruns import Outputs, Reruns
 from ..phrases import listed
 from ..results import Check, Finding, Row
-from ..runners.models import open_model
-from ..runners.proxy import remote_function
-from ..runners.recordings.scopes import REHEARSING, extra
-from ..runners.runner import STATEFUL, Inputs, RunError, Runner, leaving_no_trace, sameness
-from ..tolerance.gradients import GradientNoise, Run
-from ..tolerance.rehearsal import rehearse_output, rehearse_weights
-from ..tolerance.reruns import Outputs, Reruns
+from ..sides.models import open_model
+from ..sides.proxy import remote_function
+from ..sides.recordings.scopes import REHEARSING, extra
+from ..sides.side import STATEFUL, Inputs, RunError, Side, leaving_no_trace, sameness
 from ..verdict.causes import RANDOM
 from ..weights import pair_weights
 from ..weights.gradients import Entry, GradientMap
@@ -39,7 +39,7 @@ CUT = "look for a detach, no_grad or stop_gradient"
 PLAIN = (*RANDOM, "precision", "non-finite", "dtype")
 
 
-def differentiating(label: str, model: Any, loss: Any, inputs: Inputs) -> Runner:
+def differentiating(label: str, model: Any, loss: Any, inputs: Inputs) -> Side:
     """The side whose output is the loss and the gradients."""
     opened = open_model(model, label)
     function = remote_function(f"py:{losses.__name__}:own_loss" if loss is None else loss, model)
@@ -50,12 +50,10 @@ def differentiating(label: str, model: Any, loss: Any, inputs: Inputs) -> Runner
         except UsageError as error:
             raise UsageError(f"in the {label}, {error}") from None
 
-    return Runner(label, run, inputs, models=[opened])
+    return Side(label, run, inputs, models=[opened])
 
 
-def gradients(
-    reference: Runner, candidate: Runner, rules: Rules | None, criteria: Criteria
-) -> Check:
+def gradients(reference: Side, candidate: Side, rules: Rules | None, criteria: Criteria) -> Check:
     with leaving_no_trace(reference, candidate):
         try:
             ref = reference.run()
@@ -78,8 +76,8 @@ def gradients(
 
 
 def _compare(
-    reference: Runner,
-    candidate: Runner,
+    reference: Side,
+    candidate: Side,
     of_ref: Gradients,
     of_cand: Gradients,
     pairing: GradientMap,
@@ -204,7 +202,7 @@ def _of_loss(finding: Finding, reference: Run, candidate: Run) -> Finding:
     return replace(finding, cause="unknown", confirmed=False, message=message)
 
 
-def _apart_without_padding(reference: Runner, candidate: Runner) -> float:
+def _apart_without_padding(reference: Side, candidate: Side) -> float:
     inputs = without_padding(reference.inputs)
     if inputs is None:
         return np.inf
@@ -216,9 +214,7 @@ def _apart_without_padding(reference: Runner, candidate: Runner) -> float:
         return np.inf
 
 
-def _unpadded_loss(side: Runner, inputs: Inputs) -> Tensor:
+def _unpadded_loss(side: Side, inputs: Inputs) -> Tensor:
     with extra("unpadded", largest=1):
-        loss: Tensor = Runner(side.label, side.function, inputs, models=side.models).run(STATEFUL)[
-            0
-        ]
+        loss: Tensor = Side(side.label, side.function, inputs, models=side.models).run(STATEFUL)[0]
     return loss

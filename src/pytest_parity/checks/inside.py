@@ -16,13 +16,13 @@ from ..core.store import Store
 from ..core.tensors import HALF, coarsest, is_inexact, roundoff
 from ..core.thresholds import ENOUGH_JUDGED, SINGLE
 from ..core.trees import leaves
+from ..limits.half_precision import fallback_gap
 from ..localize.comparison import ComparedOutputs
 from ..localize.coverage import coverage_of
 from ..localize.search import Result, prepare, search
 from ..phrases import percent
 from ..results import Check, Finding
-from ..runners.runner import RunError, Runner, runs_another_model, runs_model_of
-from ..tolerance.half_precision import fallback_gap
+from ..sides.side import RunError, Side, runs_another_model, runs_model_of
 from ..verdict.gaps import Gap, GapKind
 from ..weights.rules import Rules
 from .compare import Criteria, tensors_of
@@ -35,8 +35,8 @@ STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")
 
 def look_inside(
     check: Check,
-    reference: Runner,
-    candidate: Runner,
+    reference: Side,
+    candidate: Side,
     criteria: Criteria,
     rules: Rules | None = None,
     then: Callable[[Check, Result], Check] = lambda check, result: check,

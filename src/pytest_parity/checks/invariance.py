@@ -13,9 +13,9 @@ from ..core.trees import child_path, children, is_frame
 from ..localize.first_divergence import first_divergence, first_nan
 from ..phrases import listed
 from ..results import Check, Finding
-from ..runners.models import as_model
-from ..runners.proxy import remote_function
-from ..runners.runner import STATEFUL, Inputs, RunError, Runner, leaving_no_trace, snapshot
+from ..sides.models import as_model
+from ..sides.proxy import remote_function
+from ..sides.side import STATEFUL, Inputs, RunError, Side, leaving_no_trace, snapshot
 from ..verdict.causes import RANDOM, Cause
 from .batches import Batch
 from .compare import Criteria, nothing_compared
@@ -25,15 +25,15 @@ NAME = "invariance"
 RERUN = "second run"
 
 
-def running(model: Any, call: Any, inputs: Inputs) -> Runner:
+def running(model: Any, call: Any, inputs: Inputs) -> Side:
     """The model may also be a plain function, or a wrapper that `call` knows how to run."""
     if as_model(model):
-        return Runner.calling("model", model, call, inputs)
+        return Side.calling("model", model, call, inputs)
     function = model if call is None else partial(remote_function(call, model), model)
-    return Runner("model", function, inputs)
+    return Side("model", function, inputs)
 
 
-def invariance(side: Runner, batch: Batch, criteria: Criteria) -> Check:
+def invariance(side: Side, batch: Batch, criteria: Criteria) -> Check:
     with leaving_no_trace(side):
         try:
             first, second = snapshot(side.run(STATEFUL)), snapshot(side.run(STATEFUL))
@@ -47,7 +47,7 @@ def invariance(side: Runner, batch: Batch, criteria: Criteria) -> Check:
     return replace(rows, rows=twice.rows + rows.rows, notes=twice.notes + rows.notes)
 
 
-def _twice(side: Runner, first: Any, second: Any, criteria: Criteria) -> Check:
+def _twice(side: Side, first: Any, second: Any, criteria: Criteria) -> Check:
     check = judge_runs(NAME, NAME, side, side, first, second, criteria)
 
     def renamed(path: str | None) -> str:
@@ -68,19 +68,19 @@ def _twice(side: Runner, first: Any, second: Any, criteria: Criteria) -> Check:
     return replace(check, rows=rows, findings=tuple(findings))
 
 
-def _training(side: Runner, kind: str | None = None) -> str | None:
+def _training(side: Side, kind: str | None = None) -> str | None:
     for layer in (layer for model in side.models for layer in model.layers()):
         if layer.training and kind in (None, layer.kind):
             return f"{layer.path or layer.type} is in training mode, so call .eval()"
     return None
 
 
-def _by_row(side: Runner, batch: Batch, whole: Any, criteria: Criteria) -> Check:
+def _by_row(side: Side, batch: Batch, whole: Any, criteria: Criteria) -> Check:
     def each_alone(*rows: Any) -> list[Any]:
         return [snapshot(side.function(*args, **kwargs)) for args, kwargs in rows]
 
     rows = Inputs(tuple((row.args, row.kwargs) for row in map(batch.alone, range(batch.size))))
-    alone = Runner("model, on one row alone,", each_alone, rows, models=side.models).run(STATEFUL)
+    alone = Side("model, on one row alone,", each_alone, rows, models=side.models).run(STATEFUL)
     skipped: dict[str, None] = {}
 
     def paired(singles: list[Any], together: Any, which: int) -> dict[str, Any]:
@@ -98,8 +98,8 @@ def _by_row(side: Runner, batch: Batch, whole: Any, criteria: Criteria) -> Check
         why = "no output has an axis for the rows; return one value or more for each row in call="
         row, finding = nothing_compared(why)
         return Check(NAME, NAME, (row,), (finding,))
-    lone = Runner("lone row", lambda *a: paired(each_alone(*a), whole, 0), rows, models=side.models)
-    joint = Runner(
+    lone = Side("lone row", lambda *a: paired(each_alone(*a), whole, 0), rows, models=side.models)
+    joint = Side(
         "batch",
         lambda *a, **k: paired(alone, side.function(*a, **k), 1),
         side.inputs,
@@ -140,7 +140,7 @@ def _parts(
                 yield inner, (left.get(key), right.get(key))
 
 
-def _explain(side: Runner, batch: Batch, check: Check) -> tuple[Finding, ...]:
+def _explain(side: Side, batch: Batch, check: Check) -> tuple[Finding, ...]:
     failed = [row.path for row in check.rows if not row.ok]
     bad = [
         row
@@ -162,7 +162,7 @@ def _explain(side: Runner, batch: Batch, check: Check) -> tuple[Finding, ...]:
         )
         message += "" if batch.lengths else ". If the rows are padded, give lengths="
     shortest = min(bad, key=lambda row: batch.lengths[row] if batch.lengths else 0)
-    lone = Runner(side.label, side.function, batch.alone(shortest), models=side.models)
+    lone = Side(side.label, side.function, batch.alone(shortest), models=side.models)
     divergence = first_divergence(lone, side, lambda whole, like: batch.part(whole, like, shortest))
     if divergence is None:
         return tuple(

@@ -15,11 +15,12 @@ from ..core.tensors import Tensor
 from ..errors import UsageError
 from ..inputs.fields import Given
 from ..inputs.files import read_inputs
-from ..inputs.first import GIVE_INPUTS, First, Side, first_input
+from ..inputs.first import GIVE_INPUTS, First, first_input
 from ..inputs.padded_outputs import real_positions
+from ..inputs.shipped import ShippedModel
 from ..phrases import listed
-from ..runners.models import is_recorded
-from ..runners.runner import Inputs, RunError, Runner, RunSpec, leaving_no_trace
+from ..sides.models import is_recorded
+from ..sides.side import Inputs, RunError, RunSpec, Side, leaving_no_trace
 from ..verdict.gaps import Gap, GapKind
 from .output_pairs import Outputs, pair_outputs
 
@@ -27,7 +28,7 @@ from .output_pairs import Outputs, pair_outputs
 class Pair:
     """`given` is tensors, texts, a file of either, or None."""
 
-    def __init__(self, reference: Side, candidate: Side, given: Any) -> None:
+    def __init__(self, reference: ShippedModel, candidate: ShippedModel, given: Any) -> None:
         if isinstance(given, (str, os.PathLike)):
             given = read_inputs(given)
         elif given is not None and not isinstance(given, (Mapping, list)):
@@ -61,11 +62,11 @@ class Pair:
             return False
         return bool(reference.code.program) and reference.code.program == candidate.code.program
 
-    def runners(self) -> tuple[Runner, Runner]:
+    def runners(self) -> tuple[Side, Side]:
         reference, candidate = (self._runner(index, conventions.call) for index in (0, 1))
         return reference.refreshed(self.exact), candidate.refreshed(self.exact)
 
-    def _runner(self, index: int, convention: Any) -> Runner:
+    def _runner(self, index: int, convention: Any) -> Side:
         """`convention` is given one side's model, the first input, and that side's routes."""
         side, takes, gives = self.sides[index], self.first.routes[index], self.gives[index]
         function = side.function(convention)
@@ -74,7 +75,7 @@ class Pair:
             return function(model, inputs, takes, gives)
 
         inputs = Inputs.of(self.first.inputs)
-        return Runner.calling(side.label, side.model, call, inputs).seeded(self.seed)
+        return Side.calling(side.label, side.model, call, inputs).seeded(self.seed)
 
     def _accepted(self, given: Any) -> tuple[First, dict[str, Any]]:
         """A model with two towers needs its optional inputs as well."""

@@ -19,8 +19,8 @@ from ..inputs.variations import Variation
 from ..phrases import count, listed
 from ..progress import Progress
 from ..results import Check, Tried
-from ..runners.recordings.scopes import off_the_record
-from ..runners.runner import OverBudget, Runner, leaving_no_trace, sameness
+from ..sides.recordings.scopes import off_the_record
+from ..sides.side import OverBudget, Side, leaving_no_trace, sameness
 from ..verdict.causes import RANDOM
 from ..verdict.gaps import Gap, GapKind
 from .attempts import GIVEN, NAME, Attempts
@@ -33,8 +33,8 @@ LESS_MEMORY = "free some, or start from a smaller input"
 
 
 def probe(
-    reference: Runner,
-    candidate: Runner,
+    reference: Side,
+    candidate: Side,
     criteria: Criteria,
     budget: int,
     wanted: Callable[[Variation], bool] = bool,

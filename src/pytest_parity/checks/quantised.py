@@ -15,28 +15,28 @@ from ..backends.interrupts import undoing
 from ..backends.protocol import Capability, Model
 from ..core.store import Kept, Store
 from ..core.tensors import HALF, Tensor
+from ..limits.precision import plan_rounding, take_inventory
 from ..phrases import count, listed
 from ..results import Check, Finding
-from ..runners.runner import Runner
-from ..tolerance.precision import plan_rounding, take_inventory
+from ..sides.side import Side
 from ..verdict.gaps import Gap, GapKind
 from ..weights.roundings import Quantised, Roundings
 from .compare import Criteria
 from .costs import Costs
 
-Sides = tuple[Runner, Runner]
+Sides = tuple[Side, Side]
 NOT_GIVEN = "the reference cannot be given the dequantised weights"
 
 
 def exactly(sides: Sides, criteria: Criteria, check: Callable[..., Check]) -> Check:
-    def checks(reference: Runner, candidate: Runner) -> list[Check]:
+    def checks(reference: Side, candidate: Side) -> list[Check]:
         return [check(reference, candidate)]
 
     return all_exactly(sides, criteria, checks)[0]
 
 
 def all_exactly(
-    sides: Sides, criteria: Criteria, checks: Callable[[Runner, Runner], list[Check]]
+    sides: Sides, criteria: Criteria, checks: Callable[[Side, Side], list[Check]]
 ) -> list[Check]:
     """The first check gets what is said of the quantisation."""
     reference, candidate = sides
@@ -67,7 +67,7 @@ def all_exactly(
     return [_with_account(done[0], quantised, notes, as_it_is), *done[1:]]
 
 
-def _obstacle(reference: Runner) -> str | None:
+def _obstacle(reference: Side) -> str | None:
     if reference.can & (Capability.KEEP | Capability.REPLAY):
         return "it is recorded, so use --parity-live"
     if len(reference.models) != 1 or Capability.WEIGHTS not in reference.can:

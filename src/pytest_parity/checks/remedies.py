@@ -19,7 +19,7 @@ from ..core.thresholds import RELIEVED
 from ..diagnose.settings import settings_to_try
 from ..localize.search import Result
 from ..results import Check, Finding
-from ..runners.runner import RunError, Runner, RunSpec, snapshot
+from ..sides.side import RunError, RunSpec, Side, snapshot
 from ..verdict.causes import Cause
 from .batches import paddings
 from .compare import Criteria, tensors_of
@@ -34,7 +34,7 @@ _CAUSES: dict[str, Cause] = {r"rope_theta$|freq_base$": "rope", r"norm\w*_eps": 
 
 
 def in_padding_alone(
-    check: Check, reference: Runner, candidate: Runner, criteria: Criteria
+    check: Check, reference: Side, candidate: Side, criteria: Criteria
 ) -> Finding | None:
     failed = [row for row in check.rows if not row.ok]
     if criteria.mask is not None or not failed or not all(row.compared for row in failed):
@@ -53,7 +53,7 @@ def in_padding_alone(
 
 
 def with_setting(
-    reference: Runner, candidate: Runner, criteria: Criteria, check: Check, result: Result
+    reference: Side, candidate: Side, criteria: Criteria, check: Check, result: Result
 ) -> Check:
     """If one field of the candidate's config repairs the outputs, there is that one fault."""
     model, first = candidate.models[0], check.findings[:1]
@@ -101,7 +101,7 @@ def _set(finding: Finding, name: str, wrong: Any, right: Any) -> Finding:
 
 
 def _repaired(
-    check: Check, output: Any, reference: Runner, candidate: Runner, before: Criteria, now: Criteria
+    check: Check, output: Any, reference: Side, candidate: Side, before: Criteria, now: Criteria
 ) -> bool:
     """The noise is measured only if the error has fallen."""
     if not _error(check.ref, output, now) * RELIEVED < _error(check.ref, check.cand, before):

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from .. import backends
 from ..results import Check
-from ..runners.runner import Runner
+from ..sides.side import Side
 
 
-def on_every_rank(candidate: Runner, check: Callable[[Runner], Check]) -> Check:
+def on_every_rank(candidate: Side, check: Callable[[Side], Check]) -> Check:
     """Where the ranks' copies of a tensor differ, the check is made as each rank sees them."""
     ranks = next(
         filter(None, (each.sharding(candidate.models) for each in backends.active())), None
@@ -22,7 +22,7 @@ def on_every_rank(candidate: Runner, check: Callable[[Runner], Check]) -> Check:
     with closing(ranks.views(candidate.function)) as views:
         checks = [
             check(
-                Runner(candidate.label, function, candidate.inputs, models=models).seeded(
+                Side(candidate.label, function, candidate.inputs, models=models).seeded(
                     candidate.seed
                 )
             )

@@ -12,13 +12,13 @@ from ..core.alignment import Alignment, alignments
 from ..core.relative_error import relative_error
 from ..core.tensors import Tensor, coarsest
 from ..errors import UsageError
+from ..limits.noise import Noise, unless_quantised
+from ..limits.rehearsal import rehearse_output
+from ..limits.reruns import Outputs, Reruns
+from ..limits.ties import untie
 from ..results import Check, Finding, Row
-from ..runners.calls import NO_INPUTS, lacks_inputs
-from ..runners.runner import RunError, Runner, leaving_no_trace, sameness, snapshot
-from ..tolerance.noise import Noise, unless_quantised
-from ..tolerance.rehearsal import rehearse_output
-from ..tolerance.reruns import Outputs, Reruns
-from ..tolerance.ties import untie
+from ..sides.calls import NO_INPUTS, lacks_inputs
+from ..sides.side import RunError, Side, leaving_no_trace, sameness, snapshot
 from ..verdict.causes import RANDOM
 from .compare import Criteria, judge, tensors_of
 from .inside import look_inside
@@ -27,8 +27,8 @@ from .sharded import on_every_rank
 OUTPUTS_ALONE = "only its outputs are recorded; to place the fault, use bisect or --parity-live"
 
 
-def stage(name: str, reference: Runner, candidate: Runner, criteria: Criteria) -> Check:
-    def compare(seen: Runner) -> Check:
+def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
+    def compare(seen: Side) -> Check:
         check = end_to_end(name, "stage", reference, seen, criteria)
         numeric = any(not row.ok and row.compared and row.max is not None for row in check.rows)
         between_models = len(reference.models) == len(seen.models) == 1 and not same
@@ -44,9 +44,7 @@ def stage(name: str, reference: Runner, candidate: Runner, criteria: Criteria) -
     return replace(check, notes=check.notes + same)
 
 
-def end_to_end(
-    name: str, kind: str, reference: Runner, candidate: Runner, criteria: Criteria
-) -> Check:
+def end_to_end(name: str, kind: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
     outputs, errors = [], []
     for side in (reference, candidate):
         try:
@@ -65,7 +63,7 @@ def end_to_end(
     return judge_runs(name, kind, reference, candidate, ref, cand, criteria)
 
 
-def _shaped_like(side: Runner, output: Any, other: Any) -> Any:
+def _shaped_like(side: Side, output: Any, other: Any) -> Any:
     """A side that was run elsewhere may have stored its output in a layout of its own."""
     if Capability.RERUN in side.can or not all(map(backends.is_tensor, (output, other))):
         return output
@@ -85,8 +83,8 @@ def _shaped_like(side: Runner, output: Any, other: Any) -> Any:
 def judge_runs(
     name: str,
     kind: str,
-    reference: Runner,
-    candidate: Runner,
+    reference: Side,
+    candidate: Side,
     ref: Any,
     cand: Any,
     criteria: Criteria,

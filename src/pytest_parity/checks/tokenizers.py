@@ -14,12 +14,12 @@ from ..backends.loaders import schemes
 from ..backends.tokenizers import SPECIAL, Tokenizer, load
 from ..errors import UsageError
 from ..inputs.awkward import CHATS, TEXTS
-from ..inputs.first import Side
+from ..inputs.shipped import ShippedModel
 from ..phrases import count, listed
 from ..results import Check, Finding, Row
-from ..runners.models import as_model
-from ..runners.paths import spec_for
-from ..runners.recordings.scopes import Unrecorded, following_up, if_recorded
+from ..sides.models import as_model
+from ..sides.paths import spec_for
+from ..sides.recordings.scopes import Unrecorded, following_up, if_recorded
 from ..verdict.gaps import accept_name
 from .rows import EXACT
 
@@ -97,7 +97,7 @@ def _opened(label: str, value: Any) -> Tokenizer:
             return Tokenizer(label, load(target if known else text))
         value = spec_for(text, None, {}).under(Path.cwd()).load()[0]
     if as_model(value) and not hasattr(value, "encode"):
-        value = Side(label, value).tokenizers.get("tokenizer")
+        value = ShippedModel(label, value).tokenizers.get("tokenizer")
         if value is None:
             raise UsageError(f"the {label} is a model with no tokenizer; give the tokenizer itself")
     return Tokenizer(label, value)

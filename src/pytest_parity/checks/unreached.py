@@ -16,7 +16,7 @@ from ..inputs.fields import IDS, MASKS, Given
 from ..localize.comparison import Comparison
 from ..phrases import count, listed
 from ..results import Check
-from ..runners.runner import RunError, Runner, RunSpec
+from ..sides.side import RunError, RunSpec, Side
 from ..verdict.gaps import Gap, GapKind
 from ..weights.module_map import is_default
 from .batches import paddings
@@ -25,7 +25,7 @@ from .batches import paddings
 DEFAULT_SHARE = 0.5
 
 
-def with_unreached(check: Check, reference: Runner, candidate: Runner, found: Comparison) -> Check:
+def with_unreached(check: Check, reference: Side, candidate: Side, found: Comparison) -> Check:
     if check.differs:
         return check
     gaps = [*settings_differ(reference, candidate), *_weights_differ(found)]
@@ -36,7 +36,7 @@ def with_unreached(check: Check, reference: Runner, candidate: Runner, found: Co
     return replace(check, notes=notes, _unjudged=(*check._unjudged, *gaps))
 
 
-def settings_differ(reference: Runner, candidate: Runner) -> list[Gap]:
+def settings_differ(reference: Side, candidate: Side) -> list[Gap]:
     configs = (config_of(side.models[0]) for side in (reference, candidate))
     return [each.as_gap() for each in differences(*configs)]
 
@@ -68,7 +68,7 @@ def _weights_differ(found: Comparison) -> Iterator[Gap]:
         yield Gap(GapKind.UNREACHED_VALUES, facts=(where,))
 
 
-def _of_the_input(reference: Runner, candidate: Runner, found: Comparison) -> Iterator[str]:
+def _of_the_input(reference: Side, candidate: Side, found: Comparison) -> Iterator[str]:
     given = Given.of(reference.inputs)
     sequences = [a for a in given.axes if a.main.role in IDS or a.having(*MASKS)]
     padded = any(a.real is not None for a in sequences) or any(map(np.any, paddings(given.inputs)))
@@ -85,7 +85,7 @@ def _of_the_input(reference: Runner, candidate: Runner, found: Comparison) -> It
             yield f"only {count(axis.size, axis.unit)}, so it is shorter than the window ({window})"
 
 
-def _experts(candidate: Runner, found: Comparison) -> Iterator[Gap]:
+def _experts(candidate: Side, found: Comparison) -> Iterator[Gap]:
     """A router is known by its top-k, among as many as some weight has along an axis."""
     if not any(re.search("expert|moe", layer.path) for layer in found.modules.cand.layers):
         return

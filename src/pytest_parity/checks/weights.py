@@ -21,9 +21,9 @@ from ..formats.checkpoint import Checkpoint, Entry
 from ..formats.dtypes import CODED
 from ..phrases import listed
 from ..results import Allowed, Check, Finding, Row
-from ..runners.models import as_model
-from ..runners.proxy import own_function
-from ..runners.recordings.scopes import Unrecorded
+from ..sides.models import as_model
+from ..sides.proxy import own_function
+from ..sides.recordings.scopes import Unrecorded
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap
 from ..verdict.policy import Claim

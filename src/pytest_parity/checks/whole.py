@@ -7,13 +7,13 @@ from typing import Any
 
 from ..errors import UsageError
 from ..inputs.fields import Given
-from ..inputs.first import Side
+from ..inputs.shipped import ShippedModel
 from ..inputs.variations import Variation
 from ..phrases import listed
 from ..progress import Progress
 from ..results import Check
-from ..runners.recordings.recorder import behind_the_recorder
-from ..runners.runner import Runner
+from ..sides.recordings.recorder import behind_the_recorder
+from ..sides.side import Side
 from ..verdict.gaps import Gap, GapKind
 from .batches import require_side
 from .bisect import bisect
@@ -48,10 +48,12 @@ def _whole(
 ) -> list[Check]:
     with Progress("checking", STAGES, logs=True) as bar:
         bar.advance(note="making inputs")
-        pair = Pair(Side("reference", reference), Side("candidate", candidate), given)
+        pair = Pair(
+            ShippedModel("reference", reference), ShippedModel("candidate", candidate), given
+        )
         criteria = replace(criteria, mask=pair.mask)
 
-        def checks(reference: Runner, candidate: Runner) -> list[Check]:
+        def checks(reference: Side, candidate: Side) -> list[Check]:
             pair.exact = not candidate.quantised
             return _checks(pair, criteria, budget, side, bar)
 

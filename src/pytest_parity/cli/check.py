@@ -17,7 +17,7 @@ from .output import show
 
 if TYPE_CHECKING:
     from ..results import Check
-    from ..runners.specs import Spec
+    from ..sides.specs import Spec
 
 SIDES = ("reference", "candidate")
 SAVING = "--save-inputs FILE writes this input, and --inputs FILE runs it again"

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ..convert.files import SavedAs
     from ..convert.script import Files
     from ..convert.transfer import Transfer
-    from ..inputs.first import Side
-    from ..runners.specs import Spec
+    from ..inputs.shipped import ShippedModel
+    from ..sides.specs import Spec
 
 SIDES = ("source", "target")
 BY_RUNNING = (
@@ -90,26 +90,26 @@ def _source_spec(args: argparse.Namespace) -> Spec | None:
 
 def _converted(
     args: argparse.Namespace, source: Spec | None, target: Spec, claim: Claim, stack: ExitStack
-) -> tuple[Transfer, Side | None, Side]:
+) -> tuple[Transfer, ShippedModel | None, ShippedModel]:
     from ..checks.pair import Pair
     from ..convert.accounting import accounted, require_loaded
-    from ..convert.transfer import by_names, by_runners
-    from ..inputs.first import Side
+    from ..convert.transfer import between_sides, by_names
+    from ..inputs.shipped import ShippedModel
 
     rules: dict[Any, Any] = dict.fromkeys(args.keep) | ({None: args.drop} if args.drop else {})
     if source is None:
         model = load(target, "target", stack)[0]
-        return by_names(args.source, model, rules, BY_RUNNING), None, Side("target", model)
-    reference = Side("source", load(source, "source", stack)[0])
+        return by_names(args.source, model, rules, BY_RUNNING), None, ShippedModel("target", model)
+    reference = ShippedModel("source", load(source, "source", stack)[0])
     reference.spare(args.drop)
     require_loaded(reference, claim)
     if "blank" in target.options:
         task = reference.interface.task or True
         target = replace(target, options={**target.options, "blank": task})
-    candidate = Side("target", load(target, "target", stack)[0])
+    candidate = ShippedModel("target", load(target, "target", stack)[0])
     candidate.spare(args.keep)
     pair = Pair(reference, candidate, args.inputs)
-    result = by_runners(pair.runners(), rules, pair.mask)
+    result = between_sides(pair.runners(), rules, pair.mask)
     result.notes += [pair.notes[0], *accounted(pair, claim, chosen=target.options)]
     return result, reference, candidate
 

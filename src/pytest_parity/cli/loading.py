@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import UsageError, WorkerError
 
 if TYPE_CHECKING:
-    from ..runners.specs import Spec
+    from ..sides.specs import Spec
 
 
 def add_accept(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_loading(parser: argparse.ArgumentParser, sides: tuple[str, str]) -> None
 
 def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec:
     """With `blank`, a config with no weights will do."""
-    from ..runners.paths import spec_for
+    from ..sides.paths import spec_for
 
     options = dict(_option(f"--{side}-option", text) for text in getattr(args, f"{side}_option"))
     text = getattr(args, side)
@@ -64,8 +64,8 @@ def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec
 def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
     """The model, which lives as long as `stack`, and its loader's warnings."""
     from ..backends.loaders import first_line
-    from ..runners.runner import RunError
-    from ..runners.specs import unload
+    from ..sides.side import RunError
+    from ..sides.specs import unload
 
     if spec.scheme == "py" and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -93,11 +93,11 @@ def reload_with_like_heads(
 
     Its entries in `specs` and `loaded` are changed, so that a written test loads it so too.
     """
-    from ..inputs.first import Side
+    from ..inputs.shipped import ShippedModel
 
     if any(spec.scheme != "hf" for spec in specs):
         return
-    seen = [Side(side, model) for side, (model, _) in zip(sides, loaded)]
+    seen = [ShippedModel(side, model) for side, (model, _) in zip(sides, loaded)]
     for own, other in ((0, 1), (1, 0)):
         classes = seen[other].interface.settings.get("architectures")
         if classes and seen[other].interface.task != "features" and seen[own].loading.is_guessed:

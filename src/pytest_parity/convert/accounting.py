@@ -15,7 +15,7 @@ from ..checks.settling import settled
 from ..checks.whole import probed, searched
 from ..core.thresholds import BUDGET
 from ..errors import UsageError
-from ..inputs.first import Side
+from ..inputs.shipped import ShippedModel
 from ..report import gaps
 from ..report.terminal import body, gist
 from ..results import Check
@@ -26,7 +26,7 @@ UNWRITTEN = "so nothing was written"
 _CLOSED_BY_PROBING = (GapKind.LENGTH, GapKind.SETTING, GapKind.LONE_WEIGHT)
 
 
-def require_loaded(source: Side, claim: Claim) -> None:
+def require_loaded(source: ShippedModel, claim: Claim) -> None:
     """Before the search, which would faithfully copy random values."""
     unloaded = claim.weighed(unloaded_weights(source))
     if any(gap.state == "open" for gap in unloaded):

@@ -16,7 +16,7 @@ import numpy as np
 from ..core.taps import Event, Finished
 from ..core.tensors import Array, Tensor
 from ..core.trace import Activation, floats_of
-from ..runners.runner import RunError, Runner, RunSpec
+from ..sides.side import RunError, RunSpec, Side
 from ..weights.terms import Term, assembled
 from .likeness import UNLIKE, Likeness, Seen
 from .options import Fit, Option, Pool, ranked, slot_options, whole_options
@@ -70,7 +70,7 @@ class Checkpoint(NamedTuple):
 class Plan:
     """All that every attempt shares."""
 
-    runner: Runner
+    runner: Side
     spec: RunSpec
     writer: Writer
     sources: list[Part]

@@ -14,7 +14,7 @@ from ..backends.tokenizers import EVERY_FILE
 from ..core import deployed
 from ..formats.companions import Purpose, purpose_of
 from ..formats.listing import READABLE
-from ..inputs.first import Side
+from ..inputs.shipped import ShippedModel
 
 GENERATION = "generation_config.json"
 _OF_A_TOKENIZER = (*EVERY_FILE, "normalizer.json")
@@ -24,7 +24,9 @@ _READ_BY_A_LIBRARY: tuple[Purpose, ...] = ("tokenizer", "processor", "config", "
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def write_beside(source: Side | None, target: Side, config: Path | None, out: Path) -> list[str]:
+def write_beside(
+    source: ShippedModel | None, target: ShippedModel, config: Path | None, out: Path
+) -> list[str]:
     """`config` is the file that the target was built from. Returns what came from the source."""
     own = _shipped(Path(target.shipment.address)) if target.shipment.on_disk else _asked(target)
     inherited = _inherited(source, own) if source else {}
@@ -50,7 +52,7 @@ def _generation(of_source: dict[str, Any], config: dict[str, Any]) -> dict[str, 
     return settings
 
 
-def _inherited(source: Side, own: dict[str, Path]) -> dict[str, Path]:
+def _inherited(source: ShippedModel, own: dict[str, Path]) -> dict[str, Path]:
     """The two models take the same inputs, so what prepares the source's serves the target."""
     if not source.shipment.address or source.shipment.is_export:
         return {}
@@ -76,7 +78,7 @@ def _stages_of(modules: Path | None) -> tuple[str, ...]:
     return tuple(name for name in folders if re.fullmatch(r"\w[\w.-]*", name))
 
 
-def _asked(side: Side) -> dict[str, Path]:
+def _asked(side: ShippedModel) -> dict[str, Path]:
     """Of a model on the hub."""
     names = [*_OF_A_TOKENIZER, *PROCESSOR_FILES, *STAGE_FILES, GENERATION]
     for stage in _stages_of(side.file("modules.json")):

@@ -16,7 +16,7 @@ from ..backends import conventions
 from ..errors import UsageError
 from ..formats.checkpoint import Entry, held
 from ..formats.opening import open_checkpoint
-from ..runners.proxy import own_function
+from ..sides.proxy import own_function
 from ..weights.live import Live
 from ..weights.mapping import WeightMap
 from ..weights.matching import match

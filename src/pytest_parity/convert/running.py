@@ -26,7 +26,7 @@ from ..inputs.clues import config_of
 from ..phrases import listed
 from ..report.terminal import describe
 from ..results import Check
-from ..runners.runner import RunError, Runner, RunSpec, leaving_no_trace, parameters, snapshot
+from ..sides.side import RunError, RunSpec, Side, leaving_no_trace, parameters, snapshot
 from ..verdict.causes import OF_WEIGHTS
 from ..weights.links import Link, built, links_of, pieces_of
 from ..weights.live import Live
@@ -50,7 +50,7 @@ LAST_TESTED = 3
 UNCHANGED = "so the target is as it was"
 
 
-def by_running(sides: tuple[Runner, Runner], rules: Rules | None, mask: Any) -> WeightMap:
+def by_running(sides: tuple[Side, Side], rules: Rules | None, mask: Any) -> WeightMap:
     if Capability.OBSERVE not in sides[0].can & sides[1].can:
         raise UsageError("a side does not show its layers as it runs; leave out inputs=")
     for side, label in zip(sides, ("source", "target")):
@@ -86,7 +86,7 @@ def by_running(sides: tuple[Runner, Runner], rules: Rules | None, mask: Any) -> 
 
 
 def _plan(
-    found: WeightMap, sides: tuple[Runner, Runner], writer: Writer, store: Store, mask: Any
+    found: WeightMap, sides: tuple[Side, Side], writer: Writer, store: Store, mask: Any
 ) -> Plan:
     specs, digits = _specs(*sides)
     capture = Capture(store, narrow=specs[0].upcast_from is not None)
@@ -131,7 +131,7 @@ def _plan(
     )
 
 
-def _specs(source: Runner, target: Runner) -> tuple[list[RunSpec], str]:
+def _specs(source: Side, target: Side) -> tuple[list[RunSpec], str]:
     """In 16 bits a wrong choice may be lost in the noise, so such a side runs in float64."""
     specs, digits = [], "float32"
     for side in (source, target):
@@ -149,7 +149,7 @@ def _specs(source: Runner, target: Runner) -> tuple[list[RunSpec], str]:
 def _reached(
     parts: list[Part],
     calls: Counter[str],
-    target: Runner,
+    target: Side,
     spec: RunSpec,
     writer: Writer,
     plain: Any,
@@ -180,7 +180,7 @@ def _reached(
     )
 
 
-def _is_felt(part: Part, target: Runner, spec: RunSpec, writer: Writer, plain: Any) -> bool:
+def _is_felt(part: Part, target: Side, spec: RunSpec, writer: Writer, plain: Any) -> bool:
     """Whether the outputs change when its weight is NaN."""
     weight = writer.target.weights[part.unit.main.weight.name]
     if not is_inexact(weight.dtype) or not weight.persistent:
@@ -230,7 +230,7 @@ def _settle(found: WeightMap, attempt: Attempt, writer: Writer) -> None:
 
 
 def _require_agreement(
-    found: WeightMap, sides: tuple[Runner, Runner], attempt: Attempt, criteria: Criteria
+    found: WeightMap, sides: tuple[Side, Side], attempt: Attempt, criteria: Criteria
 ) -> None:
     with leaving_no_trace(*sides):
         check = end_to_end("transfer", "bisect", *sides, criteria)

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from ..backends import conventions
 from ..core.modules import Weight
-from ..runners.proxy import own_function
 from ..seals import SEAL
+from ..sides.proxy import own_function
 from ..weights.links import constant, steps_of
 from ..weights.live import Live
 from ..weights.mapping import WeightMap

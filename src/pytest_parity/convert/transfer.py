@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..errors import UsageError
-from ..runners.calls import check_call
-from ..runners.models import as_model, open_model
-from ..runners.runner import Inputs, Runner
 from ..seals import write_sealed
+from ..sides.calls import check_call
+from ..sides.models import as_model, open_model
+from ..sides.side import Inputs, Side
 from ..weights.ambiguities import notes, refusal
 from ..weights.links import built
 from ..weights.live import Live
@@ -76,9 +76,9 @@ def transfer(
     given = Inputs.of(inputs)
     check_call("ref_call", ref_call, given)
     check_call("cand_call", cand_call, given)
-    reference = Runner.calling("reference", source, ref_call, given)
-    candidate = Runner.calling("candidate", target, cand_call, given)
-    return by_runners((reference, candidate), rules, mask)
+    reference = Side.calling("reference", source, ref_call, given)
+    candidate = Side.calling("candidate", target, cand_call, given)
+    return between_sides((reference, candidate), rules, mask)
 
 
 def by_names(source: Any, target: Any, rules: Rules | None, how_to_run: str) -> Transfer:
@@ -93,7 +93,7 @@ def _is_stored(source: Any) -> bool:
     return isinstance(source, (str, os.PathLike, Mapping)) and not as_model(source)
 
 
-def by_runners(sides: tuple[Runner, Runner], rules: Rules | None, mask: Any) -> Transfer:
+def between_sides(sides: tuple[Side, Side], rules: Rules | None, mask: Any) -> Transfer:
     return _result(by_running(sides, rules, mask))
 
 

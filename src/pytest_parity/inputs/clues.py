@@ -14,7 +14,7 @@ from ..core.settings import Length, lengths_named
 from ..core.taps import Event
 from ..core.tensors import Array, Tensor, coarsest, kind_of, roundoff
 from ..core.thresholds import FACTOR
-from ..runners.runner import RunError, Runner, RunSpec
+from ..sides.side import RunError, RunSpec, Side
 from .fields import IDS, Field, Given
 from .variations import Vocabulary
 
@@ -34,7 +34,7 @@ def config_of(model: Model) -> dict[str, Any]:
     return model.config() if Capability.CONFIG in model.can else {}
 
 
-def clues_from(reference: Runner, candidate: Runner, given: Given) -> Clues:
+def clues_from(reference: Side, candidate: Side, given: Given) -> Clues:
     sides = reference, candidate
     configs = [config_of(side.models[0]) for side in sides]
     layers = [side.models[0].layers() for side in sides]
@@ -54,7 +54,7 @@ def clues_from(reference: Runner, candidate: Runner, given: Given) -> Clues:
     return Clues(vocabularies, lengths, disputed, parameters)
 
 
-def _tables(side: Runner, layers: list[Layer], given: Given) -> dict[Field, Layer]:
+def _tables(side: Side, layers: list[Layer], given: Given) -> dict[Field, Layer]:
     """The embedding in which a run first looks up each input's ids."""
     tables = {
         layer.path: layer
@@ -82,7 +82,7 @@ def _tables(side: Runner, layers: list[Layer], given: Given) -> dict[Field, Laye
 def _vocabulary(
     field: Field,
     given: Given,
-    sides: tuple[Runner, Runner],
+    sides: tuple[Side, Side],
     tables: list[Layer | None],
     configs: list[dict[str, Any]],
 ) -> Vocabulary:

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import backends
-from ..backends import conventions
-from ..backends.conventions import IMPLIED, Interface, Route, Routes, Slot
-from ..backends.shipments import Code, Loading, Shipment
+from ..backends.conventions import IMPLIED, Route, Routes, Slot
 from ..core.roles import role_of
 from ..core.tensors import Array, kind_of
 from ..errors import UsageError
 from ..phrases import listed
-from ..runners.proxy import own_function
 from . import samples
 from .given import in_right_kinds
+from .shipped import ROWS, ShippedModel
 from .slots import layout, matched, slot_for
 from .variations import FIRST_PLAIN_ID
 
-ROWS = 2
 # Of an input that we make. Two seconds of video at 1080p have fewer.
 MAX_ELEMENTS = 1 << 29
 # For the axes that neither side fixes. Unequal sizes keep the outputs' axes apart.
@@ -40,74 +35,6 @@ _NAMES = {
 }
 
 
-class Side:
-    """A model, and the functions of its library's convention, wherever it lives."""
-
-    def __init__(self, label: str, model: Any) -> None:
-        self.label, self.model = label, model
-        self.broken: dict[str, str] = {}  # why its tokenizer or its processor does not load
-        told = Interface(*self.function(conventions.describe)(model))
-        self.interface = told._replace(slots=tuple(Slot(*slot) for slot in told.slots))
-
-    def function(self, function: Any) -> Any:
-        return own_function(function, self.model)
-
-    @cached_property
-    def shipment(self) -> Shipment:
-        return Shipment(*self.function(conventions.shipment)(self.model))
-
-    def spare(self, globs: Iterable[str]) -> None:
-        """Takes these weights out of the inventory, as the user has asked."""
-        spare = (*self.shipment.spare_weights, *globs)
-        self.shipment = self.shipment._replace(spare_weights=spare)
-
-    @cached_property
-    def loading(self) -> Loading:
-        return Loading(*self.function(conventions.loading)(self.model))
-
-    @cached_property
-    def code(self) -> Code:
-        return Code(*self.function(conventions.code)(self.model))
-
-    def file(self, name: str) -> Path | None:
-        """By its path within the model's folder."""
-        path = self.function(conventions.file_beside)(self.model, name)
-        return Path(path) if path else None
-
-    @cached_property
-    def tokenizers(self) -> dict[str, Any]:
-        return self._optional("tokenizer", conventions.tokenizers)
-
-    def tokenizer_settings(self, name: str) -> dict[str, Any]:
-        return dict(self.function(conventions.settings_of_tokenizer)(self.tokenizers[name]))
-
-    def preprocess(self, slot: Slot) -> dict[str, Any]:
-        make = samples.picture if slot.role == "image" else samples.speech
-        raw = [make(row) for row in range(ROWS)]
-        return self._optional("processor", conventions.preprocess, slot.role, raw)
-
-    def preprocessor_settings(self, slot: Slot) -> dict[str, dict[str, Any]]:
-        return self._optional("processor", conventions.preprocessor_settings, slot.role)
-
-    def _optional(self, part: str, function: Any, *args: Any) -> dict[str, Any]:
-        try:
-            return dict(self.function(function)(self.model, *args))
-        except Exception as error:  # the model can be checked without it
-            self.broken[part] = str(error).strip().rpartition("\n")[2] or type(error).__name__
-            return {}
-
-    def has_input(self, name: str) -> bool:
-        return any(slot.name == name for slot in self.interface.slots)
-
-    def takes(self, role: str) -> str | None:
-        return next((slot.name for slot in self.interface.slots if slot.role == role), None)
-
-    def __str__(self) -> str:
-        slots = [slot for slot in self.interface.slots if slot.required]
-        takes = [slot.name + f" ({slot.role})" * (slot.role != "other") for slot in slots]
-        return f"the {self.label} takes {listed(takes) or 'nothing'}"
-
-
 @dataclass(frozen=True)
 class First:
     inputs: dict[str, Any]
@@ -120,7 +47,11 @@ class First:
 
 
 def first_input(
-    sides: tuple[Side, Side], given: Any = None, *, every: bool = False, positions: bool = True
+    sides: tuple[ShippedModel, ShippedModel],
+    given: Any = None,
+    *,
+    every: bool = False,
+    positions: bool = True,
 ) -> First:
     """`given` is tensors, or texts.
 
@@ -149,7 +80,7 @@ def first_input(
     return First(inputs, (routes[0], routes[1]), origin)
 
 
-def _completed(inputs: dict[str, Any], sides: tuple[Side, Side]) -> dict[str, Any]:
+def _completed(inputs: dict[str, Any], sides: tuple[ShippedModel, ShippedModel]) -> dict[str, Any]:
     """With a mask and segments if both sides take them, so that `probe` can vary those."""
     roles = {_slot_of(name, value).role: value for name, value in inputs.items()}
     pads = {side.interface.ids.get("pad") for side in sides}
@@ -169,7 +100,7 @@ def _slot_of(name: str, value: Any) -> Slot:
     return slot_for(name, tensor.dtype, tensor.shape)
 
 
-def _routes(side: Side, pairs: Mapping[str, Slot], inputs: Mapping[str, Any]) -> Routes:
+def _routes(side: ShippedModel, pairs: Mapping[str, Slot], inputs: Mapping[str, Any]) -> Routes:
     """In the order of the side's own inputs."""
     names = {slot.name: name for name, slot in pairs.items() if name in inputs}
     return {
@@ -179,7 +110,9 @@ def _routes(side: Side, pairs: Mapping[str, Slot], inputs: Mapping[str, Any]) ->
     }
 
 
-def _shared(sides: tuple[Side, Side], every: bool, positions: bool) -> Iterator[Slot]:
+def _shared(
+    sides: tuple[ShippedModel, ShippedModel], every: bool, positions: bool
+) -> Iterator[Slot]:
     """What both take, with all that either says of it."""
     ref, cand = (side.interface.slots for side in sides)
     pairs = matched(ref, cand)
@@ -214,7 +147,10 @@ def _merged(slot: Slot, other: Slot, other_rules: bool) -> Slot:
 
 
 def _made(
-    sides: tuple[Side, Side], slots: list[Slot], texts: list[str] | None, declared: bool
+    sides: tuple[ShippedModel, ShippedModel],
+    slots: list[Slot],
+    texts: list[str] | None,
+    declared: bool,
 ) -> tuple[dict[str, Any], str]:
     if unknown := [slot.name for slot in slots if not slot.shape and slot.role != "text"]:
         raise UsageError(f"neither model declares what {unknown[0]!r} holds; {GIVE_INPUTS}")
@@ -248,13 +184,13 @@ def _implied(slot: Slot, shape: tuple[int, ...]) -> Array:
     return np.full(rows, int(slot.role == "mask"))
 
 
-def _length(slot: Slot, sides: tuple[Side, ...]) -> int:
+def _length(slot: Slot, sides: tuple[ShippedModel, ...]) -> int:
     limits = [side.interface.longest - 2 for side in sides if side.interface.longest > 2]
     return slot.shape[-1] or min([FREE_SIZES[slot.role], *limits])
 
 
 def _processed(
-    side: Side, slot: Slot, rows: int, texts: list[str] | None, rigid: bool
+    side: ShippedModel, slot: Slot, rows: int, texts: list[str] | None, rigid: bool
 ) -> tuple[str, list[Array]] | None:
     """Where it came from, and the input, with its mask if it is padded."""
     if slot.role == "tokens" and (tokenizer := side.tokenizers.get("tokenizer")) is not None:
@@ -282,7 +218,7 @@ def _processed(
     return None if slot.size and made[0].max() >= slot.size else (source, made)
 
 
-def _drawn(slot: Slot, rows: int, sides: tuple[Side, Side]) -> Array:
+def _drawn(slot: Slot, rows: int, sides: tuple[ShippedModel, ShippedModel]) -> Array:
     random = np.random.default_rng(list(slot.name.encode()))
     free = len(samples.speech(0)) if slot.role == "waveform" else FREE_SIZES.get(slot.role, 1)
     shape = rows, *(size or free for size in slot.shape[1:])
@@ -302,7 +238,9 @@ def _drawn(slot: Slot, rows: int, sides: tuple[Side, Side]) -> Array:
     return random.standard_normal(shape, np.float32)
 
 
-def _tokens(slot: Slot, rows: int, sides: tuple[Side, Side], random: np.random.Generator) -> Array:
+def _tokens(
+    slot: Slot, rows: int, sides: tuple[ShippedModel, ShippedModel], random: np.random.Generator
+) -> Array:
     if not slot.size:
         raise UsageError(f"neither model declares the vocabulary of {slot.name!r}; {GIVE_INPUTS}")
     ids = {k: v for side in sides[::-1] for k, v in side.interface.ids.items() if v < slot.size}

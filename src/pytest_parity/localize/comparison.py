@@ -13,9 +13,9 @@ from ..core.store import Kept
 from ..core.taps import Tap
 from ..core.tensors import Array
 from ..core.trace import Activation, Call, PaddingMasks, Trace
+from ..limits.noise_floor import NoiseFloor
 from ..results import Allowed
-from ..runners.runner import RunError
-from ..tolerance.noise_floor import NoiseFloor
+from ..sides.side import RunError
 from ..weights.module_map import ModuleMap
 
 Kind = Literal[

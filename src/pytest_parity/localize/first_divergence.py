@@ -13,15 +13,15 @@ from ..core.relative_error import relative_error
 from ..core.taps import Event
 from ..core.tensors import Tensor, is_inexact, roundoff
 from ..core.thresholds import FACTOR, JUMP, ceiling
-from ..runners.recordings.scopes import Unrecorded
-from ..runners.runner import RunError, Runner, RunSpec
+from ..sides.recordings.scopes import Unrecorded
+from ..sides.side import RunError, RunSpec, Side
 
 # What comes after this many bytes of outputs goes unseen.
 BUDGET = 1 << 29
 
 
 def first_divergence(
-    first: Runner, second: Runner, part: Callable[[Tensor, tuple[int, ...]], Tensor | None]
+    first: Side, second: Side, part: Callable[[Tensor, tuple[int, ...]], Tensor | None]
 ) -> tuple[Layer, float] | None:
     """The layer, and its relative error. `part` cuts a tensor of `second` to a shape of `first`."""
     if len(first.models) != 1:
@@ -61,7 +61,7 @@ def first_divergence(
     return next(((layers[path], error) for path, error in found if path), None)
 
 
-def first_nan(side: Runner) -> Layer | None:
+def first_nan(side: Side) -> Layer | None:
     """The innermost layer that is running when the first NaN is seen."""
     running: list[str] = []
     found: list[str] = []

@@ -10,16 +10,16 @@ from typing import Any
 from ..backends.programs import Listing
 from ..core.taps import END, Calls, Event, Hook, Tap
 from ..core.tensors import Tensor
-from ..runners.runner import Runner
+from ..sides.side import Side
 
 
 def recording(
-    side: Runner,
+    side: Side,
     upcast_from: str | None,
     cuts: Set[Tap],
     wanted: Set[Tap],
     outputs: Callable[[Any], dict[str, Any]],
-) -> tuple[Runner, dict[Tap, Listing | None]]:
+) -> tuple[Side, dict[Tap, Listing | None]]:
     """The side to run with a hook, and the programs, which that run fills in."""
     recorder = side.models[0].recorder(upcast_from, set(cuts))
     programs: dict[Tap, Listing | None] = {}

@@ -19,10 +19,10 @@ from ..core.taps import END, Tap
 from ..core.tensors import Array, Tensor
 from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..errors import WorkerError
-from ..runners.proxy import remote_of
-from ..runners.recordings.scopes import Unrecorded
-from ..runners.runner import RunError, Runner, RunSpec
-from ..tolerance.precision import Regime, is_lossy, take_inventory
+from ..limits.precision import Regime, is_lossy, take_inventory
+from ..sides.proxy import remote_of
+from ..sides.recordings.scopes import Unrecorded
+from ..sides.side import RunError, RunSpec, Side
 from .comparison import ComparedOutputs, Comparison
 from .reference import Gaps, LiveReference, Noise, Reference
 
@@ -30,13 +30,13 @@ from .reference import Gaps, LiveReference, Noise, Reference
 LEVEL_WORTH = 4
 
 
-def open_reference(side: Runner, outputs: ComparedOutputs) -> Reference:
+def open_reference(side: Side, outputs: ComparedOutputs) -> Reference:
     if Capability.REPLAY in side.can:
         return ReplayedReference(side, outputs)
     return (RecordingReference if Capability.KEEP in side.can else LiveReference)(side, outputs)
 
 
-def _recording(side: Runner) -> tuple[Any, object]:
+def _recording(side: Side) -> tuple[Any, object]:
     """The recorder or the replayer, and the label under which it has the search."""
     proxy = side.models[0].native
     return remote_of(proxy).channel, ("bisect", proxy)
@@ -120,7 +120,7 @@ def _holder(paths: list[str]) -> str:
 
 
 class ReplayedReference:
-    def __init__(self, side: Runner, outputs: ComparedOutputs) -> None:
+    def __init__(self, side: Side, outputs: ComparedOutputs) -> None:
         self.side, self.outputs = side, outputs
         self.upcast = False
         self.routes: list[Route] = []

@@ -22,9 +22,9 @@ from ..core.taps import END, RESULT, Calls, Event, Finished, Hook, Tap
 from ..core.tensors import HALF, Array, Tensor, coarsest, kind_of
 from ..core.thresholds import FACTOR, ULP_SHARE, ceiling, perturbed_factor
 from ..core.trace import Activation, Capture, PaddingMasks, Trace
-from ..runners.runner import Inputs, RunError, Runner, RunSpec, parameters, snapshot
-from ..tolerance.precision import Regime, is_lossy, precision_of, take_inventory, upcasts
-from ..tolerance.reruns import FOR_NOISE
+from ..limits.precision import Regime, is_lossy, precision_of, take_inventory, upcasts
+from ..limits.reruns import FOR_NOISE
+from ..sides.side import Inputs, RunError, RunSpec, Side, parameters, snapshot
 from .comparison import ComparedOutputs, Comparison
 from .operations import recording
 from .shortcuts import due, skipped
@@ -35,7 +35,7 @@ Gaps = dict[int, tuple[str, str]]
 
 
 class Reference(Protocol):
-    side: Runner
+    side: Side
     # Known once it is captured:
     upcast: bool  # it was captured in float64
     routes: list[Route]
@@ -73,7 +73,7 @@ def exported(select: Callable[[Any], dict[str, Any]]) -> Callable[[Any], dict[st
 
 
 class LiveReference:
-    def __init__(self, side: Runner, outputs: ComparedOutputs) -> None:
+    def __init__(self, side: Side, outputs: ComparedOutputs) -> None:
         self.side, self.outputs = side, outputs
         self.model = side.models[0]
         self.upcast = False

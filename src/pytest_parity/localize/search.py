@@ -10,9 +10,9 @@ from ..backends.protocol import Capability
 from ..core.store import Store
 from ..core.tensors import coarsest
 from ..diagnose.engine import Diagnosis
+from ..limits.precision import Digits, plan_regime, take_inventory
 from ..phrases import count
-from ..runners.runner import Runner
-from ..tolerance.precision import Digits, plan_regime, take_inventory
+from ..sides.side import Side
 from ..weights.module_map import ModuleMap
 from ..weights.rules import Rules
 from .blame import Blame, Reordering, blame_up_to_a_reordering
@@ -69,7 +69,7 @@ def settle(trials: Trials) -> Comparison:
 
 
 def prepare(
-    ref: Runner, cand: Runner, outputs: ComparedOutputs, rules: Rules | None, store: Store
+    ref: Side, cand: Side, outputs: ComparedOutputs, rules: Rules | None, store: Store
 ) -> Trials:
     """Trace the reference and map the modules. Raises `RunError` if the reference does."""
     known = ref.precision or cand.precision

@@ -13,7 +13,7 @@ from ..core.masks import visible
 from ..core.matches import Link, Match
 from ..core.tensors import Tensor, kind_of
 from ..core.trees import map_leaves
-from ..runners.runner import Inputs
+from ..sides.side import Inputs
 from .comparison import Comparison
 from .trials import Trials
 

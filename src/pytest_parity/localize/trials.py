@@ -22,10 +22,10 @@ from ..core.thresholds import (
     WORTH_KEEPING,
 )
 from ..core.trace import Trace, floats_of
+from ..limits.noise_floor import NoiseFloor
+from ..limits.precision import Regime, digits_of
 from ..progress import Progress
-from ..runners.runner import RunError, Runner, RunSpec
-from ..tolerance.noise_floor import NoiseFloor
-from ..tolerance.precision import Regime, digits_of
+from ..sides.side import RunError, RunSpec, Side
 from ..weights.module_map import ModuleMap
 from .comparison import ComparedOutputs, Comparison, Hints
 from .matcher import Matcher
@@ -45,7 +45,7 @@ class Trials:
     def __init__(
         self,
         reference: Reference,
-        candidate: Runner,
+        candidate: Side,
         trace: Trace,
         modules: ModuleMap,
         regime: Regime,
@@ -151,7 +151,7 @@ class Trials:
         free: Collection[Match] = (),
         patch: Patch | None = None,
         skip: bool = False,
-        runner: Runner | None = None,
+        runner: Side | None = None,
         seen: Callable[[Match, Array], None] = lambda match, cand: None,
     ) -> Errors:
         """The errors of `judged`, or of all, in another run that stops at the last of them.
@@ -204,7 +204,7 @@ class Trials:
                 judge(match, cand)
         return errors
 
-    def _run(self, runner: Runner, spec: RunSpec, hook: Hook) -> dict[str, Array]:
+    def _run(self, runner: Side, spec: RunSpec, hook: Hook) -> dict[str, Array]:
         """The float outputs."""
         self.store.make_room()
         try:

@@ -22,9 +22,9 @@ from ..core.names import pattern
 from ..core.taps import END
 from ..core.thresholds import CERTAIN, NOTICEABLE, RELATED
 from ..core.trace import Activation, PaddingMasks, Trace
-from ..runners.runner import RunError, RunSpec
-from ..tolerance.noise_floor import NoiseFloor
-from ..tolerance.precision import plan_regime
+from ..limits.noise_floor import NoiseFloor
+from ..limits.precision import plan_regime
+from ..sides.side import RunError, RunSpec
 from .comparison import Comparison, Hints, Seen
 from .reference import LiveReference, Noise, Reference
 from .sampling import BEHIND, Sampler

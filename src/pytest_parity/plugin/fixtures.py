@@ -19,8 +19,8 @@ from .recordings import reference_for
 from .subtests import note_moment
 
 if TYPE_CHECKING:
-    from ..runners.specs import Spec
     from ..session import Parity
+    from ..sides.specs import Spec
 
 LOADED = pytest.StashKey[dict[str, Any]]()
 
@@ -66,7 +66,7 @@ def _model(item: pytest.Item, side: str, load: Callable[[Spec], Any]) -> Any:
 
 
 def spec_of(item: pytest.Item, side: str) -> Spec:
-    from ..runners.specs import Spec
+    from ..sides.specs import Spec
 
     text, options = setting(item, side), setting(item, f"{side}_options") or {}
     if text is None:
@@ -80,7 +80,7 @@ def spec_of(item: pytest.Item, side: str) -> Spec:
 
 
 def load_once(config: pytest.Config, side: str, spec: Spec) -> Any:
-    from ..runners.specs import is_alive, unload
+    from ..sides.specs import is_alive, unload
 
     spec = spec.under(config.rootpath)
     # By side too: were both one object, a change to the candidate would change the reference.

@@ -14,9 +14,9 @@ from .attempt import remark, unsent
 from .options import enabled, recording_budget
 
 if TYPE_CHECKING:
-    from ..runners.recordings.recorder import Recorder
-    from ..runners.recordings.replayer import Replayer
-    from ..runners.specs import Spec
+    from ..sides.recordings.recorder import Recorder
+    from ..sides.recordings.replayer import Replayer
+    from ..sides.specs import Spec
 
 FOLDER = "__parity__"
 RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
@@ -36,7 +36,7 @@ def name_of(item: pytest.Item) -> str:
 
 
 def path_of(item: pytest.Item) -> Path:
-    from ..runners.recordings.folders import recording_path
+    from ..sides.recordings.folders import recording_path
 
     return recording_path(item.path.parent / FOLDER, item.path, name_of(item))
 
@@ -48,10 +48,10 @@ def reference_for(item: pytest.Item, spec: Spec, load: Callable[[], Any]) -> Ite
     if not record and (config.getoption("parity_live") or not os.path.lexists(path)):
         yield load()
         return
-    from ..runners.recordings.recorder import Recorder
-    from ..runners.recordings.replayer import Replayer
-    from ..runners.recordings.scopes import REHEARSING
-    from ..runners.recordings.script import Subject
+    from ..sides.recordings.recorder import Recorder
+    from ..sides.recordings.replayer import Replayer
+    from ..sides.recordings.scopes import REHEARSING
+    from ..sides.recordings.script import Subject
 
     subject = Subject(path, config.rootpath, name_of(item), spec)
     if not record:
@@ -106,7 +106,7 @@ def pytest_collection_modifyitems_for_recordings(
     modules = {item.path for item in items}
     folders = [f for f in sorted({m.parent / FOLDER for m in modules}) if os.path.isdir(f)]
     if folders and enabled(config):
-        from ..runners.recordings.folders import unused_manifests
+        from ..sides.recordings.folders import unused_manifests
 
         here = config.invocation_params.dir
         picked = {Path(os.path.abspath(here / a.split("::")[0])) for a in config.args if "::" in a}

@@ -88,7 +88,7 @@ class Summary:
         """The unused files. Where a recording was made, tensors that it left behind are deleted."""
         if not (self.saved or self.unused):
             return []
-        from ..runners.recordings.folders import orphans
+        from ..sides.recordings.folders import orphans
 
         renewed = {Path(next(iter(files))).parents[1] for files in self.saved.values()}
         for path in (path for folder in renewed for path in orphans(folder)):

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.secrets import is_secret
-from ..runners.specs import Spec
 from ..seals import SEAL
+from ..sides.specs import Spec
 
 SIDES = ("reference", "candidate")
 _HEAD = f'''"""Written by `parity check --write-test`. Run it with `pytest --parity`."""

@@ -11,13 +11,13 @@ from ...core.modules import size_of
 from ...core.names import pattern
 from ...core.taps import END
 from ...core.thresholds import FACTOR
+from ...limits.half_precision import unseen_below
+from ...limits.noise_floor import NoiseFloor
 from ...localize.blame import blame
 from ...localize.comparison import Comparison
 from ...localize.search import Result
 from ...phrases import listed
 from ...results import Place
-from ...tolerance.half_precision import unseen_below
-from ...tolerance.noise_floor import NoiseFloor
 from ...verdict.gaps import Gap, GapKind
 
 RANKED = 10

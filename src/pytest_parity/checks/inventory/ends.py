@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...core.names import named_by
 from ...inputs.fields import FLOATS
-from ...inputs.first import Side
+from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
 from ..pair import Pair
@@ -52,7 +52,7 @@ def untried_inputs(runs: Runs) -> Iterator[Gap]:
         yield Gap(GapKind.DECODING, facts=(why,))
 
 
-def _is_never_given(side: Side, name: str) -> bool:
+def _is_never_given(side: ShippedModel, name: str) -> bool:
     """A model of sound may take a mask that it was trained without. Its processor gives none."""
     made = (side.preprocess(slot) for slot in side.interface.slots if slot.role == "waveform")
     return any(inputs and name not in inputs for inputs in made)

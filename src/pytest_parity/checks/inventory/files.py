@@ -10,7 +10,7 @@ from ...backends.hf_folders import PROCESSOR_FILES, STAGE_FILES
 from ...formats.companions import Purpose, file_gaps, purpose_of
 from ...formats.folders import local_folder
 from ...formats.listing import sort_files
-from ...inputs.first import Side
+from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
 
@@ -33,7 +33,9 @@ _ALWAYS_ACCOUNTED: tuple[Purpose, ...] = ("config", "generation", "code")
 _WEIGHTS = (".safetensors", ".bin")
 
 
-def unread_files(sides: tuple[Side, Side], compared: Collection[Purpose]) -> Iterator[Gap]:
+def unread_files(
+    sides: tuple[ShippedModel, ShippedModel], compared: Collection[Purpose]
+) -> Iterator[Gap]:
     """`compared` says which of the tokenizer and the processor were loaded, and judged so."""
     shipments = [side.shipment for side in sides]
     if not all(each.address for each in shipments) or shipments[0].address == shipments[1].address:
@@ -63,7 +65,7 @@ def unread_files(sides: tuple[Side, Side], compared: Collection[Purpose]) -> Ite
             yield Gap(GapKind.NO_SUCH_THING, side=label, facts=(listed(lone, 2),))
 
 
-def _listed(side: Side) -> list[str]:
+def _listed(side: ShippedModel) -> list[str]:
     """But for its checkpoint, that checkpoint's copies in other formats, and training state."""
     shipment = side.shipment
     if not shipment.on_disk or shipment.is_export:

@@ -10,12 +10,12 @@ from ...backends.hf_folders import table_in
 from ...core.settings import Difference
 from ...core.tensors import kind_of
 from ...formats.opening import open_checkpoint
-from ...inputs.first import Side
+from ...inputs.shipped import ShippedModel
 
 _CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def recast(sides: tuple[Side, Side]) -> Iterator[Difference]:
+def recast(sides: tuple[ShippedModel, ShippedModel]) -> Iterator[Difference]:
     """A port that was saved in 16 bits is no such case, nor one that the user had cast."""
     loaded = Difference("dtype", *(side.shipment.precision for side in sides))
     if not (loaded.ref and loaded.cand and loaded.is_real):
@@ -32,7 +32,7 @@ def _dtype_in(config: Mapping[str, Any]) -> Any:
     return config.get("dtype") or config.get("torch_dtype")
 
 
-def _stored_dtype(side: Side) -> str | None:
+def _stored_dtype(side: ShippedModel) -> str | None:
     """That of most of the floats in its checkpoint, or in the first shard."""
     for name in _CHECKPOINTS:
         shards = table_in(side.file(f"{name}.index.json")).get("weight_map", {}).values()

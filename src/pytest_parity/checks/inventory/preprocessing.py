@@ -12,7 +12,7 @@ from ...backends.tokenizers import EVERY_FILE, Tokenizer
 from ...core.settings import Difference, unequal
 from ...formats.companions import Purpose, are_alike
 from ...inputs.fields import FLOATS
-from ...inputs.first import Side
+from ...inputs.shipped import ShippedModel
 from ...results import Check
 from ...verdict.gaps import Gap, GapKind
 from ..compare import Criteria, judge, nothing_compared
@@ -32,7 +32,7 @@ class Preprocessing:
     compared: set[Purpose] = field(default_factory=set)
 
 
-def preprocessing(sides: tuple[Side, Side]) -> Preprocessing:
+def preprocessing(sides: tuple[ShippedModel, ShippedModel]) -> Preprocessing:
     found = Preprocessing()
     _tokenizers(sides, found)
     slots = {slot.role == "image": slot for slot in _raw_inputs(sides[0])[::-1]}
@@ -41,12 +41,12 @@ def preprocessing(sides: tuple[Side, Side]) -> Preprocessing:
     return found
 
 
-def _raw_inputs(side: Side) -> list[Slot]:
+def _raw_inputs(side: ShippedModel) -> list[Slot]:
     """Those that a processor may make of a picture or of speech, whether or not they were given."""
     return [slot for slot in side.interface.slots if slot.role in FLOATS]
 
 
-def _tokenizers(sides: tuple[Side, Side], found: Preprocessing) -> None:
+def _tokenizers(sides: tuple[ShippedModel, ShippedModel], found: Preprocessing) -> None:
     ref, cand = (side.tokenizers for side in sides)
     if not (ref and cand):
         _on_one_side(sides, "tokenizer", (bool(ref), bool(cand)), found)
@@ -74,7 +74,7 @@ def _tokenizers(sides: tuple[Side, Side], found: Preprocessing) -> None:
             found.gaps += _in_the_exported_file(sides)
 
 
-def _have_the_same_files(sides: tuple[Side, Side], tokenizer: str) -> bool:
+def _have_the_same_files(sides: tuple[ShippedModel, ShippedModel], tokenizer: str) -> bool:
     """Two releases may build other steps from the same files, and only texts can judge that."""
     if sides[0].interface.library != sides[1].interface.library:
         return False
@@ -93,7 +93,7 @@ def _words_of(tokenizer: Any) -> list[str]:
     return ["".join(words[start : start + WORDS_TO_A_TEXT]) for start in starts]
 
 
-def _as_stored(sides: tuple[Side, Side], failed: Check, texts: list[str]) -> Check:
+def _as_stored(sides: tuple[ShippedModel, ShippedModel], failed: Check, texts: list[str]) -> Check:
     """A library may depart from its own file, which a port to another library then follows."""
     reference, candidate = sides
     if reference.interface.library == candidate.interface.library:
@@ -108,7 +108,7 @@ def _as_stored(sides: tuple[Side, Side], failed: Check, texts: list[str]) -> Che
     return replace(check, _unjudged=(Gap(GapKind.LIBRARY_TOKENIZER, facts=facts),))
 
 
-def _in_the_exported_file(sides: tuple[Side, Side]) -> list[Gap]:
+def _in_the_exported_file(sides: tuple[ShippedModel, ShippedModel]) -> list[Gap]:
     """An export's users read its tokenizer.json as it is, and transformers rebuilds its steps."""
     files = [side.file("tokenizer.json") for side in sides]
     if not (files[0] and files[1]) or are_alike(files[0], files[1]):
@@ -124,7 +124,7 @@ def _in_the_exported_file(sides: tuple[Side, Side]) -> list[Gap]:
     return [Gap(GapKind.FILE, "tokenizer", facts=("tokenizer.json", f" ({other_ids[0]})"))]
 
 
-def _processors(sides: tuple[Side, Side], slot: Slot, found: Preprocessing) -> None:
+def _processors(sides: tuple[ShippedModel, ShippedModel], slot: Slot, found: Preprocessing) -> None:
     ref, cand = (side.preprocess(slot) for side in sides)
     if not (ref and cand):
         _on_one_side(sides, "processor", (bool(ref), bool(cand)), found)
@@ -150,7 +150,10 @@ def _differing(holder: str, ref: dict[str, Any], cand: dict[str, Any]) -> list[D
 
 
 def _on_one_side(
-    sides: tuple[Side, Side], part: Purpose, works: tuple[bool, bool], found: Preprocessing
+    sides: tuple[ShippedModel, ShippedModel],
+    part: Purpose,
+    works: tuple[bool, bool],
+    found: Preprocessing,
 ) -> None:
     """Between two folders, the files of a part that is not `compared` are then compared."""
     reference, candidate = sides

@@ -16,7 +16,7 @@ from ...core.settings import (
     lone_fields,
     unequal,
 )
-from ...inputs.first import Side
+from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...results import Check, Finding, Row
 from ...verdict.gaps import Gap, GapKind, accept_name
@@ -31,7 +31,7 @@ _FACTOR = re.compile(r"scal|multiplier")
 _INNER_CONFIG = re.compile(r".*config|encoder|decoder")
 
 
-def acting_differences(sides: tuple[Side, Side]) -> list[Difference]:
+def acting_differences(sides: tuple[ShippedModel, ShippedModel]) -> list[Difference]:
     """In the settings that a library is known to act on, though no run of the model shows them."""
     ref, cand = sides
     found = list(deployed_differences(ref.shipment.deployed, cand.shipment.deployed))
@@ -76,7 +76,7 @@ def setting_gaps(runs: Runs, acting: Iterable[Difference], folded: bool) -> Iter
         yield Gap(GapKind.HARMLESS_SETTING, facts=(listed(harmless),))
 
 
-def _overruled_types(sides: tuple[Side, Side]) -> Iterator[Difference]:
+def _overruled_types(sides: tuple[ShippedModel, ShippedModel]) -> Iterator[Difference]:
     """Both were loaded as the class that they name, but an Auto class goes by `model_type`."""
     ref, cand = (side.interface.settings for side in sides)
     types = Difference("model_type", ref.get("model_type"), cand.get("model_type"))
@@ -84,7 +84,7 @@ def _overruled_types(sides: tuple[Side, Side]) -> Iterator[Difference]:
         yield types
 
 
-def _numbers_of_labels(sides: tuple[Side, Side]) -> Iterator[Difference]:
+def _numbers_of_labels(sides: tuple[ShippedModel, ShippedModel]) -> Iterator[Difference]:
     """No library reads the whole of `label2id`, but the programs that use a classifier do."""
     if not all("labels" in side.shipment.deployed for side in sides):
         return
@@ -130,7 +130,7 @@ def _is_harmless(difference: Difference, runs: Runs, folded: bool) -> bool:
     return _is_unread(difference.name, runs.pair.sides)
 
 
-def _is_unread(name: str, sides: tuple[Side, Side]) -> bool:
+def _is_unread(name: str, sides: tuple[ShippedModel, ShippedModel]) -> bool:
     """No code that runs names it, and it made no difference to what the constructors built."""
     codes: list[Code] = [side.code for side in sides]
     if not all(code.read_in_runs for code in codes):  # a backend cannot tell
@@ -141,7 +141,7 @@ def _is_unread(name: str, sides: tuple[Side, Side]) -> bool:
     return not in_building or codes[0].structure == codes[1].structure
 
 
-def _is_named(name: str, mentioned: Iterable[str], side: Side) -> bool:
+def _is_named(name: str, mentioned: Iterable[str], side: ShippedModel) -> bool:
     """A plain table may be handed on whole, so to name it is to read all of its fields."""
     *holders, leaf = name.split(".")
     configs = side.shipment.parts

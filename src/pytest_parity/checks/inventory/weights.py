@@ -16,10 +16,10 @@ from ...core.tensors import Array, Tensor, coarsest, kind_of, roundoff
 from ...core.thresholds import FACTOR
 from ...errors import UsageError
 from ...inputs.clues import ROWS_AT_ONCE
-from ...inputs.first import Side
+from ...inputs.shipped import ShippedModel
 from ...phrases import count, listed
 from ...results import Check, Finding, Row
-from ...runners.models import as_model, as_pipeline
+from ...sides.models import as_model, as_pipeline
 from ...verdict.gaps import Gap, GapKind
 from ..weights import compared_weights
 from .loading import loading_gaps
@@ -69,7 +69,7 @@ def _compared(runs: Runs) -> Check:
     return compared_weights(reference.models[0].native, candidate.models[0].native, rounding=True)
 
 
-def unloaded_weights(side: Side) -> Iterator[Gap]:
+def unloaded_weights(side: ShippedModel) -> Iterator[Gap]:
     """But for those that inference does without."""
     model = as_model(side.model) or as_pipeline(side.model)
     layers = model.layers() if model and side.loading.unloaded else ()

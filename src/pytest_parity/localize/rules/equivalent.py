@@ -28,7 +28,7 @@ from ...core.thresholds import (
     UNFELT,
     ceiling,
 )
-from ...tolerance.noise_floor import NoiseFloor
+from ...limits.noise_floor import NoiseFloor
 from ..comparison import Comparison, Rematch, Ruling
 from ..trials import Patch, Trials
 

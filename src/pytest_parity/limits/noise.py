@@ -22,7 +22,7 @@ from ..core.thresholds import (
 )
 from ..core.tolerances import Measure, Measured, Part, quiet_parts
 from ..phrases import count, listed
-from ..runners.runner import Runner
+from ..sides.side import Side
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap, GapKind
 from .half_precision import REMAINS, beneath_half_precision, beneath_tf32, unseen_below
@@ -199,7 +199,7 @@ def _unstable(view: View, apart: float) -> Measured:
     return Measured(limit, basis, cause, False, detail, hidden, random_side=view.label)
 
 
-def unless_quantised(measure: Measure, *sides: Runner) -> Measure:
+def unless_quantised(measure: Measure, *sides: Side) -> Measure:
     """One ulp can move a value to the next integer, and 16-bit noise is as large as such a step."""
 
     def capped(path: str, ref: Tensor, cand: Tensor, mask: Array | None) -> Measured | None:

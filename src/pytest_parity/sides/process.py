@@ -33,7 +33,7 @@ spec = importlib.util.spec_from_file_location(
     "pytest_parity", home + "/__init__.py", submodule_search_locations=[home])
 sys.modules["pytest_parity"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["pytest_parity"])
-from pytest_parity.runners.worker.main import main
+from pytest_parity.sides.worker.main import main
 main(int(requests), int(answers), int(lifeline))
 """
 # The most that Linux allows by default. The usual 64 KB makes tensors several times slower.

@@ -11,8 +11,8 @@ from ..backends.protocol import Capability, Model
 from ..core.modules import Inventory, is_matrix
 from ..core.taps import Event, Finished
 from ..core.tensors import HALF, coarsest
-from ..runners.recordings.scopes import Unrecorded, extra
-from ..runners.runner import RunError, Runner, RunSpec
+from ..sides.recordings.scopes import Unrecorded, extra
+from ..sides.side import RunError, RunSpec, Side
 from ..weights.equal_weights import equal_weights, stacks
 from .reruns import Reruns
 
@@ -32,7 +32,7 @@ class Regime:
 
 
 def plan_regime(
-    ref: Inventory, cand: Inventory, precision: str, sides: tuple[Runner, Runner]
+    ref: Inventory, cand: Inventory, precision: str, sides: tuple[Side, Side]
 ) -> Regime:
     if precision not in HALF:
         # A run under autocast may have left a table that it cast in the model.
@@ -66,7 +66,7 @@ class Digits:
 
 
 def digits_of(
-    reference: Runner, upcast: bool, candidate: Runner, regime: Regime, outputs: str
+    reference: Side, upcast: bool, candidate: Side, regime: Regime, outputs: str
 ) -> Digits:
     """`upcast` says whether the reference was, and `outputs` is the candidate's coarsest dtype."""
     shown = outputs if outputs in HALF else None  # 16 bits that its weights need not have
@@ -88,17 +88,17 @@ def digits_of(
     return Digits(asked, upcast_from, coarse, floor, rough)
 
 
-def is_lossy(side: Runner) -> bool:
+def is_lossy(side: Side) -> bool:
     """Whether it computes with 16 bits' digits, whose noise would hide a fault."""
     return side.digits in HALF
 
 
-def precision_of(side: Runner) -> str:
+def precision_of(side: Side) -> str:
     """What a run in float64 is told. Under TF32 a cast to 16 bits is still part of the logic."""
     return coarsest(side.precision or "float32", side.known.log.autocast)
 
 
-def upcasts(side: Runner, *, throughout: bool) -> bool:
+def upcasts(side: Side, *, throughout: bool) -> bool:
     """Whether its layers compute in float64 when asked to; `throughout`, to the end of a run."""
     if side.precision == "float64" or Capability.FLOAT64 not in side.can:
         return False
@@ -157,7 +157,7 @@ def plan_rounding(fine: Inventory, coarse: Inventory) -> Rounding:
     )
 
 
-def plan_between(fine: Runner, coarse: Runner, dtype: str) -> Rounding | None:
+def plan_between(fine: Side, coarse: Side, dtype: str) -> Rounding | None:
     """None unless each side runs one model, and the finer one's weights can be rounded."""
     if len(fine.models) != 1 or len(coarse.models) != 1:
         return None

@@ -165,7 +165,7 @@ class Known:
     claimed_dtype: str | None = None  # what it then has to be told
 
 
-class Runner:
+class Side:
     """One side, with its inputs. Its models may be here, in a worker or in a recording."""
 
     def __init__(
@@ -198,7 +198,7 @@ class Runner:
             self._adopt = adapter.adopt
 
     @classmethod
-    def calling(cls, label: str, model: Any, call: Any, inputs: Inputs) -> Runner:
+    def calling(cls, label: str, model: Any, call: Any, inputs: Inputs) -> Side:
         """The side that runs `call(model, *args, **kwargs)`, or the model itself."""
         model = backends.runnable(model)
         opened = as_model(model) or as_pipeline(model) or open_model(model, label)
@@ -208,12 +208,12 @@ class Runner:
         side._call_by = call
         return side
 
-    def with_model(self, model: Any) -> Runner:
+    def with_model(self, model: Any) -> Side:
         """The same side around another model. It was given one, and a way to call it."""
-        other = Runner.calling(self.label, model, self._call_by, self.inputs)
+        other = Side.calling(self.label, model, self._call_by, self.inputs)
         return other.seeded(self.seed).refreshed(self._exact)
 
-    def refreshed(self, exact: bool = False) -> Runner:
+    def refreshed(self, exact: bool = False) -> Side:
         """The same side, once its weights or the reference's have changed."""
         other = copy.copy(self)
         other._exact, other.known = exact, Known()
@@ -221,7 +221,7 @@ class Runner:
             vars(other).pop(remembered, None)
         return other
 
-    def seeded(self, seed: int | None) -> Runner:
+    def seeded(self, seed: int | None) -> Side:
         """The same side, with every run drawing from this seed."""
         if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < 1 << 32):
             raise UsageError(f"seed={seed!r} is no seed; give a whole number from 0 to 2**32 - 1")
@@ -229,7 +229,7 @@ class Runner:
         other.seed = None if seed is None else int(seed)
         return other
 
-    def given(self, inputs: Inputs) -> Runner:
+    def given(self, inputs: Inputs) -> Side:
         other = copy.copy(self)
         other.inputs = inputs
         return other
@@ -285,7 +285,7 @@ class Runner:
         why = f"to see what {dtype} costs it"
         return RunSpec(why, round_inputs=dtype, round_weights=weights, round_activations=dtype)
 
-    def following(self, routes: list[Route], slack: float) -> Runner:
+    def following(self, routes: list[Route], slack: float) -> Side:
         """The same side, making these choices wherever its own are within `slack` of them."""
         other = copy.copy(self)
         other.options = replace(self.options, routes=tuple(routes), slack=slack)
@@ -431,7 +431,7 @@ def snapshot(output: Any) -> Any:
     return with_own_tensors(output, backends.is_tensor, keep)
 
 
-def sameness(reference: Runner, candidate: Runner) -> tuple[str, ...]:
+def sameness(reference: Side, candidate: Side) -> tuple[str, ...]:
     """A note, if the sides agree because they are one and the same."""
     if _same(reference.function, candidate.function):
         return ("both sides are the very same callable",)
@@ -441,19 +441,19 @@ def sameness(reference: Runner, candidate: Runner) -> tuple[str, ...]:
     return ()
 
 
-def runs_model_of(side: Runner, other: Runner) -> bool:
+def runs_model_of(side: Side, other: Side) -> bool:
     """Whether a side's function reaches for the model that the other side is given."""
     given = _given(other)
     return any(_same(found, model) for found in models_in(side.function) for model in given)
 
 
-def runs_another_model(side: Runner) -> bool:
+def runs_another_model(side: Side) -> bool:
     """Whether a side's function reaches for a model that is no part of the one it is given."""
     given = _given(side)
     return any(not any(_same(found, m) for m in given) for found in models_in(side.function))
 
 
-def _given(side: Runner) -> list[Any]:
+def _given(side: Side) -> list[Any]:
     return [model.native for model in side.models]
 
 
@@ -463,7 +463,7 @@ def _same(one: Any, other: Any) -> bool:
 
 
 @contextmanager
-def leaving_no_trace(*sides: Runner) -> Iterator[None]:
+def leaving_no_trace(*sides: Side) -> Iterator[None]:
     """Random state is put back only at the end, so that two runs of a random model differ."""
     with ExitStack() as stack:
         if not gc.get_freeze_count():  # or each collection would go through all of the frameworks

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import UsageError
 from .models import as_model
-from .runner import Inputs, Runner
+from .side import Inputs, Side
 
 NO_INPUTS = "no inputs: call parity.inputs(...) or pass inputs="
 
@@ -29,7 +29,7 @@ def check_call(name: str, call: Any, inputs: Inputs) -> None:
     )
 
 
-def lacks_inputs(side: Runner) -> bool:
+def lacks_inputs(side: Side) -> bool:
     """Whether a side that raised was given nothing, and is a model or has a required parameter."""
     if side.inputs.args or side.inputs.kwargs:
         return False

@@ -13,7 +13,7 @@ from ..backends.runs import Route
 from ..core.tensors import HALF, coarsest, roundoff
 from ..core.thresholds import FACTOR, TIGHT_TIE, ceiling
 from ..phrases import count
-from ..runners.runner import RunSpec
+from ..sides.side import RunSpec
 from .precision import plan_between
 from .reruns import Reruns
 

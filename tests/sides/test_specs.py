@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_parity import UsageError, load
-from pytest_parity.runners.specs import Spec
-from tests.runners.fuzzing import capped
+from pytest_parity.sides.specs import Spec
+from tests.sides.fuzzing import capped
 
 VALID = ["hf:facebook/wav2vec2-base", "fairseq:~/a.pt", "keras:./a b.keras", "py:a.b:build"]
 

@@ -130,7 +130,7 @@ def test_noise_on_stdout_and_a_tensor_larger_than_the_pipe(model):
 
 
 def test_a_value_too_large_to_send_is_refused_and_the_worker_goes_on(model, monkeypatch):
-    monkeypatch.setattr("pytest_parity.runners.worker.wire.MAX_HEADER_BYTES", 1000)
+    monkeypatch.setattr("pytest_parity.sides.worker.wire.MAX_HEADER_BYTES", 1000)
     with pytest.raises(UsageError, match="too large to send"):
         model(list(range(1000)))
     assert model.gain == 2
@@ -220,14 +220,12 @@ def test_a_load_that_fails_leaves_no_worker(program):
 def test_all_that_a_worker_may_import_is_python_3_8(program, pytestconfig):
     home = pytestconfig.rootpath / "src" / "pytest_parity"
     files = [
-        f for part in ("runners/worker", "backends", "core") for f in (home / part).rglob("*.py")
+        f for part in ("sides/worker", "backends", "core") for f in (home / part).rglob("*.py")
     ]
     parse = "import ast, sys; [ast.parse(open(f, 'rb').read(), f) for f in sys.argv[1:]]"
     subprocess.run([program("py38"), "-c", parse, *files], check=True)
     # Only a search imports these, and it runs in the parent.
     core = {f.stem for f in (home / "core").glob("[a-z]*.py")} - {"alignment", "matches", "trace"}
-    modules = [f"pytest_parity.core.{name}" for name in core] + [
-        "pytest_parity.runners.worker.main"
-    ]
+    modules = [f"pytest_parity.core.{name}" for name in core] + ["pytest_parity.sides.worker.main"]
     imports = "; ".join(f"import {module}" for module in modules)
     subprocess.run([program("py38"), "-B", "-c", imports], cwd=home.parent, check=True)

@@ -16,7 +16,7 @@ from ..core.thresholds import (
 )
 from ..core.tolerances import Measured
 from ..phrases import count, listed
-from ..runners.runner import TF32_DIGITS, Runner, RunSpec
+from ..sides.side import TF32_DIGITS, RunSpec, Side
 from ..verdict.gaps import Gap, GapKind
 from .precision import Rounding
 from .reruns import FOR_NOISE, View
@@ -114,7 +114,7 @@ def _unshared_gap(label: str, plan: Rounding, dtype: str) -> Gap:
     return unseen_below(dtype, f" in {weights} with no equal on the other side ({listed(names)})")
 
 
-def fallback_gap(*sides: Runner) -> Gap | None:
+def fallback_gap(*sides: Side) -> Gap | None:
     for side in sides:
         if side.fallback is not None and side.fallback in HALF:
             names = [name for name, dtype in side.known.log.fallbacks.items() if dtype in HALF]

@@ -15,9 +15,9 @@ from ..core.relative_error import relative_error
 from ..core.tensors import Tensor, coarsest, is_inexact, roundoff
 from ..core.thresholds import PERTURBED_FACTOR
 from ..errors import UsageError
-from ..runners.forks import fork
-from ..runners.recordings.scopes import extra
-from ..runners.runner import STATEFUL, Inputs, RunError, Runner
+from ..sides.forks import fork
+from ..sides.recordings.scopes import extra
+from ..sides.side import STATEFUL, Inputs, RunError, Side
 from .reruns import Outputs, Reruns
 
 
@@ -29,7 +29,7 @@ class Stepper:
     """`rows` is the prompt's shape without its last axis."""
 
     def __init__(self, label: str, function: Callable[..., Any], rows: tuple[int, ...]) -> None:
-        self.side = Runner(label, function, Inputs())
+        self.side = Side(label, function, Inputs())
         self.rows = rows
         self.fed: list[Inputs] = []
         self.logits: list[Tensor] = []
@@ -75,8 +75,8 @@ class Stepper:
         )
         return False
 
-    def _with(self, function: Callable[..., Any], inputs: Inputs) -> Runner:
-        return Runner(self.side.label, function, inputs, models=self.side.models)
+    def _with(self, function: Callable[..., Any], inputs: Inputs) -> Side:
+        return Side(self.side.label, function, inputs, models=self.side.models)
 
     def _checked(self, output: Any) -> Tensor:
         label = self.side.label
@@ -96,7 +96,7 @@ class Stepper:
 
 
 class _Replays(Reruns):
-    def __init__(self, stepper: Stepper, side: Runner) -> None:
+    def __init__(self, stepper: Stepper, side: Side) -> None:
         super().__init__(side, by_step)
         self._stepper = stepper
 

@@ -11,9 +11,9 @@ from .. import backends
 from ..core.tensors import is_inexact
 from ..core.thresholds import EXTRA_RUNS
 from ..core.trees import leaves
-from ..runners.recordings.scopes import REHEARSING, extra
-from ..runners.runner import Runner
-from ..runners.worker.codec import stored
+from ..sides.recordings.scopes import REHEARSING, extra
+from ..sides.side import Side
+from ..sides.worker.codec import stored
 from .reruns import Outputs, Reruns, View
 
 # Outputs with fewer elements in all cost so little that every rerun of them is kept.
@@ -25,12 +25,12 @@ def _tensors_in(output: Any) -> Outputs:
     return {path: backends.export(leaf).copy() for path, leaf in found}
 
 
-def rehearse_output(side: Runner, output: Any) -> None:
+def rehearse_output(side: Side, output: Any) -> None:
     if REHEARSING.get():
         rehearse(Reruns(side, _tensors_in), _tensors_in(output))
 
 
-def rehearse_weights(side: Runner) -> None:
+def rehearse_weights(side: Side) -> None:
     """Gradients are paired by the values of their weights, where structure does not settle it."""
     for model in side.models if REHEARSING.get() else ():
         for weight in (weight for layer in model.layers() for weight in layer.weights):

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from pytest_parity import Parity, UsageError
 from pytest_parity.core.modules import Weight
-from pytest_parity.runners.worker import codec, wire
-from tests.runners.fuzzing import MEMORY_BYTES, ODD_VALUES, capped, slots
+from pytest_parity.sides.worker import codec, wire
+from tests.sides.fuzzing import MEMORY_BYTES, ODD_VALUES, capped, slots
 
 PLAIN = [
     *(None, True, 2**70, -0.5, float("inf"), "é\n", b"\0\xff", 1j, ..., slice(1, None, 2), {1, 2}),

@@ -13,9 +13,9 @@ from ..core.masks import select
 from ..core.relative_error import RelativeError, relative_error
 from ..core.tensors import Array, Tensor, coarsest, roundoff
 from ..core.thresholds import EXTRA_RUNS, FACTOR, FEW_ELEMENTS, PERTURBED_FACTOR, SINGLE, ceiling
-from ..runners.recordings.scopes import Unrecorded, extra
-from ..runners.runner import TF32_DIGITS, RunError, Runner, RunSpec
-from ..runners.worker.codec import stored
+from ..sides.recordings.scopes import Unrecorded, extra
+from ..sides.side import TF32_DIGITS, RunError, RunSpec, Side
+from ..sides.worker.codec import stored
 
 Outputs = dict[str, Tensor]
 FOR_NOISE = "to measure its noise"
@@ -24,7 +24,7 @@ FOR_NOISE = "to measure its noise"
 class Reruns:
     """`flatten` turns one of the side's outputs into tensors by path."""
 
-    def __init__(self, side: Runner, flatten: Callable[[Any], Outputs]) -> None:
+    def __init__(self, side: Side, flatten: Callable[[Any], Outputs]) -> None:
         self.side = side
         self._flatten = flatten
         self._made: dict[RunSpec, Outputs] = {}

@@ -20,18 +20,18 @@ from pytest_parity.backends import conventions
 from pytest_parity.backends.tokenizers import Tokenizer
 from pytest_parity.core.tensors import Tensor
 from pytest_parity.errors import WorkerError
-from pytest_parity.runners.models import open_model
-from pytest_parity.runners.proxy import remote_function
-from pytest_parity.runners.recordings import checkpoints, store
-from pytest_parity.runners.recordings.keys import Describer, digest, function_digest
-from pytest_parity.runners.recordings.recorder import Recorder
-from pytest_parity.runners.recordings.replayer import Replayer
-from pytest_parity.runners.recordings.scopes import REHEARSING, RecordingError, Unrecorded
-from pytest_parity.runners.recordings.script import Subject
-from pytest_parity.runners.specs import Spec
+from pytest_parity.sides.models import open_model
+from pytest_parity.sides.proxy import remote_function
+from pytest_parity.sides.recordings import checkpoints, store
+from pytest_parity.sides.recordings.keys import Describer, digest, function_digest
+from pytest_parity.sides.recordings.recorder import Recorder
+from pytest_parity.sides.recordings.replayer import Replayer
+from pytest_parity.sides.recordings.scopes import REHEARSING, RecordingError, Unrecorded
+from pytest_parity.sides.recordings.script import Subject
+from pytest_parity.sides.specs import Spec
 from tests.localize import ports, test_experts, test_precision
 from tests.localize.experts import Dense, Model, Stacked
-from tests.runners.fuzzing import ODD_VALUES, capped, slots
+from tests.sides.fuzzing import ODD_VALUES, capped, slots
 
 X = np.arange(4.0)
 
