@@ -23,7 +23,8 @@ from .errors import ParityError, UsageError
 from .report.terminal import render
 from .results import Check
 from .sides.calls import check_call
-from .sides.side import Inputs, Side
+from .sides.inputs import Inputs
+from .sides.side import Side
 from .verdict.policy import Claim
 
 Globs = str | Iterable[str] | None
@@ -106,8 +107,8 @@ class Parity:
         pair = frameworks or (None, None)
         if isinstance(pair, str) or len(pair) != 2:
             raise UsageError("frameworks= takes one name for each side, as in ('torch', 'keras')")
-        reference = Side("reference", ref_fn, self._inputs(inputs), framework=pair[0])
-        candidate = Side("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
+        reference = Side.of("reference", ref_fn, self._inputs(inputs), framework=pair[0])
+        candidate = Side.of("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
         sides = reference.seeded(seed), candidate.seeded(seed)
         return self._keep(_judged(sides, criteria, lambda a, b: stage(str(name), a, b, criteria)))
 

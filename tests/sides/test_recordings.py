@@ -26,7 +26,7 @@ from pytest_parity.sides.recordings import checkpoints, store
 from pytest_parity.sides.recordings.keys import Describer, digest, function_digest
 from pytest_parity.sides.recordings.recorder import Recorder
 from pytest_parity.sides.recordings.replayer import Replayer
-from pytest_parity.sides.recordings.scopes import REHEARSING, RecordingError, Unrecorded
+from pytest_parity.sides.recordings.scopes import REHEARSING, RecordingError, Unavailable
 from pytest_parity.sides.recordings.script import Subject
 from pytest_parity.sides.specs import Spec
 from tests.localize import ports, test_experts, test_precision
@@ -351,7 +351,7 @@ def test_a_new_question_is_unavailable_and_the_rest_still_replays(record):
         lambda: model.read("bias"),
         lambda: ask(model.native, "versions"),
     ):
-        with pytest.raises(Unrecorded, match="--parity-record"):
+        with pytest.raises(Unavailable, match="--parity-record"):
             question()
     assert torch.equal(replayer.model(X), reference(torch.from_numpy(X)))
     assert replayer.failure is None

@@ -59,22 +59,22 @@ class RunLog:
         self.ties += other.ties
 
 
-class Run(NamedTuple):
+class InProgress(NamedTuple):
     options: RunOptions
     log: RunLog
 
 
-_CURRENT: ContextVar[Run | None] = ContextVar("run", default=None)
+_CURRENT: ContextVar[InProgress | None] = ContextVar("run", default=None)
 
 
-def current() -> Run:
+def current() -> InProgress:
     """Outside a side's run, nothing is asked for and the log is thrown away."""
-    return _CURRENT.get() or Run(RunOptions(), RunLog())
+    return _CURRENT.get() or InProgress(RunOptions(), RunLog())
 
 
 @contextmanager
 def logged(options: RunOptions, log: RunLog) -> Iterator[None]:
-    token = _CURRENT.set(Run(options, log))
+    token = _CURRENT.set(InProgress(options, log))
     try:
         yield
     finally:

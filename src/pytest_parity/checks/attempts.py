@@ -19,10 +19,12 @@ from ..inputs.fields import MASKS, Given
 from ..inputs.padded_outputs import Shapes, real_positions
 from ..inputs.variations import Maker, Variation
 from ..results import Check, Outcome
-from ..sides.side import Inputs, RunError, RunSpec, Side, snapshot
+from ..sides.inputs import Inputs
+from ..sides.runs import Allowance, RunError, RunSpec
+from ..sides.side import Side
 from ..sides.specs import is_alive
 from .compare import Criteria, tensors_of
-from .stage import judge_runs, raised
+from .outputs import judge_runs, raised
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +49,11 @@ class Attempts:
     def __init__(
         self, reference: Side, candidate: Side, criteria: Criteria, given: Given, budget: int
     ) -> None:
-        self.sides, self.criteria, self.given = (reference, candidate), criteria, given
+        self.unlimited, self.criteria, self.given = (reference, candidate), criteria, given
+        self._budget, self._allowances = budget, (Allowance(), Allowance())
+        self.sides = reference.within(self._allowances[0]), candidate.within(self._allowances[1])
         self.maker = Maker(given, {}, reference.seed or 0)
         self.made: dict[Variation | None, Attempt] = {}
-        self._last_run = self._runs() + budget
 
     def __getitem__(self, variation: Variation | None) -> Attempt:
         """Raises `OverBudget`."""
@@ -77,12 +80,9 @@ class Attempts:
 
     def allow(self) -> None:
         """Half of what is left to each side, so that together they cannot pass the budget."""
-        left = max(self._last_run - self._runs(), 0)
-        for side in self.sides:
-            side.known.allowed_runs = side.known.runs + left // 2
-
-    def _runs(self) -> int:
-        return sum(side.known.runs for side in self.sides)
+        left = max(self._budget - sum(allowance.spent for allowance in self._allowances), 0)
+        for allowance in self._allowances:
+            allowance.left = left // 2
 
     def _judge(self, variation: Variation | None) -> Attempt:
         if variation and self._is_too_large(variation):
@@ -93,12 +93,12 @@ class Attempts:
         if variation:
             self.allow()
         try:
-            ref = reference.run(keep=snapshot)
+            ref = reference.run().output
             shapes = _shapes(ref)
             mask = self._mask(variation, shapes, other)
             if variation and _has_nan(ref, mask):
                 return Attempt("refused", why="NaN")
-            cand = candidate.run(keep=snapshot)
+            cand = candidate.run().output
         except RunError as error:
             failure = raised(NAME, NAME, [error])
             if error.out_of_memory or not self.alive:
@@ -122,7 +122,7 @@ class Attempts:
         self.allow()
         with suppress(RunError):
             spec = RunSpec("to see if padding changes it")
-            plain = self.sides[0].given(self.inputs(cut)).run(spec, keep=snapshot)
+            plain = self.sides[0].given(self.inputs(cut)).run(spec).output
             pairs = (both for path, both in tensors_of(plain, ref).items() if path in failed)
             rows = (
                 [Tensor.of(t.values()[1]) for t in both]
@@ -147,7 +147,7 @@ class Attempts:
         self.allow()
         with suppress(RunError):
             spec = RunSpec("to see which axes are positions")
-            return dict(self.sides[0].given(self.inputs(unpadded)).run(spec, keep=_shapes))
+            return _shapes(self.sides[0].given(self.inputs(unpadded)).run(spec).output)
         return None
 
     def _mask(self, variation: Variation | None, shapes: Shapes, other: Shapes | None) -> Any:

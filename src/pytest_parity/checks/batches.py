@@ -12,7 +12,7 @@ from .. import backends
 from ..core.tensors import Array, Tensor, option_values
 from ..core.trees import is_frame, leaves, map_leaves
 from ..errors import UsageError, suggest
-from ..sides.side import Inputs
+from ..sides.inputs import Inputs
 
 SIDES = ("right", "left")
 

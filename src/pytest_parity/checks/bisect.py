@@ -10,13 +10,14 @@ import numpy as np
 from ..localize.search import Result
 from ..results import Check
 from ..sides.recordings.scopes import off_the_record
-from ..sides.side import Side, leaving_no_trace, sameness
+from ..sides.sameness import sameness
+from ..sides.side import Side, leaving_no_trace
 from ..weights.rules import Rules, parse_rules
 from .compare import Criteria
+from .end_to_end import end_to_end, in_one_layout
 from .inside import look_inside
 from .remedies import in_padding_alone, with_setting
 from .sharded import on_every_rank
-from .stage import end_to_end
 from .unreached import with_unreached
 
 
@@ -24,6 +25,8 @@ def bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules | 
     parse_rules(rules)  # so that a slip shows before any run
 
     def compare(seen: Side) -> Check:
+        nonlocal reference
+        reference, seen = in_one_layout(reference, seen)
         check = end_to_end("bisect", "bisect", reference, seen, criteria)
         with off_the_record():  # a recording keeps what the search found, not the runs that it made
             if finding := in_padding_alone(check, reference, seen, criteria):

@@ -15,7 +15,8 @@ from ..core.relative_error import relative_error
 from ..core.store import Kept, Store
 from ..core.taps import Calls, Event, Tap
 from ..core.tensors import Tensor, kind_of
-from ..sides.side import RunError, RunSpec, Side, leaving_no_trace, snapshot
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side, leaving_no_trace
 from ..weights.roundings import Quantised
 from .compare import Criteria, tensors_of
 
@@ -66,7 +67,7 @@ class Costs:
 
     def _run(self, side: Side, hook: Any = None) -> Any:
         with suppress(RunError), leaving_no_trace(side):
-            return side.run(SPEC, hook, keep=snapshot)
+            return side.watch(SPEC, hook).output
         return None
 
     def _ranked(self, quantised: list[Quantised]) -> str:

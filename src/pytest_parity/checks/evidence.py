@@ -13,8 +13,9 @@ from ..core.heat import WANTED
 from ..core.tensors import kind_of
 from ..core.trees import leaves
 from ..results import Check
+from ..sides.inputs import Inputs
 from ..sides.proxy import own_function
-from ..sides.side import Inputs, Side
+from ..sides.side import Side
 from ..sides.specs import spec_of
 from ..verdict.gaps import GapKind
 

@@ -15,22 +15,25 @@ from ..core.relative_error import relative_error
 from ..core.tensors import Tensor, coarsest, roundoff
 from ..core.thresholds import ROUNDING_FACTOR, ceiling
 from ..errors import UsageError
-from ..limits.gradients import GradientNoise, Run
+from ..limits.gradients import Differentiated, GradientNoise
 from ..limits.rehearsal import rehearse_output, rehearse_weights
 from ..limits.reruns import Outputs, Reruns
 from ..phrases import listed
 from ..results import Check, Finding, Row
+from ..sides.inputs import Inputs
 from ..sides.models import open_model
 from ..sides.proxy import remote_function
 from ..sides.recordings.scopes import REHEARSING, extra
-from ..sides.side import STATEFUL, Inputs, RunError, Side, leaving_no_trace, sameness
+from ..sides.runs import STATEFUL, RunError
+from ..sides.sameness import sameness
+from ..sides.side import Side, leaving_no_trace
 from ..verdict.causes import RANDOM
 from ..weights import pair_weights
 from ..weights.gradients import Entry, GradientMap
 from ..weights.rules import Rules
 from .batches import without_padding
 from .compare import Criteria, judge, nothing_compared
-from .stage import raised
+from .outputs import raised
 
 NAME = "gradients"
 LOSS = "loss"
@@ -50,18 +53,18 @@ def differentiating(label: str, model: Any, loss: Any, inputs: Inputs) -> Side:
         except UsageError as error:
             raise UsageError(f"in the {label}, {error}") from None
 
-    return Side(label, run, inputs, models=[opened])
+    return Side.of(label, run, inputs, models=[opened])
 
 
 def gradients(reference: Side, candidate: Side, rules: Rules | None, criteria: Criteria) -> Check:
     with leaving_no_trace(reference, candidate):
         try:
-            ref = reference.run()
+            ref = reference.run().output
             rehearse_weights(reference)
             rehearse_output(reference, ref)
             if REHEARSING.get():
                 _apart_without_padding(reference, reference)
-            cand = candidate.run()
+            cand = candidate.run().output
         except RunError as error:
             return raised(NAME, NAME, [error])
         if not any(g.values().any() for side in (ref, cand) for g in side[1].values()):
@@ -95,8 +98,8 @@ def _compare(
         return {loss: output[0], **output[1]}
 
     runs = (
-        Run(Reruns(reference, of_reference), of_reference(of_ref), loss),
-        Run(Reruns(candidate, of_candidate), of_candidate(of_cand), loss),
+        Differentiated(Reruns(reference, of_reference), of_reference(of_ref), loss),
+        Differentiated(Reruns(candidate, of_candidate), of_candidate(of_cand), loss),
     )
     noise = GradientNoise(*runs)
     measure = None if criteria.tolerance.given else noise
@@ -170,7 +173,7 @@ def _of_gradient(finding: Finding, rows: list[Row], pairing: GradientMap) -> Fin
     return replace(finding, message="; ".join(filter(None, [finding.message, message])))
 
 
-def _of_loss(finding: Finding, reference: Run, candidate: Run) -> Finding:
+def _of_loss(finding: Finding, reference: Differentiated, candidate: Differentiated) -> Finding:
     precision = coarsest(reference.precision, candidate.precision)
     ref, cand = (run.plain[run.loss] for run in (reference, candidate))
     apart = relative_error(ref, cand).whole
@@ -216,5 +219,5 @@ def _apart_without_padding(reference: Side, candidate: Side) -> float:
 
 def _unpadded_loss(side: Side, inputs: Inputs) -> Tensor:
     with extra("unpadded", largest=1):
-        loss: Tensor = Side(side.label, side.function, inputs, models=side.models).run(STATEFUL)[0]
+        loss: Tensor = side.given(inputs).run(STATEFUL).output[0]
     return loss

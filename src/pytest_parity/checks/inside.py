@@ -22,7 +22,9 @@ from ..localize.coverage import coverage_of
 from ..localize.search import Result, prepare, search
 from ..phrases import percent
 from ..results import Check, Finding
-from ..sides.side import RunError, Side, runs_another_model, runs_model_of
+from ..sides.runs import RunError
+from ..sides.sameness import runs_another_model, runs_model_of
+from ..sides.side import Side
 from ..verdict.gaps import Gap, GapKind
 from ..weights.rules import Rules
 from .compare import Criteria, tensors_of

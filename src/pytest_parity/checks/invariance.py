@@ -13,13 +13,15 @@ from ..core.trees import child_path, children, is_frame
 from ..localize.first_divergence import first_divergence, first_nan
 from ..phrases import listed
 from ..results import Check, Finding
+from ..sides.inputs import Inputs
 from ..sides.models import as_model
 from ..sides.proxy import remote_function
-from ..sides.side import STATEFUL, Inputs, RunError, Side, leaving_no_trace, snapshot
+from ..sides.runs import STATEFUL, RunError, snapshot
+from ..sides.side import Side, leaving_no_trace
 from ..verdict.causes import RANDOM, Cause
 from .batches import Batch
 from .compare import Criteria, nothing_compared
-from .stage import judge_runs, raised
+from .outputs import judge_runs, raised
 
 NAME = "invariance"
 RERUN = "second run"
@@ -30,13 +32,13 @@ def running(model: Any, call: Any, inputs: Inputs) -> Side:
     if as_model(model):
         return Side.calling("model", model, call, inputs)
     function = model if call is None else partial(remote_function(call, model), model)
-    return Side("model", function, inputs)
+    return Side.of("model", function, inputs)
 
 
 def invariance(side: Side, batch: Batch, criteria: Criteria) -> Check:
     with leaving_no_trace(side):
         try:
-            first, second = snapshot(side.run(STATEFUL)), snapshot(side.run(STATEFUL))
+            first, second = side.run(STATEFUL).output, side.run(STATEFUL).output
             twice = _twice(side, first, second, criteria)
             if not twice or (batch.size < 2 and not batch.is_padded(0)):
                 why = "there is no batch of several rows" if twice else "two runs already differ"
@@ -80,7 +82,11 @@ def _by_row(side: Side, batch: Batch, whole: Any, criteria: Criteria) -> Check:
         return [snapshot(side.function(*args, **kwargs)) for args, kwargs in rows]
 
     rows = Inputs(tuple((row.args, row.kwargs) for row in map(batch.alone, range(batch.size))))
-    alone = Side("model, on one row alone,", each_alone, rows, models=side.models).run(STATEFUL)
+    alone = (
+        Side.of("model, on one row alone,", each_alone, rows, models=side.models)
+        .run(STATEFUL)
+        .output
+    )
     skipped: dict[str, None] = {}
 
     def paired(singles: list[Any], together: Any, which: int) -> dict[str, Any]:
@@ -98,8 +104,10 @@ def _by_row(side: Side, batch: Batch, whole: Any, criteria: Criteria) -> Check:
         why = "no output has an axis for the rows; return one value or more for each row in call="
         row, finding = nothing_compared(why)
         return Check(NAME, NAME, (row,), (finding,))
-    lone = Side("lone row", lambda *a: paired(each_alone(*a), whole, 0), rows, models=side.models)
-    joint = Side(
+    lone = Side.of(
+        "lone row", lambda *a: paired(each_alone(*a), whole, 0), rows, models=side.models
+    )
+    joint = Side.of(
         "batch",
         lambda *a, **k: paired(alone, side.function(*a, **k), 1),
         side.inputs,
@@ -162,7 +170,7 @@ def _explain(side: Side, batch: Batch, check: Check) -> tuple[Finding, ...]:
         )
         message += "" if batch.lengths else ". If the rows are padded, give lengths="
     shortest = min(bad, key=lambda row: batch.lengths[row] if batch.lengths else 0)
-    lone = Side(side.label, side.function, batch.alone(shortest), models=side.models)
+    lone = Side.of(side.label, side.function, batch.alone(shortest), models=side.models)
     divergence = first_divergence(lone, side, lambda whole, like: batch.part(whole, like, shortest))
     if divergence is None:
         return tuple(

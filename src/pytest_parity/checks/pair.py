@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from .. import backends
@@ -19,8 +20,10 @@ from ..inputs.first import GIVE_INPUTS, First, first_input
 from ..inputs.padded_outputs import real_positions
 from ..inputs.shipped import ShippedModel
 from ..phrases import listed
+from ..sides.inputs import Inputs
 from ..sides.models import is_recorded
-from ..sides.side import Inputs, RunError, RunSpec, Side, leaving_no_trace
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side, leaving_no_trace
 from ..verdict.gaps import Gap, GapKind
 from .output_pairs import Outputs, pair_outputs
 
@@ -64,7 +67,9 @@ class Pair:
 
     def runners(self) -> tuple[Side, Side]:
         reference, candidate = (self._runner(index, conventions.call) for index in (0, 1))
-        return reference.refreshed(self.exact), candidate.refreshed(self.exact)
+        return replace(reference, dequantised=self.exact), replace(
+            candidate, dequantised=self.exact
+        )
 
     def _runner(self, index: int, convention: Any) -> Side:
         """`convention` is given one side's model, the first input, and that side's routes."""
@@ -115,7 +120,7 @@ class Pair:
         """Those that one side computes with on the first input, if its backend can tell."""
         runner = self._runner(index, conventions.weights_read)
         with suppress(RunError), leaving_no_trace(runner):
-            return set(runner.run(RunSpec("to see which weights it reads")))
+            return set(runner.run(RunSpec("to see which weights it reads")).output)
         return set()
 
     def _outputs(self, index: int) -> dict[str, Any]:
@@ -129,7 +134,7 @@ class Pair:
 
         side = self.runners()[index]
         with leaving_no_trace(side):
-            return dict(side.run(keep=kept))
+            return kept(side.run().output)
 
     def _paired(self, ref: dict[str, Any], cand: dict[str, Any]) -> tuple[Routes, Routes]:
         tasks = [side.interface.task for side in self.sides]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -20,13 +19,15 @@ from ..phrases import count, listed
 from ..progress import Progress
 from ..results import Check, Tried
 from ..sides.recordings.scopes import off_the_record
-from ..sides.side import OverBudget, Side, leaving_no_trace, sameness
+from ..sides.runs import OverBudget
+from ..sides.sameness import sameness
+from ..sides.side import Side, leaving_no_trace
 from ..verdict.causes import RANDOM
 from ..verdict.gaps import Gap, GapKind
 from .attempts import GIVEN, NAME, Attempts
 from .bisect import bisect
 from .compare import Criteria
-from .stage import end_to_end
+from .end_to_end import end_to_end
 from .unreached import settings_differ
 
 LESS_MEMORY = "free some, or start from a smaller input"
@@ -49,10 +50,8 @@ def probe(
     elif Capability.RERUN not in reference.can & candidate.can:
         raise UsageError("a dump of tensors holds one input, so it cannot be probed; use bisect")
     search = _Search(Attempts(reference, candidate, criteria, given, budget))
-    with off_the_record(), leaving_no_trace(reference, candidate):
-        with suppress(OverBudget):
-            search.run(wanted)
-        reference.known.allowed_runs = candidate.known.allowed_runs = math.inf
+    with off_the_record(), leaving_no_trace(reference, candidate), suppress(OverBudget):
+        search.run(wanted)
     if search.attempts[None].outcome == "agrees" and search.shrinker is None:
         return _passed(search, budget)
     return _placed(search.attempts, *search.smallest())
@@ -124,7 +123,7 @@ def _placed(attempts: Attempts, variation: Variation | None, trigger: str) -> Ch
     attempt, inputs = attempts[variation], attempts.inputs(variation)
     if attempt.outcome == "out of memory" or attempt.check is None:
         raise UsageError(f"{attempt.why} ran out of memory on {GIVEN}; {LESS_MEMORY}")
-    reference, candidate = (side.given(inputs) for side in attempts.sides)
+    reference, candidate = (side.given(inputs) for side in attempts.unlimited)
     check = attempt.check
     if Capability.KEEP not in reference.can:
         inside = bisect(reference, candidate, replace(attempts.criteria, mask=attempt.mask), None)

@@ -48,7 +48,7 @@ def all_exactly(
     # An int8 runtime rounds its activations as well, so it stays another model.
     inexact = port.layers()[0].settings.get("rounds_activations")
     if reference.quantised:
-        return checks(*(side.refreshed(exact=not inexact) for side in sides))
+        return checks(*(replace(side, dequantised=not inexact) for side in sides))
     as_it_is = bool(inexact or criteria.tolerance.given)
     if obstacle := _obstacle(reference):
         first, *rest = checks(*sides)
@@ -61,7 +61,9 @@ def all_exactly(
         quantised = stack.enter_context(_dequantised(reference.models[0], port))
         if not as_it_is:
             with _in_the_same_16_bits(reference.models[0], port), port.widened():
-                done = checks(reference.refreshed(), candidate.refreshed(exact=True))
+                done = checks(
+                    reference.refreshed(), replace(candidate.refreshed(), dequantised=True)
+                )
         sound = all(each.vouched.all() for each in quantised) and (as_it_is or done[0].ok)
         notes = costs.notes(quantised, as_it_is) if sound else []
     return [_with_account(done[0], quantised, notes, as_it_is), *done[1:]]

@@ -19,11 +19,12 @@ from ..core.thresholds import RELIEVED
 from ..diagnose.settings import settings_to_try
 from ..localize.search import Result
 from ..results import Check, Finding
-from ..sides.side import RunError, RunSpec, Side, snapshot
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side
 from ..verdict.causes import Cause
 from .batches import paddings
 from .compare import Criteria, tensors_of
-from .stage import judge_runs
+from .outputs import judge_runs
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def with_setting(
             return False
         side = candidate.with_model(rebuilt)
         try:
-            output = side.run(RunSpec(f"with {name}={value!r}"), keep=snapshot)
+            output = side.run(RunSpec(f"with {name}={value!r}")).output
         except RunError:
             return False
         return _repaired(check, output, reference, side, criteria, criteria)

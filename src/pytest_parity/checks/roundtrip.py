@@ -17,11 +17,13 @@ from ..core.leaves import matches
 from ..errors import UsageError
 from ..phrases import listed
 from ..results import Check, Finding
+from ..sides.inputs import Inputs
 from ..sides.models import as_model, open_model
 from ..sides.proxy import Proxy, remote_function
-from ..sides.side import STATEFUL, Inputs, RunError, Side, leaving_no_trace, snapshot
+from ..sides.runs import STATEFUL, RunError
+from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria, judge
-from .stage import raised
+from .outputs import raised
 from .states import Result, State, compare_states, put_back
 from .tables import column_dtypes
 
@@ -79,9 +81,9 @@ def _output(label: str, value: Any, call: Any, inputs: Inputs, opened: Model | N
     if call is None and not callable(value):
         raise UsageError(f"the {label} is a {type(value).__name__}; say how to run it with call=")
     function = (lambda *a, **k: call(value, *a, **k)) if call else value
-    side = Side(label, function, inputs, models=[opened] if opened else [])
+    side = Side.of(label, function, inputs, models=[opened] if opened else [])
     with leaving_no_trace(side):
-        return snapshot(side.run(STATEFUL))
+        return side.run(STATEFUL).output
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -15,14 +15,14 @@ from ..sides.side import Side
 def on_every_rank(candidate: Side, check: Callable[[Side], Check]) -> Check:
     """Where the ranks' copies of a tensor differ, the check is made as each rank sees them."""
     ranks = next(
-        filter(None, (each.sharding(candidate.models) for each in backends.active())), None
+        filter(None, (each.sharding([*candidate.models]) for each in backends.active())), None
     )
     if ranks is None:
         return check(candidate)
     with closing(ranks.views(candidate.function)) as views:
         checks = [
             check(
-                Side(candidate.label, function, candidate.inputs, models=models).seeded(
+                Side.of(candidate.label, function, candidate.inputs, models=models).seeded(
                     candidate.seed
                 )
             )

@@ -19,7 +19,7 @@ from ..phrases import count, listed
 from ..results import Check, Finding, Row
 from ..sides.models import as_model
 from ..sides.paths import spec_for
-from ..sides.recordings.scopes import Unrecorded, following_up, if_recorded
+from ..sides.recordings.scopes import Unavailable, following_up, if_recorded
 from ..verdict.gaps import accept_name
 from .rows import EXACT
 
@@ -175,7 +175,7 @@ def _spelt_out(ref: Tokenizer, cand: Tokenizer) -> list[str]:
     """The reference's added tokens that the candidate does not find in a text."""
     if not cand.finds_added:
         return []
-    with suppress(Unrecorded), if_recorded():
+    with suppress(Unavailable), if_recorded():
         lost = [token for token, id_ in ref.added_ids().items() if id_ not in cand.encode(token)]
         with following_up():
             return [repr(token) for token in lost if ref.encode(token) != cand.encode(token)]

@@ -16,7 +16,8 @@ from ..inputs.fields import IDS, MASKS, Given
 from ..localize.comparison import Comparison
 from ..phrases import count, listed
 from ..results import Check
-from ..sides.side import RunError, RunSpec, Side
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side
 from ..verdict.gaps import Gap, GapKind
 from ..weights.module_map import is_default
 from .batches import paddings
@@ -89,11 +90,11 @@ def _experts(candidate: Side, found: Comparison) -> Iterator[Gap]:
     """A router is known by its top-k, among as many as some weight has along an axis."""
     if not any(re.search("expert|moe", layer.path) for layer in found.modules.cand.layers):
         return
-    if not candidate.known.routes:
+    if not candidate.arithmetic.routes:
         with suppress(RunError):
             candidate.following([], 0.0).run(RunSpec("to see which experts it chooses"))
     sizes = {size for weight in found.modules.cand.weights for size in weight.shape}
-    routes = [r for r in candidate.known.routes if r.chosen.shape[-1] < r.width in sizes]
+    routes = [r for r in candidate.arithmetic.routes if r.chosen.shape[-1] < r.width in sizes]
     if unchosen := sum(route.width - len(np.unique(route.chosen.data)) for route in routes):
         every = count(sum(route.width for route in routes), "expert")
         yield Gap(GapKind.UNCHOSEN, facts=(f"{unchosen:,}", every))

@@ -23,7 +23,7 @@ from ..phrases import listed
 from ..results import Allowed, Check, Finding, Row
 from ..sides.models import as_model
 from ..sides.proxy import own_function
-from ..sides.recordings.scopes import Unrecorded
+from ..sides.recordings.scopes import Unavailable
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap
 from ..verdict.policy import Claim
@@ -127,7 +127,7 @@ def _of_loading(live: Live, ignore: tuple[str, ...]) -> list[Gap]:
     native = live.model.native
     try:
         loading = Loading(*own_function(conventions.loading, native)(native))
-    except Unrecorded:
+    except Unavailable:
         return []
     return list(loading_gaps(loading, live.label, live.weights, ignore))
 

@@ -16,7 +16,8 @@ import numpy as np
 from ..core.taps import Event, Finished
 from ..core.tensors import Array, Tensor
 from ..core.trace import Activation, floats_of
-from ..sides.side import RunError, RunSpec, Side
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side
 from ..weights.terms import Term, assembled
 from .likeness import UNLIKE, Likeness, Seen
 from .options import Fit, Option, Pool, ranked, slot_options, whole_options
@@ -116,14 +117,11 @@ class Attempt:
         self._views: dict[str, dict[Term, Term]] = defaultdict(dict)
         self._later: dict[Part, list[Part]] = {}  # the source's parts for a layer's next calls
         try:
-            error = self.plan.runner.run(self.plan.spec, self._see, keep=self.plan.error_of)
-            self.checkpoints.append(
-                Checkpoint(
-                    OUTPUTS, OUTPUTS, Likeness(error), error <= self._limit, len(self.decisions)
-                )
-            )
-        except Finished:
-            pass
+            run = self.plan.runner.watch(self.plan.spec, self._see, keep=self.plan.error_of)
+            if (error := run.output) is not None:
+                matched = error <= self._limit
+                at = len(self.decisions)
+                self.checkpoints.append(Checkpoint(OUTPUTS, OUTPUTS, Likeness(error), matched, at))
         except RunError as error:
             self.raised = error
         finally:

@@ -14,7 +14,7 @@ from ..backends.protocol import Capability
 from ..checks.batches import paddings
 from ..checks.bisect import bisect
 from ..checks.compare import Criteria, tensors_of
-from ..checks.stage import end_to_end
+from ..checks.end_to_end import end_to_end
 from ..core.masks import Masks, select
 from ..core.settings import differences
 from ..core.store import Store
@@ -26,7 +26,8 @@ from ..inputs.clues import config_of
 from ..phrases import listed
 from ..report.terminal import describe
 from ..results import Check
-from ..sides.side import RunError, RunSpec, Side, leaving_no_trace, parameters, snapshot
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side, leaving_no_trace, parameters
 from ..verdict.causes import OF_WEIGHTS
 from ..weights.links import Link, built, links_of, pieces_of
 from ..weights.live import Live
@@ -72,7 +73,7 @@ def by_running(sides: tuple[Side, Side], rules: Rules | None, mask: Any) -> Weig
     def has_a_wrong_setting() -> bool:
         if mismatch(source, target):
             return True
-        first = bisect(*sides, Criteria(mask=mask), None).findings[:1]
+        first = bisect(sides[0], sides[1].refreshed(), Criteria(mask=mask), None).findings[:1]
         return any(each.confirmed and each.setting for each in first)
 
     with Writer(source, target) as writer, closing(Store()) as store, backends.keeping_rng():
@@ -80,7 +81,7 @@ def by_running(sides: tuple[Side, Side], rules: Rules | None, mask: Any) -> Weig
             writer.write(name, built(link, source.values))
         attempt = search(_plan(found, sides, writer, store, mask), has_a_wrong_setting)
         _settle(found, attempt, writer)
-        _require_agreement(found, sides, attempt, Criteria(mask=mask))
+        _require_agreement(found, (sides[0], sides[1].refreshed()), attempt, Criteria(mask=mask))
         _require_every_weight(found)
     return found
 
@@ -95,8 +96,8 @@ def _plan(
     def count_calls(event: Event) -> None:
         calls[event.layer] += event.edge == "in"
 
-    expected = sides[0].run(specs[0], capture, keep=snapshot)
-    untouched = sides[1].run(specs[1], count_calls, keep=snapshot, reading=set())
+    expected = sides[0].watch(specs[0], capture).output
+    untouched = sides[1].watch(specs[1], count_calls, reading=set()).output
     trace = capture.finish({})
     masks = Masks(mask, expected, [], backends.export)
 
@@ -189,9 +190,7 @@ def _is_felt(part: Part, target: Side, spec: RunSpec, writer: Writer, plain: Any
         return True
     writer.put(weight.name, Term.full(weight.shape, np.nan))
     try:
-        pairs = tensors_of(
-            plain, target.run(spec, lambda event: None, keep=snapshot, reading=set())
-        )
+        pairs = tensors_of(plain, target.watch(spec, lambda event: None, reading=set()).output)
         return not all(np.array_equal(a.data, b.data) for a, b in pairs.values())
     except RunError:
         return True

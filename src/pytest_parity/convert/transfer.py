@@ -11,8 +11,9 @@ from typing import Any
 from ..errors import UsageError
 from ..seals import write_sealed
 from ..sides.calls import check_call
+from ..sides.inputs import Inputs
 from ..sides.models import as_model, open_model
-from ..sides.side import Inputs, Side
+from ..sides.side import Side
 from ..weights.ambiguities import notes, refusal
 from ..weights.links import built
 from ..weights.live import Live

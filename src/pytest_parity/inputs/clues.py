@@ -14,7 +14,8 @@ from ..core.settings import Length, lengths_named
 from ..core.taps import Event
 from ..core.tensors import Array, Tensor, coarsest, kind_of, roundoff
 from ..core.thresholds import FACTOR
-from ..sides.side import RunError, RunSpec, Side
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side
 from .fields import IDS, Field, Given
 from .variations import Vocabulary
 
@@ -75,7 +76,7 @@ def _tables(side: Side, layers: list[Layer], given: Given) -> dict[Field, Layer]
 
     if fields and tables and Capability.OBSERVE in side.can:
         with suppress(RunError):
-            side.run(RunSpec("to see where it looks up its ids"), watch, reading=set(tables))
+            side.watch(RunSpec("to see where it looks up its ids"), watch, reading=set(tables))
     return found
 
 

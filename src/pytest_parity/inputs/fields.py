@@ -12,7 +12,7 @@ from ..core.roles import Role, role_of
 from ..core.tensors import Array, option_values
 from ..core.trees import leaves
 from ..errors import UsageError
-from ..sides.side import Inputs
+from ..sides.inputs import Inputs
 
 IDS: tuple[Role, ...] = ("tokens", "target")
 FLOATS: tuple[Role, ...] = ("image", "waveform", "features")

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import backends
 from ..core.trees import leaves, map_leaves
-from ..sides.side import Inputs
+from ..sides.inputs import Inputs
 
 MAX_ELEMENTS = 80
 WHERE = "the input is in check.inputs, and its mask in check.mask"

@@ -14,7 +14,7 @@ from .. import backends
 from ..core.tensors import Array, Tensor
 from ..core.trees import map_leaves
 from ..phrases import count, listed
-from ..sides.side import Inputs
+from ..sides.inputs import Inputs
 from .fields import COMPANIONS, FLOATS, IDS, Axis, Field, Given
 
 # Tokenizers keep their special tokens below this id.

@@ -25,13 +25,13 @@ from .noise import Noise
 from .reruns import Outputs, Reruns
 
 
-class Run:
+class Differentiated:
     """One side's loss and gradients, and its reruns."""
 
     def __init__(self, reruns: Reruns, plain: Outputs, loss: str) -> None:
         self.reruns, self.plain, self.loss = reruns, plain, loss
         side = reruns.side
-        self.precision = coarsest(side.precision or plain[loss].dtype, side.known.log.autocast)
+        self.precision = coarsest(side.precision or plain[loss].dtype, side.arithmetic.autocast)
         self.is_steady = cache(self._is_steady)
 
     def in_float64(self, path: str) -> Tensor | None:
@@ -74,7 +74,7 @@ class Run:
 class GradientNoise:
     """`Noise` takes a large relative noise for a failed rerun. In a gradient it is ordinary."""
 
-    def __init__(self, reference: Run, candidate: Run) -> None:
+    def __init__(self, reference: Differentiated, candidate: Differentiated) -> None:
         self.reference, self.candidate = reference, candidate
         self.zeros: list[str] = []
         self.loose: list[str] = []

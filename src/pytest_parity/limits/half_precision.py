@@ -16,7 +16,9 @@ from ..core.thresholds import (
 )
 from ..core.tolerances import Measured
 from ..phrases import count, listed
-from ..sides.side import TF32_DIGITS, RunSpec, Side
+from ..sides.arithmetic import TF32_DIGITS
+from ..sides.runs import RunSpec
+from ..sides.side import Side
 from ..verdict.gaps import Gap, GapKind
 from .precision import Rounding
 from .reruns import FOR_NOISE, View
@@ -47,11 +49,12 @@ def beneath_half_precision(
         inputs = coarse.reruns.side.precision or fine.precision
         spec = RunSpec(
             f"with the other side's {dtype} weights",
+            ("rounded", dtype),
             upcast_from=dtype if upcast else None,
             round_inputs=inputs,
             round_weights=(tuple(plan.shared), dtype),
         )
-        of_fine = fine.pick(fine.reruns.run(("rounded", dtype), spec))
+        of_fine = fine.pick(fine.reruns.outputs(spec))
     if plan is None or of_fine is None or of_coarse is None:
         why = "each side must run one model" if plan is None else "a side cannot be upcast"
         if error / measured.limit > 1 and not upcast:
@@ -84,7 +87,7 @@ def beneath_half_precision(
 
 def _with_responses(measured: Measured, coarse: View, fine: View) -> Measured:
     """The other side was not upcast, so its own noise and its ties in routing are not known."""
-    routed = [coarse] * coarse.reruns.side.known.routed
+    routed = [coarse] * coarse.reruns.side.arithmetic.routed
     for view in [*routed, *[fine] * (fine.digits in HALF)]:
         if response := view.sensitivity():
             basis = f"{ULP_FACTOR} times the {view.label}'s response to a change of one ulp"
@@ -102,8 +105,8 @@ def _unshared_noise(view: View, upcast: Tensor, plan: Rounding) -> RelativeError
     draws = 0
     for seed in range(EXTRA_RUNS):
         key = ("unshared", seed) if seed else "unshared"
-        spec = RunSpec(FOR_NOISE, upcast_from=view.precision, perturb_weights=(names, seed))
-        if moved := view.pick(view.reruns.run(key, spec)):
+        spec = RunSpec(FOR_NOISE, key, upcast_from=view.precision, perturb_weights=(names, seed))
+        if moved := view.pick(view.reruns.outputs(spec)):
             noise, draws = noise | view.between(upcast, moved), draws + 1
     return noise * ULP_FACTOR if view.is_small() or draws < EXTRA_RUNS else noise
 
@@ -116,10 +119,10 @@ def _unshared_gap(label: str, plan: Rounding, dtype: str) -> Gap:
 
 def fallback_gap(*sides: Side) -> Gap | None:
     for side in sides:
-        if side.fallback is not None and side.fallback in HALF:
-            names = [name for name, dtype in side.known.log.fallbacks.items() if dtype in HALF]
+        if side.arithmetic.fallback is not None and side.arithmetic.fallback in HALF:
+            names = [name for name, dtype in side.arithmetic.fallbacks.items() if dtype in HALF]
             where = f" in the {side.label}'s {listed(names)}, which takes no wider type"
-            return unseen_below(side.fallback, where)
+            return unseen_below(side.arithmetic.fallback, where)
     return None
 
 

@@ -26,7 +26,7 @@ from ..sides.side import Side
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap, GapKind
 from .half_precision import REMAINS, beneath_half_precision, beneath_tf32, unseen_below
-from .precision import plan_between
+from .precision import emulating, plan_between
 from .reruns import Reruns, View
 
 
@@ -131,8 +131,8 @@ def _not_upcast(view: View) -> Gap | None:
 
 def _emulated(view: View, other: View) -> Measured | None:
     """The other side has 16 bits and cannot be rerun, so this one is made to round as it does."""
-    dtype, spec = other.digits, view.reruns.side.emulating(other.digits)
-    rounded = spec and view.pick(view.reruns.run(("emulated", dtype), spec))
+    dtype, spec = other.digits, emulating(view.reruns.side, other.digits)
+    rounded = spec and view.pick(view.reruns.outputs(replace(spec, name=("emulated", dtype))))
     if not rounded:
         return None
     noise = view.between(view.plain, rounded) | other.floor
@@ -186,7 +186,7 @@ def _unstable(view: View, apart: float) -> Measured:
         remedy = f"{training[0]} is in training mode, so call .eval()"
     elif side.seed is not None:
         remedy = "seed= does not reach it; look for a generator of its own, or state that it keeps"
-    elif side.known.log.samples:
+    elif side.arithmetic.samples:
         cause, remedy = "sampling", "it draws random numbers, so give both sides one seed: seed=0"
     else:
         remedy = (

@@ -11,8 +11,9 @@ from ..backends.protocol import Capability, Model
 from ..core.modules import Inventory, is_matrix
 from ..core.taps import Event, Finished
 from ..core.tensors import HALF, coarsest
-from ..sides.recordings.scopes import Unrecorded, extra
-from ..sides.side import RunError, RunSpec, Side
+from ..sides.recordings.scopes import Unavailable, extra
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side, parameters
 from ..weights.equal_weights import equal_weights, stacks
 from .reruns import Reruns
 
@@ -37,7 +38,7 @@ def plan_regime(
     if precision not in HALF:
         # A run under autocast may have left a table that it cast in the model.
         own, tables = (
-            tuple(w.name for w in inventory.weights if w.dtype == side.known.log.autocast)
+            tuple(w.name for w in inventory.weights if w.dtype == side.arithmetic.autocast)
             for inventory, side in zip((ref, cand), sides)
         )
         return Regime(tables=tables, own=own)
@@ -81,11 +82,20 @@ def digits_of(
     coarse = {why: dtype for why, dtype in obstacles.items() if dtype and dtype in HALF}
     double = {reference.precision, candidate.precision} - {None} == {"float64"}
     floor = coarsest("float64" if double else "float32", *coarse.values())
-    half = coarsest(regime.dtype, reference.known.log.autocast, candidate.known.log.autocast)
+    half = coarsest(regime.dtype, reference.arithmetic.autocast, candidate.arithmetic.autocast)
     rounded = half if regime.folded or regime.tables or regime.own else None
-    rough = coarsest(floor, rounded, reference.fallback, candidate.fallback)
+    rough = coarsest(floor, rounded, reference.arithmetic.fallback, candidate.arithmetic.fallback)
     upcast_from = coarsest(precision_of(candidate), shown) if throughout and able else None
     return Digits(asked, upcast_from, coarse, floor, rough)
+
+
+def emulating(side: Side, dtype: str) -> RunSpec | None:
+    """The run that rounds about as much as a runtime in `dtype` would, if it can be made."""
+    if len(side.models) != 1 or Capability.PATCH not in side.can:
+        return None
+    weights = (tuple(parameters(side.models[0])), dtype)
+    why = f"to see what {dtype} costs it"
+    return RunSpec(why, round_inputs=dtype, round_weights=weights, round_activations=dtype)
 
 
 def is_lossy(side: Side) -> bool:
@@ -95,17 +105,17 @@ def is_lossy(side: Side) -> bool:
 
 def precision_of(side: Side) -> str:
     """What a run in float64 is told. Under TF32 a cast to 16 bits is still part of the logic."""
-    return coarsest(side.precision or "float32", side.known.log.autocast)
+    return coarsest(side.precision or "float32", side.arithmetic.autocast)
 
 
 def upcasts(side: Side, *, throughout: bool) -> bool:
     """Whether its layers compute in float64 when asked to; `throughout`, to the end of a run."""
     if side.precision == "float64" or Capability.FLOAT64 not in side.can:
         return False
-    if throughout and side.known.upcasts is None:
+    if throughout and side.arithmetic.runs_in_float64 is None:
         with backends.keeping_rng():
             Reruns(side, lambda output: {}).in_float64(precision_of(side))
-    if throughout and not side.known.upcasts:
+    if throughout and not side.arithmetic.runs_in_float64:
         return False
     dtypes = []
 
@@ -116,12 +126,10 @@ def upcasts(side: Side, *, throughout: bool) -> bool:
             raise Finished
 
     try:
-        side.run(RunSpec("to see if it can be upcast", upcast_from=precision_of(side)), hook)
-    except Finished:
-        pass
+        side.watch(RunSpec("to see if it can be upcast", upcast_from=precision_of(side)), hook)
     except RunError:
         return False
-    return any(map(side.is_upcast, dtypes))
+    return any(map(side.arithmetic.is_upcast, dtypes))
 
 
 @dataclass(frozen=True)
@@ -164,7 +172,7 @@ def plan_between(fine: Side, coarse: Side, dtype: str) -> Rounding | None:
     try:
         with extra("inventory"):
             finer, coarser = (take_inventory(side.models[0], dtype) for side in (fine, coarse))
-    except Unrecorded:
+    except Unavailable:
         return None
     return plan_rounding(finer, coarser) if can_round(finer, coarser) else None
 

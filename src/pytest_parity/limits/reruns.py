@@ -13,12 +13,15 @@ from ..core.masks import select
 from ..core.relative_error import RelativeError, relative_error
 from ..core.tensors import Array, Tensor, coarsest, roundoff
 from ..core.thresholds import EXTRA_RUNS, FACTOR, FEW_ELEMENTS, PERTURBED_FACTOR, SINGLE, ceiling
-from ..sides.recordings.scopes import Unrecorded, extra
-from ..sides.side import TF32_DIGITS, RunError, RunSpec, Side
+from ..sides.arithmetic import TF32_DIGITS
+from ..sides.recordings.scopes import Unavailable, extra
+from ..sides.runs import Run, RunError, RunSpec
+from ..sides.side import Side
 from ..sides.worker.codec import stored
 
 Outputs = dict[str, Tensor]
 FOR_NOISE = "to measure its noise"
+AGAIN = RunSpec("to see if it repeats itself", "again")
 
 
 class Reruns:
@@ -27,60 +30,51 @@ class Reruns:
     def __init__(self, side: Side, flatten: Callable[[Any], Outputs]) -> None:
         self.side = side
         self._flatten = flatten
-        self._made: dict[RunSpec, Outputs] = {}
+        # The side keeps small outputs only, and these are needed for as long as they are judged.
+        self._flattened: dict[RunSpec, Run] = {}
 
     def following(self, routes: list[Route], slack: float) -> Reruns:
         """New reruns, which make these choices where their own are tied with them."""
         other = copy.copy(self)
-        other.side, other._made = self.side.following(routes, slack), {}
+        other.side, other._flattened = self.side.following(routes, slack), {}
         return other
 
     def again(self) -> Outputs:
-        return self.run("again", RunSpec("to see if it repeats itself"))
+        return self.outputs(AGAIN)
 
     def in_float64(self, precision: str, attempt: int = 0, *, dither: bool = False) -> Outputs:
         """The outputs that really came out in float64."""
         if precision == "float64" or Capability.FLOAT64 not in self.side.can:
             return {}
-        label = ("dithered" if dither else stored("float64"), precision, attempt)
-        spec = RunSpec(FOR_NOISE, upcast_from=precision, dither=dither, attempt=attempt)
-        return {p: t for p, t in self.run(label, spec).items() if self.side.is_upcast(t.dtype)}
+        name = ("dithered" if dither else stored("float64"), precision, attempt)
+        outputs = self.outputs(RunSpec(FOR_NOISE, name, upcast_from=precision, dither=dither))
+        is_upcast = self.side.arithmetic.is_upcast
+        return {path: tensor for path, tensor in outputs.items() if is_upcast(tensor.dtype)}
 
     def perturbed(self, seed: int) -> Outputs:
         """With the inputs moved by one ulp, or the weights where no input is a float."""
-        label, can = (stored("perturbed"), seed), self.side.can
+        name, can = (stored("perturbed"), seed), self.side.can
         if self.side.inputs.has_floats() and Capability.RERUN in can:
-            return self.run(label, RunSpec(FOR_NOISE, perturb_inputs=1000 * seed))
+            return self.outputs(RunSpec(FOR_NOISE, name, perturb_inputs=1000 * seed))
         if Capability.WEIGHTS in can:
-            return self.run(label, RunSpec(FOR_NOISE, perturb_weights=(None, seed)))
+            return self.outputs(RunSpec(FOR_NOISE, name, perturb_weights=(None, seed)))
         return {}
 
-    def run(self, label: Any, spec: RunSpec) -> Outputs:
-        """Nothing, if the side cannot be run this way. A recording keeps the run under `label`."""
-        if spec not in self._made:
-            with extra(label if self.side.options.routes is None else ("routed", label)):
-                self._made[spec] = self._first_that_runs(spec)
-        return self._made[spec]
+    def outputs(self, spec: RunSpec) -> Outputs:
+        outputs: Outputs = self.run(spec).output
+        return outputs
 
-    def _first_that_runs(self, spec: RunSpec) -> Outputs:
-        """Code that refuses float64 by name, as a kernel's wrapper does, is told another dtype."""
-        known = self.side.known
-        searching = spec.upcast_from and known.upcasts is None
-        claims = [None, spec.upcast_from, "float32"] if searching else [known.claimed_dtype]
-        for claim in dict.fromkeys(claims):
-            known.claimed_dtype = claim
+    def run(self, spec: RunSpec) -> Run:
+        """With its tensors by path for an output. There are none if the side cannot be run so."""
+        if spec not in self._flattened:
             try:
-                outputs: Outputs = self.side.run(spec, keep=self._flatten)
-            except RunError:
-                continue
-            except Unrecorded:
-                return {}
-            if searching:
-                known.upcasts = True
-            return outputs
-        if searching:
-            known.upcasts, known.claimed_dtype = False, None
-        return {}
+                run = self.side.run(spec)
+                # A recording may lack a field of the output, which only this shows.
+                with extra(spec.name):
+                    self._flattened[spec] = Run(self._flatten(run.output), run.log)
+            except (RunError, Unavailable):
+                self._flattened[spec] = Run({})
+        return self._flattened[spec]
 
 
 @dataclass(frozen=True)
@@ -100,12 +94,12 @@ class View:
     @property
     def precision(self) -> str:
         side = self.reruns.side
-        dtype = coarsest(self.plain.dtype, side.precision, side.known.log.autocast)
+        dtype = coarsest(self.plain.dtype, side.precision, side.arithmetic.autocast)
         return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
 
     @property
     def tf32(self) -> bool:
-        return self.precision == "float32" and self.reruns.side.tf32
+        return self.precision == "float32" and self.reruns.side.arithmetic.tf32
 
     @property
     def digits(self) -> str:
@@ -144,7 +138,7 @@ class View:
 
     def fallback_noise(self) -> RelativeError:
         """The rounding that a rerun in float64 still has, from kernels that refuse float64."""
-        upcast = self.in_float64() if self.reruns.side.fallback else None
+        upcast = self.in_float64() if self.reruns.side.arithmetic.fallback else None
         other = upcast and self.pick(self.reruns.in_float64(self.precision, dither=True))
         return self.between(upcast, other) if upcast and other else RelativeError.even(0.0)
 

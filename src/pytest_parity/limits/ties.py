@@ -13,9 +13,9 @@ from ..backends.runs import Route
 from ..core.tensors import HALF, coarsest, roundoff
 from ..core.thresholds import FACTOR, TIGHT_TIE, ceiling
 from ..phrases import count
-from ..sides.side import RunSpec
+from ..sides.runs import Run, RunSpec
 from .precision import plan_between
-from .reruns import Reruns
+from .reruns import AGAIN, Reruns
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,14 @@ def untie(reference: Reruns, candidate: Reruns, agree: bool) -> Untied | None:
     """None if no choice was a tie. It is asked after the noise was measured, and the verdict."""
     sides = reference.side, candidate.side
     digits = coarsest("float32", *(side.digits for side in sides))
-    if not any(side.known.routed for side in sides) or (agree and digits not in HALF):
+    if not any(side.arithmetic.routed for side in sides) or (agree and digits not in HALF):
         return None
     stored = coarsest("float32", *(side.precision for side in sides))
     plans = [plan_between(*pair, stored) for pair in (sides, sides[::-1]) if stored in HALF]
     # What a 16-bit kernel or a folded weight rounds stays rounded in float64.
     rough = coarsest(
-        *(side.fallback for side in sides), *(stored for plan in plans if plan and plan.unshared)
+        *(side.arithmetic.fallback for side in sides),
+        *(stored for plan in plans if plan and plan.unshared),
     )
     slack = max(TIGHT_TIE, FACTOR * roundoff(rough))
     routes: list[Route] = []
@@ -44,13 +45,13 @@ def untie(reference: Reruns, candidate: Reruns, agree: bool) -> Untied | None:
     for number, reruns in enumerate((reference, candidate)):
         plan = plans[number] if plans and reruns.side.precision != stored else None
         leader = reruns.following(routes, slack)
-        routes = _routes_in_float64(leader, plan.shared if plan else [], stored)
-        own = reruns.side.known.latest.ties
+        in_float64 = _run_in_float64(leader, plan.shared if plan else [], stored)
+        routes = in_float64.log.routes if in_float64.output else []
         follower = reruns.following(routes, ceiling(digits))
         outputs.append(follower.again())
         if not outputs[-1]:
             return None
-        own = max(own, reruns.side.known.latest.ties)
+        own = max(in_float64.log.ties, follower.run(AGAIN).log.ties)
         untied.append(follower if own else reruns)
         ties += own
     if not ties:
@@ -64,12 +65,13 @@ def untie(reference: Reruns, candidate: Reruns, agree: bool) -> Untied | None:
     return Untied(untied[0], untied[1], both, note)
 
 
-def _routes_in_float64(reruns: Reruns, shared: list[str], dtype: str) -> list[Route]:
+def _run_in_float64(reruns: Reruns, shared: list[str], dtype: str) -> Run:
     side = reruns.side
     spec = RunSpec(
         "to see which top-k choices are ties",
-        upcast_from=coarsest("float32", side.precision, side.known.log.autocast, dtype),
+        "routes",
+        upcast_from=coarsest("float32", side.precision, side.arithmetic.autocast, dtype),
         round_inputs=dtype,
         round_weights=(tuple(shared), dtype) if shared else None,
     )
-    return side.known.latest.routes if reruns.run("routes", spec) else []
+    return reruns.run(spec)

@@ -15,7 +15,7 @@ from ..core.tensors import Array
 from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..limits.noise_floor import NoiseFloor
 from ..results import Allowed
-from ..sides.side import RunError
+from ..sides.runs import RunError
 from ..weights.module_map import ModuleMap
 
 Kind = Literal[

@@ -13,8 +13,9 @@ from ..core.relative_error import relative_error
 from ..core.taps import Event
 from ..core.tensors import Tensor, is_inexact, roundoff
 from ..core.thresholds import FACTOR, JUMP, ceiling
-from ..sides.recordings.scopes import Unrecorded
-from ..sides.side import RunError, RunSpec, Side
+from ..sides.recordings.scopes import Unavailable
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side
 
 # What comes after this many bytes of outputs goes unseen.
 BUDGET = 1 << 29
@@ -54,8 +55,8 @@ def first_divergence(
 
     try:
         for side, hook in ((first, keep), (second, compare)):
-            side.run(RunSpec("to see where the two runs part", reset=False), hook)
-    except (RunError, Unrecorded):
+            side.watch(RunSpec("to see where the two runs part", reset=False), hook)
+    except (RunError, Unavailable):
         return None
     layers = {layer.path: layer for layer in model.layers()}
     return next(((layers[path], error) for path, error in found if path), None)
@@ -75,8 +76,8 @@ def first_nan(side: Side) -> Layer | None:
         else:
             running.pop()
 
-    with suppress(RunError, Unrecorded):
+    with suppress(RunError, Unavailable):
         if len(side.models) == 1:
-            side.run(RunSpec("to see where NaN begins"), hook)
+            side.watch(RunSpec("to see where NaN begins"), hook)
     layers = side.models[0].layers() if found and found[0] else []
     return next((layer for layer in layers if layer.path == found[0]), None)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Set
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 from ..backends.programs import Listing
@@ -43,6 +43,4 @@ def recording(
 
         return recorder.intercept(keeping, reading)
 
-    runner = copy.copy(side)
-    vars(runner).update(function=function, intercept=intercept)
-    return runner, programs
+    return replace(side, function=function, intercept=intercept), programs

@@ -21,8 +21,9 @@ from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..errors import WorkerError
 from ..limits.precision import Regime, is_lossy, take_inventory
 from ..sides.proxy import remote_of
-from ..sides.recordings.scopes import Unrecorded
-from ..sides.side import RunError, RunSpec, Side
+from ..sides.recordings.scopes import Unavailable
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side
 from .comparison import ComparedOutputs, Comparison
 from .reference import Gaps, LiveReference, Noise, Reference
 
@@ -131,7 +132,7 @@ class ReplayedReference:
     def inventory(self, dtype: str) -> Inventory:
         try:
             return take_inventory(self.side.models[0], dtype)
-        except Unrecorded:
+        except Unavailable:
             self._replayer.fail(f"is stale: it was not made for a comparison in {dtype}")
             raise
 

@@ -24,7 +24,9 @@ from ..core.thresholds import FACTOR, ULP_SHARE, ceiling, perturbed_factor
 from ..core.trace import Activation, Capture, PaddingMasks, Trace
 from ..limits.precision import Regime, is_lossy, precision_of, take_inventory, upcasts
 from ..limits.reruns import FOR_NOISE
-from ..sides.side import Inputs, RunError, RunSpec, Side, parameters, snapshot
+from ..sides.inputs import Inputs
+from ..sides.runs import RunError, RunSpec, snapshot
+from ..sides.side import Side, parameters
 from .comparison import ComparedOutputs, Comparison
 from .operations import recording
 from .shortcuts import due, skipped
@@ -90,7 +92,7 @@ class LiveReference:
     def capture(self, regime: Regime, store: Store) -> Trace:
         self._regime, self._store = regime, store
         self.upcast = is_lossy(self.side) and upcasts(self.side, throughout=True)
-        routed = self.side.known.routed
+        routed = self.side.arithmetic.routed
         self.side = self.side.following([], 0) if routed else self.side
         try:
             self._trace = self._capture(precision_of(self.side) if self.upcast else None)
@@ -99,7 +101,7 @@ class LiveReference:
                 raise
             self.upcast, self._trace = False, self._capture(None)
         if routed:
-            self.routes = self.side.known.latest.routes
+            self.routes = self.side.arithmetic.routes
             digits = coarsest(self.side.digits, regime.dtype)
             self.side = self.side.following(self.routes, ceiling(digits))
         return self._trace
@@ -127,7 +129,9 @@ class LiveReference:
         spec = RunSpec("and differentiate it, to find its padding", reset=False)
         try:
             with self.model.resetting():
-                masks = self.model.gradient_masks(lambda: seeds(self.side.run(spec)))
+                masks = self.model.gradient_masks(
+                    lambda: self.side.watch(spec, None, keep=seeds).output
+                )
         except RunError:
             return None
         if masks is None:
@@ -149,8 +153,6 @@ class LiveReference:
                 try:
                     for path, tensor in self._run(spec, hook, reading).items():
                         hook.measure(Tap("", 0, END, path), tensor)
-                except Finished:
-                    pass
                 except RunError:
                     continue
                 return hook.noise
@@ -221,8 +223,8 @@ class LiveReference:
                 raise Finished
 
         spec = self._spec("to record its operations there", upcast_from=upcast_from)
-        with suppress(Finished, RunError):
-            side.run(spec, hook, reading=set())
+        with suppress(RunError):
+            side.watch(spec, hook, reading=set())
         return programs
 
     def read(self, weight: Weight) -> Array | None:
@@ -242,8 +244,7 @@ class LiveReference:
     def _run(self, spec: RunSpec, hook: Hook, reading: set[str] | None = None) -> dict[str, Tensor]:
         self._store.make_room()
         keep = exported(self.outputs.of_reference)
-        tensors: dict[str, Tensor] = self.side.run(spec, hook, keep=keep, reading=reading)
-        return tensors
+        return self.side.watch(spec, hook, keep=keep, reading=reading).output or {}
 
 
 class _Remeasure:

@@ -13,7 +13,7 @@ from ..core.masks import visible
 from ..core.matches import Link, Match
 from ..core.tensors import Tensor, kind_of
 from ..core.trees import map_leaves
-from ..sides.side import Inputs
+from ..sides.inputs import Inputs
 from .comparison import Comparison
 from .trials import Trials
 
@@ -26,7 +26,7 @@ def on_other_inputs(
 ) -> tuple[Comparison, Trials, dict[Match, Match]] | None:
     """With each match's own. None if there are no other inputs on which the same tensors match."""
     inputs = _varied(trials.candidate.inputs)
-    if inputs is None or not trials.patched or trials.candidate.known.routed:
+    if inputs is None or not trials.patched or trials.candidate.arithmetic.routed:
         return None
     reference, trace = trials.reference.given(inputs) or (None, None)
     outline = (

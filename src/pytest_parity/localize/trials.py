@@ -25,7 +25,8 @@ from ..core.trace import Trace, floats_of
 from ..limits.noise_floor import NoiseFloor
 from ..limits.precision import Regime, digits_of
 from ..progress import Progress
-from ..sides.side import RunError, RunSpec, Side
+from ..sides.runs import RunError, RunSpec
+from ..sides.side import Side
 from ..weights.module_map import ModuleMap
 from .comparison import ComparedOutputs, Comparison, Hints
 from .matcher import Matcher
@@ -59,7 +60,7 @@ class Trials:
         rough = self.digits.rough
         # Within this, two tensors are one quantity.
         self.close = CLOSE_IN_HALF if regime.dtype or rough in HALF else CLOSE
-        if candidate.known.routed or reference.routes:
+        if candidate.arithmetic.routed or reference.routes:
             slack = max(TIGHT_TIE, ROUGH_TIE * roundoff(rough))
             candidate = candidate.following(reference.routes, slack)
         self.candidate = candidate
@@ -207,10 +208,7 @@ class Trials:
     def _run(self, runner: Side, spec: RunSpec, hook: Hook) -> dict[str, Array]:
         """The float outputs."""
         self.store.make_room()
-        try:
-            tensors = runner.run(spec, hook, keep=exported(self.outputs.of_candidate))
-        except Finished:
-            return {}
+        tensors = runner.watch(spec, hook, keep=exported(self.outputs.of_candidate)).output or {}
         arrays = {path: floats_of(tensor) for path, tensor in tensors.items()}
         return {path: array for path, array in arrays.items() if array is not None}
 

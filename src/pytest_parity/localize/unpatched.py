@@ -23,8 +23,8 @@ from ..core.taps import END
 from ..core.thresholds import CERTAIN, NOTICEABLE, RELATED
 from ..core.trace import Activation, PaddingMasks, Trace
 from ..limits.noise_floor import NoiseFloor
-from ..limits.precision import plan_regime
-from ..sides.side import RunError, RunSpec
+from ..limits.precision import emulating, plan_regime
+from ..sides.runs import RunError, RunSpec
 from .comparison import Comparison, Hints, Seen
 from .reference import LiveReference, Noise, Reference
 from .sampling import BEHIND, Sampler
@@ -70,7 +70,7 @@ class UnpatchedTrials(Trials):
         measured: Noise = {}
         for side, masks, indices in self._sides(found):
             own = side.noise(set(indices.values()), set(), masks) if indices else {}
-            spec = side.side.emulating(self.digits.floor) if self.digits.coarse else None
+            spec = emulating(side.side, self.digits.floor) if self.digits.coarse else None
             for noise in (own, side.response(spec, masks) if spec else {}):
                 for match, index in indices.items():
                     at = match.activation.index

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from ..errors import UsageError
+from .inputs import Inputs
 from .models import as_model
-from .side import Inputs, Side
+from .side import Side
 
 NO_INPUTS = "no inputs: call parity.inputs(...) or pass inputs="
 

@@ -18,7 +18,7 @@ from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor
 from ..core.trees import map_leaves
 from ..errors import UsageError
-from .recordings.scopes import Unrecorded, if_recorded, is_own_module
+from .recordings.scopes import Unavailable, if_recorded, is_own_module
 from .worker.codec import stored
 from .worker.relay import receiving
 
@@ -147,7 +147,7 @@ def _attribute_for_a_check(proxy: Proxy, name: str) -> tuple[bool, Any]:
     try:
         with if_recorded():
             found, value = _request(proxy, "getattr", f".{name}", name)
-    except Unrecorded:
+    except Unavailable:
         return False, None
     return found, value
 
@@ -190,7 +190,7 @@ class RemoteModel:
     def precision(self) -> str | None:
         try:
             dtype: str | None = self._ask("precision")
-        except Unrecorded:
+        except Unavailable:
             return None  # as for a model that does not say
         return dtype
 

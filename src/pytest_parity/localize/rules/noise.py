@@ -69,7 +69,7 @@ def _kept_rounding(found: Comparison, trials: Trials, matches: list[Match]) -> N
 
         trials.replay(found, trials.spec("to measure its noise", **how), matches, seen=seen)
 
-    if trials.candidate.fallback:
+    if trials.candidate.arithmetic.fallback:
         measure(1.0, dither=True)
     if trials.regime.tables:
         measure(ULP_SHARE, perturb_weights=(trials.regime.tables, 0))

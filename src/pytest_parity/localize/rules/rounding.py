@@ -41,9 +41,9 @@ def in_half_precision(found: Comparison, trials: Trials) -> Iterator[Ruling]:
     dtype, runner = trials.digits.upcast_from, trials.candidate
     if dtype is None or dtype not in HALF:
         return
-    if runner.known.routed:  # or a tie between two experts would read as lost digits
+    if runner.arithmetic.routed:  # or a tie between two experts would read as lost digits
         trials.replay(found, trials.spec("to see which experts it chooses"))
-        runner = runner.following(runner.known.latest.routes, ceiling(dtype))
+        runner = runner.following(runner.arithmetic.routes, ceiling(dtype))
     # A side fills its masks with what its dtype holds, where the reference's fill would overflow.
     free = {m for m in found.errors if any(link.ref().min() <= -MASK_FILL for link in m.links)}
     sound = [match for match in found.errors if match not in free and found.kind(match) != "fault"]

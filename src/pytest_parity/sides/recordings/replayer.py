@@ -24,7 +24,7 @@ from .checkpoints import changed_files
 from .keys import function_digest
 from .questions import function_asked_in, is_question
 from .reading import watched
-from .scopes import EXTRA, RENEW, RecordingError, Unanswered, Unrecorded, on_the_record
+from .scopes import EXTRA, RENEW, RecordingError, Unanswered, Unavailable, on_the_record
 from .script import (
     ACTS,
     CHANGES,
@@ -110,7 +110,7 @@ class Replayer:
             with on_the_record():
                 return self.request(operation, *args, path=path)
         if unrecorded and kind not in FACTS:
-            raise Unrecorded("the reference is a recording, and cannot be run another way")
+            raise Unavailable("the reference is a recording, and cannot be run another way")
         recorded = self._as_recorded(operation, args) if kind in ("call", "gradients") else args
         question = extra is None and is_question(operation, args)
         if question:
@@ -135,7 +135,7 @@ class Replayer:
             self._fail_for_the_test(kind, asked)
         if not unrecorded and LACKING not in self.notes:
             self.notes.append(LACKING)
-        raise Unrecorded(f"the recording lacks {asked}")
+        raise Unavailable(f"the recording lacks {asked}")
 
     def _key_of_question(self, operation: str, args: tuple[Any, ...], path: str) -> str:
         """Only a question that was recorded at this very place moves the script on."""
@@ -194,7 +194,7 @@ class Replayer:
 
     def offering(self, function: Callable[[Any], Any]) -> AbstractContextManager[int]:
         if EXTRA.get():
-            raise Unrecorded("the reference is a recording, and its layers cannot be watched")
+            raise Unavailable("the reference is a recording, and its layers cannot be watched")
         raise Unanswered("this check must watch the reference run, so run it with --parity-live")
 
     def kept(self, label: Any, what: str) -> Any:
@@ -219,7 +219,7 @@ class Replayer:
             __tracebackhide__ = True
             for name in (name for name in keys if value.get(name) is _UNREAD):
                 if EXTRA.get():
-                    raise Unrecorded(f"the recording lacks {name!r}")
+                    raise Unavailable(f"the recording lacks {name!r}")
                 self.fail(f"is stale: the test reads {name!r} of {path}, which it then did not")
 
         try:

@@ -2,7 +2,7 @@
 
 What the test asks of the reference is the same in every run and every release, and a recording that
 lacks any of it is stale. What a check asks on its own account is not, so a recording that lacks it
-raises `Unrecorded`, and the check does without:
+raises `Unavailable`, and the check does without:
 
 - An *extra* is a further run, such as the one in float64. A check puts each new one in `extra`.
 - A *question* changes nothing in the reference: its precision, an attribute that a check reads, or
@@ -26,11 +26,11 @@ class RecordingError(UsageError):
     """A recording cannot stand in for the reference."""
 
 
-class Unrecorded(Exception):
+class Unavailable(Exception):
     """The recording lacks an extra or an answer, so the check does without it."""
 
 
-class Unanswered(Unrecorded, RecordingError):
+class Unanswered(Unavailable, RecordingError):
     """The recording cannot answer a question. Unless the check catches this, the test fails."""
 
 

@@ -15,10 +15,12 @@ from ..core.relative_error import relative_error
 from ..core.tensors import Tensor, coarsest, is_inexact, roundoff
 from ..core.thresholds import PERTURBED_FACTOR
 from ..errors import UsageError
+from ..limits.reruns import Outputs, Reruns
 from ..sides.forks import fork
+from ..sides.inputs import Inputs
 from ..sides.recordings.scopes import extra
-from ..sides.side import STATEFUL, Inputs, RunError, Side
-from .reruns import Outputs, Reruns
+from ..sides.runs import STATEFUL, Run, RunError, RunSpec
+from ..sides.side import Side
 
 
 def by_step(logits: Sequence[Tensor]) -> Outputs:
@@ -29,7 +31,7 @@ class Stepper:
     """`rows` is the prompt's shape without its last axis."""
 
     def __init__(self, label: str, function: Callable[..., Any], rows: tuple[int, ...]) -> None:
-        self.side = Side(label, function, Inputs())
+        self.side = Side.of(label, function, Inputs())
         self.rows = rows
         self.fed: list[Inputs] = []
         self.logits: list[Tensor] = []
@@ -37,7 +39,9 @@ class Stepper:
         self._pristine = fork(function)
 
     def step(self, tokens: Inputs) -> Tensor:
-        self.logits.append(self._checked(self._with(self.side.function, tokens).run(STATEFUL)))
+        self.logits.append(
+            self._checked(self._with(self.side.function, tokens).run(STATEFUL).output)
+        )
         self.fed.append(tokens)
         return self.logits[-1]
 
@@ -45,7 +49,9 @@ class Stepper:
         """A step's logits when its tokens are the first that the function sees."""
         try:
             with extra(("at once", step)):
-                return self._checked(self._with(fork(self._pristine), self.fed[step]).run(STATEFUL))
+                return self._checked(
+                    self._with(fork(self._pristine), self.fed[step]).run(STATEFUL).output
+                )
         except (RunError, UsageError):
             return None
 
@@ -76,7 +82,7 @@ class Stepper:
         return False
 
     def _with(self, function: Callable[..., Any], inputs: Inputs) -> Side:
-        return Side(self.side.label, function, inputs, models=self.side.models)
+        return Side.of(self.side.label, function, inputs, models=self.side.models)
 
     def _checked(self, output: Any) -> Tensor:
         label = self.side.label
@@ -100,5 +106,5 @@ class _Replays(Reruns):
         super().__init__(side, by_step)
         self._stepper = stepper
 
-    def run(self, *args: Any, **how: Any) -> Outputs:
-        return super().run(*args, **how) if self._stepper.can_restart else {}
+    def run(self, spec: RunSpec) -> Run:
+        return super().run(spec) if self._stepper.can_restart else Run({})
