@@ -89,7 +89,7 @@ class Convention:
             role: Role = "image" if len(free) > 1 else "features"
             return Slot(slot.name, role, (None, settings["in_channels"], *free))
         width = settings.get("in_features") or settings.get("input_size")
-        steps = (None,) * (kind != "dense")
+        steps = () if kind == "dense" else (None,)
         return Slot(slot.name, "features", (None, *steps, width)) if width else slot
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
@@ -261,10 +261,16 @@ def weights_read(model: Any, inputs: dict[str, Any], takes: Routes, gives: Route
     return sorted(read)
 
 
+def libraries(model: Any) -> list[str]:
+    """Those that define the model and what it inherits, and those of its framework."""
+    homes = [kind.__module__.partition(".")[0] for kind in type(model).__mro__[:-1]]
+    names = dict.fromkeys([*homes, *_of(model).adapter.backend.libraries])
+    return [name for name in names if name in sys.modules and name != "pytest_parity"]
+
+
 def versions(model: Any) -> list[str]:
-    """Of the library that defines the model, of its framework, and of Python."""
-    names = type(model).__module__.partition(".")[0], *_of(model).adapter.backend.libraries
-    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
+    """Of its libraries, and of Python."""
+    found = {name: getattr(sys.modules[name], "__version__", None) for name in libraries(model)}
     stated = (f"{name} {version}" for name, version in found.items() if version)
     return [*stated, f"Python {platform.python_version()}"]
 
@@ -299,7 +305,11 @@ def call(model: Any, inputs: dict[str, Any], takes: Routes, gives: Routes | None
     given = {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
     if gives is None:
         return _of(model).outputs(given, None)
-    outputs = _of(model).outputs(given, {route[0] for route in gives.values()})
+    return routed(_of(model).outputs(given, {route[0] for route in gives.values()}), gives)
+
+
+def routed(outputs: Mapping[str, Any], gives: Routes) -> Any:
+    """Under the names and in the layouts that both sides share. A single one has no name."""
     shared = {name: _moved(outputs[route[0]], route) for name, route in gives.items()}
     return shared if len(shared) > 1 else next(iter(shared.values()))
 

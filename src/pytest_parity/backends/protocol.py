@@ -38,8 +38,6 @@ class Capability(enum.Flag):
     BACKWARD = enum.auto()  # it can be differentiated
     RECORD_OPS = enum.auto()  # it can list the operations that made a tensor, with their lines
     CONFIG = enum.auto()  # it may have a config, from which it can be built again
-    KEEP = enum.auto()  # it is being recorded, and keeps what a check gives it
-    REPLAY = enum.auto()  # it is a recording, and gives that back
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from ..results import Check, Finding, Row
 from ..sides.inputs import Inputs
 from ..sides.models import open_model
 from ..sides.proxy import remote_function
-from ..sides.recordings.scopes import REHEARSING, extra
+from ..sides.recordings.scopes import REHEARSING, Unavailable, extra
 from ..sides.runs import STATEFUL, RunError
 from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
@@ -213,7 +213,7 @@ def _apart_without_padding(reference: Side, candidate: Side) -> float:
         return relative_error(
             _unpadded_loss(reference, inputs), _unpadded_loss(candidate, inputs)
         ).whole
-    except (RunError, UsageError):
+    except (RunError, UsageError, Unavailable):
         return np.inf
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,28 +10,35 @@ from typing import Any
 from ..backends import conventions
 from ..backends.conventions import Interface, Slot
 from ..backends.shipments import Code, Loading, Shipment
+from ..core.roles import Role
 from ..phrases import listed
 from ..sides.proxy import own_function
+from ..sides.recorded import archive_of
+from ..sides.recordings.scopes import Unanswered, Unavailable
 from . import samples
 
 ROWS = 2
+# A recording has this for its folder's path, which would mean nothing on another machine.
+RECORDED_ADDRESS = "a recording"
 
 
 class ShippedModel:
-    """A model, and the functions of its library's convention, wherever it lives."""
+    """It is asked through its library's convention, wherever it lives, and asked each thing once."""
 
     def __init__(self, label: str, model: Any) -> None:
         self.label, self.model = label, model
+        self.archive = archive_of(model).pinned()
         self.broken: dict[str, str] = {}  # why its tokenizer or its processor does not load
-        told = Interface(*self.function(conventions.describe)(model))
-        self.interface = told._replace(slots=tuple(Slot(*slot) for slot in told.slots))
+        self._preprocessed: dict[Role, dict[str, Any]] = {}
+        declared = Interface(*self._recall("interface", conventions.describe))
+        self.interface = declared._replace(slots=tuple(Slot(*slot) for slot in declared.slots))
 
     def function(self, function: Any) -> Any:
         return own_function(function, self.model)
 
     @cached_property
     def shipment(self) -> Shipment:
-        return Shipment(*self.function(conventions.shipment)(self.model))
+        return Shipment(*self._recall("shipment", conventions.shipment, _without_address))
 
     def spare(self, globs: Iterable[str]) -> None:
         """Takes these weights out of the inventory, as the user has asked."""
@@ -40,11 +47,11 @@ class ShippedModel:
 
     @cached_property
     def loading(self) -> Loading:
-        return Loading(*self.function(conventions.loading)(self.model))
+        return Loading(*self._recall("loading", conventions.loading))
 
     @cached_property
     def code(self) -> Code:
-        return Code(*self.function(conventions.code)(self.model))
+        return Code(*self._recall("code", conventions.code))
 
     def file(self, name: str) -> Path | None:
         """By its path within the model's folder."""
@@ -55,23 +62,27 @@ class ShippedModel:
     def tokenizers(self) -> dict[str, Any]:
         return self._optional("tokenizer", conventions.tokenizers)
 
+    @cached_property
+    def stored_tokenizer(self) -> Any:
+        """Just as its file describes it, or None."""
+        with self.archive.asking():
+            return self.function(conventions.stored_tokenizer)(self.model)
+
     def tokenizer_settings(self, name: str) -> dict[str, Any]:
-        return dict(self.function(conventions.settings_of_tokenizer)(self.tokenizers[name]))
+        with self.archive.asking():
+            return dict(self.function(conventions.settings_of_tokenizer)(self.tokenizers[name]))
 
     def preprocess(self, slot: Slot) -> dict[str, Any]:
-        make = samples.picture if slot.role == "image" else samples.speech
-        raw = [make(row) for row in range(ROWS)]
-        return self._optional("processor", conventions.preprocess, slot.role, raw)
+        """What its processor makes of our pictures, or of our speech."""
+        role = slot.role
+        if role not in self._preprocessed:
+            make = samples.picture if role == "image" else samples.speech
+            raw = [make(row) for row in range(ROWS)]
+            self._preprocessed[role] = self._optional("processor", conventions.preprocess, role, raw)
+        return self._preprocessed[role]
 
     def preprocessor_settings(self, slot: Slot) -> dict[str, dict[str, Any]]:
         return self._optional("processor", conventions.preprocessor_settings, slot.role)
-
-    def _optional(self, part: str, function: Any, *args: Any) -> dict[str, Any]:
-        try:
-            return dict(self.function(function)(self.model, *args))
-        except Exception as error:  # the model can be checked without it
-            self.broken[part] = str(error).strip().rpartition("\n")[2] or type(error).__name__
-            return {}
 
     def has_input(self, name: str) -> bool:
         return any(slot.name == name for slot in self.interface.slots)
@@ -79,7 +90,27 @@ class ShippedModel:
     def takes(self, role: str) -> str | None:
         return next((slot.name for slot in self.interface.slots if slot.role == role), None)
 
+    def _recall(self, label: str, function: Any, redact: Callable[[Any], Any] | None = None) -> Any:
+        return self.archive.recall(label, lambda: self.function(function)(self.model), redact)
+
+    def _optional(self, part: str, function: Any, *args: Any) -> dict[str, Any]:
+        try:
+            with self.archive.asking():
+                return dict(self.function(function)(self.model, *args))
+        except Unanswered:  # a transcript was made without this part
+            return {}
+        except Unavailable:
+            raise
+        except Exception as error:  # the model can be checked without it
+            self.broken[part] = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            return {}
+
     def __str__(self) -> str:
-        slots = [slot for slot in self.interface.slots if slot.required]
-        takes = [slot.name + f" ({slot.role})" * (slot.role != "other") for slot in slots]
-        return f"the {self.label} takes {listed(takes) or 'nothing'}"
+        required = [slot for slot in self.interface.slots if slot.required]
+        names = [s.name if s.role == "other" else f"{s.name} ({s.role})" for s in required]
+        return f"the {self.label} takes {listed(names) or 'nothing'}"
+
+
+def _without_address(stated: Any) -> Shipment:
+    shipment = Shipment(*stated)
+    return shipment._replace(address=RECORDED_ADDRESS) if shipment.address else shipment

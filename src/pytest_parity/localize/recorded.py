@@ -20,7 +20,7 @@ from ..core.tensors import Array, Tensor
 from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..errors import WorkerError
 from ..limits.precision import Regime, is_lossy, take_inventory
-from ..sides.proxy import remote_of
+from ..sides.recordings.archive import NO_ARCHIVE
 from ..sides.recordings.scopes import Unavailable
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side
@@ -29,75 +29,93 @@ from .reference import Gaps, LiveReference, Noise, Reference
 
 # A place is worth this many of those one level further in.
 LEVEL_WORTH = 4
+LABEL = "bisect"
+
+# The parts of each `RelativeError`, by the number of an activation among those that are kept.
+StoredNoise = dict[int, tuple[float, ...]]
 
 
 def open_reference(side: Side, outputs: ComparedOutputs) -> Reference:
-    if Capability.REPLAY in side.can:
-        return ReplayedReference(side, outputs)
-    return (RecordingReference if Capability.KEEP in side.can else LiveReference)(side, outputs)
-
-
-def _recording(side: Side) -> tuple[Any, object]:
-    """The recorder or the replayer, and the label under which it has the search."""
-    proxy = side.models[0].native
-    return remote_of(proxy).channel, ("bisect", proxy)
+    if side.archive is NO_ARCHIVE:
+        return LiveReference(side, outputs)
+    if side.archive.is_writing:
+        return RecordingReference(side, outputs)
+    return ReplayedReference(side, outputs)
 
 
 class RecordingReference(LiveReference):
     def capture(self, regime: Regime, store: Store) -> Trace:
-        recorder, label = _recording(self.side)
-        recorder.keep(label, None)  # which stays if the reference cannot be watched
+        self.side.archive.keep(LABEL, lambda: None)  # which stays if it cannot be watched
         return super().capture(regime, store)
 
     def read(self, weight: Weight) -> None:
         """The recording will have no weights, and its findings should be these."""
 
     def finish(self, found: Comparison, patched: bool) -> None:
-        recorder, label = _recording(self.side)
-        trace, budget, every = found.trace, recorder.budget, [*found.trace.activations]
-        matches = [*found.errors, *found.hints.distinct]
-        shared = {link.activation: m.origin.tap.module for m in matches for link in m.links}
-        # A port that does not agree yet may come to share other places.
-        wanted = {*shared, *trace.ends.values()} if self.outputs.agree else set(every)
-        kept = every if bytes_of(every) <= budget else thin(trace, wanted, budget)
-        numbers = {each.index: number for number, each in enumerate(kept)}
+        self.side.archive.keep(LABEL, lambda: self._as_plain_data(found, patched))
+
+    def _as_plain_data(self, found: Comparison, patched: bool) -> dict[str, Any]:
+        shared = _shared_places(found)
+        kept, lost = self._within_budget(found.trace, shared)
+        numbers = {activation.index: number for number, activation in enumerate(kept)}
         padding = self.padding()
         masks = {**found.masks, **(padding or {})}
 
-        def measure(
-            chosen: list[Activation], free: Set[int] = frozenset()
-        ) -> dict[int, tuple[float, ...]]:
-            indices = {each.index for each in chosen}
-            noise = (
-                self.noise(indices, indices - free if patched else set(), masks) if chosen else {}
-            )
-            return {numbers[i]: tuple(map(float, n.parts)) for i, n in sorted(noise.items())}
+        def measure(chosen: list[Activation], free: Set[int] = frozenset()) -> StoredNoise:
+            if not chosen:
+                return {}
+            indices = {activation.index for activation in chosen}
+            noise = self.noise(indices, indices - free if patched else set(), masks)
+            return {numbers[i]: tuple(map(float, noise[i].parts)) for i in sorted(noise)}
 
         matched = {link.activation for match in found.errors for link in match.links}
-        usual = [each for each in kept if each in matched]
-        in_part = {each.index for each in usual} - wholly_patched(found.errors)
-        note = None
-        if lost := wanted.difference(kept):
-            note = (
-                f"the recording keeps {len(kept):,} of {len(kept) + len(lost):,} places, to stay "
-                f"within {budget / 1e6:g} MB, so a fault may be placed more coarsely"
-            )
-            recorder.notes.append(f"{note}; use a shorter input, or raise parity_record_mb")
-        content = {
-            **to_plain(trace, kept),
+        usual = [activation for activation in kept if activation in matched]
+        in_part = {activation.index for activation in usual} - wholly_patched(found.errors)
+        return {
+            **to_plain(found.trace, kept),
             "dtype": self._regime.dtype,
             "upcast": self.upcast,
             "masks": {path: squeezed(mask) for path, mask in self.outputs.masks.items()},
-            "live": None
-            if padding is None
-            else {numbers[i]: squeezed(m) for i, m in padding.items() if i in numbers},
+            "live": None if padding is None else _renumbered(padding, numbers),
             "noise": measure(usual, in_part),
             # With every other place left free, for a port that shares other places than this one.
             "loose_noise": measure(kept[::2]) | measure(kept[1::2]),
             "gaps": _gaps(kept, lost, shared),
-            "note": note,
+            "note": self._note_on(kept, lost),
         }
-        recorder.keep(label, content)
+
+    def _within_budget(
+        self, trace: Trace, shared: Collection[Activation]
+    ) -> tuple[list[Activation], set[Activation]]:
+        """The activations to keep, and those that were wanted but do not fit."""
+        every, room = list(trace.activations), self.side.archive.room_for_a_search()
+        if bytes_of(every) <= room:
+            return every, set()
+        # A port that does not agree yet may come to share other places.
+        wanted = {*shared, *trace.ends.values()} if self.outputs.agree else set(every)
+        kept = thin(trace, wanted, room)
+        return kept, wanted.difference(kept)
+
+    def _note_on(self, kept: list[Activation], lost: set[Activation]) -> str | None:
+        if not lost:
+            return None
+        archive = self.side.archive
+        note = (
+            f"the recording keeps {len(kept):,} of {len(kept) + len(lost):,} places, to stay "
+            f"within {archive.budget / 1e6:g} MB, so a fault may be placed more coarsely"
+        )
+        archive.note(f"{note}; use a shorter input, or raise parity_record_mb")
+        return note
+
+
+def _shared_places(found: Comparison) -> dict[Activation, str]:
+    """The reference's activations that the candidate has too, with the module that has each."""
+    matches = [*found.errors, *found.hints.distinct]
+    return {link.activation: match.origin.tap.module for match in matches for link in match.links}
+
+
+def _renumbered(masks: PaddingMasks, numbers: dict[int, int]) -> dict[int, Tensor]:
+    return {numbers[index]: squeezed(mask) for index, mask in masks.items() if index in numbers}
 
 
 def _gaps(kept: list[Activation], lost: set[Activation], shared: dict[Activation, str]) -> Gaps:
@@ -125,34 +143,39 @@ class ReplayedReference:
         self.side, self.outputs = side, outputs
         self.upcast = False
         self.routes: list[Route] = []
-        self._replayer, label = _recording(side)
-        self._kept = self._replayer.kept(label, "the inner tensors that bisect needs")
+        try:
+            self._kept = side.archive.kept(LABEL)
+        except Unavailable:
+            raise side.archive.stale("it lacks the inner tensors that bisect needs") from None
         self._shapes: list[tuple[int, ...]] = []
 
     def inventory(self, dtype: str) -> Inventory:
         try:
             return take_inventory(self.side.models[0], dtype)
         except Unavailable:
-            self._replayer.fail(f"is stale: it was not made for a comparison in {dtype}")
-            raise
+            raise self.side.archive.stale(f"it was not made for a comparison in {dtype}") from None
 
     def capture(self, regime: Regime, store: Store) -> Trace:
         if self._kept is None:
             raise RunError("reference", WorkerError("it raised when it was recorded"))
         if regime.dtype != self._kept["dtype"]:
-            self._replayer.fail(f"is stale: it was made for a candidate in {self._kept['dtype']}")
-        then, now = self._kept["masks"], self.outputs.masks
-        changed = (
-            path not in then or not np.array_equal(squeezed(now[path]).data, then[path].data)
-            for path in now
-        )
-        if any(changed) or (then and not now and self.outputs.error is not None):
-            self._replayer.fail("is stale: bisect had another mask when it was made")
+            raise self.side.archive.stale(f"it was made for a candidate in {self._kept['dtype']}")
+        if self._has_another_mask():
+            raise self.side.archive.stale("bisect had another mask when it was made")
         self.upcast = self._kept.get("upcast", is_lossy(self.side))
         trace = from_plain(self._kept, store)
         self._shapes = [value.shape for value in trace.activations]
         del self._kept["values"]  # the store has them now, within its budget
         return trace
+
+    def _has_another_mask(self) -> bool:
+        then, now = self._kept["masks"], self.outputs.masks
+        if not now:  # where no output could be compared, there is nothing to mask
+            return bool(then) and self.outputs.error is not None
+        return any(
+            path not in then or not np.array_equal(squeezed(mask).data, then[path].data)
+            for path, mask in now.items()
+        )
 
     def padding(self) -> PaddingMasks | None:
         masks = self._kept["live"]
@@ -194,11 +217,7 @@ def bytes_of(values: Collection[Activation]) -> int:
 
 def thin(trace: Trace, wanted: Collection[Activation], budget: int) -> list[Activation]:
     """Those of `wanted` that fit. The deepest and largest go first, all calls of a layer alike."""
-    depths: dict[Activation, int] = {}
-    for layer, calls in trace.calls.items():
-        depth = sum(bool(trace.calls.get(path)) for path in ancestors(layer))
-        for value in (v for call in calls for v in (*call.entries.values(), *call.exits.values())):
-            depths[value] = min(depth, depths.get(value, depth))
+    depths = _depths(trace)
     groups: dict[Tap, list[Activation]] = defaultdict(list)
     for value in sorted(wanted, key=lambda value: value.index):
         groups[value.tap._replace(call=0)].append(value)
@@ -212,6 +231,17 @@ def thin(trace: Trace, wanted: Collection[Activation], budget: int) -> list[Acti
             budget -= bytes_of(group)
             kept += group
     return sorted(kept, key=lambda value: value.index)
+
+
+def _depths(trace: Trace) -> dict[Activation, int]:
+    """How many modules were running around each activation, where it is seen furthest out."""
+    depths: dict[Activation, int] = {}
+    for layer, calls in trace.calls.items():
+        depth = sum(bool(trace.calls.get(path)) for path in ancestors(layer))
+        for call in calls:
+            for activation in (*call.entries.values(), *call.exits.values()):
+                depths[activation] = min(depth, depths.get(activation, depth))
+    return depths
 
 
 def to_plain(trace: Trace, kept: list[Activation]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from ..errors import UsageError, WorkerError
 from .callbacks import Callbacks
 from .process import Process
 from .proxy import Proxy, Remote, remote_of
+from .recordings.archive import NO_ARCHIVE, Archive
 from .worker import changes, codec
 
 
@@ -21,7 +22,7 @@ class Connection:
     """The `Channel` to a live worker."""
 
     is_remote = True
-    adds = Capability.NONE
+    is_recording = False
 
     def __init__(self, python: str) -> None:
         self.process = Process(python)
@@ -32,6 +33,9 @@ class Connection:
     @property
     def alive(self) -> bool:
         return self.process.alive
+
+    def archive(self, model: Proxy) -> Archive:
+        return NO_ARCHIVE
 
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         __tracebackhide__ = True

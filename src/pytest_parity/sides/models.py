@@ -21,13 +21,6 @@ def as_pipeline(value: Any) -> Model | None:
     return as_model(gather(value))
 
 
-def is_recorded(value: Any) -> bool:
-    """Whether it is a reference that is being recorded, or a recording of one."""
-    if not isinstance(value, Proxy):
-        return False
-    return bool(remote_of(value).channel.adds & (Capability.KEEP | Capability.REPLAY))
-
-
 def open_model(value: Any, label: str = "model") -> Model:
     model = as_model(value)
     if model is None:

@@ -18,6 +18,7 @@ from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor
 from ..core.trees import map_leaves
 from ..errors import UsageError
+from .recordings.archive import Archive
 from .recordings.scopes import Unavailable, if_recorded, is_own_module
 from .worker.codec import stored
 from .worker.relay import receiving
@@ -34,8 +35,10 @@ class Channel(Protocol):
         """Whether the objects are in another interpreter, where no function of this one can go."""
 
     @property
-    def adds(self) -> Capability:
-        """To what its models can do."""
+    def is_recording(self) -> bool:
+        """Whether it writes a recording, or reads one."""
+
+    def archive(self, model: Proxy) -> Archive: ...
 
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         """`path` is what to call any proxies in the answer."""
@@ -163,9 +166,9 @@ class RemoteModel:
     def __init__(self, proxy: Proxy, framework: str) -> None:
         self.native, self.channel = proxy, remote_of(proxy).channel
         self.backend = backends.backend_named(framework)
-        self.can = self.backend.can | self.channel.adds
-        if self.channel.adds:  # a recording has no source and no config
-            self.can &= ~(Capability.RECORD_OPS | Capability.CONFIG)
+        self.can = self.backend.can
+        if self.channel.is_recording:  # which has no source
+            self.can &= ~Capability.RECORD_OPS
 
     def adopt(self, tensor: Tensor) -> Any:
         name = self.backend.name
@@ -176,7 +179,7 @@ class RemoteModel:
 
     def is_quantised(self) -> bool:
         # No recording holds this.
-        return not self.channel.adds and bool(self._ask("is_quantised"))
+        return not self.channel.is_recording and bool(self._ask("is_quantised"))
 
     def memory(self) -> Array | None:
         return None
@@ -239,7 +242,10 @@ class RemoteModel:
         return value, by_name
 
     def config(self) -> dict[str, Any]:
-        return dict(self._ask("config"))
+        try:
+            return dict(self._ask("config"))
+        except Unavailable:
+            return {}  # as for a model that has none
 
     def reconfigured(self, name: str, value: Any) -> Any:
         return self._ask("reconfigured", name, value)

@@ -24,7 +24,8 @@ from .discovery import models_in
 from .inputs import Adopt, Inputs
 from .models import as_model, as_pipeline, open_model
 from .proxy import remote_function
-from .recordings.scopes import extra, in_a_run
+from .recordings.archive import NO_ARCHIVE, Archive
+from .recordings.scopes import Unavailable, extra, in_a_run
 from .runs import PLAIN, Allowance, Run, RunError, RunSpec, snapshot
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Side:
     slack: float = 0.0  # how close a tie is
     dequantised: bool = False  # the other side holds the floats that its weights stand for
     allowance: Allowance | None = None
+    archive: Archive = NO_ARCHIVE  # where a search on its inputs is kept
     intercept: Intercept | None = None  # in place of the first model's
     # `replace` leaves this out, so a side that differs in anything starts with no runs.
     _runs: dict[RunSpec, Run | RunError] = field(default_factory=dict, init=False)
@@ -97,7 +99,7 @@ class Side:
         return replace(cls.of(label, function, inputs, models=[opened]), call=call)
 
     def given(self, inputs: Inputs) -> Side:
-        return self if inputs is self.inputs else replace(self, inputs=inputs)
+        return self if inputs is self.inputs else replace(self, inputs=inputs, archive=NO_ARCHIVE)
 
     def seeded(self, seed: int | None) -> Side:
         """With every run drawing from this seed."""
@@ -133,6 +135,12 @@ class Side:
         limited = replace(self, allowance=allowance)
         limited._runs.update(self._runs)
         return limited
+
+    def having_run(self, run: Run) -> Side:
+        """With its plain run known already, from another side that made it."""
+        informed = replace(self)
+        informed._runs[PLAIN] = run
+        return informed
 
     @property
     def can(self) -> Capability:
@@ -284,7 +292,7 @@ class Side:
                     for adapter in backends.active():
                         adapter.evaluate(output)
                 return output
-        except UsageError:
+        except (UsageError, Unavailable):
             raise
         except Exception as error:
             raise RunError(self.label, error, fed=not inputs.is_empty) from error

@@ -31,7 +31,7 @@ BACKEND = Backend(
     "torch",
     ("torch",),
     f"{__name__}.adapter",
-    ~(Can.KEEP | Can.REPLAY),
+    ~Can.NONE,
     schemes={
         "hf": Scheme(
             f"{__name__}.hf_loader:load",

@@ -10,6 +10,7 @@ import linecache
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -56,19 +57,25 @@ class Describer:
 
     def __call__(self, value: Any) -> Any:
         encoder = Encoder(self._other)
+        return self._described(encoder.encode(value), encoder.buffers)
 
-        def walk(node: Any) -> Any:
-            if isinstance(node, str):
-                pathlike = len(node) < MAX_PATH and ("." in node or os.sep in node)
-                named = self.files and pathlike and os.path.isfile(node)
-                return ["file", file_digest(node)] if named else portable(node, self.root)
-            if not isinstance(node, list) or node[0] == "other":
-                return node
-            if node[0] == "tensor":  # not by its framework, which may be missing on replay
-                return [*node[3:5], hashlib.sha256(encoder.buffers[node[1]].data).hexdigest()]
-            return walk(node[1]) if node[0] == "text" else [node[0], *map(walk, node[1:])]
+    def _described(self, node: Any, buffers: list[Any]) -> Any:
+        if isinstance(node, str):
+            return self._text(node)
+        if not isinstance(node, list) or node[0] == "other":
+            return node
+        if node[0] == "tensor":  # not by its framework, which may be missing on replay
+            _, index, _, dtype, shape, _ = node
+            return [dtype, shape, hashlib.sha256(buffers[index].data).hexdigest()]
+        if node[0] == "text":
+            return self._described(node[1], buffers)
+        return [node[0], *(self._described(part, buffers) for part in node[1:])]
 
-        return walk(encoder.encode(value))
+    def _text(self, text: str) -> Any:
+        may_be_path = len(text) < MAX_PATH and ("." in text or os.sep in text)
+        if self.files and may_be_path and os.path.isfile(text):
+            return ["file", file_digest(text)]
+        return portable(text, self.root)
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, Proxy):
@@ -101,22 +108,27 @@ class Describer:
 def _function(function: FunctionType) -> Any:
     """Its source and the values that it names. Bytecode would differ from Python to Python."""
     code = function.__code__
-    known = {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        try:
-            known[name] = cell.cell_contents
-        except ValueError:  # not yet bound
-            continue
     if _is_installed(code.co_filename):  # a library's release is no part of the test
         return function.__qualname__, getattr(function, "__wrapped__", None)
     nodes = _definitions(code)
     names = sorted(names_in(*nodes) or code.co_names)
-    known = {**{n: function.__globals__[n] for n in names if n in function.__globals__}, **known}
-    for name, module in list(known.items()):
+    if nodes:
+        source = digest([outline(node) for node in nodes])
+    else:  # as for a function that was typed at a prompt
+        source = digest([code.co_code.hex(), _literals(code)])
+    return source, _values_named(function, names), function.__defaults__, function.__kwdefaults__
+
+
+def _values_named(function: FunctionType, names: list[str]) -> dict[str, Any]:
+    """Its globals, its closure, and what it takes from the project's own modules."""
+    values = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # not yet bound
+            values[name] = cell.cell_contents
+    for name, module in list(values.items()):
         if isinstance(module, ModuleType) and not _is_installed(vars(module).get("__file__")):
-            known |= {f"{name}.{n}": vars(module)[n] for n in names if n in vars(module)}
-    source = digest(list(map(outline, nodes)) or [code.co_code.hex(), _literals(code)])
-    return source, known, function.__defaults__, function.__kwdefaults__
+            values |= {f"{name}.{n}": vars(module)[n] for n in names if n in vars(module)}
+    return values
 
 
 def _is_installed(path: str | None) -> bool:
@@ -130,17 +142,19 @@ def _definitions(code: CodeType) -> list[ast.AST]:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
     except SyntaxError:
         return []
-    found = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, (ast.Lambda, ast.FunctionDef))
-        and getattr(node, "name", "<lambda>") == code.co_name
-        and min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
-        == code.co_firstlineno
-    ]
+    definitions = [node for node in ast.walk(tree) if _is_definition_of(node, code)]
     # Both sides' losses may share a line, and an edit to the candidate's should not count.
-    alike = [n for n in found if isinstance(n, ast.Lambda) and _compiles_to(n, code)]
-    return [*(alike or found)]
+    alike = [n for n in definitions if isinstance(n, ast.Lambda) and _compiles_to(n, code)]
+    return [*(alike or definitions)]
+
+
+def _is_definition_of(node: ast.AST, code: CodeType) -> bool:
+    if isinstance(node, ast.Lambda):
+        return code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
+    if isinstance(node, ast.FunctionDef):
+        first_line = min(part.lineno for part in [node, *node.decorator_list])
+        return node.name == code.co_name and first_line == code.co_firstlineno
+    return False
 
 
 def _compiles_to(node: ast.Lambda, code: CodeType) -> bool:
@@ -166,33 +180,3 @@ def outline(node: Any) -> Any:
     if isinstance(node, ast.AST):
         return [type(node).__name__, {k: outline(v) for k, v in ast.iter_fields(node) if v}]
     return list(map(outline, node)) if isinstance(node, list) else node
-
-
-def function_digest(target: str, root: Path) -> str | None:
-    """Of the function that "module:name" names and what it uses in its file, without importing."""
-    module, _, name = target.partition(":")
-    folders = (Path(os.path.abspath(each)) for each in (*sys.path, str(root)))
-    stems = [f.joinpath(*module.split(".")) for f in folders if "site-packages" not in f.parts]
-    files = [Path(f"{stem}{end}") for stem in stems for end in (".py", "/__init__.py")]
-    path = next(filter(os.path.isfile, files), None)
-    if path is None or module.startswith("pytest_parity."):
-        return None
-    try:
-        statements = ast.parse(path.read_bytes()).body
-    except (SyntaxError, ValueError):  # written for another Python
-        return file_digest(path)
-    wanted: set[str] = set()
-    used: list[ast.stmt] = []
-    fresh = {name.partition(".")[0]}
-    while fresh:
-        wanted |= fresh
-        used = [statement for statement in statements if _defines(statement) & wanted]
-        fresh = names_in(*used) - wanted
-    return digest(list(map(outline, used)))
-
-
-def _defines(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
-        return {statement.name}
-    stored = (n for n in ast.walk(statement) if isinstance(n, ast.Name))
-    return {name.id for name in stored if isinstance(name.ctx, ast.Store)}

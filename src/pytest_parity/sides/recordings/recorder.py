@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...backends import runs
+from ...backends import conventions, runs
 from ...backends.local import local_model
-from ...backends.protocol import Capability
 from ...backends.runs import RunLog
 from ...core.trees import leaves
-from ...errors import UsageError
+from ...errors import UsageError, WorkerError
 from ..callbacks import Callbacks
-from ..proxy import Proxy, remote_of
+from ..proxy import Proxy, own_function, remote_of
 from ..worker import changes, codec
 from ..worker.service import Service
 from . import store
+from .archive import Archive, T
 from .checkpoints import describe_checkpoint
-from .keys import function_digest, portable
+from .keys import portable
+from .origins import factory_digests, function_digest, installed_versions
 from .reading import watched
-from .scopes import EXTRA, off_the_record
+from .scopes import EXTRA, in_any_order, is_off_the_record, off_the_record
 from .script import (
     ACTS,
     CHANGES,
     CONTEXTS,
     FACTS,
     ROOT,
+    RUNS,
     UNREAD,
     Script,
     Subject,
@@ -53,14 +55,13 @@ class _Answer:
 class Recorder:
     """`model` is the loaded reference: an object here, or a proxy for one in a worker."""
 
-    adds = Capability.KEEP
+    is_recording = True
 
     def __init__(self, subject: Subject, model: Any, budget: int) -> None:
         self.subject, self.script = subject, Script(subject.root)
-        self.budget = budget  # bytes, for the inner tensors of one bisect
-        self.notes: list[str] = []
-        far = (each for each in leaves(model).values() if isinstance(each, Proxy))
-        self._worker = next((remote_of(each).channel for each in far), None)
+        self.budget = budget  # bytes, for what one check keeps
+        proxies = (leaf for leaf in leaves(model).values() if isinstance(leaf, Proxy))
+        self._worker = next((remote_of(proxy).channel for proxy in proxies), None)
         self.is_remote = self._worker is not None
         self._callbacks = Callbacks()
         self._service = Service(self._callbacks.call)
@@ -70,46 +71,36 @@ class Recorder:
         self._answers = {ROOT: self._answer(model)}
         self._logs: dict[str, RunLog] = {}
         self._functions: dict[str, str | None] = {}
-        self._checkpoint, undigested = describe_checkpoint(subject.spec, subject.root)
-        self.notes += undigested
+        self._libraries = _libraries_of(model)
+        self._sizes: dict[str, int] = {}  # of each distinct tensor, by its name
+        self._sized: set[str] = set()  # the keys of the answers that were counted in that
+        self._checkpoint, self.notes = describe_checkpoint(subject.spec, subject.root)
         self.model = self._give(self._answers[ROOT], "model")
 
     @property
     def alive(self) -> bool:
         return self._worker is None or self._worker.alive
 
+    def archive(self, model: Proxy) -> Archive:
+        return _Writing(self, model, self.size())
+
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         __tracebackhide__ = True
-        kind, extra = kind_of_request(operation, args), EXTRA.get()
-        unrecorded = extra is not None and extra.label is None
-        if operation in CONTEXTS and kind in ACTS and not unrecorded:
-            self.script.key(operation, args, path)  # it has no answer, but later ones depend on it
+        kind = kind_of_request(operation, args)
+        if operation in CONTEXTS:
+            if kind in ACTS and not is_off_the_record():
+                self.script.key(operation, args, path)  # it has no answer, but later ones follow it
+            return self._pass_on(operation, args, path)
         # Off the record, facts are still kept, but for the weights, which are too large.
-        if operation in CONTEXTS or (unrecorded and (kind not in FACTS or kind == "read")):
-            value, made = self._live(operation, args, path)
-            changes.apply(args[1:3], self._give(self._answer(made), path))
-            return self._give(self._answer(value), path)
+        if is_off_the_record() and (kind not in FACTS or kind == "read"):
+            return self._pass_on(operation, args, path)
         key = self.script.key(operation, args, path)
         if kind in FACTS:
             key += f"@{len(self.script.calls)}"
-        log = runs.current().log
         if key not in self._answers or self._answers[key].kind != "value":
-            ties = log.ties
-            try:
-                value, made = self._live(operation, args, path)
-            except Exception as error:
-                self._answers[key] = self._failure(error)
-                raise
-            self._answers[key] = self._answer(self._trimmed(kind, value), watch=kind == "call")
-            if made:
-                self._answers[key + CHANGES] = self._answer(made)
-            if kind in ("call", "gradients"):
-                self._logs[key] = RunLog()
-                self._logs[key].add(replace(log, routes=[], ties=log.ties - ties))
-            if kind == "resolve":
-                self._functions[args[0]] = function_digest(args[0], self.subject.root)
+            self._record(key, operation, args, path)
         elif key in self._logs:
-            log.add(self._logs[key])
+            runs.current().log.add(self._logs[key])
         if key + CHANGES in self._answers:
             changes.apply(args[1:3], self._give(self._answers[key + CHANGES], path))
         return self._give(self._answers[key], path)
@@ -120,21 +111,33 @@ class Recorder:
         with off_the_record(), (self._worker or self._callbacks).offering(function) as number:
             yield number
 
-    def keep(self, label: Any, value: Any) -> None:
-        """Store something for a check, which `Replayer.kept` gives back."""
-        self._answers[self.script.aside(label)] = self._answer(value)
+    def keep(self, key: str, value: Any) -> None:
+        self._answers[key] = self._answer(value)
+
+    def size(self) -> int:
+        """The bytes of the tensors so far."""
+        for key in self._answers.keys() - self._sized:
+            blobs: dict[str, store.Blob] = {}
+            store.freeze(self._answers[key].body, self._answers[key].buffers, blobs)
+            self._sizes.update({name: blob.data.nbytes for name, blob in blobs.items()})
+            self._sized.add(key)
+        return sum(self._sizes.values())
 
     def save(self) -> dict[Path, int]:
+        spec, root = self.subject.spec, self.subject.root
         blobs: dict[str, store.Blob] = {}
         distinct: dict[str, int] = {}
         requests = {}
         for key, answer in self._answers.items():
             frozen = [answer.kind, store.freeze(_pruned(answer), answer.buffers, blobs)]
             requests[key] = distinct.setdefault(json.dumps(frozen), len(distinct))
+        functions = {name: found for name, found in self._functions.items() if found}
         content = {
             **self.subject.identity,
             **self._checkpoint,
-            "functions": {name: found for name, found in self._functions.items() if found},
+            "functions": {**factory_digests(spec, root), **functions},
+            "libraries": installed_versions(self._libraries, spec, root),
+            "archive": True,
             "calls": self.script.calls,
             "requests": requests,
             "logs": {key: kept for key, log in self._logs.items() if (kept := _lasting(log))},
@@ -142,11 +145,36 @@ class Recorder:
         }
         return store.write(self.subject.path, content, blobs)
 
+    def _pass_on(self, operation: str, args: tuple[Any, ...], path: str) -> Any:
+        """With nothing kept. The answer is still a copy, as it would be from a recording."""
+        __tracebackhide__ = True
+        value, changed = self._live(operation, args, path)
+        changes.apply(args[1:3], self._give(self._answer(changed), path))
+        return self._give(self._answer(value), path)
+
+    def _record(self, key: str, operation: str, args: tuple[Any, ...], path: str) -> None:
+        __tracebackhide__ = True
+        kind, log = kind_of_request(operation, args), runs.current().log
+        earlier_ties = log.ties
+        try:
+            value, changed = self._live(operation, args, path)
+        except Exception as error:
+            self._answers[key] = self._failure(error)
+            raise
+        self._answers[key] = self._answer(_trimmed(kind, value), watch=kind == "call")
+        if changed:
+            self._answers[key + CHANGES] = self._answer(changed)
+        if kind in RUNS:
+            self._logs[key] = RunLog()
+            self._logs[key].add(replace(log, routes=[], ties=log.ties - earlier_ties))
+        if kind == "resolve":
+            self._functions[args[0]] = function_digest(args[0], self.subject.root)
+
     def _live(self, operation: str, args: tuple[Any, ...], path: str) -> tuple[Any, Any]:
         """The answer, and what a call did to its arguments."""
         __tracebackhide__ = True
 
-        def inner(value: Any) -> Any:
+        def live_object(value: Any) -> Any:
             if isinstance(value, Proxy) and remote_of(value).channel is self:
                 return self._objects[remote_of(value).handle]
             if self._worker or (operation == "gradients" and value is args[1]):
@@ -157,7 +185,7 @@ class Recorder:
                 "values, or objects that the reference gave"
             )
 
-        given = codec.decode(*encode(args, inner), lambda value: value)
+        given = codec.decode(*encode(args, live_object), lambda value: value)
         with off_the_record():  # a loss that runs here may itself turn to the reference
             if self._worker:
                 watch = changes.Watch(given[1:3] if operation == "call" else ())
@@ -165,19 +193,11 @@ class Recorder:
             answer = getattr(self._service, operation)(*given)
             return answer, self._service.changes if operation == "call" else []
 
-    def _trimmed(self, kind: str, value: Any) -> Any:
-        extra = EXTRA.get()
-        if kind == "gradients" and extra and extra.largest:
-            return value[0], {name: g for name, g in value[1].items() if g.size <= extra.largest}
-        if kind == "layers":  # where the code lies differs from machine to machine
-            return [replace(layer, source=None) for layer in value]
-        return value
-
     def _failure(self, error: Exception) -> _Answer:
         if isinstance(error, UsageError):
             return _Answer(portable(str(error), self.subject.root), [], kind="usage")
-        said = str(error).strip().rpartition("\n")[2]
-        text = said if self._worker else f"{type(error).__name__}: {said}"
+        last_line = str(error).strip().rpartition("\n")[2]
+        text = last_line if self._worker else f"{type(error).__name__}: {last_line}"
         return _Answer(portable(text, self.subject.root), [], kind="error")
 
     def _answer(self, value: Any, *, watch: bool = False) -> _Answer:
@@ -199,10 +219,70 @@ class Recorder:
         return value if answer.read is None else watched(value, answer.read.update)
 
 
-def behind_the_recorder(value: Any) -> Any:
-    """The live object that this stands for while it is recorded, or else None."""
-    channel = remote_of(value).channel if isinstance(value, Proxy) else None
-    return channel._objects[remote_of(value).handle] if isinstance(channel, Recorder) else None
+@dataclass(frozen=True)
+class _Writing(Archive):
+    recorder: Recorder
+    model: Proxy
+    size_before: int
+    chain: str | None = None  # the place in the script to which it is pinned
+    reserved: int | None = None
+
+    is_writing = True
+
+    @property
+    def budget(self) -> int:  # type: ignore[override]
+        return self.recorder.budget
+
+    def pinned(self) -> Archive:
+        return replace(self, chain=self.recorder.script.chain)
+
+    def keep(self, label: Any, make: Callable[[], Any]) -> None:
+        key = self.recorder.script.aside((label, self.model), self.chain)
+        with off_the_record():
+            self.recorder.keep(key, make())
+
+    def recall(self, label: Any, ask: Callable[[], T], redact: Callable[[T], T] | None = None) -> T:
+        with off_the_record():
+            value = ask()
+        self.keep(label, lambda: redact(value) if redact else value)
+        return value
+
+    def asking(self) -> AbstractContextManager[None]:
+        return in_any_order(self.recorder.script.aside(("asking", self.model), self.chain))
+
+    def rehearse(self, action: Callable[[], object]) -> None:
+        action()
+
+    def reserving(self, size: int) -> Archive:
+        return replace(self, reserved=size)
+
+    def room_for_a_search(self) -> int:
+        if self.reserved is None:  # a lone search has it all, beside its outputs
+            return self.budget
+        return max(self.budget - self.used() - self.reserved, 0)
+
+    def used(self) -> int:
+        return self.recorder.size() - self.size_before
+
+    def note(self, text: str) -> None:
+        self.recorder.notes.append(text)
+
+
+def _libraries_of(model: Any) -> list[str]:
+    """Empty for a reference that is no model, such as a tokenizer."""
+    with suppress(UsageError, WorkerError):
+        return list(own_function(conventions.libraries, model)(model))
+    return []
+
+
+def _trimmed(kind: str, value: Any) -> Any:
+    extra = EXTRA.get()
+    if kind == "gradients" and extra and extra.largest:
+        loss, gradients = value
+        return loss, {name: g for name, g in gradients.items() if g.size <= extra.largest}
+    if kind == "layers":  # where the code lies differs from machine to machine
+        return [replace(layer, source=None) for layer in value]
+    return value
 
 
 def _lasting(log: RunLog) -> dict[str, Any]:
@@ -220,7 +300,7 @@ def _pruned(answer: _Answer) -> Any:
             return 0
         return int(answer.buffers[node[1]].nbytes) if node[0] == "tensor" else sum(map(size, node))
 
-    body = list(answer.body)
+    body = list(answer.body)  # its tag, then each name and its value
     for at in range(1, len(body), 2):
         name, value = body[at : at + 2]
         if isinstance(name, str) and name not in answer.read and size(value) > UNREAD_BYTES:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -21,16 +22,18 @@ from ..worker import changes, codec
 from ..worker.wire import WireError
 from . import store
 from .checkpoints import changed_files
-from .keys import function_digest
+from .archive import Archive, T
+from .origins import changed_functions, changed_libraries
 from .questions import function_asked_in, is_question
 from .reading import watched
-from .scopes import EXTRA, RENEW, RecordingError, Unanswered, Unavailable, on_the_record
+from .scopes import EXTRA, RENEW, RecordingError, Unanswered, Unavailable, in_any_order, is_off_the_record, on_the_record
 from .script import (
     ACTS,
     CHANGES,
     CONTEXTS,
     FACTS,
     ROOT,
+    RUNS,
     Script,
     Subject,
     call_text,
@@ -54,7 +57,7 @@ def _log(stored: dict[str, Any]) -> RunLog:
 class Replayer:
     alive = True
     is_remote = False
-    adds = Capability.REPLAY
+    is_recording = True
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.script = subject, Script(subject.root)
@@ -74,17 +77,15 @@ class Replayer:
             self.fail(f"cannot be checked, as {error.filename} cannot be read ({error.strerror})")
 
     def _open(self, manifest: dict[str, Any]) -> None:
-        subject = self.subject
-        for key, now in subject.identity.items():
-            if manifest[key] != now:
-                told = f"the {key} {manifest[key]}, not {now}"
-                told = "other reference_options" if key == "options" else told
-                self.fail(f"is stale: it was made with {told}")
-        changed = changed_files(subject.spec, subject.root, manifest)
-        for name, before in manifest["functions"].items():
-            changed += [f"py:{name}"] * (function_digest(name, subject.root) not in (None, before))
+        spec, root = self.subject.spec, self.subject.root
+        self._require_identity(manifest)
+        changed = changed_files(spec, root, manifest)
+        changed += changed_functions(manifest["functions"], root)
         if changed:
             self.fail(f"is stale: {changed[0]} has changed since it was made")
+        if note := changed_libraries(manifest.get("libraries", {}), spec, root):
+            self.notes.append(note)
+        self.has_archive = bool(manifest.get("archive"))
         self._tensors = store.Tensors(subject.path, manifest["files"])
         self._calls = list(manifest["calls"])
         self._answers = {key: manifest["answers"][n] for key, n in manifest["requests"].items()}
@@ -94,46 +95,67 @@ class Replayer:
             self._facts.setdefault(fact, []).append(int(position))
         self.model = self._give(ROOT, "model")
 
+    def _require_identity(self, manifest: dict[str, Any]) -> None:
+        for key, now in self.subject.identity.items():
+            if manifest[key] == now:
+                continue
+            if key == "options":  # of which it has only a digest
+                self.fail("is stale: it was made with other reference_options")
+            self.fail(f"is stale: it was made with the {key} {manifest[key]}, not {now}")
+
     @property
     def absent(self) -> list[str]:
         """The reference's frameworks that are not installed, for which numpy stands in."""
         return sorted(name for name in self._frameworks if not backends.installed(name))
 
+    def archive(self, model: Proxy) -> Archive:
+        return _Reading(self, model)
+
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         __tracebackhide__ = True
-        kind, extra = kind_of_request(operation, args), EXTRA.get()
-        unrecorded = extra is not None and extra.label is None
-        if operation in CONTEXTS and (kind not in ACTS or unrecorded):
+        kind = kind_of_request(operation, args)
+        if operation in CONTEXTS:
+            if kind in ACTS and not is_off_the_record():
+                self._key_in_turn(operation, args, path)  # no answer, but later ones follow it
             return None
-        if unrecorded and operation == "attributes":
+        if is_off_the_record() and operation == "attributes":
             # A search opens an output again, such as a cache. The comparison before it did so too.
             with on_the_record():
                 return self.request(operation, *args, path=path)
-        if unrecorded and kind not in FACTS:
+        if is_off_the_record() and kind not in FACTS:
             raise Unavailable("the reference is a recording, and cannot be run another way")
-        recorded = self._as_recorded(operation, args) if kind in ("call", "gradients") else args
-        question = extra is None and is_question(operation, args)
-        if question:
-            key = self._key_of_question(operation, recorded, path)
-        else:
-            key = self._key_in_turn(operation, recorded, path)
-        if operation in CONTEXTS:
-            return None
-        if kind in FACTS and key in self._facts:
-            earlier = [at for at in self._facts[key] if at <= len(self.script.calls)]
-            key += f"@{max(earlier, default=min(self._facts[key]))}"
+        key = self._key_of(operation, args, path)
+        if key not in self._answers:
+            self._refuse(operation, args, path)
         if key in self._logs:
             runs.current().log.add(self._logs[key])
         if key + CHANGES in self._answers:
             changes.apply(args[1:3], self._give(key + CHANGES, path))
-        if key in self._answers:
-            return self._give(key, path)
-        asked = call_text(operation, args, path)
-        if question:
+        return self._give(key, path)
+
+    def _key_of(self, operation: str, args: tuple[Any, ...], path: str) -> str:
+        kind = kind_of_request(operation, args)
+        recorded = self._as_recorded(operation, args) if kind in RUNS else args
+        if EXTRA.get() is None and is_question(operation, args):
+            key = self._key_of_question(operation, recorded, path)
+        else:
+            key = self._key_in_turn(operation, recorded, path)
+        if kind not in FACTS or key not in self._facts:
+            return key
+        # A fact as it last was, or else as it was when it was first asked for.
+        earlier = [at for at in self._facts[key] if at <= len(self.script.calls)]
+        return f"{key}@{max(earlier, default=min(self._facts[key]))}"
+
+    def _refuse(self, operation: str, args: tuple[Any, ...], path: str) -> NoReturn:
+        """The recording lacks a request. That makes it stale only if the test itself made it."""
+        __tracebackhide__ = True
+        asked, scope = call_text(operation, args, path), EXTRA.get()
+        if scope is None and is_question(operation, args):
             raise Unanswered(self._message(f"is stale for a check that needs {asked}"))
-        if extra is None:
-            self._fail_for_the_test(kind, asked)
-        if not unrecorded and LACKING not in self.notes:
+        if scope is None:
+            self._fail_for_the_test(kind_of_request(operation, args), asked)
+        is_a_rerun = scope.label is not None and scope.is_ordered
+        if is_a_rerun and LACKING not in self.notes:
             self.notes.append(LACKING)
         raise Unavailable(f"the recording lacks {asked}")
 
@@ -179,71 +201,113 @@ class Replayer:
         number = len(self.script.calls)
         if number > len(self._calls):
             was = "had no such call"
-        elif self._calls[number - 1] == asked:
-            was = "gave it other values" + " or another loss" * (kind == "gradients")
-        else:
+        elif self._calls[number - 1] != asked:
             was = f"had {self._calls[number - 1]} there"
+        elif kind == "gradients":
+            was = "gave it other values or another loss"
+        else:
+            was = "gave it other values"
         self.fail(f"is stale: call {number} to the reference is {asked}, and the test then {was}")
 
     def _as_recorded(self, operation: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """In numpy, which stands in for an absent framework, tensors may be in wider dtypes."""
-        absent = (each for each in backends.declared().values() if each.name in self.absent)
-        forms = [map_leaves(partial(_narrowed, to), args) for each in absent for to in each.narrows]
-        known = (f for f in (args, *forms) if self.script.peek(operation, f) in self._answers)
-        return next(known, args) if forms else args
+        absent = [backend for backend in backends.declared().values() if backend.name in self.absent]
+        tables = [table for backend in absent for table in backend.narrows]
+        if not tables:
+            return args
+        forms = [args, *(map_leaves(partial(_narrowed, table), args) for table in tables)]
+        known = (form for form in forms if self.script.peek(operation, form) in self._answers)
+        return next(known, args)
 
     def offering(self, function: Callable[[Any], Any]) -> AbstractContextManager[int]:
         if EXTRA.get():
             raise Unavailable("the reference is a recording, and its layers cannot be watched")
         raise Unanswered("this check must watch the reference run, so run it with --parity-live")
 
-    def kept(self, label: Any, what: str) -> Any:
+    def kept(self, key: str) -> Any:
         """What `Recorder.keep` stored."""
-        key = self.script.aside(label)
         if key not in self._answers:
-            self.fail(f"is stale: it lacks {what}")
+            raise Unavailable("the recording lacks what a check would have kept")
         return self._give(key, "")
 
     def _give(self, key: str, path: str) -> Any:
         __tracebackhide__ = True
-
-        def other(held: Any) -> Any:
-            if held is None:
-                return _UNREAD
-            if held["framework"]:
-                self._frameworks.add(str(held["framework"]))
-            proxy = self._objects[held["object"]] = proxy_for(self, held, path)
-            return proxy
-
-        def reading(keys: Iterable[Any]) -> None:
-            __tracebackhide__ = True
-            for name in (name for name in keys if value.get(name) is _UNREAD):
-                if EXTRA.get():
-                    raise Unavailable(f"the recording lacks {name!r}")
-                self.fail(f"is stale: the test reads {name!r} of {path}, which it then did not")
-
         try:
             kind, body = self._answers[key]
             if kind not in ("value", "usage", "error"):
                 raise WireError("an answer is of no known kind")
-            value = codec.decode(body, self._tensors, other)  # type: ignore[arg-type]
+            value = codec.decode(body, self._tensors, partial(self._held, path))  # type: ignore[arg-type]
         except (WireError, TypeError, ValueError) as error:
             self.fail(f"is damaged ({error})")
         if kind == "usage":
             raise UsageError(value)
         if kind == "error":
             raise WorkerError(f"when it was recorded: {value}")
-        pruned = isinstance(value, dict) and any(each is _UNREAD for each in value.values())
-        return watched(value, reading) if pruned else value
+        if isinstance(value, dict) and any(item is _UNREAD for item in value.values()):
+            return watched(value, partial(self._require_fields, value, path))
+        return value
+
+    def _held(self, path: str, held: Any) -> Any:
+        """An object that stayed with the reference, or a field that was left out."""
+        if held is None:
+            return _UNREAD
+        if held["framework"]:
+            self._frameworks.add(str(held["framework"]))
+        proxy = self._objects[held["object"]] = proxy_for(self, held, path)
+        return proxy
+
+    def _require_fields(self, output: dict[Any, Any], path: str, names: Iterable[Any]) -> None:
+        __tracebackhide__ = True
+        for name in names:
+            if output.get(name) is not _UNREAD:
+                continue
+            if EXTRA.get():
+                raise Unavailable(f"the recording lacks {name!r}")
+            self.fail(f"is stale: the test reads {name!r} of {path}, which it then did not")
 
     def fail(self, problem: str) -> NoReturn:
         __tracebackhide__ = True
-        error = RecordingError(self._message(problem))
-        self.failure = self.failure or error  # after one stale call, every later one is
-        raise self.failure from None
+        raise self.failing(problem) from None
+
+    def failing(self, problem: str) -> RecordingError:
+        """The first such error, since after one stale call every later one is."""
+        self.failure = self.failure or RecordingError(self._message(problem))
+        return self.failure
 
     def _message(self, problem: str) -> str:
         return f"the recording {self.subject.label} {problem}. {RENEW}"
+
+
+@dataclass(frozen=True)
+class _Reading(Archive):
+    replayer: Replayer
+    model: Proxy
+    chain: str | None = None  # the place in the script to which it is pinned
+
+    @property
+    def is_transcript(self) -> bool:  # type: ignore[override]
+        return not self.replayer.has_archive
+
+    def pinned(self) -> Archive:
+        return replace(self, chain=self.replayer.script.chain)
+
+    def kept(self, label: Any) -> Any:
+        return self.replayer.kept(self.replayer.script.aside((label, self.model), self.chain))
+
+    def recall(self, label: Any, ask: Callable[[], T], redact: Callable[[T], T] | None = None) -> T:
+        try:
+            value: T = self.kept(label)
+        except Unavailable:
+            return ask()  # a transcript may have the very question
+        return value
+
+    def asking(self) -> AbstractContextManager[None]:
+        if self.is_transcript:
+            return nullcontext()
+        return in_any_order(self.replayer.script.aside(("asking", self.model), self.chain))
+
+    def stale(self, why: str) -> RecordingError:
+        return self.replayer.failing(f"is stale: {why}")
 
 
 def _narrowed(table: Mapping[str, str], path: str, value: Any) -> Any:

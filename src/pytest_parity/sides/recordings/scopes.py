@@ -7,12 +7,14 @@ raises `Unavailable`, and the check does without:
 - An *extra* is a further run, such as the one in float64. A check puts each new one in `extra`.
 - A *question* changes nothing in the reference: its precision, an attribute that a check reads, or
   what one of our `py:` functions says of it. It is answered from wherever the recording has it.
+- Whatever depends on the candidate is asked `off_the_record`. Of that, a check may keep what it
+  chooses in the recording's `Archive`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +29,7 @@ class RecordingError(UsageError):
 
 
 class Unavailable(Exception):
-    """The recording lacks an extra or an answer, so the check does without it."""
+    """A recording lacks a run or an answer, so the check does without it."""
 
 
 class Unanswered(Unavailable, RecordingError):
@@ -39,6 +41,7 @@ class Extra:
     label: Any  # plain data that says which rerun this is; None for what is never recorded
     largest: int | None = None  # gradients with more elements are not kept
     chain: str | None = None
+    is_ordered: bool = True  # each of its calls may change the reference, and so the next one
 
 
 EXTRA: ContextVar[Extra | None] = ContextVar("extra", default=None)
@@ -67,6 +70,16 @@ def off_the_record() -> Iterator[None]:
         yield
 
 
+def is_off_the_record() -> bool:
+    scope = EXTRA.get()
+    return scope is not None and scope.label is None
+
+
+def in_any_order(chain: str) -> AbstractContextManager[None]:
+    """Each request is recorded by what it asks, under this key, even from off the record."""
+    return _setting(EXTRA, Extra("in any order", chain=chain, is_ordered=False))
+
+
 def on_the_record() -> AbstractContextManager[None]:
     return _setting(EXTRA, None)
 
@@ -83,6 +96,9 @@ def if_recorded() -> AbstractContextManager[None]:
 
 def following_up() -> AbstractContextManager[None]:
     """For questions that depend on the candidate. They are not recorded, but once they were."""
+    scope = EXTRA.get()
+    if scope is not None and not scope.is_ordered:  # where no later key depends on them
+        return nullcontext()
     return off_the_record() if REHEARSING.get() else if_recorded()
 
 

@@ -17,7 +17,8 @@ from .scopes import EXTRA
 # The answers to these may depend on every earlier one, since a model may keep state.
 ACTS = ("call", "gradients", "setattr", "write", stored("perturbed"), "rounded", "seeded")
 # A check asks for these whenever it needs them, so a key must not depend on when that is.
-FACTS = ("precision", "layers", "read", "fingerprints")
+FACTS = ("precision", "layers", "read", "fingerprints", "config")
+RUNS = ("call", "gradients")
 CONTEXTS = ("enter", "intercept", "exit")
 ROOT = "root"
 CHANGES = "+changes"  # after the key of a call: what it did to its arguments
@@ -77,7 +78,7 @@ class Script:
                 self._earlier.append(self.chain)
                 self.chain = key
                 self.calls.append(call_text(operation, args, path))
-            else:
+            elif extra.is_ordered:
                 extra.chain = key
         return key
 
@@ -89,31 +90,36 @@ class Script:
         for chain in (*reversed(self._earlier), *others):
             yield digest(chain, operation, asked)
 
-    def aside(self, label: Any) -> str:
-        """The key of something that a check stores for itself, at this place."""
-        return digest(self.chain, "aside", self.describe(label))
+    def aside(self, label: Any, chain: str | None) -> str:
+        """The key of something that a check stores for itself: at that place, or else at this."""
+        return digest(self.chain if chain is None else chain, "aside", self.describe(label))
 
 
 def call_text(operation: str, args: tuple[Any, ...], path: str) -> str:
     """A request as the test wrote it, near enough."""
-    if operation not in ("call", "gradients"):
-        kind = kind_of_request(operation, args)
-        named = f"{remote_of(args[0]).path}, " if isinstance(args[0], Proxy) else ""
-        rest = args[2] if operation in ("model", "enter") else args[1:]
-        return path or f"{kind}({named}{', '.join(map(_brief, rest))})"
-    given, named_values = args[-3:-1]
-    parts = [*map(_brief, given), *(f"{k}={_brief(v)}" for k, v in named_values.items())]
-    listed = ", ".join(parts[:ARGUMENTS_SHOWN] + ["..."] * (len(parts) > ARGUMENTS_SHOWN))
-    start = "the gradients of " * (operation == "gradients")
-    return f"{start}{remote_of(args[0]).path}({listed})"
+    if operation in RUNS:
+        call = f"{remote_of(args[0]).path}({_arguments(*args[-3:-1])})"
+        return f"the gradients of {call}" if operation == "gradients" else call
+    if path:
+        return path
+    subject = f"{remote_of(args[0]).path}, " if isinstance(args[0], Proxy) else ""
+    rest = args[2] if operation in ("model", "enter") else args[1:]
+    return f"{kind_of_request(operation, args)}({subject}{', '.join(map(_brief, rest))})"
+
+
+def _arguments(args: Iterable[Any], kwargs: dict[str, Any]) -> str:
+    parts = [*map(_brief, args), *(f"{name}={_brief(value)}" for name, value in kwargs.items())]
+    if len(parts) > ARGUMENTS_SHOWN:
+        parts = [*parts[:ARGUMENTS_SHOWN], "..."]
+    return ", ".join(parts)
 
 
 def _brief(value: Any) -> str:
     if backends.is_tensor(value):
         tensor = backends.export(value)
         return f"{tensor.dtype}{list(tensor.shape)}"
-    plain = value is None or type(value) in (bool, int, float) or type(value) is str
-    return repr(value) if plain and len(repr(value)) < 40 else type(value).__name__
+    is_plain = value is None or type(value) in (bool, int, float, str)
+    return repr(value) if is_plain and len(repr(value)) < 40 else type(value).__name__
 
 
 def encode(value: Any, other: Any, *, holds: bool = False) -> tuple[Any, list[Any]]:
