@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -35,101 +37,174 @@ def config_of(model: Model) -> dict[str, Any]:
 
 
 def clues_from(reference: Side, candidate: Side, given: Given) -> Clues:
-    sides = reference, candidate
-    configs = [config_of(side.models[0]) for side in sides]
-    layers = [side.models[0].layers() for side in sides]
-    ref, cand = (
-        {length.value: length for length in lengths_named(*each)} for each in zip(configs, layers)
-    )
-    tables = [_tables(side, own, given) for side, own in zip(sides, layers)]
-    vocabularies = {
-        field: _vocabulary(field, given, sides, [each.get(field) for each in tables], configs)
-        for field in given.having(*IDS)
-    }
-    parameters = size_of(w for layer in layers[0] for w in layer.weights if not w.tied_to)
-    lengths = sorted({**cand, **ref}.values(), key=lambda length: length.value)
-    names = {each.name for each in ref.values()} & {each.name for each in cand.values()}
-    lone = (each for each in lengths if each.value in ref.keys() ^ cand.keys())
-    disputed = {each.value for each in lone if each.window or each.name in names}
-    return Clues(vocabularies, lengths, disputed, parameters)
+    ref, cand = _describe(reference, given), _describe(candidate, given)
+    vocabularies = {field: _vocabulary(field, given, ref, cand) for field in given.having(*IDS)}
+    by_value = {**cand.lengths, **ref.lengths}
+    lengths = [by_value[value] for value in sorted(by_value)]
+    disputed = _disputed(ref.lengths, cand.lengths)
+    return Clues(vocabularies, lengths, disputed, _count_parameters(ref.layers))
+
+
+@dataclass(frozen=True)
+class _Description:
+    """What one side shows of itself."""
+
+    side: Side
+    config: dict[str, Any]
+    layers: list[Layer]
+    lengths: dict[int, Length]  # by their values
+    tables: dict[Field, Layer]  # the embedding of each input of ids
+
+
+def _describe(side: Side, given: Given) -> _Description:
+    model = side.models[0]
+    config, layers = config_of(model), model.layers()
+    lengths = {length.value: length for length in lengths_named(config, layers)}
+    return _Description(side, config, layers, lengths, _tables(side, layers, given))
+
+
+def _count_parameters(layers: list[Layer]) -> int:
+    weights = chain.from_iterable(layer.weights for layer in layers)
+    return size_of(weight for weight in weights if not weight.tied_to)
+
+
+def _disputed(ref: dict[int, Length], cand: dict[int, Length]) -> set[int]:
+    """A window that only one side has, or the values of a setting on which they disagree."""
+    ref_names = {length.name for length in ref.values()}
+    shared_names = {length.name for length in cand.values() if length.name in ref_names}
+    by_value = {**cand, **ref}
+    one_sided = [by_value[value] for value in ref.keys() ^ cand.keys()]
+    return {length.value for length in one_sided if length.window or length.name in shared_names}
 
 
 def _tables(side: Side, layers: list[Layer], given: Given) -> dict[Field, Layer]:
     """The embedding in which a run first looks up each input's ids."""
-    tables = {
-        layer.path: layer
-        for layer in layers
-        if layer.kind == "embedding" or "embed" in layer.type.lower()
-        if layer.weights and is_matrix(layer.weights[0]) and not layer.weights[0].shape[2:]
-        if "position" not in layer.type.lower()  # some are given the ids, to count them
-    }
-    found: dict[Field, Layer] = {}
+    embeddings = {layer.path: layer for layer in layers if _is_table_of_ids(layer)}
     fields = given.having(*IDS)
+    tables: dict[Field, Layer] = {}
 
     def watch(event: Event) -> None:
-        if event.edge == "in" and event.layer in tables:
-            for tensor in event.tensors.values():
-                ids = set(tensor.data.flat) if kind_of(tensor.dtype) == "integer" else set()
-                for field in (field for field in fields if set(field.values.flat) == ids):
-                    found.setdefault(field, tables[event.layer])
+        if event.edge == "in" and event.layer in embeddings:
+            for field in _with_same_ids(fields, event.tensors.values()):
+                tables.setdefault(field, embeddings[event.layer])
 
-    if fields and tables and Capability.OBSERVE in side.can:
+    if fields and embeddings and Capability.OBSERVE in side.can:
         with suppress(RunError):
-            side.run(RunSpec("to see where it looks up its ids"), watch, reading=set(tables))
-    return found
+            side.run(RunSpec("to see where it looks up its ids"), watch, reading=set(embeddings))
+    return tables
 
 
-def _vocabulary(
-    field: Field,
-    given: Given,
-    sides: tuple[Side, Side],
-    tables: list[Layer | None],
-    configs: list[dict[str, Any]],
-) -> Vocabulary:
-    def named(*names: str) -> list[int]:
-        settings = [*(table.settings for table in tables if table), *configs]
-        found = (each.get(name) for each in settings for name in names)
-        return [value for value in found if type(value) is int and value >= 0]
+def _is_table_of_ids(layer: Layer) -> bool:
+    type_name = layer.type.lower()
+    if layer.kind != "embedding" and "embed" not in type_name:
+        return False
+    if "position" in type_name:  # some are given the ids, to count them
+        return False
+    if not layer.weights:
+        return False
+    table = layer.weights[0]
+    return is_matrix(table) and len(table.shape) <= 2
 
-    sizes = [table.weights[0].shape[0] for table in tables if table] + named("vocab_size")
-    size = max([*sizes[:1], int(field.values.max()) + 1])
-    padded = (axis.real for axis in given.axes if axis.main is field and axis.real is not None)
-    pads = [int(field.values[~real][0]) for real in padded] + named("padding_idx", "pad_token_id")
-    pads += [0] * any(table and table.settings.get("mask_zero") for table in tables)
-    differing: tuple[int, ...] = ()
-    if tables[0] and tables[1] and all(Capability.WEIGHTS in side.can for side in sides):
-        with suppress(Offloaded):
-            names = tables[0].weights[0].name, tables[1].weights[0].name
-            ref, cand = (side.models[0].read(name) for side, name in zip(sides, names))
-            rows = _differing_rows(ref, cand, np.unique(field.values))
-            differing = tuple(row for row in rows if row not in pads[:1])
-    ends = named("eos_token_id", "sep_token_id")
-    special = named(*{name for each in configs for name in each if name.endswith("_token_id")})
+
+def _with_same_ids(fields: list[Field], tensors: Iterable[Tensor]) -> Iterator[Field]:
+    for tensor in tensors:
+        if kind_of(tensor.dtype) == "integer":
+            ids = set(tensor.data.flat)
+            yield from (field for field in fields if set(field.values.flat) == ids)
+
+
+def _vocabulary(field: Field, given: Given, ref: _Description, cand: _Description) -> Vocabulary:
+    tables = [side.tables[field] for side in (ref, cand) if field in side.tables]
+    configs = [ref.config, cand.config]
+    settings = [*(table.settings for table in tables), *configs]
+    size = _vocabulary_size(field, tables, settings)
+    pads = [*_given_pads(field, given), *_declared_pads(tables, settings)]
+    ends = _whole_numbers(settings, ["eos_token_id", "sep_token_id"])
+
+    names = {name for name in chain(*configs) if name.endswith("_token_id")}
+    special = {token for token in _whole_numbers(settings, names) if token < size}
     # The padding's id is a real token only where it is the end's as well.
-    special = sorted(
-        {each for each in special if each < size and (each in ends or each not in pads)}
+    special -= set(pads) - set(ends)
+
+    likeliest_pad = pads[:1]
+    differing = [token for token in _differing_ids(field, ref, cand) if token not in likeliest_pad]
+    return Vocabulary(
+        size,
+        pads=tuple(token for token in likeliest_pad if token < size),
+        ends=tuple(ends),
+        special=tuple(sorted(special)),
+        differing=tuple(differing),
     )
-    pads = [each for each in pads[:1] if each < size]
-    return Vocabulary(size, tuple(pads), tuple(ends), tuple(special), differing)
 
 
-def _differing_rows(ref: Tensor, cand: Tensor, known: Array) -> list[int]:
-    """Beyond rounding, and a scale that one side has folded into its table."""
-    rows = min(ref.shape[0], cand.shape[0])
-    if ref.shape[1:] != cand.shape[1:] or "float" not in cand.dtype or known.max() >= rows:
+def _whole_numbers(settings: list[dict[str, Any]], names: Iterable[str]) -> list[int]:
+    """The values of these settings, but for a None, a list or a -1."""
+    values = (table.get(name) for table, name in product(settings, names))
+    return [value for value in values if type(value) is int and value >= 0]
+
+
+def _vocabulary_size(field: Field, tables: list[Layer], settings: list[dict[str, Any]]) -> int:
+    declared = [table.weights[0].shape[0] for table in tables]
+    declared += _whole_numbers(settings, ["vocab_size"])
+    at_least = int(field.values.max()) + 1
+    return max(declared[0], at_least) if declared else at_least
+
+
+def _given_pads(field: Field, given: Given) -> Iterator[int]:
+    """The id with which the given input is padded, if it is."""
+    for axis in given.axes:
+        if axis.main is field and axis.real is not None:
+            yield int(field.values[~axis.real][0])
+
+
+def _declared_pads(tables: list[Layer], settings: list[dict[str, Any]]) -> Iterator[int]:
+    yield from _whole_numbers(settings, ["padding_idx", "pad_token_id"])
+    if any(table.settings.get("mask_zero") for table in tables):  # Keras's way to say so
+        yield 0
+
+
+def _differing_ids(field: Field, ref: _Description, cand: _Description) -> list[int]:
+    """Those whose embeddings differ, if both sides' tables can be read."""
+    for model in (ref, cand):
+        if field not in model.tables or Capability.WEIGHTS not in model.side.can:
+            return []
+    try:
+        ref_table, cand_table = _read_table(ref, field), _read_table(cand, field)
+    except Offloaded:
         return []
+    return _differing_rows(ref_table, cand_table, np.unique(field.values))
 
-    def read(index: Any) -> list[Array]:
-        return [Tensor(t.data[index], t.dtype).values().astype(np.float32) for t in (ref, cand)]
 
-    first, second = read(known)
-    scale = float((first * second).sum(dtype=float) / ((first * first).sum(dtype=float) or 1))
-    errors = []
+def _read_table(model: _Description, field: Field) -> Tensor:
+    return model.side.models[0].read(model.tables[field].weights[0].name)
+
+
+def _differing_rows(ref: Tensor, cand: Tensor, given_ids: Array) -> list[int]:
+    """Beyond rounding, and a scale that one side has folded into its table. The worst first."""
+    rows = min(ref.shape[0], cand.shape[0])
+    if ref.shape[1:] != cand.shape[1:] or "float" not in cand.dtype or given_ids.max() >= rows:
+        return []
+    scale = _best_scale(_rows_of(ref, given_ids), _rows_of(cand, given_ids))
+    blocks = []
     for start in range(0, rows, ROWS_AT_ONCE):
-        a, b = read(slice(start, min(start + ROWS_AT_ONCE, rows)))
-        size = np.maximum(np.abs(a * scale).max(axis=1), np.abs(b).max(axis=1))
-        errors.append(np.abs(a * scale - b).max(axis=1) / np.where(size > 0, size, 1))
-    error = np.nan_to_num(np.concatenate(errors), nan=np.inf)
-    worst = np.argsort(-error, kind="stable")[:MAX_DIFFERING]
+        block = slice(start, min(start + ROWS_AT_ONCE, rows))
+        blocks.append(_error_by_row(_rows_of(ref, block) * scale, _rows_of(cand, block)))
+    errors = np.nan_to_num(np.concatenate(blocks), nan=np.inf)
+    worst = np.argsort(-errors, kind="stable")[:MAX_DIFFERING]
     limit = FACTOR * roundoff(coarsest(ref.dtype, cand.dtype, "float32"))
-    return [int(row) for row in worst if error[row] > limit]
+    return [int(row) for row in worst if errors[row] > limit]
+
+
+def _rows_of(table: Tensor, index: Array | slice) -> Array:
+    return Tensor(table.data[index], table.dtype).values().astype(np.float32)
+
+
+def _best_scale(ref: Array, cand: Array) -> float:
+    """The factor that brings `ref` closest to `cand`, by least squares."""
+    squares = (ref * ref).sum(dtype=float)
+    return float((ref * cand).sum(dtype=float) / (squares or 1))
+
+
+def _error_by_row(ref: Array, cand: Array) -> Array:
+    size = np.maximum(np.abs(ref).max(axis=1), np.abs(cand).max(axis=1))
+    return np.asarray(np.abs(ref - cand).max(axis=1) / np.where(size > 0, size, 1))

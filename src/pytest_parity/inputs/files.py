@@ -86,9 +86,11 @@ def _array(name: str, value: Any) -> Array:
 def as_npz(inputs: Mapping[str, Any]) -> bytes:
     """With a place for a seal, in the archive's comment."""
     content = io.BytesIO()
-    if texts := [name for name, value in inputs.items() if not backends.is_tensor(value)]:
-        raise UsageError(f"--save-inputs: {texts[0]} is text; give it to --inputs in a .txt file")
-    arrays: Any = {name: backends.export(value).values() for name, value in inputs.items()}
+    arrays: dict[str, Any] = {}
+    for name, value in inputs.items():
+        if not backends.is_tensor(value):
+            raise UsageError(f"--save-inputs: {name} is text; give it to --inputs in a .txt file")
+        arrays[name] = backends.export(value).values()
     np.savez(content, **arrays)
     with zipfile.ZipFile(content, "a") as archive:
         archive.comment = SEAL.encode()

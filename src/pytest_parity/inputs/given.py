@@ -21,11 +21,11 @@ def in_right_kinds(inputs: Mapping[str, Any], sides: Sequence[Sequence[Slot]]) -
     """A framework's own tensors stay as they are, since their dtype was chosen in code."""
     arrays = {name: value for name, value in inputs.items() if _is_numbers(value)}
     takers = [_takers(arrays, slots) for slots in sides]
-    converted = {
-        name: _in_kind(name, array, [slots[name] for slots in takers if name in slots])
-        for name, array in arrays.items()
-    }
-    return {**inputs, **converted}
+    converted = dict(inputs)
+    for name, array in arrays.items():
+        slots = [by_name[name] for by_name in takers if name in by_name]
+        converted[name] = _in_kind(name, array, slots)
+    return converted
 
 
 def _is_numbers(value: Any) -> bool:
@@ -49,19 +49,32 @@ def _in_kind(name: str, array: Array, takers: list[Slot]) -> Array:
     # With no shape, a slot's dtype is only a default. With fewer axes than the array it describes
     # another use, as where a mask of ones and zeros may also be four axes of floats.
     declared = [slot for slot in takers if slot.shape and array.ndim <= len(slot.shape)]
-    kinds = {kind_of(slot.dtype) for slot in declared}
     names = [name, *(slot.name for slot in takers)]
-    named_ids = any(map(_NAME_OF_IDS.fullmatch, names))
+    if any(map(_NAME_OF_IDS.fullmatch, names)):
+        return _as_ids(name, array, declared)
+    if array.dtype.kind == "f":
+        # Floats that are not whole may be meant so, as a timestep of 0.5 or a soft mask is.
+        return _integers_if_whole(array) if _kinds(declared) == {"integer"} else array
+    takes_floats = _kinds(declared) == {"float"} and all(_may_fit(array, slot) for slot in declared)
+    return array.astype(np.float32) if takes_floats else array
+
+
+def _as_ids(name: str, array: Array, declared: list[Slot]) -> Array:
+    """A graph may take its ids as floats. It is given them so, whichever kind they have here."""
     if array.dtype.kind != "f":
-        takes_floats = kinds == {"float"} and all(_may_fit(array, slot) for slot in declared)
-        return array.astype(np.float32) if takes_floats and not named_ids else array
-    # A graph may take its ids as floats. It is given them so, whichever kind they have here.
-    if named_ids and "integer" in kinds:
+        return array
+    if "integer" in _kinds(declared):
         _require_ids(name, array)
         return array.astype(np.int64)
-    takes_integers = kinds == {"integer"} or (named_ids and not kinds)
-    # Others may be meant as floats, as a timestep of 0.5 or a soft mask is.
-    return array.astype(np.int64) if takes_integers and _is_whole(array).all() else array
+    return array if declared else _integers_if_whole(array)
+
+
+def _kinds(slots: list[Slot]) -> set[str]:
+    return {kind_of(slot.dtype) for slot in slots}
+
+
+def _integers_if_whole(array: Array) -> Array:
+    return array.astype(np.int64) if _is_whole(array).all() else array
 
 
 def _may_fit(array: Array, slot: Slot) -> bool:
@@ -76,9 +89,9 @@ def _is_whole(array: Array) -> Array:
 
 
 def _require_ids(name: str, array: Array) -> None:
-    others = array[~_is_whole(array)]
-    if others.size:
+    not_whole = array[~_is_whole(array)]
+    if not_whole.size:
         raise UsageError(
-            f"the input {name!r} holds {others[0]}, but the models take ids there; write them "
+            f"the input {name!r} holds {not_whole[0]}, but the models take ids there; write them "
             "as integers"
         )

@@ -9,10 +9,11 @@ from ..core.trees import leaves, map_leaves
 from ..sides.side import Inputs
 
 MAX_ELEMENTS = 80
-WHERE = "the input is in check.inputs, and its mask in check.mask"
 
 
-class _Code(str):
+class _Verbatim(str):
+    """Text that the `repr` of its container shows with no quotes."""
+
     def __repr__(self) -> str:
         return str(self)
 
@@ -20,16 +21,25 @@ class _Code(str):
 def as_arguments(inputs: Inputs, mask: Any) -> str:
     """A small input of integers in full. Each side is given arrays in its own framework."""
     given = inputs.as_given()
-    values = [each for each in leaves((given, mask)).values() if each is not None]
-    tensors = [backends.export(each) for each in values if backends.is_tensor(each)]
-    plain = len(tensors) == len(values) and not any("float" in each.dtype for each in tensors)
-    if not plain or sum(each.size for each in tensors) > MAX_ELEMENTS:
-        return WHERE if mask is not None else WHERE.partition(",")[0]
+    if not _can_be_written_out((given, mask)):
+        where = "the input is in check.inputs"
+        return where if mask is None else f"{where}, and its mask in check.mask"
+    arguments = f"inputs={map_leaves(_as_code, given)!r}"
+    if mask is not None:
+        arguments += f", mask={map_leaves(_as_code, mask)!r}"
+    return f"to keep it as a test, give bisect {arguments}"
 
-    def code(path: str, value: Any) -> _Code:
-        tensor = backends.export(value)
-        dtype = "" if tensor.dtype == "int64" else f", {tensor.dtype!r}"
-        return _Code(f"np.array({tensor.values().astype(int).tolist()}{dtype})")
 
-    masked = "" if mask is None else f", mask={map_leaves(code, mask)!r}"
-    return f"to keep it as a test, give bisect inputs={map_leaves(code, given)!r}{masked}"
+def _can_be_written_out(tree: Any) -> bool:
+    values = [leaf for leaf in leaves(tree).values() if leaf is not None]
+    if not all(map(backends.is_tensor, values)):
+        return False
+    tensors = [backends.export(value) for value in values]
+    has_floats = any("float" in tensor.dtype for tensor in tensors)
+    return not has_floats and sum(tensor.size for tensor in tensors) <= MAX_ELEMENTS
+
+
+def _as_code(path: str, value: Any) -> _Verbatim:
+    tensor = backends.export(value)
+    dtype = "" if tensor.dtype == "int64" else f", {tensor.dtype!r}"
+    return _Verbatim(f"np.array({tensor.values().astype(int).tolist()}{dtype})")

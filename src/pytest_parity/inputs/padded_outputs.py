@@ -16,25 +16,42 @@ def real_positions(shapes: Shapes, real: Array, other: Shapes | None) -> dict[st
 
     `other` has the outputs' shapes for as many rows of another length, if the model takes one.
     """
-    rows, length = real.shape
+    at_another_length = other or {}
     masks = {}
     for path, shape in shapes.items():
-        unlike = (other or {}).get(path, ())
-        if len(unlike) == len(shape):
-            along = [axis for axis, size in enumerate(shape) if size != unlike[axis]]
-        else:
-            first = int(shape[:1] == (rows,))
-            along = [axis for axis, size in enumerate(shape) if size == length and axis >= first][
-                :1
-            ]
-        batch = next((a for a, size in enumerate(shape) if size == rows and a not in along), None)
-        if batch is None or not along:
-            continue
-        mask = np.ones(shape[: max(batch, *along) + 1], bool)
-        for axis in along:
-            np.moveaxis(mask, (batch, axis), (-2, -1))[...] &= _frames(real, shape[axis])
-        masks[path] = mask
+        position_axes = _position_axes(shape, at_another_length.get(path, ()), real)
+        batch_axis = _batch_axis(shape, len(real), position_axes)
+        if position_axes and batch_axis is not None:
+            masks[path] = _mask(shape, batch_axis, position_axes, real)
     return masks
+
+
+def _position_axes(
+    shape: tuple[int, ...], at_another_length: tuple[int, ...], real: Array
+) -> list[int]:
+    """Those that change with the input's length, or else the first one that is as long."""
+    if len(at_another_length) == len(shape):
+        return [axis for axis, size in enumerate(shape) if size != at_another_length[axis]]
+    rows, length = real.shape
+    first = 1 if shape[:1] == (rows,) else 0
+    as_long = [axis for axis in range(first, len(shape)) if shape[axis] == length]
+    return as_long[:1]
+
+
+def _batch_axis(shape: tuple[int, ...], rows: int, position_axes: list[int]) -> int | None:
+    for axis, size in enumerate(shape):
+        if size == rows and axis not in position_axes:
+            return axis
+    return None
+
+
+def _mask(shape: tuple[int, ...], batch_axis: int, position_axes: list[int], real: Array) -> Array:
+    last_axis = max(batch_axis, *position_axes)
+    mask = np.ones(shape[: last_axis + 1], bool)
+    for axis in position_axes:
+        by_row_and_position = np.moveaxis(mask, (batch_axis, axis), (-2, -1))
+        by_row_and_position &= _frames(real, shape[axis])
+    return mask
 
 
 def _frames(real: Array, frames: int) -> Array:
@@ -44,4 +61,5 @@ def _frames(real: Array, frames: int) -> Array:
         return real
     counts = np.where(real.all(axis=1), frames, real.sum(axis=1) * frames // length - 1)
     kept = np.arange(frames) < counts[:, None]
-    return np.where(real[:, :1], kept, kept[:, ::-1])
+    starts_real = real[:, :1]  # or else the row is padded on the left
+    return np.where(starts_real, kept, kept[:, ::-1])

@@ -15,6 +15,7 @@ TEXTS = (
     "Could you open the window, please? It's been far too warm in here since Tuesday, and the "
     "plants on the second shelf are starting to look rather sorry for themselves.",
 )
+PROMPT = "The morning train left the station at 6:40"
 # "Thank you very much", as eSpeak NG says it: mono, 16 kHz, 16 bits.
 SPEECH = Path(__file__).with_name("speech.wav")
 SHAPES = 12

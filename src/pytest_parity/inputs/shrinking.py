@@ -24,47 +24,68 @@ class Shrinker:
         self._given, self._clues, self._differs = given, clues, differs
 
     def run(self) -> None:
-        while next(filter(self._keep, self._simpler(self.smallest)), None):
-            pass
+        while simpler := self._simpler_that_differs():
+            self.smallest = simpler
         for axis in self._given.axes:
-            sized = axis in dict(self.smallest.sizes) or self.smallest == Variation()
-            if sized and axis.main.role != "image" and not self.boundary:
+            if self._may_shorten(axis) and not self.boundary:
                 self._shorten(axis)
 
-    def _keep(self, variation: Variation) -> bool:
-        if self._differs(variation):
-            self.smallest = variation
-        return self.smallest is variation
+    def _simpler_that_differs(self) -> Variation | None:
+        return next(filter(self._differs, _simpler(self.smallest)), None)
 
-    def _simpler(self, now: Variation) -> Iterator[Variation]:
-        if now.padding:
-            yield replace(now, padding=None)
-            if now.sizes:
-                yield replace(now, sizes=())
-            if now.padding.amount is None:
-                yield replace(now, rows=2, padding=replace(now.padding, amount=1))
-        for rows in range(2 if now.padding else 1, min(now.rows, 3)):
-            yield replace(now, rows=rows)
-        for field, ids in now.ids:
-            for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]) if len(ids) > 1 else ():
-                yield replace(now, ids=((field, half),))
-        for size in now.sizes if len(now.sizes) > 1 else ():
-            yield replace(now, sizes=(size,))
+    def _may_shorten(self, axis: Axis) -> bool:
+        """The axis was resized, or there is nothing else left to take out."""
+        if axis.main.role == "image":
+            return False
+        return axis in dict(self.smallest.sizes) or self.smallest == Variation()
 
     def _shorten(self, axis: Axis) -> None:
-        """By halving, after the lengths that the models name."""
+        """Closes in on the first length that differs."""
         start = self.smallest
         bad = start.size(axis)
         good = axis.size if bad > axis.size else TELLING
         if bad <= good or self._differs(start.resized(axis, good)) is not False:
             return
-        named = [each.value + step for each in self._clues.lengths for step in (0, 1, -1)]
         while bad - good > 1:
+            # This stands if the work ends early.
             self.boundary = f"agrees at {count(good, axis.unit)}, differs at {bad:,}"
-            size = next((each for each in named if good < each < bad), (good + bad) // 2)
-            verdict = self._differs(start.resized(axis, size))
-            if verdict is None:
+            size = self._size_between(good, bad)
+            differs = self._differs(start.resized(axis, size))
+            if differs is None:
                 return
-            good, bad = (good, size) if verdict else (size, bad)
+            if differs:
+                bad = size
+            else:
+                good = size
             self.smallest = start.resized(axis, bad)
         self.boundary = f"agrees up to {count(good, axis.unit)}, differs from {bad:,}"
+
+    def _size_between(self, good: int, bad: int) -> int:
+        """At or beside a length that the models name, such as a window, or else halfway."""
+        for length in self._clues.lengths:
+            for size in (length.value, length.value + 1, length.value - 1):
+                if good < size < bad:
+                    return size
+        return (good + bad) // 2
+
+
+def _simpler(variation: Variation) -> Iterator[Variation]:
+    """Each with one thing less."""
+    padding = variation.padding
+    if padding:
+        yield replace(variation, padding=None)
+        if variation.sizes:
+            yield replace(variation, sizes=())
+        if padding.amount is None:
+            yield replace(variation, rows=2, padding=replace(padding, amount=1))
+    fewest_rows = 2 if padding else 1  # the first row is never padded
+    for rows in range(fewest_rows, min(variation.rows, 3)):
+        yield replace(variation, rows=rows)
+    for field, ids in variation.ids:
+        if len(ids) > 1:
+            middle = len(ids) // 2
+            yield replace(variation, ids=((field, ids[:middle]),))
+            yield replace(variation, ids=((field, ids[middle:]),))
+    if len(variation.sizes) > 1:
+        for size in variation.sizes:
+            yield replace(variation, sizes=(size,))

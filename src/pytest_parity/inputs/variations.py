@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Literal
@@ -21,7 +21,16 @@ from .fields import COMPANIONS, FLOATS, IDS, Axis, Field, Given
 FIRST_PLAIN_ID = 4
 # The share of a padded batch's rows that is real, in turn.
 REAL_SHARES = (1, 2 / 3, 1 / 4)
+# The gain of every other row of an uneven batch.
 QUIET = 1e-5
+# Each new row of floats has this much less gain than the one before, so that no two are alike.
+FADE = 0.8
+
+
+def plain_ids(size: int, reserved: Sequence[int]) -> Array:
+    """The ids of a vocabulary that are no special tokens. A tiny one is taken to have none."""
+    lowest = FIRST_PLAIN_ID if size > 2 * FIRST_PLAIN_ID else 0
+    return np.setdiff1d(np.arange(lowest, size), reserved)
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,15 @@ class Padding:
     side: Literal["right", "left"]
     filler: int
     amount: int | None = None  # of the second row alone; by default, much of all but the first
+
+    def __str__(self) -> str:
+        role = self.axis.main.role
+        text = f"padded on the {self.side}"
+        if self.amount:
+            text += f" by {self.amount}"
+        if role in IDS:
+            text += f" with id {self.filler}"
+        return f"its target {text}" if role == "target" else text
 
 
 @dataclass(frozen=True)
@@ -84,23 +102,38 @@ class Variation:
         return real[:, ::-1] if self.padding.side == "left" else real
 
     def __str__(self) -> str:
-        parts = [count(self.rows, "row")] * (self.rows not in (1, self.given_rows))
-        parts += [f"{count(size, axis.unit)} {axis.label}".strip() for axis, size in self.sizes]
+        changes = [*self._changes_of_shape(), *self._changes_of_values()]
+        text = ", ".join(changes) or count(self.rows, "row")
+        return f"{text} ({self.why})" if self.why else text
+
+    def _changes_of_shape(self) -> Iterator[str]:
+        if self.rows not in (1, self.given_rows):
+            yield count(self.rows, "row")
+        for axis, size in self.sizes:
+            yield f"{count(size, axis.unit)} {axis.label}".strip()
         if self.padding:
-            by = f" by {self.padding.amount}" * bool(self.padding.amount)
-            filler = f" with id {self.padding.filler}" * (self.padding.axis.main.role in IDS)
-            which = "its target " * (self.padding.axis.main.role == "target")
-            parts.append(f"{which}padded on the {self.padding.side}{by}{filler}")
-        parts += ["other values"] * bool(self.draw) + ["two segments"] * self.segments
+            yield str(self.padding)
+
+    def _changes_of_values(self) -> Iterator[str]:
+        if self.draw:
+            yield "other values"
+        if self.segments:
+            yield "two segments"
         for _, ids in self.ids:
-            parts.append(f"the id{'s' * (len(ids) > 1)} {listed(list(map(str, ids)), 3)}")
-        parts += [f"its values times {Fraction(self.scale)}" if self.scale else "all zeros"] * (
-            self.scale != 1
-        )
-        parts += ["zeros in its second half"] * self.silent + ["one far quieter"] * self.uneven
-        parts += [f"its lone numbers times {self.numbers:g}"] * (self.numbers != 1)
-        parts += [f"its values moved by {self.shift:.2g}"] * bool(self.shift)
-        return (", ".join(parts) or count(self.rows, "row")) + f" ({self.why})" * bool(self.why)
+            noun = "ids" if len(ids) > 1 else "id"
+            yield f"the {noun} {listed(list(map(str, ids)), 3)}"
+        if self.scale == 0:
+            yield "all zeros"
+        elif self.scale != 1:
+            yield f"its values times {Fraction(self.scale)}"
+        if self.silent:
+            yield "zeros in its second half"
+        if self.uneven:
+            yield "one far quieter"
+        if self.numbers != 1:
+            yield f"its lone numbers times {self.numbers:g}"
+        if self.shift:
+            yield f"its values moved by {self.shift:.2g}"
 
 
 @dataclass(frozen=True)
@@ -112,103 +145,149 @@ class Maker:
     seed: int = 0
 
     def inputs(self, variation: Variation) -> Inputs:
-        fields = {each.path: each for each in self.given.fields}
+        fields = {field.path: field for field in self.given.fields}
         made: dict[int, Any] = {}  # one tensor given twice stays one
 
         def remake(path: str, value: Any) -> Any:
             adapter = backends.of_tensor(value)
             if adapter and path in fields and id(value) not in made:
-                values = np.array(self._values(fields[path], variation), order="C")
-                tensor = Tensor.of(values.astype(fields[path].values.dtype), fields[path].dtype)
-                made[id(value)] = adapter.adopt(tensor, value)
+                made[id(value)] = adapter.adopt(self._tensor(fields[path], variation), value)
             return made.get(id(value), value)
 
         return Inputs(*map_leaves(remake, (self.given.inputs.args, self.given.inputs.kwargs)))
 
-    def _values(self, field: Field, variation: Variation) -> Array:
-        if not self.given.is_batched(field):
-            return self._row(field, variation, None)
-        return np.stack([self._row(field, variation, row) for row in range(variation.rows)])
+    def _tensor(self, field: Field, variation: Variation) -> Tensor:
+        if self.given.is_batched(field):
+            rows = [_RowMaker(self, field, variation, row).make() for row in range(variation.rows)]
+            values = np.stack(rows)
+        else:
+            values = _RowMaker(self, field, variation, 0).make()
+        return Tensor.of(np.array(values, field.values.dtype, order="C"), field.dtype)
 
-    def _row(self, field: Field, variation: Variation, row: int | None) -> Array:
-        """With no batch axis, `row` is None."""
-        values = field.values if row is None else field.values[row % self.given.rows]
-        if field in self.given.lone_numbers():
-            return np.asarray(values * variation.numbers)
-        padding, real = variation.padding, variation.real()
-        length = None if real is None else int(real[row or 0].sum())
-        for axis in self.given.axes:
-            padded = padding if padding and padding.axis is axis and row is not None else None
-            size = variation.size(axis)
-            if field in self.given.lengths_of(axis):
-                return np.full_like(values, length if padded else size)
-            if field not in axis.places:
-                continue
-            along = axis.places[field] - (row is not None)
-            if axis.real is not None and row is not None:
-                values = values.compress(axis.real[row % self.given.rows], along)
-            padded = padded if field is axis.main or field.role in COMPANIONS else None
-            kept = length if padded and length else size
-            values = self._stretched(field, values, along, kept, variation, row or 0)
-            if padded:
-                filler = padded.filler if field.role in IDS else field.role == "padding"
-                widths = [(0, 0)] * values.ndim
-                widths[along] = (size - kept, 0) if padded.side == "left" else (0, size - kept)
-                values = np.pad(values, widths, constant_values=filler)
+
+class _RowMaker:
+    """Makes one row of one field. A field with no batch axis is one row, and is never padded."""
+
+    def __init__(self, maker: Maker, field: Field, variation: Variation, row: int) -> None:
+        self.maker, self.given = maker, maker.given
+        self.field, self.variation, self.row = field, variation, row
+        self.is_batched = self.given.is_batched(field)
+        # A row past the given ones would only repeat one of them, so it gets new values too.
+        self.is_new = bool(variation.draw) or row >= max(self.given.rows, 1)
+
+    def make(self) -> Array:
+        field, given = self.field, self.given
+        values = self._given_row(field.values)
+        if field in given.lone_numbers():
+            return np.asarray(values * self.variation.numbers)
+        for axis in given.axes:
+            if field in given.lengths_of(axis):
+                return np.full_like(values, self._real_length(axis))
+        axes = [axis for axis in given.axes if field in axis.places]
+        for axis in axes:
+            values = self._resized(values, axis, is_last=axis is axes[-1])
         return values
 
-    def _stretched(
-        self, field: Field, values: Array, along: int, size: int, variation: Variation, row: int
-    ) -> Array:
-        random = np.random.default_rng([self.seed, variation.draw, row, _number(field)])
-        fresh = bool(variation.draw) or row >= max(self.given.rows, 1)
-        if field.role in IDS and values.ndim == 1:
-            return self._tokens(field, values, size, fresh, random, variation)
-        shape = (*values.shape[:along], size, *values.shape[along + 1 :])
-        if field.role == "positions":
-            return np.broadcast_to(values.min() + np.arange(size), shape)
-        if field.role in COMPANIONS:
-            second = field.role == "types" and variation.segments
-            return np.broadcast_to(
-                np.arange(size) >= size // 2 if second else field.role == "mask", shape
-            )
-        last = [axis for axis in self.given.axes if field in axis.places][-1]
-        length = values.shape[along]
-        offset = length // 3 * row if fresh else 0
-        there_and_back = np.r_[:length, length - 1 : -1 : -1]
-        values = values.take(there_and_back[(offset + np.arange(size)) % (2 * length)], along)
-        if field.role not in FLOATS or last.places[field] != along + self.given.is_batched(field):
-            return np.asarray(values)
-        if variation.draw or (fresh and not values.std()):
-            values = random.normal(values.mean(), values.std() or 1, values.shape)
-        gain = QUIET ** (row % 2) if variation.uneven else 0.8**row if fresh else 1
-        changed = values * gain * variation.scale + variation.shift
-        if variation.silent:
-            np.moveaxis(changed, along, 0)[size // 2 :] = 0
-        return np.asarray(changed.clip(0, 255) if field.dtype == "uint8" else changed)
+    def _given_row(self, values: Array) -> Array:
+        return values[self.row % self.given.rows] if self.is_batched else values
 
-    def _tokens(
-        self,
-        field: Field,
-        own: Array,
-        size: int,
-        fresh: bool,
-        random: np.random.Generator,
-        variation: Variation,
-    ) -> Array:
-        vocabulary = self.vocabularies[field]
-        ends = len(own) > 1 and own[-1] in vocabulary.ends
-        start = own[: 1 if fresh else len(own) - ends]
-        lowest = FIRST_PLAIN_ID if vocabulary.size > 2 * FIRST_PLAIN_ID else 0
-        plain = np.setdiff1d(np.arange(lowest, vocabulary.size), vocabulary.pads + vocabulary.ends)
-        drawn = random.choice(plain if plain.size else own, size)
-        tokens = np.concatenate([start, drawn[len(start) :]])[:size]
-        if ends and size > 1:
-            tokens[-1] = own[-1]
-        ids = dict(variation.ids).get(field, ())[: size - (size > 1)]
-        tokens[int(size > 1) :][: len(ids)] = ids
+    def _padding(self, axis: Axis) -> Padding | None:
+        """Beside the field that leads the axis, only its masks, lengths and the like are padded."""
+        padding = self.variation.padding
+        if padding is None or padding.axis is not axis or not self.is_batched:
+            return None
+        is_padded = self.field is axis.main or self.field.role in (*COMPANIONS, "lengths")
+        return padding if is_padded else None
+
+    def _real_length(self, axis: Axis) -> int:
+        real = self.variation.real()
+        if real is None or self._padding(axis) is None:
+            return self.variation.size(axis)
+        return int(real[self.row].sum())
+
+    def _resized(self, values: Array, axis: Axis, *, is_last: bool) -> Array:
+        """Takes out the given padding, stretches or cuts the rest, and pads that anew."""
+        along = axis.places[self.field]
+        if self.is_batched:
+            along -= 1
+            if axis.real is not None:
+                values = values.compress(self._given_row(axis.real), along)
+        values = self._stretched(values, along, self._real_length(axis))
+        if self.field.role in FLOATS and is_last:  # an image is changed once, not for each axis
+            values = self._changed_floats(values, along)
+        if padding := self._padding(axis):
+            values = self._padded(values, along, padding)
+        return values
+
+    def _stretched(self, values: Array, along: int, size: int) -> Array:
+        role = self.field.role
+        if role in IDS and values.ndim == 1:
+            return self._tokens(values, size)
+        if role in COMPANIONS:
+            shape = (*values.shape[:along], size, *values.shape[along + 1 :])
+            return np.broadcast_to(self._companion(values, size), shape)
+        # Going there and back again leaves no jump in a sound or an image.
+        length = values.shape[along]
+        there_and_back = np.r_[:length, length - 1 : -1 : -1]
+        start = length // 3 * self.row if self.is_new else 0
+        indices = there_and_back[(start + np.arange(size)) % (2 * length)]
+        return np.asarray(values.take(indices, along))
+
+    def _companion(self, values: Array, size: int) -> Array:
+        """Its value at each real position."""
+        role = self.field.role
+        if role == "positions":
+            return np.asarray(values.min() + np.arange(size))
+        if role == "types" and self.variation.segments:
+            return np.arange(size) >= size // 2
+        return np.ones(size, bool) if role == "mask" else np.zeros(size, bool)
+
+    def _tokens(self, given: Array, size: int) -> Array:
+        """The given ones, then drawn ones. Even a new row keeps its first token and its end."""
+        vocabulary = self.maker.vocabularies[self.field]
+        has_end = len(given) > 1 and given[-1] in vocabulary.ends
+        kept = given[:-1] if has_end else given
+        if self.is_new:
+            kept = given[:1]
+        plain = plain_ids(vocabulary.size, vocabulary.pads + vocabulary.ends)
+        drawn = self._random().choice(plain if plain.size else given, size)
+        tokens = np.concatenate([kept, drawn[len(kept) :]])[:size]
+        if has_end and size > 1:
+            tokens[-1] = given[-1]
+
+        room = tokens[1:] if size > 1 else tokens
+        ids = dict(self.variation.ids).get(self.field, ())[: len(room)]
+        room[: len(ids)] = ids
         return tokens
 
+    def _changed_floats(self, values: Array, along: int) -> Array:
+        variation = self.variation
+        # Another part of a constant row would be no new row.
+        if variation.draw or (self.is_new and not values.std()):
+            values = self._random().normal(values.mean(), values.std() or 1, values.shape)
+        changed = values * self._gain() * variation.scale + variation.shift
+        if variation.silent:
+            np.moveaxis(changed, along, 0)[changed.shape[along] // 2 :] = 0
+        if self.field.dtype == "uint8":
+            changed = changed.clip(0, 255)
+        return np.asarray(changed)
 
-def _number(field: Field) -> int:
-    return zlib.crc32(field.path.encode())
+    def _gain(self) -> float:
+        if self.variation.uneven:
+            return QUIET if self.row % 2 else 1.0
+        return FADE**self.row if self.is_new else 1
+
+    def _padded(self, values: Array, along: int, padding: Padding) -> Array:
+        missing = self.variation.size(padding.axis) - values.shape[along]
+        widths = [(0, 0)] * values.ndim
+        widths[along] = (missing, 0) if padding.side == "left" else (0, missing)
+        return np.pad(values, widths, constant_values=self._filler(padding))
+
+    def _filler(self, padding: Padding) -> int:
+        if self.field.role in IDS:
+            return padding.filler
+        return 1 if self.field.role == "padding" else 0
+
+    def _random(self) -> np.random.Generator:
+        field_number = zlib.crc32(self.field.path.encode())
+        return np.random.default_rng([self.maker.seed, self.variation.draw, self.row, field_number])
