@@ -78,7 +78,9 @@ class ShippedModel:
         if role not in self._preprocessed:
             make = samples.picture if role == "image" else samples.speech
             raw = [make(row) for row in range(ROWS)]
-            self._preprocessed[role] = self._optional("processor", conventions.preprocess, role, raw)
+            self._preprocessed[role] = self._optional(
+                "processor", conventions.preprocess, role, raw
+            )
         return self._preprocessed[role]
 
     def preprocessor_settings(self, slot: Slot) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.protocol import Capability
 from ..backends.runs import Route
 from ..core.matches import wholly_patched
 from ..core.modules import Inventory, Weight, ancestors

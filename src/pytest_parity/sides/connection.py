@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..backends import runs
-from ..backends.protocol import Capability
 from ..errors import UsageError, WorkerError
 from .callbacks import Callbacks
 from .process import Process

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..backends.local import held_by, local_model
-from ..backends.protocol import Capability, Model
+from ..backends.protocol import Model
 from ..errors import UsageError
-from .proxy import Proxy, remote_function, remote_model, remote_of
+from .proxy import Proxy, remote_function, remote_model
 
 
 def as_model(value: Any) -> Model | None:

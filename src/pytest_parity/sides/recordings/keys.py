@@ -9,7 +9,6 @@ import json
 import linecache
 import os
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType

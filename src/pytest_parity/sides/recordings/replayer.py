@@ -12,7 +12,6 @@ import numpy as np
 
 from ... import backends
 from ...backends import runs
-from ...backends.protocol import Capability
 from ...backends.runs import RunLog
 from ...core.tensors import Tensor
 from ...core.trees import map_leaves
@@ -21,12 +20,21 @@ from ..proxy import Proxy
 from ..worker import changes, codec
 from ..worker.wire import WireError
 from . import store
-from .checkpoints import changed_files
 from .archive import Archive, T
+from .checkpoints import changed_files
 from .origins import changed_functions, changed_libraries
 from .questions import function_asked_in, is_question
 from .reading import watched
-from .scopes import EXTRA, RENEW, RecordingError, Unanswered, Unavailable, in_any_order, is_off_the_record, on_the_record
+from .scopes import (
+    EXTRA,
+    RENEW,
+    RecordingError,
+    Unanswered,
+    Unavailable,
+    in_any_order,
+    is_off_the_record,
+    on_the_record,
+)
 from .script import (
     ACTS,
     CHANGES,
@@ -211,7 +219,9 @@ class Replayer:
 
     def _as_recorded(self, operation: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """In numpy, which stands in for an absent framework, tensors may be in wider dtypes."""
-        absent = [backend for backend in backends.declared().values() if backend.name in self.absent]
+        absent = [
+            backend for backend in backends.declared().values() if backend.name in self.absent
+        ]
         tables = [table for backend in absent for table in backend.narrows]
         if not tables:
             return args
