@@ -6,13 +6,14 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
 
 from . import ledger
 from .checks.compare import Criteria, globs, judge
 from .checks.evidence import with_evidence
-from .checks.quantised import Sides, exactly
+from .checks.quantised import dequantised
 from .checks.settling import settled
 from .checks.stage import stage
 from .checks.tables import with_cells
@@ -24,6 +25,7 @@ from .report.terminal import render
 from .results import Check
 from .sides.calls import check_call
 from .sides.inputs import Inputs
+from .sides.recorded import recorded
 from .sides.side import Side
 from .verdict.policy import Claim
 
@@ -32,14 +34,21 @@ Function = Callable[..., Any] | str  # or "py:module:function", to run where the
 ON_THESE_INPUTS = Claim()
 
 
-def _whole(name: str, value: Any) -> int:
+def _count_of_runs(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 0:
         raise UsageError(f"{name}={value!r} is no count of model runs; give one such as {BUDGET}")
     return int(value)
 
 
-def _judged(sides: Sides, criteria: Criteria, check: Callable[..., Check]) -> Check:
-    return with_evidence(exactly(sides, criteria, check), *sides)
+def _judged(
+    check_on: Callable[[Side, Side, Criteria], Check],
+    reference: Side,
+    candidate: Side,
+    criteria: Criteria,
+) -> Check:
+    with dequantised(reference, candidate, criteria) as exact:
+        check = exact.with_account(check_on(*exact.sides, criteria))
+    return with_evidence(check, reference, candidate)
 
 
 class Parity:
@@ -110,7 +119,7 @@ class Parity:
         reference = Side.of("reference", ref_fn, self._inputs(inputs), framework=pair[0])
         candidate = Side.of("candidate", cand_fn, self._inputs(inputs), framework=pair[1])
         sides = reference.seeded(seed), candidate.seeded(seed)
-        return self._keep(_judged(sides, criteria, lambda a, b: stage(str(name), a, b, criteria)))
+        return self._keep(_judged(partial(stage, str(name)), *sides, criteria))
 
     def compare(
         self,
@@ -185,8 +194,8 @@ class Parity:
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
         ref = Side.calling("reference", reference, ref_call, self._inputs(inputs))
         cand = Side.calling("candidate", candidate, cand_call, self._inputs(inputs))
-        sides = ref.seeded(seed), cand.seeded(seed)
-        return self._keep(_judged(sides, criteria, lambda a, b: bisect(a, b, criteria, rules)))
+        sides = recorded(ref.seeded(seed)), cand.seeded(seed)
+        return self._keep(_judged(partial(bisect, rules=rules), *sides, criteria))
 
     def probe(
         self,
@@ -226,8 +235,8 @@ class Parity:
         self._check_calls(inputs, ref_call=ref_call, cand_call=cand_call)
         ref = Side.calling("reference", reference, ref_call, self._inputs(inputs)).seeded(seed)
         cand = Side.calling("candidate", candidate, cand_call, self._inputs(inputs)).seeded(seed)
-        runs = _whole("budget", budget)
-        return self._keep(_judged((ref, cand), criteria, lambda a, b: probe(a, b, criteria, runs)))
+        runs = _count_of_runs("budget", budget)
+        return self._keep(_judged(partial(probe, budget=runs), recorded(ref), cand, criteria))
 
     def tokenizers(
         self,
@@ -285,11 +294,14 @@ class Parity:
             [('bisect', True), ('probe', True), ('weights', True)]
         """
         __tracebackhide__ = True
-        from .checks.whole import whole
+        from .checks.batches import require_side
+        from .checks.examination import Request
+        from .checks.whole import check
 
         criteria, claim = Criteria(Tolerance(atol, rtol)), Claim.of_sameness(accept)
-        runs = _whole("budget", budget)
-        checks = whole(reference, candidate, inputs, criteria, runs, padding_side)
+        request = Request(criteria, _count_of_runs("budget", budget), padding_side)
+        require_side(padding_side)
+        checks = check(reference, candidate, inputs, request)
         return self._keep_all(settled(checks, claim), sys._getframe(1))
 
     def weights(

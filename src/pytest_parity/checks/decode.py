@@ -20,8 +20,8 @@ from ..sides.runs import RunError
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria
 from .outputs import raised
-from .quantised import exactly
-from .stepper import Stepper, by_step
+from .quantised import dequantised
+from .stepper import Decoded, Stepper, by_step
 from .steps import NAME, judge_steps
 
 
@@ -34,13 +34,14 @@ def decode_exactly(
 ) -> Check:
     """What quantising costs is measured on the prompt, by forks that leave each cache alone."""
 
-    def side(label: str, step: Callable[..., Any]) -> Side:
+    def on_the_prompt(label: str, step: Callable[..., Any]) -> Side:
         models, pristine = Side.of(label, step, Inputs()).models, fork(step)
         inputs = _like(prompt, _tokens(prompt))
         return Side.of(label, lambda tokens: fork(pristine)(tokens), inputs, models=models)
 
-    sides = side("reference", ref_step), side("candidate", cand_step)
-    return exactly(sides, criteria, lambda *_: decode(ref_step, cand_step, prompt, steps, criteria))
+    sides = on_the_prompt("reference", ref_step), on_the_prompt("candidate", cand_step)
+    with dequantised(*sides, criteria) as exact:
+        return exact.with_account(decode(ref_step, cand_step, prompt, steps, criteria, Decoded()))
 
 
 def decode(
@@ -49,37 +50,44 @@ def decode(
     prompt: Any,
     steps: int,
     criteria: Criteria,
+    of_reference: Decoded,
 ) -> Check:
+    """`of_reference` is filled in with what the reference gives, unless it has that already."""
     if not isinstance(steps, numbers.Integral) or isinstance(steps, bool) or steps < 1:
         raise UsageError(f"steps={steps!r} decodes nothing; give a whole number, 1 or more")
-    tokens = _tokens(prompt)
-    rows = tokens.shape[:-1]
-    reference, candidate = (
-        Stepper("reference", ref_step, rows),
-        Stepper("candidate", cand_step, rows),
-    )
+    rows = _tokens(prompt).shape[:-1]
+    reference = Stepper("reference", ref_step, rows, of_reference)
+    candidate = Stepper("candidate", cand_step, rows, Decoded())
     with leaving_no_trace(reference.side, candidate.side):
         error = None
         try:
             # The reference goes first and alone, so that its calls never depend on the candidate.
-            for _ in range(steps):
-                chosen = reference.step(_like(prompt, tokens)).values().argmax(-1)
-                tokens = np.concatenate([tokens, chosen[..., None].astype(tokens.dtype)], axis=-1)
+            _decode_greedily(reference, prompt, steps)
             if not criteria.tolerance.given:
                 rehearse(reference.reruns(), by_step(reference.logits))
-            for fed in reference.fed:
-                candidate.step(fed)
+            for tokens in reference.fed:
+                candidate.step(tokens)
         except RunError as caught:
             error = caught
-        done = len(candidate.logits)
-        check = judge_steps(reference, candidate, criteria) if done else Check(NAME, NAME)
-    if error:
-        at = done if error.label == "candidate" else len(reference.logits)
-        failure, path = raised(NAME, NAME, [error]), f"step {at}"
-        finding = replace(failure.findings[0], reference=path, candidate=path, call=at)
-        row = replace(failure.rows[0], path=path)
-        return replace(check, rows=(*check.rows, row), findings=(*check.findings, finding))
-    return check
+        check = judge_steps(reference, candidate, criteria) if candidate.fed else Check(NAME, NAME)
+    if error is None:
+        return check
+    stopped = candidate if error.label == "candidate" else reference
+    return _with_failure(check, error, step=len(stopped.fed))
+
+
+def _decode_greedily(stepper: Stepper, prompt: Any, steps: int) -> None:
+    tokens = _tokens(prompt)
+    for _ in range(steps):
+        chosen = stepper.step(_like(prompt, tokens)).values().argmax(-1)
+        tokens = np.concatenate([tokens, chosen[..., None].astype(tokens.dtype)], axis=-1)
+
+
+def _with_failure(check: Check, error: RunError, step: int) -> Check:
+    failure, path = raised(NAME, NAME, [error]), f"step {step}"
+    finding = replace(failure.findings[0], reference=path, candidate=path, call=step)
+    row = replace(failure.rows[0], path=path)
+    return replace(check, rows=(*check.rows, row), findings=(*check.findings, finding))
 
 
 def _tokens(prompt: Any) -> Array:

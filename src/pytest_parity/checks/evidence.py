@@ -8,13 +8,14 @@ from typing import Any
 
 from .. import backends
 from ..backends import conventions
-from ..backends.protocol import Capability, Model
+from ..backends.protocol import Model
 from ..core.heat import WANTED
 from ..core.tensors import kind_of
 from ..core.trees import leaves
 from ..results import Check
 from ..sides.inputs import Inputs
 from ..sides.proxy import own_function
+from ..sides.recordings.scopes import Unavailable, off_the_record
 from ..sides.side import Side
 from ..sides.specs import spec_of
 from ..verdict.gaps import GapKind
@@ -46,11 +47,14 @@ def _side(side: Side) -> str:
 
 def _model(model: Model) -> str:
     name = spec_of(model.native)
-    if model.can & (Capability.KEEP | Capability.REPLAY):  # which must be asked nothing new
+    try:
+        with off_the_record():
+            versions = own_function(conventions.versions, model.native)(model.native)
+    except Unavailable:
         return f"{name or 'a model'}, through its recording"
-    ask = own_function(conventions.versions, model.native)
     kind = " in ".join(filter(None, (model.layers()[0].type, model.precision())))
-    return f"{name}, " * bool(name) + f"{kind}, on {', '.join(ask(model.native))}"
+    described = f"{kind}, on {', '.join(versions)}"
+    return f"{name}, {described}" if name else described
 
 
 def _value(value: Any) -> str:

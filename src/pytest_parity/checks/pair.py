@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import backends
@@ -16,192 +16,308 @@ from ..core.tensors import Tensor
 from ..errors import UsageError
 from ..inputs.fields import Given
 from ..inputs.files import read_inputs
-from ..inputs.first import GIVE_INPUTS, First, first_input
+from ..inputs.first import GIVE_INPUTS, First, first_input, with_routes
 from ..inputs.padded_outputs import real_positions
 from ..inputs.shipped import ShippedModel
 from ..phrases import listed
 from ..sides.inputs import Inputs
-from ..sides.models import is_recorded
-from ..sides.runs import RunError, RunSpec
+from ..sides.recordings.scopes import Unavailable
+from ..sides.runs import Run, RunError, RunSpec
 from ..sides.side import Side, leaving_no_trace
 from ..verdict.gaps import Gap, GapKind
-from .output_pairs import Outputs, pair_outputs
+from .output_pairs import pair_outputs
+
+Models = tuple[ShippedModel, ShippedModel]
+# All that a model returns, under its own names. Each is a `Tensor`, or a plain value.
+NamedOutputs = Mapping[str, Any]
 
 
+@dataclass(frozen=True)
 class Pair:
-    """`given` is tensors, texts, a file of either, or None."""
+    """Each tuple has the reference's first, and then the candidate's."""
 
-    def __init__(self, reference: ShippedModel, candidate: ShippedModel, given: Any) -> None:
-        if isinstance(given, (str, os.PathLike)):
-            given = read_inputs(given)
-        elif given is not None and not isinstance(given, (Mapping, list)):
-            given = {f"input{n}": each for n, each in enumerate(Inputs.of(given).args)}
-        self.sides = reference, candidate
-        self.seed = 0 if any(side.interface.samples for side in self.sides) else None
-        self.exact = False  # quantised weights count as the floats that they stand for
-        self.gives: tuple[Routes | None, Routes | None] = None, None
-        self.recorded = is_recorded(reference.model)
-        self.first, ref = self._accepted(given)
-        try:
-            cand = self._outputs(1)
-        except RunError as error:  # bisect will place it
-            self._require_fair_inputs(error, given)
-            cand = {name: ref[name] for name in [*ref][:1]}
-        self.gives = routes = self._paired(ref, cand)
-        self.unpaired_outputs = _unpaired(ref, routes[0]), _unpaired(cand, routes[1])
-        both = zip(routes[0].items(), routes[1].values())
-        names = [f"{a[0]} = {b[0]}" if a[0] != b[0] and a[0] and b[0] else n for (n, a), b in both]
-        self.notes = [f"inputs: {self.first}", f"outputs: {', '.join(names)}"]
-        self.gaps: list[Gap] = []
-        if _in_another_order((ref, cand), routes):
-            self.gaps.append(Gap(GapKind.OUTPUT_ORDER, facts=(", ".join(names),)))
-        self.mask = self._mask(ref, routes[0])
+    models: Models
+    sides: tuple[Side, Side]  # on the first input, giving the outputs that the two share
+    first: First
+    gives: tuple[Routes, Routes]  # from a model's outputs to the shared ones
+    # The outputs with no partner, each with the name of its type if that is why.
+    unpaired_outputs: tuple[dict[str, str | None], dict[str, str | None]]
+    mask: Any  # of the real positions in the first input's outputs
+    gaps: tuple[Gap, ...]
+
+    @property
+    def notes(self) -> tuple[str, str]:
+        return f"inputs: {self.first}", f"outputs: {_names_of(self.gives)}"
 
     @property
     def has_one_program(self) -> bool:
         """Whether both sides have the same functions, however their layers were set up."""
-        reference, candidate = self.sides
+        reference, candidate = self.models
         if reference.interface.library != candidate.interface.library:
             return False
         return bool(reference.code.program) and reference.code.program == candidate.code.program
 
-    def runners(self) -> tuple[Side, Side]:
-        reference, candidate = (self._runner(index, conventions.call) for index in (0, 1))
-        return replace(reference, dequantised=self.exact), replace(
-            candidate, dequantised=self.exact
+    def seeded(self, seed: int) -> Pair:
+        reference, candidate = self.sides
+        return replace(self, sides=(reference.seeded(seed), candidate.seeded(seed)))
+
+    def refreshed(self) -> Pair:
+        """After a change to the weights."""
+        reference, candidate = self.sides
+        return replace(self, sides=(reference.refreshed(), candidate.refreshed()))
+
+    def given_also(self, more: Mapping[str, Any]) -> Pair:
+        """With further inputs. Raises `UsageError` if a model does not take them."""
+        first = first_input(self.models, {**self.first.inputs, **more})
+        reference, candidate = (
+            _like(side, _side(model, first.inputs, takes, gives))
+            for side, model, takes, gives in zip(self.sides, self.models, first.routes, self.gives)
         )
-
-    def _runner(self, index: int, convention: Any) -> Side:
-        """`convention` is given one side's model, the first input, and that side's routes."""
-        side, takes, gives = self.sides[index], self.first.routes[index], self.gives[index]
-        function = side.function(convention)
-
-        def call(model: Any, /, **inputs: Any) -> Any:
-            return function(model, inputs, takes, gives)
-
-        inputs = Inputs.of(self.first.inputs)
-        return Side.calling(side.label, side.model, call, inputs).seeded(self.seed)
-
-    def _accepted(self, given: Any) -> tuple[First, dict[str, Any]]:
-        """A model with two towers needs its optional inputs as well."""
-        errors = []
-        for every in (False, True)[: 1 + (given is None)]:
-            self.first = first_input(self.sides, given, every=every, positions=not self.recorded)
-            try:
-                return self.first, self._outputs(0)
-            except RunError as error:
-                errors.append(_refusal(error, self.first, given))
-        raise UsageError(errors[0])
-
-    def _require_fair_inputs(self, error: RunError, given: Any) -> None:
-        """A candidate that raises differs only if it was given just what the reference took."""
-        if error.out_of_memory:
-            raise UsageError(_refusal(error, self.first, given)) from None
-        candidate, routes = self.sides[1], self.first.routes[1]
-        if candidate.interface.rigid:
-            guessed = [slot.name for slot in candidate.interface.slots if slot.name not in routes]
-        else:
-            guessed = []
-        # An input of another name, whose meaning we had to guess.
-        guessed += [s.name for s in candidate.interface.slots if self._is_renamed(s, routes)]
-        if guessed:
-            raise UsageError(
-                f"{_refusal(error, self.first, given)}. Its {listed(guessed)} had to be guessed, "
-                "so that says nothing of the port"
-            ) from None
-
-    def _is_renamed(self, slot: Slot, routes: Routes) -> bool:
-        if slot.name not in routes or slot.role != "other":
-            return False
-        is_one_of_several = len(routes) > 1
-        return is_one_of_several and routes[slot.name][0] != slot.name
+        return replace(self, first=first, sides=(reference, candidate))
 
     def weights_read(self, index: int) -> set[str]:
         """Those that one side computes with on the first input, if its backend can tell."""
-        runner = self._runner(index, conventions.weights_read)
-        with suppress(RunError), leaving_no_trace(runner):
-            return set(runner.run(RunSpec("to see which weights it reads")).output)
-        return set()
+        model, takes, gives = self.models[index], self.first.routes[index], self.gives[index]
 
-    def _outputs(self, index: int) -> dict[str, Any]:
-        """Each is a `Tensor`, or a plain value."""
+        def names() -> list[str]:
+            noting = _side(model, self.first.inputs, takes, gives, conventions.weights_read)
+            side = _like(self.sides[index], noting)
+            with suppress(RunError), leaving_no_trace(side):
+                return list(side.run(RunSpec("to see which weights it reads")).output)
+            return []
 
-        def kept(outputs: Mapping[str, Any]) -> dict[str, Any]:
-            return {
-                name: backends.export(each).copy() if backends.is_tensor(each) else each
-                for name, each in outputs.items()
-            }
+        return set(model.archive.recall("weights read", names))
 
-        side = self.runners()[index]
-        with leaving_no_trace(side):
-            return kept(side.run().output)
 
-    def _paired(self, ref: dict[str, Any], cand: dict[str, Any]) -> tuple[Routes, Routes]:
-        tasks = [side.interface.task for side in self.sides]
-        same_task = not all(tasks) or tasks[0] == tasks[1]
-        spare = {name for side in self.sides for name in side.interface.spare}
-        tensors = _tensors(ref), _tensors(cand)
-        routes = pair_outputs(*tensors, same_task, spare, by_shape=self._may_guess())
-        for name in (name for name in ref if name in cand):
-            is_plain = name not in tensors[0] or name not in tensors[1]
-            is_taken = any(route[0] == name for own in routes for route in own.values())
-            if is_plain and not (is_taken or opaque_type(ref[name]) or opaque_type(cand[name])):
-                routes[0][name or "output"] = routes[1][name or "output"] = Route(name)
-        if routes[0]:
-            return routes
-        told = [
-            f"the {side.label}{f' is for {task}, and' * bool(task)} gives "
-            + (listed([f"{name} {t.shape}".strip() for name, t in own.items()], 3) or "no tensor")
-            for side, task, own in zip(self.sides, tasks, tensors)
-        ]
+def pair_up(reference: ShippedModel, candidate: ShippedModel, given: Any) -> Pair:
+    """`given` is tensors, texts, a file of either, or None. Each model is run once."""
+    models, given = (reference, candidate), _by_name(given)
+    seed = 0 if reference.interface.samples or candidate.interface.samples else None
+    first, ref_side, ref = _accepted_input(models, given, seed)
+    cand_side = _side(candidate, first.inputs, first.routes[1], None).seeded(seed)
+    try:
+        cand = _outputs_of(cand_side)
+    except RunError as error:
+        _require_fair_inputs(error, candidate, first, given)
+        # The search will place it, and needs only the main output for that.
+        cand = {name: ref[name] for name in list(ref)[:1]}
+    gives = _as_recorded(_paired_outputs(models, ref, cand), reference)
+    sides = (
+        _routed(ref_side, reference, first.routes[0], gives[0]),
+        _routed(cand_side, candidate, first.routes[1], gives[1]),
+    )
+    unpaired = _unpaired(ref, gives[0]), _unpaired(cand, gives[1])
+    gaps = []
+    if _in_another_order(ref, cand, gives):
+        gaps.append(Gap(GapKind.OUTPUT_ORDER, facts=(_names_of(gives),)))
+    return Pair(models, sides, first, gives, unpaired, _mask(first, ref, gives[0]), tuple(gaps))
+
+
+def _by_name(given: Any) -> Any:
+    if isinstance(given, (str, os.PathLike)):
+        return read_inputs(given)
+    if given is None or isinstance(given, (Mapping, list)):
+        return given
+    return {f"input{number}": value for number, value in enumerate(Inputs.of(given).args)}
+
+
+def _side(
+    model: ShippedModel,
+    inputs: Mapping[str, Any],
+    takes: Routes,
+    gives: Routes | None,
+    convention: Any = conventions.call,
+) -> Side:
+    """With no `gives`, its output is all the model's, under their own names."""
+    function = model.function(convention)
+
+    def call(native: Any, /, **given: Any) -> Any:
+        return function(native, given, takes, gives)
+
+    return Side.calling(model.label, model.model, call, Inputs.of(inputs))
+
+
+def _like(known: Side, side: Side) -> Side:
+    """Another way to call the same model, which computes as it did."""
+    return replace(
+        side, arithmetic=known.arithmetic, seed=known.seed, dequantised=known.dequantised
+    )
+
+
+def _routed(unrouted: Side, model: ShippedModel, takes: Routes, gives: Routes) -> Side:
+    """The side that gives the shared outputs. They are among those that the model just gave."""
+    side = _like(unrouted, _side(model, unrouted.inputs.kwargs, takes, gives))
+    if model.archive.is_transcript:  # which has a second run, and what follows hangs on that
+        return side
+    try:
+        run = unrouted.run()
+        return side.having_run(Run(conventions.routed(run.output, gives), run.log))
+    except (RunError, KeyError, IndexError, ValueError):  # its own run will show what is wrong
+        return side
+
+
+def _outputs_of(side: Side) -> NamedOutputs:
+    with leaving_no_trace(side):
+        outputs = side.run().output
+    return {
+        name: backends.export(value) if backends.is_tensor(value) else value
+        for name, value in outputs.items()
+    }
+
+
+def _accepted_input(
+    models: Models, given: Any, seed: int | None
+) -> tuple[First, Side, NamedOutputs]:
+    """The first input that the reference takes, with its side and its outputs."""
+    refusals = []
+    # A model with two towers needs its optional inputs as well.
+    for every in (False, True) if given is None else (False,):
+        first = _first_input(models, given, every)
+        side = _side(models[0], first.inputs, first.routes[0], None).seeded(seed)
+        try:
+            return first, side, _outputs_of(side)
+        except RunError as error:
+            refusals.append(_refusal(error, first, given))
+    raise UsageError(refusals[0])
+
+
+def _first_input(models: Models, given: Any, every: bool) -> First:
+    """It is made from what both declare, so a recording keeps it against a change in the port."""
+    archive = models[0].archive
+
+    def make() -> tuple[dict[str, Any], str]:
+        first = first_input(models, given, every=every, positions=not archive.is_transcript)
+        return first.inputs, first.origin
+
+    inputs, origin = archive.recall(("first input", given, every), make)
+    return with_routes(dict(inputs), origin, models)
+
+
+def _require_fair_inputs(
+    error: RunError, candidate: ShippedModel, first: First, given: Any
+) -> None:
+    """A candidate that raises differs only if it was given just what the reference took."""
+    if error.out_of_memory:
+        raise UsageError(_refusal(error, first, given)) from None
+    slots, takes = candidate.interface.slots, first.routes[1]
+    guessed = []
+    if candidate.interface.rigid:  # a graph needs them all, so we made up the others
+        guessed += [slot.name for slot in slots if slot.name not in takes]
+    guessed += [slot.name for slot in slots if _is_renamed(slot, takes)]
+    if guessed:
         raise UsageError(
-            f"the two have no output in common, so they are models for different tasks: {told[0]}, "
-            f"while {told[1]}. Name two with the same head, or compare a part with parity.bisect"
-        )
-
-    def _may_guess(self) -> bool:
-        """Whether two outputs that are left over, and have one shape, are meant to be the same."""
-        if self.recorded:  # it holds the pairs that it was made with
-            return False
-        # A pooling stage gives an output that the model itself does not.
-        return not any("pooling" in side.shipment.deployed for side in self.sides)
-
-    def _mask(self, ref: dict[str, Any], routes: Routes) -> Any:
-        axes = Given.of(Inputs.of(self.first.inputs)).axes
-        real = next((axis.real for axis in axes if axis.real is not None), None)
-        tensors = _tensors(ref)
-        shapes = {
-            name if len(routes) > 1 else "": tensors[route[0]].shape
-            for name, route in routes.items()
-            if route[0] in tensors
-        }
-        masks = {} if real is None else real_positions(shapes, real, None)
-        return masks.get("", masks) if masks else None
+            f"{_refusal(error, first, given)}. Its {listed(guessed)} had to be guessed, "
+            "so that says nothing of the port"
+        ) from None
 
 
-def _tensors(outputs: Mapping[str, Any]) -> Outputs:
-    return {name: each for name, each in outputs.items() if isinstance(each, Tensor)}
-
-
-def _unpaired(outputs: Mapping[str, Any], routes: Routes) -> dict[str, str | None]:
-    """Each with the name of its type, if that is why."""
-    paired = {route[0] for route in routes.values()}
-    return {name: opaque_type(each) for name, each in outputs.items() if name not in paired}
-
-
-def _in_another_order(
-    outputs: tuple[Mapping[str, Any], ...], routes: tuple[Routes, Routes]
-) -> bool:
-    """With the same names on both sides, their order does not matter."""
-    paired = [[route[0] for route in each.values()] for each in routes]
-    places = [[[*own].index(name) for name in names] for own, names in zip(outputs, paired)]
-    order = [cand for _, cand in sorted(zip(*places))]
-    return order != sorted(order) and paired[0] != paired[1]
+def _is_renamed(slot: Slot, takes: Routes) -> bool:
+    """One of several inputs that has another name and no role, so its meaning is a guess."""
+    if slot.name not in takes or slot.role != "other":
+        return False
+    return len(takes) > 1 and takes[slot.name][0] != slot.name
 
 
 def _refusal(error: RunError, first: First, given: Any) -> str:
-    remedy = GIVE_INPUTS if given is None else "check them"
     if error.out_of_memory:
         return f"the {error.label} ran out of memory on {first}; free some, or give smaller inputs"
-    last = str(error).splitlines()[-1].strip()
-    return f"the {error.label} refuses the inputs {first}: {last}; {remedy}"
+    remedy = GIVE_INPUTS if given is None else "check them"
+    last_line = str(error).splitlines()[-1].strip()
+    return f"the {error.label} refuses the inputs {first}: {last_line}; {remedy}"
+
+
+def _paired_outputs(models: Models, ref: NamedOutputs, cand: NamedOutputs) -> tuple[Routes, Routes]:
+    ref_task, cand_task = (model.interface.task for model in models)
+    same_task = not (ref_task and cand_task) or ref_task == cand_task
+    spare = {name for model in models for name in model.interface.spare}
+    by_shape = _may_pair_by_shape(models)
+    gives = pair_outputs(_tensors(ref), _tensors(cand), same_task, spare, by_shape=by_shape)
+    for name in _plain_namesakes(ref, cand):
+        if not any(name in _sources(routes) for routes in gives):
+            gives[0][name or "output"] = gives[1][name or "output"] = Route(name)
+    if not gives[0]:
+        raise UsageError(
+            "the two have no output in common, so they are models for different tasks: "
+            f"{_what_it_gives(models[0], ref)}, while {_what_it_gives(models[1], cand)}. "
+            "Name two with the same head, or compare a part with parity.bisect"
+        )
+    return gives
+
+
+def _may_pair_by_shape(models: Models) -> bool:
+    """Whether two outputs that are left over, and have one shape, are meant to be the same."""
+    try:
+        # A pooling stage gives an output that the model itself does not.
+        return not any("pooling" in model.shipment.deployed for model in models)
+    except Unavailable:
+        return False
+
+
+def _plain_namesakes(ref: NamedOutputs, cand: NamedOutputs) -> list[str]:
+    """The outputs of one name that can be compared, but are no tensor on some side."""
+    names = []
+    for name in ref:
+        if name not in cand or opaque_type(ref[name]) or opaque_type(cand[name]):
+            continue
+        if not (isinstance(ref[name], Tensor) and isinstance(cand[name], Tensor)):
+            names.append(name)
+    return names
+
+
+def _what_it_gives(model: ShippedModel, outputs: NamedOutputs) -> str:
+    shapes = [f"{name} {tensor.shape}".strip() for name, tensor in _tensors(outputs).items()]
+    task = f" is for {model.interface.task}, and" if model.interface.task else ""
+    return f"the {model.label}{task} gives {listed(shapes, 3) or 'no tensor'}"
+
+
+def _as_recorded(gives: tuple[Routes, Routes], reference: ShippedModel) -> tuple[Routes, Routes]:
+    """A port that has since lost an output, or raises, is held to those that were recorded."""
+    ref_gives, cand_gives = reference.archive.recall("outputs", lambda: gives)
+    return gives if ref_gives == gives[0] else (ref_gives, cand_gives)
+
+
+def _tensors(outputs: NamedOutputs) -> dict[str, Tensor]:
+    return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+
+
+def _sources(gives: Routes) -> list[str]:
+    """The model's own names for the shared outputs."""
+    return [route[0] for route in gives.values()]
+
+
+def _names_of(gives: tuple[Routes, Routes]) -> str:
+    names = []
+    for shared, ref, cand in zip(gives[0], *map(_sources, gives)):
+        is_renamed = ref and cand and ref != cand
+        names.append(f"{ref} = {cand}" if is_renamed else shared)
+    return ", ".join(names)
+
+
+def _unpaired(outputs: NamedOutputs, gives: Routes) -> dict[str, str | None]:
+    paired = _sources(gives)
+    return {name: opaque_type(value) for name, value in outputs.items() if name not in paired}
+
+
+def _in_another_order(ref: NamedOutputs, cand: NamedOutputs, gives: tuple[Routes, Routes]) -> bool:
+    ref_names, cand_names = map(_sources, gives)
+    if ref_names == cand_names:  # with the same names on both sides, their order does not matter
+        return False
+    partner = dict(zip(ref_names, cand_names))
+    in_ref_order = [partner[name] for name in ref if partner.get(name) in cand]
+    return in_ref_order != [name for name in cand if name in in_ref_order]
+
+
+def _mask(first: First, ref: NamedOutputs, gives: Routes) -> Any:
+    axes = Given.of(Inputs.of(first.inputs)).axes
+    real = next((axis.real for axis in axes if axis.real is not None), None)
+    if real is None:
+        return None
+    tensors = _tensors(ref)
+    paths = list(gives) if len(gives) > 1 else [""]  # a single output has no name
+    shapes = {
+        path: tensors[source].shape
+        for path, source in zip(paths, _sources(gives))
+        if source in tensors
+    }
+    masks = real_positions(shapes, real, None)
+    return masks.get("", masks) if masks else None

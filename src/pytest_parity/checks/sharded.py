@@ -1,39 +1,52 @@
-"""Makes a check on a candidate that is sharded over several ranks, with one verdict for all."""
+"""A candidate that is sharded over several ranks, as plain sides, with one verdict for all."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 
 from .. import backends
 from ..results import Check
 from ..sides.side import Side
 
 
-def on_every_rank(candidate: Side, check: Callable[[Side], Check]) -> Check:
-    """Where the ranks' copies of a tensor differ, the check is made as each rank sees them."""
-    ranks = next(
-        filter(None, (each.sharding([*candidate.models]) for each in backends.active())), None
-    )
-    if ranks is None:
-        return check(candidate)
-    with closing(ranks.views(candidate.function)) as views:
-        checks = [
-            check(
-                Side.of(candidate.label, function, candidate.inputs, models=models).seeded(
-                    candidate.seed
-                )
+@dataclass(frozen=True)
+class Ranks:
+    # The candidate as each rank sees it, for as long as their copies of a tensor differ. Whether
+    # they do shows only in a check, so make one on each side before taking the next.
+    sides: Iterable[Side]
+    members: Sequence[int] = ()  # none, for a candidate that is not sharded
+
+    def worst(self, checks: Sequence[Check]) -> Check:
+        worst = min(checks, key=_onset)
+        if not self.members:
+            return worst
+        note = f"the candidate is sharded over {len(self.members)} ranks"
+        first = [
+            rank for rank, check in zip(self.members, checks) if _onset(check) == _onset(worst)
+        ]
+        if len(first) < len(checks):
+            note += f", and differs first on rank {', '.join(map(str, first))}"
+        return replace(worst, notes=(*worst.notes, note))
+
+
+@contextmanager
+def on_every_rank(candidate: Side) -> Iterator[Ranks]:
+    shardings = (adapter.sharding(list(candidate.models)) for adapter in backends.active())
+    sharding = next(filter(None, shardings), None)
+    if sharding is None:
+        yield Ranks([candidate])
+        return
+    with closing(sharding.views(candidate.function)) as views:
+        sides = (
+            Side.of(candidate.label, function, candidate.inputs, models=models).seeded(
+                candidate.seed
             )
             for function, models in views
-        ]
-    worst = min(checks, key=_onset)
-    note = f"the candidate is sharded over {len(ranks.members)} ranks"
-    alike = [str(r) for r, each in zip(ranks.members, checks) if _onset(each) == _onset(worst)]
-    if len(alike) < len(checks):
-        note += f", and differs first on rank {', '.join(alike)}"
-    return replace(worst, notes=(*worst.notes, note))
+        )
+        yield Ranks(sides, sharding.members)
 
 
 def _onset(check: Check) -> tuple[bool, float]:

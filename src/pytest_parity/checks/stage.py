@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import replace
 
-from ..backends.protocol import Capability
+from ..core.store import Store
 from ..results import Check
+from ..sides.recordings.scopes import Unavailable, off_the_record
 from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria
@@ -17,19 +19,24 @@ OUTPUTS_ALONE = "only its outputs are recorded; to place the fault, use bisect o
 
 
 def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Check:
-    def compare(seen: Side) -> Check:
-        reference, seen = in_one_layout(first, seen)
-        check = end_to_end(name, "stage", reference, seen, criteria)
-        numeric = any(not row.ok and row.compared and row.max is not None for row in check.rows)
-        between_models = len(reference.models) == len(seen.models) == 1 and not same
-        if not (numeric and between_models):
-            return check
-        if reference.can & (Capability.KEEP | Capability.REPLAY):
-            return replace(check, notes=(*check.notes, OUTPUTS_ALONE))
-        return look_inside(check, reference, seen, criteria)
-
-    first = reference
     same = sameness(reference, candidate)
-    with leaving_no_trace(reference, candidate):
-        check = on_every_rank(candidate, compare)
+    may_look_inside = len(reference.models) == len(candidate.models) == 1 and not same
+    with leaving_no_trace(reference, candidate), on_every_rank(candidate) as ranks:
+        checks = [_stage(name, reference, side, criteria, may_look_inside) for side in ranks.sides]
+        check = ranks.worst(checks)
     return replace(check, notes=check.notes + same)
+
+
+def _stage(
+    name: str, reference: Side, candidate: Side, criteria: Criteria, may_look_inside: bool
+) -> Check:
+    reference, candidate = in_one_layout(reference, candidate)
+    check = end_to_end(name, "stage", reference, candidate, criteria)
+    values_differ = any(not row.ok and row.compared and row.max is not None for row in check.rows)
+    if not (values_differ and may_look_inside):
+        return check
+    try:
+        with off_the_record(), closing(Store()) as store:
+            return look_inside(check, reference, candidate, criteria, store)[0]
+    except Unavailable:
+        return replace(check, notes=(*check.notes, OUTPUTS_ALONE))

@@ -7,7 +7,7 @@ again, on a fork that was taken before the first.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import backends
@@ -18,7 +18,8 @@ from ..errors import UsageError
 from ..limits.reruns import Outputs, Reruns
 from ..sides.forks import fork
 from ..sides.inputs import Inputs
-from ..sides.recordings.scopes import extra
+from ..sides.recorded import RunTable, with_table
+from ..sides.recordings.scopes import Unavailable, extra
 from ..sides.runs import STATEFUL, Run, RunError, RunSpec
 from ..sides.side import Side
 
@@ -27,21 +28,43 @@ def by_step(logits: Sequence[Tensor]) -> Outputs:
     return {f"step {index}": each for index, each in enumerate(logits)}
 
 
+@dataclass
+class Decoded:
+    """What a step function has given. With it, a stepper goes the same way with no model."""
+
+    logits: list[Tensor] = field(default_factory=list)
+    reruns: RunTable = field(default_factory=dict)
+    can_restart: bool | None = None  # once that was tried
+
+
 class Stepper:
     """`rows` is the prompt's shape without its last axis."""
 
-    def __init__(self, label: str, function: Callable[..., Any], rows: tuple[int, ...]) -> None:
+    def __init__(
+        self, label: str, function: Callable[..., Any], rows: tuple[int, ...], known: Decoded
+    ) -> None:
         self.side = Side.of(label, function, Inputs())
         self.rows = rows
         self.fed: list[Inputs] = []
-        self.logits: list[Tensor] = []
-        self.notes: list[str] = []
+        self._known = known
         self._pristine = fork(function)
 
+    @property
+    def logits(self) -> list[Tensor]:
+        return self._known.logits[: len(self.fed)]
+
+    @property
+    def notes(self) -> list[str]:
+        if self._known.can_restart is not False:
+            return []
+        return [
+            f"the {self.side.label}'s noise was not measured, as it gives other logits for the "
+            "prompt a second time; if it keeps a cache, clear that when the prompt comes again"
+        ]
+
     def step(self, tokens: Inputs) -> Tensor:
-        self.logits.append(
-            self._checked(self._with(self.side.function, tokens).run(STATEFUL).output)
-        )
+        if len(self.fed) == len(self._known.logits):
+            self._known.logits.append(self._logits_of(self.side.function, tokens))
         self.fed.append(tokens)
         return self.logits[-1]
 
@@ -49,10 +72,8 @@ class Stepper:
         """A step's logits when its tokens are the first that the function sees."""
         try:
             with extra(("at once", step)):
-                return self._checked(
-                    self._with(fork(self._pristine), self.fed[step]).run(STATEFUL).output
-                )
-        except (RunError, UsageError):
+                return self._logits_of(fork(self._pristine), self.fed[step])
+        except (RunError, UsageError, Unavailable):
             return None
 
     def reruns(self) -> Reruns:
@@ -60,34 +81,35 @@ class Stepper:
             function = fork(self._pristine)
             return [self._checked(function(tokens)) for tokens in fed]
 
-        return _Replays(self, self._with(replay, Inputs(tuple(each.args[0] for each in self.fed))))
+        every_step = Inputs(tuple(tokens.args[0] for tokens in self.fed))
+        return _Replays(self, with_table(self._with(replay, every_step), self._known.reruns))
 
-    @cached_property
+    @property
     def can_restart(self) -> bool:
+        if self._known.can_restart is None:
+            self._known.can_restart = self._repeats_its_prompt()
+        return self._known.can_restart
+
+    def _repeats_its_prompt(self) -> bool:
         """A cache that lives inside a model is not forked, and may not clear for a new prompt."""
         if any(layer.training for model in self.side.models for layer in model.layers()):
             return True  # the reruns will show whether that makes it random
         first, again = self.logits[0], self.at_once(0)
+        if again is None or again.shape != first.shape:
+            return False
         limit = PERTURBED_FACTOR * roundoff(coarsest(first.dtype, self.side.precision))
-        if (
-            again is not None
-            and again.shape == first.shape
-            and relative_error(first, again).whole <= limit
-        ):
-            return True
-        self.notes.append(
-            f"the {self.side.label}'s noise was not measured, as it gives other logits for the "
-            "prompt a second time; if it keeps a cache, clear that when the prompt comes again"
-        )
-        return False
+        return relative_error(first, again).whole <= limit
+
+    def _logits_of(self, function: Callable[..., Any], tokens: Inputs) -> Tensor:
+        return self._checked(self._with(function, tokens).run(STATEFUL).output)
 
     def _with(self, function: Callable[..., Any], inputs: Inputs) -> Side:
         return Side.of(self.side.label, function, inputs, models=self.side.models)
 
     def _checked(self, output: Any) -> Tensor:
         label = self.side.label
-        listed = isinstance(output, list) and not any(map(backends.is_tensor, output))
-        logits = backends.export(output) if listed or backends.is_tensor(output) else None
+        is_numbers = isinstance(output, list) and not any(map(backends.is_tensor, output))
+        logits = backends.export(output) if is_numbers or backends.is_tensor(output) else None
         if logits is None or not is_inexact(logits.dtype):
             kind = f"{logits.dtype} values" if logits else f"a {type(output).__name__}"
             raise UsageError(f"the {label}'s step returned {kind}; return the next token's logits")

@@ -91,7 +91,7 @@ def _source_spec(args: argparse.Namespace) -> Spec | None:
 def _converted(
     args: argparse.Namespace, source: Spec | None, target: Spec, claim: Claim, stack: ExitStack
 ) -> tuple[Transfer, ShippedModel | None, ShippedModel]:
-    from ..checks.pair import Pair
+    from ..checks.pair import pair_up
     from ..convert.accounting import accounted, require_loaded
     from ..convert.transfer import between_sides, by_names
     from ..inputs.shipped import ShippedModel
@@ -108,8 +108,8 @@ def _converted(
         target = replace(target, options={**target.options, "blank": task})
     candidate = ShippedModel("target", load(target, "target", stack)[0])
     candidate.spare(args.keep)
-    pair = Pair(reference, candidate, args.inputs)
-    result = between_sides(pair.runners(), rules, pair.mask)
+    pair = pair_up(reference, candidate, args.inputs)
+    result = between_sides(pair.sides, rules, pair.mask)
     result.notes += [pair.notes[0], *accounted(pair, claim, chosen=target.options)]
     return result, reference, candidate
 

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ..checks.compare import Criteria
-from ..checks.inventory.account import of_the_model, with_gaps
-from ..checks.inventory.runs import Runs
-from ..checks.inventory.settings import acting_differences, settings_check
+from ..checks.examination import Examination, Request, begin
+from ..checks.inventory.account import OF_THE_MODEL, search_with_gaps, take_stock
+from ..checks.inventory.settings import settings_check
 from ..checks.inventory.weights import unloaded_weights
+from ..checks.other_inputs import with_other_inputs
 from ..checks.pair import Pair
 from ..checks.settling import settled
-from ..checks.whole import probed, searched
 from ..core.thresholds import BUDGET
 from ..errors import UsageError
 from ..inputs.shipped import ShippedModel
@@ -36,29 +36,25 @@ def require_loaded(source: ShippedModel, claim: Claim) -> None:
 
 def accounted(pair: Pair, claim: Claim, chosen: Collection[str]) -> list[str]:
     """The notes on a conversion that leaves no gap. `chosen` are settings that the user gave."""
-    criteria = Criteria(mask=pair.mask)
-    runs = Runs(pair, searched(pair, criteria))
-    checks = _checks(runs, claim, chosen)
+    examination = begin(pair.refreshed(), Request(Criteria(), BUDGET))
+    checks = _checks(examination, claim, chosen)
     # Longer inputs close some gaps, and cost too much to be tried for every conversion.
     if any(gap.state == "open" and gap.kind in _CLOSED_BY_PROBING for gap in checks[0].gaps):
-        probing = probed(pair, criteria, BUDGET, side=None)
-        if probing is not None:
-            checks = _checks(runs.then(probing), claim, chosen)
+        checks = _checks(with_other_inputs(examination), claim, chosen)
     if not all(checks):
         raise UsageError(_refusal(checks))
     accepted = [gap for check in checks for gap in check.gaps]
     return [*(f"accepted {gap.name}: {gap.message}" for gap in accepted), *checks[0].caveats]
 
 
-def _checks(runs: Runs, claim: Claim, chosen: Collection[str]) -> list[Check]:
-    weights, found = of_the_model(runs)
-    checks = [with_gaps(runs, found), *(check for check in runs.later if check.differs)]
-    if weights is not None:
-        checks.append(weights)
+def _checks(examination: Examination, claim: Claim, chosen: Collection[str]) -> list[Check]:
+    tally = take_stock(examination, OF_THE_MODEL)
+    differing = [check for check in examination.later if check.differs]
+    checks = [search_with_gaps(examination, tally), *differing, *tally.checks]
     # The source's way to generate goes into the folder, unless the target states its own.
     acting = [
         each
-        for each in acting_differences(runs.pair.sides)
+        for each in tally.acting
         if each.name not in chosen and not each.name.startswith("generation_config.")
     ]
     if acting:

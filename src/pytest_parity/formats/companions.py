@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..core.settings import differences, flattened, lone_fields
 from ..phrases import listed
@@ -53,32 +53,47 @@ def purpose_of(path: str) -> Purpose:
     return next((purpose for purpose, names in _PURPOSES if re.fullmatch(names, name)), "other")
 
 
+class FileComparison(NamedTuple):
+    state: Literal["absent", "only the first", "only the second", "alike", "unlike"]
+    fields: tuple[str, ...] = ()  # in which two JSON files differ
+
+
+def compare_files(first: Path | None, second: Path | None) -> FileComparison:
+    if first and second:
+        if are_alike(first, second):
+            return FileComparison("alike")
+        return FileComparison("unlike", tuple(_fields_that_differ(first, second) or ()))
+    # A report of ours that was written into the folder is no part of the model.
+    if first and not is_as_written(first):
+        return FileComparison("only the first")
+    if second and not is_as_written(second):
+        return FileComparison("only the second")
+    return FileComparison("absent")
+
+
 def file_gaps(
-    paths: Iterable[str], fetches: tuple[Fetch, Fetch], sides: tuple[str, str]
+    paths: Iterable[str], compare: Callable[[str], FileComparison], sides: tuple[str, str]
 ) -> Iterator[Gap]:
     """For each of these files that only one side has, or that is not alike on both."""
-    by_subject: dict[str, list[str]] = {}
-    for path in sorted(set(paths)):
-        purpose = purpose_of(path)
-        whole = posixpath.join(posixpath.dirname(path), purpose)
-        by_subject.setdefault(whole if purpose in _WHOLES else path, []).append(path)
-    for subject, members in by_subject.items():
-        files = {path: (fetches[0](path), fetches[1](path)) for path in members}
-        unlike = [path for path, (a, b) in files.items() if a and b and not are_alike(a, b)]
-        if unlike:
-            fields = _fields_that_differ(*files[unlike[0]])
-            where = f" ({listed(fields, 3)})" if fields else ""
+    for subject, members in _by_subject(paths).items():
+        files = {path: compare(path) for path in members}
+        if unlike := [path for path in members if files[path].state == "unlike"]:
+            fields = files[unlike[0]].fields
+            where = f" ({listed(list(fields), 3)})" if fields else ""
             yield Gap(GapKind.FILE, subject, facts=(listed(unlike), where))
             continue
-        for own, side in enumerate(sides):
-            lone = [path for path, both in files.items() if _is_lone(both[own], both[1 - own])]
-            if lone:
+        for side, state in zip(sides, ("only the first", "only the second")):
+            if lone := [path for path in members if files[path].state == state]:
                 yield Gap(GapKind.LONE_FILE, subject, side, (listed(lone),))
 
 
-def _is_lone(file: Path | None, counterpart: Path | None) -> bool:
-    """A report of ours that was written into the folder is no part of the model."""
-    return file is not None and counterpart is None and not is_as_written(file)
+def _by_subject(paths: Iterable[str]) -> dict[str, list[str]]:
+    subjects: dict[str, list[str]] = {}
+    for path in sorted(set(paths)):
+        purpose = purpose_of(path)
+        whole = posixpath.join(posixpath.dirname(path), purpose)
+        subjects.setdefault(whole if purpose in _WHOLES else path, []).append(path)
+    return subjects
 
 
 def are_alike(first: Path, second: Path) -> bool:

@@ -23,7 +23,7 @@ RECORDED_ADDRESS = "a recording"
 
 
 class ShippedModel:
-    """It is asked through its library's convention, wherever it lives, and asked each thing once."""
+    """It is asked through its library's convention, wherever it lives."""
 
     def __init__(self, label: str, model: Any) -> None:
         self.label, self.model = label, model

@@ -50,6 +50,9 @@ class RecordingReference(LiveReference):
     def read(self, weight: Weight) -> None:
         """The recording will have no weights, and its findings should be these."""
 
+    def given(self, inputs: Any) -> None:
+        """Nor will it have other inputs."""
+
     def finish(self, found: Comparison, patched: bool) -> None:
         self.side.archive.keep(LABEL, lambda: self._as_plain_data(found, patched))
 

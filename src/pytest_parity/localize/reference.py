@@ -202,7 +202,7 @@ class LiveReference:
         return moved
 
     def given(self, inputs: Inputs) -> tuple[Reference, Trace] | None:
-        if self.routes or Capability.KEEP in self.side.can:
+        if self.routes:
             return None
         other = copy.copy(self)
         other.side = self.side.given(inputs)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..backends.runs import RunLog
@@ -19,10 +20,15 @@ def archive_of(model: Any) -> Archive:
     return remote_of(model).channel.archive(model) if isinstance(model, Proxy) else NO_ARCHIVE
 
 
-def recorded(side: Side) -> Side:
-    """With the archive of its recording, if it has one, so that a search outlives it too."""
+def recorded(side: Side, leaving: Callable[[int], int] | None = None) -> Side:
+    """With the archive of its recording, if it has one, so that a search outlives it too.
+
+    Given the budget, `leaving` says how many bytes of it a check needs for other things.
+    """
     archive = archive_of(side.models[0].native)
-    return side if archive is NO_ARCHIVE else replace(side, archive=archive)
+    if archive.is_writing and leaving:
+        archive = archive.reserving(leaving(archive.budget))
+    return side.with_archive(archive)
 
 
 def is_recorded(side: Side) -> bool:

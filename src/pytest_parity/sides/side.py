@@ -132,15 +132,22 @@ class Side:
 
     def within(self, allowance: Allowance) -> Side:
         """Raising `OverBudget` once that is spent. The runs that it has made are free."""
-        limited = replace(self, allowance=allowance)
-        limited._runs.update(self._runs)
-        return limited
+        return self._with_its_runs(allowance=allowance)
+
+    def with_archive(self, archive: Archive) -> Side:
+        return self._with_its_runs(archive=archive)
 
     def having_run(self, run: Run) -> Side:
         """With its plain run known already, from another side that made it."""
         informed = replace(self)
         informed._runs[PLAIN] = run
         return informed
+
+    def _with_its_runs(self, **changes: Any) -> Side:
+        """For a change that no run's result depends on."""
+        changed = replace(self, **changes)
+        changed._runs.update(self._runs)
+        return changed
 
     @property
     def can(self) -> Capability:

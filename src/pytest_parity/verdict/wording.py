@@ -139,9 +139,8 @@ WORDS = {
         "check the whole model, without --layers",
     ),
     GapKind.RECORDING: Words(
-        "the reference is a recording, so no other input was tried, and neither its weights nor "
-        "its settings were compared",
-        "run the reference itself, with --parity-live",
+        "the recording of the reference lacks {0}",
+        "renew it with --parity-record, or run the reference itself with --parity-live",
     ),
     GapKind.DIFFERENCE: Words("{0}"),
     GapKind.HALF_PRECISION: Words("a fault below {subject} noise is unseen{0}"),

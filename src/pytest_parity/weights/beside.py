@@ -11,7 +11,7 @@ from ..core import deployed
 from ..core.names import named_by
 from ..core.settings import Difference, differences, flattened, lone_fields
 from ..formats.checkpoint import Checkpoint
-from ..formats.companions import Fetch, file_gaps, purpose_of
+from ..formats.companions import Fetch, compare_files, file_gaps, purpose_of
 from ..formats.outlines import unlike_nodes
 from ..phrases import count, listed
 from ..verdict.gaps import Gap, GapKind
@@ -98,7 +98,8 @@ def files_between(
         return lambda path: folder.fetch(path) if path in folder.paths else None
 
     paths = filter(matters, (*folders[0].paths, *folders[1].paths))
-    for gap in file_gaps(paths, (fetch_from(0), fetch_from(1)), labels):
+    first, second = fetch_from(0), fetch_from(1)
+    for gap in file_gaps(paths, lambda path: compare_files(first(path), second(path)), labels):
         if gap.kind is not GapKind.LONE_FILE or is_missed(by=1 - labels.index(gap.side)):
             yield gap
 

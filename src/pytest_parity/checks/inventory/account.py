@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
+from ...core.settings import Difference
+from ...formats.companions import Purpose
+from ...phrases import listed
 from ...results import Check
+from ...sides.recordings.scopes import Unavailable, off_the_record
 from ...verdict.gaps import Gap, GapKind
+from ..examination import Examination
 from .ends import lone_inputs, lone_outputs, untried_inputs
 from .files import unread_files
 from .preprocessing import preprocessing
-from .runs import Runs, unpassed_lengths, untaken_ways
+from .rehearsal import rehearse_inventory
+from .runs import unpassed_lengths, untaken_ways, vouched
 from .settings import acting_differences, setting_gaps, settings_check
 from .weights import weights_in_use
 
@@ -25,40 +31,106 @@ _OF_ONE_INPUT = (
 )
 
 
-def of_the_model(runs: Runs) -> tuple[Check | None, list[Gap]]:
-    """The check of the weights, and the gaps in the weights, inputs, outputs and settings."""
-    weights, gaps = weights_in_use(runs)
-    gaps += [*lone_inputs(runs.pair), *lone_outputs(runs.pair), *untaken_ways(runs)]
-    folded = weights is not None and bool(weights._unjudged)
-    settings = list(setting_gaps(runs, acting_differences(runs.pair.sides), folded))
-    gaps += settings
-    if not runs.differ:
-        gaps += untried_inputs(runs)
-        disputed = {gap.subject.rpartition(".")[2] for gap in settings}
-        gaps += [gap for gap in unpassed_lengths(runs) if gap.subject not in disputed]
-    return weights, gaps
+@dataclass
+class Tally:
+    """What the parts of the inventory have found so far."""
+
+    checks: list[Check] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    acting: list[Difference] = field(default_factory=list)  # settings that a library acts on
+    has_rewritten_weights: bool = False  # they differ though the runs agree, as if folded
+    compared: set[Purpose] = field(default_factory=set)  # the files that were loaded, and judged so
+    unrecorded: list[str] = field(default_factory=list)  # the parts that a recording lacks
 
 
-def with_inventory(runs: Runs) -> list[Check]:
+InventoryPart = Callable[[Examination, Tally], None]
+
+
+def _weights(examination: Examination, tally: Tally) -> None:
+    check, gaps = weights_in_use(examination)
+    tally.gaps += gaps
+    if check is not None:
+        tally.checks.append(check)
+        tally.has_rewritten_weights = bool(check._unjudged)
+
+
+def _ends(examination: Examination, tally: Tally) -> None:
+    pair = examination.pair
+    tally.gaps += [*lone_inputs(pair), *lone_outputs(pair), *untaken_ways(pair)]
+    if not examination.differs:
+        tally.gaps += untried_inputs(examination)
+
+
+def _settings(examination: Examination, tally: Tally) -> None:
+    acting = acting_differences(examination.pair.models)
+    gaps = list(setting_gaps(examination, acting, tally.has_rewritten_weights))
+    tally.acting += acting
+    tally.gaps += gaps
+    if not examination.differs:
+        disputed = {gap.subject.rpartition(".")[2] for gap in gaps}
+        tally.gaps += [gap for gap in unpassed_lengths(examination) if gap.subject not in disputed]
+
+
+def _preprocessing(examination: Examination, tally: Tally) -> None:
+    found = preprocessing(examination.pair.models)
+    tally.checks += found.checks
+    tally.gaps += found.gaps
+    tally.acting += found.acting
+    tally.compared |= found.compared
+
+
+def _files(examination: Examination, tally: Tally) -> None:
+    tally.gaps += unread_files(examination.pair.models, tally.compared)
+
+
+# In order, as a part may use what an earlier one has found. The names are for a gap.
+OF_THE_MODEL: dict[str, InventoryPart] = {
+    "the weights": _weights,
+    "what it takes and gives": _ends,
+    "the settings": _settings,
+}
+OF_ALL_THAT_SHIPS: dict[str, InventoryPart] = {
+    **OF_THE_MODEL,
+    "the tokenizer or processor": _preprocessing,
+    "the files beside it": _files,
+}
+
+
+def take_stock(examination: Examination, parts: Mapping[str, InventoryPart]) -> Tally:
+    tally = Tally()
+    with off_the_record():
+        for name, part in parts.items():
+            try:
+                part(examination, tally)
+            except Unavailable:
+                tally.unrecorded.append(name)
+    return tally
+
+
+def with_inventory(examination: Examination) -> list[Check]:
     """The search first, with every gap of the pair. Then the other runs, and what lies beside."""
-    sides = runs.pair.sides
-    weights, gaps = of_the_model(runs)
-    prepared = preprocessing(sides)
-    gaps += [*prepared.gaps, *unread_files(sides, prepared.compared)]
-    beside = [weights, *prepared.checks] if weights is not None else prepared.checks
-    if acting := [*acting_differences(sides), *prepared.acting]:
-        beside.append(settings_check(acting))
-    return [with_gaps(runs, gaps), *(_of_all_inputs(check, runs) for check in runs.later), *beside]
+    tally = take_stock(examination, OF_ALL_THAT_SHIPS)
+    examination.archive.rehearse(lambda: rehearse_inventory(examination.pair))
+    later = [_with_gaps(check, _of_all_inputs(check), examination) for check in examination.later]
+    settings = [settings_check(tally.acting)] if tally.acting else []
+    return [search_with_gaps(examination, tally), *later, *tally.checks, *settings]
 
 
-def with_gaps(runs: Runs, gaps: list[Gap]) -> Check:
-    """The search, with these in the place of what it says of its one input."""
-    return _of_all_inputs(runs.search, runs, gaps)
+def search_with_gaps(examination: Examination, tally: Tally) -> Check:
+    """With the inventory's in the place of what it says of its one input."""
+    gaps = list(tally.gaps)
+    if unrecorded := [*examination.unrecorded, *tally.unrecorded]:
+        gaps.append(Gap(GapKind.RECORDING, facts=(listed(unrecorded, len(unrecorded)),)))
+    # Where the inventory could not be taken, what the search says of its input still holds.
+    own = examination.search._unjudged if tally.unrecorded else _of_all_inputs(examination.search)
+    if examination.was_probed:  # the probe has the last word on these
+        own = tuple(gap for gap in own if gap.kind not in (GapKind.NARROW_INPUT, GapKind.BLANK))
+    return _with_gaps(examination.search, [*gaps, *own], examination)
 
 
-def _of_all_inputs(check: Check, runs: Runs, more: Sequence[Gap] = ()) -> Check:
-    left_out = list(_OF_ONE_INPUT)
-    if runs.was_probed and check is runs.search:  # the probe has the last word on these
-        left_out += [GapKind.NARROW_INPUT, GapKind.BLANK]
-    kept = [gap for gap in check._unjudged if gap.kind not in left_out]
-    return replace(check, _unjudged=tuple(runs.vouched([*more, *kept])))
+def _of_all_inputs(check: Check) -> tuple[Gap, ...]:
+    return tuple(gap for gap in check._unjudged if gap.kind not in _OF_ONE_INPUT)
+
+
+def _with_gaps(check: Check, gaps: Iterable[Gap], examination: Examination) -> Check:
+    return replace(check, _unjudged=tuple(vouched(gaps, examination)))

@@ -9,14 +9,14 @@ from ...inputs.fields import FLOATS
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
+from ..examination import Examination
 from ..pair import Pair
-from .runs import Runs
 
 _UNTRIED = {"mask": "padding", "types": "a second segment"}
 
 
 def lone_inputs(pair: Pair) -> Iterator[Gap]:
-    for side, other in (pair.sides, pair.sides[::-1]):
+    for side, other in (pair.models, pair.models[::-1]):
         for role, untried in _UNTRIED.items():
             name = side.takes(role)
             if name is None or other.takes(role):
@@ -28,28 +28,31 @@ def lone_inputs(pair: Pair) -> Iterator[Gap]:
                 yield Gap(GapKind.INPUT, name, other.label, (untried,))
 
 
-def untried_inputs(runs: Runs) -> Iterator[Gap]:
+def untried_inputs(examination: Examination) -> Iterator[Gap]:
     """The reference's optional ones, and a cache of either side's that no convention can step."""
-    pair = runs.pair
-    reference, candidate = pair.sides
-    given = {*pair.first.routes[0], *runs.also_made}
-    optional = reference.shipment.optional_inputs
-    # Those of a tower that no run reached are in that tower's gap.
-    has_idle_tower = any(
-        slot.role in FLOATS and slot.name not in given for slot in reference.interface.slots
-    )
-    names = [] if has_idle_tower else [name for name in optional if name not in given]
-    caches = [(side, name) for side in pair.sides for name in side.shipment.own_cache[:1]]
-    if not (names or caches) or pair.has_one_program:
+    pair = examination.pair
+    candidate = pair.models[1]
+    names = _optional_and_not_given(examination)
+    with_a_cache = [model for model in pair.models if model.shipment.own_cache]
+    if not (names or with_a_cache) or pair.has_one_program:
         return
     for name in names:
         if candidate.has_input(name):
             yield Gap(GapKind.UNTRIED, name)
         else:
             yield Gap(GapKind.INPUT, name, candidate.label, ("that input of the reference's",))
-    for side, name in caches:
-        why = f"the {side.label} keeps a cache of its own kind, in {name}"
+    for model in with_a_cache:
+        why = f"the {model.label} keeps a cache of its own kind, in {model.shipment.own_cache[0]}"
         yield Gap(GapKind.DECODING, facts=(why,))
+
+
+def _optional_and_not_given(examination: Examination) -> list[str]:
+    reference = examination.pair.models[0]
+    given = {*examination.pair.first.routes[0], *examination.also_made}
+    # Those of a tower that no run reached are in that tower's gap.
+    if any(slot.role in FLOATS and slot.name not in given for slot in reference.interface.slots):
+        return []
+    return [name for name in reference.shipment.optional_inputs if name not in given]
 
 
 def _is_never_given(side: ShippedModel, name: str) -> bool:
@@ -59,7 +62,7 @@ def _is_never_given(side: ShippedModel, name: str) -> bool:
 
 
 def lone_outputs(pair: Pair) -> Iterator[Gap]:
-    for side, unpaired in zip(pair.sides, pair.unpaired_outputs):
+    for side, unpaired in zip(pair.models, pair.unpaired_outputs):
         spare = (*side.interface.spare, *side.shipment.spare_outputs)
         if spared := [name for name in unpaired if name in spare or named_by(name, spare)]:
             yield Gap(GapKind.SPARE, side=side.label, facts=(listed(spared),))

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from ...backends.hf_folders import PROCESSOR_FILES, STAGE_FILES
+from ...backends.tokenizers import EVERY_FILE
 from ...formats.companions import Purpose, file_gaps, purpose_of
 from ...formats.folders import local_folder
 from ...formats.listing import sort_files
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
+from ..pair import Models
+from .file_prints import compared_file
 
 # Where a folder cannot be listed, as on the hub, it is asked for those that libraries look for.
 _ASKED_FOR = (
@@ -33,41 +37,56 @@ _ALWAYS_ACCOUNTED: tuple[Purpose, ...] = ("config", "generation", "code")
 _WEIGHTS = (".safetensors", ".bin")
 
 
-def unread_files(
-    sides: tuple[ShippedModel, ShippedModel], compared: Collection[Purpose]
-) -> Iterator[Gap]:
+def unread_files(models: Models, compared: Collection[Purpose]) -> list[Gap]:
     """`compared` says which of the tokenizer and the processor were loaded, and judged so."""
-    shipments = [side.shipment for side in sides]
-    if not all(each.address for each in shipments) or shipments[0].address == shipments[1].address:
-        return
-    loaded_folders = {"", *(part for each in shipments for part in each.parts)}
+    ref, cand = (model.shipment for model in models)
+    if not (ref.address and cand.address) or ref.address == cand.address:
+        return []
+    loaded_folders = {"", *ref.parts, *cand.parts}
+    names = [
+        name for name in _names_in(models) if not _is_accounted(name, loaded_folders, compared)
+    ]
+    labels = models[0].label, models[1].label
+    gaps = list(file_gaps(names, partial(compared_file, models), labels))
+    return _beside_an_export(gaps, labels) if ref.is_export or cand.is_export else gaps
 
-    def is_accounted(path: str) -> bool:
-        purpose, folder = purpose_of(path), posixpath.dirname(path)
-        if purpose == "paper":
-            return True
-        if folder not in loaded_folders:
-            return False
-        is_a_part = bool(folder) and (purpose != "other" or path.endswith(_WEIGHTS))
-        return is_a_part or purpose in (*_ALWAYS_ACCOUNTED, *compared)
 
-    present = [path for side in sides for path in _listed(side)]
-    paths = [path for path in (*present, *_ASKED_FOR, *_OF_PREPROCESSING) if not is_accounted(path)]
-    labels = sides[0].label, sides[1].label
-    gaps = list(file_gaps(paths, (sides[0].file, sides[1].file), labels))
-    if not any(each.is_export for each in shipments):
-        yield from gaps
-        return
-    # An export is one file, so nothing is missing from the folder in which it lies.
-    yield from (gap for gap in gaps if gap.kind is not GapKind.LONE_FILE)
+def names_to_compare(models: Models) -> list[str]:
+    """Every file that some part of the inventory may ask for, whatever the port."""
+    folders = ["", *(f"{part}/" for part in models[0].shipment.parts)]
+    of_tokenizers = [folder + name for folder in folders for name in EVERY_FILE]
+    return [name for name in (*_names_in(models), *of_tokenizers) if purpose_of(name) != "paper"]
+
+
+def _names_in(models: Models) -> list[str]:
+    present = [
+        name for model in models for name in model.archive.recall("listed", partial(_listed, model))
+    ]
+    return [*present, *_ASKED_FOR, *_OF_PREPROCESSING]
+
+
+def _is_accounted(path: str, loaded_folders: set[str], compared: Collection[Purpose]) -> bool:
+    purpose, folder = purpose_of(path), posixpath.dirname(path)
+    if purpose == "paper":
+        return True
+    if folder not in loaded_folders:
+        return False
+    is_a_part = bool(folder) and (purpose != "other" or path.endswith(_WEIGHTS))
+    return is_a_part or purpose in (*_ALWAYS_ACCOUNTED, *compared)
+
+
+def _beside_an_export(gaps: list[Gap], labels: tuple[str, str]) -> list[Gap]:
+    """An export is one file, so nothing is missing from the folder in which it lies."""
+    kept = [gap for gap in gaps if gap.kind is not GapKind.LONE_FILE]
     for label in labels:
         if lone := [gap.facts[0] for gap in gaps if gap.side == label]:
-            yield Gap(GapKind.NO_SUCH_THING, side=label, facts=(listed(lone, 2),))
+            kept.append(Gap(GapKind.NO_SUCH_THING, side=label, facts=(listed(lone, 2),)))
+    return kept
 
 
-def _listed(side: ShippedModel) -> list[str]:
+def _listed(model: ShippedModel) -> list[str]:
     """But for its checkpoint, that checkpoint's copies in other formats, and training state."""
-    shipment = side.shipment
+    shipment = model.shipment
     if not shipment.on_disk or shipment.is_export:
         return []
     paths = local_folder(Path(shipment.address), shipment.address).paths

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ...backends.hf_folders import table_in
@@ -11,35 +12,48 @@ from ...core.settings import Difference
 from ...core.tensors import kind_of
 from ...formats.opening import open_checkpoint
 from ...inputs.shipped import ShippedModel
+from ..pair import Models
 
 _CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def recast(sides: tuple[ShippedModel, ShippedModel]) -> Iterator[Difference]:
+def recast(models: Models) -> Iterator[Difference]:
     """A port that was saved in 16 bits is no such case, nor one that the user had cast."""
-    loaded = Difference("dtype", *(side.shipment.precision for side in sides))
+    reference, candidate = models
+    loaded = Difference("dtype", reference.shipment.precision, candidate.shipment.precision)
     if not (loaded.ref and loaded.cand and loaded.is_real):
         return
-    ref_stated, cand_stated = (_dtype_in(table_in(side.file("config.json"))) for side in sides)
-    if ref_stated == cand_stated:
+    if stated_dtype(reference) == stated_dtype(candidate):
         return
-    ref_stored, cand_stored = map(_stored_dtype, sides)
-    if ref_stored and ref_stored == cand_stored:
+    stored = stored_dtype(reference)
+    if stored and stored == stored_dtype(candidate):
         yield loaded
 
 
-def _dtype_in(config: Mapping[str, Any]) -> Any:
-    return config.get("dtype") or config.get("torch_dtype")
+def stated_dtype(model: ShippedModel) -> Any:
+    def in_its_config() -> Any:
+        config = table_in(model.file("config.json"))
+        return config.get("dtype") or config.get("torch_dtype")
+
+    return model.archive.recall("stated dtype", in_its_config)
 
 
-def _stored_dtype(side: ShippedModel) -> str | None:
+def stored_dtype(model: ShippedModel) -> str | None:
     """That of most of the floats in its checkpoint, or in the first shard."""
-    for name in _CHECKPOINTS:
-        shards = table_in(side.file(f"{name}.index.json")).get("weight_map", {}).values()
-        if path := side.file(min(shards, default=name)):
-            sizes: Counter[str] = Counter()
-            with open_checkpoint(path) as checkpoint:
-                for entry in checkpoint.entries.values():
-                    sizes[entry.dtype] += entry.size
-            return next((each for each, _ in sizes.most_common() if kind_of(each) == "float"), None)
-    return None
+
+    def in_its_checkpoint() -> str | None:
+        for name in _CHECKPOINTS:
+            shards = table_in(model.file(f"{name}.index.json")).get("weight_map", {}).values()
+            if path := model.file(min(shards, default=name)):
+                return _commonest_float(path)
+        return None
+
+    return model.archive.recall("stored dtype", in_its_checkpoint)
+
+
+def _commonest_float(path: Path) -> str | None:
+    sizes: Counter[str] = Counter()
+    with open_checkpoint(path) as checkpoint:
+        for entry in checkpoint.entries.values():
+            sizes[entry.dtype] += entry.size
+    return next((dtype for dtype, _ in sizes.most_common() if kind_of(dtype) == "float"), None)

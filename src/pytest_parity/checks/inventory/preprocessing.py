@@ -6,17 +6,18 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...backends import conventions
 from ...backends.conventions import Slot
 from ...backends.tokenizers import EVERY_FILE, Tokenizer
 from ...core.settings import Difference, unequal
-from ...formats.companions import Purpose, are_alike
+from ...formats.companions import Purpose
 from ...inputs.fields import FLOATS
 from ...inputs.shipped import ShippedModel
 from ...results import Check
 from ...verdict.gaps import Gap, GapKind
 from ..compare import Criteria, judge, nothing_compared
-from ..tokenizers import tokenizers
+from ..pair import Models
+from ..tokenizers import rehearse_tokenizer, tokenizers
+from .file_prints import compared_file
 
 # A piece of a vocabulary that is a plain word, with the mark of a space before it or none.
 _WORD = re.compile(r"([\u0120\u2581]?)([A-Za-z]{2,})")
@@ -32,57 +33,88 @@ class Preprocessing:
     compared: set[Purpose] = field(default_factory=set)
 
 
-def preprocessing(sides: tuple[ShippedModel, ShippedModel]) -> Preprocessing:
+def preprocessing(models: Models) -> Preprocessing:
     found = Preprocessing()
-    _tokenizers(sides, found)
-    slots = {slot.role == "image": slot for slot in _raw_inputs(sides[0])[::-1]}
-    for slot in slots.values():
-        _processors(sides, slot, found)
+    with models[0].archive.asking():
+        _tokenizers(models, found)
+    for slot in _raw_inputs(models[0]):
+        _processors(models, slot, found)
     return found
 
 
-def _raw_inputs(side: ShippedModel) -> list[Slot]:
-    """Those that a processor may make of a picture or of speech, whether or not they were given."""
-    return [slot for slot in side.interface.slots if slot.role in FLOATS]
+def rehearse_preprocessing(reference: ShippedModel) -> None:
+    """What a recording is asked about a port whose tokenizer or processor differs."""
+    with reference.archive.asking():
+        for name, tokenizer in reference.tokenizers.items():
+            reference.tokenizer_settings(name)
+            rehearse_tokenizer(tokenizer, _words_of(tokenizer))
+        if reference.tokenizers and reference.stored_tokenizer is not None:
+            rehearse_tokenizer(reference.stored_tokenizer, [])
+    for slot in _raw_inputs(reference):
+        if reference.preprocess(slot):
+            reference.preprocessor_settings(slot)
 
 
-def _tokenizers(sides: tuple[ShippedModel, ShippedModel], found: Preprocessing) -> None:
-    ref, cand = (side.tokenizers for side in sides)
+def _raw_inputs(model: ShippedModel) -> list[Slot]:
+    """The first that a processor may make of speech, and of a picture, given or not."""
+    slots = [slot for slot in model.interface.slots if slot.role in FLOATS]
+    return list({slot.role == "image": slot for slot in reversed(slots)}.values())
+
+
+def _tokenizers(models: Models, found: Preprocessing) -> None:
+    ref, cand = (model.tokenizers for model in models)
     if not (ref and cand):
-        _on_one_side(sides, "tokenizer", (bool(ref), bool(cand)), found)
+        _on_one_side(models, "tokenizer", (bool(ref), bool(cand)), found)
         return
     found.compared.add("tokenizer")
-    # An exported encoder gives vectors, so nothing turns its tokens back into text.
-    is_export = any(side.shipment.is_export for side in sides)
-    decodes = not (is_export and any(side.interface.task == "features" for side in sides))
     for name in sorted(ref.keys() & cand.keys()):
-        texts, differing = [], []
-        if not _have_the_same_files(sides, name):
-            settings = [side.tokenizer_settings(name) for side in sides]
-            differing = _differing(name, *settings) if all(settings) else []
-            differing = [each for each in differing if decodes or not _OF_DECODING.match(each.name)]
-            # Only the words of its vocabulary are sure to need each of a tokenizer's merges.
-            if differing or not all(settings):
-                texts = _words_of(ref[name])
-        check = tokenizers(ref[name], cand[name], texts, decodes)
-        if check.differs and name == "tokenizer":
-            check = _as_stored(sides, check, texts)
-        found.checks.append(check if name == "tokenizer" else replace(check, name=name))
-        if not check.differs:
-            found.gaps += [difference.as_gap() for difference in differing]
-        if not check.differs and sides[1].shipment.is_export:
-            found.gaps += _in_the_exported_file(sides)
+        _tokenizer(models, name, found)
 
 
-def _have_the_same_files(sides: tuple[ShippedModel, ShippedModel], tokenizer: str) -> bool:
+def _tokenizer(models: Models, name: str, found: Preprocessing) -> None:
+    ref, cand = (model.tokenizers[name] for model in models)
+    decodes = _is_decoded(models)
+    differing = [] if _have_the_same_files(models, name) else _other_settings(models, name, decodes)
+    # Only the words of its vocabulary are sure to need each of a tokenizer's merges.
+    texts = [] if differing == [] else _words_of(ref)
+    check = tokenizers(ref, cand, texts, decodes)
+    if name != "tokenizer":
+        check = replace(check, name=name)
+    elif check.differs:
+        check = _as_stored(models, check, texts)
+    found.checks.append(check)
+    if check.differs:
+        return
+    found.gaps += [difference.as_gap() for difference in differing or ()]
+    if models[1].shipment.is_export:
+        found.gaps += _in_the_exported_file(models)
+
+
+def _is_decoded(models: Models) -> bool:
+    """An exported encoder gives vectors, so nothing turns its tokens back into text."""
+    is_export = any(model.shipment.is_export for model in models)
+    return not (is_export and any(model.interface.task == "features" for model in models))
+
+
+def _other_settings(models: Models, name: str, decodes: bool) -> list[Difference] | None:
+    """None if a tokenizer does not show its settings."""
+    ref, cand = (model.tokenizer_settings(name) for model in models)
+    if not (ref and cand):
+        return None
+    differing = _differing(name, ref, cand)
+    return [setting for setting in differing if decodes or not _OF_DECODING.match(setting.name)]
+
+
+def _have_the_same_files(models: Models, tokenizer: str) -> bool:
     """Two releases may build other steps from the same files, and only texts can judge that."""
-    if sides[0].interface.library != sides[1].interface.library:
+    reference, candidate = models
+    if reference.interface.library != candidate.interface.library:
         return False
-    if sides[0].shipment.address == sides[1].shipment.address:
-        return bool(sides[0].shipment.address)
-    folder = f"{tokenizer}/" if tokenizer in sides[0].shipment.parts else ""
-    files = [(sides[0].file(folder + name), sides[1].file(folder + name)) for name in EVERY_FILE]
-    return any(map(any, files)) and all(are_alike(a, b) if a and b else a == b for a, b in files)
+    if reference.shipment.address == candidate.shipment.address:
+        return bool(reference.shipment.address)
+    folder = f"{tokenizer}/" if tokenizer in reference.shipment.parts else ""
+    states = {compared_file(models, folder + name).state for name in EVERY_FILE}
+    return states - {"absent"} == {"alike"}
 
 
 def _words_of(tokenizer: Any) -> list[str]:
@@ -93,12 +125,12 @@ def _words_of(tokenizer: Any) -> list[str]:
     return ["".join(words[start : start + WORDS_TO_A_TEXT]) for start in starts]
 
 
-def _as_stored(sides: tuple[ShippedModel, ShippedModel], failed: Check, texts: list[str]) -> Check:
+def _as_stored(models: Models, failed: Check, texts: list[str]) -> Check:
     """A library may depart from its own file, which a port to another library then follows."""
-    reference, candidate = sides
+    reference, candidate = models
     if reference.interface.library == candidate.interface.library:
         return failed
-    stored = reference.function(conventions.stored_tokenizer)(reference.model)
+    stored = reference.stored_tokenizer
     if stored is None:
         return failed
     check = tokenizers(stored, candidate.tokenizers["tokenizer"], texts)
@@ -108,15 +140,14 @@ def _as_stored(sides: tuple[ShippedModel, ShippedModel], failed: Check, texts: l
     return replace(check, _unjudged=(Gap(GapKind.LIBRARY_TOKENIZER, facts=facts),))
 
 
-def _in_the_exported_file(sides: tuple[ShippedModel, ShippedModel]) -> list[Gap]:
+def _in_the_exported_file(models: Models) -> list[Gap]:
     """An export's users read its tokenizer.json as it is, and transformers rebuilds its steps."""
-    files = [side.file("tokenizer.json") for side in sides]
-    if not (files[0] and files[1]) or are_alike(files[0], files[1]):
+    if compared_file(models, "tokenizer.json").state != "unlike":
         return []
-    ref, cand = (side.function(conventions.stored_tokenizer)(side.model) for side in sides)
+    ref, cand = (model.stored_tokenizer for model in models)
     if ref is None or cand is None:
         return []
-    for standard in (ref, sides[0].tokenizers["tokenizer"]):
+    for standard in (ref, models[0].tokenizers["tokenizer"]):
         findings = tokenizers(standard, cand, (), decodes=False).findings
         other_ids = [finding.message for finding in findings if finding.candidate == "ids"]
         if not other_ids:
@@ -124,14 +155,14 @@ def _in_the_exported_file(sides: tuple[ShippedModel, ShippedModel]) -> list[Gap]
     return [Gap(GapKind.FILE, "tokenizer", facts=("tokenizer.json", f" ({other_ids[0]})"))]
 
 
-def _processors(sides: tuple[ShippedModel, ShippedModel], slot: Slot, found: Preprocessing) -> None:
-    ref, cand = (side.preprocess(slot) for side in sides)
+def _processors(models: Models, slot: Slot, found: Preprocessing) -> None:
+    ref, cand = (model.preprocess(slot) for model in models)
     if not (ref and cand):
-        _on_one_side(sides, "processor", (bool(ref), bool(cand)), found)
+        _on_one_side(models, "processor", (bool(ref), bool(cand)), found)
         return
     check = judge("processor", "compare", ref, cand, Criteria())
     found.checks.append(check)
-    settings = [side.preprocessor_settings(slot) for side in sides]
+    settings = [model.preprocessor_settings(slot) for model in models]
     if settings[0].keys() == settings[1].keys():
         found.compared.add("processor")
     for name in sorted(settings[0].keys() & settings[1].keys()):
@@ -150,14 +181,14 @@ def _differing(holder: str, ref: dict[str, Any], cand: dict[str, Any]) -> list[D
 
 
 def _on_one_side(
-    sides: tuple[ShippedModel, ShippedModel],
+    models: Models,
     part: Purpose,
     works: tuple[bool, bool],
     found: Preprocessing,
 ) -> None:
     """Between two folders, the files of a part that is not `compared` are then compared."""
-    reference, candidate = sides
-    broken = [side for side in sides if part in side.broken]
+    reference, candidate = models
+    broken = [model for model in models if part in model.broken]
     same_library = reference.interface.library == candidate.interface.library
     if works[0] and broken and same_library:
         why = f"the {candidate.label}'s {part} does not load: {candidate.broken[part]}"
@@ -169,6 +200,6 @@ def _on_one_side(
         found.compared.add(part)
     elif broken:
         found.gaps.append(Gap(GapKind.NEITHER_LOADS, part, facts=(broken[0].broken[part],)))
-    elif any(works) and not all(side.shipment.address for side in sides):
+    elif any(works) and not all(model.shipment.address for model in models):
         owner = reference if works[0] else candidate
         found.gaps.append(Gap(GapKind.NO_SUCH_THING, part, owner.label, (f"a {part}",)))

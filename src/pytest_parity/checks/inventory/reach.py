@@ -12,7 +12,7 @@ from ...core.names import named_by, parts_of, pattern
 from ...core.settings import is_of_positions
 from ...inputs.plan import OFFSET
 from ...verdict.gaps import GapKind
-from .runs import Runs
+from ..examination import Examination
 
 # "rows" of a table, or some "experts" of a stack.
 Extent = Literal["whole", "rows", "experts", "none"]
@@ -23,9 +23,10 @@ READ_WHOLE = ("dense", "conv", "depthwise", "conv-transpose", "norm", "batch-nor
 class Reach:
     """`index` is 0 for the reference, and 1 for the candidate."""
 
-    def __init__(self, runs: Runs, index: int) -> None:
-        self.side, self._runs, self._index = runs.pair.sides[index], runs, index
-        self.model = runs.pair.runners()[index].models[0]
+    def __init__(self, examination: Examination, index: int) -> None:
+        self._examination, self._index = examination, index
+        self.shipped = examination.pair.models[index]
+        self.model = examination.pair.sides[index].models[0]
         self._layers = {layer.path: layer for layer in self.model.layers()}
         self._holders = {path for each in self._layers for path in [*ancestors(each)][1:]}
         self.weights = {w.name: w for layer in self._layers.values() for w in layer.weights}
@@ -33,18 +34,18 @@ class Reach:
         self._names_of: dict[str, list[str]] = defaultdict(list)  # of weights that are tied
         for weight in self.weights.values():
             self._names_of[weight.first_name].append(weight.name)
-        coverage = runs.search.coverage
+        coverage = examination.search.coverage
         self._called = coverage._called[index] if coverage and coverage._called[index] else None
 
     def layer_of(self, name: str) -> Layer:
         return self._layer_of[name]
 
     def is_spare(self, name: str) -> bool:
-        return named_by(name, self.side.shipment.spare_weights)
+        return named_by(name, self.shipped.shipment.spare_weights)
 
     def learnt(self) -> list[str]:
         """Without the tables that its code computes, which a port may compute in its own way."""
-        computed = self.side.shipment.computed_weights
+        computed = self.shipped.shipment.computed_weights
         return [
             weight.name
             for weight in self.weights.values()
@@ -76,7 +77,10 @@ class Reach:
         layer = self._layer_of.get(name)
         return layer is not None and layer.path in (self._called or ()) and self.surely_ran(name)
 
-    def has_a_sibling_that_ran(self, name: str) -> bool:
+    def needs_no_further_run(self, name: str) -> bool:
+        return self.surely_ran(name) or self.is_spare(name) or self._has_a_sibling_that_ran(name)
+
+    def _has_a_sibling_that_ran(self, name: str) -> bool:
         """As an expert that was not chosen has, whose code the others have shown."""
         path = self._layer_of[name].path
         return path not in (self._called or ()) and pattern(path) in self._patterns_called
@@ -91,12 +95,12 @@ class Reach:
         if layer.kind in READ_WHOLE or len(rows) < 2:
             return "whole"
         if is_of_positions(weight.name):
-            longest = self._runs.longest
+            longest = self._examination.longest
             return "whole" if not longest or longest + OFFSET >= rows[0] else "rows"
         is_own_table = "embed" in layer.type.lower() and layer.path not in self._holders
         if layer.kind == "embedding" or is_own_table:
             return "rows"
-        unchosen = any(gap.kind is GapKind.UNCHOSEN for gap in self._runs.search._unjudged)
+        unchosen = any(gap.kind is GapKind.UNCHOSEN for gap in self._examination.search._unjudged)
         return "experts" if unchosen and len(rows) > 2 and is_matrix(weight) else "whole"
 
     def _ran(self, weight: Weight) -> bool:
@@ -112,7 +116,7 @@ class Reach:
 
     @cached_property
     def _computed_with(self) -> set[str]:
-        return self._runs.pair.weights_read(self._index)
+        return self._examination.pair.weights_read(self._index)
 
     @cached_property
     def _patterns_called(self) -> set[str]:

@@ -20,9 +20,9 @@ from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...results import Check, Finding, Row
 from ...verdict.gaps import Gap, GapKind, accept_name
-from ..pair import Pair
+from ..examination import Examination
+from ..pair import Models, Pair
 from .precision import recast
-from .runs import Runs
 
 NAME = "settings"
 # These act only on values beyond them, which no input need have brought about.
@@ -31,9 +31,9 @@ _FACTOR = re.compile(r"scal|multiplier")
 _INNER_CONFIG = re.compile(r".*config|encoder|decoder")
 
 
-def acting_differences(sides: tuple[ShippedModel, ShippedModel]) -> list[Difference]:
+def acting_differences(models: Models) -> list[Difference]:
     """In the settings that a library is known to act on, though no run of the model shows them."""
-    ref, cand = sides
+    ref, cand = models
     found = list(deployed_differences(ref.shipment.deployed, cand.shipment.deployed))
     # Where only the first blocks were loaded, the configs themselves no longer show this.
     for name in sorted(ref.loading.depths.keys() & cand.loading.depths.keys()):
@@ -54,41 +54,43 @@ def settings_check(acting: list[Difference]) -> Check:
     return Check(NAME, NAME, tuple(rows), tuple(findings))
 
 
-def setting_gaps(runs: Runs, acting: Iterable[Difference], folded: bool) -> Iterator[Gap]:
+def setting_gaps(
+    examination: Examination, acting: Iterable[Difference], folded: bool
+) -> Iterator[Gap]:
     """`folded` says that some weights differ though the runs agree, as when they hold a scale."""
-    sides = runs.pair.sides
-    ref, cand = (side.interface.settings for side in sides)
+    models = examination.pair.models
+    ref, cand = (model.interface.settings for model in models)
     known = {difference.name for difference in acting}
     shared = [each for each in differences(ref, cand) if each.name not in known]
-    lone = [each for each in lone_fields(ref, cand) if _is_missed(each, runs.pair)]
+    lone = [each for each in lone_fields(ref, cand) if _is_missed(each, examination.pair)]
     harmless = []
     for difference in (*shared, *lone) if ref and cand else ():
-        if _is_harmless(difference, runs, folded):
+        if _is_harmless(difference, examination, folded):
             harmless.append(difference.name)
         else:
             yield difference.as_gap()
     # These fields are mostly labels, so `differences` passes over them.
-    of_labels = [*recast(sides), *_overruled_types(sides)]
+    of_labels = [*recast(models), *_overruled_types(models)]
     if not any(name.startswith(("id2label", "label2id")) for name in known):
-        of_labels += _numbers_of_labels(sides)
+        of_labels += _numbers_of_labels(models)
     yield from (difference.as_gap() for difference in of_labels)
     if harmless:
         yield Gap(GapKind.HARMLESS_SETTING, facts=(listed(harmless),))
 
 
-def _overruled_types(sides: tuple[ShippedModel, ShippedModel]) -> Iterator[Difference]:
+def _overruled_types(models: Models) -> Iterator[Difference]:
     """Both were loaded as the class that they name, but an Auto class goes by `model_type`."""
-    ref, cand = (side.interface.settings for side in sides)
+    ref, cand = (model.interface.settings for model in models)
     types = Difference("model_type", ref.get("model_type"), cand.get("model_type"))
-    if types.ref and types.cand and types.is_real and sides[0].code.is_same(sides[1].code):
+    if types.ref and types.cand and types.is_real and models[0].code.is_same(models[1].code):
         yield types
 
 
-def _numbers_of_labels(sides: tuple[ShippedModel, ShippedModel]) -> Iterator[Difference]:
+def _numbers_of_labels(models: Models) -> Iterator[Difference]:
     """No library reads the whole of `label2id`, but the programs that use a classifier do."""
-    if not all("labels" in side.shipment.deployed for side in sides):
+    if not all("labels" in model.shipment.deployed for model in models):
         return
-    tables = (_label_numbers(side.interface.settings) for side in sides)
+    tables = (_label_numbers(model.interface.settings) for model in models)
     for label, ref, cand in unequal(*tables)[:1]:
         yield Difference("label2id", {label: ref}, {label: cand})
 
@@ -107,7 +109,7 @@ def _is_missed(lone: Difference, pair: Pair) -> bool:
     """Whether the side that lacks a field may need it. Other code has other fields, and the
     runs judge what those do.
     """
-    value, lacking = (lone.cand, pair.sides[0]) if lone.ref is None else (lone.ref, pair.sides[1])
+    value, lacking = (lone.cand, pair.models[0]) if lone.ref is None else (lone.ref, pair.models[1])
     if value and _CEILING.search(lone.name.rpartition(".")[2]):
         return True
     if not pair.has_one_program:
@@ -116,34 +118,37 @@ def _is_missed(lone: Difference, pair: Pair) -> bool:
     return _is_named(lone.name, mentioned, lacking)
 
 
-def _is_harmless(difference: Difference, runs: Runs, folded: bool) -> bool:
-    if runs.differ:
+def _is_harmless(difference: Difference, examination: Examination, folded: bool) -> bool:
+    if examination.differs:
         return False
     if folded and _FACTOR.search(difference.name):
         return True
     if is_length(difference.name):
         lengths = [value for value in difference[1:] if value is not None]
-        if all(type(value) is int and value < runs.longest for value in lengths):
+        if all(type(value) is int and value < examination.longest for value in lengths):
             return True  # an input passed it, and the two agreed
-    if all(is_switched_off(difference.name, side.interface.settings) for side in runs.pair.sides):
+    if all(
+        is_switched_off(difference.name, model.interface.settings)
+        for model in examination.pair.models
+    ):
         return True
-    return _is_unread(difference.name, runs.pair.sides)
+    return _is_unread(difference.name, examination.pair.models)
 
 
-def _is_unread(name: str, sides: tuple[ShippedModel, ShippedModel]) -> bool:
+def _is_unread(name: str, models: Models) -> bool:
     """No code that runs names it, and it made no difference to what the constructors built."""
-    codes: list[Code] = [side.code for side in sides]
+    codes: list[Code] = [model.code for model in models]
     if not all(code.read_in_runs for code in codes):  # a backend cannot tell
         return False
-    if any(_is_named(name, side.code.read_in_runs, side) for side in sides):
+    if any(_is_named(name, model.code.read_in_runs, model) for model in models):
         return False
-    in_building = any(_is_named(name, side.code.read_in_building, side) for side in sides)
+    in_building = any(_is_named(name, model.code.read_in_building, model) for model in models)
     return not in_building or codes[0].structure == codes[1].structure
 
 
-def _is_named(name: str, mentioned: Iterable[str], side: ShippedModel) -> bool:
+def _is_named(name: str, mentioned: Iterable[str], model: ShippedModel) -> bool:
     """A plain table may be handed on whole, so to name it is to read all of its fields."""
     *holders, leaf = name.split(".")
-    configs = side.shipment.parts
+    configs = model.shipment.parts
     tables = [each for each in holders if each not in configs and not _INNER_CONFIG.fullmatch(each)]
     return not {leaf, *tables}.isdisjoint(mentioned)

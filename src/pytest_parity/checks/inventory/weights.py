@@ -6,6 +6,7 @@ differs is a fault only if it is surely the other's counterpart, and no run has 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -20,53 +21,63 @@ from ...inputs.shipped import ShippedModel
 from ...phrases import count, listed
 from ...results import Check, Finding, Row
 from ...sides.models import as_model, as_pipeline
+from ...sides.recordings.scopes import Unavailable
 from ...verdict.gaps import Gap, GapKind
+from ..examination import Examination
 from ..weights import compared_weights
 from .loading import loading_gaps
 from .reach import READ_WHOLE, Reach
-from .runs import Runs
+from .weight_prints import compared_by_prints, kept_weights, print_of
 
 # A weight that was rewritten has changed almost everywhere. Fewer changes than this are damage.
 MOSTLY = 0.7
+LABEL = "weights"
 
 
 @dataclass
 class _Sorted:
-    """The candidate's names, but for the first list in `lone`."""
+    """The weights by what became of them, under the candidate's names where it has them."""
 
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)  # those that are equal, and the faults
     faults: list[Finding] = field(default_factory=list)
     rewritten: list[str] = field(default_factory=list)
     unexplained: list[str] = field(default_factory=list)
-    lone: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
+    only_in_reference: list[str] = field(default_factory=list)
+    only_in_candidate: list[str] = field(default_factory=list)
 
 
-def weights_in_use(runs: Runs) -> tuple[Check | None, list[Gap]]:
+def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
     """The check, if any weight could be compared, and the gaps among all the weights."""
-    reaches = Reach(runs, 0), Reach(runs, 1)
-    gaps = [gap for side in runs.pair.sides for gap in unloaded_weights(side)]
+    reaches = Reach(examination, 0), Reach(examination, 1)
+    gaps = [gap for model in examination.pair.models for gap in unloaded_weights(model)]
     try:
-        check = _compared(runs)
+        check = _compared(examination)
     except UsageError as error:
-        return None, [*gaps, *_uncompared(reaches, runs, str(error))]
-    found = _sorted(check, reaches, runs.search)
-    if not runs.differ:
-        gaps += _gaps(found, reaches, runs)
-    if not found.rows:
+        return None, [*gaps, *_uncompared(reaches, examination, str(error))]
+    weights = _sorted(check, reaches, examination.search)
+    if not examination.differs:
+        gaps += _gaps(weights, reaches, examination)
+    if not weights.rows:
         return None, gaps
     rewritten = []
-    if found.rewritten:
-        facts = count(len(found.rewritten), "weight"), listed(found.rewritten, 3)
+    if weights.rewritten:
+        facts = count(len(weights.rewritten), "weight"), listed(weights.rewritten, 3)
         rewritten.append(Gap(GapKind.REWRITTEN, facts=facts))
-    rows, findings = tuple(found.rows), tuple(found.faults)
+    rows, findings = tuple(weights.rows), tuple(weights.faults)
     return replace(check, rows=rows, findings=findings, _unjudged=tuple(rewritten)), gaps
 
 
-def _compared(runs: Runs) -> Check:
-    reference, candidate = runs.pair.runners()
+def _compared(examination: Examination) -> Check:
+    reference, candidate = examination.pair.sides
     if Capability.WEIGHTS not in reference.can & candidate.can or candidate.quantised:
         raise UsageError("a side does not show them as floats")
-    return compared_weights(reference.models[0].native, candidate.models[0].native, rounding=True)
+    natives = reference.models[0].native, candidate.models[0].native
+    try:
+        check = compared_weights(*natives, rounding=True)
+    except Unavailable:
+        return compared_by_prints(examination.pair, examination.archive.kept(LABEL))
+    examination.archive.keep(LABEL, lambda: kept_weights(examination.pair, check))
+    return check
 
 
 def unloaded_weights(side: ShippedModel) -> Iterator[Gap]:
@@ -78,24 +89,28 @@ def unloaded_weights(side: ShippedModel) -> Iterator[Gap]:
 
 
 def _sorted(check: Check, reaches: tuple[Reach, Reach], search: Check) -> _Sorted:
-    found, findings = _Sorted(), iter(check.findings)
+    weights, findings = _Sorted(), iter(check.findings)
     for row in check.rows:
         if row.ok:
-            found.rows.append(row)
+            weights.rows.append(row)
             continue
         finding = next(findings)
-        if finding.reference is None or finding.candidate is None:
-            own = 0 if finding.candidate is None else 1
-            if row.path in reaches[own].weights:
-                found.lone[own].append(row.path)
-        elif _is_rewritten(row, finding.reference, reaches, search):
-            found.rewritten.append(row.path)
-        elif row.compared and _is_counterpart(row, finding.reference):
-            found.rows.append(row)
-            found.faults.append(finding)
+        if finding.candidate is None:
+            if row.path in reaches[0].weights:
+                weights.only_in_reference.append(row.path)
+        elif finding.reference is None:
+            if row.path in reaches[1].weights:
+                weights.only_in_candidate.append(row.path)
         else:
-            found.unexplained.append(row.path)
-    return found
+            is_rewritten = _is_rewritten(row, finding.reference, reaches, search)
+            if is_rewritten:
+                weights.rewritten.append(row.path)
+            elif is_rewritten is False and row.compared and _is_counterpart(row, finding.reference):
+                weights.rows.append(row)
+                weights.faults.append(finding)
+            else:
+                weights.unexplained.append(row.path)
+    return weights
 
 
 def _is_counterpart(row: Row, ref_name: str) -> bool:
@@ -103,8 +118,10 @@ def _is_counterpart(row: Row, ref_name: str) -> bool:
     return namesakes or 2 * row.over <= row.compared
 
 
-def _is_rewritten(row: Row, ref_name: str, reaches: tuple[Reach, Reach], search: Check) -> bool:
-    """Whether the runs show the candidate's other values to be right."""
+def _is_rewritten(
+    row: Row, ref_name: str, reaches: tuple[Reach, Reach], search: Check
+) -> bool | None:
+    """Whether the runs show the candidate's other values to be right. None if that is not known."""
     reach = reaches[1]
     if not row.compared or row.path not in reach.weights or search.coverage is None:
         return False
@@ -118,8 +135,22 @@ def _is_rewritten(row: Row, ref_name: str, reaches: tuple[Reach, Reach], search:
         return False
     extent = reach.extent(row.path)
     if extent in ("rows", "experts") and ref_name in reaches[0].weights:
-        return _is_scaled_copy(reaches[0].model.read(ref_name), reach.model.read(row.path))
+        return _was_scaled(ref_name, row.path, reaches)
     return extent == "whole"
+
+
+def _was_scaled(ref_name: str, cand_name: str, reaches: tuple[Reach, Reach]) -> bool | None:
+    """A recording knows that only of the table that the candidate had when it was made."""
+    reference, candidate = reaches
+
+    def by_value() -> bool:
+        return _is_scaled_copy(reference.model.read(ref_name), candidate.model.read(cand_name))
+
+    label = "scaled copy", ref_name, print_of(candidate.model, cand_name, "float32").checksum
+    try:
+        return reference.shipped.archive.recall(label, by_value)
+    except Unavailable:
+        return None
 
 
 def _is_scaled_copy(ref: Tensor, cand: Tensor) -> bool:
@@ -143,66 +174,66 @@ def _is_scaled_copy(ref: Tensor, cand: Tensor) -> bool:
     return True
 
 
-def _gaps(found: _Sorted, reaches: tuple[Reach, Reach], runs: Runs) -> Iterator[Gap]:
+def _gaps(
+    weights: _Sorted, reaches: tuple[Reach, Reach], examination: Examination
+) -> Iterator[Gap]:
     candidate = reaches[1]
-    unexplained = [name for name in found.unexplained if not candidate.is_spare(name)]
+    unexplained = [name for name in weights.unexplained if not candidate.is_spare(name)]
     for part, names in candidate.parts(unexplained).items():
-        yield Gap(GapKind.OTHER_VALUES, part, candidate.side.label, (listed(names, 3),))
-    for reach, lone in zip(reaches, found.lone):
-        yield from _of_lone(reach, lone)
-    equal = {row.path for row in found.rows if row.ok}
+        yield Gap(GapKind.OTHER_VALUES, part, candidate.shipped.label, (listed(names, 3),))
+    yield from _of_lone(reaches[0], weights.only_in_reference)
+    yield from _of_lone(reaches[1], weights.only_in_candidate)
+    equal = {row.path for row in weights.rows if row.ok}
     names = [name for name in candidate.learnt() if name in equal]
-    yield from _unreached(candidate, names, runs, reaches[0])
+    yield from _unreached(candidate, names, examination, reaches[0])
 
 
 def _of_lone(reach: Reach, lone: list[str]) -> Iterator[Gap]:
-    label, learnt = reach.side.label, set(reach.learnt())
-    spare = [name for name in lone if reach.is_spare(name)]
-    extents = {name: reach.extent(name) for name in lone if name in learnt and name not in spare}
-    stacks = [name for name, extent in extents.items() if extent == "experts"]
-    unread = [name for name, extent in extents.items() if extent in ("rows", "none")]
-    for kind, names in ((GapKind.EXPERTS, stacks), (GapKind.LONE_WEIGHT, unread)):
-        for part, own in reach.parts(names).items():
-            yield Gap(kind, part, label, (listed(own, 3),))
-    if spare:
+    """The weights that only one side has. The runs judge those that they read whole."""
+    label, learnt = reach.shipped.label, set(reach.learnt())
+    by_extent: dict[str, list[str]] = defaultdict(list)
+    for name in lone:
+        if reach.is_spare(name):
+            by_extent["spare"].append(name)
+        else:
+            extent = reach.extent(name) if name in learnt else "whole"
+            by_extent["rows" if extent == "none" else extent].append(name)
+    for kind, extent in ((GapKind.EXPERTS, "experts"), (GapKind.LONE_WEIGHT, "rows")):
+        for part, names in reach.parts(by_extent[extent]).items():
+            yield Gap(kind, part, label, (listed(names, 3),))
+    if spare := by_extent["spare"]:
         yield Gap(GapKind.SPARE, side=label, facts=(listed(list(reach.parts(spare))),))
-    told = {*spare, *stacks, *unread}
-    if judged := [name for name in lone if name not in told]:
+    if judged := by_extent["whole"]:
         facts = count(len(judged), "weight"), listed(judged, 3)
         yield Gap(GapKind.JUDGED_BY_RUNS, side=label, facts=facts)
 
 
 def _unreached(
-    reach: Reach, names: list[str], runs: Runs, other: Reach | None = None
+    reach: Reach, names: list[str], examination: Examination, other: Reach | None = None
 ) -> Iterator[Gap]:
     """Equal weights do not make a part the same, unless its code has run."""
-    doubtful = [
-        name
-        for name in names
-        if not (
-            reach.surely_ran(name) or reach.is_spare(name) or reach.has_a_sibling_that_ran(name)
-        )
-    ]
-    if doubtful and runs.same_code:  # which spares a run, as the gap will be closed
-        called = runs.search.coverage._called if runs.search.coverage else ()
-        doubtful = [n for n in doubtful if not any(reach.layer_of(n).path in c for c in called)]
+    doubtful = [name for name in names if not reach.needs_no_further_run(name)]
+    if doubtful and examination.same_code:  # which spares a run, as the gap will be closed
+        coverage = examination.search.coverage
+        called = frozenset().union(*coverage._called) if coverage else frozenset()
+        doubtful = [name for name in doubtful if reach.layer_of(name).path not in called]
     else:
         doubtful = [name for name in doubtful if reach.extent(name) == "none"]
     if other is not None:  # a leftover, as of fused layers, whose work the runs have compared
         doubtful = [name for name in doubtful if not other.was_seen_to_run(name)]
     for part in reach.parts(doubtful):
-        yield Gap(GapKind.UNREACHED, part, reach.side.label)
+        yield Gap(GapKind.UNREACHED, part, reach.shipped.label)
 
 
-def _uncompared(reaches: tuple[Reach, Reach], runs: Runs, why: str) -> Iterator[Gap]:
+def _uncompared(reaches: tuple[Reach, Reach], examination: Examination, why: str) -> Iterator[Gap]:
     """The runs then judge what they read whole, of a side that shows its weights."""
-    if runs.differ:
+    if examination.differs:
         return
     yield Gap(GapKind.ONLY_RUN, facts=(why,))
     reach = next((reach for reach in reaches if reach.learnt()), None)
     if reach is None:
         return
     names = [name for name in reach.learnt() if not reach.is_spare(name)]
-    yield from _unreached(reach, names, runs)
+    yield from _unreached(reach, names, examination)
     if partly := [name for name in names if reach.extent(name) in ("rows", "experts")]:
-        yield Gap(GapKind.UNCOMPARED, side=reach.side.label, facts=(listed(partly, 3), why))
+        yield Gap(GapKind.UNCOMPARED, side=reach.shipped.label, facts=(listed(partly, 3), why))

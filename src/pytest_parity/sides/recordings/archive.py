@@ -42,7 +42,7 @@ class Archive:
         return ask()
 
     def asking(self) -> AbstractContextManager[None]:
-        """Calls made here change nothing in the reference, so a replay may make them in any order."""
+        """For calls that change nothing in the reference, which a replay may make in any order."""
         return nullcontext()
 
     def rehearse(self, action: Callable[[], object]) -> None:

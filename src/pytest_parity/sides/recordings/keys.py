@@ -151,7 +151,7 @@ def _is_definition_of(node: ast.AST, code: CodeType) -> bool:
     if isinstance(node, ast.Lambda):
         return code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
     if isinstance(node, ast.FunctionDef):
-        first_line = min(part.lineno for part in [node, *node.decorator_list])
+        first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         return node.name == code.co_name and first_line == code.co_firstlineno
     return False
 

@@ -94,7 +94,7 @@ class Replayer:
         if note := changed_libraries(manifest.get("libraries", {}), spec, root):
             self.notes.append(note)
         self.has_archive = bool(manifest.get("archive"))
-        self._tensors = store.Tensors(subject.path, manifest["files"])
+        self._tensors = store.Tensors(self.subject.path, manifest["files"])
         self._calls = list(manifest["calls"])
         self._answers = {key: manifest["answers"][n] for key, n in manifest["requests"].items()}
         self._logs = {key: _log(each) for key, each in manifest.get("logs", {}).items()}
