@@ -23,7 +23,8 @@ from pytest_parity.errors import WorkerError
 from pytest_parity.sides.models import open_model
 from pytest_parity.sides.proxy import remote_function
 from pytest_parity.sides.recordings import checkpoints, store
-from pytest_parity.sides.recordings.keys import Describer, digest, function_digest
+from pytest_parity.sides.recordings.keys import Describer, digest
+from pytest_parity.sides.recordings.origins import function_digest
 from pytest_parity.sides.recordings.recorder import Recorder
 from pytest_parity.sides.recordings.replayer import Replayer
 from pytest_parity.sides.recordings.scopes import REHEARSING, RecordingError, Unavailable

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,9 +26,12 @@ def test_recording_does_not_turn_a_red_gate_green(cli):
     assert cli("check", a, b).code == 1
     recorded = gate("--parity-record")
     assert recorded.returncode == 1 and "differs from 33" in recorded.stdout
+    shutil.rmtree(a)
     replayed = gate("--parity", "--parity-json=report.json")
-    assert replayed.returncode == 1 and "--accept recording" in replayed.stdout
-    assert json.loads(Path("report.json").read_text())["verdict"] == "unsure"
+    assert replayed.returncode == 1 and "differs with 46 tokens" in replayed.stdout
+    assert json.loads(Path("report.json").read_text())["verdict"] == "different"
+    edit(b / "config.json", sliding_window=32)
+    assert (mended := gate("--parity")).returncode == 0, mended.stdout
 
 
 @pytest.mark.slow

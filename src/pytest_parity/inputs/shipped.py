@@ -14,7 +14,7 @@ from ..core.roles import Role
 from ..phrases import listed
 from ..sides.proxy import own_function
 from ..sides.recorded import archive_of
-from ..sides.recordings.scopes import Unanswered, Unavailable
+from ..sides.recordings.scopes import Unanswered, Unavailable, off_the_record
 from . import samples
 
 ROWS = 2
@@ -54,8 +54,9 @@ class ShippedModel:
         return Code(*self._recall("code", conventions.code))
 
     def file(self, name: str) -> Path | None:
-        """By its path within the model's folder."""
-        path = self.function(conventions.file_beside)(self.model, name)
+        """By its path within the model's folder. A recording has no files."""
+        with off_the_record():
+            path = self.function(conventions.file_beside)(self.model, name)
         return Path(path) if path else None
 
     @cached_property

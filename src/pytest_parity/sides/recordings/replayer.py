@@ -50,6 +50,7 @@ from .script import (
 )
 
 _UNREAD = object()
+_ANY_FUNCTION = {"object": -1, "type": "function", "framework": None, "method": False}
 LACKING = (
     "the recording lacks a rerun of the reference that a check asked for, so that check may be "
     "less exact than a live one; renew it with --parity-record"
@@ -130,6 +131,8 @@ class Replayer:
             # A search opens an output again, such as a cache. The comparison before it did so too.
             with on_the_record():
                 return self.request(operation, *args, path=path)
+        if is_off_the_record() and operation == "resolve":  # it is calling that is refused
+            return proxy_for(self, _ANY_FUNCTION, path)
         if is_off_the_record() and kind not in FACTS:
             raise Unavailable("the reference is a recording, and cannot be run another way")
         key = self._key_of(operation, args, path)
