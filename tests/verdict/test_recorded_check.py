@@ -175,7 +175,7 @@ def with_forward(model, change):
 
 
 def forgetting_the_cache(kwargs):
-    return kwargs | {"past_key_values": None}
+    return {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
 
 
 def attending_to_padding(kwargs):
