@@ -21,7 +21,8 @@ _listeners: list[Callable[[], None]] = []
 
 def note(ok: bool) -> None:
     _total.made += 1
-    _total.diverged += not ok
+    if not ok:
+        _total.diverged += 1
     for listener in _listeners:
         listener()
 

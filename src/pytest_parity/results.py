@@ -15,7 +15,8 @@ class Allowed:
     """The limit that a row was held to, and where it came from."""
 
     source: str  # "given", "measured", "derived" or "exact"
-    atol: float = 0.0  # if measured: the largest difference, were the error scaled to its limit
+    # For a measured limit: what the largest difference would be if the error just reached it.
+    atol: float = 0.0
     rtol: float = 0.0
     basis: str = ""  # how a measured or derived limit was arrived at
 
@@ -49,6 +50,7 @@ class Row:
     dtype: str | None = None
     cand_shape: tuple[int, ...] | None = None
     cand_dtype: str | None = None
+    # Counts of elements: those compared, those hidden by a mask, and those over the limit.
     compared: int = 0
     masked: int = 0
     over: int = 0
@@ -96,8 +98,9 @@ class Finding:
     inputs_agree: bool = False  # the place was shown to be given the reference's own inputs
     lines: tuple[Line, ...] = ()  # where the two sides' values first part
     setting: tuple[str, Any] | None = None  # the field of the candidate's config that repairs it
-    accept: str = ""  # of a difference that a user may know of and allow: its name for `accept=`
-    _raised: tuple[str, ...] = field(default=(), repr=False, compare=False)  # the sides that did
+    accept: str = ""  # the name by which `accept=` lets it pass, if it can
+    # The sides that raised an exception.
+    _raised: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ class Step:
     reference: tuple[int, ...]  # the likeliest token of each row
     candidate: tuple[int, ...]
     top1: float  # the share of rows in which those are the same
-    tie: bool = False  # they are not, but the logits agree
+    tie: bool = False  # the likeliest tokens differ, but the logits agree
     kl: float | None = None  # of the worst row
     max: float | None = None
 
@@ -153,7 +156,7 @@ class Tried:
     input: str
     outcome: Outcome  # "refused" is by the reference
     why: str = ""
-    length: int | None = None  # where only a length was changed: that, counted in `unit`
+    length: int | None = None  # if only a length was changed: the new one, counted in `unit`
     unit: str = ""
 
 
@@ -186,19 +189,24 @@ class Check:
     evidence: tuple[tuple[str, str], ...] = ()
     # All that it left unjudged, harmless or not. `gaps`, `caveats` and `notes` are made from it.
     _unjudged: tuple[Gap, ...] = field(default=(), repr=False, compare=False)
-    _longest: int = field(default=0, repr=False, compare=False)  # of the tokens that `probe` tried
-    # `Parity` gives it the report's wording, on which plain data may not depend.
+    # The longest sequence of tokens that `probe` tried.
+    _longest: int = field(default=0, repr=False, compare=False)
+    # Words checks as a report. `Parity` sets it, since this module may not import `report`.
     _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
 
     @property
     def _untold(self) -> str:
         """What a search missed inside the candidate, unless a gap says that."""
-        told = any(gap.kind in OF_COVERAGE for gap in self._unjudged)
-        return "" if told or self.coverage is None else self.coverage.missed
+        has_a_gap_for_it = any(gap.kind in OF_COVERAGE for gap in self._unjudged)
+        if has_a_gap_for_it or self.coverage is None:
+            return ""
+        return self.coverage.missed
 
     @property
     def differs(self) -> bool:
-        return not self.rows or bool(self.findings) or not all(row.ok for row in self.rows)
+        if not self.rows:  # a check that compared nothing does not pass
+            return True
+        return bool(self.findings) or not all(row.ok for row in self.rows)
 
     @property
     def verdict(self) -> Verdict:

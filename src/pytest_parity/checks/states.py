@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,100 +18,155 @@ from ..weights.repairs import account, where
 from .compare import Criteria
 from .rows import Leaf, judge_leaf
 
-Result = tuple[Row, Finding | None]
+
+class WeightResult(NamedTuple):
+    """One weight's row in the report, and its finding if it changed."""
+
+    row: Row
+    finding: Finding | None
 
 
 @dataclass(frozen=True)
-class State:
+class ModelState:
     """A model as it was at one moment."""
 
-    network: Any
-    model: Model | None
+    network: Any  # the user's own object
+    model: Model | None  # None if no backend knows that object, which then shows no weights
     layers: list[Layer]
     weights: dict[str, Weight]
     values: dict[str, Tensor]
     output: Any
 
     @classmethod
-    def of(cls, network: Any, model: Model | None, output: Any) -> State:
+    def of(cls, network: Any, model: Model | None, output: Any) -> ModelState:
         if model is None:
             return cls(network, None, [], {}, {}, output)
         layers = model.layers()
-        weights = {weight.name: weight for layer in layers for weight in layer.weights}
+        weights = {weight.name: weight for weight in _weights_of(layers)}
         values: dict[str, Tensor] = {}
         for name, weight in weights.items():
-            values[name] = values[weight.tied_to] if weight.tied_to else model.read(name).copy()
+            if weight.tied_to:
+                values[name] = values[weight.tied_to]
+            else:
+                values[name] = model.read(name).copy()
         return cls(network, model, layers, weights, values, output)
 
     @property
-    def training(self) -> list[str]:
+    def layers_in_training(self) -> list[str]:
         return [layer.path or layer.type for layer in self.layers if layer.training]
 
     @property
     def outline(self) -> list[tuple[str, str]]:
+        """Each weight by its layer's type and its role, without any name."""
         return [(layer.type, weight.role) for layer in self.layers for weight in layer.weights]
 
 
-def _is_identical(first: Tensor, second: Tensor) -> bool:
-    alike = (first.dtype, first.shape) == (second.dtype, second.shape)
-    return alike and first.data.tobytes() == second.data.tobytes()
+def _weights_of(layers: list[Layer]) -> Iterator[Weight]:
+    for layer in layers:
+        yield from layer.weights
 
 
-def put_back(before: State) -> None:
+def put_back(before: ModelState) -> None:
     """Undoes what `save` or `load` wrote over the model's own weights."""
-    assert before.model is not None
-    for weight in (weight for layer in before.model.layers() for weight in layer.weights):
+    model = before.model
+    assert model is not None
+    for weight in _weights_of(model.layers()):
         old = before.values.get(weight.name)
-        fits = old is not None and (old.dtype, old.shape) == (weight.dtype, weight.shape)
-        if old is not None and fits and not _is_identical(old, before.model.read(weight.name)):
-            before.model.write(weight.name, old)
+        if old is None or (old.dtype, old.shape) != (weight.dtype, weight.shape):
+            continue
+        if not _is_identical(old, model.read(weight.name)):
+            model.write(weight.name, old)
 
 
-def compare_states(before: State, after: State, criteria: Criteria) -> Iterator[Result]:
-    renamed = {name: name for name in before.weights if name in after.weights}
-    # Keras numbers its layers anew when a model is built again.
-    if before.outline == after.outline and before.weights.keys() != after.weights.keys():
-        renamed = dict(zip(before.weights, after.weights))
-    arrived = set(renamed.values())
+def _is_identical(old: Tensor, new: Tensor) -> bool:
+    if (old.dtype, old.shape) != (new.dtype, new.shape):
+        return False
+    return old.data.tobytes() == new.data.tobytes()
+
+
+def compare_states(
+    before: ModelState, after: ModelState, criteria: Criteria
+) -> Iterator[WeightResult]:
+    new_names = _new_names(before, after)
     for name, weight in before.weights.items():
         if matches(name, criteria.ignore):
             continue
-        if name not in renamed:
-            yield _fault(weight, name, None, _kind(weight), "it was there, and now is not")
+        if name not in new_names:
+            yield _lost(weight)
             continue
-        other = after.weights[renamed[name]]
-        old, new = before.values[name], after.values[other.name]
-        if renamed.get(weight.tied_to or "") != other.tied_to:
-            was, now = (
-                f"tied to {w.tied_to}" if w.tied_to else "not tied" for w in (weight, other)
-            )
-            yield _fault(weight, name, other.name, "weight-differs", f"it was {was}, and is {now}")
-        elif old.size or old.shape != new.shape:
-            yield _values(weight, other.name, old, new, criteria)
+        new_weight = after.weights[new_names[name]]
+        old, new = before.values[name], after.values[new_weight.name]
+        expected_tie = new_names.get(weight.tied_to) if weight.tied_to else None
+        are_both_empty = not old.size and old.shape == new.shape
+        if new_weight.tied_to != expected_tie:
+            yield _tied_otherwise(weight, new_weight)
+        elif not are_both_empty:  # an empty tensor would fail, as nothing was compared
+            yield _compare_values(weight, new_weight.name, old, new, criteria)
+
+    matched = set(new_names.values())
     for name, weight in after.weights.items():
-        if name not in arrived and not matches(name, criteria.ignore):
-            yield _fault(weight, None, name, _kind(weight), "it was not there before")
+        if name not in matched and not matches(name, criteria.ignore):
+            yield _added(weight)
 
 
-def _kind(weight: Weight) -> Cause:
+def _new_names(before: ModelState, after: ModelState) -> dict[str, str]:
+    """For each weight that is still there, the name that it has now."""
+    # Keras numbers its layers anew when a model is built again.
+    is_renamed = before.outline == after.outline and before.weights.keys() != after.weights.keys()
+    if is_renamed:
+        return dict(zip(before.weights, after.weights))
+    return {name: name for name in before.weights if name in after.weights}
+
+
+def _lost(weight: Weight) -> WeightResult:
+    return _fault(weight, weight.name, None, _plain_cause(weight), "it was there, and now is not")
+
+
+def _added(weight: Weight) -> WeightResult:
+    return _fault(weight, None, weight.name, _plain_cause(weight), "it was not there before")
+
+
+def _tied_otherwise(old: Weight, new: Weight) -> WeightResult:
+    message = f"it was {_tie_in_words(old)}, and is {_tie_in_words(new)}"
+    return _fault(old, old.name, new.name, "weight-differs", message)
+
+
+def _tie_in_words(weight: Weight) -> str:
+    return f"tied to {weight.tied_to}" if weight.tied_to else "not tied"
+
+
+def _plain_cause(weight: Weight) -> Cause:
     return "buffer-differs" if weight.buffer else "weight-differs"
 
 
-def _fault(weight: Weight, ref: str | None, cand: str | None, cause: Cause, message: str) -> Result:
+def _fault(
+    weight: Weight, old_name: str | None, new_name: str | None, cause: Cause, message: str
+) -> WeightResult:
     row = Row(weight.name, False, weight.shape, weight.dtype, cause=cause, detail=message)
-    return row, Finding(ref, cand, cause, True, message)
+    return WeightResult(row, Finding(old_name, new_name, cause, confirmed=True, message=message))
 
 
-def _values(weight: Weight, other: str, old: Tensor, new: Tensor, criteria: Criteria) -> Result:
+def _compare_values(
+    weight: Weight, new_name: str, old: Tensor, new: Tensor, criteria: Criteria
+) -> WeightResult:
     row = judge_leaf(Leaf(weight.name, old, new), criteria.tolerance, exact=True).row
     if row.ok:
-        return row, None
-    cause, message = row.cause, row.detail
-    if cause is None:
-        plain = _kind(weight), where(old.values() != new.values(), new.values())
-        explained = None if weight.buffer else account(old, new, np.array_equal)
-        cause, message = explained or plain
-        if not weight.persistent:
-            message += "; it is a non-persistent buffer, which no state dict holds"
-    finding = Finding(weight.name, other, cause, True, message)
-    return replace(row, cause=cause, detail=message), finding
+        return WeightResult(row, None)
+    if row.cause is None:
+        cause, message = _why_values_differ(weight, old, new)
+    else:
+        cause, message = row.cause, row.detail
+    finding = Finding(weight.name, new_name, cause, confirmed=True, message=message)
+    return WeightResult(replace(row, cause=cause, detail=message), finding)
+
+
+def _why_values_differ(weight: Weight, old: Tensor, new: Tensor) -> tuple[Cause, str]:
+    explanation = None if weight.buffer else account(old, new, np.array_equal)
+    if explanation:  # such as a rounding to 16 bits
+        cause, message = explanation
+    else:
+        cause = _plain_cause(weight)
+        message = where(old.values() != new.values(), new.values())
+    if not weight.persistent:
+        message += "; it is a non-persistent buffer, which no state dict holds"
+    return cause, message

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..sides.specs import Spec
 
 SIDES = ("reference", "candidate")
-SAVING = "--save-inputs FILE writes this input, and --inputs FILE runs it again"
+HOW_TO_KEEP = "--save-inputs FILE writes this input, and --inputs FILE runs it again"
 OUTPUTS = {
     "--json": "write the report as JSON",
     "--html": "write the report as one page",
@@ -53,84 +53,133 @@ def run(args: argparse.Namespace) -> int:
     """The exit code of the verdict. Raises `UsageError` if the two cannot be compared at all."""
     from ..core.heat import WANTED
     from ..inputs.files import read_inputs
-    from ..progress import Progress
     from ..session import Parity
 
     specs = [spec_of(args, side) for side in SIDES]
     _validate(args)
-    for spec in specs if args.layers is not None else ():
+    if args.layers is not None:
+        _keep_first_layers(specs, args.layers)
+    options = _options_of_check(args)
+    inputs = read_inputs(args.inputs) if args.inputs else None
+
+    # What a model prints must not come before the verdict.
+    with ExitStack() as stack, redirect_stdout(sys.stderr):
+        before = WANTED.set(bool(args.html))  # only the HTML report shows heat maps
+        stack.callback(WANTED.reset, before)
+        reference, candidate, warnings = _load_both(specs, stack)
+        checks = Parity().check(reference, candidate, inputs=inputs, **options)
+
+    checks = _for_the_command_line(checks, args.save_inputs)
+    _report(args, specs, checks, warnings)
+    if args.write_test:
+        _write_test(args, specs, options)
+    if args.save_inputs:
+        _save_inputs(args.save_inputs, checks)
+    return EXIT_CODES[overall(check.verdict for check in checks)]
+
+
+def _validate(args: argparse.Namespace) -> None:
+    """Refuses what it can before the models are loaded, which may take minutes."""
+    Claim.of_sameness(args.accept)  # which raises for a name that it does not know
+    if args.budget is not None and args.budget < 0:
+        raise UsageError(f"--budget is a count of model runs, so it cannot be {args.budget}")
+    taken = _paths_to_read(args)
+    for flag, path in _paths_to_write(args).items():
+        if path.resolve() in taken:
+            raise UsageError(f"{flag}: {path} is named twice; choose another path")
+        require_replaceable(path, flag)
+        taken.add(path.resolve())
+
+
+def _paths_to_read(args: argparse.Namespace) -> set[Path]:
+    paths = [args.inputs]
+    for model in (args.reference, args.candidate):
+        after_the_scheme = model.partition(":")[2]
+        paths.append(after_the_scheme or model)
+    return {Path(path).resolve() for path in paths if path}
+
+
+def _paths_to_write(args: argparse.Namespace) -> dict[str, Path]:
+    """By flag."""
+    paths = {flag: getattr(args, flag.removeprefix("--").replace("-", "_")) for flag in OUTPUTS}
+    return {flag: path for flag, path in paths.items() if path}
+
+
+def _keep_first_layers(specs: list[Spec], layers: int) -> None:
+    for spec in specs:
         if spec.scheme != "hf":
             raise UsageError(
                 f"--layers cuts only transformers' models, and {spec} is none; leave it out"
             )
-        spec.options["layers"] = args.layers
+        spec.options["layers"] = layers
+
+
+def _options_of_check(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `Parity.check`: only those that were given, as a written test shows them."""
     options = {
-        k: v for k in ("budget", "padding_side", "atol") if (v := getattr(args, k)) is not None
+        "budget": args.budget,
+        "padding_side": args.padding_side,
+        "atol": args.atol,
+        "accept": args.accept or None,
     }
-    if args.accept:
-        options["accept"] = args.accept
-    inputs = args.inputs and read_inputs(args.inputs)
-    # What a model prints must not come before the verdict.
-    with ExitStack() as stack, redirect_stdout(sys.stderr):
-        stack.callback(WANTED.reset, WANTED.set(bool(args.html)))
-        with Progress("loading", len(SIDES), logs=True) as bar:
-            loaded = []
-            for spec, side in zip(specs, SIDES):
-                bar.advance(note=str(spec))
-                loaded.append(load(spec, side, stack))
-        reload_with_like_heads(specs, loaded, SIDES, stack)
-        checks = Parity().check(loaded[0][0], loaded[1][0], inputs=inputs, **options)
-    warnings = [text for _, said in loaded for text in said]
-    _report(args, specs, checks, warnings, options)
-    return EXIT_CODES[overall(check.verdict for check in checks)]
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _load_both(specs: list[Spec], stack: ExitStack) -> tuple[Any, Any, list[str]]:
+    """The reference and the candidate, which live as long as `stack`, and the loaders' warnings."""
+    from ..progress import Progress
+
+    loaded = []
+    with Progress("loading", len(SIDES), logs=True) as bar:
+        for spec, side in zip(specs, SIDES):
+            bar.advance(note=str(spec))
+            loaded.append(load(spec, side, stack))
+    reload_with_like_heads(specs, loaded, SIDES, stack)
+    (reference, ref_warnings), (candidate, cand_warnings) = loaded
+    return reference, candidate, [*ref_warnings, *cand_warnings]
+
+
+def _for_the_command_line(checks: list[Check], saved_inputs: Path | None) -> list[Check]:
+    """With no line of a test to point to, and with flags as the way to keep a failing input."""
+    advice = f"the input is in {saved_inputs}" if saved_inputs else HOW_TO_KEEP
+    return [replace(check, location=None, keep=advice if check.keep else "") for check in checks]
 
 
 def _report(
-    args: argparse.Namespace,
-    specs: list[Spec],
-    checks: list[Check],
-    warnings: list[str],
-    options: dict[str, Any],
+    args: argparse.Namespace, specs: list[Spec], checks: list[Check], warnings: list[str]
 ) -> None:
-    from ..inputs.files import as_npz
-    from ..report.gate import gate, variables
     from ..report.html_report import html_report
     from ..report.json_report import json_report
     from ..report.outcomes import Outcome, Run
     from ..report.verdict import verdict
 
-    keep = f"the input is in {args.save_inputs}" if args.save_inputs else SAVING
-    checks = [replace(check, location=None, keep=keep if check.keep else "") for check in checks]
-    status = "passed" if all(checks) else "failed"
-    outcome = Outcome(f"{specs[0]} against {specs[1]}", status, checks=checks, notes=warnings)
-    whole = Run([outcome], all(checks), [])
-    show(verdict(checks, list(map(str, specs)), warnings))
+    reference, candidate = (str(spec) for spec in specs)
+    show(verdict(checks, [reference, candidate], warnings))
+
+    # The files are those of a run of pytest that had this one test.
+    passed = all(checks)
+    status = "passed" if passed else "failed"
+    outcome = Outcome(f"{reference} against {candidate}", status, checks=checks, notes=warnings)
+    as_a_run = Run([outcome], passed, [])
     if args.json:
-        write_sealed(args.json, json_report(whole), "--json")
+        write_sealed(args.json, json_report(as_a_run), "--json")
     if args.html:
-        write_sealed(args.html, html_report(whole), "--html")
-    if args.write_test:
-        test = gate(args.write_test, specs, args.inputs, options)
-        write_sealed(args.write_test, test, "--write-test")
-        if secrets := variables(specs):
-            show(f"\n  {args.write_test} holds no secret; it reads {', '.join(secrets)} instead")
-    if args.save_inputs:
-        found = (check.inputs for check in reversed(checks) if check.inputs is not None)
-        write_sealed(args.save_inputs, as_npz(next(found)), "--save-inputs")
+        write_sealed(args.html, html_report(as_a_run), "--html")
 
 
-def _validate(args: argparse.Namespace) -> None:
-    Claim.of_sameness(args.accept)
-    if args.budget is not None and args.budget < 0:
-        raise UsageError(f"--budget is a count of model runs, so it cannot be {args.budget}")
-    sources = [
-        args.inputs,
-        *(getattr(args, side).partition(":")[2] or getattr(args, side) for side in SIDES),
-    ]
-    taken = {Path(each).resolve() for each in sources if each}
-    for flag in OUTPUTS:
-        if path := getattr(args, flag[2:].replace("-", "_")):
-            if path.resolve() in taken:
-                raise UsageError(f"{flag}: {path} is named twice; choose another path")
-            require_replaceable(path, flag)
-            taken.add(path.resolve())
+def _write_test(args: argparse.Namespace, specs: list[Spec], options: dict[str, Any]) -> None:
+    from ..report.gate import gate, variables
+
+    path = args.write_test
+    write_sealed(path, gate(path, specs, args.inputs, options), "--write-test")
+    secrets = variables(specs)
+    if secrets:
+        show(f"\n  {path} holds no secret; it reads {', '.join(secrets)} instead")
+
+
+def _save_inputs(path: Path, checks: list[Check]) -> None:
+    """The last check that has inputs has those that show the difference, if there is one."""
+    from ..inputs.files import as_npz
+
+    inputs = [check.inputs for check in checks if check.inputs is not None]
+    write_sealed(path, as_npz(inputs[-1]), "--save-inputs")

@@ -21,9 +21,11 @@ def check_call(name: str, call: Any, inputs: Inputs) -> None:
     signature = _signature(call)
     if signature is None or _fits(signature.bind, None, *inputs.args, **inputs.kwargs):
         return
-    if not (inputs.args or inputs.kwargs) and _fits(signature.bind_partial, None):
+    if inputs.is_empty and _fits(signature.bind_partial, None):
         raise UsageError(NO_INPUTS)
-    given = ["model", *["input"] * len(inputs.args), *(f"{key}=" for key in inputs.kwargs)]
+    given = ["model"]
+    given += ["input" for _ in inputs.args]
+    given += [f"{keyword}=" for keyword in inputs.kwargs]
     raise UsageError(
         f"{name} takes (model, *inputs), as in {name}=lambda m, x: m(x); here it is given "
         f"({', '.join(given)}), and its parameters are ({', '.join(signature.parameters)})"
@@ -32,10 +34,12 @@ def check_call(name: str, call: Any, inputs: Inputs) -> None:
 
 def lacks_inputs(side: Side) -> bool:
     """Whether a side that raised was given nothing, and is a model or has a required parameter."""
-    if side.inputs.args or side.inputs.kwargs:
+    if not side.inputs.is_empty:
         return False
     signature = _signature(side.function)
-    return not _fits(signature.bind) if signature else as_model(side.function) is not None
+    if signature is None:
+        return as_model(side.function) is not None
+    return not _fits(signature.bind)
 
 
 def _signature(function: Any) -> inspect.Signature | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,53 +15,98 @@ from ..formats.foreign import foreign
 from ..formats.listing import READABLE
 from .specs import Spec
 
+# A single letter before the colon is a drive of Windows.
+SCHEME = re.compile(r"\w{2,}:")
+# "gpt2", or "facebook/wav2vec2-base".
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
 
 def spec_for(text: str, python: str | None, options: dict[str, Any]) -> Spec:
-    schemes, path = loaders.schemes(), Path(os.path.expanduser(text))
+    """`text` is a file, a folder, a name on the hub, or a spec already."""
+    path = Path(os.path.expanduser(text))
     if os.path.isdir(path):
-        fits = [n for n, each in schemes.items() if any((path / m).exists() for m in each.markers)]
-        if file := _sole_model_in(path, bool(fits)):
-            return spec_for(os.path.join(text, file), python, options)
+        file_name = _sole_model_in(path)
+        if file_name:
+            return spec_for(os.path.join(text, file_name), python, options)
+        scheme = _scheme_of_folder(path)
     elif os.path.exists(path):
-        fits = [n for n, each in schemes.items() if path.name.lower().endswith(each.suffixes)]
-    elif re.match(r"\w{2,}:", text):
+        scheme = _scheme_of_file(path)
+    elif SCHEME.match(text):
         return Spec.parse(text, python, options)
-    elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) and not _is_like_a_path(path):
-        fits = [name for name, each in schemes.items() if each.on_hub]
+    elif HUB_NAME.fullmatch(text) and not _is_like_a_path(path):
+        scheme = _scheme_of_the_hub()
     else:
         raise UsageError(f"there is no file or folder {text}; check the path")
-    if not fits and (named := foreign(os.listdir(path) if path.is_dir() else [path.name])):
-        raise UsageError(f"cannot run {text}: {named}")
-    if not fits and any(path.glob(f"*{SHARD}")):
-        raise UsageError(
-            f"{text} is a distributed checkpoint of torch's, with no code to run; load it into its "
-            "model and name that as py:MODULE:FUNCTION, or compare the weights with `parity diff`"
-        )
-    if not fits:
-        raise UsageError(
-            f"{text} is no model that can be run; name a folder with a config.json, an .onnx or "
-            f".keras file, or a spec that starts with {', '.join(f'{n}:' for n in schemes)} "
-            "(`parity diff` compares files of weights)"
-        )
-    safely = schemes[fits[0]].safely
-    if safely is None or (any(path.glob("*.bin")) and not any(path.glob("*.safetensors"))):
-        raise UsageError(
-            f"{text} is loaded by unpickling, which may run code from it; if you trust it, write "
-            f"{fits[0]}:{text}"
-        )
-    return Spec.parse(f"{fits[0]}:{text}", python, {**safely, **options})
+    if scheme is None:
+        raise UsageError(_why_it_cannot_run(text, path))
+    safe_options = _safe_options(scheme, text, path)
+    return Spec.parse(f"{scheme}:{text}", python, {**safe_options, **options})
 
 
-def _sole_model_in(folder: Path, has_config: bool) -> str | None:
-    """An exporter leaves a config beside its file, with none of the weights that it is for."""
-    if has_config and any(any(folder.glob(f"*{end}")) for end in (".safetensors", ".bin")):
+def _scheme_of_folder(folder: Path) -> str | None:
+    for name, scheme in loaders.schemes().items():
+        if any((folder / marker).exists() for marker in scheme.markers):
+            return name
+    return None
+
+
+def _scheme_of_file(file: Path) -> str | None:
+    for name, scheme in loaders.schemes().items():
+        if file.name.lower().endswith(scheme.suffixes):
+            return name
+    return None
+
+
+def _scheme_of_the_hub() -> str | None:
+    return next((name for name, scheme in loaders.schemes().items() if scheme.on_hub), None)
+
+
+def _sole_model_in(folder: Path) -> str | None:
+    """The name of the one file to load in the folder's place."""
+    # A config alone does not count: an exporter leaves one beside its file, without its weights.
+    has_config = _scheme_of_folder(folder) is not None
+    if has_config and (_holds(folder, ".safetensors") or _holds(folder, ".bin")):
         return None
-    ends = tuple(end for scheme in loaders.schemes().values() for end in scheme.suffixes)
-    files = [e.name for e in folder.iterdir() if e.name.lower().endswith(ends) and e.is_file()]
-    return files[0] if len(files) == 1 else None
+    models = [path for path in folder.iterdir() if _scheme_of_file(path) and path.is_file()]
+    return models[0].name if len(models) == 1 else None
+
+
+def _holds(folder: Path, suffix: str) -> bool:
+    return any(folder.glob(f"*{suffix}"))
 
 
 def _is_like_a_path(path: Path) -> bool:
-    return path.name.endswith((*READABLE, ".json")) or (
-        len(path.parts) > 1 and path.parent.is_dir()
+    """A mistyped path is reported as one, and not looked up on the hub."""
+    if path.name.endswith((*READABLE, ".json")):
+        return True
+    return len(path.parts) > 1 and path.parent.is_dir()
+
+
+def _why_it_cannot_run(text: str, path: Path) -> str:
+    file_names = os.listdir(path) if path.is_dir() else [path.name]
+    foreign_format = foreign(file_names)
+    if foreign_format:
+        return f"cannot run {text}: {foreign_format}"
+    if _holds(path, SHARD):
+        return (
+            f"{text} is a distributed checkpoint of torch's, with no code to run; load it into its "
+            "model and name that as py:MODULE:FUNCTION, or compare the weights with `parity diff`"
+        )
+    schemes = ", ".join(f"{name}:" for name in loaders.schemes())
+    return (
+        f"{text} is no model that can be run; name a folder with a config.json, an .onnx or "
+        f".keras file, or a spec that starts with {schemes} "
+        "(`parity diff` compares files of weights)"
     )
+
+
+def _safe_options(scheme: str, text: str, path: Path) -> Mapping[str, Any]:
+    """Those with which the loader runs no code. Raises if it cannot do without a pickle."""
+    options = loaders.schemes()[scheme].safely
+    has_only_pickles = _holds(path, ".bin") and not _holds(path, ".safetensors")
+    if options is None or has_only_pickles:
+        raise UsageError(
+            f"{text} is loaded by unpickling, which may run code from it; if you trust it, write "
+            f"{scheme}:{text}"
+        )
+    return options

@@ -18,8 +18,9 @@ from ..core.tensors import Array
 from ..errors import UsageError, WorkerError
 from .worker import wire
 
-# Imports this package by its path. Putting its parent folder on the worker's path would bring
-# this interpreter's numpy and frameworks with it.
+# The worker's first code, which imports this package by its path.
+# Putting its parent folder on the worker's path would bring this interpreter's numpy and
+# frameworks with it.
 _BOOT = """
 import importlib.util, sys
 if sys.version_info < (3, 8):
@@ -42,6 +43,7 @@ PIPE_BYTES = 1 << 20
 POLL_SECONDS = 0.25
 # An interpreter with a framework loaded closes its pipes some time before it has exited.
 EXIT_SECONDS = 2
+# So much of a dead worker's last output is shown.
 LOG_LINES = 20
 LOG_BYTES = 4000
 
@@ -52,33 +54,22 @@ class Process:
             raise UsageError("a model in another interpreter needs Linux or macOS; use WSL")
         self.python = python
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        their_requests, self._requests = _pipe()
-        self._answers, their_answers = _pipe()
-        their_lifeline, lifeline = os.pipe()
-        theirs = (their_requests, their_answers, their_lifeline)
-        ours = (self._requests, self._answers, lifeline)
-        home = str(Path(__file__).parents[1])
+        requests_there, self._requests = _pipe()
+        self._answers, answers_there = _pipe()
+        lifeline_there, lifeline = os.pipe()  # the worker ends itself when this pipe closes
+        worker_ends = (requests_there, answers_there, lifeline_there)
+        parent_ends = (self._requests, self._answers, lifeline)
         try:
-            self._child = subprocess.Popen(
-                [python, "-u", "-c", _BOOT, home, *map(str, theirs), *_project_paths()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=theirs,
-                env={k: v for k, v in os.environ.items() if k != "PYTHONHOME"},
-                start_new_session=True,  # so that its own children can be ended with it
-            )
+            self._child = _start(python, worker_ends, self._log)
         except OSError as error:
-            for descriptor in ours:
-                os.close(descriptor)
+            _close_all(parent_ends)
             self._log.close()
             raise UsageError(f"cannot start {python} ({error.strerror}); name a Python") from None
         finally:
-            for descriptor in theirs:
-                os.close(descriptor)
+            _close_all(worker_ends)
         os.set_blocking(self._requests, False)
-        self._end = weakref.finalize(self, _end, os.getpid(), self._child, ours, self._log)
-        self._epitaph = f"the worker in {python} has been closed; load the model again"
+        self._end = weakref.finalize(self, _end, os.getpid(), self._child, parent_ends, self._log)
+        self._why_gone = f"the worker in {python} has been closed; load the model again"
 
     @property
     def alive(self) -> bool:
@@ -90,15 +81,15 @@ class Process:
     def exchange(self, body: Any, buffers: list[Array]) -> tuple[Any, list[Array]]:
         """Send one message and wait for the next."""
         if not self.alive:
-            raise WorkerError(self._epitaph)
+            raise WorkerError(self._why_gone)
         message = wire.frame(body, buffers)
         try:
             wire.send(self._write, message)
             return wire.receive(self._read_into)
         except (EOFError, BrokenPipeError, wire.WireError) as error:
-            self._epitaph = self._describe_death(error)
+            self._why_gone = self._describe_death(error)
             self.close()
-            raise WorkerError(self._epitaph) from None
+            raise WorkerError(self._why_gone) from None
         except BaseException:  # Ctrl-C or a timeout: the pipe is now in mid-message
             self.close()
             raise
@@ -124,50 +115,80 @@ class Process:
     def _describe_death(self, error: Exception) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(EXIT_SECONDS)
-        code = self._child.returncode
-        if code is None:
-            how = f"stopped answering ({str(error) or 'it closed its pipe'})"
-        elif code == -signal.SIGKILL:
-            how = "died of SIGKILL, which often means that memory ran out"
-        elif code < 0:
-            how = f"died of signal {-code} ({signal.strsignal(-code)})"
-        else:
-            how = f"died with exit {code}"
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LOG_BYTES))
-        lines = self._log.read().decode(errors="replace").splitlines()[-LOG_LINES:]
-        output = "".join(f"\n  {line}" for line in lines)
-        said = f"Its last output:{output}" if lines else "It printed nothing."
-        return f"the worker in {self.python} {how}. {said}"
+        death = f"the worker in {self.python} {_how_it_ended(self._child.returncode, error)}"
+        lines = self._last_output()
+        if not lines:
+            return f"{death}. It printed nothing."
+        return "\n  ".join([f"{death}. Its last output:", *lines])
+
+    def _last_output(self) -> list[str]:
+        size = self._log.seek(0, os.SEEK_END)
+        self._log.seek(max(0, size - LOG_BYTES))
+        return self._log.read().decode(errors="replace").splitlines()[-LOG_LINES:]
+
+
+def _how_it_ended(exit_code: int | None, error: Exception) -> str:
+    if exit_code is None:
+        why = str(error) or "it closed its pipe"
+        return f"stopped answering ({why})"
+    if exit_code == -signal.SIGKILL:
+        return "died of SIGKILL, which often means that memory ran out"
+    if exit_code < 0:
+        return f"died of signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return f"died with exit {exit_code}"
+
+
+def _start(python: str, pipe_ends: tuple[int, ...], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    package_folder = str(Path(__file__).parents[1])
+    boot_arguments = [package_folder, *map(str, pipe_ends), *_project_paths()]
+    environment = dict(os.environ)
+    environment.pop("PYTHONHOME", None)  # it would give the worker this interpreter's libraries
+    return subprocess.Popen(
+        [python, "-u", "-c", _BOOT, *boot_arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        pass_fds=pipe_ends,
+        env=environment,
+        start_new_session=True,  # so that its own children can be ended with it
+    )
 
 
 def _pipe() -> tuple[int, int]:
-    import fcntl
+    import fcntl  # here, since Windows has no such module
 
-    ends = os.pipe()
-    with contextlib.suppress(AttributeError, OSError):
-        fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-    return ends
+    read_end, write_end = os.pipe()
+    with contextlib.suppress(AttributeError, OSError):  # only Linux can widen a pipe
+        fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+    return read_end, write_end
+
+
+def _close_all(descriptors: tuple[int, ...]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _project_paths() -> list[str]:
     """The folders on this interpreter's path that hold the user's code, not installed packages."""
-    libraries = [os.path.dirname(os.__file__), site.getusersitepackages(), *site.getsitepackages()]
     paths = [os.path.abspath(path) for path in sys.path]
-    return [
-        path
-        for path in paths
-        if os.path.isdir(path)
-        and not path.endswith(("site-packages", "dist-packages"))
-        and not any(Path(path).is_relative_to(library) for library in libraries)
-    ]
+    return [path for path in paths if os.path.isdir(path) and not _holds_libraries(path)]
 
 
-def _end(owner: int, child: subprocess.Popen[bytes], ours: tuple[int, ...], log: IO[bytes]) -> None:
-    if os.getpid() != owner:  # a fork, such as a data loader, must leave the worker alone
+def _holds_libraries(folder: str) -> bool:
+    if folder.endswith(("site-packages", "dist-packages")):
+        return True
+    standard_library = os.path.dirname(os.__file__)
+    homes = [standard_library, site.getusersitepackages(), *site.getsitepackages()]
+    return any(Path(folder).is_relative_to(home) for home in homes)
+
+
+def _end(
+    owner_pid: int, child: subprocess.Popen[bytes], pipe_ends: tuple[int, ...], log: IO[bytes]
+) -> None:
+    if os.getpid() != owner_pid:  # a fork, such as a data loader, must leave the worker alone
         return
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
     child.wait()
-    for descriptor in ours:
-        os.close(descriptor)
+    _close_all(pipe_ends)
     log.close()

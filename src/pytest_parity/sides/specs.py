@@ -30,21 +30,10 @@ class Spec:
 
     @classmethod
     def parse(cls, text: Any, python: Any = None, options: dict[str, Any] | None = None) -> Spec:
-        known = [f"{scheme}:" for scheme in loaders.schemes()]
         if not isinstance(text, str):
             raise UsageError(f"a spec is a string such as 'hf:NAME', not a {type(text).__name__}")
-        scheme, colon, target = (part.strip() for part in text.partition(":"))
-        if not colon:
-            raise UsageError(f"{text!r} is not a spec; start it with one of {', '.join(known)}")
-        if scheme not in loaders.schemes():
-            raise UsageError(f"{text!r} has an unknown scheme; {suggest(scheme + ':', known)}")
-        if not _may_be_path(target):
-            raise UsageError(f"{text!r} names no model; put its name or path after the colon")
-        if isinstance(python, os.PathLike):
-            python = os.fspath(python)
-        if python is not None and not (isinstance(python, str) and _may_be_path(python)):
-            raise UsageError(f"{python!r} names no interpreter; give the path of a Python")
-        return cls(scheme, target, python, options or {})
+        scheme, target = _scheme_and_target(text)
+        return cls(scheme, target, _checked_python(python), options or {})
 
     @property
     def kind(self) -> Scheme:
@@ -57,26 +46,40 @@ class Spec:
     def identity(self) -> tuple[Any, ...]:
         """Its repr is equal only for specs that load the same model, while their options live."""
 
-        def exact(path: str, value: Any) -> Any:  # a large array's repr leaves most of it out
-            plain = value is None or isinstance(value, (int, float, str, os.PathLike))
-            return value if plain else (type(value), id(value))
-
-        return str(self), self.python, map_leaves(exact, sorted(self.options.items()))
+        options = map_leaves(_value_or_identity, sorted(self.options.items()))
+        return str(self), self.python, options
 
     def under(self, root: Path) -> Spec:
         """With its paths made absolute, taking relative ones from `root`."""
         python = None if self.python is None else _interpreter(self.python, root)
+        return replace(self, target=self._target_under(root), python=python)
+
+    def _target_under(self, root: Path) -> str:
         path = os.path.join(root, os.path.expanduser(self.target))
-        on_hub = self.kind.on_hub and not os.path.isdir(path)
-        if on_hub and self.target.startswith((".", "/", "~")):
-            raise UsageError(f"{self}: there is no folder {path}; check the path")
-        target = self.target if on_hub or not self.kind.is_path else path
-        return replace(self, target=target, python=python)
+        if self.kind.on_hub and not os.path.isdir(path):
+            if self.target.startswith((".", "/", "~")):  # no name on the hub starts so
+                raise UsageError(f"{self}: there is no folder {path}; check the path")
+            return self.target
+        return path if self.kind.is_path else self.target
 
     def load(self) -> tuple[Any, list[str]]:
         """The model, and what its loader warned of."""
-        model, said = self._load()
-        return self.naming(model), said
+        if self.python is None and not self.kind.isolated:
+            model, messages = loaders.load(self.scheme, self.target, self.options)
+        else:
+            model, messages = self._load_in_a_worker()
+        return self.naming(model), messages
+
+    def _load_in_a_worker(self) -> tuple[Any, list[str]]:
+        connection = Connection(self.python or sys.executable)
+        try:
+            model, messages = connection.request(
+                "load", self.scheme, self.target, self.options, path="model"
+            )
+        except BaseException:
+            connection.process.close()
+            raise
+        return model, messages
 
     def naming(self, model: Any) -> Any:
         """The model, which reports will now know by this spec."""
@@ -85,30 +88,54 @@ class Spec:
             _LOADED[id(model)] = self
         return model
 
-    def _load(self) -> tuple[Any, list[str]]:
-        if self.python is None and not self.kind.isolated:
-            return loaders.load(self.scheme, self.target, self.options)
-        connection = Connection(self.python or sys.executable)
-        try:
-            model, said = connection.request(
-                "load", self.scheme, self.target, self.options, path="model"
-            )
-        except BaseException:
-            connection.process.close()
-            raise
-        return model, said
 
-
+# The spec of each loaded model, by the model's id.
 _LOADED: dict[int, Spec] = {}
 
 
 def spec_of(model: Any) -> str:
     """With its options, but for secrets. Empty if the model was not loaded from a spec."""
-    if (spec := _LOADED.get(id(model))) is None:
+    spec = _LOADED.get(id(model))
+    if spec is None:
         return ""
-    plain = (item for item in spec.options.items() if not is_secret(*item))
-    options = ", ".join(f"{name}={value!r:.60}" for name, value in plain)
-    return str(spec).replace(f":{Path.cwd()}{os.sep}", ":") + f" ({options})" * bool(options)
+    relative = str(spec).replace(f":{Path.cwd()}{os.sep}", ":")
+    options = [
+        f"{name}={value!r:.60}"
+        for name, value in spec.options.items()
+        if not is_secret(name, value)
+    ]
+    if not options:
+        return relative
+    return f"{relative} ({', '.join(options)})"
+
+
+def _scheme_and_target(text: str) -> tuple[str, str]:
+    known = [f"{scheme}:" for scheme in loaders.schemes()]
+    if ":" not in text:
+        raise UsageError(f"{text!r} is not a spec; start it with one of {', '.join(known)}")
+    scheme, target = (part.strip() for part in text.split(":", 1))
+    if scheme not in loaders.schemes():
+        raise UsageError(f"{text!r} has an unknown scheme; {suggest(scheme + ':', known)}")
+    if not _may_be_path(target):
+        raise UsageError(f"{text!r} names no model; put its name or path after the colon")
+    return scheme, target
+
+
+def _checked_python(python: Any) -> str | None:
+    if python is None:
+        return None
+    if isinstance(python, os.PathLike):
+        python = os.fspath(python)
+    if not isinstance(python, str) or not _may_be_path(python):
+        raise UsageError(f"{python!r} names no interpreter; give the path of a Python")
+    return python
+
+
+def _value_or_identity(path: str, value: Any) -> Any:
+    """An object's repr does not tell it from another: a large array's leaves most of it out."""
+    if value is None or isinstance(value, (int, float, str, os.PathLike)):
+        return value
+    return type(value), id(value)
 
 
 def _may_be_path(text: str) -> bool:
@@ -119,16 +146,20 @@ def _may_be_path(text: str) -> bool:
 
 
 def _interpreter(python: str, root: Path) -> str:
+    """`python` is an environment's folder, an interpreter's path, or a command on the PATH."""
     # Not resolved: a virtual environment's Python is a link that must be run by its own name.
     path = os.path.join(root, os.path.expanduser(python))
-    found = shutil.which(os.path.join(path, "bin", "python")) or shutil.which(path)
-    found = found or (None if os.sep in python else shutil.which(python))
-    if not found:
-        raise UsageError(
-            f"there is no Python interpreter at {path}; check the path, or build an environment "
-            "with `parity env DIR PACKAGE...`"
-        )
-    return found
+    commands = [os.path.join(path, "bin", "python"), path]
+    if os.sep not in python:
+        commands.append(python)
+    for command in commands:
+        interpreter = shutil.which(command)
+        if interpreter:
+            return interpreter
+    raise UsageError(
+        f"there is no Python interpreter at {path}; check the path, or build an environment "
+        "with `parity env DIR PACKAGE...`"
+    )
 
 
 def load(spec: str, *, python: str | os.PathLike[str] | None = None, **options: Any) -> Any:
@@ -145,8 +176,8 @@ def load(spec: str, *, python: str | os.PathLike[str] | None = None, **options: 
         False
     """
     __tracebackhide__ = True
-    model, said = Spec.parse(spec, python, options).under(Path.cwd()).load()
-    for message in said:
+    model, messages = Spec.parse(spec, python, options).under(Path.cwd()).load()
+    for message in messages:
         warnings.warn(message, stacklevel=2)
     return model
 

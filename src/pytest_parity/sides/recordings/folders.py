@@ -21,13 +21,19 @@ def recording_path(folder: Path, module: Path, test: str) -> Path:
 
 
 def unused_manifests(folder: Path, whole: Collection[Path], wanted: Collection[Path]) -> list[Path]:
-    """Those whose module is gone, or is among those collected `whole` and has no such test."""
-    found = []
+    """Those that no test reads. `wanted` are those that some collected test does.
+
+    `whole` are the modules whose tests were all collected. Of any other module that is still
+    there, a recording may belong to a test that was only left out of this run.
+    """
+    unused = []
     for manifest in sorted(folder.glob("*/*.json")):
         module = folder.parent / f"{manifest.parent.name}.py"
-        if manifest not in wanted and (module in whole or not module.exists()):
-            found.append(manifest)
-    return found
+        if manifest in wanted:
+            continue
+        if module in whole or not module.exists():
+            unused.append(manifest)
+    return unused
 
 
 def orphans(folder: Path) -> list[Path]:
@@ -38,5 +44,7 @@ def orphans(folder: Path) -> list[Path]:
             named.update(read_manifest(manifest)["files"])
         except Unreadable:
             return []  # it may name any of them
-    tensors = (path for path in folder.glob(f"{TENSORS}/*") if FILE_NAME.fullmatch(path.name))
-    return sorted([*(p for p in tensors if p.name not in named), *folder.glob("*/.*.tmp")])
+    tensor_files = [path for path in folder.glob(f"{TENSORS}/*") if FILE_NAME.fullmatch(path.name)]
+    unnamed = [path for path in tensor_files if path.name not in named]
+    drafts = list(folder.glob("*/.*.tmp"))
+    return sorted(unnamed + drafts)

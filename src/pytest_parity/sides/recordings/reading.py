@@ -7,50 +7,84 @@ from typing import Any
 
 from ...core.trees import Record
 
-Reading = Callable[[Iterable[Any]], None]
+# Is given the keys whose values are about to be read.
+OnRead = Callable[[Iterable[Any]], None]
 
 
-class _Watched(dict):  # type: ignore[type-arg]
-    _reading: Reading
+def watched(output: Any, reading: OnRead) -> Any:
+    """A mapping that calls `reading` with the keys that are read. Anything else, as it is."""
+    mapping: _WatchedDict
+    if type(output) is dict:
+        mapping = _WatchedDict(output)
+    elif type(output) is Record:
+        mapping = _WatchedRecord(output)
+    else:
+        return output
+    mapping._on_read = reading
+    return mapping
+
+
+class _WatchedDict(dict[Any, Any]):
+    """A dict's own methods do not go through `__getitem__`, so each that reads values is here."""
+
+    _on_read: OnRead
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(self, Record) and isinstance(key, (int, slice)):
-            names = list(self)[key]
-            return tuple(self[name] for name in names) if isinstance(key, slice) else self[names]
-        self._reading([key])
+        self._on_read([key])
         return super().__getitem__(key)
+
+    def get(self, key: Any, default: Any = None, /) -> Any:
+        self._on_read([key])
+        return super().get(key, default)
+
+    def pop(self, key: Any, /, *default: Any) -> Any:
+        self._on_read([key])
+        return super().pop(key, *default)
+
+    def setdefault(self, key: Any, default: Any = None, /) -> Any:
+        self._on_read([key])
+        return super().setdefault(key, default)
+
+    def items(self) -> Any:
+        self._on_read(list(self))
+        return super().items()
+
+    def values(self) -> Any:
+        self._on_read(list(self))
+        return super().values()
+
+    def copy(self) -> Any:
+        self._on_read(list(self))
+        return super().copy()
+
+    def popitem(self) -> Any:
+        self._on_read(list(self))
+        return super().popitem()
+
+    def __eq__(self, other: object) -> bool:
+        self._on_read(list(self))
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        self._on_read(list(self))
+        return super().__ne__(other)
 
     def __iter__(self) -> Iterator[Any]:
         return super().__iter__()  # with this overridden, dict(x) and **x go through __getitem__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Record if isinstance(self, Record) else dict, (list(self.items()),)
+        """A copy or a pickle reads all of it, and is no longer watched."""
+        return dict, (list(self.items()),)
 
 
-def _watching(name: str, keyed: bool) -> Callable[..., Any]:
-    def method(self: _Watched, *args: Any) -> Any:
-        self._reading(args[:1] if keyed else list(self))
-        return getattr(dict, name)(self, *args)
+class _WatchedRecord(_WatchedDict, Record):
+    def __getitem__(self, key: Any) -> Any:
+        """By position too. `Record` would read every value to give one."""
+        if isinstance(key, slice):
+            return tuple(self[name] for name in list(self)[key])
+        if isinstance(key, int):
+            return self[list(self)[key]]
+        return super().__getitem__(key)
 
-    return method
-
-
-for _name in ("get", "pop", "setdefault"):
-    setattr(_Watched, _name, _watching(_name, keyed=True))
-for _name in ("items", "values", "copy", "popitem", "__eq__", "__ne__"):
-    setattr(_Watched, _name, _watching(_name, keyed=False))
-
-
-class _WatchedRecord(_Watched, Record):
-    pass
-
-
-def watched(output: Any, reading: Reading) -> Any:
-    """A mapping that calls `reading` with the keys that are read. Anything else, as it is."""
-    kinds: dict[type, type[_Watched]] = {dict: _Watched, Record: _WatchedRecord}
-    kind = kinds.get(type(output))
-    if kind is None:
-        return output
-    mapping = kind(output)
-    mapping._reading = reading
-    return mapping
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Record, (list(self.items()),)

@@ -3,64 +3,105 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, Iterator, List, MutableMapping, Tuple
+from typing import Any, Iterator, List, MutableMapping, Optional, Tuple
 
 from ... import backends
 from ...core.tensors import Tensor
 from ...core.trees import MAX_DEPTH, children
 
-Path = Tuple[Any, ...]
-# A tensor's new values, or a container's new items as (key, path of an old item or None, value).
-Changes = List[Tuple[Path, Any]]
+# The keys that lead from the arguments to a value in them.
+KeyPath = Tuple[Any, ...]
+# An item of a container that was changed: (key, where it was before, None) if the arguments held
+# that object already, and otherwise (key, None, the object).
+NewItem = Tuple[Any, Optional[KeyPath], Any]
+# For each tensor that changed its new values, and for each container a list of `NewItem`.
+# Recordings hold these, so they must stay plain tuples.
+Changes = List[Tuple[KeyPath, Any]]
 
 
 class Watch:
+    """Make it before the call, and ask for its `changes` afterwards."""
+
     def __init__(self, arguments: Any) -> None:
         self._nodes = dict(_nodes(arguments))
-        self._before = {path: _content(node) for path, node in self._nodes.items()}
+        self._bytes_before: dict[KeyPath, bytes] = {}
+        self._items_before: dict[KeyPath, dict[Any, Any]] = {}
+        for path, node in self._nodes.items():
+            if backends.of_tensor(node):
+                self._bytes_before[path] = _bytes_of(node)
+            elif isinstance(node, (list, dict)):
+                self._items_before[path] = _items_of(node)
 
     def changes(self) -> Changes:
-        known = {id(node): path for path, node in self._nodes.items()}
-        found: Changes = []
+        paths_by_id = {id(node): path for path, node in self._nodes.items()}
+        changes: Changes = []
         for path, node in self._nodes.items():
-            before = self._before[path]
-            if isinstance(before, bytes):
-                found += [(path, backends.export(node))] if before != _content(node) else []
-            elif before is not None and _identities(before) != _identities(now := _content(node)):
-                items = [(k, known.get(id(v)), None if id(v) in known else v) for k, v in now]
-                found.append((path, items))
-        return found
+            if path in self._bytes_before:
+                if _bytes_of(node) != self._bytes_before[path]:
+                    changes.append((path, backends.export(node)))
+            elif path in self._items_before:
+                items = _items_of(node)
+                if _identities(items) != _identities(self._items_before[path]):
+                    changes.append((path, _new_items(items, paths_by_id)))
+        return changes
+
+
+def _new_items(items: dict[Any, Any], paths_by_id: dict[int, KeyPath]) -> list[NewItem]:
+    """An object that only moved is given by its path, so that the caller keeps its own."""
+    new_items: list[NewItem] = []
+    for key, value in items.items():
+        if id(value) in paths_by_id:
+            new_items.append((key, paths_by_id[id(value)], None))
+        else:
+            new_items.append((key, None, value))
+    return new_items
 
 
 def apply(arguments: Any, changes: Changes) -> None:
-    nodes = dict(_nodes(arguments)) if changes else {}
+    if not changes:
+        return
+    nodes = dict(_nodes(arguments))
     for path, new in changes:
-        node = nodes.get(path)
         if isinstance(new, Tensor):
-            if adapter := backends.of_tensor(node):
-                with suppress(TypeError, ValueError):  # the caller's kind cannot be written to
-                    adapter.assign(node, new)
-            continue
-        items = {key: value if old is None else nodes.get(old) for key, old, value in new}
-        if isinstance(node, list):
-            node[:] = items.values()
-        elif isinstance(node, MutableMapping):
-            node.clear()
-            node.update(items)
+            _overwrite(nodes.get(path), new)
+        else:
+            _refill(nodes.get(path), new, nodes)
 
 
-def _nodes(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _overwrite(tensor: Any, values: Tensor) -> None:
+    adapter = backends.of_tensor(tensor)
+    if adapter:
+        with suppress(TypeError, ValueError):  # the caller's kind cannot be written to
+            adapter.assign(tensor, values)
+
+
+def _refill(container: Any, new_items: list[NewItem], nodes: dict[KeyPath, Any]) -> None:
+    items = {}
+    for key, old_path, value in new_items:
+        items[key] = value if old_path is None else nodes.get(old_path)
+    if isinstance(container, list):
+        container[:] = items.values()
+    elif isinstance(container, MutableMapping):
+        container.clear()
+        container.update(items)
+
+
+def _nodes(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """The value and all that is nested in it. A model is not opened."""
     yield path, value
-    opened = len(path) < MAX_DEPTH and not backends.of_model(value)
-    for key, item in ((children(value) if opened else None) or {}).items():
+    if len(path) >= MAX_DEPTH or backends.of_model(value):
+        return
+    for key, item in _items_of(value).items():
         yield from _nodes(item, (*path, key))
 
 
-def _content(node: Any) -> Any:
-    if backends.of_tensor(node):
-        return backends.export(node).data.tobytes()
-    return [*(children(node) or {}).items()] if isinstance(node, (list, dict)) else None
+def _bytes_of(tensor: Any) -> bytes:
+    return backends.export(tensor).data.tobytes()
 
 
-def _identities(items: list[tuple[Any, Any]]) -> list[tuple[Any, int]]:
-    return [(key, id(value)) for key, value in items]
+def _items_of(value: Any) -> dict[Any, Any]:
+    return children(value) or {}
+
+
+def _identities(items: dict[Any, Any]) -> list[tuple[Any, int]]:
+    return [(key, id(value)) for key, value in items.items()]

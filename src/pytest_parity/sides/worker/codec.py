@@ -1,17 +1,23 @@
-"""Values as JSON and raw buffers. Decoding runs no code that the sender chose."""
+"""Values as JSON and raw buffers. Decoding runs no code that the sender chose.
+
+A plain value stands for itself. Any other is a list of a tag and its parts, as `["tuple", 1, 2]`.
+Recordings hold this form and are keyed by digests of it, so it must never change.
+"""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import os
 import sys
 from functools import lru_cache
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
 import numpy as np
 
 from ... import backends
+from ...backends.protocol import Adapter
 from ...backends.runs import Route, RunLog, RunOptions
 from ...core.modules import Layer, Weight
 from ...core.taps import Event
@@ -29,6 +35,7 @@ STORED_TYPES: dict[str, Any] = {
     "RunOptions": RunOptions,
     "RunLog": RunLog,
 }
+# What has been renamed since, with the name that recordings still have for it.
 STORED_NAMES = {
     "perturbed": "nudged",
     "float64": "wide",
@@ -43,92 +50,138 @@ def stored(name: str) -> str:
     return STORED_NAMES.get(name, name)
 
 
+class _Tagged(NamedTuple):
+    """A value's tag, and the parts from which `_BUILDERS` makes it again."""
+
+    tag: str
+    parts: list[Any]
+
+
 class Encoder:
-    """`other` gives the JSON for an object that cannot travel by value, and `holds` any object."""
+    """Turns values into JSON data, and collects the bytes of their tensors in `buffers`.
+
+    `other` gives the JSON for an object that cannot travel by value. With `holds`, it can keep any
+    object for a proxy, and so is also given the mappings that have methods of their own.
+    """
 
     def __init__(self, other: Callable[[Any], Any], *, holds: bool = False) -> None:
-        self.other, self.holds = other, holds
+        self.other = other
+        self.holds = holds
         self.buffers: list[Array] = []
 
     def encode(self, value: Any, path: str = "", parents: tuple[int, ...] = ()) -> Any:
         if value is None or type(value) in _PLAIN:
             return value
         if isinstance(value, Tensor):
-            return self._tensor(value, None)
-        framework = backends.of_tensor(value)
-        if framework and isinstance(value, np.ma.MaskedArray):
+            return self._encode_tensor(value, origin=None)
+        adapter = backends.of_tensor(value)
+        if adapter:
+            return self._encode_native_tensor(value, adapter)
+        tagged = _take_apart(value)
+        if tagged is None:
+            return self._encode_other(value)
+        parents = descend(value, path, parents)
+        body = [tagged.tag]
+        for position, part in enumerate(tagged.parts):
+            body.append(self.encode(part, child_path(path, position), parents))
+        return self._with_methods(value, body) if self.holds else body
+
+    def _encode_native_tensor(self, value: Any, adapter: Adapter) -> Any:
+        if isinstance(value, np.ma.MaskedArray):
             return ["masked", self.encode(value.data), self.encode(np.ma.getmaskarray(value))]
-        if framework:
-            origin = "scalar" if isinstance(value, np.generic) else framework.name
-            return self._tensor(framework.export(value), origin)
-        tag, parts = self._open(value)
-        if tag is None:
-            return ["other", self.other(value)]
-        inner = descend(value, path, parents)
-        body = [tag, *(self.encode(p, child_path(path, i), inner) for i, p in enumerate(parts))]
-        if self.holds and isinstance(value, Encoding):
-            return ["encoding", body, ["other", self.other(value.original)]]
-        if self.holds and tag == "dict" and hasattr(type(value), "__getattr__"):
-            return ["encoding", body, ["other", self.other(value)]]
+        origin = "scalar" if isinstance(value, np.generic) else adapter.name
+        return self._encode_tensor(adapter.export(value), origin)
+
+    def _encode_tensor(self, tensor: Tensor, origin: str | None) -> Any:
+        """`origin` is the framework in which it is to arrive, or None for a `Tensor` of ours."""
+        data = tensor.data
+        index = len(self.buffers)
+        self.buffers.append(np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+        return ["tensor", index, data.dtype.str, tensor.dtype, data.shape, origin]
+
+    def _encode_other(self, value: Any) -> Any:
+        return ["other", self.other(value)]
+
+    def _with_methods(self, value: Any, body: list[Any]) -> Any:
+        """A tokenizer's output travels by value, with a proxy beside it for its methods."""
+        if isinstance(value, Encoding):
+            return ["encoding", body, self._encode_other(value.original)]
+        if body[0] == "dict" and hasattr(type(value), "__getattr__"):
+            return ["encoding", body, self._encode_other(value)]
         return body
 
-    def _tensor(self, tensor: Tensor, origin: str | None) -> Any:
-        data = tensor.data
-        self.buffers.append(np.ascontiguousarray(data).reshape(-1).view(np.uint8))
-        return ["tensor", len(self.buffers) - 1, data.dtype.str, tensor.dtype, data.shape, origin]
 
-    def _open(self, value: Any) -> tuple[str | None, list[Any]]:
-        """The value's tag and the parts from which `_BUILDERS` makes it again."""
-        kind = type(value)
-        if STORED_TYPES.get(kind.__name__) is kind:
-            return "ours", [kind.__name__, dict(vars(value))]
-        if value is Ellipsis:
-            return "ellipsis", []
-        if kind is slice:
-            return "slice", [value.start, value.stop, value.step]
-        if kind is complex:
-            return "complex", [value.real, value.imag]
-        if kind is bytes:
-            return "bytes", [value.hex()]
-        if kind in (set, frozenset):
-            return "set", sorted(value, key=repr)
-        if isinstance(value, os.PathLike):
-            return "text", [os.fspath(value)]
-        for backend in backends.declared().values():
-            if parts := backend.pack(value):
-                return backend.name, parts
-        if isinstance(value, np.ndarray):  # of objects
-            return "list", value.tolist()
-        if is_frame(value):
-            columns = {name: _cells(value[name]) for name in value.columns}
-            return "frame", [columns, _cells(value.index)]
-        if backends.of_model(value):  # some are dataclasses
-            return None, []
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return "namedtuple", [list(value._fields), *value]
-        if isinstance(value, (tuple, list)):
-            return "tuple" if isinstance(value, tuple) else "list", list(value)
-        items = children(value)
-        if items is None:
-            return None, []
-        plain = isinstance(value, Mapping) and not dataclasses.is_dataclass(value)
-        tag = "dict" if plain and not isinstance(value, Record) else "record"
-        return tag, [part for item in items.items() for part in item]
+def _take_apart(value: Any) -> _Tagged | None:
+    """None for an object that cannot travel by value."""
+    return _as_simple_value(value) or _as_value_of_a_library(value) or _as_container(value)
+
+
+def _as_simple_value(value: Any) -> _Tagged | None:
+    kind = type(value)
+    if STORED_TYPES.get(kind.__name__) is kind:
+        return _Tagged("ours", [kind.__name__, dict(vars(value))])
+    if value is Ellipsis:
+        return _Tagged("ellipsis", [])
+    if kind is slice:
+        return _Tagged("slice", [value.start, value.stop, value.step])
+    if kind is complex:
+        return _Tagged("complex", [value.real, value.imag])
+    if kind is bytes:
+        return _Tagged("bytes", [value.hex()])
+    if kind in (set, frozenset):
+        return _Tagged("set", sorted(value, key=repr))  # so that equal sets have one digest
+    if isinstance(value, os.PathLike):
+        return _Tagged("text", [os.fspath(value)])
+    return None
+
+
+def _as_value_of_a_library(value: Any) -> _Tagged | None:
+    for backend in backends.declared().values():
+        parts = backend.pack(value)  # of a dtype or a device
+        if parts:
+            return _Tagged(backend.name, parts)
+    if isinstance(value, np.ndarray):  # of objects, since any other array is a tensor
+        return _Tagged("list", value.tolist())
+    if is_frame(value):
+        columns = {name: _cells(value[name]) for name in value.columns}
+        return _Tagged("frame", [columns, _cells(value.index)])
+    return None
+
+
+def _as_container(value: Any) -> _Tagged | None:
+    if backends.of_model(value):  # some models are dataclasses, and must still stay where they are
+        return None
+    if isinstance(value, tuple):
+        if hasattr(value, "_fields"):
+            return _Tagged("namedtuple", [list(value._fields), *value])
+        return _Tagged("tuple", list(value))
+    if isinstance(value, list):
+        return _Tagged("list", list(value))
+    items = children(value)
+    if items is None:
+        return None
+    keys_and_values = list(itertools.chain.from_iterable(items.items()))
+    return _Tagged("dict" if _is_plain_mapping(value) else "record", keys_and_values)
+
+
+def _is_plain_mapping(value: Any) -> bool:
+    """A `ModelOutput` is a mapping and a dataclass, and must keep its fields as attributes."""
+    has_fields = isinstance(value, Record) or dataclasses.is_dataclass(value)
+    return isinstance(value, Mapping) and not has_fields
 
 
 def _cells(column: Any) -> Any:
     array = column.to_numpy()
-    return array if array.dtype.kind != "O" else [None if c is _missing() else c for c in array]
-
-
-def _missing() -> Any:
-    return sys.modules["pandas"].NA
+    if array.dtype.kind != "O":
+        return array
+    missing = sys.modules["pandas"].NA
+    return [None if cell is missing else cell for cell in array]
 
 
 def _frame(columns: dict[Any, Any], index: Any) -> Any:
     try:
         import pandas
-    except ImportError:
+    except ImportError:  # only the sender need have pandas
         return columns
     series = {name: pandas.Series(cells, index=index) for name, cells in columns.items()}
     return pandas.DataFrame(series, index=index)
@@ -137,6 +190,10 @@ def _frame(columns: dict[Any, Any], index: Any) -> Any:
 @lru_cache(maxsize=256)
 def _named_tuple(*fields: str) -> Any:
     return collections.namedtuple("Output", fields)
+
+
+def _items(keys_and_values: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
+    return zip(keys_and_values[::2], keys_and_values[1::2])
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -153,45 +210,55 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "namedtuple": lambda fields, *items: _named_tuple(*fields)(*items),
     "tuple": lambda *items: items,
     "list": lambda *items: list(items),
-    "dict": lambda *parts: dict(zip(parts[::2], parts[1::2])),
+    "dict": lambda *parts: dict(_items(parts)),
     "encoding": Encoding,
-    "record": lambda *parts: Record(zip(parts[::2], parts[1::2])),
+    "record": lambda *parts: Record(_items(parts)),
 }
 
 
-def native(tensor: Tensor, origin: str) -> Any:
-    """A tensor in the framework that it came from, or in numpy where that is not installed."""
-    if origin == "scalar":
-        return tensor.values()[()]
-    return backends.named(origin).borrow(tensor) if backends.installed(origin) else tensor.values()
+def decode(body: Any, buffers: list[Array], other: Callable[[Any], Any]) -> Any:
+    """`other` gives the value for what the encoder's `other` gave."""
+    try:
+        return _Decoder(buffers, other).decode(body, depth=0)
+    except UsageError:
+        raise
+    except Exception as error:  # each builder and each framework has types of its own
+        raise WireError(f"unreadable value ({type(error).__name__}: {error})") from None
 
 
-def decode(
-    body: Any,
-    buffers: list[Array],
-    other: Callable[[Any], Any],
-    adopt: Callable[[Tensor, str], Any] = native,
-) -> Any:
-    def build(node: Any, depth: int) -> Any:
+class _Decoder:
+    def __init__(self, buffers: list[Array], other: Callable[[Any], Any]) -> None:
+        self._buffers = buffers
+        self._other = other
+
+    def decode(self, node: Any, depth: int) -> Any:
         if not isinstance(node, list):
             return node
         if depth > MAX_DEPTH + 1:  # a masked array is a leaf that holds two more
             raise ValueError(f"it is nested over {MAX_DEPTH} deep")
         tag, *parts = node
         if tag == "other":
-            return other(*parts)
+            return self._other(*parts)
         if tag == "tensor":
-            index, storage, dtype, shape, origin = parts
-            tensor = Tensor(buffers[index].view(storage).reshape(shape), dtype)
-            if tensor.data.dtype.name != ("uint16" if dtype == "bfloat16" else dtype):
-                raise ValueError(f"a {dtype} tensor is not stored as {storage}")
-            return tensor if origin is None else adopt(tensor, origin)
-        builder: Any = _BUILDERS.get(tag) or backends.declared()[tag].unpack
-        return builder(*(build(part, depth + 1) for part in parts))
+            return self._decode_tensor(parts)
+        build: Any = _BUILDERS.get(tag) or backends.declared()[tag].unpack
+        return build(*(self.decode(part, depth + 1) for part in parts))
 
-    try:
-        return build(body, 0)
-    except UsageError:
-        raise
-    except Exception as error:  # each builder and each framework has types of its own
-        raise WireError(f"unreadable value ({type(error).__name__}: {error})") from None
+    def _decode_tensor(self, parts: list[Any]) -> Any:
+        index, storage, dtype, shape, origin = parts
+        tensor = Tensor(self._buffers[index].view(storage).reshape(shape), dtype)
+        expected_storage = "uint16" if dtype == "bfloat16" else dtype
+        if tensor.data.dtype.name != expected_storage:
+            raise ValueError(f"a {dtype} tensor is not stored as {storage}")
+        return _in_its_framework(tensor, origin)
+
+
+def _in_its_framework(tensor: Tensor, origin: str | None) -> Any:
+    """A tensor in the framework that it came from, or in numpy where that is not installed."""
+    if origin is None:
+        return tensor
+    if origin == "scalar":
+        return tensor.values()[()]
+    if backends.installed(origin):
+        return backends.named(origin).borrow(tensor)
+    return tensor.values()

@@ -10,13 +10,14 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from ...core.tensors import Array
 from ...errors import UsageError
 from . import codec, wire
 from .service import Service
 
 
 class Abandoned(BaseException):
-    """The other side's callback raised, so the model's run ends here."""
+    """The parent's callback raised, so the model's run ends here."""
 
 
 class Server:
@@ -35,14 +36,20 @@ class Server:
                 raise Abandoned
             if kind == "result":
                 return self.decode(body, buffers)
-            try:
-                self.send("result", getattr(self.service, kind)(*self.decode(body, buffers)))
-            except UsageError as error:
-                self.send("usage", str(error))
-            except (Exception, Abandoned):
-                self.send("error", _traceback())
+            self.answer(kind, body, buffers)
+
+    def answer(self, operation: str, body: Any, buffers: list[Array]) -> None:
+        try:
+            args = self.decode(body, buffers)
+            result = getattr(self.service, operation)(*args)
+            self.send("result", result)
+        except UsageError as error:
+            self.send("usage", str(error))
+        except (Exception, Abandoned):
+            self.send("error", _traceback())
 
     def ask(self, callback: int, value: Any) -> Any:
+        """Call a function of the parent's, which may make requests of its own meanwhile."""
         self.send("callback", (callback, value))
         return self.serve()
 
@@ -52,15 +59,18 @@ class Server:
         message = wire.frame([kind, body], encoder.buffers)
         wire.send(lambda view: os.write(self.answers, view), message)
 
-    def decode(self, body: Any, buffers: Any) -> Any:
+    def decode(self, body: Any, buffers: list[Array]) -> Any:
         return codec.decode(body, buffers, self.service.objects.__getitem__)
 
 
 def _traceback() -> str:
-    kind, error, frames = sys.exc_info()
-    ours = str(Path(__file__).parents[2])
-    theirs = [f for f in traceback.extract_tb(frames) if not f.filename.startswith(ours)]
-    return "".join(traceback.format_list(theirs) + traceback.format_exception_only(kind, error))
+    """Of the exception that is being handled, without this package's frames."""
+    kind, error, stack = sys.exc_info()
+    package_folder = str(Path(__file__).parents[2])
+    frames = traceback.extract_tb(stack)
+    user_frames = [frame for frame in frames if not frame.filename.startswith(package_folder)]
+    lines = traceback.format_list(user_frames) + traceback.format_exception_only(kind, error)
+    return "".join(lines)
 
 
 def _die_with_parent(lifeline: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, Callable
 
 import numpy as np
@@ -21,14 +21,17 @@ from .relay import sending
 
 
 class Service:
-    """Holds objects by handle. Each public method but `hold` is an operation on the wire."""
+    """Holds objects by handle. Each public method but `hold` is an operation on the wire.
+
+    Recordings are keyed by the names of the operations, so those must not change.
+    """
 
     def __init__(self, ask: Callable[[int, Any], Any]) -> None:
         self.ask = ask  # calls back a function on the other side, by its number
         self.objects: dict[int, Any] = {}
-        self.root: LocalModel | None = None
+        self.root: LocalModel | None = None  # the model that was loaded
         self.changes: changes.Changes = []  # that the last call made to its arguments
-        self._tape: list[Any] | None = None
+        self._tape: list[Any] | None = None  # under `gradient_masks`, the tensors that calls gave
         self._handles = itertools.count()
 
     def hold(self, value: Any) -> dict[str, Any]:
@@ -36,13 +39,12 @@ class Service:
         handle = next(self._handles)
         self.objects[handle] = value
         adapter = backends.of_model(value)
-        owner = getattr(value, "__self__", None) if callable(value) and not adapter else None
         return {
             "handle": handle,
             "identity": id(value),
             "type": type(value).__name__,
             "framework": adapter.name if adapter else None,
-            "method": owner is not None,
+            "method": adapter is None and _is_bound_method(value),
         }
 
     def load(self, scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -54,7 +56,10 @@ class Service:
         return loaders.resolve(CURRENT_NAMES.get(target, target))
 
     def getattr(self, value: Any, name: str) -> tuple[bool, Any]:
-        return (True, getattr(value, name)) if hasattr(value, name) else (False, None)
+        """Whether there is such an attribute, and its value."""
+        if not hasattr(value, name):
+            return False, None
+        return True, getattr(value, name)
 
     def setattr(self, value: Any, name: str, new: Any) -> None:
         setattr(value, name, new)
@@ -74,11 +79,12 @@ class Service:
     def call(self, function: Any, args: Any, kwargs: Any, upcast_from: str | None) -> Any:
         model = local_model(function) or self.root
         if model:
-            args, kwargs = _localise(model, (args, kwargs))
+            args, kwargs = _adopted_by(model, (args, kwargs))
             runs.current().log.tf32 |= model.uses_tf32()
         watch = changes.Watch((args, kwargs))
         # A wrapper's own methods, such as one that trains, decide for themselves about gradients.
-        with backends.running(upcast_from) if model or upcast_from else ExitStack():
+        is_a_run = bool(model or upcast_from)
+        with backends.running(upcast_from) if is_a_run else nullcontext():
             result = function(*args, **kwargs)
         self.changes = watch.changes()
         if self._tape is not None:
@@ -86,18 +92,19 @@ class Service:
         return result
 
     def logged(self, options: RunOptions, operation: str, args: Any) -> tuple[Any, ...]:
-        """Another operation, as part of a side's run."""
+        """Another operation, as part of a side's run: its result, its log and its changes."""
         log = RunLog()
         with runs.logged(options, log):
             result = getattr(self, operation)(*args)
-        made, self.changes = self.changes, []
-        return result, log, made
+        edits = self.changes
+        self.changes = []
+        return result, log, edits
 
     def gradients(
         self, value: Any, loss: Any, args: Any, kwargs: Any, upcast_from: str | None
     ) -> Any:
-        model = _require(value)
-        args, kwargs = _localise(model, (args, kwargs))
+        model = _require_model(value)
+        args, kwargs = _adopted_by(model, (args, kwargs))
         return model.gradients(loss, args, kwargs, upcast_from)
 
     def gradient_masks(self, value: Any, callback: int) -> Any:
@@ -110,13 +117,13 @@ class Service:
 
         self._tape = tape
         try:
-            return _require(value).gradient_masks(run)
+            return _require_model(value).gradient_masks(run)
         finally:
             self._tape = None
 
     def model(self, value: Any, method: str, args: Any) -> Any:
         """Call a method of the `Model` protocol."""
-        return getattr(_require(value), CURRENT_NAMES.get(method, method))(*args)
+        return getattr(_require_model(value), CURRENT_NAMES.get(method, method))(*args)
 
     def enter(self, value: Any, method: str, args: Any) -> ExitStack:
         """Enter a context manager of the `Model` protocol."""
@@ -147,15 +154,22 @@ class Service:
         return getattr(value, name)(*args)
 
 
-def _localise(model: LocalModel, tree: Any) -> Any:
-    def convert(path: str, value: Any) -> Any:
-        movable = backends.is_tensor(value) and not isinstance(value, np.generic)
-        return model.adopt(backends.export(value)) if movable else value
-
-    return map_leaves(convert, tree)
+def _is_bound_method(value: Any) -> bool:
+    return callable(value) and getattr(value, "__self__", None) is not None
 
 
-def _require(value: Any) -> LocalModel:
+def _adopted_by(model: LocalModel, tree: Any) -> Any:
+    """With each tensor in the model's framework and on its device. Scalars stay as they are."""
+
+    def adopt(path: str, value: Any) -> Any:
+        if not backends.is_tensor(value) or isinstance(value, np.generic):
+            return value
+        return model.adopt(backends.export(value))
+
+    return map_leaves(adopt, tree)
+
+
+def _require_model(value: Any) -> LocalModel:
     model = local_model(value)
     if model is None:
         raise UsageError(f"a {type(value).__name__} is not a model of a supported framework")

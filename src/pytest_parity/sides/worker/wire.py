@@ -30,23 +30,28 @@ def frame(body: Any, buffers: list[Array]) -> list[memoryview]:
             f"a value is too large to send: the limits are {MAX_HEADER_BYTES >> 20} MiB of plain "
             f"values and {MAX_BUFFER_BYTES >> 30} GiB a tensor; put long lists in arrays"
         )
-    return [memoryview(_LENGTH.pack(len(header)) + header), *(buffer.data for buffer in buffers)]
+    length_and_header = memoryview(_LENGTH.pack(len(header)) + header)
+    return [length_and_header, *(buffer.data for buffer in buffers)]
 
 
 def send(write: Callable[[memoryview], int], message: list[memoryview]) -> None:
     for view in message:
         while view:
-            view = view[write(view) :]
+            written = write(view)
+            view = view[written:]
 
 
 def receive(read_into: Callable[[memoryview], int]) -> tuple[Any, list[Array]]:
     """The next message. Raises EOFError if the other end has gone."""
-    (length,) = _LENGTH.unpack(_read(read_into, _LENGTH.size, _LENGTH.size).tobytes())
+    prefix = _read(read_into, _LENGTH.size, limit=_LENGTH.size)
+    (header_size,) = _LENGTH.unpack(prefix.tobytes())
     try:
-        body, sizes = json.loads(_read(read_into, length, MAX_HEADER_BYTES).tobytes())
-        return body, [_read(read_into, size, MAX_BUFFER_BYTES) for size in sizes]
+        header = _read(read_into, header_size, limit=MAX_HEADER_BYTES)
+        body, sizes = json.loads(header.tobytes())
+        buffers = [_read(read_into, size, limit=MAX_BUFFER_BYTES) for size in sizes]
     except (ValueError, TypeError, RecursionError, MemoryError) as error:
         raise WireError(f"unreadable message ({error})") from None
+    return body, buffers
 
 
 def _read(read_into: Callable[[memoryview], int], size: int, limit: int) -> Array:
