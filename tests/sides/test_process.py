@@ -36,6 +36,9 @@ LEGACY = """
             os.write(2, b"\\xff" * 100_000)
             return x, sys.stdin.read()
 
+        def labels(self):
+            return np.array(["cat", None], object)
+
         def fail(self, x):
             raise KeyError("no such layer")
 
@@ -127,6 +130,12 @@ def test_noise_on_stdout_and_a_tensor_larger_than_the_pipe(model):
     large = np.arange(3_000_000)
     back, read = model.chatter(large)
     assert np.array_equal(back, large) and read == ""
+
+
+def test_an_array_of_objects_goes_there_and_comes_back(model):
+    labels = np.array(["cat", None], object)
+    assert Parity().stage("x", lambda x: model.chatter(x)[0], np.copy, inputs=labels)
+    assert Parity().stage("x", model.labels, lambda: labels)
 
 
 def test_a_value_too_large_to_send_is_refused_and_the_worker_goes_on(model, monkeypatch):

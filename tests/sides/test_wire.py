@@ -73,6 +73,11 @@ def test_an_empty_tensor_keeps_its_shape():
     assert from_bytes(to_bytes(torch.ones(0, 3))).shape == (0, 3)
 
 
+@pytest.mark.parametrize("items", [["a", None, 1.5], [["a"], ["b"]], "ab"])
+def test_an_array_of_objects_arrives_as_its_items(items):
+    assert from_bytes(to_bytes(np.array(items, object))) == items
+
+
 def test_a_dataclass_arrives_with_its_fields():
     arrived = from_bytes(to_bytes(dataclasses.make_dataclass("Output", ["x", "y"])(1, 2)))
     assert (arrived.x, arrived["y"], arrived[0]) == (1, 2, 1)

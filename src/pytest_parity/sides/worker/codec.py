@@ -74,6 +74,8 @@ class Encoder:
             return value
         if isinstance(value, Tensor):
             return self._encode_tensor(value, origin=None)
+        if isinstance(value, np.ndarray) and value.dtype.kind == "O":  # its bytes are pointers
+            return self.encode(value.tolist(), path, parents)
         adapter = backends.of_tensor(value)
         if adapter:
             return self._encode_native_tensor(value, adapter)
@@ -140,8 +142,6 @@ def _as_value_of_a_library(value: Any) -> _Tagged | None:
         parts = backend.pack(value)  # of a dtype or a device
         if parts:
             return _Tagged(backend.name, parts)
-    if isinstance(value, np.ndarray):  # of objects, since any other array is a tensor
-        return _Tagged("list", value.tolist())
     if is_frame(value):
         columns = {name: _cells(value[name]) for name in value.columns}
         return _Tagged("frame", [columns, _cells(value.index)])
