@@ -191,7 +191,7 @@ class Check:
     _unjudged: tuple[Gap, ...] = field(default=(), repr=False, compare=False)
     # The longest sequence of tokens that `probe` tried.
     _longest: int = field(default=0, repr=False, compare=False)
-    # Words checks as a report. `Parity` sets it, since this module may not import `report`.
+    # Writes the report of a list of checks. `Parity` sets it, since imports point down.
     _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
 
     @property

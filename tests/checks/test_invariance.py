@@ -22,7 +22,8 @@ class Encoder(nn.Module):
 
     def forward(self, ids, mask):
         x = self.mix(self.embed(ids).mT).mT
-        x, weights = self.attention(x, x, x, key_padding_mask=mask == 0 if self.masked else None)
+        is_padding = (mask == 0) if self.masked else None
+        x, weights = self.attention(x, x, x, key_padding_mask=is_padding)
         pooled = (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         return {"states": x, "weights": weights, "pooled": pooled, "loss": pooled.mean()}
 
@@ -34,11 +35,19 @@ def leaky():
 def batch(side="right"):
     mask = (torch.arange(9) < torch.tensor(LENGTHS)[:, None]).long()
     ids = torch.randint(1, 30, (3, 9), generator=torch.Generator().manual_seed(0)) * mask
-    return (ids, mask) if side == "right" else (ids.flip(1), mask.flip(1))
+    if side == "left":
+        return ids.flip(1), mask.flip(1)
+    return ids, mask
 
 
 def check(model, side="right", **options):
-    return Parity().invariance(model, **{"inputs": batch(side), "lengths": LENGTHS, **options})
+    options.setdefault("inputs", batch(side))
+    options.setdefault("lengths", LENGTHS)
+    return Parity().invariance(model, **options)
+
+
+def faults(result):
+    return [(finding.candidate, finding.cause) for finding in result.findings]
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -54,7 +63,7 @@ def test_a_masked_model_passes(side):
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_an_ignored_mask_is_padding(side):
     result = check(leaky(), side)
-    assert [(f.candidate, f.cause) for f in result.findings] == [("attention", "padding")]
+    assert faults(result) == [("attention", "padding")]
     assert all(row.ok for row in result.rows if row.path.startswith("row 0"))
 
 
@@ -62,14 +71,14 @@ def test_a_norm_over_time_is_the_place():
     model = Encoder()
     model.mix = nn.GroupNorm(32, 32)
     result = check(model.eval())
-    assert [(f.candidate, f.cause) for f in result.findings] == [("mix", "padding")]
+    assert faults(result) == [("mix", "padding")]
     assert "GroupNorm" in str(result)
 
 
 def test_batch_statistics_are_training_mode():
     model = Encoder().eval()
     model.mix = nn.BatchNorm1d(32)
-    assert [(f.candidate, f.cause) for f in check(model).findings] == [("mix", "training-mode")]
+    assert faults(check(model)) == [("mix", "training-mode")]
     assert model.mix.training and not model.mix.running_mean.any()
 
 
@@ -107,9 +116,14 @@ def test_the_side_can_be_given_where_the_inputs_do_not_show_it():
 
 def test_lists_go_by_row():
     words = ["a", "bbb", "cc"]
+
+    def padded_to_the_longest(texts):
+        width = max(len(text) for text in texts)
+        return [text.ljust(width) for text in texts]
+
     assert Parity().invariance(lambda texts: [text.upper() for text in texts], inputs=words)
-    result = Parity().invariance(lambda t: [s.ljust(max(map(len, t))) for s in t], inputs=words)
-    assert [f.candidate for f in result.findings] == ["row 0", "row 2"]
+    result = Parity().invariance(padded_to_the_longest, inputs=words)
+    assert [finding.candidate for finding in result.findings] == ["row 0", "row 2"]
 
 
 def test_an_output_with_no_rows_does_not_pass():
@@ -123,7 +137,7 @@ def test_a_given_tolerance():
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({"lengths": [9, 6]}, "fits no input"),
         ({"lengths": [10, 6, 3]}, r"up to 10, which fits no input tensor \(shapes: \(3, 9\)"),
@@ -133,14 +147,14 @@ def test_a_given_tolerance():
         ({"padding_side": "lef"}, "did you mean 'left'"),
     ],
 )
-def test_bad_input(options, said):
-    with pytest.raises(UsageError, match=said):
+def test_bad_input(options, message):
+    with pytest.raises(UsageError, match=message):
         check(Encoder().eval(), **options)
 
 
 @pytest.mark.slow
 def test_a_model_in_another_interpreter():
     remote = pytest_parity.load(f"py:{__name__}:leaky", python=sys.executable)
-    assert [(f.candidate, f.cause) for f in check(remote).findings] == [("attention", "padding")]
+    assert faults(check(remote)) == [("attention", "padding")]
     remote.masked = True
     assert check(remote)

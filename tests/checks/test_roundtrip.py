@@ -43,7 +43,7 @@ def load(directory, persistent=True):
     return model.eval()
 
 
-def then(change):
+def load_and(change):
     def loading(directory):
         model = load(directory)
         change(model)
@@ -53,7 +53,8 @@ def then(change):
 
 
 def roundtrip(model=None, save=save, load=load, **options):
-    return Parity().roundtrip(model or fitted(), save, load, **{"inputs": IDS, **options})
+    options.setdefault("inputs", IDS)
+    return Parity().roundtrip(model or fitted(), save, load, **options)
 
 
 def faults(check):
@@ -94,20 +95,21 @@ def test_weights_saved_in_half_precision():
 
 
 def test_another_dtype_even_with_a_tolerance():
-    assert {cause for _, cause in faults(roundtrip(load=then(Net.double), atol=1))} == {"dtype"}
+    check = roundtrip(load=load_and(Net.double), atol=1)
+    assert {finding.cause for finding in check.findings} == {"dtype"}
 
 
 def test_a_tie_that_is_lost():
     def untie(model):
         model.head.weight = nn.Parameter(model.embed.weight.clone())
 
-    check = roundtrip(load=then(untie))
+    check = roundtrip(load=load_and(untie))
     assert faults(check) == [("head.weight", "weight-differs")]
     assert "was tied to embed.weight, and is not tied" in " ".join(str(check).split())
 
 
 def test_a_forgotten_eval():
-    assert faults(roundtrip(load=then(Net.train))) == [(None, "training-mode")]
+    assert faults(roundtrip(load=load_and(Net.train))) == [(None, "training-mode")]
 
 
 def test_a_setting_that_was_not_saved_is_named():
@@ -117,7 +119,7 @@ def test_a_setting_that_was_not_saved_is_named():
 
 
 def test_a_weight_on_one_side_only():
-    dropping = then(lambda model: setattr(model.norm, "bias", None))
+    dropping = load_and(lambda model: setattr(model.norm, "bias", None))
     (finding,) = roundtrip(load=dropping).findings
     assert (finding.reference, finding.candidate) == ("norm.bias", None)
     assert roundtrip(load=dropping, ignore="norm.bias").notes == ("1 ignored: norm.bias",)
@@ -175,14 +177,17 @@ def test_a_cell_that_differs_names_its_column_and_row(column, cells):
     assert f"column '{column}', row 'second'" in str(check)
 
 
-@pytest.mark.parametrize("dtypes", [{"score": "float64"}, {"label": "category"}, {"flag": object}])
-def test_a_column_of_another_dtype(dtypes):
-    assert faults(of_predictor(lambda frame: frame.astype(dtypes))) == [(*dtypes, "dtype")]
+@pytest.mark.parametrize(
+    ("column", "dtype"), [("score", "float64"), ("label", "category"), ("flag", object)]
+)
+def test_a_column_of_another_dtype(column, dtype):
+    check = of_predictor(lambda frame: frame.astype({column: dtype}))
+    assert faults(check) == [(column, "dtype")]
 
 
 def test_bad_functions_are_refused():
     model = fitted()
-    for options, said in [
+    for options, message in [
         ({"save": lambda model, directory: None}, "save wrote nothing"),
         ({"load": lambda directory: model}, "same object"),
         ({"load": lambda directory: copy.copy(model)}, "same weights in memory"),
@@ -190,7 +195,7 @@ def test_bad_functions_are_refused():
         ({"load": lambda directory: model.state_dict()}, "return the loaded model"),
         ({"save": "model.pt"}, "not callable"),
     ]:
-        with pytest.raises(UsageError, match=said):
+        with pytest.raises(UsageError, match=message):
             roundtrip(model, **options)
     with pytest.raises(UsageError, match="give module="):
         roundtrip(Predictor(model), inputs=None)

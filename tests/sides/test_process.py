@@ -44,7 +44,10 @@ LEGACY = """
 
         def die(self, how):
             print("last words", file=sys.stderr)
-            os.kill(os.getpid(), -how) if how < 0 else sys.exit(how)
+            if how < 0:
+                os.kill(os.getpid(), -how)
+            else:
+                sys.exit(how)
 
         def fork(self):
             child = os.fork()
@@ -157,14 +160,14 @@ def test_an_exception_there_is_a_failed_check_and_the_worker_goes_on(model):
 
 
 @pytest.mark.parametrize(
-    ("how", "said"),
+    ("how", "message"),
     [(3, "exit 3"), (-signal.SIGKILL, "memory ran out"), (-signal.SIGTERM, "signal 15")],
 )
-def test_a_worker_that_dies_is_reported_with_its_output(model, how, said):
+def test_a_worker_that_dies_is_reported_with_its_output(model, how, message):
     child = model.fork()  # which holds the pipe open
     check = Parity().stage("x", model.die, abs, inputs=int(how))
     report = " ".join(str(check).split())
-    assert not check and said in report and "last words" in report
+    assert not check and message in report and "last words" in report
     with pytest.raises(WorkerError, match="last words"):
         model(X)
     wait_until(lambda: is_gone(child))
@@ -228,9 +231,9 @@ def test_a_load_that_fails_leaves_no_worker(program):
 
 def test_all_that_a_worker_may_import_is_python_3_8(program, pytestconfig):
     home = pytestconfig.rootpath / "src" / "pytest_parity"
-    files = [
-        f for part in ("sides/worker", "backends", "core") for f in (home / part).rglob("*.py")
-    ]
+    files = []
+    for folder in ("sides/worker", "backends", "core"):
+        files += (home / folder).rglob("*.py")
     parse = "import ast, sys; [ast.parse(open(f, 'rb').read(), f) for f in sys.argv[1:]]"
     subprocess.run([program("py38"), "-c", parse, *files], check=True)
     # Only a search imports these, and it runs in the parent.

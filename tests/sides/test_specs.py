@@ -26,13 +26,12 @@ def test_paths_are_taken_from_the_root_and_names_are_left(tmp_path):
 
 
 def test_an_environments_folder_names_its_interpreter(tmp_path):
-    assert (
-        Spec.parse("py:a:b", Path(sys.prefix)).under(tmp_path).python == f"{sys.prefix}/bin/python"
-    )
+    spec = Spec.parse("py:a:b", Path(sys.prefix)).under(tmp_path)
+    assert spec.python == f"{sys.prefix}/bin/python"
 
 
 @pytest.mark.parametrize(
-    ("text", "python", "said"),
+    ("text", "python", "message"),
     [
         ("model.pt", None, "start it with one of fairseq:, gguf:, hf:"),
         ("fairsec:model.pt", None, "did you mean 'fairseq:'"),
@@ -43,21 +42,20 @@ def test_an_environments_folder_names_its_interpreter(tmp_path):
         ("py:a:b", "gone/python", "parity env DIR PACKAGE"),
     ],
 )
-def test_bad_specs(text, python, said, tmp_path):
-    with pytest.raises(UsageError, match=said):
+def test_bad_specs(text, python, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
         Spec.parse(text, python).under(tmp_path)
 
 
 @st.composite
 def damaged(draw, texts):
+    """One of these texts, with up to 9 characters replaced by something odd."""
     text = draw(st.sampled_from(texts))
     start = draw(st.integers(0, len(text)))
     odd = st.sampled_from([":", "~", "\0", "/", "..", "\ud800", "~\ud800", "x" * 5000])
-    return (
-        text[:start]
-        + draw(odd | st.text(":/.~ \\\né", max_size=3))
-        + text[start + draw(st.integers(0, 9)) :]
-    )
+    replacement = draw(odd | st.text(":/.~ \\\né", max_size=3))
+    stop = start + draw(st.integers(0, 9))
+    return text[:start] + replacement + text[stop:]
 
 
 @settings(max_examples=250)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -124,20 +125,23 @@ def _compare_rows(side: Side, batch: Batch, batch_output: Any, criteria: Criteri
 
     reference = Side.of("lone row", rerun_alone, row_inputs, models=side.models)
     candidate = Side.of("batch", rerun_batch, side.inputs, models=side.models)
-    of_the_rest = replace(criteria, ignore=())  # what is ignored has been left out already
+    unfiltered = replace(criteria, ignore=())  # what is ignored has been left out already
     check = judge_runs(
-        NAME, NAME, reference, candidate, outputs.alone, outputs.in_batch, of_the_rest
+        NAME, NAME, reference, candidate, outputs.alone, outputs.in_batch, unfiltered
     )
-
-    notes = []
-    if outputs.without_rows:
-        notes.append(f"not compared by row: {listed(outputs.without_rows)}")
-    if batch.pads_on_the_left:
-        notes.append("the padding is on the left")
+    check = _with_notes(check, *_notes_on_rows(batch, outputs, check))
     if not check.ok:
-        notes.append("the reference is the row alone, and the candidate that row in the batch")
         check = replace(check, findings=_explain_rows(side, batch, check))
-    return replace(_with_notes(check, *notes), ref=row_outputs, cand=batch_output)
+    return replace(check, ref=row_outputs, cand=batch_output)
+
+
+def _notes_on_rows(batch: Batch, outputs: OutputsByRow, check: Check) -> Iterator[str]:
+    if outputs.without_rows:
+        yield f"not compared by row: {listed(outputs.without_rows)}"
+    if batch.pads_on_the_left:
+        yield "the padding is on the left"
+    if not check.ok:
+        yield "the reference is the row alone, and the candidate that row in the batch"
 
 
 def _explain_rows(side: Side, batch: Batch, check: Check) -> tuple[Finding, ...]:

@@ -133,7 +133,7 @@ def _files_of_index(index: Path, root: Path) -> Iterator[CheckpointFile]:
         return
     text = index.read_text(encoding="utf-8-sig", errors="replace")
     names = {*re.findall(QUOTED, text), *re.findall(BARE_WORD, text)}
-    # A pointer such as TensorFlow's `checkpoint` names a prefix or a folder, and nothing else.
+    # A pointer such as TensorFlow's `checkpoint` names a prefix or a folder, which has no ending.
     if index.name not in POINTERS:
         names = {name for name in names if is_weights(name)}
     for name in names | _shards_in(text):
