@@ -24,7 +24,7 @@ from ..sides.runs import STATEFUL, RunError
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria, judge
 from .outputs import raised
-from .states import ModelState, WeightResult, compare_states, put_back
+from .states import ModelState, WeightComparison, compare_states, put_back
 from .tables import retyped_columns
 
 NAME = "roundtrip"
@@ -170,19 +170,19 @@ def _share_memory(saved: Model, loaded: Model, names: list[str]) -> bool:
 
 def _changed_by_saving(
     before: ModelState, saved: ModelState, criteria: Criteria
-) -> Iterator[WeightResult]:
+) -> Iterator[WeightComparison]:
     for row, finding in compare_states(before, saved, criteria):
         # A NaN fails a comparison even with itself, so it is no sign of a change.
         if finding and row.cause != "non-finite":
             message = f"save changed the model that it was given; {finding.message}"
-            yield WeightResult(replace(row, detail=message), replace(finding, message=message))
+            yield WeightComparison(replace(row, detail=message), replace(finding, message=message))
 
 
 def _check_of_weights(
-    before: ModelState, after: ModelState, results: list[WeightResult], criteria: Criteria
+    before: ModelState, after: ModelState, results: list[WeightComparison], criteria: Criteria
 ) -> Check:
     # A weight that `save` changed has a second result from after loading. Only the first is kept.
-    by_name: dict[str, WeightResult] = {}
+    by_name: dict[str, WeightComparison] = {}
     for result in results:
         by_name.setdefault(result.row.path, result)
     rows = [result.row for result in by_name.values()]

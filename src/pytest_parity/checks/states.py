@@ -19,7 +19,7 @@ from .compare import Criteria
 from .rows import Leaf, judge_leaf
 
 
-class WeightResult(NamedTuple):
+class WeightComparison(NamedTuple):
     """One weight's row in the report, and its finding if it changed."""
 
     row: Row
@@ -86,7 +86,7 @@ def _is_identical(old: Tensor, new: Tensor) -> bool:
 
 def compare_states(
     before: ModelState, after: ModelState, criteria: Criteria
-) -> Iterator[WeightResult]:
+) -> Iterator[WeightComparison]:
     new_names = _new_names(before, after)
     for name, weight in before.weights.items():
         if matches(name, criteria.ignore):
@@ -118,15 +118,15 @@ def _new_names(before: ModelState, after: ModelState) -> dict[str, str]:
     return {name: name for name in before.weights if name in after.weights}
 
 
-def _lost(weight: Weight) -> WeightResult:
+def _lost(weight: Weight) -> WeightComparison:
     return _fault(weight, weight.name, None, _plain_cause(weight), "it was there, and now is not")
 
 
-def _added(weight: Weight) -> WeightResult:
+def _added(weight: Weight) -> WeightComparison:
     return _fault(weight, None, weight.name, _plain_cause(weight), "it was not there before")
 
 
-def _tied_otherwise(old: Weight, new: Weight) -> WeightResult:
+def _tied_otherwise(old: Weight, new: Weight) -> WeightComparison:
     message = f"it was {_tie_in_words(old)}, and is {_tie_in_words(new)}"
     return _fault(old, old.name, new.name, "weight-differs", message)
 
@@ -141,23 +141,25 @@ def _plain_cause(weight: Weight) -> Cause:
 
 def _fault(
     weight: Weight, old_name: str | None, new_name: str | None, cause: Cause, message: str
-) -> WeightResult:
+) -> WeightComparison:
     row = Row(weight.name, False, weight.shape, weight.dtype, cause=cause, detail=message)
-    return WeightResult(row, Finding(old_name, new_name, cause, confirmed=True, message=message))
+    return WeightComparison(
+        row, Finding(old_name, new_name, cause, confirmed=True, message=message)
+    )
 
 
 def _compare_values(
     weight: Weight, new_name: str, old: Tensor, new: Tensor, criteria: Criteria
-) -> WeightResult:
+) -> WeightComparison:
     row = judge_leaf(Leaf(weight.name, old, new), criteria.tolerance, exact=True).row
     if row.ok:
-        return WeightResult(row, None)
+        return WeightComparison(row, None)
     if row.cause is None:
         cause, message = _why_values_differ(weight, old, new)
     else:
         cause, message = row.cause, row.detail
     finding = Finding(weight.name, new_name, cause, confirmed=True, message=message)
-    return WeightResult(replace(row, cause=cause, detail=message), finding)
+    return WeightComparison(replace(row, cause=cause, detail=message), finding)
 
 
 def _why_values_differ(weight: Weight, old: Tensor, new: Tensor) -> tuple[Cause, str]:
