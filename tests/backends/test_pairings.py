@@ -34,7 +34,7 @@ def in_keras(dtype="float32", gain=1.0):
 
 
 def cases(*values):
-    return [pytest.param(*v, marks=[pytest.mark.slow] * (in_keras in v)) for v in values]
+    return [pytest.param(*v, marks=pytest.mark.slow if in_keras in v else ()) for v in values]
 
 
 @pytest.mark.parametrize(

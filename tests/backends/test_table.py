@@ -31,7 +31,7 @@ def cells():
         for side, claim in zip(header[1:], claims, strict=True):
             if side == "GGUF":  # it runs only language models, which test_gguf.py has
                 continue
-            marks = [pytest.mark.slow] * (side in SLOW)
+            marks = [pytest.mark.slow] if side in SLOW else []
             yield pytest.param(check, side, claim, marks=marks, id=f"{check}-{side}")
 
 

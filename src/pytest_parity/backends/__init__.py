@@ -37,18 +37,21 @@ _OUT_OF_MEMORY = re.compile(
 @lru_cache(maxsize=None)
 def declared() -> dict[str, Backend]:
     """Other packages' come first, since their models may be subclasses of a built-in one's."""
-    found: Any = importlib.metadata.entry_points()
-    # Before Python 3.10, which a worker may run on, it is a dict.
-    points = (
-        found.select(group=ENTRY_POINTS)
-        if sys.version_info >= (3, 10)
-        else found.get(ENTRY_POINTS, ())
-    )
     backends = {name: importlib.import_module(f"{__name__}.{name}").BACKEND for name in BUILT_IN}
-    for point in {point.value: point for point in points}.values():
+    for point in _entry_points():
         backend = _load(point, backends)
         backends = {backend.name: backend, **backends}
     return backends
+
+
+def _entry_points() -> list[Any]:
+    """Each once, though a package that is on the path twice is listed twice."""
+    every: Any = importlib.metadata.entry_points()
+    if sys.version_info >= (3, 10):
+        points = every.select(group=ENTRY_POINTS)
+    else:  # a worker may run on an older Python, where it is a dict
+        points = every.get(ENTRY_POINTS, ())
+    return list({point.value: point for point in points}.values())
 
 
 def _load(point: Any, others: dict[str, Backend]) -> Backend:
@@ -60,14 +63,19 @@ def _load(point: Any, others: dict[str, Backend]) -> Backend:
         raise UsageError(f"{start} does not import ({error!r}); {remedy}") from error
     if not isinstance(backend, Backend):
         raise UsageError(f"{start} is a {type(backend).__name__}, not a Backend; {remedy}")
-    taken = {name for each in others.values() for name in (each.name, *each.schemes)}
-    if clash := sorted({*taken, "py"} & {backend.name, *backend.schemes}):
-        raise UsageError(f"{start} takes the name {clash[0]!r}, which another has; {remedy}")
+    taken = {"py"}
+    for known in others.values():
+        taken.update([known.name, *known.schemes])
+    clashes = taken & {backend.name, *backend.schemes}
+    if clashes:
+        raise UsageError(f"{start} takes the name {min(clashes)!r}, which another has; {remedy}")
     return backend
 
 
 def backend_named(name: str) -> Backend:
-    known = {alias: each for each in declared().values() for alias in (each.name, *each.aliases)}
+    known: dict[str, Backend] = {}
+    for backend in declared().values():
+        known.update(dict.fromkeys([backend.name, *backend.aliases], backend))
     if name not in known:
         raise UsageError(f"unknown framework {name!r}; {suggest(name, known)}")
     return known[name]
@@ -101,21 +109,26 @@ def of_function(function: Any) -> Adapter | None:
     """The framework that defines a function such as `torch.relu`, or that compiled it."""
     if isinstance(function, np.ufunc):
         return named("numpy")
-    modules = (getattr(each, "__module__", None) or "" for each in (type(function), function))
-    libraries = [module.partition(".")[0] for module in modules]
-    names = (name for lib in libraries for name, its in declared().items() if lib in its.libraries)
-    return next((_adapter(name) for name in names if installed(name)), None)
+    # A compiled function has the module of the user's own, and only its type is the framework's.
+    for witness in (type(function), function):
+        module = getattr(witness, "__module__", None) or ""
+        library = module.partition(".")[0]
+        for name, backend in declared().items():
+            if library in backend.libraries and installed(name):
+                return _adapter(name)
+    return None
 
 
 def require(library: str, extra: str | None) -> None:
-    if not importable(library):
+    if importable(library):
+        return
+    remedy = "install it"
+    if extra:
         remedy = (
             f"it comes with the [{extra}] extra: in a clone of pytest-parity, run "
             f"`pip install '.[{extra}]'`"
         )
-        raise UsageError(
-            f"{library} is not installed in {sys.executable}; {remedy if extra else 'install it'}"
-        )
+    raise UsageError(f"{library} is not installed in {sys.executable}; {remedy}")
 
 
 def importable(library: str) -> bool:
@@ -129,16 +142,20 @@ def of_tensor(value: Any) -> Adapter | None:
         return None
     if type(value) is np.ndarray and len(declared()) == len(BUILT_IN):
         return _adapter("numpy")  # with no need to ask each framework
-    return next((each for each in active() if each.is_tensor(value)), None)
+    return next((adapter for adapter in active() if adapter.is_tensor(value)), None)
 
 
 def of_model(value: Any) -> Adapter | None:
-    return next((each for each in active() if each.is_model(value)), None)
+    return next((adapter for adapter in active() if adapter.is_model(value)), None)
 
 
 def runnable(value: Any) -> Any:
-    made = (each.runnable(value) for each in active())
-    return next((model for model in made if model is not None), value)
+    """The model that stands for something such as an exported program, or else `value` itself."""
+    for adapter in active():
+        model = adapter.runnable(value)
+        if model is not None:
+            return model
+    return value
 
 
 def is_tensor(value: Any) -> bool:
@@ -155,8 +172,10 @@ def export(value: Any) -> Tensor:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Few libraries have a type for it, and a worker passes on only the text."""
-    last = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(last))
+    if isinstance(error, MemoryError):
+        return True
+    last_line = str(error).strip().rpartition("\n")[2]
+    return bool(_OUT_OF_MEMORY.search(f"{type(error).__name__}: {last_line}"))
 
 
 @contextmanager

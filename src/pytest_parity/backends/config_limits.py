@@ -34,7 +34,7 @@ def require_sane(spec: str, config: Mapping[str, Any]) -> None:
         raise UsageError(f"{spec} has a config that is nested too deeply; mend it") from None
     for name, value in fields.items():
         numbers = value if isinstance(value, (list, tuple)) else [value]
-        largest = max((each for each in numbers if type(each) is int), default=0)
+        largest = max((number for number in numbers if type(number) is int), default=0)
         for names, limit in COUNTS:
             if largest > limit and names.search(name.rpartition(".")[2]):
                 raise UsageError(
@@ -44,7 +44,9 @@ def require_sane(spec: str, config: Mapping[str, Any]) -> None:
 
 def require_shards_inside(folder: str) -> None:
     """A library would follow an index wherever it points."""
-    for index in Path(folder).glob("*.index*.json") if os.path.isdir(folder) else ():
+    if not os.path.isdir(folder):
+        return
+    for index in Path(folder).glob("*.index*.json"):
         try:
             for shard in set(json.loads(index.read_bytes())["weight_map"].values()):
                 file_beside(index, shard, "shard")
@@ -58,7 +60,7 @@ def require_room(spec: str, values: int, folder: str | None) -> None:
     """For a model of so many values, that is to be loaded from `folder` or else left at random."""
     if folder is None:
         available = memory.available()
-        if available is not None and 2 * values > available:
+        if available is not None and 2 * values > available:  # even in 16 bits
             raise UsageError(
                 f"{spec} describes a model of {values:,} values, which does not fit in memory; "
                 "check the sizes in its config"

@@ -8,15 +8,21 @@ as not known.
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, Iterable, NamedTuple
 
 from .flow_values import NOTHING, sources
-from .flow_walk import Side, Walk
+from .flow_walk import Follower, SourceWalk
 
 # Real models take about 10.
 _STEPS_PER_LAYER = 500
 
-_walked: dict[int, tuple[dict[int, str], dict[str, tuple[str, ...]]]] = {}
+
+class _FinishedWalk(NamedTuple):
+    paths: dict[int, str]  # the layers that the model had then
+    fed_by: dict[str, tuple[str, ...]]
+
+
+_walked: dict[int, _FinishedWalk] = {}  # by the model's id
 
 
 class Flow:
@@ -42,16 +48,29 @@ class Flow:
     def run(self, model: Any) -> dict[str, tuple[str, ...]]:
         # One check lists a model's layers several times, and a walk takes tens of milliseconds.
         key = id(model)
-        if key not in _walked or _walked[key][0] != self.paths:
-            self._walk = Walk(self._runner, self.fed_by, _STEPS_PER_LAYER * len(self.paths))
-            try:
-                self.apply(model, [NOTHING])
-            except Exception:  # the wiring is only evidence, and any Python may be in a model
-                self.fed_by.clear()
-            del self._walk  # a cycle through it would keep the model's layers alive
-            _walked[key] = self.paths, self.fed_by
+        if key not in _walked or _walked[key].paths != self.paths:
+            self._walk_through(model)
+            _walked[key] = _FinishedWalk(self.paths, self.fed_by)
             weakref.finalize(model, _walked.pop, key, None)
-        return _walked[key][1]
+        return _walked[key].fed_by
+
+    def _walk_through(self, model: Any) -> None:
+        self._walk = SourceWalk(self._follower, self.fed_by, _STEPS_PER_LAYER * len(self.paths))
+        try:
+            self.apply(model, [NOTHING])
+        except Exception:  # the wiring is only evidence, and any Python may be in a model
+            self.fed_by.clear()
+        del self._walk  # a cycle through it would keep the model's layers alive
+
+    def paths_among(self, layers: Iterable[Any]) -> list[str]:
+        """Of those layers that hold weights."""
+        return [self.paths[id(layer)] for layer in layers if id(layer) in self.paths]
+
+    def in_turn(self, layers: Iterable[Any], inputs: frozenset[str]) -> frozenset[str]:
+        """The output of layers that each feed the next, as in a `Sequential`."""
+        for layer in layers:
+            inputs = sources([self.apply(layer, [inputs])])
+        return inputs
 
     def record(self, path: str, inputs: frozenset[str]) -> frozenset[str]:
         self.fed_by.setdefault(path, tuple(sorted(inputs)))
@@ -60,19 +79,21 @@ class Flow:
     def apply(self, layer: Any, args: list[Any], keywords: dict[str, Any] | None = None) -> Any:
         keywords = keywords or {}
         inputs = sources([*args, *keywords.values()])
-        inside = self.weighted(layer) or []
-        if len(inside) < 2:
-            return self.record(inside[0], inputs) if inside else inputs
+        inside = self.weighted(layer)
+        if not inside:
+            return inputs
+        if len(inside) == 1:  # there is no wiring within it to read
+            return self.record(inside[0], inputs)
         output = self.built_in(layer, inputs)
         if output is None and id(layer) not in self._running:  # it may hand itself to a function
             self._running.add(id(layer))
-            output = self._walk.enter(
-                getattr(type(layer), self.method, None), layer, args, keywords
-            )
+            forward = getattr(type(layer), self.method, None)
+            output = self._walk.enter(forward, layer, args, keywords)
             self._running.remove(id(layer))
         return inputs if output is None else output
 
-    def _runner(self, callee: Any) -> Side | None:
+    def _follower(self, callee: Any) -> Follower | None:
+        """For a layer, or for one of its methods. None for anything else."""
         owner = getattr(callee, "__self__", callee)
         if self.weighted(owner) is None:
             return None

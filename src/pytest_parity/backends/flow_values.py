@@ -11,7 +11,7 @@ NOTHING: frozenset[str] = frozenset()
 _MAX_ITEMS = 512
 
 
-class Known:
+class StaticValue:
     """A Python object whose value is known without running the model."""
 
     def __init__(self, value: Any) -> None:
@@ -40,41 +40,69 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def fold(operation: str, operands: list[Any]) -> Known | None:
+def fold(operation: str, operands: list[Any]) -> StaticValue | None:
     """The result of a builtin or of an operator (by its name in `ast`), if it can be known."""
-    if operation not in _OPERATIONS or not all(isinstance(each, Known) for each in operands):
+    if operation not in _OPERATIONS:
         return None
-    values = [each.value for each in operands]
+    if not all(isinstance(operand, StaticValue) for operand in operands):
+        return None
+    values = [operand.value for operand in operands]
+    # Never compute with a weight. Only `weight is None` is safe to ask.
     if any(hasattr(value, "shape") for value in values) and not operation.startswith("Is"):
-        return None  # never compute with a weight
+        return None
     try:
-        return Known(_OPERATIONS[operation](*values))
+        return StaticValue(_OPERATIONS[operation](*values))
     except Exception:  # the model would not get here with these values
         return None
 
 
 def sources(values: Iterable[Any]) -> frozenset[str]:
-    parts = (sources(value) if isinstance(value, list) else value for value in values)
-    return NOTHING.union(*(part for part in parts if isinstance(part, frozenset)))
+    """The weighted layers that any of these values came from."""
+    layers = NOTHING
+    for value in values:
+        if isinstance(value, list):
+            layers |= sources(value)
+        elif isinstance(value, frozenset):
+            layers |= value
+    return layers
 
 
-def merge(one: Any, other: Any) -> Any:
-    if one is None or other is None or one is other:
-        return other if one is None else one
-    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-        return [merge(a, b) for a, b in zip(one, other)]
-    return sources([one, other])
+def merge(first: Any, second: Any) -> Any:
+    """The value of something that may be either. None stands for one that was never set."""
+    if first is None:
+        return second
+    if second is None or first is second:
+        return first
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return [merge(*items) for items in zip(first, second)]
+    return sources([first, second])
 
 
 def items_of(value: Any) -> list[Any]:
+    """What a loop over it sees. If its length is unknown, that is one item."""
     if isinstance(value, list):
         return value
     listed = fold("list", [value])
-    return [Known(item) for item in listed.value] if listed else [sources([value])]
+    return [StaticValue(item) for item in listed.value] if listed else [sources([value])]
 
 
 def zipped(args: list[Any]) -> list[Any]:
+    """As `zip`. A value of unknown length limits nothing, and gives its one item in every row."""
     columns = [items_of(arg) for arg in args]
     lengths = [len(column) for arg, column in zip(args, columns) if not isinstance(arg, frozenset)]
-    rows = range(min(lengths, default=1))
-    return [[column[min(row, len(column) - 1)] for column in columns] for row in rows]
+    rows = []
+    for row in range(min(lengths, default=1)):
+        rows.append([column[min(row, len(column) - 1)] for column in columns])
+    return rows
+
+
+def enumerated(value: Any) -> list[Any]:
+    return zipped([StaticValue(range(len(items_of(value)))), value])
+
+
+def picked(items: list[Any], index: list[Any]) -> Any:
+    """One of the items if its position is known, or else what any of them came from."""
+    position = fold("Subscript", [StaticValue(range(len(items))), *index])
+    if position and isinstance(position.value, int):
+        return items[position.value]
+    return sources(items)

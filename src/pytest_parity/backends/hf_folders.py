@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 from pathlib import Path
@@ -27,7 +28,7 @@ class HfFolder:
         self.target, self.trusted = target, bool(options.get("trust_remote_code"))
         self.place = {key: options[key] for key in _PLACE if key in options}
         self.on_disk = os.path.isdir(target)
-        self.path = os.path.join(target, self.place.get("subfolder") or "")
+        self.path = folder_in(target, options)
 
     @property
     def address(self) -> str:
@@ -87,14 +88,19 @@ class HfFolder:
         listed = self.json("modules.json")
         if not isinstance(listed, list):
             return {}
-        stages = [each for each in listed if isinstance(each, dict)]
-        return {str(s["path"]): str(s.get("type")) for s in stages if s.get("path")}
+        stages = [stage for stage in listed if isinstance(stage, dict) and stage.get("path")]
+        return {str(stage["path"]): str(stage.get("type")) for stage in stages}
 
     def pooling(self) -> deployed.Deployed:
         for folder, kind in self.stages().items():
             if kind.endswith(".Pooling"):
                 return {"pooling": deployed.pooling(self.table(f"{folder}/config.json"))}
         return {}
+
+
+def folder_in(target: str, options: Mapping[str, Any]) -> str:
+    """The target, or the subfolder of it that a loader's options name."""
+    return os.path.join(target, options.get("subfolder") or "")
 
 
 def table_in(file: Path | None) -> dict[str, Any]:
@@ -118,9 +124,8 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _as_in_diffusers(stored: Mapping[str, Any]) -> dict[str, Any]:
-    import inspect
-
     import diffusers
 
-    taken = inspect.signature(getattr(diffusers, stored["_class_name"])).parameters.values()
-    return {**{p.name: p.default for p in taken if p.default is not p.empty}, **stored}
+    parameters = inspect.signature(getattr(diffusers, stored["_class_name"])).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    return {**defaults, **stored}

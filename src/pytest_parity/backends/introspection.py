@@ -15,16 +15,16 @@ MAX_SETTING_LENGTH = 8
 
 def settings_of(attributes: dict[str, Any]) -> dict[str, Any]:
     """The attributes that are plain numbers, strings or flags, or short tuples of them."""
-    found = {}
+    settings = {}
     for name, value in attributes.items():
         if isinstance(value, (np.floating, np.integer)):
             value = value.item()
         if isinstance(value, (tuple, list)):
             if 0 < len(value) <= MAX_SETTING_LENGTH and all(map(_is_plain, value)):
-                found[name] = tuple(value)
+                settings[name] = tuple(value)
         elif _is_plain(value):
-            found[name] = value
-    return found
+            settings[name] = value
+    return settings
 
 
 def _is_plain(value: Any) -> bool:
@@ -33,7 +33,9 @@ def _is_plain(value: Any) -> bool:
 
 def source_of(function: Any) -> str | None:
     function = getattr(function, "__func__", function)
-    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
+    if not function:
+        return None
+    code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else None
 
 

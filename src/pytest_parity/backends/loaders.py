@@ -23,8 +23,10 @@ NAME_THE_INTERPRETER = (
 
 
 def schemes() -> dict[str, Scheme]:
-    found = (item for backend in backends.declared().values() for item in backend.schemes.items())
-    return dict(sorted(found), py=Scheme(f"{__name__}:from_factory", is_path=False))
+    by_name: dict[str, Scheme] = {}
+    for backend in backends.declared().values():
+        by_name.update(backend.schemes)
+    return dict(sorted(by_name.items()), py=Scheme(f"{__name__}:from_factory", is_path=False))
 
 
 def load(scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -36,16 +38,22 @@ def load(scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[s
     adapter = backends.of_model(model)
     if adapter and callable(getattr(model, "eval", None)):
         model.eval()
-    taken, room = memory.held() - before, memory.available()
-    if adapter and room is not None and taken > budget_bytes() and room < taken + budget_bytes():
-        adapter.spill(model)  # since the other side is likely to be as large
+    taken = memory.held() - before
+    if adapter and _leaves_no_room_for_another(taken):
+        adapter.spill(model)
         trim_heap()
-        if memory.held() < before + taken // 2:
+        if memory.held() < before + taken // 2:  # not every backend can spill
             warnings.append(
                 f"{scheme}:{target} takes {taken / 2**30:.1f} GB and two would not fit in memory, "
                 f"so its weights are read from a file in {tempfile.gettempdir()}"
             )
     return model, warnings
+
+
+def _leaves_no_room_for_another(taken: int) -> bool:
+    """Of a model that takes so many bytes. The other side is likely to be as large."""
+    room = memory.available()
+    return room is not None and taken > budget_bytes() and room < taken + budget_bytes()
 
 
 def resolve(target: str) -> Any:
@@ -54,18 +62,18 @@ def resolve(target: str) -> Any:
     if not name or not all(module_name.split(".")):
         raise UsageError(f"py:{target} names no function; write py:package.module:function")
     try:
-        found = importlib.import_module(module_name)
+        holder = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         raise UsageError(
             f"py:{target}: {sys.executable} has no module {error.name!r}; check the spelling, "
             "and install it there or put its folder on the path"
         ) from None
     for part in name.split("."):
-        if not hasattr(found, part):
-            public = [each for each in dir(found) if not each.startswith("_")]
+        if not hasattr(holder, part):
+            public = [member for member in dir(holder) if not member.startswith("_")]
             raise UsageError(f"py:{target}: there is no {part!r}; {suggest(part, public)}")
-        found = getattr(found, part)
-    return found
+        holder = getattr(holder, part)
+    return holder
 
 
 def check_options(spec: str, options: Iterable[str], known: Iterable[str]) -> None:
@@ -97,7 +105,8 @@ def _check_call(spec: str, factory: Any, options: dict[str, Any]) -> None:
         signature = inspect.signature(factory)
     except ValueError:  # a function in C need not have one
         return
-    if all(each.kind is not each.VAR_KEYWORD for each in signature.parameters.values()):
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
         check_options(spec, options, signature.parameters)
     try:
         signature.bind(**options)
@@ -111,4 +120,5 @@ def first_line(error: BaseException) -> str:
 
 def some(names: Iterable[str]) -> str:
     listed = sorted(names)
-    return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")
+    shown, others = ", ".join(listed[:5]), len(listed[5:])
+    return f"{shown} and {others} more" if others else shown

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import backends
 from ..core.fingerprints import fingerprint
-from ..core.modules import Layer
+from ..core.modules import Layer, Weight
 from ..core.spans import BLOCK, spans
 from ..core.store import Kept, Store
 from ..core.taps import Hook, Tap
@@ -57,7 +57,7 @@ class LocalModel:
         self.adapter.write(self.native, name, tensor)
 
     def memory(self) -> Array | None:
-        first = [weight.name for layer in self.layers() for weight in layer.weights][:1]
+        first = [weight.name for weight in self._weights()][:1]
         return next((tensor.data for _, tensor in self._at_hand(first)), None)
 
     def recorder(self, upcast_from: str | None, cuts: set[Tap]) -> Recorder:
@@ -103,11 +103,14 @@ class LocalModel:
             yield
 
     def fingerprints(self, dtype: str) -> dict[str, int]:
-        weights = (weight for layer in self.layers() for weight in layer.weights)
-        floats = [weight.name for weight in weights if kind_of(weight.dtype) == "float"]
+        floats = [weight.name for weight in self._weights() if kind_of(weight.dtype) == "float"]
         return {name: fingerprint(tensor, dtype) for name, tensor in self._at_hand(floats)}
 
+    def _weights(self) -> list[Weight]:
+        return [weight for layer in self.layers() for weight in layer.weights]
+
     def _at_hand(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """These weights with their values, but for those that have none between runs."""
         for name in names:
             try:
                 yield name, self.read(name)
@@ -145,16 +148,20 @@ class LocalModel:
 
 def _rounded(dtype: str, weight: Tensor) -> Tensor | None:
     """In its own dtype. None if rounding leaves it as it is."""
-    parts = [index for _, index in spans(weight.shape, BLOCK)]
-    if weight.dtype == dtype or (
-        (weight.dtype, dtype) == ("float32", "bfloat16")  # as when it was saved in bfloat16
-        and not any((weight.part(index).data.view(np.uint32) & 0xFFFF).any() for index in parts)
-    ):
+    if weight.dtype == dtype or (dtype == "bfloat16" and _was_saved_in_bfloat16(weight)):
         return None
     data = np.empty(weight.shape, weight.data.dtype)
-    for index in parts:
+    for _, index in spans(weight.shape, BLOCK):
         data[index] = weight.part(index).astype(dtype).astype(weight.dtype).data
     return Tensor(data, weight.dtype)
+
+
+def _was_saved_in_bfloat16(weight: Tensor) -> bool:
+    """In float32, the lower half of every value's bits is then zero."""
+    if weight.dtype != "float32":
+        return False
+    parts = (weight.part(index).data for _, index in spans(weight.shape, BLOCK))
+    return not any((part.view(np.uint32) & 0xFFFF).any() for part in parts)
 
 
 def local_model(value: Any) -> LocalModel | None:
@@ -172,12 +179,17 @@ def held_by(pipeline: Any) -> Any:
 
 
 def _held(value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, (list, tuple)):
-        parts: Any = dict(enumerate(value))
-    else:
-        parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    for name, part in parts.items() if not isinstance(value, (type, ModuleType)) else ():
+    for name, part in _parts_of(value).items():
         if backends.of_model(part):
             yield str(name), part
         elif depth > 1:
-            yield from ((f"{name}_{inner}", model) for inner, model in _held(part, depth - 1))
+            for inner_name, model in _held(part, depth - 1):
+                yield f"{name}_{inner_name}", model
+
+
+def _parts_of(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, (type, ModuleType)):  # what these hold is not the pipeline's own
+        return {}
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else getattr(value, "__dict__", {})

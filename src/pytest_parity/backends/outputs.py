@@ -10,6 +10,7 @@ from .. import backends
 from ..core.trees import child_path, children, descend, leaves
 
 _NUMBERS = (bool, int, float)
+_PLAIN = (*_NUMBERS, str, bytes)
 # The key that stands for a value which nothing can compare. Its type's name goes with it.
 OPAQUE = "<opaque>"
 
@@ -21,24 +22,30 @@ def values_in(output: Any, path: str = "", parents: tuple[int, ...] = ()) -> dic
     if output is None or type(output).__name__.endswith("Cache"):  # decoding judges a cache
         return {}
     items = children(output)
-    if items is None or isinstance(output, (list, tuple)):
-        plain = list(leaves(output).values())
-        if all(isinstance(each, (*_NUMBERS, str, bytes)) for each in plain):
-            return {path: _as_array(output, plain)}
+    has_named_fields = items is not None and not isinstance(output, (list, tuple))
+    if not has_named_fields:
+        elements = list(leaves(output).values())
+        if _are_all(elements, _PLAIN):
+            return {path: _as_array(output, elements)}
     if items is None:
         return {path: {OPAQUE: type(output).__name__}}
-    found: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for key, item in items.items():
-        found.update(values_in(item, child_path(path, key), descend(output, path, parents)))
-    return found
+        values.update(values_in(item, child_path(path, key), descend(output, path, parents)))
+    return values
 
 
 def opaque_type(value: Any) -> str | None:
     return value.get(OPAQUE) if isinstance(value, dict) else None
 
 
-def _as_array(output: Any, plain: list[Any]) -> Any:
-    if not plain or not all(isinstance(each, _NUMBERS) for each in plain):
+def _are_all(elements: list[Any], types: tuple[type, ...]) -> bool:
+    return all(isinstance(element, types) for element in elements)
+
+
+def _as_array(output: Any, elements: list[Any]) -> Any:
+    """If it is a number or a table of them. Anything else stays as it is."""
+    if not elements or not _are_all(elements, _NUMBERS):
         return output
     try:
         array = np.array(output)

@@ -36,29 +36,45 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
     settings["clean_up_tokenization_spaces"] = _cleans_up(tokenizer)
     settings["tokenizer_class"] = _class_with_own_code(tokenizer)
     try:
-        stated = json.loads(tokenizer.backend_tokenizer.to_str())
+        pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
     except Exception:  # it has none, or one with a step in Python
-        added = getattr(tokenizer, "added_tokens_decoder", {})
-        states = {str(number): token.__getstate__() for number, token in added.items()}
+        return flattened({**settings, **_added_in_python(tokenizer)})
+    return {**flattened(settings), **_pipeline_settings(pipeline)}
+
+
+def _added_in_python(tokenizer: Any) -> dict[str, Any]:
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    return {
+        "added_tokens": {str(number): token.__getstate__() for number, token in added.items()},
         # It still looks for a token whose number another has since taken.
-        sought = sorted(getattr(tokenizer, "_added_tokens_encoder", ()))
-        return flattened({**settings, "added_tokens": states, "tokens_looked_for": sought})
+        "tokens_looked_for": sorted(getattr(tokenizer, "_added_tokens_encoder", ())),
+    }
+
+
+def _pipeline_settings(pipeline: dict[str, Any]) -> dict[str, Any]:
+    """Of the content of a tokenizer.json, without the fields that change nothing."""
     for name in ("version", "padding", "truncation"):  # each call sets the last two
-        stated.pop(name, None)
-    stated["added_tokens"] = {each["content"]: each for each in stated.get("added_tokens", ())}
-    if stated.get("normalizer") is None:
-        for token in stated["added_tokens"].values():
+        pipeline.pop(name, None)
+    added = {token["content"]: token for token in pipeline.get("added_tokens", ())}
+    if pipeline.get("normalizer") is None:
+        for token in added.values():
             token.pop("normalized", None)
-    model = stated.get("model", {})
+    pipeline["added_tokens"] = added
+    _shorten_model(pipeline)
+    return {name: value for name, value in _flat(pipeline, "") if not _UNREAD.fullmatch(name)}
+
+
+def _shorten_model(pipeline: dict[str, Any]) -> None:
+    """Its unneeded fields go, and each long table gives way to a checksum."""
+    model = pipeline.get("model", {})
     if model.get("type") == "BPE":
-        for name in _unneeded(stated):
+        for name in _unneeded(pipeline):
             model.pop(name, None)
     if "merges" in model:  # older releases write a pair as one string
-        model["merges"] = [m if isinstance(m, str) else " ".join(m) for m in model["merges"]]
-    for name in {"vocab", "merges"} & model.keys():
-        model[name] = _summary(model[name])
-    steps = {name: value for name, value in _flat(stated, "") if not _UNREAD.fullmatch(name)}
-    return {**flattened(settings), **steps}
+        merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
+        model["merges"] = _summary(merges)
+    if "vocab" in model:
+        model["vocab"] = _summary(model["vocab"])
 
 
 def processor_settings(processor: Any) -> dict[str, Any]:
@@ -67,16 +83,22 @@ def processor_settings(processor: Any) -> dict[str, Any]:
     stated["chat_template"] = _without_comments(getattr(processor, "chat_template", None))
     held = {name for name, part in vars(processor).items() if hasattr(part, "save_pretrained")}
     settings = {
-        name: value
-        for name, value in stated.items()
-        if not (name in held or is_switched_off(name, stated) or _CLASS_NAMES.fullmatch(name))
+        name: value for name, value in stated.items() if name not in held and _acts(name, stated)
     }
     if "tokenizer" in held:  # no run goes through such a processor, so its class must match
         settings["processor_class"] = type(processor).__name__
-        stored = processor.tokenizer.init_kwargs
-        settings.update({name: stored[name] for name in _HANDED_ON if stored.get(name)})
-        settings["padding_side"] = processor.tokenizer.padding_side
+        settings.update(_handed_on(processor.tokenizer))
     return flattened(settings)
+
+
+def _acts(name: str, stated: dict[str, Any]) -> bool:
+    return not is_switched_off(name, stated) and not _CLASS_NAMES.fullmatch(name)
+
+
+def _handed_on(tokenizer: Any) -> dict[str, Any]:
+    stored = tokenizer.init_kwargs
+    settings = {name: stored[name] for name in _HANDED_ON if stored.get(name)}
+    return {**settings, "padding_side": tokenizer.padding_side}
 
 
 def _without_comments(template: Any) -> Any:
@@ -127,12 +149,13 @@ def _unneeded(stated: dict[str, Any]) -> tuple[str, ...]:
 
 def _flat(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Lists of steps are opened too, so that a difference names one field."""
-    is_steps = isinstance(value, list) and any(isinstance(each, dict) for each in value)
-    if isinstance(value, dict) or is_steps:
-        for key, item in enumerate(value) if is_steps else value.items():
-            yield from _flat(item, f"{path}.{key}" if path else str(key))
-    else:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
         yield path, value
+        return
+    for key, item in value.items():
+        yield from _flat(item, f"{path}.{key}" if path else str(key))
 
 
 def _summary(table: Any) -> str:

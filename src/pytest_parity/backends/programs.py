@@ -6,7 +6,7 @@ import copy
 import itertools
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import (
     Any,
     Callable,
@@ -64,20 +64,30 @@ class Op:
 
     def key(self, name: str) -> int | str:
         """Under which an argument that may be given either way is found, or can be added."""
-        position = self.signature.index(name) if name in self.signature else -1
-        return position if position in self.arguments else name
+        if name in self.signature and self.signature.index(name) in self.arguments:
+            return self.signature.index(name)
+        return name
 
     def argument(self, name: str, default: Any = None) -> Any:
         return self.arguments.get(self.key(name), default)
 
+    def literals(self) -> dict[int | str, Any]:
+        """Its arguments that are plain values, by name where that is known."""
+        names: dict[int | str, str] = {
+            position: name for position, name in enumerate(self.signature) if name != "_"
+        }
+        return {
+            names.get(key, key): value for key, value in self.arguments.items() if is_literal(value)
+        }
+
     def ancestry(self) -> list[Op]:
         """This call and all that it depends on, in the order in which they ran."""
-        found, waiting = {self}, [self]
+        ancestors, waiting = {self}, [self]
         while waiting:
-            fresh = set(waiting.pop().inputs) - found
-            found |= fresh
+            fresh = set(waiting.pop().inputs) - ancestors
+            ancestors |= fresh
             waiting += fresh
-        return sorted(found, key=lambda op: op.time)
+        return sorted(ancestors, key=lambda op: op.time)
 
 
 class Step(NamedTuple):
@@ -105,6 +115,14 @@ class Computed(NamedTuple):
     arity: int
 
 
+class InnerCall(NamedTuple):
+    """One operation inside a fused call, with its native tensors."""
+
+    name: str
+    given: list[Any]
+    result: Any
+
+
 class Natives(Protocol):
     """How a program handles its framework's tensors."""
 
@@ -115,8 +133,8 @@ class Natives(Protocol):
 
     def running(self) -> ContextManager[None]: ...
 
-    def parts(self, op: Op, call: Callable[[], Any]) -> list[tuple[str, list[Any], Any]]:
-        """The name, the tensor arguments and the result of each operation inside a fused one."""
+    def parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
+        """The operations inside a fused one, which `call` runs. Empty for any other."""
 
 
 class Listing(Protocol):
@@ -147,7 +165,7 @@ class Program:
         self.costly = costly  # each run is one of the whole model
         self.result, self.ops = result, result.ancestry()
         self.natives, self.reruns = natives, itertools.count()
-        self._plain: dict[Op, Any] = {}
+        self._unedited: dict[Op, Any] = {}  # each call's native result, with no edit
         # The same work in calls that the named causes know: torch's, or one Keras layer.
         self.calls: Program | None = None
 
@@ -155,13 +173,13 @@ class Program:
         return [op for op in self.ops if op.name in names]
 
     def readers(self, op: Op) -> list[Op]:
-        return [each for each in self.ops if op in each.inputs]
+        return [reader for reader in self.ops if op in reader.inputs]
 
     def value(self, op: Op) -> Array:
         if op.function is None:
             return self.natives.export(op.native).values()
-        if op in self._plain:
-            return self.natives.export(self._plain[op]).values()
+        if op in self._unedited:
+            return self.natives.export(self._unedited[op]).values()
         return self.run({}, op)
 
     def run(self, edits: Edits, until: Op | None = None) -> Array:
@@ -169,95 +187,112 @@ class Program:
         changed: dict[Op, Any] = {}
         with self.natives.running(), np.errstate(all="ignore"):
             for op in self.ops:
-                if op not in self._plain:
-                    self._plain[op] = self._call(op, op.arguments, {})
-                if op in edits or (changed and any(each in changed for each in op.inputs)):
+                if op not in self._unedited:
+                    self._unedited[op] = self._call(op, op.arguments, {})
+                reads_a_change = changed and any(source in changed for source in op.inputs)
+                if op in edits or reads_a_change:
                     changed[op] = self._edited(op, edits.get(op), changed)
                 if op is until:
                     break
-        return self.natives.export(changed.get(until, self._plain[until])).values()
+        return self.natives.export(self._native(until, changed)).values()
 
     def steps(self, masks: Mapping[int, Tensor]) -> list[Step]:
         if masks:
             return self._zeroed(masks).steps({})
         self.run({})
         steps: list[Step] = []
-        index: dict[Op, int] = {}
+        positions: dict[Op, int] = {}  # in `steps`
         with self.natives.running(), np.errstate(all="ignore"):
             for number, op in enumerate(self.ops):
-                inputs = self._add_parts(op, steps, index) or [index[each] for each in op.inputs]
-                most = MAX_LISTED_WEIGHT if op.weight else MAX_LISTED
-                small = op.shape is not None and math.prod(op.shape) <= most
-                value = self.natives.export(self._plain[op]) if small else None
-                names: dict[Any, Any] = {
-                    at: name for at, name in enumerate(op.signature) if name != "_"
-                }
-                given = {names.get(k, k): v for k, v in op.arguments.items() if is_literal(v)}
-                index[op] = len(steps)
+                last_parts = self._add_parts(op, steps, positions)
+                inputs = tuple(last_parts or [positions[source] for source in op.inputs])
+                value = self._listed_value(op)
+                positions[op] = len(steps)
                 steps.append(
-                    Step(op.name, (*inputs,), value, op.stack, op.layer, op.weight, given, number)
+                    Step(
+                        op.name, inputs, value, op.stack, op.layer, op.weight, op.literals(), number
+                    )
                 )
         return steps
 
-    def _zeroed(self, masks: Mapping[int, Tensor]) -> Program:
-        other = copy.copy(self)
-        with self.natives.running():
-            other._plain = {
-                (op := self.ops[index]): self.natives.like(
-                    np.where(mask.data, self.value(op), 0), op.native
-                )
-                for index, mask in masks.items()
-            }
-        return other
+    def _listed_value(self, op: Op) -> Tensor | None:
+        most = MAX_LISTED_WEIGHT if op.weight else MAX_LISTED
+        if op.shape is None or math.prod(op.shape) > most:
+            return None
+        return self.natives.export(self._unedited[op])
 
-    def _add_parts(self, op: Op, steps: list[Step], index: dict[Op, int]) -> list[int]:
+    def _zeroed(self, masks: Mapping[int, Tensor]) -> Program:
+        zeroed = copy.copy(self)
+        zeroed._unedited = {}
+        with self.natives.running():
+            for number, mask in masks.items():
+                op = self.ops[number]
+                values = np.where(mask.data, self.value(op), 0)
+                zeroed._unedited[op] = self.natives.like(values, op.native)
+        return zeroed
+
+    def _add_parts(self, op: Op, steps: list[Step], positions: dict[Op, int]) -> list[int]:
         """Lists the parts of a fused call, and returns those that no other part reads."""
-        known = {id(self._plain[each]): index[each] for each in op.inputs}
-        last: dict[int, None] = {}
-        for name, given, result in self.natives.parts(op, lambda: self._call(op, op.arguments, {})):
-            inputs = tuple(known[id(each)] for each in given if id(each) in known)
-            value = self.natives.export(result)
-            known[id(result)] = len(steps)
-            last = {at: None for at in (*last, len(steps)) if at not in inputs}
-            kept = value if value.size <= MAX_LISTED else None
-            steps.append(Step(name, inputs, kept, op.stack, op.layer, None, {}, None))
-        return [*last]
+        by_identity = {id(self._unedited[source]): positions[source] for source in op.inputs}
+        unread: list[int] = []
+        for part in self.natives.parts(op, lambda: self._call(op, op.arguments, {})):
+            known = [native for native in part.given if id(native) in by_identity]
+            inputs = tuple(by_identity[id(native)] for native in known)
+            unread = [position for position in unread if position not in inputs]
+            unread.append(len(steps))
+            by_identity[id(part.result)] = len(steps)
+            value = self.natives.export(part.result)
+            listed = value if value.size <= MAX_LISTED else None
+            steps.append(Step(part.name, inputs, listed, op.stack, op.layer, None, {}, None))
+        return unread
 
     def _edited(self, op: Op, edit: Any, changed: dict[Op, Any]) -> Any:
-        plain = self._plain[op]
+        """The call's native result, after one of the `Edits` or with None, on changed inputs."""
         if edit is None and op.name in ("reshape", "view") and op.shape == op.inputs[0].shape:
             edit = op.inputs[0]  # it did nothing, and must not undo a change of shape
         if isinstance(edit, Op):
-            return changed.get(edit, self._plain[edit])
+            return self._native(edit, changed)
         if isinstance(edit, np.ndarray):
-            return self.natives.like(edit, plain)
+            return self._like_result(edit, op)
         if isinstance(edit, Computed):
             given = [self._values(op.arguments[at], changed) for at in range(edit.arity)]
-            return self.natives.like(np.asarray(edit.function(*given)), plain)
-        arguments = dict(op.arguments)
-        for key, value in edit.items() if isinstance(edit, dict) else ():
-            is_array = isinstance(value, np.ndarray)
-            arguments[key] = self.natives.like(value, plain) if is_array else value
-        result = self._call(op, arguments, changed)
+            return self._like_result(np.asarray(edit.function(*given)), op)
+        if isinstance(edit, dict):
+            others = {key: self._like_result(value, op) for key, value in edit.items()}
+            return self._call(op, {**op.arguments, **others}, changed)
+        result = self._call(op, op.arguments, changed)
         if callable(edit):
             return self.natives.like(edit(self.natives.export(result).values()), result)
         return result
 
+    def _like_result(self, value: Any, op: Op) -> Any:
+        """An array as a native tensor like the call's own result. Anything else stays as it is."""
+        if not isinstance(value, np.ndarray):
+            return value
+        return self.natives.like(value, self._unedited[op])
+
+    def _native(self, value: Any, changed: dict[Op, Any]) -> Any:
+        """A call's result as it is now. Anything else stays as it is."""
+        if not isinstance(value, Op):
+            return value
+        return changed.get(value, self._unedited[value])
+
     def _values(self, value: Any, changed: dict[Op, Any]) -> Any:
         if not isinstance(value, Op):
             return value
-        return self.natives.export(changed.get(value, self._plain[value])).values()
+        return self.natives.export(self._native(value, changed)).values()
 
     def _call(self, op: Op, arguments: dict[int | str, Any], changed: dict[Op, Any]) -> Any:
         if op.function is None:
             return op.native
-
-        def native(value: Any) -> Any:
-            return changed.get(value, self._plain[value]) if isinstance(value, Op) else value
-
-        given = {key: map_nested(native, value) for key, value in arguments.items()}
-        args = [given[key] for key in given if isinstance(key, int)]
-        return op.function(*args, **{k: v for k, v in given.items() if isinstance(k, str)})
+        native = partial(self._native, changed=changed)
+        args, kwargs = [], {}
+        for key, value in arguments.items():
+            if isinstance(key, str):
+                kwargs[key] = map_nested(native, value)
+            else:
+                args.append(map_nested(native, value))
+        return op.function(*args, **kwargs)
 
 
 def is_literal(value: Any) -> bool:

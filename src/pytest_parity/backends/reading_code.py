@@ -21,7 +21,7 @@ _PLAIN = (bool, int, float, str, bytes, type(None))
 PassedOver = Callable[[FunctionType], Collection[str]]
 
 
-class Reader:
+class CodeReader:
     """It enters only the code of `packages`, and no class for which `is_apart` is true."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Reader:
 
     def _reached_from(self, value: Any) -> list[Any]:
         if isinstance(value, FunctionType):
-            return self._function(value) if package_of(value) in self._packages else []
+            return self._function(value)
         if isinstance(value, (MethodType, staticmethod, classmethod)):
             return [value.__func__]
         if isinstance(value, property):
@@ -58,45 +58,61 @@ class Reader:
         if isinstance(value, (functools.partial, functools.cached_property)):
             return [value.func]
         if isinstance(value, (dict, list, tuple)):
-            # Past a subclass's own `values`, which may import all that it lists.
-            items = list(dict.values(value) if isinstance(value, dict) else value)
-            self.names.update(each for each in items[:LARGEST_TABLE] if isinstance(each, str))
-            return items if len(items) <= LARGEST_TABLE else []
+            return self._table(value)
         if isinstance(value, type):
-            if package_of(value) not in self._packages or self._is_apart(value):
-                return []
-            members = [each for name, each in vars(value).items() if name not in _LISTS_OF_FIELDS]
-            return [*members, *value.__bases__]
+            return self._class(value)
         if inspect.ismodule(value):
             return []
         return [type(value), inspect.getattr_static(value, "__wrapped__", None)]
 
+    def _table(self, table: Any) -> list[Any]:
+        # Past a subclass's own `values`, which may import all that it lists.
+        items = list(dict.values(table) if isinstance(table, dict) else table)
+        self.names.update(item for item in items[:LARGEST_TABLE] if isinstance(item, str))
+        return items if len(items) <= LARGEST_TABLE else []
+
+    def _class(self, kind: type) -> list[Any]:
+        if package_of(kind) not in self._packages or self._is_apart(kind):
+            return []
+        members = [member for name, member in vars(kind).items() if name not in _LISTS_OF_FIELDS]
+        return [*members, *kind.__bases__]
+
     def _function(self, function: FunctionType) -> list[Any]:
-        unmentioned = set(self._passed_over(function)) - self.names
+        if package_of(function) not in self._packages:
+            return []
+        # A name that it passes over still counts if other code has mentioned it.
+        not_to_add = set(self._passed_over(function)) - self.names
         mentioned = self._code(function.__code__)
-        self.names -= unmentioned
-        reached = [function.__globals__.get(name) for name in sorted(mentioned)]
-        for module in [each for each in reached if inspect.ismodule(each)]:  # as in `utils.rotate`
-            if module.__name__.partition(".")[0] in self._packages:
-                reached += [vars(module).get(name) for name in mentioned]
+        self.names -= not_to_add
+        reached = self._globals_named(function, mentioned)
         reached += [*_closed_over(function), *(function.__defaults__ or ())]
-        numbers = [each for each in reached if isinstance(each, (int, float))]
+        numbers = [value for value in reached if isinstance(value, (int, float))]
         self._facts.add(f"{function.__qualname__}{numbers}")
         return reached
 
+    def _globals_named(self, function: FunctionType, names: set[str]) -> list[Any]:
+        """With the members of modules that have these names, as in `utils.rotate`."""
+        values = [function.__globals__.get(name) for name in sorted(names)]
+        for module in list(filter(inspect.ismodule, values)):
+            if module.__name__.partition(".")[0] in self._packages:
+                values += [vars(module).get(name) for name in names]
+        return values
+
     def _code(self, code: CodeType) -> set[str]:
         """The globals and attributes that it names, with those of the functions inside it."""
-        mentioned, constants = set(code.co_names), []
+        mentioned = set(code.co_names)
+        constants: list[Any] = []
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
                 mentioned |= self._code(constant)
-            elif isinstance(constant, (tuple, frozenset)):
-                constants += (
-                    list(constant) if isinstance(constant, tuple) else sorted(constant, key=repr)
-                )
+            elif isinstance(constant, tuple):
+                constants += constant
+            elif isinstance(constant, frozenset):  # its order differs between interpreters
+                constants += sorted(constant, key=repr)
             else:
                 constants.append(constant)
-        self.names |= mentioned | {each for each in constants if isinstance(each, str)}
+        self.names |= mentioned
+        self.names.update(text for text in constants if isinstance(text, str))
         self._facts.add(digest_of([code.co_name, code.co_code, code.co_names, constants]))
         return mentioned
 
@@ -113,8 +129,8 @@ def _closed_over(function: FunctionType) -> list[Any]:
 
 def package_of(value: Any) -> str:
     """Of a function or a class. A wrapper has the name of what it wraps, but not its globals."""
-    own = value.__globals__.get("__name__") if isinstance(value, FunctionType) else None
-    return str(own or getattr(value, "__module__", "")).partition(".")[0]
+    defined_in = value.__globals__.get("__name__") if isinstance(value, FunctionType) else None
+    return str(defined_in or getattr(value, "__module__", "")).partition(".")[0]
 
 
 def digest_of(facts: Iterable[Any]) -> str:

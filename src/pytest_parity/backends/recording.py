@@ -11,12 +11,12 @@ from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from functools import lru_cache
 from operator import getitem
-from typing import AbstractSet, Any, Callable, ContextManager, Mapping
+from typing import AbstractSet, Any, Callable, ContextManager, Mapping, NamedTuple
 
 from .. import backends
 from ..core.taps import RESULT, Calls, Event, Hook, Tap
 from ..core.tensors import Array, Tensor
-from .programs import Frame, Op, Program, Stack, map_nested
+from .programs import Frame, InnerCall, Op, Program, Stack, map_nested
 from .watcher import Watcher
 
 _HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -25,7 +25,15 @@ _LAYER_CODE = ("forward", "call", "__call__")
 Intercept = Callable[[Hook], ContextManager[None]]
 
 
-class Recording(ABC):
+class _Provenance(NamedTuple):
+    """How a live tensor was made."""
+
+    alive: Callable[[], Any]  # a weak reference to it
+    version: int | None  # that it had then. None once it is cut off from the call that made it
+    op: Op
+
+
+class BaseOpRecorder(ABC):
     """A backend's subclass tells it of each operation. Its programs begin at the `cuts`.
 
     Operations are reachable only from live tensors, and hold no results, so little memory is kept.
@@ -40,10 +48,12 @@ class Recording(ABC):
     ) -> None:
         self._intercept, self.upcast_from, self._cuts = intercept, upcast_from, cuts
         self.weights = weights
-        self._names = {id(weight): name for name, weight in [*weights.items()][::-1]}
-        self._made: dict[int, tuple[Any, int | None, Op]] = {}
-        self._passing: dict[str, Any] = {}
-        self._running = [""]
+        self._names: dict[int, str] = {}
+        for name, weight in weights.items():
+            self._names.setdefault(id(weight), name)  # a tied weight goes by its first name
+        self._made: dict[int, _Provenance] = {}  # by a tensor's id
+        self._passing: dict[str, Any] = {}  # the tensors of the event that is being seen
+        self._running = [""]  # the layers that have been entered, the innermost last
 
     @abstractmethod
     def recording(self) -> ContextManager[None]:
@@ -62,7 +72,7 @@ class Recording(ABC):
     def running(self) -> ContextManager[None]:
         return nullcontext()
 
-    def parts(self, op: Op, call: Callable[[], Any]) -> list[tuple[str, list[Any], Any]]:
+    def parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
         return []
 
     def weight_named(self, native: Any) -> str | None:
@@ -88,9 +98,8 @@ class Recording(ABC):
                 self._running.append(event.layer)
             else:
                 self._running.pop()
-            cut = [
-                event.natives[arg] for arg, tap in calls.taps(event).items() if tap in self._cuts
-            ]
+            taps = calls.taps(event)
+            cut = [event.natives[slot] for slot, tap in taps.items() if tap in self._cuts]
             try:
                 return hook(event)
             finally:
@@ -111,16 +120,17 @@ class Recording(ABC):
         about = self.describe(value)
         if about is None:
             return value
-        alive, version, op = self._made.get(id(value), (None, None, None))
-        known = op is not None and alive() is value  # type: ignore[misc]
-        if known and version == self.version(value):
-            if op and op.function is None:  # it may have been given its place since
-                op.weight = op.weight or self.weight_named(value)
-            return op
+        made = self._made.get(id(value))
+        if made and made.alive() is not value:  # a tensor that is gone had this id
+            made = None
+        if made and made.version == self.version(value):
+            if made.op.function is None and not made.op.weight:
+                made.op.weight = self.weight_named(value)  # it may have been given its place since
+            return made.op
         weight = self.weight_named(value)
         given = Op("given", *about, native=self.kept(value, bool(weight)), weight=weight)
-        if op and known:
-            given.stack, given.layer = op.stack, op.layer
+        if made:  # it was patched or cut, and keeps the lines that first made it
+            given.stack, given.layer = made.op.stack, made.op.layer
         return self._remember(value, given)
 
     def arguments(self, args: Any, kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
@@ -136,77 +146,98 @@ class Recording(ABC):
         signature: tuple[str, ...] = (),
         stack: Stack | None = None,
     ) -> None:
+        """Keeps a call that gave a tensor, or several. With no `stack`, its lines are Python's."""
         about = self.describe(result)
-        items = [*enumerate(result)] if isinstance(result, (tuple, list)) else []
-        described = [(i, item, its) for i, item in items if (its := self.describe(item))]
-        stack = stack or (_stack() if about or described else None)
+        items = self._described_items(result)
+        if not about and not items:
+            return
+        stack = stack or _stack()
         if stack is None:
             return
-        where: Any = {"stack": stack, "layer": self._running[-1]}
-        value, dtype = about or (None, "")
-        op = Op(name, value, dtype, function, arguments, signature=signature, **where)
+        shape, dtype = about or (None, "")
+        op = Op(name, shape, dtype, function, arguments, signature=signature)
+        op.stack, op.layer = stack, self._running[-1]
         if about:
             self._remember(result, op)
-        for index, item, its in described:
-            picked = Op(
-                "item",
-                its[0],
-                its[1],
-                getitem,
-                {0: op, 1: index},
-                signature=("_", "index"),
-                **where,
-            )
-            self._remember(item, picked)
+        for index, about_item in items.items():
+            picked = Op("item", *about_item, getitem, {0: op, 1: index}, signature=("_", "index"))
+            picked.stack, picked.layer = op.stack, op.layer
+            self._remember(result[index], picked)
+
+    def _described_items(self, result: Any) -> dict[int, tuple[tuple[int, ...], str]]:
+        """The shape and the dtype of each tensor in a result of several, by its position."""
+        if not isinstance(result, (tuple, list)):
+            return {}
+        described = enumerate(map(self.describe, result))
+        return {index: about for index, about in described if about}
 
     def _remember(self, native: Any, op: Op) -> Op:
         made, key = self._made, id(native)
-        made[key] = weakref.ref(native, lambda _: made.pop(key, None)), self.version(native), op
+        alive = weakref.ref(native, lambda _: made.pop(key, None))
+        made[key] = _Provenance(alive, self.version(native), op)
         return op
 
     def _cut(self, native: Any) -> None:
         """At its next use it is given, with whatever values it has by then."""
-        if id(native) in self._made:
-            alive, _, op = self._made[id(native)]
-            self._made[id(native)] = alive, None, Op("given", None, stack=op.stack, layer=op.layer)
+        made = self._made.get(id(native))
+        if made:
+            lines_only = Op("given", None, stack=made.op.stack, layer=made.op.layer)
+            self._made[id(native)] = _Provenance(made.alive, None, lines_only)
 
 
 def _stack() -> Stack | None:
     """The lines of the model's own code, or else of a stock layer. None inside one of our hooks."""
-    own: list[Frame] = []
+    users_lines: list[Frame] = []
     stock: Stack = ()
-    inside = None  # how many of them lie within the model
+    inside = None  # how many of the user's lines lie within the model
     frame: Any = sys._getframe(2)
     while frame:
         code = frame.f_code
         owner = _owner(code.co_filename)
         if owner == "user":
-            own.append(Frame(code.co_filename, frame.f_lineno, frame.f_lasti))
+            users_lines.append(Frame(code.co_filename, frame.f_lineno, frame.f_lasti))
         elif owner == "stock" and not stock and code.co_name in _LAYER_CODE:
             stock = (Frame(code.co_filename, frame.f_lineno, frame.f_lasti),)
-        elif code is Watcher.around.__code__:
-            inside = len(own)
+        elif code is Watcher.around.__code__:  # a layer's entry. The outermost is the model's
+            inside = len(users_lines)
         elif code is Watcher._event.__code__:
             return None
-        elif owner == "runner":
+        elif owner == "side":  # which called the model, so nothing further out belongs to it
             break
         frame = frame.f_back
-    return tuple(own[:inside]) or stock
+    return tuple(users_lines[:inside]) or stock
 
 
 @lru_cache(maxsize=None)
 def _owner(file: str) -> str:
+    if file.startswith(_SIDES):
+        return "side"
     if file.startswith(_HOME):
-        return "runner" if file.startswith(_SIDES) else "ours"
+        return "parity"
     if is_stock(file):
         return "stock"
-    modules = (sys.modules.get(n) for each in backends.declared().values() for n in each.libraries)
-    folders = [os.path.join(path, "") for each in modules for path in getattr(each, "__path__", ())]
-    standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-    return "library" if standard or file.startswith((*folders, "<frozen")) else "user"
+    if _is_standard(file) or file.startswith(_framework_folders()):
+        return "library"
+    return "user"
+
+
+def _is_standard(file: str) -> bool:
+    """Whether it is of Python's own library, within whose folder `site-packages` may lie."""
+    if file.startswith("<frozen"):
+        return True
+    return file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+
+
+def _framework_folders() -> tuple[str, ...]:
+    folders = []
+    for backend in backends.declared().values():
+        for library in backend.libraries:
+            paths = getattr(sys.modules.get(library), "__path__", ())
+            folders += [os.path.join(path, "") for path in paths]
+    return tuple(folders)
 
 
 def is_stock(file: str) -> bool:
     """Whether it holds a framework's own layers."""
-    patterns = (each.stock for each in backends.declared().values() if each.stock)
+    patterns = (backend.stock for backend in backends.declared().values() if backend.stock)
     return any(re.search(rf"[/\\]{pattern}[/\\]", file) for pattern in patterns)

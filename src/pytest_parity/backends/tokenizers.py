@@ -32,8 +32,9 @@ class Tokenizer:
             )
 
     def _get(self, *names: str) -> Any:
-        found = (getattr(self.native, name, None) for name in names)
-        return next((each for each in found if each is not None), None)
+        """The first of these attributes that it has, since each library has its own name."""
+        values = (getattr(self.native, name, None) for name in names)
+        return next((value for value in values if value is not None), None)
 
     def encode(self, text: str) -> list[int]:
         return _ids(self._encode(text))
@@ -51,8 +52,8 @@ class Tokenizer:
             return str(self.native.decode(given))
 
     def pieces(self, ids: list[int]) -> list[str] | None:
-        name = self._get("convert_ids_to_tokens", "id_to_token", "id_to_piece")
-        return [str(name(each)) for each in ids] if name else None
+        piece_of = self._get("convert_ids_to_tokens", "id_to_token", "id_to_piece")
+        return [str(piece_of(token)) for token in ids] if piece_of else None
 
     def pair(self, first: str, second: str) -> list[list[int]] | None:
         """The ids and segments of two texts."""
@@ -68,9 +69,14 @@ class Tokenizer:
     def special_ids(self) -> dict[str, int | None] | None:
         if self._get("special_tokens_map") is not None:
             return {name: self._get(f"{name}_token_id") for name in SPECIAL}
-        found = {name: self._get(f"{name}_id") for name in SPECIAL}
-        ids = {name: each() if callable(each) else each for name, each in found.items()}
-        return {name: each for name, each in ids.items() if each is not None and each >= 0} or None
+        ids: dict[str, int | None] = {}
+        for name in SPECIAL:
+            token = self._get(f"{name}_id")
+            if callable(token):  # sentencepiece has methods, which give -1 for none
+                token = token()
+            if token is not None and token >= 0:
+                ids[name] = token
+        return ids or None
 
     def added(self) -> list[str]:
         return [*map(str, self._get("all_special_tokens") or ())]
@@ -111,7 +117,7 @@ class Tokenizer:
 def _ids(encoded: Any) -> list[int]:
     ids = encoded["input_ids"] if hasattr(encoded, "keys") else getattr(encoded, "ids", encoded)
     values = backends.export(ids).values().reshape(-1) if backends.is_tensor(ids) else ids
-    return [int(each) for each in values]
+    return [int(token) for token in values]
 
 
 def load(target: str) -> Any:
@@ -120,9 +126,8 @@ def load(target: str) -> Any:
     import transformers
 
     try:
-        if os.path.isdir(target) and not any(
-            os.path.exists(os.path.join(target, f)) for f in FILES
-        ):
+        has_files = any(os.path.exists(os.path.join(target, name)) for name in FILES)
+        if os.path.isdir(target) and not has_files:
             raise FileNotFoundError(f"it has no {FILES[0]}")  # and the loader would make one up
         return transformers.AutoTokenizer.from_pretrained(target, trust_remote_code=False)
     except Exception as error:  # each file format has a type of its own

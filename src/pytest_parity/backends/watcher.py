@@ -13,7 +13,7 @@ from ..core.trees import map_leaves
 
 
 @dataclass
-class _Seen:
+class _SeenTensor:
     alive: Callable[[], Any]
     version: int
     serial: int
@@ -33,62 +33,77 @@ class Watcher:
     make: Callable[[Tensor, Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        self._seen: dict[int, _Seen] = {}
+        self._seen: dict[int, _SeenTensor] = {}
         self._serials = itertools.count()
 
     def around(self, layer: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call a layer, with an event before and one after."""
+        """Call a layer, with an event before and one after. The hook may skip it."""
         # A layer that is given more than one tensor may have more to do, such as to fill a cache.
-        make = self.make if len(args) == 1 and not kwargs and self.is_tensor(args[0]) else None
-        given, known = self._event(layer, "in", {**dict(enumerate(args)), **kwargs}, bool(make))
-        if make and known:
-            made = make(known, given[0])
-            self.hook(Event(layer, "out", {}, {}, natives={RESULT: made}))
-            return made
-        result = function(*(given[i] for i in range(len(args))), **{k: given[k] for k in kwargs})
-        return self.passing(layer, "out", result)
+        has_one_input = len(args) == 1 and not kwargs and self.is_tensor(args[0])
+        make = self.make if has_one_input else None
+        arguments = {**dict(enumerate(args)), **kwargs}
+        arguments, known_result = self._event(layer, "in", arguments, skippable=make is not None)
+        if make and known_result:
+            result = make(known_result, arguments[0])
+            self.hook(Event(layer, "out", {}, {}, natives={RESULT: result}))
+            return result
+        args = [arguments[position] for position in range(len(args))]
+        kwargs = {name: arguments[name] for name in kwargs}
+        return self.passing(layer, "out", function(*args, **kwargs))
 
     def passing(self, layer: str, edge: Edge, tree: Any) -> Any:
         """Report the tensors in `tree`, and return the tree to go on with."""
-        return self._event(layer, edge, tree, False)[0]
+        tree, _ = self._event(layer, edge, tree, skippable=False)
+        return tree
 
     def _event(
         self, layer: str, edge: Edge, tree: Any, skippable: bool
     ) -> tuple[Any, Tensor | None]:
+        """The tree to go on with, and the layer's result if the hook gave that."""
+        natives, has_successors = self._natives_in(tree)
+        tensors = {slot: self.export(native) for slot, native in natives.items()}
+        serials = {slot: self._seen_as(native).serial for slot, native in natives.items()}
+        patches = dict(self.hook(Event(layer, edge, tensors, serials, skippable, natives)) or {})
+        if not patches and not has_successors:
+            return tree, None
+        result = patches.pop(RESULT, None)
+        for slot, patch in patches.items():
+            self._patch(natives, slot, patch, serials[slot])
+        return map_leaves(natives.get, tree), result
+
+    def _natives_in(self, tree: Any) -> tuple[dict[str, Any], bool]:
+        """Its tensors by slot, and whether any of them has given way to a successor."""
         natives: dict[str, Any] = {}
-        succeeded: list[str] = []
+        has_successors = False
 
         def collect(slot: str, value: Any) -> Any:
+            nonlocal has_successors
             if self.is_tensor(value):
                 successor = self._seen_as(value).successor
                 natives[slot] = value if successor is None else successor
-                succeeded.extend([slot] * (successor is not None))
+                has_successors = has_successors or successor is not None
             return value
 
         map_leaves(collect, tree)
-        tensors = {slot: self.export(value) for slot, value in natives.items()}
-        serials = {slot: self._seen_as(value).serial for slot, value in natives.items()}
-        answer = dict(self.hook(Event(layer, edge, tensors, serials, skippable, natives)) or {})
-        if not (answer or succeeded):
-            return tree, None
-        result = answer.pop(RESULT, None)
-        for slot, tensor in answer.items():
-            old = natives[slot]
-            new = self.replace(old, tensor)
-            self._remember(new, serials[slot])
-            if new is not old:
-                self._seen_as(old).successor = new
-                natives.update({other: new for other, value in natives.items() if value is old})
-        return map_leaves(natives.get, tree), result
+        return natives, has_successors
 
-    def _seen_as(self, tensor: Any) -> _Seen:
+    def _patch(self, natives: dict[str, Any], slot: str, patch: Tensor, serial: int) -> None:
+        old = natives[slot]
+        new = self.replace(old, patch)
+        self._remember(new, serial)
+        if new is not old:
+            self._seen_as(old).successor = new
+            # One tensor may be in several slots, as the query, key and value of a self-attention.
+            natives.update({held_at: new for held_at, native in natives.items() if native is old})
+
+    def _seen_as(self, tensor: Any) -> _SeenTensor:
         known = self._seen.get(id(tensor))
         if known and known.alive() is tensor and known.version == self.version(tensor):
             return known
         return self._remember(tensor, next(self._serials))
 
-    def _remember(self, tensor: Any, serial: int) -> _Seen:
+    def _remember(self, tensor: Any, serial: int) -> _SeenTensor:
         seen, key = self._seen, id(tensor)
         alive = weakref.ref(tensor, lambda _: seen.pop(key, None))
-        seen[key] = _Seen(alive, self.version(tensor), serial)
+        seen[key] = _SeenTensor(alive, self.version(tensor), serial)
         return seen[key]

@@ -37,5 +37,6 @@ class LlamaCpp(Convention):
         return self.model.step(inputs[name])
 
     def tokenizers(self) -> dict[str, Any]:
-        has_one = self.model.file.metadata.get("tokenizer.ggml.model") not in ("none", "no_vocab")
-        return {"tokenizer": GgufTokenizer(self.model)} if has_one else {}
+        if self.model.file.metadata.get("tokenizer.ggml.model") in ("none", "no_vocab"):
+            return {}
+        return {"tokenizer": GgufTokenizer(self.model)}

@@ -21,11 +21,11 @@ def function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
 
 
-class Node(ctypes.Structure):
+class GgmlNode(ctypes.Structure):
     """The start of `ggml_tensor`. ggml has no function that gives a node's sources."""
 
     @classmethod
-    def at(cls, address: int) -> Node:
+    def at(cls, address: int) -> GgmlNode:
         named_at = function("ggml_get_name", c_void_p, c_void_p)(address)
         if named_at != address + cls._name.offset:
             raise UsageError(
@@ -47,7 +47,7 @@ class Node(ctypes.Structure):
         return str(function("ggml_op_desc", c_char_p, c_void_p)(self.address).decode())
 
     @property
-    def sources(self) -> list[Node]:
+    def sources(self) -> list[GgmlNode]:
         return [source.contents for source in self._sources if source]
 
     def array(self) -> Array:
@@ -57,7 +57,7 @@ class Node(ctypes.Structure):
         return np.ndarray(self.ne[::-1], np.float32, memory, strides=self.nb[::-1])
 
 
-Node._fields_ = [
+GgmlNode._fields_ = [
     ("type", c_int),
     ("buffer", c_void_p),
     ("ne", c_int64 * 4),
@@ -65,7 +65,7 @@ Node._fields_ = [
     ("op", c_int),
     ("parameters", ctypes.c_float * 16),
     ("flags", ctypes.c_int32),
-    ("_sources", POINTER(Node) * 10),
+    ("_sources", POINTER(GgmlNode) * 10),
     ("view_of", c_void_p),
     ("view_offset", c_size_t),
     ("data", c_void_p),

@@ -13,11 +13,11 @@ from typing import Any
 from ...formats.gguf_header import Header, Stored, as_typed, parse_shards
 from ...formats.gguf_parser import CUT
 from ...formats.limits import Damaged
-from .ggml import Node, function
+from .ggml import GgmlNode, function
 from .runtime import RELEASE, complaint
 
 
-class _How(ctypes.Structure):
+class _InitParameters(ctypes.Structure):
     _fields_ = (("without_values", ctypes.c_bool), ("tensors", POINTER(c_void_p)))
 
 
@@ -40,13 +40,14 @@ def _setting(value: Any) -> Any:
 
 def _tensors(path: Path) -> dict[str, Stored]:
     nodes, tensors = c_void_p(), {}
-    start = function("gguf_init_from_file", c_void_p, c_char_p, _How)
-    file = start(os.fsencode(path), _How(True, ctypes.pointer(nodes)))
+    start = function("gguf_init_from_file", c_void_p, c_char_p, _InitParameters)
+    file = start(os.fsencode(path), _InitParameters(True, ctypes.pointer(nodes)))
     if not file:
         raise Damaged(_refusal(complaint()))
 
     def ask(what: str, result: Any, *index: int) -> Any:
-        return function(f"gguf_get_{what}", result, c_void_p, *[c_int64] * len(index))(file, *index)
+        index_types = [c_int64 for _ in index]
+        return function(f"gguf_get_{what}", result, c_void_p, *index_types)(file, *index)
 
     with ExitStack() as stack:
         stack.callback(function("gguf_free", None, c_void_p), file)
@@ -56,14 +57,14 @@ def _tensors(path: Path) -> dict[str, Stored]:
             if ask("data_offset", c_size_t) + end > path.stat().st_size:
                 raise Damaged(CUT)
             named = function("ggml_get_tensor", c_void_p, c_void_p, c_char_p)
-            node = Node.at(named(nodes, ask("tensor_name", c_char_p, at)))
+            node = GgmlNode.at(named(nodes, ask("tensor_name", c_char_p, at)))
             rank = function("ggml_n_dims", c_int, c_void_p)(node.address)
             kind = function("ggml_type_name", c_char_p, c_int)(node.type).decode().upper()
             tensors[node.name] = Stored(tuple(node.ne[:rank][::-1]), kind, node.type)
     return tensors
 
 
-def _refusal(said: str) -> str:
-    if re.search(r"ggml type|version", said):
-        return f"{RELEASE} lacks its quantisation or its version ({said}); upgrade that"
+def _refusal(reason: str) -> str:
+    if re.search(r"ggml type|version", reason):
+        return f"{RELEASE} lacks its quantisation or its version ({reason}); upgrade that"
     return CUT

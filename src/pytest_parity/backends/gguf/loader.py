@@ -10,6 +10,7 @@ from ... import backends
 from ...core.settings import is_metadata
 from ...errors import UsageError
 from ...formats.checkpoint import reading
+from ...formats.gguf_header import Header
 from ..loaders import NAME_THE_INTERPRETER, check_options, require_file
 
 ENVIRONMENT = "parity env DIR llama-cpp-python jinja2"
@@ -29,16 +30,30 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
 
     with reading(Path(target)):
         file = read_header(Path(target))
-    known = [*file.settings, "n_ctx"]
-    own = f"{file.architecture}."  # a key that the file leaves at its default may be given too
-    check_options(spec, (n for n in options if not (n.startswith(own) and is_metadata(n))), known)
-    for key, value in options.items():  # llama.cpp would pass over one of another type
-        stated = file.settings.get(key, value if type(value) is not str else 0.0)
-        if type(value) is not type(stated) and (type(stated), type(value)) != (float, int):
-            raise UsageError(
-                f"{spec}: {key}={value!r} is of the wrong type; give one like {stated}"
-            )
+    _check_names(spec, file, options)
+    for key, value in options.items():
+        _check_type(spec, file, key, value)
     context = options.pop("n_ctx", None)
     if context is not None and not (type(context) is int and context > 0):
         raise UsageError(f"{spec}: n_ctx={context!r} is no length; give a number of tokens")
     return GgufModel(file, options, context)
+
+
+def _check_names(spec: str, file: Header, options: dict[str, Any]) -> None:
+    """A key of the architecture's may be given even if the file leaves it at its default."""
+    prefix = f"{file.architecture}."
+    others = [name for name in options if not (name.startswith(prefix) and is_metadata(name))]
+    check_options(spec, others, [*file.settings, "n_ctx"])
+
+
+def _check_type(spec: str, file: Header, key: str, value: Any) -> None:
+    """llama.cpp would pass over a value of another type than the file's."""
+    if key in file.settings:
+        example = file.settings[key]
+    elif type(value) is str:  # of a key that the file lacks, only text is known to be wrong
+        example = 0.0
+    else:
+        return
+    is_whole_for_float = type(example) is float and type(value) is int
+    if type(value) is not type(example) and not is_whole_for_float:
+        raise UsageError(f"{spec}: {key}={value!r} is of the wrong type; give one like {example}")

@@ -14,7 +14,7 @@ from ...core.tensors import Array
 from ...errors import UsageError
 from ...formats.gguf_header import Header
 from .runtime import Context, Loaded, Observer
-from .steps import Planner, Step
+from .steps import GgufStep, Planner
 from .tables import TABLED, Untabled
 from .watching import Watching
 
@@ -29,12 +29,12 @@ class GgufModel:
 
     def __init__(self, file: Header, overrides: dict[str, Any], context: int | None) -> None:
         self.file, self.context = file, context
+        self.overrides = dict(overrides)
         stated = file.settings
-        # llama.cpp refuses a whole number for a setting that is a float.
-        self.overrides = {
-            key: float(value) if (type(stated.get(key)), type(value)) == (float, int) else value
-            for key, value in overrides.items()
-        }
+        for key, value in overrides.items():
+            # llama.cpp refuses a whole number for a setting that is a float.
+            if type(stated.get(key)) is float and type(value) is int:
+                self.overrides[key] = float(value)
         self.stored = Loaded(file.path, self.overrides, exact=False)
         if llama.llama_model_has_encoder(self.stored.model):
             raise UsageError(
@@ -83,19 +83,22 @@ class GgufModel:
         """The next token's logits. Tokens that begin as the last call's did come from its cache."""
         tokens = self._checked(input_ids)
         rows = np.atleast_2d(tokens)
-        context, before = self._cached or (None, rows)
         if self.deployed:  # which must not leave its cache to an exact run
             return self(tokens)[..., -1, :]
-        if not (
-            context
-            and context.seen < rows.shape[1] <= context.length
-            and np.array_equal(rows[:, : context.seen], before)
-        ):
-            context = self._context(len(rows), rows.shape[1] + ROOM)
-        self._cached = None
+        context = self._continued(rows) or self._context(len(rows), rows.shape[1] + ROOM)
+        self._cached = None  # in case the run fails halfway
         logits = context.run(rows[:, context.seen :])[:, -1]
         self._cached = context, rows.copy()
         return logits.reshape(*tokens.shape[:-1], -1)
+
+    def _continued(self, rows: Array) -> Context | None:
+        """The last step's context, if these rows go on from its own and it has room for them."""
+        if self._cached is None:
+            return None
+        context, before = self._cached
+        if not context.seen < rows.shape[1] <= context.length:
+            return None
+        return context if np.array_equal(rows[:, : context.seen], before) else None
 
     def _context(self, rows: int, length: int, observer: Observer | None = None) -> Context:
         if self.deployed:
@@ -104,7 +107,7 @@ class GgufModel:
             observer = Untabled(observer)
         return Context(self.exact, rows, length, self.embeds, observer)
 
-    def _order_of(self, step: Step) -> Array | None:
+    def _order_of(self, step: GgufStep) -> Array | None:
         return self.file.row_order(step.weights[0]) if step.weights else None
 
     def _checked(self, input_ids: Any) -> Array:

@@ -17,10 +17,10 @@ import numpy as np
 
 from ...core.tensors import Array
 from ...errors import UsageError
-from .ggml import F32, Node
+from .ggml import F32, GgmlNode
 
 # Is given each node before it is computed and, if it returned true, again afterwards.
-Observer = Callable[[Node, bool], bool]
+Observer = Callable[[GgmlNode, bool], bool]
 RELEASE = f"llama-cpp-python {llama.__version__}"
 _log: deque[str] = deque(maxlen=40)
 
@@ -39,11 +39,12 @@ llama.llama_backend_init()
 
 
 def complaint() -> str:
+    """The first line of llama.cpp's log that names a problem, or else its last."""
     lines = [line.strip() for line in "".join(_log).splitlines()]
-    said = [
-        line for line in lines if re.search(r"error|fail|invalid|only supports", line)
-    ] or lines[-1:]
-    return re.sub(r"^(\w+: )?(error loading model[^:]*: )*", "", "".join(said[:1]))
+    if not lines:
+        return ""
+    problems = (line for line in lines if re.search(r"error|fail|invalid|only supports", line))
+    return re.sub(r"^(\w+: )?(error loading model[^:]*: )*", "", next(problems, lines[-1]))
 
 
 def threads() -> int:
@@ -130,8 +131,10 @@ class Context:
         try:
             batch.n_tokens = tokens.size
             for at, token in enumerate(tokens.flat):
-                batch.token[at], batch.pos[at] = token, self.seen + at % length
-                batch.n_seq_id[at], batch.seq_id[at][0], batch.logits[at] = 1, at // length, True
+                row, position = divmod(at, length)
+                batch.token[at], batch.pos[at] = token, self.seen + position
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
+                batch.logits[at] = True
             _log.clear()
             failed = llama.llama_decode(self._context, batch)
         finally:
@@ -142,13 +145,12 @@ class Context:
             raise RuntimeError(f"llama.cpp did not decode the tokens: {complaint()}")
         self.seen += length
         if self._embeds:
-            result, width = llama.llama_get_embeddings, llama.llama_model_n_embd(self.loaded.model)
+            result = llama.llama_get_embeddings(self._context)
+            width = llama.llama_model_n_embd(self.loaded.model)
         else:
-            result, width = (
-                llama.llama_get_logits,
-                llama.llama_vocab_n_tokens(self.loaded.vocabulary),
-            )
-        return np.array(np.ctypeslib.as_array(result(self._context), (rows, length, width)))
+            result = llama.llama_get_logits(self._context)
+            width = llama.llama_vocab_n_tokens(self.loaded.vocabulary)
+        return np.array(np.ctypeslib.as_array(result, (rows, length, width)))
 
 
 def _free(context: int, loaded: Loaded) -> None:
@@ -161,7 +163,7 @@ def _guarded(observer: Observer, raised: list[BaseException]) -> Any:
 
     def callback(address: int, before: bool, _: Any) -> bool:
         try:
-            wanted = not raised and observer(Node.at(address), before)
+            wanted = not raised and observer(GgmlNode.at(address), before)
         except BaseException as error:
             raised.append(error)
             wanted = False

@@ -11,7 +11,7 @@ from ...core.tensors import Array, Tensor
 from ...formats.gguf_header import as_typed
 from . import ggml
 from .model import GgufModel
-from .steps import Step
+from .steps import GgufStep
 
 _AGAIN = "@"  # between a tied weight's name and each later step that uses it
 # These follow from a formula. The others come of a search, which a release may change.
@@ -19,38 +19,49 @@ _FIXED = re.compile(r"B?F16|Q[458]_[01]")
 
 
 def layers(model: GgufModel) -> list[Layer]:
-    plan, listed = model.plan(), set[str]()
-    found = [_layer(model, step, listed) for step in plan.steps]
-    # No one node shows what these do, as with experts, so each is a layer that is never called.
-    for name in (name for name in plan.weights if name not in listed):
-        found.append(_layer(model, Step(f"{name}_", "table", 0, 0, weights=[name]), listed))
-    settings = {"quantised": any(STORED_AS in each.settings for each in found)}
-    return [Layer("", model.file.architecture, "other", settings=settings), *found]
+    plan = model.plan()
+    listed: set[str] = set()  # the weights that an earlier layer has
+    inner = [_layer(model, step, listed) for step in plan.steps]
+    # No one node shows what the rest do, as with experts, so each is a layer that is never called.
+    for name in plan.weights:
+        if name not in listed:
+            inner.append(_layer(model, GgufStep(f"{name}_", "table", 0, 0, weights=[name]), listed))
+    settings = {"quantised": any(STORED_AS in layer.settings for layer in inner)}
+    return [Layer("", model.file.architecture, "other", settings=settings), *inner]
 
 
-def _layer(model: GgufModel, step: Step, listed: set[str]) -> Layer:
-    file = model.file
-    weights = tuple(
-        Weight(
-            name=f"{name}{_AGAIN}{step.path}.weight" if name in listed else name,
-            role=name if name.startswith("rope_") else name.rpartition(".")[2],
-            shape=file.tensors[name].shape,
-            dtype="float32",
-            buffer=name.startswith("rope_"),
-            persistent=not name.startswith("rope_"),
-            tied_to=name if name in listed else None,
-        )
-        for name in step.weights
-    )
+def _layer(model: GgufModel, step: GgufStep, listed: set[str]) -> Layer:
+    weights = tuple(_weight(model, step, name, is_tied=name in listed) for name in step.weights)
     listed.update(step.weights)
-    settings: dict[str, object] = {"eps": as_typed(step.epsilon)} if step.epsilon else {}
-    if step.weights and file.tensors[step.weights[0]].kind != "F32":
-        settings[STORED_AS] = file.tensors[step.weights[0]].kind
-        settings["fixed_quantiser"] = bool(_FIXED.fullmatch(str(settings[STORED_AS])))
-        settings["calibrated"] = "quantize.imatrix.file" in file.metadata
+    settings = _settings(model, step)
+    return Layer(step.path, step.operation, step.kind, weights, settings, fed_by=step.fed_by)
+
+
+def _weight(model: GgufModel, step: GgufStep, name: str, is_tied: bool) -> Weight:
+    is_rope_table = name.startswith("rope_")  # which the converter computes
+    return Weight(
+        name=f"{name}{_AGAIN}{step.path}.weight" if is_tied else name,
+        role=name if is_rope_table else name.rpartition(".")[2],
+        shape=model.file.tensors[name].shape,
+        dtype="float32",
+        buffer=is_rope_table,
+        persistent=not is_rope_table,
+        tied_to=name if is_tied else None,
+    )
+
+
+def _settings(model: GgufModel, step: GgufStep) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    if step.epsilon:
+        settings["eps"] = as_typed(step.epsilon)
+    stored_as = model.file.tensors[step.weights[0]].kind if step.weights else "F32"
+    if stored_as != "F32":
+        settings[STORED_AS] = stored_as
+        settings["fixed_quantiser"] = bool(_FIXED.fullmatch(stored_as))
+        settings["calibrated"] = "quantize.imatrix.file" in model.file.metadata
     if step.operation == "table":
         settings["opaque"] = "no one node shows what it does"
-    return Layer(step.path, step.operation, step.kind, weights, settings, fed_by=step.fed_by)
+    return settings
 
 
 def _memory(model: GgufModel, name: str) -> Array:
@@ -67,7 +78,8 @@ def read(model: GgufModel, name: str) -> Tensor:
 def write(model: GgufModel, name: str, tensor: Tensor) -> None:
     """The file is mapped read-only, so its nodes are pointed at other memory."""
     name = name.partition(_AGAIN)[0]
-    values, order = np.empty(model.file.tensors[name].shape, np.float32), model.file.row_order(name)
+    values = np.empty(model.file.tensors[name].shape, np.float32)
+    order = model.file.row_order(name)
     values[slice(None) if order is None else order] = tensor.values()
     for node in model.plan().weights[name].values():
         node.data = values.ctypes.data

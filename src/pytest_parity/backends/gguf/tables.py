@@ -8,7 +8,7 @@ from typing import Callable
 import numpy as np
 
 from ...core.tensors import Array
-from .ggml import Node
+from .ggml import GgmlNode
 
 # The table rounds its argument and its result, and the gate's product adds nothing to that.
 TABLE_ERROR = 2.0**-8
@@ -33,11 +33,11 @@ TABLED = {
 class Untabled:
     """An observer, around another. A result is replaced only by one that it is a rounding of."""
 
-    def __init__(self, inner: Callable[[Node, bool], bool] | None) -> None:
+    def __init__(self, inner: Callable[[GgmlNode, bool], bool] | None) -> None:
         self._inner = inner
         self._exact: Array | None = None
 
-    def __call__(self, node: Node, before: bool) -> bool:
+    def __call__(self, node: GgmlNode, before: bool) -> bool:
         if not before and self._exact is not None:
             result, exact = node.array(), self._exact
             if np.abs(result - exact).max() <= TABLE_ERROR * np.abs(exact).max():
@@ -48,10 +48,13 @@ class Untabled:
         return True
 
 
-def _computed(node: Node) -> Array:
+def _computed(node: GgmlNode) -> Array:
     """Before the node runs, since it may write over its source."""
     parts = [source.array().astype(np.float64) for source in node.sources]
-    if node.operation.startswith("GEGLU") and len(parts) == 1:
+    if node.operation.startswith("GEGLU") and len(parts) == 1:  # the gate is half of its source
+        parts = np.split(parts[0], 2, axis=-1)
         is_swapped = node.parameters[1] != 0
-        parts = np.split(parts[0], 2, axis=-1)[:: -1 if is_swapped else 1]
-    return np.asarray(TABLED[node.operation](parts[0]) * (parts[1] if parts[1:] else 1))
+        if is_swapped:
+            parts.reverse()
+    activated = TABLED[node.operation](parts[0])
+    return np.asarray(activated * parts[1]) if len(parts) > 1 else activated

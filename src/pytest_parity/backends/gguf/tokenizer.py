@@ -50,8 +50,7 @@ class GgufTokenizer:
     ) -> str:
         from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-        eos, bos = (
-            "" if each is None else self.id_to_token(each) for each in (self.eos_id, self.bos_id)
-        )
+        eos = "" if self.eos_id is None else self.id_to_token(self.eos_id)
+        bos = "" if self.bos_id is None else self.id_to_token(self.bos_id)
         render = Jinja2ChatFormatter(self.chat_template, eos, bos, add_generation_prompt)
         return str(render(messages=messages).prompt)

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from ...core.taps import Calls, Event, Tap, rows_that_count
+from ...core.taps import Event, Tap
 from ...core.tensors import Tensor, kind_of
+from ..backward import CallOrder, PaddingFinder
 from ..losses import loss_in
 from ..protocol import Gradients, Seeded
 from ..watcher import Watcher
@@ -37,66 +38,45 @@ def gradients(
     model: Any, loss: Callable[..., Any], args: Any, kwargs: Any, upcast_from: str | None
 ) -> Gradients:
     api = flavour(model)
-    trained = {
-        weight.name: layer.path
-        for layer in layers(model)
-        for weight in layer.weights
-        if weight.trainable and not weight.tied_to and kind_of(weight.dtype) == "float"
-    }
-    found: dict[str, Any] = {}
-    entered: dict[str, int] = {}
+    trained = _trained(model)
+    arrived: dict[str, Any] = {}
+    order = CallOrder()
 
     def around(path: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        entered.setdefault(path, len(entered))
+        order.note_call(path)
         return function(*args, **kwargs)
 
-    def of(parameters: dict[str, Any]) -> Any:
+    def loss_of(parameters: dict[str, Any]) -> Any:
         clone = api.clone(model)
         for name, value in parameters.items():
-            api.put(clone, name, _tapped(value, functools.partial(found.__setitem__, name)))
+            api.put(clone, name, _tapped(value, functools.partial(arrived.__setitem__, name)))
         with api.wrapping(clone, around):
             return loss_in(loss(clone, *args, **kwargs), is_tensor).reshape(())
 
+    dtype = "float64" if upcast_from else None
     with running(upcast_from), jax.disable_jit():
-        held = {
-            name: jnp.asarray(api.get(model, name), "float64" if upcast_from else None)
-            for name in trained
-        }
-        value, _ = jax.value_and_grad(of)(held)
+        parameters = {name: jnp.asarray(api.get(model, name), dtype) for name in trained}
+        value, _ = jax.value_and_grad(loss_of)(parameters)
+    reached = {name: path for name, path in trained.items() if name in arrived}
+    return export(value), {name: export(arrived[name]) for name in order.backward(reached)}
 
-    def lateness(name: str) -> int:
-        path = trained[name]
-        while path and path not in entered:
-            path = path.rpartition(".")[0]
-        return -entered.get(path, 0)
 
-    order = sorted((name for name in trained if name in found), key=lateness)
-    return export(value), {name: export(found[name]) for name in order}
+def _trained(model: Any) -> dict[str, str]:
+    """The name of each parameter, with the path of its layer."""
+    trained = {}
+    for layer in layers(model):
+        for weight in layer.weights:
+            if weight.trainable and not weight.tied_to and kind_of(weight.dtype) == "float":
+                trained[weight.name] = layer.path
+    return trained
 
 
 def gradient_masks(model: Any, run: Seeded) -> dict[Tap, Tensor] | None:
-    calls = Calls()
-    serials: dict[Tap, int] = {}
-    live: dict[int, Tensor | None] = {}
-    tapped: set[int] = set()
-
-    def note(serial: int, gradient: Any) -> None:
-        live[serial] = rows_that_count(np.asarray(gradient) == 0)
+    finder = PaddingFinder()
 
     def product(zero: Any) -> Any:
         """Differentiating by one added zero reaches every activation, and spares the weights."""
-
-        def hook(event: Event) -> dict[str, Any]:
-            joined = {}
-            for slot, tap in calls.taps(event).items():
-                array: Any = event.tensors[slot]
-                serial = serials[tap] = event.serials[slot]
-                if serial not in tapped and jnp.issubdtype(array.dtype, jnp.floating):
-                    tapped.add(serial)
-                    moved = array + zero.astype(array.dtype)
-                    joined[slot] = _tapped(moved, functools.partial(note, serial))
-            return joined
-
+        hook = functools.partial(_join_to_zero, zero, finder)
         watcher = Watcher(hook, is_array, lambda array: array, lambda old, new: new)
         with flavour(model).wrapping(model, watcher.around):
             seeds = [(output, seed) for output, seed in run() if is_array(output)]
@@ -107,5 +87,19 @@ def gradient_masks(model: Any, run: Seeded) -> dict[Tap, Tensor] | None:
             jax.grad(product)(jnp.zeros(()))
     except Exception:  # code that leaves JAX, or updates a variable, cannot be differentiated
         return None
-    masks = {tap: live.get(serial) for tap, serial in serials.items()}
-    return {s: mask for s, mask in masks.items() if mask is not None} if live else None
+    return finder.masks()
+
+
+def _join_to_zero(zero: Any, finder: PaddingFinder, event: Event) -> dict[str, Any]:
+    """Each new array of floats, in a form that depends on `zero` and has its gradient noted."""
+
+    def note(serial: int, gradient: Any) -> None:
+        finder.note_gradient(serial, np.asarray(gradient) == 0)
+
+    joined = {}
+    for slot, serial in finder.new_tensors(event):
+        array: Any = event.tensors[slot]
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            moved = array + zero.astype(array.dtype)
+            joined[slot] = _tapped(moved, functools.partial(note, serial))
+    return joined

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import weakref
+from collections import deque
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Iterator, Mapping
@@ -18,14 +19,14 @@ from flax.core import FrozenDict, Scope, meta, unfreeze
 
 from ...core.modules import join
 from ...errors import UsageError
-from .parts import Around, Held, Part, describe, kind_named
+from .parts import Around, FlaxLayer, Held, describe, kind_named
 
 _PASSING = ("intermediates", "cache", "perturbations")
 _AUTOMATIC = re.compile(r"([A-Z]\w*)_\d+")
 _PROJECTIONS = {"query", "key", "value", "out"}
 
 # By a model's id: the layers that it was seen to call, in order.
-_seen: dict[int, dict[str, Part]] = {}
+_seen: dict[int, dict[str, FlaxLayer]] = {}
 
 
 def _require_bound(model: Any) -> None:
@@ -36,13 +37,13 @@ def _require_bound(model: Any) -> None:
 
 def _collections(model: Any) -> dict[str, Any]:
     """Each collection's tree for this module, which may be a part of a larger model."""
-    found = {}
+    trees = {}
     for name, tree in model.scope.root._variables.items():
         for key in model.scope.path:
             tree = tree.get(key, {})
         if name not in _PASSING and isinstance(tree, Mapping):
-            found[name] = tree
-    return found
+            trees[name] = tree
+    return trees
 
 
 def _trees(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -63,57 +64,78 @@ def _declared(module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from _declared(child, join(path, name))
 
 
-def parts(model: Any) -> dict[str, Part]:
+def parts(model: Any) -> dict[str, FlaxLayer]:
     if model.scope is None and id(model) in _seen:  # a stage that calls `apply` itself
         return {"": describe(model)}
     _require_bound(model)
+    held = _held_by_path(model)
+    called = _seen.get(id(model), {})
+    described = dict(called)
+    for path, module in _declared(clone(model)):  # a clone, since `setup` keeps what it reads
+        described[path] = describe(module)
+        module._try_setup()
+    layers = {}
+    for path in _parents_first(["", *called, *held, *described]):
+        layer = described.get(path) or _guess(path, held)
+        layers[path] = replace(layer, held=tuple(held.get(path, ())))
+    return layers
+
+
+def _held_by_path(model: Any) -> dict[str, list[Held]]:
+    """The variables of each layer. One that only holds other layers has an empty list."""
     held: dict[str, list[Held]] = {"": []}
     for collection, whole in _collections(model).items():
         for path, tree in _trees(whole):
-            values = ((k, meta.unbox(v)) for k, v in tree.items() if not isinstance(v, Mapping))
-            held.setdefault(path, []).extend(
-                Held(role, value, collection == "params", (collection, path, role))
-                for role, value in values
-                if hasattr(value, "dtype")
-            )
-    known = dict(_seen.get(id(model), {}))
-    for path, module in _declared(clone(model)):  # a clone, since `setup` keeps what it reads
-        known[path] = describe(module)
-        module._try_setup()
-    rank = {
-        path: i for i, path in enumerate({"": None, **_seen.get(id(model), {}), **held, **known})
-    }
+            variables = held.setdefault(path, [])
+            for role, boxed in tree.items():
+                value = None if isinstance(boxed, Mapping) else meta.unbox(boxed)
+                if hasattr(value, "dtype"):
+                    identity = collection, path, role
+                    variables.append(Held(role, value, collection == "params", identity))
+    return held
+
+
+def _parents_first(paths: list[str]) -> list[str]:
+    """Each once, followed by its children. Siblings keep the order in which they first come."""
+    rank = {path: position for position, path in enumerate(dict.fromkeys(paths))}
 
     def lineage(path: str) -> list[int]:
         keys = path.split(".") if path else []
-        return [rank.get(".".join(keys[: n + 1]), 0) for n in range(len(keys))]
+        return [rank.get(".".join(keys[: depth + 1]), 0) for depth in range(len(keys))]
 
-    return {
-        path: replace(known.get(path) or _guess(path, held), held=tuple(held.get(path, ())))
-        for path in sorted(rank, key=lineage)
-    }
+    return sorted(rank, key=lineage)
 
 
-def _guess(path: str, held: dict[str, list[Held]]) -> Part:
+def _guess(path: str, held: dict[str, list[Held]]) -> FlaxLayer:
+    """A layer that was never seen to run, by its name and its variables."""
     parent, _, name = path.rpartition(".")
-    automatic = _AUTOMATIC.fullmatch(name)
-    if automatic and kind_named(automatic[1]) != "other":
-        return Part(automatic[1], kind_named(automatic[1]))
-    ranks = {each.role: each.value.ndim for each in held[path]}
-    if name in _PROJECTIONS and all(join(parent, each) in held for each in _PROJECTIONS):
-        axis = (-2, -1) if name == "out" and ranks.get("kernel") == 3 else -1
-        return Part("DenseGeneral", "dense", {"axis": axis})
-    if "kernel" in ranks and set(ranks) <= {"kernel", "bias"}:
-        stock = "Conv" if ranks["kernel"] > 2 and ranks.get("bias", 1) == 1 else "Dense"
-    elif set(ranks) == {"embedding"}:
-        stock = "Embed"
-    elif {"mean", "var"} <= set(ranks):
-        stock = "BatchNorm"
-    elif "scale" in ranks and set(ranks) <= {"scale", "bias"}:
-        stock = "LayerNorm"
-    else:
-        return Part(automatic[1] if automatic else "Module")
-    return Part(stock, kind_named(stock))
+    automatic = _AUTOMATIC.fullmatch(name)  # as `Dense_0`, which gives its class away
+    named_class = automatic[1] if automatic else "Module"
+    if kind_named(named_class) != "other":
+        return FlaxLayer(named_class, kind_named(named_class))
+    ranks = {variable.role: variable.value.ndim for variable in held[path]}
+    is_in_attention = all(join(parent, projection) in held for projection in _PROJECTIONS)
+    if name in _PROJECTIONS and is_in_attention:
+        joins_heads = name == "out" and ranks.get("kernel") == 3
+        return FlaxLayer("DenseGeneral", "dense", {"axis": (-2, -1) if joins_heads else -1})
+    stock = _stock_class(ranks)
+    return FlaxLayer(stock, kind_named(stock)) if stock else FlaxLayer(named_class)
+
+
+def _stock_class(ranks: dict[str, int]) -> str | None:
+    """The layer of Flax's that has variables with these names and numbers of axes."""
+    roles = set(ranks)
+    if roles - {"bias"} == {"kernel"}:
+        # A dense layer with an axis of heads has one in its bias too.
+        is_convolution = ranks["kernel"] > 2 and ranks.get("bias", 1) == 1
+        return "Conv" if is_convolution else "Dense"
+    if roles == {"embedding"}:
+        return "Embed"
+    if roles >= {"mean", "var"}:
+        return "BatchNorm"
+    if roles - {"bias"} == {"scale"}:
+        return "LayerNorm"
+    return None
 
 
 def wiring(model: Any) -> dict[str, tuple[str, ...]]:
@@ -121,20 +143,28 @@ def wiring(model: Any) -> dict[str, tuple[str, ...]]:
     if model.scope is None or _seen.get(id(model)):
         return {}
     trees = dict(_trees(_collections(model).get("params", {})))
-    chosen = [
-        {re.sub(r"\d+", "", k) for k in tree if join(path, k) in trees and not _AUTOMATIC.match(k)}
-        for path, tree in trees.items()
-    ]
     is_sorted = all(list(tree) == sorted(tree) for tree in trees.values())
-    return dict.fromkeys(trees, ()) if is_sorted and max(map(len, chosen)) > 1 else {}
+    if is_sorted and any(len(_chosen_names(tree)) > 1 for tree in trees.values()):
+        return dict.fromkeys(trees, ())
+    return {}
+
+
+def _chosen_names(tree: Any) -> set[str]:
+    """Of the layers that their author named, without numbers, since those survive sorting."""
+    layers = [key for key in tree if isinstance(tree[key], Mapping)]
+    return {re.sub(r"\d+", "", name) for name in layers if not _AUTOMATIC.match(name)}
 
 
 def _locate(model: Any, name: str) -> tuple[Any, str]:
-    waiting = [(tree, name) for tree in _collections(model).values()]
-    for tree, rest in waiting:
+    """The dict that holds a weight, and its key there. A key may itself have dots in it."""
+    waiting = deque((tree, name) for tree in _collections(model).values())
+    while waiting:
+        tree, rest = waiting.popleft()
         if rest in tree and not isinstance(tree[rest], Mapping):
             return tree, rest
-        waiting += [(tree[key], rest[len(key) + 1 :]) for key in tree if rest.startswith(f"{key}.")]
+        for key in tree:
+            if rest.startswith(f"{key}."):
+                waiting.append((tree[key], rest[len(key) + 1 :]))
     raise KeyError(name)
 
 
@@ -148,23 +178,36 @@ def put(model: Any, name: str, value: Any) -> None:
     while isinstance(top.parent, linen.Module):
         top = top.parent
     modules = [module for _, module in _declared(top)]
-    variables = top.scope._variables
-    for collection in [key for key, tree in variables.items() if isinstance(tree, FrozenDict)]:
-        variables[collection] = unfreeze(variables[collection])
-        for module in modules[1:]:  # a layer's scope remembers its part of the collection
-            module.scope._variables.pop(collection, None)
+    _unfreeze(top, inner=modules[1:])
     tree, key = _locate(model, name)
     old = meta.unbox(tree[key])
     tree[key] = meta.replace_boxed(tree[key], value)
-    for module in modules:  # a parameter that `setup` declared is an attribute too
+    for module in modules:
         if join(*module.scope.path[len(model.scope.path) :], key) == name:
-            for attribute, held in vars(module).items():
-                if any(leaf is old for leaf in jax.tree.leaves(held)):
-                    vars(module)[attribute] = jax.tree.map(lambda x: value if x is old else x, held)
+            _replace_in_attributes(module, old, value)
+
+
+def _unfreeze(top: Any, inner: list[Any]) -> None:
+    variables = top.scope._variables
+    for collection, tree in list(variables.items()):
+        if isinstance(tree, FrozenDict):
+            variables[collection] = unfreeze(tree)
+            for module in inner:  # a layer's scope remembers its part of the collection
+                module.scope._variables.pop(collection, None)
+
+
+def _replace_in_attributes(module: Any, old: Any, new: Any) -> None:
+    """A parameter that `setup` declared is an attribute too."""
+    for attribute, tree in vars(module).items():
+        if any(leaf is old for leaf in jax.tree.leaves(tree)):
+            vars(module)[attribute] = jax.tree.map(lambda leaf: new if leaf is old else leaf, tree)
 
 
 def _copied(tree: Any) -> Any:
-    return {k: _copied(v) for k, v in tree.items()} if isinstance(tree, Mapping) else tree
+    """New dicts around the same arrays."""
+    if not isinstance(tree, Mapping):
+        return tree
+    return {key: _copied(value) for key, value in tree.items()}
 
 
 def clone(model: Any) -> Any:
@@ -186,8 +229,9 @@ def _routing(model: Any, route: Any) -> Iterator[None]:
         if context.method_name != "__call__" or scope is None:
             return function(*args, **kwargs)
         # Under a lifted transform a layer has variables of its own, but its caller is ours.
-        ours = len(active) > 1 or scope.root._variables is model.scope.root._variables
-        if not ours or scope.path[: len(prefix)] != prefix or scope.path == active[-1]:
+        has_our_variables = len(active) > 1 or scope.root._variables is model.scope.root._variables
+        is_in_model = has_our_variables and scope.path[: len(prefix)] == prefix
+        if not is_in_model or scope.path == active[-1]:  # the second is super().__call__
             return function(*args, **kwargs)
         active.append(scope.path)
         try:
@@ -199,7 +243,7 @@ def _routing(model: Any, route: Any) -> Iterator[None]:
         yield
 
 
-def _notes(model: Any) -> dict[str, Part]:
+def _notes(model: Any) -> dict[str, FlaxLayer]:
     if id(model) not in _seen:
         weakref.finalize(model, _seen.pop, id(model), None)
     return _seen.setdefault(id(model), {})
@@ -246,7 +290,8 @@ def keeping_state(model: Any, rng: bool) -> Iterator[None]:
         return
     scope = model.scope.root
     mutable = [tree for name, tree in scope._variables.items() if scope.is_mutable_collection(name)]
-    saved = [(tree, _copied(tree)) for tree in [scope.rng_counters] * rng + mutable]
+    kept = [scope.rng_counters, *mutable] if rng else mutable
+    saved = [(tree, _copied(tree)) for tree in kept]
     try:
         with wrapping(model, lambda path, function, args, kwargs: function(*args, **kwargs)):
             yield

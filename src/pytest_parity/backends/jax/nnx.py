@@ -11,9 +11,8 @@ from flax import nnx
 
 from ...core.modules import join
 from ..dataflow import Flow
-from ..flow_values import sources
 from ..introspection import patched
-from .parts import Around, Held, Part, describe
+from .parts import Around, FlaxLayer, Held, describe
 from .tensors import is_array, is_traced
 
 # nnx.jit and the other transforms run a copy of a module, which has its attributes but not its id.
@@ -23,39 +22,38 @@ _SEQUENCES: Any = (list, tuple, getattr(nnx, "List", list))
 _CONTAINERS: Any = (_MAPPINGS, _SEQUENCES)
 
 
-def _members(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def _members(module: Any) -> Iterator[tuple[str, Any]]:
     """The modules and variables that a module holds, directly or in lists and dicts."""
-    if (
-        name
-        and isinstance(value, (nnx.Variable, nnx.Module))
-        and not isinstance(value, _CONTAINERS)
-    ):
-        yield name, value
-        return
-    items: Any = ()
-    if isinstance(value, _MAPPINGS):
-        items = value.items()
-    elif isinstance(value, _SEQUENCES):
-        items = enumerate(value)
-    elif not name:
-        items = vars(value).items()
+    items = _items_of(module) if isinstance(module, _CONTAINERS) else vars(module).items()
     for key, item in items:
-        yield from _members(item, join(name, str(key)))
+        yield from _members_at(str(key), item)
+
+
+def _members_at(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, _CONTAINERS):
+        for key, item in _items_of(value):
+            yield from _members_at(join(name, str(key)), item)
+    elif isinstance(value, (nnx.Variable, nnx.Module)):
+        yield name, value
+
+
+def _items_of(container: Any) -> Any:
+    return container.items() if isinstance(container, _MAPPINGS) else enumerate(container)
 
 
 def _modules(model: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    by_path: dict[str, Any] = {}
     seen: set[int] = set()
 
     def walk(path: str, module: Any) -> None:
-        found[path] = module
+        by_path[path] = module
         seen.add(id(module))
         for name, member in _members(module):
             if isinstance(member, nnx.Module) and id(member) not in seen:
                 walk(join(path, name), member)
 
     walk("", model)
-    return found
+    return by_path
 
 
 def _value(variable: Any) -> Any:
@@ -74,44 +72,44 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _weights(module: Any) -> dict[str, Any]:
+    return {role: member for role, member in _members(module) if _is_weight(member)}
+
+
+def _is_weight(member: Any) -> bool:
     passing = (nnx.RngState, nnx.Intermediate, nnx.Cache)
-    return {
-        role: member
-        for role, member in _members(module)
-        if isinstance(member, nnx.Variable) and not isinstance(member, passing)
-        if _is_numbers(_value(member))
-    }
+    if not isinstance(member, nnx.Variable) or isinstance(member, passing):
+        return False
+    return _is_numbers(_value(member))
 
 
-def parts(model: Any) -> dict[str, Part]:
-    found = {}
+def parts(model: Any) -> dict[str, FlaxLayer]:
+    by_path = {}
     for path, module in _modules(model).items():
-        found[path] = describe(module)
-        found[path].held = tuple(
+        by_path[path] = describe(module)
+        by_path[path].held = tuple(
             Held(role, _value(variable), isinstance(variable, nnx.Param), id(variable))
             for role, variable in _weights(module).items()
         )
-    return found
+    return by_path
 
 
-class _Wiring(Flow):
+class _NnxFlow(Flow):
     method = "__call__"
 
     def weighted(self, layer: Any) -> list[str] | None:
         if not isinstance(layer, nnx.Module) or isinstance(layer, _CONTAINERS):
             return None
-        return [self.paths[id(each)] for each in _modules(layer).values() if id(each) in self.paths]
+        return self.paths_among(_modules(layer).values())
 
     def built_in(self, layer: Any, inputs: frozenset[str]) -> Any:
         if type(layer).__call__ is not nnx.Sequential.__call__:
             return None
-        for child in layer.layers:
-            inputs = sources([self.apply(child, [inputs])])
-        return inputs
+        return self.in_turn(layer.layers, inputs)
 
 
 def wiring(model: Any) -> dict[str, tuple[str, ...]]:
-    return _Wiring({id(m): path for path, m in _modules(model).items() if _weights(m)}).run(model)
+    weighted = {id(module): path for path, module in _modules(model).items() if _weights(module)}
+    return _NnxFlow(weighted).run(model)
 
 
 def _find(model: Any, name: str) -> Any:
@@ -169,19 +167,30 @@ def wrapping(model: Any, around: Around) -> Iterator[None]:
 @contextmanager
 def keeping_state(model: Any, rng: bool) -> Iterator[None]:
     """Statistics, caches, the counters of random streams, and arrays that are plain attributes."""
-    nodes = [node for _, node in nnx.iter_graph(model)]
-    left = nnx.Param if rng else (nnx.Param, nnx.RngState)
-    variables = [each for each in nodes if isinstance(each, nnx.Variable)]
-    saved = [(each, _value(each)) for each in variables if not isinstance(each, left)]
-    tables = [vars(node) for node in nodes if isinstance(node, nnx.Module)]
-    arrays = [(table, {k: v for k, v in table.items() if is_array(v)}) for table in tables]
+    left_alone = nnx.Param if rng else (nnx.Param, nnx.RngState)
+    values, attributes = [], []
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Variable) and not isinstance(node, left_alone):
+            values.append((node, _value(node)))
+        elif isinstance(node, nnx.Module):
+            attributes.append((node, _plain_arrays(node)))
     try:
         yield
     finally:
-        for variable, value in saved:
+        for variable, value in values:
             _set(variable, value)
-        for table, held in arrays:  # but for one whose memory was given to a jitted function
-            table.update({name: array for name, array in held.items() if not array.is_deleted()})
+        for module, arrays in attributes:
+            _put_back(module, arrays)
+
+
+def _plain_arrays(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if is_array(value)}
+
+
+def _put_back(module: Any, arrays: dict[str, Any]) -> None:
+    for name, array in arrays.items():
+        if not array.is_deleted():  # as when its memory was given to a jitted function
+            vars(module)[name] = array
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class Held:
 
 
 @dataclass
-class Part:
+class FlaxLayer:
     type: str
     kind: str = "other"
     settings: dict[str, Any] = field(default_factory=dict)
@@ -40,28 +40,30 @@ class Part:
 
     @property
     def training(self) -> bool:
-        dropping = self.settings.get("deterministic") is False and self.settings.get("rate", 0) > 0
-        return dropping or self.settings.get("use_running_average") is False
+        drops = self.settings.get("deterministic") is False and self.settings.get("rate", 0) > 0
+        return drops or self.settings.get("use_running_average") is False
 
 
 def kind_named(name: str) -> str:
     return _KINDS.get(name, "other")
 
 
-def describe(module: Any) -> Part:
-    own = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    own.pop("name", None)
-    if own.get("dtype") is not None:
-        own["dtype"] = np.dtype(own["dtype"]).name
-    stock = [cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("flax.")]
-    call = next((vars(c)["__call__"] for c in type(module).__mro__ if "__call__" in vars(c)), None)
-    return Part(type(module).__name__, kind_named(stock[0]), settings_of(own), source_of(call))
+def describe(module: Any) -> FlaxLayer:
+    attributes = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    attributes.pop("name", None)
+    if attributes.get("dtype") is not None:
+        attributes["dtype"] = np.dtype(attributes["dtype"]).name
+    classes = type(module).__mro__
+    stock = next(cls for cls in classes if cls.__module__.startswith("flax."))
+    call = next((vars(cls)["__call__"] for cls in classes if "__call__" in vars(cls)), None)
+    kind = kind_named(stock.__name__)
+    return FlaxLayer(type(module).__name__, kind, settings_of(attributes), source_of(call))
 
 
 class Flavour(Protocol):
     """A module with these names, for each of Flax's two APIs."""
 
-    def parts(self, model: Any) -> dict[str, Part]:
+    def parts(self, model: Any) -> dict[str, FlaxLayer]:
         """Every layer by its path, parents first."""
 
     def wiring(self, model: Any) -> dict[str, tuple[str, ...]]: ...

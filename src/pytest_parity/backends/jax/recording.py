@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.extend.linear_util import WrappedFun
 
 from ...core.tensors import Array, Tensor
-from .. import recording
+from ..recording import BaseOpRecorder
 from .eager import eagerly
 from .tensors import adopt, is_concrete, is_traced
 from .upcast import running
@@ -25,15 +25,13 @@ _SYNONYMS = {
 }  # fmt: skip
 
 
-class Recording(recording.Recording):
+class Recording(BaseOpRecorder):
     @contextmanager
     def recording(self) -> Iterator[None]:
         bind, watched = Primitive.bind, [threading.get_ident()]
 
         def noting(primitive: Any, *args: Any, **params: Any) -> Any:
-            # A custom derivative calls the model's own code, whose primitives are then seen.
-            calls = "subfuns" in params or any(isinstance(each, WrappedFun) for each in args)
-            if threading.get_ident() not in watched or calls or any(map(is_traced, args)):
+            if threading.get_ident() not in watched or not _is_one_operation(args, params):
                 return bind(primitive, *args, **params)
             thread = watched.pop()  # JAX binds again to compile
             try:
@@ -60,6 +58,12 @@ class Recording(recording.Recording):
 
     def running(self) -> ContextManager[None]:
         return running(self.upcast_from) if self.upcast_from else eagerly()
+
+
+def _is_one_operation(args: Any, params: dict[str, Any]) -> bool:
+    """On values. A custom derivative calls the model's own code, whose primitives are then seen."""
+    calls_code = "subfuns" in params or any(isinstance(arg, WrappedFun) for arg in args)
+    return not calls_code and not any(map(is_traced, args))
 
 
 def _literal(value: Any) -> Any:

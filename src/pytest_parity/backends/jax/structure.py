@@ -16,7 +16,7 @@ from ...core.tensors import Tensor, kind_of
 from ..introspection import commonest
 from ..watcher import Watcher
 from .eager import eagerly
-from .parts import Flavour, Part
+from .parts import Flavour, FlaxLayer
 from .tensors import adopt, enable_x64, export, is_concrete, is_traced
 
 
@@ -54,7 +54,7 @@ def layers(model: Any) -> list[Layer]:
     ]
 
 
-def _weights(path: str, part: Part, first_names: dict[Any, str]) -> Iterator[Weight]:
+def _weights(path: str, part: FlaxLayer, first_names: dict[Any, str]) -> Iterator[Weight]:
     for held in part.held:
         name = join(path, held.role)
         first = first_names.setdefault(held.identity, name)
@@ -71,16 +71,15 @@ def _weights(path: str, part: Part, first_names: dict[Any, str]) -> Iterator[Wei
 
 def precision(model: Any) -> str | None:
     """A layer with a `dtype` computes in that, whatever its parameters have."""
-    if getattr(model, "scope", True) is None:
+    if getattr(model, "scope", True) is None:  # a linen module that is bound to no variables
         return None
-    parts = flavour(model).parts(model)
-    sizes = [
-        (part.settings.get("dtype") or held.value.dtype.name, held.value.size)
-        for part in parts.values()
-        for held in part.held
-        if held.is_parameter
-    ]
-    return commonest(size for size in sizes if kind_of(size[0]) == "float")
+    sizes = []
+    for part in flavour(model).parts(model).values():
+        for held in part.held:
+            dtype = part.settings.get("dtype") or held.value.dtype.name
+            if held.is_parameter and kind_of(dtype) == "float":
+                sizes.append((dtype, held.value.size))
+    return commonest(sizes)
 
 
 def read(model: Any, name: str) -> Tensor:

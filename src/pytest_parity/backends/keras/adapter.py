@@ -11,12 +11,14 @@ from ... import backends
 from .calls import Keras
 from .derivatives import gradient_masks, gradients
 from .hooks import intercept
-from .recording import Recording as recorder
+from .recording import KerasOpRecorder as recorder
 from .releases import library_of
 from .structure import is_model, layers, precision, read, write
 from .tensors import adopt, copy, export, is_tensor, ops
 
-_SEED = "seed_generator_state"
+
+def _is_seed(variable: Any) -> bool:
+    return bool(variable.name.startswith("seed_generator_state"))
 
 
 def keeping_state(model: Any) -> ContextManager[None]:
@@ -24,11 +26,11 @@ def keeping_state(model: Any) -> ContextManager[None]:
 
 
 def resetting(model: Any) -> ContextManager[None]:
-    return _keeping([v for v in model.variables if not v.name.startswith(_SEED)])
+    return _keeping([variable for variable in model.variables if not _is_seed(variable)])
 
 
 def reseed(model: Any, seed: int) -> None:
-    for number, state in enumerate(v for v in model.variables if v.name.startswith(_SEED)):
+    for number, state in enumerate(filter(_is_seed, model.variables)):
         state.assign(np.array([seed + number, 0]).astype(state.dtype))
 
 

@@ -17,35 +17,38 @@ from .tensors import dtype_of, ops
 class Keras(Convention):
     def interface(self) -> Interface:
         symbols = getattr(self.model, "inputs", None)
-        if not symbols:
-            slots = super().interface().slots
-            built = (getattr(self.model, "_build_shapes_dict", None) or {}).values()
-            shape = next(iter(built), None)
-            if slots and not slots[0].shape and isinstance(shape, (tuple, list)):
-                shape = (None, *shape[1:])
-                slots = (Slot(slots[0].name, role_of("", "float32", shape), shape), *slots[1:])
-            return Interface("keras", slots)
-        return Interface("keras", tuple(map(self._slot, symbols)), rigid=True)
+        if symbols:
+            return Interface("keras", tuple(map(self._slot, symbols)), rigid=True)
+        return Interface("keras", self._slots_of_subclass())
+
+    def _slots_of_subclass(self) -> tuple[Slot, ...]:
+        """It declares no inputs, but it remembers the shape that it was first called with."""
+        slots = super().interface().slots
+        built_for = getattr(self.model, "_build_shapes_dict", None) or {}
+        shape = next(iter(built_for.values()), None)
+        if not slots or slots[0].shape or not isinstance(shape, (tuple, list)):
+            return slots
+        shape = (None, *shape[1:])
+        return (Slot(slots[0].name, role_of("", "float32", shape), shape), *slots[1:])
 
     def _slot(self, symbol: Any) -> Slot:
-        name, shape = symbol.name, tuple(symbol.shape)
-        layers = [layer for _, layer in sublayers(self.model)]
-        tables = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
-        fed = [
-            t
-            for t in tables
-            if any(
-                symbol is each
-                for node in t._inbound_nodes
-                for each in leaves(node.input_tensors).values()
-            )
-        ]
+        name, shape, dtype = symbol.name, tuple(symbol.shape), dtype_of(symbol)
+        tables = self._embeddings()
+        fed = [table for table in tables if _feeds(symbol, table)]
         # An input is float32 unless its author said otherwise, even if it holds ids.
-        role = role_of(name, "int64" if fed else dtype_of(symbol), shape)
-        role = "mask" if role == "padding" else role
-        size = next((table.input_dim for table in fed or tables), 0)
-        dtype = "int32" if fed and "float" in dtype_of(symbol) else dtype_of(symbol)
-        return Slot(name, role, shape, dtype, role not in IMPLIED, size if role != "other" else 0)
+        if fed and "float" in dtype:
+            dtype = "int32"
+        role = role_of(name, "int64" if fed else dtype, shape)
+        if role == "padding":
+            role = "mask"
+        size = 0
+        if tables and role != "other":
+            size = (fed or tables)[0].input_dim
+        return Slot(name, role, shape, dtype, required=role not in IMPLIED, size=size)
+
+    def _embeddings(self) -> list[Any]:
+        layers = (layer for _, layer in sublayers(self.model))
+        return [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
 
     def save(self, folder: str) -> bool:
         self.model.save(f"{folder}/model.keras")
@@ -57,7 +60,16 @@ class Keras(Convention):
             return super().outputs(inputs, wanted)
         given = implied(interface.slots, inputs)
         flat = [ops().convert_to_tensor(given[slot.name]) for slot in interface.slots]
-        nested = getattr(self.model, "_inputs_struct", None)
-        packed = flat[0] if len(flat) == 1 else flat  # which Keras 2 takes for any structure
-        packed = packed if nested is None else keras.tree.pack_sequence_as(nested, flat)
-        return values_in(self.model(packed))
+        return values_in(self.model(self._packed(flat)))
+
+    def _packed(self, flat: list[Any]) -> Any:
+        """In the structure of the model's own inputs. Keras 2 takes a list for any structure."""
+        structure = getattr(self.model, "_inputs_struct", None)
+        if structure is not None:
+            return keras.tree.pack_sequence_as(structure, flat)
+        return flat[0] if len(flat) == 1 else flat
+
+
+def _feeds(symbol: Any, layer: Any) -> bool:
+    inputs = leaves([node.input_tensors for node in layer._inbound_nodes])
+    return any(tensor is symbol for tensor in inputs.values())

@@ -6,9 +6,10 @@ from typing import Any, Callable
 
 import keras
 
-from ...core.taps import Calls, Event, Tap, rows_that_count
+from ...core.taps import Event, Tap
 from ...core.tensors import Tensor
 from ...errors import UsageError
+from ..backward import CallOrder, PaddingFinder
 from ..losses import loss_in
 from ..protocol import Gradients, Seeded
 from ..watcher import Watcher
@@ -25,65 +26,65 @@ def gradients(
             f"the gradients of a Keras model are taken by TensorFlow, but the backend is "
             f"{keras.backend.backend()}; set KERAS_BACKEND=tensorflow"
         )
-    if (
-        upcast_from
-    ):  # a float64 target would upcast the loss alone, which would then pass for a rerun
+    # A float64 target would upcast the loss alone, which would then pass for a rerun.
+    if upcast_from:
         raise TypeError("a Keras layer casts to its own dtype, so it cannot run in float64")
     tf = tensorflow()
-    entered: dict[str, int] = {}
-
-    def hook(event: Event) -> None:
-        entered.setdefault(event.layer, len(entered))
-
-    with tf.GradientTape() as tape, intercept(model, hook):
+    order = CallOrder()
+    with tf.GradientTape() as tape, intercept(model, lambda event: order.note_call(event.layer)):
         value = loss_in(loss(model, *args, **kwargs), is_tensor)
     scalar = export(value)
-    firsts = {id(v): (name, v) for name, v in reversed(variables(model).items()) if v.trainable}
-    trained = dict(firsts.values())
-    each = tape.gradient(value, list(trained.values())) if trained else []
-    found = {name: tf.convert_to_tensor(g) for name, g in zip(trained, each) if g is not None}
-
-    def lateness(name: str) -> int:
-        """A tape does not tell its order, which is the reverse of the layers' first calls."""
-        while name and name not in entered:
-            name = name.rpartition(".")[0]
-        return -entered.get(name, 0)
-
-    ordered = {name: export(found[name]) for name in sorted(found, key=lateness)}
+    trained = _trained(model)
+    results = tape.gradient(value, list(trained.values())) if trained else []
+    by_name = {
+        name: export(tf.convert_to_tensor(gradient))  # an embedding's is sparse
+        for name, gradient in zip(trained, results)
+        if gradient is not None
+    }
+    ordered = {name: by_name[name] for name in order.backward({name: name for name in by_name})}
     return Tensor(scalar.data.reshape(()), scalar.dtype), ordered
+
+
+def _trained(model: Any) -> dict[str, Any]:
+    """From the last to the first. One that is tied is there once, under its first name."""
+    by_identity = {}
+    for name, variable in reversed(variables(model).items()):
+        if variable.trainable:
+            by_identity[id(variable)] = name, variable
+    return dict(by_identity.values())
 
 
 def gradient_masks(model: Any, run: Seeded) -> dict[Tap, Tensor] | None:
     if keras.backend.backend() != "tensorflow":
         return None
     tf = tensorflow()
-    calls = Calls()
-    serials: dict[Tap, int] = {}
-    watched: dict[int, Any] = {}
+    finder = PaddingFinder()
+    watched: dict[int, Any] = {}  # by serial
 
     def hook(event: Event) -> None:
-        for slot, tap in calls.taps(event).items():
+        for slot, serial in finder.new_tensors(event):
             tensor: Any = event.tensors[slot]
             if tensor.dtype.is_floating:
-                serials[tap] = event.serials[slot]
-                watched[event.serials[slot]] = tensor
+                watched[serial] = tensor
                 tape.watch(tensor)
 
     watcher = Watcher(hook, is_concrete, lambda tensor: tensor, lambda old, new: new)
     with tf.GradientTape(watch_accessed_variables=False) as tape, wrapping(model, watcher.around):
         seeds = [(output, seed) for output, seed in run() if tf.is_tensor(output)]
+    for serial, gradient in _pulled_back(tape, seeds, watched).items():
+        if gradient is not None:
+            finder.note_gradient(serial, (tf.convert_to_tensor(gradient) == 0).numpy())
+    return finder.masks()
+
+
+def _pulled_back(tape: Any, seeds: list[tuple[Any, Tensor]], sources: dict[int, Any]) -> Any:
+    """The gradient of each source, under its key. Empty if they cannot be had."""
     if not seeds:
-        return None
+        return {}
+    tf = tensorflow()
     outputs = [output for output, _ in seeds]
     cotangents = [tf.cast(adopt(seed), output.dtype) for output, seed in seeds]
     try:
-        gradients = tape.gradient(outputs, watched, cotangents)
+        return tape.gradient(outputs, sources, cotangents)
     except (LookupError, tf.errors.OpError):  # an operation with no gradient
-        return None
-    live = {
-        serial: rows_that_count((tf.convert_to_tensor(gradient) == 0).numpy())
-        for serial, gradient in gradients.items()
-        if gradient is not None
-    }
-    masks = {tap: live.get(serial) for tap, serial in serials.items()}
-    return {s: mask for s, mask in masks.items() if mask is not None} if live else None
+        return {}

@@ -41,12 +41,14 @@ def wrapping(model: Any, around: Callable[..., Any]) -> Iterator[None]:
 @contextmanager
 def _wrapping_module(path: str, module: Any, around: Callable[..., Any]) -> Iterator[None]:
     """A bare tf.Module has only `__call__`, which Python looks up on the class."""
-    cls = next(each for each in type(module).__mro__ if "__call__" in vars(each))
+    cls = next(base for base in type(module).__mro__ if "__call__" in vars(base))
     original = vars(cls)["__call__"]
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = original.__get__(self, type(self))
-        return (_wrap(path, bound, around) if self is module else bound)(*args, **kwargs)
+        if self is module:
+            bound = _wrap(path, bound, around)
+        return bound(*args, **kwargs)
 
     cls.__call__ = call  # type: ignore[method-assign]
     try:
@@ -67,11 +69,10 @@ def _wrap(path: str, call: Callable[..., Any], around: Callable[..., Any]) -> Ca
 
 
 def is_concrete(value: Any) -> bool:
-    return (
-        bool(ops().is_tensor(value))
-        and not hasattr(value, "assign")
-        and (backends.is_tensor(value))
-    )
+    """A tensor of the backend's that is no variable."""
+    if not ops().is_tensor(value) or hasattr(value, "assign"):
+        return False
+    return backends.is_tensor(value)
 
 
 def _replace(old: Any, new: Tensor) -> Any:

@@ -40,11 +40,9 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
 
 
 def _release() -> Any:
-    legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in (
-        "1",
-        "true",
-    )  # as TensorFlow asks
-    return importlib.import_module("tf_keras" if legacy else "keras")
+    """Keras 2 if the variable asks for it, as TensorFlow itself reads that."""
+    is_legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
+    return importlib.import_module("tf_keras" if is_legacy else "keras")
 
 
 def _refuse_code(path: Path, keras: Any, options: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Iterator
 
 from ...core.tensors import Array, Tensor
-from .. import recording
+from ..recording import BaseOpRecorder
 from .tensors import adopt, dtype_of, export, tensorflow
 
 # In the words that the other frameworks share.
@@ -24,14 +24,14 @@ def _private(name: str) -> Any:
     return importlib.import_module(f"tensorflow.python.{name}")
 
 
-class Recording(recording.Recording):
+class TensorFlowOpRecorder(BaseOpRecorder):
     @contextmanager
     def recording(self) -> Iterator[None]:
         def noting(
             kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any
         ) -> None:
             kind = os.fsdecode(kind)
-            if kind == "ReadVariableOp":
+            if kind == "ReadVariableOp":  # its result is the weight, and no step of a program
                 self.op_of(outputs[0]).weight = self._handles.get(id(inputs[0]))
             elif outputs and tensorflow().executing_eagerly():
                 arguments = self.arguments(inputs, dict(zip(attributes[::2], attributes[1::2])))
@@ -39,7 +39,7 @@ class Recording(recording.Recording):
                 result = outputs[0] if len(outputs) == 1 else outputs
                 self.note(_SYNONYMS.get(kind, kind.lower()), again, arguments, result)
 
-        self._handles = {id(each.handle): name for name, each in self.weights.items()}
+        self._handles = {id(weight.handle): name for name, weight in self.weights.items()}
         callbacks = _private("framework.op_callbacks")
         callbacks.add_op_callback(noting)
         try:
@@ -57,13 +57,15 @@ class Recording(recording.Recording):
 
     def like(self, values: Array, native: Any) -> Any:
         dtype = dtype_of(native)
-        return adopt(
-            Tensor.of(values, dtype if ("float" in dtype) == (values.dtype.kind == "f") else None)
-        )
+        is_alike = ("float" in dtype) == (values.dtype.kind == "f")
+        return adopt(Tensor.of(values, dtype if is_alike else None))
 
 
 def _execute(kind: str, count: int, /, *inputs: Any, **attributes: Any) -> Any:
-    flat = tuple(part for item in attributes.items() if item[1] is not None for part in item)
+    flat: tuple[Any, ...] = ()  # names and values in turn
+    for name, value in attributes.items():
+        if value is not None:
+            flat += (name, value)
     context = _private("eager.context").context()
     outputs = _private("eager.execute").execute(kind.encode(), count, [*inputs], flat, context)
     return outputs[0] if count == 1 else outputs

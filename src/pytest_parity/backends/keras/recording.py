@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 import keras
 
@@ -13,36 +12,42 @@ from ...core.modules import join
 from ...core.taps import Event, Hook, Tap
 from ...core.tensors import Tensor
 from ...core.trees import leaves
-from .. import recording
 from ..introspection import patched
 from ..programs import Op, Program, map_nested
+from ..recording import BaseOpRecorder
 from .hooks import intercept, is_concrete, wrapping
 from .releases import library_of
-from .structure import _settings, sublayers, variables
+from .structure import layer_settings, sublayers, variables
 from .tensors import adopt, dtype_of, export
 
 # A two-way LSTM has five. A block of more has patches inside, which a second call would lack.
 MAX_LAYERS = 5
 
 
-class Recording:
+class _LayerCall(NamedTuple):
+    path: str
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
+
+
+class KerasOpRecorder:
     """The `calls` of each program are one step, whose arguments include the layer's settings."""
 
     def __init__(self, model: Any, upcast_from: str | None, cuts: set[Tap]) -> None:
-        weights = {
-            name: each if callable(each.value) else each.value  # a method in TensorFlow's own
-            for name, each in variables(model).items()
-        }
-        self._operations = _of_the_backend()(partial(intercept, model), weights, upcast_from, cuts)
+        weights = {name: _backend_variable(variable) for name, variable in variables(model).items()}
+        self._operations = _backend_recorder()(
+            partial(intercept, model), weights, upcast_from, cuts
+        )
         self._model = model
         self._layers = dict(sublayers(model))
-        self._returned: tuple[str, Callable[..., Any], Any, Any] | None = None
+        self._returned: _LayerCall | None = None  # unless another layer was entered since
 
     @contextmanager
     def intercept(self, hook: Hook, reading: object = None) -> Iterator[None]:
         def around(path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             result = call(*args, **kwargs)
-            self._returned = path, call, args, kwargs
+            self._returned = _LayerCall(path, call, args, kwargs)
             return result
 
         def inner_hook(event: Event) -> dict[str, Tensor] | None:
@@ -67,43 +72,67 @@ class Recording:
         return program
 
     def _last_call(self, slot: str) -> Program | None:
-        if self._returned is None:
+        """The call that has just returned, as a program of one step."""
+        call = self._returned
+        if call is None:
             return None
-        path, call, args, kwargs = self._returned
-        layer = self._layers[path]
+        layer = self._layers[call.path]
         if len(list(sublayers(layer))) > MAX_LAYERS:
             return None
-        holder = getattr(layer, "cell", layer)
-        weights = {join(path, name): each for name, each in variables(layer).items()}
-        settings = {k: v for k, v in _settings(holder).items() if k not in kwargs}
-
-        def again(*given: Any, weights_now: list[Any], **named: Any) -> Any:
-            with ExitStack() as undo:
-                for name, value in settings.items():
-                    if named[name] != value:
-                        undo.enter_context(
-                            patched(holder, name, _native(holder, name, named[name]))
-                        )
-                for variable, value in zip(weights.values(), weights_now):
-                    if value is not variable:
-                        undo.callback(variable.assign, adopt(export(variable).copy()))
-                        variable.assign(value)
-                rest = {name: named[name] for name in named if name not in settings}
-                return leaves(call(*given, **rest))[slot]
-
-        arguments = {
-            k: map_nested(_given, v) for k, v in {**dict(enumerate(args)), **kwargs}.items()
-        }
-        arguments["weights_now"] = [_leaf(each, name) for name, each in weights.items()]
-        arguments.update(settings.items())
-        return Program(Op(type(layer).__name__, None, "", again, arguments), self._operations)
+        rerun = _LayerRerun(layer, call, slot)
+        op = Op(type(layer).__name__, None, "", rerun, rerun.arguments())
+        return Program(op, self._operations)
 
 
-def _of_the_backend() -> type[recording.Recording]:
+class _LayerRerun:
+    """Calls a layer again. Its weights and its settings are arguments, so a trial can edit them."""
+
+    def __init__(self, layer: Any, call: _LayerCall, slot: str) -> None:
+        self._call, self._slot = call, slot
+        self._holder = getattr(layer, "cell", layer)  # a recurrent layer's settings are its cell's
+        self._weights = {join(call.path, role): held for role, held in variables(layer).items()}
+        settings = layer_settings(self._holder)
+        self._settings = {name: settings[name] for name in settings if name not in call.kwargs}
+
+    def arguments(self) -> dict[int | str, Any]:
+        """As they were in the true call."""
+        given = {**dict(enumerate(self._call.args)), **self._call.kwargs}
+        arguments = {key: map_nested(_given, value) for key, value in given.items()}
+        arguments["weights_now"] = [_leaf(held, name) for name, held in self._weights.items()]
+        return {**arguments, **self._settings}
+
+    def __call__(self, *args: Any, weights_now: list[Any], **named: Any) -> Any:
+        kwargs = {name: value for name, value in named.items() if name not in self._settings}
+        with ExitStack() as undo:
+            for name, original in self._settings.items():
+                if named[name] != original:
+                    setting = _native(self._holder, name, named[name])
+                    undo.enter_context(patched(self._holder, name, setting))
+            for variable, values in zip(self._weights.values(), weights_now):
+                if values is not variable:
+                    undo.callback(variable.assign, adopt(export(variable).copy()))
+                    variable.assign(values)
+            return leaves(self._call.function(*args, **kwargs))[self._slot]
+
+
+def _backend_recorder() -> type[BaseOpRecorder]:
     backend = keras.backend.backend()
-    home = f"..{backend}.recording" if backend in ("torch", "jax") else ".operations"
-    found: type[recording.Recording] = importlib.import_module(home, __package__).Recording
-    return found
+    if backend == "torch":
+        from ..torch.recording import TorchOpRecorder
+
+        return TorchOpRecorder
+    if backend == "jax":
+        from ..jax.recording import Recording
+
+        return Recording
+    from .operations import TensorFlowOpRecorder
+
+    return TensorFlowOpRecorder
+
+
+def _backend_variable(variable: Any) -> Any:
+    """Keras 3 wraps it. Keras 2 has TensorFlow's own, whose `value` is a method."""
+    return variable if callable(variable.value) else variable.value
 
 
 def _given(value: Any) -> Any:

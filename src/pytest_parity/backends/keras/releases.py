@@ -12,11 +12,14 @@ IS_KERAS_3 = hasattr(keras, "Layer")
 
 
 def _libraries() -> list[Any]:
-    return [keras, *filter(None, [sys.modules.get("tf_keras")])]
+    legacy = sys.modules.get("tf_keras")
+    return [keras, legacy] if legacy else [keras]
 
 
 def library_of(layer: Any) -> Any:
-    return next((each for each in _libraries() if isinstance(layer, each.layers.Layer)), keras)
+    return next(
+        (library for library in _libraries() if isinstance(layer, library.layers.Layer)), keras
+    )
 
 
 def is_a(layer: Any, *names: str) -> bool:
@@ -32,15 +35,21 @@ def is_layer(value: Any) -> bool:
 def children(layer: Any) -> list[Any]:
     if not is_layer(layer):
         return []
-    is_old = hasattr(layer, "_trainable_weights")
-    return list(layer._flatten_layers(False, False) if is_old else layer._layers)
+    if _is_of_keras_2(layer):
+        return list(layer._flatten_layers(False, False))  # neither itself nor those further down
+    return list(layer._layers)
 
 
 def held(layer: Any) -> tuple[list[Any], list[Any]]:
     """A layer's own variables: those that are learnt, and its state."""
-    noun = "weights" if hasattr(layer, "_trainable_weights") else "variables"
-    learnt, state = (list(getattr(layer, f"_{no}trainable_{noun}", ())) for no in ("", "non_"))
-    return learnt, state
+    noun = "weights" if _is_of_keras_2(layer) else "variables"
+    learnt = getattr(layer, f"_trainable_{noun}", ())
+    state = getattr(layer, f"_non_trainable_{noun}", ())
+    return list(learnt), list(state)
+
+
+def _is_of_keras_2(layer: Any) -> bool:
+    return hasattr(layer, "_trainable_weights")
 
 
 def name_of(variable: Any) -> str:

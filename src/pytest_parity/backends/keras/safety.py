@@ -107,7 +107,7 @@ class Inspector:
         if module == "builtins":
             # So Keras files a function that it knows by name alone. Keras 2 falls back on Python's.
             tried = (name.partition(".")[0], str(node.get("registered_name")))
-            return not any(callable(vars(builtins).get(each)) for each in tried)
+            return not any(callable(vars(builtins).get(builtin)) for builtin in tried)
         function = self._stock(module, name)
         return inspect.isfunction(function) and bool(_FUNCTION_HOME.fullmatch(function.__module__))
 

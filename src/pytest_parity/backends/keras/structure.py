@@ -12,7 +12,7 @@ from ...core.tensors import Tensor, kind_of
 from ..introspection import commonest, settings_of, source_of
 from .releases import children, held, is_a, is_layer, library_of, name_of
 from .tensors import dtype_of, export, ops, tensorflow
-from .wiring import Wiring, aliases
+from .wiring import KerasFlow, aliases
 
 _KINDS = {
     "dense": "Dense",
@@ -61,11 +61,13 @@ def _unique(name: str, taken: set[str]) -> str:
 
 
 def own_variables(layer: Any) -> dict[str, Any]:
-    taken: set[str] = set()
     if is_layer(layer):
-        return {_unique(name_of(each), taken): each for group in held(layer) for each in group}
-    own = layer.variables  # a bare tf.Module is one layer
-    return {_unique(variable.name.partition(":")[0], taken): variable for variable in own}
+        learnt, state = held(layer)
+        named = [(name_of(variable), variable) for variable in (*learnt, *state)]
+    else:  # a bare tf.Module is one layer
+        named = [(variable.name.partition(":")[0], variable) for variable in layer.variables]
+    taken: set[str] = set()
+    return {_unique(name, taken): variable for name, variable in named}
 
 
 def variables(model: Any) -> dict[str, Any]:
@@ -78,45 +80,62 @@ def variables(model: Any) -> dict[str, Any]:
 
 def precision(model: Any) -> str | None:
     """Under a mixed policy, layers compute in fewer bits than their variables have."""
-    sizes = [
-        (getattr(layer, "compute_dtype", None) or dtype_of(variable), math.prod(variable.shape))
-        for _, layer in sublayers(model)
-        for variable in own_variables(layer).values()
-    ]
-    return commonest(size for size in sizes if kind_of(size[0]) == "float")
+    sizes = []
+    for _, layer in sublayers(model):
+        for variable in own_variables(layer).values():
+            dtype = getattr(layer, "compute_dtype", None) or dtype_of(variable)
+            if kind_of(dtype) == "float":
+                sizes.append((dtype, math.prod(variable.shape)))
+    return commonest(sizes)
 
 
-def _plain_layers(model: Any) -> list[Layer]:
+def layers(model: Any) -> list[Layer]:
+    by_path = dict(sublayers(model))
+    fed_by, alias_of = KerasFlow(by_path).run(model), aliases(by_path)
     first_names: dict[int, str] = {}
-    found = dict(sublayers(model))
-    fed_by, chosen = Wiring(found).run(model), aliases(found)
-    return [
+    root, *inner = [
         Layer(
             path=path,
             type=type(layer).__name__,
-            kind=next(
-                (kind for kind, names in _KINDS.items() if is_a(layer, *names.split())), "other"
-            ),
+            kind=_kind(layer),
             weights=tuple(_weights(path, layer, first_names)),
-            settings=_settings(layer),
+            settings={**layer_settings(layer), **_opacity(layer)},
             source=source_of(getattr(type(layer), "call", None)),
             fed_by=fed_by.get(path),
-            alias=chosen[path],
+            alias=alias_of[path],
         )
-        for path, layer in found.items()
+        for path, layer in by_path.items()
     ]
+    settings = {**root.settings, "unobserved": "when compiled by tf.function"}
+    if any(getattr(layer, "quantization_mode", None) for layer in by_path.values()):
+        settings["quantised"] = True
+    return [replace(root, settings=settings), *inner]
 
 
-def _settings(layer: Any) -> dict[str, Any]:
+def _kind(layer: Any) -> str:
+    return next((kind for kind, names in _KINDS.items() if is_a(layer, *names.split())), "other")
+
+
+def _opacity(layer: Any) -> dict[str, str]:
+    """The setting that says why nothing inside it can be seen, if that is so."""
+    if not is_layer(layer):
+        return {"opaque": "a tf.Module that is not a Keras layer counts as one layer"}
+    if is_a(layer, "TFSMLayer"):
+        return {"opaque": "a SavedModel function runs as one graph"}
+    return {}
+
+
+def layer_settings(layer: Any) -> dict[str, Any]:
     usual = _bookkeeping(library_of(layer))
-    attributes = {k: v for k, v in vars(layer).items() if k not in usual}
+    attributes = {name: value for name, value in vars(layer).items() if name not in usual}
     for name in ("activation", "recurrent_activation"):
         attributes[name] = getattr(attributes.get(name), "__name__", None)
     return settings_of(attributes)
 
 
 def _weights(path: str, layer: Any, first_names: dict[int, str]) -> Iterator[Weight]:
-    state = {id(variable) for variable in held(layer)[1]}
+    _, state_variables = held(layer)
+    state = set(map(id, state_variables))
     for role, variable in own_variables(layer).items():
         name = join(path, role)
         first = first_names.setdefault(id(variable), name)
@@ -138,24 +157,3 @@ def read(model: Any, name: str) -> Tensor:
 def write(model: Any, name: str, tensor: Tensor) -> None:
     variable = variables(model)[name]
     variable.assign(ops().cast(tensor.values(), dtype_of(variable)))
-
-
-def layers(model: Any) -> list[Layer]:
-    """With what tf.function, a SavedModel or quantising does to them."""
-    objects = dict(sublayers(model))
-    found = []
-    for layer in _plain_layers(model):
-        why = _why_opaque(objects[layer.path])
-        found.append(replace(layer, settings={**layer.settings, "opaque": why}) if why else layer)
-    settings = {**found[0].settings, "unobserved": "when compiled by tf.function"}
-    if any(getattr(each, "quantization_mode", None) for each in objects.values()):
-        settings["quantised"] = True
-    return [replace(found[0], settings=settings), *found[1:]]
-
-
-def _why_opaque(layer: Any) -> str | None:
-    if not is_layer(layer):
-        return "a tf.Module that is not a Keras layer counts as one layer"
-    if is_a(layer, "TFSMLayer"):
-        return "a SavedModel function runs as one graph"
-    return None

@@ -8,5 +8,5 @@ from .derivatives import gradient_masks, gradients
 from .hooks import intercept
 from .state import evaluate, keeping_rng, keeping_state, running, seeded
 from .state import in_float32 as widened
-from .structure import is_model, layers, quantise, read, saved_names, write
+from .structure import is_model, layers, quantise, read, write
 from .tensors import adopt, copy, export, is_tensor

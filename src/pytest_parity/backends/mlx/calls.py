@@ -16,26 +16,31 @@ from .loader import FOLDER, TRUSTED
 
 def convention(model: Any) -> Convention:
     cached = "cache" in [slot.name for slot in slots_of(model.__call__)]
-    is_language_model = cached and "mlx_lm" in sys.modules and hasattr(model, "layers")
-    return (LanguageModel if is_language_model else Module)(backends.named("mlx"), model)
+    if cached and "mlx_lm" in sys.modules and hasattr(model, "layers"):
+        return LanguageModel(backends.named("mlx"), model)
+    return Module(backends.named("mlx"), model)
 
 
 class Module(Convention):
     def _first(self, slot: Slot) -> Slot:
-        layer = next((each for each in self.adapter.layers(self.model) if each.weights), None)
+        layer = next((layer for layer in self.adapter.layers(self.model) if layer.weights), None)
         if layer is None or layer.kind not in ("dense", "conv", "lstm", "gru", "rnn"):
             return super()._first(slot)
         shape = layer.weights[0].shape
-        free = (None,) * (len(shape) - 1 + (layer.kind not in ("dense", "conv")))
+        # The batch, and for a convolution each axis that its kernel moves along.
+        free_axes = len(shape) - 1
+        if layer.kind in ("lstm", "gru", "rnn"):
+            free_axes += 1  # time
         width = shape[-1] * layer.settings.get("groups", 1)
-        return Slot(slot.name, "image" if len(shape) > 3 else "features", (*free, width))
+        input_shape = (None,) * free_axes + (width,)
+        return Slot(slot.name, "image" if len(shape) > 3 else "features", input_shape)
 
 
 class LanguageModel(Convention):
     library = "mlx-lm"
 
     def interface(self) -> Interface:
-        tables = (each for each in self.adapter.layers(self.model) if each.kind == "embedding")
+        tables = (layer for layer in self.adapter.layers(self.model) if layer.kind == "embedding")
         size = next((table.weights[0].shape[0] for table in tables), 0)
         tokens = Slot("input_ids", "tokens", (None, None), "int64", size=size)
         return Interface(
@@ -49,18 +54,15 @@ class LanguageModel(Convention):
         from mlx_lm.models.cache import make_prompt_cache
 
         tokens, seen = inputs[name], state.get("seen", 0)
-        state.update(
-            seen=tokens.shape[1], cache=state.get("cache") or make_prompt_cache(self.model)
-        )
-        return self.model(tokens[:, seen:], cache=state["cache"])[:, -1]
+        cache = state.get("cache") or make_prompt_cache(self.model)
+        state.update(seen=tokens.shape[1], cache=cache)
+        return self.model(tokens[:, seen:], cache=cache)[:, -1]
 
     def folder(self) -> HfFolder | None:
         source = getattr(self.model, FOLDER, None)
-        return (
-            HfFolder(source, {"trust_remote_code": getattr(self.model, TRUSTED)})
-            if source
-            else None
-        )
+        if not source:
+            return None
+        return HfFolder(source, {"trust_remote_code": getattr(self.model, TRUSTED)})
 
     def shipment(self) -> Shipment:
         shipment, folder = super().shipment()._replace(no_place_for=("mask",)), self.folder()

@@ -7,8 +7,10 @@ from typing import Any, Callable
 
 import mlx.core as mx
 
-from ...core.taps import Calls, Event, Tap, rows_that_count
+from ...core.modules import Weight
+from ...core.taps import Event, Tap
 from ...core.tensors import Tensor, kind_of
+from ..backward import PaddingFinder
 from ..losses import loss_in
 from ..protocol import Gradients, Seeded
 from ..watcher import Watcher
@@ -33,47 +35,47 @@ def _tapped(value: Any, note: Callable[[Any], None]) -> Any:
 def gradients(
     model: Any, loss: Callable[..., Any], args: Any, kwargs: Any, upcast_from: str | None
 ) -> Gradients:
-    places = every_array(model)
-    weights = [w for layer in layers(model) for w in layer.weights if w.trainable]
-    weights = [weight for weight in weights if kind_of(weight.dtype) == "float"]
-    held = {weight.first_name: places[weight.name].value for weight in weights}
-    found: dict[str, Any] = {}  # in the order in which the gradients arrive
+    entries, trained = every_array(model), _trained(model)
+    parameters = {weight.first_name: entries[weight.name].value for weight in trained}
+    arrived: dict[str, Any] = {}  # in the order of the backward pass
 
-    def of(parameters: dict[str, Any]) -> Any:
+    def loss_of(parameters: dict[str, Any]) -> Any:
         tapped = {
-            n: _tapped(v, functools.partial(found.__setitem__, n)) for n, v in parameters.items()
+            name: _tapped(array, functools.partial(arrived.__setitem__, name))
+            for name, array in parameters.items()
         }
-        for weight in weights:
-            place = places[weight.name]
-            place.holder[place.key] = tapped[weight.first_name]
+        for weight in trained:
+            entries[weight.name].put(tapped[weight.first_name])
         return loss_in(loss(model, *args, **kwargs), is_tensor).reshape(())
 
     with keeping_state(model), running(upcast_from):
-        given = {name: widened(each) for name, each in held.items()} if upcast_from else held
-        value, _ = mx.value_and_grad(of)(given)
-        return export(value), {name: export(gradient) for name, gradient in found.items()}
+        if upcast_from:
+            parameters = {name: widened(array) for name, array in parameters.items()}
+        value, _ = mx.value_and_grad(loss_of)(parameters)
+        return export(value), {name: export(gradient) for name, gradient in arrived.items()}
+
+
+def _trained(model: Any) -> list[Weight]:
+    weights = [weight for layer in layers(model) for weight in layer.weights]
+    return [weight for weight in weights if weight.trainable and kind_of(weight.dtype) == "float"]
 
 
 def gradient_masks(model: Any, run: Seeded) -> dict[Tap, Tensor] | None:
-    calls = Calls()
-    serials: dict[Tap, int] = {}
-    arrived: dict[int, Any] = {}
-    tapped: set[int] = set()
+    finder = PaddingFinder()
+    arrived: dict[int, Any] = {}  # by serial
+
+    def join_to_zero(zero: Any, event: Event) -> dict[str, Any]:
+        joined = {}
+        for slot, serial in finder.new_tensors(event):
+            array: Any = event.tensors[slot]
+            if mx.issubdtype(array.dtype, mx.floating):
+                note = functools.partial(arrived.__setitem__, serial)
+                joined[slot] = _tapped(array + zero.astype(array.dtype), note)
+        return joined
 
     def product(zero: Any) -> Any:
         """Differentiating by one added zero reaches every activation, and spares the weights."""
-
-        def hook(event: Event) -> dict[str, Any]:
-            joined = {}
-            for slot, tap in calls.taps(event).items():
-                array: Any = event.tensors[slot]
-                serial = serials[tap] = event.serials[slot]
-                if serial not in tapped and mx.issubdtype(array.dtype, mx.floating):
-                    tapped.add(serial)
-                    note = functools.partial(arrived.__setitem__, serial)
-                    joined[slot] = _tapped(array + zero.astype(array.dtype), note)
-            return joined
-
+        hook = functools.partial(join_to_zero, zero)
         watcher = Watcher(hook, is_tensor, lambda array: array, lambda old, new: new, version)
         with wrapping(model, watcher.around):
             seeds = [(output, seed) for output, seed in run() if is_tensor(output)]
@@ -81,8 +83,8 @@ def gradient_masks(model: Any, run: Seeded) -> dict[Tap, Tensor] | None:
 
     try:
         mx.grad(product)(mx.zeros(()))
-        live = {n: rows_that_count(export(each).values() == 0) for n, each in arrived.items()}
+        for serial, gradient in arrived.items():
+            finder.note_gradient(serial, export(gradient).values() == 0)
     except Exception:  # not every operation has a derivative
         return None
-    masks = {tap: live.get(serial) for tap, serial in serials.items()}
-    return {tap: mask for tap, mask in masks.items() if mask is not None} if live else None
+    return finder.masks()

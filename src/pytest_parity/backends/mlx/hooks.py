@@ -21,11 +21,11 @@ from .tensors import exactly, export, is_tensor
 
 @contextmanager
 def intercept(model: Any, hook: Hook) -> Iterator[None]:
-    owned = {id(place.value) for place in every_array(model).values()}
+    owned = {id(entry.value) for entry in every_array(model).values()}
     overwritten: dict[int, tuple[Any, Any]] = {}
 
     def replace(old: Any, new: Tensor) -> Any:
-        """In place, so that code which holds on to the array, as a residual does, sees it too."""
+        """In entry, so that code which holds on to the array, as a residual does, sees it too."""
         key, values = id(old), exactly(new, old.dtype)
         if key in owned:
             return values
@@ -37,7 +37,8 @@ def intercept(model: Any, hook: Hook) -> Iterator[None]:
     def restore() -> None:
         """One that outlives the run is held somewhere, and will be used again."""
         for alive, values in list(overwritten.values()):
-            if (array := alive()) is not None:
+            array = alive()
+            if array is not None:
                 array[...] = values
 
     watcher = Watcher(hook, is_tensor, export, replace, version)
@@ -71,10 +72,11 @@ def wrapping(model: Any, around: Callable[..., Any]) -> Iterator[None]:
 
         return wrapper
 
-    kinds = {kind for each in every.values() for kind in type(each).__mro__}
+    kinds = {kind for module in every.values() for kind in type(module).__mro__}
     with ExitStack() as stack:
         stack.enter_context(eagerly())
-        for kind in (each for each in kinds if "__call__" in vars(each)):
-            stack.callback(setattr, kind, "__call__", vars(kind)["__call__"])
-            kind.__call__ = wrap(vars(kind)["__call__"])  # type: ignore[method-assign]
+        for kind in kinds:
+            if "__call__" in vars(kind):
+                stack.callback(setattr, kind, "__call__", vars(kind)["__call__"])
+                kind.__call__ = wrap(vars(kind)["__call__"])  # type: ignore[method-assign]
         yield

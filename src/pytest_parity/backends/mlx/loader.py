@@ -24,7 +24,8 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     import mlx.core as mx
     from mlx_lm import utils
 
-    spec, dtype = f"mlx:{target}", str(options.pop("dtype", "")).rpartition(".")[2]
+    spec = f"mlx:{target}"
+    dtype = str(options.pop("dtype", "")).rpartition(".")[2]  # a name, or one such as mx.float16
     trusted = bool(options.pop("trust_remote_code", False))
     if dtype not in ("", *_DTYPES):
         raise UsageError(f"{spec}: dtype={dtype!r} is unknown; give one of {', '.join(_DTYPES)}")
@@ -51,8 +52,9 @@ def _folder(spec: str, target: str, trusted: bool) -> Path:
         return Path(target).absolute()
     from huggingface_hub import snapshot_download
 
+    patterns = [*_FILES, "*.py"] if trusted else _FILES
     try:
-        return Path(snapshot_download(target, allow_patterns=_FILES + ["*.py"] * trusted))
+        return Path(snapshot_download(target, allow_patterns=patterns))
     except Exception as error:
         raise UsageError(
             f"{spec}: there is no such folder, and the hub gives none ({first_line(error)}); "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
 import mlx.core as mx
@@ -55,7 +55,8 @@ def in_float64() -> Iterator[None]:
         return _dequantize(*args, **how).astype(double)
 
     def matrix(*args: Any, transpose: bool = True, **how: Any) -> Any:
-        return dequantize(*args, **how).swapaxes(-1, -2) if transpose else dequantize(*args, **how)
+        weight = dequantize(*args, **how)
+        return weight.swapaxes(-1, -2) if transpose else weight
 
     def product(x: Any, /, *args: Any, **how: Any) -> Any:
         return x @ matrix(*args, **how)
@@ -64,9 +65,11 @@ def in_float64() -> Iterator[None]:
         indices = {key: how.pop(key) for key in list(how) if key.endswith("_indices")}
         return mx.gather_mm(x, matrix(*args, **how), **indices)
 
-    with patched(mx, "dequantize", dequantize), patched(mx, "quantized_matmul", product):  # noqa: SIM117
-        with patched(mx, "gather_qmm", gathered):
-            yield
+    with ExitStack() as stack:
+        stack.enter_context(patched(mx, "dequantize", dequantize))
+        stack.enter_context(patched(mx, "quantized_matmul", product))
+        stack.enter_context(patched(mx, "gather_qmm", gathered))
+        yield
 
 
 def packed(module: Any, values: Array) -> Any:

@@ -51,32 +51,32 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def keeping_state(model: Any) -> Iterator[None]:
     """A second handle on an array keeps its values, with no copy."""
-    kept = [(place, place.value) for place in every_array(model).values()]
+    kept = [(entry, entry.value) for entry in every_array(model).values()]
     SNAPSHOTS.append({id(array): mx.array(array) for _, array in kept})
     try:
         yield
     finally:
         values = SNAPSHOTS.pop()
-        for place, array in kept:
+        for entry, array in kept:
             array[...] = values[id(array)]
-            place.holder[place.key] = array
+            entry.put(array)
 
 
 @contextmanager
 def in_float32(model: Any) -> Iterator[None]:
-    places = [(place, place.value) for place in every_array(model).values()]
+    kept = [(entry, entry.value) for entry in every_array(model).values()]
     try:
-        for place, array in places:
+        for entry, array in kept:
             if mx.issubdtype(array.dtype, mx.floating):
-                place.holder[place.key] = mx.array(array.astype(FLOATS["float32"]))
+                entry.put(mx.array(array.astype(FLOATS["float32"])))
         yield
     finally:
-        for place, array in places:
-            place.holder[place.key] = array
+        for entry, array in kept:
+            entry.put(array)
 
 
 def evaluate(output: Any) -> None:
-    mx.eval([each for each in leaves(output).values() if isinstance(each, mx.array)])
+    mx.eval([leaf for leaf in leaves(output).values() if isinstance(leaf, mx.array)])
 
 
 def widened(value: Any) -> Any:
@@ -95,7 +95,8 @@ def running(upcast_from: str | None) -> Iterator[None]:
             stack.enter_context(eagerly())
             stack.enter_context(mx.stream(mx.cpu))  # Metal has no float64
             # In a float32 model a cast to 16 bits is part of the logic, and perhaps the fault.
-            for name in ("float32", *(HALF if upcast_from in HALF else ())):
+            widened_dtypes = ["float32", *HALF] if upcast_from in HALF else ["float32"]
+            for name in widened_dtypes:
                 stack.enter_context(patched(mx, name, FLOATS["float64"]))
             stack.enter_context(patched(mx, "gather_mm", partial(_in_float32, mx.gather_mm)))
             stack.enter_context(patched(mx.fast, "rms_norm", _rms_norm))
@@ -108,12 +109,14 @@ def running(upcast_from: str | None) -> Iterator[None]:
 def _rms_norm(x: Any, weight: Any, eps: float, **_: Any) -> Any:
     """The fast kernel sums in float32 whatever it is given, which is noisy in a wide layer."""
     x = widened(x)
-    return x * mx.rsqrt((x * x).mean(-1, keepdims=True) + eps) * (1 if weight is None else weight)
+    normalised = x * mx.rsqrt((x * x).mean(-1, keepdims=True) + eps)
+    return normalised if weight is None else normalised * weight
 
 
 def _layer_norm(x: Any, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
     x = widened(x)
-    return _rms_norm(x - x.mean(-1, keepdims=True), weight, eps) + (0 if bias is None else bias)
+    scaled = _rms_norm(x - x.mean(-1, keepdims=True), weight, eps)
+    return scaled if bias is None else scaled + bias
 
 
 def _in_float32(product: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Iterator, NamedTuple
 
 import mlx.core as mx
@@ -10,7 +11,6 @@ from mlx import nn
 from ...core.modules import STORED_AS, Layer, Weight, join
 from ...core.tensors import Tensor
 from ..dataflow import Flow
-from ..flow_values import sources
 from ..introspection import settings_of, source_of
 from . import quantised
 from .tensors import dtype_name, exactly, export
@@ -31,7 +31,7 @@ _STATISTICS = ("running_mean", "running_var")
 SNAPSHOTS: list[dict[int, Any]] = []
 
 
-class Place(NamedTuple):
+class ModuleEntry(NamedTuple):
     """Where an array or a module is held: in a module, or in a list or a dict of one."""
 
     role: str
@@ -43,75 +43,85 @@ class Place(NamedTuple):
         # Not `holder[key]`, which a run in float64 widens.
         return self.holder.get(self.key) if is_model(self.holder) else self.holder[self.key]
 
+    def put(self, value: Any) -> None:
+        self.holder[self.key] = value
+
 
 def is_model(value: Any) -> bool:
     return isinstance(value, nn.Module)
 
 
-def _places(holder: Any, prefix: str = "") -> Iterator[Place]:
-    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+def _entries(holder: Any, prefix: str = "") -> Iterator[ModuleEntry]:
+    items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+    for key, value in items:
         role = join(prefix, str(key))
         if isinstance(value, (mx.array, nn.Module)):
-            yield Place(role, holder, key)
+            yield ModuleEntry(role, holder, key)
         elif isinstance(value, (dict, list)):
-            yield from _places(value, role)
+            yield from _entries(value, role)
 
 
 def modules(model: Any) -> dict[str, Any]:
     """Each once, parents first, in the order of declaration."""
-    found: dict[int, tuple[str, Any]] = {}
+    by_identity: dict[int, tuple[str, Any]] = {}
 
     def visit(path: str, module: Any) -> None:
-        found[id(module)] = path, module
-        for place in _places(module):
-            if is_model(place.value) and id(place.value) not in found:
-                visit(join(path, place.role), place.value)
+        by_identity[id(module)] = path, module
+        for entry in _entries(module):
+            if is_model(entry.value) and id(entry.value) not in by_identity:
+                visit(join(path, entry.role), entry.value)
 
     visit("", model)
-    return dict(found.values())
+    return dict(by_identity.values())
 
 
-def arrays(module: Any) -> list[Place]:
-    return [place for place in _places(module) if not is_model(place.value)]
+def arrays(module: Any) -> list[ModuleEntry]:
+    return [entry for entry in _entries(module) if not is_model(entry.value)]
 
 
-def every_array(model: Any) -> dict[str, Place]:
-    held = modules(model).items()
-    return {join(path, place.role): place for path, module in held for place in arrays(module)}
+def every_array(model: Any) -> dict[str, ModuleEntry]:
+    return {
+        join(path, entry.role): entry
+        for path, module in modules(model).items()
+        for entry in arrays(module)
+    }
 
 
 def layers(model: Any) -> list[Layer]:
-    every = modules(model)
+    by_path = modules(model)
+    weighted = {id(module): path for path, module in by_path.items() if arrays(module)}
+    fed_by = _MlxFlow(weighted).run(model)
     first_names: dict[int, str] = {}
-    fed_by = _Wiring({id(each): path for path, each in every.items() if arrays(each)}).run(model)
-    whole = {"quantised": True} if any(map(quantised.is_packed, every.values())) else {}
-    return [
+    root, *inner = [
         Layer(
             path=path,
             type=type(module).__name__,
             kind=next((kind for types, kind in _KINDS if isinstance(module, types)), "other"),
             weights=tuple(_weights(path, module, first_names)),
-            settings={**_settings(module), **({} if path else whole)},
+            settings=_settings(module),
             training=module.training,
             source=source_of(type(module).__call__),
             fed_by=fed_by.get(path),
         )
-        for path, module in every.items()
+        for path, module in by_path.items()
     ]
+    if any(map(quantised.is_packed, by_path.values())):
+        root = replace(root, settings={**root.settings, "quantised": True})
+    return [root, *inner]
 
 
 def _settings(module: Any) -> dict[str, Any]:
-    found = settings_of({**vars(module), **module})
+    settings = settings_of({**vars(module), **module})
     if quantised.is_packed(module):
-        found[STORED_AS] = f"{module.mode} {module.bits}-bit"
-        found["fixed_quantiser"] = True
-    return {name: value for name, value in found.items() if not name.startswith("_")}
+        settings[STORED_AS] = f"{module.mode} {module.bits}-bit"
+        settings["fixed_quantiser"] = True
+    return {name: value for name, value in settings.items() if not name.startswith("_")}
 
 
 def _weights(path: str, module: Any, first_names: dict[int, str]) -> Iterator[Weight]:
     is_packed = quantised.is_packed(module)
-    for place in arrays(module):
-        role, array = place.role, place.value
+    for entry in arrays(module):
+        role, array = entry.role, entry.value
         if is_packed and role in quantised.GRID:
             continue
         name, private = join(path, role), role.startswith("_")
@@ -129,24 +139,25 @@ def _weights(path: str, module: Any, first_names: dict[int, str]) -> Iterator[We
         )
 
 
-def saved_names(model: Any) -> dict[str, str]:
-    return {w.name: w.first_name for layer in layers(model) for w in layer.weights if w.persistent}
-
-
-def find(model: Any, name: str) -> Place:
+def find(model: Any, name: str) -> ModuleEntry:
     *parts, last = name.split(".")
+    holder = model
     for part in parts:
-        model = model[part if isinstance(model, dict) else int(part)]
-    return Place(last, model, last if isinstance(model, dict) else int(last))
+        holder = holder[_key_in(holder, part)]
+    return ModuleEntry(last, holder, _key_in(holder, last))
 
 
-def _is_packed(place: Place) -> bool:
-    return place.role == "weight" and is_model(place.holder) and quantised.is_packed(place.holder)
+def _key_in(holder: Any, part: str) -> str | int:
+    return part if isinstance(holder, dict) else int(part)
+
+
+def _is_packed(entry: ModuleEntry) -> bool:
+    return entry.role == "weight" and is_model(entry.holder) and quantised.is_packed(entry.holder)
 
 
 def read(model: Any, name: str) -> Tensor:
-    place = find(model, name)
-    return export(quantised.unpacked(place.holder) if _is_packed(place) else place.value)
+    entry = find(model, name)
+    return export(quantised.unpacked(entry.holder) if _is_packed(entry) else entry.value)
 
 
 def quantise(model: Any, name: str, rows: Tensor) -> Tensor:
@@ -155,27 +166,26 @@ def quantise(model: Any, name: str, rows: Tensor) -> Tensor:
 
 def write(model: Any, name: str, tensor: Tensor) -> None:
     """Into the array itself, so that every layer that holds it follows."""
-    place = find(model, name)
-    if _is_packed(place):
-        place.value[...] = quantised.packed(place.holder, tensor.values())
+    entry = find(model, name)
+    if _is_packed(entry):
+        entry.value[...] = quantised.packed(entry.holder, tensor.values())
     else:
-        place.value[...] = exactly(tensor, place.value.dtype)
-    mx.eval(place.value)
-    for snapshot in (each for each in SNAPSHOTS if id(place.value) in each):
-        snapshot[id(place.value)] = mx.array(place.value)
+        entry.value[...] = exactly(tensor, entry.value.dtype)
+    mx.eval(entry.value)
+    for snapshot in SNAPSHOTS:
+        if id(entry.value) in snapshot:
+            snapshot[id(entry.value)] = mx.array(entry.value)
 
 
-class _Wiring(Flow):
+class _MlxFlow(Flow):
     method = "__call__"
 
     def weighted(self, layer: Any) -> list[str] | None:
         if not is_model(layer):
             return None
-        return [self.paths[id(each)] for each in modules(layer).values() if id(each) in self.paths]
+        return self.paths_among(modules(layer).values())
 
     def built_in(self, layer: Any, inputs: frozenset[str]) -> Any:
         if type(layer).__call__ is not nn.Sequential.__call__:
             return None
-        for child in layer.layers:
-            inputs = sources([self.apply(child, [inputs])])
-        return inputs
+        return self.in_turn(layer.layers, inputs)

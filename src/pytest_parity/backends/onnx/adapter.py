@@ -28,9 +28,9 @@ def uses_tf32(model: OnnxModel) -> bool:
 
 
 def recorder(model: OnnxModel, upcast_from: str | None, cuts: Any) -> Recording:
-    recording = Recording(partial(intercept, model), {}, upcast_from, cuts)
-    recording.model = model
-    return recording
+    recorder = Recording(partial(intercept, model), {}, upcast_from, cuts)
+    recorder.model = model
+    return recorder
 
 
 def gradients(model: Any, *how: Any) -> None:

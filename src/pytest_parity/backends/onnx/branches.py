@@ -14,35 +14,53 @@ _MOVING = {
 
 
 def branching(graph: Graph, known_switch: str) -> Iterator[str]:
-    """But for those that the input `known_switch` decides, as both of its ways are run."""
-    bodies = [graph.nodes, *(function.node for function in graph.proto.functions)]
-    for node in (node for body in bodies for node in _every(body)):
-        if node.op_type != "If" or node.input[0] == known_switch:
-            continue
-        inner = _every(each for branch in subgraphs(node) for each in branch.node)
-        if any(each.op_type not in _MOVING for each in inner):
+    """The Ifs that compute values in a branch.
+
+    Those that the input `known_switch` decides are left out, as both of its ways are run.
+    """
+    nodes = list(graph.nodes)
+    for function in graph.proto.functions:
+        nodes += function.node
+    for node in _with_inner_nodes(nodes):
+        if node.op_type == "If" and node.input[0] != known_switch and _computes_values(node):
             yield node.name or node.output[0]
+
+
+def _computes_values(branching_node: Any) -> bool:
+    return any(node.op_type not in _MOVING for node in _with_inner_nodes([branching_node]))
 
 
 def inner_values(graph: Graph, node: Any) -> dict[str, Any]:
     """The tensors that a node keeps in its bodies or in its function, by their paths within it."""
-    found = {}
-    bodies = [(each.name, body) for each in node.attribute for body in bodies_of(each)]
-    for function in graph.proto.functions:
-        if (function.domain, function.name) == (node.domain, node.op_type):
-            bodies.append((function.name, function))
-    for name, body in bodies:
-        found.update({f"{name}/{each.name}": each for each in getattr(body, "initializer", ())})
+    tensors = {}
+    for name, body in _named_bodies(graph, node):
+        for tensor in getattr(body, "initializer", ()):  # a function has none
+            tensors[f"{name}/{tensor.name}"] = tensor
         for inner in body.node:
-            tensors = [each.t for each in inner.attribute if each.HasField("t")]
-            own = {"": tensors[0]} if tensors else inner_values(graph, inner)
             prefix = f"{name}/{inner.output[0]}"
-            found.update({f"{prefix}/{path}".rstrip("/"): each for path, each in own.items()})
-    return found
+            for path, tensor in _values_of(graph, inner).items():
+                tensors[f"{prefix}/{path}".rstrip("/")] = tensor
+    return tensors
 
 
-def _every(nodes: Iterable[Any]) -> Iterator[Any]:
+def _values_of(graph: Graph, node: Any) -> dict[str, Any]:
+    """The value of a node such as a Constant, which has no path, or else those in its bodies."""
+    for attribute in node.attribute:
+        if attribute.HasField("t"):
+            return {"": attribute.t}
+    return inner_values(graph, node)
+
+
+def _named_bodies(graph: Graph, node: Any) -> Iterator[tuple[str, Any]]:
+    for attribute in node.attribute:
+        for body in bodies_of(attribute):
+            yield attribute.name, body
+    for function in graph.functions_of(node):
+        yield function.name, function
+
+
+def _with_inner_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
     for node in nodes:
         yield node
         for body in subgraphs(node):
-            yield from _every(body.node)
+            yield from _with_inner_nodes(body.node)

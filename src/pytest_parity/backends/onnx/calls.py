@@ -34,29 +34,33 @@ class Onnx(Convention):
     def _slot(self, name: str) -> Slot:
         graph = self.model.graph
         declared = graph.inputs[name].tensor_type
-        shape = tuple(each.dim_value or None for each in declared.shape.dim)
+        shape = tuple(axis.dim_value or None for axis in declared.shape.dim)
         dtype = graph.numpy_type(declared.elem_type).name if declared.elem_type else "object"
         role = role_of(name, dtype, shape)
-        takers = (graph.nodes[index] for index in graph.users[name])
-        tables = [
-            n.input[0] for n in takers if n.op_type == "Gather" and n.input[0] in graph.stored
-        ]
         optional = role in IMPLIED or name == _BRANCH or bool(_PAST.match(name))
-        return Slot(
-            name, role, shape, dtype, not optional, graph.shape(tables[0])[0] if tables else 0
-        )
+        return Slot(name, role, shape, dtype, required=not optional, size=self._table_size(name))
+
+    def _table_size(self, name: str) -> int:
+        """The rows of the first table that this input is looked up in. 0 if there is none."""
+        graph = self.model.graph
+        for index in graph.users[name]:
+            node = graph.nodes[index]
+            if node.op_type == "Gather" and node.input[0] in graph.stored:
+                return int(graph.shape(node.input[0])[0])
+        return 0
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
-        found = self._run(inputs, {}, 0)
-        return {name: each for name, each in found.items() if not _PRESENT.match(name)}
+        outputs = self._run(inputs, cache={}, seen=0)
+        return {name: value for name, value in outputs.items() if not _PRESENT.match(name)}
 
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         seen, tokens = state.get("seen", 0), inputs[name]
-        found = self._run({**inputs, name: tokens[:, seen:]}, state.get("cache", {}), seen)
-        past = self._cache()
-        if past and all(past.values()):
-            state.update(seen=tokens.shape[1], cache={k: found[v] for k, v in past.items()})
-        return found.get("logits", found[0])[:, -1]
+        outputs = self._run({**inputs, name: tokens[:, seen:]}, state.get("cache", {}), seen)
+        filled_by = self._cache()
+        if filled_by and all(filled_by.values()):
+            cache = {past: outputs[present] for past, present in filled_by.items()}
+            state.update(seen=tokens.shape[1], cache=cache)
+        return outputs.get("logits", outputs[0])[:, -1]
 
     def _cache(self) -> dict[str, str]:
         """Each input of the cache, with the output that fills it, or an empty name."""
@@ -68,10 +72,11 @@ class Onnx(Convention):
     def folder(self) -> HfFolder | None:
         """An exporter leaves its files beside the graph, or above a subfolder named `onnx`."""
         here = os.path.dirname(os.path.abspath(self.model.graph.path))
-        above = [os.path.dirname(here)] if os.path.basename(here) == "onnx" else []
-        for folder in map(HfFolder, (here, *above)):
-            has_files = any(map(folder.file, (*FILES, *PROCESSOR_FILES)))
-            if has_files or folder.file("config.json"):
+        paths = [here]
+        if os.path.basename(here) == "onnx":
+            paths.append(os.path.dirname(here))
+        for folder in map(HfFolder, paths):
+            if any(map(folder.file, (*FILES, *PROCESSOR_FILES, "config.json"))):
                 return folder
         return None
 
@@ -95,21 +100,29 @@ class Onnx(Convention):
         steps = [*graph.nodes, *graph.proto.functions, *graph.proto.opset_import]
         small = [name for name in graph.stored if graph.size(name) <= _CONSTANT]
         constants = [(name, graph.value(name).tobytes()) for name in small]
-        return Code(digest_of(each.SerializeToString() for each in steps), digest_of(constants))
+        return Code(digest_of(step.SerializeToString() for step in steps), digest_of(constants))
 
     def _run(self, inputs: dict[str, Any], cache: dict[str, Any], seen: int) -> Any:
+        """`seen` tokens come before these, and are in the `cache`."""
         slots = self.interface().slots
         given = implied(slots, inputs, seen)
         rows = len(next(iter(inputs.values())))
-        for slot in (slot for slot in slots if slot.name not in given):
-            if slot.name != _BRANCH and all(slot.shape[1:]):
-                raise UsageError(
-                    f"the graph's cache {slot.name!r} has a fixed size, {slot.shape}, so an empty "
-                    "one cannot be made; compare it with parity.decode and steps of your own"
-                )
-            empty = [size or (0 if axis else rows) for axis, size in enumerate(slot.shape)]
-            default = (
-                np.array([bool(cache)]) if slot.name == _BRANCH else np.zeros(empty, slot.dtype)
-            )
-            given[slot.name] = cache.get(slot.name, default)
+        for slot in slots:
+            if slot.name in given:
+                continue
+            if slot.name == _BRANCH:
+                given[slot.name] = np.array([bool(cache)])
+            else:
+                given[slot.name] = cache.get(slot.name, _empty_cache(slot, rows))
         return self.model(**given)
+
+
+def _empty_cache(slot: Slot, rows: int) -> Any:
+    """A free first axis is the batch's. Any other free axis counts tokens, of which it has none."""
+    if all(slot.shape[1:]):
+        raise UsageError(
+            f"the graph's cache {slot.name!r} has a fixed size, {slot.shape}, so an empty "
+            "one cannot be made; compare it with parity.decode and steps of your own"
+        )
+    batch, *others = slot.shape
+    return np.zeros([batch or rows, *(size or 0 for size in others)], slot.dtype)

@@ -37,12 +37,15 @@ class Graph:
         self._decoded: dict[str, Array] = {}
         self.nodes = list(graph.node)
         self.needs = [list(dict.fromkeys(_needs(node))) for node in self.nodes]
-        self.inputs = {each.name: each.type for each in graph.input}
-        self.outputs = [each.name for each in graph.output]
-        self.makers = {n: i for i, node in enumerate(self.nodes) for n in node.output if n}
+        self.inputs = {value.name: value.type for value in graph.input}
+        self.outputs = [value.name for value in graph.output]
+        # By a value's name: the index of the node that makes it, and of those that need it.
+        self.makers: dict[str, int] = {}
         self.users: dict[str, list[int]] = defaultdict(list)
-        for index, names in enumerate(self.needs):
-            for name in names:
+        for index, node in enumerate(self.nodes):
+            for name in filter(None, node.output):
+                self.makers[name] = index
+            for name in self.needs[index]:
                 self.users[name].append(index)
         self.numpy_type = onnx.helper.tensor_dtype_to_np_dtype
 
@@ -70,6 +73,14 @@ class Graph:
 
     def value(self, name: str) -> Array:
         return self.altered[name] if name in self.altered else self.original(name)
+
+    def operator(self, index: int) -> str:
+        return str(self.nodes[index].op_type)
+
+    def functions_of(self, node: Any) -> list[Any]:
+        """The functions of the file's own that a node calls. For a stock operator, none."""
+        called = node.domain, node.op_type
+        return [f for f in self.proto.functions if (f.domain, f.name) == called]
 
     def sole_user(self, index: int) -> int | None:
         """The one node that takes this node's result, if nothing else does."""
@@ -104,9 +115,9 @@ def _inner_tensors(graph: Any) -> Iterator[Any]:
 
 
 def _attribute_tensors(attribute: Any) -> Iterator[Any]:
-    def held(one: str, several: str) -> list[Any]:
-        single = [getattr(attribute, one)] if attribute.HasField(one) else []
-        return [*single, *getattr(attribute, several)]
+    def held(singular: str, plural: str) -> list[Any]:
+        single = [getattr(attribute, singular)] if attribute.HasField(singular) else []
+        return [*single, *getattr(attribute, plural)]
 
     yield from held("t", "tensors")
     yield from _sparse_parts(held("sparse_tensor", "sparse_tensors"))
@@ -129,10 +140,17 @@ def _needs(node: Any) -> Iterator[str]:
     """A node's inputs, and what the bodies of an If or a Loop take from around them."""
     yield from filter(None, node.input)
     for body in subgraphs(node):
-        own = {each.name for each in [*body.input, *body.initializer]}
-        own.update(name for inner in body.node for name in inner.output)
-        used = [name for inner in body.node for name in _needs(inner)]
-        yield from (name for name in used + [out.name for out in body.output] if name not in own)
+        yield from _taken_from_outside(body)
+
+
+def _taken_from_outside(body: Any) -> list[str]:
+    defined = {value.name for value in [*body.input, *body.initializer]}
+    used: list[str] = []
+    for node in body.node:
+        defined.update(node.output)
+        used += _needs(node)
+    used += [value.name for value in body.output]
+    return [name for name in used if name not in defined]
 
 
 def _parse(path: str) -> Any:
@@ -169,24 +187,25 @@ def _hoist_constants(proto: Any) -> None:
     proto.ir_version = max(proto.ir_version, 4)  # before it, every initializer was an input too
 
 
-class _Span(NamedTuple):
+class _FileSpan(NamedTuple):
     file: str
     offset: int
     length: int | None  # or else to the end of the file
 
 
-def _span(path: str, tensor: Any) -> _Span:
-    where = {each.key: each.value for each in tensor.external_data}
+def _span(path: str, tensor: Any) -> _FileSpan:
+    where = {entry.key: entry.value for entry in tensor.external_data}
     with reading(Path(path)):
         offset = byte_position(tensor.name, where.get("offset", "0"))
         length = byte_position(tensor.name, where.get("length", "0"))
         file = data_file(Path(path), where.get("location", ""), offset + length)
-    return _Span(str(file), offset, length or None)
+    return _FileSpan(str(file), offset, length or None)
 
 
 def files(path: str, tensors: Iterable[Any]) -> set[str]:
     """The files that hold these tensors, each of which must be the graph's own, and whole."""
-    return {_span(path, each).file for each in tensors if each.data_location == each.EXTERNAL}
+    external = (tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL)
+    return {_span(path, tensor).file for tensor in external}
 
 
 def is_linked(path: str, file: str) -> bool:

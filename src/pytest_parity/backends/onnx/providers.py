@@ -13,14 +13,16 @@ def parse(spec: str, asked: Any) -> list[Any]:
     """Names, and pairs of a name and its options. The ini file's JSON gives a pair as a list."""
     import onnxruntime
 
-    listed = [asked] if isinstance(asked, str) or _is_pair(asked) else asked
+    listed = [asked] if _is_provider(asked) else asked
     is_list = isinstance(listed, (list, tuple)) and len(listed) > 0
-    if not is_list or not all(isinstance(each, str) or _is_pair(each) for each in listed):
+    if not is_list or not all(map(_is_provider, listed)):
         raise UsageError(
             f"{spec}: providers={asked!r} names no provider; give a list of names, or of pairs "
             "such as ('CUDAExecutionProvider', {'device_id': 0})"
         )
-    providers = [each if isinstance(each, str) else (each[0], dict(each[1])) for each in listed]
+    providers = [
+        entry if isinstance(entry, str) else (entry[0], dict(entry[1])) for entry in listed
+    ]
     available = onnxruntime.get_available_providers()
     for name in names(providers):
         if name not in available:
@@ -28,14 +30,17 @@ def parse(spec: str, asked: Any) -> list[Any]:
     return providers
 
 
-def _is_pair(value: Any) -> bool:
+def _is_provider(value: Any) -> bool:
+    """A name, or a pair of a name and its options."""
+    if isinstance(value, str):
+        return True
     if not isinstance(value, (list, tuple)) or len(value) != 2:
         return False
     return isinstance(value[0], str) and isinstance(value[1], Mapping)
 
 
 def names(providers: list[Any]) -> list[str]:
-    return [each if isinstance(each, str) else each[0] for each in providers]
+    return [entry if isinstance(entry, str) else entry[0] for entry in providers]
 
 
 def accelerators(providers: list[Any]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -42,17 +42,24 @@ class Grid:
 
 
 def grid_of(graph: Graph, name: str) -> Grid | None:
+    """None for a tensor that is not quantised, or not with one scale for each row or for all."""
     if graph.dtype(name) not in ("int8", "uint8", "int32") or not graph.shape(name):
         return None
-    for node in (graph.nodes[index] for index in graph.users[name]):
-        if node.op_type == "DequantizeLinear" and node.input[0] == name:
-            scale, zero = [*node.input[1:], ""][:2]
-            axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
-        elif name.endswith("_quantized"):  # as onnxruntime's quantiser names them
-            scale, zero = (name[: -len("quantized")] + end for end in ("scale", "zero_point"))
-            axis = 0 if "Conv" in node.op_type else -1
-        else:
-            continue
-        if scale in graph.stored and len(graph.shape(scale)) <= 1:
-            return Grid(scale, zero if zero in graph.stored else None, axis)
+    for index in graph.users[name]:
+        grid = _implied_grid(graph.nodes[index], name)
+        if grid and grid.scale in graph.stored and len(graph.shape(grid.scale)) <= 1:
+            return grid if grid.zero in graph.stored else replace(grid, zero=None)
+    return None
+
+
+def _implied_grid(user: Any, name: str) -> Grid | None:
+    """By one node that takes the tensor. The names in it need not be those of stored values."""
+    if user.op_type == "DequantizeLinear" and user.input[0] == name:
+        zero = user.input[2] if len(user.input) > 2 else None
+        axis = next((attribute.i for attribute in user.attribute if attribute.name == "axis"), 1)
+        return Grid(user.input[1], zero, axis)
+    if name.endswith("_quantized"):  # as onnxruntime's quantiser names them
+        stem = name[: -len("_quantized")]
+        axis = 0 if "Conv" in user.op_type else -1
+        return Grid(f"{stem}_scale", f"{stem}_zero_point", axis)
     return None

@@ -9,14 +9,14 @@ import numpy as np
 
 from ...core.tensors import Array
 from ...formats.onnx_names import origin_of
-from .. import recording
 from ..programs import Frame
+from ..recording import BaseOpRecorder
 from .runtime import Runtime
 
 _SYNONYMS = {"Concat": "cat", "Cast": "to", "ReduceMean": "mean", "ReduceSum": "sum"}
 
 
-class Recording(recording.Recording):
+class Recording(BaseOpRecorder):
     model: Any
 
     @contextmanager
@@ -36,22 +36,36 @@ class Recording(recording.Recording):
 
     def ran(self, index: int, runtime: Runtime, given: list[Any], results: list[Any]) -> None:
         def again(*values: Any, **numbers: float) -> Any:
-            made = runtime.run_node(index, list(values), **numbers)
-            return made[0] if len(made) == 1 else made
+            return _unwrapped(runtime.run_node(index, list(values), **numbers))
 
         graph = runtime.graph
         node = graph.nodes[index]
-        numbers = {
-            a.name: a.f if a.type == a.FLOAT else a.i
-            for a in node.attribute
-            if a.type in (a.FLOAT, a.INT)
-        }
-        arguments = self.arguments(given, numbers)
+        arguments = self.arguments(given, _numbers_of(node))
         for name, op in zip(graph.needs[index], arguments.values()):
+            # A single stored number, such as an epsilon, is part of the code and no weight.
             if name in graph.stored and getattr(op, "shape", None) not in (None, (), (1,)):
                 op.weight = name
-        origin = f"  # from {origin_of(node)}" if origin_of(node) else ""
-        text = f"{', '.join(node.output)} = {node.op_type}({', '.join(node.input)}){origin}"
         name = _SYNONYMS.get(node.op_type, node.op_type.lower())
-        result = results[0] if len(results) == 1 else results
-        self.note(name, again, arguments, result, stack=(Frame(graph.path, index + 1, 0, text),))
+        line = Frame(graph.path, index + 1, 0, _as_a_line(node))
+        self.note(name, again, arguments, _unwrapped(results), stack=(line,))
+
+
+def _unwrapped(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else results
+
+
+def _numbers_of(node: Any) -> dict[str, float]:
+    """The attributes that a trial may change."""
+    numbers = {}
+    for attribute in node.attribute:
+        if attribute.type == attribute.FLOAT:
+            numbers[attribute.name] = attribute.f
+        elif attribute.type == attribute.INT:
+            numbers[attribute.name] = attribute.i
+    return numbers
+
+
+def _as_a_line(node: Any) -> str:
+    text = f"{', '.join(node.output)} = {node.op_type}({', '.join(node.input)})"
+    origin = origin_of(node)
+    return f"{text}  # from {origin}" if origin else text

@@ -8,7 +8,7 @@ values have no match in the model that they came from. A step is named after its
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 from .graph import Graph, subgraphs
 
@@ -38,40 +38,67 @@ class Step:
     silent: bool = False  # arithmetic on shapes
 
 
+class _NodeGroup(NamedTuple):
+    """The nodes of one step, without its helpers."""
+
+    main: int
+    members: list[int]  # in order
+    is_norm: bool = False
+
+
 def plan(graph: Graph) -> list[Step]:
     constants, helpers = _helpers(graph)
     shapes = _shapes(graph, constants)
-    groups: dict[int, tuple[int, list[int], bool]] = {}
-    taken: set[int] = set()
-    for index in reversed(range(len(graph.nodes))):  # a norm is found from its last nodes
-        if index in taken or (index in helpers and not _is_output(graph, index)):
-            continue
-        if activation := _activation(graph, index, constants):
-            gate = next(each for each in activation if graph.nodes[each].op_type in _GATES)
-            taken.update(activation)
-            groups[index] = gate, activation, False
-            continue
-        norm = _norm_before(graph, index, constants)
-        members = [*norm, index, *_followers(graph, index, constants, bool(norm))]
-        taken.update(members)
-        groups[max(members)] = index, members, bool(norm)  # it replaces its followers' own groups
-        for follower in members[len(norm) + 1 : -1]:
-            groups.pop(follower, None)
-
+    unseen = constants | shapes
     steps, paths = [], {""}
-    for last, (main, members, is_norm) in sorted(groups.items()):
-        nodes = _with_helpers(graph, members, helpers)
-        made = {name for index in nodes for name in graph.nodes[index].output}
-        needed = dict.fromkeys(name for index in nodes for name in graph.needs[index])
-        inputs = [n for n in needed if n not in made and n not in constants and n not in shapes]
-        outputs = tuple(filter(None, graph.nodes[last].output))
-        path = graph.nodes[main].name or f"{graph.nodes[main].op_type}_{main}"
-        while path in paths:
-            path += "_"
+    for group in _groups(graph, constants, helpers):
+        nodes = _with_helpers(graph, group.members, helpers)
+        inputs = tuple(name for name in _entering(graph, nodes) if name not in unseen)
+        outputs = tuple(filter(None, graph.nodes[group.members[-1]].output))
+        path = _unique_path(graph, group.main, paths)
         paths.add(path)
         silent = shapes.issuperset(outputs)
-        steps.append(Step(path, main, nodes, tuple(inputs), outputs, is_norm, silent))
+        steps.append(Step(path, group.main, nodes, inputs, outputs, group.is_norm, silent))
     return steps
+
+
+def _groups(graph: Graph, constants: set[str], helpers: set[int]) -> list[_NodeGroup]:
+    """In the order of their last nodes. They are found backwards, as a norm is from its gain."""
+    by_last: dict[int, _NodeGroup] = {}
+    taken: set[int] = set()
+    for index in reversed(range(len(graph.nodes))):
+        if index in taken or (index in helpers and not _is_output(graph, index)):
+            continue
+        group = _group_around(graph, index, constants)
+        taken.update(group.members)
+        for member in group.members:  # a bias that follows was met first, as a group of its own
+            by_last.pop(member, None)
+        by_last[group.members[-1]] = group
+    return [by_last[last] for last in sorted(by_last)]
+
+
+def _group_around(graph: Graph, index: int, constants: set[str]) -> _NodeGroup:
+    activation = _activation(graph, index, constants)
+    if activation:
+        gate = next(member for member in activation if graph.operator(member) in _GATES)
+        return _NodeGroup(gate, activation)
+    norm = _norm_before(graph, index, constants)
+    followers = _followers(graph, index, constants, is_norm=bool(norm))
+    return _NodeGroup(index, [*norm, index, *followers], is_norm=bool(norm))
+
+
+def _entering(graph: Graph, nodes: tuple[int, ...]) -> list[str]:
+    """The values that these nodes need, and that none of them makes."""
+    made = {name for index in nodes for name in graph.nodes[index].output}
+    needed = dict.fromkeys(name for index in nodes for name in graph.needs[index])
+    return [name for name in needed if name not in made]
+
+
+def _unique_path(graph: Graph, index: int, taken: set[str]) -> str:
+    path: str = graph.nodes[index].name or f"{graph.operator(index)}_{index}"
+    while path in taken:
+        path += "_"
+    return path
 
 
 def _is_output(graph: Graph, index: int) -> bool:
@@ -80,61 +107,76 @@ def _is_output(graph: Graph, index: int) -> bool:
 
 def _helpers(graph: Graph) -> tuple[set[str], set[int]]:
     """The values that no input affects, and the nodes that run as part of each of their users."""
-    constants, scales, helpers = set(graph.stored), set(), set()
+    constants = set(graph.stored)
+    scales: set[str] = set()
+    helpers: set[int] = set()
     for index, node in enumerate(graph.nodes):
         varying = set(graph.needs[index]) - constants
         if not varying and not node.op_type.startswith(_RANDOM) and not subgraphs(node):
             constants.update(node.output)
-        elif node.op_type == "DynamicQuantizeLinear":
+            helpers.add(index)
+        elif node.op_type == "DynamicQuantizeLinear":  # it rounds the input of an int8 product
             scales.add(node.output[1])
-        elif not (node.op_type == "Mul" and varying <= scales):
-            continue
-        helpers.add(index)
+            helpers.add(index)
+        elif node.op_type == "Mul" and varying <= scales:  # that scale, times the weight's
+            helpers.add(index)
     return constants, helpers
 
 
 def _shapes(graph: Graph, constants: set[str]) -> set[str]:
+    """The values that follow from the sizes of tensors alone."""
     shapes: set[str] = set()
     for node, needs in zip(graph.nodes, graph.needs):
         varying = set(needs) - constants
-        small = all(graph.size(name) <= _MAX_RANK for name in needs if name in graph.stored)
-        derived = node.op_type in _ON_SHAPES and small and varying and varying <= shapes
-        if derived or node.op_type in ("Shape", "Size"):
+        is_from_shapes = node.op_type in _ON_SHAPES and bool(varying) and varying <= shapes
+        if node.op_type in ("Shape", "Size") or (is_from_shapes and _are_short(graph, needs)):
             shapes.update(node.output)
     return shapes - set(graph.outputs)
 
 
+def _are_short(graph: Graph, names: list[str]) -> bool:
+    return all(graph.size(name) <= _MAX_RANK for name in names if name in graph.stored)
+
+
 def _with_helpers(graph: Graph, members: list[int], helpers: set[int]) -> tuple[int, ...]:
-    found, waiting = set(members), list(members)
+    nodes, waiting = set(members), list(members)
     while waiting:
-        makers = {graph.makers.get(name, -1) for name in graph.needs[waiting.pop()]}
-        waiting += (makers & helpers) - found
-        found |= makers & helpers
-    return tuple(sorted(found))
+        for name in graph.needs[waiting.pop()]:
+            maker = graph.makers.get(name, -1)
+            if maker in helpers and maker not in nodes:
+                nodes.add(maker)
+                waiting.append(maker)
+    return tuple(sorted(nodes))
 
 
 def _followers(graph: Graph, index: int, constants: set[str], is_norm: bool) -> list[int]:
     """The nodes that finish a weighted node's work."""
-    node = graph.nodes[index]
-    if not constants.intersection(node.input[:2]):
+    if not constants.intersection(graph.nodes[index].input[:2]):
         return []
-    if node.op_type == "Gather":
-        expected = ["DequantizeLinear"]
-    elif node.op_type in PRODUCTS or is_norm:
-        expected = ["Cast", "Mul", "Add"] if node.op_type.endswith("Integer") else ["Add"]
-    else:
+    followers, latest = [], index
+    for operator in _finishing_operators(graph.operator(index), is_norm):
+        user = graph.sole_user(latest)
+        if user is None or graph.operator(user) != operator:
+            break
+        # An Add of anything but a bias, as of a residual, is a step of its own.
+        if operator == "Add" and not _vectors_of(graph, user, constants):
+            break
+        followers.append(user)
+        latest = user
+    return followers
+
+
+def _finishing_operators(operator: str, is_norm: bool) -> list[str]:
+    if operator == "Gather":
+        return ["DequantizeLinear"]
+    if operator not in PRODUCTS and not is_norm:
         return []
-    found = [index]
-    for operator in expected:
-        user = graph.sole_user(found[-1])
-        if user is None or graph.nodes[user].op_type != operator:
-            break
-        if operator == "Add" and not any(
-            _is_vector(graph, n, constants) for n in graph.needs[user]
-        ):
-            break
-        found.append(user)
-    return found[1:]
+    return ["Cast", "Mul", "Add"] if operator.endswith("Integer") else ["Add"]
+
+
+def _vectors_of(graph: Graph, index: int, constants: set[str]) -> list[str]:
+    """Those of a node's inputs that may be a gain or a bias."""
+    return [name for name in graph.needs[index] if _is_vector(graph, name, constants)]
 
 
 def _is_vector(graph: Graph, name: str, constants: set[str]) -> bool:
@@ -153,7 +195,7 @@ def _segments(
     members, frontier = [index], set(graph.needs[index]) - constants
     while frontier and len(members) <= _MAX_NODES:
         latest = max(graph.makers.get(name, -1) for name in frontier)
-        if latest < 0 or graph.nodes[latest].op_type not in allowed:
+        if latest < 0 or graph.operator(latest) not in allowed:
             return
         name = graph.nodes[latest].output[0]
         if name in graph.outputs or not set(graph.users[name]) <= set(members):
@@ -165,52 +207,63 @@ def _segments(
 
 def _norm_before(graph: Graph, index: int, constants: set[str]) -> list[int]:
     """If this node applies a norm's gain, the nodes that normalise."""
-    gains = [name for name in graph.needs[index] if _is_vector(graph, name, constants)]
-    if graph.nodes[index].op_type != "Mul" or len(gains) != 1:
+    if graph.operator(index) != "Mul" or len(_vectors_of(graph, index, constants)) != 1:
         return []
-    found = _group_norm(graph, index, constants)
-    if found:
-        return found
+    return _group_norm(graph, index, constants) or _norm_in_arithmetic(graph, index, constants)
+
+
+def _norm_in_arithmetic(graph: Graph, index: int, constants: set[str]) -> list[int]:
+    """A layer norm ends as an RMS norm does, so a match may grow by the nodes that centre."""
+    norm: list[int] = []
     for members, frontier in _segments(graph, index, constants, _NORM_PARTS):
-        if found and not any(_centres(graph, each) for each in members[: -len(found) - 1]):
-            break
-        operators = {graph.nodes[each].op_type for each in members}
+        normalising = members[:-1]
+        if norm:
+            further_back = normalising[: -len(norm)]
+            if not any(_centres(graph, member) for member in further_back):
+                break
+        operators = set(map(graph.operator, members))
         if len(frontier) == 1 and {"ReduceMean", "Sqrt"} <= operators:
-            found = members[:-1]
-    return found
+            norm = normalising
+    return norm
 
 
 def _group_norm(graph: Graph, index: int, constants: set[str]) -> list[int]:
     """Before opset 21, each group is reshaped to one channel of an instance norm."""
-    found, varying = [index], [name for name in graph.needs[index] if name not in constants]
+    value = next((name for name in graph.needs[index] if name not in constants), "")
+    members, user = [], index
     for operator in ("Reshape", "InstanceNormalization", "Reshape"):
-        maker = graph.makers.get(varying[0], -1) if varying else -1
-        if (
-            maker < 0
-            or graph.nodes[maker].op_type != operator
-            or graph.sole_user(maker) != found[0]
-        ):
+        maker = graph.makers.get(value)
+        if maker is None or graph.operator(maker) != operator or graph.sole_user(maker) != user:
             return []
-        found, varying = [maker, *found], [graph.nodes[maker].input[0]]
-    return found[:-1]
+        members.append(maker)
+        value, user = graph.nodes[maker].input[0], maker
+    return members[::-1]
 
 
 def _activation(graph: Graph, index: int, constants: set[str]) -> list[int]:
     """The nodes that end here, if they multiply a value by a gate of itself, as GELU does."""
-    if graph.nodes[index].op_type != "Mul":
+    if graph.operator(index) != "Mul":
         return []
-    forked = False
+    # Going back, the value and its gate are two for a while, and then come from one.
+    has_forked = len(set(graph.needs[index]) - constants) > 1
     for members, frontier in _segments(graph, index, constants, _GATES | _ARITHMETIC):
-        stored = {name for each in members for name in graph.needs[each] if name in graph.stored}
-        if any(graph.size(name) > 1 for name in stored):
+        if _have_weights(graph, members):
             break
-        gated = any(graph.nodes[each].op_type in _GATES for each in members)
-        forked |= len(frontier) > 1 or len(set(graph.needs[index]) - constants) > 1
-        if gated and forked and len(frontier) == 1:
+        if len(frontier) > 1:
+            has_forked = True
+        has_gate = not _GATES.isdisjoint(map(graph.operator, members))
+        if has_gate and has_forked and len(frontier) == 1:
             return members
     return []
 
 
+def _have_weights(graph: Graph, members: list[int]) -> bool:
+    """An activation's own constants are single numbers."""
+    needed = (name for member in members for name in graph.needs[member])
+    return any(name in graph.stored and graph.size(name) > 1 for name in needed)
+
+
 def _centres(graph: Graph, index: int) -> bool:
-    makers = (graph.nodes[graph.makers[n]] for n in graph.needs[index] if n in graph.makers)
-    return graph.nodes[index].op_type == "Sub" and any(m.op_type == "ReduceMean" for m in makers)
+    """Whether the node subtracts a mean."""
+    makers = [graph.makers[name] for name in graph.needs[index] if name in graph.makers]
+    return graph.operator(index) == "Sub" and "ReduceMean" in map(graph.operator, makers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
@@ -42,8 +42,14 @@ _OPERATORS: dict[str, tuple[str, dict[int, str]]] = {
 }
 # These hand on a weight with its values in the same order.
 _CARRIERS = ("Identity", "Cast", "DequantizeLinear")
+_DEFAULT_EPSILON = 1e-5  # of each of ONNX's norms
 _AGAIN = "@"  # between a shared weight's name and each later node that uses it
 _INSIDE = "//"  # between a node and the path of a value in its body
+
+
+class _StoredWeight(NamedTuple):
+    name: str  # of its initializer
+    is_transposed: bool  # on its way to the node that uses it
 
 
 def layers(model: OnnxModel) -> list[Layer]:
@@ -51,32 +57,35 @@ def layers(model: OnnxModel) -> list[Layer]:
     settings: dict[str, Any] = {"unobserved": "with onnxruntime's graph optimisations on"}
     if is_quantised(graph):
         settings["quantised"] = settings["rounds_activations"] = True
-    found = [Layer("", os.path.basename(graph.path), "other", settings=settings)]
-    listed: set[str] = set()
-    feeders: dict[str, frozenset[str]] = {}
+    every_layer = [Layer("", os.path.basename(graph.path), "other", settings=settings)]
+    listed: set[str] = set()  # the stored tensors that an earlier layer has
+    feeders: dict[str, frozenset[str]] = {}  # by value: the nearest weighted steps before it
     for step in model.steps:
         if step.silent:
             continue
         before = frozenset().union(*(feeders.get(name, ()) for name in step.inputs))
         layer = _layer(graph, step, listed, tuple(sorted(before)))
-        learnt = any(weight.persistent for weight in layer.weights)
-        feeders.update(dict.fromkeys(step.outputs, frozenset([step.path]) if learnt else before))
-        found.append(layer)
-    return found
+        is_weighted = any(weight.persistent for weight in layer.weights)
+        for name in step.outputs:
+            feeders[name] = frozenset([step.path]) if is_weighted else before
+        every_layer.append(layer)
+    return every_layer
 
 
 def _layer(graph: Graph, step: Step, listed: set[str], fed_by: tuple[str, ...]) -> Layer:
     node = graph.nodes[step.main]
-    kind, _ = _OPERATORS.get(node.op_type, ("norm" if step.is_norm else "other", {}))
     settings = _settings(graph, step)
-    roles, flipped = _roles(graph, step)
-    weights = (*_weights(graph, step, roles, listed), *_inner_weights(graph, step))
-    if not any(weight.role in ("weight", "W") for weight in weights):
-        kind = kind if kind == "norm" else "other"
-    if "weight" in roles and grid_of(graph, roles["weight"]):
-        settings[STORED_AS] = graph.dtype(roles["weight"])
+    by_role = _roles(graph, step)
+    names = {role: stored.name for role, stored in by_role.items()}
+    weights = (*_weights(graph, step, names, listed), *_inner_weights(graph, step))
+    kind = _kind(step, node.op_type, weights)
+    main = by_role.get("weight")
+    if main and grid_of(graph, main.name):
+        settings[STORED_AS] = graph.dtype(main.name)
     if kind == "dense":
-        settings["transposed"] = flipped == bool(settings.get("transB"))  # stored as (in, out)
+        # A product takes (in, out). A Transpose before it turns that round, and so does `transB`.
+        has_transpose = main is not None and main.is_transposed
+        settings["transposed"] = has_transpose == bool(settings.get("transB"))
     return Layer(
         path=step.path,
         type="Norm" if step.is_norm else node.op_type,
@@ -90,68 +99,114 @@ def _layer(graph: Graph, step: Step, listed: set[str], fed_by: tuple[str, ...]) 
     )
 
 
+def _kind(step: Step, operator: str, weights: tuple[Weight, ...]) -> str:
+    if operator not in _OPERATORS:
+        return "norm" if step.is_norm else "other"
+    kind, _ = _OPERATORS[operator]
+    # A MatMul of two activations, as in an attention, is no dense layer.
+    has_kernel = any(weight.role in ("weight", "W") for weight in weights)
+    return kind if has_kernel or kind == "norm" else "other"
+
+
 def _settings(graph: Graph, step: Step) -> dict[str, Any]:
     import onnx
 
     node = graph.nodes[step.main]
-    given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-    for inner in (graph.nodes[index] for index in step.nodes if step.is_norm and index < step.main):
-        if inner.op_type == "InstanceNormalization":
-            stated = (each.f for each in inner.attribute if each.name == "epsilon")
-            given["epsilon"] = next(stated, 1e-5)
-        for name in inner.input if inner.op_type == "Add" else ():
-            if name in graph.stored and graph.size(name) == 1:
-                given["epsilon"] = graph.value(name).item()
+    stated = {
+        attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute
+    }
+    if step.is_norm:
+        for epsilon in _epsilons_within(graph, step):  # the last one stands
+            stated["epsilon"] = epsilon
     if node.op_type.endswith("Normalization"):
-        given.setdefault("epsilon", 1e-5)
-    for name, value in given.items():
-        if isinstance(value, bytes):
-            given[name] = value.decode(errors="replace")
-        elif isinstance(value, float):  # as it was typed, before it was rounded to float32
-            given[name] = float(str(np.float32(value)))
+        stated.setdefault("epsilon", _DEFAULT_EPSILON)
+    settings = {name: _as_typed(value) for name, value in stated.items()}
     if subgraphs(node):
-        given["opaque"] = f"the body of an ONNX {node.op_type} runs as one step"
-    elif any((f.domain, f.name) == (node.domain, node.op_type) for f in graph.proto.functions):
-        given["opaque"] = "an ONNX function runs as one step"
-    return settings_of(given)
+        settings["opaque"] = f"the body of an ONNX {node.op_type} runs as one step"
+    elif graph.functions_of(node):
+        settings["opaque"] = "an ONNX function runs as one step"
+    return settings_of(settings)
+
+
+def _epsilons_within(graph: Graph, step: Step) -> Iterator[float]:
+    """Of a norm in several nodes: an instance norm's own, or a single number that is added."""
+    before_the_gain = [graph.nodes[index] for index in step.nodes if index < step.main]
+    for node in before_the_gain:
+        if node.op_type == "InstanceNormalization":
+            stated = (attribute.f for attribute in node.attribute if attribute.name == "epsilon")
+            yield next(stated, _DEFAULT_EPSILON)
+        elif node.op_type == "Add":
+            for name in node.input:
+                if name in graph.stored and graph.size(name) == 1:
+                    yield graph.value(name).item()
+
+
+def _as_typed(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, float):  # before it was rounded to float32
+        return float(str(np.float32(value)))
+    return value
 
 
 def _is_training(graph: Graph, node: Any, settings: dict[str, Any]) -> bool:
-    flags = node.input[2:] if node.op_type == "Dropout" else []
-    stored = (graph.value(name).any() for name in flags if name in graph.stored)
-    return bool(settings.get("training_mode")) or any(stored)
+    """A batch norm says so in an attribute, and a dropout in its third input."""
+    if settings.get("training_mode"):
+        return True
+    if node.op_type != "Dropout":
+        return False
+    return any(graph.value(name).any() for name in node.input[2:] if name in graph.stored)
 
 
-def _roles(graph: Graph, step: Step) -> tuple[dict[str, str], bool]:
-    """The stored tensor behind each known role, and whether the main one is transposed first."""
-    node, last = graph.nodes[step.main], graph.nodes[step.nodes[-1]]
-    _, slots = _OPERATORS.get(node.op_type, ("", {}))
-    uses = [(role, node.input[i]) for i, role in slots.items() if i < len(node.input)]
+def _roles(graph: Graph, step: Step) -> dict[str, _StoredWeight]:
+    """The stored tensor behind each role that the step's operator is known to have."""
+    operator = graph.operator(step.main)
+    by_role = {}
+    for role, value in _inputs_with_roles(graph, step):
+        stored = _traced_back(graph, step, role, value)
+        if stored.name in graph.stored and _suits(graph, stored.name, role, operator):
+            by_role[role] = stored
+    return by_role
+
+
+def _inputs_with_roles(graph: Graph, step: Step) -> Iterator[tuple[str, str]]:
+    """A gain or a bias may be either operand of its node, so both are given."""
+    main, last = graph.nodes[step.main], graph.nodes[step.nodes[-1]]
+    _, roles = _OPERATORS.get(main.op_type, ("", {}))
+    for position, name in enumerate(main.input):
+        if position in roles:
+            yield roles[position], name
     if step.is_norm:
-        uses += [("weight", name) for name in node.input]
-    if last.op_type == "Add" and (step.is_norm or node.op_type in PRODUCTS):
-        uses += [("bias", name) for name in last.input]
-    roles, flipped = {}, False
-    for role, name in uses:
-        turned = False
-        while name in graph.makers and graph.makers[name] in step.nodes:
-            maker = graph.nodes[graph.makers[name]]
-            if maker.op_type == "Transpose" and node.op_type in ("MatMul", "Gemm"):
-                turned = not turned
-            elif maker.op_type not in _CARRIERS and not (
-                (step.is_norm or role == "bias") and maker.op_type in ("Reshape", "Unsqueeze")
-            ):
-                break
-            name = maker.input[0]
-        if name in graph.stored and _suits(graph, name, role, node.op_type):
-            roles[role] = name
-            flipped |= turned and role == "weight"
-    return roles, flipped
+        yield from (("weight", name) for name in main.input)
+    if last.op_type == "Add" and (step.is_norm or main.op_type in PRODUCTS):
+        yield from (("bias", name) for name in last.input)
+
+
+def _traced_back(graph: Graph, step: Step, role: str, name: str) -> _StoredWeight:
+    """Through the step's own nodes, for as long as they only hand the value on."""
+    carriers = list(_CARRIERS)
+    if step.is_norm or role == "bias":  # a vector, which may be given axes to broadcast along
+        carriers += ["Reshape", "Unsqueeze"]
+    if graph.operator(step.main) in ("MatMul", "Gemm"):
+        carriers.append("Transpose")
+    is_transposed = False
+    while graph.makers.get(name) in step.nodes:
+        maker = graph.nodes[graph.makers[name]]
+        if maker.op_type not in carriers:
+            break
+        if maker.op_type == "Transpose":
+            is_transposed = not is_transposed
+        name = maker.input[0]
+    return _StoredWeight(name, is_transposed)
 
 
 def _suits(graph: Graph, name: str, role: str, operator: str) -> bool:
-    matrix = role == "weight" and operator in ("Gather", "MatMul")
-    return kind_of(_dtype(graph, name)) == "float" and (not matrix or len(graph.shape(name)) == 2)
+    """Gather and MatMul also take stored values that are no table and no kernel."""
+    if kind_of(_dtype(graph, name)) != "float":
+        return False
+    if role == "weight" and operator in ("Gather", "MatMul"):
+        return len(graph.shape(name)) == 2
+    return True
 
 
 def _dtype(graph: Graph, name: str) -> str:
@@ -160,34 +215,54 @@ def _dtype(graph: Graph, name: str) -> str:
 
 
 def _weights(graph: Graph, step: Step, roles: dict[str, str], listed: set[str]) -> Iterator[Weight]:
-    used = dict.fromkeys(n for i in step.nodes for n in graph.needs[i] if n in graph.stored)
-    others = set(roles.values())
-    for grid in filter(None, (grid_of(graph, name) for name in used)):
-        others.update(filter(None, (grid.scale, grid.zero)))
-    for inner in (graph.nodes[index] for index in step.nodes):
-        if inner.op_type in ("QuantizeLinear", "DequantizeLinear") or (
-            step.is_norm and inner.op_type == "InstanceNormalization"  # its ones and zeros
-        ):
-            others.update(inner.input[1:])
-        elif inner.op_type.startswith("QLinear"):
-            others.update(name for name in inner.input if name in used and graph.size(name) == 1)
-    rest = [n for n in used if n not in others and is_data(n, graph.dtype(n), graph.size(n))]
-    for role, name in [*roles.items(), *((name, name) for name in rest)]:
+    """Those with a known role, and then any other data, whose role is its own name."""
+    others = [name for name in _data_of(graph, step) if name not in roles.values()]
+    for role, name in [*roles.items(), *zip(others, others)]:
         dtype = _dtype(graph, name)
         # A table that the exporter computed, such as a mask, need not exist in the source.
-        learnt = role in roles or (is_path(name) and kind_of(dtype) == "float")
-        buffer = not learnt or role.startswith("running_")
+        is_learnt = role in roles or (is_path(name) and kind_of(dtype) == "float")
+        is_buffer = not is_learnt or role.startswith("running_")
+        is_tied = name in listed
         yield Weight(
-            name=f"{name}{_AGAIN}{step.path}.{role}" if name in listed else name,
+            name=f"{name}{_AGAIN}{step.path}.{role}" if is_tied else name,
             role=role,
             shape=graph.shape(name),
             dtype=dtype,
-            buffer=buffer,
-            trainable=not buffer,
-            persistent=learnt,
-            tied_to=name if name in listed else None,
+            buffer=is_buffer,
+            trainable=not is_buffer,
+            persistent=is_learnt,
+            tied_to=name if is_tied else None,
         )
         listed.add(name)
+
+
+def _data_of(graph: Graph, step: Step) -> list[str]:
+    """The stored tensors that a step needs, but for those that only set its nodes up."""
+    needed = dict.fromkeys(name for index in step.nodes for name in graph.needs[index])
+    stored = [name for name in needed if name in graph.stored]
+    setup = _setup_of(graph, step, stored)
+    return [
+        name
+        for name in stored
+        if name not in setup and is_data(name, graph.dtype(name), graph.size(name))
+    ]
+
+
+def _setup_of(graph: Graph, step: Step, stored: list[str]) -> set[str]:
+    """Scales and zero points, and the ones and zeros of the instance norm within a group norm."""
+    setup: set[str] = set()
+    for name in stored:
+        grid = grid_of(graph, name)
+        if grid:
+            setup.update(filter(None, (grid.scale, grid.zero)))
+    for index in step.nodes:
+        node = graph.nodes[index]
+        is_in_group_norm = step.is_norm and node.op_type == "InstanceNormalization"
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear") or is_in_group_norm:
+            setup.update(node.input[1:])
+        elif node.op_type.startswith("QLinear"):
+            setup.update(name for name in node.input if name in stored and graph.size(name) == 1)
+    return setup
 
 
 def _inner_weights(graph: Graph, step: Step) -> Iterator[Weight]:
@@ -201,36 +276,44 @@ def _inner_weights(graph: Graph, step: Step) -> Iterator[Weight]:
 
 def precision(model: OnnxModel) -> str | None:
     graph = model.graph
-    sizes = [(graph.dtype(name), math.prod(graph.shape(name))) for name in graph.stored]
-    return commonest(size for size in sizes if kind_of(size[0]) == "float")
+    floats = [name for name in graph.stored if kind_of(graph.dtype(name)) == "float"]
+    return commonest((graph.dtype(name), graph.size(name)) for name in floats)
 
 
-def _stored(graph: Graph, name: str) -> str:
+def _initializer_of(graph: Graph, name: str) -> str:
+    """Of a weight. Empty for one that lies in the body of a node."""
     while name and name not in graph.stored:
         name = name.rpartition(_AGAIN)[0]
     return name
 
 
 def read(model: OnnxModel, name: str) -> Tensor:
+    graph = model.graph
+    initializer = _initializer_of(graph, name)
+    if not initializer:
+        return _read_inner(model, name)
+    values, grid = graph.value(initializer), grid_of(graph, initializer)
+    return Tensor.of(grid.decode(graph, values) if grid else values)
+
+
+def _read_inner(model: OnnxModel, name: str) -> Tensor:
     import onnx
 
-    graph = model.graph
-    if not _stored(graph, name):
-        path, _, inner = name.partition(_INSIDE)
-        node = next(graph.nodes[step.main] for step in model.steps if step.path == path)
-        return Tensor.of(onnx.numpy_helper.to_array(inner_values(graph, node)[inner]))
-    name = _stored(graph, name)
-    grid = grid_of(graph, name)
-    return Tensor.of(grid.decode(graph, graph.value(name)) if grid else graph.value(name))
+    path, _, inner = name.partition(_INSIDE)
+    step = next(step for step in model.steps if step.path == path)
+    tensors = inner_values(model.graph, model.graph.nodes[step.main])
+    return Tensor.of(onnx.numpy_helper.to_array(tensors[inner]))
 
 
 def write(model: OnnxModel, name: str, tensor: Tensor) -> None:
     graph = model.graph
-    if not _stored(graph, name):
+    initializer = _initializer_of(graph, name)
+    if not initializer:
         raise UsageError(f"{name} lies in the body of a node, where it cannot be written")
-    name = _stored(graph, name)
-    grid, original = grid_of(graph, name), graph.original(name)
+    grid, original = grid_of(graph, initializer), graph.original(initializer)
     values = grid.encode(graph, tensor.values(), original.dtype) if grid else tensor.values()
-    graph.altered[name] = values = values.astype(original.dtype, order="C")
-    if values.tobytes() == original.tobytes():
-        del graph.altered[name]
+    values = values.astype(original.dtype, order="C")
+    if values.tobytes() == original.tobytes():  # it is put back, so the file's own session runs
+        graph.altered.pop(initializer, None)
+    else:
+        graph.altered[initializer] = values

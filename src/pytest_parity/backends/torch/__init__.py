@@ -11,8 +11,9 @@ from ..protocol import Capability as Can
 
 def _pack(value: Any) -> list[str] | None:
     kind = type(value)
-    plain = kind.__module__ == "torch" and kind.__name__ in ("dtype", "device")
-    return [kind.__name__, str(value).replace("torch.", "")] if plain else None
+    if kind.__module__ != "torch" or kind.__name__ not in ("dtype", "device"):
+        return None
+    return [kind.__name__, str(value).replace("torch.", "")]
 
 
 def _unpack(kind: str, name: str) -> Any:

@@ -36,9 +36,12 @@ def assign(value: Any, tensor: Tensor) -> None:
 
 def saved_names(model: Any) -> dict[str, str]:
     """A module that is held twice is saved under both its names."""
-    first: dict[int, str] = {}
-    state = model.state_dict(keep_vars=True).items()
-    return {name: first.setdefault(id(each), name) for name, each in state if is_tensor(each)}
+    first_names: dict[int, str] = {}
+    saved = {}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if is_tensor(weight):
+            saved[name] = first_names.setdefault(id(weight), name)
+    return saved
 
 
 def transposed(value: Any, axes: tuple[int, ...]) -> Any:
@@ -65,12 +68,12 @@ def uses_tf32(model: Any) -> bool:
 
 
 def recorder(model: Any, upcast_from: str | None, cuts: Any) -> Any:
-    from .recording import Recording
+    from .recording import TorchOpRecorder
 
     weights = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    recording = Recording(partial(intercept, model), weights, upcast_from, cuts)
-    recording.model = model
-    return recording
+    recorder = TorchOpRecorder(partial(intercept, model), weights, upcast_from, cuts)
+    recorder.model = model
+    return recorder
 
 
 def watching_angles(rounded_to: str | None) -> Any:

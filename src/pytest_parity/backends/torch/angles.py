@@ -18,10 +18,11 @@ class CoarseAngles(TorchFunctionMode):  # type: ignore[misc]
     largest = 0.0  # of the 16-bit angles that were too large
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        top = _largest_angle(func, args)
-        dtype = dtype_name(args[0].dtype) if top else ""
-        if dtype in HALF and top * roundoff(dtype) > COARSE_RADIANS:
-            self.largest = max(self.largest, top)
+        angle = _largest_angle(func, args)
+        if angle:
+            dtype = dtype_name(args[0].dtype)
+            if dtype in HALF and angle * roundoff(dtype) > COARSE_RADIANS:
+                self.largest = max(self.largest, angle)
         return func(*args, **(kwargs or {}))
 
 
@@ -39,6 +40,10 @@ class RoundedAngles(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _largest_angle(func: Any, args: Any) -> float:
-    turns = getattr(func, "__name__", "") in ("sin", "cos") and args and torch.is_tensor(args[0])
-    real = turns and args[0].is_floating_point() and args[0].numel()
-    return float(args[0].abs().max()) if real else 0.0
+    """0 unless this call takes the sine or the cosine of some floats."""
+    if getattr(func, "__name__", "") not in ("sin", "cos") or not args:
+        return 0.0
+    angles = args[0]
+    if not torch.is_tensor(angles) or not angles.is_floating_point() or not angles.numel():
+        return 0.0
+    return float(angles.abs().max())

@@ -55,10 +55,13 @@ def _entering(self: Any) -> Any:
     return entered
 
 
-def _note(device: str, dtype: Any) -> None:
+def _note(device_type: str, dtype: Any) -> None:
+    used: set[str] = set()
     with unmoded():
-        used = {each.type for model in _models for each in devices_of(model)} - {"meta"}
-    if device in used or not used:
+        for model in _models:
+            used.update(device.type for device in devices_of(model))
+    used.discard("meta")
+    if device_type in used or not used:
         runs.current().log.note_autocast(dtype_name(dtype))
 
 

@@ -39,67 +39,72 @@ def eagerly() -> ContextManager[Any]:
 
 def layers(model: Any) -> list[Layer]:
     modules = dict(structure.modules(model))
-    found = []
-    for layer in structure.layers(model):
-        module, parent = modules[layer.path], modules.get(layer.path.rpartition(".")[0])
-        if isinstance(module, torch.jit.ScriptModule):
-            outermost = not layer.path or not isinstance(parent, torch.jit.ScriptModule)
-            layer = _scripted(layer, module, outermost)
-        elif isinstance(vars(module).get("_ty"), str):  # what it was before torch.export
-            library, _, name = module._ty.rpartition(".")
-            stock = library.startswith("torch.nn.")
-            layer = replace(layer, type=name, kind=_kind(name) if stock else "other")
-        elif _packed(module):
-            weights = tuple(
-                Weight(join(layer.path, role), role, tuple(value.shape), "float32", trainable=False)
-                for role, value in _packed(module).items()
-            )
-            stored = (
-                {STORED_AS: "int8"} if any(w.is_quantized for w in _packed(module).values()) else {}
-            )
-            layer = replace(
-                layer,
-                kind=_kind(layer.type),
-                weights=weights,
-                settings={**layer.settings, **stored},
-            )
-        found.append(layer)
-    settings = dict(found[0].settings)
+    root, *inner = [_as_it_runs(layer, modules) for layer in structure.layers(model)]
+    settings = dict(root.settings)
     if any(map(_is_compiled, modules.values())):
         settings["unobserved"] = "when compiled by torch.compile"
     if any(map(_is_quantised, modules.values())):
         settings["quantised"] = settings["rounds_activations"] = True
-    return [replace(found[0], settings=settings), *found[1:]]
+    return [replace(root, settings=settings), *inner]
+
+
+def _as_it_runs(layer: Layer, modules: dict[str, Any]) -> Layer:
+    module = modules[layer.path]
+    if isinstance(module, torch.jit.ScriptModule):
+        parent = modules.get(layer.path.rpartition(".")[0])
+        is_outermost = not layer.path or not isinstance(parent, torch.jit.ScriptModule)
+        return _scripted(layer, module, is_outermost)
+    class_before_export = vars(module).get("_ty")
+    if isinstance(class_before_export, str):
+        return _exported(layer, class_before_export)
+    packed = _packed(module)
+    return _with_packed_weights(layer, packed) if packed else layer
+
+
+def _exported(layer: Layer, original_class: str) -> Layer:
+    library, _, name = original_class.rpartition(".")
+    is_stock = library.startswith("torch.nn.")
+    return replace(layer, type=name, kind=_kind(name) if is_stock else "other")
+
+
+def _with_packed_weights(layer: Layer, packed: dict[str, Any]) -> Layer:
+    weights = tuple(
+        Weight(join(layer.path, role), role, tuple(weight.shape), "float32", trainable=False)
+        for role, weight in packed.items()
+    )
+    settings = dict(layer.settings)
+    if any(weight.is_quantized for weight in packed.values()):
+        settings[STORED_AS] = "int8"
+    return replace(layer, kind=_kind(layer.type), weights=weights, settings=settings)
 
 
 def _kind(name: str) -> str:
     return next((kind for start, kind in _KINDS.items() if name.startswith(start)), "other")
 
 
-def _scripted(layer: Layer, module: Any, outermost: bool) -> Layer:
+def _scripted(layer: Layer, module: Any, is_outermost: bool) -> Layer:
     name = getattr(module, "original_name", layer.type)
     return replace(
         layer,
         type=name,
         kind=_kind(name) if hasattr(nn, name) else "other",
-        settings={"opaque": "TorchScript runs outside Python"} if outermost else {},
+        settings={"opaque": "TorchScript runs outside Python"} if is_outermost else {},
         source=None,
         fed_by=None,
     )
 
 
 def _is_compiled(module: Any) -> bool:
-    own = vars(module)
-    wrapped = hasattr(own.get("forward"), "_torchdynamo_orig_callable")
-    return wrapped or own.get("_compiled_call_impl") is not None
+    attributes = vars(module)
+    is_wrapped = hasattr(attributes.get("forward"), "_torchdynamo_orig_callable")
+    return is_wrapped or attributes.get("_compiled_call_impl") is not None
 
 
 def _is_quantised(module: Any) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return ".quantized." in module._c._type().qualified_name()
-    own = (each for each in module._parameters.values() if each is not None)
-    integers = any(each.dtype in (torch.int8, torch.uint8) for each in own)
-    return integers or ".quantized." in type(module).__module__
+    dtypes = [weight.dtype for weight in module._parameters.values() if weight is not None]
+    return torch.int8 in dtypes or torch.uint8 in dtypes or ".quantized." in type(module).__module__
 
 
 def _packed(module: Any) -> dict[str, Any]:
@@ -108,11 +113,11 @@ def _packed(module: Any) -> dict[str, Any]:
         return {}
     with unmoded():
         if hasattr(module, "get_weight"):  # a recurrent layer
-            found = {**module.get_weight(), **module.get_bias()}
+            weights = {**module.get_weight(), **module.get_bias()}
         else:
             getters = {role: getattr(module, role, None) for role in ("weight", "bias")}
-            found = {role: getter() for role, getter in getters.items() if callable(getter)}
-    return {role: value for role, value in found.items() if value is not None}
+            weights = {role: getter() for role, getter in getters.items() if callable(getter)}
+    return {role: value for role, value in weights.items() if value is not None}
 
 
 def read(model: Any, name: str) -> Tensor:

@@ -7,33 +7,41 @@ from typing import Any
 
 from torch import nn
 
-from ..configs import fields_of
+from ..configs import fields_of, set_field
 
 
 def config(model: Any) -> dict[str, Any]:
-    fields = fields_of(getattr(model, "config", None))
-    return {name: table[key] for name, table, key in fields}
+    return {field.name: field.value for field in fields_of(getattr(model, "config", None))}
 
 
 def reconfigured(model: Any, name: str, value: Any) -> Any:
-    def hollow(module: Any, role: str, weight: Any) -> Any:
-        return None if weight is None else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
     try:
-        by_keywords = isinstance(model.config, dict)  # as diffusers' are
-        changed = copy.deepcopy(dict(model.config) if by_keywords else model.config)
-        for table, key in [(table, key) for own, table, key in fields_of(changed) if own == name]:
-            table[key] = value
-        if by_keywords:
-            changed.pop("_use_default_values", None)  # which would put the default back
-        with nn.modules.module.register_module_parameter_registration_hook(hollow):
-            new = (model.from_config if by_keywords else type(model))(changed)
-        old = model.state_dict()
-        new.load_state_dict(old, assign=True)
+        rebuilt = _built_hollow(model, name, value)
+        weights = model.state_dict()
+        rebuilt.load_state_dict(weights, assign=True)
     except Exception:  # the setting is refused, or it changes the weights
         return None
-    tables = dict(model.named_buffers())
-    for path, table in new.named_buffers():
-        if path in tables and path not in old:
-            table.data = table.to(tables[path].device, tables[path].dtype)
-    return new.train(model.training)
+    # The buffers that no checkpoint holds were computed anew, on the CPU and in the default dtype.
+    old_buffers = dict(model.named_buffers())
+    for path, buffer in rebuilt.named_buffers():
+        if path in old_buffers and path not in weights:
+            buffer.data = buffer.to(old_buffers[path].device, old_buffers[path].dtype)
+    return rebuilt.train(model.training)
+
+
+def _built_hollow(model: Any, name: str, value: Any) -> Any:
+    """With one setting changed, and with parameters that take no memory."""
+    if isinstance(model.config, dict):  # as diffusers' are
+        changed = copy.deepcopy(dict(model.config))
+        changed.pop("_use_default_values", None)  # which would put the default back
+        build = model.from_config
+    else:
+        changed = copy.deepcopy(model.config)
+        build = type(model)
+    set_field(changed, name, value)
+    with nn.modules.module.register_module_parameter_registration_hook(_hollow):
+        return build(changed)
+
+
+def _hollow(module: Any, role: str, weight: Any) -> Any:
+    return None if weight is None else nn.Parameter(weight.to("meta"), weight.requires_grad)

@@ -8,9 +8,10 @@ from typing import Any, Callable
 
 import torch
 
-from ...core.taps import Calls, Event, Tap, rows_that_count
+from ...core.taps import Event, Tap
 from ...core.tensors import Tensor
 from ...errors import UsageError
+from ..backward import PaddingFinder
 from ..losses import loss_in
 from ..protocol import Gradients, Seeded
 from ..watcher import Watcher
@@ -28,35 +29,49 @@ def gradients(
             "an offloaded weight has no gradient; load the model with no device_map, and with "
             "layers= if it is too large"
         )
-    arrived: dict[str, None] = {}
-
-    def arrive(name: str, gradient: Any) -> None:
-        arrived[name] = None
-
-    with ExitStack() as stack:
-        stack.enter_context(running(upcast_from))
-        stack.enter_context(differentiable(model))
+    with running(upcast_from), differentiable(model), ExitStack() as undo:
         with unmoded():
             trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-            for name, parameter in trained.items():
-                # A gradient has its parameter's dtype, so upcasting operations is not enough.
-                if (
-                    upcast_from
-                    and parameter.is_floating_point()
-                    and holds_float64(parameter.device)
-                ):
-                    stack.callback(_hold, parameter, parameter.data)
-                    _hold(parameter, parameter.data.double())
-                stack.callback(parameter.register_hook(functools.partial(arrive, name)).remove)
+            if upcast_from:
+                _hold_in_float64(list(trained.values()), undo)
+            arrived = _noting_arrivals(trained, undo)
         value = loss_in(loss(model, *args, **kwargs), is_tensor)
-        found = {}
-        if trained and value.requires_grad:
-            with unmoded():
-                each = torch.autograd.grad(value, list(trained.values()), allow_unused=True)
-            found = {name: g for name, g in zip(trained, each) if g is not None}
+        by_name = _differentiate(value, trained)
     scalar = export(value)
-    order = [name for name in {**arrived, **dict.fromkeys(reversed(found))} if name in found]
-    return Tensor(scalar.data.reshape(()), scalar.dtype), {n: export(found[n]) for n in order}
+    # A gradient that was not seen to arrive goes by its parameter's place, from the last.
+    order = dict.fromkeys([*arrived, *reversed(by_name)])
+    ordered = {name: export(by_name[name]) for name in order if name in by_name}
+    return Tensor(scalar.data.reshape(()), scalar.dtype), ordered
+
+
+def _hold_in_float64(parameters: list[Any], undo: ExitStack) -> None:
+    """A gradient has its parameter's dtype, so upcasting the operations is not enough."""
+    for parameter in parameters:
+        if parameter.is_floating_point() and holds_float64(parameter.device):
+            undo.callback(_hold, parameter, parameter.data)
+            _hold(parameter, parameter.data.double())
+
+
+def _noting_arrivals(parameters: dict[str, Any], undo: ExitStack) -> list[str]:
+    """A list that the backward pass fills with the parameters' names, as it reaches them."""
+    arrived: list[str] = []
+
+    def arrive(name: str, gradient: Any) -> None:
+        arrived.append(name)
+
+    for name, parameter in parameters.items():
+        handle = parameter.register_hook(functools.partial(arrive, name))
+        undo.callback(handle.remove)
+    return arrived
+
+
+def _differentiate(loss: Any, parameters: dict[str, Any]) -> dict[str, Any]:
+    """The gradient of each parameter that the loss depends on."""
+    if not parameters or not loss.requires_grad:
+        return {}
+    with unmoded():
+        results = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+    return {name: gradient for name, gradient in zip(parameters, results) if gradient is not None}
 
 
 def _hold(parameter: Any, data: Any) -> None:
@@ -65,46 +80,46 @@ def _hold(parameter: Any, data: Any) -> None:
 
 
 def gradient_masks(model: Any, run: Seeded) -> dict[Tap, Tensor] | None:
-    calls = Calls()
-    serials: dict[Tap, int] = {}
-    watched: set[int] = set()
-    live: dict[int, Tensor | None] = {}
-
-    def note(serial: int, position: int, gradients: Any) -> None:
-        if gradients[position] is not None:
-            live[serial] = rows_that_count((gradients[position] == 0).cpu().numpy())
-
-    def hook(event: Event) -> dict[str, Any]:
-        torch.set_grad_enabled(True)  # models hold frozen parts under no_grad
-        joined = {}
-        for slot, tap in calls.taps(event).items():
-            tensor: Any = event.tensors[slot]
-            serial = serials[tap] = event.serials[slot]
-            if serial not in watched and tensor.is_floating_point():
-                watched.add(serial)
-                # Backward skips a view, such as a Linear's result, that is then written in place.
-                if tensor.grad_fn is None or (event.edge == "out" and tensor._is_view()):
-                    tensor = joined[slot] = tensor + zero.to(tensor.dtype)
-                # On such a view, a second Tensor.register_hook crashes the interpreter.
-                _on_gradients(tensor.grad_fn, functools.partial(note, serial, tensor.output_nr))
-        return joined
-
-    watcher = Watcher(hook, is_plain, lambda tensor: tensor, lambda old, new: new, version)
-    with ExitStack() as stack:
-        stack.enter_context(differentiable(model))
+    finder = PaddingFinder()
+    with differentiable(model), ExitStack() as stack:
         # Differentiating by one added zero reaches every activation, and spares the weights.
         zero = torch.zeros((), requires_grad=True)
         for parameter in model.parameters():
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
+        hook = functools.partial(_join_to_zero, zero, finder)
+        watcher = Watcher(hook, is_plain, lambda tensor: tensor, lambda old, new: new, version)
         stack.enter_context(wrapping(model, watcher.around))
         stack.enter_context(saving_to_disk(model))
         try:
             pull_back(run(), [zero])
         except RuntimeError:  # such as an in-place operation on a tensor that backward needs
             return None
-    masks = {tap: live.get(serial) for tap, serial in serials.items()}
-    return {s: mask for s, mask in masks.items() if mask is not None} if live else None
+    return finder.masks()
+
+
+def _join_to_zero(zero: Any, finder: PaddingFinder, event: Event) -> dict[str, Any]:
+    """Has the gradient of each new tensor noted. Returns the tensors that had to be replaced."""
+    torch.set_grad_enabled(True)  # models hold frozen parts under no_grad
+    joined = {}
+    for slot, serial in finder.new_tensors(event):
+        tensor: Any = event.tensors[slot]
+        if not tensor.is_floating_point():
+            continue
+        # Backward skips a view, such as a Linear's result, that is then written in place.
+        if tensor.grad_fn is None or (event.edge == "out" and tensor._is_view()):
+            tensor = tensor + zero.to(tensor.dtype)
+            joined[slot] = tensor
+        # On such a view, a second Tensor.register_hook crashes the interpreter.
+        note = functools.partial(_note_gradient, finder, serial, tensor.output_nr)
+        _on_gradients(tensor.grad_fn, note)
+    return joined
+
+
+def _note_gradient(finder: PaddingFinder, serial: int, position: int, of_outputs: Any) -> None:
+    gradient = of_outputs[position]
+    if gradient is not None:
+        finder.note_gradient(serial, (gradient == 0).cpu().numpy())
 
 
 def _on_gradients(node: Any, note: Callable[[Any], None]) -> None:
@@ -128,11 +143,14 @@ def pull_back(seeds: list[tuple[Any, Tensor]], sources: list[Any]) -> list[Tenso
     wanted = [source for source in sources if _in_graph(source)]
     if not seeds or not wanted:
         return [None] * len(sources)
-    outputs = [output for output, _ in seeds]
-    cotangents = [borrow(seed).to(output.device, output.dtype) for output, seed in seeds]
-    found = torch.autograd.grad(outputs, wanted, cotangents, allow_unused=True)
-    by_source = {id(source): export(g) for source, g in zip(wanted, found) if g is not None}
-    return [by_source.get(id(source)) for source in sources]
+    outputs, cotangents = [], []
+    for output, seed in seeds:
+        outputs.append(output)
+        cotangents.append(borrow(seed).to(output.device, output.dtype))
+    results = torch.autograd.grad(outputs, wanted, cotangents, allow_unused=True)
+    by_source = dict(zip(map(id, wanted), results))
+    gradients = [by_source.get(id(source)) for source in sources]
+    return [None if gradient is None else export(gradient) for gradient in gradients]
 
 
 def _in_graph(value: Any) -> bool:

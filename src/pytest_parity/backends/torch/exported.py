@@ -15,7 +15,7 @@ def runnable(value: Any) -> Any:
     if export is None or not isinstance(value, export.ExportedProgram):
         return None
     if value not in _MODULES:
-        _MODULES[value] = module = export.unflatten(value)
-        for each in module.modules():  # the mode was fixed by exporting
-            each.training = False
+        _MODULES[value] = export.unflatten(value)
+        for module in _MODULES[value].modules():  # the mode was fixed by exporting
+            module.training = False
     return _MODULES[value]

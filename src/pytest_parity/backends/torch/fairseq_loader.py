@@ -6,7 +6,7 @@ import argparse
 import os
 import pickle
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Iterator, Mapping
 
 from ...errors import UsageError
@@ -26,12 +26,9 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
             f"{spec}: fairseq does not import in {sys.executable} ({error}). Build an environment "
             f"for it with `{FAIRSEQ_ENV}`, and {NAME_THE_INTERPRETER}"
         ) from None
-    # The checkpoint holds configuration objects, which torch 2.6 and later refuse by default.
-    variable = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
-    unset = variable not in os.environ
-    os.environ.setdefault(variable, "1")
     try:
-        models, config, _ = _loaded(checkpoint_utils, target, options)
+        with _unpickling_objects():
+            models, config, _ = _loaded(checkpoint_utils, target, options)
     except FileNotFoundError as error:
         raise UsageError(
             f"{spec} needs {error.filename or error}, which is missing; name the folder that "
@@ -42,12 +39,23 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
             f"{spec} did not load ({type(error).__name__}: {first_line(error)}); name a whole "
             "checkpoint that fairseq saved, with its configuration"
         ) from None
-    finally:
-        if unset:
-            del os.environ[variable]
-    if ignored := set(options.get("arg_overrides") or ()) - set(_settings(config)):
+    ignored = set(options.get("arg_overrides") or ()) - set(_settings(config))
+    if ignored:
         warnings.append(f"{spec} has no setting {some(ignored)}, so that override does nothing")
     return models[0]
+
+
+@contextmanager
+def _unpickling_objects() -> Iterator[None]:
+    """A checkpoint holds configuration objects, which torch 2.6 and later refuse by default."""
+    variable = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+    was_unset = variable not in os.environ
+    os.environ.setdefault(variable, "1")
+    try:
+        yield
+    finally:
+        if was_unset:
+            del os.environ[variable]
 
 
 def _loaded(checkpoint_utils: Any, target: str, options: dict[str, Any]) -> Any:
@@ -65,7 +73,9 @@ def _loaded(checkpoint_utils: Any, target: str, options: dict[str, Any]) -> Any:
 def _settings(config: Any) -> Iterator[str]:
     """Every key of a fairseq configuration, at any depth."""
     table = vars(config) if isinstance(config, argparse.Namespace) else config
-    for key in table if isinstance(table, Mapping) else ():
+    if not isinstance(table, Mapping):
+        return
+    for key in table:
         yield key
         with suppress(Exception):  # omegaconf raises for a value that was never filled in
             yield from _settings(table[key])

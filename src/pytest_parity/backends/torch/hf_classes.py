@@ -15,40 +15,60 @@ _TASKS = {
 }
 
 
-class Choice(NamedTuple):
+class ModelClass(NamedTuple):
     loader: Any  # a model's class, or an Auto class
     own_code: str | None = None  # the "module.Class" in the checkpoint that it must build
 
 
-def choose(config: Any, architecture: str | None, trusted: bool) -> Choice:
+def choose(config: Any, architecture: str | None, trusted: bool) -> ModelClass:
+    """The checkpoint's own class if it is trusted, or the named one, or the one for that task."""
     import transformers
 
-    own = own_classes(config)
-    named = [auto for auto, name in own.items() if name.rpartition(".")[2] == architecture]
-    autos = [*named, *_auto_names(architecture)]
-    if trusted and own:
-        auto = _own_auto(own, autos, architecture)
-        return Choice(getattr(transformers, auto), own[auto])
-    built_in = _built_in(architecture)
-    if built_in and _takes(built_in, config):
-        return Choice(built_in)
-    for auto in autos:
-        if auto in own or type(config) in getattr(transformers, auto)._model_mapping:
-            return Choice(_mapped(auto, config, architecture) or getattr(transformers, auto))
-    if built_in or architecture is None:
-        return Choice(built_in or transformers.AutoModel)
+    shipped = own_classes(config)
+    autos = _fitting_autos(shipped, architecture)
+    if trusted and shipped:
+        auto = _shipped_auto(shipped, autos, architecture)
+        return ModelClass(getattr(transformers, auto), shipped[auto])
+    named = _built_in(architecture)
+    if named and _takes(named, config):
+        return ModelClass(named)
+    loader = _for_model_type(config, autos, architecture) or named
+    if loader:
+        return ModelClass(loader)
+    if architecture is None:
+        return ModelClass(transformers.AutoModel)
     raise UsageError(
         f"transformers {transformers.__version__} has no class {architecture}; upgrade it, or "
         "build the model in a py: factory"
     )
 
 
+def _fitting_autos(shipped: dict[str, str], architecture: str | None) -> list[str]:
+    """The Auto classes that may build this architecture. First, those that the config says do."""
+    stated = [auto for auto, name in shipped.items() if name.rpartition(".")[2] == architecture]
+    return [*stated, *_auto_names(architecture)]
+
+
+def _for_model_type(config: Any, autos: list[str], architecture: str | None) -> Any:
+    """The class that the first of these Auto classes to know the config would build, or None."""
+    import transformers
+
+    shipped = own_classes(config)
+    for auto in autos:
+        auto_class = getattr(transformers, auto)
+        if auto in shipped or type(config) in auto_class._model_mapping:
+            return _mapped(auto, config, architecture) or auto_class
+    return None
+
+
 def for_task(config: Any, task: str) -> str | None:
     """The name of the model type's class for a task such as "masked LM", if it has one."""
     auto = "AutoModelFor" + "".join(word[0].upper() + word[1:] for word in task.split())
     auto = auto.replace("Seq2seq", "Seq2Seq")
-    kind = _mapped(auto, config, None) if _is_auto_model(auto) else None
-    return kind and str(kind.__name__)
+    if not _is_auto_model(auto):
+        return None
+    kind = _mapped(auto, config, None)
+    return None if kind is None else str(kind.__name__)
 
 
 def own_classes(config: Any) -> dict[str, str]:
@@ -67,19 +87,27 @@ def _auto_names(architecture: str | None) -> list[str]:
     """The Auto classes for the task that a class's name ends in, the likeliest first."""
     if architecture is None:
         return ["AutoModel"]
-    tasks = next((each for end, each in _TASKS.items() if architecture.endswith(end)), None)
-    tasks = tasks or tuple(re.findall(r"For([A-Z]\w*)$", architecture))
-    if not tasks:
-        return ["AutoModel"] if architecture.endswith("Model") else []
-    return list(filter(_is_auto_model, (f"AutoModelFor{task}" for task in tasks)))
+    tasks = _tasks_of(architecture)
+    if not tasks and architecture.endswith("Model"):
+        return ["AutoModel"]
+    autos = [f"AutoModelFor{task}" for task in tasks]
+    return list(filter(_is_auto_model, autos))
 
 
-def _own_auto(own: dict[str, str], fitting: list[str], architecture: str | None) -> str:
-    only = list(own) if len(set(own.values())) == 1 else []
-    for auto in [*fitting, *only]:
-        if auto in own:
+def _tasks_of(architecture: str) -> tuple[str, ...]:
+    for ending, tasks in _TASKS.items():
+        if architecture.endswith(ending):
+            return tasks
+    return tuple(re.findall(r"For([A-Z]\w*)$", architecture))
+
+
+def _shipped_auto(shipped: dict[str, str], fitting: list[str], architecture: str | None) -> str:
+    for auto in fitting:
+        if auto in shipped:
             return auto
-    names = sorted({name.rpartition(".")[2] for name in own.values()})
+    if len(set(shipped.values())) == 1:  # with one class, there is nothing to choose
+        return next(iter(shipped))
+    names = sorted({name.rpartition(".")[2] for name in shipped.values()})
     raise UsageError(
         f"the checkpoint's own code has {', '.join(names)}, but its config names "
         f"{architecture or 'none'}; choose one with the option architectures=[{names[0]!r}]"
@@ -89,12 +117,12 @@ def _own_auto(own: dict[str, str], fitting: list[str], architecture: str | None)
 def _built_in(name: str | None) -> Any:
     import transformers
 
-    found = getattr(transformers, name, None) if name else None
+    kind = getattr(transformers, name, None) if name else None
+    if not isinstance(kind, type):
+        return None
     # In place of a model whose library is missing there is a class that says what to install.
-    is_model = isinstance(found, type) and (
-        issubclass(found, transformers.PreTrainedModel) or "_backends" in vars(found)
-    )
-    return found if is_model else None
+    is_stand_in = "_backends" in vars(kind)
+    return kind if issubclass(kind, transformers.PreTrainedModel) or is_stand_in else None
 
 
 def _takes(kind: Any, config: Any) -> bool:
@@ -103,8 +131,8 @@ def _takes(kind: Any, config: Any) -> bool:
 
     if not issubclass(kind, transformers.PreTrainedModel) or kind.config_class is None:
         return True
-    parts = [each for each in vars(config).values() if hasattr(each, "model_type")]
-    return any(each.model_type == kind.config_class.model_type for each in [config, *parts])
+    inner = [field for field in vars(config).values() if hasattr(field, "model_type")]
+    return any(part.model_type == kind.config_class.model_type for part in [config, *inner])
 
 
 def _mapped(auto: str, config: Any, architecture: str | None) -> Any:
@@ -115,17 +143,20 @@ def _mapped(auto: str, config: Any, architecture: str | None) -> Any:
     if isinstance(names, (tuple, list)):
         names = architecture if architecture in names else names[0]
     kind = _built_in(names)
-    return kind if kind and type(config) is vars(kind).get("config_class", type(config)) else None
+    if kind is None:
+        return None
+    expected_config = vars(kind).get("config_class", type(config))
+    return kind if type(config) is expected_config else None
 
 
 def require_own(model: Any, own_code: str, target: str, where: dict[str, Any]) -> None:
     """An Auto class prefers a class that was registered with it, which may be the port."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    own = get_class_from_dynamic_module(own_code, target, **where)
+    shipped = get_class_from_dynamic_module(own_code, target, **where)
     # By name, since some releases run the checkpoint's module anew each time.
-    lineage = [(each.__module__, each.__qualname__) for each in type(model).__mro__]
-    if (own.__module__, own.__qualname__) not in lineage:
+    lineage = [(base.__module__, base.__qualname__) for base in type(model).__mro__]
+    if (shipped.__module__, shipped.__qualname__) not in lineage:
         raise UsageError(
             f"transformers built {'.'.join(lineage[0])}, which is registered with its Auto "
             f"classes, and not the checkpoint's own {own_code}; load the checkpoint before that "

@@ -7,15 +7,15 @@ import difflib
 import inspect
 import os
 import weakref
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Any, Iterator
 
 from ... import backends
 from ...errors import UsageError
 from ..config_limits import require_room, require_sane, require_shards_inside
-from ..hf_folders import HfFolder
+from ..hf_folders import HfFolder, folder_in
 from ..loaders import IF_TRUSTED, check_options, first_line, some
-from . import diffusers_loader, hf_classes
+from . import diffusers_loader, hf_classes, hf_depth
 from .loading import note_cut, note_guess, note_loading, same_draws, size_of
 
 _HUB_OPTIONS = (
@@ -41,7 +41,6 @@ _MODEL_OPTIONS = (
     "variant",
     "use_safetensors",
 )
-_DEPTHS = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers", "depth")
 # difflib's ratio, above which an unknown option is taken for a slip of the keyboard.
 _MISSPELT = 0.8
 
@@ -49,15 +48,21 @@ _MISSPELT = 0.8
 def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     backends.require("transformers", "hf")
     backends.require("torch", "hf")
-    spec, blank = f"hf:{target}", options.pop("blank", None)
-    where = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    require_sane(spec, options)
-    if index := diffusers_loader.index_of(target, {k: where[k] for k in _PLACE if k in where}):
+    blank = options.pop("blank", None)
+    where = _only(options, _HUB_OPTIONS)
+    require_sane(f"hf:{target}", options)
+    index = diffusers_loader.index_of(target, _only(where, _PLACE))
+    if index:
         model = diffusers_loader.load(target, index, options, warnings, blank=bool(blank))
     else:
         model = _of_transformers(target, options, where, blank, warnings)
-    _SOURCES[model] = os.path.abspath(target) if os.path.isdir(target) else target, where
+    source = os.path.abspath(target) if os.path.isdir(target) else target
+    _SOURCES[model] = source, where
     return model
+
+
+def _only(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
 
 
 def _of_transformers(
@@ -65,56 +70,82 @@ def _of_transformers(
 ) -> Any:
     """`blank` asks for random weights. It is true, or the task to build the model for."""
     spec = f"hf:{target}"
-    config: Any = options.get("config")
-    config_path = target if config is None else config
-    if not hasattr(config, "model_type"):  # it may be given as an object or as a path
-        config = _hf_config(spec, os.fspath(config_path), where)
-    layers, depths = options.pop("layers", None), {}
-    if layers is not None:
-        depths = _keep_first(spec, config, layers)
-        settings = {k: options.pop(k) for k in list(options) if k != "dtype" and hasattr(config, k)}
-        config.update(settings)  # which a loader that is given a config would not apply
-        options["config"] = config
-    architecture = _architecture(spec, options.get("architectures", config.architectures))
-    if architecture is None and isinstance(blank, str):
-        architecture = hf_classes.for_task(config, blank)
-    try:
-        choice = hf_classes.choose(config, architecture, bool(options.get("trust_remote_code")))
-    except UsageError as error:
-        raise UsageError(f"{spec}: {error}") from None
-    if not blank:
-        require_shards_inside(os.path.join(target, options.get("subfolder") or ""))
-    _require_room(spec, target, choice.loader, config, options, bool(blank))
+    config = _config_for(target, options.get("config"), where)
+    kept_blocks = options.pop("layers", None)
+    is_cut = kept_blocks is not None
+    if is_cut:
+        depths = hf_depth.keep_first(spec, config, kept_blocks)
+        _hand_over(config, options)
+    architecture = _architecture(spec, config, options, blank)
+    model_class = _model_class(spec, config, architecture, options)
     if blank:
-        return _blank(spec, choice.loader, config, options)
-    with nullcontext() if layers is None else _quietly():  # it would list each weight left out
-        model, report = _pretrained(target, choice.loader, config, options)
-    if choice.own_code:
-        hf_classes.require_own(model, choice.own_code, target, where)
-    if unloaded := note_loading(model, report):
+        require_room(spec, _size(spec, model_class.loader, config, options), None)
+        return _blank(spec, model_class.loader, config, options)
+
+    _require_sound_folder(target, model_class.loader, config, options)
+    with _quietly() if is_cut else nullcontext():  # it would list each weight left out
+        model, report = _pretrained(target, model_class.loader, config, options)
+    if model_class.own_code:
+        hf_classes.require_own(model, model_class.own_code, target, where)
+
+    unloaded = note_loading(model, report)
+    if unloaded:
         warnings.append(f"{spec} has no values for {some(unloaded)}: left at random")
-    built, unused = type(model).__name__, report["unexpected_keys"]
     if architecture is None:
         note_guess(model)
-    if layers is not None:
-        note_cut(model, layers, depths)
-        if layers < (total := max(depths.values())):
-            warnings.append(f"only the first {layers} of {total} blocks of {spec} were loaded")
-    elif architecture not in (None, built) and unused:
-        warnings.append(f"{spec} names {architecture}, and {built} does not use {some(unused)}")
+    if is_cut:
+        note_cut(model, kept_blocks, depths)
+        warnings += _blocks_left_out(spec, kept_blocks, depths)
+    else:
+        warnings += _other_class(spec, architecture, model, report["unexpected_keys"])
     warnings += _substitutions(target, model, config, options)
     return model
 
 
+def _config_for(target: str, given: Any, where: dict[str, Any]) -> Any:
+    """The option `config` may be an object, or the path of another than the checkpoint's."""
+    if hasattr(given, "model_type"):
+        return given
+    path = target if given is None else os.fspath(given)
+    return _hf_config(f"hf:{target}", path, where)
+
+
+def _hand_over(config: Any, options: dict[str, Any]) -> None:
+    """Has the loader take this config. It then applies no settings, so they go in here."""
+    names = [name for name in options if name != "dtype" and hasattr(config, name)]
+    config.update({name: options.pop(name) for name in names})
+    options["config"] = config
+
+
+def _architecture(spec: str, config: Any, options: dict[str, Any], blank: Any) -> str | None:
+    """The name of the class to build. None if nothing names one."""
+    listed = options.get("architectures", config.architectures)
+    if isinstance(listed, str):
+        raise UsageError(f"{spec}: architectures is a list; write [{listed!r}]")
+    if listed:
+        return str(listed[0])
+    return hf_classes.for_task(config, blank) if isinstance(blank, str) else None
+
+
+def _model_class(
+    spec: str, config: Any, architecture: str | None, options: dict[str, Any]
+) -> hf_classes.ModelClass:
+    try:
+        return hf_classes.choose(config, architecture, bool(options.get("trust_remote_code")))
+    except UsageError as error:
+        raise UsageError(f"{spec}: {error}") from None
+
+
 def _pretrained(target: str, loader: Any, config: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     """The model, and the library's report on its checkpoint."""
-    spec, known = f"hf:{target}", [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
+    spec = f"hf:{target}"
+    known = [*_HUB_OPTIONS, *_MODEL_OPTIONS, *vars(config)]
     try:
         given = _with_dtype_as_known(options)
         with same_draws():
             model, report = loader.from_pretrained(target, output_loading_info=True, **given)
     except Exception as error:  # each file format has a type of its own
-        if isinstance(error, TypeError):
+        if isinstance(error, TypeError):  # as for an unknown option, which gets a better message
             taken = inspect.signature(loader.from_pretrained).parameters
             check_options(spec, options, [*known, *taken])
         raise UsageError(
@@ -133,40 +164,22 @@ def _keep_out_of_generation(model: Any, settings: list[str]) -> None:
             vars(generation).pop(key, None)
 
 
-def _require_room(
-    spec: str, target: str, loader: Any, config: Any, options: dict[str, Any], blank: bool
-) -> None:
-    folder = os.path.join(target, options.get("subfolder") or "")
-    if not blank and not os.path.isdir(folder):
-        return  # the size of a hub's files is not known yet
+def _require_sound_folder(target: str, loader: Any, config: Any, options: dict[str, Any]) -> None:
+    spec, folder = f"hf:{target}", folder_in(target, options)
+    require_shards_inside(folder)
+    if os.path.isdir(folder):  # the size of a hub's files is not known yet
+        require_room(spec, _size(spec, loader, config, options), folder)
+
+
+def _size(spec: str, loader: Any, config: Any, options: dict[str, Any]) -> int:
+    settings = {name: value for name, value in options.items() if name in vars(config)}
+    settings["trust_remote_code"] = options.get("trust_remote_code")
 
     def build() -> Any:
-        changed = {key: value for key, value in options.items() if key in vars(config)}
-        trust = {"trust_remote_code": options.get("trust_remote_code")}
         with _quietly():
-            return _blank(spec, loader, copy.deepcopy(config), {**changed, **trust})
+            return _blank(spec, loader, copy.deepcopy(config), settings)
 
-    require_room(spec, size_of(build), None if blank else folder)
-
-
-def _keep_first(spec: str, config: Any, layers: Any) -> dict[str, int]:
-    """Cuts each stack of blocks, as both an encoder's and a decoder's. Returns their depths."""
-    if type(layers) is not int or layers < 1:
-        raise UsageError(f"{spec}: layers={layers!r} is no count of blocks; give 1 or more")
-    depths: dict[str, int] = {}
-    inner = {f"{key}.": each for key, each in vars(config).items() if hasattr(each, "model_type")}
-    for prefix, each in {"": config, **inner}.items():
-        own = {name: n for name in _DEPTHS if type(n := getattr(each, name, None)) is int}
-        for name, value in list(vars(each).items()):  # a setting for each block
-            if isinstance(value, list) and len(value) in own.values() and "layer" in name:
-                setattr(each, name, value[:layers])
-        for name, depth in own.items():
-            with suppress(AttributeError, NotImplementedError):  # it follows from another
-                setattr(each, name, min(depth, layers))
-            depths[prefix + name] = depth
-    if not depths:
-        raise UsageError(f"{spec} states no number of blocks, so it cannot be cut; check it whole")
-    return depths
+    return size_of(build)
 
 
 @contextmanager
@@ -183,26 +196,24 @@ def _quietly() -> Iterator[None]:
 
 def _blank(spec: str, loader: Any, config: Any, options: dict[str, Any]) -> Any:
     """With random weights, for a conversion to fill."""
-    building = {key: options[key] for key in _BUILDING if key in options}
-    settings = {
-        k: v for k, v in options.items() if k not in (*_HUB_OPTIONS, *_MODEL_OPTIONS, "config")
-    }
+    for_the_loader = (*_HUB_OPTIONS, *_MODEL_OPTIONS, "config")
+    settings = {name: value for name, value in options.items() if name not in for_the_loader}
     check_options(spec, settings, vars(config))
     config.update(settings)
     vars(config).pop("quantization_config", None)  # its weights will be floats
+    building = _with_dtype_as_known(_only(options, _BUILDING))
     if hasattr(loader, "from_config"):  # an Auto class
-        return loader.from_config(
-            config,
-            trust_remote_code=bool(options.get("trust_remote_code")),
-            **_with_dtype_as_known(building),
-        )
-    return loader._from_config(config, **_with_dtype_as_known(building))
+        trusted = bool(options.get("trust_remote_code"))
+        return loader.from_config(config, trust_remote_code=trusted, **building)
+    return loader._from_config(config, **building)
 
 
 def folder_of(model: Any) -> HfFolder | None:
     """The one that a model was loaded from, on disk or on the hub."""
-    target, options = _SOURCES.get(model, (getattr(model, "name_or_path", None), {}))
-    return HfFolder(str(target), options) if target else None
+    if model in _SOURCES:
+        return HfFolder(*_SOURCES[model])
+    target = getattr(model, "name_or_path", None)  # the user loaded it
+    return HfFolder(str(target)) if target else None
 
 
 def _with_dtype_as_known(options: dict[str, Any]) -> dict[str, Any]:
@@ -243,19 +254,26 @@ def _hf_config(spec: str, target: str, where: dict[str, Any]) -> Any:
     )
 
 
-def _architecture(spec: str, listed: Any) -> str | None:
-    if isinstance(listed, str):
-        raise UsageError(f"{spec}: architectures is a list; write [{listed!r}]")
-    return str(listed[0]) if listed else None
-
-
 def _refuse_misspellings(spec: str, model: Any, options: list[str], known: list[str]) -> None:
     """A class that takes any keyword would ignore one."""
     taken = inspect.signature(type(model).__init__).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
         known = [*known, *taken, *inspect.signature(model.from_pretrained).parameters]
         near = [key for key in options if difflib.get_close_matches(key, known, 1, _MISSPELT)]
         check_options(spec, near, known)
+
+
+def _blocks_left_out(spec: str, kept_blocks: int, depths: dict[str, int]) -> Iterator[str]:
+    total = max(depths.values())
+    if kept_blocks < total:
+        yield f"only the first {kept_blocks} of {total} blocks of {spec} were loaded"
+
+
+def _other_class(spec: str, architecture: str | None, model: Any, unused: Any) -> Iterator[str]:
+    """Another class than the named one was built, and it has no place for some tensors."""
+    built = type(model).__name__
+    if architecture not in (None, built) and unused:
+        yield f"{spec} names {architecture}, and {built} does not use {some(unused)}"
 
 
 def _substitutions(target: str, model: Any, config: Any, options: dict[str, Any]) -> Iterator[str]:

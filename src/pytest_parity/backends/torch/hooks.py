@@ -24,9 +24,9 @@ _FUSING = frozenset(["activation_relu_or_gelu", "enable_nested_tensor", "use_nes
 
 @contextmanager
 def intercept(model: Any, hook: Hook) -> Iterator[None]:
-    owned = {storage_of(t) for t in held(model) if is_plain(t)}
+    owned = {storage_of(tensor) for tensor in held(model) if is_plain(tensor)}
     overwritten = _Overwritten()
-    replace = functools.partial(_replace, owned, keep=overwritten.keep)
+    replace = functools.partial(overwrite, owned, keep=overwritten.keep)
     watcher = Watcher(hook, is_plain, export, replace, version, _like)
     with undoing() as undo, wrapping(model, watcher.around):
         undo.callback(overwritten.restore)
@@ -45,7 +45,7 @@ class _Overwritten:
     def keep(self, tensor: Any) -> None:
         kept = self._kept
         whole = tensor if tensor._base is None else tensor._base
-        alive = _Watch(whole, lambda alive: kept.pop(alive, None))
+        alive = _IdentityRef(whole, lambda alive: kept.pop(alive, None))
         kept[alive] = tensor.data, tensor.data.clone()
 
     def restore(self) -> None:
@@ -56,7 +56,7 @@ class _Overwritten:
                     memory.copy_(values)
 
 
-class _Watch(weakref.ref):  # type: ignore[type-arg]
+class _IdentityRef(weakref.ref):  # type: ignore[type-arg]
     """Known by its own identity, since tensors compare element by element."""
 
     __hash__, __eq__ = object.__hash__, object.__eq__
@@ -109,17 +109,24 @@ def _wrap(stack: ExitStack, path: str, module: Any, around: Callable[..., Any]) 
             stack.enter_context(patched(module, name, wrap(getattr(module, name))))
 
 
-def _replace(
+def overwrite(
     owned: set[int], old: Any, new: Tensor, keep: Callable[[Any], None] | None = None
 ) -> Any:
-    """In place, so that code which holds on to the tensor, as a residual does, sees it too."""
+    """In place, so that code which holds on to the tensor, as a residual does, sees it too.
+
+    Where that cannot be, it gives a new tensor. `owned` are the storages of the model's own.
+    """
     with unmoded(), torch.no_grad():
-        repeats = any(stride == 0 and size > 1 for stride, size in zip(old.stride(), old.shape))
-        if repeats or storage_of(old) in owned or _held_as(old) != old.dtype:
+        if _is_expanded(old) or storage_of(old) in owned or _held_as(old) != old.dtype:
             return _like(new, old)
         if keep:
             keep(old)
         return old.copy_(fitted(borrow(new), old.device))
+
+
+def _is_expanded(tensor: Any) -> bool:
+    """Several of its elements are then one in memory, and cannot take different values."""
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape))
 
 
 def _held_as(native: Any) -> Any:
@@ -130,7 +137,6 @@ def _held_as(native: Any) -> Any:
 
 def _like(values: Tensor, native: Any) -> Any:
     with unmoded():
-        packed = torch.contiguous_format
-        return fitted(borrow(values), native.device).to(
-            native.device, _held_as(native), copy=True, memory_format=packed
-        )
+        on_host = fitted(borrow(values), native.device)
+        dtype = _held_as(native)
+        return on_host.to(native.device, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from contextlib import closing, contextmanager
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import torch
 
 from ...core.store import Store
 from ...core.tensors import Tensor
 from ..interrupts import undoing
-from .tensors import borrow, export, held, is_plain, storage_of, unmoded
+from .tensors import accelerate_hooks, borrow, export, held, is_plain, storage_of, unmoded
 
 # Elements. The pages of a smaller weight cost little.
 LARGE = 1 << 18
@@ -34,46 +34,66 @@ class _Overlay(Mapping[str, Any]):
         return len(self.stored)
 
 
-def _offloader(model: Any, name: str) -> tuple[Any, str] | None:
-    """The hook that brings a weight in for each call, and its name for it."""
+class _Offloader(NamedTuple):
+    hook: Any  # accelerate's, which brings a weight in for each call
+    key: str  # the hook's name for that weight
+
+
+def _offloader(model: Any, name: str) -> _Offloader | None:
+    """The nearest module's, from the one that holds the weight outwards."""
     parts = name.split(".")
     for depth in reversed(range(len(parts))):
-        hook = vars(model.get_submodule(".".join(parts[:depth]))).get("_hf_hook")
-        for each in getattr(hook, "hooks", [hook]):
-            if getattr(each, "offload", False) and each.weights_map is not None:
-                return each, ".".join(parts[depth:])
+        module = model.get_submodule(".".join(parts[:depth]))
+        for hook in accelerate_hooks(module):
+            if getattr(hook, "offload", False) and hook.weights_map is not None:
+                return _Offloader(hook, ".".join(parts[depth:]))
     return None
 
 
 def read_offloaded(model: Any, name: str, hollow: Any) -> Any:
     """None if it is on the meta device for another reason."""
-    found = _offloader(model, name)
+    offloader = _offloader(model, name)
+    if offloader is None:
+        return None
     with unmoded():
-        return found and found[0].weights_map[found[1]].to(hollow.dtype)
+        return offloader.hook.weights_map[offloader.key].to(hollow.dtype)
 
 
-def write_offloaded(model: Any, name: str, hollow: Any, tensor: Tensor | None) -> None:
+def write_offloaded(model: Any, hollow: Any, tensor: Tensor | None) -> None:
     """To each of its names. None, or the values in its file, leave the hook as it was."""
-    for alias, weight in model.state_dict(keep_vars=True).items():
-        if weight is hollow and (found := _offloader(model, alias)):
-            hook, key = found
-            table = hook.weights_map
-            overlay = table if isinstance(table, _Overlay) else _Overlay(table)
-            with unmoded():
-                values = tensor and borrow(tensor).to(hollow.dtype)
-                if values is None or torch.equal(values, overlay.stored[key].to(hollow.dtype)):
-                    overlay.written.pop(key, None)
-                else:
-                    overlay.written[key] = values
-            hook.weights_map = overlay if overlay.written else overlay.stored
+    for name, weight in model.state_dict(keep_vars=True).items():
+        offloader = _offloader(model, name) if weight is hollow else None
+        if offloader:
+            _overlay(offloader, hollow.dtype, tensor)
+
+
+def _overlay(offloader: _Offloader, dtype: Any, tensor: Tensor | None) -> None:
+    hook, key = offloader
+    table = hook.weights_map
+    overlay = table if isinstance(table, _Overlay) else _Overlay(table)
+    with unmoded():
+        values = None if tensor is None else borrow(tensor).to(dtype)
+        if values is None or torch.equal(values, overlay.stored[key].to(dtype)):
+            overlay.written.pop(key, None)
+        else:
+            overlay.written[key] = values
+    hook.weights_map = overlay if overlay.written else overlay.stored
+
+
+def _written_so_far(model: Any, name: str) -> Tensor | None:
+    """None if an offloaded weight still has the values in its file."""
+    offloader = _offloader(model, name)
+    if offloader is None:
+        return None
+    written = getattr(offloader.hook.weights_map, "written", {})
+    return export(written[offloader.key]) if offloader.key in written else None
 
 
 @contextmanager
 def substituting(model: Any) -> Iterator[Callable[[str, Callable[[], Tensor]], bool]]:
     """Points a large weight at other memory, where writing to it would copy its file's pages."""
-    users = Counter(
-        storage_of(each) for each in {id(t): t for t in held(model) if is_plain(t)}.values()
-    )
+    distinct = {id(tensor): tensor for tensor in held(model) if is_plain(tensor)}
+    users = Counter(map(storage_of, distinct.values()))
     weights = model.state_dict(keep_vars=True)
 
     def substitute(name: str, values: Callable[[], Tensor]) -> bool:
@@ -82,19 +102,15 @@ def substituting(model: Any) -> Iterator[Callable[[str, Callable[[], Tensor]], b
             return False
         with unmoded():
             if weight.is_meta:
-                undo.callback(write_offloaded, model, name, weight, read_back(name, weight))
-                write_offloaded(model, name, weight, values())
+                undo.callback(write_offloaded, model, weight, _written_so_far(model, name))
+                write_offloaded(model, weight, values())
                 return True
+            # Another tensor on the same memory would go on seeing the old values.
             if not _is_large(weight) or users[storage_of(weight)] > 1:
                 return False
             undo.callback(_point, weight, weight.data)
             _point(weight, borrow(values()))
         return True
-
-    def read_back(name: str, weight: Any) -> Tensor | None:
-        hook, key = _offloader(model, name) or (None, "")
-        written = getattr(getattr(hook, "weights_map", None), "written", {})
-        return export(written[key]) if key in written else None
 
     with undoing() as undo:
         yield substitute
@@ -109,11 +125,12 @@ def spill(model: Any) -> None:
 
 
 def _is_large(weight: Any) -> bool:
-    plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and is_plain(weight)
-    wide = plain and weight.is_floating_point() and weight.element_size() > 1
-    return bool(
-        wide and weight.device.type == "cpu" and weight.is_contiguous() and weight.numel() >= LARGE
-    )
+    """And of a kind that can be pointed at the memory of a numpy array."""
+    if type(weight) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(weight):
+        return False
+    if not weight.is_floating_point() or weight.element_size() == 1:  # numpy has no float8
+        return False
+    return bool(weight.device.type == "cpu" and weight.is_contiguous() and weight.numel() >= LARGE)
 
 
 def _point(weight: Any, memory: Any) -> None:

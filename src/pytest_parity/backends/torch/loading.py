@@ -11,8 +11,10 @@ import torch
 from ..shipments import Loading
 
 _ATTRIBUTE = "_parity_loading"
-# By so many of its values, to bfloat16's digits, a weight is known to be still as it was left.
-SAMPLE, CAST = 16, 2**-7
+# So many of a weight's values tell whether it is still as the loader left it.
+SAMPLE = 16
+# They may be off by this much, since the model may have been cast to bfloat16 meanwhile.
+CAST = 2**-7
 
 
 @contextmanager
@@ -35,13 +37,12 @@ def note_loading(model: Any, report: Mapping[str, Any]) -> list[str]:
 
 def computed_weights(model: Any) -> tuple[str, ...]:
     """The parameters that a library's code fills, so that a checkpoint need not hold them."""
-    sinusoids = (
-        f"{path}.{name}"
-        for path, module in model.named_modules()
-        if "Sinusoid" in type(module).__name__
-        for name, _ in module.named_parameters(recurse=False)
-    )
-    return (*sinusoids, *(getattr(model, "_keys_to_ignore_on_save", None) or ()))
+    names = []
+    for path, module in model.named_modules():
+        if "Sinusoid" in type(module).__name__:
+            names += [f"{path}.{name}" for name, _ in module.named_parameters(recurse=False)]
+    never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    return (*names, *never_saved)
 
 
 def note_guess(model: Any) -> None:
@@ -58,23 +59,30 @@ def loading_of(model: Any) -> Loading:
     unused: list[str] = []
     kept_blocks, depths, is_guessed = 0, {}, False
     for path, module in model.named_modules():
-        record, prefix = vars(module).get(_ATTRIBUTE, {}), f"{path}." if path else ""
-        then = record.get("unloaded", {})
-        for name, now in _samples(module, then).items():
-            if len(now) == len(then[name]) and np.allclose(now, then[name], CAST, equal_nan=True):
-                unloaded.append(prefix + name)
+        record = vars(module).get(_ATTRIBUTE, {})
+        prefix = f"{path}." if path else ""
+        unloaded += [prefix + name for name in _unchanged(module, record.get("unloaded", {}))]
         unused += [prefix + name for name in record.get("unused", ())]
-        is_guessed |= "is_guessed" in record
+        if "is_guessed" in record:
+            is_guessed = True
         if "kept_blocks" in record:
             kept_blocks, depths = record["kept_blocks"], record["depths"]
     return Loading(tuple(unloaded), tuple(unused), kept_blocks, depths, is_guessed)
+
+
+def _unchanged(module: Any, samples: dict[str, list[float]]) -> Iterator[str]:
+    """The weights that still have the values that were sampled."""
+    for name, now in _samples(module, samples).items():
+        then = samples[name]
+        if len(now) == len(then) and np.allclose(now, then, CAST, equal_nan=True):
+            yield name
 
 
 def size_of(build: Callable[[], Any]) -> int:
     """How large a model would be, without making room for it. 0 if it cannot be built so."""
     with suppress(Exception), torch.device("meta"):  # its real loader will say what is wrong
         model = build()
-        return sum(each.numel() for each in (*model.parameters(), *model.buffers()))
+        return sum(weight.numel() for weight in (*model.parameters(), *model.buffers()))
     return 0
 
 
@@ -85,9 +93,11 @@ def _record(model: Any) -> dict[str, Any]:
 
 def _samples(model: Any, names: Iterable[str]) -> dict[str, list[float]]:
     names = list(names)
-    state = model.state_dict(keep_vars=True) if names else {}
-    return {
-        name: [] if state[name].is_meta else state[name].detach().flatten()[:SAMPLE].tolist()
-        for name in names
-        if name in state
-    }
+    if not names:
+        return {}
+    weights = model.state_dict(keep_vars=True)
+    return {name: _sample(weights[name]) for name in names if name in weights}
+
+
+def _sample(weight: Any) -> list[float]:
+    return [] if weight.is_meta else list(weight.detach().flatten()[:SAMPLE].tolist())

@@ -33,7 +33,10 @@ def convolution(
     if isinstance(padding, str) or input.dim() != weight.dim():
         return None
     rank = weight.dim() - 2
-    stride, padding, dilation = (_per_axis(each, rank) for each in (stride, padding, dilation))
+    stride = _per_axis(stride, rank)
+    padding = _per_axis(padding, rank)
+    dilation = _per_axis(dilation, rank)
+    # On each axis: how much of the input one output reads, and how many outputs there are.
     reaches = [apart * (taps - 1) + 1 for apart, taps in zip(dilation, weight.shape[2:])]
     lengths = [
         (length + 2 * pad - reach) // step + 1
@@ -41,29 +44,42 @@ def convolution(
     ]
     per_row = math.prod([*input.shape[:2], *weight.shape[2:], *lengths[1:]])
     rows = max(1, UNFOLDED // max(1, per_row), reaches[0])
-    if min(lengths) < 1 or rows >= lengths[0] or padding[0] >= reaches[0]:
+    is_invalid = min(lengths) < 1  # torch's own error says why
+    is_one_strip = rows >= lengths[0]
+    reads_only_padding = padding[0] >= reaches[0]  # some outputs do, so a strip could be empty
+    if is_invalid or is_one_strip or reads_only_padding:
         return None
-    weight, bias = weight.double(), None if bias is None else bias.double()
+    weight = weight.double()
+    bias = None if bias is None else bias.double()
+    other_padding = (0, *padding[1:])  # a strip has its own along the first axis
     result = weight.new_empty((len(input), len(weight), *lengths))
     for first in range(0, lengths[0], rows):
         last = min(first + rows, lengths[0]) - 1
-        start, stop = first * stride[0] - padding[0], last * stride[0] - padding[0] + reaches[0]
-        beyond = [max(0, -start), max(0, stop - input.shape[2])]
-        strip = input[:, :, max(0, start) : stop].double()
-        if any(beyond):
-            strip = functional.pad(strip, [0, 0] * (rank - 1) + beyond)
-        others = (0, *padding[1:])
+        start = first * stride[0] - padding[0]
+        stop = last * stride[0] - padding[0] + reaches[0]
+        strip = _strip(input, start, stop)
         result[:, :, first : last + 1] = function(
-            strip, weight, bias, stride, others, dilation, groups
+            strip, weight, bias, stride, other_padding, dilation, groups
         )
     return result
+
+
+def _strip(input: Any, start: int, stop: int) -> Any:
+    """In float64, with zeros for the rows that lie beyond either end."""
+    strip = input[:, :, max(0, start) : stop].double()
+    beyond = [max(0, -start), max(0, stop - input.shape[2])]
+    if not any(beyond):
+        return strip
+    later_axes = [0, 0] * (input.dim() - 3)
+    return functional.pad(strip, later_axes + beyond)
 
 
 def product(function: Callable[..., Any], input: Any, weight: Any, bias: Any = None) -> Any:
     """In bands of output features."""
     if weight.dim() != 2 or weight.numel() <= UPCAST or (bias is not None and bias.dim() != 1):
         return None
-    input, rows = input.double(), max(MIN_BAND, UPCAST // weight.shape[1])
+    input = input.double()
+    rows = max(MIN_BAND, UPCAST // weight.shape[1])
     result = input.new_empty((*input.shape[:-1], len(weight)))
     for first in range(0, len(weight), rows):
         band = slice(first, first + rows)

@@ -11,7 +11,7 @@ import hashlib
 import pickle
 import traceback
 from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -36,10 +36,16 @@ def _group(world: Any, members: tuple[int, ...]) -> Any:
     return dist.new_group(list(members), backend="gloo", use_local_synchronization=True)
 
 
+class _RankMessage(NamedTuple):
+    is_running: bool  # within a run of the model
+    step: str
+    news: Any
+
+
 class Ranks:
     def __init__(self, members: list[int]) -> None:
         self.members = members
-        self.own = members.index(dist.get_rank())
+        self.position = members.index(dist.get_rank())  # of this rank
         self._group = _group(dist.group.WORLD, tuple(members))
         self._running = self._busy = False
         self._stop: Exception | None = None
@@ -48,30 +54,36 @@ class Ranks:
         """Every rank's `news`, if all are at the same step."""
         if self._stop:
             raise self._stop
-        said = self._running, step, news
-        heard: list[Any] = [said] * len(self.members)
+        messages = self._gathered(_RankMessage(self._running, step, news))
+        if all(message.step == step for message in messages):
+            return [message.news for message in messages]
+        self._stop = self._why_parted(messages)
+        raise self._stop
+
+    def _gathered(self, message: _RankMessage) -> list[_RankMessage]:
+        messages = [message] * len(self.members)
         with self.aside():
             # Mostly they all say the same, which one small collective shows.
-            mark = torch.tensor(list(hashlib.sha256(pickle.dumps(said)).digest()), device="cpu")
+            digest = hashlib.sha256(pickle.dumps(message)).digest()
+            mark = torch.tensor(list(digest), device="cpu")
             marks = [torch.empty_like(mark) for _ in self.members]
             dist.all_gather(marks, mark, group=self._group)
-            if not all(torch.equal(each, mark) for each in marks):
-                dist.all_gather_object(heard, said, group=self._group)
-        running, steps, told = zip(*heard)
-        if len(set(steps)) == 1:
-            return list(told)
-        places = "; ".join(f"rank {rank} is at {at}" for rank, at in zip(self.members, steps))
-        if not all(running):
-            self._stop = UsageError(
+            if not all(torch.equal(received, mark) for received in marks):
+                dist.all_gather_object(messages, message, group=self._group)
+        return messages
+
+    def _why_parted(self, messages: list[_RankMessage]) -> Exception:
+        by_rank = dict(zip(self.members, messages))
+        places = "; ".join(f"rank {rank} is at {message.step}" for rank, message in by_rank.items())
+        if not all(message.is_running for message in messages):
+            return UsageError(
                 f"the ranks are out of step ({places}); make the same checks on every rank, with "
                 "the same reference and the same inputs"
             )
-        elif RAISED in steps:
-            first = steps.index(RAISED)
-            self._stop = RankError(f"on rank {self.members[first]}:\n{told[first]}")
-        else:
-            self._stop = RankError(f"the ranks run different code: {places}")
-        raise self._stop
+        for rank, message in by_rank.items():
+            if message.step == RAISED:
+                return RankError(f"on rank {rank}:\n{message.news}")
+        return RankError(f"the ranks run different code: {places}")
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -101,7 +113,8 @@ class Ranks:
             raise
         finally:
             self._running = False
-            self._stop = None if isinstance(self._stop, RankError) else self._stop
+            if isinstance(self._stop, RankError):  # it ends this run, and the next starts afresh
+                self._stop = None
 
     def announce(self, operation: Any) -> None:
         name = operation.__name__.partition(".")[0]

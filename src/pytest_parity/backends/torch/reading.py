@@ -30,7 +30,7 @@ def noting_weights(model: Any) -> Iterator[set[str]]:
             # To ask a weight for its dtype or its shape is not to compute with it.
             if any(map(torch.is_tensor, leaves(result).values())):
                 given = leaves((args, kwargs)).values()
-                read.update(names[id(each)] for each in given if id(each) in names)
+                read.update(names[id(value)] for value in given if id(value) in names)
             return result
 
     with Noting():

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...core.modules import join
 from ...core.tensors import HALF, Array, Tensor
 from ...core.trees import leaves
-from .. import recording
-from ..programs import Op, Program
+from ..programs import InnerCall, Op, Program
+from ..recording import BaseOpRecorder
 from .recurrent import TRUSTING, guarded
 from .signatures import signature_of
 from .snapshot import MAX_STATE
@@ -43,21 +43,24 @@ _SYNONYMS = {
 _FUSED = ("scaled_dot_product_attention", "multi_head_attention_forward")
 
 
-class Recording(recording.Recording):
+class TorchOpRecorder(BaseOpRecorder):
     """A tensor that was written to behind its back, as a patched one is, counts as given."""
 
     model: Any = None
 
     def recording(self) -> ContextManager[None]:
-        return _Calls(self)
+        return _NotingCalls(self)
 
     def weight_named(self, native: Any) -> str | None:
         """An offloaded weight is a new tensor in each call of its module."""
-        name, path = super().weight_named(native), self._running[-1]
+        name = super().weight_named(native)
         if name or self.model is None or not isinstance(native, torch.nn.Parameter):
             return name
-        own = find(self.model, path)._parameters.items()
-        return next((join(path, role) for role, weight in own if weight is native), None)
+        path = self._running[-1]
+        for role, weight in find(self.model, path)._parameters.items():
+            if weight is native:
+                return join(path, role)
+        return None
 
     def program(self, native: Any) -> Program | None:
         program = super().program(native)
@@ -86,63 +89,80 @@ class Recording(recording.Recording):
         with unmoded():
             new = borrow(Tensor.of(values))
             if isinstance(native, (tuple, list)) and native and is_plain(native[0]):
-                return fitted(new, native[0].device).to(native[0].device)
+                return _on_device(new, native[0].device)
             if not isinstance(native, torch.Tensor):
                 return new
             if new.is_floating_point() != native.is_floating_point():
-                return fitted(new, native.device).to(native.device)
-            # A 16-bit model that runs in float64 must not round a trial's values on the way in.
-            upcast = self.upcast_from in HALF and dtype_name(native.dtype) == self.upcast_from
-            widest = torch.float64 if holds_float64(native.device) else torch.float32
-            dtype = widest if upcast else native.dtype
+                return _on_device(new, native.device)
+            dtype = self._dtype_for(native)
             if new.shape == native.shape:  # with its strides, which a later `view` relies on
                 return torch.empty_like(native, dtype=dtype).copy_(new)
             return new.to(native.device, dtype)
 
+    def _dtype_for(self, native: Any) -> Any:
+        """A 16-bit model that runs in float64 must not round a trial's values on the way in."""
+        if self.upcast_from in HALF and dtype_name(native.dtype) == self.upcast_from:
+            return torch.float64 if holds_float64(native.device) else torch.float32
+        return native.dtype
+
     def running(self) -> ContextManager[None]:
         return running(self.upcast_from)
 
-    def parts(self, op: Op, call: Callable[[], Any]) -> list[tuple[str, list[Any], Any]]:
+    def parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
         if op.name not in _FUSED:
             return []
-        with _plain_attention(), _Kernels() as kernels:
+        kernels = _NotingKernels()
+        with _plain_attention(), kernels:
             call()
-        parts: list[tuple[str, list[Any], Any]] = kernels.parts
-        return parts
+        return kernels.parts
 
 
-class _Calls(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, log: Recording) -> None:
+class _NotingCalls(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, recorder: TorchOpRecorder) -> None:
         super().__init__()
-        self._log = log
+        self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        arguments, name = self._log.arguments(args, kwargs), _name(func)
+        name = _name(func)
+        arguments = self._recorder.arguments(args, kwargs)
         target = args[0] if args and is_plain(args[0]) else None
-        before = None if target is None else version(target)
-        result = made = func(*args, **kwargs)
-        if target is not None and version(target) != before:
-            func, made = functools.partial(_on_a_copy, func), target
+        version_before = None if target is None else version(target)
+        result = func(*args, **kwargs)
+
+        wrote_in_place = target is not None and version(target) != version_before
         # A dropout hands its argument back, but would not with other settings.
-        elif kwargs.get("out") is not None or (result is target and "dropout" not in name):
+        did_nothing = result is target and "dropout" not in name
+        if wrote_in_place:
+            again, made = functools.partial(_on_a_copy, func), target
+        elif did_nothing or kwargs.get("out") is not None:
             return result
-        func = guarded(name, func, args) if name in TRUSTING else func
-        self._log.note(name, func, arguments, made, signature_of(name))
+        else:
+            again, made = func, result
+        rerun = guarded(name, again, args) if name in TRUSTING else again
+        self._recorder.note(name, rerun, arguments, made, signature_of(name))
         return result
 
 
-class _Kernels(TorchDispatchMode):  # type: ignore[misc]
+class _NotingKernels(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        self.parts: list[tuple[str, list[Any], Any]] = []
+        self.parts: list[InnerCall] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = [each for each in leaves((args, kwargs)).values() if is_plain(each)]
         name = func.__name__.partition(".")[0].strip("_")
-        self.parts += [(name, given, each) for each in leaves(result).values() if is_plain(each)]
+        given = _tensors_in((args, kwargs))
+        self.parts += [InnerCall(name, given, tensor) for tensor in _tensors_in(result)]
         return result
+
+
+def _tensors_in(tree: Any) -> list[Any]:
+    return list(filter(is_plain, leaves(tree).values()))
+
+
+def _on_device(tensor: Any, device: Any) -> Any:
+    return fitted(tensor, device).to(device)
 
 
 def _plain_attention() -> ContextManager[None]:

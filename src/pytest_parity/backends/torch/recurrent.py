@@ -32,16 +32,24 @@ def guarded(name: str, function: Callable[..., Any], args: Any) -> Callable[...,
 
 def _outline(name: str, args: Any) -> Any:
     """All but the floats' values, the training flag and the choice of the batch's axis."""
-    args = list(args)
     with unmoded():
         if name in _LAYERS and len(args) == 9:
-            packed = torch.is_tensor(args[1]) and not args[1].is_floating_point()
-            args[6 + packed] = None
-            if not packed:
-                rows, states = args[0].shape[not args[8]], leaves(args[1]).values()
-                args[1] = [(len(each), each.shape[1] == rows, each.shape[2]) for each in states]
-                args[0], args[8] = (args[0].dim(), args[0].shape[-1]), None
-        return [_size(each) for each in leaves(args).values()]
+            args = _fixed_arguments(args)
+        return [_size(value) for value in leaves(list(args)).values()]
+
+
+def _fixed_arguments(args: Any) -> list[Any]:
+    """Of a whole layer's kernel, which takes packed and padded sequences in different ways."""
+    is_packed = torch.is_tensor(args[1]) and not args[1].is_floating_point()
+    if is_packed:
+        *others, _training, bidirectional = args
+        return [*others, bidirectional]
+    sequence, states, *settings, _training, bidirectional, batch_first = args
+    rows = sequence.shape[0] if batch_first else sequence.shape[1]
+    state_sizes = [
+        (len(state), state.shape[1] == rows, state.shape[2]) for state in leaves(states).values()
+    ]
+    return [sequence.dim(), sequence.shape[-1], state_sizes, *settings, bidirectional]
 
 
 def _size(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +14,21 @@ from ...core.tensors import Array, Tensor
 from ..runs import Route, RunLog, RunOptions
 from .tensors import export, unmoded
 
-# For each function that chooses: the position of its `dim`, and whether it takes the largest.
+
+class _AxisArgument(NamedTuple):
+    position: int
+    default: int | None  # with None, the function works on all elements at once
+
+
+# The functions that choose, each with its argument `dim`.
 _CHOOSERS = {
-    "topk": (2, True),
-    "argmax": (1, True),
-    "max": (1, True),
-    "argmin": (1, False),
-    "min": (1, False),
-    "sort": (1, False),
-    "argsort": (1, False),
+    "topk": _AxisArgument(2, -1),
+    "argmax": _AxisArgument(1, None),
+    "max": _AxisArgument(1, None),
+    "argmin": _AxisArgument(1, None),
+    "min": _AxisArgument(1, None),
+    "sort": _AxisArgument(1, -1),
+    "argsort": _AxisArgument(1, -1),
 }
 # More chosen indices than this are a sorted vocabulary, and no routing.
 MAX_CHOSEN = 1 << 22
@@ -48,49 +54,38 @@ class Routing(TorchFunctionMode):  # type: ignore[misc]
         return self._routed(name, args, kwargs or {}, result)
 
     def _route(self, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        position, largest = _CHOOSERS[name]
-        given = {**dict(enumerate(args)), **kwargs}
-        axis = given.get(
-            position, given.get("dim", -1 if "sort" in name or name == "topk" else None)
-        )
-        largest = given.get(position + 1, largest) if name in ("topk", "sort") else largest
-        largest = kwargs.get("largest", kwargs.get("descending", largest))
-        scores, indices = args[0], result[1] if isinstance(result, tuple) else result
-        ordinary = type(scores) is torch.Tensor and scores.is_floating_point() and scores.dim()
-        if not ordinary or type(axis) is not int or not 0 < indices.numel() <= MAX_CHOSEN:
+        """The result of one call that chooses, or the same with another run's choices."""
+        scores = args[0]
+        has_values = isinstance(result, tuple)
+        indices = result[1] if has_values else result
+        axis = _argument(args, kwargs, _CHOOSERS[name].position, "dim", _CHOOSERS[name].default)
+        if not _may_be_routing(scores, indices, axis):
             return result
-        kept = indices if indices.dim() == scores.dim() else indices.unsqueeze(axis)
-        own = kept.movedim(axis, -1)
+        before = indices if indices.dim() == scores.dim() else indices.unsqueeze(axis)
+        axis_last = before.movedim(axis, -1)
         with unmoded():
             rows = scores.detach().movedim(axis, -1).reshape(-1, scores.shape[axis])
-            chosen = own.reshape(len(rows), -1)
+            chosen = axis_last.reshape(len(rows), -1)
             if name == "topk":  # unsorted, the order would change with the rounding
-                order = rows.gather(1, chosen).sort(dim=1, descending=largest, stable=True).indices
-                chosen = chosen.gather(1, order)
-            chosen = self._follow(rows, chosen).reshape(own.shape).movedim(-1, axis).contiguous()
-            if torch.equal(chosen, kept):
+                chosen = _by_score(rows, chosen, _argument(args, kwargs, 3, "largest", True))
+            chosen = self._follow(rows, chosen)
+            after = chosen.reshape(axis_last.shape).movedim(-1, axis).contiguous()
+            if torch.equal(after, before):
                 return result
-        if not isinstance(result, tuple):
-            return chosen.reshape(indices.shape)
-        pair = scores.gather(axis, chosen), chosen
-        return type(result)([each.reshape(indices.shape) for each in pair])
+        if not has_values:
+            return after.reshape(indices.shape)
+        values = scores.gather(axis, after)
+        return type(result)([values.reshape(indices.shape), after.reshape(indices.shape)])
 
     def _follow(self, scores: Any, chosen: Any) -> Any:
+        """Logs a choice in each row. Where it ties with the other run's, that one is made."""
         corner = _standardised(export(scores[:CORNER, :CORNER]).values())
         route = self._counterpart(corner, tuple(chosen.shape), scores.shape[1])
         if route:
-            theirs = torch.tensor(route.chosen.data, device=chosen.device)
-            ours, others = scores.gather(1, chosen).float(), scores.gather(1, theirs).float()
-            regret = torch.where(ours == others, 0, (ours - others).abs()).amax(1)
-            sizes = scores.abs().float()
-            scale = torch.where(sizes < SENTINEL, sizes, 0).amax(1)
-            tied = regret <= self._options.slack * scale
-            if chosen.shape[1] < scores.shape[1]:
-                differs = chosen.sort(1).values != theirs.sort(1).values
-            else:
-                differs = chosen != theirs
-            self._log.ties += int((tied & differs.any(1)).sum())
-            chosen = torch.where(tied[:, None], theirs, chosen)
+            wanted = torch.tensor(route.chosen.data, device=chosen.device)
+            is_tied = _rows_that_tie(scores, chosen, wanted, self._options.slack)
+            self._log.ties += int((is_tied & _rows_that_differ(scores, chosen, wanted)).sum())
+            chosen = torch.where(is_tied[:, None], wanted, chosen)
         self._log.routes.append(Route(Tensor.of(corner), export(chosen).copy(), scores.shape[1]))
         return chosen
 
@@ -105,6 +100,40 @@ class Routing(TorchFunctionMode):  # type: ignore[misc]
             return None
         apart = np.square(np.stack([route.scores.data for route in alike]) - corner).mean((1, 2))
         return alike[int(apart.argmin())] if apart.min() < RELATED**2 else None
+
+
+def _argument(args: Any, kwargs: Any, position: int, name: str, default: Any) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+def _may_be_routing(scores: Any, indices: Any, axis: Any) -> bool:
+    if type(scores) is not torch.Tensor or not scores.is_floating_point() or not scores.dim():
+        return False
+    # `max(x)` has no axis, and `max(x, y)` has a tensor in its place.
+    return type(axis) is int and 0 < indices.numel() <= MAX_CHOSEN
+
+
+def _by_score(scores: Any, chosen: Any, descending: bool) -> Any:
+    order = scores.gather(1, chosen).sort(dim=1, descending=descending, stable=True).indices
+    return chosen.gather(1, order)
+
+
+def _rows_that_tie(scores: Any, chosen: Any, wanted: Any, slack: float) -> Any:
+    """Where the two choices have the same scores, to within `slack` of the row's largest."""
+    chosen_scores = scores.gather(1, chosen).float()
+    wanted_scores = scores.gather(1, wanted).float()
+    # Two masked scores of -inf are equal, though their difference is NaN.
+    apart = torch.where(chosen_scores == wanted_scores, 0, (chosen_scores - wanted_scores).abs())
+    sizes = scores.abs().float()
+    largest = torch.where(sizes < SENTINEL, sizes, 0).amax(1)
+    return apart.amax(1) <= slack * largest
+
+
+def _rows_that_differ(scores: Any, chosen: Any, wanted: Any) -> Any:
+    """The order counts only where every index is chosen, as in a sort."""
+    if chosen.shape[1] < scores.shape[1]:
+        chosen, wanted = chosen.sort(1).values, wanted.sort(1).values
+    return (chosen != wanted).any(1)
 
 
 def _standardised(scores: Array) -> Array:

@@ -18,20 +18,39 @@ class SameDraws(TorchFunctionMode):  # type: ignore[misc]
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name not in DRAWS | CHOICES or kwargs.get("out") is not None:
             return func(*args, **kwargs)
-        given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
-        dtype = kwargs.get("dtype") or (given[0].dtype if given else torch.get_default_dtype())
+        template = _first_tensor([*args, *kwargs.values()])
+        dtype, device = _asked_for(template, kwargs)
         if not dtype.is_floating_point:
             return func(*args, **kwargs)
-        device = kwargs.get("device") or (given[0].device if given else torch.empty(0).device)
-        where = getattr(kwargs.get("generator"), "device", "cpu")
-
-        def single(value: Any) -> Any:
-            return value.to(where, torch.float32) if isinstance(value, torch.Tensor) else value
-
-        keywords = {key: single(value) for key, value in kwargs.items()}
-        if not given or name.endswith("_like"):
-            keywords.update(dtype=torch.float32, device=where)
-        drawn = func(*map(single, args), **keywords)
+        takes_a_dtype = template is None or name.endswith("_like")
+        drawn = _drawn_in_float32(func, args, kwargs, takes_a_dtype)
         if name.endswith("_"):
             return args[0].copy_(drawn)
-        return drawn.to(device, dtype if drawn.is_floating_point() else drawn.dtype)
+        if not drawn.is_floating_point():  # the indices that `multinomial` chose
+            return drawn.to(device, drawn.dtype)
+        return drawn.to(device, dtype)
+
+
+def _first_tensor(values: list[Any]) -> Any:
+    return next((value for value in values if isinstance(value, torch.Tensor)), None)
+
+
+def _asked_for(template: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The dtype and the device of a draw: its keywords', else its tensor's, else the default."""
+    if template is None:
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        return dtype, kwargs.get("device") or torch.empty(0).device
+    return kwargs.get("dtype") or template.dtype, kwargs.get("device") or template.device
+
+
+def _drawn_in_float32(func: Any, args: Any, kwargs: dict[str, Any], takes_a_dtype: bool) -> Any:
+    """On the CPU, unless the call has a generator of its own elsewhere."""
+    device = getattr(kwargs.get("generator"), "device", "cpu")
+
+    def in_float32(value: Any) -> Any:
+        return value.to(device, torch.float32) if isinstance(value, torch.Tensor) else value
+
+    keywords = {key: in_float32(value) for key, value in kwargs.items()}
+    if takes_a_dtype:
+        keywords.update(dtype=torch.float32, device=device)
+    return func(*map(in_float32, args), **keywords)

@@ -26,22 +26,32 @@ def saving_to_disk(model: Any) -> Iterator[None]:
 
     def pack(tensor: Any) -> Callable[[], Any]:
         nonlocal room
-        ordinary = type(tensor) is torch.Tensor and is_plain(tensor) and tensor.is_floating_point()
-        if not ordinary or on_accelerator(tensor) or storage_of(tensor) in weights:
+        if not _can_go_to_disk(tensor) or storage_of(tensor) in weights:
             return _unchanged(tensor)
         size = tensor.numel() * tensor.element_size()
-        if size <= room or 0 in tensor.stride():
+        is_expanded = 0 in tensor.stride()  # on disk, each repeat would be written out
+        if size <= room or is_expanded:
             room -= size
             return _unchanged(tensor)
-        # In the order in which it lies in memory, which some kernels' backward relies on.
-        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
-        values = export(tensor.permute(order))
-        kept, dtype = store.keep(values.data), values.dtype
-        back = [order.index(axis) for axis in range(len(order))]
-        return lambda: borrow(Tensor(kept.get(), dtype)).permute(back)
+        return _on_disk(tensor, store)
 
     with closing(Store(share=0)) as store, hooks(pack, lambda fetch: fetch()):
         yield
+
+
+def _can_go_to_disk(tensor: Any) -> bool:
+    if type(tensor) is not torch.Tensor or not is_plain(tensor):
+        return False
+    return bool(tensor.is_floating_point()) and not on_accelerator(tensor)
+
+
+def _on_disk(tensor: Any, store: Store) -> Callable[[], Any]:
+    """In the order in which it lies in memory, which some kernels' backward relies on."""
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    values = export(tensor.permute(order))
+    kept, dtype = store.keep(values.data), values.dtype
+    back = [order.index(axis) for axis in range(len(order))]
+    return lambda: borrow(Tensor(kept.get(), dtype)).permute(back)
 
 
 def _unchanged(tensor: Any) -> Callable[[], Any]:

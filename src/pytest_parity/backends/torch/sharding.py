@@ -9,14 +9,14 @@ from __future__ import annotations
 import hashlib
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Callable, Generator, Iterator
+from typing import Any, Callable, Generator, Iterator, NamedTuple
 
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from ...core.modules import Layer
-from ...core.taps import Event, Hook
+from ...core.taps import Edge, Event, Hook
 from ...core.tensors import Tensor
 from ...core.trees import map_leaves
 from ..local import LocalModel
@@ -29,17 +29,20 @@ from .tensors import adopt, borrow, export, held, is_plain, is_tensor, storage_o
 from .writes import unwatched
 
 
-def sharding_of(models: list[Any]) -> Sharding | None:
-    ours = [model for model in models if isinstance(model, LocalModel) and model.backend is BACKEND]
-    weights = (weight for model in ours for weight in model.native.parameters())
-    meshes = {weight.device_mesh for weight in weights if isinstance(weight, DTensor)}
+def sharding_of(models: list[Any]) -> DTensorSharding | None:
+    local = [m for m in models if isinstance(m, LocalModel) and m.backend is BACKEND]
+    meshes = set()
+    for model in local:
+        meshes |= {w.device_mesh for w in model.native.parameters() if isinstance(w, DTensor)}
+    members: set[int] = set()
     with unmoded():
-        members = sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
-    return Sharding(members, models, ours) if len(members) > 1 else None
+        for mesh in meshes:
+            members.update(mesh.mesh.flatten().tolist())
+    return DTensorSharding(sorted(members), models, local) if len(members) > 1 else None
 
 
 @dataclass(frozen=True)
-class Sharding:
+class DTensorSharding:
     members: list[int]
     models: list[Any]
     sharded: list[LocalModel]
@@ -74,31 +77,46 @@ class Viewpoint:
     def copies(self, step: str, value: Any) -> list[Tensor]:
         """Each rank's copy, or one if they are all equal."""
         if isinstance(value, DTensor):
-            self.ranks.exchange(step)
+            self.ranks.exchange(step)  # to put it together is a collective
+            with self.ranks.aside():
+                value = value.full_tensor()
         with self.ranks.aside():
-            own = export(_local(value.full_tensor() if isinstance(value, DTensor) else value))
-        data = np.ascontiguousarray(own.data)
-        marks = self.ranks.exchange(step, (own.shape, hashlib.sha256(data.data).digest()))
-        return [own] if len(set(marks)) == 1 else self.ranks.exchange(step, own.copy())
+            copy = export(_local(value))
+        digest = hashlib.sha256(np.ascontiguousarray(copy.data).data).digest()
+        marks = self.ranks.exchange(step, (copy.shape, digest))
+        if len(set(marks)) == 1:
+            return [copy]
+        return self.ranks.exchange(step, copy.copy())
 
-    def choose(self, copies: list[Tensor]) -> tuple[Tensor, bool]:
-        """The chosen rank's copy, and whether this rank has the same."""
+    def chosen(self, copies: list[Tensor]) -> Tensor:
+        """The copy of the rank that is being shown."""
         if len(copies) == 1:
-            return copies[0], True
+            return copies[0]
         self.parted = True
-        chosen, own = copies[self.position], copies[self.ranks.own]
-        return chosen, chosen.shape == own.shape and chosen.data.tobytes() == own.data.tobytes()
+        return copies[self.position]
+
+    def has_the_chosen(self, copies: list[Tensor]) -> bool:
+        """Whether this rank's copy is the same as the one that is being shown."""
+        if len(copies) == 1:
+            return True
+        chosen, local = self.chosen(copies), copies[self.ranks.position]
+        return chosen.shape == local.shape and chosen.data.tobytes() == local.data.tobytes()
+
+    def chosen_value(self, step: str, value: Any) -> Any:
+        """The same as `chosen`, for a value that is no tensor."""
+        values = self.ranks.exchange(step, value)
+        if len(set(map(repr, values))) > 1:
+            self.parted = True
+        return values[self.position]
 
     def calling(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def seen(path: str, value: Any) -> Any:
             step = f"the output {path}".rstrip()
             if is_tensor(value):
-                return adopt(self.choose(self.copies(step, value))[0], value)
-            if type(value) not in (bool, int, float, str):
-                return value
-            values = self.ranks.exchange(step, value)
-            self.parted |= len(set(map(repr, values))) > 1
-            return values[self.position]
+                return adopt(self.chosen(self.copies(step, value)), value)
+            if type(value) in (bool, int, float, str):
+                return self.chosen_value(step, value)
+            return value
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with self.ranks.running():
@@ -127,34 +145,33 @@ class ShardedModel(LocalModel):
         self._writes: dict[str, bool] = {}
 
     def layers(self) -> list[Layer]:
-        every = self.view.ranks.exchange("the list of layers", super().layers())
-        self.view.parted |= len(set(map(repr, every))) > 1
-        return list(every[self.view.position])
+        return list(self.view.chosen_value("the list of layers", super().layers()))
 
     def read(self, name: str) -> Tensor:
-        return self.view.choose(self.view.copies(name, find(self.native, name)))[0]
+        return self.view.chosen(self.view.copies(name, find(self.native, name)))
 
     def write(self, name: str, tensor: Tensor) -> None:
         weight = find(self.native, name)
         # Settled once: after a trial repair the copies agree, and undoing it would reach them all.
         if name not in self._writes:
-            self._writes[name] = self.view.choose(self.view.copies(name, weight))[1]
+            self._writes[name] = self.view.has_the_chosen(self.view.copies(name, weight))
         if self._writes[name]:
             with unmoded(), unwatched():
                 _local(weight).data.copy_(borrow(self.view.share_of(weight, tensor)))
 
     @contextmanager
     def intercept(self, hook: Hook, reading: set[str] | None = None) -> Iterator[None]:
-        tensors = (_local(each) for each in held(self.native) if is_plain(each))
-        owned = set(map(storage_of, tensors))
+        owned = {storage_of(_local(tensor)) for tensor in held(self.native) if is_plain(tensor)}
 
         def replace(old: Any, new: Tensor) -> Any:
             local = _local(old)
-            put = hooks._replace(owned, local, new)
-            if put is local or not isinstance(old, DTensor):
-                return old if put is local else put
+            written = hooks.overwrite(owned, local, new)
+            if written is local:
+                return old
+            if not isinstance(old, DTensor):
+                return written
             layout = {"shape": old.shape, "stride": old.stride(), "run_check": False}
-            return DTensor.from_local(put, old.device_mesh, old.placements, **layout)
+            return DTensor.from_local(written, old.device_mesh, old.placements, **layout)
 
         gathering = _Gathering(self.view, self.native, hook)
         watcher = Watcher(gathering, _is_final, lambda native: native, replace, version)
@@ -164,8 +181,35 @@ class ShardedModel(LocalModel):
 
 def _is_final(value: Any) -> bool:
     """A partial sum is no value of the reference, and is judged once it is reduced."""
-    partial = isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
-    return is_plain(value) and not partial
+    if isinstance(value, DTensor) and any(placement.is_partial() for placement in value.placements):
+        return False
+    return is_plain(value)
+
+
+class _ParallelEdge(NamedTuple):
+    """The edge of a parallel layer at which each rank has a share of the last axis."""
+
+    edge: Edge
+    width: int  # of the whole axis
+
+
+def _parallel_edges(model: Any) -> dict[str, _ParallelEdge]:
+    edges = {}
+    for path, module in modules(model):
+        weight = module._parameters.get("weight")
+        if not isinstance(weight, DTensor) or weight.ndim != 2:
+            continue
+        output_axis = 1 if isinstance(module, torch.nn.Embedding) else 0
+        for axis in {placement.dim for placement in weight.placements if placement.is_shard()}:
+            edges[path] = _ParallelEdge("out" if axis == output_axis else "in", weight.shape[axis])
+    return edges
+
+
+class _WholeTensor(NamedTuple):
+    """What the hook is shown in the place of each rank's own tensor."""
+
+    tensor: Tensor
+    local_part: Any  # the index of what this rank holds of it. None if its own copy differs
 
 
 class _Gathering:
@@ -177,50 +221,66 @@ class _Gathering:
 
     def __init__(self, view: Viewpoint, model: Any, hook: Hook) -> None:
         self.view, self.hook = view, hook
-        self._split: dict[str, tuple[str, int]] = {}  # the edge with a share, and its width
-        for path, module in modules(model):
-            weight = module._parameters.get("weight")
-            if isinstance(weight, DTensor) and weight.ndim == 2:
-                table = isinstance(module, torch.nn.Embedding)
-                for axis in {each.dim for each in weight.placements if each.is_shard()}:
-                    edge = "out" if axis == table else "in"
-                    self._split[path] = edge, weight.shape[axis]
-        self._widths: set[int] = set()
-        self._shares: dict[int, bool] = {}
+        self._parallel = _parallel_edges(model)
+        self._split_widths: set[int] = set()  # of the tensors that are now passed on in shares
+        self._began_as_shares: dict[int, bool] = {}  # by serial
 
     def __call__(self, event: Event) -> dict[str, Tensor]:
-        view = self.view
-        step = (
-            f"the {'entry to' if event.edge == 'in' else 'exit from'} {event.layer or 'the model'}"
-        )
-        serials = view.ranks.exchange(step, event.serials)[view.position]
-        edge, width = self._split.get(event.layer, (None, 0))
-        if edge == event.edge:
-            self._widths.add(width)
-        elif edge == "in":
-            self._widths.clear()
-        tensors = {}
-        mine: dict[str, Any] = {}  # the index of what this rank holds of each
+        moment = "entry to" if event.edge == "in" else "exit from"
+        step = f"the {moment} {event.layer or 'the model'}"
+        serials = self.view.ranks.exchange(step, event.serials)[self.view.position]
+        self._note_split_widths(event)
+        wholes = {}
         for slot, native in event.tensors.items():
-            copies = view.copies(f"{step}, {slot}", native)
-            widths = [copy.shape[-1] for copy in copies if copy.shape]
-            fits = len({copy.shape[:-1] for copy in copies}) == 1 and sum(widths) in self._widths
-            if edge == event.edge and widths != [width] and len(copies) == 1:  # equal by chance
-                count = len(view.ranks.members)
-                copies, widths = copies * count, widths * count
-                fits = sum(widths) == width
-            share = fits and len(copies) > 1 and edge in (None, event.edge)
-            if self._shares.setdefault(serials[slot], share) and share:
-                whole = np.concatenate([copy.data for copy in copies], axis=-1)
-                start = sum(widths[: view.ranks.own])
-                tensors[slot] = Tensor(whole, copies[0].dtype)
-                mine[slot] = (..., slice(start, start + widths[view.ranks.own]))
-            else:
-                tensors[slot], same = view.choose(copies)
-                mine.update({slot: (...,)} if same else {})
+            copies = self.view.copies(f"{step}, {slot}", native)
+            wholes[slot] = self._whole(event, serials[slot], copies)
+        tensors = {slot: whole.tensor for slot, whole in wholes.items()}
         patches = self.hook(Event(event.layer, event.edge, tensors, serials)) or {}
-        return {
-            slot: view.share_of(event.tensors[slot], Tensor(new.data[mine[slot]], new.dtype))
-            for slot, new in patches.items()
-            if slot in mine
-        }
+        local_patches = {}
+        for slot, patch in patches.items():
+            if slot in wholes and wholes[slot].local_part is not None:
+                part = Tensor(patch.data[wholes[slot].local_part], patch.dtype)
+                local_patches[slot] = self.view.share_of(event.tensors[slot], part)
+        return local_patches
+
+    def _note_split_widths(self, event: Event) -> None:
+        parallel = self._parallel.get(event.layer)
+        if parallel is None:
+            return
+        if parallel.edge == event.edge:
+            self._split_widths.add(parallel.width)
+        elif parallel.edge == "in":  # past a row-parallel layer, tensors are whole again
+            self._split_widths.clear()
+
+    def _whole(self, event: Event, serial: int, copies: list[Tensor]) -> _WholeTensor:
+        parallel = self._parallel.get(event.layer)
+        if parallel and parallel.edge != event.edge:
+            are_shares = False
+        elif parallel and len(copies) == 1 and _widths(copies) != [parallel.width]:
+            # One copy stands for all, but it is too narrow: the shares are equal by chance.
+            copies = copies * len(self.view.ranks.members)
+            are_shares = sum(_widths(copies)) == parallel.width
+        else:
+            are_shares = self._fit_together(copies)
+        # A tensor that was once shown as a copy is never shown as a share.
+        began_as_shares = self._began_as_shares.setdefault(serial, are_shares)
+        if are_shares and began_as_shares:
+            return self._joined(copies)
+        local_part = (...,) if self.view.has_the_chosen(copies) else None
+        return _WholeTensor(self.view.chosen(copies), local_part)
+
+    def _fit_together(self, copies: list[Tensor]) -> bool:
+        if len(copies) == 1 or len({copy.shape[:-1] for copy in copies}) > 1:
+            return False
+        return sum(_widths(copies)) in self._split_widths
+
+    def _joined(self, shares: list[Tensor]) -> _WholeTensor:
+        widths, position = _widths(shares), self.view.ranks.position
+        start = sum(widths[:position])
+        whole = np.concatenate([share.data for share in shares], axis=-1)
+        local_part = (..., slice(start, start + widths[position]))
+        return _WholeTensor(Tensor(whole, shares[0].dtype), local_part)
+
+
+def _widths(copies: list[Tensor]) -> list[int]:
+    return [copy.shape[-1] for copy in copies if copy.shape]

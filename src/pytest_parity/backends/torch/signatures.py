@@ -32,5 +32,9 @@ _SIGNATURES = {name: text for names, text in _BY_NAMES.items() for name in names
 
 @lru_cache(maxsize=None)
 def signature_of(name: str) -> tuple[str, ...]:
-    family = (text for part, text in _BY_PART.items() if part in name)
-    return tuple(_SIGNATURES.get(name, next(family, "")).split())
+    if name in _SIGNATURES:
+        return tuple(_SIGNATURES[name].split())
+    for part, arguments in _BY_PART.items():
+        if part in name:
+            return tuple(arguments.split())
+    return ()

@@ -37,7 +37,7 @@ def keeping_state(model: Any) -> Iterator[None]:
             snapshot.restore()
 
 
-class _Values:
+class _TensorState:
     """One tensor's memory, and a copy of it once one is made."""
 
     def __init__(self, tensor: Any) -> None:
@@ -50,6 +50,7 @@ class _Values:
             self.copy = self.data.clone()
 
     def is_lost(self) -> bool:
+        """Whether it was written to unannounced, so that there is no copy to put back."""
         return self.copy is None and version(self.tensor) != self.version and not self._moved()
 
     def restore(self) -> None:
@@ -67,14 +68,27 @@ class _Values:
         return bool(now.data_ptr() != then.data_ptr() or now.shape != then.shape)
 
 
+class _ModuleState:
+    """One module's containers, each with what it held. Its own attributes are one of them."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.outline = module, _outline(module)
+        self.containers: list[tuple[Any, Any]] = []
+
+    def restore(self) -> None:
+        if _outline(self.module) != self.outline:  # it has built itself, with random weights
+            return
+        for container, items in self.containers:
+            _refill(container, items)
+
+
 class _Snapshot:
     def __init__(self, model: Any) -> None:
         self._seen: set[int] = set()
-        self._tensors: list[_Values] = []
-        # For each module: its outline, and each of its containers with what that held.
-        self._modules: list[tuple[Any, Any, list[tuple[Any, Any]]]] = []
+        self._tensors: list[_TensorState] = []
+        self._modules: list[_ModuleState] = []
         for module in model.modules():
-            self._modules.append((module, _outline(module), []))
+            self._modules.append(_ModuleState(module))
             if vars(module).get("max_norm"):  # an embedding that clips its rows
                 self._visit(module._parameters.get("weight"), 0, at_once=True)
             training = bool(getattr(module, "training", False))
@@ -83,49 +97,56 @@ class _Snapshot:
             self._visit(vars(module), 0)
 
     def _visit(self, value: Any, depth: int, at_once: bool = False) -> None:
+        """With `at_once`, a tensor is copied now, whatever its size."""
         if id(value) in self._seen or depth > MAX_DEPTH:
             return
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
-            if not is_lazy(value) and is_plain(value):
-                self._tensors.append(_Values(value))
-                small = not isinstance(value, torch.nn.Parameter) and value.numel() <= MAX_STATE
-                if at_once or small:
-                    self._tensors[-1].keep()
+            self._note_tensor(value, at_once)
             return
         items = _items(value)
         if isinstance(value, (dict, list, set, deque)):
-            self._modules[-1][2].append((value, items))
-        for item in items.values() if isinstance(items, dict) else items:
+            self._modules[-1].containers.append((value, items))
+        inner = items.values() if isinstance(items, dict) else items
+        for item in inner:
             if type(item) not in _SCALARS:
                 self._visit(item, depth + 1)
 
+    def _note_tensor(self, tensor: Any, at_once: bool) -> None:
+        if is_lazy(tensor) or not is_plain(tensor):
+            return
+        state = _TensorState(tensor)
+        self._tensors.append(state)
+        is_small = not isinstance(tensor, torch.nn.Parameter) and tensor.numel() <= MAX_STATE
+        if at_once or is_small:
+            state.keep()
+
     def before_writes(self) -> dict[int, Any]:
-        sharing = defaultdict(list)
-        for values in self._tensors:
-            if values.copy is None and type(values.data) is torch.Tensor:
+        """By storage: a function that copies the tensors in it which are not copied yet."""
+        by_storage = defaultdict(list)
+        for state in self._tensors:
+            if state.copy is None and type(state.data) is torch.Tensor:
                 with unmoded():
-                    sharing[storage_of(values.data)].append(values)
-        return {storage: functools.partial(_keep, each) for storage, each in sharing.items()}
+                    by_storage[storage_of(state.data)].append(state)
+        return {storage: functools.partial(_keep, states) for storage, states in by_storage.items()}
 
     def restore(self) -> None:
         # Half of a change, such as a weight rescaled and the flag that says so, is the worst.
-        if any(values.is_lost() for values in self._tensors):
+        if any(state.is_lost() for state in self._tensors):
             return
-        for values in self._tensors:
-            values.restore()
-        for module, outline, containers in self._modules:
-            if _outline(module) == outline:  # or it has built itself, with random weights
-                for container, items in containers:
-                    _refill(container, items)
+        for state in self._tensors:
+            state.restore()
+        for module in self._modules:
+            module.restore()
 
 
-def _keep(sharing: list[_Values]) -> None:
-    for values in sharing:
-        values.keep()
+def _keep(states: list[_TensorState]) -> None:
+    for state in states:
+        state.keep()
 
 
 def _outline(module: Any) -> tuple[type, int, list[bool]]:
+    """What changes when a module builds itself in its first call, as a lazy one does."""
     weights = (weight for weight in module._parameters.values() if weight is not None)
     return type(module), len(module._modules), list(map(is_lazy, weights))
 
@@ -148,9 +169,13 @@ def _refill(container: Any, items: Any) -> None:
         same = list(container) == list(items) and _are_same(container.values(), items.values())
     else:
         same = len(container) == len(items) and _are_same(container, items)
-    if not same:
-        container.clear()
-        (container.update if isinstance(container, (dict, set)) else container.extend)(items)
+    if same:
+        return
+    container.clear()
+    if isinstance(container, (dict, set)):
+        container.update(items)
+    else:
+        container.extend(items)
 
 
 def _are_same(now: Any, then: Any) -> bool:

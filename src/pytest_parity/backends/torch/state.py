@@ -66,27 +66,36 @@ def seeded(seed: int) -> Iterator[None]:
 
 def _has_started(backend: str) -> bool:
     """Asking for a device's random state would start it, which takes memory and forbids a fork."""
-    return bool(getattr(getattr(torch, backend, None), "is_initialized", bool)())
+    module = getattr(torch, backend, None)
+    is_initialized = getattr(module, "is_initialized", None)
+    return is_initialized is not None and bool(is_initialized())
 
 
 @contextmanager
 def differentiable(model: Any) -> Iterator[None]:
-    """cuDNN takes a recurrent layer's gradient in training mode alone."""
-    recurrent = any(_is_a(m, torch.nn.RNNBase) and not m.training for m in model.modules())
-    before = torch.backends.cudnn.enabled
     with ExitStack() as stack:
-        if recurrent and before:
-            stack.callback(setattr, torch.backends.cudnn, "enabled", before)
+        # cuDNN takes a recurrent layer's gradient in training mode alone.
+        if torch.backends.cudnn.enabled and any(map(_is_recurrent_in_eval, model.modules())):
+            stack.callback(setattr, torch.backends.cudnn, "enabled", True)
             torch.backends.cudnn.enabled = False
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        aliases: dict[int, Any] = {}  # so that tied weights stay tied
-        for table in (t for m in model.modules() for t in (m._parameters, m._buffers, vars(m))):
+        _replace_inference_tensors(model, stack)
+        yield
+
+
+def _is_recurrent_in_eval(module: Any) -> bool:
+    return _is_a(module, torch.nn.RNNBase) and not module.training
+
+
+def _replace_inference_tensors(model: Any, undo: ExitStack) -> None:
+    aliases: dict[int, Any] = {}  # so that tied weights stay tied
+    for module in model.modules():
+        for table in (module._parameters, module._buffers, vars(module)):
             for name, tensor in list(table.items()):
                 if is_plain(tensor) and not is_lazy(tensor) and is_inference(tensor):
-                    stack.callback(table.__setitem__, name, tensor)
+                    undo.callback(table.__setitem__, name, tensor)
                     table[name] = aliases.setdefault(id(tensor), _ordinary(tensor))
-        yield
 
 
 def _ordinary(tensor: Any) -> Any:
@@ -102,25 +111,29 @@ def uses_tf32(model: Any) -> bool:
     """Whether the model's float32 products may be taken in TF32. cuDNN's are by default."""
     if not any(map(has_tf32, set(devices_of(model)))):
         return False
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    used = [n for n, kind in _IN_CUDNN.items() if any(_is_a(m, kind) for m in model.modules())]
-    used *= bool(cudnn.enabled)
-    return any(map(_allows_tf32, [matmul, *(getattr(cudnn, name, cudnn) for name in used)]))
+    switches = [torch.backends.cuda.matmul]
+    cudnn = torch.backends.cudnn
+    for name, kind in _IN_CUDNN.items():
+        if cudnn.enabled and any(_is_a(module, kind) for module in model.modules()):
+            switches.append(getattr(cudnn, name, cudnn))
+    return any(map(_allows_tf32, switches))
 
 
 def _allows_tf32(switch: Any) -> bool:
     if hasattr(torch.backends, "fp32_precision"):
         return bool(switch.fp32_precision == "tf32")
     # Before torch 2.9, cuDNN has one switch for all its layers.
-    matmul = torch.backends.cuda.matmul
-    return bool((matmul if switch is matmul else torch.backends.cudnn).allow_tf32)
+    if switch is not torch.backends.cuda.matmul:
+        switch = torch.backends.cudnn
+    return bool(switch.allow_tf32)
 
 
 def _is_a(module: Any, kind: type) -> bool:
     """A scripted layer keeps only the name of its class."""
-    scripted = isinstance(module, torch.jit.ScriptModule)
-    own = getattr(torch.nn, getattr(module, "original_name", ""), object) if scripted else None
-    return issubclass(own or type(module), kind)
+    if isinstance(module, torch.jit.ScriptModule):
+        original = getattr(torch.nn, getattr(module, "original_name", ""), object)
+        return issubclass(original, kind)
+    return issubclass(type(module), kind)
 
 
 def has_tf32(device: Any) -> bool:

@@ -10,7 +10,6 @@ from torch import nn
 from ...core.modules import Layer, Weight, join
 from ...core.tensors import HALF, Tensor
 from ..dataflow import Flow
-from ..flow_values import sources
 from ..interrupts import undoing
 from ..introspection import commonest, settings_of, source_of
 from ..protocol import Offloaded
@@ -52,24 +51,24 @@ def modules(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def precision(model: Any) -> str | None:
-    floats = (weight for weight in model.parameters() if weight.is_floating_point())
-    built = [(dtype_name(w.dtype), w) for w in floats if not nn.parameter.is_lazy(w)]
-    by_size = commonest((dtype, weight.numel()) for dtype, weight in built)
+    floats = [weight for weight in model.parameters() if weight.is_floating_point()]
+    built = [weight for weight in floats if not nn.parameter.is_lazy(weight)]
+    by_size = commonest((dtype_name(weight.dtype), weight.numel()) for weight in built)
     # One large table that is kept in float32 does not make the products around it float32.
-    by_count = commonest((dtype, 1) for dtype, weight in built if weight.dim() > 1)
+    by_count = commonest((dtype_name(weight.dtype), 1) for weight in built if weight.dim() > 1)
     return by_count if by_count in HALF else by_size
 
 
 def layers(model: Any) -> list[Layer]:
     first_names: dict[int, str] = {}
-    fed_by = Wiring(modules(model)).run(model)
+    fed_by = _TorchFlow(modules(model)).run(model)
     return [
         Layer(
             path=path,
             type=type(module).__name__,
-            kind=next((kind for types, kind in _KINDS if isinstance(module, types)), "other"),
+            kind=_kind(module),
             weights=tuple(_weights(path, module, first_names)),
-            settings=settings_of({k: v for k, v in vars(module).items() if k not in _BOOKKEEPING}),
+            settings=_settings(module),
             training=bool(getattr(module, "training", False)),
             source=source_of(vars(module).get("forward") or getattr(type(module), "forward", None)),
             fed_by=fed_by.get(path),
@@ -78,11 +77,22 @@ def layers(model: Any) -> list[Layer]:
     ]
 
 
+def _kind(module: Any) -> str:
+    return next((kind for types, kind in _KINDS if isinstance(module, types)), "other")
+
+
+def _settings(module: Any) -> dict[str, Any]:
+    attributes = vars(module).items()
+    return settings_of({name: value for name, value in attributes if name not in _BOOKKEEPING})
+
+
+def _without_none(table: Any) -> dict[str, Any]:
+    return {role: value for role, value in table.items() if value is not None}
+
+
 def _weights(path: str, module: Any, first_names: dict[int, str]) -> Iterator[Weight]:
-    parameters, buffers = (
-        {role: value for role, value in own.items() if value is not None}
-        for own in (module._parameters, module._buffers)
-    )
+    parameters = _without_none(module._parameters)
+    buffers = _without_none(module._buffers)
     if "parametrizations" in module._modules:
         parameters.update(module.parametrizations.named_parameters("parametrizations"))
         buffers.update(module.parametrizations.named_buffers("parametrizations"))
@@ -112,40 +122,54 @@ def find(model: Any, name: str) -> Any:
 
 def read(model: Any, name: str) -> Tensor:
     weight = find(model, name)
-    if weight.is_meta and (weight := read_offloaded(model, name, weight)) is None:
+    if weight.is_meta:
+        weight = read_offloaded(model, name, weight)
+    if weight is None:
         raise Offloaded(f"{name!r} is on the meta device, so it has no values; load it on another")
     return export(weight)
 
 
 def write(model: Any, name: str, tensor: Tensor) -> None:
-    if (hollow := find(model, name)).is_meta:
-        write_offloaded(model, name, hollow, tensor.copy())
+    weight = find(model, name)
+    if weight.is_meta:
+        write_offloaded(model, weight, tensor.copy())
         return
     with unmoded(), unwatched():
-        weight = find(model, name).data  # which leaves the version that a snapshot goes by
-        with writing(weight):
-            weight.copy_(borrow(tensor))
+        memory = weight.data  # which leaves the version that a snapshot goes by
+        with writing(memory):
+            memory.copy_(borrow(tensor))
 
 
 @contextmanager
 def widened(model: Any) -> Iterator[None]:
     seen: set[int] = set()
     with undoing() as undo:
-        for table in (t for m in model.modules() for t in (m._parameters, m._buffers)):
-            for name, weight in list(table.items()):
-                if not is_plain(weight) or nn.parameter.is_lazy(weight) or weight.is_meta:
-                    continue
-                half = dtype_name(weight.dtype) in HALF
-                if half or (id(weight) in seen and weight.is_floating_point()):
-                    undo.callback(table.__setitem__, name, weight)
-                    own = weight.detach().float() if half else weight.detach().clone()
-                    is_parameter = isinstance(weight, nn.Parameter)
-                    table[name] = nn.Parameter(own, weight.requires_grad) if is_parameter else own
-                seen.add(id(weight))
+        for table, name, weight in _weights_with_values(model):
+            is_tied = id(weight) in seen and weight.is_floating_point()
+            seen.add(id(weight))
+            if dtype_name(weight.dtype) in HALF:
+                stand_in = weight.detach().float()
+            elif is_tied:
+                stand_in = weight.detach().clone()
+            else:
+                continue
+            if isinstance(weight, nn.Parameter):
+                stand_in = nn.Parameter(stand_in, weight.requires_grad)
+            undo.callback(table.__setitem__, name, weight)
+            table[name] = stand_in
         yield
 
 
-class Wiring(Flow):
+def _weights_with_values(model: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Each with the table that holds it, and its name there."""
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            for name, weight in list(table.items()):
+                if is_plain(weight) and not nn.parameter.is_lazy(weight):
+                    yield table, name, weight
+
+
+class _TorchFlow(Flow):
     method = "forward"
 
     def __init__(self, modules: Iterable[tuple[str, Any]]) -> None:
@@ -154,18 +178,17 @@ class Wiring(Flow):
     def weighted(self, layer: Any) -> list[str] | None:
         if not isinstance(layer, nn.Module):
             return None
-        return [self.paths[id(each)] for each in layer.modules() if id(each) in self.paths]
+        return self.paths_among(layer.modules())
 
     def built_in(self, layer: Any, inputs: frozenset[str]) -> Any:
         if type(layer).forward is nn.MultiheadAttention.forward:  # it never calls out_proj
             return self.apply(layer.out_proj, [self.record(self.paths[id(layer)], inputs)])
         if type(layer).forward is nn.Sequential.forward:
-            for child in layer:
-                inputs = sources([self.apply(child, [inputs])])
-            return inputs
+            return self.in_turn(layer, inputs)
         return None
 
 
 def _has_weights(module: Any) -> bool:
-    own = [*module._parameters.values(), dict(module._buffers.items()).get("running_mean")]
-    return "parametrizations" in module._modules or any(each is not None for each in own)
+    if "parametrizations" in module._modules or _without_none(module._parameters):
+        return True
+    return "running_mean" in _without_none(module._buffers)  # a batch norm with no gain or bias

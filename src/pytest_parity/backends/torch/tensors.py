@@ -55,7 +55,7 @@ def version(tensor: Any) -> int:
 
 def writing(tensor: Any) -> ContextManager[None]:
     """A tensor that was made in inference mode can be written to only there."""
-    mode: ContextManager[None] = (torch.inference_mode if is_inference(tensor) else torch.no_grad)()
+    mode: ContextManager[None] = torch.inference_mode() if is_inference(tensor) else torch.no_grad()
     return mode
 
 
@@ -87,7 +87,7 @@ def export(value: Any) -> Tensor:
         if value.layout != torch.strided:
             value = value.to_dense()
         if on_accelerator(value) and dtype_name(value.dtype) in ("float64", *SINGLE_OR_LESS):
-            return _Resident(value)
+            return _TorchResident(value)
         return _to_host(value)
 
 
@@ -103,7 +103,7 @@ def _to_host(value: Any) -> Tensor:
         return Tensor.of(value.numpy())
 
 
-class _Resident(Resident):
+class _TorchResident(Resident):
     arithmetic = Arithmetic(
         torch,
         total=lambda values: float(values.sum()),
@@ -129,7 +129,7 @@ class _Resident(Resident):
         return math.prod(self.shape)
 
     def beside(self, other: Resident) -> bool:
-        return isinstance(other, _Resident) and other._native.device == self._native.device
+        return isinstance(other, _TorchResident) and other._native.device == self._native.device
 
     def flat(self, dtype: str) -> Any:
         return self._native.reshape(-1).to(getattr(torch, dtype))
@@ -138,16 +138,17 @@ class _Resident(Resident):
         return _to_host(self._native).copy()
 
     def part(self, index: tuple[slice, ...]) -> Tensor:
-        return _Resident(self._native[index])
+        return _TorchResident(self._native[index])
 
     def take(self, flat: Array) -> Tensor:
         # By an index on each axis: not every device has `take`, and flattening may copy it all.
         native = torch.atleast_1d(self._native)
-        axes = np.unravel_index(flat, tuple(native.shape))
-        return _to_host(native[tuple(torch.tensor(each, device=native.device) for each in axes)])
+        by_axis = np.unravel_index(flat, tuple(native.shape))
+        index = tuple(torch.tensor(positions, device=native.device) for positions in by_axis)
+        return _to_host(native[index])
 
     def rows(self, mask: Array) -> Tensor:
-        return _Resident(self._native[torch.tensor(mask, device=self._native.device)])
+        return _TorchResident(self._native[torch.tensor(mask, device=self._native.device)])
 
 
 def borrow(tensor: Tensor) -> Any:
@@ -165,22 +166,31 @@ def adopt(tensor: Tensor, model: Any = None) -> Any:
     if tensor.data.dtype.kind not in "biufc":  # torch has no strings or dates
         return tensor.data.copy()
     with unmoded():
-        device = next((each for each in devices_of(model) if each.type != "meta"), "cpu")
+        device = next((device for device in devices_of(model) if device.type != "meta"), "cpu")
         values = fitted(borrow(tensor), device)
         return values.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 def devices_of(model: Any) -> Iterator[Any]:
     """Of a tensor or of a model's weights. First, where accelerate brings offloaded ones."""
+    if model is None:
+        return
     if is_tensor(model):
         yield model.device
-    elif model is not None:
-        for hook in (vars(module).get("_hf_hook") for module in model.modules()):
-            brought = (
-                getattr(each, "execution_device", None) for each in getattr(hook, "hooks", [hook])
-            )
-            yield from (torch.device(each) for each in brought if each is not None)
-        yield from (each.device for each in itertools.chain(model.parameters(), model.buffers()))
+        return
+    for module in model.modules():
+        for hook in accelerate_hooks(module):
+            device = getattr(hook, "execution_device", None)
+            if device is not None:
+                yield torch.device(device)
+    for weight in itertools.chain(model.parameters(), model.buffers()):
+        yield weight.device
+
+
+def accelerate_hooks(module: Any) -> list[Any]:
+    """It keeps one hook on a module, which may be a chain of several."""
+    hook = vars(module).get("_hf_hook")
+    return [] if hook is None else list(getattr(hook, "hooks", [hook]))
 
 
 def copy(value: Any) -> Any:

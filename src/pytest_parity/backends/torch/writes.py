@@ -30,10 +30,12 @@ def watching(callbacks: Callbacks) -> Iterator[None]:
     with ExitStack() as stack:
         if not _watches:
             for name, method in _announcing().items():
-                own = vars(torch.Tensor).get(name)
-                undo = (setattr, torch.Tensor, name, own) if own else (delattr, torch.Tensor, name)
+                original = vars(torch.Tensor).get(name)
                 setattr(torch.Tensor, name, method)
-                stack.callback(*undo)
+                if original:
+                    stack.callback(setattr, torch.Tensor, name, original)
+                else:  # it is inherited
+                    stack.callback(delattr, torch.Tensor, name)
         _watches.append(callbacks)
         stack.callback(_watches.pop)
         yield
@@ -42,11 +44,12 @@ def watching(callbacks: Callbacks) -> Iterator[None]:
 @contextmanager
 def unwatched() -> Iterator[None]:
     """For a write that its maker undoes."""
-    held, _watches[:] = _watches[:], [{}] * len(_watches)
+    suspended = list(_watches)
+    _watches[:] = [{} for _ in suspended]
     try:
         yield
     finally:
-        _watches[:] = held
+        _watches[:] = suspended
 
 
 @functools.lru_cache(maxsize=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,13 @@ DTYPES = (*HALF, "float32")
 SAMPLED = 256
 
 
+class DumpedTensor(NamedTuple):
+    file: Path
+    entry: Entry
+
+
 class Dump:
-    def __init__(self, path: str, tensors: dict[str, tuple[Path, Entry]], dtype: str) -> None:
+    def __init__(self, path: str, tensors: dict[str, DumpedTensor], dtype: str) -> None:
         self.path, self.tensors, self.dtype = path, tensors, dtype
         self.hook: Hook | None = None
 
@@ -41,7 +46,8 @@ class Dump:
                 self.hook(Event(name, "in", {}, {}))
                 self.hook(Event(name, "out", {"": Tensor.of(entry.values())}, {"": serial}))
             self.hook(Event("", "out", {}, {}))
-        return [*self.tensors.values()][-1][1].values()
+        last = list(self.tensors.values())[-1]
+        return last.entry.values()
 
 
 def is_model(value: Any) -> bool:
@@ -53,8 +59,11 @@ def precision(dump: Dump) -> str:
 
 
 def layers(dump: Dump) -> list[Layer]:
-    own = (Layer(name, "tensor", "other", source=str(f)) for name, (f, _) in dump.tensors.items())
-    return [Layer("", "Dump", "other"), *own]
+    inner = [
+        Layer(name, "tensor", "other", source=str(tensor.file))
+        for name, tensor in dump.tensors.items()
+    ]
+    return [Layer("", "Dump", "other"), *inner]
 
 
 @contextmanager
@@ -67,47 +76,68 @@ def intercept(dump: Dump, hook: Hook) -> Iterator[None]:
 
 
 def load(target: str, options: dict[str, Any], warnings: list[str]) -> Dump:
-    spec, folder = f"trace:{target}", Path(target)
+    spec = f"trace:{target}"
     check_options(spec, options, ["dtype"])
     require_file(spec, target)
-    if options.get("dtype", DTYPES[0]) not in DTYPES:
+    if "dtype" in options and options["dtype"] not in DTYPES:
         raise UsageError(f"{spec}: dtype={options['dtype']!r} is not one of {', '.join(DTYPES)}")
-    with reading(folder):
-        found = [f for f in folder.iterdir() if f.name[0] != "."] if folder.is_dir() else [folder]
-    files = sorted(
-        (f for f in found if f.suffix.lower() in SUFFIXES), key=lambda f: _natural(f.stem)
-    )
-    others = listed(sorted(each.name for each in found if each not in files))
-    tensors: dict[str, tuple[Path, Entry]] = {}
+    files, unread = _files_in(Path(target))
+    tensors = _tensors_in(spec, files)
+    if not tensors:
+        only = f", only {listed(unread)}" if unread else ""
+        raise UsageError(
+            f"{spec} holds no tensor{only}; save each one there as a .npy or .safetensors file, "
+            "under names that sort in the order of the run"
+        )
+    if unread:
+        warnings.append(f"{spec} reads only .npy and .safetensors files, not {listed(unread)}")
+    dtype = options.get("dtype") or _dtype([tensor.entry for tensor in tensors.values()])
+    return Dump(target, tensors, dtype)
+
+
+def _files_in(target: Path) -> tuple[list[Path], list[str]]:
+    """The files of tensors, in the order of the run, and the names of any others."""
+    with reading(target):
+        if target.is_dir():
+            paths = [path for path in target.iterdir() if not path.name.startswith(".")]
+        else:
+            paths = [target]
+    files = [path for path in paths if path.suffix.lower() in SUFFIXES]
+    others = [path.name for path in paths if path.suffix.lower() not in SUFFIXES]
+    return sorted(files, key=lambda file: _natural(file.stem)), sorted(others)
+
+
+def _tensors_in(spec: str, files: list[Path]) -> dict[str, DumpedTensor]:
+    """Each under the shortest name that tells it apart: its file's, its own, or both."""
+    tensors: dict[str, DumpedTensor] = {}
     for file in files:
         entries = _read(file)
         for entry in entries:
-            name = f"{file.stem}/{entry.name}" if len(entries) > 1 else file.stem
-            name = entry.name if len(files) == 1 < len(entries) else name
-            if tensors.setdefault(name, (file, entry))[1] is not entry:
+            if len(entries) == 1:
+                name = file.stem
+            elif len(files) == 1:
+                name = entry.name
+            else:
+                name = f"{file.stem}/{entry.name}"
+            if name in tensors:
                 raise UsageError(f"{spec} has two tensors named {name!r}; remove or rename one")
-    if not tensors:
-        raise UsageError(
-            f"{spec} holds no tensor{f', only {others}' * bool(others)}; save each one there as a "
-            ".npy or .safetensors file, under names that sort in the order of the run"
-        )
-    warnings += [f"{spec} reads only .npy and .safetensors files, not {others}"] * bool(others)
-    return Dump(target, tensors, options.get("dtype") or _dtype([e for _, e in tensors.values()]))
+            tensors[name] = DumpedTensor(file, entry)
+    return tensors
 
 
 def _read(file: Path) -> list[Entry]:
     with reading(file), ExitStack() as resources:
         checkpoint = read_file(file, None, resources)
-        if checkpoint.unread or checkpoint.constants:
-            raise Damaged(
-                next((each.why for each in checkpoint.unread), "it holds text, not numbers")
-            )
+        if checkpoint.unread:
+            raise Damaged(checkpoint.unread[0].why)
+        if checkpoint.constants:
+            raise Damaged("it holds text, not numbers")
     return sorted(checkpoint.entries.values(), key=lambda entry: _natural(entry.name))
 
 
 def _natural(name: str) -> list[Any]:
     """So that 2_x comes before 10_x."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def _dtype(entries: list[Entry]) -> str:
@@ -116,10 +146,11 @@ def _dtype(entries: list[Entry]) -> str:
     # The first ones may be rows of a 16-bit table, and whole numbers lie on any grid.
     later = (entry.spans()(0, min(entry.size, SAMPLED)) for entry in floats[len(floats) // 2 :])
     samples = [values for values in later if not np.array_equal(values, values.round())]
-    grids = [
-        dtype
-        for dtype in HALF
-        if 2 * sum(np.array_equal(Tensor.of(each, dtype).values(), each) for each in samples)
-        > len(samples)
-    ]
-    return coarsest(*grids, *(each.dtype for each in floats if each.dtype in (*DTYPES, "float64")))
+    computed_in = [dtype for dtype in HALF if _most_fit(samples, dtype)]
+    stored_in = [entry.dtype for entry in floats if entry.dtype in (*DTYPES, "float64")]
+    return coarsest(*computed_in, *stored_in)
+
+
+def _most_fit(samples: list[Array], dtype: str) -> bool:
+    fitting = sum(np.array_equal(Tensor.of(values, dtype).values(), values) for values in samples)
+    return 2 * fitting > len(samples)

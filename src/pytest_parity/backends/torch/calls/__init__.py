@@ -21,6 +21,9 @@ _BY_BASE = {
 
 
 def convention_of(model: Any) -> Convention:
-    bases = ((each.__module__.partition(".")[0], each.__name__) for each in type(model).__mro__)
-    kind = next((_BY_BASE[base] for base in bases if base in _BY_BASE), PlainModule)
-    return kind(backends.named("torch"), model)
+    adapter = backends.named("torch")
+    for base in type(model).__mro__:
+        library = base.__module__.partition(".")[0]
+        if (library, base.__name__) in _BY_BASE:
+            return _BY_BASE[library, base.__name__](adapter, model)
+    return PlainModule(adapter, model)

@@ -15,7 +15,7 @@ from ...shipments import Code, Shipment
 from ..code import code_of
 from ..configs import config
 from ..hf_loader import folder_of
-from .transformers import machinery_of, not_of_a_config
+from .transformers import machinery_of, not_of_a_config, without_mask
 
 # The side of an image or a latent. A model of any real size takes other sizes than its own.
 MAX_SIDE = 32
@@ -38,7 +38,7 @@ class _Diffusers(Convention):
         import diffusers
         import transformers
 
-        loaders = [k for k in type(self.model).__mro__ if ".loaders." in k.__module__]
+        loaders = [base for base in type(self.model).__mro__ if ".loaders." in base.__module__]
         bases = [diffusers.ModelMixin, diffusers.DiffusionPipeline, diffusers.SchedulerMixin]
         bases += [diffusers.ConfigMixin, *loaders, *machinery_of(transformers)]
         code = code_of(self.model, parts, bases, not_of_a_config)
@@ -47,63 +47,85 @@ class _Diffusers(Convention):
 
 class DiffusersModel(_Diffusers):
     def shipment(self) -> Shipment:
+        shipment = super().shipment()._replace(spare_outputs=("latent_dist",))
         slots = self.interface().slots
-        has_text = any(slot.name == "encoder_hidden_states" and slot.shape for slot in slots)
-        masks = tuple(slot.name for slot in slots if has_text and slot.name in _MASKS_OF_TEXT)
-        shipment = super().shipment()
-        shipment = shipment._replace(spare_outputs=("latent_dist",), optional_inputs=masks)
-        scales = {"latents": deployed.latents(self.model.config)}
-        return shipment._replace(deployed=scales) if hasattr(self.model, "encode") else shipment
+        if any(slot.name == "encoder_hidden_states" and slot.shape for slot in slots):
+            masks = tuple(slot.name for slot in slots if slot.name in _MASKS_OF_TEXT)
+            shipment = shipment._replace(optional_inputs=masks)
+        if hasattr(self.model, "encode"):
+            shipment = shipment._replace(deployed={"latents": deployed.latents(self.model.config)})
+        return shipment
 
     def code(self) -> Code:
         return self._code([])
 
     def interface(self) -> Interface:
-        own = self.model.config
-
-        def setting(*names: str) -> Any:
-            value = next(filter(None, map(own.get, names)), None)
-            return value[0] if isinstance(value, (list, tuple)) else value
-
-        side = setting("sample_size") or MAX_SIDE
-        side = side if "patch_size" in own else min(side, MAX_SIDE * 2)
-        sides = (side,) * (1 if "1D" in type(self.model).__name__ else 2)
-        image = None, setting("in_channels"), *sides
-        width = setting(
-            "encoder_hid_dim", "caption_channels", "joint_attention_dim", "cross_attention_dim"
-        )
-        pooled = setting("pooled_projection_dim")
-        classes = setting("num_class_embeds", "num_embeds_ada_norm")
-        known = [
-            Slot(name, "image" if len(sides) > 1 else "features", image)
-            for name in ("sample", "hidden_states")
-        ]
-        known.append(Slot("timestep", "other", (None,), "int64", size=TIMESTEPS))
-        known += [Slot("encoder_hidden_states", "features", (None, None, width))] * bool(width)
-        known += [Slot("pooled_projections", "features", (None, pooled))] * bool(pooled)
-        known += [Slot("class_labels", "other", (None,), "int64", size=classes)] * bool(classes)
-        by_name = {slot.name: slot for slot in known}
-        slots = [by_name.get(slot.name, slot) for slot in slots_of(self.model.forward)]
-        slots = [s._replace(role="other", shape=()) if s.role == "mask" else s for s in slots]
-        if own.get("addition_embed_type") == "text_time":
-            times = _TIME_IDS * own["addition_time_embed_dim"]
-            text = own["projection_class_embeddings_input_dim"] - times
-            slots.append(Slot("added_cond_kwargs.text_embeds", "features", (None, text)))
-            slots.append(Slot("added_cond_kwargs.time_ids", "other", (None, _TIME_IDS)))
+        known = {slot.name: slot for slot in [*self._sample_slots(), *self._condition_slots()]}
+        slots = [known.get(slot.name, slot) for slot in slots_of(self.model.forward)]
+        slots = [*map(without_mask, slots), *self._added_slots()]
         task = "denoising" if any(slot.name == "timestep" for slot in slots) else "autoencoding"
         return Interface(self.library, tuple(slots), task, settings=config(self.model))
 
+    def _size(self, *names: str) -> Any:
+        """The first of these settings that it has. Of one with several values, the first."""
+        value = next(filter(None, map(self.model.config.get, names)), None)
+        return value[0] if isinstance(value, (list, tuple)) else value
+
+    def _sample_slots(self) -> list[Slot]:
+        """The main input, which a UNet calls `sample` and a transformer `hidden_states`."""
+        side = self._size("sample_size") or MAX_SIDE
+        if "patch_size" not in self.model.config:  # a model of patches keeps its own size
+            side = min(side, MAX_SIDE * 2)
+        channels = self._size("in_channels")
+        if "1D" in type(self.model).__name__:
+            sample = Slot("sample", "features", (None, channels, side))
+        else:
+            sample = Slot("sample", "image", (None, channels, side, side))
+        return [sample, sample._replace(name="hidden_states")]
+
+    def _condition_slots(self) -> list[Slot]:
+        slots = [Slot("timestep", "other", (None,), "int64", size=TIMESTEPS)]
+        text_width = self._size(
+            "encoder_hid_dim", "caption_channels", "joint_attention_dim", "cross_attention_dim"
+        )
+        if text_width:
+            slots.append(Slot("encoder_hidden_states", "features", (None, None, text_width)))
+        pooled_width = self._size("pooled_projection_dim")
+        if pooled_width:
+            slots.append(Slot("pooled_projections", "features", (None, pooled_width)))
+        classes = self._size("num_class_embeds", "num_embeds_ada_norm")
+        if classes:
+            slots.append(Slot("class_labels", "other", (None,), "int64", size=classes))
+        return slots
+
+    def _added_slots(self) -> list[Slot]:
+        """SDXL's UNet takes two more inputs, inside a dict."""
+        settings = self.model.config
+        if settings.get("addition_embed_type") != "text_time":
+            return []
+        time_width = _TIME_IDS * settings["addition_time_embed_dim"]
+        text_width = settings["projection_class_embeddings_input_dim"] - time_width
+        return [
+            Slot("added_cond_kwargs.text_embeds", "features", (None, text_width)),
+            Slot("added_cond_kwargs.time_ids", "other", (None, _TIME_IDS)),
+        ]
+
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
-        given: dict[str, Any] = {}
+        arguments: dict[str, Any] = {}
         for name, value in inputs.items():
             table, dot, key = name.rpartition(".")
-            (given.setdefault(table, {}) if dot else given)[key] = value
-        found = values_in(self.model(**given))
+            if dot:
+                arguments.setdefault(table, {})[key] = value
+            else:
+                arguments[key] = value
+        outputs = values_in(self.model(**arguments))
         # An autoencoder's own call reads only the mean of its latents.
         if hasattr(self.model, "encode") and (wanted is None or "latent_dist" in wanted):
-            latents = getattr(self.model.encode(next(iter(given.values()))), "latent_dist", None)
-            found.update({} if latents is None else {"latent_dist": latents.parameters})
-        return found
+            encoded = self.model.encode(next(iter(arguments.values())))
+            latents = getattr(encoded, "latent_dist", None)
+            if latents is not None:
+                outputs["latent_dist"] = latents.parameters
+        return outputs
 
     def saving(self) -> tuple[str, dict[str, Any]]:
         return "diffusion_pytorch_model.safetensors", {}
@@ -120,51 +142,51 @@ class DiffusersPipeline(_Diffusers):
         return super().shipment()._replace(parts=tuple(self._parts()))
 
     def code(self) -> Code:
-        parts = self._parts().values()
-        configured = [p for p in parts if hasattr(p, "config") or hasattr(p, "to_json_string")]
-        return self._code(configured)
+        return self._code([part for part in self._parts().values() if _has_settings(part)])
 
     def interface(self) -> Interface:
-        slots = [
-            Slot("prompt", "text") if slot.name == "prompt" else slot
-            for slot in slots_of(self.model.__call__)
-        ]
-        labels = Slot("class_labels", "other", (None,), "int64", size=2)
-        slots = [labels if s.name == labels.name and s.required else s for s in slots]
-        configs = {name: getattr(part, "config", None) for name, part in self._parts().items()}
-        tables = {
-            name: each.to_dict() if hasattr(each, "to_dict") else dict(each)
-            for name, each in configs.items()
-            if each is not None
-        }
-        for name, part in self._parts().items():
-            tables.setdefault(name, {})["_class_name"] = type(part).__name__
-            if hasattr(part, "to_json_string") and not hasattr(part, "config"):
-                tables[name].update(processor_settings(part))
-            tables[name].update(self._overridden(name, tables[name]))
+        slots = tuple(map(_as_pipeline_input, slots_of(self.model.__call__)))
+        return Interface(self.library, slots, "pipeline", samples=True, settings=self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        parts = self._parts()
+        # The parts that have a config come first.
+        names = sorted(parts, key=lambda name: getattr(parts[name], "config", None) is None)
+        tables = {name: self._settings_of(name, parts[name]) for name in names}
         # Its own config names its parts, beside options such as `force_zeros_for_empty_prompt`.
-        tables.update(
-            {k: v for k, v in self.model.config.items() if k not in self.model.components}
-        )
-        settings = {k: v for k, v in flattened(tables).items() if _is_plain(v)}
-        return Interface(self.library, tuple(slots), "pipeline", samples=True, settings=settings)
+        components = self.model.components
+        for name, value in self.model.config.items():
+            if name not in components:
+                tables[name] = value
+        return {name: value for name, value in flattened(tables).items() if _is_plain(value)}
+
+    def _settings_of(self, name: str, part: Any) -> dict[str, Any]:
+        settings = _as_dict(getattr(part, "config", None))
+        settings["_class_name"] = type(part).__name__
+        if hasattr(part, "to_json_string") and not hasattr(part, "config"):
+            settings.update(processor_settings(part))
+        settings.update(self._overridden(name, settings))
+        return settings
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
         pipeline = self.model
-        options: dict[str, Any] = {"num_inference_steps": STEPS, "output_type": "np"}
-        if unet := self._parts().get("unet"):
-            side = unet.config.sample_size
-            if isinstance(side, int) and side > MAX_SIDE:
-                options["height"] = options["width"] = MAX_SIDE * getattr(
-                    pipeline, "vae_scale_factor", 1
-                )
         taken = inspect.signature(pipeline.__call__).parameters
-        before = getattr(pipeline, "_progress_bar_config", {})
+        options = {name: value for name, value in self._for_a_short_run().items() if name in taken}
+        progress_bar = getattr(pipeline, "_progress_bar_config", {})
         pipeline.set_progress_bar_config(disable=True)
         try:
-            return values_in(pipeline(**{k: v for k, v in options.items() if k in taken}, **inputs))
+            return values_in(pipeline(**options, **inputs))
         finally:
-            pipeline.set_progress_bar_config(**before)
+            pipeline.set_progress_bar_config(**progress_bar)
+
+    def _for_a_short_run(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"num_inference_steps": STEPS, "output_type": "np"}
+        unet = self._parts().get("unet")
+        side = unet.config.sample_size if unet else None
+        if isinstance(side, int) and side > MAX_SIDE:
+            pixels = MAX_SIDE * getattr(self.model, "vae_scale_factor", 1)
+            options.update(height=pixels, width=pixels)
+        return options
 
     def tokenizers(self) -> dict[str, Any]:
         return {name: part for name, part in self._parts().items() if "tokenizer" in name}
@@ -172,18 +194,41 @@ class DiffusersPipeline(_Diffusers):
     def _overridden(self, part: str, loaded: dict[str, Any]) -> dict[str, Any]:
         """A pipeline may overrule its scheduler's file, which still acts when that loads alone."""
         folder = self.folder()
-        file = f"{part}/scheduler_config.json"
-        stored = folder.table(file) if folder and "scheduler" in part else {}
+        if folder is None or "scheduler" not in part:
+            return {}
+        stored = folder.table(f"{part}/scheduler_config.json")
         if stored.get("_class_name") != loaded["_class_name"]:  # the user has put in another
             return {}
-        alone = with_defaults(stored) or stored
-        overruled = (name for name in alone if name in loaded and alone[name] != loaded[name])
-        return {f"stored.{name}": alone[name] for name in overruled if not name.startswith("_")}
+        overruled = {}
+        for name, value in (with_defaults(stored) or stored).items():
+            if name in loaded and value != loaded[name] and not name.startswith("_"):
+                overruled[f"stored.{name}"] = value
+        return overruled
 
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in self.model.components.items() if part is not None}
 
 
+def _has_settings(part: Any) -> bool:
+    """A model, a scheduler or a processor. A tokenizer is compared on texts instead."""
+    return hasattr(part, "config") or hasattr(part, "to_json_string")
+
+
+def _as_pipeline_input(slot: Slot) -> Slot:
+    if slot.name == "prompt":
+        return Slot("prompt", "text")
+    if slot.name == "class_labels" and slot.required:
+        return Slot("class_labels", "other", (None,), "int64", size=2)
+    return slot
+
+
+def _as_dict(config: Any) -> dict[str, Any]:
+    """A copy of a config of transformers' or of diffusers'. Empty for None."""
+    if config is None:
+        return {}
+    return dict(config.to_dict() if hasattr(config, "to_dict") else config)
+
+
 def _is_plain(value: Any) -> bool:
     items = value if isinstance(value, (list, tuple)) else [value]
-    return all(each is None or type(each) in (bool, int, float, str) for each in items)
+    return all(item is None or type(item) in (bool, int, float, str) for item in items)

@@ -12,7 +12,8 @@ _CACHE = re.compile(r"(?!use_)(.*_)?(past|cache|kv)(_.*)?")
 
 class PlainModule(Convention):
     def shipment(self) -> Shipment:
-        optional = [s.name for s in self.interface().slots if not s.required and s.role == "other"]
+        slots = self.interface().slots
+        optional = [slot.name for slot in slots if not slot.required and slot.role == "other"]
         return Shipment(
             optional_inputs=tuple(name for name in optional if "mask" in name),
             own_cache=tuple(filter(_CACHE.fullmatch, optional)),

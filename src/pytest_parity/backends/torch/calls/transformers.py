@@ -21,6 +21,7 @@ from ..configs import config
 from ..hf_loader import folder_of
 from ..loading import computed_weights
 from ..tensors import dtype_name
+from .transformers_inputs import longest_text, setting, special_ids, usual_slots
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 _TASKS = {"ConditionalGeneration": "Seq2SeqLM", "LMHead": "CausalLM"}
@@ -68,88 +69,62 @@ class Transformers(Convention):
         return set(inspect.signature(self.model.forward).parameters)
 
     def interface(self) -> Interface:
-        model, whole = self.model, self.model.config
-        text = getattr(whole, "get_text_config", lambda: whole)()
-        seq2seq = whole.is_encoder_decoder and "decoder_input_ids" in self._parameters
-        known = {slot.name: slot for slot in self._known(text) if slot.name in self._parameters}
+        model = self.model
+        is_seq2seq = model.config.is_encoder_decoder and "decoder_input_ids" in self._parameters
+        known = {
+            slot.name: slot for slot in usual_slots(model.config) if slot.name in self._parameters
+        }
         main = model.main_input_name if model.main_input_name in known else next(iter(known), "")
-        needed = {main, *["decoder_input_ids"] * seq2seq}
-        slots = [
-            known.get(slot.name, slot)._replace(required=slot.required or slot.name in needed)
-            for slot in slots_of(model.forward)
-            if slot.name != "decoder_input_ids" or seq2seq
-        ]
-        # Beside sound in frames or an image, a mask has a length and a meaning of its own.
-        if main not in ("input_ids", "input_values"):
-            slots = [s._replace(role="other", shape=()) if s.role == "mask" else s for s in slots]
-        names = {"pad": "pad", "bos": "bos", "eos": "eos", "start": "decoder_start"}
-        ids = {k: _setting(f"{name}_token_id", whole, text) for k, name in names.items()}
         return Interface(
             self.library,
-            tuple(slots),
+            self._slots(known, main, is_seq2seq),
             self._task(),
-            {name: value for name, value in ids.items() if type(value) is int and value >= 0},
-            max(_setting("max_position_embeddings", text) or 0, 0),
-            decodes=model.can_generate() and (seq2seq or main == "input_ids"),
+            ids=special_ids(model.config),
+            longest=longest_text(model.config),
+            decodes=model.can_generate() and (is_seq2seq or main == "input_ids"),
             settings=config(model),
         )
 
-    def _known(self, text: Any) -> list[Slot]:
-        whole = self.model.config
-        vision = getattr(whole, "vision_config", None) or getattr(whole, "encoder", None) or whole
-        side = getattr(vision, "image_size", None)
-        sides = tuple(side) if isinstance(side, (list, tuple)) else (side, side)
-        frames = (vision.num_frames,) if hasattr(vision, "num_frames") else ()
-        image = (None, *frames, getattr(vision, "num_channels", 3), *sides[-2:])
-        bins = _setting("num_mel_bins", whole)
-        sound: Any = (None, 1, None) if hasattr(whole, "codebook_size") else (None, None)
-        if bins and hasattr(whole, "max_length") and not whole.is_encoder_decoder:
-            sound = None, whole.max_length, bins
-        widths = ("feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins")
-        features: Any = (None, None, next(filter(None, (_setting(n, whole) for n in widths)), None))
-        if bins and hasattr(whole, "max_source_positions"):
-            features = None, bins, 2 * whole.max_source_positions
-        target = _setting("tgt_vocab_size", whole) or _setting("vocab_size", text) or 0
-        source = _setting("src_vocab_size", whole) or _setting("vocab_size", text) or 0
-        spectral = len(sound) == 3 and sound[1] != 1
-        types = _setting("type_vocab_size", text) or 0
-        return [
-            Slot("input_ids", "tokens", (None, None), "int64", size=source),
-            Slot("pixel_values", "image", image),
-            Slot("input_values", "features" if spectral else "waveform", sound),
-            Slot("input_features", "features", features),
-            Slot("decoder_input_ids", "target", (None, None), "int64", size=target),
-            Slot("token_type_ids", "types", (None, None), "int64")
-            if types > 1
-            else Slot("token_type_ids", "other"),
-        ]
+    def _slots(self, known: dict[str, Slot], main: str, is_seq2seq: bool) -> tuple[Slot, ...]:
+        slots = []
+        for parameter in slots_of(self.model.forward):
+            if parameter.name == "decoder_input_ids" and not is_seq2seq:
+                continue
+            # The signature has a default for nearly every input, even the main one.
+            required = parameter.required or parameter.name in (main, "decoder_input_ids")
+            slots.append(known.get(parameter.name, parameter)._replace(required=required))
+        # Beside sound in frames or an image, a mask has a length and a meaning of its own.
+        if main not in ("input_ids", "input_values"):
+            return tuple(map(without_mask, slots))
+        return tuple(slots)
 
     def _task(self) -> str:
-        kinds = (each.__name__ for each in type(self.model).__mro__)
-        found = next(
-            filter(None, (re.search(r"For([A-Z]\w*)$|(LMHead)Model$", k) for k in kinds)), None
-        )
-        name = (found[1] or found[2]) if found else "Features"
+        """In words, such as "masked LM" for `BertForMaskedLM`."""
+        name = _task_in_name(type(self.model))
         if name == "ConditionalGeneration" and not self.model.config.is_encoder_decoder:
             name = "CausalLM"
         words = re.findall(r"Seq2Seq|[A-Z][a-z]+|[A-Z]+(?![a-z])", _TASKS.get(name, name))
         return " ".join(word if word.isupper() else word.lower() for word in words)
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        # A model that is pretrained on sound has only its encoder in common with a port.
-        bare = "input_values" in inputs and self._task() == "pre training"
-        if not bare or wanted != {"last_hidden_state"}:
-            uncached = {"use_cache": False} if "use_cache" in self._parameters else {}
-            found.update(self.model(**inputs, **uncached, return_dict=True))
-        if bare and (wanted is None or "last_hidden_state" in wanted):
-            found["last_hidden_state"] = self.model.base_model(**inputs)[0]
-        results = {
-            name: each
-            for name, each in found.items()
-            if torch.is_tensor(each) or not (name in _CACHES or _INNER.fullmatch(name))
-        }
-        return values_in(results)
+        if "input_values" in inputs and self._task() == "pre training":
+            fields = self._with_encoder_output(inputs, wanted)
+        else:
+            fields = self._forward(inputs)
+        return values_in({name: value for name, value in fields.items() if _is_output(name, value)})
+
+    def _forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        uncached = {"use_cache": False} if "use_cache" in self._parameters else {}
+        return dict(self.model(**inputs, **uncached, return_dict=True))
+
+    def _with_encoder_output(
+        self, inputs: dict[str, Any], wanted: set[str] | None
+    ) -> dict[str, Any]:
+        """A model that is pretrained on sound has only its encoder in common with a port."""
+        fields = {} if wanted == {"last_hidden_state"} else self._forward(inputs)
+        if wanted is None or "last_hidden_state" in wanted:
+            fields["last_hidden_state"] = self.model.base_model(**inputs)[0]
+        return fields
 
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         tokens, seen = inputs[name], state.get("seen", 0)
@@ -157,16 +132,24 @@ class Transformers(Convention):
         if name == "input_ids" and "attention_mask" in self._parameters and self._is_attention():
             given["attention_mask"] = torch.ones_like(tokens)
         output = self.model(**given, use_cache=True, return_dict=True)
-        held = [key for key in _CACHES if key in output][:1]
-        carried = {"cache" if "cache" in self._parameters else key: output[key] for key in held}
+        carried = self._for_the_next_step(output)
         if carried:
-            if output.get("encoder_last_hidden_state") is not None:
-                carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
             state.update(seen=tokens.shape[1], carried=carried)
         return output["logits"][:, -1]
 
+    def _for_the_next_step(self, output: Any) -> dict[str, Any]:
+        """The cache and the encoder's result, as inputs. Empty if the model keeps no cache."""
+        field = next((name for name in _CACHES if name in output), None)
+        if field is None:
+            return {}
+        parameter = "cache" if "cache" in self._parameters else field
+        carried = {parameter: output[field]}
+        if output.get("encoder_last_hidden_state") is not None:
+            carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
+        return carried
+
     def _is_attention(self) -> bool:
-        return _setting("num_attention_heads", self.model.config) is not None
+        return setting("num_attention_heads", self.model.config) is not None
 
     def retied(self) -> set[str]:
         names = self.adapter.saved_names(self.model)
@@ -197,37 +180,47 @@ class Transformers(Convention):
         return folder_of(self.model)
 
     def shipment(self) -> Shipment:
-        model, shipment = self.model, super().shipment()
-        settings = dict(shipment.deployed)
+        shipment = super().shipment()
+        spare_outputs, spare_weights = self._done_without()
+        return shipment._replace(
+            deployed={**shipment.deployed, **self._deployed()},
+            optional_inputs=self._own_inputs(),
+            precision=dtype_name(self.model.dtype),
+            spare_outputs=tuple(spare_outputs),
+            spare_weights=tuple(spare_weights),
+            computed_weights=computed_weights(self.model),
+        )
+
+    def _deployed(self) -> deployed.Deployed:
+        """The settings that `generate` and the pipelines act on."""
+        model, settings = self.model, {}
         if model.can_generate():
             is_usual = type(model).generate.__qualname__ == "GenerationMixin.generate"
             stated = model.generation_config.to_dict()
             settings["generation"] = deployed.generation(stated, pads_with_end=is_usual)
         if deployed.has_labels(self._task().title()):
             settings["labels"] = deployed.labels(vars(model.config))
+        return settings
+
+    def _done_without(self) -> tuple[list[str], list[str]]:
+        """The outputs and the weights that the library itself has no use for in inference."""
+        model, task = self.model, self._task()
         outputs, weights = list(_ON_THE_WAY), list(_FOR_TRAINING)
-        if self._task() != "features":
+        if task != "features":
             outputs.append("last_hidden_state")
         # The library itself builds such a model without its pooler, for every task but one.
         if "add_pooling_layer" in inspect.signature(type(model).__init__).parameters:
             outputs.append("pooler_output")
             weights.append("pooler")
-        if self._task() == "pre training" and model.main_input_name == "input_values":
+        if task == "pre training" and model.main_input_name == "input_values":
             outputs += _OF_PRETRAINING_ON_SOUND
             weights += ["quantizer", "project_*"]
-        return shipment._replace(
-            deployed=settings,
-            optional_inputs=self._own_inputs(),
-            precision=dtype_name(model.dtype),
-            spare_outputs=tuple(outputs),
-            spare_weights=tuple(weights),
-            computed_weights=computed_weights(model),
-        )
+        return outputs, weights
 
     def _own_inputs(self) -> tuple[str, ...]:
         """The optional tensors that are particular to this kind of model, as a layout's boxes."""
         parameters = inspect.signature(self.model.forward).parameters.values()
-        tensors = [each.name for each in parameters if "Tensor" in str(each.annotation)]
+        tensors = [taken.name for taken in parameters if "Tensor" in str(taken.annotation)]
         return tuple(name for name in tensors if not _USUAL_INPUTS.fullmatch(name))
 
     def code(self) -> Code:
@@ -253,6 +246,20 @@ def not_of_a_config(function: FunctionType) -> tuple[str, ...]:
     return _OF_A_GENERATION_CONFIG if is_apart else ()
 
 
-def _setting(name: str, *configs: Any) -> Any:
-    values = (getattr(each, name, None) for each in configs)
-    return next((value for value in values if value is not None), None)
+def without_mask(slot: Slot) -> Slot:
+    """Leaves an input alone that is named as a mask, but is not one of padded tokens."""
+    return slot._replace(role="other", shape=()) if slot.role == "mask" else slot
+
+
+def _task_in_name(model_class: type) -> str:
+    """A subclass of the user's may have any name, so its bases are asked too."""
+    for base in model_class.__mro__:
+        ending = re.search(r"For([A-Z]\w*)$|(LMHead)Model$", base.__name__)
+        if ending:
+            return ending[1] or ending[2]
+    return "Features"
+
+
+def _is_output(name: str, value: Any) -> bool:
+    """A cache is none, and nor is a tuple with a result of each block."""
+    return bool(torch.is_tensor(value)) or not (name in _CACHES or _INNER.fullmatch(name))
