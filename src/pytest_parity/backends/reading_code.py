@@ -95,7 +95,7 @@ class CodeReader:
         values = [function.__globals__.get(name) for name in sorted(names)]
         for module in list(filter(inspect.ismodule, values)):
             if module.__name__.partition(".")[0] in self._packages:
-                values += [vars(module).get(name) for name in names]
+                values += [vars(module).get(name) for name in sorted(names)]
         return values
 
     def _code(self, code: CodeType) -> set[str]:
