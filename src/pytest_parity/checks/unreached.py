@@ -9,103 +9,147 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.modules import Inventory, is_matrix
-from ..core.settings import differences, lengths_named
+from ..core.modules import Inventory, Layer, Weight, is_matrix
+from ..core.settings import Length, differences, lengths_named
 from ..inputs.clues import config_of
-from ..inputs.fields import IDS, MASKS, Given
+from ..inputs.fields import IDS, MASKS, Axis, Given
 from ..localize.comparison import Comparison
 from ..phrases import count, listed
 from ..results import Check
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side
 from ..verdict.gaps import Gap, GapKind
-from ..weights.module_map import is_default
+from ..weights.module_map import ModuleMap, is_default
 from .batches import paddings
 
 # A few biases that are zero say nothing. So many are a model that was never trained.
 DEFAULT_SHARE = 0.5
 
 
-def with_unreached(check: Check, reference: Side, candidate: Side, found: Comparison) -> Check:
+def with_unreached(check: Check, reference: Side, candidate: Side, comparison: Comparison) -> Check:
     if check.differs:
         return check
-    gaps = [*settings_differ(reference, candidate), *_weights_differ(found)]
-    if lacks := list(_of_the_input(reference, candidate, found)):
-        gaps.append(Gap(GapKind.NARROW_INPUT, facts=(listed(lacks),)))
-    gaps += _experts(candidate, found)
-    notes = (*check.notes, *_defaults(found.modules.cand))
+    gaps = (
+        *settings_differ(reference, candidate),
+        *_weights_differ(comparison),
+        *_narrow_input(reference, candidate, comparison.modules),
+        *_unchosen_experts(candidate, comparison.modules.cand),
+    )
+    notes = (*check.notes, *_note_on_defaults(comparison.modules.cand))
     return replace(check, notes=notes, _unjudged=(*check._unjudged, *gaps))
 
 
 def settings_differ(reference: Side, candidate: Side) -> list[Gap]:
-    configs = (config_of(side.models[0]) for side in (reference, candidate))
-    return [each.as_gap() for each in differences(*configs)]
+    ref_config, cand_config = config_of(reference.models[0]), config_of(candidate.models[0])
+    return [difference.as_gap() for difference in differences(ref_config, cand_config)]
 
 
-def _weights_differ(found: Comparison) -> Iterator[Gap]:
-    """Tables that agree in the rows that were looked up, and namesakes that no run has judged."""
-    modules, names = found.modules, []
-    for match in found.errors:
-        layer = modules.cand.by_path[match.tap.module]
-        looked_up = layer.kind == "embedding" and match.tap.edge == "out"
-        exact = looked_up and not any(each.whole for each in found.errors[match])
-        if (
-            exact
-            and match.ref_module is not None
-            and modules.weights_differ(layer, match.ref_module)
-        ):
-            names.append(layer.path)
-    theirs = {weight.name: weight.shape for weight in modules.ref.weights}
-    for layer in modules.cand.layers:
-        for weight in (w for w in layer.weights if theirs.get(w.name) == w.shape and not w.buffer):
-            unjudged = layer.path not in found.seen.ran or (
-                is_matrix(weight) and layer.kind == "other" and len(weight.shape) > 2
-            )
-            prints = (side.fingerprints.get(weight.name) for side in (modules.ref, modules.cand))
-            if unjudged and len(set(prints)) > 1 and weight.name not in modules.equals:
-                names.append(weight.name)
+def _weights_differ(comparison: Comparison) -> Iterator[Gap]:
+    names = [*_tables_that_differ(comparison), *_unjudged_weights_that_differ(comparison)]
     if names:
-        where = listed(list(dict.fromkeys(name or "the model" for name in names)), 3)
-        yield Gap(GapKind.UNREACHED_VALUES, facts=(where,))
+        unique = dict.fromkeys(name or "the model" for name in names)
+        yield Gap(GapKind.UNREACHED_VALUES, facts=(listed(list(unique), 3),))
 
 
-def _of_the_input(reference: Side, candidate: Side, found: Comparison) -> Iterator[str]:
+def _tables_that_differ(comparison: Comparison) -> Iterator[str]:
+    """Embeddings that are equal in the rows that were looked up, and not in all the others."""
+    modules = comparison.modules
+    for match, errors in comparison.errors.items():
+        layer = modules.cand.by_path[match.tap.module]
+        if layer.kind != "embedding" or match.tap.edge != "out" or match.ref_module is None:
+            continue
+        is_exact = not any(error.whole for error in errors)
+        if is_exact and modules.weights_differ(layer, match.ref_module):
+            yield layer.path
+
+
+def _unjudged_weights_that_differ(comparison: Comparison) -> Iterator[str]:
+    """Parameters that no run judged whole, and that the reference has with other values."""
+    ref, cand = comparison.modules.ref, comparison.modules.cand
+    ref_shapes = {weight.name: weight.shape for weight in ref.weights}
+    for layer in cand.layers:
+        for weight in layer.weights:
+            name = weight.name
+            if weight.buffer or ref_shapes.get(name) != weight.shape:
+                continue
+            if layer.path in comparison.seen.ran and not _is_a_stack(weight, layer):
+                continue
+            differs = ref.fingerprints.get(name) != cand.fingerprints.get(name)
+            if differs and name not in comparison.modules.equals:
+                yield name
+
+
+def _is_a_stack(weight: Weight, layer: Layer) -> bool:
+    """Of matrices, such as those of all the experts. A run reads only those that it chooses."""
+    return is_matrix(weight) and layer.kind == "other" and len(weight.shape) > 2
+
+
+def _narrow_input(reference: Side, candidate: Side, modules: ModuleMap) -> Iterator[Gap]:
     given = Given.of(reference.inputs)
-    sequences = [a for a in given.axes if a.main.role in IDS or a.having(*MASKS)]
-    padded = any(a.real is not None for a in sequences) or any(map(np.any, paddings(given.inputs)))
-    if sequences and not padded:
-        yield "no padding"
+    sequences = [axis for axis in given.axes if axis.main.role in IDS or axis.having(*MASKS)]
+    lacks = []
+    if sequences and not _is_padded(sequences, given):
+        lacks.append("no padding")
     if given.rows == 1:
-        yield "one row"
-    inventories = found.modules.ref, found.modules.cand
-    configs = (config_of(side.models[0]) for side in (reference, candidate))
-    named = [n for c, each in zip(configs, inventories) for n in lengths_named(c, each.layers)]
-    for axis in sorted((a for a in sequences if a.main.role in IDS), key=lambda a: -a.size)[:1]:
-        windows = (f"{n.name}={n.value:,}" for n in named if n.window and n.value >= axis.size)
-        if window := next(windows, None):
-            yield f"only {count(axis.size, axis.unit)}, so it is shorter than the window ({window})"
+        lacks.append("one row")
+    windows = [*_windows(reference, modules.ref), *_windows(candidate, modules.cand)]
+    if too_short := _shorter_than_a_window(sequences, windows):
+        lacks.append(too_short)
+    if lacks:
+        yield Gap(GapKind.NARROW_INPUT, facts=(listed(lacks),))
 
 
-def _experts(candidate: Side, found: Comparison) -> Iterator[Gap]:
-    """A router is known by its top-k, among as many as some weight has along an axis."""
-    if not any(re.search("expert|moe", layer.path) for layer in found.modules.cand.layers):
+def _is_padded(sequences: list[Axis], given: Given) -> bool:
+    """As a mask shows, or else ids whose rows end in a run of one value."""
+    if any(axis.real is not None for axis in sequences):
+        return True
+    return any(real.any() for real in paddings(given.inputs))
+
+
+def _windows(side: Side, model: Inventory) -> list[Length]:
+    lengths = lengths_named(config_of(side.models[0]), model.layers)
+    return [length for length in lengths if length.window]
+
+
+def _shorter_than_a_window(sequences: list[Axis], windows: list[Length]) -> str | None:
+    """In words. A sliding window hides nothing until the ids are longer than it."""
+    ids = [axis for axis in sequences if axis.main.role in IDS]
+    if not ids:
+        return None
+    longest = max(ids, key=lambda axis: axis.size)
+    for window in windows:
+        if window.value >= longest.size:
+            length, setting = count(longest.size, longest.unit), f"{window.name}={window.value:,}"
+            return f"only {length}, so it is shorter than the window ({setting})"
+    return None
+
+
+def _unchosen_experts(candidate: Side, model: Inventory) -> Iterator[Gap]:
+    if not any(re.search("expert|moe", layer.path) for layer in model.layers):
         return
     if not candidate.arithmetic.routes:
         with suppress(RunError):
             candidate.following([], 0.0).run(RunSpec("to see which experts it chooses"))
-    sizes = {size for weight in found.modules.cand.weights for size in weight.shape}
-    routes = [r for r in candidate.arithmetic.routes if r.chosen.shape[-1] < r.width in sizes]
-    if unchosen := sum(route.width - len(np.unique(route.chosen.data)) for route in routes):
-        every = count(sum(route.width for route in routes), "expert")
-        yield Gap(GapKind.UNCHOSEN, facts=(f"{unchosen:,}", every))
+    axis_lengths = {length for weight in model.weights for length in weight.shape}
+    experts = chosen = 0
+    for route in candidate.arithmetic.routes:
+        # A router takes some of as many choices as a weight has along an axis. A sort takes all.
+        if route.chosen.shape[-1] < route.width and route.width in axis_lengths:
+            experts += route.width
+            chosen += len(np.unique(route.chosen.data))
+    if chosen != experts:
+        yield Gap(GapKind.UNCHOSEN, facts=(f"{experts - chosen:,}", count(experts, "expert")))
 
 
-def _defaults(model: Inventory) -> list[str]:
-    vectors = [w for w in model.weights if not is_matrix(w) and not w.buffer and not w.tied_to]
-    plain = [w.name for w in vectors if is_default(w, model.fingerprints[w.name])]
-    if len(plain) <= DEFAULT_SHARE * len(vectors):
-        return []
-    return [
-        f"{count(len(plain), 'weight')} left at the default of 0 or 1, such as {plain[0]}, would "
-        "hide a mix-up among them"
+def _note_on_defaults(model: Inventory) -> Iterator[str]:
+    vectors = [
+        weight
+        for weight in model.weights
+        if not (is_matrix(weight) or weight.buffer or weight.tied_to)
     ]
+    defaults = [weight for weight in vectors if is_default(weight, model.fingerprints[weight.name])]
+    if len(defaults) > DEFAULT_SHARE * len(vectors):
+        yield (
+            f"{count(len(defaults), 'weight')} left at the default of 0 or 1, such as "
+            f"{defaults[0].name}, would hide a mix-up among them"
+        )

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from ..core.matches import Errors, Match
+from ..core.matches import Errors, Link, Match
 from ..core.store import Kept
-from ..core.taps import Tap
+from ..core.taps import END, Tap
 from ..core.tensors import Array
 from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..limits.noise_floor import NoiseFloor
@@ -75,16 +75,17 @@ class Hints:
 
     masks: PaddingMasks
     differentiable: bool | None = None  # of the reference; not known until it is needed
-    distinct: Errors = field(default_factory=dict)
-    straight: frozenset[Tap] = frozenset()
+    distinct: Errors = field(default_factory=dict)  # matches that proved to be two quantities
+    straight: frozenset[Tap] = frozenset()  # tensors whose unusual layout proved to be a mistake
 
     @cached_property
     def refuted(self) -> dict[Tap, set[Activation]]:
         """By where a tensor of the candidate was first seen: the activations that it is not."""
-        found: dict[Tap, set[Activation]] = {}
+        refuted: dict[Tap, set[Activation]] = {}
         for match in self.distinct:
-            found.setdefault(match.first_seen, set()).update(k.activation for k in match.links)
-        return found
+            activations = refuted.setdefault(match.first_seen, set())
+            activations.update(link.activation for link in match.links)
+        return refuted
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Seen:
     """What the matcher saw of the candidate's modules."""
 
     judged_calls: int
-    judged: Set[str]
+    judged: Set[str]  # the modules of which some result was matched
     ran: Set[str]  # not an expert that was only ever given no rows
     unfed: Set[Tap] = frozenset()  # the exits of modules whose input had no counterpart
     stopped_in: str | None = None  # if the candidate raised
@@ -113,6 +114,8 @@ class Seen:
 
 @dataclass(frozen=True)
 class Comparison:
+    """One run's matches with their errors, and the verdicts so far."""
+
     trace: Trace  # of the reference
     modules: ModuleMap
     hints: Hints
@@ -131,6 +134,16 @@ class Comparison:
     @cached_property
     def faults(self) -> list[Match]:
         return self.judged("fault")
+
+    @property
+    def outputs(self) -> list[Match]:
+        """The matches between the two models' outputs."""
+        return [match for match in self.errors if match.tap.edge == END]
+
+    @property
+    def links(self) -> list[Link]:
+        """Those of every match."""
+        return [link for match in self.errors for link in match.links]
 
     def judged(self, kind: Kind) -> list[Match]:
         """In the order of execution."""
@@ -153,10 +166,14 @@ class Comparison:
         return replace(self, noise=noise, verdicts=verdicts)
 
     def hints_after(self, rematch: Rematch) -> Hints:
-        old = self.hints
-        return Hints(
-            {**old.masks, **(rematch.masks or {})},
-            old.differentiable if rematch.differentiable is None else rematch.differentiable,
-            {**old.distinct, **{match: self.errors[match] for match in rematch.distinct}},
-            old.straight | {match.first_seen for match in rematch.straight},
+        """The hints so far, with those of `rematch`."""
+        hints = self.hints
+        if rematch.differentiable is not None:
+            hints = replace(hints, differentiable=rematch.differentiable)
+        distinct = {match: self.errors[match] for match in rematch.distinct}
+        return replace(
+            hints,
+            masks={**hints.masks, **(rematch.masks or {})},
+            distinct={**hints.distinct, **distinct},
+            straight=hints.straight | {match.first_seen for match in rematch.straight},
         )

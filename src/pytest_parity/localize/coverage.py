@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
-from ..core.modules import ancestors, is_matrix, size_of
+from ..core.modules import Inventory, Weight, ancestors, is_matrix, size_of
 from ..phrases import listed
 from ..results import Coverage
 from ..weights.module_map import MAX_MATRICES
@@ -15,86 +16,152 @@ UNMATCHED = "found no counterpart"
 MUTED = "did not reach the outputs with these inputs and weights"
 ONE_LAYER = "ran as one opaque layer"
 
+# By path, for each layer with weights that was not judged: one of the reasons above.
+Reasons = dict[str, str]
 
-def coverage_of(found: Comparison) -> Coverage:
-    layers = found.modules.cand.layers
-    reasons = _reasons(found)
-    weights = [(layer.path, w) for layer in layers for w in layer.weights if not w.buffer]
-    # A tied weight is judged if any layer that holds it is.
-    seen = {weight.first_name for path, weight in weights if path not in reasons}
-    missed: Counter[str] = Counter()
-    for path, weight in weights:
-        if not weight.tied_to and weight.name not in seen:
-            missed[path] += weight.size
-    total = size_of(weight for _, weight in weights if not weight.tied_to)
-    calls = sum(found.calls.values())
-    mixed: dict[str, set[str | None]] = defaultdict(set)
-    for path in {path for path, _ in weights}:
-        for above in ancestors(path):
-            mixed[above].add(reasons.get(path))
-    parts: dict[str, Counter[str]] = defaultdict(Counter)
-    for path, size in missed.items():
-        whole = [above for above in ancestors(path) if len(mixed[above]) == 1]
-        parts[reasons[path]][(whole[-1] if whole else path) or "the model"] += size
-    ranked = sorted(parts.items(), key=lambda each: -each[1].total())
-    said = (f"{listed([name for name, _ in own.most_common()], 2)} {why}" for why, own in ranked)
-    judged = total - missed.total()
-    called_in_reference = frozenset(path for path, made in found.trace.calls.items() if made)
+
+def coverage_of(comparison: Comparison) -> Coverage:
+    model = comparison.modules.cand
+    reasons = _reasons(comparison)
+    missed = _missed_parameters(model, reasons)
+    total = size_of(weight for _, weight in _parameters(model) if not weight.tied_to)
+    ref_called = frozenset(path for path, calls in comparison.trace.calls.items() if calls)
     return Coverage(
-        judged,
+        total - missed.total(),
         total,
-        found.seen.judged_calls,
-        calls,
-        "; ".join(said),
+        comparison.seen.judged_calls,
+        comparison.calls.total(),
+        _in_words(missed, model, reasons),
         _never_ran=frozenset(path for path, why in reasons.items() if why == NEVER_RAN),
         _muted=frozenset(path for path, why in reasons.items() if why == MUTED),
-        _called=(called_in_reference, frozenset(found.seen.ran)),
+        _called=(ref_called, frozenset(comparison.seen.ran)),
     )
 
 
-def _reasons(found: Comparison) -> dict[str, str]:
-    """Why each layer with parameters was not judged, for those that were not."""
-    layers, ran = found.modules.cand.by_path, found.seen.ran
-    muted = _muted(found)
-    judged = set(found.seen.judged) - muted
-    blocks = found.modules.stacked_blocks.keys() & judged
-    # What the reference does in one call, as in a fused attention, is judged by that call's result.
-    results = (link.activation.tap for match in found.errors for link in match.links)
-    held = found.modules.held
-    fused = {t.module for t in results if t.module and t.edge == "out" and t.module in held}
-    fused = {each for each in fused if sum(map(is_matrix, held[each])) <= MAX_MATRICES}
-    reasons: dict[str, str] = {}
-    units: dict[str, list[str]] = defaultdict(list)  # by the layer at whose exit they are judged
-    for path in (path for path, layer in layers.items() if layer.weights):
-        above = [each for each in ancestors(path) if each in layers]
-        # A projection inside a fused attention is judged with the layer just above it.
-        unit = next((each for each in above[:2] if each in judged and (each or not path)), None)
-        if any("opaque" in layers[each].settings for each in above):
+def _parameters(model: Inventory) -> Iterator[tuple[str, Weight]]:
+    """Each with the path of its layer."""
+    for layer in model.layers:
+        for weight in layer.weights:
+            if not weight.buffer:
+                yield layer.path, weight
+
+
+def _missed_parameters(model: Inventory, reasons: Reasons) -> Counter[str]:
+    """How many of each layer's were not judged."""
+    # A tied weight, such as a table that is also the head, is judged if any layer that holds it is.
+    judged = {weight.first_name for path, weight in _parameters(model) if path not in reasons}
+    missed: Counter[str] = Counter()
+    for path, weight in _parameters(model):
+        if not weight.tied_to and weight.name not in judged:
+            missed[path] += weight.size
+    return missed
+
+
+def _in_words(missed: Counter[str], model: Inventory, reasons: Reasons) -> str:
+    """The largest first. A block that was missed whole, for one reason, is named as one."""
+    reasons_within: dict[str, set[str | None]] = defaultdict(set)
+    for path, _ in _parameters(model):
+        for block in ancestors(path):
+            reasons_within[block].add(reasons.get(path))
+
+    blocks_by_reason: dict[str, Counter[str]] = defaultdict(Counter)
+    for path, size in missed.items():
+        uniform = [block for block in ancestors(path) if len(reasons_within[block]) == 1]
+        outermost = uniform[-1] if uniform else path
+        blocks_by_reason[reasons[path]][outermost or "the model"] += size
+
+    phrases = []
+    for reason, blocks in sorted(blocks_by_reason.items(), key=lambda item: -item[1].total()):
+        names = [name for name, _ in blocks.most_common()]
+        phrases.append(f"{listed(names, 2)} {reason}")
+    return "; ".join(phrases)
+
+
+def _reasons(comparison: Comparison) -> Reasons:
+    layers = comparison.modules.cand.by_path
+    muted = _muted(comparison)
+    judged = set(comparison.seen.judged) - muted
+    judged_in_a_block = _judged_in_a_block(comparison, judged)
+    reasons: Reasons = {}
+    units: dict[str, list[str]] = defaultdict(list)  # by the layer at whose result they are judged
+    for path, layer in layers.items():
+        if not layer.weights:
+            continue
+        holders = [holder for holder in ancestors(path) if holder in layers]
+        unit = _unit_of(holders, judged)
+        if any("opaque" in layers[holder].settings for holder in holders):
             reasons[path] = ONE_LAYER
         elif path in muted:
             reasons[path] = MUTED
         elif unit is not None:
             units[unit].append(path)
-        elif path not in ran:
+        elif path not in comparison.seen.ran:
             reasons[path] = NEVER_RAN
-        elif not (blocks.intersection(above) or fused.intersection(found.modules.holding(path))):
+        elif path not in judged_in_a_block:
             reasons[path] = UNMATCHED
-    total = size_of(weight for layer in layers.values() for weight in layer.weights)
-    inside = any(judged)
-    for unit, paths in units.items():
-        weights = [weight for path in paths for weight in layers[path].weights]
-        block = not unit or sum(map(is_matrix, weights)) > MAX_MATRICES
-        if not inside or (block and 2 * size_of(weights) > total):
-            reasons.update(dict.fromkeys(paths, ONE_LAYER))
+    for path in _seen_from_outside(units, judged, comparison.modules.cand):
+        reasons[path] = ONE_LAYER
     return reasons
 
 
-def _muted(found: Comparison) -> set[str]:
+def _unit_of(holders: list[str], judged: set[str]) -> str | None:
+    """The layer whose result vouches for the first of these. The others are its ancestors."""
+    if holders[0] in judged:
+        return holders[0]
+    # A projection inside a fused attention is judged with the layer just above it.
+    parent = holders[1] if len(holders) > 1 else ""
+    return parent if parent and parent in judged else None
+
+
+def _judged_in_a_block(comparison: Comparison, judged: set[str]) -> set[str]:
+    """The layers that need no counterpart of their own, as the reference has no call for them."""
+    modules = comparison.modules
+    # Where one side stacks its experts, the whole mixture's result is all that the two share.
+    mixtures = modules.stacked_blocks.keys() & judged
+    # What the reference does in one call, as in a fused attention, is judged by that call's result.
+    fused = set()
+    for link in comparison.links:
+        module, _, edge, _ = link.activation.tap
+        if (
+            module
+            and edge == "out"
+            and module in modules.held
+            and not _is_block(modules.held[module])
+        ):
+            fused.add(module)
+    return {
+        path
+        for path in modules.cand.by_path
+        if mixtures.intersection(ancestors(path)) or fused.intersection(modules.holding(path))
+    }
+
+
+def _seen_from_outside(
+    units: dict[str, list[str]], judged: set[str], model: Inventory
+) -> Iterator[str]:
+    """The layers of a unit that is most of the model, whose result says no more than the output."""
+    total = size_of(weight for layer in model.layers for weight in layer.weights)
+    only_the_model_is_judged = judged <= {""}
+    for unit, paths in units.items():
+        weights = [weight for path in paths for weight in model.by_path[path].weights]
+        is_block = unit == "" or _is_block(weights)
+        if only_the_model_is_judged or (is_block and 2 * size_of(weights) > total):
+            yield from paths
+
+
+def _is_block(weights: Iterable[Weight]) -> bool:
+    """Whether these are too many for one operation."""
+    return sum(map(is_matrix, weights)) > MAX_MATRICES
+
+
+def _muted(comparison: Comparison) -> set[str]:
     """The modules whose every result is masked whole, as behind a gate that is zero."""
-    counts: dict[str, bool] = defaultdict(bool)
-    for match in (
-        match for match in (*found.errors, *found.hints.distinct) if match.tap.edge == "out"
-    ):
-        masks = (link.mask(found.masks) for link in match.links)
-        counts[match.tap.module] |= any(mask is None or mask.any() for mask in masks)
-    return {module for module, counted in counts.items() if not counted}
+    matched, heard = set(), set()
+    for match in (*comparison.errors, *comparison.hints.distinct):
+        if match.tap.edge != "out":
+            continue
+        matched.add(match.tap.module)
+        masks = (link.mask(comparison.masks) for link in match.links)
+        if any(mask is None or mask.any() for mask in masks):
+            heard.add(match.tap.module)
+    return matched - heard

@@ -20,64 +20,88 @@ from ..sides.side import Side
 # What comes after this many bytes of outputs goes unseen.
 BUDGET = 1 << 29
 
+# Cuts a tensor of the second run to the shape that it had in the first, if it can.
+Cutter = Callable[[Tensor, tuple[int, ...]], Tensor | None]
 
-def first_divergence(
-    first: Side, second: Side, part: Callable[[Tensor, tuple[int, ...]], Tensor | None]
-) -> tuple[Layer, float] | None:
-    """The layer, and its relative error. `part` cuts a tensor of `second` to a shape of `first`."""
+
+def first_divergence(first: Side, second: Side, part: Cutter) -> tuple[Layer, float] | None:
+    """The layer, and its relative error."""
     if len(first.models) != 1:
         return None
-    model, precision = first.models[0], first.precision or "float32"
-    kept: dict[str, deque[dict[str, Tensor]]] = defaultdict(deque)
-    found: list[tuple[str, float]] = []
-    room, noise = BUDGET, FACTOR * roundoff(precision)
-
-    def keep(event: Event) -> None:
-        nonlocal room
-        if event.edge == "out" and room > 0:
-            floats = {
-                k: t.copy() for k, t in event.tensors.items() if is_inexact(t.dtype) and t.size
-            }
-            room -= sum(tensor.data.nbytes for tensor in floats.values())
-            kept[event.layer].append(floats)
-
-    def compare(event: Event) -> None:
-        nonlocal noise
-        if found or event.edge != "out" or not kept[event.layer]:
-            return
-        for slot, left in kept[event.layer].popleft().items():
-            right = part(event.tensors[slot], left.shape) if slot in event.tensors else None
-            if right is not None and right.shape == left.shape:
-                error = relative_error(left, right).whole
-                if error > min(JUMP * noise, ceiling(precision)):
-                    found.append((event.layer, error))
-                noise = max(noise, error)
-
+    runs = _TwoRuns(first.precision or "float32", part)
+    spec = RunSpec("to see where the two runs part", reset=False)
     try:
-        for side, hook in ((first, keep), (second, compare)):
-            side.watch(RunSpec("to see where the two runs part", reset=False), hook)
+        first.watch(spec, runs.keep)
+        second.watch(spec, runs.compare)
     except (RunError, Unavailable):
         return None
-    layers = {layer.path: layer for layer in model.layers()}
-    return next(((layers[path], error) for path, error in found if path), None)
+    layers = {layer.path: layer for layer in first.models[0].layers()}
+    if not runs.parted_in:  # the model as a whole is no place
+        return None
+    return layers[runs.parted_in], runs.error
+
+
+class _TwoRuns:
+    """`keep` is the hook of the first run, and `compare` that of the second."""
+
+    def __init__(self, precision: str, part: Cutter) -> None:
+        self.parted_in: str | None = None
+        self.error = 0.0
+        self._part = part
+        self._results: dict[str, deque[dict[str, Tensor]]] = defaultdict(deque)  # by layer and call
+        self._room = BUDGET
+        self._noise = FACTOR * roundoff(precision)
+        self._ceiling = ceiling(precision)
+
+    def keep(self, event: Event) -> None:
+        if event.edge != "out" or self._room <= 0:
+            return
+        results = {}
+        for arg, tensor in event.tensors.items():
+            if is_inexact(tensor.dtype) and tensor.size:
+                results[arg] = tensor.copy()
+                self._room -= results[arg].data.nbytes
+        self._results[event.layer].append(results)
+
+    def compare(self, event: Event) -> None:
+        if self.parted_in is not None or event.edge != "out" or not self._results[event.layer]:
+            return
+        for arg, first in self._results[event.layer].popleft().items():
+            if arg not in event.tensors:
+                continue
+            second = self._part(event.tensors[arg], first.shape)
+            if second is None or second.shape != first.shape:
+                continue
+            error = relative_error(first, second).whole
+            # Rounding builds up from layer to layer, so only a jump over it is a difference.
+            if error > min(JUMP * self._noise, self._ceiling):
+                self.parted_in, self.error = event.layer, error
+                return
+            self._noise = max(self._noise, error)
 
 
 def first_nan(side: Side) -> Layer | None:
     """The innermost layer that is running when the first NaN is seen."""
+    if len(side.models) != 1:
+        return None
     running: list[str] = []
-    found: list[str] = []
+    made_in: str | None = None
 
     def hook(event: Event) -> None:
-        floats = (each for each in event.tensors.values() if is_inexact(each.dtype))
-        if not found and any(np.isnan(each.values()).any() for each in floats):
-            found.extend(running[-1:] or [""])
+        nonlocal made_in
+        if made_in is None and any(map(_has_nan, event.tensors.values())):
+            made_in = running[-1] if running else ""
         if event.edge == "in":
             running.append(event.layer)
         else:
             running.pop()
 
     with suppress(RunError, Unavailable):
-        if len(side.models) == 1:
-            side.watch(RunSpec("to see where NaN begins"), hook)
-    layers = side.models[0].layers() if found and found[0] else []
-    return next((layer for layer in layers if layer.path == found[0]), None)
+        side.watch(RunSpec("to see where NaN begins"), hook)
+    if not made_in:  # the model as a whole is no place
+        return None
+    return next((layer for layer in side.models[0].layers() if layer.path == made_in), None)
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    return is_inexact(tensor.dtype) and bool(np.isnan(tensor.values()).any())

@@ -30,33 +30,40 @@ class Gather:
 
     def over(self, ref: Shape, cand: Shape) -> Alignment | None:
         """For any two tensors with these rows: an expert works on each row by itself."""
-        counts = rows_in(ref), rows_in(cand)
-        if not ref or ref[-1:] != cand[-1:] or counts != (self.ref_count, self.cand_count):
+        if not ref or ref[-1:] != cand[-1:]:
             return None
-        every = len(self.cand_rows) == self.cand_count
+        if rows_in(ref) != self.ref_count or rows_in(cand) != self.cand_count:
+            return None
+        covers_candidate = len(self.cand_rows) == self.cand_count
         return Alignment(
             (self.ref_count, ref[-1]),
             (self.cand_count, ref[-1]),
             (0, 1),
             ref_rows=self.ref_rows,
-            cand_rows=None if every else self.cand_rows,
+            cand_rows=None if covers_candidate else self.cand_rows,
         )
 
 
 def find_gather(ref: Array, cand: Array, close: float) -> Gather | None:
     """None if no row of the candidate is within `close` of one of the reference's."""
-    if (
-        ref.shape[-1:] != cand.shape[-1:]
-        or rows_in(ref.shape) * rows_in(cand.shape) > MAX_ROW_PAIRS
-    ):
+    if ref.shape[-1:] != cand.shape[-1:]:
         return None
-    step = max(1, ref.shape[-1] // CHANNELS)
-    r, c = (x.reshape(-1, x.shape[-1])[:, ::step].astype(np.float64) for x in (ref, cand))
+    if rows_in(ref.shape) * rows_in(cand.shape) > MAX_ROW_PAIRS:
+        return None
+    ref, cand = _thinned_rows(ref), _thinned_rows(cand)
     with np.errstate(all="ignore"):
-        nearest = np.nan_to_num((r * r).sum(1) - 2 * c @ r.T, nan=np.inf).argmin(1)
-        same = np.linalg.norm(c - r[nearest], axis=1) < close * np.linalg.norm(c, axis=1)
-    if not same.any():
+        # The squared distances, less each candidate row's own square, which ranks nothing.
+        distances = (ref * ref).sum(1) - 2 * cand @ ref.T
+        nearest = np.nan_to_num(distances, nan=np.inf).argmin(1)
+        errors = np.linalg.norm(cand - ref[nearest], axis=1)
+        agrees = errors < close * np.linalg.norm(cand, axis=1)
+    if not agrees.any():
         return None
-    return Gather(
-        len(r), len(c), tuple(nearest[same].tolist()), tuple(np.flatnonzero(same).tolist())
-    )
+    ref_rows, cand_rows = nearest[agrees].tolist(), np.flatnonzero(agrees).tolist()
+    return Gather(len(ref), len(cand), tuple(ref_rows), tuple(cand_rows))
+
+
+def _thinned_rows(tensor: Array) -> Array:
+    width = tensor.shape[-1]
+    stride = max(1, width // CHANNELS)
+    return tensor.reshape(-1, width)[:, ::stride].astype(np.float64)

@@ -20,7 +20,10 @@ def recording(
     wanted: Set[Tap],
     outputs: Callable[[Any], dict[str, Any]],
 ) -> tuple[Side, dict[Tap, Listing | None]]:
-    """The side to run with a hook, and the programs, which that run fills in."""
+    """The side to run with a hook, and a dict that this run fills in.
+
+    For each `wanted` tap, the dict gets the operations that made its tensor from those at `cuts`.
+    """
     recorder = side.models[0].recorder(upcast_from, set(cuts))
     programs: dict[Tap, Listing | None] = {}
 
@@ -28,7 +31,8 @@ def recording(
         with recorder.recording():
             output = side.function(*args, **kwargs)
         for path, native in outputs(output).items():
-            if (tap := Tap("", 0, END, path)) in wanted:
+            tap = Tap("", 0, END, path)
+            if tap in wanted:
                 programs[tap] = recorder.program(native)
         return output
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,83 +20,103 @@ from ..core.tensors import Array
 from ..core.thresholds import CERTAIN
 from ..core.trace import Activation, PaddingMasks, Trace
 from .gathering import Gather
+from .habits import Habits
 
 SAMPLE = 128
 # Drawn so that enough are left once padding and mask values are dropped.
 DRAWN = 2048
-# How many unpaired values of one shape are tried, after and before the last pair. Bounding them
-# keeps the search linear in depth.
+# How many unmatched activations of one shape are tried, after and before the last match. Bounding
+# them keeps the search linear in depth.
 AHEAD = 24
 BEHIND = 8
+# Within so many activations, a longer one is taken to be the shorter with something added.
 SOON = 2
+
+_DRAWS = np.random.default_rng(0).random(DRAWN)
+
+
+class _Elements(NamedTuple):
+    """A sample of an activation."""
+
+    at: tuple[Array, ...]  # the indices, by axis
+    values: Array
 
 
 class Sampler:
     def __init__(self, trace: Trace, masks: PaddingMasks) -> None:
-        self.cursor = 0
+        self.masks = masks
+        self.cursor = 0  # the index of the activation that was matched last
         self.taken: set[Activation] = set()
         self.gather: Gather | None = None  # the rows of the expert that is running
-        self._trace, self.masks = trace, masks
-        self._free: dict[Shape, list[int]] = defaultdict(list)
+        self.habits = Habits()
+        self._trace = trace
+        self._free: dict[Shape, list[int]] = defaultdict(list)  # the indices of those not taken
         for activation in trace.activations:
             if activation.tap.edge != END:
                 self._free[activation.shape].append(activation.index)
-        self._fitting: dict[Shape, list[Shape]] = {}
-        self._samples: dict[Link, tuple[tuple[Array, ...], Array]] = {}
-        self._habits: dict[object, int] = {}  # how often, or when last, a layout agreed
-        self._clock = itertools.count()
+        self._ref_shapes: dict[Shape, list[Shape]] = {}  # those that a shape can be laid over
+        self._samples: dict[Link, _Elements] = {}
 
     def distance(self, link: Link, cand: Array) -> float:
         """The relative L2 distance, on a sample."""
-        first = link not in self._samples and cand.size <= DRAWN
-        if first and (link.ref() == link.alignment.of_cand(cand)).all():
-            return 0.0  # which is quicker to see than a sample is to draw
+        # Where a small tensor is equal, that is quicker to see than a sample is to draw.
+        is_worth_a_look = link not in self._samples and cand.size <= DRAWN
+        if is_worth_a_look and (link.ref() == link.alignment.of_cand(cand)).all():
+            return 0.0
         at, ref = self._sample(link)
         with np.errstate(all="ignore"):
-            gap = link.alignment.of_cand(cand)[at] - ref
-            apart = math.sqrt(gap @ gap / (ref @ ref)) if gap.any() else 0.0
-        return apart if apart == apart else math.inf
+            error = link.alignment.of_cand(cand)[at] - ref
+            if not error.any():
+                return 0.0
+            distance = math.sqrt(error @ error / (ref @ ref))
+        return math.inf if math.isnan(distance) else distance
 
     def unlikeness(self, link: Link, cand: Array) -> float:
-        """The same, but for a gain and an offset."""
+        """The distance that is left once a gain and an offset are fitted, from 0 to 1."""
         at, ref = self._sample(link)
         if ref.size < SAMPLE:  # so few values are alike by chance
             return 1.0
         with np.errstate(all="ignore"):
-            likeness = float(np.corrcoef(ref, link.alignment.of_cand(cand)[at])[0, 1])
-        return math.sqrt(max(0.0, 1 - likeness**2)) if likeness == likeness else 1.0
+            correlation = float(np.corrcoef(ref, link.alignment.of_cand(cand)[at])[0, 1])
+        if math.isnan(correlation):
+            return 1.0
+        return math.sqrt(max(0.0, 1 - correlation**2))
 
     def nearest(self, links: Iterable[Link], cand: Array) -> tuple[Link | None, float]:
         best, least = None, math.inf
         for link in links:
-            apart = self.distance(link, cand)
-            if apart < least:
-                best, least = link, apart
+            distance = self.distance(link, cand)
+            if distance < least:
+                best, least = link, distance
             if least <= CERTAIN:
                 break
         return best, least
 
     def around(self, shape: Shape) -> Iterator[Link]:
-        """Links to the unpaired values near the last pair that hold more than one number."""
-        if shape not in self._fitting:
-            self._fitting[shape] = [ref for ref in self._free if alignments(ref, shape)]
+        """Links to the unmatched activations near the last match: first ahead, then behind."""
+        ahead, behind = self._free_near_the_cursor(shape)
+        activations, size = self._trace.activations, math.prod(shape)
+        same_size = [index for index in ahead if activations[index].size == size]
+        for index in [*ahead, *behind]:
+            activation = activations[index]
+            # The reference lengthens it too, as with a class token, so that is the counterpart.
+            if activation.size < size and any(0 < later - index <= SOON for later in same_size):
+                continue
+            for link in self.links(activation, shape):
+                if _is_telling(self._sample(link).values):
+                    yield link
+
+    def _free_near_the_cursor(self, shape: Shape) -> tuple[list[int], list[int]]:
+        """The indices ahead and behind, each with the nearest first."""
+        if shape not in self._ref_shapes:
+            self._ref_shapes[shape] = [ref for ref in self._free if alignments(ref, shape)]
         ahead, behind = [], []
-        for ref in self._fitting[shape]:
-            free = self._free[ref]
+        for ref_shape in self._ref_shapes[shape]:
+            free = self._free[ref_shape]
             split = bisect.bisect_left(free, self.cursor)
             ahead += free[split : split + AHEAD]
             behind += free[max(0, split - BEHIND) : split]
-        known, size = self._trace.activations, math.prod(shape)
-        whole = [index for index in ahead if known[index].size == size]
-        for index in [*sorted(ahead), *sorted(behind, reverse=True)]:
-            activation = known[index]
-            # The reference lengthens it too, as with a class token, so that is the counterpart.
-            if activation.size < size and any(0 < later - index <= SOON for later in whole):
-                continue
-            for link in self.links(activation, shape):
-                sample = self._sample(link)[1]
-                if sample.any() and (sample.size == 1 or sample.min() < sample.max()):
-                    yield link
+        return sorted(ahead), sorted(behind, reverse=True)
 
     def links(
         self,
@@ -107,34 +127,29 @@ class Sampler:
         step: int | None = None,
     ) -> list[Link]:
         """Every way to lay one over the other. `step` also allows a window that starts there."""
-        ref = (
-            activation.shape if ref_columns is None else (*activation.shape[:-1], len(ref_columns))
-        )
-        shape = shape if cand_columns is None else (*shape[:-1], len(cand_columns))
-        fits = [] if step is None else windows(ref, shape, step)
-        fits += [] if step else alignments(ref, shape)
-        gathered = self.gather and self.gather.over(ref, shape)
-        if gathered:
-            fits = [gathered, *(fit for fit in fits if not fit.crops)]
+        ref_shape = _narrowed(activation.shape, ref_columns)
+        layouts = self._layouts(ref_shape, _narrowed(shape, cand_columns), step)
         if ref_columns is not None or cand_columns is not None:
-            fits = [
-                replace(fit, ref_columns=ref_columns, cand_columns=cand_columns) for fit in fits
+            layouts = [
+                replace(layout, ref_columns=ref_columns, cand_columns=cand_columns)
+                for layout in layouts
             ]
-        return [Link(activation, fit) for fit in fits]
+        return [Link(activation, layout) for layout in layouts]
 
-    def habitual(self, links: list[Link]) -> Link | None:
-        """For values too unlike to show their layout: the one that earlier pairs had."""
-        if links and links[0].alignment.gathers:
-            return links[0]
-        for manner in (_exact_manner, _general_manner):
-            met = [link for link in links if manner(link.alignment) in self._habits]
-            if met:
-                return max(met, key=lambda link: self._habits[manner(link.alignment)])
-        # The first window of a sequence is believed only if its values agree.
-        known = [link for link in links if not link.alignment.window or link.alignment.starts_late]
-        return min(known, key=lambda link: link.alignment.crops, default=None)
+    def _layouts(self, ref: Shape, cand: Shape, step: int | None) -> list[Alignment]:
+        layouts: list[Alignment] = []
+        if step is not None:
+            layouts += windows(ref, cand, step)
+        if not step:  # past the first step, it can only be a window
+            layouts += alignments(ref, cand)
+        gathered = self.gather.over(ref, cand) if self.gather else None
+        if gathered is None:
+            return layouts
+        # An expert's rows are known, so a crop of them could fit only by chance.
+        return [gathered, *(layout for layout in layouts if not layout.crops)]
 
     def take(self, link: Link, agrees: bool) -> None:
+        """Notes a match."""
         activation = link.activation
         if activation not in self.taken:
             self.taken.add(activation)
@@ -142,39 +157,47 @@ class Sampler:
             del free[bisect.bisect_left(free, activation.index)]
             self.cursor = activation.index
         if agrees and not link.alignment.gathers:
-            self.gather = None
-            # Between two given shapes the commonest counts, since the latest may be the fault.
-            exact = _exact_manner(link.alignment)
-            self._habits[exact] = self._habits.get(exact, 0) + 1
-            self._habits[_general_manner(link.alignment)] = next(self._clock)
+            self.gather = None  # the expert has returned
+            self.habits.note(link.alignment)
 
-    def _sample(self, link: Link) -> tuple[tuple[Array, ...], Array]:
+    def _sample(self, link: Link) -> _Elements:
         if link not in self._samples:
-            ref, mask = link.ref(), link.mask(self.masks)
-            flat = np.arange(ref.size) if ref.size <= SAMPLE else (_DRAWS * ref.size).astype(int)
-            if mask is not None and ref.size > SAMPLE and mask.flat[flat].sum() < SAMPLE:
-                flat = np.flatnonzero(mask)
-                flat = flat[:: max(1, flat.size // DRAWN)]
-            if mask is None and flat.size > 2 * SAMPLE and ref.flat[flat[:SAMPLE]].any():
-                flat = flat[: 2 * SAMPLE]
-            at = np.unravel_index(flat, ref.shape)
-            values = ref[at].astype(np.float64)
-            usable = np.isfinite(values) if mask is None else np.isfinite(values) & mask[at]
-            modest = usable & (np.abs(values) < SENTINEL)
-            kept = np.flatnonzero(modest if modest.any() else usable)[: 2 * SAMPLE]
-            self._samples[link] = tuple(axis[kept] for axis in at), values[kept]
+            self._samples[link] = _sample_of(link.ref(), link.mask(self.masks))
         return self._samples[link]
 
 
-_DRAWS = np.random.default_rng(0).random(DRAWN)
+def _narrowed(shape: Shape, columns: Columns | None) -> Shape:
+    return shape if columns is None else (*shape[:-1], len(columns))
 
 
-def _exact_manner(alignment: Alignment) -> object:
-    if alignment.ref_columns is None and alignment.cand_columns is None:
-        return alignment
-    return replace(alignment, ref_columns=None, cand_columns=None)
+def _is_telling(values: Array) -> bool:
+    """Zeros, such as a first state, and other constants are equal by no merit of their own."""
+    if not values.any():
+        return False
+    return bool(values.size == 1 or values.min() < values.max())
 
 
-def _general_manner(alignment: Alignment) -> object:
-    cuts = (alignment.ref_cut, alignment.cand_cut)
-    return alignment.order, *(tuple(start for start, _ in cut) for cut in cuts)
+def _sample_of(ref: Array, mask: Array | None) -> _Elements:
+    at = np.unravel_index(_drawn_from(ref, mask), ref.shape)
+    values = ref[at].astype(np.float64)
+    usable = np.isfinite(values)
+    if mask is not None:
+        usable = usable & mask[at]
+    # The fill of an attention mask would swamp the distance, so it counts only if there is no more.
+    modest = usable & (np.abs(values) < SENTINEL)
+    kept = np.flatnonzero(modest if modest.any() else usable)[: 2 * SAMPLE]
+    return _Elements(tuple(axis[kept] for axis in at), values[kept])
+
+
+def _drawn_from(ref: Array, mask: Array | None) -> Array:
+    """Flat indices, among which enough are not padding."""
+    if ref.size <= SAMPLE:
+        return np.arange(ref.size)
+    drawn: Array = (_DRAWS * ref.size).astype(int)
+    if mask is None:
+        # With no padding the first few will do, unless the tensor is nearly all zeros.
+        return drawn[: 2 * SAMPLE] if ref.flat[drawn[:SAMPLE]].any() else drawn
+    if mask.flat[drawn].sum() >= SAMPLE:
+        return drawn
+    real = np.flatnonzero(mask)
+    return real[:: max(1, real.size // DRAWN)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..backends.protocol import Capability
@@ -17,10 +16,10 @@ from ..weights.module_map import ModuleMap
 from ..weights.rules import Rules
 from .blame import Blame, Reordering, blame_up_to_a_reordering
 from .comparison import ComparedOutputs, Comparison, Rematch, Ruling, Verdict
-from .faults import diagnose_each
+from .diagnosing import diagnose_each
 from .recorded import open_reference
 from .reference import Gaps
-from .rules import RULES
+from .rules import RULES, Rule
 from .trials import Trials
 from .unpatched import UnpatchedTrials
 
@@ -41,55 +40,60 @@ class Result:
 
 def search(trials: Trials) -> Result:
     with trials.on_equal_weights():
-        found = settle(trials)
-        blamed, reordering = blame_up_to_a_reordering(
-            found, trials.outputs.agree, trials.candidate.quantised
-        )
-        faults = list(zip(blamed, diagnose_each(blamed, found, trials)))
-    thinned = trials.reference.finish(found, trials.patched)
-    return Result(found, faults, reordering, trials.digits, trials.patched, thinned)
+        comparison = settle(trials)
+        blamed, reordering = blame_up_to_a_reordering(comparison, trials)
+        faults = list(zip(blamed, diagnose_each(blamed, comparison, trials)))
+    thinned = trials.reference.finish(comparison, trials.patched)
+    return Result(comparison, faults, reordering, trials.digits, trials.patched, thinned)
 
 
 def settle(trials: Trials) -> Comparison:
     """Match the tensors and ask each rule in turn, starting over when one changes the matching."""
+    rules = [rule for rule in RULES if rule.applies(trials)]
     hints = trials.first_hints()
     for rounds_left in reversed(range(MAX_ROUNDS)):
-        found = trials.match(hints)
-        for rule in (rule for rule in RULES if rule.applies(trials)):
-            rulings = list(rule.judge(found, trials))
-            _log(rule.judge.__name__, rulings)
-            rematch = next((each for each in rulings if isinstance(each, Rematch)), None)
-            if rematch and rounds_left:
-                hints = found.hints_after(rematch)
+        comparison = trials.match(hints)
+        for rule in rules:
+            rulings = _ask(rule, comparison, trials)
+            rematches = [ruling for ruling in rulings if isinstance(ruling, Rematch)]
+            if rematches and rounds_left:
+                hints = comparison.hints_after(rematches[0])
                 break
-            found = found.after(rulings)
+            comparison = comparison.after(rulings)
         else:
-            break
-    return found
+            break  # every rule was asked, and none changed the matching
+    return comparison
 
 
 def prepare(
     ref: Side, cand: Side, outputs: ComparedOutputs, rules: Rules | None, store: Store
 ) -> Trials:
     """Trace the reference and map the modules. Raises `RunError` if the reference does."""
-    known = ref.precision or cand.precision
-    precision = coarsest(ref.precision, cand.precision) if known else "float32"
+    precision = "float32"
+    if ref.precision or cand.precision:
+        precision = coarsest(ref.precision, cand.precision)
     reference = open_reference(ref, outputs)
-    weights = reference.inventory(precision), take_inventory(cand.models[0], precision)
-    regime = plan_regime(*weights, precision, (ref, cand))
+    ref_weights = reference.inventory(precision)
+    cand_weights = take_inventory(cand.models[0], precision)
+    regime = plan_regime(ref_weights, cand_weights, precision, (ref, cand))
     trace = reference.capture(regime, store)
+    modules = ModuleMap(ref_weights, cand_weights, trace, rules)
     kind = Trials if Capability.PATCH in ref.can & cand.can else UnpatchedTrials
-    return kind(reference, cand, trace, ModuleMap(*weights, trace, rules), regime, outputs, store)
+    return kind(reference, cand, trace, modules, regime, outputs, store)
 
 
-def _log(rule: str, rulings: Sequence[Ruling]) -> None:
-    for each in rulings:
-        if isinstance(each, Verdict):
-            logger.debug("%s: %s is judged %r: %s", rule, each.match.tap, each.kind, each.why)
-        elif isinstance(each, Rematch):
-            taps = "".join(f" ({match.tap})" for match in (*each.distinct, *each.straight))
-            logger.debug("%s: %s%s; match again", rule, each.why, taps)
-        else:
-            logger.debug(
-                "%s: the noise is measured at %s", rule, count(len(each.measured), "place")
-            )
+def _ask(rule: Rule, comparison: Comparison, trials: Trials) -> list[Ruling]:
+    rulings = list(rule.judge(comparison, trials))
+    for ruling in rulings:
+        _log(rule.judge.__name__, ruling)
+    return rulings
+
+
+def _log(rule: str, ruling: Ruling) -> None:
+    if isinstance(ruling, Verdict):
+        logger.debug("%s: %s is judged %r: %s", rule, ruling.match.tap, ruling.kind, ruling.why)
+    elif isinstance(ruling, Rematch):
+        taps = "".join(f" ({match.tap})" for match in (*ruling.distinct, *ruling.straight))
+        logger.debug("%s: %s%s; match again", rule, ruling.why, taps)
+    else:
+        logger.debug("%s: the noise is measured at %s", rule, count(len(ruling.measured), "place"))

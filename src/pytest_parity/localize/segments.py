@@ -11,7 +11,7 @@ import numpy as np
 from ..backends.programs import Edits, Listing, Op, Program
 from ..backends.protocol import Capability
 from ..core.matches import Match
-from ..core.modules import ancestors
+from ..core.modules import Layer, ancestors
 from ..core.tensors import Array, Tensor
 from .comparison import Comparison
 from .operations import recording
@@ -23,43 +23,58 @@ class Segment(NamedTuple):
     calls: Program | None = None  # as the named causes know them
 
 
-def segments(found: Comparison, trials: Trials, matches: Collection[Match]) -> dict[Match, Segment]:
-    recorded = _recorded(found, trials, matches) if Capability.RECORD_OPS in trials.can else {}
-    by_weights = trials.patched and Capability.WEIGHTS in trials.can
+def segments(
+    comparison: Comparison, trials: Trials, matches: Collection[Match]
+) -> dict[Match, Segment]:
+    recorded = {}
+    if Capability.RECORD_OPS in trials.can:
+        recorded = _recorded(comparison, trials, matches)
+    can_set_weights = trials.patched and Capability.WEIGHTS in trials.can
+    by_match = {}
+    for match in matches:
+        segment = recorded.get(match, Segment())
+        if segment.calls is None and can_set_weights:
+            segment = Segment(segment.operations, _through_weights(comparison, trials, match))
+        by_match[match] = segment
+    return by_match
 
-    def segment(match: Match) -> Segment:
-        operations, calls = recorded.get(match, Segment())
-        return Segment(
-            operations, calls or (_through_weights(found, trials, match) if by_weights else None)
-        )
 
-    return {match: segment(match) for match in matches}
+def segment_starts(comparison: Comparison, trials: Trials) -> list[Match]:
+    """The tensors that both sides share: all that are patched, or else those that agree."""
+    return list(comparison.errors) if trials.patched else comparison.judged("ok")
 
 
 def _recorded(
-    found: Comparison, trials: Trials, matches: Collection[Match]
+    comparison: Comparison, trials: Trials, matches: Collection[Match]
 ) -> dict[Match, Segment]:
     """From one run, which stops at the last of `matches`."""
-    wanted = {tap for match in matches for tap in (match.tap, match.origin.tap)}
-    cuts = {match.tap for match in found.errors if trials.patched or found.kind(match) == "ok"}
-    runner, programs = recording(
+    wanted = {match.tap for match in matches} | {match.origin.tap for match in matches}
+    cuts = {match.tap for match in segment_starts(comparison, trials)}
+    side, programs = recording(
         trials.candidate, trials.digits.upcast_from, cuts, wanted, trials.outputs.of_candidate
     )
     recorded = {}
 
-    def seen(match: Match, cand: Array) -> None:
-        own, earlier = (_calls(programs.get(tap)) for tap in (match.tap, match.origin.tap))
-        calls = own or (earlier and _Continued(earlier, cand.copy()))
-        recorded[match] = Segment(programs.get(match.tap), calls if trials.patched else None)
+    def keep(match: Match, cand: Array) -> None:
+        operations = programs.get(match.tap)
+        calls = None
+        if trials.patched:  # or else its inputs are not the reference's, and no repair could agree
+            calls = _calls_before(cand, operations, programs.get(match.origin.tap))
+        recorded[match] = Segment(operations, calls)
 
     spec = trials.spec("to record the operations before each fault")
-    free = () if trials.patched else found.errors
-    trials.replay(found, spec, matches, free=free, skip=trials.patched, runner=runner, seen=seen)
+    free = () if trials.patched else comparison.errors
+    trials.replay(comparison, spec, matches, free=free, skip=trials.patched, runner=side, seen=keep)
     return recorded
 
 
-def _calls(operations: Listing | None) -> Program | None:
-    return operations.calls if isinstance(operations, Program) else None
+def _calls_before(cand: Array, at_tap: Listing | None, at_origin: Listing | None) -> Program | None:
+    """The calls that made the tensor, or else those of the earlier layer where its error began."""
+    if isinstance(at_tap, Program) and at_tap.calls:
+        return at_tap.calls
+    if isinstance(at_origin, Program) and at_origin.calls:
+        return _Continued(at_origin.calls, cand.copy())
+    return None
 
 
 class _Continued(Program):
@@ -72,11 +87,55 @@ class _Continued(Program):
     def run(self, edits: Edits, until: Op | None = None) -> Array:
         if until:
             return super().run(edits, until)
-        plain, edited = (super(_Continued, self).run(each).astype(float) for each in ({}, edits))
-        return np.asarray(self._later + (edited - plain).reshape(self._later.shape))
+        unedited = super().run({}).astype(float)
+        edited = super().run(edits).astype(float)
+        return np.asarray(self._later + (edited - unedited).reshape(self._later.shape))
+
+
+def _through_weights(comparison: Comparison, trials: Trials, match: Match) -> Program:
+    """Where calls cannot be kept: one step, a rerun of the model with the module's weights set."""
+    model = trials.candidate.models[0]
+    originals = {}
+    for layer in _layers_at_fault(comparison, match):
+        for weight in layer.weights:
+            originals[weight.name] = model.read(weight.name).copy()
+    given = {
+        name: Op("given", tensor.shape, tensor.dtype, native=tensor.values(), weight=name)
+        for name, tensor in originals.items()
+    }
+
+    def rerun(*weights: Array) -> Array:
+        changed = {name: new for name, new in zip(given, weights) if new is not given[name].native}
+        if not changed and match in comparison.actual:
+            return comparison.actual[match].get()
+        with ExitStack() as undo:
+            for name, values in changed.items():
+                undo.callback(model.write, name, originals[name])
+                model.write(name, Tensor.of(values, originals[name].dtype))
+            return _tensor_in_another_run(comparison, trials, match)
+
+    whole_model = Op("model", match.shape, "", rerun, dict(enumerate(given.values())))
+    return Program(whole_model, _Arrays(), costly=True)
+
+
+def _layers_at_fault(comparison: Comparison, match: Match) -> list[Layer]:
+    """The module that made the tensor. If it is judged as a whole, also the layers inside it."""
+    owner, layers = match.origin.enclosing, comparison.modules.cand.layers
+    if match.origin.tap.edge == "out" and match.ref_module is not None:
+        return [layer for layer in layers if owner in ancestors(layer.path)]
+    return [layer for layer in layers if layer.path == owner]
+
+
+def _tensor_in_another_run(comparison: Comparison, trials: Trials, match: Match) -> Array:
+    tensors = []
+    spec = trials.spec("with a trial repair of its weights")
+    trials.replay(comparison, spec, [match], seen=lambda _, cand: tensors.append(cand.copy()))
+    return tensors[0]
 
 
 class _Arrays:
+    """The `Natives` of a program whose tensors are numpy's."""
+
     def export(self, native: Any) -> Tensor:
         return Tensor.of(native)
 
@@ -88,36 +147,3 @@ class _Arrays:
 
     def parts(self, op: Op, call: Any) -> list[Any]:
         return []
-
-
-def _through_weights(found: Comparison, trials: Trials, match: Match) -> Program:
-    """Where calls cannot be kept: one step, a rerun of the model with the module's weights set."""
-    model, owner = trials.candidate.models[0], match.origin.enclosing
-    inside = match.origin.tap.edge == "out" and match.ref_module is not None
-    layers = (
-        layer
-        for layer in found.modules.cand.layers
-        if layer.path == owner or (inside and owner in ancestors(layer.path))
-    )
-    held = {w.name: model.read(w.name).copy() for layer in layers for w in layer.weights}
-    given = [
-        Op("given", tensor.shape, tensor.dtype, native=tensor.values(), weight=name)
-        for name, tensor in held.items()
-    ]
-
-    def again(*values: Array) -> Array:
-        changed = {op.weight: new for op, new in zip(given, values) if new is not op.native}
-        if not changed and match in found.actual:
-            return found.actual[match].get()
-        results = []
-        with ExitStack() as undo:
-            for name, tensor in held.items():
-                if name in changed:
-                    undo.callback(model.write, name, tensor)
-                    model.write(name, Tensor.of(changed[name], tensor.dtype))
-            spec = trials.spec("with a trial repair of its weights")
-            trials.replay(found, spec, [match], seen=lambda _, cand: results.append(cand.copy()))
-        return results[0]
-
-    whole = Op("model", match.shape, "", again, dict(enumerate(given)))
-    return Program(whole, _Arrays(), costly=True)

@@ -14,13 +14,17 @@ def skipped(layers: list[Layer], counts: Mapping[str, int], known: Set[Tap]) -> 
 
     Nearly all of a run's time goes there. One may keep state, so it loses all its calls or none.
     """
-    holders = {above for layer in layers for above in [*ancestors(layer.path)][1:]}
-    return {
-        layer.path
-        for layer in layers
-        if layer.path not in holders and any(map(is_matrix, layer.weights))
-        if all(result_of(layer.path, call) in known for call in range(counts.get(layer.path, 0)))
-    }
+    outer_layers: set[str] = set()
+    for layer in layers:
+        outer_layers.update(path for path in ancestors(layer.path) if path != layer.path)
+    skipping = set()
+    for layer in layers:
+        if layer.path in outer_layers or not any(map(is_matrix, layer.weights)):
+            continue
+        calls = range(counts.get(layer.path, 0))
+        if all(result_of(layer.path, call) in known for call in calls):
+            skipping.add(layer.path)
+    return skipping
 
 
 def result_of(layer: str, call: int) -> Tap:
@@ -30,8 +34,9 @@ def result_of(layer: str, call: int) -> Tap:
 
 def due(event: Event, calls: Calls, skipping: Set[str]) -> Tap | None:
     """The result with which to answer an event that `calls` has counted, if any."""
-    # A result takes the dtype of the argument, which for a table is an integer.
-    floats = all(kind_of(tensor.dtype) == "float" for tensor in event.tensors.values())
-    if event.skippable and floats and event.layer in skipping:
-        return result_of(event.layer, calls.counts[event.layer] - 1)
-    return None
+    if not event.skippable or event.layer not in skipping:
+        return None
+    # A result takes the dtype of the argument, which for an embedding table is an integer.
+    if any(kind_of(tensor.dtype) != "float" for tensor in event.tensors.values()):
+        return None
+    return result_of(event.layer, calls.counts[event.layer] - 1)

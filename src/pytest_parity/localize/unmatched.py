@@ -27,55 +27,63 @@ def signature(array: Array) -> tuple[int, int]:
 
 class Unmatched:
     def __init__(self, masks: PaddingMasks) -> None:
-        self.since_match = 0
         self._masks = masks
         self._kept: deque[tuple[Array, Origin]] = deque(maxlen=KEPT)
+        self._added_since_match = 0
 
     def add(self, cand: Array, origin: Origin) -> None:
         if cand.nbytes <= MAX_BYTES:
             self._kept.append((cand.copy(), origin))
-            self.since_match += 1
+            self._added_since_match += 1
+
+    def note_a_match(self) -> None:
+        self._added_since_match = 0
 
     def first_near(self, nearby: Sequence[Activation]) -> Origin | None:
-        """Of those since the last match, the first that is like one of these values."""
-        for tensor, origin in self._latest():
-            if any(gap < RELATED * size for gap, size in self._gaps(tensor, nearby)):
+        """Of those since the last match, the first that is like one of these activations."""
+        start = max(0, len(self._kept) - self._added_since_match)
+        for tensor, origin in list(self._kept)[start:]:
+            if any(distance < RELATED * size for distance, size in self._distances(tensor, nearby)):
                 return origin
         return None
 
     def rearranged(self, cand: Array) -> Origin | None:
         """The origin of an earlier tensor of which this one is only a rearrangement."""
-        alike = [(tensor, origin) for tensor, origin in self._kept if tensor.size == cand.size]
-        ref = signature(cand) if alike else None
-        return next((origin for tensor, origin in alike if signature(tensor) == ref), None)
+        same_size = [(tensor, origin) for tensor, origin in self._kept if tensor.size == cand.size]
+        if not same_size:
+            return None
+        wanted = signature(cand)
+        return next((origin for tensor, origin in same_size if signature(tensor) == wanted), None)
 
     def first_with_error(
         self, link: Link, cand: Array, nearby: Sequence[Activation]
     ) -> Origin | None:
         """The origin of the first tensor that already held this tensor's error."""
-        ref, own, mask = link.ref(), link.alignment.of_cand(cand), link.mask(self._masks)
-        error = _norm(own - ref, mask)
-        if math.isclose(_norm(ref, mask), _norm(own, mask), rel_tol=1e-5):
+        ref, aligned, mask = link.ref(), link.alignment.of_cand(cand), link.mask(self._masks)
+        error = _norm(aligned - ref, mask)
+        if math.isclose(_norm(ref, mask), _norm(aligned, mask), rel_tol=1e-5):
             return None  # the right values in the wrong order: the rearranging is the fault
+        # An addition, such as a residual sum, carries an error on at exactly its size.
         for tensor, origin in self._kept:
-            gaps = self._gaps(tensor, nearby)
-            if any(math.isclose(gap, error, rel_tol=SAME_ERROR) for gap, _ in gaps):
-                return origin
+            for distance, _ in self._distances(tensor, nearby):
+                if math.isclose(distance, error, rel_tol=SAME_ERROR):
+                    return origin
         return self.rearranged(cand)
 
-    def _latest(self) -> list[tuple[Array, Origin]]:
-        return [*self._kept][max(0, len(self._kept) - self.since_match) :]
-
-    def _gaps(self, tensor: Array, values: Iterable[Activation]) -> Iterator[tuple[float, float]]:
-        """For each way to lay the tensor over a value: their distance, and the value's size."""
-        for value in values:
-            for alignment in alignments(value.shape, tensor.shape):
-                link = Link(value, alignment)
+    def _distances(
+        self, tensor: Array, activations: Iterable[Activation]
+    ) -> Iterator[tuple[float, float]]:
+        """For each way to lay the tensor over an activation: their distance, and its norm."""
+        for activation in activations:
+            for alignment in alignments(activation.shape, tensor.shape):
+                link = Link(activation, alignment)
                 ref, mask = link.ref(), link.mask(self._masks)
                 yield _norm(alignment.of_cand(tensor) - ref, mask), _norm(ref, mask)
 
 
 def _norm(array: Array, mask: Array | None) -> float:
-    flat = (array if mask is None else np.where(mask, array, 0)).reshape(-1)
+    if mask is not None:
+        array = np.where(mask, array, 0)
+    flat = array.reshape(-1)
     with np.errstate(all="ignore"):
         return math.sqrt(flat @ flat)

@@ -1,41 +1,34 @@
-"""Findings that need no trial: other ids, a result of another shape, or a port that stops short."""
+"""Findings that need no trial: the sides are given other ids, or a result has another shape."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import dropwhile, takewhile
 
 import numpy as np
 
-from ...backends.recording import is_stock
-from ...core.modules import ancestors, is_matrix
 from ...core.tensors import Array
 from ...diagnose.site import other_settings
-from ...localize.comparison import Comparison
-from ...phrases import count, listed, short_path
+from ...localize.comparison import Comparison, Misshapen
+from ...phrases import count
 from ...results import Finding
 from ...verdict.causes import Cause
-
-# A half-written port may already end in the reference's last norm and projection.
-MAX_HEAD = 3
+from .sources import source_of
 
 
-def other_ids(found: Comparison) -> Finding | None:
+def other_ids(comparison: Comparison) -> Finding | None:
     """Each side looks up its own input in the same table, and the two inputs differ."""
-    calls, integers = found.trace.calls, found.seen.integers
-    if len(calls[""]) != 1 or found.calls[""] != 1:
+    ref_calls = comparison.trace.calls
+    # A side that is called in pieces, or step by step, has only some of its ids in its first call.
+    if len(ref_calls[""]) != 1 or comparison.calls[""] != 1:
         return None
-    for layer, given in integers.items():
-        module = found.modules.holder(layer) if layer and given else None
-        if module is None or not calls[module][0].integers:
+    for layer, cand_integers in comparison.seen.integers.items():
+        if not layer or not cand_integers:
             continue
-        ref, cand = next(iter(calls[module][0].integers.values())), given[0]
-        inputs = _among(ref, calls[""][0].integers.values()) and _among(cand, integers[""])
-        agrees = any(
-            m.tap.module == layer and found.kind(m) == "ok" and not m.links[0].alignment.crops
-            for m in found.errors
-        )
-        if inputs and not agrees and not _among(cand, (ref, ref.T)):
+        module = comparison.modules.holder(layer)
+        if module is None or not ref_calls[module][0].integers:
+            continue
+        ref, cand = next(iter(ref_calls[module][0].integers.values())), cand_integers[0]
+        if _are_other_inputs(ref, cand, comparison) and not _result_agrees(layer, comparison):
             cause, how = _difference(ref, cand)
             message = (
                 f"the two sides are given different ids: {how}; check the tokenizers and the calls"
@@ -44,66 +37,69 @@ def other_ids(found: Comparison) -> Finding | None:
     return None
 
 
-def _among(array: Array, others: Iterable[Array]) -> bool:
-    return any(np.array_equal(array.reshape(-1), each.reshape(-1)) for each in others)
+def _are_other_inputs(ref: Array, cand: Array, comparison: Comparison) -> bool:
+    """Ids that a model computes, such as positions, are no inputs. A wrong one is a fault."""
+    ref_inputs = comparison.trace.calls[""][0].integers.values()
+    if not _is_among(ref, ref_inputs) or not _is_among(cand, comparison.seen.integers[""]):
+        return False
+    return not _is_among(cand, (ref, ref.T))  # a port may be time-major
+
+
+def _is_among(array: Array, arrays: Iterable[Array]) -> bool:
+    return any(np.array_equal(array.reshape(-1), known.reshape(-1)) for known in arrays)
+
+
+def _result_agrees(layer: str, comparison: Comparison) -> bool:
+    """As a whole: with one token more, a crop of it agrees all the same."""
+    return any(
+        match.tap.module == layer and not match.links[0].alignment.crops
+        for match in comparison.judged("ok")
+    )
 
 
 def _difference(ref: Array, cand: Array) -> tuple[Cause, str]:
     if ref.shape == cand.shape:
         at = tuple(np.argwhere(ref != cand)[0].tolist())
         return "inputs", f"at {at} the reference has {ref[at]} and the candidate {cand[at]}"
-    for side, longer, shorter in (("candidate", cand, ref), ("reference", ref, cand)):
-        more = longer.shape[-1] - shorter.shape[-1] if longer.ndim and shorter.ndim else 0
-        for end, kept in (("front", slice(more, None)), ("end", slice(-more))) if more > 0 else ():
-            if np.array_equal(longer[..., kept], shorter):
-                return "shape", f"the {side} has {count(more, 'token')} more, at the {end}"
+    if extra := _extra_tokens(cand, ref):
+        return "shape", f"the candidate has {extra}"
+    if extra := _extra_tokens(ref, cand):
+        return "shape", f"the reference has {extra}"
     return "shape", f"the reference's have the shape {ref.shape}, and the candidate's {cand.shape}"
 
 
-def other_shape(found: Comparison, outputs_fit: bool) -> Finding | None:
-    """Unless the port makes up for it, as by cropping later."""
-    seen = found.seen.misshapen
-    if seen is None:
+def _extra_tokens(longer: Array, shorter: Array) -> str | None:
+    """In words, if one only has more at an end, as from a tokenizer that adds a first token."""
+    if not longer.ndim or not shorter.ndim:
         return None
-    if outputs_fit and any(found.kind(match) == "ok" for match in [*found.errors][seen.after :]):
+    more = longer.shape[-1] - shorter.shape[-1]
+    if more <= 0:
         return None
-    ref, result = found.modules.ref.by_path[seen.counterpart.layer], seen.counterpart.main("out")
+    if np.array_equal(longer[..., more:], shorter):
+        return f"{count(more, 'token')} more, at the front"
+    if np.array_equal(longer[..., :-more], shorter):
+        return f"{count(more, 'token')} more, at the end"
+    return None
+
+
+def other_shape(misshapen: Misshapen, comparison: Comparison, outputs_fit: bool) -> Finding | None:
+    """None if the port makes up for it, as by cropping later."""
+    later = list(comparison.errors)[misshapen.after :]
+    if outputs_fit and any(comparison.kind(match) == "ok" for match in later):
+        return None
+    ref = comparison.modules.ref.by_path[misshapen.counterpart.layer]
+    cand = comparison.modules.cand.by_path[misshapen.module]
+    ref_result = misshapen.counterpart.main("out")
+    ref_shape = ref_result.shape if ref_result else None
     message = (
-        f"on the same input, its result has the shape {seen.shape}, and the reference's "
-        f"{result and result.shape}"
+        f"on the same input, its result has the shape {misshapen.shape}, and the reference's "
+        f"{ref_shape}"
     )
-    details = (*other_settings(ref, found.modules.cand.by_path[seen.module]),)
-    return Finding(ref.path, seen.module, "shape", message=message, details=details)
-
-
-def stops_short(found: Comparison) -> tuple[Finding, bool] | None:
-    """Where a port agrees until it runs out of layers, and whether it ends there or has a head."""
-    matches = takewhile(lambda match: found.kind(match) != "fault", found.errors)
-    sound = [m for m in matches if found.kind(m) == "ok" and m.origin.tap.edge == "out"]
-    last = max(sound, key=lambda match: match.activation.index, default=None)
-    crashed = found.raised and found.raised.summary != NotImplementedError.__name__
-    if last is None or not last.origin.tap.module or crashed:
-        return None
-    modules, through = found.modules, last.origin.tap.module
-    calls = sorted((c for each in found.trace.calls.values() for c in each), key=lambda c: c.time)
-    later = dict.fromkeys(call.layer for call in calls if call.time > last.activation.index)
-    ran = [*dropwhile(lambda path: path != through, found.calls)]
-    head = [p for p in ran if modules.cand.by_path[p].weights and through not in ancestors(p)]
-    done = {modules.holder(path) for path in head}
-    present = {modules.holder(path) for path in found.calls}
-    lacking = [path for path in later if path not in present and path in modules.held]
-    matrices = [path for path in lacking if any(map(is_matrix, modules.held[path]))]
-    if len(matrices) <= bool(head) or None in done or len(head) > MAX_HEAD:
-        return None
-    # It is named by the outermost numbered block that the reference has finished too.
-    own, theirs = (
-        [p for p in ancestors(m) if p[-1:].isdigit()] for m in (through, last.activation.tap.module)
+    return Finding(
+        ref.path,
+        cand.path,
+        "shape",
+        message=message,
+        details=tuple(other_settings(ref, cand)),
+        source=source_of(cand.path, comparison.modules.cand),
     )
-    finished = [p for p in theirs if not any(each.startswith(f"{p}.") for each in later)]
-    through = [through, *own[: len(finished)]][-1]
-    outer = [path for path in later if later.keys().isdisjoint([*ancestors(path)][1:])]
-    named = [f"{path} ({modules.ref.by_path[path].type})" for path in outer if path not in done]
-    message = f"the port agrees through `{through}`; next in the reference: {listed(named, 3)}"
-    source = modules.ref.by_path[outer[0]].source
-    details = (f"{outer[0]} runs {short_path(source)}",) if source and not is_stock(source) else ()
-    return Finding(outer[0], through, "incomplete", message=message, details=details), not head

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ...core.matches import Match, largest
-from ...core.modules import size_of
+from ...core.modules import Inventory, size_of
 from ...core.names import pattern
-from ...core.taps import END
+from ...core.taps import END, Tap
 from ...core.thresholds import FACTOR
+from ...core.trace import Activation, Call
 from ...limits.half_precision import unseen_below
 from ...limits.noise_floor import NoiseFloor
 from ...localize.blame import blame
@@ -21,139 +22,197 @@ from ...results import Place
 from ...verdict.gaps import Gap, GapKind
 
 RANKED = 10
+# The search's kinds that a `Place` knows by another name.
 _VERDICTS = {"half-precision": "fault", "tolerated": "ok"}
 
 
-def places_of(found: Comparison) -> tuple[Place, ...]:
-    verdicts = {match: _VERDICTS.get(v.kind, v.kind) for match, v in found.verdicts.items()}
-    verdicts |= dict.fromkeys(found.hints.distinct, "equivalent")
-    errors = {**found.errors, **found.hints.distinct}
+def places_of(comparison: Comparison) -> tuple[Place, ...]:
+    """In the reference's order. An output that agrees is a row of the check, and no place."""
+    errors = {**comparison.errors, **comparison.hints.distinct}
     places = []
     for match in sorted(errors, key=lambda match: match.activation.index):
-        (module, _, edge, _), verdict = match.origin.tap, verdicts.get(match, "ok")
-        if verdict != "unrelated" and (match.tap.edge != END or verdict != "ok"):
-            noise = max(found.noise.noise(link.activation).whole for link in match.links)
-            figures = match.shape, largest(errors[match]), noise, verdict
-            places.append(Place(match.ref_place, module, "in" if edge == "in" else "out", *figures))
+        verdict = _verdict_on(match, comparison)
+        if verdict == "unrelated" or (verdict == "ok" and match.tap.edge == END):
+            continue
+        tap = match.origin.tap
+        place = Place(
+            reference=match.ref_place,
+            candidate=tap.module,
+            edge="in" if tap.edge == "in" else "out",
+            shape=match.shape,
+            error=largest(errors[match]),
+            noise=max(comparison.noise.noise(link.activation).whole for link in match.links),
+            verdict=verdict,
+        )
+        places.append(place)
     return tuple(places)
 
 
-def ranking(found: Comparison) -> list[str]:
+def _verdict_on(match: Match, comparison: Comparison) -> str:
+    if match in comparison.hints.distinct:
+        return "equivalent"
+    kind = comparison.kind(match)
+    return _VERDICTS.get(kind, kind)
+
+
+def ranking(comparison: Comparison) -> list[str]:
     """The modules that add the most error, with how much."""
     added: dict[str, float] = {}
-    for match, errors in found.errors.items():
+    for match, errors in comparison.errors.items():
         place = match.cand_place or "(the model)"
         added[place] = max(added.get(place, 0.0), largest(errors))
-    ranked = sorted(added.items(), key=lambda each: -each[1])[:RANKED]
-    return [f"{place} ({error:.1e})" for place, error in ranked if error]
+    worst = sorted(added, key=lambda place: -added[place])[:RANKED]
+    return [f"{place} ({added[place]:.1e})" for place in worst if added[place]]
 
 
 def notes_on(result: Result) -> Iterator[str]:
-    found = result.found
-    if found.raised:
-        pass  # much is unmatched only because it never ran
-    elif not any(match.tap.module for match in found.errors):
-        yield "no tensor inside the two models could be matched, so nothing could be placed"
-    elif result.patched and (unmatched := _unmatched(found)):
-        yield f"no counterpart was found for the reference's {listed(unmatched)}"
-    if not result.patched and (others := _without_counterpart(found)):
-        yield f"no counterpart was found for {others}"
-    if found.faults and (reused := _reused(found)):
+    comparison = result.found
+    yield from _notes_on_the_matching(result)
+    if comparison.hints.distinct:
+        yield f"different, with no effect on what follows: {_named(comparison.hints.distinct)}"
+    if rounding := comparison.judged("rounding"):
+        yield f"the same logic, with more rounding: {_named(rounding)}"
+    if comparison.hints.differentiable is False and comparison.faults:
+        yield "the reference cannot be differentiated, so padded positions were judged too"
+    yield from _note_on_opaque_layers("reference", comparison.modules.ref)
+    yield from _note_on_opaque_layers("candidate", comparison.modules.cand)
+    if tolerated := _tolerated_places(comparison):
+        yield f"over rounding noise, but within the given tolerance: {listed(tolerated)}"
+    if result.thinned:
+        note, _ = result.thinned
+        yield note
+
+
+def _notes_on_the_matching(result: Result) -> Iterator[str]:
+    comparison = result.found
+    if not comparison.raised:  # or else much is unmatched only because it never ran
+        if not any(match.tap.module for match in comparison.errors):
+            yield "no tensor inside the two models could be matched, so nothing could be placed"
+        elif result.patched and (modules := _unmatched_modules(comparison)):
+            yield f"no counterpart was found for the reference's {listed(modules)}"
+    if not result.patched and (tensors := _unmatched_in_a_dump(comparison)):
+        yield f"no counterpart was found for {tensors}"
+    if comparison.faults and (reused := _reused(comparison)):
         yield (
             f"the candidate reuses {listed(reused)} where the reference has layers with weights "
             "of their own; was a list built as [layer] * n?"
         )
-    if found.hints.distinct:
-        yield f"different, with no effect on what follows: {_named(found.hints.distinct)}"
-    if rounding := found.judged("rounding"):
-        yield f"the same logic, with more rounding: {_named(rounding)}"
-    if found.hints.differentiable is False and found.faults:
-        yield "the reference cannot be differentiated, so padded positions were judged too"
-    for side, inventory in (("reference", found.modules.ref), ("candidate", found.modules.cand)):
-        if opaque := next((each for each in inventory.layers if "opaque" in each.settings), None):
-            where = opaque.path or "model"
-            yield f"cannot see inside the {side}'s {where}: {opaque.settings['opaque']}"
-    blamed = {each.match.cand_place for each in blame(found)}
-    spared = (m.cand_place for m in found.judged("tolerated") if m.cand_place not in blamed)
-    if names := [place or "the model's own code" for place in dict.fromkeys(spared)]:
-        yield f"over rounding noise, but within the given tolerance: {listed(names)}"
-    if result.thinned:
-        yield result.thinned[0]
+
+
+def _unmatched_modules(comparison: Comparison) -> list[str]:
+    """The reference's weighted modules whose weights and results are nowhere in the candidate."""
+    modules = comparison.modules
+    accounted_for = {"", *modules.dropped, *(match.ref_module for match in comparison.errors)}
+    matched = {link.activation for link in comparison.links}
+    unmatched = []
+    for module in modules.held:
+        if module in accounted_for or not modules.is_unmatched(module):
+            continue
+        # A folded batch norm has no weights in the candidate, and yet its result is there.
+        if all(_left_no_trace(call, matched) for call in comparison.trace.calls[module]):
+            unmatched.append(module)
+    return unmatched
+
+
+def _left_no_trace(call: Call, matched: set[Activation]) -> bool:
+    return call.leaf and matched.isdisjoint([*call.entries.values(), *call.exits.values()])
+
+
+def _unmatched_in_a_dump(comparison: Comparison) -> str | None:
+    """In words: the unmatched tensors of a side with no weights. Behind a fault, any may be."""
+    if comparison.faults:
+        return None
+    matches = [match for match in comparison.errors if comparison.kind(match) != "unrelated"]
+    cand_taps = [match.tap for match in matches]
+    if names := _unmatched_names(comparison.modules.cand, cand_taps):
+        return f"the candidate's {listed(names)}"
+    ref_taps = [match.activation.tap for match in matches]
+    if names := _unmatched_names(comparison.modules.ref, ref_taps):
+        return f"the reference's {listed(names)}"
+    return None
+
+
+def _unmatched_names(dump: Inventory, matched: list[Tap]) -> list[str]:
+    if dump.weights:
+        return []
+    placed = {tap.module for tap in matched}
+    return [path for path in dump.by_path if path and path not in placed]
+
+
+def _reused(comparison: Comparison) -> list[str]:
+    """The candidate's layers that seem to stand for several of the reference's.
+
+    Such a layer runs more often than its counterpart, and for each extra call the reference has an
+    unmatched layer of the same size.
+    """
+    modules = comparison.modules
+    sizes = {module: size_of(weights) for module, weights in modules.held.items()}
+    unmatched_by_size = Counter(sizes[module] for module in sizes if modules.is_unmatched(module))
+    reused = []
+    for layer, calls in comparison.calls.items():
+        module = modules.holder(layer)
+        if not module:
+            continue
+        extra_calls = calls - len(comparison.trace.calls[module])
+        if 0 < extra_calls <= unmatched_by_size[sizes[module]]:
+            reused.append(layer)
+    return reused
+
+
+def _note_on_opaque_layers(label: str, model: Inventory) -> Iterator[str]:
+    """On the first alone."""
+    for layer in model.layers:
+        if "opaque" in layer.settings:
+            where, why = layer.path or "model", layer.settings["opaque"]
+            yield f"cannot see inside the {label}'s {where}: {why}"
+            return
+
+
+def _tolerated_places(comparison: Comparison) -> list[str]:
+    blamed = {fault.match.cand_place for fault in blame(comparison)}
+    tolerated = dict.fromkeys(match.cand_place for match in comparison.judged("tolerated"))
+    return [place or "the model's own code" for place in tolerated if place not in blamed]
 
 
 def coarse_limits(result: Result) -> Iterator[Gap]:
     """Where a limit inside was coarser than float32's noise."""
-    found = result.found
+    comparison = result.found
     for why, dtype in result.digits.coarse.items():
         yield unseen_below(dtype, f", as {why}")
-    failed, finest = (
-        found.noise.tried.difference(found.noise.measured),
-        NoiseFloor(found.noise.floor),
-    )
-    unmeasured = [
-        match
-        for match, errors in found.errors.items()
-        if match.activation.index in failed and finest.suspects(match, errors)
-    ]
-    over_noise = any(found.ratio(match) > FACTOR for match in found.judged("ok"))
+    # The noise of a side that cannot be rerun is not known, so its limit is wider than the usual.
+    over_noise = any(comparison.ratio(match) > FACTOR for match in comparison.judged("ok"))
     if over_noise and not result.patched and not result.digits.coarse:
         yield Gap(GapKind.NOT_RERUN)
-    if odd := _odd_ones_out(found):
+    if odd := _odd_ones_out(comparison):
         yield Gap(GapKind.UNLIKE_INSIDE, facts=(_named(odd),))
-    if unmeasured:
+    if unmeasured := _unmeasured(comparison):
         yield Gap(GapKind.UNMEASURED_INSIDE, facts=(_named(unmeasured),))
 
 
-def _odd_ones_out(found: Comparison) -> list[Match]:
+def _odd_ones_out(comparison: Comparison) -> list[Match]:
     """Unrelated tensors that are not finite, or whose namesakes in other layers agree."""
-    usual = {pattern(match.tap.module) for match in found.judged("ok")}
+    agreeing_names = {pattern(match.tap.module) for match in comparison.judged("ok")}
+    names_tell_apart = len(agreeing_names) > 2  # not so in a dump whose tensors are only numbered
+    odd = []
+    for match in comparison.judged("unrelated"):
+        namesakes_agree = names_tell_apart and pattern(match.tap.module) in agreeing_names
+        if namesakes_agree or not math.isfinite(largest(comparison.errors[match])):
+            odd.append(match)
+    return odd
+
+
+def _unmeasured(comparison: Comparison) -> list[Match]:
+    """Those whose noise could not be measured, and would have been needed to pass them."""
+    noise = comparison.noise
+    failed = noise.tried.difference(noise.measured)
+    finest = NoiseFloor(noise.floor)
     return [
         match
-        for match in found.judged("unrelated")
-        if not math.isfinite(largest(found.errors[match]))
-        or (pattern(match.tap.module) in usual and len(usual) > 2)  # not all named alike
-    ]
-
-
-def _unmatched(found: Comparison) -> list[str]:
-    """The reference's weighted modules whose weights and results are nowhere in the candidate."""
-    linked = {link.activation for match in found.errors for link in match.links}
-    matched, calls = {match.ref_module for match in found.errors}, found.trace.calls
-    matched |= found.modules.dropped
-    return [
-        module
-        for module in found.modules.held
-        if module and found.modules.is_unmatched(module) and module not in matched
-        if all(
-            c.leaf and linked.isdisjoint([*c.entries.values(), *c.exits.values()])
-            for c in calls[module]
-        )
-    ]
-
-
-def _without_counterpart(found: Comparison) -> str:
-    """The unmatched tensors of a side with no weights, such as a dump."""
-    matches = [match for match in found.errors if found.kind(match) != "unrelated"]
-    for side, own in (("candidate", found.modules.cand), ("reference", found.modules.ref)):
-        taps = (m.tap if side == "candidate" else m.activation.tap for m in matches)
-        placed, paths = {"", *(tap.module for tap in taps)}, [*own.by_path]
-        if not own.weights and not found.faults and (rest := [p for p in paths if p not in placed]):
-            return f"the {side}'s {listed(rest)}"
-    return ""
-
-
-def _reused(found: Comparison) -> list[str]:
-    """The candidate's modules that run as often as their match and the unmatched ones like it."""
-    modules, calls = found.modules, found.trace.calls
-    sizes = {module: size_of(weights) for module, weights in modules.held.items()}
-    unmatched = Counter(sizes[module] for module in sizes if modules.is_unmatched(module))
-    return [
-        layer
-        for layer, count in found.calls.items()
-        if (module := modules.holder(layer))
-        if 0 < count - len(calls[module]) <= unmatched[sizes[module]]
+        for match, errors in comparison.errors.items()
+        if match.activation.index in failed and finest.suspects(match, errors)
     ]
 
 
 def _named(matches: Iterable[Match]) -> str:
-    return listed([*dict.fromkeys(match.origin.tap.module or "the output" for match in matches)])
+    names = dict.fromkeys(match.origin.tap.module or "the output" for match in matches)
+    return listed(list(names))

@@ -8,20 +8,21 @@ from typing import NamedTuple
 from ...backends.protocol import Capability
 from ..comparison import Comparison, Ruling
 from ..trials import Trials
-from . import equivalent, inherited, jump, layout, noise, rounding, settings
+from . import absorption, equivalent, inherited, jump, layout, noise, rounding, settings
 
 PATCH, NONE = Capability.PATCH, Capability.NONE
 
 
 class Rule(NamedTuple):
     judge: Callable[[Comparison, Trials], Iterable[Ruling]]
-    needs: Capability = PATCH
+    needs: Capability = PATCH  # it is asked only where the trials can do this
     unless: Capability = NONE  # it stands in for rules that need this
     clears: bool = True  # it may clear a suspect, which no layer of a quantised model should be
 
     def applies(self, trials: Trials) -> bool:
-        able = self.needs in trials.can and not self.unless & trials.can
-        return able and not (self.clears and trials.candidate.quantised)
+        if self.needs not in trials.can or self.unless & trials.can:
+            return False
+        return not (self.clears and trials.candidate.quantised)
 
 
 RULES = (
@@ -30,7 +31,7 @@ RULES = (
     Rule(noise.local_noise, clears=False),
     Rule(noise.padding, NONE, clears=False),
     Rule(equivalent.same_mask),
-    Rule(equivalent.absorbed),
+    Rule(absorption.absorbed),
     Rule(equivalent.harmful_patch),
     Rule(layout.transposed_axes),
     Rule(rounding.gone_in_float64),

@@ -14,37 +14,52 @@ from ..comparison import Comparison, Ruling, Verdict
 from ..trials import Trials
 
 
-def past_a_patch(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+def past_a_patch(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """Where tensors cannot be overwritten, a residual carries an error past its patch."""
-    carried: dict[tuple[int, ...], Match] = {}
-    wrong: dict[tuple[Activation, Activation], None] = {}
-    for match in found.faults:
-        earlier, kept = carried.get(match.shape), found.actual.get(match)
-        if match.wrong_input in wrong:
+    wrong_inputs: list[tuple[Activation, Activation]] = []  # each given one, and the right one
+    faulty_arguments: dict[tuple[int, ...], Match] = {}  # the latest of each shape
+    for match in comparison.faults:
+        argument = faulty_arguments.get(match.shape)
+        if match.wrong_input in wrong_inputs:
+            # As Q, K and V all do, where the norm before them is left out.
             yield Verdict(match, "inherited", "it reads the same wrong input as an earlier place")
-        elif any(_holds(found, match, *inputs) for inputs in [*wrong][-1:]):
+        elif wrong_inputs and _adds_a_wrong_input(match, wrong_inputs[-1], comparison):
             yield Verdict(match, "inherited", "it is a sum that holds an earlier wrong input")
-        elif earlier and kept:
-            before = found.actual[earlier].get()
-            if _is_all(found, match, before, earlier.patch(before, found.masks)):
-                yield Verdict(match, "inherited", "its error is that of an earlier input")
-        if match.wrong_input:
-            wrong[match.wrong_input] = None
-        if kept and match.tap.edge == "in":
-            carried[match.shape] = match
+        elif argument and _adds_a_faulty_argument(match, argument, comparison):
+            yield Verdict(match, "inherited", "its error is that of an earlier input")
+
+        if match.wrong_input and match.wrong_input not in wrong_inputs:
+            wrong_inputs.append(match.wrong_input)
+        if match.tap.edge == "in" and match in comparison.actual:
+            faulty_arguments[match.shape] = match
 
 
-def _holds(found: Comparison, match: Match, given: Activation, wanted: Activation) -> bool:
+def _adds_a_wrong_input(
+    match: Match, wrong_input: tuple[Activation, Activation], comparison: Comparison
+) -> bool:
     """Whether a tensor's whole error is that of having been given one activation for another."""
-    link = match.links[0]
-    alike = link.activation.shape == given.shape == wanted.shape
-    if match not in found.actual or not alike or not link.alignment.covers_candidate:
+    given, wanted = wrong_input
+    alignment = match.links[0].alignment
+    if match not in comparison.actual or not alignment.covers_candidate:
         return False
-    both = (link.alignment.whole(each.kept.get(), match.shape) for each in (given, wanted))
-    return _is_all(found, match, *both)
+    if not match.activation.shape == given.shape == wanted.shape:
+        return False
+    wrong = alignment.whole(given.kept.get(), match.shape)
+    right = alignment.whole(wanted.kept.get(), match.shape)
+    return _is_the_whole_error(match, wrong, right, comparison)
 
 
-def _is_all(found: Comparison, match: Match, wrong: Array, right: Array) -> bool:
+def _adds_a_faulty_argument(match: Match, argument: Match, comparison: Comparison) -> bool:
+    """The layer got the patch, but its caller may have kept the wrong tensor for a residual sum."""
+    if match not in comparison.actual:
+        return False
+    wrong = comparison.actual[argument].get()
+    return _is_the_whole_error(match, wrong, argument.patch(wrong, comparison.masks), comparison)
+
+
+def _is_the_whole_error(match: Match, wrong: Array, right: Array, comparison: Comparison) -> bool:
     with np.errstate(invalid="ignore"):
-        rest = found.actual[match].get() - (wrong - right)
-    return found.noise.ratio(match, match.errors(rest, found.masks)) <= 2 * FACTOR
+        corrected = comparison.actual[match].get() - (wrong - right)
+    errors = match.errors(corrected, comparison.masks)
+    # The correction has rounding of its own, so the limit is twice the usual one.
+    return comparison.noise.ratio(match, errors) <= 2 * FACTOR

@@ -16,80 +16,115 @@ from ..trials import Patch, Trials
 REORDERINGS = 2
 
 
-def transposed_axes(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+def transposed_axes(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """Tells axes of equal length that were exchanged by mistake from a layout of the port's own.
 
     The matcher follows such an exchange, and expects it of the tensors after. If it is a mistake,
     such as a square image on its side, the next module is blamed although it is sound.
     """
-    transposed = {
-        match: earlier
-        for earlier, match in pairwise(found.errors)
-        if found.kind(match) == "fault" and earlier.plain
-        if _is_transposed(earlier) and _is_transposed(match)
-    }
+    first_transposed: dict[Match, Match] = {}  # by the fault just after it
+    for earlier, match in pairwise(comparison.errors):
+        begins_a_transpose = bool(earlier.plain) and _is_transposed(earlier)
+        if begins_a_transpose and _is_transposed(match) and comparison.kind(match) == "fault":
+            first_transposed[match] = earlier
+    if not first_transposed:
+        return
     mistaken = []
 
-    def seen(match: Match, cand: Array) -> None:
-        ref = match.activation
-        straight = replace(match, links=(Link(ref, alignments(ref.shape, match.shape)[0]),))
-        if not found.noise.suspects(straight, straight.errors(cand, found.masks)):
-            mistaken.append(transposed[match])
+    def judge_untransposed(match: Match, cand: Array) -> None:
+        plainest = alignments(match.activation.shape, match.shape)[0]
+        straight = replace(match, links=(Link(match.activation, plainest),))
+        if not comparison.noise.suspects(straight, straight.errors(cand, comparison.masks)):
+            mistaken.append(first_transposed[match])
 
-    if transposed:
-        spec = trials.spec("with a transpose undone")
-        trials.replay(
-            found, spec, transposed, patch=_plain(found, {*transposed.values()}), seen=seen
-        )
+    spec = trials.spec("with a transpose undone")
+    patch = _in_the_usual_order(comparison, set(first_transposed.values()))
+    trials.replay(comparison, spec, first_transposed, patch=patch, seen=judge_untransposed)
     if mistaken:
         yield Rematch("the next module agrees if these are not transposed", straight=mistaken)
 
 
-def _plain(found: Comparison, matches: set[Match]) -> Patch:
-    """These get the reference's order of axes and channels."""
-    return lambda m, cand: Tensor.of(m.patch(cand, found.masks, m.plain)) if m in matches else None
-
-
 def _is_transposed(match: Match) -> bool:
-    link = match.links[0]
-    order = link.alignment.order
-    return link.activation.shape == match.shape and order != tuple(sorted(order))
+    """In a way that its shape does not show."""
+    order = match.links[0].alignment.order
+    return match.activation.shape == match.shape and order != tuple(sorted(order))
 
 
-def channel_order(found: Comparison, trials: Trials) -> Iterator[Ruling]:
-    """A fault that goes when earlier channels are put in the reference's order lies there."""
-    faulty = set(found.faults)
-    latest: list[Match] = []
-    before: dict[Match, list[Match]] = {}
-    sources: dict[Match, Match] = {}  # of an order that was only passed on
-    shown_at: dict[Match, Match] = {}
-    for match in found.errors:
-        if match in faulty and latest:
-            before[match] = latest
-        if match.plain:
-            if latest and _passes_on(found, latest[-1], match):
-                sources[match] = sources.get(latest[-1], latest[-1])
-            latest = [*latest, match][-REORDERINGS:]
-    for undone in range(1, REORDERINGS + 1):
-        tried = {m: b[-undone:] for m, b in before.items() if m in faulty and len(b) >= undone}
-        if not tried:
+def channel_order(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
+    """A fault that goes when earlier channels are put in the reference's order lies there.
+
+    So it is where a layer's rows were permuted, and the columns of the next one were not.
+    """
+    pending = _reorderings_before_faults(comparison)
+    sources = _sources_of_orders(comparison)
+    shown_at: dict[Match, Match] = {}  # by the reordering that is at fault
+    for count in range(1, REORDERINGS + 1):
+        undone = {
+            fault: before[-count:] for fault, before in pending.items() if len(before) >= count
+        }
+        if not undone:
             break
-        plain = {earlier for each in tried.values() for earlier in each}
-        spec = trials.spec("with channels in the reference's order")
-        for match, errors in trials.replay(found, spec, tried, patch=_plain(found, plain)).items():
-            if not found.noise.suspects(match, errors):
-                faulty.remove(match)
-                yield Verdict(match, "ok", "it agrees once earlier channels are put in order")
-                for earlier in tried[match]:
-                    shown_at.setdefault(sources.get(earlier, earlier), match)
-    for match, later in shown_at.items():
-        yield Verdict(match, "fault", "its order of channels breaks what follows", shown_at=later)
+        for fault in _mended_by_undoing(undone, comparison, trials):
+            del pending[fault]
+            yield Verdict(fault, "ok", "it agrees once earlier channels are put in order")
+            for reordering in undone[fault]:
+                shown_at.setdefault(sources[reordering], fault)
+    for source, fault in shown_at.items():
+        yield Verdict(source, "fault", "its order of channels breaks what follows", shown_at=fault)
 
 
-def _passes_on(found: Comparison, earlier: Match, match: Match) -> bool:
-    """Whether code with no weights kept an order of channels, as an activation does."""
+def _reorderings_before_faults(comparison: Comparison) -> dict[Match, list[Match]]:
+    """For each fault, the last few tensors before it that have an unusual order, if any has."""
+    before = {}
+    reorderings: list[Match] = []
+    for match in comparison.errors:
+        if reorderings and comparison.kind(match) == "fault":
+            before[match] = reorderings[-REORDERINGS:]
+        if match.plain:
+            reorderings.append(match)
+    return before
+
+
+def _sources_of_orders(comparison: Comparison) -> dict[Match, Match]:
+    """For each tensor with an unusual order, the one in which that order began."""
+    reorderings = [match for match in comparison.errors if match.plain]
+    sources = {match: match for match in reorderings}
+    for earlier, match in pairwise(reorderings):
+        if _passes_on(earlier, match, comparison):
+            sources[match] = sources[earlier]
+    return sources
+
+
+def _passes_on(earlier: Match, match: Match, comparison: Comparison) -> bool:
+    """Whether code with no weights kept an order of channels, as an activation function does."""
+    if not any(_columns(earlier)) or _columns(earlier) != _columns(match):
+        return False
     module, _, edge, _ = match.first_seen
-    first, second = (each.links[0].alignment for each in (earlier, match))
-    columns = first.ref_columns, first.cand_columns
-    kept = any(columns) and columns == (second.ref_columns, second.cand_columns)
-    return kept and (edge == "in" or not found.modules.cand.by_path[module].weights)
+    return edge == "in" or not comparison.modules.cand.by_path[module].weights
+
+
+def _columns(match: Match) -> tuple[object, object]:
+    alignment = match.links[0].alignment
+    return alignment.ref_columns, alignment.cand_columns
+
+
+def _mended_by_undoing(
+    reorderings: dict[Match, list[Match]], comparison: Comparison, trials: Trials
+) -> list[Match]:
+    """The faults that go in a run in which the reorderings before each are undone."""
+    undone = {match for before in reorderings.values() for match in before}
+    spec = trials.spec("with channels in the reference's order")
+    patch = _in_the_usual_order(comparison, undone)
+    errors = trials.replay(comparison, spec, reorderings, patch=patch)
+    return [fault for fault in errors if not comparison.noise.suspects(fault, errors[fault])]
+
+
+def _in_the_usual_order(comparison: Comparison, matches: set[Match]) -> Patch:
+    """These get the reference's order of axes and channels."""
+
+    def patch(match: Match, cand: Array) -> Tensor | None:
+        if match not in matches:
+            return None
+        return Tensor.of(match.patch(cand, comparison.masks, match.plain))
+
+    return patch

@@ -9,47 +9,59 @@ import numpy as np
 
 from ...core.matches import Match, largest
 from ...core.modules import epsilon_of
+from ...results import Allowed
 from ..comparison import Comparison, Ruling, Verdict
 from ..trials import Trials
 
 
-def other_epsilon(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+def other_epsilon(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """Norms that agree here only because the variance dwarfs both epsilons."""
-    blamed = {match.tap.module for match in found.faults if match.tap.edge == "out"}
-    for match, errors in found.errors.items():
-        own, tap = match.first_seen, match.activation.tap
-        if (
-            not own.edge == tap.edge == "out"
-            or own.module in blamed
-            or largest(errors) > trials.close
-        ):
+    blamed = {match.tap.module for match in comparison.faults if match.tap.edge == "out"}
+    for match, errors in comparison.errors.items():
+        if match.first_seen.module in blamed or largest(errors) > trials.close:
             continue
-        ref = epsilon_of(found.modules.ref.by_path[tap.module])
-        cand = epsilon_of(found.modules.cand.by_path[own.module])
-        if ref and cand and abs(ref / cand - 1) > 1e-3 and match.ref_module == tap.module:
-            verdict = found.verdicts.get(match, Verdict(match, "ok", ""))
-            yield replace(verdict, why="the two norms state other epsilons", epsilons=(ref, cand))
+        epsilons = _unequal_epsilons(match, comparison)
+        if epsilons:
+            verdict = comparison.verdicts.get(match, Verdict(match, "ok", ""))
+            yield replace(verdict, why="the two norms state other epsilons", epsilons=epsilons)
 
 
-def given_tolerance(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+def _unequal_epsilons(match: Match, comparison: Comparison) -> tuple[float, float] | None:
+    """The reference's and the candidate's, if the match is between the results of two norms."""
+    ref_tap, cand_tap = match.activation.tap, match.first_seen
+    if ref_tap.edge != "out" or cand_tap.edge != "out" or match.ref_module != ref_tap.module:
+        return None
+    ref = epsilon_of(comparison.modules.ref.by_path[ref_tap.module])
+    cand = epsilon_of(comparison.modules.cand.by_path[cand_tap.module])
+    if not ref or not cand:
+        return None
+    return (ref, cand) if abs(ref / cand - 1) > 1e-3 else None
+
+
+def given_tolerance(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """If the outputs are within the user's tolerance, a place is a fault only if it is not."""
     given = trials.outputs.given
     if given is None or not trials.outputs.agree:
         return
-
-    def exceeds(match: Match) -> bool:
-        for link in match.links if match in found.actual else ():
-            cand, mask = link.alignment.of_cand(found.actual[match].get()), link.mask(found.masks)
-            within = np.isclose(cand, link.ref(), given.rtol, given.atol)
-            if not (within if mask is None else within | ~mask).all():
-                return True
-        return False
-
-    why = "it is within the given tolerance"
-    for match, verdict in found.verdicts.items():
-        if verdict.kind == "fault" and exceeds(verdict.shown_at or match):
+    within = "it is within the given tolerance"
+    for match, verdict in comparison.verdicts.items():
+        if verdict.kind == "fault" and _exceeds(verdict.shown_at or match, given, comparison):
             yield replace(verdict, why="it is over the given tolerance", epsilons=None)
         elif verdict.kind == "fault" or verdict.epsilons:
-            yield Verdict(match, "tolerated", why)
+            yield Verdict(match, "tolerated", within)
         elif verdict.kind == "half-precision":
-            yield Verdict(match, "ok", why)
+            yield Verdict(match, "ok", within)
+
+
+def _exceeds(match: Match, given: Allowed, comparison: Comparison) -> bool:
+    if match not in comparison.actual:
+        return False  # its error was too small for the tensor to be kept
+    for link in match.links:
+        cand = link.alignment.of_cand(comparison.actual[match].get())
+        over = ~np.isclose(cand, link.ref(), given.rtol, given.atol)
+        mask = link.mask(comparison.masks)
+        if mask is not None:
+            over = over & mask
+        if over.any():
+            return True
+    return False
