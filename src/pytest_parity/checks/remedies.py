@@ -83,8 +83,9 @@ def in_padding_alone(
         return None  # no mask mends a missing output or another shape
     failed = _FailedCheck(check, reference, candidate, criteria)
     for real in itertools.islice(paddings(reference.inputs), MAX_MASKS):
-        fits = all(_leading_axes(row) == real.shape for row in wrong_rows)
-        if fits and failed.agrees_with_mask({row.path: real for row in wrong_rows}):
+        if _fits(real, wrong_rows) and failed.agrees_with_mask(
+            {row.path: real for row in wrong_rows}
+        ):
             place = wrong_rows[0].path or None
             message = (
                 f"only the {(~real).sum():,} padded positions differ; if they do not matter, give "
@@ -94,9 +95,9 @@ def in_padding_alone(
     return None
 
 
-def _leading_axes(row: Row) -> tuple[int, ...]:
-    """Those of the batch and the sequence."""
-    return row.shape[:2] if row.shape else ()
+def _fits(mask: Array, rows: list[Row]) -> bool:
+    """Whether each of these outputs begins with the mask's batch and sequence."""
+    return all(row.shape is not None and row.shape[:2] == mask.shape for row in rows)
 
 
 def with_setting(

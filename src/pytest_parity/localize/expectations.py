@@ -80,7 +80,7 @@ class Expectations:
     def _step_of(self, call: OpenCall, counterparts: Counterparts) -> int | None:
         """Where in the reference's sequence this call begins, if the candidate goes step by step.
 
-        A decoder with a cache does: it calls a layer once for each token, and the reference once.
+        A decoder with a cache calls a layer for each token, where the reference may call it once.
         """
         if self._modules.cand.by_path[call.layer].kind in RECURRENT:
             return None  # it takes its steps inside one call
@@ -126,8 +126,10 @@ class Expectations:
         if call.input_match is None or not counterparts.by_value:
             return []
         holders = [module for option in counterparts.options for module in option.modules]
+        if len(holders) > 1 or counterparts.options[0].part:
+            return []  # a tied or a fused weight has no one place to be
         readers = [reader.layer for reader in self._readers_of(call.input_match)]
-        if len(holders) > 1 or holders[0] in readers or counterparts.options[0].part:
+        if holders[0] in readers:
             return []
         shapes = self._weight_shapes(holders[0])
         return [
@@ -195,7 +197,7 @@ class Expectations:
             option.part
         ):  # such as the queries, where the reference has one projection for Q, K and V
             return fitter.band_of(results[0], ref_calls, self._matched_bands)
-        if len(results) > 1:  # the other way round
+        if len(results) > 1:  # the candidate has the one projection, and the reference several
             fused = fitter.fused(results, ref_calls)
             if fused:
                 return fused

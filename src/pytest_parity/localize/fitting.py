@@ -118,7 +118,7 @@ class Fitter:
             return Fit((nearest,), distance, calls)
         usual_fit = self._fit(usual, calls)
         if usual_fit.distance <= distance * CLEARLY_NEARER:
-            return usual_fit
+            return usual_fit  # axes of equal length, as in a square batch, fit either way
         # The new layout may be a mistake, such as a transposed image. A rule tries `plain` to see.
         plain = () if nearest.alignment.crops else (usual,)
         return Fit((nearest,), distance, calls, plain)

@@ -38,15 +38,19 @@ class Habits:
         if known:
             return max(known, key=lambda link: self._last_seen[_manner(link.alignment)])
 
-        # The first window of a sequence is believed only if its values agree.
-        believed = [
-            link for link in links if not link.alignment.window or link.alignment.starts_late
-        ]
-        uncropped = [link for link in believed if not link.alignment.crops]
-        return next(iter(uncropped or believed), None)
+        return _plainest(links)
 
     def _count(self, link: Link) -> int:
         return self._counts[_without_columns(link.alignment)]
+
+
+def _plainest(links: list[Link]) -> Link | None:
+    # The first window of a sequence is believed only if its values agree.
+    believed = [link for link in links if not link.alignment.window or link.alignment.starts_late]
+    uncropped = [link for link in believed if not link.alignment.crops]
+    if uncropped:
+        return uncropped[0]
+    return believed[0] if believed else None
 
 
 def _without_columns(alignment: Alignment) -> Alignment:

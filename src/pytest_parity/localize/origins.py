@@ -32,12 +32,16 @@ def wrong_input_of(call: OpenCall, fit: Fit) -> tuple[Activation, Activation] | 
 
 
 def is_one_step_in_the_reference(call: OpenCall, fit: Fit) -> bool:
-    """As a written-out LSTM is, against `nn.LSTM`."""
+    """As a written-out LSTM or attention is, against `nn.LSTM` or `nn.MultiheadAttention`."""
     return not call.leaf and any(ref_call.leaf for ref_call in fit.calls)
 
 
 def handed_down(open_calls: Sequence[OpenCall], wanted: Activation) -> Origin | None:
-    """The entry to an outer call that already had the wrong input, when the right one was due."""
+    """The entry to an outer call that already had the wrong input, when the right one was due.
+
+    If an encoder's last norm is left out, that shows only deep in the decoder, at the keys of its
+    first cross-attention. The fault lies before the decoder was called.
+    """
     given = open_calls[-1].input_match
     for caller, call in pairwise(open_calls):
         if given in call.arg_matches and wanted.index < call.cursor:
@@ -64,9 +68,12 @@ class Backtracker:
         earlier = self.unmatched.first_with_error(link, cand, just_before)
 
         suspect = (earlier or origin).tap
-        if suspect in self.unfed:  # that layer only passed on what it was given
+        if suspect in self.unfed:
+            # That layer only passed on what it was given, as a ReLU does after a wrong batch norm
+            # that the reference has folded away.
             return self.unmatched.first_near(self._passed_over(index)) or earlier
-        if suspect.edge == "in":  # the layer that it enters has not run yet
+        if suspect.edge == "in":
+            # A layer before may have made it, such as a ReLU that runs before a sum, not after.
             free = [ref for ref in self._passed_over(index) if ref not in self.sampler.taken]
             return self.unmatched.first_near(free) or earlier
         return earlier

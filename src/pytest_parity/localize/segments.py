@@ -78,7 +78,10 @@ def _calls_before(cand: Array, at_tap: Listing | None, at_origin: Listing | None
 
 
 class _Continued(Program):
-    """An earlier layer's program, on the guess that what follows only adds to its result."""
+    """An earlier layer's program, on the guess that what follows only adds to its result.
+
+    A Keras layer needs it if its own result had no counterpart, so its error was seen only later.
+    """
 
     def __init__(self, earlier: Program, later: Array) -> None:
         super().__init__(earlier.result, earlier.natives)

@@ -22,6 +22,10 @@ class Incomplete:
     finding: Finding
     has_head: bool  # it goes on to the reference's last layers, so it may be meant to be whole
 
+    def accounts_for(self, faults: list[Finding]) -> bool:
+        """A port that simply ends has a wrong output too, but that is no second fault."""
+        return not self.has_head and not any(fault.confirmed for fault in faults)
+
 
 def stops_short(comparison: Comparison) -> Incomplete | None:
     last = _last_sound_result(comparison)

@@ -43,8 +43,7 @@ def findings_of(result: Result, agree: bool, outputs_fit: bool) -> list[Finding]
     findings = [_explained(blame, diagnosis, result) for blame, diagnosis in result.faults]
     incomplete = stops_short(comparison) if result.patched and not agree else None
     if incomplete:
-        # A port that simply ends has a wrong output too, but that is no second fault.
-        if not incomplete.has_head and not any(finding.confirmed for finding in findings):
+        if incomplete.accounts_for(findings):
             return [incomplete.finding]
         if findings:
             details = (incomplete.finding.message, *findings[0].details)

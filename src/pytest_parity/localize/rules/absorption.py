@@ -50,7 +50,7 @@ def _harmless(suspects: list[Match], comparison: Comparison, trials: Trials) -> 
         elif len(cluster.suspects) > 1:
             undecided.append(cluster)  # a real fault among them hides that the others are harmless
         elif cluster.witness is None and an_output_is_wrong:
-            undecided.append(cluster)  # the output may be wrong only because this one was patched
+            undecided.append(cluster)  # this run did not reach that output, and another may
     return harmless or _harmless_alone(undecided, comparison, trials)
 
 
@@ -66,7 +66,10 @@ def _is_harmless(cluster: _Cluster, errors: Errors, comparison: Comparison) -> b
 def _harmless_alone(
     clusters: list[_Cluster], comparison: Comparison, trials: Trials
 ) -> list[Match]:
-    """Each run tries one suspect of every cluster, until a run clears some."""
+    """Each run tries one suspect of every cluster, until a run clears some.
+
+    That parts a norm's gain, folded into the next layer, from a wrong epsilon beside it.
+    """
     for position in range(MAX_IN_A_ROW):
         tried = [
             cluster.suspects[position] for cluster in clusters if position < len(cluster.suspects)

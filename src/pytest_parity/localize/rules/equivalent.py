@@ -110,10 +110,7 @@ def _mended(comparison: Comparison, match: Match, cand: Array) -> Tensor:
 
 
 def same_mask(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
-    """Two masks that hide the same positions with other fills, as each dtype has its own least.
-
-    Any harm will show later.
-    """
+    """Two masks that hide the same positions with other fills. Any harm will show later."""
     masks = [match for match in comparison.faults if _hides_the_same(match, comparison)]
     if masks:
         yield Rematch("these masks differ only in their fill", distinct=masks)
@@ -136,7 +133,8 @@ def _hides_the_same(match: Match, comparison: Comparison) -> bool:
 def harmful_patch(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """If the next fault shrinks when nothing before it is patched, those were no counterparts.
 
-    That is so where two steps are out of turn. The one fault is then the later place.
+    That is so where two steps are out of turn, as when queries are rotated before their norm and
+    not after it. The one fault is then the later place.
     """
     harmed = _may_be_harmed(comparison)
     if harmed is None:
@@ -179,7 +177,10 @@ def _may_be_harmed(comparison: Comparison) -> Match | None:
 
 
 def _stands_alone(match: Match, comparison: Comparison) -> bool:
-    """A single layer that is wrong on the reference's own input, whatever came before it."""
+    """A single layer that is wrong on the reference's own input, whatever came before it.
+
+    Faults in layers that follow each other are so told apart without a run.
+    """
     path = match.tap.module
     if not path or match.tap.edge != "out" or match.origin.tap != match.tap:
         return False

@@ -21,9 +21,10 @@ def past_a_patch(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     for match in comparison.faults:
         argument = faulty_arguments.get(match.shape)
         if match.wrong_input in wrong_inputs:
-            # As Q, K and V all do, where the norm before them is left out.
+            # As the keys and values of every cross-attention do, if the encoder's norm is missing.
             yield Verdict(match, "inherited", "it reads the same wrong input as an earlier place")
         elif wrong_inputs and _adds_a_wrong_input(match, wrong_inputs[-1], comparison):
+            # After a residual that is left out, the next block's sum holds the same error.
             yield Verdict(match, "inherited", "it is a sum that holds an earlier wrong input")
         elif argument and _adds_a_faulty_argument(match, argument, comparison):
             yield Verdict(match, "inherited", "its error is that of an earlier input")
