@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import dropwhile
 
@@ -12,6 +13,7 @@ from ...core.trace import Activation, Trace
 from ...localize.comparison import Comparison
 from ...phrases import listed, short_path
 from ...results import Finding
+from ...weights.module_map import ModuleMap
 
 # A half-written port may already end in the reference's last norm and projection.
 MAX_HEAD = 3
@@ -32,16 +34,15 @@ def stops_short(comparison: Comparison) -> Incomplete | None:
     if last is None or not last.origin.tap.module or _has_crashed(comparison):
         return None
     head = _weighted_layers_after(last.origin.tap.module, comparison)
-    ref_head = {comparison.modules.holder(layer) for layer in head}
-    if len(head) > MAX_HEAD or None in ref_head:
+    if len(head) > MAX_HEAD or None in map(comparison.modules.holder, head):
         return None  # it goes on with much more, or with layers that the reference does not have
-    to_come = _layers_after(last.activation, comparison.trace)
+    to_come = _layers_after(_latest_activation(last), comparison.trace)
     # With a head, one missing matrix is a layer that was left out, which the search places itself.
     least_missing = 2 if head else 1
     if len(_missing_matrices(to_come, comparison)) < least_missing:
         return None
 
-    ref = comparison.modules.ref
+    ref, ref_head = comparison.modules.ref, _ported(head, comparison.modules)
     through = _finished_block(last, to_come)
     outermost = _outermost(to_come)
     named = [f"{path} ({ref.by_path[path].type})" for path in outermost if path not in ref_head]
@@ -59,7 +60,12 @@ def _last_sound_result(comparison: Comparison) -> Match | None:
             break
         if comparison.kind(match) == "ok" and match.origin.tap.edge == "out":
             sound.append(match)
-    return max(sound, key=lambda match: match.activation.index, default=None)
+    return max(sound, key=lambda match: _latest_activation(match).index, default=None)
+
+
+def _latest_activation(match: Match) -> Activation:
+    """A fused projection has come as far as the last of its parts."""
+    return max((link.activation for link in match.links), key=lambda activation: activation.index)
 
 
 def _has_crashed(comparison: Comparison) -> bool:
@@ -85,7 +91,7 @@ def _layers_after(activation: Activation, trace: Trace) -> list[str]:
 def _missing_matrices(ref_layers: list[str], comparison: Comparison) -> list[str]:
     """Of these, the layers with a matrix whose weights no layer that the candidate ran has."""
     modules = comparison.modules
-    present = {modules.holder(layer) for layer in comparison.calls}
+    present = _ported(comparison.calls, modules)
     return [
         path
         for path in ref_layers
@@ -93,11 +99,20 @@ def _missing_matrices(ref_layers: list[str], comparison: Comparison) -> list[str
     ]
 
 
+def _ported(cand_layers: Iterable[str], modules: ModuleMap) -> set[str]:
+    """The reference's modules whose weights these layers have. A fused one has those of many."""
+    ported: set[str] = set()
+    for layer in cand_layers:
+        if modules.holder(layer) is not None:
+            ported.update(modules.by_layer[layer].options[0].modules)
+    return ported
+
+
 def _finished_block(last: Match, to_come: list[str]) -> str:
     """The outermost numbered block, such as `layers.0`, that the reference has finished too."""
     finished = [
         block
-        for block in _numbered_blocks(last.activation.tap.module)
+        for block in _numbered_blocks(_latest_activation(last).tap.module)
         if not any(path.startswith(f"{block}.") for path in to_come)
     ]
     # The two sides' names may differ, so the candidate's block is the one as many levels out.
