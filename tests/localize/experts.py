@@ -65,9 +65,9 @@ class BySlot(ByToken):
 class Stack(nn.Module):
     def __init__(self, experts):
         super().__init__()
-        fused = [torch.cat([each.gate.weight, each.up.weight]) for each in experts]
+        fused = [torch.cat([expert.gate.weight, expert.up.weight]) for expert in experts]
         self.gate_up = nn.Parameter(torch.stack(fused))
-        self.down = nn.Parameter(torch.stack([each.down.weight for each in experts]))
+        self.down = nn.Parameter(torch.stack([expert.down.weight for expert in experts]))
 
     def forward(self, x, shares, chosen):
         gate, up = torch.einsum("tkiw,tw->tki", self.gate_up[chosen], x).chunk(2, -1)

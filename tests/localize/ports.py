@@ -26,7 +26,8 @@ def seeded(make, *args, seed=0, **kwargs):
         model = make(*args, **kwargs).eval()
         for name, tensor in model.state_dict().items():
             if tensor.ndim == 1 and tensor.is_floating_point():
-                tensor += torch.rand_like(tensor) * 0.4 - 0.2 * ("var" not in name)
+                shift = 0.0 if "var" in name else 0.2  # a variance only grows
+                tensor += torch.rand_like(tensor) * 0.4 - shift
     return model
 
 
@@ -51,7 +52,7 @@ def scaled(model, path, factor=1.01):
 
 
 def attend(q, k, v, real=None, scale=None):
-    q, k, v = (each.unflatten(-1, (HEADS, -1)).transpose(1, 2) for each in (q, k, v))
+    q, k, v = (x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in (q, k, v))
     scores = q @ k.transpose(-1, -2) * (scale or 1 / math.sqrt(q.shape[-1]))
     if real is not None:
         scores = scores.masked_fill(~real[:, None, None], torch.finfo(scores.dtype).min)

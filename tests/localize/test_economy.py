@@ -23,7 +23,8 @@ class Counting(nn.Linear):
     wide_calls = 0
 
     def forward(self, x):
-        type(self).wide_calls += x.dtype == torch.float64
+        if x.dtype == torch.float64:
+            type(self).wide_calls += 1
         return super().forward(x)
 
 
@@ -60,9 +61,9 @@ class Turned(nn.Linear):
 
 def test_a_layer_whose_layout_matters_is_computed_after_all():
     parts = {"a": seeded(Turned, WIDTH, WIDTH), "b": nn.Tanh()}
-    ours = Calling(lambda m, x: m.b(m.a(x).T.view(-1)), **parts)
-    theirs = Calling(lambda m, x: (m.b(m.a(x).T.view(-1)) + 100) - 100, **parts)
-    check = bisect(ours, theirs, X[0])
+    ref = Calling(lambda m, x: m.b(m.a(x).T.view(-1)), **parts)
+    cand = Calling(lambda m, x: (m.b(m.a(x).T.view(-1)) + 100) - 100, **parts)
+    check = bisect(ref, cand, X[0])
     assert check and check.notes == ("the same logic, with more rounding: the output",), check
 
 
@@ -137,8 +138,8 @@ def test_freed_memory_goes_back_to_the_system_once_a_store_is_full():
 def test_with_no_memory_to_spare_padding_is_found_and_weights_come_back(monkeypatch, dtype):
     monkeypatch.setenv("PARITY_MEMORY_MB", "0")
     monkeypatch.setattr("pytest_parity.core.store.MIN_SPILL_BYTES", 1)
-    ours, theirs = ports.encoders(2)
-    theirs.padding, real = 0.0, torch.arange(7) < torch.tensor([[7], [4]])
-    before = {name: weight.clone() for name, weight in ours.state_dict().items()}
-    assert (check := bisect(ours, theirs.to(dtype), (X, real), mask=real)), check
-    torch.testing.assert_close(ours.state_dict(), before, rtol=0, atol=0)
+    ref, cand = ports.encoders(2)
+    cand.padding, real = 0.0, torch.arange(7) < torch.tensor([[7], [4]])
+    before = {name: weight.clone() for name, weight in ref.state_dict().items()}
+    assert (check := bisect(ref, cand.to(dtype), (X, real), mask=real)), check
+    torch.testing.assert_close(ref.state_dict(), before, rtol=0, atol=0)

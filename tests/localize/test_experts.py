@@ -22,25 +22,29 @@ def tells_of_a_tie(check):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
-@pytest.mark.parametrize(("ours", "theirs"), PAIRS)
+@pytest.mark.parametrize(("ref_style", "cand_style"), PAIRS)
 class TestEachWayAgainstEachOther:
-    def test_a_correct_port_passes_with_every_expert_judged(self, ours, theirs, dtype):
-        check = bisect(Model(ours), Model(theirs).to(dtype), IDS)
+    def test_a_correct_port_passes_with_every_expert_judged(self, ref_style, cand_style, dtype):
+        check = bisect(Model(ref_style), Model(cand_style).to(dtype), IDS)
         assert check and not check.caveats, check
         assert check.coverage.parameters == check.coverage.total_parameters
         assert not any("counterpart" in note or "no effect" in note for note in check.notes), check
 
-    def test_one_wrong_expert_is_placed(self, ours, theirs, dtype):
-        candidate = Model(theirs).to(dtype)
+    def test_one_wrong_expert_is_placed(self, ref_style, cand_style, dtype):
+        candidate = Model(cand_style).to(dtype)
         experts = candidate.mixture.experts
-        (experts.down.data[3] if theirs is Stacked else experts[3].down.weight.data).mul_(1.05)
-        (place,) = places(check := bisect(Model(ours), candidate, IDS))
-        right = ["mixture", "mixture.experts"] if Stacked in (ours, theirs) else []
+        matrix = experts.down.data[3] if cand_style is Stacked else experts[3].down.weight.data
+        matrix.mul_(1.05)
+        (place,) = places(check := bisect(Model(ref_style), candidate, IDS))
+        right = ["mixture", "mixture.experts"] if Stacked in (ref_style, cand_style) else []
         assert place in [*right, "mixture.experts.3.down"], check
 
-    def test_one_expert_too_few_is_placed(self, ours, theirs, dtype):
-        (place,) = places(check := bisect(Model(ours), Model(theirs, top=1).to(dtype), IDS))
-        assert place in ("mixture", "mixture.experts")[: 1 + (theirs is Stacked)], check
+    def test_one_expert_too_few_is_placed(self, ref_style, cand_style, dtype):
+        (place,) = places(
+            check := bisect(Model(ref_style), Model(cand_style, top=1).to(dtype), IDS)
+        )
+        right = ["mixture", "mixture.experts"] if cand_style is Stacked else ["mixture"]
+        assert place in right, check
 
 
 def test_a_faint_fault_inside_an_expert_is_placed_there():
@@ -70,9 +74,9 @@ def test_a_kernel_that_lists_the_tokens_in_another_order(dtype):
     assert not bisect(experts(torch.arange(14)), candidate)
 
 
-@pytest.mark.parametrize("ours", [Dense, Stacked])
-def test_experts_that_no_token_chose_are_not_counted_as_judged(ours):
-    check = bisect(Model(ours), Model(ByToken), torch.tensor([[5]]))
+@pytest.mark.parametrize("ref_style", [Dense, Stacked])
+def test_experts_that_no_token_chose_are_not_counted_as_judged(ref_style):
+    check = bisect(Model(ref_style), Model(ByToken), torch.tensor([[5]]))
     assert check and str(check).splitlines()[0].endswith("and 2 more never ran"), check
 
 
@@ -136,8 +140,8 @@ def test_the_outputs_of_a_tied_check_are_the_models_own():
 def test_a_fault_of_the_compiled_model_alone_is_not_lost_with_the_ties():
     def faulty(graph, inputs):
         return lambda *args: [
-            each * 1.01 if torch.is_tensor(each) and each.shape[-1:] == (200,) else each
-            for each in graph(*args)
+            out * 1.01 if torch.is_tensor(out) and out.shape[-1:] == (200,) else out
+            for out in graph(*args)
         ]
 
     reference, candidate = tied(0)

@@ -22,10 +22,10 @@ def convolutional(style="sequential", epsilon=1e-5):
 
     source = ports.convolutional()
     stack = [layers.Permute((2, 3, 1))]
-    for n in range(2):
+    for n, norm_epsilon in enumerate((1e-5, epsilon)):
         stack += [
             layers.Conv2D(8, 3, padding="same", name=f"conv{n}"),
-            layers.BatchNormalization(epsilon=(1e-5, epsilon)[n], name=f"norm{n}"),
+            layers.BatchNormalization(epsilon=norm_epsilon, name=f"norm{n}"),
             layers.ReLU(),
         ]
     stack += [layers.MaxPool2D(), layers.Permute((3, 1, 2)), layers.Flatten()]

@@ -146,10 +146,10 @@ def test_a_gain_in_a_module_of_its_own_is_not_taken_for_the_block_that_holds_it(
         def forward(self, x):
             return x * self.gain
 
-    ours = Calling(lambda m, x: m.b(x + m.gain * m.a(x)), **linears("ab"))
-    theirs = Calling(lambda m, x: m.b(x + m.scale(m.a(x))), scale=Gain(), **linears("ab"))
-    ours.gain, theirs.scale.gain = (nn.Parameter(noise(WIDTH)) for _ in range(2))
-    check = bisect(ours, theirs)
+    reference = Calling(lambda m, x: m.b(x + m.gain * m.a(x)), **linears("ab"))
+    candidate = Calling(lambda m, x: m.b(x + m.scale(m.a(x))), scale=Gain(), **linears("ab"))
+    reference.gain, candidate.scale.gain = (nn.Parameter(noise(WIDTH)) for _ in range(2))
+    check = bisect(reference, candidate)
     assert check and not check.notes, check
 
 
@@ -200,15 +200,15 @@ def test_large_scores_in_16_bits_are_sound_and_a_variance_that_cancels_is_not():
         q, k = model.drop(x + 4), model.drop(x.flip(1) + 4)
         return model.drop((q @ k.mT / 128).softmax(-1))
 
-    ours, x = Calling(attend, drop=nn.Dropout(), unused=nn.LayerNorm(1)), noise(2, 24, 256) / 4
-    assert (check := bisect(ours, copy.deepcopy(ours).half(), x)), check
+    reference, x = Calling(attend, drop=nn.Dropout(), unused=nn.LayerNorm(1)), noise(2, 24, 256) / 4
+    assert (check := bisect(reference, copy.deepcopy(reference).half(), x)), check
 
     def variance(model, x):
         h = model.drop(x + 4)
         return (h * h).mean(-1) - h.mean(-1) ** 2
 
-    ours.code = variance
-    (finding,) = bisect(ours, copy.deepcopy(ours).half(), x).findings
+    reference.code = variance
+    (finding,) = bisect(reference, copy.deepcopy(reference).half(), x).findings
     assert finding.cause == "precision"
 
 
@@ -298,7 +298,7 @@ def transformer_pair():
         Calling(
             block,
             mix=split_attention(layer.self_attn),
-            **{ours: getattr(layer, theirs) for ours, theirs in names.items()},
+            **{name: getattr(layer, stock_name) for name, stock_name in names.items()},
         )
         for layer in builtin.layers
     )

@@ -61,9 +61,9 @@ def test_a_streaming_port_passes_and_keeps_its_state(check, write, kind):
         model.code = forward
         return model, memory
 
-    (reference, ours), (candidate, theirs) = streaming(0), streaming(16)
+    (reference, ref_memory), (candidate, cand_memory) = streaming(0), streaming(16)
     assert (result := check(reference, candidate)), result
-    assert not ours().any() and not theirs().any()
+    assert not ref_memory().any() and not cand_memory().any()
     assert not check(reference, streaming(16, leak=1.01)[0])
 
 

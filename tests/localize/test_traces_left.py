@@ -42,7 +42,12 @@ def faulty_pair(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_models_generators_and_inputs_are_as_they_were(dtype):
     reference, candidate, inputs, how = faulty_pair(dtype)
-    candidate.register_forward_hook(lambda *_: torch.rand(1).numel() * random.random() and None)
+
+    def draw(*_):
+        torch.rand(1)
+        random.random()
+
+    candidate.register_forward_hook(draw)
     before = state(reference, candidate)
     check = bisect(reference, candidate, inputs, **how)
     assert places(check) == ["tower.0.mix.value", "tower.2.feed"], check

@@ -110,7 +110,10 @@ def _mended(comparison: Comparison, match: Match, cand: Array) -> Tensor:
 
 
 def same_mask(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
-    """Two masks that hide the same positions with other fills. Any harm will show later."""
+    """Two masks that hide the same positions with other fills, such as -1e9 and -1e30.
+
+    If that does any harm, it will show later.
+    """
     masks = [match for match in comparison.faults if _hides_the_same(match, comparison)]
     if masks:
         yield Rematch("these masks differ only in their fill", distinct=masks)
