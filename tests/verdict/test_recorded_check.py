@@ -175,7 +175,9 @@ def with_forward(model, change):
 
 
 def forgetting_the_cache(kwargs):
-    return {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
+    return {
+        name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")
+    }
 
 
 def attending_to_padding(kwargs):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from typing import Any
 from ...backends import conventions, runs
 from ...backends.local import local_model
 from ...backends.runs import RunLog
+from ...core.modules import Layer
 from ...core.trees import leaves
 from ...errors import UsageError, WorkerError
 from ..callbacks import Callbacks
@@ -280,9 +282,19 @@ def _trimmed(kind: str, value: Any) -> Any:
     if kind == "gradients" and extra and extra.largest:
         loss, gradients = value
         return loss, {name: g for name, g in gradients.items() if g.size <= extra.largest}
-    if kind == "layers":  # where the code lies differs from machine to machine
-        return [replace(layer, source=None) for layer in value]
+    if kind == "layers":
+        return [_without_paths(layer) for layer in value]
     return value
+
+
+def _without_paths(layer: Layer) -> Layer:
+    """Where its code and its checkpoint lie differs from machine to machine."""
+    settings = {
+        name: value
+        for name, value in layer.settings.items()
+        if not (isinstance(value, str) and os.path.isabs(value))
+    }
+    return replace(layer, settings=settings, source=None)
 
 
 def _lasting(log: RunLog) -> dict[str, Any]:
