@@ -80,17 +80,22 @@ class Convention:
         return Interface(self.library or self.adapter.name, tuple(slots))
 
     def _first(self, slot: Slot) -> Slot:
-        layer = next((each for each in self.adapter.layers(self.model) if each.weights), None)
-        kind, settings = (layer.kind, layer.settings) if layer else ("", {})
-        if layer and kind == "embedding":
-            return Slot(slot.name, "tokens", (None, None), "int64", size=layer.weights[0].shape[0])
-        if layer and kind == "conv" and "in_channels" in settings:
-            free = (None,) * (len(layer.weights[0].shape) - 2)
+        """What the first layer with weights takes is likely what the model does."""
+        layer = next((layer for layer in self.adapter.layers(self.model) if layer.weights), None)
+        if layer is None:
+            return slot
+        shape = layer.weights[0].shape
+        if layer.kind == "embedding":
+            return Slot(slot.name, "tokens", (None, None), "int64", size=shape[0])
+        if layer.kind == "conv" and "in_channels" in layer.settings:
+            free = (None,) * (len(shape) - 2)
             role: Role = "image" if len(free) > 1 else "features"
-            return Slot(slot.name, role, (None, settings["in_channels"], *free))
-        width = settings.get("in_features") or settings.get("input_size")
-        steps = () if kind == "dense" else (None,)
-        return Slot(slot.name, "features", (None, *steps, width)) if width else slot
+            return Slot(slot.name, role, (None, layer.settings["in_channels"], *free))
+        width = layer.settings.get("in_features") or layer.settings.get("input_size")
+        if not width:
+            return slot
+        steps = () if layer.kind == "dense" else (None,)
+        return Slot(slot.name, "features", (None, *steps, width))
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
         """By name, the main one first. Those that are not `wanted` may be left out."""

@@ -104,16 +104,22 @@ def pytest_collection_modifyitems_for_recordings(
 ) -> Generator[None, None, None]:
     """Finds the unused recordings before -k and -m deselect any test."""
     modules = {item.path for item in items}
-    folders = [f for f in sorted({m.parent / FOLDER for m in modules}) if os.path.isdir(f)]
+    folders = sorted(filter(os.path.isdir, {module.parent / FOLDER for module in modules}))
     if folders and enabled(config):
         from ..sides.recordings.folders import unused_manifests
 
-        here = config.invocation_params.dir
-        picked = {Path(os.path.abspath(here / a.split("::")[0])) for a in config.args if "::" in a}
-        whole = set() if config.getoption("lf", False) else modules - picked
+        whole = _collected_whole(config, modules)
         wanted = {path_of(item) for item in items if _uses_reference(item)}
         config.stash[UNUSED] = {
             str(folder): list(map(str, unused_manifests(folder, whole, wanted)))
             for folder in folders
         }
     return (yield)
+
+
+def _collected_whole(config: pytest.Config, modules: set[Path]) -> set[Path]:
+    """Without those from which the command line, or --lf, took only some tests."""
+    if config.getoption("lf", False):
+        return set()
+    files = (argument.partition("::")[0] for argument in config.args if "::" in argument)
+    return modules - {Path(os.path.abspath(config.invocation_params.dir / file)) for file in files}

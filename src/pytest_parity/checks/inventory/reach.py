@@ -91,17 +91,29 @@ class Reach:
     def _extent(self, weight: Weight) -> Extent:
         if not self._ran(weight):
             return "none"
-        layer, rows = self._layer_of[weight.name], [size for size in weight.shape if size > 1]
-        if layer.kind in READ_WHOLE or len(rows) < 2:
+        layer = self._layer_of[weight.name]
+        sizes = [size for size in weight.shape if size > 1]
+        if layer.kind in READ_WHOLE or len(sizes) < 2:
             return "whole"
         if is_of_positions(weight.name):
-            longest = self._examination.longest
-            return "whole" if not longest or longest + OFFSET >= rows[0] else "rows"
-        is_own_table = "embed" in layer.type.lower() and layer.path not in self._holders
-        if layer.kind == "embedding" or is_own_table:
+            return "whole" if self._reached_position(sizes[0]) else "rows"
+        if self._is_a_table(layer):
             return "rows"
-        unchosen = any(gap.kind is GapKind.UNCHOSEN for gap in self._examination.search._unjudged)
-        return "experts" if unchosen and len(rows) > 2 and is_matrix(weight) else "whole"
+        is_a_stack = len(sizes) > 2 and is_matrix(weight)
+        return "experts" if is_a_stack and self._left_experts_unchosen() else "whole"
+
+    def _reached_position(self, rows: int) -> bool:
+        """A model that takes no tokens, as one of images, reads all its positions."""
+        longest = self._examination.longest
+        return not longest or longest + OFFSET >= rows
+
+    def _is_a_table(self, layer: Layer) -> bool:
+        """A library may have a class of its own for that, with no layer inside."""
+        is_own_class = "embed" in layer.type.lower() and layer.path not in self._holders
+        return layer.kind == "embedding" or is_own_class
+
+    def _left_experts_unchosen(self) -> bool:
+        return any(gap.kind is GapKind.UNCHOSEN for gap in self._examination.search._unjudged)
 
     def _ran(self, weight: Weight) -> bool:
         if self.surely_ran(weight.name):

@@ -58,24 +58,33 @@ def setting_gaps(
     examination: Examination, acting: Iterable[Difference], folded: bool
 ) -> Iterator[Gap]:
     """`folded` says that some weights differ though the runs agree, as when they hold a scale."""
-    models = examination.pair.models
-    ref, cand = (model.interface.settings for model in models)
     known = {difference.name for difference in acting}
-    shared = [each for each in differences(ref, cand) if each.name not in known]
-    lone = [each for each in lone_fields(ref, cand) if _is_missed(each, examination.pair)]
     harmless = []
-    for difference in (*shared, *lone) if ref and cand else ():
+    for difference in _in_the_configs(examination.pair, known):
         if _is_harmless(difference, examination, folded):
             harmless.append(difference.name)
         else:
             yield difference.as_gap()
-    # These fields are mostly labels, so `differences` passes over them.
-    of_labels = [*recast(models), *_overruled_types(models)]
-    if not any(name.startswith(("id2label", "label2id")) for name in known):
-        of_labels += _numbers_of_labels(models)
-    yield from (difference.as_gap() for difference in of_labels)
+    for difference in _in_labels(examination.pair.models, known):
+        yield difference.as_gap()
     if harmless:
         yield Gap(GapKind.HARMLESS_SETTING, facts=(listed(harmless),))
+
+
+def _in_the_configs(pair: Pair, known: set[str]) -> list[Difference]:
+    ref, cand = (model.interface.settings for model in pair.models)
+    if not (ref and cand):
+        return []
+    shared = [difference for difference in differences(ref, cand) if difference.name not in known]
+    return [*shared, *(lone for lone in lone_fields(ref, cand) if _is_missed(lone, pair))]
+
+
+def _in_labels(models: Models, known: set[str]) -> Iterator[Difference]:
+    """These fields are mostly labels, so `differences` passes over them."""
+    yield from recast(models)
+    yield from _overruled_types(models)
+    if not any(name.startswith(("id2label", "label2id")) for name in known):
+        yield from _numbers_of_labels(models)
 
 
 def _overruled_types(models: Models) -> Iterator[Difference]:

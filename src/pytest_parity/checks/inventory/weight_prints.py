@@ -7,7 +7,7 @@ value. One that has changed since is held to a checksum, and a sample tells how 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -125,26 +125,33 @@ class _Rematch:
     equals: Mapping[str, list[str]]  # the reference's weights with the values of each of its own
     computed: tuple[str, ...]  # the parameters that its code fills
 
-    def results(self) -> Iterator[WeightResult]:
+    def results(self) -> list[WeightResult]:
         weights = _weights_of(self.candidate)
-        prints = {name: print_of(self.candidate, name, self.kept.dtype) for name in weights}
-        changed = {name for name in weights if not self._is_as_it_was(weights[name], prints[name])}
-        gone = self.kept.candidate.keys() - weights.keys()
         earlier = {result.candidate: result for result in self.kept.results}
-        anew = [
-            self._judged(name, prints[name], earlier.get(name))
-            for name in weights
-            if name in changed and (name in earlier or not _is_optional(weights[name]))
-        ]
+        changed, anew = set(), []
+        for name, weight in weights.items():
+            now = print_of(self.candidate, name, self.kept.dtype)
+            if self._is_as_it_was(weight, now):
+                continue
+            changed.add(name)
+            if name in earlier or not _is_optional(weight):
+                anew.append(self._judged(name, now, earlier.get(name)))
         taken = {result.reference for result in anew}
-        taken |= {source for name in weights for source in self.equals.get(name, ())}
+        for name in weights:
+            taken.update(self.equals.get(name, ()))
+        gone = self.kept.candidate.keys() - weights.keys()
+        return [*self._still_standing(changed, gone, taken), *anew]
+
+    def _still_standing(
+        self, changed: Set[str], gone: Set[str], taken: Set[str | None]
+    ) -> Iterator[WeightResult]:
+        """The earlier results. `taken` are the reference's weights that have a partner now."""
         for result in self.kept.results:
             if result.candidate is None or result.candidate in gone:
                 if result.reference is not None and result.reference not in taken:
                     yield _lone(result.reference, None)
             elif result.candidate not in changed:
                 yield result
-        yield from anew
 
     def _is_as_it_was(self, weight: Weight, now: Print) -> bool:
         then = self.kept.candidate.get(weight.name)
