@@ -10,6 +10,10 @@ import torch
 
 from pytest_parity.checks.weights import weights
 from pytest_parity.cli import main
+from pytest_parity.core.tensors import Tensor
+from pytest_parity.sides.models import open_model
+from pytest_parity.weights import pair_weights
+from pytest_parity.weights.gradients import GradientMap
 
 
 @pytest.fixture
@@ -67,6 +71,19 @@ def seeded():
 def suggested():
     """The rules that a refusal prints, as a user would paste them."""
     return lambda error: eval(str(error.value).partition("  rules=")[2])
+
+
+@pytest.fixture
+def carry():
+    """The gradients that the target should have, given the source's."""
+
+    def run(source, target, gradients):
+        pairing = GradientMap(pair_weights(open_model(source), open_model(target)))
+        entries = pairing.entries(list(gradients), list(pairing.links))
+        carried = pairing.carry({name: Tensor.of(g) for name, g in gradients.items()}, entries)
+        return {name: tensor.values() for name, tensor in carried.items()}
+
+    return run
 
 
 @pytest.fixture

@@ -5,8 +5,6 @@ from torch import nn
 
 from pytest_parity import UsageError, transfer
 from pytest_parity.checks.weights import weights
-from pytest_parity.sides.models import open_model
-from pytest_parity.weights import pair_weights
 
 pytestmark = pytest.mark.slow
 
@@ -216,7 +214,7 @@ def test_a_dropped_lstm_bias_is_found(lstms):
     assert not weights(target, source).ok
 
 
-def test_each_of_two_summed_biases_has_the_gradient_of_the_sum(lstms, normal):
+def test_each_of_two_summed_biases_has_the_gradient_of_the_sum(lstms, normal, carry):
     import tensorflow as tf
 
     source, target = lstms
@@ -228,7 +226,7 @@ def test_each_of_two_summed_biases_has_the_gradient_of_the_sum(lstms, normal):
     names = (f"rnn.lstm_cell.{weight.name}" for weight in target.weights)
     theirs = dict(zip(names, map(np.asarray, tape.gradient(loss, target.weights))))
     for models, given, expected in ((lstms, ours, theirs), (lstms[::-1], theirs, ours)):
-        carried = pair_weights(*map(open_model, models)).carry_gradients(given)
+        carried = carry(*models, given)
         assert carried.keys() == expected.keys()
         for name in expected:
             np.testing.assert_allclose(carried[name], expected[name], atol=1e-5)

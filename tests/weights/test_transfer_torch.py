@@ -7,8 +7,6 @@ from torch import nn
 
 from pytest_parity import UsageError, transfer
 from pytest_parity.checks.weights import weights
-from pytest_parity.sides.models import open_model
-from pytest_parity.weights import pair_weights
 
 
 class Gated(nn.Module):
@@ -197,24 +195,24 @@ def gradients(model, x):
     return {name: weight.grad.numpy() for name, weight in model.named_parameters()}
 
 
-def test_gradients_are_carried_through_the_map(seeded, normal):
+def test_gradients_are_carried_through_the_map(seeded, normal, carry):
     source, target, x = seeded(stack(Projections)), stack(Fused), normal(3, 6)
     transfer(source, target)
-    carried = pair_weights(open_model(source), open_model(target)).carry_gradients(
-        gradients(source, x)
-    )
+    carried = carry(source, target, gradients(source, x))
     expected = gradients(target, x)
     assert carried.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(carried[name], expected[name], atol=1e-5)
 
 
-def test_gradients_are_carried_into_a_layer_that_only_values_show_to_be_fused(seeded, normal):
+def test_gradients_are_carried_into_a_layer_that_only_values_show_to_be_fused(
+    seeded, normal, carry
+):
     source, target = seeded(Gated("a", "b")), nn.Linear(6, 12)
     target.weight.data = torch.cat([source.b.weight, source.a.weight]).detach()
     target.bias.data = torch.cat([source.b.bias, source.a.bias]).detach()
     given = gradients(source, normal(3, 6))
-    carried = pair_weights(open_model(source), open_model(target)).carry_gradients(given)
+    carried = carry(source, target, given)
     np.testing.assert_array_equal(
         carried["weight"], np.vstack([given["b.weight"], given["a.weight"]])
     )

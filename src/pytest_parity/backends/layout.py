@@ -12,23 +12,29 @@
 
 Under weight norm the kernel is the direction, and `gain` stands beside it. A weight that no
 layout claims is a unit of its own, of kind "other".
+
+A backend's `layout` module has one function, `units(layer, before)`. It says how each role is read
+from a stored weight, by numpy's reshapes, transposes, slices and joins. Those are applied to a
+`Term`, and never to values, so the same lines also say how the weight is written.
 """
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
-
-import numpy as np
+from typing import Any, Callable, Mapping, Sequence
 
 from ..core.modules import Layer, Weight, join
-from ..core.tensors import Array
+from ..core.terms import Term, moveaxis
+from ..errors import UsageError
 from .protocol import Backend
 
-View = Callable[[Array], Array]
+Rearrange = Callable[[Term], Term]
+
+TRANSPOSED = "transposed"
+GATES_REORDERED = "gates reordered"
+# It computes another function than torch's GRU, so its kind pairs with no other.
+GRU_RESET_BEFORE = "gru with reset_after=False"
 
 _NORM_ROLES = {
     "scale": ("weight", "gamma", "scale", "gain", "g", "w", "alpha"),
@@ -39,28 +45,19 @@ _NORM_ROLES = {
 }
 
 
-def as_stored(array: Array) -> Array:
-    return array
-
-
 @dataclass(frozen=True, eq=False)
-class Slot:
-    """A weight, or a block of one. `view` only picks and reorders, so it also says how to write."""
+class WeightSlot:
+    """A weight, or a block of one, in the form that its role has in the table above."""
 
     weight: Weight
-    view: View = as_stored
+    term: Term
+    """Reads only that weight, and only picks and reorders its values."""
     layout: str = ""
-    """Says how `view` reorders, for people. Slots with the same text are laid out alike."""
+    """Says how `term` reorders, for people. Slots with the same text are laid out alike."""
 
-    @cached_property
+    @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.view(np.broadcast_to(np.uint8(0), self.weight.shape)).shape)
-
-    def put(self, whole: Array, values: Array) -> None:
-        if np.may_share_memory(window := self.view(whole), whole):
-            window[...] = values
-        else:  # a reshape after a transpose is a copy
-            whole.flat[self.view(np.arange(whole.size).reshape(whole.shape))] = values
+        return self.term.shape
 
 
 @dataclass(eq=False)
@@ -69,7 +66,7 @@ class Unit:
 
     layer: Layer
     kind: str
-    slots: dict[str, Slot]
+    slots: dict[str, WeightSlot]
     """By role. The first is the one whose shape must agree."""
     part: str = ""
     stage: int = 0
@@ -88,74 +85,97 @@ class Unit:
         return self.name if self.layer.alias is None else join(self.layer.alias, self.part)
 
     @property
-    def main(self) -> Slot:
+    def main(self) -> WeightSlot:
         return next(iter(self.slots.values()))
+
+    @property
+    def weights(self) -> list[Weight]:
+        return list(dict.fromkeys(slot.weight for slot in self.slots.values()))
 
     @property
     def signature(self) -> tuple[str, tuple[int, ...]]:
         return self.kind, self.main.shape
 
 
-def slots(layer: Layer, **roles: tuple[str, View, str] | str) -> dict[str, Slot]:
-    """From canonical roles to the layer's own, with a view and its text if the layout differs."""
-    own = {weight.role: weight for weight in layer.weights}
-    found = {}
-    for role, how in roles.items():
-        if isinstance(how, str) and how in own:
-            found[role] = Slot(own[how])
-        elif not isinstance(how, str) and how[0] in own:
-            found[role] = Slot(own[how[0]], *how[1:])
-    return found
+def as_stored(weight: Weight) -> WeightSlot:
+    return WeightSlot(weight, Term.read(weight.name, weight.shape))
 
 
-def then(slot: Slot, view: View, layout: str = "") -> Slot:
-    text = ", ".join(filter(None, (slot.layout, layout)))
-    return Slot(slot.weight, lambda array: view(slot.view(array)), text)
+def slots(layer: Layer, **roles: tuple[str, Rearrange, str] | str) -> dict[str, WeightSlot]:
+    """From canonical roles to the layer's own, with a function and its text if the layout differs.
+
+    A role that the layer has no weight for is left out.
+    """
+    weights = {weight.role: weight for weight in layer.weights}
+    by_role = {}
+    for role, stored in roles.items():
+        if isinstance(stored, str):
+            if stored in weights:
+                by_role[role] = as_stored(weights[stored])
+        elif stored[0] in weights:
+            stored_role, rearrange, layout = stored
+            by_role[role] = then(as_stored(weights[stored_role]), rearrange, layout)
+    return by_role
 
 
-def block(slot: Slot, index: int, count: int, layout: str = "") -> Slot:
+def then(slot: WeightSlot, rearrange: Rearrange, layout: str = "") -> WeightSlot:
+    term: object = rearrange(slot.term)
+    if not isinstance(term, Term):
+        raise UsageError(f"the layout of {slot.weight.name!r} does more than rearrange its values")
+    return WeightSlot(slot.weight, term, ", ".join(filter(None, (slot.layout, layout))))
+
+
+def block(slot: WeightSlot, index: int, count: int, layout: str = "") -> WeightSlot:
     size = slot.shape[0] // count
-    return then(slot, lambda array: array[index * size : (index + 1) * size], layout)
+    return then(slot, lambda rows: rows[index * size : (index + 1) * size], layout)
 
 
-def gates(whole: Mapping[str, Slot], order: Sequence[str], layout: str = "") -> dict[str, Slot]:
-    return {
-        f"{role}.{gate}": block(slot, order.index(gate), len(order), layout)
-        for role, slot in whole.items()
-        for gate in sorted(order)
-    }
+def gates(
+    whole: Mapping[str, WeightSlot], order: Sequence[str], layout: str = ""
+) -> dict[str, WeightSlot]:
+    """A slot for each gate of each role. `order` is that in which the gates are stored."""
+    by_role = {}
+    for role, slot in whole.items():
+        for gate in sorted(order):
+            by_role[f"{role}.{gate}"] = block(slot, order.index(gate), len(order), layout)
+    return by_role
 
 
-def channels_first(kernel: Array) -> Array:
-    return np.moveaxis(kernel, (-1, -2), (0, 1))
+def channels_first(kernel: Term) -> Term:
+    return moveaxis(kernel, (-1, -2), (0, 1))
 
 
-def convolution(layer: Layer, found: dict[str, Slot], **more: Any) -> Unit:
+def convolution(layer: Layer, by_role: dict[str, WeightSlot], **more: Any) -> Unit:
     """A kernel of size 1 makes a dense layer, and ports write it either way."""
-    kernel = found["kernel"]
-    if set(kernel.shape[2:]) == {1} and "gain" not in found:
-        pointwise = then(kernel, lambda array: array.reshape(array.shape[:2]))
-        return Unit(layer, "dense", {**found, "kernel": pointwise}, **more)
-    return Unit(layer, "conv", found, **more)
+    kernel = by_role["kernel"]
+    if set(kernel.shape[2:]) == {1} and "gain" not in by_role:
+        pointwise = then(kernel, lambda term: term.reshape(term.shape[:2]))
+        return Unit(layer, "dense", {**by_role, "kernel": pointwise}, **more)
+    return Unit(layer, "conv", by_role, **more)
+
+
+def flattened_channels(channels: int, width: int) -> int:
+    """`channels`, if a dense layer's input of this width can be a flattened map with so many."""
+    return channels if 1 < channels < width and width % channels == 0 else 0
 
 
 def norm(layer: Layer) -> list[Unit]:
     """A framework's own norm, or one written by hand, such as most RMS norms."""
     if "norm" not in f"{layer.kind} {layer.type}".lower():
         return []
-    found = {
-        role: Slot(weight, np.squeeze if len(weight.shape) > 1 else as_stored)
-        for role, names in _NORM_ROLES.items()
-        for weight in layer.weights
-        if weight.role in names
-    }
-    if not found or len(found) < len(layer.weights):
+    by_role = {}
+    for role, names in _NORM_ROLES.items():
+        for weight in layer.weights:
+            if weight.role in names:
+                slot = as_stored(weight)
+                by_role[role] = then(slot, Term.squeeze) if len(weight.shape) > 1 else slot
+    if not by_role or len(by_role) < len(layer.weights):
         return []
-    return [Unit(layer, "batch-norm" if "mean" in found else "norm", found)]
+    return [Unit(layer, "batch-norm" if "mean" in by_role else "norm", by_role)]
 
 
 def loose(layer: Layer, weight: Weight) -> Unit:
-    return Unit(layer, "other", {"value": Slot(weight, np.squeeze)}, part=weight.role)
+    return Unit(layer, "other", {"value": then(as_stored(weight), Term.squeeze)}, part=weight.role)
 
 
 def units_of(backend: Backend, layers: Sequence[Layer]) -> list[Unit]:
@@ -163,8 +183,11 @@ def units_of(backend: Backend, layers: Sequence[Layer]) -> list[Unit]:
     layout = importlib.import_module(backend.layout) if backend.layout else None
     units: list[Unit] = []
     for index, layer in enumerate(layers):
-        found = layout.units(layer, layers[:index][::-1]) if layout and layer.weights else []
-        claimed = {slot.weight.name for unit in found for slot in unit.slots.values()}
-        units += [unit for unit in found if unit.slots]
+        claimed: set[str] = set()
+        if layout and layer.weights:
+            for unit in layout.units(layer, layers[:index][::-1]):
+                if unit.slots:
+                    units.append(unit)
+                    claimed.update(weight.name for weight in unit.weights)
         units += [loose(layer, weight) for weight in layer.weights if weight.name not in claimed]
     return units

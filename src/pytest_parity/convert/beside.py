@@ -28,7 +28,7 @@ def write_beside(
     source: ShippedModel | None, target: ShippedModel, config: Path | None, out: Path
 ) -> list[str]:
     """`config` is the file that the target was built from. Returns what came from the source."""
-    own = _shipped(Path(target.shipment.address)) if target.shipment.on_disk else _asked(target)
+    own = _files_of(target)
     inherited = _inherited(source, own) if source else {}
     for name, file in {**inherited, **own}.items():
         (out / name).parent.mkdir(parents=True, exist_ok=True)
@@ -56,10 +56,8 @@ def _inherited(source: ShippedModel, own: dict[str, Path]) -> dict[str, Path]:
     """The two models take the same inputs, so what prepares the source's serves the target."""
     if not source.shipment.address or source.shipment.is_export:
         return {}
-    has = {purpose_of(name) for name in own}
-    wanted = {"tokenizer", "processor"} - has
-    on_disk = source.shipment.on_disk
-    files = _shipped(Path(source.shipment.address)) if on_disk else _asked(source)
+    wanted = {"tokenizer", "processor"} - {purpose_of(name) for name in own}
+    files = _files_of(source)
     stages = () if "modules.json" in own else _stages_of(files.get("modules.json"))
 
     def is_of_a_stage(name: str) -> bool:
@@ -78,6 +76,10 @@ def _stages_of(modules: Path | None) -> tuple[str, ...]:
     return tuple(name for name in folders if re.fullmatch(r"\w[\w.-]*", name))
 
 
+def _files_of(model: ShippedModel) -> dict[str, Path]:
+    return _shipped(Path(model.shipment.address)) if model.shipment.on_disk else _asked(model)
+
+
 def _asked(side: ShippedModel) -> dict[str, Path]:
     """Of a model on the hub."""
     names = [*_OF_A_TOKENIZER, *PROCESSOR_FILES, *STAGE_FILES, GENERATION]
@@ -92,18 +94,22 @@ def _shipped(folder: Path) -> dict[str, Path]:
     runs_own_code = "auto_map" in HfFolder(str(folder)).table("config.json")
     modules = folder / "modules.json"
     stages = _stages_of(modules if modules.is_file() else None)
-    found = {}
+    files = {}
     for entry in _visible(folder):
         if entry.is_file() and _belongs(entry.name, runs_own_code):
-            found[entry.name] = entry
+            files[entry.name] = entry
         elif entry.is_dir():
-            files = [each for each in _visible(entry) if each.is_file()]
-            if entry.name not in stages and any(each.name.endswith(READABLE) for each in files):
-                continue  # another model
-            for file in files:
-                if file.name.endswith(READABLE) or _belongs(file.name, runs_own_code=False):
-                    found[f"{entry.name}/{file.name}"] = file
-    return found
+            for file in _of_a_subfolder(entry, is_a_stage=entry.name in stages):
+                files[f"{entry.name}/{file.name}"] = file
+    return files
+
+
+def _of_a_subfolder(folder: Path, is_a_stage: bool) -> list[Path]:
+    files = [entry for entry in _visible(folder) if entry.is_file()]
+    weights = [file for file in files if file.name.endswith(READABLE)]
+    if weights and not is_a_stage:  # it is another model
+        return []
+    return [file for file in files if file in weights or _belongs(file.name, runs_own_code=False)]
 
 
 def _visible(folder: Path) -> list[Path]:

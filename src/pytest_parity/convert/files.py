@@ -6,21 +6,23 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .. import backends
 from ..backends import conventions
+from ..core.terms import Term, stack
 from ..errors import UsageError
 from ..formats.checkpoint import Entry, held
 from ..formats.opening import open_checkpoint
 from ..sides.proxy import own_function
+from ..weights.checkpoints.derived import term_of
+from ..weights.checkpoints.match_tensors import match
+from ..weights.formulas.assembly import assembled
 from ..weights.live import Live
-from ..weights.mapping import WeightMap
-from ..weights.matching import match
-from ..weights.terms import Term, assembled, stack
+from ..weights.models.weight_map import WeightMap
 from .script import saved_names, terms_of
 from .standalone import write_safetensors
 
@@ -42,13 +44,13 @@ def in_the_file(source: Live, path: str) -> tuple[dict[str, Term], list[str]]:
             for name, weight in source.weights.items()
             if name not in file.entries and weight.persistent
         ]
-        spare = [entry for name, entry in file.entries.items() if name not in source.weights]
-        return _as_stacks(moved, spare), list(file.entries)
+        unmatched = [entry for name, entry in file.entries.items() if name not in source.weights]
+        return _as_stacks(moved, unmatched), list(file.entries)
 
 
-def saved_as(found: WeightMap) -> SavedAs:
+def saved_as(weight_map: WeightMap) -> SavedAs:
     """A library may keep the names of its released checkpoints on disk, and others in memory."""
-    target = found.target
+    target = weight_map.target
     ask = own_function(conventions.saving, target.model.native)
     file, changed = ask(target.model.native)
     keys = saved_names(target, every=False)
@@ -59,10 +61,12 @@ def saved_as(found: WeightMap) -> SavedAs:
             made.append(held(name, tensor.data, tensor.dtype))
         elif value in keys:  # it was only renamed
             terms[name] = Term.read(value, target.weights[value].shape)
-    stems = [target.entry(target.weights[key]) for key in keys if key in target.weights]
-    terms |= _of_stacks(made, stems) if made else {}
-    if lost := [entry.name for entry in made if entry.name not in terms]:
-        found.notes.append(
+    if made:
+        weights = [target.entry(target.weights[key]) for key in keys if key in target.weights]
+        terms |= _of_stacks(made, weights)
+    lost = [entry.name for entry in made if entry.name not in terms]
+    if lost:
+        weight_map.notes.append(
             f"the weights keep the names that they have in memory, since {lost[0]}, which the "
             "library would save, is no plain part of any"
         )
@@ -77,10 +81,10 @@ def _of_stacks(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Ter
     for whole in given:
         for index, member in enumerate(_members(whole)):
             members.append(member)
-            reads[member.name] = Term.read(whole.name, whole.shape)[index]
+            reads[member.name] = term_of(whole)[index]
     rest = _as_terms([entry for entry in wanted if entry.name not in terms], members)
     for name, term in rest.items():
-        terms[name] = term.rewritten(lambda step: reads[step.how] if step.op == "read" else None)
+        terms[name] = term.reading(reads.get)
     return terms
 
 
@@ -96,30 +100,22 @@ def _as_stacks(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Ter
 
 
 def _members(whole: Entry) -> list[Entry]:
-    values = whole.load() if len(whole.shape) > 2 else ()
-    return [held(f"{whole.name}.{n}", member, whole.dtype) for n, member in enumerate(values)]
+    if len(whole.shape) <= 2:
+        return []
+    members = enumerate(whole.load())
+    return [held(f"{whole.name}.{index}", member, whole.dtype) for index, member in members]
 
 
 def _as_terms(wanted: Sequence[Entry], given: Sequence[Entry]) -> dict[str, Term]:
     """The `wanted` tensors that can be cut out of the `given` ones, or joined from them."""
-    reads = [{e.name: Term.read(e.name, e.shape) for e in side} for side in (wanted, given)]
+    if not wanted or not given:
+        return {}
     views: dict[str, dict[Term, Term]] = defaultdict(dict)
-    # An entry's own view would make an array of a term, before any other is taken.
-    left, right = ([replace(e, view=lambda whole: whole) for e in side] for side in (wanted, given))
-    for pair in match(left, right, unstack=False).pairs if left and right else ():
-        with suppress(TypeError, ValueError, AttributeError):  # a view that a term cannot follow
-            own, other = (
-                _viewed(entry, terms) for entry, terms in zip((pair.left, pair.right), reads)
-            )
-            if not pair.computed and isinstance(own, Term) and isinstance(other, Term):
-                views[pair.left.name][own] = other
-    terms = {name: assembled(pieces) for name, pieces in views.items()}
+    for pair in match(wanted, given, unstack=False).pairs:
+        if not pair.computed:
+            views[pair.left.name][term_of(pair.left)] = term_of(pair.right)
+    terms = {name: assembled(blocks) for name, blocks in views.items()}
     return {name: term for name, term in terms.items() if term is not None}
-
-
-def _viewed(entry: Entry, reads: Mapping[str, Term]) -> Any:
-    whole: Any = reads.get(entry.name)
-    return entry.view(whole) if entry.part or entry.base else whole
 
 
 def require_new(folder: Path) -> None:
@@ -143,22 +139,29 @@ def new_folder(folder: Path) -> Iterator[Path]:
         ) from None
 
 
-def save(found: WeightMap, saved: SavedAs, folder: Path) -> None:
-    target = found.target
+def save(weight_map: WeightMap, saved: SavedAs, folder: Path) -> None:
+    target = weight_map.target
     write = own_function(conventions.save, target.model.native)
-    if not write(target.model.native, str(folder.absolute())):
+    needs_weights = write(target.model.native, str(folder.absolute()))
+    if not needs_weights:
         return
-    converted = [key for key, term in terms_of(found, saved.keys).items() if term is not None]
-    replaced = {name for term in saved.terms.values() for name in term.sources}
-    terms = {
-        key: Term.read(key, target.weights[saved.keys[key]].shape)
-        for key in converted
-        if key not in replaced
-    }
-    terms |= {key: term for key, term in saved.terms.items() if {*term.sources} <= {*converted}}
+    terms = _terms_to_save(weight_map, saved)
 
     def tensor(key: str) -> tuple[str, Any, str]:
         first = target.weights[saved.keys[terms[key].sources[0]]]
         return key, terms[key].values(lambda name: target.values(saved.keys[name])), first.dtype
 
     write_safetensors(str(folder / saved.file), map(tensor, terms))
+
+
+def _terms_to_save(weight_map: WeightMap, saved: SavedAs) -> dict[str, Term]:
+    """From the target's own weights: the same tensors that a script writes."""
+    weights = weight_map.target.weights
+    converted = [key for key, term in terms_of(weight_map, saved.keys).items() if term is not None]
+    replaced = {name for term in saved.terms.values() for name in term.sources}
+    terms = {}
+    for key in converted:
+        if key not in replaced:
+            terms[key] = Term.read(key, weights[saved.keys[key]].shape)
+    available = set(converted)
+    return terms | {key: term for key, term in saved.terms.items() if available >= {*term.sources}}

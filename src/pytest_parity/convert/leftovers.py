@@ -5,99 +5,146 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
+from ..backends.layout import Unit
 from ..core.names import affinity, numbers, pattern, same_names, words
-from ..weights.links import links_of, pieces_of
+from ..core.terms import Term
+from ..weights.formulas.rule_functions import spelled_out
 from ..weights.live import Live
-from ..weights.terms import Term
+from ..weights.models.links import FilledSlot, filled_slots, links_of
 
 SIBLINGS, NAME = "its siblings", "name"
+
+
+class _Sibling(NamedTuple):
+    """A settled weight whose name differs from an open one's in one number."""
+
+    column: int  # which of the numbers
+    old: int
+    new: int
+    term: Term
 
 
 def leftovers(
     source: Live, target: Live, settled: Mapping[str, Term | None], skipped: set[str]
 ) -> dict[str, tuple[Term, str]]:
-    """`skipped` are the weights of either side that rules have dealt with."""
-    used = {step for term in settled.values() if term is not None for step in _leaves(term)}
-    found: dict[str, tuple[Term, str]] = {}
-    # What is not saved is made again from the target's settings on loading, so it must stay.
-    saved = (weight for weight in target.weights.values() if weight.persistent)
-    open_ = [weight.name for weight in saved if not weight.tied_to and weight.name not in settled]
-    for name in (name for name in open_ if name not in skipped):
-        if (term := next(_like_a_sibling(name, source, settled, used), None)) is not None:
-            found[name] = term, SIBLINGS
+    """Each with its evidence. `skipped` are the weights of either side that rules dealt with."""
+    used: set[Term] = set()
+    for term in settled.values():
+        if term is not None:
             used.update(_leaves(term))
-    taken = {name for step in used for name in step.sources}
-    by_name = _by_name(source, target, taken | skipped, {*open_} - found.keys() - skipped)
-    return found | {name: (term, NAME) for name, term in by_name}
+    terms: dict[str, tuple[Term, str]] = {}
+    wanted = set()
+    for name in _open_weights(target, {*settled, *skipped}):
+        term = _like_a_sibling(name, source, settled, used)
+        if term is None:
+            wanted.add(name)
+        else:
+            terms[name] = term, SIBLINGS
+            used.update(_leaves(term))
+    taken = {name for leaf in used for name in leaf.sources}
+    for name, term in _by_name(source, target, taken | skipped, wanted):
+        terms[name] = term, NAME
+    return terms
+
+
+def _open_weights(target: Live, done: set[str]) -> Iterator[str]:
+    for weight in target.weights.values():
+        # What is not saved is made again from the target's settings on loading, so it must stay.
+        if weight.persistent and not weight.tied_to and weight.name not in done:
+            yield weight.name
 
 
 def _leaves(term: Term) -> Iterator[Term]:
     """The weights that it reads, or the members of stacked ones."""
-    if term.op == "read" or _is_member(term):
+    is_a_member = term.op == "index" and term.args[0].op == "read" and isinstance(term.how[0], int)
+    if term.op == "read" or is_a_member:
         yield term
     else:
-        yield from (leaf for arg in term.args for leaf in _leaves(arg))
-
-
-def _is_member(term: Term) -> bool:
-    return term.op == "index" and term.args[0].op == "read" and isinstance(term.how[0], int)
+        for arg in term.args:
+            yield from _leaves(arg)
 
 
 def _like_a_sibling(
     name: str, source: Live, settled: Mapping[str, Term | None], used: set[Term]
-) -> Iterator[Term]:
-    own = numbers(name)
-    siblings = []
-    for other, term in settled.items():
-        apart = [n for n, (a, b) in enumerate(zip(own, numbers(other))) if a != b]
-        if term is None or pattern(other) != pattern(name) or len(apart) != 1:
-            continue
-        # A number within a name, as in w1, is no place in a list.
-        if re.search(rf"(^|[._]){own[apart[0]]}\.", name):
-            siblings.append((-apart[0], numbers(other)[apart[0]], term))
-    for at, old, term in sorted(siblings, key=lambda each: each[:2]):
-        moved = {leaf: _renumbered(leaf, old, own[-at], source, used) for leaf in _leaves(term)}
+) -> Term | None:
+    """A sibling's term, with the number of each of its sources changed as the target's is."""
+    # Another expert of the same block comes before the same expert of another block.
+    for sibling in sorted(_siblings(name, settled), key=lambda s: (-s.column, s.old)):
+        moved = {leaf: _renumbered(leaf, sibling, source, used) for leaf in _leaves(sibling.term)}
         if None not in moved.values():
-            yield term.rewritten(moved.get)
+            return sibling.term.rewritten(moved.get)
+    return None
 
 
-def _renumbered(leaf: Term, old: int, new: int, source: Live, used: set[Term]) -> Term | None:
+def _siblings(name: str, settled: Mapping[str, Term | None]) -> Iterator[_Sibling]:
+    new = numbers(name)
+    for settled_name, term in settled.items():
+        if term is None or pattern(settled_name) != pattern(name):
+            continue
+        old = numbers(settled_name)
+        columns = [column for column, (a, b) in enumerate(zip(old, new)) if a != b]
+        # A number within a name, as in w1, is no place in a list.
+        if len(columns) == 1 and re.search(rf"(^|[._]){new[columns[0]]}\.", name):
+            yield _Sibling(columns[0], old[columns[0]], new[columns[0]], term)
+
+
+def _renumbered(leaf: Term, sibling: _Sibling, source: Live, used: set[Term]) -> Term | None:
     if leaf.op == "index":
-        fits = leaf.how[0] == old and new < len(leaf.args[0])
-        return replace(leaf, how=(new, *leaf.how[1:])) if fits else None
+        fits = leaf.how[0] == sibling.old and sibling.new < len(leaf.args[0])
+        return replace(leaf, how=(sibling.new, *leaf.how[1:])) if fits else None
     name: str = leaf.how
-    places = [found.span() for found in re.finditer(rf"(?<![^._]){old}(?=\.)", name)]
-    others = [Term.read(f"{name[:a]}{new}{name[b:]}", leaf.shape) for a, b in places[::-1]]
-    known = [
-        t for t in others if t.how in source.weights and source.weights[t.how].shape == t.shape
-    ]
+    known = []
+    for number in reversed(list(re.finditer(rf"(?<![^._]){sibling.old}(?=\.)", name))):
+        weight = source.weights.get(f"{name[: number.start()]}{sibling.new}{name[number.end() :]}")
+        if weight and weight.shape == leaf.shape:
+            known.append(Term.read(weight.name, weight.shape))
     # One that is used already may still be right, if it is fused from several.
-    return next((each for each in sorted(known, key=used.__contains__)), None)
+    return min(known, key=lambda read: read in used, default=None)
 
 
 def _by_name(
     source: Live, target: Live, taken: set[str], wanted: set[str]
 ) -> Iterator[tuple[str, Term]]:
     """Layers of one kind and shape, with the same name, or each the other's only likely one."""
-    left = {u.name: u for u in source.units if u.main.weight.name not in taken}
-    right = {
-        u.name: u for u in target.units if any(s.weight.name in wanted for s in u.slots.values())
-    }
-    tables = ({unit.name: unit.main.shape for unit in side.units} for side in (source, target))
-    pairs = {a: b for a, b in same_names(*tables).items() if a in left and b in right}
-    scores = {
-        (a, b): affinity(words(a), words(b))
-        for a in left.keys() - pairs.keys()
-        for b in right.keys() - set(pairs.values())
-        if left[a].signature == right[b].signature and numbers(a) == numbers(b)
-    }
+    sources = {unit.name: unit for unit in source.units if unit.main.weight.name not in taken}
+    targets = {unit.name: unit for unit in target.units if _has_any(unit, wanted)}
+    pairs = _namesakes(source, target, sources, targets)
+    pairs |= _likest_names(sources, targets, pairs)
+    filled: list[FilledSlot] = []
+    for a, b in pairs.items():
+        if sources[a].signature == targets[b].signature:
+            filled += filled_slots(sources[a], targets[b], NAME)
+    for name, link in links_of(filled).items():
+        if name in wanted:
+            yield name, spelled_out(link.term)
+
+
+def _has_any(unit: Unit, names: set[str]) -> bool:
+    return any(weight.name in names for weight in unit.weights)
+
+
+def _namesakes(
+    source: Live, target: Live, sources: dict[str, Unit], targets: dict[str, Unit]
+) -> dict[str, str]:
+    """Of these units. All of both models' names show what a wrapper's prefix is."""
+    shapes = ({unit.name: unit.main.shape for unit in model.units} for model in (source, target))
+    return {a: b for a, b in same_names(*shapes).items() if a in sources and b in targets}
+
+
+def _likest_names(
+    sources: dict[str, Unit], targets: dict[str, Unit], paired: dict[str, str]
+) -> dict[str, str]:
+    free_targets = targets.keys() - set(paired.values())
+    scores = {}
+    for a in sources.keys() - paired.keys():
+        for b in free_targets:
+            if sources[a].signature == targets[b].signature and numbers(a) == numbers(b):
+                scores[a, b] = affinity(words(a), words(b))
+    likest = {}
     for (a, b), score in scores.items():
-        rivals = [other for (x, y), other in scores.items() if (x == a) != (y == b)]
+        rivals = [rival for (x, y), rival in scores.items() if (x == a) != (y == b)]
         if score > max(rivals, default=0):
-            pairs[a] = b
-    alike = (
-        (left[a], right[b]) for a, b in pairs.items() if left[a].signature == right[b].signature
-    )
-    links = links_of((piece, NAME) for pair in alike for piece in pieces_of(*pair))
-    return ((name, link.as_term()) for name, link in links.items() if name in wanted)
+            likest[a] = b
+    return likest

@@ -23,46 +23,47 @@ class Likeness(NamedTuple):
     layout: Alignment | None = None  # if the one can be put in the other's place
 
 
-class Seen:
+class TargetInput:
     """One tensor of the target. With `padded`, the worse half of its rows do not count."""
 
     def __init__(self, values: Array, limit: float, padded: bool) -> None:
-        self.values, self._limit, self._padded = values, limit, padded
+        self.values, self.limit, self._padded = values, limit, padded
         self._known: dict[Activation, Likeness] = {}
 
-    def __call__(self, activation: Activation) -> Likeness:
+    def likeness_to(self, activation: Activation) -> Likeness:
         if activation not in self._known:
             with np.errstate(all="ignore"):
-                found = self._likeness(activation)
-            self._known[activation] = (
-                found if found.error < UNLIKE else Likeness(UNLIKE, activation)
-            )
+                likeness = self._measured(activation)
+            if not likeness.error < UNLIKE:
+                likeness = Likeness(UNLIKE, activation)
+            self._known[activation] = likeness
         return self._known[activation]
 
     def is_like(self, activation: Activation) -> bool:
         """Of two tensors of one size, the norms tell most pairs apart at once."""
         if activation.size == self.values.size and not self._padded:
-            theirs = float(np.linalg.norm(activation.kept.get().ravel()))
-            if abs(theirs - self._norm) > 2 * self._limit * theirs:
+            ref_norm = float(np.linalg.norm(activation.kept.get().ravel()))
+            if abs(ref_norm - self._norm) > 2 * self.limit * ref_norm:
                 return False
-        return self(activation).error <= self._limit
+        return self.likeness_to(activation).error <= self.limit
 
     @cached_property
     def _norm(self) -> float:
         return float(np.linalg.norm(self.values.ravel()))
 
-    def _likeness(self, activation: Activation) -> Likeness:
-        ref, own, best = activation.kept.get(), self.values, Likeness()
-        for layout in alignments(ref.shape, own.shape)[:MAX_LAYOUTS]:
-            error = distance(layout.of_ref(ref), layout.of_cand(own), self._padded)
+    def _measured(self, activation: Activation) -> Likeness:
+        ref, cand = activation.kept.get(), self.values
+        best = Likeness()
+        for layout in alignments(ref.shape, cand.shape)[:MAX_LAYOUTS]:
+            error = distance(layout.of_ref(ref), layout.of_cand(cand), self._padded)
             if error < best.error:
                 best = Likeness(error, activation, None if layout.crops else layout)
-            if error <= self._limit:
+            if error <= self.limit:
                 return best
-        others = [self._in_any_order(ref)]
-        if ref.shape[-1:] == own.shape[-1:] and ref.size != own.size:
-            others.append(self._as_some_rows(ref))
-        return Likeness(min(others), activation) if min(others) < best.error else best
+        with_no_layout = self._in_any_order(ref)
+        if ref.shape[-1:] == cand.shape[-1:] and ref.size != cand.size:
+            with_no_layout = min(with_no_layout, self._as_some_rows(ref))
+        return Likeness(with_no_layout, activation) if with_no_layout < best.error else best
 
     @cached_property
     def _sorted(self) -> Array:
@@ -74,20 +75,19 @@ class Seen:
             return UNLIKE
         error = distance(np.sort(ref[ref != 0]), self._sorted)
         # Any two samples of one distribution are close once sorted, the more so the larger.
-        return error if error <= self._limit else error * math.sqrt(self._sorted.size) / 2
+        return error if error <= self.limit else error * math.sqrt(self._sorted.size) / 2
 
     def _as_some_rows(self, ref: Array) -> float:
         """As the tokens of one expert are, or the last position."""
-        few, many = sorted(
-            (each.reshape(-1, ref.shape[-1]) for each in (ref, self.values)), key=len
-        )
+        width = ref.shape[-1]
+        few, many = sorted((ref.reshape(-1, width), self.values.reshape(-1, width)), key=len)
         few = few[:: max(1, len(few) // ROWS_SAMPLED)]
         nearest = ((many * many).sum(axis=1) - 2 * few @ many.T).argmin(axis=1)
         return distance(many[nearest], few, self._padded)
 
 
-def distance(ref: Array, own: Array, padded: bool = False) -> float:
-    gap = own - ref
+def distance(ref: Array, cand: Array, padded: bool = False) -> float:
+    gap = cand - ref
     if padded and ref.ndim > 1:
         sizes = np.linalg.norm(ref, axis=-1)
         rows = np.linalg.norm(gap, axis=-1)[sizes > 0] / sizes[sizes > 0]

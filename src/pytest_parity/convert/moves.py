@@ -1,4 +1,7 @@
-"""What to try when a run stops matching the source: other choices for the layers just before."""
+"""What to try when a run stops matching the source: other picks for the layers just before.
+
+Each move has a round. The likelier it is, the earlier its round.
+"""
 
 from __future__ import annotations
 
@@ -8,190 +11,272 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..core.modules import RECURRENT
 from ..core.names import affinity
-from .attempt import Attempt, Choice, Decision, Key
-from .parts import Part
+from .attempt import Attempt, Waypoint
+from .decisions import Decision, Key, Pick
+from .parts import LayerPart
 from .recipes import Change
 
 # Decisions this many further back are tried one round later, and none beyond the last round.
 PER_ROUND, LAST_ROUND = 8, 8
+# The delay of a decision that was made after the mismatch.
+AFTER_THE_MISMATCH = 3
 # In an attention, queries and keys lie among so many of the last blocks of rows.
 ROPE_AMONG = 7
+# Only decisions with this little delay are taken for those queries and keys.
+ROPE_DELAY = 2
+MAX_FOLDS = 3
+# A bare weight has the time at which its module was entered, before the layers in that module.
+SCALE_AHEAD = 64
 
 
 class Move(NamedTuple):
     round: int
-    choices: dict[Key, Choice]
+    picks: dict[Key, Pick]
 
 
-class _Block(NamedTuple):
+class _RowBlock(NamedTuple):
     decision: Decision
     number: int
-    rows: int
-    words: frozenset[str]
+    length: int
+    words: frozenset[str] = frozenset()
 
 
-def moves(attempt: Attempt, gap: int) -> list[Move]:
-    """`gap` is the first checkpoint that fails. The likeliest come first."""
-    suspects = _suspects(attempt, gap)
-    found = [*_rotations(attempt, [d for d, away in suspects if away <= 2])]
-    turns = [(move.round, 0, move) for move in found]
-    for decision, away in suspects:
-        taken: Counter[int] = Counter()  # within a round, the decisions take turns
-        for round, choice in itertools.chain(_others(decision), _changes(decision, attempt)):
-            turns.append((round + away, taken[round], Move(round + away, {decision.key: choice})))
-            taken[round] += 1
-    return [move for round, _, move in sorted(turns, key=lambda t: t[:2]) if round <= LAST_ROUND]
+_Changes = Iterator[tuple[int, Change]]  # each with its round
 
 
-def _suspects(attempt: Attempt, gap: int) -> list[tuple[Decision, int]]:
-    """The latest first, each with how many rounds later it is tried."""
-    decisions, checkpoints = attempt.decisions, attempt.checkpoints
-    last = next((each for each in checkpoints[gap:] if each.sure), None)
-    before = decisions[: last.decided if last else None]
-    matched = {c.likeness.activation: c.decided for c in checkpoints[:gap][::-1] if c.matched}
-    away = {}
-    for number, decision in enumerate(before):
+def moves(attempt: Attempt, mismatch: int) -> list[Move]:
+    """`mismatch` is the first waypoint that fails. The likeliest come first."""
+    suspects = _suspects(attempt, mismatch)
+    recent = [decision for decision, delay in suspects if delay <= ROPE_DELAY]
+    with_turns = [(move, 0) for move in _rotations(attempt, recent)]
+    for decision, delay in suspects:
+        turns: Counter[int] = Counter()  # within a round, the decisions take turns
+        for round, pick in itertools.chain(_other_options(decision), _changed(decision, attempt)):
+            with_turns.append((Move(round + delay, {decision.key: pick}), turns[round]))
+            turns[round] += 1
+    with_turns.sort(key=lambda item: (item[0].round, item[1]))
+    return [move for move, _ in with_turns if move.round <= LAST_ROUND]
+
+
+# Which decisions to doubt.
+
+
+def _suspects(attempt: Attempt, mismatch: int) -> list[tuple[Decision, int]]:
+    """The latest first, each with its delay: how many rounds later it is tried."""
+    failing = next((point for point in attempt.waypoints[mismatch:] if point.sure), None)
+    count = failing.decided if failing else len(attempt.decisions)
+    before, after = attempt.decisions[:count], attempt.decisions[count:]
+    delays = _delays_by_matches(before, attempt.waypoints[:mismatch])
+    for key, delay in [*_makers_of(failing, before), *_bare_weights(before, mismatch)]:
+        delays[key] = min(delays[key], delay)
+    suspects = [(decision, delays[decision.key]) for decision in reversed(before)]
+    return suspects + [(decision, AFTER_THE_MISMATCH) for decision in after]
+
+
+def _delays_by_matches(decisions: list[Decision], passed: list[Waypoint]) -> dict[Key, int]:
+    first_matches: dict[object, int] = {}  # for each tensor, how many decisions came before
+    for point in passed:
+        if point.matched:
+            first_matches.setdefault(point.likeness.activation, point.decided)
+    delays = {}
+    for number, decision in enumerate(decisions):
         # A match after it bears it out, but of two parallel layers each matches whichever it is.
-        since = sum(decided > number for decided in matched.values())
-        doubt = since // 3 if decision.rivals else min(2 * since, since + 1)
-        away[decision.key] = doubt + (len(before) - 1 - number) // PER_ROUND
-    # The tensor that was expected may have been made long ago, as an encoder's output was.
-    expected = last and last.likeness.activation
-    times = {d.key: max(r.part.time for r in d.option.rows) for d in before if d.option.rows}
-    earlier = [key for key, time in times.items() if expected and time <= expected.index]
-    for number, key in enumerate(sorted(earlier, key=times.__getitem__)[::-1]):
-        away[key] = min(away[key], number)
-    for decision in before:  # a bare weight may be read at any time while its module runs
-        if decision.part.hidden and (decision.until is None or decision.until >= gap):
-            away[decision.key] = min(away[decision.key], int(not decision.part.module and gap > 0))
-    after = decisions[len(before) :]
-    return [(each, away[each.key]) for each in before[::-1]] + [(each, 3) for each in after]
+        matches = sum(decided > number for decided in first_matches.values())
+        borne_out = matches // 3 if decision.has_rivals else min(2 * matches, matches + 1)
+        delays[decision.key] = borne_out + (len(decisions) - 1 - number) // PER_ROUND
+    return delays
 
 
-def _others(decision: Decision) -> Iterator[tuple[int, Choice]]:
+def _makers_of(failing: Waypoint | None, decisions: list[Decision]) -> Iterator[tuple[Key, int]]:
+    """The tensor that was expected may have been made long ago, as an encoder's output was."""
+    expected = failing.likeness.activation if failing else None
+    if expected is None:
+        return
+    times = {}
+    for decision in decisions:
+        if decision.option.sources:
+            times[decision.key] = max(source.time for source in decision.option.sources)
+    earlier = sorted((key for key in times if times[key] <= expected.index), key=times.__getitem__)
+    for delay, key in enumerate(reversed(earlier)):
+        yield key, delay
+
+
+def _bare_weights(decisions: list[Decision], mismatch: int) -> Iterator[tuple[Key, int]]:
+    """A bare weight may be read at any time while its module runs."""
+    for decision in decisions:
+        is_running = decision.until is None or decision.until >= mismatch
+        if decision.part.hidden and is_running:
+            is_the_models_own = not decision.part.module  # which runs throughout, so it says less
+            yield decision.key, 1 if is_the_models_own and mismatch > 0 else 0
+
+
+# What to do otherwise in one decision.
+
+
+def _other_options(decision: Decision) -> Iterator[tuple[int, Pick]]:
     """Each round goes twice as far down the list of options, and takes in the plainest ones."""
-    others = [each for each in decision.options.items() if each[0] != decision.choice.label]
-    for place, (label, option) in enumerate(others):
-        late = int(math.log2(1 + place / 2))
-        yield min(late, option.cost + 2 * bool(option.rows)), Choice(label)
+    labels = [label for label in decision.options if label != decision.pick.label]
+    for place, label in enumerate(labels):
+        option = decision.options[label]
+        by_place = int(math.log2(1 + place / 2))
+        by_cost = option.cost + 2 if option.rows else option.cost
+        yield min(by_place, by_cost), Pick(label)
 
 
-def _changes(decision: Decision, attempt: Attempt) -> Iterator[tuple[int, Choice]]:
-    label, changes = decision.choice
-    for change in changes:
-        yield 1, Choice(label, tuple(each for each in changes if each != change))
-    for round, change in _fitting(decision, attempt):
-        kept = tuple(each for each in changes if each[:2] != change[:2])
-        if change not in changes:
-            yield round, Choice(label, (*kept, change))
+def _changed(decision: Decision, attempt: Attempt) -> Iterator[tuple[int, Pick]]:
+    """The same option with one change fewer, or with one more."""
+    label, changes = decision.pick
+    for dropped in changes:
+        yield 1, Pick(label, tuple(change for change in changes if change != dropped))
+    for round, added in _possible_changes(decision, attempt):
+        if added not in changes:
+            kept = (c for c in changes if (c.kind, c.block) != (added.kind, added.block))
+            yield round, Pick(label, (*kept, added))
 
 
-def _fitting(decision: Decision, attempt: Attempt) -> Iterator[tuple[int, Change]]:
-    part, option, sizes = decision.part, decision.option, attempt.plan.sizes
-    role = decision.key[1] or next(iter(part.roles))
-    shape = (
-        part.matrices[option.view].shape
-        if option.form in ("rows", "table")
-        else part.roles[role].shape
-    )
-    shape = shape[1:] if option.stacked and not part.scanned else shape
-    if not option.rows or not shape or part.kind in ("lstm", "gru", "rnn"):
+def _possible_changes(decision: Decision, attempt: Attempt) -> _Changes:
+    part, option = decision.part, decision.option
+    role = decision.role or part.main_role
+    shape = _made_shape(decision, role)
+    if not option.rows or not shape or part.kind in RECURRENT:
         return
     if len(shape) == 1 and role in ("scale", "value"):
-        yield from ((part.kind != "norm", Change("offset", 0, sign)) for sign in (1, -1))
-        for size, rotated, named in sizes.rotations(shape[0]):
-            rope = (Change("rope", 0, (size, rotated, way)) for way in (True, False))
-            yield from ((1 if named else 5, change) for change in rope if _turns(attempt))
-    for block, rows in enumerate(option.rows):
-        usual = part.kind == "embedding" or affinity(["query"], part.words | rows.part.words)
-        own = (rows.stop - rows.start or shape[0], *shape[1:])
-        yield from ((1 if usual else 3, Change("scale", block, v)) for v in sizes.scales(own))
-    if len(option.rows) > 1 or option.stacked:
+        yield from _changes_to_a_gain(part, shape[0], attempt)
+    yield from _scalings(decision, shape, attempt)
+    if len(option.rows) == 1 and not option.stacked:
+        yield from _reorderings(decision, shape, attempt)
+        yield from _foldings(option.sources[0], shape, attempt)
+
+
+def _made_shape(decision: Decision, role: str) -> tuple[int, ...]:
+    """Of what the option makes. For a stack of experts, that is one member."""
+    part, option = decision.part, decision.option
+    term = part.matrices[option.view] if option.is_of_a_matrix else part.roles[role]
+    return term.shape[1:] if option.stacked and not part.scanned else term.shape
+
+
+def _changes_to_a_gain(part: LayerPart, length: int, attempt: Attempt) -> _Changes:
+    for sign in (1, -1):  # a norm that multiplies by `1 + w`
+        yield 0 if part.kind == "norm" else 1, Change("offset", 0, sign)
+    if not _has_reordered_for_rope(attempt):
         return
+    # A norm of the queries or the keys follows the order of their rows.
+    for size, rotated, is_named in attempt.plan.sizes.rotations(length):
+        for to_halves in (True, False):
+            yield 1 if is_named else 5, Change("rope", 0, (size, rotated, to_halves))
+
+
+def _has_reordered_for_rope(attempt: Attempt) -> bool:
+    changes = (change for decision in attempt.decisions for change in decision.pick.changes)
+    return any(change.kind == "rope" for change in changes)
+
+
+def _scalings(decision: Decision, shape: tuple[int, ...], attempt: Attempt) -> _Changes:
+    part = decision.part
+    for block, rows in enumerate(decision.option.rows):
+        # Ports mostly fold a factor into a table, or that of the scores into the queries.
+        is_usual = part.kind == "embedding" or affinity(["query"], part.words | rows.part.words)
+        block_shape = (rows.length or shape[0], *shape[1:])
+        for factor in attempt.plan.sizes.scales(block_shape):
+            yield 1 if is_usual else 3, Change("scale", block, factor)
+
+
+def _reorderings(decision: Decision, shape: tuple[int, ...], attempt: Attempt) -> _Changes:
     if len(shape) > 1 and shape[-1] == shape[-2]:
         yield 3, Change("transpose")
-    if len(shape) > 2:
-        yield 2 if part.kind == "conv" else 0, Change("mirror")
-    for axis, channels, last in itertools.product(
-        range(len(shape))[:2][::-1], _channels(attempt, decision), (True, False)
-    ):
-        if len(shape) <= 2 and 1 < channels < shape[axis] and shape[axis] % channels == 0:
-            yield 1 + 2 * (axis < len(shape) - 1), Change("channels", 0, (axis, channels, last))
-    source = option.rows[0].part
-    free = (
-        each
-        for each in attempt.plan.sources
-        if each.time >= source.time or each.hidden or each.kind == "embedding"
-    )
-    for other in itertools.islice((each for each in free if _folds(each, source, shape)), 3):
-        yield 1 + (other.kind != "batch-norm"), Change("fold", 0, other.pattern)
+    if len(shape) > 2:  # frameworks disagree on whether a transposed convolution is mirrored
+        yield 2 if decision.part.kind == "conv" else 0, Change("mirror")
+    else:
+        yield from _moved_channels(shape, _channel_counts(attempt, decision))
 
 
-def _turns(attempt: Attempt) -> bool:
-    return any(
-        change.kind == "rope" for each in attempt.decisions for change in each.choice.changes
-    )
+def _moved_channels(shape: tuple[int, ...], counts: list[int]) -> _Changes:
+    """For an axis that is a flattened map. That is more often a layer's input than its output."""
+    for axis in reversed(range(len(shape))):
+        round = 1 if axis == len(shape) - 1 else 3
+        for channels in counts:
+            if 1 < channels < shape[axis] and shape[axis] % channels == 0:
+                yield round, Change("channels", 0, (axis, channels, True))
+                yield round, Change("channels", 0, (axis, channels, False))
 
 
-def _folds(other: Part, source: Part, shape: tuple[int, ...]) -> bool:
-    if other.kind == "embedding":
-        return (
-            source.kind == "embedding" and other is not source and other.main.shape[1:] == shape[1:]
-        )
-    scales = other.kind == "batch-norm" or (
-        other.kind == "other" and other.time >= source.time - 64
-    )
-    return (
-        scales and len(shape) > 1 and other.main.shape == shape[:1] and source.kind != "embedding"
-    )
-
-
-def _channels(attempt: Attempt, decision: Decision) -> list[int]:
+def _channel_counts(attempt: Attempt, decision: Decision) -> list[int]:
     """Of the last convolution before it, or of an image."""
-    earlier = itertools.takewhile(lambda each: each is not decision, attempt.decisions)
-    convolved = [len(each.part.main) for each in earlier if each.part.kind == "conv"]
-    images = (t.shape for t in attempt.plan.runner.inputs.tensors() if len(t.shape) > 3)
-    return list(dict.fromkeys([*convolved[-1:], *(min(shape[1], shape[-1]) for shape in images)]))
+    earlier = itertools.takewhile(lambda made: made is not decision, attempt.decisions)
+    convolved = [len(made.part.main) for made in earlier if made.part.kind == "conv"]
+    shapes = (tensor.shape for tensor in attempt.plan.target.inputs.tensors())
+    of_images = [min(shape[1], shape[-1]) for shape in shapes if len(shape) > 3]
+    return list(dict.fromkeys(convolved[-1:] + of_images))
+
+
+def _foldings(source: LayerPart, shape: tuple[int, ...], attempt: Attempt) -> _Changes:
+    foldable = (part for part in attempt.plan.sources if _folds_into(part, source, shape))
+    for part in itertools.islice(foldable, MAX_FOLDS):
+        yield 1 if part.kind == "batch-norm" else 2, Change("fold", 0, part.pattern)
+
+
+def _folds_into(part: LayerPart, source: LayerPart, shape: tuple[int, ...]) -> bool:
+    """One table into another; or a batch norm or a layer scale into the layer before it."""
+    if part.kind == "embedding" or source.kind == "embedding":
+        is_as_wide = part.main.shape[1:] == shape[1:]
+        return part.kind == source.kind and part is not source and is_as_wide
+    if len(shape) < 2 or part.main.shape != shape[:1]:
+        return False
+    if part.kind == "batch-norm":
+        return part.time >= source.time or part.hidden
+    return part.kind == "other" and part.time >= source.time - SCALE_AHEAD
+
+
+# What to do otherwise in several decisions at once.
 
 
 def _rotations(attempt: Attempt, recent: list[Decision]) -> Iterator[Move]:
     """The rows of queries and keys change their order together, and so do their norms."""
-    blocks = [
-        _Block(decision, number, rows.stop - rows.start, decision.part.words | rows.part.words)
-        for decision in recent[::-1]
-        if decision.option.form == "rows" and decision.part.kind in ("dense", "other")
-        for number, rows in enumerate(decision.option.rows)
-    ]
-    for first, second in itertools.combinations(blocks[-ROPE_AMONG:], 2):
-        home = _parent(first.decision)
-        if home != _parent(second.decision):
+    for first, second in itertools.combinations(_row_blocks(recent)[-ROPE_AMONG:], 2):
+        if first.decision.part.parent != second.decision.part.parent:
             continue
-        named = all(affinity([word], first.words | second.words) for word in ("query", "key"))
-        for size, rotated, known in attempt.plan.sizes.rotations(first.rows, second.rows):
-            norms = [
-                _Block(each, 0, size, frozenset())
-                for each in recent
-                if each.part.kind == "norm"
-                and each.at > first.decision.at
-                and _parent(each) == home
-                if each.part.main.shape[-1] in (size, first.rows, second.rows)
-            ]
-            for way in (True, False):
-                choices = _turned([first, second, *norms], (size, rotated, way))
-                yield Move((not named) + 3 * (not known), choices)
+        names = first.words | second.words
+        by_names = 0 if affinity(["query"], names) and affinity(["key"], names) else 1
+        for size, rotated, is_named in attempt.plan.sizes.rotations(first.length, second.length):
+            norms = _norms_after(first.decision, recent, (size, first.length, second.length))
+            blocks = [first, second, *(_RowBlock(norm, 0, size) for norm in norms)]
+            round = by_names if is_named else by_names + 3
+            for to_halves in (True, False):
+                yield Move(round, _with_rope(blocks, (size, rotated, to_halves)))
 
 
-def _turned(blocks: list[_Block], how: tuple[int, int, bool]) -> dict[Key, Choice]:
-    choices = {
-        key: Choice(label, tuple(each for each in changes if each.kind != "rope"))
-        for key, (label, changes) in ((b.decision.key, b.decision.choice) for b in blocks)
-    }
+def _row_blocks(recent: list[Decision]) -> list[_RowBlock]:
+    """In the order of the run."""
+    blocks = []
+    for decision in reversed(recent):
+        if decision.option.form == "rows" and decision.part.kind in ("dense", "other"):
+            for number, rows in enumerate(decision.option.rows):
+                words = decision.part.words | rows.part.words
+                blocks.append(_RowBlock(decision, number, rows.length, words))
+    return blocks
+
+
+def _norms_after(
+    first: Decision, recent: list[Decision], widths: tuple[int, ...]
+) -> list[Decision]:
+    norms = []
+    for decision in recent:
+        part = decision.part
+        follows = decision.at > first.at and part.parent == first.part.parent
+        if follows and part.kind == "norm" and part.main.shape[-1] in widths:
+            norms.append(decision)
+    return norms
+
+
+def _with_rope(blocks: list[_RowBlock], how: tuple[int, int, bool]) -> dict[Key, Pick]:
+    """In the place of any earlier reordering. Two blocks may be of one decision."""
+    picks = {}
     for block in blocks:
-        label, changes = choices[block.decision.key]
-        choices[block.decision.key] = Choice(label, (*changes, Change("rope", block.number, how)))
-    return choices
-
-
-def _parent(decision: Decision) -> str:
-    return decision.part.name.rpartition(".")[0]
+        label, changes = block.decision.pick
+        picks[block.decision.key] = Pick(label, tuple(c for c in changes if c.kind != "rope"))
+    for block in blocks:
+        label, changes = picks[block.decision.key]
+        picks[block.decision.key] = Pick(label, (*changes, Change("rope", block.number, how)))
+    return picks

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ..core.names import affinity, numbers, words
-from .parts import MATRICES, Part
+from .parts import MATRICES, LayerPart
 from .sizes import Sizes
 
 # Of the source's parts that fit and are free, only so many of the next ones are tried.
@@ -21,41 +21,75 @@ MAX_SPARE_ROWS, MAX_SEGMENTS = 256, 16
 UNNAMED = 3
 _USUAL_ORDER = ("query", "key", "value", "gate", "up")
 
-# 0 for a source that was given the target's own input, and more the less is known.
-Fit = Callable[[Part], int]
+SameInput = Callable[[LayerPart], bool]
+"""Whether a part of the source is known to have been given the target's own input."""
 
 
 class Rows(NamedTuple):
     """Some rows of a view of a source. In a fused weight, the same share of each group."""
 
-    part: Part
-    view: int = 0
+    part: LayerPart
+    view: int = 0  # which of its `matrices`
     start: int = 0
     stop: int = 0
     groups: int = 1
 
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
 
 @dataclass(frozen=True)
-class Option:
+class SourceOption:
+    """One way to make a part of the target, or one of its weights.
+
+    | `form`   | Takes                                                        |
+    |----------|--------------------------------------------------------------|
+    | rows     | Rows of one or more matrices, joined, with their biases      |
+    | table    | A matrix with a few rows more or fewer, from row `offset`    |
+    | roles    | Each weight of a layer of the same kind, such as a norm      |
+    | slot     | The one weight `role` of any layer, with its axes in `order` |
+    | constant | Nothing: the weight is all `value`                           |
+    | keep     | Nothing: the weight stays as it is                           |
+    """
+
     form: Literal["rows", "table", "roles", "slot", "constant", "keep"]
     rows: tuple[Rows, ...] = ()
     view: int = 0  # of the target
     groups: int = 1  # in which the target interleaves the rows
-    detail: Hashable = None  # a constant, a table's offset, or a slot's role and order of axes
+    offset: int = 0
+    role: str = ""
+    order: tuple[int, ...] = ()
+    value: float = 0.0
     stacked: bool = False  # it makes the first member of a stack, and the others follow
     cost: int = 0  # how unusual it is
+
+    @property
+    def sources(self) -> list[LayerPart]:
+        return [rows.part for rows in self.rows]
+
+    @property
+    def is_of_a_matrix(self) -> bool:
+        return self.form in ("rows", "table")
+
+    @property
+    def is_of_a_whole_part(self) -> bool:
+        return self.form in ("rows", "table", "roles")
+
+    def dearer(self, by: int) -> SourceOption:
+        return replace(self, cost=self.cost + by)
 
 
 class Pool:
     """The source's parts, and what of them has been taken."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[LayerPart]) -> None:
         self.parts = parts
-        self._rows: dict[Part, list[Rows]] = defaultdict(list)
-        self._roles: set[tuple[Part, str]] = set()
-        self._gone: set[Part] = set()
+        self._rows: dict[LayerPart, list[Rows]] = defaultdict(list)
+        self._roles: set[tuple[LayerPart, str]] = set()
+        self._gone: set[LayerPart] = set()
 
-    def take(self, option: Option, roles: Sequence[str]) -> None:
+    def take(self, option: SourceOption, roles: Sequence[str]) -> None:
         for rows in option.rows:
             if option.form == "rows":
                 self._rows[rows.part].append(rows)
@@ -63,214 +97,316 @@ class Pool:
             if option.form in ("roles", "table") or not self.free_rows(rows.part):
                 self._gone.add(rows.part)
 
-    def remove(self, part: Part) -> None:
+    def remove(self, part: LayerPart) -> None:
         self._gone.add(part)
         self._roles.update((part, role) for role in part.roles)
 
-    def is_free(self, part: Part) -> bool:
+    def is_free(self, part: LayerPart) -> bool:
         return part not in self._gone
 
-    def has(self, part: Part, role: str) -> bool:
+    def has(self, part: LayerPart, role: str) -> bool:
         return (part, role) not in self._roles
 
-    def free_rows(self, part: Part) -> list[Rows]:
+    def free_rows(self, part: LayerPart) -> list[Rows]:
         """Once some rows are taken, the rest are read in the same view and the same groups."""
         taken = sorted(self._rows.get(part, ()), key=lambda rows: rows.start)
         if not taken:
-            whole = self.has(part, next(iter(part.roles)))
-            return [Rows(part, n, 0, len(view)) for n, view in enumerate(part.matrices) if whole]
-        edges = [0, *(n for rows in taken for n in (rows.start, rows.stop))]
-        edges.append(len(part.matrices[taken[0].view]))
-        return [
-            taken[0]._replace(start=a, stop=b) for a, b in zip(edges[::2], edges[1::2]) if a < b
-        ]
+            if not self.has(part, part.main_role):
+                return []
+            return [Rows(part, view, 0, len(matrix)) for view, matrix in enumerate(part.matrices)]
+        starts = [0, *(rows.stop for rows in taken)]
+        stops = [*(rows.start for rows in taken), len(part.matrices[taken[0].view])]
+        return [taken[0]._replace(start=a, stop=b) for a, b in zip(starts, stops) if a < b]
 
 
-def whole_options(target: Part, pool: Pool, sizes: Sizes, fit: Fit) -> list[Option]:
+def whole_options(
+    target: LayerPart, pool: Pool, sizes: Sizes, same_input: SameInput
+) -> list[SourceOption]:
     """For all the part's roles at once."""
     if target.kind not in (*MATRICES, "other"):
-        fitting = (
-            p for p in pool.parts if p.kind == target.kind and p.main.shape == target.main.shape
-        )
-        near = itertools.islice(filter(pool.is_free, fitting), NEAREST)
-        backward = target.unit.traits.get("backward")
-        return [
-            Option("roles", (Rows(part),), cost=int(part.unit.traits.get("backward") != backward))
-            for part in near
-        ]
+        return _layers_of_its_kind(target, pool)
     options = []
     for view, matrix in enumerate(target.matrices):
         free = _nearest_rows(target, pool, matrix.shape)
-        # Only what reads the same input, or else comes next, is worth splitting or fusing.
-        likely = [rows for rows in free if not fit(rows.part)] or free[:FUSED_AMONG]
-        free = [
-            r
-            for r in free
-            if r in likely
-            or r.stop - r.start == len(matrix)
-            or "embedding" in (target.kind, r.part.kind)
-            or r.part.kind == "other"
-        ]
-        for option in _arrangements(len(matrix), free, sizes, target.kind):
-            kinds = {target.kind, *(rows.part.kind for rows in option.rows)}
-            odd = len(kinds - {"other"}) > 1 or any(r.view for r in option.rows) or bool(view)
-            options.append(replace(option, view=view, cost=option.cost + odd))
+        free = _worth_trying(free, target, len(matrix), same_input)
+        for option in _arrangements(target, len(matrix), free, sizes):
+            option = replace(option, view=view)
+            options.append(option.dearer(1) if _is_unusual(option, target) else option)
     return options
 
 
-def _nearest_rows(target: Part, pool: Pool, shape: tuple[int, ...]) -> list[Rows]:
-    found: list[Rows] = []
+def _layers_of_its_kind(target: LayerPart, pool: Pool) -> list[SourceOption]:
+    alike = (p for p in pool.parts if p.kind == target.kind and p.main.shape == target.main.shape)
+    options = []
+    for part in itertools.islice(filter(pool.is_free, alike), NEAREST):
+        same_direction = part.unit.traits.get("backward") == target.unit.traits.get("backward")
+        options.append(SourceOption("roles", (Rows(part),), cost=0 if same_direction else 1))
+    return options
+
+
+def _is_unusual(option: SourceOption, target: LayerPart) -> bool:
+    """Whether it pairs layers of two kinds, or reads either side in another view than usual."""
+    kinds = {target.kind, *(source.kind for source in option.sources)} - {"other"}
+    return len(kinds) > 1 or option.view > 0 or any(rows.view > 0 for rows in option.rows)
+
+
+def _nearest_rows(target: LayerPart, pool: Pool, shape: tuple[int, ...]) -> list[Rows]:
+    """The next few of each length that are as wide as a matrix of this shape."""
+    nearest: list[Rows] = []
     counts: Counter[int] = Counter()
     for part in pool.parts:
-        # An output layer may be the table of embeddings again, and so may a second table.
-        again = part.kind == "embedding" and part.main.shape == shape and not pool.is_free(part)
-        if not (again or pool.is_free(part)) or not _is_its_member(part, target):
-            continue
-        for rows in [Rows(part, stop=shape[0])] if again else pool.free_rows(part):
-            size = rows.stop - rows.start
-            if part.matrices[rows.view].shape[1:] == shape[1:] and counts[size] < NEAREST:
-                counts[size] += not again
-                found.append(rows)
-    return found
+        if not pool.is_free(part):
+            # An output layer may be the table of embeddings again, and so may a second table.
+            fits = part.kind == "embedding" and part.main.shape == shape
+            if fits and _is_its_member(part, target) and counts[shape[0]] < NEAREST:
+                nearest.append(Rows(part, stop=shape[0]))
+        elif _is_its_member(part, target):
+            for rows in pool.free_rows(part):
+                is_as_wide = part.matrices[rows.view].shape[1:] == shape[1:]
+                if is_as_wide and counts[rows.length] < NEAREST:
+                    counts[rows.length] += 1
+                    nearest.append(rows)
+    return nearest
 
 
-def _is_its_member(part: Part, target: Part) -> bool:
+def _is_its_member(part: LayerPart, target: LayerPart) -> bool:
     """Of a stack of experts, a layer takes the member with its own number."""
-    own = (0,) if target.count else numbers(target.name.rpartition(".")[0])[-1:]
-    return part.member is None or part.scanned or (part.member,) == own or part.count <= MAX_FUSED
+    if part.member is None or part.scanned or part.count <= MAX_FUSED:
+        return True
+    if target.count:
+        return part.member == 0
+    return (part.member,) == numbers(target.parent)[-1:]
 
 
-def _arrangements(length: int, free: list[Rows], sizes: Sizes, kind: str) -> Iterator[Option]:
+def _worth_trying(
+    free: list[Rows], target: LayerPart, length: int, same_input: SameInput
+) -> list[Rows]:
+    """Only what reads the same input, or else comes next, is worth splitting or fusing."""
+    likely = [rows for rows in free if same_input(rows.part)] or free[:FUSED_AMONG]
+
+    def has_no_input_to_go_by(rows: Rows) -> bool:
+        return _is_table(rows, target) or rows.part.kind == "other"
+
+    return [r for r in free if r in likely or r.length == length or has_no_input_to_go_by(r)]
+
+
+def _is_table(rows: Rows, target: LayerPart) -> bool:
+    return "embedding" in (target.kind, rows.part.kind)
+
+
+def _arrangements(
+    target: LayerPart, length: int, free: list[Rows], sizes: Sizes
+) -> Iterator[SourceOption]:
+    """The ways to get `length` rows. A table is never split or fused."""
     for rows in free:
-        size = rows.stop - rows.start
-        table = "embedding" in (kind, rows.part.kind)
-        if size == length:
-            yield Option("rows", (rows,))
-            yield from _refused(rows, sizes) if not table else ()
-        elif size > length and not table:
-            yield from _split(rows, length, sizes)
-        if (table or kind == "other") and 0 < abs(size - length) <= min(
-            MAX_SPARE_ROWS, length // 2
-        ):
-            yield from (Option("table", (rows,), detail=n, cost=2) for n in (size - length, 0))
-    smaller = [
-        r for r in free if r.stop - r.start < length and "embedding" not in (kind, r.part.kind)
-    ]
-    for first, rows in enumerate(smaller[:FUSED_AMONG]):
+        yield from _from_one(target, length, rows, sizes)
+    shorter = [rows for rows in free if rows.length < length and not _is_table(rows, target)]
+    for blocks in _adding_up(shorter, length):
+        yield from _joined(blocks, sizes, cost=1)
+
+
+def _from_one(target: LayerPart, length: int, rows: Rows, sizes: Sizes) -> Iterator[SourceOption]:
+    is_table = _is_table(rows, target)
+    if rows.length == length:
+        yield SourceOption("rows", (rows,))
+        if not is_table:
+            yield from _fused_otherwise(rows, sizes)
+        return
+    if rows.length > length and not is_table:
+        yield from _split(rows, length, sizes)
+    surplus = rows.length - length
+    if (is_table or target.kind == "other") and abs(surplus) <= min(MAX_SPARE_ROWS, length // 2):
+        for offset in (surplus, 0):  # the spare rows come first, or last
+            yield SourceOption("table", (rows,), offset=offset, cost=2)
+
+
+def _adding_up(shorter: list[Rows], length: int) -> Iterator[tuple[Rows, ...]]:
+    for position, first in enumerate(shorter[:FUSED_AMONG]):
         # What is fused lies side by side in one module, and is read in one way.
-        parent = rows.part.name.rpartition(".")[0]
-        beside = [
-            r for r in smaller[first + 1 :] if r.view == rows.view and r.part is not rows.part
-        ]
-        beside.sort(key=lambda each: not each.part.name.startswith(parent))
+        later = shorter[position + 1 :]
+        beside = [rows for rows in later if rows.view == first.view and rows.part is not first.part]
+        beside.sort(key=lambda rows: not rows.part.name.startswith(first.part.parent))
         for count in range(1, MAX_FUSED):
             for others in itertools.combinations(beside[: FUSED_AMONG - 1], count):
-                if sum(each.stop - each.start for each in (rows, *others)) == length:
-                    yield from _joined((rows, *others), sizes, 1)
+                if first.length + sum(rows.length for rows in others) == length:
+                    yield (first, *others)
 
 
-def _split(rows: Rows, length: int, sizes: Sizes) -> Iterator[Option]:
-    size = rows.stop - rows.start
-    starts = [0, length, size - 2 * length, size - length, (size - length) // 2]
-    untouched = size == len(rows.part.matrices[rows.view])
-    groupings = [(rows.groups, True), *(sizes.groups(length, size) if untouched else ())]
-    for groups, named in groupings:
-        for start in dict.fromkeys(n for n in starts if 0 <= n <= size - length):
-            first = rows.start + start
-            if first % groups == length % groups == 0:
-                picked = rows._replace(start=first, stop=first + length, groups=groups)
-                cost = untouched + (groups != rows.groups) + UNNAMED * (not named)
-                yield Option("rows", (picked,), cost=cost)
+def _split(rows: Rows, length: int, sizes: Sizes) -> Iterator[SourceOption]:
+    """A block of them: the first, the second, the last but one, the last or the middle one."""
+    last = rows.length - length
+    offsets = [
+        n for n in dict.fromkeys([0, length, last - length, last, last // 2]) if 0 <= n <= last
+    ]
+    groupings = {rows.groups: 0}  # each with its cost
+    is_untouched = rows.length == len(rows.part.matrices[rows.view])
+    if is_untouched:  # or else the first block to be taken has settled the grouping
+        groupings = {groups: cost + 1 for groups, cost in _groupings(sizes, length, rows.length)}
+    for groups, cost in groupings.items():
+        for offset in offsets:
+            start = rows.start + offset
+            if start % groups == 0 and length % groups == 0:
+                block = rows._replace(start=start, stop=start + length, groups=groups)
+                yield SourceOption("rows", (block,), cost=cost)
 
 
-def _joined(blocks: Sequence[Rows], sizes: Sizes, cost: int) -> Iterator[Option]:
-    for groups, named in [(1, True), *sizes.groups(*(each.stop - each.start for each in blocks))]:
-        extra = (groups > 1) + UNNAMED * (not named)
-        for number, order in enumerate(itertools.permutations(sorted(blocks, key=_usual_place))):
-            yield Option(
-                "rows", order, groups=groups, cost=cost + extra + bool(number) * (1 + (groups > 1))
-            )
+def _groupings(sizes: Sizes, *lengths: int) -> Iterator[tuple[int, int]]:
+    """In how many groups, such as heads, these blocks may be interleaved; each with its cost."""
+    yield 1, 0
+    for groups, is_named in sizes.groups(*lengths):
+        yield groups, 1 if is_named else 1 + UNNAMED
+
+
+def _joined(blocks: Sequence[Rows], sizes: Sizes, cost: int) -> Iterator[SourceOption]:
+    usual, *unusual = itertools.permutations(sorted(blocks, key=_usual_place))
+    for groups, grouping_cost in _groupings(sizes, *(rows.length for rows in blocks)):
+        option = SourceOption("rows", usual, groups=groups, cost=cost + grouping_cost)
+        yield option
+        reordered = option.dearer(1 if groups == 1 else 2)
+        for order in unusual:
+            yield replace(reordered, rows=order)
 
 
 def _usual_place(rows: Rows) -> int:
-    own = words(rows.part.name.rpartition(".")[2])
-    return next((n for n, word in enumerate(_USUAL_ORDER) if affinity([word], own)), 0)
+    name = words(rows.part.name.rpartition(".")[2])
+    return next((place for place, word in enumerate(_USUAL_ORDER) if affinity([word], name)), 0)
 
 
-def _refused(rows: Rows, sizes: Sizes) -> Iterator[Option]:
+def _fused_otherwise(rows: Rows, sizes: Sizes) -> Iterator[SourceOption]:
     """Fused on both sides, in another order or grouping."""
-    size, columns = rows.stop - rows.start, rows.part.matrices[rows.view].shape[1]
-    if rows.start or size <= columns:
+    columns = rows.part.matrices[rows.view].shape[1]
+    if rows.start or rows.length <= columns:
         return
-    splits = [[size // n] * n for n in (3, 2) if size % n == 0]
-    for queries, keys in itertools.permutations((1, *sizes.heads), 2):
-        unit, rest = divmod(size, queries + 2 * keys)
-        splits += [[unit * queries, unit * keys, unit * keys]] * (queries > keys and not rest)
-    for lengths in splits:
-        stops = list(itertools.accumulate(lengths))
-        for groups, named in [(1, True), *sizes.groups(*lengths)]:
-            blocks = [
-                rows._replace(start=b - n, stop=b, groups=groups) for n, b in zip(lengths, stops)
-            ]
-            for option in _joined(blocks, sizes, (groups > 1) + UNNAMED * (not named)):
-                changed = option.groups != groups or list(option.rows) != blocks
-                if changed and (1 in (groups, option.groups) or option.groups == groups):
+    for lengths in _fused_lengths(rows.length, sizes):
+        for groups, cost in _groupings(sizes, *lengths):
+            blocks = tuple(
+                rows._replace(start=stop - length, stop=stop, groups=groups)
+                for length, stop in zip(lengths, itertools.accumulate(lengths))
+            )
+            for option in _joined(blocks, sizes, cost):
+                if _is_another_fusion(option, blocks, groups):
                     yield option
 
 
-def slot_options(target: Part, role: str, pool: Pool, sizes: Sizes) -> list[Option]:
+def _is_another_fusion(option: SourceOption, blocks: tuple[Rows, ...], groups: int) -> bool:
+    """In another order, or grouped on one side only. Two sides do not group in two ways."""
+    if option.groups == groups:
+        return option.rows != blocks
+    return 1 in (groups, option.groups)
+
+
+def _fused_lengths(length: int, sizes: Sizes) -> Iterator[list[int]]:
+    """Three or two equal blocks, or Q, K and V with fewer heads for the last two."""
+    for count in (3, 2):
+        if length % count == 0:
+            yield [length // count] * count
+    for queries, keys in itertools.permutations((1, *sizes.heads), 2):
+        head, rest = divmod(length, queries + 2 * keys)
+        if queries > keys and not rest:
+            yield [head * queries, head * keys, head * keys]
+
+
+def slot_options(target: LayerPart, role: str, pool: Pool) -> list[SourceOption]:
     """For one weight alone: any of the source's with as many values, a constant, or its own."""
-    shape, options = tuple(n for n in target.roles[role].shape if n != 1), list[Option]()
-    slots = (
-        (part, name, term)
-        for part in pool.parts
-        for name, term in part.roles.items()
-        if term.size == target.roles[role].size and pool.has(part, name)
-        if _is_its_member(part, target) and name != "count"
-    )
-    # What belongs to a layer that is still free is likely to be taken with it.
-    ranked = sorted(slots, key=lambda each: pool.is_free(each[0]) and each[0].kind != "other")
-    for part, name, term in ranked[:NEAREST]:
-        own = tuple(n for n in term.shape if n != 1)
-        orders = itertools.permutations(range(len(own))) if len(own) <= 4 else [range(len(own))]
-        fits = [tuple(o) for o in orders if tuple(own[axis] for axis in o) == shape]
-        whole = pool.is_free(part) and part.kind != "other" and target.kind != "other"
-        for order in fits or [tuple(range(len(own))), *[(1, 0)] * (len(own) == 2)]:
-            cost = 2 * whole + (not fits) + (list(order) != sorted(order))
-            options.append(Option("slot", (Rows(part),), detail=(name, order), cost=cost))
-    usual = float(role in ("scale", "variance"))
-    made = not target.unit.slots[role].weight.trainable and role == next(iter(target.roles))
-    if made and target.kind == "other":  # a table that the model computes for itself
-        return [*options, Option("keep")]
-    rare = 1 if len(shape) < 2 or target.kind == "embedding" else 4
-    # A table with no source is likely sines if it is long, and segments if it is short.
-    made |= target.kind == "embedding" and math.prod(shape[:-1]) > MAX_SEGMENTS
-    options += [Option("constant", detail=v, cost=rare + (v != usual)) for v in (usual, 1 - usual)]
-    return [*options, Option("keep", cost=0 if made else rare + (target.kind != "embedding"))]
+    return [*_single_weights(target, role, pool), *sourceless_options(target, role)]
 
 
-def ranked(options: list[Option], target: Part, fit: Fit) -> dict[Hashable, Option]:
+def _single_weights(target: LayerPart, role: str, pool: Pool) -> Iterator[SourceOption]:
+    wanted = target.roles[role]
+
+    def is_whole_layer(part: LayerPart) -> bool:
+        """What belongs to a layer that is still free is likely to be taken with it."""
+        return pool.is_free(part) and part.kind != "other"
+
+    free = sorted(_of_size(wanted.size, target, pool), key=lambda slot: is_whole_layer(slot[0]))
+    for part, source_role in free[:NEAREST]:
+        cost = 2 if is_whole_layer(part) and target.kind != "other" else 0
+        for order, order_cost in _orders(part.roles[source_role].shape, wanted.shape):
+            yield SourceOption(
+                "slot", (Rows(part),), role=source_role, order=order, cost=cost + order_cost
+            )
+
+
+def _of_size(size: int, target: LayerPart, pool: Pool) -> Iterator[tuple[LayerPart, str]]:
+    for part in pool.parts:
+        for role, term in part.roles.items():
+            is_free = term.size == size and role != "count" and pool.has(part, role)
+            if is_free and _is_its_member(part, target):
+                yield part, role
+
+
+def _orders(
+    shape: tuple[int, ...], wanted: tuple[int, ...]
+) -> Iterator[tuple[tuple[int, ...], int]]:
+    """The orders of a weight's long axes that give the wanted ones, each with its cost."""
+    shape, wanted = _long_axes(shape), _long_axes(wanted)
+    plain = tuple(range(len(shape)))
+    orders = itertools.permutations(plain) if len(shape) <= 4 else [plain]
+    fitting = [order for order in orders if tuple(shape[axis] for axis in order) == wanted]
+    for order in fitting:
+        yield order, 0 if order == plain else 1
+    if not fitting:  # so it is reshaped too
+        yield plain, 1
+        if len(shape) == 2:
+            yield (1, 0), 2
+
+
+def _long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(length for length in shape if length != 1)
+
+
+def sourceless_options(target: LayerPart, role: str) -> list[SourceOption]:
+    """A constant, or the values that the weight has."""
+    is_computed = role == target.main_role and not target.unit.slots[role].weight.trainable
+    if is_computed and target.kind == "other":  # a table that the model computes for itself
+        return [SourceOption("keep")]
+    shape = _long_axes(target.roles[role].shape)
+    if target.kind == "embedding":
+        # A table with no source is likely sines if it is long, and segments if it is short.
+        is_computed |= math.prod(shape[:-1]) > MAX_SEGMENTS
+        constant_cost, keep_cost = 1, 1
+    elif len(shape) < 2:
+        constant_cost, keep_cost = 1, 2
+    else:
+        constant_cost, keep_cost = 4, 5
+    neutral = 1.0 if role in ("scale", "variance") else 0.0
+    return [
+        SourceOption("constant", value=neutral, cost=constant_cost),
+        SourceOption("constant", value=1 - neutral, cost=constant_cost + 1),
+        SourceOption("keep", cost=0 if is_computed else keep_cost),
+    ]
+
+
+def ranked(
+    options: list[SourceOption], target: LayerPart, same_input: SameInput
+) -> dict[Hashable, SourceOption]:
     """The likeliest first, each under a label that means the same in the next block."""
-    firsts: dict[str, int] = {}
-    ranks: dict[Part, int] = {}
-    seen: Counter[Hashable] = Counter()
-    parts = dict.fromkeys(rows.part for option in options for rows in option.rows)
-    for part in sorted(parts, key=lambda part: (fit(part), part.time)):
-        firsts.setdefault(part.name.rpartition(".")[0], part.time)
-        ranks[part] = seen[part.pattern]
-        seen[part.pattern] += 1
+    module_times: dict[str, int] = {}
+    ranks: dict[LayerPart, int] = {}  # among those of its pattern
+    counts: Counter[Hashable] = Counter()
+    sources = dict.fromkeys(rows.part for option in options for rows in option.rows)
+    for source in sorted(sources, key=lambda source: (not same_input(source), source.time)):
+        module_times.setdefault(source.parent, source.time)
+        ranks[source] = counts[source.pattern]
+        counts[source.pattern] += 1
 
-    def likelihood(option: Option) -> tuple[int, ...]:
+    def unlikelihood(option: SourceOption) -> tuple[float, ...]:
         if not option.rows:
-            return 1, option.cost, 1 << 62
-        part = option.rows[0].part
-        alike = affinity(part.words, target.words) if len(option.rows) == 1 else 0
-        spread = max(r.part.time for r in option.rows) - min(r.part.time for r in option.rows)
-        around = firsts[part.name.rpartition(".")[0]]
-        return max(fit(r.part) for r in option.rows), option.cost, around, -alike, spread, part.time
+            return True, option.cost, math.inf
+        first, *others = option.sources
+        times = [source.time for source in option.sources]
+        return (
+            not all(map(same_input, option.sources)),
+            option.cost,
+            module_times[first.parent],
+            0 if others else -affinity(first.words, target.words),
+            max(times) - min(times),
+            first.time,
+        )
 
-    def label(option: Option) -> Hashable:
+    def label(option: SourceOption) -> Hashable:
         rows = tuple((r.part.pattern, ranks[r.part], *r[1:]) for r in option.rows)
-        return option.form, rows, option.view, option.groups, option.detail, option.stacked
+        details = option.offset, option.role, option.order, option.value
+        return option.form, rows, option.view, option.groups, details, option.stacked
 
-    return {label(option): option for option in sorted(options, key=likelihood)}
+    return {label(option): option for option in sorted(options, key=unlikelihood)}

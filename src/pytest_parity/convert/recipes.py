@@ -1,22 +1,31 @@
-"""From an option, and the changes made to it, to the values of each of the target's views."""
+"""From an option, and the changes made to it, to a term for each role of the target."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from ..core.modules import epsilon_of
-from ..weights.terms import Term, concatenate, norm_of
-from .options import Option, Pool, Rows
-from .parts import Part
+from ..core.terms import Term, concatenate, flip, norm_of, ufunc
+from ..weights.transforms import SUM, combined
+from .options import Pool, Rows, SourceOption
+from .parts import LayerPart
 
-Made = dict[str, Term]  # by the target's role
+Made = dict[str, Term]  # by the target's role; the first is the main one
 
 
 class Change(NamedTuple):
-    """What ports do to a weight, beside copying it."""
+    """What ports do to a weight, beside copying it.
+
+    | `kind`            | `how`                                                       |
+    |-------------------|-------------------------------------------------------------|
+    | rope              | A head's size, how much of it turns, and whether to halves  |
+    | scale             | The factor                                                  |
+    | offset            | 1 or -1                                                     |
+    | channels          | An axis, its count of channels, and whether they go last    |
+    | fold              | The pattern of the source's part that is folded in          |
+    | mirror, transpose | Nothing                                                     |
+    """
 
     kind: Literal["rope", "scale", "offset", "channels", "mirror", "transpose", "fold"]
     block: int = 0  # which of a fused weight's
@@ -24,55 +33,72 @@ class Change(NamedTuple):
 
 
 def made_by(
-    option: Option, changes: Sequence[Change], target: Part, role: str | None, pool: Pool
+    option: SourceOption, changes: Sequence[Change], target: LayerPart, role: str, pool: Pool
 ) -> Made:
-    """`role` is the one slot that the option is for, if it is not for the whole part."""
+    """`role` is the one that the option is for, unless it is for the whole part."""
     if option.form == "keep":
         return {}
     if option.form == "constant":
-        return {str(role): Term.full(target.roles[str(role)].shape, float(option.detail))}  # type: ignore[arg-type]
+        return {role: Term.full(target.roles[role].shape, option.value)}
     blocks = [_block(option, rows, target, role) for rows in option.rows]
     for change in changes:
         if change.block < len(blocks):
             source = option.rows[change.block].part
             blocks[change.block] = _changed(blocks[change.block], change, source, pool)
     made = blocks[0] if len(blocks) == 1 else _joined(blocks, option.groups)
-    if "gain" in target.roles and "gain" not in made and role is None:
+    if option.is_of_a_whole_part and "gain" in target.roles and "gain" not in made:
         made["gain"] = norm_of(made["kernel"], target.roles["gain"].shape)
     return {name: term for name, term in made.items() if name in target.roles}
 
 
-def _block(option: Option, rows: Rows, target: Part, role: str | None) -> Made:
-    part, main = rows.part, next(iter(target.roles))
+def follower(source: LayerPart, pattern: Hashable, pool: Pool) -> LayerPart | None:
+    """The free part of that pattern which the source's run reaches next."""
+    alike = (part for part in pool.parts if part.pattern == pattern and pool.is_free(part))
+    return min(alike, key=lambda part: abs(part.time - source.time), default=None)
+
+
+def _block(option: SourceOption, rows: Rows, target: LayerPart, role: str) -> Made:
+    source = rows.part
     if option.form == "slot":
-        detail: Any = option.detail
-        term = np.squeeze(part.roles[detail[0]])  # type: ignore[call-overload]
-        return {str(role): term.transpose(detail[1]).reshape(target.roles[str(role)].shape)}
+        term = source.roles[option.role].squeeze().transpose(option.order)
+        return {role: term.reshape(target.roles[role].shape)}
     if option.form == "roles":
-        return _by_role(part.roles, target)
-    matrix, wanted = part.matrices[rows.view], len(target.matrices[option.view])
-    gains = {each.roles["gain"].shape if "gain" in each.roles else each for each in (part, target)}
-    if len(gains) == 1 and part.main.shape == target.main.shape:
-        return dict(part.roles)
-    found = {main: matrix}
-    if "bias" in part.roles and part.roles["bias"].shape == matrix.shape[:1]:
-        found["bias"] = part.roles["bias"]
+        return _by_role(source, target)
+    if _have_one_weight_norm(source, target):  # so it need not be folded and split again
+        return dict(source.roles)
+    matrix = source.matrices[rows.view]
+    whole = {target.main_role: matrix}
+    if "bias" in source.roles and source.roles["bias"].shape == matrix.shape[:1]:
+        whole["bias"] = source.roles["bias"]
     if option.form == "table":
-        return {name: _resized(t, wanted, int(option.detail)) for name, t in found.items()}  # type: ignore[call-overload]
-    return {name: _rows(term, rows) for name, term in found.items()}
+        length = len(target.matrices[option.view])
+        return {name: _resized(term, length, option.offset) for name, term in whole.items()}
+    return {name: _some_rows(term, rows) for name, term in whole.items()}
 
 
-def _by_role(have: Mapping[str, Term], target: Part) -> Made:
-    made = {r: t for r, t in have.items() if r in target.roles and t.shape == target.roles[r].shape}
+def _have_one_weight_norm(source: LayerPart, target: LayerPart) -> bool:
+    if "gain" not in source.roles or "gain" not in target.roles:
+        return False
+    same_gain = source.roles["gain"].shape == target.roles["gain"].shape
+    return same_gain and source.main.shape == target.main.shape
+
+
+def _by_role(source: LayerPart, target: LayerPart) -> Made:
+    made = {
+        role: term
+        for role, term in source.roles.items()
+        if role in target.roles and term.shape == target.roles[role].shape
+    }
     if target.kind in ("lstm", "rnn") and "bias" in made:  # one bias, or two that are summed
-        if "recurrent_bias" in have.keys() - target.roles.keys():
-            made["bias"] = (have["recurrent_bias"] + have["bias"]).named("sum biases")
+        if "recurrent_bias" in source.roles and "recurrent_bias" not in target.roles:
+            total = combined(SUM, source.roles["recurrent_bias"], source.roles["bias"])
+            made["bias"] = total.named("sum biases")
         made.setdefault("recurrent_bias", Term.full(made["bias"].shape, 0.0))
     return made
 
 
-def _rows(term: Term, rows: Rows) -> Term:
-    if rows.stop - rows.start == len(term):
+def _some_rows(term: Term, rows: Rows) -> Term:
+    if rows.length == len(term):
         return term
     if rows.groups == 1:
         return term[rows.start : rows.stop].named("split")
@@ -81,18 +107,19 @@ def _rows(term: Term, rows: Rows) -> Term:
     return picked.reshape(-1, *term.shape[1:]).named("split by head")
 
 
-def _resized(table: Term, length: int, start: int) -> Term:
+def _resized(table: Term, length: int, offset: int) -> Term:
     if len(table) > length:
-        return table[start : start + length].named("drop spare rows")
+        return table[offset : offset + length].named("drop spare rows")
     zeros = Term.full((length - len(table), *table.shape[1:]), 0.0)
-    return concatenate([zeros, table] if start else [table, zeros]).named("add spare rows")
+    return concatenate([zeros, table] if offset else [table, zeros]).named("add spare rows")
 
 
 def _joined(blocks: list[Made], groups: int) -> Made:
-    main, made = next(iter(blocks[0])), {}
+    main = next(iter(blocks[0]))
+    made = {}
     for role in dict.fromkeys(role for block in blocks for role in block):
         # A block with no bias, as keys often have, gets zeros.
-        terms = [b[role] if role in b else Term.full(b[main].shape[:1], 0.0) for b in blocks]
+        terms = [block.get(role, Term.full(block[main].shape[:1], 0.0)) for block in blocks]
         if groups == 1:
             made[role] = concatenate(terms).named("fuse")
         else:
@@ -102,27 +129,31 @@ def _joined(blocks: list[Made], groups: int) -> Made:
     return made
 
 
-def _changed(block: Made, change: Change, source: Part, pool: Pool) -> Made:
-    main, how = next(iter(block)), change.how
-    kernel = block[main]
-    if change.kind == "rope":
-        return {role: _rope(term, *how) for role, term in block.items()}
-    if change.kind == "scale":
-        return {role: (term * how).named(f"times {how:.4g}") for role, term in block.items()}
-    if change.kind == "offset":
-        return block | {
-            main: (kernel + 1).named("plus 1") if how > 0 else (kernel - 1).named("minus 1")
-        }
-    if change.kind == "channels":
-        axis, channels, last = how
-        roles = block if axis == 0 else [main]
-        return block | {role: _channels(block[role], axis, channels, last) for role in roles}
-    if change.kind == "mirror":
-        return block | {main: np.flip(kernel, tuple(range(2, kernel.ndim))).named("mirror")}  # type: ignore[call-overload]
-    if change.kind == "transpose":
-        return block | {main: kernel.swapaxes(-1, -2)}
-    other = follower(source, how, pool)
-    return block if other is None else _folded(block, other)
+def _changed(block: Made, change: Change, source: LayerPart, pool: Pool) -> Made:
+    kind, _, how = change
+    if kind == "fold":
+        folded_in = follower(source, how, pool)
+        return block if folded_in is None else _folded(block, folded_in)
+    # What is done to a kernel's rows is done to its bias too.
+    is_of_rows = kind in ("rope", "scale") or (kind == "channels" and how[0] == 0)
+    roles = list(block) if is_of_rows else [next(iter(block))]
+    return block | {role: _with_change(block[role], change) for role in roles}
+
+
+def _with_change(term: Term, change: Change) -> Term:
+    kind, _, how = change
+    if kind == "rope":
+        return _rope(term, *how)
+    if kind == "scale":
+        factor: float = how
+        return (term * factor).named(f"times {factor:.4g}")
+    if kind == "offset":
+        return (term + 1).named("plus 1") if how > 0 else (term - 1).named("minus 1")
+    if kind == "channels":
+        return _channels(term, *how)
+    if kind == "mirror":
+        return flip(term, tuple(range(2, term.ndim))).named("mirror")
+    return term.swapaxes(-1, -2)
 
 
 def _rope(term: Term, size: int, rotated: int, to_halves: bool) -> Term:
@@ -144,23 +175,27 @@ def _channels(term: Term, axis: int, channels: int, last: bool) -> Term:
     return moved.named("channels last" if last else "channels first")
 
 
-def follower(source: Part, label: Hashable, pool: Pool) -> Part | None:
-    """The free part of that pattern which the source's run reaches next."""
-    alike = (part for part in pool.parts if part.pattern == label and pool.is_free(part))
-    return min(alike, key=lambda part: abs(part.time - source.time), default=None)
-
-
-def _folded(block: Made, other: Part) -> Made:
+def _folded(block: Made, part: LayerPart) -> Made:
+    """With another part of the source folded in."""
     main = next(iter(block))
-    kernel, roles = block[main], other.roles
-    if other.kind == "embedding":  # a table of which only the first row is ever read
-        return block | {main: (kernel + other.main[0]).named("add first row")}
-    if other.kind == "batch-norm":
-        root = np.sqrt(roles["variance"] + (epsilon_of(other.unit.layer) or 0.0))
-        factor = roles["scale"] / root if "scale" in roles else np.reciprocal(root)
-        bias = (block["bias"] - roles["mean"] if "bias" in block else -roles["mean"]) * factor
-        made = {main: kernel * factor.reshape(-1, *[1] * (kernel.ndim - 1))}
-        made["bias"] = bias + roles["bias"] if "bias" in roles else bias
-        return {role: term.named("fold batch norm") for role, term in made.items()}
-    scaled = {r: t * other.main.reshape(-1, *[1] * (t.ndim - 1)) for r, t in block.items()}
-    return {role: term.named("fold scale") for role, term in scaled.items()}
+    if part.kind == "embedding":  # a table of which only the first row is ever read
+        return block | {main: (block[main] + part.main[0]).named("add first row")}
+    if part.kind == "batch-norm":
+        kernel, bias = _with_batch_norm(block[main], block.get("bias"), part)
+        return {main: kernel.named("fold batch norm"), "bias": bias.named("fold batch norm")}
+    return {role: _rows_times(term, part.main).named("fold scale") for role, term in block.items()}
+
+
+def _with_batch_norm(kernel: Term, bias: Term | None, norm: LayerPart) -> tuple[Term, Term]:
+    roles = norm.roles
+    deviation = ufunc("sqrt", roles["variance"] + (epsilon_of(norm.unit.layer) or 0.0))
+    factor = roles["scale"] / deviation if "scale" in roles else ufunc("reciprocal", deviation)
+    centred = -roles["mean"] if bias is None else bias - roles["mean"]
+    new_bias = centred * factor
+    if "bias" in roles:
+        new_bias += roles["bias"]
+    return _rows_times(kernel, factor), new_bias
+
+
+def _rows_times(term: Term, factors: Term) -> Term:
+    return term * factors.reshape(-1, *[1] * (term.ndim - 1))

@@ -2,286 +2,202 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from .. import backends
 from ..backends.protocol import Capability
-from ..checks.batches import paddings
 from ..checks.bisect import bisect
-from ..checks.compare import Criteria, tensors_of
+from ..checks.compare import Criteria
 from ..checks.stage import end_to_end
-from ..core.masks import Masks, select
+from ..core.modules import Weight
 from ..core.settings import differences
 from ..core.store import Store
-from ..core.taps import Event
-from ..core.tensors import HALF, coarsest, is_inexact, roundoff
-from ..core.trace import Capture
+from ..core.terms import Term
 from ..errors import UsageError
 from ..inputs.clues import config_of
 from ..phrases import listed
 from ..report.terminal import describe
-from ..results import Check
-from ..sides.side import RunError, RunSpec, Side, leaving_no_trace, parameters, snapshot
+from ..results import Check, Finding
+from ..sides.side import RunError, RunSpec, Side, leaving_no_trace
 from ..verdict.causes import OF_WEIGHTS
-from ..weights.links import Link, built, links_of, pieces_of
+from ..weights.formulas.text import steps_of
 from ..weights.live import Live
-from ..weights.mapping import WeightMap
-from ..weights.outlines import mismatch, untying
-from ..weights.rules import Rules, apply_rules
-from ..weights.terms import Term
-from .attempt import Attempt, Plan
-from .leftovers import SIBLINGS, leftovers
-from .likeness import UNLIKE, distance
-from .parts import Part, source_parts, target_parts
+from ..weights.models.links import WeightLink
+from ..weights.models.ruling import apply_rules
+from ..weights.models.weight_map import WeightMap
+from ..weights.rules import Rules
+from .attempt import Attempt
+from .leftovers import NAME, SIBLINGS, leftovers
+from .mismatch import mismatch, untying
+from .plan import plan_for
 from .search import search
-from .sizes import Sizes
 from .writer import Writer
 
-RUNNING = "running"
-# Two tensors match within so many roundings. A wrong choice is off by far more.
-MATCHED_SINGLE, MATCHED_HALF = 400, 8
-# A head that the outputs do not use runs among the last few layers.
-LAST_TESTED = 3
+RUNNING, ITS_INPUT = "running", "its input"
 UNCHANGED = "so the target is as it was"
+# How a note says that weights were paired by this evidence, which no output has checked.
+_UNCHECKED = {
+    SIBLINGS: "follow their siblings",
+    NAME: "go by name",
+    ITS_INPUT: "go by their inputs",
+}
 
 
 def by_running(sides: tuple[Side, Side], rules: Rules | None, mask: Any) -> WeightMap:
     if Capability.OBSERVE not in sides[0].can & sides[1].can:
         raise UsageError("a side does not show its layers as it runs; leave out inputs=")
-    for side, label in zip(sides, ("source", "target")):
-        try:  # some frameworks show their layers only once they have run
-            with leaving_no_trace(side):
-                side.run(RunSpec("to see its layers"))
-        except RunError as error:
-            raise UsageError(
-                f"the {label} raised on these inputs; check them and the call:\n{error}"
-            ) from None
+    _run_once(sides[0], "source")
+    _run_once(sides[1], "target")
     source, target = Live(sides[0].models[0], "source"), Live(sides[1].models[0], "target")
     ruling = apply_rules(rules, source, target)
-    pinned = (
-        (piece, "rule") for g in ruling.pinned for piece in pieces_of(g.sources[0], g.targets[0])
-    )
-    links = {n: link for n, link in links_of(pinned).items() if n not in ruling.kept} | ruling.links
-    found = WeightMap(source, target, links, [], ruling)
+    weight_map = WeightMap(source, target, ruling.links_with(ruling.pinned), [], ruling)
 
     def has_a_wrong_setting() -> bool:
         if mismatch(source, target):
             return True
         first = bisect(*sides, Criteria(mask=mask), None).findings[:1]
-        return any(each.confirmed and each.setting for each in first)
+        return any(finding.confirmed and finding.setting for finding in first)
 
     with Writer(source, target) as writer, closing(Store()) as store, backends.keeping_rng():
-        for name, link in links.items():
-            writer.write(name, built(link, source.values))
-        attempt = search(_plan(found, sides, writer, store, mask), has_a_wrong_setting)
-        _settle(found, attempt, writer)
-        _require_agreement(found, sides, attempt, Criteria(mask=mask))
-        _require_every_weight(found)
-    return found
+        for name, link in weight_map.links.items():
+            writer.put(name, link.term)
+        plan = plan_for(weight_map, *sides, writer, store, mask)
+        attempt = search(plan, has_a_wrong_setting)
+        _adopt(attempt, weight_map, writer)
+        _require_agreement(weight_map, sides, Criteria(mask=mask))
+        _require_every_weight(weight_map, attempt)
+    return weight_map
 
 
-def _plan(
-    found: WeightMap, sides: tuple[Side, Side], writer: Writer, store: Store, mask: Any
-) -> Plan:
-    specs, digits = _specs(*sides)
-    capture = Capture(store, narrow=specs[0].upcast_from is not None)
-    calls: Counter[str] = Counter()
-
-    def count_calls(event: Event) -> None:
-        calls[event.layer] += event.edge == "in"
-
-    expected = sides[0].run(specs[0], capture, keep=snapshot)
-    untouched = sides[1].run(specs[1], count_calls, keep=snapshot, reading=set())
-    trace = capture.finish({})
-    masks = Masks(mask, expected, [], backends.export)
-
-    def error_of(output: Any) -> float:
-        pairs = tensors_of(expected, output).items()
-        kept = (
-            [select(t, masks.over(p, b[0].shape)).values() for t in b]
-            for p, b in pairs
-            if is_inexact(b[0].dtype) and b[0].shape == b[1].shape
-        )
-        return max((distance(ref, own, padded) for ref, own in kept), default=UNLIKE)
-
-    padded = mask is not None or any(True for _ in paddings(sides[0].inputs))
-    ruled = {w.name for link in found.links.values() for w in link.sources} | found.ruling.dropped
-    sources = source_parts(found.source, trace)
-    at_entry, idle = _reached(
-        target_parts(found.target, calls), calls, sides[1], specs[1], writer, untouched
-    )
-    return Plan(
-        sides[1],
-        specs[1],
-        writer,
-        sources,
-        frozenset(part for part in sources if part.unit.main.weight.name in ruled),
-        at_entry,
-        idle,
-        frozenset(found.links.keys() | found.ruling.kept),
-        Sizes.of(found.source, found.target),
-        roundoff(digits) * (MATCHED_HALF if digits in HALF else MATCHED_SINGLE),
-        padded,
-        error_of,
-    )
-
-
-def _specs(source: Side, target: Side) -> tuple[list[RunSpec], str]:
-    """In 16 bits a wrong choice may be lost in the noise, so such a side runs in float64."""
-    specs, digits = [], "float32"
-    for side in (source, target):
-        upcast = side.digits in HALF and Capability.FLOAT64 in side.can
-        specs.append(
-            RunSpec("to convert its weights", upcast_from=side.precision if upcast else None)
-        )
-        digits = coarsest(digits, None if upcast else side.digits)
-    if target.precision in HALF and source.precision != target.precision:
-        weights = tuple(parameters(source.models[0])), target.precision
-        specs[0] = replace(specs[0], round_weights=weights, round_inputs=target.precision)
-    return specs, digits
-
-
-def _reached(
-    parts: list[Part],
-    calls: Counter[str],
-    target: Side,
-    spec: RunSpec,
-    writer: Writer,
-    plain: Any,
-) -> tuple[dict[str, list[Part]], frozenset[Part]]:
-    """The parts to decide as each module is entered, and those of them that reach no output."""
-    kin: dict[Any, list[Part]] = defaultdict(list)
-    for part in parts:
-        kin[part.pattern].append(part)
-    order = {path: n for n, path in enumerate(calls)}
-    called = sorted((p for p in parts if not p.hidden), key=lambda part: order[part.module])
-    at_entry: dict[str, list[Part]] = defaultdict(list)
-    idle = set()
-    for family in kin.values():
-        visible = [part for part in family if not part.hidden]
-        tested = not visible or (len(family) == 1 and family[0] in called[-LAST_TESTED:])
-        felt = not tested or _is_felt(family[0], target, spec, writer, plain)
-        idle.update(family * (not felt))
-        for part in family:
-            if visible:  # an expert that random weights did not choose may be chosen yet
-                at_entry[part.unit.layer.path].append(
-                    replace(part, module=part.unit.layer.path) if part.hidden else part
-                )
-            elif felt:
-                at_entry[part.module].append(part)
-    position = {part.name: n for n, part in enumerate(parts)}
-    return {k: sorted(v, key=lambda p: position[p.name]) for k, v in at_entry.items()}, frozenset(
-        idle
-    )
-
-
-def _is_felt(part: Part, target: Side, spec: RunSpec, writer: Writer, plain: Any) -> bool:
-    """Whether the outputs change when its weight is NaN."""
-    weight = writer.target.weights[part.unit.main.weight.name]
-    if not is_inexact(weight.dtype) or not weight.persistent:
-        return False
-    if weight.tied_to or weight.name in writer.written:
-        return True
-    writer.put(weight.name, Term.full(weight.shape, np.nan))
+def _run_once(side: Side, label: str) -> None:
+    """Some frameworks show their layers only once they have run."""
     try:
-        pairs = tensors_of(
-            plain, target.run(spec, lambda event: None, keep=snapshot, reading=set())
-        )
-        return not all(np.array_equal(a.data, b.data) for a, b in pairs.values())
-    except RunError:
-        return True
-    finally:
-        writer.restore(weight.name)
+        with leaving_no_trace(side):
+            side.run(RunSpec("to see its layers"))
+    except RunError as error:
+        raise UsageError(
+            f"the {label} raised on these inputs; check them and the call:\n{error}"
+        ) from None
 
 
-def _settle(found: WeightMap, attempt: Attempt, writer: Writer) -> None:
-    source, target = found.source, found.target
-    skipped = {*found.links, *found.ruling.kept, *found.ruling.dropped}
-    unchecked = {n for d in attempt.decisions if d.part in attempt.plan.idle for n in d.weights}
-    terms = {
-        n: (t, "its input" if n in unchecked else RUNNING)
-        for n, t in attempt.terms.items()
-        if t is not None
-    }
-    terms |= leftovers(source, target, attempt.terms, skipped)
-    for name in [*writer.written]:
-        if name not in terms and name not in found.links:
+def _adopt(attempt: Attempt, weight_map: WeightMap, writer: Writer) -> None:
+    """Puts the attempt's terms, and some for what it did not reach, in the map and the target."""
+    links = _links(attempt, weight_map)
+    for name in list(writer.written):
+        if name not in links and name not in weight_map.links:  # an earlier attempt's
             writer.restore(name)
-    for name, (term, evidence) in terms.items():
-        writer.put(name, term)
-        sources = tuple(source.weights[each] for each in term.sources)
-        found.links[name] = Link(target.weights[name], sources, evidence, term=term)
-    for weight in target.weights.values():
-        if weight.tied_to in found.links and weight.name not in found.links:
-            found.links[weight.name] = replace(found.links[weight.first_name], target=weight)
-    found.made_by_the_model = {name for name, term in attempt.terms.items() if term is None}
-    for evidence, how in (
-        (SIBLINGS, "follow their siblings"),
-        ("name", "go by name"),
-        ("its input", "go by their inputs"),
-    ):
-        if names := [name for name, (_, why) in terms.items() if why == evidence]:
-            found.notes.append(f"{len(names)} that no output showed {how}: {listed(names)}")
+    for name, link in links.items():
+        writer.put(name, link.term)
+    weight_map.links.update(links)
+    for weight in weight_map.target.weights.values():
+        if weight.tied_to in weight_map.links and weight.name not in weight_map.links:
+            link = weight_map.links[weight.first_name]
+            weight_map.links[weight.name] = replace(link, target=weight)
+    for evidence, how in _UNCHECKED.items():
+        names = [name for name, link in links.items() if link.evidence == evidence]
+        if names:
+            weight_map.notes.append(f"{len(names)} that no output showed {how}: {listed(names)}")
 
 
-def _require_agreement(
-    found: WeightMap, sides: tuple[Side, Side], attempt: Attempt, criteria: Criteria
-) -> None:
+def _links(attempt: Attempt, ruled: WeightMap) -> dict[str, WeightLink]:
+    def link(name: str, term: Term, evidence: str) -> WeightLink:
+        sources = tuple(ruled.source.weights[source] for source in term.sources)
+        layout = ", ".join(steps_of(term))
+        return WeightLink(ruled.target.weights[name], sources, term, evidence, layout)
+
+    unused = set()
+    for decision in attempt.decisions:
+        if decision.part in attempt.plan.unused:
+            unused.update(decision.weights)
+    links = {}
+    for name, term in attempt.terms.items():
+        if term is not None:
+            links[name] = link(name, term, ITS_INPUT if name in unused else RUNNING)
+    skipped = {*ruled.links, *ruled.ruling.kept, *ruled.ruling.dropped}
+    unreached = leftovers(ruled.source, ruled.target, attempt.terms, skipped)
+    for name, (term, evidence) in unreached.items():
+        links[name] = link(name, term, evidence)
+    return links
+
+
+def _require_agreement(weight_map: WeightMap, sides: tuple[Side, Side], criteria: Criteria) -> None:
     with leaving_no_trace(*sides):
         check = end_to_end("transfer", "bisect", *sides, criteria)
-    if not check.ok and (why := mismatch(found.source, found.target)):
-        raise UsageError(
-            f"the two are not one architecture, {UNCHANGED}: {why}; build the target to match"
-        )
     if not check.ok:
+        why = mismatch(weight_map.source, weight_map.target)
+        if why:
+            raise UsageError(
+                f"the two are not one architecture, {UNCHANGED}: {why}; build the target to match"
+            )
         check = bisect(*sides, criteria, None)
-    configs = (config_of(side.model) for side in (found.source, found.target))
-    differing = list(map(str, differences(*configs)))
-    settings = [f"the configs differ in {listed(differing, 3)}"] if differing else []
+    configs = _unlike_configs(weight_map)
     if not check.ok:
-        raise UsageError(_failure(found, check, settings))
-    found.notes += [f"{each}, which other inputs may show; run parity check" for each in settings]
-    worst = max(check.rows, key=lambda row: row.max or 0)
-    found.checked = f"the outputs agree on the given inputs, to {worst.max or 0:.1e}"
-    found.notes += [gap.message for gap in check._unjudged]
+        raise UsageError(_failure(weight_map, check, configs))
+    if configs:
+        weight_map.notes.append(f"{configs}, which other inputs may show; run parity check")
+    worst = max(row.max or 0 for row in check.rows)
+    weight_map.checked = f"the outputs agree on the given inputs, to {worst:.1e}"
+    weight_map.notes += [gap.message for gap in check._unjudged]
 
 
-def _failure(found: WeightMap, check: Check, settings: list[str]) -> str:
-    if why := untying(found):
-        return f"no conversion makes the outputs agree, {UNCHANGED}{why}"
-    # The target's weights are the search's own guesses, and no mistake of the user's.
-    shown = [
-        replace(f, cause="unknown", confirmed=False, message="") if f.cause in OF_WEIGHTS else f
-        for f in check.findings
-    ]
-    first = replace(check, findings=tuple(shown[:1]))
-    lines = [f"no conversion makes the outputs agree, {UNCHANGED}. The nearest one differs here:"]
-    unused = [weight.name for weight in found.unpaired_sources if not weight.buffer]
-    lost = [f"It found no place for the source's {listed(unused)}."] * bool(unused)
-    lost += [f"Note that {each}." for each in settings]
-    remedy = "If that is a setting, change it in the target. If it is a weight, give it a rule."
-    return "\n".join([*lines, *describe(first, brief=False), *lost, remedy])
+def _unlike_configs(weight_map: WeightMap) -> str:
+    """A clause, if they differ."""
+    differing = differences(config_of(weight_map.source.model), config_of(weight_map.target.model))
+    return f"the configs differ in {listed(list(map(str, differing)), 3)}" if differing else ""
 
 
-def _require_every_weight(found: WeightMap) -> None:
+def _failure(weight_map: WeightMap, check: Check, configs: str) -> str:
+    lead = f"no conversion makes the outputs agree, {UNCHANGED}"
+    ties = untying(weight_map)
+    if ties:
+        return lead + ties
+    first = replace(check, findings=tuple(map(_without_blame, check.findings[:1])))
+    lines = [f"{lead}. The nearest one differs here:", *describe(first, brief=False)]
+    unplaced = [weight.name for weight in weight_map.unpaired_sources if not weight.buffer]
+    if unplaced:
+        lines.append(f"It found no place for the source's {listed(unplaced)}.")
+    if configs:
+        lines.append(f"Note that {configs}.")
+    lines.append(
+        "If that is a setting, change it in the target. If it is a weight, give it a rule."
+    )
+    return "\n".join(lines)
+
+
+def _without_blame(finding: Finding) -> Finding:
+    """The target's weights are the search's own guesses, and no mistake of the user's."""
+    if finding.cause in OF_WEIGHTS:
+        return replace(finding, cause="unknown", confirmed=False, message="")
+    return finding
+
+
+def _require_every_weight(weight_map: WeightMap, attempt: Attempt) -> None:
     """What the outputs do not depend on may stay as it is, unless the source may well hold it."""
-    left = [w for w in found.unpaired_targets if w.trainable and not w.buffer]
-    left = [weight for weight in left if weight.first_name not in found.made_by_the_model]
-    spare = {weight.size: weight.name for weight in found.unpaired_sources if not weight.buffer}
-    if doubtful := [weight for weight in left if weight.size in spare]:
-        name, other = doubtful[0].name, spare[doubtful[0].size]
+    # These proved right as they were, as a table of sines does.
+    made_by_the_model = {name for name, term in attempt.terms.items() if term is None}
+    untrained = [
+        weight
+        for weight in weight_map.unpaired_targets
+        if weight.trainable and not weight.buffer and weight.first_name not in made_by_the_model
+    ]
+    if untrained:
+        _require_no_lookalike(untrained, weight_map)
+        names = listed([weight.name for weight in untrained])
+        weight_map.notes.append(
+            f"UNTRAINED: the source has nothing for {names}; "
+            "these outputs do not depend on them, and any that do are random"
+        )
+
+
+def _require_no_lookalike(untrained: list[Weight], weight_map: WeightMap) -> None:
+    by_size = {w.size: w.name for w in weight_map.unpaired_sources if not w.buffer}
+    doubtful = [weight for weight in untrained if weight.size in by_size]
+    if doubtful:
+        first = doubtful[0]
         raise UsageError(
             f"the outputs agree, but they do not depend on {listed([w.name for w in doubtful])}, "
-            f"so nothing shows whether the source's {other} belongs there, and the target is as it "
-            f"was. Give inputs and calls that reach {name}, or a rule for it"
-        )
-    if left:
-        found.notes.append(
-            f"UNTRAINED: the source has nothing for {listed([weight.name for weight in left])}; "
-            "these outputs do not depend on them, and any that do are random"
+            f"so nothing shows whether the source's {by_size[first.size]} belongs there, and the "
+            f"target is as it was. Give inputs and calls that reach {first.name}, or a rule for it"
         )

@@ -51,7 +51,7 @@ def rule(
     """The same for each of the `numbers`, which stand in the names as `{i}` and the like."""
     for values in itertools.product(*numbers.values()):
         given = dict(zip(numbers, values))
-        yield target.format(**given), [filled(each, given) for each in sources], function, dtype
+        yield target.format(**given), [filled(source, given) for source in sources], function, dtype
 
 
 def filled(source: Any, given: dict[str, Any]) -> Any:
@@ -65,21 +65,17 @@ def filled(source: Any, given: dict[str, Any]) -> Any:
 
 
 def names_in(source: Any) -> list[str]:
-    return (
-        [source.name]
-        if isinstance(source, Member)
-        else source
-        if isinstance(source, list)
-        else [source]
-    )
+    if isinstance(source, Member):
+        return [source.name]
+    return source if isinstance(source, list) else [source]
 
 
 def load(source: Any, tensors: dict[str, Callable[[], Any]]) -> Any:
     if isinstance(source, Member):
         return tensors[source.name]()[int(source.at)]
-    return (
-        np.stack([tensors[n]() for n in source]) if isinstance(source, list) else tensors[source]()
-    )
+    if isinstance(source, list):
+        return np.stack([tensors[name]() for name in source])
+    return tensors[source]()
 
 
 def checkpoint_files(path: str, subfolder: str, variant: str) -> list[str]:
@@ -90,24 +86,33 @@ def checkpoint_files(path: str, subfolder: str, variant: str) -> list[str]:
         return [path]
     if os.path.isdir(os.path.join(path, subfolder)):
         path = os.path.join(path, subfolder)
-    infix = f".{variant}" if variant else ""
-    for stem, suffix in map(os.path.splitext, CHECKPOINTS):
-        if os.path.isfile(whole := os.path.join(path, f"{stem}{infix}{suffix}")):
-            return [whole]
-        if os.path.isfile(index := os.path.join(path, f"{stem}{suffix}.index{infix}.json")):
-            with open(index, "rb") as stream:
-                shards = set(json.load(stream)["weight_map"].values())
-            return [os.path.join(path, os.path.basename(shard)) for shard in sorted(shards)]
+    known = library_files(path, f".{variant}" if variant else "")
+    if known is not None:
+        return known
     others = [name for name in os.listdir(path) if name.endswith(".safetensors")]
     if len(others) != 1 or variant:
         sys.exit(f"{path} has no checkpoint that a library would load; name its file")
     return [os.path.join(path, others[0])]
 
 
+def library_files(folder: str, infix: str) -> list[str] | None:
+    """The first of the usual checkpoints that is there, or its shards."""
+    for stem, suffix in map(os.path.splitext, CHECKPOINTS):
+        whole = os.path.join(folder, f"{stem}{infix}{suffix}")
+        index = os.path.join(folder, f"{stem}{suffix}.index{infix}.json")
+        if os.path.isfile(whole):
+            return [whole]
+        if os.path.isfile(index):
+            with open(index, "rb") as stream:
+                shards = set(json.load(stream)["weight_map"].values())
+            return [os.path.join(folder, os.path.basename(shard)) for shard in sorted(shards)]
+    return None
+
+
 def require_free(out: str, sources: list[str], force: bool) -> None:
     """Nothing replaces the source, and only --force replaces weights that something else wrote."""
     folder = os.path.realpath(os.path.dirname(os.path.abspath(out)))
-    beside_source = any(os.path.realpath(os.path.dirname(each)) == folder for each in sources)
+    beside_source = any(os.path.realpath(os.path.dirname(file)) == folder for file in sources)
     is_source = os.path.realpath(out) in map(os.path.realpath, sources)
     has_a_config = os.path.exists(os.path.join(folder, "config.json"))
     # A library would load this file in the place of the source's shards, or of its .bin file.
@@ -180,14 +185,28 @@ def convert(
     tied: list[list[str]],
     dtype: str,
 ) -> Iterator[tuple[str, Any, str]]:
-    for names in tied:  # a file may hold only one of them
-        for present in [name for name in names if name in tensors][:1]:
-            tensors = {**dict.fromkeys(names, tensors[present]), **tensors}
-    needed = {name for _, sources, _, _ in rules for each in sources for name in names_in(each)}
-    if missing := sorted(needed - tensors.keys()):
+    tensors = with_ties(tensors, tied)
+    needed = set()
+    for _, sources, _, _ in rules:
+        for source in sources:
+            needed.update(names_in(source))
+    missing = sorted(needed - tensors.keys())
+    if missing:
         raise SystemExit(f"the source lacks {len(missing)} tensors, such as {missing[:5]}")
-    if extra := sorted(tensors.keys() - needed - unused - {n for names in tied for n in names}):
+    extra = sorted(set(tensors).difference(needed, unused, *tied))
+    if extra:
         raise SystemExit(f"{len(extra)} tensors of the source are left over, such as {extra[:5]}")
-    for target, sources, function, own in rules:
-        given = [load(each, tensors) for each in sources]
-        yield target, function(*given) if function else given[0], own or dtype
+    for target, sources, function, own_dtype in rules:
+        given = [load(source, tensors) for source in sources]
+        yield target, function(*given) if function else given[0], own_dtype or dtype
+
+
+def with_ties(
+    tensors: dict[str, Callable[[], Any]], tied: list[list[str]]
+) -> dict[str, Callable[[], Any]]:
+    """A file may hold a tied tensor under only one of its names."""
+    for names in tied:
+        present = [name for name in names if name in tensors]
+        if present:
+            tensors = {**dict.fromkeys(names, tensors[present[0]]), **tensors}
+    return tensors

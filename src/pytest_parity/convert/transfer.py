@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,15 +12,16 @@ from ..seals import write_sealed
 from ..sides.calls import check_call
 from ..sides.models import as_model, open_model
 from ..sides.side import Inputs, Side
-from ..weights.ambiguities import notes, refusal
-from ..weights.links import built
 from ..weights.live import Live
-from ..weights.mapping import WeightMap, build_map
+from ..weights.models.pair_weights import pair_by_structure
+from ..weights.models.weight_map import WeightMap
 from ..weights.rules import Rules
+from .notes import notes
+from .refusal import refusal
 from .running import by_running
 from .script import script_of
 from .stored import stored_source
-from .writer import Writer, fitted
+from .writer import Writer
 
 BY_RUNNING = "Give inputs=, and it will settle this by running both models."
 UNCHECKED = "unchecked: it went by names and shapes; give inputs= to settle and check it by running"
@@ -32,7 +32,8 @@ class Transfer(WeightMap):
     """From each weight of the target to those of the source that make it. Prints as a table."""
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()}\n{f'checked: {self.checked}' if self.checked else UNCHECKED}"
+        status = f"checked: {self.checked}" if self.checked else UNCHECKED
+        return f"{super().__repr__()}\n{status}"
 
     def script(self, path: str | os.PathLike[str]) -> None:
         """Write a converter for the source's checkpoint, which does not need this package."""
@@ -83,40 +84,40 @@ def transfer(
 
 def by_names(source: Any, target: Any, rules: Rules | None, how_to_run: str) -> Transfer:
     """`how_to_run` is the remedy for a doubt, which running the models would settle."""
-    right = Live(open_model(target, "target"), "target")
-    with stored_source(source, right) if _is_stored(source) else nullcontext() as file:
-        left = file or Live(open_model(source, "source"), "source")
-        return _result(_by_names(left, right, rules, how_to_run))
-
-
-def _is_stored(source: Any) -> bool:
-    return isinstance(source, (str, os.PathLike, Mapping)) and not as_model(source)
+    live_target = Live(open_model(target, "target"), "target")
+    if _is_stored(source):
+        with stored_source(source, live_target) as stored:
+            return _by_structure(stored, live_target, rules, how_to_run)
+    live_source = Live(open_model(source, "source"), "source")
+    return _by_structure(live_source, live_target, rules, how_to_run)
 
 
 def between_sides(sides: tuple[Side, Side], rules: Rules | None, mask: Any) -> Transfer:
     return _result(by_running(sides, rules, mask))
 
 
-def _result(found: WeightMap) -> Transfer:
-    found.notes = [*notes(found), *found.notes]
-    return Transfer(*(getattr(found, each.name) for each in fields(found)))
+def _is_stored(source: Any) -> bool:
+    return isinstance(source, (str, os.PathLike, Mapping)) and not as_model(source)
 
 
-def _by_names(source: Live, target: Live, rules: Rules | None, how_to_run: str) -> WeightMap:
-    found = build_map(source, target, rules, use_values=False)
-    if message := refusal(found, how_to_run):
+def _by_structure(source: Live, target: Live, rules: Rules | None, how_to_run: str) -> Transfer:
+    weight_map = pair_by_structure(source, target, rules, use_values=False)
+    message = refusal(weight_map, how_to_run)
+    if message:
         raise UsageError(message)
     with Writer(source, target) as writer:
-        for link in found.links.values():
-            name, tensor = link.target.first_name, built(link, source.values)
+        for link in weight_map.links.values():
+            name = link.target.first_name
             if name not in writer.written:
-                writer.write(name, tensor)
-            elif (
-                fitted(tensor, name, link.target.dtype).data.tobytes()
-                != target.model.read(name).data.tobytes()
-            ):
+                writer.put(name, link.term)
+            elif not writer.holds(name, link.term):
                 raise UsageError(
                     f"the target ties {link.target.name!r} to {name!r}, but their sources differ; "
                     "untie them in the target"
                 )
-    return found
+    return _result(weight_map)
+
+
+def _result(weight_map: WeightMap) -> Transfer:
+    weight_map.notes = [*notes(weight_map), *weight_map.notes]
+    return Transfer(*(getattr(weight_map, field.name) for field in fields(weight_map)))

@@ -7,12 +7,15 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 from ..core.names import layer_of
+from ..core.tensors import coarsest
 from ..errors import UsageError
 from ..formats.checkpoint import Checkpoint, Entry
 from ..phrases import letter
@@ -20,13 +23,20 @@ from ..progress import Progress
 from ..seals import SEAL
 from ..verdict.gaps import Gap, GapKind, accept_name
 from ..verdict.policy import Claim, decide, overall
-from .accounting import Account, account_for
-from .beside import Setting, files_between, operators_between, placeholders, settings_between
-from .crossings import INTERCHANGEABLE, with_flaws
-from .matching import match_checkpoints
-from .measures import Measures, measure, total
-from .pairs import Matching, Pair
-from .repairs import is_transposed, within_rounding
+from .checkpoints.beside import (
+    Setting,
+    files_between,
+    operators_between,
+    placeholders,
+    settings_between,
+)
+from .checkpoints.constants import account_for
+from .checkpoints.crossings import INTERCHANGEABLE, with_flaws
+from .checkpoints.match_tensors import match_checkpoints
+from .checkpoints.measures import Measures, measure, total
+from .checkpoints.pairs import Matching, TensorPair
+from .checkpoints.transposes import is_transposed
+from .repairs import rounding_limit
 
 FORMAT_VERSION = 1
 # The work is bound by memory bandwidth, which a few threads use up.
@@ -45,33 +55,17 @@ def diff(
 ) -> Json:
     """Every pair of `checkpoints`. A tensor has changed if its relative L1 is over `threshold`."""
     claim = Claim.of_sameness(accept)
-    indices = list(combinations(range(len(checkpoints)), 2))
-    everything = [match_checkpoints(checkpoints[a], checkpoints[b]) for a, b in indices]
-    everything = list(map(with_flaws, everything))
-    accounts = [
-        account_for([checkpoints[i] for i in pair], matching, include, ignore)
-        for pair, matching in zip(indices, everything, strict=True)
+    comparisons = [
+        _TwoCheckpoints(checkpoints, a, b, include, ignore)
+        for a, b in combinations(range(len(checkpoints)), 2)
     ]
-    chosen = [matching.selected(include, ignore) for matching in everything]
-    if not all(chosen):
+    if not all(two.chosen for two in comparisons):
         raise UsageError(
             "the name filters leave no tensor to compare; a filter is a glob: '*.bias'"
         )
-    with Progress("comparing", sum(p.left.size for m in chosen for p in m.pairs)) as bar:
-        pairs = [
-            {"a": a, "b": b, **_compare(kept, threshold, bar), "ignored": len(whole) - len(kept)}
-            for (a, b), whole, kept in zip(indices, everything, chosen, strict=True)
-        ]
-    for pair, account, whole, kept in zip(pairs, accounts, everything, chosen, strict=True):
-        sides = [checkpoints[pair["a"]], checkpoints[pair["b"]]]
-        labels = f"checkpoint {letter(pair['a'])}", f"checkpoint {letter(pair['b'])}"
-        gaps = [*account.gaps(), *placeholders(kept)]
-        differing: list[Setting] = []
-        if not include:  # which asks about some tensors alone
-            differing, lone = settings_between(sides, ignore)
-            gaps += [setting.as_gap() for setting in lone]
-            gaps += [*files_between(sides, labels, ignore), *operators_between(sides, whole)]
-        pair |= _judged(pair["differs"], differing, gaps, claim) | _accounted(pair, account)
+    with Progress("comparing", sum(two.size for two in comparisons)) as bar:
+        tensors = [_compare(two.chosen, threshold, bar) for two in comparisons]
+    pairs = [two.as_json(compared, claim) for two, compared in zip(comparisons, tensors)]
     return {
         "format": "pytest-parity diff",
         "version": FORMAT_VERSION,
@@ -82,6 +76,66 @@ def diff(
         "checkpoints": list(map(_about, checkpoints)),
         "pairs": pairs,
     }
+
+
+class _TwoCheckpoints:
+    """The checkpoints at the positions `a` and `b`, with their tensors matched."""
+
+    def __init__(
+        self,
+        checkpoints: Sequence[Checkpoint],
+        a: int,
+        b: int,
+        include: Sequence[str],
+        ignore: Sequence[str],
+    ) -> None:
+        self._positions = {"left": a, "right": b}
+        self._sides = checkpoints[a], checkpoints[b]
+        self._include, self._ignore = include, ignore
+        self._everything = with_flaws(match_checkpoints(*self._sides))
+        self._account = account_for(self._sides, self._everything, include, ignore)
+        self.chosen = self._everything.selected(include, ignore)
+
+    @property
+    def size(self) -> int:
+        return sum(pair.left.size for pair in self.chosen.pairs)
+
+    def as_json(self, tensors: Json, claim: Claim) -> Json:
+        differing, gaps = self._beside_the_tensors()
+        return {
+            "a": self._positions["left"],
+            "b": self._positions["right"],
+            **tensors,
+            "ignored": len(self._everything) - len(self.chosen),
+            **_judged(tensors["differs"], differing, gaps, claim),
+            **self._accounted(),
+        }
+
+    def _beside_the_tensors(self) -> tuple[list[Setting], list[Gap]]:
+        gaps = [*self._account.gaps(), *placeholders(self.chosen)]
+        if self._include:  # which asks about some tensors alone
+            return [], gaps
+        differing, lone = settings_between(self._sides, self._ignore)
+        gaps += [setting.as_gap() for setting in lone]
+        left, right = (f"checkpoint {letter(index)}" for index in self._positions.values())
+        gaps += files_between(self._sides, (left, right), self._ignore)
+        gaps += operators_between(self._sides, self._everything)
+        return differing, gaps
+
+    def _accounted(self) -> Json:
+        account = self._account
+        return {
+            "unread": [
+                {"checkpoint": self._positions[end], "name": unread.name, "reason": unread.why}
+                for end, unread in account.unread
+            ],
+            "identical_bytes": account.identical,
+            "constants": {
+                "equal": account.equal_constants,
+                "only_a": account.lone_constants["left"],
+                "only_b": account.lone_constants["right"],
+            },
+        }
 
 
 def _about(checkpoint: Checkpoint) -> Json:
@@ -100,7 +154,8 @@ def _about(checkpoint: Checkpoint) -> Json:
 def _judged(tensors_differ: bool, differing: list[Setting], gaps: list[Gap], claim: Claim) -> Json:
     settings = []
     for setting in differing:
-        accept, (name, a, b) = accept_name("setting", setting.subject), setting.difference
+        accept = accept_name("setting", setting.subject)
+        name, a, b = setting.difference
         if accept in claim.accepted:
             gaps = [*gaps, Gap(GapKind.DIFFERENCE, accept, facts=(str(setting.difference),))]
         else:
@@ -123,28 +178,13 @@ def _finite(value: Any) -> Any:
     return json.loads(json.dumps(value), parse_constant=str)
 
 
-def _accounted(pair: Json, account: Account) -> Json:
-    return {
-        "unread": [
-            {"checkpoint": pair["ab"[side]], "name": unread.name, "reason": unread.why}
-            for side, unread in account.unread
-        ],
-        "identical_bytes": account.identical,
-        "constants": {
-            "equal": account.equal_constants,
-            "only_a": account.lone_constants[0],
-            "only_b": account.lone_constants[1],
-        },
-    }
-
-
-def _measured(pairs: list[Pair], bar: Progress) -> Iterator[Measures | None]:
-    def one(pair: Pair) -> Measures | None:
+def _measured(pairs: list[TensorPair], bar: Progress) -> Iterator[Measures | None]:
+    def measured(pair: TensorPair) -> Measures | None:
         return measure(pair.left, pair.right) if pair.left.shape == pair.right.shape else None
 
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        for pair, measures in zip(pairs, pool.map(one, pairs), strict=True):
+        for pair, measures in zip(pairs, pool.map(measured, pairs), strict=True):
             bar.advance(pair.left.size, pair.left.name)
             yield measures
     finally:
@@ -155,9 +195,7 @@ def _compare(matching: Matching, threshold: float, bar: Progress) -> Json:
     measured = list(_measured(matching.pairs, bar))
     tensors = [_tensor(p, m, threshold) for p, m in zip(matching.pairs, measured, strict=True)]
     rows = list(zip(tensors, measured, strict=True))
-    layers = _roll_up(rows, "layer")
-    layers.sort(key=lambda layer: (-bool(layer["non_finite"]), -(layer["relative_l1"] or 0)))
-    layers.sort(key=lambda layer: not layer["changed"])
+    layers = sorted(_roll_up(rows, "layer"), key=_most_changed_first)
     unpaired = matching.only_left or matching.only_right
     return {
         "differs": bool(unpaired) or any(tensor["changed"] for tensor in tensors),
@@ -170,33 +208,51 @@ def _compare(matching: Matching, threshold: float, bar: Progress) -> Json:
     }
 
 
-def _tensor(pair: Pair, measures: Measures | None, threshold: float) -> Json:
+def _most_changed_first(layer: Json) -> tuple[bool, bool, float]:
+    return not layer["changed"], not layer["non_finite"], -(layer["relative_l1"] or 0)
+
+
+def _status(pair: TensorPair, measures: Measures | None, threshold: float) -> tuple[str, list[str]]:
+    """With how the two were paired."""
     how = list(pair.how)
     if measures is None:
-        status = "shape"
-    elif measures.non_finite:
-        status = "non-finite"
-    elif not measures.equal and not measures.relative_l1 <= threshold and not within_rounding(pair):
-        status = "changed"
-        if math.isclose(measures.left_abs, measures.right_abs, rel_tol=1e-4) and is_transposed(
-            pair
-        ):
-            status, how = "transposed", [*how, "transposed"]
-    elif pair.by_name and pair.how[-1:] in (("transposed",), ("reshaped",)):
-        status = pair.how[-1]
-    elif pair.left.dtype != pair.right.dtype and not threshold:
-        status = "dtype"
-    elif pair.flaw not in ("", INTERCHANGEABLE):
-        status = pair.flaw
-    else:
-        status = "same" if measures.equal else "close"
+        return "shape", how
+    if measures.non_finite:
+        return "non-finite", how
+    if measures.equal or measures.relative_l1 <= threshold or _is_within_rounding(pair):
+        return _flaw(pair, threshold) or ("same" if measures.equal else "close"), how
+    # A transpose keeps the sum, so most changed tensors need not be read again.
+    if math.isclose(measures.left_abs, measures.right_abs, rel_tol=1e-4) and is_transposed(pair):
+        return "transposed", [*how, "transposed"]
+    return "changed", how
+
+
+def _is_within_rounding(pair: TensorPair) -> bool:
+    if not pair.computed:
+        return False
+    left = pair.left.values()
+    limit = rounding_limit(left, coarsest(pair.left.dtype, pair.right.dtype))
+    return bool(np.abs(left - pair.right.values()).max() <= limit)
+
+
+def _flaw(pair: TensorPair, threshold: float) -> str:
+    """What is wrong with a pair whose values agree, if anything is."""
+    if pair.by_name and pair.how and pair.how[-1] in ("transposed", "reshaped"):
+        return pair.how[-1]  # under one name, the layout should be the same too
+    if pair.left.dtype != pair.right.dtype and not threshold:
+        return "dtype"
+    return "" if pair.flaw == INTERCHANGEABLE else pair.flaw
+
+
+def _tensor(pair: TensorPair, measures: Measures | None, threshold: float) -> Json:
+    status, how = _status(pair, measures, threshold)
     return {
         "a": pair.left.label,
         "b": pair.right.label,
         "layer": layer_of(pair.left.name),
         "block": _block(pair.left.name),
         "block_b": _block(pair.right.name),
-        "shapes": [list(pair.left.shape), list((pair.right.base or pair.right).shape)],
+        "shapes": [list(pair.left.shape), list(pair.right_as_stored.shape)],
         "dtypes": [pair.left.dtype, pair.right.dtype],
         "how": how,
         "interchangeable": pair.flaw == INTERCHANGEABLE,
@@ -208,10 +264,12 @@ def _tensor(pair: Pair, measures: Measures | None, threshold: float) -> Json:
 
 def _figures(measures: Measures | None) -> Json:
     figures: Json = dict.fromkeys(("sum_abs", "max_abs", "relative_l1", "cosine"))
-    for name in figures if measures else ():
+    if measures is None:
+        return {**figures, "non_finite": 0}
+    for name in figures:
         value = getattr(measures, name)
         figures[name] = value if math.isfinite(value) else None  # JSON has no infinity
-    return {**figures, "non_finite": measures.non_finite if measures else 0}
+    return {**figures, "non_finite": measures.non_finite}
 
 
 def _unpaired(entry: Entry) -> Json:
@@ -221,12 +279,12 @@ def _unpaired(entry: Entry) -> Json:
 
 def _roll_up(rows: list[tuple[Json, Measures | None]], level: str) -> list[Json]:
     groups = defaultdict(list)
-    for row in rows:
-        groups[row[0][level]].append(row)
+    for tensor, measures in rows:
+        groups[tensor[level]].append((tensor, measures))
     rolled = []
     for name, members in groups.items():
         # A step counter such as num_batches_tracked would drown the layer's weights.
-        floats = [row for row in members if "float" in row[0]["dtypes"][0]]
+        floats = [(tensor, m) for tensor, m in members if "float" in tensor["dtypes"][0]]
         parts = [measures for _, measures in floats or members if measures]
         changed = sum(tensor["changed"] for tensor, _ in members)
         figures = _figures(total(parts) if parts else None)
@@ -240,7 +298,7 @@ def _block(name: str) -> str:
     return numbered[1] if numbered else layer_of(name)
 
 
-def _by_depth(tensors: list[Json]) -> Any:
+def _by_depth(tensors: list[Json]) -> Callable[[Json], tuple[int, int, str]]:
     """Keeps the file's order, but counts blocks 9, 10, 11: safetensors sorts names as text."""
     first: dict[str, int] = {}
     for index, tensor in enumerate(tensors):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..core.tensors import Array, Tensor
-from .links import COPY, DIRECTION, GAIN, Link
-from .mapping import WeightMap
+from ..core.terms import Term
+from .models.links import DIRECTION, GAIN, WeightLink
+from .models.weight_map import WeightMap
 from .transforms import FOLD
+
+_RULED_OUT = "rules= leaves them out"
 
 
 @dataclass(frozen=True)
@@ -41,44 +45,56 @@ class GradientMap:
 
     def __init__(self, weights: WeightMap) -> None:
         self.weights = weights
-        self.links: dict[str, Link] = {}
+        self.links: dict[str, WeightLink] = {}
         for name in weights:
             self.links.setdefault(weights.links[name].target.first_name, weights.links[name])
 
     def entries(self, ref: list[str], cand: list[str]) -> list[Entry]:
         """In the reference's backward order, given each side's names in its own."""
-        rank = {name: float(index) for index, name in enumerate(ref)}
-        ruling, reached = self.weights.ruling, set(cand)
-        used: set[str] = set()
-        ranked, position = [], -1.0
+        rank = {name: index for index, name in enumerate(ref)}
+        in_candidate = set(cand)
+        ranked = []
+        paired: set[str] = set()
+        position = -1  # one that the reference lacks stays behind the one before it
         for name in dict.fromkeys([*cand, *self.links]):
-            link = self.links.get(name)
-            sources = tuple(each.first_name for each in link.sources) if link else ()
-            used.update(sources)
-            ranks = [rank[source] for source in sources if source in rank]
+            entry = self._of_candidate(name, rank, name in in_candidate)
+            paired.update(entry.sources)
+            ranks = [rank[source] for source in entry.sources if source in rank]
             position = min(ranks, default=position)
-            obstacle = "rules= leaves them out" if name in ruling.kept else ""
-            if link and ranks and name in reached:
-                obstacle = _obstacle(link)
-            if ranks or name in reached:
-                entry = Entry(name, sources, name, bool(ranks), name in reached, obstacle)
+            if entry.in_reference or entry.in_candidate:
                 ranked.append((position, entry))
-        for name in (name for name in ref if name not in used):
-            path = f"{name} (reference)" if name in self.weights.target.weights else name
-            obstacle = "rules= leaves them out" if name in ruling.dropped else ""
-            ranked.append((rank[name], Entry(path, (name,), None, True, False, obstacle)))
-        return [entry for _, entry in sorted(ranked, key=lambda each: each[0])]
+        ranked += [
+            (rank[name], self._of_reference_alone(name)) for name in ref if name not in paired
+        ]
+        ranked.sort(key=lambda item: item[0])
+        return [entry for _, entry in ranked]
+
+    def _of_candidate(self, name: str, ref: Collection[str], in_candidate: bool) -> Entry:
+        link = self.links.get(name)
+        sources = tuple(weight.first_name for weight in link.sources) if link else ()
+        in_reference = any(source in ref for source in sources)
+        if link and in_reference and in_candidate:
+            obstacle = _obstacle(link)
+        else:
+            obstacle = _RULED_OUT if name in self.weights.ruling.kept else ""
+        return Entry(name, sources, name, in_reference, in_candidate, obstacle)
+
+    def _of_reference_alone(self, name: str) -> Entry:
+        path = f"{name} (reference)" if name in self.weights.target.weights else name
+        obstacle = _RULED_OUT if name in self.weights.ruling.dropped else ""
+        return Entry(path, (name,), None, in_reference=True, in_candidate=False, obstacle=obstacle)
 
     def carry(self, gradients: dict[str, Tensor], entries: list[Entry]) -> dict[str, Tensor]:
         """The reference's gradients by path, in the candidate's layouts."""
-        arrays = {name: tensor.values() for name, tensor in gradients.items()}
+        weights = self.weights.source.weights
+        reached = {name for name, weight in weights.items() if weight.first_name in gradients}
 
         def read(name: str) -> Array:
-            weight = self.weights.source.weights[name]
-            found = arrays.get(weight.first_name)
-            return np.zeros(weight.shape, np.float16) if found is None else found
+            if name in reached:
+                return gradients[weights[name].first_name].values()
+            # A frozen block of a fused weight. The narrowest float leaves the others' dtype alone.
+            return np.zeros(weights[name].shape, np.float16)
 
-        rearranged: dict[str, Array] | None = None
         carried = {}
         for entry in entries:
             given = [gradients[source] for source in entry.sources if source in gradients]
@@ -87,22 +103,10 @@ class GradientMap:
             link = self.links.get(entry.candidate or "")
             if link is None:
                 carried[entry.path] = given[0]
-            elif link.operations == {COPY}:  # also where a tie or a frozen part is on one side only
-                carried[entry.path] = Tensor.of(link.build(read), given[0].dtype)
             else:
-                if rearranged is None:
-                    needed = {s for e in entries for s in e.sources if self._is_mixed(e)}
-                    rearranged = self.weights.carry_gradients(
-                        {name: array for name, array in arrays.items() if name in needed}
-                    )
-                values = rearranged.get(link.target.name)
-                values = link.build(read) if values is None else values
-                carried[entry.path] = Tensor.of(values, given[0].dtype)
+                values = _gradient_term(link.term, reached).values(read)
+                carried[entry.path] = Tensor.of(np.array(values, order="C"), given[0].dtype)
         return carried
-
-    def _is_mixed(self, entry: Entry) -> bool:
-        link = self.links.get(entry.candidate or "")
-        return link is not None and link.operations != {COPY}
 
     def is_frozen(self, entry: Entry) -> bool:
         """Whether the side that lacks the gradient does not train the parameter."""
@@ -111,24 +115,50 @@ class GradientMap:
         return not any(self.weights.source.weights[name].trainable for name in entry.sources)
 
     def without_gradient(self, entries: list[Entry]) -> list[str]:
-        seen = {entry.candidate for entry in entries}
-        weights = self.weights.target.weights.values()
-        return [w.name for w in weights if not (w.buffer or w.tied_to or w.name in seen)]
+        with_gradient = {entry.candidate for entry in entries}
+        return [
+            weight.name
+            for weight in self.weights.target.weights.values()
+            if not (weight.buffer or weight.tied_to or weight.name in with_gradient)
+        ]
 
     def tie(self, name: str) -> str | None:
         """In words, if a parameter of the candidate is tied on one side only."""
         link = self.links.get(name)
-        for other in self.weights.links.values() if link else ():
-            assert link is not None
-            ref = {w.first_name for w in link.sources} == {w.first_name for w in other.sources}
-            cand = link.target.first_name == other.target.first_name
-            if ref != cand and link.sources != other.sources:
-                side = "reference" if ref else "candidate"
+        if link is None:
+            return None
+        for other in self.weights.links.values():
+            tied_in_reference = _storages(link) == _storages(other)
+            tied_in_candidate = link.target.first_name == other.target.first_name
+            if tied_in_reference != tied_in_candidate and link.sources != other.sources:
+                side = "reference" if tied_in_reference else "candidate"
                 return f"it is tied to {other.target.name} in the {side} only"
         return None
 
 
-def _obstacle(link: Link) -> str:
-    if link.function:
+def _gradient_term(term: Term, reached: Collection[str]) -> Term:
+    """Makes the candidate's gradient from the reference's, as `term` makes its weight.
+
+    A gradient is rearranged as its weight is. But two biases that are summed each have the gradient
+    of their sum, whichever side keeps the two.
+    """
+
+    def of_a_bias(step: Term) -> Term | None:
+        if step.op == "zeros_like":
+            return step.args[0]
+        if step.op == "ufunc" and step.how == "add":
+            recurrent_bias, bias = step.args
+            return bias if bias.sources[0] in reached else recurrent_bias
+        return None
+
+    return term.rewritten(of_a_bias)
+
+
+def _storages(link: WeightLink) -> set[str]:
+    return {weight.first_name for weight in link.sources}
+
+
+def _obstacle(link: WeightLink) -> str:
+    if link.term.op == "call":
         return "a rule's function makes them"
     return "one side has weight norm" if link.operations & {FOLD, DIRECTION, GAIN} else ""

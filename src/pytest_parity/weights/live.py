@@ -12,11 +12,11 @@ from .. import backends
 from ..backends.layout import Unit, units_of
 from ..backends.protocol import Capability, Model
 from ..core.modules import Weight
-from ..core.tensors import Array
+from ..core.tensors import Array, Tensor
 from ..core.trees import children
 from ..errors import UsageError
 from ..formats.checkpoint import Checkpoint, Entry, Unread, held
-from ..formats.dtypes import encode
+from ..formats.dtypes import CODED, encode
 from ..formats.limits import Damaged
 from ..formats.nested import read_tree
 from ..formats.opening import open_checkpoint
@@ -39,6 +39,10 @@ class Live:
                 f"the {label} has no weights; if it makes them lazily, as Keras models do, "
                 "call it once first"
             )
+
+    @property
+    def framework(self) -> str:
+        return self.model.backend.name
 
     @cached_property
     def units(self) -> list[Unit]:
@@ -65,7 +69,23 @@ class Live:
 
     def checkpoint(self) -> Checkpoint:
         entries = {name: self.entry(weight) for name, weight in self.weights.items()}
-        return Checkpoint(self.label, self.model.backend.name, entries)
+        return Checkpoint(self.label, self.framework, entries)
+
+
+def is_bookkeeping(weight: Weight) -> bool:
+    """A buffer that a model makes for itself, which a port need not have."""
+    return weight.buffer and (not weight.persistent or weight.role == "num_batches_tracked")
+
+
+def bookkeeping_names() -> set[str]:
+    """What any backend's files call the numbers that are no weights, such as a count of steps."""
+    return {name for backend in backends.declared().values() for name in backend.bookkeeping}
+
+
+def tensor_of(entry: Entry) -> Tensor:
+    if entry.dtype in CODED:  # a `Tensor` cannot hold these, so they are decoded
+        return Tensor.of(entry.values())
+    return Tensor(entry.load(), entry.dtype)
 
 
 def open_weights(source: Any, label: str, key: str | None, ignore: Sequence[str]) -> Checkpoint:

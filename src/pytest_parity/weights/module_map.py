@@ -34,116 +34,49 @@ class Counterparts:
 
 
 def is_default(weight: Weight, print_: int) -> bool:
+    """Whether a weight with this fingerprint is all zeros or all ones."""
     ones = (fingerprint(Tensor.of(1.0), dtype) for dtype in ("float32", "bfloat16"))
     return print_ == 0 or any(print_ == one * weight.size % MODULUS for one in ones)
 
 
-def _near(a: int, b: int) -> bool:
-    return abs(a - b) <= SIZE_SLACK * max(a, b)
-
-
-def _holders(names: Iterable[str]) -> list[str]:
-    """The paths that hold all these weights, the innermost first."""
-    first, *others = ([*ancestors(name)][1:] for name in names)
-    return [path for path in first if all(path in each for each in others)]
-
-
-def _sizes_beneath(inventory: Inventory) -> Counter[str]:
-    sizes: Counter[str] = Counter()
-    for weight in (weight for weight in inventory.weights if not weight.buffer):
-        sizes.update(dict.fromkeys(ancestors(weight.name), weight.size))
-    return sizes
-
-
-def _modules_named(model: Inventory, name: str, label: str, glob: bool = False) -> set[str]:
-    """A module by its own name, or by that of one of its weights."""
-    holders = {w.name: layer.path for layer in model.layers for w in layer.weights}
-    holders |= {path: path for path in model.by_path}
-    found = {path for known, path in holders.items() if glob and named_by(known, [name])}
-    return found or {holders[spelling_of(name, holders, f"the {label} has no layer or weight")]}
-
-
 class ModuleMap:
+    """A *layer* here is the candidate's, and a *module* is one that the reference's run calls."""
+
     def __init__(
         self, reference: Inventory, candidate: Inventory, trace: Trace, rules: Rules | None = None
     ) -> None:
         self.ref, self.cand = reference, candidate
-        self.equals = equal_weights(reference, candidate)
-        self._times = {layer: calls[0].time for layer, calls in trace.calls.items() if calls}
         self._trace = trace
-        self._weights = {weight.name: weight for weight in reference.weights}
-        # A layer that is never called, as in a fused attention, is part of the one above it.
-        self.held: dict[str, list[Weight]] = defaultdict(list)
-        self._module_of: dict[str, str] = {}
-        for layer in reference.layers:
-            module = next((path for path in ancestors(layer.path) if path in self._times), None)
-            for weight in layer.weights:
-                if module is not None and weight.name in self._weights:
-                    self._module_of[weight.name] = module
-                    self.held[module].append(weight)
-        self._core = {h: size_of(filter(is_matrix, ws)) for h, ws in self.held.items()}
-        # One that holds a matrix, at any depth, does more than to apply a vector of its own.
-        self._blocks = {a for module, core in self._core.items() if core for a in ancestors(module)}
+        self._times = {path: calls[0].time for path, calls in trace.calls.items() if calls}
+
+        self.held = self._weights_by_module()
+        self._module_of = {w.name: module for module, held in self.held.items() for w in held}
+        self._matrix_size = {module: _matrix_size(held) for module, held in self.held.items()}
+        self._blocks = self._modules_around_matrices()
+
+        self.equals = equal_weights(reference, candidate)
         self._stacks = [
             stack for stack in stacks(reference, candidate) if not self.equals.keys() & stack.cand
         ]
-        self._stacked = {name for stack in self._stacks for name in stack.cand}
-        self._claimed = set().union(*self.equals.values(), *(stack.ref for stack in self._stacks))
-        self._fingerprints = candidate.fingerprints
-        # Of two tied weights, the candidate may have only one right.
-        self._takers: dict[frozenset[str], list[str]] = defaultdict(list)
-        for name, names in self.equals.items():
-            self._takers[frozenset(names)].append(name)
-        tied = {n for n, w in self._weights.items() if w.tied_to} | {
-            w.tied_to for w in reference.weights
-        }
-        settled = self._claimed.difference(
-            *(ns & tied for ns, by in self._takers.items() if len(by) < len(ns))
-        )
-        self._unmatched = [
-            module
-            for module in sorted(self.held, key=self._times.__getitem__)
-            if not settled.issuperset(weight.name for weight in self._main(self.held[module]))
-        ]
+        self._stacked = set[str]().union(*(stack.cand for stack in self._stacks))
+        self._claimed = set[str]().union(*self.equals.values(), *(s.ref for s in self._stacks))
+        self._takers = self._takers_by_equals()
+        self._unmatched = self._unmatched_modules()
+
         # The candidate's blocks whose experts one side stacks, each with the reference's block.
-        self.stacked_blocks = self._around_stacks(reference, candidate)
-        self.by_layer = self._pair(candidate) | {
-            block: Counterparts((Option((module,)),), False)
-            for block, module in self.stacked_blocks.items()
-        }
+        self.stacked_blocks = self._blocks_around_stacks()
+        self.by_layer = self._counterparts_by_weights()
+        for block, module in self.stacked_blocks.items():
+            self.by_layer[block] = Counterparts((Option((module,)),), by_value=False)
         self.dropped: set[str] = set()  # the reference's modules that the rules say nothing needs
         self._apply(rules)
 
-    def _apply(self, rules: Rules | None) -> None:
-        """What the user states comes before any evidence. A rule's function is not needed here."""
-        stated: dict[str, set[str]] = defaultdict(set)
-        for name, sources, function in expanded(rules, (w.name for w in self.cand.weights)):
-            if name is None:
-                self.dropped.update(
-                    m for g in sources for m in _modules_named(self.ref, g, "reference", True)
-                )
-                continue
-            for layer in _modules_named(self.cand, name, "candidate", not (sources or function)):
-                paths = (
-                    path for each in sources for path in _modules_named(self.ref, each, "reference")
-                )
-                ran = (
-                    next((a for a in ancestors(path) if a in self._times), None) for path in paths
-                )
-                stated[layer].update(module for module in ran if module is not None)
-        for layer, modules in stated.items():
-            ordered = tuple(sorted(modules, key=self._times.__getitem__))
-            size = size_of(filter(is_matrix, self.cand.by_path[layer].weights))
-            part = (
-                len(ordered) == 1 and ordered[0] in self.held and self._is_fusion(ordered[0], size)
-            )
-            self.by_layer[layer] = Counterparts((Option(ordered, part),) * bool(ordered), False)
-
     def holder(self, layer: str) -> str | None:
         """The reference's module that has the weights of this one of the candidate, if only one."""
-        found = self.by_layer.get(layer)
-        sure = found and found.by_value and len(found.options) == 1
-        return found.options[0].modules[0] if found and sure else None
+        counterparts = self.by_layer.get(layer)
+        if counterparts and counterparts.by_value and len(counterparts.options) == 1:
+            return counterparts.options[0].modules[0]
+        return None
 
     def holding(self, layer: str) -> list[str]:
         """The reference's modules with a matrix that equals one of this layer of the candidate."""
@@ -154,118 +87,255 @@ class ModuleMap:
         return module in self._unmatched
 
     def weights_differ(self, layer: Layer, module: str | None) -> bool:
-        ref = {w.name for w in self.held.get(module or "", ())} if module is not None else set()
-        cand = [w.name for w in layer.weights if "float" in w.dtype]
-        return not self._claimed.issuperset(ref) or not all(map(self._has_equal, cand))
+        of_module = [] if module is None else self.held.get(module, [])
+        if any(weight.name not in self._claimed for weight in of_module):
+            return True
+        floats = (weight.name for weight in layer.weights if "float" in weight.dtype)
+        return any(name not in self.equals and name not in self._stacked for name in floats)
 
-    def _has_equal(self, name: str) -> bool:
-        return name in self.equals or name in self._stacked
+    # What is known of the reference.
 
-    def _around_stacks(self, reference: Inventory, candidate: Inventory) -> dict[str, str]:
-        """No layer on one side is one expert, so the least blocks with the same weights pair."""
-        ref, cand = map(_sizes_beneath, (reference, candidate))
-        blocks: dict[str, str] = {}
-        for stack in self._stacks:
-            modules = [each for each in _holders(stack.ref) if each and each in self._times]
-            same = [
-                (block, module)
-                for block in filter(None, _holders(stack.cand))
-                for module in modules
-                if cand[block] == ref[module]
-            ]
-            blocks.update(reversed(same[:BLOCKS_TRIED]))
-        return blocks
+    def _called_module(self, path: str) -> str | None:
+        """A layer that is never called, as in a fused attention, is part of the one above it."""
+        return next((above for above in ancestors(path) if above in self._times), None)
 
-    @staticmethod
-    def _main(weights: list[Weight]) -> list[Weight]:
-        return list(filter(is_matrix, weights)) or weights
+    def _weights_by_module(self) -> dict[str, list[Weight]]:
+        held = defaultdict(list)
+        for layer in self.ref.layers:
+            module = self._called_module(layer.path)
+            for weight in layer.weights:
+                if module is not None and weight.name in self.ref.fingerprints:
+                    held[module].append(weight)
+        return held
 
-    def _pair(self, candidate: Inventory) -> dict[str, Counterparts]:
-        paths = {layer.path for layer in candidate.layers}
-        beneath: dict[str, list[Weight]] = defaultdict(list)
-        for layer in candidate.layers:
-            for path in filter(paths.__contains__, ancestors(layer.path)):
-                beneath[path] += filter(is_matrix, layer.weights)
-        found: dict[str, Counterparts] = {}
-        done: set[str] = set()  # layers with a paired layer inside
-        for layer in reversed(candidate.layers):
-            own = [w for w in layer.weights if w.name in candidate.fingerprints]
-            matrices = beneath[layer.path]
-            stacked = any(weight.name in self._stacked for weight in matrices or own)
-            if len(matrices) > MAX_MATRICES or not (matrices or own) or stacked:
-                continue
-            options, by_value = self._for_matrices(matrices) if matrices else self._for_vectors(own)
-            recurrent = layer.kind in RECURRENT
-            if options and (recurrent or layer.path not in done or any(map(is_matrix, own))):
-                found[layer.path] = Counterparts(tuple(options), by_value)
-                if not all(option.part for option in options):
-                    done.update(ancestors(layer.path))
-        return found
+    def _modules_around_matrices(self) -> set[str]:
+        """One that holds a matrix, at any depth, does more than to apply a vector of its own."""
+        paths: set[str] = set()
+        for module, size in self._matrix_size.items():
+            if size:
+                paths.update(ancestors(module))
+        return paths
+
+    def _takers_by_equals(self) -> dict[frozenset[str], list[str]]:
+        """For each set of the reference's weights, the candidate's that equal just those."""
+        takers = defaultdict(list)
+        for name, equals in self.equals.items():
+            takers[frozenset(equals)].append(name)
+        return takers
+
+    def _unmatched_modules(self) -> list[str]:
+        """In the order of the run: those whose matrices, or else vectors, did not all turn up."""
+        tied: set[str] = set()
+        for weight in self.ref.weights:
+            if weight.tied_to:
+                tied |= {weight.name, weight.tied_to}
+        matched = set(self._claimed)
+        for equals, takers in self._takers.items():
+            if len(takers) < len(equals):  # of two tied weights, the candidate may have one right
+                matched -= equals & tied
+        unmatched = []
+        for module in sorted(self.held, key=self._times.__getitem__):
+            main = list(filter(is_matrix, self.held[module])) or self.held[module]
+            if any(weight.name not in matched for weight in main):
+                unmatched.append(module)
+        return unmatched
 
     def _modules_with(self, weights: Iterable[Weight]) -> list[str]:
+        """Those that hold an equal of any of these weights of the candidate."""
         names = (name for weight in weights for name in self.equals.get(weight.name, ()))
         modules = {self._module_of[name] for name in names if name in self._module_of}
         return sorted(modules, key=lambda module: (self._times[module], module))
 
-    def _for_vectors(self, own: list[Weight]) -> tuple[list[Option], bool]:
-        length = max(weight.size for weight in own)
+    # The counterparts of each layer.
 
-        def alike(module: str) -> bool:
+    def _blocks_around_stacks(self) -> dict[str, str]:
+        """No layer on one side is one expert, so the least blocks with the same weights pair."""
+        ref_sizes, cand_sizes = _sizes_beneath(self.ref), _sizes_beneath(self.cand)
+        blocks: dict[str, str] = {}
+        for stack in self._stacks:
+            modules = [path for path in _holders(stack.ref) if path in self._times]
+            pairs = []
+            for block in _holders(stack.cand):
+                pairs += [(block, m) for m in modules if cand_sizes[block] == ref_sizes[m]]
+            blocks.update(reversed(pairs[:BLOCKS_TRIED]))
+        return blocks
+
+    def _counterparts_by_weights(self) -> dict[str, Counterparts]:
+        matrices_beneath = _matrices_beneath(self.cand)
+        by_layer: dict[str, Counterparts] = {}
+        around_a_pair: set[str] = set()
+        for layer in reversed(self.cand.layers):  # the inner layers first
+            own = [weight for weight in layer.weights if weight.name in self.cand.fingerprints]
+            # A mere wrapper of paired layers adds nothing, but a recurrent one runs its cell.
+            is_a_wrapper = layer.path in around_a_pair and not any(map(is_matrix, own))
+            if is_a_wrapper and layer.kind not in RECURRENT:
+                continue
+            counterparts = self._counterparts(matrices_beneath[layer.path], own)
+            if counterparts and counterparts.options:
+                by_layer[layer.path] = counterparts
+                if not all(option.part for option in counterparts.options):
+                    around_a_pair.update(ancestors(layer.path))
+        return by_layer
+
+    def _counterparts(self, matrices: list[Weight], own: list[Weight]) -> Counterparts | None:
+        """`matrices` are all those beneath a layer, and `own` the weights that it holds itself."""
+        telling = matrices or own
+        is_stacked = any(weight.name in self._stacked for weight in telling)
+        if not telling or is_stacked or len(matrices) > MAX_MATRICES:
+            return None
+        if not matrices:
+            return self._for_vectors(own)
+        options = self._by_equal_matrices(matrices)
+        if options is not None:
+            return Counterparts(tuple(options), by_value=True)
+        return Counterparts(tuple(self._by_size(matrices)), by_value=False)
+
+    def _for_vectors(self, vectors: list[Weight]) -> Counterparts:
+        length = max(weight.size for weight in vectors)
+
+        def is_alike(module: str) -> bool:
             sizes = (weight.size for weight in self.held[module])
             return module not in self._blocks and max(sizes) == length
 
-        # A weight that is still at its default is equal to others by no merit of its own.
-        telling = [w for w in own if not is_default(w, self._fingerprints[w.name])]
-        each = [
-            [module for module in self._modules_with([weight]) if alike(module)]
-            for weight in telling
-        ]
-        modules = min(filter(None, each), key=len, default=None)
-        fallback = dict.fromkeys(filter(alike, [*self._unmatched, *self._modules_with(own)]))
-        return [Option((module,)) for module in modules or fallback], modules is not None
+        holders = []
+        for weight in vectors:
+            # A weight that is still at its default is equal to others by no merit of its own.
+            if not is_default(weight, self.cand.fingerprints[weight.name]):
+                holders.append(list(filter(is_alike, self._modules_with([weight]))))
+        fewest = min(filter(None, holders), key=len, default=None)
+        if fewest:
+            return Counterparts(tuple(_wholes(fewest)), by_value=True)
+        possible = dict.fromkeys([*self._unmatched, *self._modules_with(vectors)])
+        return Counterparts(tuple(_wholes(filter(is_alike, possible))), by_value=False)
 
-    def _for_matrices(self, matrices: list[Weight]) -> tuple[list[Option], bool]:
+    def _by_equal_matrices(self, matrices: list[Weight]) -> list[Option] | None:
+        """None if their values say nothing."""
         size = size_of(matrices)
         modules = self._modules_with(matrices)
-        whole = [Option((module,)) for module in modules if _near(self._core[module], size)]
-        unmatched = [
-            Option((module,)) for module in self._unmatched if _near(self._core[module], size)
-        ]
-        if whole:  # or it was given the weights of another layer
-            return [
-                *dict.fromkeys(whole + unmatched * (len(self._takers_of(matrices)) > len(modules)))
-            ], True
-        if len(modules) > 1 and _near(sum(self._core[module] for module in modules), size):
-            return [Option(tuple(modules))], True
-        single = len(matrices) == 1
-        if modules and single:
-            return [Option((h,), part=True) for h in modules if self._is_fusion(h, size)], True
+        fitting = self._of_size(modules, size)
+        if fitting:
+            takers = self._takers.get(frozenset(self.equals.get(matrices[0].name, ())), [])
+            if len(takers) > len(modules):  # it may have been given the weights of another layer
+                fitting += self._of_size(self._unmatched, size)
+            return _wholes(dict.fromkeys(fitting))
+        if len(modules) > 1 and _near(sum(map(self._matrix_size.__getitem__, modules)), size):
+            return [Option(tuple(modules))]
+        if modules and len(matrices) == 1:
+            return self._bands_of(modules, size)
         if all(weight.name in self.equals for weight in matrices):
-            return [], True
-        options = unmatched
-        if single:
-            options += [
-                Option((h,), part=True) for h in self._unmatched if self._is_fusion(h, size)
-            ]
+            return []
+        return None
+
+    def _by_size(self, matrices: list[Weight]) -> list[Option]:
+        size = size_of(matrices)
+        options = _wholes(self._of_size(self._unmatched, size))
+        if len(matrices) == 1:
+            options += self._bands_of(self._unmatched, size)
             options += self._fusions(size)
-        return options, False
+        return options
 
-    def _takers_of(self, matrices: list[Weight]) -> list[str]:
-        """The candidate's weights that hold the same values as the first of these."""
-        return self._takers.get(frozenset(self.equals.get(matrices[0].name, ())), [])
+    def _of_size(self, modules: list[str], size: int) -> list[str]:
+        return [module for module in modules if _near(self._matrix_size[module], size)]
 
-    def _is_fusion(self, module: str, size: int) -> bool:
+    def _bands_of(self, modules: list[str], size: int) -> list[Option]:
+        return [Option((module,), part=True) for module in modules if self._is_fused(module, size)]
+
+    def _is_fused(self, module: str, size: int) -> bool:
         """Whether a module is one matrix, of which one of `size` could be a band."""
-        one = sum(map(is_matrix, self.held[module])) == 1
-        return one and size < self._core[module] <= 4 * MAX_FUSED * size
+        is_one_matrix = sum(map(is_matrix, self.held[module])) == 1
+        return is_one_matrix and size < self._matrix_size[module] <= 4 * MAX_FUSED * size
 
     def _fusions(self, size: int) -> Iterator[Option]:
         """Runs of unpaired modules that read the same input, and add up to `size`."""
-        by_input: dict[object, list[str]] = defaultdict(list)
+        readers = defaultdict(list)
         for module in self._unmatched:
-            by_input[self._trace.calls[module][0].main("in")].append(module)
-        for value, modules in by_input.items():
-            for start in range(len(modules) if value else 0):
+            activation = self._trace.calls[module][0].main("in")
+            if activation:
+                readers[activation].append(module)
+        for modules in readers.values():
+            for start in range(len(modules)):
                 for stop in range(start + 2, min(start + MAX_FUSED, len(modules)) + 1):
-                    if sum(self._core[module] for module in modules[start:stop]) == size:
+                    if sum(self._matrix_size[module] for module in modules[start:stop]) == size:
                         yield Option(tuple(modules[start:stop]))
+
+    # The user's rules.
+
+    def _apply(self, rules: Rules | None) -> None:
+        """What the user states comes before any evidence. A rule's function is not needed here."""
+        stated: dict[str, set[str]] = defaultdict(set)
+        for rule in expanded(rules, (weight.name for weight in self.cand.weights)):
+            if rule.target is None:
+                for glob in rule.sources:
+                    self.dropped |= _paths_matching(self.ref, glob, "reference")
+            elif rule.keeps_target:
+                for layer in _paths_matching(self.cand, rule.target, "candidate"):
+                    stated.setdefault(layer, set())
+            else:
+                layer = _path_named(self.cand, rule.target, "candidate")
+                stated[layer].update(self._modules_named(rule.sources))
+        for layer, modules in stated.items():
+            self.by_layer[layer] = Counterparts(self._as_stated(layer, modules), by_value=False)
+
+    def _modules_named(self, names: list[str]) -> Iterator[str]:
+        for name in names:
+            module = self._called_module(_path_named(self.ref, name, "reference"))
+            if module is not None:
+                yield module
+
+    def _as_stated(self, layer: str, modules: set[str]) -> tuple[Option, ...]:
+        if not modules:
+            return ()
+        first, *later = sorted(modules, key=self._times.__getitem__)
+        size = _matrix_size(self.cand.by_path[layer].weights)
+        is_a_band = not later and first in self.held and self._is_fused(first, size)
+        return (Option((first, *later), is_a_band),)
+
+
+def _wholes(modules: Iterable[str]) -> list[Option]:
+    return [Option((module,)) for module in modules]
+
+
+def _near(a: int, b: int) -> bool:
+    return abs(a - b) <= SIZE_SLACK * max(a, b)
+
+
+def _matrix_size(weights: Iterable[Weight]) -> int:
+    return size_of(filter(is_matrix, weights))
+
+
+def _holders(names: Iterable[str]) -> list[str]:
+    """The paths that hold all these weights, the innermost first, but for the model itself."""
+    first, *others = (list(ancestors(name))[1:-1] for name in names)
+    return [path for path in first if all(path in paths for paths in others)]
+
+
+def _sizes_beneath(inventory: Inventory) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for weight in inventory.weights:
+        if not weight.buffer:
+            sizes.update(dict.fromkeys(ancestors(weight.name), weight.size))
+    return sizes
+
+
+def _matrices_beneath(inventory: Inventory) -> dict[str, list[Weight]]:
+    matrices: dict[str, list[Weight]] = defaultdict(list)
+    for layer in inventory.layers:
+        for path in ancestors(layer.path):
+            matrices[path] += filter(is_matrix, layer.weights)
+    return matrices
+
+
+def _paths_by_name(model: Inventory) -> dict[str, str]:
+    """A rule may name a layer, or one of its weights."""
+    paths = {weight.name: layer.path for layer in model.layers for weight in layer.weights}
+    return paths | {path: path for path in model.by_path}
+
+
+def _path_named(model: Inventory, name: str, label: str) -> str:
+    paths = _paths_by_name(model)
+    return paths[spelling_of(name, paths, f"the {label} has no layer or weight")]
+
+
+def _paths_matching(model: Inventory, glob: str, label: str) -> set[str]:
+    matching = {path for name, path in _paths_by_name(model).items() if named_by(name, [glob])}
+    return matching or {_path_named(model, glob, label)}

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,111 +64,139 @@ class Quantised:
         return str(self.layer.settings[STORED_AS])
 
 
+class _SharedRows(NamedTuple):
+    """Rows that a weight of the reference shares with a quantised matrix, by their numbers."""
+
+    matrix: Quantised
+    in_ref: Array
+    in_cand: Array
+
+
 class Roundings:
     def __init__(self, reference: Model, candidate: Model) -> None:
         self._ref, self._cand = reference, candidate
         self.quantised: list[Quantised] = []
         self._by_width: dict[int, list[Quantised]] = defaultdict(list)
-        for layer in (each for each in candidate.layers() if STORED_AS in each.settings):
-            for weight in (w for w in layer.weights if _has_rows(w)):
+        for layer, weight in _matrices_of(candidate):
+            if STORED_AS in layer.settings:
                 rows = _rows(candidate.read(weight.name).values(), layer)
-                self.quantised.append(
-                    Quantised(weight, layer, _sketch(rows), ~np.asarray(rows.any(axis=1)))
-                )
-                self._by_width[rows.shape[1]].append(self.quantised[-1])
+                is_zero = ~np.asarray(rows.any(axis=1))
+                matrix = Quantised(weight, layer, _sketch(rows), vouched=is_zero)
+                self.quantised.append(matrix)
+                self._by_width[rows.shape[1]].append(matrix)
 
     def __iter__(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each weight of the reference that has a rounding: its name, its values and those."""
-        for layer in self._ref.layers():
-            for weight in (w for w in layer.weights if _has_rows(w)):
-                try:
-                    original = self._ref.read(weight.name)
-                except Offloaded:
-                    continue
-                if kind_of(original.dtype) == "float":
-                    rounded = self._rounded(weight.name, layer, original.values())
-                    if layer.kind == "embedding":  # a head may be its transpose, and have no name
-                        head = replace(layer, kind="dense")
-                        self._rounded(weight.name, head, original.values())
-                    yield from (
-                        [] if rounded is None else [(weight.name, original, Tensor.of(rounded))]
-                    )
-        # Where the quantiser is known to be the one at hand, other values had another source.
-        known = {each.kind for each in self.quantised if each.holders and each.exact}
-        for each in (each for each in self.quantised if not each.exact and not each.calibrated):
-            if each.kind in known or each.layer.settings.get("fixed_quantiser"):
-                each.vouched[:] = False
+        for layer, weight in _matrices_of(self._ref):
+            try:
+                original = self._ref.read(weight.name)
+            except Offloaded:
+                continue
+            if kind_of(original.dtype) != "float":
+                continue
+            rounded = self._rounded(weight.name, layer, original.values())
+            if layer.kind == "embedding":  # a head may be its transpose, and have no name
+                self._rounded(weight.name, replace(layer, kind="dense"), original.values())
+            if rounded is not None:
+                yield weight.name, original, Tensor.of(rounded)
+        self._reject_the_inexact()
+
+    def _reject_the_inexact(self) -> None:
+        """Where the quantiser is known to be the one at hand, other values had another source."""
+        reproduced = {matrix.kind for matrix in self.quantised if matrix.holders and matrix.exact}
+        for matrix in self.quantised:
+            if matrix.exact or matrix.calibrated:
+                continue
+            if matrix.kind in reproduced or matrix.layer.settings.get("fixed_quantiser"):
+                matrix.vouched[:] = False
 
     def _rounded(self, name: str, layer: Layer, values: Array) -> Array | None:
+        """`values` with each row that the candidate holds rounded in its place, if it holds any."""
         turn = min((_as_stored, _transposed), key=lambda way: self._distance(way(values), layer))
         rows = _rows(turn(values), layer)
-        pairs = self._paired(_sketch(rows), self._by_width[rows.shape[1]], layer)
         rounded = None
-        for each, (own, theirs) in pairs.items():
-            held = _rows(self._cand.read(each.weight.name).values(), each.layer)[theirs]
-            quantise = partial(self._cand.quantise, each.weight.name)
-            limits = CALIBRATED if each.calibrated else ROUNDED
-            if 2 * len(theirs) > len(each.vouched):
-                each.source = name
-            if _is_rounding(rows[own], held, quantise, limits):
-                rounded = rows.copy() if rounded is None else rounded
-                rounded[own], each.vouched[theirs] = held, True
-                each.exact &= not each.calibrated and _is_reproduced(rows[own], held, quantise)
-                each.holders.append(layer.path)
+        for shared in _shared_rows(_sketch(rows), self._by_width[rows.shape[1]], layer):
+            matrix = shared.matrix
+            if 2 * len(shared.in_cand) > len(matrix.vouched):
+                matrix.source = name
+            held = self._vouch_for(shared, rows[shared.in_ref])
+            if held is not None:
+                matrix.holders.append(layer.path)
+                if rounded is None:
+                    rounded = rows.copy()
+                rounded[shared.in_ref] = held
         return None if rounded is None else turn(rounded.reshape(turn(values).shape))
+
+    def _vouch_for(self, shared: _SharedRows, rows: Array) -> Array | None:
+        """The candidate's values of these rows of the reference, if they are a rounding of them."""
+        matrix = shared.matrix
+        held = _rows(self._cand.read(matrix.weight.name).values(), matrix.layer)[shared.in_cand]
+        quantise = partial(self._cand.quantise, matrix.weight.name)
+        if not _is_rounding(rows, held, quantise, CALIBRATED if matrix.calibrated else ROUNDED):
+            return None
+        matrix.vouched[shared.in_cand] = True
+        if matrix.calibrated or not _is_reproduced(rows, held, quantise):
+            matrix.exact = False
+        return held
 
     def _distance(self, values: Array, layer: Layer) -> tuple[bool, float]:
         """From a few of these rows to the nearest matrix. One of a like layer comes first."""
         rows = values.reshape(len(values), -1) if layer.kind == "conv" else values
-        probes = _sketch(_rows(rows[..., :: max(rows.shape[-2] // PROBES, 1), :], layer)[:PROBES])
+        step = max(rows.shape[-2] // PROBES, 1)
+        probes = _sketch(_rows(rows[..., ::step, :], layer)[:PROBES])
         sizes = np.square(probes).sum(axis=1) + np.finfo(np.float32).tiny
-        found = [(True, math.inf)]
-        for each in self._by_width[rows.shape[-1]]:
-            gap = float(np.quantile(each.gaps(probes).min(axis=1) / sizes, 0.25))
-            found.append((gap > SAME_ROW or not each.is_like(layer), gap))
-        return min(found)
-
-    @staticmethod
-    def _paired(
-        sketch: Array, offered: list[Quantised], layer: Layer
-    ) -> dict[Quantised, tuple[Array, Array]]:
-        """For each matrix that has some of these rows: their numbers here, and there."""
-        sizes = np.square(sketch).sum(axis=1)
-        waiting = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-        runs: dict[Quantised, list[Array]] = defaultdict(list)
-        # The rows of a table are tokens, so no other order of them is the same table.
-        for _ in range(1 if layer.kind == "embedding" else MAX_RUNS):
-            found = waiting.size and (
-                _run(sketch, sizes, waiting, [*runs], layer)
-                or _run(sketch, sizes, waiting, offered, layer)
-            )
-            if not found:
-                break
-            each, own, shift = found
-            runs[each].append(np.stack([own, own + shift]))
-            waiting = waiting[~np.isin(waiting, own)]
-        joined = {each: np.concatenate(parts, axis=1) for each, parts in runs.items()}
-        return {each: (numbers[0], numbers[1]) for each, numbers in joined.items()}
+        distances = [(True, math.inf)]
+        for matrix in self._by_width[rows.shape[-1]]:
+            gap = float(np.quantile(matrix.gaps(probes).min(axis=1) / sizes, 0.25))
+            is_doubtful = gap > SAME_ROW or not matrix.is_like(layer)
+            distances.append((is_doubtful, gap))
+        return min(distances)
 
 
-def _run(
+def _shared_rows(sketch: Array, offered: list[Quantised], layer: Layer) -> list[_SharedRows]:
+    """For each matrix that has some of these rows. The largest rows are looked for first."""
+    sizes = np.square(sketch).sum(axis=1)
+    waiting = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+    runs: dict[Quantised, list[_SharedRows]] = defaultdict(list)
+    # The rows of a table are tokens, so no other order of them is the same table.
+    for _ in range(1 if layer.kind == "embedding" else MAX_RUNS):
+        if not waiting.size:
+            break
+        run = _next_run(sketch, sizes, waiting, list(runs), layer)
+        if run is None:
+            run = _next_run(sketch, sizes, waiting, offered, layer)
+        if run is None:
+            break
+        runs[run.matrix].append(run)
+        waiting = waiting[~np.isin(waiting, run.in_ref)]
+    return [_joined(matrix, its_runs) for matrix, its_runs in runs.items()]
+
+
+def _joined(matrix: Quantised, runs: list[_SharedRows]) -> _SharedRows:
+    in_ref = np.concatenate([run.in_ref for run in runs])
+    in_cand = np.concatenate([run.in_cand for run in runs])
+    return _SharedRows(matrix, in_ref, in_cand)
+
+
+def _next_run(
     sketch: Array, sizes: Array, waiting: Array, offered: list[Quantised], layer: Layer
-) -> tuple[Quantised, Array, int] | None:
-    """The matrix that has the first waiting row, the rows that it has at that shift, and it."""
-    first, options = int(waiting[0]), []
-    for each in offered:
-        gaps = each.gaps(sketch[[first]])[0]
+) -> _SharedRows | None:
+    """The first waiting row, and all others that one matrix has at the same shift."""
+    first = int(waiting[0])
+    options = []
+    for matrix in offered:
+        gaps = matrix.gaps(sketch[[first]])[0]
         if gaps.min() > SAME_ROW * sizes[first]:
             continue
         for shift in {0, int(gaps.argmin()) - first}:
-            own = waiting[(waiting + shift >= 0) & (waiting + shift < len(gaps))]
-            apart = np.square(each.sketch[own + shift] - sketch[own]).sum(axis=1) / sizes[own]
+            rows = waiting[(waiting + shift >= 0) & (waiting + shift < len(gaps))]
+            apart = np.square(matrix.sketch[rows + shift] - sketch[rows]).sum(axis=1) / sizes[rows]
             close = apart <= SAME_ROW
-            if first in own[close]:
+            if first in rows[close]:
                 # A few columns may miss all of a row's large values, so a whole run is kept whole.
-                kept = own if close.mean() > 0.9 else own[close]
-                rank = each.is_like(layer), (1 - apart[close] / SAME_ROW).sum()
-                options.append((rank, (each, kept, shift)))
+                kept = rows if close.mean() > 0.9 else rows[close]
+                rank = matrix.is_like(layer), (1 - apart[close] / SAME_ROW).sum()
+                options.append((rank, _SharedRows(matrix, kept, kept + shift)))
     return max(options, key=lambda option: option[0])[1] if options else None
 
 
@@ -181,36 +210,46 @@ def _is_rounding(
     if not np.isfinite(gaps).all():
         return False
     even = _spread(len(rows))
-    suspect = (np.argsort(of(gaps) / of(rows))[-REQUANTISED // 2 :] for of in (_length, _peak))
-    chosen = np.concatenate([even, *suspect])
+    suspects = [np.argsort(of(gaps) / of(rows))[-REQUANTISED // 2 :] for of in (_length, _peak)]
+    chosen = np.concatenate([even, *suspects])
     rows, gaps = rows[chosen], gaps[chosen]
-    own = quantise(Tensor.of(rows)).values() - rows
-    for of, limit in zip((_length, _peak), limits):
-        if (of(gaps) / (of(own) + SINGLE * of(rows)) > limit).any():
+    expected_gaps = quantise(Tensor.of(rows)).values() - rows
+    for size_of, limit in zip((_length, _peak), limits):
+        if (size_of(gaps) / (size_of(expected_gaps) + SINGLE * size_of(rows)) > limit).any():
             return False
-    rows, gaps, own = (each[: len(even)].ravel().astype(float) for each in (rows, gaps, own))
-    noise = float(np.linalg.norm(own) + SINGLE * np.linalg.norm(rows))
+    count = len(even)
+    return _is_noise(rows[:count], gaps[:count], expected_gaps[:count], limits[2])
+
+
+def _is_noise(rows: Array, gaps: Array, expected_gaps: Array, limit: float) -> bool:
+    """Whether these rows' gaps, taken together, have the size and the aimlessness of rounding."""
+    rows, gaps, expected_gaps = (a.ravel().astype(float) for a in (rows, gaps, expected_gaps))
+    noise = float(np.linalg.norm(expected_gaps) + SINGLE * np.linalg.norm(rows))
     # Rounding errors point every way, so a wrong scale shows long before it adds to their size.
-    along = abs((gaps - own) @ rows) / np.linalg.norm(rows) / noise
-    if along > limits[2] + 6 / math.sqrt(rows.size):
+    along = abs((gaps - expected_gaps) @ rows) / np.linalg.norm(rows) / noise
+    if along > limit + 6 / math.sqrt(rows.size):
         return False
     return bool(np.linalg.norm(gaps) <= OTHER_QUANTISER * noise)
 
 
 def _is_reproduced(rows: Array, held: Array, quantise: Callable[[Tensor], Tensor]) -> bool:
     """Which shows a change far smaller than a step. A converter may go through 16 bits."""
-    rows, held = (each[_spread(len(rows))] for each in (rows, held))
+    even = _spread(len(rows))
+    rows, held = rows[even], held[even]
     limit = SAME_QUANTISER * np.linalg.norm(held - rows)
     sources = (Tensor.of(rows, dtype).astype("float32") for dtype in ("float32", *HALF))
-    return any(np.linalg.norm(quantise(each).values() - held) <= limit for each in sources)
+    return any(np.linalg.norm(quantise(source).values() - held) <= limit for source in sources)
 
 
 def _spread(count: int) -> Array:
     return np.unique(np.linspace(0, count - 1, REQUANTISED).astype(int))
 
 
-def _has_rows(weight: Weight) -> bool:
-    return len(weight.shape) > 1 and not (weight.buffer or weight.tied_to)
+def _matrices_of(model: Model) -> Iterator[tuple[Layer, Weight]]:
+    for layer in model.layers():
+        for weight in layer.weights:
+            if len(weight.shape) > 1 and not (weight.buffer or weight.tied_to):
+                yield layer, weight
 
 
 def _length(rows: Array) -> Array:

@@ -2,45 +2,48 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import TypeVar
-
-import numpy as np
 
 from ..core.modules import Weight
 from ..core.names import normal
 from ..core.tensors import Array
+from ..core.terms import Term, norm_of
 from ..formats.checkpoint import Entry
 
 Named = TypeVar("Named", Weight, Entry)
 SUM, FOLD = "summed", "weight norm"
 
 
-def norm_like(gain_shape: Sequence[int], direction: Array) -> Array:
-    """The norm of `direction` over the axes that a weight norm's gain does not keep."""
-    axes = tuple(i for i in range(direction.ndim) if not gain_shape or gain_shape[i] == 1)
-    squares = np.square(direction, dtype=np.float64).sum(axes, keepdims=True)
-    return np.asarray(np.sqrt(squares).reshape(gain_shape))
+def combined(how: str, first: Term, second: Term) -> Term:
+    """The sum of two biases, or the kernel that a gain and a direction make."""
+    if how == SUM:
+        return first + second
+    gain, direction = first, second
+    return (direction * (gain / norm_of(direction, gain.shape))).named("fold weight norm")
 
 
-def fold_weight_norm(gain: Array, direction: Array) -> Array:
-    return np.asarray(direction * (gain / norm_like(gain.shape, direction)))
+def combined_values(how: str, first: Array, second: Array) -> Array:
+    term = combined(how, Term.read("first", first.shape), Term.read("second", second.shape))
+    return term.values({"first": first, "second": second}.__getitem__)
 
 
-COMBINE: dict[str, Callable[[Array, Array], Array]] = {SUM: operator.add, FOLD: fold_weight_norm}
+COMBINE = {how: partial(combined_values, how) for how in (SUM, FOLD)}
 
 
 def combinable(weights: Iterable[Named]) -> Iterator[tuple[str, Named, Named]]:
-    """Going by their names: how two are combined, and the two as `COMBINE` takes them."""
+    """Going by their names: how two are combined, and the two as `combined` takes them."""
     by_name = {normal(weight.name): weight for weight in weights}
-    for name, first in by_name.items():
-        second = by_name.get(name[:-2] + "_v")
-        if name.endswith("_g") and second and _is_gain(first.shape, second.shape):
-            yield FOLD, first, second
-        second = by_name.get(name.replace("bias_ih", "bias_hh"))
-        if "bias_ih" in name and second and second.shape == first.shape:
-            yield SUM, first, second
+    for name, weight in by_name.items():
+        if name.endswith("_g"):
+            direction = by_name.get(name.removesuffix("_g") + "_v")
+            if direction and _is_gain(weight.shape, direction.shape):
+                yield FOLD, weight, direction
+        if "bias_ih" in name:
+            second_bias = by_name.get(name.replace("bias_ih", "bias_hh"))
+            if second_bias and second_bias.shape == weight.shape:
+                yield SUM, weight, second_bias
 
 
 def _is_gain(gain: tuple[int, ...], direction: tuple[int, ...]) -> bool:

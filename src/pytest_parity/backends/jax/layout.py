@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from ...core.modules import Layer
-from ...core.tensors import Array
-from ..layout import Unit, channels_first, convolution, norm, slots
-
-_MOVED = "transposed"
+from ...core.terms import Term, flip, moveaxis
+from ..layout import TRANSPOSED, Unit, channels_first, convolution, flattened_channels, norm, slots
 
 
 def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
@@ -22,46 +19,50 @@ def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
         return norm(layer)
     if layer.kind == "dense":
         return _dense(layer, shapes["kernel"], before)
-    rank = len(shapes["kernel"]) - 2
-    traits = {
-        trait: (value,) * rank if isinstance(value := layer.settings.get(name), int) else value
-        for trait, name in (("stride", "strides"), ("dilation", "kernel_dilation"))
-    }
+    if layer.kind in ("conv", "conv-transpose"):
+        return [_convolution(layer, spatial_axes=len(shapes["kernel"]) - 2)]
+    return []
+
+
+def _convolution(layer: Layer, spatial_axes: int) -> Unit:
+    def for_each_axis(name: str) -> Any:
+        value = layer.settings.get(name)
+        return (value,) * spatial_axes if isinstance(value, int) else value
+
+    traits = {"stride": for_each_axis("strides"), "dilation": for_each_axis("kernel_dilation")}
+    if layer.kind == "conv" or layer.settings.get("transpose_kernel"):
+        by_role = slots(layer, kernel=("kernel", channels_first, TRANSPOSED), bias="bias")
+    else:
+        by_role = slots(layer, kernel=("kernel", _mirrored, f"{TRANSPOSED}, mirrored"), bias="bias")
     if layer.kind == "conv":
-        found = slots(layer, kernel=("kernel", channels_first, _MOVED), bias="bias")
-        return [convolution(layer, found, traits=traits)]
-    if layer.kind != "conv-transpose":
-        return []
-    kernel = ("kernel", _mirrored, f"{_MOVED}, mirrored")
-    if layer.settings.get("transpose_kernel"):
-        kernel = ("kernel", channels_first, _MOVED)
-    return [Unit(layer, layer.kind, slots(layer, kernel=kernel, bias="bias"), traits=traits)]
+        return convolution(layer, by_role, traits=traits)
+    return Unit(layer, layer.kind, by_role, traits=traits)
 
 
-def _mirrored(kernel: Array) -> Array:
+def _mirrored(kernel: Term) -> Term:
     """By default Flax's transposed convolution is a plain one, over an input that is spread out."""
-    return np.moveaxis(np.flip(kernel, tuple(range(kernel.ndim - 2))), (-2, -1), (0, 1))
+    return moveaxis(flip(kernel, tuple(range(kernel.ndim - 2))), (-2, -1), (0, 1))
 
 
 def _dense(layer: Layer, shape: tuple[int, ...], before: Sequence[Layer]) -> list[Unit]:
     axis = layer.settings.get("axis")
     if axis is None and len(shape) != 2:  # such as the stacked layers of a scan
         return []
-    width = math.prod(shape[: len(axis) if isinstance(axis, tuple) else 1])
+    input_axes = len(axis) if isinstance(axis, tuple) else 1
+    width = math.prod(shape[:input_axes])
 
-    def matrix(kernel: Array) -> Array:
+    def matrix(kernel: Term) -> Term:
         return kernel.reshape(width, -1).T
 
-    found = slots(layer, kernel=("kernel", matrix, _MOVED), bias=("bias", np.ravel, ""))
-    return [Unit(layer, "dense", found, flattens=_flattened(layer, width, before))]
+    by_role = slots(layer, kernel=("kernel", matrix, TRANSPOSED), bias=("bias", Term.ravel, ""))
+    return [Unit(layer, "dense", by_role, flattens=_flattened(layer, width, before))]
 
 
 def _flattened(layer: Layer, width: int, before: Sequence[Layer]) -> int:
     """A reshape is no layer, so its sign is an input that is a multiple of a map's channels."""
-    earlier = [each for each in before if each.kind in ("dense", "conv", "conv-transpose")]
-    feeder = next((each for each in earlier if each.path in (layer.fed_by or ())), None)
-    feeder = feeder or next(iter(earlier), None)
-    if feeder is None or feeder.kind == "dense":
+    earlier = [other for other in before if other.kind in ("dense", "conv", "conv-transpose")]
+    feeders = [other for other in earlier if other.path in (layer.fed_by or ())] or earlier
+    if not feeders or feeders[0].kind == "dense":
         return 0
-    channels = max(feeder.weights, key=lambda weight: len(weight.shape)).shape[-1]
-    return channels if 1 < channels < width and width % channels == 0 else 0
+    kernel = max(feeders[0].weights, key=lambda weight: len(weight.shape))
+    return flattened_channels(kernel.shape[-1], width)

@@ -5,97 +5,127 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import Any
 
-import numpy as np
+from ...core.modules import RECURRENT, Layer
+from ...core.terms import Term
+from ..layout import (
+    GATES_REORDERED,
+    GRU_RESET_BEFORE,
+    TRANSPOSED,
+    Unit,
+    channels_first,
+    convolution,
+    flattened_channels,
+    gates,
+    norm,
+    slots,
+    then,
+)
 
-from ...core.modules import Layer
-from ...core.tensors import Array
-from ..layout import Unit, channels_first, convolution, gates, norm, slots, then
-
-_MOVED = "transposed"
+_CONVOLUTIONS = ("conv", "depthwise", "conv-transpose")
 
 
 def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
     """`before` are the layers listed before this one, the nearest first."""
-    settings = layer.settings
-    traits = {"stride": settings.get("strides"), "dilation": settings.get("dilation_rate")}
     roles = {weight.role for weight in layer.weights}
-    if layer.kind in ("lstm", "gru", "rnn"):
+    if layer.kind in RECURRENT:
         return _recurrent(layer, before)
     if layer.kind == "embedding":
         return [Unit(layer, "embedding", slots(layer, kernel="embeddings"))]
     if roles >= {"depthwise_kernel", "pointwise_kernel"}:
-        first = slots(layer, kernel=("depthwise_kernel", _depthwise, _MOVED))
-        second = slots(layer, kernel=("pointwise_kernel", channels_first, _MOVED), bias="bias")
-        return [
-            convolution(layer, first, part="depthwise", traits=traits),
-            convolution(layer, second, part="pointwise", stage=1),
-        ]
+        return _separable(layer)
     if "kernel" not in roles:
         return norm(layer)
-    if "equation" in settings:
+    if "equation" in layer.settings:
         return _einsum(layer)
-    view = _depthwise if layer.kind == "depthwise" else channels_first
-    found = slots(layer, kernel=("kernel", view, _MOVED), bias="bias")
-    if layer.kind in ("conv", "depthwise"):
-        return [convolution(layer, found, traits=traits)]
-    if layer.kind == "conv-transpose":
-        return [Unit(layer, layer.kind, found, traits=traits)]
+    if layer.kind not in ("dense", *_CONVOLUTIONS):
+        return []
+    rearrange = _depthwise if layer.kind == "depthwise" else channels_first
+    by_role = slots(layer, kernel=("kernel", rearrange, TRANSPOSED), bias="bias")
     if layer.kind == "dense":
-        return [Unit(layer, "dense", found, flattens=_flattened(found["kernel"].shape[1], before))]
-    return []
+        width = by_role["kernel"].shape[1]
+        return [Unit(layer, "dense", by_role, flattens=_flattened(width, before))]
+    if layer.kind == "conv-transpose":
+        return [Unit(layer, layer.kind, by_role, traits=_traits(layer))]
+    return [convolution(layer, by_role, traits=_traits(layer))]
 
 
-def _depthwise(kernel: Array) -> Array:
+def _traits(layer: Layer) -> dict[str, Any]:
+    settings = layer.settings
+    return {"stride": settings.get("strides"), "dilation": settings.get("dilation_rate")}
+
+
+def _separable(layer: Layer) -> list[Unit]:
+    depthwise = slots(layer, kernel=("depthwise_kernel", _depthwise, TRANSPOSED))
+    pointwise = slots(layer, kernel=("pointwise_kernel", channels_first, TRANSPOSED), bias="bias")
+    return [
+        convolution(layer, depthwise, part="depthwise", traits=_traits(layer)),
+        convolution(layer, pointwise, part="pointwise", stage=1),
+    ]
+
+
+def _depthwise(kernel: Term) -> Term:
     """(*space, channels, multiplier) is a grouped convolution with one input to each group."""
     return channels_first(kernel.reshape(*kernel.shape[:-2], 1, -1))
 
 
 def _flattened(width: int, before: Sequence[Layer]) -> int:
     between = list(takewhile(lambda layer: not layer.weights, before))
-    types = {layer.type for layer in between}
-    formats = {layer.settings.get("data_format") for layer in before[: len(between) + 1]}
-    spatial = (layer for layer in before if layer.kind in ("conv", "depthwise", "conv-transpose"))
-    if "Flatten" not in types or "Permute" in types or "channels_first" in formats:
+    if not any(layer.kind in _CONVOLUTIONS for layer in before):
         return 0
-    feeder = next(spatial, None) and before[len(between)]
-    if not feeder or feeder.kind == "dense":
+    if not _flattens_channels_last(between, before):
+        return 0
+    feeder = before[len(between)]
+    if feeder.kind == "dense":
         return 0
     channels = feeder.settings.get("filters") or math.prod(feeder.weights[0].shape[-2:])
-    return channels if 1 < channels < width and width % channels == 0 else 0
+    return flattened_channels(channels, width)
+
+
+def _flattens_channels_last(between: Sequence[Layer], before: Sequence[Layer]) -> bool:
+    """A port that means to keep torch's order permutes first, or is channels-first throughout."""
+    types = {layer.type for layer in between}
+    formats = {layer.settings.get("data_format") for layer in before[: len(between) + 1]}
+    return "Flatten" in types and "Permute" not in types and "channels_first" not in formats
 
 
 def _recurrent(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
-    found = slots(
+    by_role = slots(
         layer,
-        kernel=("kernel", np.transpose, _MOVED),
-        recurrent=("recurrent_kernel", np.transpose, _MOVED),
+        kernel=("kernel", Term.transpose, TRANSPOSED),
+        recurrent=("recurrent_kernel", Term.transpose, TRANSPOSED),
         bias="bias",
     )
+    if not by_role:
+        return []
     kind = layer.kind
     if kind == "gru":
         if not layer.settings.get("reset_after"):
-            kind = "gru with reset_after=False"  # another function, which no weights can turn
-        elif both := found.get("bias"):
-            found["bias"] = then(both, lambda rows: rows[0])
-            found["recurrent_bias"] = then(both, lambda rows: rows[1])
-        found = gates(found, ("update", "reset", "new"), "gates reordered")
-    holders = (each for each in before if layer.path.startswith(each.path))
-    backward = any(each.settings.get("go_backwards") for each in holders)
-    return [Unit(layer, kind, found, traits={"backward": backward})] if found else []
+            kind = GRU_RESET_BEFORE
+        elif "bias" in by_role:
+            both_biases = by_role["bias"]
+            by_role["bias"] = then(both_biases, lambda rows: rows[0])
+            by_role["recurrent_bias"] = then(both_biases, lambda rows: rows[1])
+        by_role = gates(by_role, ("update", "reset", "new"), GATES_REORDERED)
+    # The weights are a cell's, and the direction is a setting of the layer around it.
+    holders = (holder for holder in before if layer.path.startswith(holder.path))
+    backward = any(holder.settings.get("go_backwards") for holder in holders)
+    return [Unit(layer, kind, by_role, traits={"backward": backward})]
 
 
 def _einsum(layer: Layer) -> list[Unit]:
     """An EinsumDense, such as a projection of MultiHeadAttention, with its heads joined."""
-    operands, _, result = layer.settings["equation"].partition("->")
-    given, _, letters = operands.partition(",")
-    outs = [axis for axis, letter in enumerate(letters) if letter not in given]
-    ins = [axis for axis, letter in enumerate(letters) if letter not in result]
-    if len(outs) + len(ins) != len(letters):
+    operands, _, of_output = layer.settings["equation"].partition("->")
+    of_input, _, of_kernel = operands.partition(",")
+    output_axes = [axis for axis, letter in enumerate(of_kernel) if letter not in of_input]
+    input_axes = [axis for axis, letter in enumerate(of_kernel) if letter not in of_output]
+    if len(output_axes) + len(input_axes) != len(of_kernel):
         return []
 
-    def matrix(kernel: Array) -> Array:
-        return kernel.transpose(outs + ins).reshape(math.prod(kernel.shape[i] for i in outs), -1)
+    def matrix(kernel: Term) -> Term:
+        outputs = math.prod(kernel.shape[axis] for axis in output_axes)
+        return kernel.transpose(output_axes + input_axes).reshape(outputs, -1)
 
-    found = slots(layer, kernel=("kernel", matrix, _MOVED), bias=("bias", np.ravel, ""))
-    return [Unit(layer, "dense", found)]
+    by_role = slots(layer, kernel=("kernel", matrix, TRANSPOSED), bias=("bias", Term.ravel, ""))
+    return [Unit(layer, "dense", by_role)]

@@ -5,30 +5,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
-from ...core.modules import Layer
-from ..layout import Unit, convolution, gates, norm, slots
+from ...core.modules import RECURRENT, Layer
+from ...core.terms import moveaxis
+from ..layout import Unit, WeightSlot, convolution, gates, norm, slots
 
 
 def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
-    traits = {name: layer.settings.get(name) for name in ("stride", "dilation")}
     if layer.kind in ("conv", "conv-transpose"):
-        view = partial(np.moveaxis, source=-1, destination=int(layer.kind == "conv"))
-        found = slots(layer, kernel=("weight", view, "channels last"), bias="bias")
-        if layer.kind == "conv":
-            return [convolution(layer, found, traits=traits)]
-        return [Unit(layer, layer.kind, found, traits=traits)]
+        return [_convolution(layer)]
     if layer.kind in ("dense", "embedding"):
         return [Unit(layer, layer.kind, slots(layer, kernel="weight", bias="bias"))]
-    if layer.kind == "gru":
-        whole = slots(layer, kernel="Wx", recurrent="Wh", bias="b")
-        found = gates(whole, ("reset", "update", "new"))
-        found.update(slots(layer, **{"recurrent_bias.new": "bhn"}))
-    elif layer.kind == "lstm":
-        found = slots(layer, kernel="Wx", recurrent="Wh", bias="bias")
-    elif layer.kind == "rnn":
-        found = slots(layer, kernel="Wxh", recurrent="Whh", bias="bias")
-    else:
-        return norm(layer)
-    return [Unit(layer, layer.kind, found, traits={"backward": False})]
+    if layer.kind in RECURRENT:
+        return [Unit(layer, layer.kind, _recurrent(layer), traits={"backward": False})]
+    return norm(layer)
+
+
+def _convolution(layer: Layer) -> Unit:
+    input_axis = 1 if layer.kind == "conv" else 0
+    rearrange = partial(moveaxis, source=-1, destination=input_axis)
+    by_role = slots(layer, kernel=("weight", rearrange, "channels last"), bias="bias")
+    traits = {name: layer.settings.get(name) for name in ("stride", "dilation")}
+    if layer.kind == "conv":
+        return convolution(layer, by_role, traits=traits)
+    return Unit(layer, layer.kind, by_role, traits=traits)
+
+
+def _recurrent(layer: Layer) -> dict[str, WeightSlot]:
+    if layer.kind == "lstm":
+        return slots(layer, kernel="Wx", recurrent="Wh", bias="bias")
+    if layer.kind == "rnn":
+        return slots(layer, kernel="Wxh", recurrent="Whh", bias="bias")
+    by_role = gates(slots(layer, kernel="Wx", recurrent="Wh", bias="b"), ("reset", "update", "new"))
+    by_role.update(slots(layer, **{"recurrent_bias.new": "bhn"}))
+    return by_role

@@ -4,47 +4,60 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from ...core.modules import Layer
-from ...core.tensors import Array
-from ..layout import Slot, Unit, block, convolution, gates, norm, slots, then
-
-_REORDERED = "gates reordered"
+from ...core.modules import RECURRENT, Layer
+from ...core.terms import Term, blocks, concatenate
+from ..layout import (
+    GATES_REORDERED,
+    GRU_RESET_BEFORE,
+    TRANSPOSED,
+    Unit,
+    block,
+    convolution,
+    gates,
+    norm,
+    slots,
+    then,
+)
 
 
 def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
     settings = layer.settings
-    if layer.kind in ("lstm", "gru", "rnn"):
-        directions = 2 if settings.get("direction") == "bidirectional" else 1
-        return [_direction(layer, index, directions) for index in range(directions)]
+    if layer.kind in RECURRENT:
+        if settings.get("direction") == "bidirectional":
+            return [_direction(layer, 0, "forward"), _direction(layer, 1, "backward")]
+        return [_direction(layer, 0, "")]
     if layer.kind not in ("dense", "conv", "conv-transpose", "embedding"):
         return norm(layer)
-    found = slots(layer, kernel="weight", bias="bias")
+    by_role = slots(layer, kernel="weight", bias="bias")
     if settings.get("transposed"):
-        found["kernel"] = then(found["kernel"], np.transpose, "transposed")
+        by_role["kernel"] = then(by_role["kernel"], Term.transpose, TRANSPOSED)
     traits = {"stride": settings.get("strides"), "dilation": settings.get("dilations")}
     if layer.kind == "conv":
-        return [convolution(layer, found, traits=traits)]
-    return [Unit(layer, layer.kind, found, traits=traits)]
+        return [convolution(layer, by_role, traits=traits)]
+    return [Unit(layer, layer.kind, by_role, traits=traits)]
 
 
-def _direction(layer: Layer, index: int, directions: int) -> Unit:
+def _direction(layer: Layer, index: int, part: str) -> Unit:
+    """Each weight has the directions on its first axis, and B has the two biases end to end."""
     stacked = slots(layer, kernel="W", recurrent="R", bias="B")
-    found: dict[str, Slot] = {r: then(s, lambda each: each[index]) for r, s in stacked.items()}
-    if both := found.get("bias"):
-        found["bias"], found["recurrent_bias"] = block(both, 0, 2), block(both, 1, 2)
+    by_role = {role: then(slot, lambda term: term[index]) for role, slot in stacked.items()}
+    if "bias" in by_role:
+        both_biases = by_role["bias"]
+        by_role["bias"] = block(both_biases, 0, 2)
+        by_role["recurrent_bias"] = block(both_biases, 1, 2)
     kind = layer.kind
     if kind == "lstm":
-        found = {role: then(slot, _ifgo, _REORDERED) for role, slot in found.items()}
+        by_role = {
+            role: then(slot, _in_torchs_order, GATES_REORDERED) for role, slot in by_role.items()
+        }
     elif kind == "gru":
-        found = gates(found, ("update", "reset", "new"), _REORDERED)
+        by_role = gates(by_role, ("update", "reset", "new"), GATES_REORDERED)
         if not layer.settings.get("linear_before_reset"):
-            kind = "gru with reset_after=False"
-    backward = index == 1 or layer.settings.get("direction") == "reverse"
-    part = ("forward", "backward")[index] if directions > 1 else ""
-    return Unit(layer, kind, found, part, traits={"backward": backward})
+            kind = GRU_RESET_BEFORE
+    backward = part == "backward" or layer.settings.get("direction") == "reverse"
+    return Unit(layer, kind, by_role, part, traits={"backward": backward})
 
 
-def _ifgo(iofg: Array) -> Array:
-    return iofg.reshape(4, -1)[[0, 2, 3, 1]].reshape(iofg.shape)
+def _in_torchs_order(lstm_gates: Term) -> Term:
+    input_gate, output_gate, forget_gate, cell = blocks(lstm_gates, [len(lstm_gates) // 4] * 4)
+    return concatenate([input_gate, forget_gate, cell, output_gate])

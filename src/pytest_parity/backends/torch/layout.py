@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
-import numpy as np
+from ...core.modules import RECURRENT, Layer
+from ...core.terms import Term
+from ..layout import TRANSPOSED, Unit, block, convolution, gates, norm, slots
 
-from ...core.modules import Layer
-from ..layout import Unit, block, convolution, gates, norm, slots
-
-_WEIGHT_NORMS = {
+# Each name that a kernel may have, with that of its gain under weight norm.
+_GAINS = {
     "weight": "",
     "weight_v": "weight_g",
     "parametrizations.weight.original1": "parametrizations.weight.original0",
@@ -19,50 +18,60 @@ _WEIGHT_NORMS = {
 
 def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
     roles = {weight.role for weight in layer.weights}
-    if layer.kind in ("lstm", "gru", "rnn"):
+    if layer.kind in RECURRENT:
         return _recurrent(layer)
     if roles & {"in_proj_weight", "q_proj_weight"}:
         return _attention(layer)
     if layer.type == "Conv1D" and "nf" in layer.settings:  # transformers' transposed Linear
-        found = slots(layer, kernel=("weight", np.transpose, "transposed"), bias="bias")
-        return [Unit(layer, "dense", found)]
-    kernel = next((role for role in _WEIGHT_NORMS if role in roles), None)
+        by_role = slots(layer, kernel=("weight", Term.transpose, TRANSPOSED), bias="bias")
+        return [Unit(layer, "dense", by_role)]
+    kernel = next((role for role in _GAINS if role in roles), None)
     if kernel is None or layer.kind not in ("dense", "conv", "conv-transpose", "embedding"):
         return norm(layer)
-    found = slots(layer, kernel=kernel, gain=_WEIGHT_NORMS[kernel], bias="bias")
+    by_role = slots(layer, kernel=kernel, gain=_GAINS[kernel], bias="bias")
     traits = {name: layer.settings.get(name) for name in ("stride", "dilation")}
     if layer.kind == "conv":
-        return [convolution(layer, found, traits=traits)]
-    return [Unit(layer, layer.kind, found, traits=traits)]
+        return [convolution(layer, by_role, traits=traits)]
+    return [Unit(layer, layer.kind, by_role, traits=traits)]
 
 
 def _recurrent(layer: Layer) -> list[Unit]:
-    levels = range(layer.settings.get("num_layers", 0))
-    directions = ("", "_reverse")[: 1 + layer.settings.get("bidirectional", False)]
-    ends = [(n, f"_l{n}{direction}") for n, direction in itertools.product(levels, directions)]
-    made = []
-    for level, end in ends or [(0, "")]:
-        found = slots(
+    suffixes = _suffixes(layer)
+    directions = []
+    for suffix, level in suffixes.items():
+        by_role = slots(
             layer,
-            kernel=f"weight_ih{end}",
-            recurrent=f"weight_hh{end}",
-            bias=f"bias_ih{end}",
-            recurrent_bias=f"bias_hh{end}",
-            projection=f"weight_hr{end}",
+            kernel=f"weight_ih{suffix}",
+            recurrent=f"weight_hh{suffix}",
+            bias=f"bias_ih{suffix}",
+            recurrent_bias=f"bias_hh{suffix}",
+            projection=f"weight_hr{suffix}",
         )
         if layer.kind == "gru":
-            found = gates(found, ("reset", "update", "new"))
-        part = end.lstrip("_") if len(ends) > 1 else ""
-        if found:
-            made.append(Unit(layer, layer.kind, found, part, level, {"backward": "rev" in end}))
-    return made
+            by_role = gates(by_role, ("reset", "update", "new"))
+        part = suffix.lstrip("_") if len(suffixes) > 1 else ""
+        traits = {"backward": suffix.endswith("_reverse")}
+        directions.append(Unit(layer, layer.kind, by_role, part, level, traits))
+    return directions
+
+
+def _suffixes(layer: Layer) -> dict[str, int]:
+    """What ends the names of each direction's weights, with its level. A cell's have none."""
+    suffixes = {}
+    for level in range(layer.settings.get("num_layers", 0)):
+        suffixes[f"_l{level}"] = level
+        if layer.settings.get("bidirectional"):
+            suffixes[f"_l{level}_reverse"] = level
+    return suffixes or {"": 0}
 
 
 def _attention(layer: Layer) -> list[Unit]:
-    made = []
+    """With keys or values of another width, the three kernels are apart and only the bias fused."""
+    fused = slots(layer, kernel="in_proj_weight", bias="in_proj_bias")
+    projections = []
     for index, part in enumerate(("query", "key", "value")):
-        fused = slots(layer, kernel="in_proj_weight", bias="in_proj_bias")
-        found = slots(layer, kernel=f"{part[0]}_proj_weight")
-        found.update({role: block(slot, index, 3, "Q, K, V fused") for role, slot in fused.items()})
-        made.append(Unit(layer, "dense", found, part))
-    return made
+        by_role = slots(layer, kernel=f"{part[0]}_proj_weight")
+        for role, slot in fused.items():
+            by_role[role] = block(slot, index, 3, "Q, K, V fused")
+        projections.append(Unit(layer, "dense", by_role, part))
+    return projections

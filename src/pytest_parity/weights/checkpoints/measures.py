@@ -8,11 +8,11 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from ..core.blocks import is_safe
-from ..core.spans import BLOCK, SPAN
-from ..core.tensors import HOST
-from ..formats.checkpoint import Entry
-from ..formats.dtypes import Array
+from ...core.blocks import is_safe
+from ...core.spans import BLOCK, SPAN
+from ...core.tensors import HOST
+from ...formats.checkpoint import Entry
+from ...formats.dtypes import Array
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,18 @@ class Measures:
 
     @property
     def relative_l1(self) -> float:
-        return self.sum_abs and self.sum_abs / max(self.left_abs, self.right_abs)
+        if self.sum_abs == 0:
+            return 0.0
+        return self.sum_abs / max(self.left_abs, self.right_abs)
 
     @property
     def cosine(self) -> float:
         """1 for equal tensors, zero ones too; 0 between a zero tensor and any other."""
         left, right = math.sqrt(self.left_squares), math.sqrt(self.right_squares)
-        if self.max_abs == 0 or left * right == 0:
-            return float(self.max_abs == 0)
+        if self.max_abs == 0:
+            return 1.0
+        if left * right == 0:
+            return 0.0
         # From the differences, since a dot product cannot tell 1 - 1e-9 from 1.
         distance = (self.squares - (left - right) * (left - right)) / (2 * left * right)
         return 1 - min(max(distance, 0), 2)
@@ -64,16 +68,27 @@ def measure(left: Entry, right: Entry) -> Measures:
             narrow = all(side.dtype in (np.float32, np.float16) for side in (a, b))
             for at in range(0, len(a), BLOCK):
                 x, y = a[at : at + BLOCK], b[at : at + BLOCK]
-                rows.append((narrow and _quick(x, y, scratch[: len(x)])) or _careful(x, y))
+                sums = _quick(x, y, scratch[: len(x)]) if narrow else None
+                rows.append(sums or _careful(x, y))
     return _combine(rows)
 
 
 def _combine(rows: list[tuple[float, ...]]) -> Measures:
+    """Each row has the fields of `Measures`, in their order."""
     if not rows:
         return Measures()
-    summed, largest, *others, non_finite = zip(*rows, strict=True)
-    a, b, dd, aa, bb = map(sum, others)
-    return Measures(sum(summed), max(largest), a, b, dd, aa, bb, int(sum(non_finite)))
+    sum_abs, max_abs, *other_sums, non_finite = zip(*rows, strict=True)
+    left_abs, right_abs, squares, left_squares, right_squares = map(sum, other_sums)
+    return Measures(
+        sum(sum_abs),
+        max(max_abs),
+        left_abs,
+        right_abs,
+        squares,
+        left_squares,
+        right_squares,
+        int(sum(non_finite)),
+    )
 
 
 def _quick(a: Array, b: Array, scratch: Array) -> tuple[float, ...] | None:

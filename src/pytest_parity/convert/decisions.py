@@ -1,0 +1,330 @@
+"""Decides where each part of the target gets its weights from, as one run reaches it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import NamedTuple
+
+from ..core.tensors import Array
+from ..core.terms import Term
+from ..core.trace import Activation
+from ..weights.formulas.assembly import assembled
+from .likeness import UNLIKE, Likeness, TargetInput
+from .options import (
+    Pool,
+    SameInput,
+    SourceOption,
+    ranked,
+    slot_options,
+    sourceless_options,
+    whole_options,
+)
+from .parts import LayerPart, member_of
+from .plan import Plan
+from .recipes import Change, Made, follower, made_by
+from .stacks import family, for_all_members
+
+Key = tuple[str, str | None]  # a part's name, and its role if that is decided alone
+
+
+class Pick(NamedTuple):
+    """An option, by its label, and what is done to its weights."""
+
+    label: Hashable
+    changes: tuple[Change, ...] = ()
+
+
+@dataclass
+class Decision:
+    part: LayerPart
+    role: str | None  # if that is decided alone
+    pick: Pick
+    options: dict[Hashable, SourceOption]
+    has_rivals: bool  # another layer of the source, or other rows of it, read the same input
+    at: int  # how many waypoints came before it
+    until: int | None = None  # and before its module ended
+    weights: list[str] = field(default_factory=list)  # those that it wrote
+
+    @property
+    def key(self) -> Key:
+        return self.part.name, self.role
+
+    @property
+    def option(self) -> SourceOption:
+        return self.options[self.pick.label]
+
+
+class Arrival(NamedTuple):
+    """What a run shows as it enters a module."""
+
+    floats: TargetInput | None  # its first input that is of floats
+    ids: list[Array]
+    waypoints: int  # how many came before
+
+
+class InputEvidence(NamedTuple):
+    """How like its source's input a part's own is."""
+
+    likeness: Likeness | None
+    sure: bool = True  # it must match, as the input of a layer that is hidden in another need not
+
+
+class _Question(NamedTuple):
+    """The part that is being decided."""
+
+    part: LayerPart
+    member: LayerPart | None  # one of its members, if it is a stack of experts
+    arrival: Arrival
+    same_input: SameInput
+
+
+class Decider:
+    """`forced` picks stand. Others follow their siblings in the block before, or are likeliest."""
+
+    def __init__(self, plan: Plan, forced: Mapping[Key, Pick]) -> None:
+        self._plan, self._forced = plan, forced
+        self.decisions: list[Decision] = []
+        self.terms: dict[str, Term | None] = {}  # None for a weight that keeps its values
+        self.came_too_late = False  # for a weight that the run has read already
+        self._pool = Pool(plan.sources)
+        for part in plan.reserved:
+            self._pool.remove(part)
+        self._last_picks: dict[Hashable, Pick] = {}  # by the part's pattern and the role
+        self._last_offsets: dict[Hashable, tuple[Change, ...]] = {}  # by the layers' classes
+        self._views: dict[str, dict[Term, Term]] = defaultdict(dict)  # what each weight has so far
+        self._later_sources: dict[LayerPart, list[LayerPart]] = {}  # for a layer's next calls
+
+    def first_call(self, part: LayerPart, arrival: Arrival) -> InputEvidence | None:
+        """Writes the part's weights. Returns what its input says, if that says anything."""
+        member = member_of(part, None) if part.count and not part.scanned else None
+        question = _Question(part, member, arrival, cache(partial(_has_same_input, part, arrival)))
+        options = self._whole_options(question)
+        if part in self._plan.unused:  # nothing would show a wrong choice, so it must be plain
+            options = [option for option in options if _is_beyond_doubt(option, arrival)]
+            if not options:
+                return None
+        evidence = None
+        if options and part.kind != "other":
+            evidence = self._decide_whole(question, options)
+            options = []
+        for role in part.roles:
+            if self._is_open(part, role):
+                self._decide(question, role, options + self._slot_options(question, role))
+        return evidence
+
+    def later_call(self, part: LayerPart, arrival: Arrival) -> InputEvidence | None:
+        """A further call, of a layer that is shared or scanned."""
+        if not self._later_sources.get(part):
+            return None
+        source = self._later_sources[part].pop(0)
+        self._pool.remove(source)
+        if arrival.floats is None or source.hidden or part.hidden:
+            return None
+        return InputEvidence(_likeness(source, arrival.floats))
+
+    # The options.
+
+    def _is_open(self, part: LayerPart, role: str) -> bool:
+        weight = self._plan.writer.target.weights[part.unit.slots[role].weight.name]
+        if role == "count" or "float" not in weight.dtype or not weight.persistent:
+            return False
+        if weight.first_name in self.terms or weight.name in self._plan.fixed:
+            return False
+        return part.roles[role] not in self._views[weight.name]
+
+    def _whole_options(self, question: _Question) -> list[SourceOption]:
+        part, member, _, same_input = question
+        options = []
+        if any(self._is_open(part, role) for role in part.roles):
+            options = whole_options(part, self._pool, self._plan.sizes, same_input)
+        if part.scanned:
+            return self._for_a_stack(options, part)
+        if member:
+            of_a_member = whole_options(member, self._pool, self._plan.sizes, same_input)
+            options += self._for_a_stack(of_a_member, part)
+        return options
+
+    def _slot_options(self, question: _Question, role: str) -> list[SourceOption]:
+        part, member = question.part, question.member
+        options = slot_options(part, role, self._pool)
+        if part.scanned:
+            return self._for_a_stack(options, part)
+        if member:
+            return self._for_a_stack(slot_options(member, role, self._pool), part) + options
+        return options
+
+    def _for_a_stack(self, options: list[SourceOption], stack: LayerPart) -> list[SourceOption]:
+        """Those options for a first member whose sources have siblings for the other members."""
+        sources = {rows.part for option in options for rows in option.rows}
+        usable = {source for source in sources if family(source, self._plan.sources, stack)}
+        return [replace(o, stacked=True) for o in options if usable.issuperset(o.sources)]
+
+    # Picking one.
+
+    def _decide_whole(
+        self, question: _Question, options: list[SourceOption]
+    ) -> InputEvidence | None:
+        part = question.part
+        options = options + _sourceless_tables(part, options)
+        chosen = self._decide(question, None, options).option.sources
+        floats = question.arrival.floats
+        if floats is None or part.hidden:
+            return None
+        # If any source read this input, all before was right, whichever source was picked.
+        offered = (source for option in options for source in option.sources)
+        witness = next(filter(question.same_input, offered), None) or next(iter(chosen), None)
+        likeness = _likeness(witness, floats) if witness else None
+        return InputEvidence(likeness, sure=not any(source.hidden for source in chosen))
+
+    def _decide(
+        self, question: _Question, role: str | None, options: list[SourceOption]
+    ) -> Decision:
+        part, member, arrival, same_input = question
+        by_label = ranked(options, part, same_input)
+        pick = self._pick(question, role, by_label)
+        readers = {rows for option in options for rows in option.rows if same_input(rows.part)}
+        decision = Decision(part, role, pick, by_label, len(readers) > 1, arrival.waypoints)
+        self.decisions.append(decision)
+        self._carry_out(decision, member if member and decision.option.stacked else part)
+        return decision
+
+    def _pick(
+        self, question: _Question, role: str | None, options: dict[Hashable, SourceOption]
+    ) -> Pick:
+        part = question.part
+        label, likeliest = next(iter(options.items()))
+        classes = part.unit.layer.type, role, *(s.unit.layer.type for s in likeliest.sources)
+        forced = self._forced.get((part.name, role))
+        sibling = self._last_picks.get((part.pattern, role))
+        if forced and forced.label in options:
+            pick = forced
+        elif sibling and _may_follow(options.get(sibling.label), likeliest, question.same_input):
+            pick = sibling
+        else:  # what was added to one norm's gain is likely added to all of its class
+            pick = Pick(label, self._last_offsets.get(classes, ()))
+        self._last_picks[part.pattern, role] = pick
+        self._last_offsets[classes] = tuple(c for c in pick.changes if c.kind == "offset")
+        return pick
+
+    # Carrying it out.
+
+    def _carry_out(self, decision: Decision, part: LayerPart) -> None:
+        """`part` is the decision's, or its first member."""
+        option, role = decision.option, decision.role or part.main_role
+        made = made_by(option, decision.pick.changes, part, role, self._pool)
+        families = []
+        if option.stacked:
+            families = [family(source, self._plan.sources, part) for source in option.sources]
+        self._take_sources(decision, made, families)
+        if option.form == "keep":
+            self._write(decision, part.unit.slots[role].weight.name, None)
+        for made_role, term in made.items():
+            whole = self._add_view(part, made_role, option, term)
+            if whole is None:
+                continue
+            if option.stacked:
+                whole = for_all_members(whole, families, part.count)
+            self._write(decision, part.unit.slots[made_role].weight.name, whole)
+
+    def _take_sources(
+        self, decision: Decision, made: Made, families: list[list[LayerPart]]
+    ) -> None:
+        option, pool = decision.option, self._pool
+        also_taken = self._folded_in(decision)
+        for members in families:
+            also_taken += members[1:]
+        if option.form == "slot":
+            pool.take(option, [option.role])
+        else:
+            pool.take(option, [*made, *(source.main_role for source in option.sources)])
+        for source in also_taken:
+            pool.remove(source)
+        if not option.is_of_a_whole_part:
+            return
+        first = option.sources[0]
+        if families and decision.part.scanned:
+            later = families[0][1:]
+        else:
+            later = [p for p in pool.parts if p.unit is first.unit and p.time > first.time]
+        self._later_sources[decision.part] = later
+
+    def _folded_in(self, decision: Decision) -> list[LayerPart]:
+        sources = decision.option.sources
+        followers = (
+            follower(sources[change.block], change.how, self._pool)
+            for change in decision.pick.changes
+            if change.kind == "fold" and change.block < len(sources)
+        )
+        return list(filter(None, followers))
+
+    def _add_view(
+        self, part: LayerPart, role: str, option: SourceOption, term: Term
+    ) -> Term | None:
+        """Gives the whole weight once its last block is known, as after Q, K and V."""
+        if not self._is_open(part, role):
+            return None
+        is_the_matrix = option.is_of_a_matrix and role == part.main_role
+        views = self._views[part.unit.slots[role].weight.name]
+        views[part.matrices[option.view] if is_the_matrix else part.roles[role]] = term
+        return assembled(views)
+
+    def _write(self, decision: Decision, name: str, term: Term | None) -> None:
+        name = self._plan.writer.target.weights[name].first_name
+        self.terms[name] = term
+        decision.weights.append(name)
+        changed = self._plan.writer.put(name, term)
+        if changed and decision.part.scanned:  # a scan has read its weights before its first step
+            self.came_too_late = True
+
+
+def _sourceless_tables(part: LayerPart, options: list[SourceOption]) -> list[SourceOption]:
+    """A table may have no source: it may be one of sines, or one that must be zero."""
+    if part.kind != "embedding" and any(option.form != "table" for option in options):
+        return []
+    penalty = 2 if part.unit.main.weight.trainable else 0
+    return [option.dearer(penalty) for option in sourceless_options(part, part.main_role)]
+
+
+def _has_same_input(part: LayerPart, arrival: Arrival, source: LayerPart) -> bool:
+    if part.kind == "embedding" and source.call:
+        source_ids = source.call.integers.values()
+        return any(set(a.flat) == set(b.flat) for a in arrival.ids for b in source_ids)
+    if arrival.floats is None or part.kind == "other":
+        return False
+    return any(map(arrival.floats.is_like, _inputs(source)))
+
+
+def _inputs(source: LayerPart) -> list[Activation]:
+    arguments = list(source.call.entries.values()) if source.call else []
+    if not source.hidden:
+        return arguments[:1]
+    # A layer that is hidden in a fused module may read any of that module's arguments.
+    return arguments[:3] if source.module else []
+
+
+def _likeness(source: LayerPart, floats: TargetInput) -> Likeness:
+    likenesses = map(floats.likeness_to, _inputs(source))
+    return min(likenesses, key=lambda likeness: likeness.error, default=Likeness(UNLIKE))
+
+
+def _is_beyond_doubt(option: SourceOption, arrival: Arrival) -> bool:
+    """Whether it plainly copies a layer that was given the very same input."""
+    source = option.sources[0]
+    if option.cost or arrival.floats is None or source.hidden:
+        return False
+    likeness = _likeness(source, arrival.floats)
+    return likeness.error <= arrival.floats.limit and likeness.layout is not None
+
+
+def _may_follow(
+    siblings_option: SourceOption | None, likeliest: SourceOption, same_input: SameInput
+) -> bool:
+    """Not if only the likeliest read this input: layers of one pattern may take turns at jobs."""
+    if siblings_option is None:
+        return False
+    if all(map(same_input, siblings_option.sources)):
+        return True
+    return not any(map(same_input, likeliest.sources))

@@ -1,0 +1,1 @@
+"""What is done with a `Term` beyond computing it: building, inverting and writing one."""

@@ -1,0 +1,1 @@
+"""Pairs the modules of two models by their weights' fingerprints, for the search in `bisect`."""
