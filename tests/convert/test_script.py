@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from pytest_parity import UsageError, transfer
+from pytest_parity import UsageError, load, transfer
 
 
 def blocks(name, count=12):
@@ -110,3 +110,18 @@ def test_a_refusal_starts_from_the_number_of_blocks():
         transfer(blocks("h", 3), blocks("layers", 2))
     lines = str(caught.value).splitlines()
     assert "3 blocks against 2" in lines[0] and len(lines) < 6
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_gates_of_an_onnx_lstm_are_reordered_in_a_script_too(script, run_script, tmp_path):
+    source, target = nn.LSTM(4, 3), nn.LSTM(4, 3)
+    torch.onnx.export(source, (torch.randn(5, 1, 4),), tmp_path / "m.onnx", dynamo=False)
+    graph = load(f"onnx:{tmp_path}/m.onnx")
+    result = transfer(graph, target)
+    same(dict(source.state_dict()), target)
+    result.script(script)
+    names = {name for sources in result.values() for name in sources}
+    stored = {name: torch.tensor(result.source.values(name)) for name in names}
+    done, written = run_script(script, stored)
+    assert done.returncode == 0, done.stderr
+    same(written, target)

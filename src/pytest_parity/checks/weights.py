@@ -32,7 +32,7 @@ from ..weights.checkpoints.beside import (
     placeholders,
     settings_between,
 )
-from ..weights.checkpoints.constants import Account, account_for
+from ..weights.checkpoints.constants_and_unread import Account, account_for
 from ..weights.checkpoints.crossings import interchangeable
 from ..weights.checkpoints.measures import measure
 from ..weights.checkpoints.pairs import ENDS, HEAD, RESHAPED, End, Matching, TensorPair

@@ -28,13 +28,13 @@ def write_beside(
     source: ShippedModel | None, target: ShippedModel, config: Path | None, out: Path
 ) -> list[str]:
     """`config` is the file that the target was built from. Returns what came from the source."""
-    own = _files_of(target)
-    inherited = _inherited(source, own) if source else {}
-    for name, file in {**inherited, **own}.items():
+    of_target = _files_of(target)
+    inherited = _inherited(source, of_target) if source else {}
+    for name, file in {**inherited, **of_target}.items():
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, out / name)
     taken = list(inherited)
-    if "generation" in target.shipment.deployed and GENERATION not in own:
+    if "generation" in target.shipment.deployed and GENERATION not in of_target:
         of_source = source.file(GENERATION) if source else None
         settings = _generation(table_in(of_source), table_in(config or target.file("config.json")))
         (out / GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
@@ -52,13 +52,13 @@ def _generation(of_source: dict[str, Any], config: dict[str, Any]) -> dict[str, 
     return settings
 
 
-def _inherited(source: ShippedModel, own: dict[str, Path]) -> dict[str, Path]:
+def _inherited(source: ShippedModel, of_target: dict[str, Path]) -> dict[str, Path]:
     """The two models take the same inputs, so what prepares the source's serves the target."""
     if not source.shipment.address or source.shipment.is_export:
         return {}
-    wanted = {"tokenizer", "processor"} - {purpose_of(name) for name in own}
+    wanted = {"tokenizer", "processor"} - {purpose_of(name) for name in of_target}
     files = _files_of(source)
-    stages = () if "modules.json" in own else _stages_of(files.get("modules.json"))
+    stages = () if "modules.json" in of_target else _stages_of(files.get("modules.json"))
 
     def is_of_a_stage(name: str) -> bool:
         return bool(stages) and (name in STAGE_FILES or posixpath.dirname(name) in stages)

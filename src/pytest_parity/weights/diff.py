@@ -30,7 +30,7 @@ from .checkpoints.beside import (
     placeholders,
     settings_between,
 )
-from .checkpoints.constants import account_for
+from .checkpoints.constants_and_unread import account_for
 from .checkpoints.crossings import INTERCHANGEABLE, with_flaws
 from .checkpoints.match_tensors import match_checkpoints
 from .checkpoints.measures import Measures, measure, total

@@ -165,26 +165,30 @@ class ModuleMap:
         by_layer: dict[str, Counterparts] = {}
         around_a_pair: set[str] = set()
         for layer in reversed(self.cand.layers):  # the inner layers first
-            own = [weight for weight in layer.weights if weight.name in self.cand.fingerprints]
+            own_weights = [
+                weight for weight in layer.weights if weight.name in self.cand.fingerprints
+            ]
             # A mere wrapper of paired layers adds nothing, but a recurrent one runs its cell.
-            is_a_wrapper = layer.path in around_a_pair and not any(map(is_matrix, own))
+            is_a_wrapper = layer.path in around_a_pair and not any(map(is_matrix, own_weights))
             if is_a_wrapper and layer.kind not in RECURRENT:
                 continue
-            counterparts = self._counterparts(matrices_beneath[layer.path], own)
+            counterparts = self._counterparts(matrices_beneath[layer.path], own_weights)
             if counterparts and counterparts.options:
                 by_layer[layer.path] = counterparts
                 if not all(option.part for option in counterparts.options):
                     around_a_pair.update(ancestors(layer.path))
         return by_layer
 
-    def _counterparts(self, matrices: list[Weight], own: list[Weight]) -> Counterparts | None:
-        """`matrices` are all those beneath a layer, and `own` the weights that it holds itself."""
-        telling = matrices or own
+    def _counterparts(
+        self, matrices: list[Weight], own_weights: list[Weight]
+    ) -> Counterparts | None:
+        """`matrices` are all those beneath a layer, at any depth."""
+        telling = matrices or own_weights
         is_stacked = any(weight.name in self._stacked for weight in telling)
         if not telling or is_stacked or len(matrices) > MAX_MATRICES:
             return None
         if not matrices:
-            return self._for_vectors(own)
+            return self._for_vectors(own_weights)
         options = self._by_equal_matrices(matrices)
         if options is not None:
             return Counterparts(tuple(options), by_value=True)

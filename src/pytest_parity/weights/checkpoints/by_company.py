@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 
 from ...core.layouts import conventional_orders
-from ...core.names import affinity, layer_of, normal, numbers, pattern, words
+from ...core.names import affinity, layer_of, numbers, pattern, words
 from ...formats.checkpoint import Entry
 from .derived import Division, blocks, extent_of
-from .pairs import ENDS, HEAD, Matching, aligned
+from .pairs import ENDS, HEAD, Matching, aligned, leaf_of
 
 _Keys = Callable[[Entry], list[Hashable]]
 _Constants = dict[Entry, complex | None]  # the one value of each tensor that has only one
@@ -26,10 +26,6 @@ def by_company(matching: Matching) -> None:
 
     _join(matching, renamings.expected_for, _whereabouts, constants)
     _join(matching, value, value, constants)
-
-
-def leaf_of(name: str) -> str:
-    return normal(name).rpartition(".")[2]
 
 
 def _cut_like_siblings(matching: Matching) -> None:

@@ -15,11 +15,10 @@ from itertools import combinations
 
 from ...core.names import affinity, layer_of, numbers, pattern, spelling, words
 from ...formats.checkpoint import Entry
-from .by_company import leaf_of
 from .derived import extent_of
 from .measures import measure
 from .numbering import MAX_SIBLINGS, Wishes, exchanged_in_a_block, out_of_order, unlike_the_rest
-from .pairs import HEAD, Matching, TensorPair
+from .pairs import HEAD, Matching, TensorPair, leaf_of
 from .transposes import odd_transposes
 
 INTERCHANGEABLE = "interchangeable"

@@ -48,6 +48,10 @@ class TensorPair:
         return SUM in self.how or FOLD in self.how
 
 
+def leaf_of(name: str) -> str:
+    return normal(name).rpartition(".")[2]
+
+
 def in_order(end: End, entry: Entry, opposite: Entry) -> tuple[Entry, Entry]:
     """Left and right, given the entry at one end and the entry opposite."""
     return (entry, opposite) if end == "left" else (opposite, entry)
