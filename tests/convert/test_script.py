@@ -83,6 +83,12 @@ def test_a_checkpoint_is_a_source(form, tmp_path):
         transfer(given, target, inputs=torch.ones(1, 4))
 
 
+def test_a_checkpoint_with_the_convolutions_of_another_framework_is_a_source():
+    kernel, bias, target = torch.randn(3, 2, 4), torch.randn(4), nn.Sequential(nn.Conv1d(2, 4, 3))
+    transfer({"conv.kernel": kernel, "conv.bias": bias}, target)
+    same({"0.weight": kernel.permute(2, 1, 0), "0.bias": bias}, target)
+
+
 def halves(tied):
     tables = [nn.Embedding(30, 8)] * 2 if tied else [nn.Embedding(30, 8), nn.Embedding(30, 8)]
     return nn.ModuleDict(

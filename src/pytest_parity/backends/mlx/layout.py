@@ -12,7 +12,7 @@ from ..layout import Unit, WeightSlot, convolution, gates, norm, slots
 
 def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
     if layer.kind in ("conv", "conv-transpose"):
-        return [_convolution(layer)]
+        return _convolution(layer)
     if layer.kind in ("dense", "embedding"):
         return [Unit(layer, layer.kind, slots(layer, kernel="weight", bias="bias"))]
     if layer.kind in RECURRENT:
@@ -20,14 +20,16 @@ def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
     return norm(layer)
 
 
-def _convolution(layer: Layer) -> Unit:
+def _convolution(layer: Layer) -> list[Unit]:
     input_axis = 1 if layer.kind == "conv" else 0
     rearrange = partial(moveaxis, source=-1, destination=input_axis)
     by_role = slots(layer, kernel=("weight", rearrange, "channels last"), bias="bias")
+    if "kernel" not in by_role:  # every layout is tried on a checkpoint, also on another's names
+        return []
     traits = {name: layer.settings.get(name) for name in ("stride", "dilation")}
     if layer.kind == "conv":
-        return convolution(layer, by_role, traits=traits)
-    return Unit(layer, layer.kind, by_role, traits=traits)
+        return [convolution(layer, by_role, traits=traits)]
+    return [Unit(layer, layer.kind, by_role, traits=traits)]
 
 
 def _recurrent(layer: Layer) -> dict[str, WeightSlot]:

@@ -29,6 +29,8 @@ def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
     if layer.kind not in ("dense", "conv", "conv-transpose", "embedding"):
         return norm(layer)
     by_role = slots(layer, kernel="weight", bias="bias")
+    if layer.kind == "conv" and "kernel" not in by_role:
+        return []  # every layout is tried on a checkpoint, also on another's names
     if settings.get("transposed"):
         by_role["kernel"] = then(by_role["kernel"], Term.transpose, TRANSPOSED)
     traits = {"stride": settings.get("strides"), "dilation": settings.get("dilations")}
