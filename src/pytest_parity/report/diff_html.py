@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from . import diff_words as say
 from .diff_words import Json
 from .page import Html, page, table, tag
 
 _SERIES = 6  # the colours that the shared style defines
-_CHARTS: dict[str, Callable[[Json], float | None]] = {
+# The figures of one tensor or block in each pair of checkpoints. None where it was not paired.
+Figures = list[Json | None]
+Measure = Callable[[Json], float | None]
+_CHARTS: dict[str, Measure] = {
     "Relative L1": lambda row: row["relative_l1"],
     "Summed |difference|": lambda row: row["sum_abs"],
     # Similarities of fine-tunes all lie near 1, where bars would look alike.
@@ -33,33 +36,17 @@ _CSS = """
 
 
 def diff_page(result: Json) -> str:
-    pairs = result["pairs"]
-    files = (
-        _tr(say.letter(index), tag("code", checkpoint["source"]), _contents(checkpoint))
-        for index, checkpoint in enumerate(result["checkpoints"])
-    )
-    verdicts = (
-        _tr(_key(index, pair), tag("span", say.verdict(pair), class_="good" * pair["same"] or None))
-        for index, pair in enumerate(pairs)
-    )
+    pairs, checkpoints = result["pairs"], result["checkpoints"]
     threshold = f"A tensor counts as changed over a relative L1 of {result['threshold']:g}."
     return page(
-        "parity diff: " + ", ".join(checkpoint["source"] for checkpoint in result["checkpoints"]),
+        "parity diff: " + ", ".join(checkpoint["source"] for checkpoint in checkpoints),
         tag("h1", f"The checkpoints {_outcome(result)}"),
-        table(("", "Checkpoint", "Contents"), files),
-        table(("Pair", "Result"), verdicts),
+        table(("", "Checkpoint", "Contents"), _checkpoint_rows(checkpoints)),
+        table(("Pair", "Result"), _verdict_rows(pairs)),
         tag("p", threshold, class_="muted") if result["threshold"] else None,
         *map(_misfits, pairs),
-        *(
-            tag("p", f"{say.pair_name(pair)}: {line}", class_="muted")
-            for pair in pairs
-            for line in (*say.settings(pair), *say.beside_the_tensors(pair))
-        ),
-        *(
-            tag("pre", "\n".join([say.pair_name(pair), *unjudged]))
-            for pair in pairs
-            if (unjudged := say.unjudged(pair))
-        ),
+        *_asides(pairs),
+        *map(_unjudged, pairs),
         _depth(pairs),
         _changed(pairs),
         *map(_moved, pairs),
@@ -73,8 +60,27 @@ def _outcome(result: Json) -> str:
     return "are the same" if result["same"] else "could not be compared in full"
 
 
-def _contents(checkpoint: Json) -> str:
-    return "; ".join([say.contents(checkpoint), *say.left_out(checkpoint)])
+def _checkpoint_rows(checkpoints: list[Json]) -> Iterator[Html]:
+    for index, checkpoint in enumerate(checkpoints):
+        contents = "; ".join([say.contents(checkpoint), *say.left_out(checkpoint)])
+        yield _tr(say.letter(index), tag("code", checkpoint["source"]), contents)
+
+
+def _verdict_rows(pairs: list[Json]) -> Iterator[Html]:
+    for index, pair in enumerate(pairs):
+        verdict = tag("span", say.verdict(pair), class_="good" if pair["same"] else None)
+        yield _tr(_key(index, pair), verdict)
+
+
+def _asides(pairs: list[Json]) -> Iterator[Html]:
+    for pair in pairs:
+        for line in (*say.settings(pair), *say.beside_the_tensors(pair)):
+            yield tag("p", f"{say.pair_name(pair)}: {line}", class_="muted")
+
+
+def _unjudged(pair: Json) -> Html | None:
+    lines = say.unjudged(pair)
+    return tag("pre", "\n".join([say.pair_name(pair), *lines])) if lines else None
 
 
 def _tr(*cells: object) -> Html:
@@ -94,69 +100,83 @@ def _section(title: str, text: str, pairs: list[Json], chart: Html) -> Html:
     return tag("section", tag("h2", title), tag("p", text, class_="muted"), legend, chart)
 
 
-def _across(pairs: list[Json], level: str) -> dict[str, list[Json | None]]:
-    """One line for each tensor or block, with its figures in every pair, by its earliest name."""
-    lines: dict[str, list[Json | None]] = {}
-    earliest: dict[tuple[int, str], str] = {}
+def _across(pairs: list[Json], level: str) -> dict[str, Figures]:
+    """One line for each of the "tensors" or "blocks", by the name that it has earliest."""
+    name_in_a, name_in_b = ("a", "b") if level == "tensors" else ("block", "block_b")
+    lines: dict[str, Figures] = {}
+    earliest: dict[tuple[int, str], str] = {}  # by a checkpoint and the name in it
+
+    def earliest_name(checkpoint: int, name: str) -> str:
+        return earliest.get((checkpoint, name), name)
+
     for index, pair in enumerate(pairs):
         for row in pair[level]:
-            own = row.get("a") or row["name"]
-            line = lines.setdefault(earliest.get((pair["a"], own), own), [None] * len(pairs))
-            line[index] = line[index] if (line[index] or {}).get("changed") else row
+            name = earliest_name(pair["a"], row.get("a") or row["name"])
+            line = lines.setdefault(name, [None] * len(pairs))
+            taken = line[index]
+            if not taken or not taken.get("changed"):  # of two with one name, a changed one shows
+                line[index] = row
         for tensor in pair["tensors"]:
-            left, right = ("a", "b") if level == "tensors" else ("block", "block_b")
-            name = earliest.get((pair["a"], tensor[left]), tensor[left])
-            earliest.setdefault((pair["b"], tensor[right]), name)
+            name = earliest_name(pair["a"], tensor[name_in_a])
+            earliest.setdefault((pair["b"], tensor[name_in_b]), name)
     return lines
 
 
-def _bars(
-    pairs: list[Json], line: list[Json | None], measure: Callable[[Json], float | None], top: float
-) -> Html:
+def _bars(pairs: list[Json], line: Figures, measure: Measure, top: float) -> Html:
     if all(row and not row["changed"] and not row["max_abs"] for row in line):
         return tag("div", "unchanged", class_="bar muted")
     bars = []
     for index, (pair, row) in enumerate(zip(pairs, line, strict=True)):
         value = measure(row) if row else None
         fill = tag("i", style=f"width:{value / top:.1%};{_colour(index)}") if value else None
-        label = tag("span", say.figure(value), class_=None if value else "muted")
-        if row and row["non_finite"]:
-            label = tag("span", "non-finite", class_="bad")
-        elif row and not row["changed"] and not value:
-            label = tag("span", "unchanged", class_="muted")
-        hint = say.pair_name(pair) + (
-            f": max |difference| {say.figure(row['max_abs'])}, cosine {say.cosine(row['cosine'])}"
-            if row
-            else ": not paired"
-        )
-        bars.append(
-            tag(
-                "div",
-                tag("b", style=_colour(index)),
-                label,
-                tag("div", fill),
-                class_="bar",
-                title=hint,
-            )
-        )
+        parts = tag("b", style=_colour(index)), _bar_label(row, value), tag("div", fill)
+        bars.append(tag("div", *parts, class_="bar", title=_hint(pair, row)))
     return Html("".join(bars))
 
 
-def _chart(
-    first: str, pairs: list[Json], lines: dict[str, list[Json | None]], titles: list[str]
-) -> Html:
-    rows = [row for line in lines.values() for row in line if row]
-    tops = {title: max((_CHARTS[title](row) or 0 for row in rows), default=0) for title in titles}
+def _bar_label(row: Json | None, value: float | None) -> Html:
+    if row and row["non_finite"]:
+        return tag("span", "non-finite", class_="bad")
+    if value:
+        return tag("span", say.figure(value))
+    if row and not row["changed"]:
+        return tag("span", "unchanged", class_="muted")
+    return tag("span", say.figure(value), class_="muted")
+
+
+def _hint(pair: Json, row: Json | None) -> str:
+    if not row:
+        return f"{say.pair_name(pair)}: not paired"
+    largest, cosine = say.figure(row["max_abs"]), say.cosine(row["cosine"])
+    return f"{say.pair_name(pair)}: max |difference| {largest}, cosine {cosine}"
+
+
+def _chart(first: str, pairs: list[Json], lines: dict[str, Figures], titles: list[str]) -> Html:
+    measures = [_CHARTS[title] for title in titles]
+    tops = [_largest(lines, measure) for measure in measures]
     body = []
     for name, line in lines.items():
-        notes = (
-            tag("div", f"{say.pair_name(pair)}: {say.remark(row)}", class_="note muted")
-            for pair, row in zip(pairs, line, strict=True)
-            if row and "status" in row and say.remark(row)
-        )
-        label = tag("div", tag("div", name, class_="name"), *notes)
-        body.append(_tr(label, *(_bars(pairs, line, _CHARTS[t], tops[t]) for t in titles)))
+        label = tag("div", tag("div", name, class_="name"), *_line_notes(pairs, line))
+        columns = (_bars(pairs, line, measure, top) for measure, top in zip(measures, tops))
+        body.append(_tr(label, *columns))
     return table((first, *titles), body, "chart")
+
+
+def _paired(line: Figures) -> list[Json]:
+    return [row for row in line if row]
+
+
+def _largest(lines: dict[str, Figures], measure: Measure) -> float:
+    values = (measure(row) or 0 for line in lines.values() for row in _paired(line))
+    return max(values, default=0)
+
+
+def _line_notes(pairs: list[Json], line: Figures) -> Iterator[Html]:
+    for pair, row in zip(pairs, line, strict=True):
+        if not row or "status" not in row:  # only a tensor has a status, and remarks
+            continue
+        if remark := say.remark(row):
+            yield tag("div", f"{say.pair_name(pair)}: {remark}", class_="note muted")
 
 
 def _depth(pairs: list[Json]) -> Html:
@@ -166,16 +186,19 @@ def _depth(pairs: list[Json]) -> Html:
 
 
 def _changed(pairs: list[Json]) -> Html | None:
-    def size(item: tuple[str, list[Json | None]]) -> tuple[bool, float]:
-        rows = list(filter(None, item[1]))
-        return any(row["non_finite"] for row in rows), max(row["relative_l1"] or 0 for row in rows)
-
-    ranked = sorted(_across(pairs, "tensors").items(), key=size, reverse=True)
-    lines = {name: line for name, line in ranked if any(map(say.has_moved, filter(None, line)))}
-    if not lines:
+    every = _across(pairs, "tensors")
+    moved = [name for name, line in every.items() if any(map(say.has_moved, _paired(line)))]
+    if not moved:
         return None
+    moved.sort(key=lambda name: _severity(every[name]), reverse=True)
+    chart = _chart("Tensor", pairs, {name: every[name] for name in moved}, list(_CHARTS))
     text = "Most changed first. Each column has its own linear scale; point at a bar for more."
-    return _section("Changed tensors", text, pairs, _chart("Tensor", pairs, lines, list(_CHARTS)))
+    return _section("Changed tensors", text, pairs, chart)
+
+
+def _severity(line: Figures) -> tuple[bool, float]:
+    rows = _paired(line)
+    return any(row["non_finite"] for row in rows), max(row["relative_l1"] or 0 for row in rows)
 
 
 def _misfits(pair: Json) -> Html | None:
@@ -192,7 +215,7 @@ def _misfits(pair: Json) -> Html | None:
 
 
 def _moved(pair: Json) -> Html | None:
-    moved = _remarks(t for t in pair["tensors"] if t["how"] and not t["changed"])
+    moved = _remarks(row for row in pair["tensors"] if row["how"] and not row["changed"])
     return _lists(pair, {"moved but unchanged": moved}, opened=False)
 
 
@@ -201,14 +224,9 @@ def _remarks(tensors: Iterable[Json]) -> list[Html]:
 
 
 def _lists(pair: Json, lists: dict[str, list[Html]], *, opened: bool) -> Html | None:
-    parts = [
-        tag(
-            "details",
-            tag("summary", f"{len(rows):,} {title}"),
-            table(("Tensor", ""), rows),
-            open="" if opened else None,
-        )
-        for title, rows in lists.items()
-        if rows
-    ]
+    parts = []
+    for title, rows in lists.items():
+        if rows:
+            content = tag("summary", f"{len(rows):,} {title}"), table(("Tensor", ""), rows)
+            parts.append(tag("details", *content, open="" if opened else None))
     return tag("section", tag("h2", say.pair_name(pair)), *parts) if parts else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from ..phrases import letter as letter
@@ -19,7 +20,9 @@ def pair_name(pair: Json) -> str:
 
 
 def figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2e}" if value else "0"
+    if value is None:
+        return "-"
+    return f"{value:.2e}" if value else "0"
 
 
 def cosine(value: float | None) -> str:
@@ -27,49 +30,54 @@ def cosine(value: float | None) -> str:
 
 
 def contents(checkpoint: Json) -> str:
-    under = f" under {checkpoint['key']!r}" if checkpoint["key"] else ""
-    files = [file["name"] for file in checkpoint["files"]]
-    return (
-        f"{checkpoint['format']}, {count(checkpoint['tensors'], 'tensor')}{under}, "
-        f"{count(checkpoint['elements'], 'value')}" + f", in {listed(files)}" * bool(files)
-    )
+    tensors = count(checkpoint["tensors"], "tensor")
+    if checkpoint["key"]:
+        tensors += f" under {checkpoint['key']!r}"
+    parts = [checkpoint["format"], tensors, count(checkpoint["elements"], "value")]
+    if files := [file["name"] for file in checkpoint["files"]]:
+        parts.append(f"in {listed(files)}")
+    return ", ".join(parts)
 
 
 def left_out(checkpoint: Json) -> list[str]:
     """What was only noted, or not opened. A note that gives its reason has a line to itself."""
-    explained = [each for each in checkpoint["skipped"] if each.endswith(")")]
-    names = [each for each in checkpoint["skipped"] if each not in explained]
-    lines = [f"not compared: {each}" for each in [listed(names, 6), *explained] if each]
-    ignored = checkpoint["ignored_files"]
-    return lines + [f"filtered out: {listed(ignored)}"] * bool(ignored)
+    explained = [note for note in checkpoint["skipped"] if note.endswith(")")]
+    names = [note for note in checkpoint["skipped"] if not note.endswith(")")]
+    lines = [f"not compared: {text}" for text in [listed(names, 6), *explained] if text]
+    if ignored := checkpoint["ignored_files"]:
+        lines.append(f"filtered out: {listed(ignored)}")
+    return lines
 
 
 def unread(pair: Json) -> list[tuple[str, str]]:
     """Each name, with where it is and why it was not read."""
     sides: dict[tuple[str, str], list[str]] = {}
-    for each in pair["unread"]:
-        sides.setdefault((each["name"], each["reason"]), []).append(letter(each["checkpoint"]))
+    for entry in pair["unread"]:
+        sides.setdefault((entry["name"], entry["reason"]), []).append(letter(entry["checkpoint"]))
     return [(name, f"in {' and '.join(where)}: {why}") for (name, why), where in sides.items()]
 
 
 def beside_the_tensors(pair: Json) -> list[str]:
-    constants, identical = pair["constants"], pair["identical_bytes"]
-    lines = [f"{count(constants['equal'], 'constant')} equal"] * bool(constants["equal"])
-    lines += [
-        f"{count(len(names), 'constant')} in the code of {letter(pair[side])} alone, "
-        f"not compared: {listed(names, 2)}"
-        for side in "ab"
-        if (names := constants[f"only_{side}"])
-    ]
-    return lines + [f"not read, but equal byte for byte: {listed(identical)}"] * bool(identical)
+    constants = pair["constants"]
+    lines = []
+    if constants["equal"]:
+        lines.append(f"{count(constants['equal'], 'constant')} equal")
+    for side in "ab":
+        if names := constants[f"only_{side}"]:
+            what = f"{count(len(names), 'constant')} in the code of {letter(pair[side])} alone"
+            lines.append(f"{what}, not compared: {listed(names, 2)}")
+    if identical := pair["identical_bytes"]:
+        lines.append(f"not read, but equal byte for byte: {listed(identical)}")
+    return lines
 
 
 def settings(pair: Json) -> list[str]:
     a, b = letter(pair["a"]), letter(pair["b"])
-    return [
-        f"{each['file']}  {each['name']}: {each['a']!r:.60} in {a}, {each['b']!r:.60} in {b}"
-        for each in pair["settings"]
-    ]
+    lines = []
+    for setting in pair["settings"]:
+        values = f"{setting['a']!r:.60} in {a}, {setting['b']!r:.60} in {b}"
+        lines.append(f"{setting['file']}  {setting['name']}: {values}")
+    return lines
 
 
 def unjudged(pair: Json) -> list[str]:
@@ -84,32 +92,61 @@ def unjudged(pair: Json) -> list[str]:
 
 
 def verdict(pair: Json) -> str:
+    """What decides it comes first."""
+    parts = [*_differences(pair), *_asides(pair)]
+    if pair["unread"]:
+        names = {entry["name"] for entry in pair["unread"]}
+        missed = f"{len(names):,} could not be read"
+        parts = [*parts, missed] if pair["differs"] else [missed, *parts]
+    return f"{_verdict_word(pair)}: {', '.join(parts)}"
+
+
+def _verdict_word(pair: Json) -> str:
+    if pair["same"]:
+        return "same"
+    return "different" if pair["differs"] else "cannot tell"
+
+
+def _differences(pair: Json) -> list[str]:
     tensors = pair["tensors"]
     changed = sum(tensor["changed"] for tensor in tensors)
     paired = f"{changed:,} of {count(len(tensors), 'paired tensor')} changed"
-    if crossed := sum(tensor["status"] == "crossed" for tensor in tensors):
+    if crossed := _with_status(pair, "crossed"):
         paired += f" ({crossed:,} saved under each other's names)"
-    alone = [
-        f"{len(pair[f'only_{side}']):,} only in {letter(pair[side])}"
-        for side in "ab"
-        if pair[f"only_{side}"]
-    ]
-    parts = [paired, *alone] if changed else [*alone, paired]
-    if settings := pair["settings"]:
-        differ = f"{count(len(settings), 'setting')} differ{'s' * (len(settings) == 1)}"
-        parts.insert(len(parts) if changed else 0, differ)
-    if close := sum(tensor["status"] == "close" for tensor in tensors):
-        parts.append(f"{close:,} within the threshold or a rounding")
-    parts += [f"{n:,} {how}" for how, n in Counter(h for t in tensors for h in t["how"]).items()]
-    if unsure := sum(tensor["interchangeable"] for tensor in tensors):
-        parts.append(f"{unsure:,} paired by value alone, so an exchange would not show")
+    if changed:
+        return [paired, *_one_sided(pair), *_differing_settings(pair)]
+    return [*_differing_settings(pair), *_one_sided(pair), paired]
+
+
+def _one_sided(pair: Json) -> Iterator[str]:
+    for side in "ab":
+        if entries := pair[f"only_{side}"]:
+            yield f"{len(entries):,} only in {letter(pair[side])}"
+
+
+def _differing_settings(pair: Json) -> Iterator[str]:
+    if number := len(pair["settings"]):
+        verb = "differs" if number == 1 else "differ"
+        yield f"{count(number, 'setting')} {verb}"
+
+
+def _asides(pair: Json) -> Iterator[str]:
+    """How the tensors were paired, and what was let pass."""
+    if close := _with_status(pair, "close"):
+        yield f"{close:,} within the threshold or a rounding"
+    ways: Counter[str] = Counter()
+    for tensor in pair["tensors"]:
+        ways.update(tensor["how"])
+    for how, number in ways.items():
+        yield f"{number:,} {how}"
+    if by_value := sum(tensor["interchangeable"] for tensor in pair["tensors"]):
+        yield f"{by_value:,} paired by value alone, so an exchange would not show"
     if pair["ignored"]:
-        parts.append(f"{pair['ignored']:,} filtered out")
-    if pair["unread"]:
-        missed = f"{len({each['name'] for each in pair['unread']}):,} could not be read"
-        parts.insert(len(parts) if pair["differs"] else 0, missed)
-    word = "same" if pair["same"] else "different" if pair["differs"] else "cannot tell"
-    return f"{word}: {', '.join(parts)}"
+        yield f"{pair['ignored']:,} filtered out"
+
+
+def _with_status(pair: Json, status: str) -> int:
+    return sum(tensor["status"] == status for tensor in pair["tensors"])
 
 
 def is_mismatched(tensor: Json) -> bool:
@@ -136,7 +173,8 @@ def remark(tensor: Json) -> str:
     if len(set(tensor["dtypes"])) > 1:
         parts.append(" -> ".join(tensor["dtypes"]))
     if tensor["how"] and tensor["status"] != "crossed":
-        parts.append(", ".join(tensor["how"]) + f": {tensor['b']}" * (tensor["a"] != tensor["b"]))
+        how = ", ".join(tensor["how"])
+        parts.append(how if tensor["a"] == tensor["b"] else f"{how}: {tensor['b']}")
     return "; ".join(parts)
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ..backends.recording import is_stock
 from ..core.settings import is_metadata
@@ -16,7 +15,8 @@ from ..verdict.causes import OF_WEIGHTS
 from . import words
 from .words import figure, wrap
 
-LABEL = 21
+LABEL = 21  # the width of the column of labels
+_HANG = " " * (LABEL + 2)
 # These state what was seen, and need no trial.
 SEEN = ("error", "structure", "shape", "dtype", "non-finite", "tokenizer", "setting", "incomplete")
 # Correct layers come to several times their noise.
@@ -30,33 +30,52 @@ _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*(?:e[-+]\d+)?")
 _INDEX = re.compile(r"(?<=[A-Za-z_][./_])\d+|(?<=[A-Za-z])\d+|\b\d+(?=\.[A-Za-z_])")  # in a path
 
 
-def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
-    """One mistake in every layer gives findings that differ only in their numbers."""
-    groups: dict[int, list[Finding]] = {}
-    leaders: dict[object, int] = {}
-    for position, f in enumerate(found):
-        texts = (_NUMBER.sub("#", text) for text in (f.candidate or "", f.message))
+def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """One mistake in every layer gives many findings. Those that share a trait form a group."""
+    groups: list[list[Finding]] = []
+    by_trait: dict[object, list[Finding]] = {}
+    for finding in findings:
+        traits = list(_traits(finding))
+        group = next((by_trait[trait] for trait in traits if trait in by_trait), [])
+        if not group:
+            groups.append(group)
+        group.append(finding)
+        by_trait.update(dict.fromkeys(traits, group))
+    return groups
+
+
+def _traits(finding: Finding) -> Iterator[object]:
+    """Its words without their numbers, the line that mends it, and the setting that does."""
+    if finding.candidate and finding.cause != "error":
+        path, message = _NUMBER.sub("#", finding.candidate), _NUMBER.sub("#", finding.message)
         # With no cause, only the code that they share shows two faults to be alike.
-        key: object = (*texts, f.cause, f.confirmed, f.source if f.cause == "unknown" else None)
-        keys = [key] * bool(f.candidate and f.cause != "error")
-        # Whatever their words, these are mended in one place. A weight is not mended in the code.
-        side = "reference" if f.cause == "missing-op" else "candidate"
-        first = [line for line in f.lines if line.side == side and not is_stock(line.file)][:1]
-        keys += [(f.cause, *first)] * bool(first and f.cause not in OF_WEIGHTS)
-        keys += [repr(f.setting)] * bool(f.setting)
-        leader = next((leaders[each] for each in keys if each in leaders), position)
-        leaders.update(dict.fromkeys(keys, leader))
-        groups.setdefault(leader, []).append(f)
-    return list(groups.values())
+        source = finding.source if finding.cause == "unknown" else None
+        yield path, message, finding.cause, finding.confirmed, source
+    if line := _line_to_mend(finding):
+        yield finding.cause, line
+    if finding.setting:
+        yield repr(finding.setting)
+
+
+def _line_to_mend(finding: Finding) -> Line | None:
+    """The first that is not a framework's own. A weight is not mended in the code."""
+    if finding.cause in OF_WEIGHTS:
+        return None
+    side = "reference" if finding.cause == "missing-op" else "candidate"
+    lines = (line for line in finding.lines if line.side == side)
+    return next((line for line in lines if not is_stock(line.file)), None)
 
 
 def repeats(group: Sequence[Finding]) -> str:
     """Where else the first of a group is found. It is `the same` only if its figures are too."""
-    if len(group) == 1:
+    first, *others = group
+    if not others:
         return ""
-    same = group[0].cause != "unknown" and len({_INDEX.sub("#", f.message) for f in group}) == 1
-    places = listed([name(f.candidate) for f in group[1:]], REPEATS_LISTED)
-    return f"{'the same' if same else 'much the same'} in {places}"
+    places = listed([name(finding.candidate) for finding in others], REPEATS_LISTED)
+    messages = {_INDEX.sub("#", finding.message) for finding in group}
+    if first.cause != "unknown" and len(messages) == 1:
+        return f"the same in {places}"
+    return f"much the same in {places}"
 
 
 def place(group: Sequence[Finding], *, first: bool) -> list[str]:
@@ -64,34 +83,46 @@ def place(group: Sequence[Finding], *, first: bool) -> list[str]:
     finding = group[0]
     if finding.cause == "incomplete":  # which is no fault of its place
         return cause(finding)
-    call = "" if finding.call is None else f", first at call {finding.call}"
-    located = finding.candidate is not None or finding.reference is not None
-    facts = {
-        f"{'first' if first else 'next'} faulty place": located and name(finding.candidate) + call,
-        "source": finding.source and words.short_path(finding.source),
-        "reference": located and finding.cause != "error" and name(finding.reference),
-        "error": _error(finding),
-    }
-    hang = " " * (LABEL + 2)
+    return [
+        *_whereabouts(finding, "first faulty place" if first else "next faulty place"),
+        *_labelled("error", _error(finding)),
+        *_code(finding.lines),
+        *_labelled(_label(finding), _named_cause(finding)),
+        *_details(finding, "    " if finding.cause == "error" else _HANG),
+        *_labelled("fix", fix(finding)),
+        *wrap("  ", repeats(group), "    "),
+    ]
 
-    def labelled(texts: dict[str, Any]) -> list[str]:
-        shown = ((f"  {label:<{LABEL}}", text) for label, text in texts.items() if text)
-        return [line for start, text in shown for line in wrap(start, text, hang)]
 
-    lines = (
-        labelled(facts) + _code(finding.lines) + labelled({_label(finding): _named_cause(finding)})
-    )
-    lines += _details(finding, "    " if finding.cause == "error" else hang)
-    return lines + labelled({"fix": fix(finding)}) + wrap("  ", repeats(group), "    ")
+def _whereabouts(finding: Finding, label: str) -> Iterator[str]:
+    is_located = finding.candidate is not None or finding.reference is not None
+    if is_located:
+        call = "" if finding.call is None else f", first at call {finding.call}"
+        yield from _labelled(label, name(finding.candidate) + call)
+    if finding.source:
+        yield from _labelled("source", words.short_path(finding.source))
+    if is_located and finding.cause != "error":
+        yield from _labelled("reference", name(finding.reference))
+
+
+def _labelled(label: str, text: str) -> list[str]:
+    """No line at all, if there is no text."""
+    return wrap(f"  {label:<{LABEL}}", text, _HANG)
 
 
 def _code(lines: Sequence[Line]) -> list[str]:
-    width = max((len(position(line)) for line in lines), default=0)
-    labels = {line.side: line.side for line in lines}
-    shown = ["  the code parts at"] if lines else []
+    """Each side is named beside its first line only."""
+    if not lines:
+        return []
+    width = max(len(position(line)) for line in lines)
+    shown = ["  the code parts at"]
+    named_sides = set()
     for line in lines:
-        start = f"    {labels.pop(line.side, ''):<11}{position(line):<{width}}  "
-        shown += wrap(start, line.text or " ", " " * min(len(start) + 2, words.WIDTH // 2))
+        label = "" if line.side in named_sides else line.side
+        named_sides.add(line.side)
+        start = f"    {label:<11}{position(line):<{width}}  "
+        hang = " " * min(len(start) + 2, words.WIDTH // 2)
+        shown += wrap(start, line.text or " ", hang)
     return shown
 
 
@@ -102,16 +133,18 @@ def position(line: Line) -> str:
 def fix(finding: Finding) -> str:
     if finding.setting is None:
         return ""
-    if is_metadata(finding.setting[0]):
-        return f"set {finding.setting[0]}={finding.setting[1]!r} in the candidate's metadata"
-    *path, field = finding.setting[0].split(".")
-    return f"set {field}={finding.setting[1]!r} in the candidate's {'.'.join(['config', *path])}"
+    key, value = finding.setting
+    if is_metadata(key):
+        return f"set {key}={value!r} in the candidate's metadata"
+    *tables, field = key.split(".")
+    return f"set {field}={value!r} in the candidate's {'.'.join(['config', *tables])}"
 
 
 def cause(finding: Finding, start: str = "  ") -> list[str]:
     """The cause of a difference in an output, which `start` or the lines above have named."""
     text = finding.message
-    if finding.cause != "unknown" and not (text and finding.cause in SEEN):
+    speaks_for_itself = bool(text) and finding.cause in SEEN
+    if finding.cause != "unknown" and not speaks_for_itself:
         text = f"{_label(finding)} {_named_cause(finding)}"
     return wrap(start, text, "    ") + _details(finding, "    ")
 
@@ -122,7 +155,9 @@ def verdict(finding: Finding) -> str:
 
 
 def name(path: str | None) -> str:
-    return "(none)" if path is None else path or "(the model's own code)"
+    if path is None:
+        return "(none)"
+    return path or "(the model's own code)"
 
 
 def _error(finding: Finding) -> str:
@@ -136,7 +171,7 @@ def _error(finding: Finding) -> str:
     else:
         times = f"{words.times(ratio)} times" if ratio < MAX_RATIO else "far over"
         size = f"{figure(finding.error)}, {times} its rounding noise"
-    return size + "; its inputs agree" * finding.inputs_agree
+    return f"{size}; its inputs agree" if finding.inputs_agree else size
 
 
 def _certainty(finding: Finding) -> str:
@@ -150,12 +185,14 @@ def _label(finding: Finding) -> str:
 
 
 def _named_cause(finding: Finding) -> str:
+    if not finding.message:
+        return finding.cause
     joint = "; " if finding.cause == "unknown" else ": "
-    return finding.cause + (joint + finding.message) * bool(finding.message)
+    return finding.cause + joint + finding.message
 
 
 def details(finding: Finding) -> list[str]:
-    return [FRAME.sub(lambda path: words.short_path(path[0]), d) for d in finding.details]
+    return [FRAME.sub(lambda path: words.short_path(path[0]), detail) for detail in finding.details]
 
 
 def _details(finding: Finding, indent: str) -> list[str]:

@@ -29,8 +29,9 @@ def section(gaps: Sequence[Gap], in_python: bool) -> list[str]:
     if rest := unjudged[IN_FULL:]:
         lines += ["", f"  ... and {count(len(rest), 'more gap')}, which these would let pass:"]
         lines += [f"{_HANG}--accept {gap.name}" for gap in rest]
-    for gap in (gap for gap in gaps if gap.state == "accepted"):
-        lines += ["", *_labelled("accepted", f"{gap.name}: {gap.message}")]
+    for gap in gaps:
+        if gap.state == "accepted":
+            lines += ["", *_labelled("accepted", f"{gap.name}: {gap.message}")]
     return lines
 
 
@@ -42,10 +43,10 @@ def if_intended(names: Sequence[str], in_python: bool) -> list[str]:
 
 def briefly(gaps: Sequence[Gap]) -> list[str]:
     """Those that stand beside a fault, which is to be mended first."""
-    said = [gap.message for gap in gaps if gap.state == "caveat"]
-    if len(said) > BRIEFLY:
-        return [*said[:BRIEFLY], f"and {count(len(said) - BRIEFLY, 'more gap')}"]
-    return said
+    caveats = [gap.message for gap in gaps if gap.state == "caveat"]
+    if len(caveats) > BRIEFLY:
+        return [*caveats[:BRIEFLY], f"and {count(len(caveats) - BRIEFLY, 'more gap')}"]
+    return caveats
 
 
 def _open(gaps: Sequence[Gap]) -> list[Gap]:
@@ -63,5 +64,7 @@ def _labelled(label: str, text: str) -> list[str]:
 
 def _flag(name: str, in_python: bool, label: str = "to allow it") -> list[str]:
     """Never wrapped, so that it can be copied."""
-    keyword = [f'{_HANG}or in Python, accept="{name}"'] if in_python else []
-    return [f"  {label:<13}--accept {name}", *keyword]
+    lines = [f"  {label:<13}--accept {name}"]
+    if in_python:
+        lines.append(f'{_HANG}or in Python, accept="{name}"')
+    return lines

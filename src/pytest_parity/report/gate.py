@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.secrets import is_secret
 from ..seals import SEAL
@@ -23,39 +23,22 @@ _HEAD = f'''"""Written by `parity check --write-test`. Run it with `pytest --par
 def gate(file: Path, specs: Sequence[Spec], inputs: Path | None, options: Mapping[str, Any]) -> str:
     """A relative path is kept relative to the file, so that the test runs in any checkout."""
     paths = _Paths(file)
-    keys = [key for side, spec in zip(SIDES, specs) for key in _marker_keys(side, spec, paths)]
-    arguments = ["reference_model", "candidate_model"]
-    if inputs:
-        arguments.append(f"inputs={paths.code(str(inputs))}")
-    arguments += [f"{name}={_literal(value)}" for name, value in options.items()]
-
-    secrets = [spec.options[name] for _, spec, name in _secrets(specs)]
-    standard = []
-    if not all(isinstance(value, str) for value in secrets):
-        standard.append("import json")
-    if secrets:
-        standard.append("import os")
-    if paths.used:
-        standard.append("from pathlib import Path")
-    imports = [*standard, "", "import pytest"] if standard else ["import pytest"]
-    if paths.used:
-        imports += ["", "HERE = Path(__file__).parent"]
     test = [
-        "@pytest.mark.parity(",
-        *(f"    {key}," for key in keys),
-        ")",
+        *_marker(specs, paths),
         "def test_port(parity, reference_model, candidate_model):",
-        f"    parity.check({', '.join(arguments)})",
+        f"    parity.check({_arguments(inputs, options, paths)})",
     ]
-    return "\n".join([_HEAD, *imports, "", "", *test, ""])
+    return "\n".join([_HEAD, *_preamble(specs, uses_paths=paths.used), "", "", *test, ""])
 
 
 def variables(specs: Sequence[Spec]) -> list[str]:
     """Those of the environment, from which the test takes what must not be committed."""
-    return list(dict.fromkeys(_variable(side, name) for side, _, name in _secrets(specs)))
+    return list(dict.fromkeys(secret.variable for secret in _secrets(specs)))
 
 
 class _Paths:
+    """Writes paths as code, and notes whether any of them needs `HERE`."""
+
     def __init__(self, file: Path) -> None:
         self._folder, self.used = os.path.abspath(file.parent), False
 
@@ -65,6 +48,40 @@ class _Paths:
         self.used = True
         path = f"str(HERE / {os.path.relpath(os.path.abspath(text), self._folder)!a})"
         return f"{prefix!a} + {path}" if prefix else path
+
+
+def _preamble(specs: Sequence[Spec], *, uses_paths: bool) -> list[str]:
+    """The imports, and `HERE`."""
+    secrets = list(_secrets(specs))
+    lines = []
+    if not all(isinstance(secret.value, str) for secret in secrets):
+        lines.append("import json")
+    if secrets:
+        lines.append("import os")
+    if uses_paths:
+        lines.append("from pathlib import Path")
+    if lines:
+        lines.append("")
+    lines.append("import pytest")
+    if uses_paths:
+        lines += ["", "HERE = Path(__file__).parent"]
+    return lines
+
+
+def _arguments(inputs: Path | None, options: Mapping[str, Any], paths: _Paths) -> str:
+    arguments = ["reference_model", "candidate_model"]
+    if inputs:
+        arguments.append(f"inputs={paths.code(str(inputs))}")
+    arguments += [f"{name}={_literal(value)}" for name, value in options.items()]
+    return ", ".join(arguments)
+
+
+def _marker(specs: Sequence[Spec], paths: _Paths) -> Iterator[str]:
+    yield "@pytest.mark.parity("
+    for side, spec in zip(SIDES, specs):
+        for key in _marker_keys(side, spec, paths):
+            yield f"    {key},"
+    yield ")"
 
 
 def _marker_keys(side: str, spec: Spec, paths: _Paths) -> Iterator[str]:
@@ -77,9 +94,16 @@ def _marker_keys(side: str, spec: Spec, paths: _Paths) -> Iterator[str]:
         yield f"{side}_options={{{', '.join(items)}}}"
 
 
-def _secrets(specs: Sequence[Spec]) -> Iterator[tuple[str, Spec, str]]:
+class _Secret(NamedTuple):
+    variable: str
+    value: Any
+
+
+def _secrets(specs: Sequence[Spec]) -> Iterator[_Secret]:
     for side, spec in zip(SIDES, specs):
-        yield from ((side, spec, name) for name, v in spec.options.items() if is_secret(name, v))
+        for name, value in spec.options.items():
+            if is_secret(name, value):
+                yield _Secret(_variable(side, name), value)
 
 
 def _option(side: str, name: str, value: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from ..results import Check
 from . import terminal, words
 from .outcomes import Outcome, Run
 
@@ -18,22 +19,30 @@ _COMMAND = re.compile(r"(?<!\S)::|##\[")
 
 def error_commands(run: Run, in_repository: Callable[[str], str]) -> list[str]:
     """An error on the line of each failed test's first diverging check."""
-    lines = []
-    for test in (test for test in run.tests if test.failed):
-        first = next((check for check in test.checks if not check.ok), None)
-        location = (None if first is None else first.location) or test.location
-        title = f"parity: {test.id}" if first is None else terminal.headline(test.checks)
-        keys = {"file": in_repository(location[0]), "line": str(location[1])} if location else {}
-        listed = ",".join(f"{k}={_property(v)}" for k, v in {**keys, "title": title}.items())
-        message = "\n".join([*test.remarks, _account(test)])
-        lines.append(f"::error {listed}::{_data(message[:MESSAGE_LENGTH])}")
-    return lines
+    return [_error_command(test, in_repository) for test in run.tests if test.failed]
+
+
+def _error_command(test: Outcome, in_repository: Callable[[str], str]) -> str:
+    location, title = test.location, f"parity: {test.id}"
+    if failed := [check for check in test.checks if not check.ok]:
+        location = failed[0].location or test.location
+        title = terminal.headline(test.checks)
+    properties = []
+    if location:
+        file, line = location
+        properties += [f"file={_property(in_repository(file))}", f"line={line}"]
+    properties.append(f"title={_property(title)}")
+    message = "\n".join([*test.remarks, _account(test)])
+    return f"::error {','.join(properties)}::{_data(message[:MESSAGE_LENGTH])}"
 
 
 def holds_commands(run: Run) -> bool:
     """Whether the runner might take something in the terminal's report for a command."""
-    texts = (text for t in run.tests for text in (t.id, t.error or "", terminal.render(t.checks)))
-    return any(map(_COMMAND.search, texts))
+    for test in run.tests:
+        texts = test.id, test.error or "", terminal.render(test.checks)
+        if any(map(_COMMAND.search, texts)):
+            return True
+    return False
 
 
 def summary(run: Run) -> str:
@@ -54,22 +63,35 @@ def summary(run: Run) -> str:
 def _section(test: Outcome) -> str:
     parts = [f"### {test.status.capitalize()}: {_code(test.id)}", *map(_code, test.remarks)]
     if test.checks:
-        noun = words.noun(test.checks)
-        headings = f"| {noun.capitalize()} | Shape | Largest difference | Allowed | Result |"
-        rows = [headings, "|---" * 5 + "|"]
-        for check in test.checks[:ROWS_SHOWN]:
-            verdict = "ok" if check.ok else f"**{words.result(check)}**"
-            rows.append(f"| {' | '.join(map(_code, words.columns(check)))} | {verdict} |")
-        parts.append("\n".join(rows))
-        if len(test.checks) > ROWS_SHOWN:
-            parts.append(f"... and {words.count(len(test.checks) - ROWS_SHOWN, f'more {noun}')}")
+        parts.append(_table(test.checks))
     if test.failed:
-        account = _account(test)
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", account))])
-        parts.append(f"{fence}text\n{account}\n{fence}")
+        parts.append(_fenced(_account(test)))
     else:
-        parts += [_code(" ".join(" ".join(n).split())) for n in map(terminal.notes, test.checks)]
+        parts += [_code(_in_one_line(terminal.notes(check))) for check in test.checks]
     return "\n\n".join(filter(None, parts))
+
+
+def _table(checks: list[Check]) -> str:
+    noun = words.noun(checks)
+    headings = f"| {noun.capitalize()} | Shape | Largest difference | Allowed | Result |"
+    lines = [headings, "|---" * 5 + "|"]
+    for check in checks[:ROWS_SHOWN]:
+        verdict = "ok" if check.ok else f"**{words.result(check)}**"
+        lines.append(f"| {' | '.join(map(_code, words.columns(check)))} | {verdict} |")
+    if len(checks) > ROWS_SHOWN:
+        lines += ["", f"... and {words.count(len(checks) - ROWS_SHOWN, f'more {noun}')}"]
+    return "\n".join(lines)
+
+
+def _fenced(text: str) -> str:
+    """The fence is longer than any run of backticks in the text, so none can close it."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest + 1)
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _in_one_line(lines: list[str]) -> str:
+    return " ".join(" ".join(lines).split())
 
 
 def _account(test: Outcome) -> str:

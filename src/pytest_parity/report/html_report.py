@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 
 from ..results import Check, Finding, Place
@@ -36,7 +36,7 @@ def html_report(run: Run) -> str:
         f"parity: {run.headline}",
         tag("h1", run.headline, class_="good" if run.ok else "bad"),
         *map(_test, tests),
-        tag("p", f"Made by pytest-parity {version('pytest-parity')}.", class_="note"),
+        _note(f"Made by pytest-parity {version('pytest-parity')}."),
         tag("section", tag("h2", "Unused recordings"), tag("ul", *unused)) if unused else None,
         css=plots.CSS + _CSS,
     )
@@ -45,21 +45,40 @@ def html_report(run: Run) -> str:
 def _test(test: Outcome) -> Html:
     colour = {"passed": "good", "failed": "bad"}.get(test.status, "muted")
     status = tag("span", test.status.capitalize(), class_=colour)
-    noun = words.noun(test.checks).capitalize()
-    headings = (noun, "Shape", "Max |difference|", "Allowed", "Result")
-    notes = (" ".join(terminal.notes(check)) for check in test.checks)
-    unjudged = gaps.section(terminal.gaps_of(test.checks), in_python=True)
+    detailed = [check for check in test.checks if check.differs or check.places]
     return tag(
         "section",
         tag("h2", status, " ", _name(test.id)),
-        *(tag("p", printable(remark), class_="note") for remark in test.remarks),
+        *(_note(printable(remark)) for remark in test.remarks),
         _evidence(test.checks),
         tag("pre", test.error) if test.error else None,
-        table(headings, map(_check_row, test.checks), "checks") if test.checks else None,
-        tag("pre", "\n".join(unjudged).strip("\n")) if unjudged else None,
-        *(tag("p", note, class_="note") for note in notes if note),
-        *(tag("div", *_check(check)) for check in test.checks if check.differs or check.places),
+        *_overview(test.checks),
+        *(tag("div", *_check(check)) for check in detailed),
     )
+
+
+def _overview(checks: list[Check]) -> Iterator[Html]:
+    """A table of the checks, what they did not judge, and their notes."""
+    if checks:
+        noun = words.noun(checks).capitalize()
+        headings = (noun, "Shape", "Max |difference|", "Allowed", "Result")
+        yield table(headings, map(_check_row, checks), "checks")
+    if unjudged := gaps.section(terminal.gaps_of(checks), in_python=True):
+        yield tag("pre", "\n".join(unjudged).strip("\n"))
+    for check in checks:
+        if notes := terminal.notes(check):
+            yield _note(" ".join(notes))
+
+
+def _note(text: str) -> Html:
+    return tag("p", text, class_="note")
+
+
+def _definitions(facts: Mapping[str, Sequence[object]], class_: str | None = None) -> Html:
+    parts = []
+    for label, content in facts.items():
+        parts += [tag("dt", label), tag("dd", *content)]
+    return tag("dl", *parts, class_=class_)
 
 
 def _evidence(checks: list[Check]) -> Html | None:
@@ -67,8 +86,7 @@ def _evidence(checks: list[Check]) -> Html | None:
     facts: dict[str, list[Html]] = defaultdict(list)
     for label, text in dict.fromkeys(fact for check in checks for fact in check.evidence):
         facts[label].append(tag("div", printable(text)))
-    parts = (part for k, lines in facts.items() for part in (tag("dt", k), tag("dd", *lines)))
-    return tag("dl", *parts, class_="evidence") if facts else None
+    return _definitions(facts, "evidence") if facts else None
 
 
 def _name(text: str) -> Html:
@@ -80,73 +98,104 @@ def _row(*cells: object, bad: bool) -> Html:
 
 
 def _check_row(check: Check) -> Html:
-    used = words.used(words.leading_row(check))
-    verdict = (
-        tag("span", "ok" + f", {used}" * bool(used), class_="good")
-        if check
-        else words.result(check)
-    )
+    verdict = words.result(check)
+    if check.ok:
+        if used := words.used(words.leading_row(check)):
+            verdict += f", {used}"
+        verdict = tag("span", verdict, class_="good")
     name, *figures = words.columns(check)
     return _row(_name(name), *figures, verdict, bad=not check.ok)
 
 
 def _check(check: Check) -> Iterator[Html]:
-    yield tag("h3", f"'{printable(check.name)}' {'diverges' if check.differs else 'agrees'}")
+    verb = "diverges" if check.differs else "agrees"
+    yield tag("h3", f"'{printable(check.name)}' {verb}")
     groups = findings.grouped(check.findings)
-    yield from (_finding(check, group) for group in groups[:FINDINGS_SHOWN])
-    if len(groups) > FINDINGS_SHOWN:
-        more = words.count(sum(map(len, groups[FINDINGS_SHOWN:])), "more finding")
-        yield tag("p", f"... and {more}", class_="note")
+    yield from _findings(check, groups)
     if check.places:
         yield plots.depth_plot(check.places)
-    maps = [(f.heat, f.candidate or "the model") for f, *_ in groups if f.heat]
-    maps += [(row.heat, row.path or "the output") for row in check.rows if row.heat]
-    telling = [(heat, title) for heat, title in maps if plots.has_pattern(heat)]
-    yield from (plots.heat_map(heat, printable(title)) for heat, title in telling[:MAPS_SHOWN])
+    yield from _heat_maps(check, groups)
     if check.places:
-        headings = ("", "Candidate", "Reference", "Shape", "Error", "Noise", "Verdict")
-        rows = table(headings, (_place(n, p) for n, p in enumerate(check.places, 1)), "places")
-        title = f"The paired layers: {words.count(len(check.places), 'place')}"
-        yield tag("details", tag("summary", title), rows)
+        yield _places(check.places)
     if check.differs:
         text = tag("pre", "\n".join(terminal.describe(check)))
         yield tag("details", tag("summary", "The figures"), text, open=None if check.places else "")
 
 
-def _finding(check: Check, group: list[Finding]) -> Html:
-    def place(path: str | None) -> Html | None:
-        return None if path is None else _name(findings.name(path))
+def _findings(check: Check, groups: list[list[Finding]]) -> Iterator[Html]:
+    for group in groups[:FINDINGS_SHOWN]:
+        yield _finding(check, group)
+    if more := sum(map(len, groups[FINDINGS_SHOWN:])):
+        yield _note(f"... and {words.count(more, 'more finding')}")
 
-    finding, error = group[0], None
-    if finding.error is not None:
-        error = f"{figure(finding.error)}, where rounding gives {figure(finding.noise)}"
-    said = printable(finding.message)
-    asked = check.location and f"{check.location[0]}:{check.location[1]}"
-    details = [tag("div", printable(d), class_="detail") for d in findings.details(finding)]
+
+def _heat_maps(check: Check, groups: list[list[Finding]]) -> list[Html]:
+    leaders = [group[0] for group in groups]
+    maps = [(finding.heat, finding.candidate or "the model") for finding in leaders]
+    maps += [(row.heat, row.path or "the output") for row in check.rows]
+    telling = [(heat, title) for heat, title in maps if heat and plots.has_pattern(heat)]
+    return [plots.heat_map(heat, printable(title)) for heat, title in telling[:MAPS_SHOWN]]
+
+
+def _places(places: Sequence[Place]) -> Html:
+    headings = ("", "Candidate", "Reference", "Shape", "Error", "Noise", "Verdict")
+    rows = (_place(number, place) for number, place in enumerate(places, 1))
+    title = f"The paired layers: {words.count(len(places), 'place')}"
+    return tag("details", tag("summary", title), table(headings, rows, "places"))
+
+
+def _finding(check: Check, group: list[Finding]) -> Html:
+    finding = group[0]
     facts = {
-        "Candidate": place(finding.candidate),
-        "Reference": place(finding.reference),
+        "Candidate": _module(finding.candidate),
+        "Reference": _module(finding.reference),
         "First at call": finding.call,
-        "Source": _name(words.short_path(at)) if (at := finding.source or asked) else None,
-        "Error": error,
+        "Source": _source(finding, check),
+        "Error": _error(finding),
         "Reference code": _code(finding, "reference"),
         "Candidate code": _code(finding, "candidate"),
-        "Cause": tag("span", tag("b", findings.verdict(finding)), f": {said}" if said else None),
+        "Cause": _cause(finding),
         "Fix": printable(findings.fix(finding)) or None,
-        "Details": tag("div", *details) if details else None,
+        "Details": _details([printable(detail) for detail in findings.details(finding)]),
         "Elsewhere": printable(findings.repeats(group)) or None,
     }
-    pairs = ((tag("dt", k), tag("dd", v)) for k, v in facts.items() if v is not None)
-    return tag("dl", *(part for pair in pairs for part in pair))
+    return _definitions({label: [fact] for label, fact in facts.items() if fact is not None})
+
+
+def _module(path: str | None) -> Html | None:
+    return None if path is None else _name(findings.name(path))
+
+
+def _source(finding: Finding, check: Check) -> Html | None:
+    """The candidate's line, or else the one that asked for the check."""
+    if finding.source:
+        return _name(words.short_path(finding.source))
+    if check.location:
+        file, line = check.location
+        return _name(words.short_path(f"{file}:{line}"))
+    return None
+
+
+def _error(finding: Finding) -> str | None:
+    if finding.error is None:
+        return None
+    return f"{figure(finding.error)}, where rounding gives {figure(finding.noise)}"
+
+
+def _cause(finding: Finding) -> Html:
+    message = f": {printable(finding.message)}" if finding.message else None
+    return tag("span", tag("b", findings.verdict(finding)), message)
 
 
 def _code(finding: Finding, side: str) -> Html | None:
-    lines = [
-        tag("div", f"{findings.position(line)}  {printable(line.text)}", class_="detail")
-        for line in finding.lines
-        if line.side == side
-    ]
-    return tag("div", *lines) if lines else None
+    lines = [line for line in finding.lines if line.side == side]
+    return _details([f"{findings.position(line)}  {printable(line.text)}" for line in lines])
+
+
+def _details(texts: list[str]) -> Html | None:
+    if not texts:
+        return None
+    return tag("div", *(tag("div", text, class_="detail") for text in texts))
 
 
 def _place(number: int, place: Place) -> Html:

@@ -41,8 +41,8 @@ def _test(test: Outcome) -> dict[str, Any]:
     for check, entry in zip(test.checks, data["checks"]):
         entry["ok"], entry["verdict"] = check.ok, check.verdict
         del entry["evidence"]
-        for each in entry["rows"] + entry["findings"]:
-            del each["heat"]  # there only when a page is drawn too
+        for item in entry["rows"] + entry["findings"]:
+            del item["heat"]  # there only when a page is drawn too
     return {**data, "verdict": test.verdict}
 
 
@@ -55,8 +55,11 @@ def to_data(value: Any) -> Any:
         return {name: to_data(getattr(value, name)) for name in kept}
     if isinstance(value, (tuple, list)):
         return [to_data(item) for item in value]
-    value = value.item() if hasattr(value, "item") else value
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if hasattr(value, "item"):  # one of numpy's scalars
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
 
 
 def check_from(data: dict[str, Any]) -> Check:
@@ -64,16 +67,28 @@ def check_from(data: dict[str, Any]) -> Check:
     return dataclasses.replace(check, _render=render)
 
 
-def _build(kind: Any, data: Any) -> Any:
-    if kind is Gap:
+def _build(hint: Any, data: Any) -> Any:
+    """The value of this type that `to_data` gave `data` for."""
+    if hint is Gap:
         return Gap.from_json(data)
-    union = typing.get_origin(kind) in (typing.Union, types.UnionType)
-    options = typing.get_args(kind) if union else (kind,)
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    options = typing.get_args(hint) if is_union else (hint,)
     if isinstance(data, dict):
-        cls: Any = next(option for option in options if dataclasses.is_dataclass(option))
-        hints = _hints(cls)
-        return cls(**{k: _build(hints[k], v) for k, v in data.items() if k in hints})
+        return _build_dataclass(next(filter(dataclasses.is_dataclass, options)), data)
     if isinstance(data, list):
-        item = next(typing.get_args(o)[0] for o in options if typing.get_origin(o) is tuple)
-        return tuple(_build(item, each) for each in data)
-    return float(data) if float in options and data in _NON_FINITE else data
+        return _build_tuple(options, data)
+    if float in options and data in _NON_FINITE:
+        return float(data)
+    return data
+
+
+def _build_dataclass(cls: Any, data: dict[str, Any]) -> Any:
+    hints = _hints(cls)
+    fields = {name: _build(hints[name], value) for name, value in data.items() if name in hints}
+    return cls(**fields)
+
+
+def _build_tuple(options: tuple[Any, ...], data: list[Any]) -> tuple[Any, ...]:
+    hint = next(option for option in options if typing.get_origin(option) is tuple)
+    item_hint = typing.get_args(hint)[0]
+    return tuple(_build(item_hint, item) for item in data)

@@ -26,12 +26,14 @@ class Outcome:
     @property
     def verdict(self) -> Verdict:
         """A test that stopped before its end may not have made all of its checks."""
-        stopped: list[Verdict] = ["unsure"] if self.failed else []
-        return overall([*(check.verdict for check in self.checks), *stopped])
+        verdicts = [check.verdict for check in self.checks]
+        if self.failed:
+            verdicts.append("unsure")
+        return overall(verdicts)
 
     @property
     def remarks(self) -> list[str]:
-        return ([replayed(self.recording)] if self.recording else []) + self.notes
+        return [replayed(self.recording), *self.notes] if self.recording else list(self.notes)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Run:
     @property
     def verdict(self) -> Verdict:
         """A test that was skipped, or that was expected to fail, has no say."""
-        return overall(t.verdict for t in self.tests if t.status in ("passed", "failed"))
+        return overall(test.verdict for test in self.tests if test.status in ("passed", "failed"))
 
     @property
     def headline(self) -> str:
@@ -63,7 +65,9 @@ class Run:
 
 def agreement(checks: list[Check]) -> str:
     limited = sum(bool(check.ok and check.caveats) for check in checks)
-    agreeing = f"{sum(map(bool, checks))} of {count(len(checks), noun(checks))} in agreement"
+    agreeing = (
+        f"{sum(check.ok for check in checks)} of {count(len(checks), noun(checks))} in agreement"
+    )
     return f"{agreeing}, {limited} with a caveat" if limited else agreeing
 
 

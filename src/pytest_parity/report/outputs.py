@@ -9,19 +9,18 @@ from .words import count, figure, printable, wrap
 
 def title(check: Check, row: Row) -> str:
     name = "output" if check.kind in ("bisect", "probe") else check.name
-    return printable(name + f", {row.path}" * bool(row.path) + f" ({row.cell})" * bool(row.cell))
+    if row.path:
+        name += f", {row.path}"
+    if row.cell:
+        name += f" ({row.cell})"
+    return printable(name)
 
 
 def figures(check: Check, row: Row, *, brief: bool) -> list[str]:
     """How far apart the two sides are in a row that was compared."""
     lines = wrap(f"{title(check, row)}: ", _extent(row), "  ")
     if row.worst:
-        first = _element(row.worst[0])
-        if not row.shape:
-            first = first.removeprefix(": ")
-        else:
-            first = ("worst" if row.metric == "max" else "largest |diff|") + first
-        lines += wrap("  ", first + _passing(row) * (row.metric == "max"), "    ")
+        lines += wrap("  ", _worst(row), "    ")
     if brief:
         return lines
     for element in row.worst[1:]:
@@ -34,12 +33,24 @@ def figures(check: Check, row: Row, *, brief: bool) -> list[str]:
     return lines
 
 
+def _worst(row: Row) -> str:
+    is_by_element = row.metric == "max"
+    text = _element(row.worst[0])
+    if not row.shape:
+        text = text.removeprefix(": ")
+    elif is_by_element:
+        text = f"worst{text}"
+    else:
+        text = f"largest |diff|{text}"
+    return text + _passing(row) if is_by_element else text
+
+
 def _extent(row: Row) -> str:
     if words.is_plain(row):
         return f"the {'strings' if row.dtype == 'str' else 'values'} differ"
     what = f"{row.dtype} {row.shape}" if row.shape else str(row.dtype)
     elements = count(row.compared, "element")
-    masked = f"; {row.masked:,} masked" * bool(row.masked)
+    masked = f"; {row.masked:,} masked" if row.masked else ""
     if row.metric != "max":
         size = figure(getattr(row, row.metric))
         return f"{what}, {row.metric} {size} across {elements}{masked}{_passing(row)}"
@@ -59,10 +70,16 @@ def _passing(row: Row) -> str:
 
 
 def _element(element: Element) -> str:
-    values = element.reference, element.candidate
-    texts = [repr(value) for value in values]
-    if all(isinstance(value, float) for value in values):
-        shown = ([f"{value:.{digits}g}" for value in values] for digits in range(5, 18))
-        texts = next((pair for pair in shown if pair[0] != pair[1]), texts)
+    ref, cand = _told_apart(element.reference, element.candidate)
     where = f" at {list(element.index)}" if element.index else ""
-    return f"{where}: reference {texts[0]}, candidate {texts[1]}"
+    return f"{where}: reference {ref}, candidate {cand}"
+
+
+def _told_apart(ref: object, cand: object) -> tuple[str, str]:
+    """Floats get five digits, or as many more as show that they differ."""
+    if isinstance(ref, float) and isinstance(cand, float):
+        for digits in range(5, 18):
+            ref_text, cand_text = f"{ref:.{digits}g}", f"{cand:.{digits}g}"
+            if ref_text != cand_text:
+                return ref_text, cand_text
+    return repr(ref), repr(cand)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..results import Check, Step
-from .words import count, figure, table
+from .words import count, figure, first_few, table
 
 # Steps shown on either side of the first bad one.
 BEFORE, AFTER = 2, 6
@@ -18,10 +18,12 @@ def step_table(check: Check) -> list[str]:
     rows: list[Sequence[str]] = [
         ("step", "max |diff|", "KL", "top-1", "reference", "candidate", "")
     ]
-    rows += [(f"... {count(start, 'earlier step')}: all agree",)] * bool(start)
+    if start:
+        rows.append((f"... {count(start, 'earlier step')}: all agree",))
     rows += [_cells(step, step.index == first) for step in check.steps[start:stop]]
     if rest := check.steps[stop:]:
-        rows.append((f"... {count(len(rest), 'later step')}: {sum(s.ok for s in rest)} agree",))
+        agreeing = sum(step.ok for step in rest)
+        rows.append((f"... {count(len(rest), 'later step')}: {agreeing} agree",))
     return table(rows)
 
 
@@ -34,13 +36,23 @@ def step_summary(check: Check) -> str:
 
 
 def _share(share: float) -> str:
-    return f"{share if share == 1 else min(share, 0.99):.0%}"
+    """Never rounded up to 100%."""
+    return "100%" if share == 1 else f"{min(share, 0.99):.0%}"
 
 
-def _cells(step: Step, first: bool) -> tuple[str, ...]:
-    verdict = "tie" if step.tie else "ok" if step.ok else "DIVERGED" if first else "diverged"
-    tokens = (
-        " ".join(map(str, side[:TOKENS_SHOWN])) + " ..." * (len(side) > TOKENS_SHOWN)
-        for side in (step.reference, step.candidate)
-    )
-    return str(step.index), figure(step.max), figure(step.kl), _share(step.top1), *tokens, verdict
+def _cells(step: Step, is_first_bad: bool) -> tuple[str, ...]:
+    figures = figure(step.max), figure(step.kl), _share(step.top1)
+    tokens = _tokens(step.reference), _tokens(step.candidate)
+    return str(step.index), *figures, *tokens, _verdict(step, is_first_bad)
+
+
+def _tokens(ids: Sequence[int]) -> str:
+    return " ".join(first_few(list(map(str, ids)), TOKENS_SHOWN))
+
+
+def _verdict(step: Step, is_first_bad: bool) -> str:
+    if step.tie:
+        return "tie"
+    if step.ok:
+        return "ok"
+    return "DIVERGED" if is_first_bad else "diverged"

@@ -6,42 +6,50 @@ from collections.abc import Iterator
 
 from . import terminal
 from .outcomes import Outcome, Run, agreement
-from .words import count, printable, wrap
+from .words import count, first_few, printable, wrap
 
 UNUSED_SHOWN = 20
 
-Line = tuple[str, dict[str, bool]]  # with pytest's markup
+MarkedLine = tuple[str, dict[str, bool]]  # with pytest's markup
 
 
-def section(run: Run) -> Iterator[Line]:
+def section(run: Run) -> Iterator[MarkedLine]:
     for test in run.tests:
         if test.checks or test.remarks:
             yield from _test(test, run.saved.get(test.id))
     if run.checks:
         yield agreement(run.checks), {}
     if run.saved:
-        files = {path: size for each in run.saved.values() for path, size in each.items()}
+        files: dict[str, int] = {}
+        for recording in run.saved.values():
+            files.update(recording)
         yield f"{count(len(run.saved), 'recording')}, {_size(files)} in all", {}
     if run.unused:
         yield f"{count(len(run.unused), 'unused recording file')} to delete:", {"yellow": True}
-        for path in run.unused[:UNUSED_SHOWN] + ["..."] * (len(run.unused) > UNUSED_SHOWN):
+        for path in first_few(run.unused, UNUSED_SHOWN):
             yield f"  {printable(path)}", {}
 
 
-def _test(test: Outcome, files: dict[str, int] | None) -> Iterator[Line]:
+def _test(test: Outcome, files: dict[str, int] | None) -> Iterator[MarkedLine]:
     yield printable(test.id), {"bold": True}
     if test.checks:
         header, *rows = terminal.check_table(test.checks)
         yield header, {}
         for check, row in zip(test.checks, rows):
-            yield (
-                row,
-                {"green": check.ok, "red": check.differs, "yellow": check.verdict == "unsure"},
-            )
-    recorded = [f"recorded in {next(iter(files))}, {_size(files)}"] if files else []
-    notes = [line for check in test.checks for line in terminal.notes(check)]
-    remarks = [line for text in test.remarks + recorded for line in wrap("  ", text, "    ")]
-    yield from ((line, {}) for line in notes + remarks)
+            colours = {"green": check.ok, "red": check.differs, "yellow": check.verdict == "unsure"}
+            yield row, colours
+    for line in _notes(test, files):
+        yield line, {}
+
+
+def _notes(test: Outcome, files: dict[str, int] | None) -> Iterator[str]:
+    for check in test.checks:
+        yield from terminal.notes(check)
+    for remark in test.remarks:
+        yield from wrap("  ", remark, "    ")
+    if files:
+        manifest = next(iter(files))
+        yield from wrap("  ", f"recorded in {manifest}, {_size(files)}", "    ")
 
 
 def _size(files: dict[str, int]) -> str:

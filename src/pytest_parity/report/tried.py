@@ -17,16 +17,16 @@ _VERBS = {
 
 def tried_summary(tried: Sequence[Tried]) -> Iterator[str]:
     for outcome, verb in _VERBS.items():
-        if inputs := [each for each in tried if each.outcome == outcome]:
+        if inputs := [trial for trial in tried if trial.outcome == outcome]:
             yield f"{verb} {'; '.join(_folded(inputs))}"
 
 
 def _folded(inputs: list[Tried]) -> list[str]:
     """Those that are only a length come together, as `1, 2, 9, 16 tokens`."""
-    others = dict.fromkeys(each.input for each in inputs if each.length is None)
+    others = dict.fromkeys(trial.input for trial in inputs if trial.length is None)
     lengths: dict[str, set[int]] = {}
-    for each in inputs:
-        if each.length is not None:
-            lengths.setdefault(each.unit, set()).add(each.length)
+    for trial in inputs:
+        if trial.length is not None:
+            lengths.setdefault(trial.unit, set()).add(trial.length)
     folded = (f"{', '.join(map(str, sorted(sizes)))} {unit}" for unit, sizes in lengths.items())
     return [*others, *folded]

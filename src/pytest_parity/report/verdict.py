@@ -13,9 +13,8 @@ from .words import wrap
 def verdict(checks: Sequence[Check], specs: Sequence[str], warnings: Sequence[str]) -> str:
     word = overall(check.verdict for check in checks).upper()
     lines = wrap(f"{word}: ", gist(checks), "  ")
-    for label, text in (
-        *zip(("reference", "candidate"), specs),
-        *(("warning", w) for w in warnings),
-    ):
+    labelled = list(zip(("reference", "candidate"), specs))
+    labelled += [("warning", warning) for warning in warnings]
+    for label, text in labelled:
         lines += wrap(f"  {label:<11}", text, " " * 13)
     return "\n".join([*lines, *body(checks, in_python=False)])

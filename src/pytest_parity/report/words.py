@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..phrases import count as count
 from ..phrases import short_path as short_path
-from ..results import Check, Row
+from ..results import Allowed, Check, Row
 from ..verdict.causes import RANDOM
 
 WIDTH = 96  # pytest may indent it by four
@@ -30,12 +30,21 @@ def at_least(value: float) -> str:
 
 def given(value: float) -> str:
     """A number that the user wrote, with all its digits."""
+    if not value:
+        return "0"
     texts = (f"{value:.{digits}e}" for digits in range(17))
-    return next(text for text in texts if float(text) == value) if value else "0"
+    return next(text for text in texts if float(text) == value)
 
 
 def times(ratio: float) -> str:
-    return f"{float(f'{ratio:.2g}'):,.0f}" if 10 <= ratio < 1e9 else f"{ratio:.2g}"
+    """Two digits, with no exponent below a billion."""
+    rounded = f"{ratio:.2g}"
+    return f"{float(rounded):,.0f}" if 10 <= ratio < 1e9 else rounded
+
+
+def first_few(items: Sequence[str], most: int) -> list[str]:
+    """With "..." in the place of the rest."""
+    return list(items) if len(items) <= most else [*items[:most], "..."]
 
 
 def noun(checks: Sequence[Check]) -> str:
@@ -58,18 +67,29 @@ def allowed(row: Row) -> str:
     if is_unmeasured(row):
         return "(not measured)"
     if limit.source == "given":
-        parts = [f"rtol {given(limit.rtol)}"] if limit.rtol else []
-        if limit.atol or not limit.rtol:
-            parts.insert(0, f"{'atol' if row.metric == 'max' else row.metric} {given(limit.atol)}")
-        return f"{', '.join(parts)} (given)"
+        return _given_limit(limit, row.metric)
     metric = "" if row.metric == "max" else f"{row.metric} "
     relative = f" + {figure(limit.rtol)} |ref|" if limit.rtol else ""
     return f"{metric}{figure(limit.atol)}{relative} ({limit.source})"
 
 
+def _given_limit(limit: Allowed, metric: str) -> str:
+    parts = []
+    if limit.atol or not limit.rtol:
+        name = "atol" if metric == "max" else metric
+        parts.append(f"{name} {given(limit.atol)}")
+    if limit.rtol:
+        parts.append(f"rtol {given(limit.rtol)}")
+    return f"{', '.join(parts)} (given)"
+
+
 def is_unmeasured(row: Row) -> bool:
     """A side that disagrees with itself has no noise to measure."""
-    return row.cause in RANDOM and bool(row.allowed and row.allowed.source == "measured")
+    return row.cause in RANDOM and _basis(row) == "measured"
+
+
+def _basis(row: Row) -> str | None:
+    return row.allowed.source if row.allowed else None
 
 
 def is_plain(row: Row) -> bool:
@@ -86,24 +106,27 @@ def where(check: Check) -> str:
     row = leading_row(check)
     if row.ok:
         return "inside"
+    limit = row.allowed
+    if limit is None or limit.source != "measured" or is_unmeasured(row):
+        return ""
     size = getattr(row, row.metric)
-    measured = row.allowed and row.allowed.source == "measured" and not is_unmeasured(row)
-    within = row.allowed and size is not None and size <= row.allowed.atol
-    return "in float64" if measured and within else ""
+    is_within = size is not None and size <= limit.atol
+    return "in float64" if is_within else ""
 
 
 def used(row: Row) -> str:
     """How close a passing row came to its limit."""
-    if not row.ok or row.used is None or (row.allowed and row.allowed.source == "exact"):
+    if not row.ok or row.used is None or _basis(row) == "exact":
         return ""
     return "<1% of limit" if 0 < row.used < 0.01 else f"{row.used:.0%} of limit"
 
 
 def leading_row(check: Check) -> Row:
     """The first row that failed, or else the one that came closest."""
-    failed = next((row for row in check.rows if not row.ok), None)
-    closest = max(check.rows, key=lambda row: (row.used or 0, row.compared), default=Row("", False))
-    return failed or closest
+    for row in check.rows:
+        if not row.ok:
+            return row
+    return max(check.rows, key=lambda row: (row.used or 0, row.compared), default=Row("", False))
 
 
 def shape(check: Check) -> str:
@@ -124,7 +147,10 @@ def columns(check: Check) -> tuple[str, str, str, str]:
 
 
 def wrap(start: str, text: str, hang: str) -> list[str]:
-    """Lines that fit the report. Paths and other long words stay whole, so they can be copied."""
+    """Lines that fit the report, and none for an empty text.
+
+    Paths and other long words stay whole, so that they can be copied.
+    """
     return textwrap.wrap(
         printable(text),
         WIDTH,
@@ -139,6 +165,8 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
     """Aligned columns. A row of one cell spans them all."""
     full = [row for row in rows if len(row) > 1]
     widths = [max(map(len, column)) for column in zip(*full)]
-    return [
-        (indent + "  ".join(c.ljust(w) for c, w in zip(row, widths) if w)).rstrip() for row in rows
-    ]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths) if width]
+        lines.append((indent + "  ".join(cells)).rstrip())
+    return lines
