@@ -13,7 +13,7 @@ def count(number: int, noun: str) -> str:
 
 def percent(part: int, whole: int) -> str:
     """Rounded down, so that 100% is all of it."""
-    return f"{100 * part // whole if whole else 0}%"
+    return f"{100 * part // whole}%" if whole else "0%"
 
 
 def listed(names: list[str], most: int = LISTED) -> str:

@@ -32,16 +32,20 @@ class Progress:
     def advance(self, amount: float = 1, note: str = "") -> None:
         self._done += amount
         waited = time.monotonic() - self._drawn_at
-        if self._stream is None and self._logs and waited > _LOG_SECONDS:
+        if self._stream is not None:
+            # A step that logs is a long one, so it is always shown.
+            if self._logs or waited >= _REDRAW_SECONDS:
+                self._draw(self._line(note))
+        elif self._logs and waited > _LOG_SECONDS:
             print(f"{self._label} {self._done:g}/{self._total:g} {note}", file=sys.stderr)
             self._drawn_at = time.monotonic()
-        # A step that logs is a long one, so it is always shown.
-        if self._stream is None or (waited < _REDRAW_SECONDS and not self._logs):
-            return
+
+    def _line(self, note: str) -> str:
         share = min(self._done / self._total, 1) if self._total else 1
         bar = "#" * round(share * _BAR_COLUMNS)
         line = f"{self._label} [{bar:<{_BAR_COLUMNS}}] {share:4.0%} {note}"
-        self._draw("".join(filter(str.isprintable, line))[: shutil.get_terminal_size().columns - 1])
+        printable = "".join(filter(str.isprintable, line))
+        return printable[: shutil.get_terminal_size().columns - 1]
 
     def _draw(self, line: str, end: str = "") -> None:
         print(f"\r{line:<{self._width}}", end=end, file=self._stream, flush=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
-from .layouts import Cut, Shape, crop, regroups, slices, splits, squeezed, transposes
+from .layouts import CROP_SHARES, Cut, Shape, crop, regroups, slices, splits, squeezed, transposes
 from .tensors import Array
 from .thresholds import COLUMN_MATCH
 
@@ -123,82 +123,120 @@ def _crops(ref: Shape, cand: Shape) -> Iterator[Alignment]:
     if len(ref) != len(cand):
         return
     for order, turned in transposes(cand):
-        gaps = [abs(a - b) for a, b in zip(ref, turned)]
-        common = tuple(map(min, ref, turned))
-        slight = all(gap <= min(MAX_PADDING, keep) for gap, keep in zip(gaps, common))
-        if slight and sum(gap > 0 for gap in gaps) <= min(2, len(ref) - 1):
-            for share in (0, 1, 0.5):  # of the surplus that comes first
-                cuts = (crop(shape, common, share) for shape in (ref, turned))
-                yield Alignment(ref, cand, order, *cuts)  # type: ignore[arg-type]
+        if _differ_by_padding(ref, turned):
+            common = tuple(map(min, ref, turned))
+            for share in CROP_SHARES:
+                ref_cut, cand_cut = crop(ref, common, share), crop(turned, common, share)
+                yield Alignment(ref, cand, order, ref_cut, cand_cut)
+
+
+def _differ_by_padding(ref: Shape, cand: Shape) -> bool:
+    """Only slightly, and on one or two axes, but not on all."""
+    unequal = [(a, b) for a, b in zip(ref, cand) if a != b]
+    is_slight = all(abs(a - b) <= min(MAX_PADDING, a, b) for a, b in unequal)
+    return is_slight and len(unequal) <= min(2, len(ref) - 1)
 
 
 def windows(ref: Shape, cand: Shape, start: int) -> list[Alignment]:
     """For a candidate that takes a few steps at a time where the reference takes them all."""
-    shapes = (
-        [cand] if len(cand) == len(ref) else [(*cand[:a], 1, *cand[a:]) for a in range(len(cand))]
-    )
-    found = []
-    for shape in shapes:
-        axes = [axis for axis, (a, b) in enumerate(zip(ref, shape)) if a != b]
-        if len(shape) == len(ref) and len(axes) == 1 and axes[0] < len(ref) - 1:
-            cut = [(0, length) for length in ref]
-            cut[axes[0]] = start, start + shape[axes[0]]
-            if cut[axes[0]][1] <= ref[axes[0]]:
-                order = tuple(range(len(ref)))
-                found.append(Alignment(ref, shape, order, tuple(cut), window=True))
-    return found
+    if len(cand) == len(ref):
+        shapes = [cand]
+    elif len(cand) == len(ref) - 1:  # it takes one step, and has no axis for that
+        shapes = [(*cand[:axis], 1, *cand[axis:]) for axis in range(len(cand))]
+    else:
+        return []
+    return list(filter(None, (_window(ref, shape, start) for shape in shapes)))
+
+
+def _window(ref: Shape, cand: Shape, start: int) -> Alignment | None:
+    """The steps lie on the one axis in which the shapes differ, and that is not the last."""
+    unequal = [axis for axis, (a, b) in enumerate(zip(ref, cand)) if a != b]
+    if len(unequal) != 1:
+        return None
+    axis = unequal[0]
+    stop = start + cand[axis]
+    if axis == len(ref) - 1 or stop > ref[axis]:
+        return None
+    cut = [(0, length) for length in ref]
+    cut[axis] = start, stop
+    return Alignment(ref, cand, tuple(range(len(ref))), tuple(cut), window=True)
 
 
 def bands(total: int, width: int) -> list[range]:
     """Where one part may lie in a fused axis. Grouped keys and values are narrower than queries."""
-    starts = {k * width for k in range(MAX_BANDS)} | {
-        total - k * width for k in range(1, MAX_BANDS)
-    }
-    return [range(s, s + width) for s in sorted(starts) if 0 <= s <= total - width]
+    from_the_start = {count * width for count in range(MAX_BANDS)}
+    from_the_end = {total - count * width for count in range(1, MAX_BANDS)}
+    starts = sorted(from_the_start | from_the_end)
+    return [range(start, start + width) for start in starts if 0 <= start <= total - width]
 
 
 def match_columns(ref: Array, cand: Array, mask: Array | None) -> Alignment | None:
     """The alignment under which each channel of the narrower side is some channel of the other."""
     if min(ref.ndim, cand.ndim) < 1 or ref.shape[-1] * cand.shape[-1] > MAX_COLUMN_PAIRS:
         return None
-    counts = np.arange(ref.size // ref.shape[-1]).reshape(ref.shape[:-1])
-    cand_counts = np.arange(cand.size // cand.shape[-1]).reshape(cand.shape[:-1])
-    for rows in alignments(counts.shape, cand_counts.shape):
-        ref_rows, cand_rows = rows.of_ref(counts).reshape(-1), rows.of_cand(cand_counts).reshape(-1)
+    ref_numbers, cand_numbers = _row_numbers(ref), _row_numbers(cand)
+    for rows in alignments(ref_numbers.shape, cand_numbers.shape):
+        ref_rows = rows.of_ref(ref_numbers).reshape(-1)
+        cand_rows = rows.of_cand(cand_numbers).reshape(-1)
         usable = np.arange(ref_rows.size)
         if mask is not None:
             usable = usable[mask.reshape(-1, ref.shape[-1])[ref_rows].all(axis=1)]
-        usable = usable[:: max(1, usable.size // COLUMN_ROWS)]
-        r = ref.reshape(-1, ref.shape[-1])[ref_rows[usable]].astype(np.float64)
-        c = cand.reshape(-1, cand.shape[-1])[cand_rows[usable]].astype(np.float64)
-        narrow_cand = c.shape[1] <= r.shape[1]
-        columns = _nearest(c, r) if narrow_cand else _nearest(r, c)
-        if columns is not None:
-            width = len(columns)
-            return Alignment(
-                (*rows.ref_shape, width),
-                (*rows.cand_shape, width),
-                (*rows.order, len(rows.order)),
-                (*rows.ref_cut, (0, width)) if rows.ref_cut else (),
-                (*rows.cand_cut, (0, width)) if rows.cand_cut else (),
-                columns if narrow_cand else None,
-                None if narrow_cand else columns,
-            )
+        sample = usable[:: max(1, usable.size // COLUMN_ROWS)]
+        r, c = _rows_in_float64(ref, ref_rows[sample]), _rows_in_float64(cand, cand_rows[sample])
+        if c.shape[1] <= r.shape[1]:
+            if columns := _nearest(c, r):
+                return replace(_with_last_axis(rows, len(columns)), ref_columns=columns)
+        elif columns := _nearest(r, c):
+            return replace(_with_last_axis(rows, len(columns)), cand_columns=columns)
     return None
+
+
+def _row_numbers(array: Array) -> Array:
+    """In the shape of all its axes but the last."""
+    return np.arange(array.size // array.shape[-1]).reshape(array.shape[:-1])
+
+
+def _rows_in_float64(array: Array, numbers: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])[numbers].astype(np.float64)
+
+
+def _with_last_axis(rows: Alignment, width: int) -> Alignment:
+    """An alignment of rows as one of whole tensors."""
+    return Alignment(
+        (*rows.ref_shape, width),
+        (*rows.cand_shape, width),
+        (*rows.order, len(rows.order)),
+        (*rows.ref_cut, (0, width)) if rows.ref_cut else (),
+        (*rows.cand_cut, (0, width)) if rows.cand_cut else (),
+    )
 
 
 def _nearest(narrow: Array, wide: Array) -> tuple[int, ...] | None:
     """For each column of `narrow`, its own column of `wide`, if all have one."""
     if not narrow.size or not (np.isfinite(narrow).all() and np.isfinite(wide).all()):
         return None
-    if len(narrow) < COLUMN_ROWS and narrow.shape == wide.shape:
-        # So few rows leave near ties, which pairing by rank resolves.
-        nearest = np.empty(narrow.shape[1], int)
-        mix = np.random.default_rng(0).uniform(1, 2, len(narrow))
-        nearest[np.argsort(mix @ narrow, kind="stable")] = np.argsort(mix @ wide, kind="stable")
-        if np.abs(narrow - wide[:, nearest]).max() <= 1e-4 * np.abs(wide).max():
-            return tuple(nearest.tolist())
+    # So few rows leave near ties, which pairing by rank resolves.
+    has_few_rows = len(narrow) < COLUMN_ROWS
+    if has_few_rows and narrow.shape == wide.shape and (columns := _by_rank(narrow, wide)):
+        return columns
+    return _by_distance(narrow, wide)
+
+
+def _by_rank(first: Array, second: Array) -> tuple[int, ...] | None:
+    """Sorts the columns of each by one weighted sum of their rows."""
+    weights = np.random.default_rng(0).uniform(1, 2, len(first))
+    columns = np.empty(first.shape[1], int)
+    columns[np.argsort(weights @ first, kind="stable")] = np.argsort(
+        weights @ second, kind="stable"
+    )
+    agree = np.abs(first - second[:, columns]).max() <= 1e-4 * np.abs(second).max()
+    return tuple(columns.tolist()) if agree else None
+
+
+def _by_distance(narrow: Array, wide: Array) -> tuple[int, ...] | None:
     nearest = ((wide * wide).sum(axis=0) - 2 * narrow.T @ wide).argmin(axis=1)
     apart = np.linalg.norm(narrow - wide[:, nearest], axis=0)
-    close = (apart <= COLUMN_MATCH * np.linalg.norm(narrow, axis=0)).all()
-    return tuple(nearest.tolist()) if close and len(set(nearest.tolist())) == len(nearest) else None
+    are_close = (apart <= COLUMN_MATCH * np.linalg.norm(narrow, axis=0)).all()
+    columns = tuple(nearest.tolist())
+    are_distinct = len(set(columns)) == len(columns)
+    return columns if are_close and are_distinct else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -29,6 +29,21 @@ class Sums(NamedTuple):
     non_finite: int = 0  # NaN, or an infinity that the other side lacks
 
 
+def combined(blocks: Sequence[Sums]) -> Sums:
+    """The sums over all of these blocks."""
+    return Sums(
+        max=max((block.max for block in blocks), default=0.0),
+        total=sum(block.total for block in blocks),
+        ref_ref=sum(block.ref_ref for block in blocks),
+        ref_diff=sum(block.ref_diff for block in blocks),
+        diff_diff=sum(block.diff_diff for block in blocks),
+        used=max((block.used for block in blocks), default=0.0),
+        over=sum(block.over for block in blocks),
+        excess=max((block.excess for block in blocks), default=0.0),
+        non_finite=sum(block.non_finite for block in blocks),
+    )
+
+
 def quickly(r: Any, c: Any, atol: float, rtol: float, on: Arithmetic) -> Sums | None:
     """For flat float32 arrays. None if they hold anything that float32 cannot judge."""
     xp = on.library
@@ -36,7 +51,8 @@ def quickly(r: Any, c: Any, atol: float, rtol: float, on: Arithmetic) -> Sums | 
     ref_ref, ref_diff, diff_diff = float(r @ r), float(r @ diff), float(diff @ diff)
     size = xp.abs(diff, out=diff)
     top = float(size.max())
-    if not (SMALLEST**2 < ref_ref < math.inf and all(map(is_safe, (top, atol, rtol)))):
+    squares_fit = SMALLEST**2 < ref_ref < math.inf
+    if not squares_fit or not all(map(is_safe, (top, atol, rtol))):
         return None
 
     # An element is over if its ratio is over the bound. Dividing through by rtol leaves |ref|
@@ -54,10 +70,11 @@ def quickly(r: Any, c: Any, atol: float, rtol: float, on: Arithmetic) -> Sums | 
     if used < 1 - MARGIN:
         return sums
 
-    plainly, perhaps = ratio > bound * (1 + MARGIN), ratio > bound * (1 - MARGIN)
-    over = int(xp.count_nonzero(plainly))
-    if over != int(xp.count_nonzero(perhaps)):
-        near = perhaps ^ plainly
+    plainly_over = ratio > bound * (1 + MARGIN)
+    perhaps_over = ratio > bound * (1 - MARGIN)
+    over = int(xp.count_nonzero(plainly_over))
+    if over != int(xp.count_nonzero(perhaps_over)):
+        near = perhaps_over ^ plainly_over
         over += exactly(on.fetch(r[near]), on.fetch(c[near]), atol, rtol).over
     if not over:
         return sums._replace(used=min(used, 1.0))
@@ -101,13 +118,13 @@ def worst(r: Array, c: Array, atol: float, rtol: float, count: int) -> list[tupl
     size, slack = np.abs(diff), rtol * np.abs(r)
     excess = np.where(size > atol + slack, size - slack, -np.inf)
     excess[broken] = np.inf
-    found = []
+    furthest = []
     for _ in range(count):
         index = int(excess.argmax())
         if excess[index] > -np.inf:
-            found.append((float(excess[index]), index))
+            furthest.append((float(excess[index]), index))
             excess[index] = -np.inf
-    return found
+    return furthest
 
 
 def _finite_parts(r: Array, c: Array) -> tuple[Array, Array, Array]:

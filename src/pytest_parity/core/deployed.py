@@ -63,11 +63,12 @@ def generation(stated: Mapping[str, Any], pads_with_end: bool = True) -> dict[st
     }
     settings = {**_GENERATION_DEFAULTS, **acting}
     ends = settings.get("eos_token_id", [])
-    ends = list(ends) if isinstance(ends, (list, tuple)) else [ends]
+    if not isinstance(ends, (list, tuple)):
+        ends = [ends]
     if ends:
         settings["eos_token_id"] = ends[0] if len(ends) == 1 else sorted(ends, key=str)
-    if ends and pads_with_end:
-        settings.setdefault("pad_token_id", ends[0])
+        if pads_with_end:
+            settings.setdefault("pad_token_id", ends[0])
     if "max_new_tokens" in settings:  # which takes the other's place
         del settings["max_length"]
     return {f"generation_config.{name}": value for name, value in settings.items()}
@@ -75,8 +76,7 @@ def generation(stated: Mapping[str, Any], pads_with_end: bool = True) -> dict[st
 
 def generation_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a model's config that stand in for a generation config."""
-    inner = config.get("text_config")
-    fields = {**(inner if isinstance(inner, Mapping) else {}), **config}
+    fields = {**_table(config.get("text_config")), **config}
     return {
         name: value
         for name, value in fields.items()

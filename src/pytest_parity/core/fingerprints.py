@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .spans import BLOCK
-from .tensors import HALF, Tensor
+from .tensors import HALF, Array, Tensor
 
 MODULUS = 1 << 32
 
@@ -16,14 +16,24 @@ def fingerprint(tensor: Tensor, dtype: str) -> int:
     total = 0
     for start in range(0, flat.size, BLOCK):
         block = Tensor(flat[start : start + BLOCK], tensor.dtype)
-        block = block.astype(dtype if dtype in HALF else "float32")
-        if block.dtype == "bfloat16":
-            bits = np.left_shift(block.data, 3, dtype=np.uint32)
-        else:
-            bits = np.ascontiguousarray(block.data, np.float32).view(np.uint32)
-            bits = bits >> 13 if dtype in HALF else bits
-        if dtype in HALF:  # sums of so few bits would collide unless they were scattered first
-            bits *= np.uint32(2654435761)
-            bits ^= bits >> 15
+        bits = _half_bits(block.astype(dtype)) if dtype in HALF else _float32_bits(block)
         total += int(bits.sum(dtype=np.uint32))
     return total % MODULUS
+
+
+def _float32_bits(block: Tensor) -> Array:
+    values: Array = np.ascontiguousarray(block.astype("float32").data)
+    return values.view(np.uint32)
+
+
+def _half_bits(block: Tensor) -> Array:
+    """The upper 19 bits of float32, which hold all of a value of either half precision."""
+    bits: Array
+    if block.dtype == "bfloat16":
+        bits = np.left_shift(block.data, 3, dtype=np.uint32)
+    else:
+        bits = _float32_bits(block) >> 13
+    # Sums of so few bits would collide unless they were scattered first.
+    bits *= np.uint32(2654435761)
+    bits ^= bits >> 15
+    return bits

@@ -47,23 +47,29 @@ class Gaps:
         """Those that hold a `wanted` row, or all."""
         for start, index in spans(self._ref.shape, SPAN):
             ref, cand = self._ref.part(index), self._cand.part(index)
-            if wanted is not None and not wanted[self._rows(start, ref.size)].any():
+            rows = self._rows(start, ref.size)
+            if wanted is not None and not wanted[rows].any():
                 continue
             shape = -1, min(self.width, ref.size)
             dead = None if self._mask is None else np.reshape(~self._mask[index], shape)
-            there = None if on_host else on_one_device(ref, cand)
-            if there:
-                r, c, on = there
-                yield _piece(
-                    self._rows(start, ref.size), r.reshape(shape), c.reshape(shape), dead, on
-                )
-                continue
-            of_ref, of_cand = (each.flattened().data.reshape(shape) for each in (ref, cand))
-            for first, at in spans(of_ref.shape, BLOCK):
-                rows = self._rows(start + first, of_ref[at].size)
-                if wanted is None or wanted[rows].any():
-                    r, c = _floats(Tensor(of_ref[at], ref.dtype), Tensor(of_cand[at], cand.dtype))
-                    yield _piece(rows, r, c, None if dead is None else dead[at], HOST)
+            on_device = None if on_host else on_one_device(ref, cand)
+            if on_device:
+                r, c, arithmetic = on_device
+                yield _piece(rows, r.reshape(shape), c.reshape(shape), dead, arithmetic)
+            else:
+                ref, cand = _in_rows(ref, shape), _in_rows(cand, shape)
+                yield from self._blocks(start, ref, cand, dead, wanted)
+
+    def _blocks(
+        self, start: int, ref: Tensor, cand: Tensor, dead: Array | None, wanted: Array | None
+    ) -> Iterator[Piece]:
+        """On the host, a span is cut again, into blocks that fit in a core's cache."""
+        for offset, index in spans(ref.shape, BLOCK):
+            ref_block = ref.part(index)
+            rows = self._rows(start + offset, ref_block.size)
+            if wanted is None or wanted[rows].any():
+                r, c = _floats(ref_block, cand.part(index))
+                yield _piece(rows, r, c, None if dead is None else dead[index], HOST)
 
     def _rows(self, start: int, count: int) -> slice:
         return slice(start // self.width, (start + count - 1) // self.width + 1)
@@ -78,6 +84,10 @@ def _row_width(shape: tuple[int, ...]) -> int:
     return width
 
 
+def _in_rows(tensor: Tensor, shape: tuple[int, int]) -> Tensor:
+    return Tensor(tensor.flattened().data.reshape(shape), tensor.dtype)
+
+
 def _floats(ref: Tensor, cand: Tensor) -> tuple[Array, Array]:
     r, c = ref.values(), cand.values()
     work = np.result_type(r.dtype, c.dtype, np.float32)
@@ -90,12 +100,13 @@ def _piece(rows: slice, r: Any, c: Any, dead: Array | None, on: Arithmetic) -> P
     error = xp.abs(error, out=error if error.dtype == size.dtype else None)  # unless complex
     count: Array | int = 0
     if dead is not None and dead.any():
-        count, hidden = np.count_nonzero(dead, axis=1), on.send(dead, error)
+        count = np.count_nonzero(dead, axis=1)
+        hidden = on.send(dead, error)
         error[hidden] = size[hidden] = 0
     worst = float(error.max())
     if not math.isfinite(worst):
-        odd = ~xp.isfinite(error)
-        error[odd] = size[odd] = 0
-        error[odd & (r != c) & ~(xp.isnan(r) & xp.isnan(c))] = math.inf
+        not_finite = ~xp.isfinite(error)
+        error[not_finite] = size[not_finite] = 0
+        error[not_finite & (r != c) & ~(xp.isnan(r) & xp.isnan(c))] = math.inf
         worst = float(error.max())
     return Piece(rows, size, error, worst, count, on)

@@ -23,25 +23,40 @@ def heat(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Heat | None:
     drawable = ref.shape == cand.shape and ref.size > 1 and kind_of(ref.dtype) != "other"
     if not WANTED.get() or not drawable:
         return None
-    width = ref.shape[-1]
-    of_ref, of_cand = (Tensor(each.data.reshape(-1, width), each.dtype) for each in (ref, cand))
-    height = of_ref.shape[0]
-    if mask is not None:
-        mask = mask.reshape(mask.shape + (1,) * (len(ref.shape) - mask.ndim))
-        mask = np.broadcast_to(mask, (*ref.shape[:-1], mask.shape[-1])).reshape(height, -1)
+    by_row = None if mask is None else _mask_by_row(mask, ref.shape)
+    grid = _largest_by_cell(_as_matrix(ref), _as_matrix(cand), by_row)
+    peak = float(grid[np.isfinite(grid)].max(initial=0.0))
+    least = max(float(grid[grid > 0].min(initial=peak)), peak / 10**DECADES)
+    rows = tuple("".join(_level(value, peak, least) for value in row) for row in grid)
+    return Heat(ref.shape, peak, least, rows)
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.data.reshape(-1, tensor.shape[-1]), tensor.dtype)
+
+
+def _mask_by_row(mask: Array, shape: tuple[int, ...]) -> Array:
+    """With the rows of `_as_matrix`, and either its columns or a single one."""
+    mask = mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
+    columns = mask.shape[-1]
+    return np.broadcast_to(mask, (*shape[:-1], columns)).reshape(-1, columns)
+
+
+def _largest_by_cell(ref: Tensor, cand: Tensor, mask: Array | None) -> Array:
+    """The largest difference in each cell of the picture, or -1 where all of it is masked."""
+    height, width = ref.shape
     down, across = _edges(height, ROWS), _edges(width, COLUMNS)
     grid = np.full((len(down) - 1, len(across) - 1), -1.0)
     step = max(1, SPAN // width)
     for cells, first, last in zip(grid, down, down[1:]):
         for start in range(first, last, step):
             part = (slice(start, min(start + step, last)),)
-            size = _size(of_ref.part(part).values(), of_cand.part(part).values())
-            size = size if mask is None else np.where(mask[part], size, -1.0)
-            np.maximum(cells, np.maximum.reduceat(size.max(axis=0), across[:-1]), out=cells)
-    peak = float(grid[np.isfinite(grid)].max(initial=0.0))
-    least = max(float(grid[grid > 0].min(initial=peak)), peak / 10**DECADES)
-    rows = tuple("".join(_level(value, peak, least) for value in row) for row in grid)
-    return Heat(ref.shape, peak, least, rows)
+            size = _size(ref.part(part).values(), cand.part(part).values())
+            if mask is not None:
+                size = np.where(mask[part], size, -1.0)
+            largest = np.maximum.reduceat(size.max(axis=0), across[:-1])
+            np.maximum(cells, largest, out=cells)
+    return grid
 
 
 def _edges(length: int, most: int) -> list[int]:

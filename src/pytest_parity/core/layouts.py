@@ -16,6 +16,8 @@ from .thresholds import CLOSE
 
 # Permutations grow as the factorial of the rank.
 MAX_RANK = 5
+# How much of the surplus a crop may take from the start: none, all, or half.
+CROP_SHARES = (0, 1, 0.5)
 
 
 Shape = Tuple[int, ...]
@@ -24,7 +26,9 @@ Cut = Tuple[Tuple[int, int], ...]  # a start and a stop for each axis
 
 def transposes(shape: Shape) -> Iterator[tuple[tuple[int, ...], Shape]]:
     """Each order of axes with the shape that it gives, the plain one first."""
-    for order in itertools.permutations(range(len(shape))) if len(shape) <= MAX_RANK else ():
+    if len(shape) > MAX_RANK:
+        return
+    for order in itertools.permutations(range(len(shape))):
         yield order, tuple(shape[axis] for axis in order)
 
 
@@ -36,9 +40,17 @@ def conventional_orders(ndim: int) -> list[tuple[int, ...]]:
     axes = tuple(range(ndim))
     if ndim < 2:
         return [axes]
-    first, last = axes[:2], axes[-2:]
-    moves = [axes, axes[2:] + first[::-1], last[::-1] + axes[:-2], axes[2:] + first]
-    return list(dict.fromkeys([*moves, last + axes[:-2], first[::-1] + axes[2:]]))
+    first_two, after_them = axes[:2], axes[2:]
+    before_them, last_two = axes[:-2], axes[-2:]
+    orders = [
+        axes,
+        after_them + first_two[::-1],
+        last_two[::-1] + before_them,
+        after_them + first_two,
+        last_two + before_them,
+        first_two[::-1] + after_them,
+    ]
+    return list(dict.fromkeys(orders))
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -47,8 +59,11 @@ def squeezed(shape: Shape) -> Shape:
 
 def splits(fine: Shape, coarse: Shape) -> bool:
     """Whether merging neighbouring axes of `fine` gives `coarse`."""
-    products = (set(itertools.accumulate(shape, operator.mul)) for shape in (coarse, fine))
-    return next(products) <= next(products)
+    return _running_products(coarse) <= _running_products(fine)
+
+
+def _running_products(shape: Shape) -> set[int]:
+    return set(itertools.accumulate(shape, operator.mul))
 
 
 def regroups(one: Shape, other: Shape) -> bool:
@@ -59,8 +74,10 @@ def regroups(one: Shape, other: Shape) -> bool:
 
 def crop(shape: Shape, keep: Shape, share: float) -> Cut:
     """`share` of the surplus is cut from the start."""
-    starts = (int((have - kept) * share) for have, kept in zip(shape, keep))
-    return () if shape == keep else tuple((s, s + kept) for s, kept in zip(starts, keep))
+    if shape == keep:
+        return ()
+    starts = (int((length - kept) * share) for length, kept in zip(shape, keep))
+    return tuple((start, start + kept) for start, kept in zip(starts, keep))
 
 
 def slices(cut: Cut) -> tuple[slice, ...]:
@@ -74,41 +91,78 @@ class Remedy:
     agrees: bool  # whether the values then agree too
 
 
+@dataclass(frozen=True)
+class _Reshaping:
+    """A change that gives both sides one shape, and the two after it."""
+
+    cause: Cause
+    action: str
+    ref: Array
+    cand: Array
+
+
 def reconcile(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Remedy | None:
     """The change that makes the values agree, or failing that the first that makes shapes fit."""
     first = None
-    close = max(CLOSE, 16 * roundoff(coarsest(ref.dtype, cand.dtype)))
-    for cause, action, left, right in _changes(ref.data, cand.data):
-        first = first or Remedy(cause, action, agrees=False)
-        fits = mask is not None and mask.shape == left.shape[: mask.ndim]
-        pair = [Tensor(left, ref.dtype), Tensor(right, cand.dtype)]
-        r, c = (select(each, mask if fits else None) for each in pair)
-        if r.size and r.data.dtype.kind in "iufc" and relative_error(r, c).whole <= close:
-            return Remedy(cause, action, agrees=True)
+    for change in _reshapings(ref.data, cand.data):
+        if _agree(Tensor(change.ref, ref.dtype), Tensor(change.cand, cand.dtype), mask):
+            return Remedy(change.cause, change.action, agrees=True)
+        if first is None:
+            first = Remedy(change.cause, change.action, agrees=False)
     return first
 
 
-def _changes(ref: Array, cand: Array) -> Iterator[tuple[Cause, str, Array, Array]]:
-    moves = {order: shape for order, shape in transposes(cand.shape) if len(shape) == ref.ndim}
-    for order in (order for order, shape in moves.items() if shape == ref.shape):
-        yield "layout", f"transposing the candidate's axes to {order}", ref, cand.transpose(order)
+def _agree(ref: Tensor, cand: Tensor, mask: Array | None) -> bool:
+    if mask is not None and mask.shape == ref.shape[: mask.ndim]:
+        ref, cand = select(ref, mask), select(cand, mask)
+    if not ref.size or ref.data.dtype.kind not in "iufc":
+        return False
+    close = max(CLOSE, 16 * roundoff(coarsest(ref.dtype, cand.dtype)))
+    return relative_error(ref, cand).whole <= close
+
+
+def _reshapings(ref: Array, cand: Array) -> Iterator[_Reshaping]:
+    """Transposes, then a reshape, then crops."""
+    turns = list(transposes(cand.shape)) if cand.ndim == ref.ndim else []
+    for order, shape in turns:
+        if shape == ref.shape:
+            yield _Reshaping("layout", _transposing(order), ref, cand.transpose(order))
     if ref.size == cand.size:
         cause: Cause = "shape" if squeezed(ref.shape) == squeezed(cand.shape) else "layout"
-        yield cause, f"reshaping the candidate to {ref.shape}", ref, cand.reshape(ref.shape)
-    for order, shape in moves.items():
-        unequal, straight = sum(map(operator.ne, ref.shape, shape)), order == tuple(sorted(order))
-        first = [] if straight else [f"transposing the candidate's axes to {order}"]
-        common, sides = tuple(map(min, ref.shape, shape)), (ref, cand.transpose(order))
-        for share in (0, 1, 0.5) if unequal == 1 or (unequal and straight) else ():
-            cuts = [crop(side.shape, common, share) for side in sides]
-            steps = [
-                f"cropping the {label} to [{', '.join(map(_in_words, cut, side.shape))}]"
-                for label, cut, side in zip(("reference", "candidate"), cuts, sides)
-                if cut
-            ]
-            left, right = (side[slices(cut)] for side, cut in zip(sides, cuts))
-            yield "shape", " and ".join(first + steps), left, right
+        action = f"reshaping the candidate to {ref.shape}"
+        yield _Reshaping(cause, action, ref, cand.reshape(ref.shape))
+    for order, _ in turns:
+        yield from _crops(ref, cand, order)
 
 
-def _in_words(span: tuple[int, int], length: int) -> str:
-    return ":" if span == (0, length) else f"{span[0] or ''}:{span[1]}"
+def _crops(ref: Array, cand: Array, order: tuple[int, ...]) -> Iterator[_Reshaping]:
+    """A candidate that is transposed as well is cropped on one axis only."""
+    cand = cand.transpose(order)
+    is_transposed = order != tuple(sorted(order))
+    unequal_axes = sum(a != b for a, b in zip(ref.shape, cand.shape))
+    if unequal_axes == 0 or (is_transposed and unequal_axes > 1):
+        return
+    common = tuple(map(min, ref.shape, cand.shape))
+    for share in CROP_SHARES:
+        ref_cut, cand_cut = crop(ref.shape, common, share), crop(cand.shape, common, share)
+        steps = [_transposing(order)] if is_transposed else []
+        if ref_cut:
+            steps.append(_cropping("reference", ref_cut, ref.shape))
+        if cand_cut:
+            steps.append(_cropping("candidate", cand_cut, cand.shape))
+        yield _Reshaping("shape", " and ".join(steps), ref[slices(ref_cut)], cand[slices(cand_cut)])
+
+
+def _transposing(order: tuple[int, ...]) -> str:
+    return f"transposing the candidate's axes to {order}"
+
+
+def _cropping(side: str, cut: Cut, shape: Shape) -> str:
+    return f"cropping the {side} to [{', '.join(map(_as_slice, cut, shape))}]"
+
+
+def _as_slice(span: tuple[int, int], length: int) -> str:
+    start, stop = span
+    if start:
+        return f"{start}:{stop}"
+    return ":" if stop == length else f":{stop}"

@@ -50,9 +50,9 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
 def pair_leaves(
     ref: Any, cand: Any, is_tensor: Callable[[Any], bool], ignore: Iterable[str] = ()
 ) -> Pairing:
-    walk = _Walk(is_tensor, tuple(ignore))
-    walk.visit(ref, cand, _Position())
-    return walk.found
+    pairer = _Pairer(is_tensor, tuple(ignore))
+    pairer.visit(ref, cand, _Position())
+    return pairer.pairing
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,23 @@ class _Position:
     def at(self, key: Any) -> _Position:
         return replace(self, path=child_path(self.path, key))
 
+    def inside(self, ref: Any, cand: Any) -> _Position:
+        """Among the items of these two."""
+        is_container = children(ref) is not None or is_frame(ref)
+        return _Position(
+            self.path,
+            descend(ref, self.path, self.ref_parents),
+            descend(cand, self.path, self.cand_parents),
+            cell=self.cell or is_frame(ref) or isinstance(ref, list),
+            loose=self.loose or not is_container,
+        )
 
-class _Walk:
+
+class _Pairer:
     def __init__(self, is_tensor: Callable[[Any], bool], ignore: tuple[str, ...]) -> None:
         self.is_tensor = is_tensor
         self.ignore = ignore
-        self.found = Pairing()
+        self.pairing = Pairing()
 
     def visit(self, ref: Any, cand: Any, here: _Position) -> None:
         if self._ignores(here.path):
@@ -79,98 +90,97 @@ class _Walk:
         if here.loose and _is_placement(ref) and _is_placement(cand):
             return  # the tensors beside it show their own
         if _labels_differ(ref, cand):
-            labels = ref.index.to_numpy(), cand.index.to_numpy()
-            self.visit(labels[0], labels[1], replace(here.at("index"), cell=True))
+            index = replace(here.at("index"), cell=True)
+            self.visit(ref.index.to_numpy(), cand.index.to_numpy(), index)
         ref, cand = _unwrap(ref), _unwrap(cand)
         if ref is None and cand is None:
-            self.found.valueless.append(here.path)
+            self.pairing.valueless.append(here.path)
             return
-        numeric = self._numeric(ref), self._numeric(cand)
-        if numeric[0] is not None and numeric[1] is not None:
-            self.found.pairs.append(_tensor_pair(numeric[0], numeric[1], here))
-            return
-        named = all(hasattr(type(side), "_fields") for side in (ref, cand))
-        of_ref, of_cand = self._items(ref, named), self._items(cand, named)
-        if of_ref is None or of_cand is None or _is_sequence(ref) != _is_sequence(cand):
+        ref_numbers, cand_numbers = self._numeric(ref), self._numeric(cand)
+        if ref_numbers is not None and cand_numbers is not None:
+            self.pairing.pairs.append(_tensor_pair(ref_numbers, cand_numbers, here))
+        elif items := self._items_of_both(ref, cand):
+            self._containers(ref, cand, *items, here)
+        else:
             self._leaf(ref, cand, here)
-            return
+
+    def _items_of_both(self, ref: Any, cand: Any) -> tuple[dict[Any, Any], dict[Any, Any]] | None:
+        """None unless both have items, and both go by position or neither does."""
+        are_named_tuples = all(hasattr(type(side), "_fields") for side in (ref, cand))
+        ref_items = self._items(ref, are_named_tuples)
+        cand_items = self._items(cand, are_named_tuples)
+        if ref_items is None or cand_items is None or _is_sequence(ref) != _is_sequence(cand):
+            return None
+        return ref_items, cand_items
+
+    def _containers(
+        self,
+        ref: Any,
+        cand: Any,
+        ref_items: dict[Any, Any],
+        cand_items: dict[Any, Any],
+        here: _Position,
+    ) -> None:
         if not isinstance(ref, (Mapping, tuple, list)) and not is_frame(ref):
             self._classes(ref, cand, here.at(CLASS).path)
-        if not of_ref and not of_cand:
-            self.found.valueless.append(here.path)
-        inside = _Position(
-            here.path,
-            descend(ref, here.path, here.ref_parents),
-            descend(cand, here.path, here.cand_parents),
-            cell=here.cell or is_frame(ref) or isinstance(ref, list),
-            loose=here.loose or not (children(ref) is not None or is_frame(ref)),
-        )
-        for key in {**of_ref, **of_cand}:
-            if key in of_ref and key in of_cand:
-                self.visit(of_ref[key], of_cand[key], inside.at(key))
+        if not ref_items and not cand_items:
+            self.pairing.valueless.append(here.path)
+        inside = here.inside(ref, cand)
+        for key in {**ref_items, **cand_items}:
+            if key not in cand_items:
+                self._one_sided(inside.at(key).path, has="reference", lacks="candidate")
+            elif key not in ref_items:
+                self._one_sided(inside.at(key).path, has="candidate", lacks="reference")
             else:
-                self._one_sided(inside.at(key).path, in_reference=key in of_ref)
+                self.visit(ref_items[key], cand_items[key], inside.at(key))
 
     def _classes(self, ref: Any, cand: Any, path: str) -> None:
         """A normal and a Laplace distribution have the same attributes."""
-        of_ref, of_cand = (None if isinstance(s, Mapping) else behaviour_of(s) for s in (ref, cand))
-        if of_ref and of_cand and of_ref != of_cand and not self._ignores(path):
+        if isinstance(ref, Mapping) or isinstance(cand, Mapping):
+            return
+        ref_class, cand_class = behaviour_of(ref), behaviour_of(cand)
+        if ref_class and cand_class and ref_class != cand_class and not self._ignores(path):
             problem = (
                 f"the reference gives {self._describe(ref)} and the candidate "
                 f"{self._describe(cand)}; if the two do the same, name {path!r} in ignore="
             )
-            self.found.pairs.append(Pair(path, None, None, problem))
+            self.pairing.pairs.append(Pair(path, None, None, problem))
 
-    def _one_sided(self, path: str, *, in_reference: bool) -> None:
+    def _one_sided(self, path: str, *, has: str, lacks: str) -> None:
         if not self._ignores(path):
-            has, lacks = ("reference", "candidate") if in_reference else ("candidate", "reference")
             problem = f"only the {has} has {path!r}; if that is expected, name it in ignore="
-            self.found.pairs.append(Pair(path, None, None, problem, absent=lacks))
+            self.pairing.pairs.append(Pair(path, None, None, problem, absent=lacks))
 
     def _ignores(self, path: str) -> bool:
         ignored = matches(path, self.ignore)
         if ignored:
-            self.found.ignored.append(path)
+            self.pairing.ignored.append(path)
         return ignored
 
     def _numeric(self, value: Any) -> Any:
-        """A tensor as it is, numbers and flat lists of them as an array, or else None."""
+        """A tensor as it is, a number or regular lists of them as an array, or else None."""
         if self.is_tensor(value):
             return value
-        if isinstance(value, list) and value:
-            if not all(isinstance(item, (*_NUMBERS, np.number, np.bool_)) for item in value):
-                return self._stacked(value)
-        elif not isinstance(value, _NUMBERS):
+        if not (isinstance(value, _NUMBERS) or _is_list_of_numbers(value)):
             return None
         array = np.asarray(value)
-        return None if array.dtype.kind == "O" else array
+        return None if array.dtype.kind == "O" else array  # an integer may be too large for it
 
-    def _stacked(self, rows: list[Any]) -> Any:
-        """Nested lists of numbers as one array, unless they are ragged."""
-        first: Any = rows
-        depth = 0
-        while isinstance(first, list) and first and depth < MAX_RANK:
-            first, depth = first[0], depth + 1
-        if not isinstance(first, _NUMBERS) or not _rectangular(rows, depth):
-            return None
-        array = np.asarray(rows)
-        return None if array.dtype.kind == "O" else array
-
-    def _items(self, value: Any, named: bool) -> dict[Any, Any] | None:
+    def _items(self, value: Any, is_named_tuple: bool) -> dict[Any, Any] | None:
         if self.is_tensor(value):
             # Lets an array meet a list that is ragged, empty or made of strings.
             return dict(enumerate(value)) if isinstance(value, np.ndarray) and value.ndim else None
         if is_frame(value):
-            names = list(value.columns)
-            return {
-                name if names.index(name) == i else f"{name}#{i}": _cells(value.iloc[:, i])
-                for i, name in enumerate(names)
-            }
-        if named:
+            return _columns(value)
+        if is_named_tuple:
             return dict(value._asdict())
         items = children(value)
         if items is not None:
             return {**beside_items(value, self.is_tensor), **items}
+        return self._attributes(value)
+
+    def _attributes(self, value: Any) -> dict[str, Any] | None:
+        """None for an object that its own `==` compares better."""
         attributes = attributes_of(value)
         if attributes is None or not _has_equality(value) or isinstance(value, SimpleNamespace):
             return attributes
@@ -178,23 +188,31 @@ class _Walk:
         return attributes if any(map(self.is_tensor, leaves(attributes).values())) else None
 
     def _leaf(self, ref: Any, cand: Any, here: _Position) -> None:
-        kinds = self._describe(ref), self._describe(cand)
-        hidden = any(holds_tensors(side, self.is_tensor) for side in (ref, cand))
-        if any(isinstance(side, Iterator) for side in (ref, cand)):
-            problem = "a generator has no values yet; wrap it in list()"
-        elif here.loose and callable(ref) and callable(cand) and not hidden:
-            self.found.valueless.append(here.path)
-            return
-        elif kinds[0] != kinds[1]:
-            problem = f"the reference gives {kinds[0]} and the candidate {kinds[1]}"
-        elif _has_equality(ref) and children(ref) is None:
-            problem = ""
-        elif here.loose and not hidden and not is_sealed(ref):
-            self.found.valueless.append(here.path)
-            return
+        if here.loose and self._are_machinery(ref, cand):
+            self.pairing.valueless.append(here.path)
         else:
-            problem = f"{kinds[0]} cannot be compared; return its tensors, or name it in ignore="
-        self.found.pairs.append(Pair(here.path, ref, cand, problem))
+            self.pairing.pairs.append(Pair(here.path, ref, cand, self._problem(ref, cand)))
+
+    def _are_machinery(self, ref: Any, cand: Any) -> bool:
+        """An ordinary object may hold functions and helpers that have no value to compare."""
+        for side in (ref, cand):
+            if isinstance(side, Iterator) or holds_tensors(side, self.is_tensor):
+                return False
+        if callable(ref) and callable(cand):
+            return True
+        are_alike = self._describe(ref) == self._describe(cand)
+        return are_alike and not _is_plain_value(ref) and not is_sealed(ref)
+
+    def _problem(self, ref: Any, cand: Any) -> str:
+        """Why `==` cannot compare the two, if it cannot."""
+        if isinstance(ref, Iterator) or isinstance(cand, Iterator):
+            return "a generator has no values yet; wrap it in list()"
+        ref_kind, cand_kind = self._describe(ref), self._describe(cand)
+        if ref_kind != cand_kind:
+            return f"the reference gives {ref_kind} and the candidate {cand_kind}"
+        if _is_plain_value(ref):
+            return ""
+        return f"{ref_kind} cannot be compared; return its tensors, or name it in ignore="
 
     def _describe(self, value: Any) -> str:
         if value is None:
@@ -215,12 +233,14 @@ def _tensor_pair(ref: Any, cand: Any, here: _Position) -> Pair:
     masked = any(hasattr(side, "filled") and np.ma.is_masked(side) for side in (ref, cand))
     if not masked or tuple(ref.shape) != tuple(cand.shape):
         return pair
-    of_ref, of_cand = (np.broadcast_to(np.ma.getmask(side), ref.shape) for side in (ref, cand))
-    differing = np.count_nonzero(of_ref != of_cand)
+    ref_hidden, cand_hidden = (
+        np.broadcast_to(np.ma.getmask(side), ref.shape) for side in (ref, cand)
+    )
+    differing = np.count_nonzero(ref_hidden != cand_hidden)
     if differing:
         problem = f"the masks of these masked arrays differ at {differing:,} of their elements"
         return replace(pair, problem=problem)
-    return replace(pair, visible=~of_ref)
+    return replace(pair, visible=~ref_hidden)
 
 
 def _is_sequence(value: Any) -> bool:
@@ -238,13 +258,36 @@ def _labels_differ(ref: Any, cand: Any) -> bool:
     return labelled and len(ref) == len(cand) and not ref.index.equals(cand.index)
 
 
-def _rectangular(value: Any, depth: int) -> bool:
+def _is_list_of_numbers(value: Any) -> bool:
+    """Flat, or nested with no ragged row."""
+    if not isinstance(value, list) or not value:
+        return False
+    if all(isinstance(item, (*_NUMBERS, np.number, np.bool_)) for item in value):
+        return True
+    first: Any = value
+    depth = 0
+    while isinstance(first, list) and first and depth < MAX_RANK:
+        first, depth = first[0], depth + 1
+    return isinstance(first, _NUMBERS) and _is_rectangular(value, depth)
+
+
+def _is_rectangular(value: Any, depth: int) -> bool:
     level = [value]
     for _ in range(depth):
         if not all(isinstance(row, list) and len(row) == len(level[0]) for row in level):
             return False
         level = [item for row in level for item in row]
     return all(isinstance(item, _NUMBERS) for item in level)
+
+
+def _columns(frame: Any) -> dict[Any, Any]:
+    """pandas lets two columns have one name. The later one gets its position too."""
+    names = list(frame.columns)
+    columns = {}
+    for position, name in enumerate(names):
+        key = name if names.index(name) == position else f"{name}#{position}"
+        columns[key] = _cells(frame.iloc[:, position])
+    return columns
 
 
 def _cells(column: Any) -> Any:
@@ -263,6 +306,10 @@ def _unwrap(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
         return value.tolist()
     return value
+
+
+def _is_plain_value(value: Any) -> bool:
+    return _has_equality(value) and children(value) is None
 
 
 def _has_equality(value: Any) -> bool:

@@ -21,8 +21,8 @@ class Masks:
         self._shared = not isinstance(mask, Mapping) and len(paths) > 1
         self._paths = paths
         self._masks = {
-            str(glob): None if each is None else _as_boolean(each, export)
-            for glob, each in by_path.items()
+            str(glob): None if value is None else _as_boolean(value, export)
+            for glob, value in by_path.items()
         }
         for glob in self._masks:
             if paths and not any(matches(path, [glob]) for path in paths):
@@ -33,19 +33,26 @@ class Masks:
     def _example(self, unfit: str) -> str:
         return next((path for path in self._paths if path != unfit), unfit)
 
-    def over(self, path: str, shape: tuple[int, ...]) -> Array | None:
+    def _for_path(self, path: str) -> Array | None:
+        """The mask under that very path, or else under the longest glob that names it."""
+        if path in self._masks:
+            return self._masks[path]
         globs = [glob for glob in self._masks if matches(path, [glob])]
-        mask = self._masks[path if path in globs else max(globs, key=len)] if globs else None
+        return self._masks[max(globs, key=len)] if globs else None
+
+    def over(self, path: str, shape: tuple[int, ...]) -> Array | None:
+        mask = self._for_path(path)
         if mask is None or mask.shape == shape[: mask.ndim]:
             return mask
-        remedy = (
-            f"name the outputs that it is for, as in mask={{{self._example(path)!r}: mask}}"
-            if self._shared
-            else "reshape the mask, or transpose the outputs"
-        )
+        if self._shared:
+            example = f"mask={{{self._example(path)!r}: mask}}"
+            remedy = f"name the outputs that it is for, as in {example}"
+        else:
+            remedy = "reshape the mask, or transpose the outputs"
+        output = repr(path) if path else "the output"
         raise UsageError(
-            f"a mask of shape {mask.shape} does not fit {repr(path) if path else 'the output'} of "
-            f"shape {shape}. A mask covers the leading axes and is never resampled: {remedy}"
+            f"a mask of shape {mask.shape} does not fit {output} of shape {shape}. "
+            f"A mask covers the leading axes and is never resampled: {remedy}"
         )
 
 
@@ -69,7 +76,7 @@ def locate(flat: int, kept: tuple[int, ...], mask: Array | None) -> tuple[int, .
     index = np.unravel_index(flat, kept) if kept else ()
     if mask is not None:
         index = (*np.argwhere(mask)[index[0]], *index[1:])
-    return tuple(int(each) for each in index)
+    return tuple(int(position) for position in index)
 
 
 def visible(values: Array) -> Array | None:
@@ -77,7 +84,10 @@ def visible(values: Array) -> Array | None:
     if values.dtype == bool:
         return values
     zero = values == 0
-    others = values[~zero] if zero.any() else values.flat[:0]
-    if others.size and (others == 1).all():
+    if zero.all() or not zero.any():
+        return None
+    non_zero = values[~zero]
+    if (non_zero == 1).all():
         return np.asarray(~zero)
-    return np.asarray(zero) if others.size and (others <= -SENTINEL).all() else None
+    is_additive = (non_zero <= -SENTINEL).all()
+    return np.asarray(zero) if is_additive else None

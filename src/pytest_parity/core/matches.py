@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
 
 import numpy as np
 
@@ -50,12 +50,14 @@ class Link:
         mask = self.counted(cand, masks)
         if mask is None:
             return None
-        ref, own, widest = self.ref(), self.alignment.of_cand(cand), np.zeros(2)
+        ref, aligned = self.ref(), self.alignment.of_cand(cand)
+        widest = np.zeros(2)
         with np.errstate(all="ignore"):
             for _, part in spans(ref.shape, BLOCK):
-                gap = np.abs(own[part] - ref[part])
-                widest = np.maximum(widest, (gap.max(), gap.max(where=mask[part], initial=0)))
-        return None if widest[0] <= OWN_FILLING * widest[1] else mask
+                apart = np.abs(aligned[part] - ref[part])
+                widest = np.maximum(widest, (apart.max(), apart.max(where=mask[part], initial=0)))
+        anywhere, where_judged = widest
+        return None if anywhere <= OWN_FILLING * where_judged else mask
 
     def error(self, cand: Array, masks: PaddingMasks) -> RelativeError:
         expected = self.ref()
@@ -68,14 +70,12 @@ class Link:
         return self._error(self.alignment.of_cand(first), second, masks)
 
     def _error(self, expected: Array, cand: Array, masks: PaddingMasks) -> RelativeError:
-        parts: list[Any] = [expected, self.alignment.of_cand(cand), self.counted(cand, masks)]
-        if parts[0].size == self.activation.size:  # rows as the noise was measured
-            parts = [
-                part if part is None else part.reshape(self.activation.shape) for part in parts
-            ]
-        return relative_error(
-            Tensor.of(parts[0]), Tensor.of(parts[1], name_of(parts[0].dtype)), parts[2]
-        )
+        actual, mask = self.alignment.of_cand(cand), self.counted(cand, masks)
+        if expected.size == self.activation.size:  # in the rows in which the noise was measured
+            shape = self.activation.shape
+            expected, actual = expected.reshape(shape), actual.reshape(shape)
+            mask = None if mask is None else mask.reshape(shape)
+        return relative_error(Tensor.of(expected), Tensor.of(actual, name_of(expected.dtype)), mask)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,9 @@ class Match:
     def cand_place(self) -> str:
         """The module whose code made it. The model is no place to look, so then the next to run."""
         tap = self.origin.tap
-        return self.origin.enclosing or (tap.module if tap.edge == "in" else "")
+        if self.origin.enclosing:
+            return self.origin.enclosing
+        return tap.module if tap.edge == "in" else ""
 
     @property
     def ref_place(self) -> str:
@@ -132,7 +134,8 @@ class Match:
     def patch(self, cand: Array, masks: PaddingMasks, links: tuple[Link, ...] = ()) -> Array:
         """The reference's values in the candidate's layout."""
         links = links or self.links
-        first, where = links[0], [link.overwritten(cand, masks) for link in links]
+        first = links[0]
+        where = [link.overwritten(cand, masks) for link in links]
         if first.alignment.covers_candidate and where[0] is None:
             return first.alignment.whole(first.activation.kept.get(), cand.shape)
         patched = np.array(cand, order="C", ndmin=1)
@@ -156,9 +159,12 @@ def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
     """
     columns: dict[Activation, set[int]] = defaultdict(set)
     whole = set()
-    for link in (link for match in matches for link in match.links):
+    for link in chain.from_iterable(match.links for match in matches):
         if link.alignment.ref_columns is None:
             whole.add(link.activation.index)
         else:
             columns[link.activation].update(link.alignment.ref_columns)
-    return frozenset(whole | {v.index for v, taken in columns.items() if len(taken) == v.shape[-1]})
+    for activation, taken in columns.items():
+        if len(taken) == activation.shape[-1]:
+            whole.add(activation.index)
+    return frozenset(whole)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
 
 def _bytes(file: str, field: str) -> int | None:
-    with suppress(OSError):
-        if found := re.search(rf"^{field}\s*(\d+)( kB)?$", Path(file).read_text(), re.MULTILINE):
-            return int(found[1]) << 10 * bool(found[2])
-    return None
+    try:
+        text = Path(file).read_text()
+    except OSError:
+        return None
+    line = re.search(rf"^{field}\s*(\d+)( kB)?$", text, re.MULTILINE)
+    if line is None:
+        return None
+    return int(line[1]) * 1024 if line[2] else int(line[1])
 
 
 def held() -> int:
@@ -21,6 +24,8 @@ def held() -> int:
 
 def available() -> int | None:
     """On the machine, and under the limit of a container."""
-    limit = _bytes("/sys/fs/cgroup/memory.max", "")
-    within = limit and limit - (_bytes("/sys/fs/cgroup/memory.stat", "anon") or 0)
-    return min(filter(None, (_bytes("/proc/meminfo", "MemAvailable:"), within)), default=None)
+    rooms = [_bytes("/proc/meminfo", "MemAvailable:")]
+    if limit := _bytes("/sys/fs/cgroup/memory.max", ""):
+        used = _bytes("/sys/fs/cgroup/memory.stat", "anon") or 0
+        rooms.append(limit - used)
+    return min(filter(None, rooms), default=None)

@@ -7,6 +7,7 @@ import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ MAX_THREADS = 4
 WORST_KEPT = 3
 
 
-class _Block(NamedTuple):
+class _JudgedBlock(NamedTuple):
     start: int
     stop: int
     sums: blocks.Sums
@@ -67,8 +68,26 @@ def difference(
 ) -> Difference:
     """Which elements are over is always exact. The sums have float32's digits unless `precise`."""
     quick = not precise and ref.dtype in SINGLE_OR_LESS and cand.dtype in SINGLE_OR_LESS
+    judged = _judge(ref, cand, atol, rtol, quick)
+    sums = blocks.combined([block.sums for block in judged])
+    return Difference(
+        count=ref.size,
+        max=sums.max,
+        total=sums.total,
+        ref_ref=sums.ref_ref,
+        ref_diff=sums.ref_diff,
+        diff_diff=sums.diff_diff,
+        used=sums.used,
+        over=sums.over,
+        non_finite=sums.non_finite,
+        worst=_worst(judged, ref, cand, atol, rtol),
+    )
 
-    def judge(span: Span) -> list[_Block]:
+
+def _judge(ref: Tensor, cand: Tensor, atol: float, rtol: float, quick: bool) -> list[_JudgedBlock]:
+    """Span by span, on several threads where that helps."""
+
+    def judge(span: Span) -> list[_JudgedBlock]:
         start, index = span
         with np.errstate(all="ignore"):
             return _judge_span(start, ref.part(index), cand.part(index), atol, rtol, quick)
@@ -77,42 +96,32 @@ def difference(
     # Another thread would queue its kernels on another stream than the one that made the values.
     on_device = isinstance(ref, Resident) or isinstance(cand, Resident)
     threads = 1 if on_device or len(parts) < 2 else _threads()
-    if threads > 1:
-        with ThreadPoolExecutor(threads) as pool:
-            judged = [block for part in pool.map(judge, parts) for block in part]
-    else:
-        judged = [block for span in parts for block in judge(span)]
-
-    sums = [block.sums for block in judged]
-    return Difference(
-        count=ref.size,
-        max=max((each.max for each in sums), default=0.0),
-        total=sum(each.total for each in sums),
-        ref_ref=sum(each.ref_ref for each in sums),
-        ref_diff=sum(each.ref_diff for each in sums),
-        diff_diff=sum(each.diff_diff for each in sums),
-        used=max((each.used for each in sums), default=0.0),
-        over=sum(each.over for each in sums),
-        non_finite=sum(each.non_finite for each in sums),
-        worst=_worst(judged, ref, cand, atol, rtol),
-    )
+    if threads <= 1:
+        return list(chain.from_iterable(map(judge, parts)))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(chain.from_iterable(pool.map(judge, parts)))
 
 
 def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return min(MAX_THREADS, int(asked) if asked.isdecimal() else cores or 1)
+    return min(MAX_THREADS, int(asked) if asked.isdecimal() else _cores())
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _judge_span(
     start: int, ref: Tensor, cand: Tensor, atol: float, rtol: float, quick: bool
-) -> list[_Block]:
-    there = on_one_device(ref, cand) if quick else None
-    if there:
-        r, c, on = there
+) -> list[_JudgedBlock]:
+    on_device = on_one_device(ref, cand) if quick else None
+    if on_device:
+        r, c, on = on_device
         sums = blocks.quickly(r, c, atol, rtol, on)
         if sums:
-            return [_Block(start, start + ref.size, sums)]
+            return [_JudgedBlock(start, start + ref.size, sums)]
     of_ref, of_cand = ref.flattened().data, cand.flattened().data
     judged = []
     for first in range(0, of_ref.size, BLOCK):
@@ -123,21 +132,21 @@ def _judge_span(
             r, c = r.astype(np.float32, copy=False), c.astype(np.float32, copy=False)
             sums = blocks.quickly(r, c, atol, rtol, HOST)
         sums = sums or blocks.exactly(r, c, atol, rtol)
-        judged.append(_Block(start + first, start + first + r.size, sums))
+        judged.append(_JudgedBlock(start + first, start + first + r.size, sums))
     return judged
 
 
 def _worst(
-    judged: list[_Block], ref: Tensor, cand: Tensor, atol: float, rtol: float
+    judged: list[_JudgedBlock], ref: Tensor, cand: Tensor, atol: float, rtol: float
 ) -> list[tuple[float, int]]:
     failing = [block for block in judged if block.sums.over]
-    found = []
-    for start, stop, _ in heapq.nlargest(WORST_KEPT, failing, key=lambda b: b.sums.excess):
-        r, c = (each.take(np.arange(start, stop)).values() for each in (ref, cand))
+    worst = []
+    for start, stop, _ in heapq.nlargest(WORST_KEPT, failing, key=lambda block: block.sums.excess):
+        r, c = (tensor.take(np.arange(start, stop)).values() for tensor in (ref, cand))
         with np.errstate(all="ignore"):
             in_block = blocks.worst(r, c, atol, rtol, WORST_KEPT)
-        found += [(excess, start + index) for excess, index in in_block]
-    return heapq.nlargest(WORST_KEPT, found, key=lambda item: item[0])
+        worst += [(excess, start + index) for excess, index in in_block]
+    return heapq.nlargest(WORST_KEPT, worst, key=lambda item: item[0])
 
 
 def count_non_finite(tensor: Tensor) -> tuple[int, int]:
@@ -163,9 +172,11 @@ def kl_by_row(ref: Array, cand: Array) -> Array:
 
 def _kl(ref: Array, cand: Array) -> Array:
     log_p, log_q = _log_softmax(ref), _log_softmax(cand)
-    p, q, gap = np.exp(log_p), np.exp(log_q), log_p - log_q
+    p, q, log_ratio = np.exp(log_p), np.exp(log_q), log_p - log_q
     # Adding q - p, which sums to 0, leaves no term negative, so a tiny result keeps its digits.
-    terms = np.where(np.abs(gap) < 1, p * (gap + np.expm1(-gap)), p * gap + q - p)
+    terms = np.where(
+        np.abs(log_ratio) < 1, p * (log_ratio + np.expm1(-log_ratio)), p * log_ratio + q - p
+    )
     terms = np.where(np.isneginf(log_p), q, terms)
     same = (ref == cand).all(axis=-1)  # covers a row of nothing but minus infinity
     return np.where(same, 0.0, terms.sum(axis=-1))

@@ -80,14 +80,24 @@ def join(*parts: str) -> str:
 
 
 def epsilon_of(layer: Layer) -> float | None:
-    norm = "norm" in layer.kind or (layer.weights and all(len(w.shape) < 2 for w in layer.weights))
-    small = {
-        name: value
-        for name, value in layer.settings.items()
-        if isinstance(value, float) and 0 < value <= MAX_EPSILON
-    }
-    named = {value for name, value in small.items() if "eps" in name.lower()} or set(small.values())
-    return named.pop() if norm and len(named) == 1 else None
+    """A norm's one tiny setting. Among several, only those that are named for it count."""
+    if not _may_be_norm(layer):
+        return None
+    tiny = {name: value for name, value in layer.settings.items() if _may_be_epsilon(value)}
+    named = {value for name, value in tiny.items() if "eps" in name.lower()}
+    values = named or set(tiny.values())
+    return values.pop() if len(values) == 1 else None
+
+
+def _may_be_norm(layer: Layer) -> bool:
+    """A model's own class of norm has no known kind, but its weights are all vectors."""
+    if "norm" in layer.kind:
+        return True
+    return bool(layer.weights) and all(len(weight.shape) < 2 for weight in layer.weights)
+
+
+def _may_be_epsilon(value: Any) -> bool:
+    return isinstance(value, float) and 0 < value <= MAX_EPSILON
 
 
 @dataclass(frozen=True)
@@ -103,5 +113,5 @@ class Inventory:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        own = (weight for layer in self.layers for weight in layer.weights)
-        return [weight for weight in own if weight.name in self.fingerprints]
+        every = (weight for layer in self.layers for weight in layer.weights)
+        return [weight for weight in every if weight.name in self.fingerprints]

@@ -19,8 +19,8 @@ IsTensor = Callable[[Any], bool]
 def attributes_of(value: Any) -> dict[str, Any] | None:
     """The state of an ordinary object, in its `__dict__` or its slots."""
     if hasattr(type(value), "__parity_attributes__"):
-        found: dict[str, Any] | None = value.__parity_attributes__()
-        return found
+        declared: dict[str, Any] | None = value.__parity_attributes__()
+        return declared
     if callable(value) or isinstance(value, (Iterator, enum.Enum)):
         return None
     return _state(value) or None
@@ -28,12 +28,19 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 def _state(value: Any) -> dict[str, Any]:
     state = dict(getattr(value, "__dict__", {}))
-    for kind in (kind for kind in type(value).__mro__ if "__slots__" in vars(kind)):
-        for name, slot in vars(kind).items():
-            if inspect.ismemberdescriptor(slot) and not name.startswith("__"):
-                with contextlib.suppress(AttributeError):  # never set
-                    state[name] = slot.__get__(value)
+    for name, slot in _slots(type(value)):
+        with contextlib.suppress(AttributeError):  # never set
+            state[name] = slot.__get__(value)
     return state
+
+
+def _slots(cls: type) -> Iterator[tuple[str, Any]]:
+    for base in cls.__mro__:
+        if "__slots__" not in vars(base):
+            continue
+        for name, member in vars(base).items():
+            if inspect.ismemberdescriptor(member) and not name.startswith("__"):
+                yield name, member
 
 
 def holds_tensors(value: Any, is_tensor: IsTensor, nesting: int = MAX_NESTING) -> bool:
@@ -43,7 +50,7 @@ def holds_tensors(value: Any, is_tensor: IsTensor, nesting: int = MAX_NESTING) -
     if not nesting or inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
         return False
     inner = leaves(_state(value) if children(value) is None else value).values()
-    return any(holds_tensors(each, is_tensor, nesting - 1) for each in inner if each is not value)
+    return any(holds_tensors(leaf, is_tensor, nesting - 1) for leaf in inner if leaf is not value)
 
 
 def beside_items(container: Any, is_tensor: IsTensor) -> dict[str, Any]:
@@ -51,24 +58,25 @@ def beside_items(container: Any, is_tensor: IsTensor) -> dict[str, Any]:
     if not getattr(container, "__dict__", None):
         return {}
     listed = set(map(id, leaves(container).values()))
-    return {
-        name: value
-        for name, value in vars(container).items()
-        if not name.startswith("_")
-        if any(is_tensor(each) and id(each) not in listed for each in leaves(value).values())
-    }
+
+    def has_other_tensors(value: Any) -> bool:
+        return any(is_tensor(leaf) and id(leaf) not in listed for leaf in leaves(value).values())
+
+    public = {name: value for name, value in vars(container).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if has_other_tensors(value)}
 
 
 def behaviour_of(value: Any) -> str | None:
     """The name of an object's class, if it has methods and so is more than its attributes."""
     if hasattr(type(value), "__parity_class__"):
         return str(value.__parity_class__())
-    members = (item for kind in type(value).__mro__[:-1] for item in vars(kind).items())
-    acts = any(
-        not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property))
-        for name, member in members
-    )
-    return type(value).__name__ if acts else None
+    classes = type(value).__mro__[:-1]  # but for `object`
+    return type(value).__name__ if any(map(_has_public_methods, classes)) else None
+
+
+def _has_public_methods(cls: type) -> bool:
+    public = (member for name, member in vars(cls).items() if not name.startswith("_"))
+    return any(inspect.isfunction(member) or isinstance(member, property) for member in public)
 
 
 def is_sealed(value: Any) -> bool:
@@ -80,7 +88,7 @@ def is_sealed(value: Any) -> bool:
 def with_own_tensors(
     tree: Any, is_tensor: IsTensor, keep: Callable[[Any], Any], nesting: int = MAX_NESTING
 ) -> Any:
-    """A copy of the tree and the objects in it, with `keep(tensor)` for each tensor."""
+    """A copy of the tree and the objects in it, with `keep(tensor)` for leaf tensor."""
 
     def copied(path: str, value: Any) -> Any:
         if is_tensor(value):
@@ -90,7 +98,9 @@ def with_own_tensors(
         if not holds_tensors(value, is_tensor, nesting):
             return value
         clone = copy.copy(value)
-        for name, item in _state(value).items() if clone is not value else ():
+        if clone is value:
+            return value
+        for name, item in _state(value).items():
             object.__setattr__(clone, name, with_own_tensors(item, is_tensor, keep, nesting - 1))
         return clone
 

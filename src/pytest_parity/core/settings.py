@@ -71,9 +71,7 @@ class Difference(NamedTuple):
     def values(self) -> tuple[str, str]:
         """As text, from about where they part."""
         ref, cand = repr(self.ref), repr(self.cand)
-        alike = next(
-            (n for n, (a, b) in enumerate(zip(ref, cand)) if a != b), min(len(ref), len(cand))
-        )
+        alike = _length_of_shared_start(ref, cand)
         if alike < SHOWN - CONTEXT:
             return ref[:SHOWN], cand[:SHOWN]
         part = slice(alike - CONTEXT, alike - CONTEXT + SHOWN)
@@ -115,16 +113,25 @@ def is_switched_off(name: str, config: Mapping[str, Any]) -> bool:
     return any(config.get(holder + dot + switch) is False for switch in switches)
 
 
-def counterparts(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
+def counterparts(config: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
     """Each field's name in the other config. Libraries nest a setting differently, or rename it."""
-    moved = {each: name for name in other if name not in one for each in _spellings(name)}
-    found = {name: moved[each] for name in one for each in _spellings(name) if each in moved}
-    return {**found, **{name: name for name in one if name in other}}
+    unmatched = {}  # the other's own fields, by each of their spellings
+    for name in other:
+        if name not in config:
+            unmatched.update(dict.fromkeys(_spellings(name), name))
+    names = {}
+    for name in config:
+        for spelling in _spellings(name):
+            if spelling in unmatched:
+                names[name] = unmatched[spelling]
+    names.update({name: name for name in config if name in other})
+    return names
 
 
 def is_metadata(name: str) -> bool:
     """Whether it is a key of GGUF's, whose dots do not stand for tables."""
-    return name.partition(".")[2] in _GGUF and not name.partition(".")[0].endswith("config")
+    architecture, _, key = name.partition(".")
+    return key in _GGUF and not architecture.endswith("config")
 
 
 def _spellings(name: str) -> list[str]:
@@ -134,59 +141,88 @@ def _spellings(name: str) -> list[str]:
 
 def differences(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
     """Of the fields that both have. One may have moved into a table, or a table be None."""
-    named = counterparts(ref, cand)
-    found = []
-    for name, value in ref.items():
-        other = cand.get(named.get(name, ""), _ABSENT)
-        if other is _ABSENT and cand.get(name.rpartition(".")[0], _ABSENT) is None:
-            other = None
-        if other is _ABSENT and value is None:
-            inner = {k[len(name) + 1 :]: v for k, v in cand.items() if k.startswith(f"{name}.")}
-            other = inner or _ABSENT
-        if other is not _ABSENT and _plain(value) != _plain(other) and not is_inert(name):
-            theirs = named.get(name, name)
-            found.append(Difference(theirs if is_metadata(theirs) else name, value, other))
-    # Labels may be renamed, but the same ones in another order change every answer.
-    labels = [
-        {k: str(v) for k, v in side.items() if k.startswith("id2label.")} for side in (ref, cand)
-    ]
-    if sorted(labels[0].values()) == sorted(labels[1].values()):
-        pairs = (Difference(k, v, labels[1].get(k)) for k, v in labels[0].items())
-        found += [each for each in pairs if labels[0][each.name] != labels[1].get(each.name)][:1]
-    return found
+    cand_names = counterparts(ref, cand)
+    differing = []
+    for name, ref_value in ref.items():
+        cand_value = cand.get(cand_names.get(name, ""), _ABSENT)
+        if cand_value is _ABSENT:
+            cand_value = _across_a_table(name, ref_value, cand)
+        if cand_value is _ABSENT or _plain(ref_value) == _plain(cand_value) or is_inert(name):
+            continue
+        cand_name = cand_names.get(name, name)
+        shown = cand_name if is_metadata(cand_name) else name
+        differing.append(Difference(shown, ref_value, cand_value))
+    if reordered := _first_reordered_label(ref, cand):
+        differing.append(reordered)
+    return differing
+
+
+def _across_a_table(name: str, value: Any, other: Mapping[str, Any]) -> Any:
+    """What the other config has for this field, where one has a table and one has None for it."""
+    if _is_in_no_table(name, other):
+        return None
+    if value is not None:
+        return _ABSENT
+    prefix = f"{name}."
+    table = {key[len(prefix) :]: item for key, item in other.items() if key.startswith(prefix)}
+    return table or _ABSENT
+
+
+def _is_in_no_table(name: str, config: Mapping[str, Any]) -> bool:
+    """Whether this config sets the table that would hold the field to None."""
+    table = name.rpartition(".")[0]
+    return table in config and config[table] is None
+
+
+def _first_reordered_label(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> Difference | None:
+    """Labels may be renamed, but the same ones in another order change every answer."""
+    ref_labels, cand_labels = _labels(ref), _labels(cand)
+    if sorted(ref_labels.values()) != sorted(cand_labels.values()):
+        return None
+    for name, label in ref_labels.items():
+        if label != cand_labels.get(name):
+            return Difference(name, label, cand_labels.get(name))
+    return None
+
+
+def _labels(config: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in config.items() if name.startswith("id2label.")}
 
 
 def lone_fields(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
     """The fields that have a value on one side alone. The other side's is given as None."""
-    found = []
-    for own, other in ((ref, cand), (cand, ref)):
-        shared = counterparts(own, other)
-        for name, value in own.items():
-            # `differences` has those of a table that the other side sets to None.
-            in_no_table = other.get(name.rpartition(".")[0], _ABSENT) is None
-            if name not in shared and value is not None and not (is_inert(name) or in_no_table):
-                found.append(Difference(name, *((value, None) if own is ref else (None, value))))
-    return found
+    of_ref = [Difference(name, ref[name], None) for name in _lone_names(ref, cand)]
+    of_cand = [Difference(name, None, cand[name]) for name in _lone_names(cand, ref)]
+    return of_ref + of_cand
+
+
+def _lone_names(config: Mapping[str, Any], other: Mapping[str, Any]) -> Iterator[str]:
+    shared = counterparts(config, other)
+    for name, value in config.items():
+        if name in shared or value is None or is_inert(name):
+            continue
+        if not _is_in_no_table(name, other):  # `differences` has those
+            yield name
 
 
 def unequal(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
     """Name by name, with no field taken for a label. One that a side lacks is None there."""
     every = (Difference(name, ref.get(name), cand.get(name)) for name in {**ref, **cand})
-    return [each for each in every if each.is_real]
+    return [field for field in every if field.is_real]
 
 
 def thresholds(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Length]:
     """The lengths past which a model computes in another way, which no shorter input shows."""
     by_leaf = {_leaf(name): value for name, value in config.items()}
     lengths = lengths_named(config, layers)
-    found = [each for each in lengths if each.window]
+    windows = [length for length in lengths if length.window]
     if by_leaf.get("use_sliding_window") is False:
-        found = [each for each in found if each.name != "sliding_window"]
+        windows = [length for length in windows if length.name != "sliding_window"]
     if by_leaf.get("rope_type", by_leaf.get("type")) in _ROPE_BY_LENGTH:
         for name in ("original_max_position_embeddings", "max_position_embeddings"):
             if type(by_leaf.get(name)) is int:
-                return [*found, Length(name, by_leaf[name], window=False, limit=False)]
-    return found
+                return [*windows, Length(name, by_leaf[name], window=False, limit=False)]
+    return windows
 
 
 def is_length(name: str) -> bool:
@@ -200,16 +236,21 @@ def is_of_positions(weight_name: str) -> bool:
 
 def lengths_named(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Length]:
     """In the config, in the layers' attributes, and by the size of a table of positions."""
-    found: dict[int, Length] = {}
+    by_value: dict[int, Length] = {}
     for name, value in (*config.items(), *_of_layers(layers)):
-        leaf = _leaf(name).lower()
-        window = bool(_WINDOW.search(leaf))
-        limit = not window and bool(_LIMIT.search(leaf))
         if is_length(name) and not is_inert(name):
-            for each in value if isinstance(value, (list, tuple)) else [value]:
-                if type(each) is int and each > 1:
-                    found.setdefault(each, Length(_leaf(name), each, window, limit))
-    return sorted(found.values(), key=lambda length: length.value)
+            for length in _lengths_in(_leaf(name), value):
+                by_value.setdefault(length.value, length)
+    return sorted(by_value.values(), key=lambda length: length.value)
+
+
+def _lengths_in(name: str, value: Any) -> list[Length]:
+    """One setting may list several."""
+    is_window = bool(_WINDOW.search(name.lower()))
+    is_limit = not is_window and bool(_LIMIT.search(name.lower()))
+    items = value if isinstance(value, (list, tuple)) else [value]
+    sizes = [item for item in items if type(item) is int and item > 1]
+    return [Length(name, size, is_window, is_limit) for size in sizes]
 
 
 def _of_layers(layers: Iterable[Layer]) -> Iterator[tuple[str, Any]]:
@@ -220,11 +261,19 @@ def _of_layers(layers: Iterable[Layer]) -> Iterator[tuple[str, Any]]:
                 yield "max_positions", next((n for n in weight.shape if n > 1), 0)
 
 
+def _length_of_shared_start(first: str, second: str) -> int:
+    for position, (a, b) in enumerate(zip(first, second)):
+        if a != b:
+            return position
+    return min(len(first), len(second))
+
+
 def _leaf(name: str) -> str:
     return name.rpartition(".")[2]
 
 
 def _plain(value: Any) -> Any:
+    """In a form in which a tuple equals a list, and a NaN equals a NaN."""
     if isinstance(value, (list, tuple)):
         return list(map(_plain, value))
     return "nan" if value != value else value

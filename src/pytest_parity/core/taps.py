@@ -27,9 +27,10 @@ class Tap(NamedTuple):
     arg: str  # its path among the arguments, the results or the compared outputs
 
     def __str__(self) -> str:
-        side = {"in": "input", "out": "result", "end": "output"}[self.edge]
-        arg, call = f" {self.arg}" * bool(self.arg), f", call {self.call}" * bool(self.call)
-        return f"the {side}{arg} of {self.module or 'the model'}{call}"
+        noun = {"in": "input", "out": "result", "end": "output"}[self.edge]
+        arg = f" {self.arg}" if self.arg else ""
+        call = f", call {self.call}" if self.call else ""
+        return f"the {noun}{arg} of {self.module or 'the model'}{call}"
 
 
 @dataclass(frozen=True)

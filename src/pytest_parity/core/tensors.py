@@ -128,12 +128,11 @@ class Tensor:
         ups = np.random.default_rng(seed).integers(0, 2, flat.size, dtype=np.int8)
         for start in range(0, flat.size, BLOCK):
             block = flat[start : start + BLOCK]
-            bits = block.view(f"i{block.itemsize}") + (ups[start : start + BLOCK] * 2 - 1)
-            values, moved = (
-                Tensor(x, self.dtype).values() for x in (block, bits.view(block.dtype))
-            )
-            free = np.isfinite(values) & (values != 0) & np.isfinite(moved)
-            np.copyto(block, bits.view(block.dtype), where=free)
+            steps = ups[start : start + BLOCK] * 2 - 1
+            moved = (block.view(f"i{block.itemsize}") + steps).view(block.dtype)
+            before, after = Tensor(block, self.dtype).values(), Tensor(moved, self.dtype).values()
+            may_move = np.isfinite(before) & (before != 0) & np.isfinite(after)
+            np.copyto(block, moved, where=may_move)
         return Tensor(flat.reshape(self.shape), self.dtype)
 
 

@@ -70,7 +70,7 @@ class Trace:
         activations, by_module = tuple(activations), _ByModule()
         for call in calls:
             by_module.setdefault(call.layer, []).append(call)
-        ends = {each.tap.arg: each for each in activations if each.tap.edge == END}
+        ends = {end.tap.arg: end for end in activations if end.tap.edge == END}
         return cls(activations, by_module, ends)
 
 
@@ -88,21 +88,26 @@ class Capture:
 
     def __call__(self, event: Event) -> None:
         number = self._numbers.number(event)
-        if event.edge == "in":
-            self._callers.update(self._open[-1:])
-            self._calls.append(Call(event.layer, number, len(self._activations)))
-            self._open.append(self._calls[-1])
-        call = self._open[-1] if event.edge == "in" else self._open.pop()
+        is_entry = event.edge == "in"
+        call = self._enter(event.layer, number) if is_entry else self._open.pop()
+        passing = call.entries if is_entry else call.exits
         for arg, tensor in event.tensors.items():
             serial = event.serials[arg]
-            if serial not in self._by_serial:
+            activation = self._by_serial.get(serial)
+            if activation is None:
                 activation = self._keep(Tap(event.layer, number, event.edge, arg), tensor)
-                if activation is None:
-                    if event.edge == "in" and kind_of(tensor.dtype) == "integer":
-                        call.integers[arg] = tensor.data.copy()
-                    continue
-                self._by_serial[serial] = activation
-            (call.entries if event.edge == "in" else call.exits)[arg] = self._by_serial[serial]
+            if activation is not None:
+                passing[arg] = self._by_serial[serial] = activation
+            elif is_entry and kind_of(tensor.dtype) == "integer":
+                call.integers[arg] = tensor.data.copy()
+
+    def _enter(self, layer: str, number: int) -> Call:
+        if self._open:
+            self._callers.add(self._open[-1])
+        call = Call(layer, number, len(self._activations))
+        self._calls.append(call)
+        self._open.append(call)
+        return call
 
     def finish(self, outputs: Mapping[str, Tensor]) -> Trace:
         for path, tensor in outputs.items():

@@ -117,31 +117,37 @@ def _map(
 
 
 def leaves(tree: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    by_path: dict[str, Any] = {}
 
     def collect(path: str, leaf: Any) -> Any:
-        found[path] = leaf
+        by_path[path] = leaf
         return leaf
 
     map_leaves(collect, tree)
-    return found
+    return by_path
 
 
 def _rebuild(original: Any, items: dict[Any, Any]) -> Any:
     if isinstance(original, (tuple, list)):
         kind: Any = type(original)
-        return kind._make(items.values()) if hasattr(kind, "_make") else kind(items.values())
+        is_named_tuple = hasattr(kind, "_make")
+        return kind._make(items.values()) if is_named_tuple else kind(items.values())
     if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
         return items
     rebuilt = copy.copy(original)
-    if isinstance(original, Mapping):  # a shallow copy shares the dict that it wraps
-        attributes = getattr(rebuilt, "__dict__", {})
-        for name, value in attributes.items():
-            if type(value) in (dict, OrderedDict):
-                attributes[name] = value.copy()
+    if isinstance(original, Mapping):
+        _unshare_dicts(rebuilt)
     for key, item in items.items():
         if isinstance(rebuilt, MutableMapping):
             rebuilt[key] = item
         else:
             object.__setattr__(rebuilt, key, item)  # it may be frozen
     return rebuilt
+
+
+def _unshare_dicts(mapping: Any) -> None:
+    """A shallow copy of a mapping shares the dict that it wraps."""
+    attributes = getattr(mapping, "__dict__", {})
+    for name, value in attributes.items():
+        if type(value) in (dict, OrderedDict):
+            attributes[name] = value.copy()
