@@ -1,4 +1,4 @@
-"""A checkpoint is a table of entries, each of which reads its tensor only when asked."""
+"""A checkpoint is a table of entries, item of which reads its tensor only when asked."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from ..errors import UsageError
 from .dtypes import Array, byte_count, decode, unpack
 from .limits import Damaged
-from .outlines import Node
+from .outlines import GraphNode
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,10 +114,10 @@ class Checkpoint:
     ignored: dict[str, str] = field(default_factory=dict)
     """Of a folder: the files that a filter named, which were not opened, with their prefixes."""
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Of a folder: the fields of each of its configs, by file."""
+    """Of a folder: the fields of item of its configs, by file."""
     beside: Beside | None = None
-    outlines: dict[str, list[Node]] = field(default_factory=dict)
-    """Of each graph, by the prefix of its tensors' names."""
+    outlines: dict[str, list[GraphNode]] = field(default_factory=dict)
+    """Of item graph, by the prefix of its tensors' names."""
     naming: Callable[[str], str | None] | None = None
     """Gives its own name for a tensor of another format, where the format fixes its names."""
     resources: ExitStack = field(default_factory=ExitStack)
@@ -126,7 +126,7 @@ class Checkpoint:
     def names(self) -> list[str]:
         """All that a filter can name."""
         constants = dict.fromkeys(constant.entry.name for constant in self.constants)
-        unread = (each.name for each in self.unread)
+        unread = (item.name for item in self.unread)
         return [
             *self.entries,
             *constants,
@@ -137,14 +137,14 @@ class Checkpoint:
             *self.ignored.values(),
         ]
 
-    def add(self, found: Iterable[Entry | Constant | Unread]) -> None:
-        for each in found:
-            if isinstance(each, Constant):
-                self.constants.append(each)
-            elif isinstance(each, Unread):
-                self.unread.append(each)
-            elif self.entries.setdefault(each.name, each) is not each:
-                raise Damaged(f"two of its tensors are both named {each.name!r}")
+    def add(self, items: Iterable[Entry | Constant | Unread]) -> None:
+        for item in items:
+            if isinstance(item, Constant):
+                self.constants.append(item)
+            elif isinstance(item, Unread):
+                self.unread.append(item)
+            elif self.entries.setdefault(item.name, item) is not item:
+                raise Damaged(f"two of its tensors are both named {item.name!r}")
 
     def absorb(self, other: Checkpoint) -> None:
         self.add([*other.entries.values(), *other.constants, *other.unread])

@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..core.settings import differences, flattened, lone_fields
 from ..phrases import listed
@@ -53,27 +53,55 @@ def purpose_of(path: str) -> Purpose:
     return next((purpose for purpose, names in _PURPOSES if re.fullmatch(names, name)), "other")
 
 
+class _FilePair(NamedTuple):
+    """One path, and each side's file there, if it has one."""
+
+    path: str
+    first: Path | None
+    second: Path | None
+
+
 def file_gaps(
     paths: Iterable[str], fetches: tuple[Fetch, Fetch], sides: tuple[str, str]
 ) -> Iterator[Gap]:
     """For each of these files that only one side has, or that is not alike on both."""
+    fetch_first, fetch_second = fetches
+    for subject, members in _by_subject(paths).items():
+        pairs = [_FilePair(path, fetch_first(path), fetch_second(path)) for path in members]
+        if gap := _unlike_gap(subject, pairs):
+            yield gap
+        else:
+            yield from _lone_gaps(subject, pairs, sides)
+
+
+def _by_subject(paths: Iterable[str]) -> dict[str, list[str]]:
+    """A file is a subject of its own, unless it is part of a tokenizer or a processor."""
     by_subject: dict[str, list[str]] = {}
     for path in sorted(set(paths)):
         purpose = purpose_of(path)
-        whole = posixpath.join(posixpath.dirname(path), purpose)
-        by_subject.setdefault(whole if purpose in _WHOLES else path, []).append(path)
-    for subject, members in by_subject.items():
-        files = {path: (fetches[0](path), fetches[1](path)) for path in members}
-        unlike = [path for path, (a, b) in files.items() if a and b and not are_alike(a, b)]
-        if unlike:
-            fields = _fields_that_differ(*files[unlike[0]])
-            where = f" ({listed(fields, 3)})" if fields else ""
-            yield Gap(GapKind.FILE, subject, facts=(listed(unlike), where))
-            continue
-        for own, side in enumerate(sides):
-            lone = [path for path, both in files.items() if _is_lone(both[own], both[1 - own])]
-            if lone:
-                yield Gap(GapKind.LONE_FILE, subject, side, (listed(lone),))
+        subject = posixpath.join(posixpath.dirname(path), purpose) if purpose in _WHOLES else path
+        by_subject.setdefault(subject, []).append(path)
+    return by_subject
+
+
+def _unlike_gap(subject: str, pairs: list[_FilePair]) -> Gap | None:
+    unlike = {}
+    for path, first, second in pairs:
+        if first and second and not are_alike(first, second):
+            unlike[path] = first, second
+    if not unlike:
+        return None
+    fields = _fields_that_differ(*next(iter(unlike.values())))
+    where = f" ({listed(fields, 3)})" if fields else ""
+    return Gap(GapKind.FILE, subject, facts=(listed(list(unlike)), where))
+
+
+def _lone_gaps(subject: str, pairs: list[_FilePair], sides: tuple[str, str]) -> Iterator[Gap]:
+    only_first = [pair.path for pair in pairs if _is_lone(pair.first, pair.second)]
+    only_second = [pair.path for pair in pairs if _is_lone(pair.second, pair.first)]
+    for side, lone in zip(sides, (only_first, only_second)):
+        if lone:
+            yield Gap(GapKind.LONE_FILE, subject, side, (listed(lone),))
 
 
 def _is_lone(file: Path | None, counterpart: Path | None) -> bool:
@@ -91,21 +119,24 @@ def are_alike(first: Path, second: Path) -> bool:
     return is_text and first.read_bytes().splitlines() == second.read_bytes().splitlines()
 
 
-def _fields_that_differ(first: Path | None, second: Path | None) -> list[str] | None:
+def _fields_that_differ(first: Path, second: Path) -> list[str] | None:
     """None unless both are JSON."""
-    contents = [_json_in(file) for file in (first, second)]
-    if None in contents:
+    first_content, second_content = _json_in(first), _json_in(second)
+    if first_content is None or second_content is None:
         return None
-    if contents[0] == contents[1]:
+    if first_content == second_content:
         return []
-    ref, cand = (flattened(_as_table(each)) for each in contents)
+    ref, cand = flattened(_as_table(first_content)), flattened(_as_table(second_content))
+    if "config" in first.stem:
+        return _settings_that_differ(ref, cand)
     # A table's keys are the user's words, and any of them may look like a label's name.
-    is_table = first is not None and "config" not in first.stem
-    if is_table:
-        return [name for name in {**ref, **cand} if ref.get(name) != cand.get(name)]
+    return [name for name in {**ref, **cand} if ref.get(name) != cand.get(name)]
+
+
+def _settings_that_differ(ref: dict[str, Any], cand: dict[str, Any]) -> list[str]:
     classes = [name for name in _CLASSES if _class_in(ref, name) != _class_in(cand, name)]
     fields = (*differences(ref, cand), *lone_fields(ref, cand))
-    return [*classes, *(each.name for each in fields)]
+    return [*classes, *(field.name for field in fields)]
 
 
 def _as_table(content: Any) -> dict[str, Any]:
@@ -119,8 +150,8 @@ def _class_in(config: dict[str, Any], field: str) -> str:
     return re.sub("Fast$", "", str(config.get(field)))
 
 
-def _json_in(file: Path | None) -> Any:
-    if file is None or file.suffix != ".json" or file.stat().st_size > HEADER_BYTES:
+def _json_in(file: Path) -> Any:
+    if file.suffix != ".json" or file.stat().st_size > HEADER_BYTES:
         return None
     try:
         return read_json(file.read_bytes())

@@ -20,10 +20,12 @@ from .checkpoint import Checkpoint, Entry, Unread, reading
 from .dtypes import Array, byte_count, stored_as
 from .limits import AGAIN, DISTRIBUTED_VALUES, Budget, Damaged, check_header, checked_shape
 from .links import file_beside
-from .nested import WHOLE, read_tree
-from .pickles import Call, read_pickle
+from .nested import read_tree
+from .pickles import Pickled, read_pickle
+from .state_dicts import WHOLE
 from .torch_file import main_pickle, unpickle
-from .torch_objects import DTYPES, Ready, Storage, TorchObjects
+from .torch_objects import Ready, TorchObjects
+from .torch_tensors import DTYPES, Storage
 
 METADATA = ".metadata"
 SHARD = ".distcp"
@@ -74,7 +76,7 @@ def read_distributed(metadata: Path, key: str | None, shard: Path | None = None)
 
 
 def _chunks(
-    metadata: Path, stored: dict[Call, Call], shard: Path | None
+    metadata: Path, stored: dict[Pickled, Pickled], shard: Path | None
 ) -> dict[str, list[_Chunk]]:
     chunks = defaultdict(list)
     paths: dict[str, Path] = {}
@@ -87,36 +89,42 @@ def _chunks(
             continue
         if place.state.get("transform_descriptors"):
             raise Damaged("its shards are compressed; save it without stream transforms")
-        if not (path := paths[name]).is_file():
-            raise Damaged(f"its shard {name} is missing; copy or download it again")
-        if not 0 <= start <= start + length <= path.stat().st_size:
-            raise Damaged(f"its shard {name} is cut short; copy or download it again")
-        claimed[name] += length
-        if claimed[name] > path.stat().st_size:
-            raise Damaged(f"the chunks in its shard {name} overlap; {AGAIN}")
         corner = index.state.get("offset")
-        chunk = _Chunk(path, start, length, tuple(corner.args[0]) if corner else ())
+        chunk = _Chunk(paths[name], start, length, tuple(corner.args[0]) if corner else ())
+        claimed[name] += length
+        _check_fits(chunk, name, claimed[name])
         chunks[index.state["fqn"]].append(chunk)
     return chunks
 
 
-def _as_node(found: Checkpoint) -> Any:
+def _check_fits(chunk: _Chunk, shard: str, claimed: int) -> None:
+    """`claimed` counts the bytes of all the shard's chunks so far."""
+    if not chunk.path.is_file():
+        raise Damaged(f"its shard {shard} is missing; {AGAIN}")
+    size = chunk.path.stat().st_size
+    if not 0 <= chunk.start <= chunk.start + chunk.length <= size:
+        raise Damaged(f"its shard {shard} is cut short; {AGAIN}")
+    if claimed > size:
+        raise Damaged(f"the chunks in its shard {shard} overlap; {AGAIN}")
+
+
+def _as_node(pickled: Checkpoint) -> Any:
     """What was pickled whole, in the form that a tree of one pickle would have."""
     nodes: dict[str, Any] = {}
     numbers = Budget(DISTRIBUTED_VALUES, "numbers in one object")
-    for constant in found.constants:
+    for constant in pickled.constants:
         numbers.spend(constant.entry.size)
         nodes[constant.entry.name] = constant.entry.values().tolist()
-    tensors: list[Entry | Unread] = [*found.entries.values(), *found.unread]
-    for each in tensors:
-        nodes[each.name] = Ready(partial(_renamed, each))
+    tensors: list[Entry | Unread] = [*pickled.entries.values(), *pickled.unread]
+    for tensor in tensors:
+        nodes[tensor.name] = Ready(partial(_renamed, tensor))
     if list(nodes) == [_OBJECT]:
         return nodes[_OBJECT]
     return {name.removeprefix(f"{_OBJECT}."): node for name, node in nodes.items()}
 
 
-def _renamed(found: Entry | Unread, name: str) -> list[Entry | Unread]:
-    return [replace(found, name=name)]
+def _renamed(tensor: Entry | Unread, name: str) -> list[Entry | Unread]:
+    return [replace(tensor, name=name)]
 
 
 def _tensor(
@@ -128,21 +136,30 @@ def _tensor(
         return [Unread(name, f"its dtype, {dtype}, is not supported", is_tensor=True)]
     itemsize = stored_as(dtype).itemsize
     shape = checked_shape(name, about["size"].args[0], itemsize)
-    sizes = {
-        tuple(each.state["offsets"].args[0]): checked_shape(name, each.state["sizes"].args[0], 1)
-        for each in about["chunks"]
-    }
-    if any(byte_count(math.prod(sizes[c.corner]), dtype) > c.length for c in chunks):
+    shapes = _chunk_shapes(name, about["chunks"])
+    counts = [math.prod(shapes[chunk.corner]) for chunk in chunks]
+    if any(byte_count(count, dtype) > chunk.length for count, chunk in zip(counts, chunks)):
         raise Damaged(f"{name!r} declares more bytes than its shards hold")
-    if sum(math.prod(sizes[chunk.corner]) for chunk in chunks) == math.prod(shape):
+    if sum(counts) == math.prod(shape):
         return [Entry(name, shape, dtype, partial(_joined, name, shape, dtype, chunks))]
     if whole:
         raise Damaged(f"the chunks of {name!r} do not add up to its shape, {shape}")
-    return [
-        Entry(f"{name}@{','.join(map(str, c.corner))}", sizes[c.corner], dtype, load)
-        for c in chunks
-        for load in [partial(_joined, name, sizes[c.corner], dtype, [replace(c, corner=())])]
-    ]
+    return [_lone_chunk(name, shapes[chunk.corner], dtype, chunk) for chunk in chunks]
+
+
+def _chunk_shapes(name: str, declared: list[Pickled]) -> dict[tuple[int, ...], tuple[int, ...]]:
+    """By the corner of each."""
+    shapes = {}
+    for chunk in declared:
+        corner = tuple(chunk.state["offsets"].args[0])
+        shapes[corner] = checked_shape(name, chunk.state["sizes"].args[0], 1)
+    return shapes
+
+
+def _lone_chunk(name: str, shape: tuple[int, ...], dtype: str, chunk: _Chunk) -> Entry:
+    """As a tensor of its own, which is named after its corner."""
+    load = partial(_joined, name, shape, dtype, [replace(chunk, corner=())])
+    return Entry(f"{name}@{','.join(map(str, chunk.corner))}", shape, dtype, load)
 
 
 def _joined(name: str, shape: tuple[int, ...], dtype: str, chunks: list[_Chunk]) -> Array:

@@ -25,12 +25,16 @@ CODED = {
 
 
 def stored_as(dtype: str) -> np.dtype[Any]:
-    return np.dtype("uint8" if dtype in CODED else "uint16" if dtype == "bfloat16" else dtype)
+    if dtype in CODED:
+        return np.dtype("uint8")
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
 
 
 def byte_count(count: int, dtype: str) -> int:
     """What so many elements take in a file."""
-    return -(-count * CODED[dtype] // 8) if dtype in CODED else count * stored_as(dtype).itemsize
+    if dtype in CODED:
+        return (count * CODED[dtype] + 7) // 8
+    return count * stored_as(dtype).itemsize
 
 
 def upcast_dtype(dtype: str) -> str:
@@ -73,11 +77,22 @@ def _table(dtype: str) -> Array:
         return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).astype(np.float32)
     if dtype == "float8_e5m2":  # the upper byte of a float16
         return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
-    _, exponent_bits, fraction_bits = map(int, re.findall(r"\d", dtype))
-    bias = 2 ** (exponent_bits - 1) - (not dtype.endswith("uz"))
+    return _float_table(dtype)
+
+
+def _float_table(dtype: str) -> Array:
+    """Of a dtype with a sign, an exponent and a fraction, and no infinity."""
+    bits, exponent_bits, fraction_bits = map(int, re.findall(r"\d", dtype))
+    half = 2 ** (bits - 1)
+    codes = np.arange(2 * half)
+    has_unsigned_zero = dtype.endswith("uz")
+    bias = 2 ** (exponent_bits - 1)
+    if not has_unsigned_zero:
+        bias -= 1
     exponent, fraction = np.divmod(codes % half, 2**fraction_bits)
-    size = ((exponent > 0) + fraction / 2**fraction_bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
-    if dtype.endswith("uz"):  # NaN takes the place of -0
+    leading_digit = np.where(exponent > 0, 1, 0)  # a subnormal number has none
+    size = (leading_digit + fraction / 2**fraction_bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    if has_unsigned_zero:  # NaN takes the place of -0
         size[half] = np.nan
     elif dtype == "float8_e4m3fn":
         size[codes % half == half - 1] = np.nan

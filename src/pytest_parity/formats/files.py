@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -44,22 +45,56 @@ def _check_totals(checkpoint: Checkpoint, path: Path) -> None:
 def _read_by_content(
     path: Path, key: str | None, resources: ExitStack, *, shard: bool
 ) -> Checkpoint:
+    head = _head(path)
+    if path.name == METADATA or path.suffix == SHARD:
+        return _read_distributed(path, key)
+    if checkpoint := _read_by_magic(path, head, key, resources):
+        return checkpoint
+    # ONNX has no magic number, and TensorFlow's files are protobufs too.
+    if other_format := foreign([path.name]):
+        raise Damaged(other_format)
+    if is_onnx(head):
+        return read_onnx(path)
+    text = _as_text(head)
+    if text.startswith(b"{") and not shard:
+        return _read_shards(path, key, resources)
+    if text.lower().startswith((b"<!doctype", b"<html")):
+        raise Damaged("it is a web page, not the weights; download it again by its direct link")
+    raise Damaged(
+        "it is not a torch, safetensors, npz, GGUF, ONNX, Keras or HDF5 file, or is cut short"
+    )
+
+
+def _head(path: Path) -> bytes:
+    """The first bytes of a file that may hold weights."""
     if not path.is_file():
         raise Damaged("it is not a regular file")
     with path.open("rb") as file:
         head = file.read(64)
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not head:
         raise Damaged("it is empty; copy or download it again")
-    if text.startswith(LFS_POINTER):
+    if _as_text(head).startswith(LFS_POINTER):
         raise Damaged("it is a git-lfs pointer, not the weights; run `git lfs pull`")
+    return head
+
+
+def _as_text(head: bytes) -> bytes:
+    return head.removeprefix(codecs.BOM_UTF8).lstrip()
+
+
+def _read_distributed(path: Path, key: str | None) -> Checkpoint:
     if path.name == METADATA:
         return read_distributed(path, key)
-    if path.suffix == SHARD:
-        if not (metadata := path.with_name(METADATA)).is_file():
-            raise Damaged(f"it is a shard, and the {METADATA} that describes it is not beside it")
-        return read_distributed(metadata, key, path)
-    if head[4:9] == b"\0\0\0\0{":
+    metadata = path.with_name(METADATA)
+    if not metadata.is_file():
+        raise Damaged(f"it is a shard, and the {METADATA} that describes it is not beside it")
+    return read_distributed(metadata, key, path)
+
+
+def _read_by_magic(
+    path: Path, head: bytes, key: str | None, resources: ExitStack
+) -> Checkpoint | None:
+    if head[4:9] == b"\0\0\0\0{":  # the upper half of a header's length, and the header's start
         return read_safetensors(path)
     if head.startswith(MAGIC):
         return read_gguf(path)
@@ -69,19 +104,9 @@ def _read_by_content(
         return read_hdf5([path], resources)
     if head.startswith(b"\x93NUMPY"):
         return read_npy(path)
-    if head.startswith(b"\x80"):
+    if head.startswith(b"\x80"):  # a pickle
         return read_torch_legacy(path, key)
-    if named := foreign([path.name]):
-        raise Damaged(named)
-    if is_onnx(head):
-        return read_onnx(path)
-    if text.startswith(b"{") and not shard:
-        return _read_shards(path, key, resources)
-    if text.lower().startswith((b"<!doctype", b"<html")):
-        raise Damaged("it is a web page, not the weights; download it again by its direct link")
-    raise Damaged(
-        "it is not a torch, safetensors, npz, GGUF, ONNX, Keras or HDF5 file, or is cut short"
-    )
+    return None
 
 
 def shards_of(index: Path) -> dict[str, list[str]]:

@@ -43,25 +43,29 @@ class Header:
     @property
     def settings(self) -> dict[str, Any]:
         """With the base that llama.cpp takes where a converter has left it out."""
-        own = f"{self.architecture}."
-        stated = {key: value for key, value in self.metadata.items() if key.startswith(own)}
-        return {f"{own}rope.freq_base": 10_000.0, **stated}
+        prefix = f"{self.architecture}."
+        stated = {key: value for key, value in self.metadata.items() if key.startswith(prefix)}
+        return {f"{prefix}rope.freq_base": 10_000.0, **stated}
 
     def setting(self, name: str, default: Any = None) -> Any:
         return self.metadata.get(f"{self.architecture}.{name}", default)
 
     def row_order(self, name: str) -> Array | None:
         """Where each of transformers' rows lies in this tensor, if the converter moved them."""
-        found = re.fullmatch(r"blk\.(\d+)\.attn_([qk])\.(weight|bias)", name)
-        if not (found and _INTERLEAVED.fullmatch(self.architecture)):
+        match = re.fullmatch(r"blk\.(\d+)\.attn_([qk])\.(weight|bias)", name)
+        if not match or not _INTERLEAVED.fullmatch(self.architecture):
             return None
-        heads = self.setting("attention.head_count")
-        heads = self.setting("attention.head_count_kv", heads) if found[2] == "k" else heads
-        heads = heads[int(found[1])] if isinstance(heads, list) else heads
+        heads = self._heads(int(match[1]), of_keys=match[2] == "k")
         rows = self.tensors[name].shape[0]
         if not heads or rows % (2 * heads):
             return None
         return np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1)
+
+    def _heads(self, block: int, *, of_keys: bool) -> Any:
+        heads = self.setting("attention.head_count")
+        if of_keys:
+            heads = self.setting("attention.head_count_kv", heads)
+        return heads[block] if isinstance(heads, list) else heads
 
 
 def parse_shards(path: Path) -> list[Parsed]:

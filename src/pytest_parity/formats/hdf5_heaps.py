@@ -43,7 +43,8 @@ def _check(heap: bytes) -> None:
     position = _HEAP.size
     while position + _OBJECT.size <= len(heap):
         index, size = _OBJECT.unpack_from(heap, position)
-        step = _OBJECT.size + size + -size % 8 if index else size
+        padding = -size % 8
+        step = _OBJECT.size + size + padding if index else size
         if not 0 < step <= len(heap) - position:
             raise Damaged("its table of strings is damaged; copy or download it again")
         position += step

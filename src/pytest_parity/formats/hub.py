@@ -56,16 +56,8 @@ def _cached(name: str) -> Path:
     import huggingface_hub as hub
 
     try:
-        for usual in _USUAL:
-            try:
-                path = Path(hub.hf_hub_download(name, usual))
-            except Exception as error:
-                if type(error).__name__.endswith("EntryNotFoundError"):  # its module has changed
-                    continue
-                raise
-            for shard in shards_of(path) if usual.endswith(".json") else ():
-                hub.hf_hub_download(name, shard)
-            return path.parent
+        if folder := _fetch_usual(name):
+            return folder
         cause = "it is not in the cache, and the hub did not serve it"
     except Exception as error:
         cause = _cause(error)
@@ -75,6 +67,24 @@ def _cached(name: str) -> Path:
         raise UsageError(
             f"cannot read {name}: there is no such file, and as a hub name: {cause}"
         ) from None
+
+
+def _fetch_usual(name: str) -> Path | None:
+    """Fetches the first checkpoint of a usual name, with its shards, and gives its folder."""
+    import huggingface_hub as hub
+
+    for usual in _USUAL:
+        try:
+            path = Path(hub.hf_hub_download(name, usual))
+        except Exception as error:
+            if type(error).__name__.endswith("EntryNotFoundError"):  # its module has changed
+                continue
+            raise
+        if usual.endswith(".json"):
+            for shard in shards_of(path):
+                hub.hf_hub_download(name, shard)
+        return path.parent
+    return None
 
 
 def _cause(error: Exception) -> str:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-import math
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +16,16 @@ import numpy as np
 from .archives import member_bytes, offset_of
 from .checkpoint import (
     Checkpoint,
-    Constant,
     Entry,
-    Unread,
     by_name,
     held,
     held_bytes,
-    on_disk,
     reading,
 )
-from .dtypes import Array, stored_as
+from .hdf5_arrays import read_attributes, read_dataset
 from .hdf5_heaps import open_hdf5
 from .json_values import read_json
 from .limits import (
-    AGAIN,
-    EXPANSION,
-    HDF5_CHUNK_BYTES,
     HDF5_REPEATS,
     NODES,
     Budget,
@@ -40,7 +33,6 @@ from .limits import (
     check_header,
     check_name,
     check_nesting,
-    checked_shape,
     element_budget,
     name_budget,
 )
@@ -48,6 +40,7 @@ from .limits import (
 _WEIGHTS = "model.weights.h5"
 _ARCHIVE = "keras archive"
 _TRAINING = ("optimizer", "optimizer_weights", "metrics")
+_ONLY_FOR_TRAINING = ("initializer", "regularizer", "compile_config")
 _LISTS = ("layers", "_layers", "model_weights")
 
 
@@ -86,19 +79,30 @@ def _configured(node: Any, name: str, names: Budget) -> Iterator[Entry]:
     """The floats and vocabularies that layers were given, such as a `Normalization`'s mean."""
     check_name(len(name))
     names.spend(len(name))
-    floats = node if isinstance(node, list) else [node]
-    if floats and all(type(each) is float for each in floats):
+    if _is_floats(node):
         yield held(name, np.array(node), "float64")
     elif isinstance(node, list) and name.endswith(".vocabulary"):
         yield held_bytes(name, json.dumps(node).encode())
-    elif isinstance(node, list):
-        for index, each in enumerate(node):
-            yield from _configured(each, f"{name}.{index}", names)
+    else:
+        for step, child in _settings_in(node):
+            yield from _configured(child, f"{name}.{step}", names)
+
+
+def _is_floats(node: Any) -> bool:
+    items = node if isinstance(node, list) else [node]
+    return bool(items) and all(type(item) is float for item in items)
+
+
+def _settings_in(node: Any) -> Iterator[tuple[object, Any]]:
+    """Each with what it adds to a name. A layer's own config goes by the layer's class."""
+    if isinstance(node, list):
+        yield from enumerate(node)
     elif isinstance(node, dict):
-        for key, each in node.items():
-            step = node.get("class_name", key) if key == "config" else key
-            if not key.endswith(("initializer", "regularizer", "compile_config")):
-                yield from _configured(each, f"{name}.{step}", names)
+        for key, child in node.items():
+            if key == "config":
+                yield node.get("class_name", key), child
+            elif not key.endswith(_ONLY_FOR_TRAINING):
+                yield key, child
 
 
 def weights_member(archive: zipfile.ZipFile) -> str | None:
@@ -108,43 +112,59 @@ def weights_member(archive: zipfile.ZipFile) -> str | None:
 
 def _read(files: list[tuple[Path, Any]], offset: int | None) -> Checkpoint:
     """Each HDF5 file starts at `offset` in its path, unless it is compressed."""
-    import h5py
-
-    roots = [file for _, file in files]
-    keras = any("vars" in f or "model_weights" in f or "layer_names" in f.attrs for f in roots)
-    skipped = tuple(key for key in _TRAINING if any(key in list(root) for root in roots))
-    checkpoint = Checkpoint(str(files[0][0]), "keras" if keras else "hdf5", {}, skipped=skipped)
-    above: list[Any] = []
+    roots = [root for _, root in files]
+    first_path, _ = files[0]
+    checkpoint = Checkpoint(str(first_path), "keras" if any(map(_is_keras, roots)) else "hdf5", {})
+    top_keys = set(chain.from_iterable(roots))
+    checkpoint.skipped = tuple(key for key in _TRAINING if key in top_keys)
     checkpoint.data_files = {path for path, _ in files}
-    walked = _Walked(checkpoint.data_files)
-
-    def visit(path: Path, group: Any, place: tuple[str, ...]) -> None:
-        check_nesting(len(above))
-        above.append(group.id)
-        checkpoint.add(_attributes(group, ".".join(place)))
-        for key in group:
-            if not isinstance(group.get(key, getlink=True), h5py.HardLink):
-                raise Damaged(f"{key!r} is a link, which is not followed; save the arrays in place")
-            if len(above) == 1 and key in skipped:
-                continue
-            node = group[key]
-            walked.count(node)
-            if isinstance(node, h5py.Dataset):
-                name = ".".join((*place, key.removesuffix(":0")))
-                if name in checkpoint.entries:
-                    name = node.name.strip("/").replace("/", ".")
-                checkpoint.add([*_dataset(path, name, node, offset), *_attributes(node, name)])
-            elif isinstance(node, h5py.Group) and node.id not in above:
-                visit(path, node, place + _step(key, node, place, roots))
-        above.pop()
-
-    for path, file in files:
+    reader = _GroupReader(checkpoint, roots, offset)
+    for path, root in files:
         with reading(path):
-            visit(path, file, ())
+            reader.visit(path, root, ())
     return checkpoint
 
 
-class _Walked:
+def _is_keras(root: Any) -> bool:
+    return "vars" in root or "model_weights" in root or "layer_names" in root.attrs
+
+
+class _GroupReader:
+    """Adds the arrays in a model's HDF5 files to its checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint, roots: list[Any], offset: int | None) -> None:
+        self.checkpoint, self.roots, self.offset = checkpoint, roots, offset
+        self._limits = _Hdf5Limits(checkpoint.data_files)
+        self._above: list[Any] = []  # the ids of the open groups
+
+    def visit(self, path: Path, group: Any, place: tuple[str, ...]) -> None:
+        import h5py
+
+        check_nesting(len(self._above))
+        is_root = not self._above
+        self._above.append(group.id)
+        self.checkpoint.add(read_attributes(group, ".".join(place)))
+        for key in group:
+            if not isinstance(group.get(key, getlink=True), h5py.HardLink):
+                raise Damaged(f"{key!r} is a link, which is not followed; save the arrays in place")
+            if is_root and key in self.checkpoint.skipped:
+                continue
+            node = group[key]
+            self._limits.count(node)
+            if isinstance(node, h5py.Dataset):
+                self._add_array(path, node, ".".join((*place, key.removesuffix(":0"))))
+            elif isinstance(node, h5py.Group) and node.id not in self._above:
+                self.visit(path, node, place + _step(key, node, place, self.roots))
+        self._above.pop()
+
+    def _add_array(self, path: Path, dataset: Any, name: str) -> None:
+        if name in self.checkpoint.entries:  # a name leaves groups out, so two may come to one
+            name = dataset.name.strip("/").replace("/", ".")
+        self.checkpoint.add(read_dataset(path, name, dataset, self.offset))
+        self.checkpoint.add(read_attributes(dataset, name))
+
+
+class _Hdf5Limits:
     """Holds all the groups and arrays of a model together to the limits."""
 
     def __init__(self, paths: set[Path]) -> None:
@@ -168,22 +188,11 @@ class _Walked:
             self._string_bytes.spend((node.size or 0) * node.dtype.itemsize)
 
 
-def _attributes(node: Any, owner: str) -> Iterator[Constant]:
-    for key in node.attrs:
-        about = node.attrs.get_id(key)
-        if about.shape is not None and about.dtype.kind in "biufc":
-            array = np.asarray(node.attrs[key], about.dtype.newbyteorder("="))
-            if array.size:
-                yield by_name(held(f"{owner}.{key}".lstrip("."), array, array.dtype.name))
-
-
 def _step(key: str, group: Any, place: tuple[str, ...], roots: list[Any]) -> tuple[str, ...]:
     """What a group adds to the names of the arrays in it."""
     if key == "vars" or key in _LISTS or place[-1:] == (key,):  # legacy files repeat the layer
         return ()
-    # A layer's name may be in another shard than the weights of the layers within it.
-    own = (root[where] for root in roots if (where := f"{group.name}/vars") in root)
-    given = next((each.attrs["name"] for each in own if "name" in each.attrs), None)
+    given = _layer_name(group, roots)
     # Keras files a listed layer under its class and position. The name that the user gave says
     # more, but an automatic one (dense_17) depends on what else the process had built.
     listed = group.parent.name.rpartition("/")[2] in _LISTS
@@ -192,62 +201,14 @@ def _step(key: str, group: Any, place: tuple[str, ...], roots: list[Any]) -> tup
     return (key,)
 
 
+def _layer_name(group: Any, roots: list[Any]) -> Any:
+    """It may be in another shard than the weights of the layers within this one."""
+    variables = f"{group.name}/vars"
+    for root in roots:
+        if variables in root and "name" in root[variables].attrs:
+            return root[variables].attrs["name"]
+    return None
+
+
 def _stem(name: str) -> str:
     return re.sub(r"_\d+$", "", name).replace("_", "")
-
-
-def _dataset(
-    path: Path, name: str, dataset: Any, offset: int | None
-) -> list[Entry | Constant | Unread]:
-    import h5py
-
-    if dataset.shape is None:
-        return []
-    shape = checked_shape(name, dataset.shape, dataset.dtype.itemsize)
-    if dataset.external or dataset.is_virtual:
-        raise Damaged(f"{name!r} is kept in another file, which is not followed")
-    _check_size(name, dataset, path.stat().st_size)
-    if dataset.attrs.get("dtype") == "bfloat16" and dataset.dtype.itemsize == 2:
-        return [_entry(path, name, dataset, "bfloat16", offset)]
-    if dataset.dtype.kind in "biufc":
-        return [_entry(path, name, dataset, dataset.dtype.name, offset)]
-    if h5py.check_string_dtype(dataset.dtype):  # labels, or a configuration
-        return [by_name(held_bytes(name, b"\0".join(np.ravel(dataset[()]))))]
-
-    def digest() -> str:
-        with reading(path):
-            return f"{dataset.dtype} {shape} {hashlib.sha256(dataset[()].tobytes()).hexdigest()}"
-
-    why = f"its elements are of dtype {dataset.dtype}; save plain arrays instead"
-    return [Unread(name, why, None if dataset.dtype.hasobject else digest, is_tensor=True)]
-
-
-def _check_size(name: str, dataset: Any, file_size: int) -> None:
-    """An array that was never written takes no room in the file, whatever it declares."""
-    itemsize, shape = dataset.dtype.itemsize, dataset.shape
-    if dataset.size * itemsize > EXPANSION * file_size:
-        raise Damaged(f"{name!r} declares shape {shape}, more than the file can hold; {AGAIN}")
-    if dataset.chunks is None:
-        return
-    too_large = math.prod(dataset.chunks) * itemsize > max(EXPANSION * file_size, HDF5_CHUNK_BYTES)
-    # HDF5 takes kilobytes of memory for each chunk, and a written one has an address of 8 bytes.
-    count = math.prod(math.ceil(size / chunk) for size, chunk in zip(shape, dataset.chunks))
-    if too_large or 8 * count > file_size:
-        raise Damaged(
-            f"{name!r} declares shape {shape} in chunks of {dataset.chunks}, more than the file "
-            f"can hold; {AGAIN}"
-        )
-
-
-def _entry(path: Path, name: str, dataset: Any, dtype: str, offset: int | None) -> Entry:
-    stored, shape = stored_as(dtype), dataset.shape
-    start = dataset.id.get_offset() if dataset.size else None
-    if offset is not None and start is not None and dataset.dtype.isnative:
-        return on_disk(path, offset + start, name, shape, dtype)
-
-    def load() -> Array:
-        with reading(path):
-            array = np.asarray(dataset[()])
-            return array.view(stored) if dtype == "bfloat16" else array.astype(stored, copy=False)
-
-    return Entry(name, shape, dtype, load)

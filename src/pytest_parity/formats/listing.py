@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from .distributed import METADATA, SHARD
@@ -38,7 +39,7 @@ _MAIN = "model"
 
 
 @dataclass
-class Listing:
+class SortedFiles:
     main: str | None = None
     """The checkpoint whose tensors keep their own names."""
     further: dict[str, str] = field(default_factory=dict)
@@ -53,8 +54,8 @@ class Listing:
     no_weights: list[str] = field(default_factory=list)
 
 
-class _Name(NamedTuple):
-    """Sorts the file that a loader prefers first."""
+class _WeightsFile(NamedTuple):
+    """What its name says. Of two with one folder and stem, a loader prefers the lesser."""
 
     folder: str
     stem: str
@@ -71,39 +72,66 @@ class _Name(NamedTuple):
         return posixpath.join(self.folder, "" if self.stem == _MAIN else self.stem, "")
 
 
-def sort_files(paths: Iterable[str], shards_of: Callable[[str], Iterable[str]]) -> Listing:
+def sort_files(paths: Iterable[str], shards_of: Callable[[str], Iterable[str]]) -> SortedFiles:
     """`paths` are relative, with slashes. `shards_of` gives what an index or a graph names."""
-    listing = Listing()
+    listing = SortedFiles()
     paths = sorted(path for path in paths if not _is_hidden(path))
     listing.shards = {path: _needed(path, paths, shards_of) for path in paths}
-    claimed = {shard for shards in listing.shards.values() for shard in shards}
-    alike: dict[tuple[str, str], list[_Name]] = defaultdict(list)
-    unknown = []
-    for path in (path for path in paths if path not in claimed):
-        name = _parse(path)
-        if is_training_file(path):
-            listing.training.append(path)
-        elif path.endswith(SHARD) or (name and _SHARD.search(posixpath.basename(path))):
-            listing.unlisted_shards.append(path)
-        elif name:
-            alike[name.folder, name.stem].append(name)
-        elif _NO_WEIGHTS.fullmatch(posixpath.basename(path)):
-            listing.no_weights.append(path)
+    claimed = set(chain.from_iterable(listing.shards.values()))
+    weights, unknown = _sort_by_name(listing, [path for path in paths if path not in claimed])
+
+    groups = _formats_of_one_model(weights)
+    model_folders = {group[0].folder for group in groups if _is_loaded_model(group[0])}
+    preferred = _add_groups(listing, groups, model_folders)
+    for path in unknown:
+        if _in_export(path, model_folders):
+            listing.second_formats.append(path)
         else:
-            unknown.append(path)
-    _choose(listing, [sorted(names) for names in alike.values()], unknown)
+            listing.further[path] = f"{path}/"
+    _choose_main(listing, preferred)
     return listing
 
 
-def _choose(listing: Listing, groups: list[list[_Name]], unknown: list[str]) -> None:
-    firsts = [group[0] for group in groups]
-    models = {name.folder for name in firsts if name.stem == _MAIN and name.suffix in _LOADED}
-    chosen = []
+def _sort_by_name(listing: SortedFiles, paths: list[str]) -> tuple[list[_WeightsFile], list[str]]:
+    """Files those that are not to be read. Returns the files of weights, and the unknown ones."""
+    weights, unknown = [], []
+    for path in paths:
+        file, name = _parse(path), posixpath.basename(path)
+        if is_training_file(path):
+            listing.training.append(path)
+        elif path.endswith(SHARD) or (file and _SHARD.search(name)):
+            listing.unlisted_shards.append(path)
+        elif file:
+            weights.append(file)
+        elif _NO_WEIGHTS.fullmatch(name):
+            listing.no_weights.append(path)
+        else:
+            unknown.append(path)
+    return weights, unknown
+
+
+def _formats_of_one_model(files: list[_WeightsFile]) -> list[list[_WeightsFile]]:
+    """The groups of one folder and stem, each with the file that a loader prefers first."""
+    groups: dict[tuple[str, str], list[_WeightsFile]] = defaultdict(list)
+    for file in files:
+        groups[file.folder, file.stem].append(file)
+    return [sorted(group) for group in groups.values()]
+
+
+def _is_loaded_model(file: _WeightsFile) -> bool:
+    return file.stem == _MAIN and file.suffix in _LOADED
+
+
+def _add_groups(
+    listing: SortedFiles, groups: list[list[_WeightsFile]], model_folders: set[str]
+) -> list[_WeightsFile]:
+    """Returns the first file of each group that is to be read."""
+    preferred = []
     for first, *others in groups:
-        if _in_export(first.path, models) or (first.folder in models and _is_export(first)):
-            listing.second_formats += [name.path for name in (first, *others)]
+        if _is_export(first, model_folders):
+            listing.second_formats += [file.path for file in (first, *others)]
             continue
-        chosen.append(first)
+        preferred.append(first)
         listing.further[first.path] = first.prefix
         for other in others:
             # No loader takes `model.pt` for `model.safetensors`, so only its values can tell.
@@ -112,64 +140,100 @@ def _choose(listing: Listing, groups: list[list[_Name]], unknown: list[str]) -> 
                 listing.possible_copies[other.path] = first.path
             else:
                 listing.second_formats.append(other.path)
-    for path in unknown:
-        if _in_export(path, models):
-            listing.second_formats.append(path)
-        else:
-            listing.further[path] = f"{path}/"
-    readable = [name for name in chosen if name.suffix in READABLE]
-    top = [name for name in readable if not name.folder]
-    for options in ([name for name in top if name.stem == _MAIN], top, readable):
+    return preferred
+
+
+def _choose_main(listing: SortedFiles, files: list[_WeightsFile]) -> None:
+    readable = [file for file in files if file.suffix in READABLE]
+    main = _main_file(readable)
+    if main is None:
+        return
+    listing.main = main.path
+    del listing.further[main.path]
+    for file in readable:
+        if not file.folder and file.suffix != main.suffix:
+            listing.possible_copies[file.path] = main.path
+
+
+def _main_file(files: list[_WeightsFile]) -> _WeightsFile | None:
+    """The one named `model` at the top, or else the only one at the top, or the only one."""
+    at_the_top = [file for file in files if not file.folder]
+    named_model = [file for file in at_the_top if file.stem == _MAIN]
+    for options in (named_model, at_the_top, files):
         if len(options) == 1:
-            listing.main = options[0].path
-            del listing.further[listing.main]
-            beside = (name.path for name in top if name.suffix != options[0].suffix)
-            listing.possible_copies |= dict.fromkeys(beside, listing.main)
-            return
+            return options[0]
+    return None
 
 
 def _is_hidden(path: str) -> bool:
     *folders, name = path.split("/")
-    return any(part.startswith(".") for part in folders + [name] * (name != METADATA))
+    if name.startswith(".") and name != METADATA:
+        return True
+    return any(folder.startswith(".") for folder in folders)
 
 
 def _needed(path: str, paths: list[str], shards_of: Callable[[str], Iterable[str]]) -> list[str]:
+    """The shards of an index or of a distributed checkpoint, or the data files of a graph."""
     folder, name = posixpath.split(path)
     if name == METADATA:
-        return [p for p in paths if p.endswith(SHARD) and posixpath.dirname(p) == folder]
-    is_graph = name.endswith(".onnx")
-    if not is_graph and not (name.endswith(".json") and _parse(path)):
-        return []
-    named = (posixpath.normpath(posixpath.join(folder, each)) for each in shards_of(path))
-    usual = (p for p in paths if is_graph and p.startswith((f"{path}_data", f"{path}.data")))
-    return sorted({*named, *usual})
+        shards = (other for other in paths if other.endswith(SHARD))
+        return [shard for shard in shards if posixpath.dirname(shard) == folder]
+    if name.endswith(".onnx"):
+        # A graph on a hub is not fetched to ask it, so its data is also known by its usual names.
+        usual = [other for other in paths if other.startswith((f"{path}_data", f"{path}.data"))]
+        return sorted({*_within(folder, shards_of(path)), *usual})
+    if name.endswith(".json") and _parse(path):
+        return sorted(_within(folder, shards_of(path)))
+    return []
 
 
-def _parse(path: str) -> _Name | None:
+def _within(folder: str, names: Iterable[str]) -> set[str]:
+    return {posixpath.normpath(posixpath.join(folder, name)) for name in names}
+
+
+def _parse(path: str) -> _WeightsFile | None:
     folder, name = posixpath.split(path)
     if name == METADATA:
         name = f"{_MAIN}.pt"
     elif index := _INDEX.fullmatch(name):
-        # The variant may stand before the suffix, before `.index` or after it.
-        parts = f"{index['file']}{index['variant'] or ''}".replace(".weights", ".weights.h5", 1)
-        suffix = next((each for each in _SUFFIXES if f"{each}." in f"{parts}."), "")
-        name = "".join(parts.rsplit(suffix, 1)) + suffix if suffix else f"{parts}.safetensors"
-    suffix = next((each for each in _SUFFIXES if name.endswith(each)), "")
-    if not suffix:
+        name = _as_one_file(index)
+    suffix = next(filter(name.endswith, _SUFFIXES), None)
+    if suffix is None:
         return None
-    stem, variants = _PRECISION.subn("", name.removesuffix(suffix))
+    stem, precisions = _PRECISION.subn("", name.removesuffix(suffix))
     stem = _MAIN if stem == "consolidated" else _FRAMEWORK.sub("", stem)
     # A converter's file comes after the framework's own, whatever its suffix.
-    second = bool(variants) or name.startswith(("openvino_", "consolidated."))
-    return _Name(folder, stem, second, _SUFFIXES.index(suffix), path)
+    is_variant = precisions > 0 or name.startswith(("openvino_", "consolidated."))
+    return _WeightsFile(folder, stem, is_variant, _SUFFIXES.index(suffix), path)
 
 
-def _in_export(path: str, models: set[str]) -> bool:
+def _as_one_file(index: re.Match[str]) -> str:
+    """What the checkpoint of this index would be called, if it had no shards."""
+    name = index["file"] + (index["variant"] or "")
+    name = name.replace(".weights", ".weights.h5", 1)
+    # The variant may stand before the suffix, before `.index` or after it.
+    for suffix in _SUFFIXES:
+        if f"{suffix}." in f"{name}.":
+            before, _, after = name.rpartition(suffix)
+            return before + after + suffix
+    return f"{name}.safetensors"
+
+
+def _in_export(path: str, model_folders: set[str]) -> bool:
+    """Whether it lies in a folder such as `onnx/`, beside a model that a library loads."""
     parts = path.split("/")[:-1]
-    return any(part in _EXPORTS and "/".join(parts[:n]) in models for n, part in enumerate(parts))
+    for depth, part in enumerate(parts):
+        if part in _EXPORTS and "/".join(parts[:depth]) in model_folders:
+            return True
+    return False
 
 
-def _is_export(name: _Name) -> bool:
-    return name.suffix in _RUNTIMES or (
-        name.suffix == ".onnx" and bool(_EXPORTED.fullmatch(name.stem))
-    )
+def _is_export(file: _WeightsFile, model_folders: set[str]) -> bool:
+    """Whether it holds such a model once more, for another runtime."""
+    if _in_export(file.path, model_folders):
+        return True
+    if file.folder not in model_folders:
+        return False
+    if file.suffix == ".onnx":
+        return bool(_EXPORTED.fullmatch(file.stem))
+    return file.suffix in _RUNTIMES

@@ -69,9 +69,7 @@ def _array(
     elif stored.kind in "SU":  # labels, or a configuration
         return by_name(Entry(name, (size,), "uint8", lambda: np.frombuffer(content(), np.uint8)))
     elif stored.kind not in "biufc":
-        what = "pickled objects" if stored.hasobject else f"of dtype {stored}"
-        why = f"its elements are {what}; save plain arrays instead"
-        return Unread(name, why, lambda: hashlib.sha256(content()).hexdigest())
+        return _unread(name, stored, content)
     shape = checked_shape(name, declared, stored.itemsize)
     if header + math.prod(shape) * stored.itemsize != size:
         raise Damaged(f"{name!r} does not hold the {dtype} {shape} that it declares")
@@ -85,3 +83,9 @@ def _array(
         return native.reshape(shape, order="F" if fortran else "C")
 
     return Entry(name, shape, dtype, load)
+
+
+def _unread(name: str, dtype: np.dtype[Any], content: Callable[[], bytes]) -> Unread:
+    what = "pickled objects" if dtype.hasobject else f"of dtype {dtype}"
+    why = f"its elements are {what}; save plain arrays instead"
+    return Unread(name, why, lambda: hashlib.sha256(content()).hexdigest())

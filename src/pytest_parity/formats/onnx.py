@@ -16,20 +16,20 @@ from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, held, read
 from .dtypes import CODED
 from .limits import GRAPH_NODES, NESTING, Damaged
 from .onnx_names import is_data, is_path
+from .onnx_nodes import OnnxNode, attribute_name, subgraphs
 from .onnx_outline import outline_of
-from .onnx_tensors import Tensors
-from .protobuf import Message, Span, content, message, numbers, text
+from .onnx_tensors import OnnxTensors
+from .protobuf import ByteSpan, Message, content, message, messages, numbers, spans_of, text
 
 GRAPH = "graph"
 """The kind of program that an ONNX file is."""
 
-# The numbers of the fields, from onnx.proto: of a model, graph, function, node and attribute.
+# The numbers of the fields, from onnx.proto: of a model, graph, function and attribute.
 _GRAPH, _TRAINING, _FUNCTION = 7, 20, 25
 _NODE, _INITIALIZER, _SPARSE_INITIALIZER = 1, 5, 15
 _FUNCTION_NAME, _FUNCTION_NODE, _DEFAULT = (10, 1, 13), 7, 11
-_INPUT, _OUTPUT, _OPERATOR, _ATTRIBUTE, _DOMAIN = 1, 2, 4, 5, 7
-_NAME, _FLOAT, _INT, _STRING, _FLOATS, _INTS, _STRINGS = 1, 2, 3, 4, 7, 8, 9
-_TENSORS, _SUBGRAPHS, _SPARSE_TENSORS = (5, 10), (6, 11), (22, 23)
+_FLOAT, _INT, _STRING, _FLOATS, _INTS, _STRINGS = 2, 3, 4, 7, 8, 9
+_TENSORS, _SPARSE_TENSORS = (5, 10), (22, 23)
 # These keep a whole model, such as a forest, in lists of integers and strings.
 _CLASSICAL = "ai.onnx.ml"
 # After their first input, these take sizes and factors, which may be several floats.
@@ -40,19 +40,22 @@ _SHAPE_LIKE = 16
 
 def is_onnx(head: bytes) -> bool:
     """It has no magic number, but starts with its small IR version and then another field."""
-    return len(head) > 2 and head[0] == 8 and 0 < head[1] < 64 and 2 <= head[2] >> 3 <= _GRAPH
+    if len(head) < 3:
+        return False
+    first_tag, version, second_tag = head[:3]
+    return first_tag == 8 and 0 < version < 64 and 2 <= second_tag >> 3 <= _GRAPH
 
 
 def read_onnx(path: Path) -> Checkpoint:
     with path.open("rb") as file:
-        walk = _Walk(file, Tensors(file, path))
-        model = walk.model()
+        finder = _ValueFinder(file, OnnxTensors(file, path))
+        model = finder.model()
         outline = outline_of(file, model)
-    skipped = ("training_info",) * bool(model[_TRAINING])
+    skipped = ("training_info",) if model[_TRAINING] else ()
     checkpoint = Checkpoint(str(path), "onnx", {}, skipped=skipped, programs={GRAPH})
     checkpoint.outlines[""] = outline
-    checkpoint.data_files = walk.tensors.data_files
-    for value in walk.values:
+    checkpoint.data_files = finder.tensors.data_files
+    for value in finder.values:
         checkpoint.add(value.classified())
     return checkpoint
 
@@ -60,18 +63,28 @@ def read_onnx(path: Path) -> Checkpoint:
 def external_data(path: Path) -> set[str]:
     """The files that a graph names for its weights, whether or not they are there."""
     with path.open("rb") as file, suppress(UsageError):  # of a damaged one, those that it gets to
-        tensors = Tensors(file, path, checked=False)
+        tensors = OnnxTensors(file, path, checked=False)
         with reading(path):
-            _Walk(file, tensors).model()
+            _ValueFinder(file, tensors).model()
     return tensors.locations
+
+
+class _NodePlace(NamedTuple):
+    """Where a node is, in the two ways by which another graph may have it too."""
+
+    by_output: Hashable
+    by_position: Hashable
 
 
 class _Use(NamedTuple):
     operator: str
     slot: int | str
     """The index of the input, or the name of the attribute."""
-    by_output: Hashable
-    by_position: Hashable
+    node: _NodePlace
+
+    @property
+    def places(self) -> tuple[Hashable, Hashable]:
+        return (self.node.by_output, self.slot), (self.node.by_position, self.slot)
 
 
 @dataclass
@@ -87,13 +100,17 @@ class _Value:
             scoped = replace(part, name=self.scope + part.name)
             if isinstance(scoped, Unread) or len(self.parts) > 1 or self._weighs(part.name, scoped):
                 yield scoped
-                continue
-            # Exporters differ in the axes and shapes that they write, but not in an epsilon.
-            needed = "float" in scoped.dtype or scoped.size > _SHAPE_LIKE
-            places = [(use.by_output, use.by_position) for use in self.uses]
-            yield from (Constant(scoped, each, GRAPH * needed) for each in places)
-            if not places:
-                yield by_name(scoped, GRAPH * needed)
+            else:
+                yield from self._constants(scoped)
+
+    def _constants(self, entry: Entry) -> list[Constant]:
+        """One for each use."""
+        # Exporters differ in the axes and shapes that they write, but not in an epsilon.
+        is_needed = "float" in entry.dtype or entry.size > _SHAPE_LIKE
+        program = GRAPH if is_needed else ""
+        if not self.uses:
+            return [by_name(entry, program)]
+        return [Constant(entry, use.places, program) for use in self.uses]
 
     def _weighs(self, name: str, entry: Entry) -> bool:
         if self.is_weight is not None:
@@ -105,14 +122,14 @@ class _Value:
 
 
 @dataclass
-class _Walk:
+class _ValueFinder:
     file: BinaryIO
-    tensors: Tensors
+    tensors: OnnxTensors
     values: list[_Value] = field(default_factory=list)
     visited: int = 0
 
     def model(self) -> Message:
-        model = message(self.file, Span(0, self.tensors.path.stat().st_size))
+        model = message(self.file, ByteSpan(0, self.tensors.path.stat().st_size))
         if not model[_GRAPH]:
             raise Damaged("it starts like an ONNX file, but holds no graph")
         self.graph(message(self.file, *model[_GRAPH]), "", ChainMap())
@@ -133,42 +150,55 @@ class _Walk:
     def function(self, function: Message) -> None:
         names = (text(self.file, function[number]) for number in _FUNCTION_NAME)
         scope = ".".join(filter(None, names)) + "/"
-        for attribute in (message(self.file, span) for span in function[_DEFAULT]):
-            self._attribute(attribute, text(self.file, attribute[_NAME]), scope, ChainMap())
+        for attribute in messages(self.file, function[_DEFAULT]):
+            self._attribute(attribute, attribute_name(self.file, attribute), scope, ChainMap())
         self._nodes(function[_FUNCTION_NODE], scope, ChainMap())
 
-    def _nodes(self, spans: list[Span], scope: str, known: ChainMap[str, _Value]) -> None:
-        file = self.file
+    def _nodes(self, spans: list[ByteSpan], scope: str, known: ChainMap[str, _Value]) -> None:
         self._count(spans)
-        nodes = [message(file, span) for span in spans]
-        operators = [text(file, node[_OPERATOR]) for node in nodes]
+        nodes = [OnnxNode.at(self.file, span) for span in spans]
         # Two graphs with the same operators in order have their constants in the same places.
-        outline, position = hash(tuple(op for op in operators if op != "Constant")), 0
-        for node, operator in zip(nodes, operators):
-            inputs = [text(file, [span]) for span in node[_INPUT]]
-            outputs = (text(file, [span]) for span in node[_OUTPUT])
-            output = next(filter(None, outputs), f"{operator}_{position}")
-            attributes = [message(file, span) for span in node[_ATTRIBUTE]]
-            if operator == "Constant":
-                for parts in filter(None, (self._held(each, output) for each in attributes)):
-                    known[output] = self._keep(_Value(scope, parts))
+        outline = hash(tuple(node.operator for node in nodes if node.operator != "Constant"))
+        position = 0
+        for node in nodes:
+            output = next(filter(None, node.outputs()), f"{node.operator}_{position}")
+            if node.operator == "Constant":
+                self._constant(node, output, scope, known)
                 continue
             position += 1
-            used: dict[int | str, _Value | None] = {n: known.get(i) for n, i in enumerate(inputs)}
-            if operator == "Identity" and (source := used.get(0)) and is_path(output):
-                # This is how torch stores equal weights once.
-                (first, *others) = source.parts
-                if not others:
-                    self._keep(_Value(scope, [replace(first, name=output)]))
-            classical = text(file, node[_DOMAIN]) == _CLASSICAL
-            for attribute in attributes:
-                key = text(file, attribute[_NAME])
-                name = f"{output}/{key}"
-                used[key] = self._attribute(attribute, name, scope, known, classical=classical)
-            for slot, value in used.items():
-                if value:
-                    places = (scope, output, operator, slot), (scope, outline, position, slot)
-                    value.uses.append(_Use(operator, slot, *places))
+            place = _NodePlace((scope, output, node.operator), (scope, outline, position))
+            for slot, value in self._operands(node, output, scope, known).items():
+                value.uses.append(_Use(node.operator, slot, place))
+
+    def _constant(
+        self, node: OnnxNode, output: str, scope: str, known: ChainMap[str, _Value]
+    ) -> None:
+        for attribute in node.attributes():
+            if parts := self._held(attribute, output):
+                known[output] = self._keep(_Value(scope, parts))
+
+    def _operands(
+        self, node: OnnxNode, output: str, scope: str, known: ChainMap[str, _Value]
+    ) -> dict[int | str, _Value]:
+        """The values that a node uses, by the index of the input or the name of the attribute."""
+        operands: dict[int | str, _Value] = {}
+        for index, name in enumerate(node.inputs()):
+            if name in known:
+                operands[index] = known[name]
+        if node.operator == "Identity" and 0 in operands and is_path(output):
+            self._keep_alias(operands[0], output, scope)
+        classical = node.domain() == _CLASSICAL
+        for attribute in node.attributes():
+            key = attribute_name(self.file, attribute)
+            value = self._attribute(attribute, f"{output}/{key}", scope, known, classical=classical)
+            if value:
+                operands[key] = value
+        return operands
+
+    def _keep_alias(self, source: _Value, name: str, scope: str) -> None:
+        """torch stores equal weights once, and gives the others their names by an Identity."""
+        if len(source.parts) == 1:
+            self._keep(_Value(scope, [replace(source.parts[0], name=name)]))
 
     def _attribute(
         self,
@@ -180,27 +210,29 @@ class _Walk:
         classical: bool = False,
     ) -> _Value | None:
         """Its value, unless that only sets up its operator, as an axis or a mode does."""
-        graphs = [span for number in _SUBGRAPHS for span in attribute[number]]
+        graphs = subgraphs(attribute)
         for span, inner in zip(graphs, _numbered(name, len(graphs))):
             self.graph(message(self.file, span), f"{scope}{inner}/", known)
-        setting = any(attribute[number] for number in (_INT, _INTS, _STRING, _STRINGS))
-        if (setting and not classical) or not (parts := self._held(attribute, name)):
+        if spans_of(attribute, _INT, _INTS, _STRING, _STRINGS) and not classical:
             return None
-        first = parts[0]
-        return self._keep(_Value(scope, parts, isinstance(first, Entry) and first.size > 1))
+        parts = self._held(attribute, name)
+        if not parts:
+            return None
+        is_weight = isinstance(parts[0], Entry) and parts[0].size > 1
+        return self._keep(_Value(scope, parts, is_weight))
 
     def _held(self, attribute: Message, name: str) -> list[Entry | Unread]:
-        if spans := attribute[_FLOAT] + attribute[_FLOATS]:
+        if spans := spans_of(attribute, _FLOAT, _FLOATS):
             floats = np.frombuffer(content(self.file, spans), "<f4")
             return [held(name, floats.reshape(-1 if attribute[_FLOATS] else ()), "float32")]
-        if spans := attribute[_INT] + attribute[_INTS]:
+        if spans := spans_of(attribute, _INT, _INTS):
             ints = np.fromiter(numbers(self.file, spans), np.uint64).view(np.int64)
             return [held(name, ints.reshape(-1 if attribute[_INTS] else ()), "int64")]
-        if spans := attribute[_STRING] + attribute[_STRINGS]:
+        if spans := spans_of(attribute, _STRING, _STRINGS):
             return [self.tensors.strings(spans, name)]
-        if spans := [span for number in _TENSORS for span in attribute[number]]:
+        if spans := spans_of(attribute, *_TENSORS):
             return list(map(self.tensors.dense, spans, _numbered(name, len(spans))))
-        spans = [span for number in _SPARSE_TENSORS for span in attribute[number]]
+        spans = spans_of(attribute, *_SPARSE_TENSORS)
         sparse = map(self.tensors.sparse, spans, _numbered(name, len(spans)))
         return [part for parts in sparse for part in parts]
 
@@ -208,7 +240,7 @@ class _Walk:
         self.values.append(value)
         return value
 
-    def _count(self, spans: list[Span]) -> None:
+    def _count(self, spans: list[ByteSpan]) -> None:
         self.visited += len(spans)
         if self.visited > GRAPH_NODES:
             raise Damaged(f"it holds more than {GRAPH_NODES:,} objects")

@@ -35,7 +35,8 @@ def module_of(node: Any) -> str | None:
         return None
     parts = node.name.split("/")[1:-1]
     # A child of a Sequential repeats its parent: /layer1/layer1.0/conv1.
-    return ".".join(p for p, then in zip(parts, [*parts[1:], ""]) if not then.startswith(f"{p}."))
+    with_next = zip(parts, [*parts[1:], ""])
+    return ".".join(part for part, child in with_next if not child.startswith(f"{part}."))
 
 
 def origin_of(node: Any) -> str | None:

@@ -15,7 +15,7 @@ from .checkpoint import Entry, Unread, held, held_bytes, on_disk
 from .dtypes import CODED, Array, byte_count, stored_as, unpack
 from .limits import NODES, Damaged, checked_shape
 from .onnx_data import byte_position, data_file
-from .protobuf import Message, Span, content, message, numbers, text
+from .protobuf import ByteSpan, Message, content, message, messages, numbers, spans_of, text
 from .sparse import densified
 
 # The numbers of the fields, from onnx.proto.
@@ -33,7 +33,7 @@ _DTYPES = {
 
 
 @dataclass
-class Tensors:
+class OnnxTensors:
     """Reads those of one open file."""
 
     file: BinaryIO
@@ -42,7 +42,7 @@ class Tensors:
     locations: set[str] = field(default_factory=set)
     data_files: set[Path] = field(default_factory=set)
 
-    def dense(self, span: Span, name: str | None = None) -> Entry | Unread:
+    def dense(self, span: ByteSpan, name: str | None = None) -> Entry | Unread:
         """Under its own name, unless another is given."""
         file, fields = self.file, message(self.file, span)
         name = text(file, fields[_NAME]) if name is None else name
@@ -55,21 +55,17 @@ class Tensors:
         shape = self._shape(name, fields[_DIMS], dtype)
         size = byte_count(math.prod(shape), dtype)
         if fields[_EXTERNAL]:
-            pairs = [message(file, span) for span in fields[_EXTERNAL]]
-            where = {text(file, pair[1]): text(file, pair[2]) for pair in pairs}
-            offset = byte_position(name, where.get("offset", "0"))
-            self.locations.add(location := where.get("location", ""))
-            data = data_file(self.path, location, offset + size) if self.checked else self.path
-            self.data_files.add(data)
+            data, offset = self._external(name, fields[_EXTERNAL], size)
             return on_disk(data, offset, name, shape, dtype)
-        spans = [span for number in (_RAW, *_FLOATS) for span in fields[number]]
+        spans = spans_of(fields, _RAW, *_FLOATS)
         if len(spans) == 1 and spans[0].stop - spans[0].start == size:
             return on_disk(self.path, spans[0].start, name, shape, dtype)
         return held(name, self._by_element(name, fields, spans, shape, dtype), dtype)
 
-    def sparse(self, span: Span, name: str | None = None) -> Sequence[Entry | Unread]:
+    def sparse(self, span: ByteSpan, name: str | None = None) -> Sequence[Entry | Unread]:
         fields = message(self.file, span)
-        (values,), (indices,) = (map(self.dense, fields[part]) for part in (_VALUES, _INDICES))
+        (values,) = map(self.dense, fields[_VALUES])
+        (indices,) = map(self.dense, fields[_INDICES])
         name = values.name if name is None else name
         if isinstance(values, Unread) or isinstance(indices, Unread):
             return [Unread(name, "its ONNX data type is not supported", is_tensor=True)]
@@ -81,18 +77,29 @@ class Tensors:
 
         return densified(self.path, name, shape, values, [indices], coordinates)
 
-    def strings(self, spans: list[Span], name: str) -> Entry:
+    def strings(self, spans: list[ByteSpan], name: str) -> Entry:
         return held_bytes(name, b"\0".join(content(self.file, [span]) for span in spans))
 
-    def _shape(self, name: str, spans: list[Span], dtype: str) -> tuple[int, ...]:
+    def _external(self, name: str, spans: list[ByteSpan], size: int) -> tuple[Path, int]:
+        """The file that holds a tensor's bytes, and where in it they start."""
+        pairs = list(messages(self.file, spans))
+        where = {text(self.file, pair[1]): text(self.file, pair[2]) for pair in pairs}
+        offset = byte_position(name, where.get("offset", "0"))
+        location = where.get("location", "")
+        self.locations.add(location)
+        data = data_file(self.path, location, offset + size) if self.checked else self.path
+        self.data_files.add(data)
+        return data, offset
+
+    def _shape(self, name: str, spans: list[ByteSpan], dtype: str) -> tuple[int, ...]:
         dims = itertools.islice(numbers(self.file, spans), NODES)
         return checked_shape(name, list(dims), stored_as(dtype).itemsize)
 
     def _by_element(
-        self, name: str, fields: Message, floats: list[Span], shape: tuple[int, ...], dtype: str
+        self, name: str, fields: Message, floats: list[ByteSpan], shape: tuple[int, ...], dtype: str
     ) -> Array:
         """Integers, and the bits of narrow floats, may be stored one varint each."""
-        varints = numbers(self.file, [span for number in _INTEGERS for span in fields[number]])
+        varints = numbers(self.file, spans_of(fields, *_INTEGERS))
         bits = np.fromiter(varints, np.uint64).astype(f"u{min(stored_as(dtype).itemsize, 8)}")
         count = math.prod(shape)
         if CODED.get(dtype) == 6 and bits.size == count:  # unlike the other widths, not packed

@@ -17,6 +17,7 @@ from .limits import Damaged
 from .listing import READABLE
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SCHEMES = ("hf", "fairseq", "keras", "onnx", "mlx", "gguf")
 
 
 def open_checkpoint(
@@ -26,36 +27,44 @@ def open_checkpoint(
 
     `key` picks a nested state dict. A folder's further files are not opened if `ignore` names them.
     """
-    found = locate(source)
+    location = locate(source)
     with ExitStack() as resources:
-        if isinstance(found, Path):
-            with reading(found):
-                checkpoint = read_file(found, key, resources)
-                if not checkpoint.entries:
-                    unread = (f" that can be read; {e.name}: {e.why}" for e in checkpoint.unread)
-                    raise Damaged(f"it holds no tensors{next(unread, '')}")
+        if isinstance(location, Path):
+            checkpoint = _read_one_file(location, key, resources)
         else:
-            checkpoint = read_folder(found, key, ignore, resources)
+            checkpoint = read_folder(location, key, ignore, resources)
         checkpoint.label = os.fspath(source)
         checkpoint.resources = resources.pop_all()
     return checkpoint
 
 
+def _read_one_file(path: Path, key: str | None, resources: ExitStack) -> Checkpoint:
+    with reading(path):
+        checkpoint = read_file(path, key, resources)
+        if checkpoint.entries:
+            return checkpoint
+        if not checkpoint.unread:
+            raise Damaged("it holds no tensors")
+        first = checkpoint.unread[0]
+        raise Damaged(f"it holds no tensors that can be read; {first.name}: {first.why}")
+
+
 def locate(source: str | os.PathLike[str]) -> Path | Folder:
     text = os.fspath(source)
-    prefix, _, rest = text.partition(":")
-    if (
-        prefix in ("hf", "fairseq", "keras", "onnx", "mlx", "gguf")
-        and rest
-        and not os.path.exists(text)
-    ):
-        text = rest
+    scheme, _, target = text.partition(":")
+    if scheme in _SCHEMES and target and not os.path.exists(text):
+        text = target
     path = Path(os.path.expanduser(text))
     if os.path.isdir(path):
         return local_folder(path, text)
     if os.path.exists(path):
         return path
-    like_hub = isinstance(source, str) and _HUB_NAME.fullmatch(text) and not path.parent.exists()
-    if (prefix == "hf" or like_hub) and not text.endswith(READABLE):
+    is_hub_name = scheme == "hf" or (isinstance(source, str) and _looks_like_hub_name(text))
+    if is_hub_name and not text.endswith(READABLE):
         return hub_folder(text)
     raise UsageError(f"cannot read {text}: there is no such file or folder")
+
+
+def _looks_like_hub_name(text: str) -> bool:
+    """Such as `owner/name`, unless there is a folder `owner`."""
+    return bool(_HUB_NAME.fullmatch(text)) and not Path(text).parent.exists()

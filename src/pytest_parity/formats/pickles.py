@@ -1,6 +1,6 @@
 """Reads a pickle as inert data.
 
-Nothing that a pickle names is imported or called: a call or an instance becomes a `Call` that
+Nothing that a pickle names is imported or called: a call or an instance becomes a `Pickled` that
 records it. That is also why objects of libraries that are not installed do no harm.
 """
 
@@ -16,7 +16,7 @@ from .limits import VALUES, Budget, Damaged, check_header, check_name
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class Pickled:
     """A global (`args` is None), or what calling one would have made."""
 
     name: str
@@ -29,6 +29,13 @@ PERSISTENT = "<persistent id>"
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_SET": list, "EMPTY_DICT": dict}
+_MEMO = {"BINPUT", "LONG_BINPUT", "PUT", "BINGET", "LONG_BINGET", "GET", "MEMOIZE"}
+_FILLING = {"SETITEM", "SETITEMS", "APPEND", "APPENDS", "ADDITEMS"}
+# How many values these take from the stack. The others that take any take all above the mark.
+_OPERANDS = {
+    "POP": 1, "APPEND": 1, "SETITEM": 2, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3,
+    "STACK_GLOBAL": 2, "REDUCE": 2, "NEWOBJ": 2, "NEWOBJ_EX": 3,
+}  # fmt: skip
 _LITERALS = {
     opcode.name
     for opcode in pickletools.opcodes
@@ -57,31 +64,39 @@ class _Machine:
         self.memo: dict[int, Any] = {}
 
     def step(self, op: str, argument: Any) -> None:
-        stack = self.stack
-        if op in ("BINPUT", "LONG_BINPUT", "PUT"):
-            self.memo[argument] = stack[-1]
-        elif op in ("BINGET", "LONG_BINGET", "GET"):
-            stack.append(self.memo[argument])
-        elif op == "MEMOIZE":
-            self.memo[len(self.memo)] = stack[-1]
+        if op in _MEMO:
+            self._use_memo(op, argument)
         elif op == "MARK":
-            self.marks.append(len(stack))
+            self.marks.append(len(self.stack))
+        elif op in _FILLING:
+            self._fill(op)
         elif op in ("POP", "POP_MARK"):
-            self._take(1 if op == "POP" else None)
-        elif op in ("SETITEM", "SETITEMS"):
-            flat = self._take(2 if op == "SETITEM" else None)
-            (stack[-1].items if isinstance(stack[-1], Call) else stack[-1]).update(_pairs(flat))
-        elif op in ("APPEND", "APPENDS", "ADDITEMS"):
-            added = self._take(1 if op == "APPEND" else None)
-            if isinstance(stack[-1], Call):
-                stack[-1].items.update(enumerate(added, len(stack[-1].items)))
-            else:
-                stack[-1].extend(added)
+            self._take(op)
         elif op == "BUILD":
-            state = stack.pop()
-            stack[-1].state = state
+            state = self.stack.pop()
+            self.stack[-1].state = state
         elif op not in ("PROTO", "FRAME", "STOP"):
-            stack.append(self._value(op, argument))
+            self.stack.append(self._value(op, argument))
+
+    def _use_memo(self, op: str, index: Any) -> None:
+        if op == "MEMOIZE":
+            self.memo[len(self.memo)] = self.stack[-1]
+        elif op.endswith("PUT"):
+            self.memo[index] = self.stack[-1]
+        else:
+            self.stack.append(self.memo[index])
+
+    def _fill(self, op: str) -> None:
+        """Adds items to the container, or to the object, that lies below them on the stack."""
+        added = self._take(op)
+        target = self.stack[-1]
+        if op.startswith("SETITEM"):
+            table = target.items if isinstance(target, Pickled) else target
+            table.update(_pairs(added))
+        elif isinstance(target, Pickled):
+            target.items.update(enumerate(added, len(target.items)))
+        else:
+            target.extend(added)
 
     def _value(self, op: str, argument: Any) -> Any:
         if op in _LITERALS:
@@ -91,54 +106,61 @@ class _Machine:
         if op in _EMPTY:
             return _EMPTY[op]()
         if op.startswith("TUPLE"):
-            return tuple(self._take(int(op[5:]) if op[5:] else None))
+            return tuple(self._take(op))
         if op in ("LIST", "FROZENSET"):
-            return self._take(None)
+            return self._take(op)
         if op == "DICT":
-            return _pairs(self._take(None))
+            return _pairs(self._take(op))
+        return self._object(op, argument)
+
+    def _object(self, op: str, argument: Any) -> Any:
+        """What stands in for a global, a call or a persistent id."""
         if op == "GLOBAL":
-            return Call(argument.replace(" ", "."))
+            return Pickled(argument.replace(" ", "."))
         if op == "STACK_GLOBAL":
-            name = ".".join(self._take(2))
+            name = ".".join(self._take(op))
             check_name(len(name))
-            return Call(sys.intern(name))  # one copy, however often the memo supplies its parts
+            return Pickled(sys.intern(name))  # one copy, however often the memo supplies its parts
         if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
-            return self._call(*self._take(3 if op == "NEWOBJ_EX" else 2)[:2])
+            function, args, *_keywords = self._take(op)
+            return self._call(function, args)
         if op == "BINPERSID":
             saved = self.stack.pop()  # the legacy format also files a module's class this way
-            return saved[1] if saved[0] == "module" else Call(PERSISTENT, saved)
+            return saved[1] if saved[0] == "module" else Pickled(PERSISTENT, saved)
         raise Damaged(f"its pickle uses {op}, which torch.save does not write")
 
-    def _take(self, count: int | None) -> list[Any]:
-        start = self.marks.pop() if count is None else len(self.stack) - count
+    def _take(self, op: str) -> list[Any]:
+        start = len(self.stack) - _OPERANDS[op] if op in _OPERANDS else self.marks.pop()
         if not 0 <= start <= len(self.stack):
             raise ValueError("the pickle's stack is empty")
         taken = self.stack[start:]
         del self.stack[start:]
         return taken
 
-    def _call(self, function: Call, args: Any) -> Call | bytes:
+    def _call(self, function: Pickled, args: Any) -> Pickled | bytes:
         """The memo can supply the same large argument any number of times, at two bytes each."""
         if function.name == "_codecs.encode" and args[1:] == ("latin1",):  # before protocol 3
-            text = args[0]
-            if not isinstance(text, str):
-                raise ValueError("the pickle encodes what is not text")
-            if text not in self.encoded:
-                self.encoded[text] = text.encode("latin1")
-            return self.encoded[text]
+            return self._as_bytes(args[0])
         if function.name in ("__builtin__.bytes", "builtins.bytes") and not args:
             return b""
-        made = Call(function.name, args)
+        made = Pickled(function.name, args)
         if function.name == "collections.OrderedDict" and args:  # Python 2 passes the items here
             self.budget.spend(len(args[0]))
             flat = [part for key, value in args[0] for part in (key, value)]
             made.args, made.items = (), _pairs(flat)
         return made
 
+    def _as_bytes(self, text: Any) -> bytes:
+        if not isinstance(text, str):
+            raise ValueError("the pickle encodes what is not text")
+        if text not in self.encoded:
+            self.encoded[text] = text.encode("latin1")
+        return self.encoded[text]
+
 
 def _pairs(flat: list[Any]) -> dict[Any, Any]:
     # Other keys get a stand-in: hashing a deeply nested tuple would overflow the C stack.
     return {
-        key if isinstance(key, (str, int, float, Call)) else Call("<key>"): value
+        key if isinstance(key, (str, int, float, Pickled)) else Pickled("<key>"): value
         for key, value in zip(flat[::2], flat[1::2], strict=True)
     }

@@ -27,11 +27,10 @@ def densified(
 ) -> list[Entry]:
     """One that is too large when dense, or has no `coordinates`, is given as its stored parts."""
     if coordinates is None or math.prod(shape) > max(EXPANSION * values.size, _SMALL):
-        return [
-            replace(values, name=f"{name}.values"),
-            *(replace(each, name=f"{name}.indices.{n}") for n, each in enumerate(indices)),
-            held(f"{name}.shape", np.array(shape, np.int64), "int64"),
-        ]
+        parts = [replace(values, name=f"{name}.values")]
+        for number, entry in enumerate(indices):
+            parts.append(replace(entry, name=f"{name}.indices.{number}"))
+        return [*parts, held(f"{name}.shape", np.array(shape, np.int64), "int64")]
     dtype = upcast_dtype(values.dtype)
 
     def load() -> Array:

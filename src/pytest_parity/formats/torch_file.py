@@ -6,16 +6,19 @@ import io
 import mmap
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
 from .archives import member_bytes, offset_of
-from .checkpoint import Checkpoint, by_name
+from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name
 from .dtypes import stored_as
 from .limits import Damaged, check_header
-from .nested import MODULE, WHOLE, read_tree
-from .pickles import PERSISTENT, Call, read_pickle
-from .torch_objects import Storage, TorchObjects, storage_dtype
+from .nested import MODULE, read_tree
+from .pickles import PERSISTENT, Pickled, read_pickle
+from .state_dicts import WHOLE
+from .torch_objects import TorchObjects
+from .torch_tensors import Storage, storage_dtype
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 # The members that the pickles account for, and those that hold code or versions.
@@ -30,22 +33,33 @@ def read_torch_zip(
     root, objects = unpickle(path, archive, pickle)
     checkpoint = read_tree(root, key, objects, str(path), "torch")
     folder = pickle.removesuffix("data.pkl")
-    if f"{folder}constants.pkl" in archive.namelist():  # what TorchScript traced or froze
-        constants, objects = unpickle(path, archive, f"{folder}constants.pkl")
-        found = read_tree({"CONSTANTS": constants}, WHOLE, objects, str(path), "torch")
-        tensors = (e if e.size > 1 else by_name(e, MODULE) for e in found.entries.values())
-        checkpoint.add([*tensors, *found.constants, *found.unread])
+    if f"{folder}constants.pkl" in archive.namelist():
+        checkpoint.add(_script_constants(path, archive, f"{folder}constants.pkl"))
     for member in archive.infolist():
-        if not _EXPECTED.fullmatch(name := member.filename.removeprefix(folder)):
+        name = member.filename.removeprefix(folder)
+        if not _EXPECTED.fullmatch(name):
             checkpoint.add([by_name(member_bytes(path, archive, member, name), MODULE)])
     return checkpoint
+
+
+def _script_constants(
+    path: Path, archive: zipfile.ZipFile, pickle: str
+) -> Iterator[Entry | Constant | Unread]:
+    """What TorchScript traced or froze. Any of these with several elements may be a weight."""
+    root, objects = unpickle(path, archive, pickle)
+    frozen = read_tree({"CONSTANTS": root}, WHOLE, objects, str(path), "torch")
+    for entry in frozen.entries.values():
+        yield entry if entry.size > 1 else by_name(entry, MODULE)
+    yield from frozen.constants
+    yield from frozen.unread
 
 
 def unpickle(
     path: Path, archive: zipfile.ZipFile, pickle: str, *, in_memory: bool = False
 ) -> tuple[Any, TorchObjects]:
     """A pickle of the archive, and the way to its tensors."""
-    if (byteorder := re.sub(r"[^/]*$", "byteorder", pickle, count=1)) in archive.namelist():
+    byteorder = re.sub(r"[^/]*$", "byteorder", pickle, count=1)  # the member beside the pickle
+    if byteorder in archive.namelist():
         with archive.open(byteorder) as order:
             if order.read(6) != b"little":
                 raise Damaged("it was saved on a big-endian machine, which is not supported")
@@ -54,7 +68,9 @@ def unpickle(
     def storage(name: str) -> Storage:
         member = archive.getinfo(f"{pickle.removesuffix('.pkl')}/{name}")
         offset = None if in_memory else offset_of(path, member)
-        return member.file_size, (lambda: archive.read(member)) if offset is None else offset
+        if offset is None:
+            return member.file_size, lambda: archive.read(member)
+        return member.file_size, offset
 
     return read_pickle(io.BytesIO(archive.read(pickle))), TorchObjects(path, storage)
 
@@ -87,16 +103,21 @@ def read_torch_legacy(path: Path, key: str | None) -> Checkpoint:
 
 
 def _storage_dtypes(root: Any) -> dict[str, str]:
-    found, seen, pending = {}, set(), [root]
+    """By the key of each storage that the pickle names."""
+    dtypes = {}
+    seen = set()
+    pending = [root]
     while pending:
         node = pending.pop()
         if id(node) in seen:
             continue
         seen.add(id(node))
-        if isinstance(node, Call):
+        if isinstance(node, Pickled):
             if node.name == PERSISTENT and node.args[0] == "storage":
-                found[node.args[2]] = storage_dtype(node)
+                dtypes[node.args[2]] = storage_dtype(node)
             pending += [node.args, node.state, node.items]
-        elif isinstance(node, (list, tuple, dict)):
-            pending += [*node, *node.values()] if isinstance(node, dict) else node
-    return found
+        elif isinstance(node, dict):
+            pending += [*node, *node.values()]
+        elif isinstance(node, (list, tuple)):
+            pending += node
+    return dtypes

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-Place = tuple[str, ...]
+# The keys that lead to a value in a tree of nested objects.
+KeyPath = tuple[str, ...]
 
 _STATE = re.compile(
     r"(\w*_)?(opt|optim|optimi[sz]ers?|schedulers?|scaler|amp|rng|random_states?|sampler|callbacks"
@@ -31,6 +32,7 @@ _FILE = re.compile(
     r"(optimizer|optim|scheduler|lr_scheduler|sampler|rng_state|random_states|dl_state_dict"
     r"|training_args)([_-]\d+)*(\.\w+)?|scaler\.(pt|bin)|.*optim_states\.pt"
 )
+_FOLDER = re.compile(r"optimizer(_\d+)?")
 
 
 def is_training_key(name: str) -> bool:
@@ -44,20 +46,23 @@ def is_progress(name: str) -> bool:
     return "." not in name and bool(telling) and all(map(_PROGRESS.fullmatch, telling))
 
 
-def has_weights(places: Iterable[Place]) -> bool:
+def has_weights(places: Iterable[KeyPath]) -> bool:
     """An optimizer may file its moments under the weights' names, so those do not count."""
     return any(
         _WEIGHT.fullmatch(place[-1]) and not any(map(_OPTIMIZER.search, place)) for place in places
     )
 
 
-def is_training_state(name: str, places: list[Place]) -> bool:
+def is_training_state(name: str, places: list[KeyPath]) -> bool:
     """Whether the tensors under `name`, at these places that start with it, are the run's own."""
-    named = is_training_key(name) or is_progress(name)
-    learned = _MAY_BE_LEARNED.fullmatch(name) and not re.search("amp|grad|loss_scaler", name)
-    return named and not learned and not has_weights(places)
+    if not is_training_key(name) and not is_progress(name):
+        return False
+    is_gradient_scaler = re.search("amp|grad|loss_scaler", name)
+    if _MAY_BE_LEARNED.fullmatch(name) and not is_gradient_scaler:
+        return False
+    return not has_weights(places)
 
 
 def is_training_file(path: str) -> bool:
     *folders, name = path.split("/")
-    return bool(_FILE.fullmatch(name)) or any(re.fullmatch(r"optimizer(_\d+)?", f) for f in folders)
+    return bool(_FILE.fullmatch(name)) or any(map(_FOLDER.fullmatch, folders))
