@@ -28,24 +28,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if sys.stderr is not None and not sys.stderr.isatty():
         os.environ.setdefault("TQDM_DISABLE", "1")  # the loaders' bars would fill a log
+    command, _ = COMMANDS[args.command]
     try:
-        return int(COMMANDS[args.command][0].run(args))
-    except (UsageError, WorkerError) as error:
-        print(f"parity {args.command}: {error}", file=sys.stderr)
-        return 2
-    except OSError as error:
-        print(f"parity {args.command}: {_in_words(error)}", file=sys.stderr)
-        return 2
-    except MemoryError as error:
-        why = f"memory ran out (MemoryError: {error}); free some, or give smaller inputs"
-        print(f"parity {args.command}: {why}", file=sys.stderr)
-        return 2
+        return int(command.run(args))
     except KeyboardInterrupt:
         return 130
+    except (UsageError, WorkerError) as error:
+        problem = str(error)
+    except OSError as error:
+        problem = _in_words(error)
+    except MemoryError as error:
+        problem = f"memory ran out (MemoryError: {error}); free some, or give smaller inputs"
     except Exception:  # Python's own exit code, 1, would read as "the checkpoints differ"
         traceback.print_exc()
-        print(f"parity {args.command}: stopped by the unexpected error above", file=sys.stderr)
-        return 2
+        problem = "stopped by the unexpected error above"
+    print(f"parity {args.command}: {problem}", file=sys.stderr)
+    return 2
 
 
 def _in_words(error: OSError) -> str:

@@ -6,6 +6,7 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import filterfalse
 from pathlib import Path
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
     sources = [args.base, *args.others]
     _validate(args, sources)
-    keys = args.key if len(args.key) > 1 else (args.key or [None]) * len(sources)
+    keys = _key_for_each(args.key, sources)
     with ExitStack() as stack:
         opened = [
             stack.enter_context(open_checkpoint(source, key, args.ignore))
@@ -67,13 +68,20 @@ def run(args: argparse.Namespace) -> int:
     if args.html:
         write_sealed(args.html, diff_page(result), "--html")
     show(diff_text(result, everything=args.all))
-    _warn_of_idle_filters(args, names)
+    _warn_of_unused_filters(args, names)
     if result["verdict"] == "unsure":
         print(f"parity diff: {cannot_tell(result)}", file=sys.stderr)
     return EXIT_CODES[result["verdict"]]
 
 
-def _warn_of_idle_filters(args: argparse.Namespace, names: list[str]) -> None:
+def _key_for_each(keys: list[str], sources: list[str]) -> Sequence[str | None]:
+    if len(keys) > 1:
+        return keys
+    shared = keys[0] if keys else None
+    return [shared for _ in sources]
+
+
+def _warn_of_unused_filters(args: argparse.Namespace, names: list[str]) -> None:
     from ..core.names import named_by
 
     def matches(glob: str) -> bool:

@@ -31,7 +31,8 @@ def run(args: argparse.Namespace) -> int:
     python = folder / "bin" / "python"
     receipt = json.dumps(sorted(args.packages))
     done = folder / RECEIPT
-    if not (python.exists() and done.is_file() and done.read_text() == receipt):
+    is_built = python.exists() and done.is_file() and done.read_text() == receipt
+    if not is_built:
         _build(folder, args.packages)
         write_atomically(done, receipt)
     print(python)
@@ -40,9 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _build(folder: Path, packages: list[str]) -> None:
     fresh = not folder.exists()
-    if not (
-        fresh or (folder / "conda-meta").is_dir() or (folder.is_dir() and not any(folder.iterdir()))
-    ):
+    if not fresh and not _is_empty_or_an_environment(folder):
         raise UsageError(f"{folder} holds other files; name a new or empty folder")
     backends.require("rattler", "env")
     print(f"building {folder} from conda-forge", file=sys.stderr)
@@ -59,6 +58,12 @@ def _build(folder: Path, packages: list[str]) -> None:
         ) from None
 
 
+def _is_empty_or_an_environment(folder: Path) -> bool:
+    if (folder / "conda-meta").is_dir():
+        return True
+    return folder.is_dir() and not any(folder.iterdir())
+
+
 async def _install(folder: Path, packages: list[str]) -> None:
     import rattler
 
@@ -68,6 +73,7 @@ async def _install(folder: Path, packages: list[str]) -> None:
     (folder / RECEIPT).unlink(missing_ok=True)
     for record in folder.glob("conda-meta/*.json"):  # a failed build may list what it never wrote
         files = json.loads(record.read_bytes()).get("files", ())
-        if not all(os.path.lexists(folder / name) for name in files if name[-4:] != ".pyc"):
+        needed = (folder / name for name in files if not name.endswith(".pyc"))
+        if not all(map(os.path.lexists, needed)):
             record.unlink()
     await rattler.install(records, folder, show_progress=sys.stderr.isatty())

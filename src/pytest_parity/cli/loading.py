@@ -15,6 +15,8 @@ from ..errors import UsageError, WorkerError
 if TYPE_CHECKING:
     from ..sides.specs import Spec
 
+_AS_JSON = {"True": "true", "False": "false", "None": "null"}
+
 
 def add_accept(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -46,12 +48,11 @@ def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec
 
     options = dict(_option(f"--{side}-option", text) for text in getattr(args, f"{side}_option"))
     text = getattr(args, side)
-    if blank and text.endswith(".json") and os.path.isfile(text.removeprefix("hf:")):
-        folder, name = os.path.split(text.removeprefix("hf:"))
-        text, options = (
-            f"hf:{folder or os.curdir}",
-            {"config": os.path.join(folder, name), **options},
-        )
+    path = text.removeprefix("hf:")
+    if blank and path.endswith(".json") and os.path.isfile(path):
+        folder, name = os.path.split(path)
+        text = f"hf:{folder or os.curdir}"
+        options = {"config": os.path.join(folder, name), **options}
     spec = spec_for(text, getattr(args, f"{side}_python"), options)
     if blank and spec.scheme == "hf":
         spec.options["blank"] = True
@@ -70,7 +71,7 @@ def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
     if spec.scheme == "py" and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        model, said = spec.under(Path.cwd()).load()
+        model, warnings = spec.under(Path.cwd()).load()
     except (UsageError, WorkerError) as error:
         raise UsageError(f"the {side}: {error}") from None
     except Exception as error:
@@ -83,7 +84,7 @@ def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
         # The user's own code, in which the line matters.
         raise UsageError(f"the {side}, {spec}, raised:\n{RunError(side, error)}") from None
     stack.callback(unload, model)
-    return model, said
+    return model, warnings
 
 
 def reload_with_like_heads(
@@ -97,14 +98,14 @@ def reload_with_like_heads(
 
     if any(spec.scheme != "hf" for spec in specs):
         return
-    seen = [ShippedModel(side, model) for side, (model, _) in zip(sides, loaded)]
-    for own, other in ((0, 1), (1, 0)):
-        classes = seen[other].interface.settings.get("architectures")
-        if classes and seen[other].interface.task != "features" and seen[own].loading.is_guessed:
-            specs[own].options["architectures"] = list(classes)
-            model, said = load(specs[own], sides[own], stack)
-            why = f"the {sides[own]}'s config names no class, so it was loaded like {classes[0]}"
-            loaded[own] = model, [why, *said]
+    models = [ShippedModel(side, model) for side, (model, _) in zip(sides, loaded)]
+    for index, other in enumerate(reversed(models)):
+        classes = other.interface.settings.get("architectures")
+        if classes and other.interface.task != "features" and models[index].loading.is_guessed:
+            specs[index].options["architectures"] = list(classes)
+            model, warnings = load(specs[index], sides[index], stack)
+            why = f"the {sides[index]}'s config names no class, so it was loaded like {classes[0]}"
+            loaded[index] = model, [why, *warnings]
 
 
 def _option(flag: str, text: str) -> tuple[str, Any]:
@@ -112,8 +113,6 @@ def _option(flag: str, text: str) -> tuple[str, Any]:
     if not (name and equals):
         raise UsageError(f"{flag} takes NAME=VALUE, as in dtype=bfloat16, not {text!r}")
     try:
-        return name, json.loads(
-            {"True": "true", "False": "false", "None": "null"}.get(value, value)
-        )
+        return name, json.loads(_AS_JSON.get(value, value))
     except ValueError:
         return name, value

@@ -22,18 +22,16 @@ def fingerprint(tensor: Tensor, dtype: str) -> int:
 
 
 def _float32_bits(block: Tensor) -> Array:
-    values: Array = np.ascontiguousarray(block.astype("float32").data)
-    return values.view(np.uint32)
+    bits: Array = np.ascontiguousarray(block.astype("float32").data).view(np.uint32)
+    return bits
 
 
 def _half_bits(block: Tensor) -> Array:
     """The upper 19 bits of float32, which hold all of a value of either half precision."""
-    bits: Array
     if block.dtype == "bfloat16":
         bits = np.left_shift(block.data, 3, dtype=np.uint32)
     else:
         bits = _float32_bits(block) >> 13
     # Sums of so few bits would collide unless they were scattered first.
     bits *= np.uint32(2654435761)
-    bits ^= bits >> 15
-    return bits
+    return np.asarray(bits ^ (bits >> 15))

@@ -52,17 +52,19 @@ class Attempt:
 
     def unjudged(self) -> list[Check]:
         """The checks since this was last asked."""
-        fresh, self.judged = self.parity.checks[self.judged :], len(self.parity.checks)
+        fresh = self.parity.checks[self.judged :]
+        self.judged = len(self.parity.checks)
         return fresh
 
     def claim(self, is_inside: Callable[[Moment], bool]) -> list[Check]:
         """The checks of a subtest that has ended, without those of the subtests within it."""
-        own = {index for index, at in self.moments.items() if is_inside(at)} - self.claimed
-        self.claimed |= own
-        return [check for index, check in enumerate(self.parity.checks) if index in own]
+        unclaimed = {index for index, at in self.moments.items() if is_inside(at)} - self.claimed
+        self.claimed |= unclaimed
+        return [check for index, check in enumerate(self.parity.checks) if index in unclaimed]
 
     def diverged_only_in_subtests(self) -> bool:
-        return all(check or n in self.claimed for n, check in enumerate(self.parity.checks))
+        diverged = {index for index, check in enumerate(self.parity.checks) if not check.ok}
+        return diverged <= self.claimed
 
 
 EXECUTION = pytest.StashKey[Execution]()
@@ -72,6 +74,12 @@ UNSENT = pytest.StashKey[dict[str, Any]]()
 
 def execution_of(item: pytest.Item) -> Execution:
     return item.stash.setdefault(EXECUTION, Execution())
+
+
+def checks_of(item: pytest.Item) -> list[Check]:
+    """Those of the test's `parity` fixture, if it has that."""
+    attempt = item.stash.get(ATTEMPT, None)
+    return attempt.parity.checks if attempt else []
 
 
 def unsent(item: pytest.Item) -> dict[str, Any]:

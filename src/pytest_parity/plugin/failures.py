@@ -32,7 +32,9 @@ def account(item: pytest.Item, checks: Sequence[Check]) -> str:
     from ..report.terminal import render
 
     replayer = item.stash.get(REPLAYER, None)
-    return render(checks) + (f"\n\n  {replayed(replayer.subject.label)}" if replayer else "")
+    if replayer is None:
+        return render(checks)
+    return f"{render(checks)}\n\n  {replayed(replayer.subject.label)}"
 
 
 def ending_in(error: BaseException) -> str:

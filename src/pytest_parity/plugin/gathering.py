@@ -11,10 +11,11 @@ import pytest
 from ..report.json_report import check_from
 from ..report.outcomes import Outcome
 from ..report.terminal import gist
+from ..results import Check, Finding
 
 
 @dataclass
-class _Execution:
+class _ReportedExecution:
     outcome: Outcome
     superseded: bool = False  # by a rerun
 
@@ -24,14 +25,14 @@ class Gathered:
 
     def __init__(self, relative: Callable[[str], str]) -> None:
         self.relative = relative
-        self.executions: dict[str, _Execution] = {}
+        self.executions: dict[str, _ReportedExecution] = {}
 
     def add(self, report: pytest.TestReport, sent: dict[str, Any]) -> None:
         # A report on a crashed xdist worker carries nothing.
         key = sent.get("execution") or next(reversed(self.executions))
         if key not in self.executions:
             location = report.location[0], (report.location[1] or 0) + 1
-            self.executions[key] = _Execution(Outcome(report.nodeid, location=location))
+            self.executions[key] = _ReportedExecution(Outcome(report.nodeid, location=location))
         execution = self.executions[key]
         execution.superseded |= str(report.outcome) == "rerun"
         if sent.get("subtest"):
@@ -40,33 +41,53 @@ class Gathered:
             self._add_phase(execution.outcome, report, sent)
 
     def _add_phase(self, test: Outcome, report: pytest.TestReport, sent: dict[str, Any]) -> None:
-        for check in map(check_from, sent.get("checks", ())):
-            at = check.location and (self.relative(check.location[0]), check.location[1])
-            found = (
-                replace(f, source=f.source and self.relative(f.source)) for f in check.findings
-            )
-            test.checks.append(replace(check, location=at, findings=tuple(found)))
+        for data in sent.get("checks", ()):
+            test.checks.append(self._with_relative_paths(check_from(data)))
         test.recording = sent.get("recording", test.recording)
         test.notes += [note for note in sent.get("notes", ()) if note not in test.notes]
-        if report.when == "call" and not all(test.checks):
-            test.error = None  # a subtest's, which is in the notes too
-        if report.failed and not test.failed:
-            test.status = "failed"
-            test.error = _why(report) if all(test.checks) else None
-        elif report.skipped and not test.failed:
-            test.status = _status(report)
+        _update_status(test, report)
+
+    def _with_relative_paths(self, check: Check) -> Check:
+        if check.location:
+            file, line = check.location
+            check = replace(check, location=(self.relative(file), line))
+        return replace(check, findings=tuple(map(self._with_relative_source, check.findings)))
+
+    def _with_relative_source(self, finding: Finding) -> Finding:
+        if not finding.source:
+            return finding
+        return replace(finding, source=self.relative(finding.source))
 
     def outcome(self) -> Outcome:
-        """The last execution's, unless one failed for good, as on another of xdist's workers."""
-        every = list(self.executions.values())
-        failed = [each for each in every if each.outcome.failed and not each.superseded]
-        final = (failed or every)[-1].outcome
-        earlier = [
-            f"on attempt {number}, {gist(each.outcome.checks)}"
-            for number, each in enumerate(every, 1)
-            if each.superseded and each.outcome is not final and not all(each.outcome.checks)
-        ]
+        final = self._final()
+        earlier = []
+        for number, execution in enumerate(self.executions.values(), 1):
+            checks = execution.outcome.checks
+            if execution.superseded and execution.outcome is not final and not all(checks):
+                earlier.append(f"on attempt {number}, {gist(checks)}")
         return replace(final, notes=earlier + final.notes)
+
+    def _final(self) -> Outcome:
+        """The last execution's, unless one failed for good, as on another of xdist's workers."""
+        last_first = list(reversed(self.executions.values()))
+        for execution in last_first:
+            if execution.outcome.failed and not execution.superseded:
+                return execution.outcome
+        return last_first[0].outcome
+
+
+def _update_status(test: Outcome, report: pytest.TestReport) -> None:
+    """A failure stands, whatever a later phase does. Its error is kept unless a check says why."""
+    diverged = not all(test.checks)
+    if report.when == "call" and diverged:
+        test.error = None  # a subtest's, which is in the notes too
+    if test.failed:
+        return
+    if report.failed:
+        test.status = "failed"
+        test.error = None if diverged else _why(report)
+    elif report.skipped:
+        test.status = _status(report)
 
 
 def _add_subtest(test: Outcome, report: pytest.TestReport) -> None:

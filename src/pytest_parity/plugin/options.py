@@ -85,6 +85,10 @@ def setting(item: pytest.Item, key: str) -> Any:
         raise UsageError(f"parity_{key} is not a string; put its value in quotes") from None
     if not key.endswith("_options") or not text:
         return text.strip("\"'") or None
+    return _as_options(key, text)
+
+
+def _as_options(key: str, text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):  # pytest gives a TOML table as its repr
         try:
             return parse(text)

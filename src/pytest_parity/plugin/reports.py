@@ -52,14 +52,17 @@ class Reports:
                 self.lines.append((str(error), True))
         written = not any(failed for _, failed in self.lines)
         if self.on_github and (target := os.environ.get("GITHUB_STEP_SUMMARY")):
-            from ..report.github import summary
-
-            try:  # appended, since the step's other commands write to it too
-                with open(target, "a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.write(f"\n{summary(run)}")
-            except OSError as error:
-                self.lines.append((f"cannot write the job summary ({error.strerror})", True))
+            self._add_to_job_summary(run, target)
         return written
+
+    def _add_to_job_summary(self, run: Run, path: str) -> None:
+        from ..report.github import summary
+
+        try:  # appended, since the step's other commands write to it too
+            with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(f"\n{summary(run)}")
+        except OSError as error:
+            self.lines.append((f"cannot write the job summary ({error.strerror})", True))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:

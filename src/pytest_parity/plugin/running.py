@@ -9,7 +9,7 @@ import pytest
 
 from .. import ledger
 from ..errors import UsageError
-from .attempt import ATTEMPT, EXECUTION, Execution, execution_of, remark, unsent
+from .attempt import ATTEMPT, EXECUTION, Execution, checks_of, execution_of, remark, unsent
 from .failures import ParityErrorFailed, account, ending_in
 from .options import marker_settings
 from .recordings import REPLAYER, explain_numpy, save
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     if earlier := item.stash.get(EXECUTION, None):  # a rerun has the same item
-        kept = [each for each in item.user_properties if each not in earlier.properties]
+        kept = [pair for pair in item.user_properties if pair not in earlier.properties]
         item.user_properties[:] = kept
     item.stash[EXECUTION] = Execution()
     yield
@@ -48,30 +48,52 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         ending = error
     finally:
         execution.in_body = False
-    count = ledger.since(before)
-    if count.made:
+
+    made_checks = bool(ledger.since(before).made)
+    if made_checks:
         unsent(item)["checked"] = True
-    attempt = item.stash.get(ATTEMPT, None)
-    vacuous = is_parity_test(item) and not count.made and not (attempt and attempt.parity.checks)
-    if vacuous and ending is None and set(execution.subtests) == {"skipped"}:
-        ending = pytest.skip.Exception("every subtest was skipped")
-    if REPLAYER in item.stash:  # a stale recording fails a test that caught the error, too
-        ending = item.stash[REPLAYER].failure or ending
-    findings = [f for check in (attempt.parity.checks if attempt else ()) for f in check.findings]
-    if isinstance(ending, (AttributeError, TypeError)) or any(f.cause == "error" for f in findings):
-        explain_numpy(item)
-    if problem := save(item, _obstacle(findings, ending, execution)):
-        _fail(f"parity: {problem}")
+    is_vacuous = is_parity_test(item) and not made_checks and not checks_of(item)
+    ending = _final_ending(item, ending, is_vacuous)
+    _settle_recording(item, ending)
     _fail_if_diverged(item, ending)
+    _end(item, ending, is_vacuous)
+    return result
+
+
+def _final_ending(
+    item: pytest.Item, raised: BaseException | None, is_vacuous: bool
+) -> BaseException | None:
+    """The exception that ends the test, which may be one that it did not raise itself."""
+    replayer = item.stash.get(REPLAYER, None)
+    if replayer and replayer.failure:  # a stale recording fails a test that caught the error, too
+        return replayer.failure
+    if raised is None and is_vacuous and set(execution_of(item).subtests) == {"skipped"}:
+        return pytest.skip.Exception("every subtest was skipped")
+    return raised
+
+
+def _settle_recording(item: pytest.Item, ending: BaseException | None) -> None:
+    """Explains an error that a replay may have caused, and saves what was recorded."""
+    __tracebackhide__ = True
+    findings = [finding for check in checks_of(item) for finding in check.findings]
+    a_model_raised = any(finding.cause == "error" for finding in findings)
+    if a_model_raised or isinstance(ending, (AttributeError, TypeError)):
+        explain_numpy(item)
+    if problem := save(item, _obstacle(findings, ending, execution_of(item))):
+        _fail(f"parity: {problem}")
+
+
+def _end(item: pytest.Item, ending: BaseException | None, is_vacuous: bool) -> None:
+    """Ends a test in which nothing diverged. It passes only if this returns."""
+    __tracebackhide__ = True
     if isinstance(ending, UsageError) and is_parity_test(item):
         _fail(f"parity: {ending}{_line_in(item, ending)}")
     if ending is not None:
         raise ending
-    if vacuous:
+    if is_vacuous:
         from ..report.terminal import NOTHING
 
         _fail(NOTHING)
-    return result
 
 
 @pytest.hookimpl(wrapper=True)
@@ -135,14 +157,16 @@ def _obstacle(
         return "the test did not reach its end"
     if execution.cut_short:
         return "a subtest did not reach its end"
-    raised = next((each._raised for each in findings if "reference" in each._raised), ())
-    if len(raised) > 1:
-        return "both sides raised"
-    return "the reference raised" if raised else None
+    for finding in findings:
+        if "reference" in finding._raised:
+            return "both sides raised" if len(finding._raised) > 1 else "the reference raised"
+    return None
 
 
 def _line_in(item: pytest.Item, error: BaseException) -> str:
     import traceback
 
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(item.path)]
-    return f"\n  at {item.path.name}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename == str(item.path):
+            return f"\n  at {item.path.name}:{frame.lineno}: {frame.line}"
+    return ""

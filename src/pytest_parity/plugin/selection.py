@@ -15,8 +15,11 @@ def is_parity_test(item: pytest.Item) -> bool:
         return True
     # The name alone will not do: a serial port's tests have a parameter or fixture called parity.
     fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    homes = [getattr(each.func, "__module__", "") for each in fixtures.get("parity", ())]
-    return bool(homes) and homes[-1] == f"{__package__}.fixtures"
+    definitions = fixtures.get("parity")
+    if not definitions:
+        return False
+    nearest = definitions[-1].func
+    return getattr(nearest, "__module__", "") == f"{__package__}.fixtures"
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -25,5 +28,5 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             if item.get_closest_marker("parity"):
                 item.add_marker(pytest.mark.skip(reason=SKIPPED))
     elif config.getoption("parity_only"):
-        config.hook.pytest_deselected(items=[i for i in items if not is_parity_test(i)])
+        config.hook.pytest_deselected(items=[item for item in items if not is_parity_test(item)])
         items[:] = filter(is_parity_test, items)

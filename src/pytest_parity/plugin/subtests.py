@@ -28,7 +28,7 @@ def pytest_runtest_makereport_for_subtests(
     execution = item.stash.get(EXECUTION, None)
     if execution is None or not execution.in_body:
         return (yield)
-    error = call.excinfo and call.excinfo.value
+    error = call.excinfo.value if call.excinfo else None
     stops_the_run = isinstance(error, (KeyboardInterrupt, pytest.exit.Exception))
     if ATTEMPT in item.stash and not stops_the_run:
         _fail_if_diverged(item, item.stash[ATTEMPT], call)

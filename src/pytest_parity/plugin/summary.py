@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..phrases import count
 from .options import enabled
 from .reports import Reports
 from .selection import SKIPPED
@@ -37,19 +38,20 @@ class Summary:
         self.started = time.time()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.skipped and isinstance(report.longrepr, tuple):
-            self.skipped += report.longrepr[2].endswith(SKIPPED)
+        if _lacked_the_flag(report):
+            self.skipped += 1
         self.unused.update(getattr(report, "parity_unused", {}))
         if hasattr(report, "parity_unenforced"):
             self.unenforced.add(report.nodeid)
-        sent = getattr(report, "parity", None)
-        self.checked |= hasattr(report, "parity_checked") or bool(sent and sent.get("checks"))
-        if sent is None and report.nodeid not in self.tests:
+        sent = getattr(report, "parity", {})
+        if hasattr(report, "parity_checked") or sent.get("checks"):
+            self.checked = True
+        if not sent and report.nodeid not in self.tests:
             return
         from .gathering import Gathered
 
-        self.tests.setdefault(report.nodeid, Gathered(self._relative)).add(report, sent or {})
-        if sent and "saved" in sent:
+        self.tests.setdefault(report.nodeid, Gathered(self._relative)).add(report, sent)
+        if "saved" in sent:
             self.saved[report.nodeid] = sent["saved"]
 
     @property
@@ -68,43 +70,55 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus != pytest.ExitCode.INTERRUPTED:
             self.vacuity = self._vacuity()
-        if self.vacuity and session.exitstatus in _QUIET:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if self.dry or not (self.tests or enabled(self.config)):
+        if self.vacuity:
+            _fail_the_run(session)
+        has_news = bool(self.tests) or enabled(self.config)
+        if self.dry or not has_news:
             return
         from ..report.outcomes import Run
 
+        self._delete_left_behind()
         # Sorted, since xdist reports in any order.
         tests = [self.tests[test].outcome() for test in sorted(self.tests)]
-        saved = {
-            test: {self._relative(path): size for path, size in files.items()}
-            for test, files in self.saved.items()
-        }
-        run = Run(tests, session.exitstatus == pytest.ExitCode.OK, self._tidy(), saved)
-        if not self.reports.write(run) and session.exitstatus in _QUIET:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        ok = session.exitstatus == pytest.ExitCode.OK
+        if not self.reports.write(Run(tests, ok, self._unused_files(), self._saved_files())):
+            _fail_the_run(session)
 
-    def _tidy(self) -> list[str]:
-        """The unused files. Where a recording was made, tensors that it left behind are deleted."""
-        if not (self.saved or self.unused):
+    def _delete_left_behind(self) -> None:
+        """Where a recording was made anew, the tensors that only the old one used."""
+        if not self.saved:
+            return
+        from ..sides.recordings.folders import orphans
+
+        manifests = (Path(next(iter(files))) for files in self.saved.values())
+        for folder in {manifest.parents[1] for manifest in manifests}:
+            for path in orphans(folder):
+                with contextlib.suppress(OSError):
+                    if path.stat().st_mtime < self.started:  # or another run may be writing it
+                        path.unlink()
+
+    def _unused_files(self) -> list[str]:
+        if not self.unused:
             return []
         from ..sides.recordings.folders import orphans
 
-        renewed = {Path(next(iter(files))).parents[1] for files in self.saved.values()}
-        for path in (path for folder in renewed for path in orphans(folder)):
-            with contextlib.suppress(OSError):
-                if path.stat().st_mtime < self.started:  # or another run may be writing its own
-                    path.unlink()
-        left = [str(path) for folder in self.unused for path in orphans(Path(folder))]
-        manifests = [path for paths in self.unused.values() for path in paths]
-        return sorted(map(self._relative, manifests + left))
+        paths = []
+        for folder, manifests in self.unused.items():
+            paths += [*manifests, *map(str, orphans(Path(folder)))]
+        return sorted(map(self._relative, paths))
+
+    def _saved_files(self) -> dict[str, dict[str, int]]:
+        saved = {}
+        for test, files in self.saved.items():
+            saved[test] = {self._relative(path): size for path, size in files.items()}
+        return saved
 
     def _relative(self, path: str) -> str:
         return path.removeprefix(f"{self.config.rootpath}{os.sep}")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.skipped:
-            tests = f"{self.skipped:,} parity test{'s' * (self.skipped > 1)}"
+            tests = count(self.skipped, "parity test")
             terminalreporter.line(f"{tests} skipped; run with --parity", yellow=True)
         for text in _unenforced(sorted(self.unenforced)):
             terminalreporter.line(text, yellow=True)
@@ -122,16 +136,30 @@ class Summary:
             terminalreporter.line(text, **markup)
 
 
+def _lacked_the_flag(report: pytest.TestReport) -> bool:
+    if not report.skipped or not isinstance(report.longrepr, tuple):
+        return False
+    _file, _line, reason = report.longrepr
+    return reason.endswith(SKIPPED)
+
+
+def _fail_the_run(session: pytest.Session) -> None:
+    """Unless its exit code already tells of trouble."""
+    if session.exitstatus in _QUIET:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 def _unenforced(tests: list[str]) -> list[str]:
     """Kept short, since a suite may assert many divergences on purpose."""
     if not tests:
         return []
-    from ..report.words import count, printable
+    from ..report.words import printable
 
-    rest = len(tests) - UNENFORCED_SHOWN
-    return [
+    lines = [
         f"{count(len(tests), 'test')} passed though a check diverged; only the parity fixture "
         "or a with block fails a test for that:",
         *(f"  {printable(test)}" for test in tests[:UNENFORCED_SHOWN]),
-        *([f"  ... and {rest:,} more"] if rest > 0 else []),
     ]
+    if len(tests) > UNENFORCED_SHOWN:
+        lines.append(f"  ... and {len(tests) - UNENFORCED_SHOWN:,} more")
+    return lines
