@@ -68,8 +68,10 @@ def _running_products(shape: Shape) -> set[int]:
 
 def regroups(one: Shape, other: Shape) -> bool:
     """Whether one shape only merges or splits neighbouring axes of the other."""
-    one, other = squeezed(one), squeezed(other)
-    return math.prod(one) == math.prod(other) and (splits(one, other) or splits(other, one))
+    if math.prod(one) != math.prod(other):
+        return False
+    first, second = squeezed(one), squeezed(other)
+    return splits(first, second) or splits(second, first)
 
 
 def crop(shape: Shape, keep: Shape, share: float) -> Cut:

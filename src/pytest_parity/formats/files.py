@@ -118,7 +118,9 @@ def shards_of(index: Path) -> dict[str, list[str]]:
         raise Damaged("it is JSON, but not an index of shards: it has no 'weight_map'")
     shards: dict[str, list[str]] = {}
     for name, files in listed.items():
-        for shard in files if isinstance(files, list) else [files]:  # Keras may split a layer
+        if not isinstance(files, list):  # Keras may split a layer among several
+            files = [files]
+        for shard in files:
             if not isinstance(shard, str):
                 raise Damaged(f"it names no file for {name!r}; {AGAIN}")
             shards.setdefault(shard, []).append(name)

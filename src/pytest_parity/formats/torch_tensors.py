@@ -204,15 +204,14 @@ def _checked_extent(
     name: str, start: int, shape: tuple[int, ...], strides: Any, stored_elements: int
 ) -> int:
     """How many elements of its storage a tensor spans, from its first to its last."""
-    outside = Damaged(f"{name!r} lies outside its storage")
     if any(type(number) is not int or number < 0 for number in (start, *strides)):
-        raise outside
+        raise Damaged(f"{name!r} lies outside its storage")
     count = math.prod(shape)
     if count == 0:
         return 0
     extent: int = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     if start + extent > stored_elements:
-        raise outside
+        raise Damaged(f"{name!r} lies outside its storage")
     # An expanded tensor (stride 0) is larger than its storage; real ones are masks and ids.
     if count > max(EXPANSION * extent, 2**26):
         raise Damaged(f"{name!r} declares shape {shape} over only {extent} stored elements")
