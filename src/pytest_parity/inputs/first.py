@@ -40,6 +40,8 @@ def first_input(
     With `every`, optional images and sounds are given too, in the very sizes that are declared.
     With `positions`, a side that can do without them is given those that the other needs.
     """
+    if isinstance(given, list) and not given:
+        raise UsageError("inputs= is an empty list; give some texts, or leave it out")
     if given is None or isinstance(given, list):
         slots = shared_slots(sides, every=every, positions=positions)
         inputs, origin = make_inputs(sides, slots, given, declared_sizes=every)

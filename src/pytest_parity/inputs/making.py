@@ -49,7 +49,7 @@ def make_inputs(
     _require_shapes(slots)
     is_rigid = declared_sizes or any(model.interface.rigid for model in models)
     maker = _InputMaker(models, slots, texts, is_rigid)
-    # A mask and the like take their shape from the first input, so they come last.
+    # A mask and the like take their shape from another input, so they come last.
     for slot in sorted(slots, key=lambda slot: slot.role in IMPLIED):
         maker.fill(slot)
     inputs = {slot.name: maker.inputs[slot.name] for slot in slots}
@@ -78,8 +78,8 @@ class _InputMaker:
             self.inputs[slot.name] = self.texts or [samples.PROMPT]
             self.origins.append("text")
         elif slot.role in IMPLIED:
-            first = next(iter(self.inputs.values()))
-            self.inputs.setdefault(slot.name, _implied(slot, first.shape))
+            if slot.name not in self.inputs:  # a tokenizer gives its own mask
+                self.inputs[slot.name] = _implied(slot, self._shape_to_follow(slot))
         elif processed := self._processed(slot):
             self.inputs[slot.name] = processed.values
             if processed.mask is not None and self.mask_name is not None:
@@ -89,6 +89,13 @@ class _InputMaker:
             raise UsageError(f"neither model has a tokenizer for the texts; {GIVE_INPUTS}")
         else:
             self.inputs[slot.name] = _drawn(slot, self.rows, self.models)
+
+    def _shape_to_follow(self, slot: Slot) -> tuple[int, ...]:
+        """That of the first input with rows and positions. A timestep or a prompt has none."""
+        for value in self.inputs.values():
+            if isinstance(value, np.ndarray) and value.ndim > 1:
+                return tuple(value.shape)
+        raise UsageError(f"no other input shows the shape of {slot.name!r}; {GIVE_INPUTS}")
 
     def _processed(self, slot: Slot) -> _Processed | None:
         """By the first model whose result fits the slot."""
@@ -118,10 +125,10 @@ class _InputMaker:
         return all(size in (None, actual) for size, actual in zip(declared, values.shape))
 
 
-def _implied(slot: Slot, first_shape: tuple[int, ...]) -> Array:
-    has_one_channel = len(first_shape) == 3 and first_shape[1] == 1
-    rows = first_shape[0]
-    length = first_shape[2] if has_one_channel else first_shape[1]
+def _implied(slot: Slot, shape: tuple[int, ...]) -> Array:
+    has_one_channel = len(shape) == 3 and shape[1] == 1
+    rows = shape[0]
+    length = shape[2] if has_one_channel else shape[1]
     if slot.role == "positions":
         return np.tile(np.arange(length), (rows, 1))
     return np.full((rows, length), NEUTRAL_VALUES[slot.role])
