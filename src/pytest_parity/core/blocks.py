@@ -31,6 +31,8 @@ class Sums(NamedTuple):
 
 def combined(blocks: Sequence[Sums]) -> Sums:
     """The sums over all of these blocks."""
+    if len(blocks) == 1:  # as for any small tensor, where this step would show in the time
+        return blocks[0]
     return Sums(
         max=max((block.max for block in blocks), default=0.0),
         total=sum(block.total for block in blocks),
