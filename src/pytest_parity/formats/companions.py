@@ -88,6 +88,7 @@ def file_gaps(
 
 
 def _by_subject(paths: Iterable[str]) -> dict[str, list[str]]:
+    """A file is a subject of its own, unless it is part of a tokenizer or a processor."""
     subjects: dict[str, list[str]] = {}
     for path in sorted(set(paths)):
         purpose = purpose_of(path)
@@ -106,21 +107,24 @@ def are_alike(first: Path, second: Path) -> bool:
     return is_text and first.read_bytes().splitlines() == second.read_bytes().splitlines()
 
 
-def _fields_that_differ(first: Path | None, second: Path | None) -> list[str] | None:
+def _fields_that_differ(first: Path, second: Path) -> list[str] | None:
     """None unless both are JSON."""
-    contents = [_json_in(file) for file in (first, second)]
-    if None in contents:
+    first_content, second_content = _json_in(first), _json_in(second)
+    if first_content is None or second_content is None:
         return None
-    if contents[0] == contents[1]:
+    if first_content == second_content:
         return []
-    ref, cand = (flattened(_as_table(each)) for each in contents)
+    ref, cand = flattened(_as_table(first_content)), flattened(_as_table(second_content))
+    if "config" in first.stem:
+        return _settings_that_differ(ref, cand)
     # A table's keys are the user's words, and any of them may look like a label's name.
-    is_table = first is not None and "config" not in first.stem
-    if is_table:
-        return [name for name in {**ref, **cand} if ref.get(name) != cand.get(name)]
+    return [name for name in {**ref, **cand} if ref.get(name) != cand.get(name)]
+
+
+def _settings_that_differ(ref: dict[str, Any], cand: dict[str, Any]) -> list[str]:
     classes = [name for name in _CLASSES if _class_in(ref, name) != _class_in(cand, name)]
     fields = (*differences(ref, cand), *lone_fields(ref, cand))
-    return [*classes, *(each.name for each in fields)]
+    return [*classes, *(field.name for field in fields)]
 
 
 def _as_table(content: Any) -> dict[str, Any]:
@@ -134,8 +138,8 @@ def _class_in(config: dict[str, Any], field: str) -> str:
     return re.sub("Fast$", "", str(config.get(field)))
 
 
-def _json_in(file: Path | None) -> Any:
-    if file is None or file.suffix != ".json" or file.stat().st_size > HEADER_BYTES:
+def _json_in(file: Path) -> Any:
+    if file.suffix != ".json" or file.stat().st_size > HEADER_BYTES:
         return None
     try:
         return read_json(file.read_bytes())
