@@ -4,6 +4,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Each worker holds several frameworks and models, so more of them cost memory and gain little.
 JOBS ?= 2
+# Of the sample that `make score` takes. The outcomes of 0 are stored.
+SEED ?= 0
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder --parity
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -72,17 +74,8 @@ examples: install .envs/ludwig/.installed ## Run every example
 	$(PYTEST) examples --ignore examples/ludwig
 	OMP_NUM_THREADS=1 .envs/ludwig/bin/python -m pytest --parity examples/ludwig
 
-score: install .envs/libraries/.installed ## Score the faults, the zoo, mutants, probe, fields and conversions
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.faults
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --jobs $(JOBS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.mutants --aside --jobs $(JOBS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.hidden
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fields --jobs $(JOBS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fields --aside --jobs $(JOBS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo --probe --variant kernel --jobs $(JOBS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo.mlx
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.zoo.gguf
-	OMP_NUM_THREADS=1 PYTHONPATH=.envs/libraries $(BIN)/python -m benchmarks.conversions
+score: install .envs/libraries/.installed ## Hold a sample of every benchmark against its stored outcomes; FULL=1 for all
+	$(BIN)/python -m benchmarks.score --jobs $(JOBS) --seed $(SEED) $(if $(filter 1,$(FULL)),--full)
 
 bench: install ## Measure speed and memory; wants a quiet machine
 	set -e; for script in $(wildcard benchmarks/[a-z]*.py); do \

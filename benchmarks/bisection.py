@@ -41,7 +41,8 @@ def ratio(reference, candidate, inputs, ref_call, cand_call, *, faulty=None):
         check = Parity().bisect(
             reference, candidate, inputs=inputs, ref_call=ref_call, cand_call=cand_call
         )
-        assert [finding.candidate for finding in check.findings] == [faulty] * bool(faulty), check
+        expected = [faulty] if faulty else []
+        assert [finding.candidate for finding in check.findings] == expected, check
 
     return best_times(plain, bisect, rounds=2)
 
@@ -260,7 +261,8 @@ def measure_memory(label):
 
     def bisect():
         check = Parity().bisect(*pair, inputs=inputs, ref_call=hidden, cand_call=hidden)
-        assert [finding.candidate for finding in check.findings] == [faulty] * bool(faulty), check
+        expected = [faulty] if faulty else []
+        assert [finding.candidate for finding in check.findings] == expected, check
 
     own = peak_mb(plain)
     extra = peak_mb(bisect) - own

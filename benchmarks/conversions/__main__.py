@@ -9,20 +9,10 @@ import warnings
 from collections import Counter
 from fnmatch import fnmatchcase
 
-from benchmarks.conversions.pair import Pair, agrees
+from benchmarks.conversions.pair import converted
 from benchmarks.conversions.pairs import PAIRS
-from pytest_parity import UsageError, transfer
 
 ENOUGH = 0.8
-
-
-def converted(pair: Pair) -> tuple[str, str]:
-    calls = {"ref_call": pair.ref_call, "cand_call": pair.cand_call}
-    try:
-        result = transfer(pair.source, pair.target, inputs=pair.inputs, **calls)
-    except UsageError as error:
-        return "refused", str(error)
-    return "converted" if agrees(pair) else "WRONG", str(result)
 
 
 def main() -> int:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_parity import UsageError, transfer
+
 TOLERANCE = 1e-4
 
 
@@ -72,3 +74,12 @@ def error(pair: Pair, inputs: Any) -> float:
 def agrees(pair: Pair) -> bool:
     """Whether both sides give the same output on `inputs` and on `other_inputs`."""
     return all(error(pair, inputs) < TOLERANCE for inputs in (pair.inputs, pair.other_inputs))
+
+
+def converted(pair: Pair) -> tuple[str, str]:
+    calls = {"ref_call": pair.ref_call, "cand_call": pair.cand_call}
+    try:
+        result = transfer(pair.source, pair.target, inputs=pair.inputs, **calls)
+    except UsageError as refusal:
+        return "refused", str(refusal)
+    return "converted" if agrees(pair) else "WRONG", str(result)

@@ -124,18 +124,16 @@ class Family:
             omitted = [part for part in parts if isinstance(part, Bug)][omit]
             parts = [part for part in parts if part is not omitted]
         settings = dict(self.settings)
-        edits: dict[str, tuple[Edit, ...]] = {"": ()}
-        tweaks = []
         for part in parts:
             if isinstance(part, dict):
                 settings |= part
-                continue
-            at, steps = (part.at, part.steps) if isinstance(part, Bug) else ("", (part,))
-            for step in steps:
-                if isinstance(step, Edit):
-                    edits[at] = (*edits.get(at, ()), step)
-                else:
-                    tweaks.append((at, step))
+        edits: dict[str, tuple[Edit, ...]] = {"": ()}
+        tweaks = []
+        for at, step in _steps(parts):
+            if isinstance(step, Edit):
+                edits[at] = (*edits.get(at, ()), step)
+            else:
+                tweaks.append((at, step))
 
         reference, weights = settings.pop("reference")(), settings.pop("weights")()
         source, make = settings.pop("source"), settings.pop("convert")
@@ -155,6 +153,15 @@ class Family:
             for at, tweak in tweaks:
                 tweak(submodules(candidate)[at])
             yield Port(reference, candidate, **settings)
+
+
+def _steps(parts: list) -> Iterator[tuple[str, Step]]:
+    """Each step, with the path of the submodule that it applies to."""
+    for part in parts:
+        if isinstance(part, Bug):
+            yield from ((part.at, step) for step in part.steps)
+        elif not isinstance(part, dict):
+            yield "", part
 
 
 def _flatten(parts: Sequence) -> Iterator:

@@ -18,6 +18,8 @@ from benchmarks.fields.quiet import quiet
 
 SAME, DIFFERENT, UNSURE = 0, 1, 2
 INTERRUPTED = 130
+# What the command says when it exits 2 for an exception of its own.
+UNEXPECTED = "stopped by the unexpected error"
 HARMLESS_TO_PASS = 0.95
 MODELS = {model.name: model for model in [*catalogue.MODELS, *aside.MODELS]}
 
@@ -26,6 +28,7 @@ MODELS = {model.name: model for model in [*catalogue.MODELS, *aside.MODELS]}
 class Verdict:
     code: int
     report: str
+    crashed: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,9 +102,11 @@ def check(change: Change) -> Verdict:
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # such as a panic in Rust, on which Python exits 1
-            return Verdict(1, f"crashed: {error!r}")
+            return Verdict(1, f"crashed: {error!r}", crashed=True)
     if code == INTERRUPTED:
         raise KeyboardInterrupt
+    if UNEXPECTED in errors.getvalue():
+        return Verdict(code, errors.getvalue(), crashed=True)
     return Verdict(code, report.getvalue() or _refusal(errors.getvalue()))
 
 

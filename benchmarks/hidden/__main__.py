@@ -9,16 +9,10 @@ from fnmatch import fnmatchcase
 
 import transformers
 
-from benchmarks.hidden.case import Case, verify
+from benchmarks.hidden.case import probed, verify
 from benchmarks.hidden.cases import CASES
-from pytest_parity import Check, Parity
 
 ENOUGH = 0.9
-
-
-def probed(case: Case, candidate: object) -> Check:
-    calls = {"ref_call": case.ref_call, "cand_call": case.cand_call}
-    return Parity().probe(case.reference, candidate, inputs=case.inputs, **calls)
 
 
 def main() -> int:
@@ -35,8 +29,11 @@ def main() -> int:
     for name in chosen:
         verify(case := CASES[name]())
         faulty, correct = probed(case, case.candidate), probed(case, case.correct)
-        found, alarms = found + (not faulty.ok), alarms + (not correct.ok)
-        alarm = f"; FALSE ALARM: {correct.trigger}" * (not correct.ok)
+        if not faulty.ok:
+            found += 1
+        if not correct.ok:
+            alarms += 1
+        alarm = "" if correct.ok else f"; FALSE ALARM: {correct.trigger}"
         print(f"{name:40}{faulty.trigger or 'MISSED'}{alarm}", flush=True)
         if options.verbose:
             print(f"\n{faulty}\n\n{correct}\n")

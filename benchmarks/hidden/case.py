@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from pytest_parity import Check, Parity
+
 AGREES = 1e-5
 DIFFERS = 1e-3
 
@@ -58,6 +60,11 @@ def register(build: Callable[[], Case]) -> Callable[[], Case]:
 
     CASES[build.__name__] = seeded
     return seeded
+
+
+def probed(case: Case, candidate: object) -> Check:
+    calls = {"ref_call": case.ref_call, "cand_call": case.cand_call}
+    return Parity().probe(case.reference, candidate, inputs=case.inputs, **calls)
 
 
 def run(call, model, inputs) -> torch.Tensor:

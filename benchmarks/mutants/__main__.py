@@ -12,10 +12,8 @@ from fnmatch import fnmatchcase
 from benchmarks.faults.tables import aligned
 from benchmarks.mutants.edits import KINDS
 from benchmarks.mutants.pairs import names
-from benchmarks.mutants.scoring import Score, score_all
+from benchmarks.mutants.scoring import ACROSS, OF_THE_ZOO, Score, score_all
 
-# Mutants of each model: those of the zoo are many, and the pairs of libraries few.
-OF_THE_ZOO, ACROSS = 1, 20
 COLUMNS = {
     "seen": "seen",
     "line cited": "on_line",

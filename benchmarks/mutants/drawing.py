@@ -61,6 +61,7 @@ def mutants_of(pair: Pair, count: int, seed: str, folder: Path) -> Iterator[Muta
     for edit in edits_of(source, ran):
         by_kind[edit.kind].append(edit)
     edits: list[Edit] = []
+    made = 0
     for number in range(DRAWS * count):
         if not edits or number % IN_A_ROW == 0:
             edits = draw.choice([each for each in by_kind.values() if each])
@@ -68,17 +69,27 @@ def mutants_of(pair: Pair, count: int, seed: str, folder: Path) -> Iterator[Muta
         copy = folder.joinpath(str(number), *Path(file).parts[-3:])
         copy.parent.mkdir(parents=True)
         copy.write_text(edit.applied(source))
-        try:
-            candidate = pair.build(_imported(pair.module, copy))
-            output, again = (pair.output(candidate, pair.cand_call) for _ in range(2))
-            steady = output.shape == right.shape and torch.equal(output, again)
-        except Exception:
+        candidate = _built_if_felt(pair, copy, right)
+        if candidate is None:
             continue
-        if steady and (output - right).norm() >= FELT * right.norm():
-            yield Mutant(candidate, edit, (file, str(copy)))
-            edits = []
-            if not (count := count - 1):
-                return
+        yield Mutant(candidate, edit, (file, str(copy)))
+        edits = []
+        made += 1
+        if made == count:
+            return
+
+
+def _built_if_felt(pair: Pair, copy: Path, right: torch.Tensor) -> Any:
+    """The model of the edited copy, if it runs, repeats itself and clearly gives another output."""
+    try:
+        candidate = pair.build(_imported(pair.module, copy))
+        output, again = (pair.output(candidate, pair.cand_call) for _ in range(2))
+        steady = output.shape == right.shape and torch.equal(output, again)
+    except Exception:
+        return None
+    if steady and (output - right).norm() >= FELT * right.norm():
+        return candidate
+    return None
 
 
 @contextmanager

@@ -78,64 +78,109 @@ def _span(statement: Any) -> frozenset[int]:
 def _in_expressions(lines: list[str], statement: Any, names: list[str]) -> Iterator[Edit]:
     if not isinstance(statement, (*_SIMPLE, ast.Return, ast.If, ast.For)):
         return
-    for kind, node, text in (e for n in ast.walk(_head(statement)) for e in _changes(n, names)):
-        if node.lineno == node.end_lineno:
-            old = lines[node.lineno - 1].encode()
+    for expression in ast.walk(_head(statement)):
+        for kind, node, text in _changes(expression, names):
+            if node.lineno != node.end_lineno:
+                continue
+            old = lines[node.lineno - 1].encode()  # the offsets count bytes
             new = old[: node.col_offset].decode() + text + old[node.end_col_offset :].decode()
-            own = frozenset([node.lineno])
-            yield Edit(kind, node.lineno, node.lineno, (new,), (own, own), (_span(statement),) * 2)
+            line, span = frozenset([node.lineno]), _span(statement)
+            yield Edit(kind, node.lineno, node.lineno, (new,), (line, line), (span, span))
 
 
 def _changes(node: Any, names: list[str]) -> Iterator[tuple[str, Any, str]]:
     """The kind of edit, the node that it replaces, and the new text."""
-
-    def changed(**fields: Any) -> str:
-        other = copy.copy(node)
-        vars(other).update(fields)
-        return ast.unparse(other)
-
-    if isinstance(node, (ast.BinOp, ast.AugAssign)) and type(node.op) in _OPERATORS:
-        text = changed(op=_OPERATORS[type(node.op)]())
-        yield "operator", node, f"({text})" if isinstance(node, ast.BinOp) else text
-    elif isinstance(node, ast.Compare) and type(node.ops[0]) in _OPERATORS:
-        yield "operator", node, changed(ops=[_OPERATORS[type(node.ops[0])](), *node.ops[1:]])
-    elif isinstance(node, ast.UnaryOp) and not isinstance(node.operand, ast.Constant):
-        yield "operator", node, f"({ast.unparse(node.operand)})"
-    elif isinstance(node, ast.Attribute) and node.attr in _FUNCTIONS:
-        yield "operator", node, changed(attr=_FUNCTIONS[node.attr])
-    elif isinstance(node, ast.Constant):
-        value = node.value
-        others = {bool: lambda: [not value], int: lambda: [value + 1, value - 1]}
-        others[float] = lambda: [value * (100 if 0 < value < 1e-3 else 2) or 1.0]
-        yield from (("constant", node, f"({new})") for new in others.get(type(value), list)())
+    if isinstance(node, ast.Constant):
+        for value in _other_constants(node.value):
+            yield "constant", node, f"({value})"
     elif isinstance(node, ast.Call):
-        for at, (a, b) in enumerate(pairwise(node.args)):
-            yield "argument", node, changed(args=[*node.args[:at], b, a, *node.args[at + 2 :]])
-        for keyword in (each for each in node.keywords if each.arg):
-            yield "argument", node, changed(keywords=[k for k in node.keywords if k is not keyword])
-        for given in (*node.args, *(each.value for each in node.keywords)):
-            if isinstance(given, ast.Name):
-                yield from (("argument", given, name) for name in names if name != given.id)
+        for replaced, text in _other_arguments(node, names):
+            yield "argument", replaced, text
+    else:
+        text = _with_another_operator(node)
+        if text is not None:
+            yield "operator", node, text
+
+
+def _text_with(node: Any, **fields: Any) -> str:
+    changed = copy.copy(node)
+    vars(changed).update(fields)
+    return ast.unparse(changed)
+
+
+def _with_another_operator(node: Any) -> str | None:
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        return f"({_text_with(node, op=_OPERATORS[type(node.op)]())})"
+    if isinstance(node, ast.AugAssign) and type(node.op) in _OPERATORS:
+        return _text_with(node, op=_OPERATORS[type(node.op)]())
+    if isinstance(node, ast.Compare) and type(node.ops[0]) in _OPERATORS:
+        return _text_with(node, ops=[_OPERATORS[type(node.ops[0])](), *node.ops[1:]])
+    if isinstance(node, ast.UnaryOp) and not isinstance(node.operand, ast.Constant):
+        return f"({ast.unparse(node.operand)})"
+    if isinstance(node, ast.Attribute) and node.attr in _FUNCTIONS:
+        return _text_with(node, attr=_FUNCTIONS[node.attr])
+    return None
+
+
+def _other_constants(value: Any) -> list[Any]:
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, int):
+        return [value + 1, value - 1]
+    if not isinstance(value, float):
+        return []
+    if value == 0:
+        return [1.0]
+    is_an_epsilon = 0 < value < 1e-3
+    return [value * 100] if is_an_epsilon else [value * 2]
+
+
+def _other_arguments(call: ast.Call, names: list[str]) -> Iterator[tuple[Any, str]]:
+    """Two arguments exchanged, a keyword left out, or another variable given."""
+    for at, (first, second) in enumerate(pairwise(call.args)):
+        yield call, _text_with(call, args=[*call.args[:at], second, first, *call.args[at + 2 :]])
+    for keyword in call.keywords:
+        if keyword.arg:
+            rest = [kept for kept in call.keywords if kept is not keyword]
+            yield call, _text_with(call, keywords=rest)
+    for given in (*call.args, *(keyword.value for keyword in call.keywords)):
+        if isinstance(given, ast.Name):
+            yield from ((given, name) for name in names if name != given.id)
 
 
 def _of_statements(lines: list[str], block: list[Any]) -> Iterator[Edit]:
-    def text(start: int, stop: int) -> tuple[str, ...]:
-        return tuple(lines[start - 1 : stop])
-
-    for index, statement in enumerate(block):
+    for before, statement, after in zip([None, *block], block, [*block[1:], None]):
         if not isinstance(statement, _SIMPLE):
             continue
-        start, stop, own = statement.lineno, statement.end_lineno, _span(statement)
-        before, after = block[max(0, index - 1) : index], block[index + 1 : index + 2]
-        filler = () if before or after else (" " * statement.col_offset + "pass",)
-        gap = {n for each in before for n in _span(each)}
-        gap |= {n - len(own) for each in after for n in _span(each)}
-        where = own, frozenset(gap or [start - 1])
-        yield Edit("dropped", start, stop, filler, where, where)
-        where = own, frozenset(range(start, stop + len(own) + 1))
-        yield Edit("added", start, stop, text(start, stop) * 2, where, where)
-        for later in (each for each in after if isinstance(each, _SIMPLE)):
-            end = later.end_lineno
-            both = (frozenset(range(start, end + 1)),) * 2
-            moved = text(stop + 1, end) + text(start, stop)
-            yield Edit("moved", start, end, moved, both, both)
+        yield _dropped(statement, before, after)
+        yield _repeated(lines, statement)
+        if isinstance(after, _SIMPLE):
+            yield _exchanged(lines, statement, after)
+
+
+def _dropped(statement: Any, before: Any, after: Any) -> Edit:
+    span = _span(statement)
+    gap: set[int] = set()
+    if before is not None:
+        gap |= _span(before)
+    if after is not None:
+        gap |= {number - len(span) for number in _span(after)}
+    filler: tuple[str, ...] = ()
+    if not gap:  # it was alone in its block
+        filler = (" " * statement.col_offset + "pass",)
+        gap = {statement.lineno - 1}
+    where = span, frozenset(gap)
+    return Edit("dropped", statement.lineno, statement.end_lineno, filler, where, where)
+
+
+def _repeated(lines: list[str], statement: Any) -> Edit:
+    start, stop, span = statement.lineno, statement.end_lineno, _span(statement)
+    where = span, frozenset(range(start, stop + len(span) + 1))
+    return Edit("added", start, stop, tuple(lines[start - 1 : stop]) * 2, where, where)
+
+
+def _exchanged(lines: list[str], first: Any, second: Any) -> Edit:
+    start, middle, stop = first.lineno, first.end_lineno, second.end_lineno
+    span = frozenset(range(start, stop + 1))
+    text = (*lines[middle:stop], *lines[start - 1 : middle])
+    return Edit("moved", start, stop, text, (span, span), (span, span))

@@ -17,6 +17,9 @@ from benchmarks.zoo.architectures import Unfit
 from pytest_parity import Finding, Parity
 from pytest_parity.report.findings import grouped
 
+# Mutants of each model: those of the zoo are many, and the pairs of libraries few.
+OF_THE_ZOO, ACROSS = 1, 20
+
 
 @dataclass(frozen=True)
 class Score:
@@ -30,6 +33,7 @@ class Score:
     confirmed: bool = False
     elsewhere: bool = False  # a cause is confirmed, and its lines miss the edit
     wrongly: bool = False  # a weight is confirmed to be wrong, though all were copied
+    crashed: bool = False
 
 
 def score_all(name: str, count: int) -> list[Score]:
@@ -54,7 +58,7 @@ def _score(name: str, pair: Pair, mutant: Mutant) -> Score:
             pair.reference, mutant.candidate, inputs=pair.inputs, mask=pair.mask, **calls
         )
     except Exception:
-        return Score(name, edit.kind, f"{diff}\n{traceback.format_exc()}")
+        return Score(name, edit.kind, f"{diff}\n{traceback.format_exc()}", crashed=True)
 
     def cites(finding: Finding, where: tuple[frozenset[int], ...]) -> bool:
         numbers = dict(zip(mutant.files, where))

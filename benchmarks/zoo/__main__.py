@@ -16,24 +16,32 @@ import torch
 
 from benchmarks.faults.tables import aligned
 from benchmarks.zoo.architectures import LISTING, Architecture, kind_of, listed, model_types
-from benchmarks.zoo.scoring import WRONG, Score, score_all
+from benchmarks.zoo.scoring import MIN_JUDGED, WRONG, Score, score_all
 from benchmarks.zoo.variants import VARIANTS, main_output
 from pytest_parity.files import write_atomically
-
-MIN_JUDGED = 0.95
 
 
 def table(scores: Sequence[Score], by: str) -> str:
     rows = [(by, "models", "correct", "faulty", *WRONG, "placed", "median judged")]
-    for group in [*dict.fromkeys(getattr(score, by) for score in scores), "all"]:
-        own = [s for s in scores if s.verdict != "unfit" and group in (getattr(s, by), "all")]
-        faulty = [s for s in own if VARIANTS[s.variant].fault]
-        verdicts = Counter(score.verdict for score in own)
-        counts = [len({s.architecture for s in own}), len(own) - len(faulty), len(faulty)]
-        counts += [*(verdicts[each] for each in WRONG), sum(bool(s.placed) for s in faulty)]
-        judged = median_judged(own)
-        rows.append((group, *map(str, counts), "-" if judged is None else f"{judged:.1%}"))
+    fit = [score for score in scores if score.verdict != "unfit"]
+    for group in dict.fromkeys(getattr(score, by) for score in scores):
+        rows.append(row(group, [score for score in fit if getattr(score, by) == group]))
+    rows.append(row("all", fit))
     return aligned(rows, "<" + ">" * 8)
+
+
+def row(name: str, scores: Sequence[Score]) -> tuple[str, ...]:
+    faulty = [score for score in scores if VARIANTS[score.variant].fault]
+    verdicts = Counter(score.verdict for score in scores)
+    counts = [
+        len({score.architecture for score in scores}),
+        len(scores) - len(faulty),
+        len(faulty),
+        *(verdicts[verdict] for verdict in WRONG),
+        sum(bool(score.placed) for score in faulty),
+    ]
+    judged = median_judged(scores)
+    return (name, *map(str, counts), "-" if judged is None else f"{judged:.1%}")
 
 
 def median_judged(scores: Sequence[Score]) -> float | None:
@@ -44,22 +52,27 @@ def median_judged(scores: Sequence[Score]) -> float | None:
     return statistics.median(least.values()) if least else None
 
 
+def print_architecture(scores: Sequence[Score], verbose: bool) -> None:
+    wrong = [f"{s.verdict.upper()} {s.variant}" for s in scores if s.verdict in WRONG]
+    judged = median_judged(scores)
+    share = "" if judged is None else f"{judged:.0%}"
+    print(f"{scores[0].architecture:36}{share:>5}  {'; '.join(wrong)}".rstrip(), flush=True)
+    if verbose:
+        for score in scores:
+            print(f"\n{score.id}: {score.verdict}\n{score.report}\n", flush=True)
+
+
 def run(
     chosen: list[Architecture], variants: list[str], jobs: int, verbose: bool, probe: bool
 ) -> int:
     scores: list[Score] = []
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        for own in pool.map(partial(score_all, variants=variants, probe=probe), chosen):
-            scores += own
-            wrong = [f"{s.verdict.upper()} {s.variant}" for s in own if s.verdict in WRONG]
-            judged = median_judged(own)
-            share = "" if judged is None else f"{judged:.0%}"
-            print(f"{own[0].architecture:36}{share:>5}  {'; '.join(wrong)}".rstrip(), flush=True)
-            for score in own if verbose else ():
-                print(f"\n{score.id}: {score.verdict}\n{score.report}\n", flush=True)
+        for of_model in pool.map(partial(score_all, variants=variants, probe=probe), chosen):
+            scores += of_model
+            print_architecture(of_model, verbose)
     print(f"\n{table(scores, 'variant')}\n\n{table(scores, 'kind')}")
     medians = median_judged(scores), median_judged([s for s in scores if s.kind == "experts"])
-    too_little = any(each is not None and each < MIN_JUDGED for each in medians)
+    too_little = any(median is not None and median < MIN_JUDGED for median in medians)
     return int(too_little or any(score.verdict in WRONG for score in scores))
 
 

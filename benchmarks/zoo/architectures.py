@@ -121,11 +121,18 @@ class Architecture:
         if padded:
             if wanted[0] != "input_ids" or "attention_mask" not in accepted:
                 raise Unfit("it takes no padded tokens")
-            mask = torch.ones(ROWS, TOKENS, dtype=torch.long)
-            left = model.can_generate() and not model.config.is_encoder_decoder
-            mask[1, slice(PADS) if left else slice(-PADS, None)] = 0
-            inputs["attention_mask"] = mask
+            inputs["attention_mask"] = _padding_mask(model)
         return inputs
+
+
+def _padding_mask(model: Any) -> torch.Tensor:
+    """The second row is padded: on the left for a decoder, and otherwise on the right."""
+    mask = torch.ones(ROWS, TOKENS, dtype=torch.long)
+    if model.can_generate() and not model.config.is_encoder_decoder:
+        mask[1, :PADS] = 0
+    else:
+        mask[1, -PADS:] = 0
+    return mask
 
 
 def kind_of(model: Any, inputs: dict[str, torch.Tensor]) -> str:

@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fixtures import gguf_files
-from pytest_parity import Parity, load
-from pytest_parity.errors import UsageError
+from pytest_parity import Check, Parity, UsageError, load
 
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 ARCHITECTURES = {
@@ -36,22 +35,41 @@ ARCHITECTURES = {
     "mamba": {"intermediate_size": 512},
 }
 IDS = np.random.default_rng(0).integers(10, 49152, (2, 20))
+FILES = ("F32", "Q4_K_M", "exchanged")
+# The layer whose rows are exchanged, in a transformer and in Mamba.
+WRONG_LAYERS = ("blk.1.attn_output", "blk.1.ssm_out")
+
+
+def files_of(folder: Path, name: str) -> dict[str, Path]:
+    exact = folder / f"{name}.gguf"
+    small = gguf_files.quantised(exact, "Q4_K_M")
+    wrong = gguf_files.with_rows(small, folder / "wrong.gguf", exchanged)
+    return dict(zip(FILES, (exact, small, wrong)))
+
+
+def exchanged(name: str, rows: np.ndarray) -> np.ndarray | None:
+    wanted = name in (f"{layer}.weight" for layer in WRONG_LAYERS)
+    return rows[[1, 0, *range(2, len(rows))]] if wanted else None
+
+
+def bisected(folder: Path, path: Path) -> Check:
+    reference, port = load(f"hf:{folder}"), load(f"gguf:{path}", python=gguf_files.LLAMA)
+    return Parity().bisect(reference, port, inputs=IDS, ref_call=lambda m, ids: m(ids).logits)
+
+
+def is_placed(check: Check) -> bool:
+    places = [finding.candidate or "" for finding in check.findings]
+    return any(place.removesuffix(".weight") in WRONG_LAYERS for place in places)
 
 
 def outcome(folder: Path, path: Path) -> str:
     try:
-        reference, port = load(f"hf:{folder}"), load(f"gguf:{path}", python=gguf_files.LLAMA)
+        check = bisected(folder, path)
     except UsageError as error:
         return f"refused: {error}"
-    check = Parity().bisect(reference, port, inputs=IDS, ref_call=lambda m, ids: m(ids).logits)
     if not check and len(sys.argv) > 1 and path.stem != "wrong":
         print(check)
     return "passes" if check else f"fails at {check.findings[0].candidate}"
-
-
-def exchanged(name: str, rows: np.ndarray) -> np.ndarray | None:
-    wanted = name in ("blk.1.attn_output.weight", "blk.1.ssm_out.weight")
-    return rows[[1, 0, *range(2, len(rows))]] if wanted else None
 
 
 def main() -> None:
@@ -61,10 +79,7 @@ def main() -> None:
         folder = Path(scratch)
         gguf_files.tiny(folder, chosen)
         for name in chosen:
-            exact = folder / f"{name}.gguf"
-            small = gguf_files.quantised(exact, "Q4_K_M")
-            wrong = gguf_files.with_rows(small, folder / "wrong.gguf", exchanged)
-            row = (outcome(folder / name, path) for path in (exact, small, wrong))
+            row = (outcome(folder / name, path) for path in files_of(folder, name).values())
             print(f"| {name} | {' | '.join(row)} |", flush=True)
 
 

@@ -12,8 +12,10 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -23,7 +25,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import MODEL_REMAPPING
 
 from benchmarks.zoo.architectures import Architecture, Unfit, listed
-from pytest_parity import Parity, load
+from pytest_parity import Check, Parity, load
 
 # By plain runs. Between the two, there is no certain answer.
 SAME_BELOW, DIFFERENT_ABOVE = 2e-5, 1e-4
@@ -55,10 +57,24 @@ def logits(model, ids):
     return model(ids, use_cache=False).logits
 
 
-def error(reference, port, ids) -> float:
-    with torch.no_grad():
-        ours, theirs = logits(reference, ids).numpy(), np.array(port(mx.array(ids.numpy())))
-    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(ours))
+@dataclass(frozen=True)
+class MlxPort:
+    reference: Any
+    candidate: Any
+    ids: torch.Tensor
+
+    def error(self) -> float:
+        """Of plain runs."""
+        with torch.no_grad():
+            ref = logits(self.reference, self.ids).numpy()
+        cand = np.array(self.candidate(mx.array(self.ids.numpy())))
+        return float(np.linalg.norm(ref - cand) / np.linalg.norm(ref))
+
+    def bisect(self, verbose: bool) -> Check:
+        check = Parity().bisect(self.reference, self.candidate, inputs=self.ids, ref_call=logits)
+        if verbose:
+            print(check)
+        return check
 
 
 def as_published(file: Path, config) -> None:
@@ -77,51 +93,66 @@ def as_published(file: Path, config) -> None:
     file.write_text(json.dumps(older | saved))
 
 
-def pair(architecture: Architecture):
+def port_of(architecture: Architecture) -> MlxPort:
     """Both read one folder, as a user's would."""
     try:
         reference = architecture.build()
         with tempfile.TemporaryDirectory() as folder:
             reference.save_pretrained(folder)
             as_published(Path(folder, "config.json"), reference.config)
-            port = load(f"mlx:{folder}")
-        ids = architecture.inputs(reference)["input_ids"]
-        return reference, port, ids, error(reference, port, ids)
+            candidate = load(f"mlx:{folder}")
+        port = MlxPort(reference, candidate, architecture.inputs(reference)["input_ids"])
+        apart = port.error()
     except Exception as refusal:  # either library may refuse so small a config
         raise Unfit(str(refusal).partition("\n")[0].rpartition("load it ")[2][:90]) from None
-
-
-def score(architecture: Architecture, verbose: bool, known: bool = False) -> list[str]:
-    reference, port, ids, apart = pair(architecture)
     if not (apart < SAME_BELOW or apart > DIFFERENT_ABOVE):
         raise Unfit(f"plain runs are {apart:.1e} apart")
+    return port
 
-    def bisect():
-        check = Parity().bisect(reference, port, inputs=ids, ref_call=logits)
-        if verbose:
-            print(check)
-        return check
 
-    check = bisect()
-    if known or apart > DIFFERENT_ABOVE:
-        first = check.findings[0] if check.findings else None
-        where = f" ({apart:.0e}) at {first.candidate}: {first.cause}" if first else ""
-        outcomes = ["FALSE PASS" if check.ok else f"{'differs' if known else 'UNEXPLAINED'}{where}"]
-        if known:
-            DIFFERENCES[architecture.name](architecture)
-        return outcomes + (score(architecture, verbose) if known else [])
-    matrices = [each for each in tree_flatten(port.parameters()) if each[1].ndim == 2]
-    name, weight = matrices[architecture.seed % len(matrices)]
-    weight *= FAULT
-    outcomes = ["same" if check.ok else "FALSE ALARM"]
-    if error(reference, port, ids) > DIFFERENT_ABOVE:
-        faulty, home = bisect(), name.rpartition(".")[0]
-        placed = [each.candidate for each in faulty.findings[:1]]
-        right = placed in ([home], [home.rpartition(".")[0]])
-        outcomes += [
-            "FALSE PASS" if faulty.ok else "placed" if right else f"seen ({home}, {placed})"
-        ]
+def score(architecture: Architecture, verbose: bool) -> list[str]:
+    """In words. A wrong verdict is in capitals."""
+    outcomes = []
+    if architecture.name in DIFFERENCES:
+        port = port_of(architecture)
+        outcomes.append(_of_a_difference(port, verbose, "differs"))
+        DIFFERENCES[architecture.name](architecture)
+    port = port_of(architecture)
+    if port.error() > DIFFERENT_ABOVE:
+        return [*outcomes, _of_a_difference(port, verbose, "UNEXPLAINED")]
+    outcomes.append("same" if port.bisect(verbose).ok else "FALSE ALARM")
+    layer = _plant_fault(port, architecture.seed)
+    if port.error() > DIFFERENT_ABOVE:
+        outcomes.append(_of_a_fault(port.bisect(verbose), layer))
     return outcomes
+
+
+def _of_a_difference(port: MlxPort, verbose: bool, word: str) -> str:
+    check = port.bisect(verbose)
+    if check.ok:
+        return "FALSE PASS"
+    if not check.findings:
+        return word
+    first = check.findings[0]
+    return f"{word} ({port.error():.0e}) at {first.candidate}: {first.cause}"
+
+
+def _plant_fault(port: MlxPort, seed: int) -> str:
+    """Makes one matrix too large, and gives the path of its layer."""
+    weights = tree_flatten(port.candidate.parameters())
+    matrices = [(name, weight) for name, weight in weights if weight.ndim == 2]
+    name, matrix = matrices[seed % len(matrices)]
+    matrix *= FAULT
+    return name.rpartition(".")[0]
+
+
+def _of_a_fault(check: Check, layer: str) -> str:
+    if check.ok:
+        return "FALSE PASS"
+    place = check.findings[0].candidate if check.findings else None
+    if place in (layer, layer.rpartition(".")[0]):
+        return "placed"
+    return f"seen ({layer}, {place})"
 
 
 def main() -> int:
@@ -136,7 +167,7 @@ def main() -> int:
     for each in shared():
         if any(fnmatchcase(each.name, glob) for glob in options.names):
             try:
-                outcomes = score(each, options.verbose, each.name in DIFFERENCES)
+                outcomes = score(each, options.verbose)
             except Unfit as why:
                 outcomes = [f"unfit ({why})"]
             counts.update(outcome.partition(" (")[0] for outcome in outcomes)

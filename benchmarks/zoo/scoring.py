@@ -14,9 +14,10 @@ import transformers
 
 from benchmarks.zoo.architectures import Architecture, Unfit
 from benchmarks.zoo.variants import Port, port_of
-from pytest_parity import Parity
+from pytest_parity import Check, Parity
 
 WRONG = ("false pass", "false alarm", "crash")
+MIN_JUDGED = 0.95
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Score:
     judged: float | None = None  # the share of the candidate's parameters, in a correct port
     placed: bool | None = None  # the first finding is the wrong weight's module, or next to it
     report: str = ""
+    confirmed: bool | None = None  # the first finding's cause, in a faulty port
 
     @property
     def id(self) -> str:
@@ -61,14 +63,25 @@ def _score(architecture: Architecture, variant: str, probe: bool) -> Score:
     except Exception:
         return Score(*case, "crash", report=traceback.format_exc())
     if port.wrong_weight:
-        placed = not check.ok and _is_placed(check.findings[0].candidate, port)
-        report = f"{port.wrong_weight} is wrong\n{check}"
-        return Score(*case, "false pass" if check.ok else "right", None, placed, report)
-    if probe:
-        return Score(*case, "right" if check.ok else "false alarm", report=str(check))
-    coverage = check.coverage
-    judged = coverage.parameters / coverage.total_parameters if coverage else 0.0
-    return Score(*case, "right" if check.ok else "false alarm", judged, None, str(check))
+        return _of_a_fault(case, port, check)
+    verdict = "right" if check.ok else "false alarm"
+    judged = None if probe else _share_judged(check)
+    return Score(*case, verdict, judged=judged, report=str(check))
+
+
+def _of_a_fault(case: tuple[str, str, str], port: Port, check: Check) -> Score:
+    report = f"{port.wrong_weight} is wrong\n{check}"
+    if check.ok:
+        return Score(*case, "false pass", placed=False, report=report)
+    first = check.findings[0]
+    placed = _is_placed(first.candidate, port)
+    return Score(*case, "right", placed=placed, confirmed=first.confirmed, report=report)
+
+
+def _share_judged(check: Check) -> float:
+    if not check.coverage:
+        return 0.0
+    return check.coverage.parameters / check.coverage.total_parameters
 
 
 def _with_mask(port: Port) -> dict[str, Any]:

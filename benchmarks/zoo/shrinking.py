@@ -76,15 +76,10 @@ def shrunk(config: Any, **overrides: Any) -> Any:
     """A new config of the same class. Fields that it derives from others are derived again."""
     old = {key: value for key, value in vars(config).items() if not key.startswith("_")}
     new = {key: _shrunk_field(key, value) for key, value in old.items()}
-    if "head_dim" in old and old["head_dim"] is None:
-        new["head_dim"] = WIDTH // HEADS
-    if "qk_rope_head_dim" in old and old.get("head_dim") == old["qk_rope_head_dim"]:
-        new["head_dim"] = new["qk_rope_head_dim"]
-    heads = old.get("num_attention_heads")
-    for key in (key for key in KEY_HEADS if isinstance(old.get(key), int)):
-        new[key] = HEADS if old[key] == heads else min(old[key], HEADS // 2)
-    for key in (key for key in DEPTHS if isinstance(old.get(key), int)):
-        _cut_depth(new, old, key)
+    _cut_heads(new, old)
+    for key in DEPTHS:
+        if isinstance(old.get(key), int):
+            _cut_depth(new, old, key)
     changed = {key: value for key, value in new.items() if value != old[key]}
     return type(config)(**copy.deepcopy(changed | overrides))
 
@@ -92,18 +87,41 @@ def shrunk(config: Any, **overrides: Any) -> Any:
 def _shrunk_field(key: str, value: Any) -> Any:
     if isinstance(value, transformers.PreTrainedConfig):
         return shrunk(value).to_dict()
-    if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):
-        if key in ("depths", "num_block_repeats", "block_sizes"):
-            return [min(each, 2 if index == 0 else 1) for index, each in enumerate(value)]
-        if key in ("hidden_sizes", "conv_dim"):
-            return [max(16, min(64, each // 8 // 16 * 16)) for each in value]
-    if type(value) is not int:
-        return value
+    if type(value) is int:
+        return _shrunk_number(key, value)
+    if isinstance(value, list | tuple) and value and all(type(size) is int for size in value):
+        return _shrunk_sizes(key, value)
+    return value
+
+
+def _shrunk_number(key: str, value: int) -> int:
     if key in FIELDS:
         return min(value, FIELDS[key])
     if key.endswith(("token_id", "token_index")) or key in ("padding_idx", "pad_index"):
         return value if value < VOCABULARY else 1
     return value
+
+
+def _shrunk_sizes(key: str, sizes: Any) -> Any:
+    """Of a field that has a number for each stage."""
+    if key in ("depths", "num_block_repeats", "block_sizes"):
+        first, *rest = sizes
+        return [min(first, 2), *(min(depth, 1) for depth in rest)]
+    if key in ("hidden_sizes", "conv_dim"):
+        return [max(16, min(64, width // 8 // 16 * 16)) for width in sizes]
+    return sizes
+
+
+def _cut_heads(new: dict[str, Any], old: dict[str, Any]) -> None:
+    """Sizes that were equal stay equal, and grouped heads stay grouped."""
+    if "head_dim" in old and old["head_dim"] is None:
+        new["head_dim"] = WIDTH // HEADS
+    if "qk_rope_head_dim" in old and old.get("head_dim") == old["qk_rope_head_dim"]:
+        new["head_dim"] = new["qk_rope_head_dim"]
+    for key in KEY_HEADS:
+        if isinstance(old.get(key), int):
+            is_grouped = old[key] != old.get("num_attention_heads")
+            new[key] = min(old[key], HEADS // 2) if is_grouped else HEADS
 
 
 def _cut_depth(new: dict[str, Any], old: dict[str, Any], key: str) -> None:
