@@ -130,6 +130,7 @@ class TestTheCommand:
 
 def test_the_count_of_runs_is_the_number_of_calls_of_each_model():
     models = {"reference": torch.nn.Linear(4, 4), "candidate": torch.nn.Linear(4, 4)}
+    models["candidate"].load_state_dict(models["reference"].state_dict())
     calls = dict.fromkeys(models, 0)
 
     def calling(side):

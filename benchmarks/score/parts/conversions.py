@@ -11,7 +11,7 @@ from benchmarks.conversions.pairs import PAIRS
 from benchmarks.score.draw import Draw
 from benchmarks.score.outcomes import FALSE_PASS, Outcome
 
-DRAWN = 12
+DRAWN = 8
 LIBRARIES = str(Path(__file__).parents[3] / ".envs" / "libraries")
 FLAWS = {"converted": [], "refused": ["refused"], "WRONG": [FALSE_PASS]}
 

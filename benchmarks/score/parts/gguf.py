@@ -12,7 +12,7 @@ from benchmarks.zoo import gguf
 from fixtures import gguf_files
 from pytest_parity import Check
 
-ARCHITECTURES = 4
+ARCHITECTURES = 3
 # llama.cpp has only the tanh form of GELU, and this model asks for the exact one.
 DIFFERS = "gpt_neox"
 

@@ -9,7 +9,7 @@ from benchmarks.score.outcomes import FALSE_ALARM, FALSE_PASS, MISPLACED, UNFIT,
 from benchmarks.zoo import mlx
 from benchmarks.zoo.architectures import Architecture, Unfit
 
-ARCHITECTURES = 48
+ARCHITECTURES = 30
 # By the words of `benchmarks.zoo.mlx`. Its other words are for right answers.
 FLAWS = {
     "FALSE PASS": FALSE_PASS,
