@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from contextlib import contextmanager
+from typing import Iterable, Iterator
 
 
 class ParityError(AssertionError):
@@ -15,6 +16,17 @@ class UsageError(ValueError):
 
 class WorkerError(RuntimeError):
     """A model in another interpreter raised, or that interpreter died."""
+
+
+@contextmanager
+def panics_as_errors() -> Iterator[None]:
+    """A library in Rust, as `tokenizers` is, refuses some files with what is no `Exception`."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # no module exports that class
+            raise
+        raise RuntimeError(f"its library panicked: {error}") from error
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.folders import autoencoder, config_alone, decoder, edit, saved, twins
+from fixtures.folders import autoencoder, byte_tokenizer, config_alone, decoder, edit, saved, twins
 
 # The command, which is killed after a minute of computing, or at 8 GB.
 CAPPED = (
@@ -89,3 +89,23 @@ def test_a_shard_outside_the_folder_is_not_loaded(cli, check):
     shard = next(Path("a").glob("model-00001*"))
     shard.symlink_to(shard.rename("elsewhere").absolute())
     assert "outside its folder" in check("a", "a").said
+
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}
+STRIP_TOO_MUCH = {"type": "Strip", "content": "a", "start": 0, "stop": 9}
+
+
+@pytest.mark.parametrize(
+    ("part", "fields"),
+    [
+        ("model", {"continuing_subword_prefix": "###"}),
+        ("decoder", {"type": "Sequence", "decoders": [BYTES, STRIP_TOO_MUCH]}),
+    ],
+    ids=["on loading", "on decoding"],
+)
+def test_a_tokenizer_that_panics_gets_a_verdict(check, part, fields):
+    a, b = twins(decoder(), byte_tokenizer([("z", "q")]))
+    stated = json.loads((b / "tokenizer.json").read_text())[part]
+    edit(b / "tokenizer.json", **{part: stated | fields})
+    result = check(a, b)
+    assert result.code == 1 and "its library panicked" in result.said, result.said

@@ -10,7 +10,7 @@ from typing import Any, Mapping
 
 from .. import backends
 from ..core import deployed
-from ..errors import UsageError
+from ..errors import UsageError, panics_as_errors
 from .config_limits import require_sane
 from .loaders import first_line
 from .tokenizers import FILES
@@ -79,7 +79,10 @@ class HfFolder:
 
         try:
             kind = getattr(transformers, loader)
-            return kind.from_pretrained(self.target, trust_remote_code=self.trusted, **self.place)
+            with panics_as_errors():
+                return kind.from_pretrained(
+                    self.target, trust_remote_code=self.trusted, **self.place
+                )
         except Exception as error:  # a library that it needs may be missing
             raise UsageError(first_line(error)) from None
 

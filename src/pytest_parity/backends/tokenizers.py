@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from .. import backends
-from ..errors import UsageError
+from ..errors import UsageError, panics_as_errors
 from .loaders import first_line
 
 FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
@@ -129,7 +129,8 @@ def load(target: str) -> Any:
         has_files = any(os.path.exists(os.path.join(target, name)) for name in FILES)
         if os.path.isdir(target) and not has_files:
             raise FileNotFoundError(f"it has no {FILES[0]}")  # and the loader would make one up
-        return transformers.AutoTokenizer.from_pretrained(target, trust_remote_code=False)
+        with panics_as_errors():
+            return transformers.AutoTokenizer.from_pretrained(target, trust_remote_code=False)
     except Exception as error:  # each file format has a type of its own
         raise UsageError(
             f"{target} holds no tokenizer that loads ({first_line(error)}); check the path, or "

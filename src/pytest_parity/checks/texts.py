@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..errors import panics_as_errors
 from ..phrases import count
 from ..sides.recordings.scopes import Unavailable, following_up
 
@@ -32,7 +33,8 @@ class Raised:
 
 def safely(function: Callable[..., Any], *args: Any) -> Any:
     try:
-        return function(*args)
+        with panics_as_errors():
+            return function(*args)
     except Exception as error:  # each library has types of its own
         return Raised(error)
 

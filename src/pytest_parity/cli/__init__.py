@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ..errors import UsageError, WorkerError
+from ..errors import UsageError, WorkerError, panics_as_errors
 from . import check, convert, diff, env
 
 COMMANDS = {
@@ -30,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("TQDM_DISABLE", "1")  # the loaders' bars would fill a log
     command, _ = COMMANDS[args.command]
     try:
-        return int(command.run(args))
+        with panics_as_errors():
+            return int(command.run(args))
     except KeyboardInterrupt:
         return 130
     except (UsageError, WorkerError) as error:
