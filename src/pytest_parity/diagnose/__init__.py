@@ -9,6 +9,7 @@ from . import (
     epsilon,
     grafts,
     heads,
+    indices,
     inventory,
     layout,
     masks,
@@ -24,7 +25,9 @@ from . import (
     routing,
     scale,
     shift,
+    signatures,
     signs,
+    skipped,
     unloaded,
     weights,
 )
@@ -44,7 +47,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     weights.other_weights,
     unloaded.nearby_weights,
     activation.other_activation,
-    shift.other_indices,
+    indices.other_indices,
     affine.constant,
     shift.shifted,
     layout.other_order,
@@ -57,7 +60,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     shift.uneven_padding,
     options.other_window,
     pooling.other_pooling,
-    operations.skipped_layer,
+    skipped.skipped_layer,
     scale.one_plus_gain,
     affine.by_channel,
     affine.normalised_again,
@@ -85,8 +88,8 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     weights.unmatched_weights,
     signs.another_order,
     signs.own_table,
-    masks.only_padded_rows,
-    masks.from_one_index,
+    signatures.only_padded_rows,
+    signatures.from_one_index,
 )
 # Where one of these fits, the right value is no guide, so no other trial can be judged.
 OVERRIDING: tuple[Hypothesis, ...] = (modes.non_finite, inventory.out_of_turn)

@@ -2,163 +2,82 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.programs import Op, Program
+from ..backends.programs import Edits, Op, Program
 from ..core.tensors import Array
 from ..verdict.causes import Cause
-from .fault import Fault, Idea, Repair, Wanted
-from .fitting import at
+from .calls import is_float, is_one_number
+from .fault import Fault, FieldNamed, Idea, Repair
+from .functions import BY_SETTING, FUNCTIONS, IN_CONFIGS, apply, spread_over, which
+from .words import at
 
 CAUSE: Cause = "activation"
-# Beyond this, the normal distribution's tail is under float32's rounding.
-_TAIL = 8.0
-_KNOTS = 1 << 16
 _ARITHMETIC = frozenset("add sub rsub mul div rdiv neg to float double type type_as clone".split())  # noqa: SIM905
-_CURVES = frozenset(
+_NONLINEAR = frozenset(
     "relu relu6 leaky_relu gelu silu mish elu selu celu softplus sigmoid tanh hardsigmoid "  # noqa: SIM905
     "hardswish hardtanh erf exp log log1p clamp clamp_min where gt lt ge le maximum pow "
     "square".split()
 )
-# The names under which Keras layers take one as a setting.
-BY_SETTING = {
-    "sigmoid": "sigmoid",
-    "tanh": "tanh",
-    "relu": "ReLU",
-    "gelu": "exact GELU",
-    "silu": "SiLU",
-    "hard_sigmoid": "hard sigmoid",
-    "elu": "ELU",
-    "relu6": "ReLU6",
-}
-
-_IN_CONFIGS = {name: setting for setting, name in BY_SETTING.items()} | {
-    "GELU's tanh form": "gelu_new",
-    "quick GELU": "quick_gelu",
-    "squared ReLU": "relu2",
-    "Mish": "mish",
-}
 
 
-@cache
-def _normal_table() -> tuple[Array, Array]:
-    knots = np.linspace(-_TAIL, _TAIL, _KNOTS + 1)
-    return knots, np.array([math.erfc(-x / math.sqrt(2)) / 2 for x in knots.tolist()])
+class Curve(NamedTuple):
+    """Calls that together are one nonlinear function of each element of one tensor."""
 
-
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-x)))
-
-
-def _leaky(slope: float) -> Callable[[Array], Array]:
-    return lambda x: np.where(x > 0, x, slope * x)
-
-
-FUNCTIONS: dict[str, Callable[[Array], Array]] = {
-    "exact GELU": lambda x: x * np.interp(x, *_normal_table()),
-    "GELU's tanh form": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
-    "quick GELU": lambda x: x * _sigmoid(1.702 * x),
-    "ReLU": lambda x: np.maximum(x, 0),
-    "SiLU": lambda x: x * _sigmoid(x),
-    "tanh": np.tanh,
-    "sigmoid": _sigmoid,
-    "ReLU6": lambda x: np.clip(x, 0, 6),
-    "squared ReLU": lambda x: np.maximum(x, 0) ** 2,
-    "hard sigmoid": lambda x: np.clip(x / 6 + 0.5, 0, 1),
-    "hard sigmoid of slope 0.2": lambda x: np.clip(x / 5 + 0.5, 0, 1),
-    "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
-    "hard tanh": lambda x: np.clip(x, -1, 1),
-    "ELU": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "SELU": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
-    "softplus": lambda x: np.logaddexp(x, 0),
-    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
-    **{f"leaky ReLU of slope {slope}": _leaky(slope) for slope in (0.01, 0.1, 0.2, 0.3)},
-}
-
-
-def which(x: Array, y: Array, sample: Array | None = None) -> str | None:
-    """The function that takes `x` to `y`."""
-    if sample is None:
-        sample = np.append(np.arange(0, x.size, max(1, x.size // 1021)), [x.argmin(), x.argmax()])
-    x, y = (each.flat[sample].astype(np.float64) for each in (x, y))
-    misses = {name: np.abs(f(x) - y).max() for name, f in FUNCTIONS.items()}
-    best = min(misses, key=lambda name: np.nan_to_num(misses[name], nan=np.inf))
-    if misses[best] <= 1e-5 * np.abs(y).max() < np.abs(x - y).max():
-        return best
-    slope = float(y[x.argmin()] / x.min())
-    if 0 < slope < 1 and np.allclose(_leaky(slope)(x), y, rtol=1e-5):
-        return f"leaky ReLU of slope {slope:.4g}"
-    return None
-
-
-def apply(name: str, x: Array) -> Array:
-    function = FUNCTIONS.get(name) or _leaky(float(name.rpartition(" ")[2]))
-    return function(x.astype(np.float64))
-
-
-def _words(ref: str, cand: str | None, where: str = "") -> str:
-    return f"the reference computes {ref}, the candidate {cand or 'another function'}{where}"
-
-
-def _wanted(name: str) -> Wanted | None:
-    return ("act", _IN_CONFIGS[name]) if name in _IN_CONFIGS else None
+    source: Op
+    end: Op
 
 
 def other_activation(fault: Fault) -> Iterator[Idea]:
-    program = fault.program
     yield from _of_the_layer(fault)
-    for source, op in _pointwise(program) if program else ():
-        assert program is not None
-        x, y = program.value(source), program.value(op)
-        cand = which(x, y)
-        if cand is None and op.name in ("pow", "square", "exp", "log"):
-            continue  # a part of a norm or a softmax
-        if op.shape == fault.actual.shape and op is program.result:
-            names = [which(x, fault.expected, fault.sample)]
-        else:
-            names = [*_likeliest(fault, x, y)]
-        for ref in names:
-            if ref and ref != cand:
-                edits = {op: apply(ref, x)}
-                yield Repair(edits, CAUSE, _words(ref, cand, at(op)), wants=_wanted(ref))
-    for op in program.ops if program else ():
-        for key, cand in op.arguments.items():
-            if str(key).endswith("activation") and isinstance(cand, str):
-                yield from _as_a_setting(fault, op, str(key), cand)
+    if fault.program is None:
+        return
+    for curve in _curves(fault.program):
+        yield from _other_curves(fault, fault.program, curve)
+    for op in fault.calls:
+        yield from _other_settings(op)
 
 
-def other_place(fault: Fault) -> Iterator[Idea]:
-    """The right function, on the other side of a sum or a product."""
-    program = fault.program
-    for source, op in _pointwise(program) if program else ():
-        assert program is not None
-        joins = [each for each in (source, *program.readers(op)) if _is_join(each)]
-        name = which(program.value(source), program.value(op)) if joins else None
-        for join in joins if name else ():
-            sides = ("after", "before") if join is source else ("before", "after")
-            message = (
-                f"the candidate applies {name}{at(op)} {sides[0]} its {join.name}{at(join)}, "
-                f"and the reference {sides[1]} it"
-            )
-            for place in join.inputs if join is source else [join]:
-                edits = {op: source, place: partial(apply, name or "")}
-                yield Repair(edits, CAUSE, message)
+def _repair(trial: Array | Edits, ref: str, cand: str | None, where: str = "") -> Repair:
+    message = f"the reference computes {ref}, the candidate {cand or 'another function'}{where}"
+    wants = FieldNamed("act", IN_CONFIGS[ref]) if ref in IN_CONFIGS else None
+    return Repair(trial, CAUSE, message, wants=wants)
 
 
-def _is_join(op: Op) -> bool:
-    return op.name in ("add", "mul") and [each.shape for each in op.inputs] == [op.shape] * 2
+def _of_the_layer(fault: Fault) -> Iterator[Idea]:
+    """Needs no rerun: both results are functions of the input that the reference's layer got."""
+    x = fault.site.layer_input() if fault.site else None
+    if x is None:
+        return
+    ref = which(x, fault.expected, fault.sample)
+    cand = which(x, fault.actual, fault.sample)
+    if ref and cand and ref != cand:
+        yield _repair(apply(ref, x), ref, cand)
+
+
+def _other_curves(fault: Fault, program: Program, curve: Curve) -> Iterator[Idea]:
+    x, y = program.value(curve.source), program.value(curve.end)
+    cand = which(x, y)
+    if cand is None and curve.end.name in ("pow", "square", "exp", "log"):
+        return  # a part of a norm or a softmax
+    if curve.end is program.result and curve.end.shape == fault.actual.shape:
+        names = [which(x, fault.expected, fault.sample)]  # the right value shows which it is
+    else:
+        names = [*_likeliest(fault, x, y)]
+    for ref in names:
+        if ref and ref != cand:
+            yield _repair({curve.end: apply(ref, x)}, ref, cand, at(curve.end))
 
 
 def _likeliest(fault: Fault, x: Array, y: Array) -> list[str]:
-    """The table, in the order of how well each would account for the size of the error."""
-    step = slice(None, None, max(1, x.size // 1021))
-    x, y = x.flat[step].astype(np.float64), y.flat[step]
-    wanted = fault.expected.flat[fault.sample].astype(np.float64)
-    error = np.linalg.norm(fault.residual(fault.actual)) / np.linalg.norm(wanted)
+    """Every function, in the order of how well each would account for the size of the error."""
+    sample = spread_over(x)
+    x, y = x.flat[sample].astype(np.float64), y.flat[sample]
+    error = fault.error_size / np.linalg.norm(fault.expected_sample)
 
     def unlikeness(name: str) -> float:
         moved = np.linalg.norm(FUNCTIONS[name](x) - y) / np.linalg.norm(y)
@@ -167,40 +86,85 @@ def _likeliest(fault: Fault, x: Array, y: Array) -> list[str]:
     return sorted(FUNCTIONS, key=unlikeness)
 
 
-def _of_the_layer(fault: Fault) -> Iterator[Idea]:
-    """Needs no rerun: both results are functions of the input that the reference's layer got."""
-    x = fault.site.entry() if fault.site else None
-    if x is None:
-        return
-    ref, cand = (which(x, y, fault.sample) for y in (fault.expected, fault.actual))
-    if ref and cand and ref != cand:
-        yield Repair(apply(ref, x), CAUSE, _words(ref, cand), wants=_wanted(ref))
-
-
-def _as_a_setting(fault: Fault, op: Op, key: str, cand: str) -> Iterator[Idea]:
-    for ref in ("linear", *BY_SETTING):
-        if ref != cand:
-            cause = "extra-op" if ref == "linear" else "missing-op" if cand == "linear" else CAUSE
-            message = f"the candidate has {key}={cand!r}; {ref!r} is what the reference computes"
-            yield Repair({op: {key: ref}}, cause, message)
-
-
-def _pointwise(program: Program) -> list[tuple[Op, Op]]:
-    """The longest runs of calls that bend one tensor element by element: its start and end."""
-    starts: dict[Op, Op] = {}
-    bent: set[Op] = set()
-    for op in program.ops:
-        tensors = [each for each in op.inputs if each.shape not in ((), (1,))]
-        sources = {starts.get(each, each) for each in tensors}
-        if op.name not in _ARITHMETIC | _CURVES or not tensors:
+def _other_settings(op: Op) -> Iterator[Idea]:
+    """A Keras layer takes its `activation` and its `recurrent_activation` by name."""
+    for key, cand in op.arguments.items():
+        if not (str(key).endswith("activation") and isinstance(cand, str)):
             continue
-        if len(sources) == 1:
-            starts[op] = sources.pop()
-            if op.name in _CURVES or bent.intersection(tensors):
-                bent.add(op)
-    runs = [(starts[op], op) for op in program.ops if op in bent and "float" in op.dtype]
-    ends = {op for _, op in runs if op is program.result or not bent >= {*program.readers(op)}}
-    whole = [run for run in runs if run[1] in ends]
-    # A scale or a cast after the curve is no part of it, so a curve alone is tried as well.
-    alone = [(op.inputs[0], op) for _, op in runs if op.name in ("gelu", "relu", "silu", "tanh")]
-    return [run for run in dict.fromkeys(whole + alone) if "float" in run[0].dtype]
+        for ref in ("linear", *BY_SETTING):
+            if ref != cand:
+                has = f"the candidate has {key}={cand!r}"
+                message = f"{has}; {ref!r} is what the reference computes"
+                yield Repair({op: {key: ref}}, _cause_of_setting(ref, cand), message)
+
+
+def _cause_of_setting(ref: str, cand: str) -> Cause:
+    if ref == "linear":
+        return "extra-op"
+    return "missing-op" if cand == "linear" else CAUSE
+
+
+def other_place(fault: Fault) -> Iterator[Idea]:
+    """The right function on the wrong side of a sum or a product: `x + relu(y)`, `relu(x + y)`."""
+    program = fault.program
+    if program is None:
+        return
+    for curve in _curves(program):
+        joins = [op for op in (curve.source, *program.readers(curve.end)) if _is_join(op)]
+        if not joins:
+            continue
+        name = which(program.value(curve.source), program.value(curve.end))
+        if name:
+            for join in joins:
+                yield from _across(join, curve, name)
+
+
+def _is_join(op: Op) -> bool:
+    """A sum or a product of two tensors of one shape."""
+    shapes = [source.shape for source in op.inputs]
+    return op.name in ("add", "mul") and shapes == [op.shape, op.shape]
+
+
+def _across(join: Op, curve: Curve, name: str) -> Iterator[Idea]:
+    """Moves the function to the other side of the join."""
+    if join is curve.source:
+        cand, ref, places = "after", "before", join.inputs
+    else:
+        cand, ref, places = "before", "after", [join]
+    message = (
+        f"the candidate applies {name}{at(curve.end)} {cand} its {join.name}{at(join)}, "
+        f"and the reference {ref} it"
+    )
+    for place in places:
+        yield Repair({curve.end: curve.source, place: partial(apply, name)}, CAUSE, message)
+
+
+def _curves(program: Program) -> list[Curve]:
+    """The longest ones, so that a GELU which is written out is one."""
+    sources = _sources_of_nonlinear_results(program)
+    longest, alone = [], []
+    for op in filter(is_float, sources):
+        goes_on = all(reader in sources for reader in program.readers(op))
+        if op is program.result or not goes_on:
+            longest.append(Curve(sources[op], op))
+        # A scale or a cast after the function is no part of it, so one call is tried alone too.
+        if op.name in ("gelu", "relu", "silu", "tanh"):
+            alone.append(Curve(op.inputs[0], op))
+    return [curve for curve in dict.fromkeys(longest + alone) if is_float(curve.source)]
+
+
+def _sources_of_nonlinear_results(program: Program) -> dict[Op, Op]:
+    """For each result that is a nonlinear function of one earlier tensor, that tensor."""
+    elementwise: dict[Op, Op] = {}
+    nonlinear: dict[Op, Op] = {}
+    for op in program.ops:
+        if op.name not in _ARITHMETIC and op.name not in _NONLINEAR:
+            continue
+        tensors = [source for source in op.inputs if not is_one_number(source)]
+        sources = {elementwise.get(tensor, tensor) for tensor in tensors}
+        if len(sources) != 1:
+            continue
+        elementwise[op] = sources.pop()
+        if op.name in _NONLINEAR or not nonlinear.keys().isdisjoint(tensors):
+            nonlinear[op] = elementwise[op]
+    return nonlinear

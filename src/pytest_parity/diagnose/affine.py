@@ -2,163 +2,180 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..core.tensors import Array
 from ..core.thresholds import FAINT
-from .fault import FACTOR_WANTED, MIN_ELEMENTS, Fault, Idea, Repair
-from .fitting import MIN_ROWS, from_a_length, lengths_near, lines, named, rows
+from .calls import size_of
+from .fault import MIN_ELEMENTS, Fault, FieldFactor, Idea, Repair
+from .fitting import MIN_ROWS, fit_lines, laid_along, rows_along
+from .words import first_few, formula_of, ratio_in_words
 
 # Normalising an input changes its spread by more than this, and a wrong epsilon seldom does.
 RESCALED = 0.05
 
 
-def _sampled(fault: Fault) -> tuple[Array, Array] | None:
-    ref, cand = (
-        each.flat[fault.sample].astype(np.float64) for each in (fault.expected, fault.actual)
-    )
-    varied = len(ref) >= MIN_ELEMENTS and len(np.unique(ref)) > 2 and len(np.unique(cand)) > 2
-    return (ref, cand) if varied and np.isfinite(cand).all() else None
+@dataclass(frozen=True, eq=False)
+class ChannelValues:
+    """Some of both sides' values, with a column for each index of one axis."""
+
+    axis: int | None  # None if all values are in one column
+    ref: Array
+    cand: Array
+
+    @classmethod
+    def of(cls, fault: Fault, axis: int | None) -> ChannelValues:
+        if axis is None:
+            return cls(axis, fault.expected_sample[:, None], fault.sample_of(fault.actual)[:, None])
+        ref = rows_along(fault.expected, axis, fault.mask)
+        return cls(axis, ref, rows_along(fault.actual, axis, fault.mask))
+
+    @property
+    def distinct_rows(self) -> int:
+        """A row that is repeated proves no more than it did once."""
+        return len(np.unique(self.ref[:, :8], axis=0))
 
 
-def _rows(fault: Fault, axis: int) -> tuple[Array, Array]:
-    return rows(fault.expected, axis, fault.mask), rows(fault.actual, axis, fault.mask)
+def _can_be_fitted(fault: Fault) -> bool:
+    """A line goes through any two values, such as a mask's."""
+    ref, cand = fault.expected_sample, fault.sample_of(fault.actual)
+    varied = len(np.unique(ref)) > 2 and len(np.unique(cand)) > 2
+    return len(ref) >= MIN_ELEMENTS and varied and bool(np.isfinite(cand).all())
+
+
+def _halves_the_error(mended: Array, ref: Array, cand: Array) -> bool:
+    """Whether a fit is worth a trial on the whole tensor."""
+    return bool(np.linalg.norm(mended - ref) < np.linalg.norm(cand - ref) / 2)
 
 
 def constant(fault: Fault) -> Iterator[Idea]:
-    both = _sampled(fault)
-    if both is None:
+    if not _can_be_fitted(fault):
         return
-    ref, cand = both
-    before = np.linalg.norm(cand - ref)
-    ratio, offset = float(ref @ cand / (ref @ ref)), float(np.mean(cand - ref))
-    if ratio and np.linalg.norm(cand / ratio - ref) < before / 2:
-        words = named(ratio, lengths_near(fault))
-        message = f"the candidate's values are the reference's times {words}"
-        faint = fault.site is not None and abs(ratio - 1) < FAINT
-        ambiguous = faint and not from_a_length(ratio, lengths_near(fault))
-        yield Repair(
-            fault.actual / np.float64(ratio),
-            "scale",
-            message,
-            ambiguous=ambiguous,
-            wants=(FACTOR_WANTED, 1 / ratio),
-        )
-    if np.linalg.norm(cand - offset - ref) < before / 2:
+    ref, cand = fault.expected_sample, fault.sample_of(fault.actual)
+    ratio = float(ref @ cand / (ref @ ref))
+    if ratio and _halves_the_error(cand / ratio, ref, cand):
+        yield _divided_by(fault, ratio)
+    offset = float(np.mean(cand - ref))
+    if _halves_the_error(cand - offset, ref, cand):
         sign = "plus" if offset > 0 else "minus"
         message = f"the candidate's values are the reference's {sign} {abs(offset):.6g}"
         yield Repair(fault.actual - np.float64(offset), "offset", message, fitted=np.array(offset))
 
 
+def _divided_by(fault: Fault, ratio: float) -> Repair:
+    words = ratio_in_words(ratio, fault.nearby_lengths)
+    # Inside a model, a wrong epsilon passes for a faint factor. A named one, as n/(n - 1), is none.
+    faint = fault.site is not None and abs(ratio - 1) < FAINT
+    return Repair(
+        fault.actual / np.float64(ratio),
+        "scale",
+        f"the candidate's values are the reference's times {words}",
+        ambiguous=faint and not formula_of(ratio, fault.nearby_lengths),
+        wants=FieldFactor(1 / ratio),
+    )
+
+
 def by_channel(fault: Fault) -> Iterator[Idea]:
+    """An addend or a factor for each channel, whether those come last or first."""
     shape = fault.actual.shape
-    if _sampled(fault) is None:
+    if len(shape) < 2 or not _can_be_fitted(fault):
         return
-    # A wrong bias or norm weight that could not be tried looks just the same.
-    other_weights = fault.site is not None and fault.site.weights_differ
-    for axis in dict.fromkeys((len(shape) - 1, 1)) if len(shape) > 1 else ():
-        ref, cand = _rows(fault, axis)
-        if shape[axis] < 2 or not len(ref):
-            continue
-        enough = len(np.unique(ref[:, :8], axis=0)) >= MIN_ROWS
-        along = [-1 if each == axis else 1 for each in range(len(shape))]
-        limit = np.linalg.norm(cand - ref) / 2
-        offsets = (cand - ref).mean(axis=0)
-        if np.linalg.norm(cand - offsets - ref) < limit:
-            words = _known_offset(fault, offsets)
-            message = words or f"each index of axis {axis} is off by its own constant, as by a bias"
-            trial = fault.actual - offsets.reshape(along)
-            if enough or words:
-                yield Repair(
-                    trial, "offset", message, ambiguous=other_weights and not words, fitted=offsets
-                )
-        gains = np.nan_to_num((ref * cand).sum(axis=0) / (cand * cand).sum(axis=0), nan=1)
-        if (
-            np.linalg.norm(cand * gains - ref) < limit
-            and np.count_nonzero(gains) > len(gains) / 2
-            and np.count_nonzero(~np.isclose(gains, 1)) > 1  # one wrong index is no gain
-            and _vary(gains - 1)
-        ):
-            words = _known_gain(fault, gains)
-            message = (
-                words
-                or f"each index of axis {axis} is off by its own factor, as by a norm's weight"
-            )
-            trial = fault.actual * gains.reshape(along)
-            if enough or words:
-                yield Repair(
-                    trial, "scale", message, ambiguous=other_weights and not words, fitted=gains - 1
-                )
+    for axis in dict.fromkeys((len(shape) - 1, 1)):
+        channels = ChannelValues.of(fault, axis)
+        if shape[axis] > 1 and len(channels.ref):
+            yield from _offset_by_channel(fault, channels)
+            yield from _gain_by_channel(fault, channels)
 
 
-def _vary(changes: Array) -> bool:
-    """One change to every index is no change of each, though a fit for each is a little closer."""
+def _offset_by_channel(fault: Fault, channels: ChannelValues) -> Iterator[Idea]:
+    ref, cand = channels.ref, channels.cand
+    offsets = (cand - ref).mean(axis=0)
+    if not _halves_the_error(cand - offsets, ref, cand):
+        return
+    trial = fault.actual - laid_along(offsets, channels.axis, fault.actual.ndim)
+    if known := _known_offset(fault, offsets):
+        yield Repair(trial, "offset", known, fitted=offsets)
+    elif channels.distinct_rows >= MIN_ROWS:
+        message = f"each index of axis {channels.axis} is off by its own constant, as by a bias"
+        yield Repair(trial, "offset", message, ambiguous=_may_be_a_weight(fault), fitted=offsets)
+
+
+def _gain_by_channel(fault: Fault, channels: ChannelValues) -> Iterator[Idea]:
+    ref, cand = channels.ref, channels.cand
+    gains = np.nan_to_num((ref * cand).sum(axis=0) / (cand * cand).sum(axis=0), nan=1)
+    if not (_halves_the_error(cand * gains, ref, cand) and _are_gains(gains)):
+        return
+    trial = fault.actual * laid_along(gains, channels.axis, fault.actual.ndim)
+    if known := _known_gain(fault, gains):
+        yield Repair(trial, "scale", known, fitted=gains - 1)
+    elif channels.distinct_rows >= MIN_ROWS:
+        message = f"each index of axis {channels.axis} is off by its own factor"
+        message += ", as by a norm's weight"
+        yield Repair(trial, "scale", message, ambiguous=_may_be_a_weight(fault), fitted=gains - 1)
+
+
+def _may_be_a_weight(fault: Fault) -> bool:
+    """A wrong bias or norm weight that could not be tried looks just the same."""
+    return fault.site is not None and fault.site.weights_differ
+
+
+def _are_gains(gains: Array) -> bool:
+    if np.count_nonzero(gains) <= len(gains) / 2:  # a factor of zero mends any values
+        return False
+    if np.count_nonzero(~np.isclose(gains, 1)) <= 1:  # one wrong index is no gain
+        return False
+    # One change to every index is no change of each, though a fit for each is a little closer.
+    changes = gains - 1
     return bool(changes.std() > FAINT * np.abs(changes).mean())
 
 
 def normalised_again(fault: Fault) -> Iterator[Idea]:
     """A factor and an addend at once: for all values, for each channel, or for each example."""
-    both, site, shape = _sampled(fault), fault.site, fault.actual.shape
     # In a layer's result, a wrong epsilon or wrong statistics look just the same.
-    if both is None or (site and not site.is_input):
+    if not _can_be_fitted(fault) or (fault.site and not fault.site.is_input):
         return
-    for axis in dict.fromkeys((None, len(shape) - 1, 1, 0) if len(shape) > 1 else (None,)):
-        if axis is None:
-            ref, cand = (each[:, None] for each in both)
-        else:
-            ref, cand = _rows(fault, axis)
-        if len(np.unique(ref[:, :8], axis=0)) < 2 * MIN_ROWS:
-            continue
-        slopes, intercepts = lines(ref, cand)
-        left = np.linalg.norm((cand - intercepts) / slopes - ref)
-        if not left < np.linalg.norm(cand - ref) / 2 or np.median(abs(slopes - 1)) < RESCALED:
-            continue
-        along = [-1 if each == axis else 1 for each in range(len(shape))]
-        trial = (fault.actual - intercepts.reshape(along)) / slopes.reshape(along)
-        message = (
-            f"the candidate has (x - {_listed(-intercepts / slopes)}) / {_listed(1 / slopes)}"
-            f"{'' if axis is None else f' along axis {axis}'} where the reference has x; "
-            "is it normalised twice, or on one side only?"
-        )
-        yield Repair(
-            trial,
-            "scale",
-            message,
-            ambiguous=axis is not None and site is None,
-            fitted=None if axis == 0 else slopes,
-        )
+    ndim = fault.actual.ndim
+    axes = (None, ndim - 1, 1, 0) if ndim > 1 else (None,)
+    for axis in dict.fromkeys(axes):
+        yield from _normalised_along(fault, ChannelValues.of(fault, axis))
+
+
+def _normalised_along(fault: Fault, channels: ChannelValues) -> Iterator[Idea]:
+    axis, ref, cand = channels.axis, channels.ref, channels.cand
+    if channels.distinct_rows < 2 * MIN_ROWS:  # two numbers are fitted to each column
+        return
+    slopes, intercepts = fit_lines(ref, cand)
+    if not _halves_the_error((cand - intercepts) / slopes, ref, cand):
+        return
+    if np.median(abs(slopes - 1)) < RESCALED:
+        return
+    ndim = fault.actual.ndim
+    trial = (fault.actual - laid_along(intercepts, axis, ndim)) / laid_along(slopes, axis, ndim)
+    where = "" if axis is None else f" along axis {axis}"
+    message = (
+        f"the candidate has (x - {_listed(-intercepts / slopes)}) / {_listed(1 / slopes)}{where} "
+        "where the reference has x; is it normalised twice, or on one side only?"
+    )
+    # With no site, nothing shows that this is an input, and not the result of a wrong norm.
+    ambiguous = axis is not None and fault.site is None
+    # Each example has its own statistics, so a second input need not repeat them.
+    fitted = None if axis == 0 else slopes
+    yield Repair(trial, "scale", message, ambiguous=ambiguous, fitted=fitted)
 
 
 def _listed(values: Array) -> str:
-    text = ", ".join(f"{value:.4g}" for value in values[:3]) + ", ..." * (len(values) > 3)
+    text = first_few([f"{value:.4g}" for value in values], 3)
     return f"[{text}]" if len(values) > 1 else text
 
 
-def _vectors(fault: Fault, length: int) -> Iterator[tuple[str, Array]]:
-    """Weights near the fault, on either side, with one number for each channel."""
-    program, site = fault.program, fault.site
-    for op in program.ops if program else ():
-        if program and op.weight and math.prod(op.shape or ()) == length:
-            yield f"its {op.weight}", program.value(op).reshape(-1)
-    for layer in site.reference_layers() if site else ():
-        for weight in layer.weights:
-            values = site.read(weight) if site and weight.size == length else None
-            if values is not None:
-                yield f"the reference's {weight.name}", values.reshape(-1)
-
-
-def _near(a: Array, b: Array) -> bool:
-    return bool(np.median(np.abs(a - b)) < 1e-2 * np.median(np.abs(b)))
-
-
 def _known_offset(fault: Fault, offsets: Array) -> str | None:
-    for name, values in _vectors(fault, len(offsets)):
-        if _near(offsets, values):
+    for name, bias in _vectors(fault, len(offsets)):
+        if _near(offsets, bias):
             return f"the candidate adds {name} once too often"
-        if _near(offsets, -values):
+        if _near(offsets, -bias):
             return f"the candidate leaves out {name}"
     return None
 
@@ -175,3 +192,22 @@ def _known_gain(fault: Fault, gains: Array) -> str | None:
             if _near(gains, values):
                 return f"the candidate {words}"
     return None
+
+
+def _vectors(fault: Fault, length: int) -> Iterator[tuple[str, Array]]:
+    """Weights near the fault, on either side, with one number for each channel."""
+    program, site = fault.program, fault.site
+    if program:
+        for op in program.ops:
+            if op.weight and size_of(op) == length:
+                yield f"its {op.weight}", program.value(op).reshape(-1)
+    if site:
+        for layer in site.reference_layers():
+            for weight in layer.weights:
+                values = site.read(weight) if weight.size == length else None
+                if values is not None:
+                    yield f"the reference's {weight.name}", values.reshape(-1)
+
+
+def _near(a: Array, b: Array) -> bool:
+    return bool(np.median(np.abs(a - b)) < 1e-2 * np.median(np.abs(b)))

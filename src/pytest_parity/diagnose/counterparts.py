@@ -12,6 +12,7 @@ from ..core.layouts import conventional_orders, regroups
 from ..core.modules import Weight
 from ..core.tensors import Array, Tensor
 from ..weights.transforms import COMBINE, SUM, combinable
+from .calls import is_float, shape_of
 from .fault import Fault
 from .site import Site
 
@@ -22,87 +23,129 @@ MAX_LOOKALIKES = 4
 
 
 @dataclass(frozen=True)
-class Choice:
-    rank: int  # of its source
+class TrialWeight:
+    """Values from the reference, laid out as one weight of the candidate."""
+
+    rank: int  # the place of its source among the matched module's, or -1 if it is from elsewhere
     values: Array
     held: bool  # the candidate has these already
 
 
-def choices_of(fault: Fault) -> dict[Op, list[Choice]]:
-    """For each weight, with the values that it has first, if they are among them."""
+def weights_of(fault: Fault) -> list[Op]:
+    """The segment's float weights, in the order in which the candidate lists them."""
+    ops = [op for op in fault.calls if op.weight and is_float(op)]
+    if len(ops) > MAX_WEIGHTS:
+        return []
+    if fault.site:
+        places = {weight.name: i for i, weight in enumerate(fault.site.modules.cand.weights)}
+        ops.sort(key=lambda op: places.get(op.weight or "", 0))
+    return ops
+
+
+def trial_weights(fault: Fault) -> dict[Op, list[TrialWeight]]:
+    """For each weight of the segment. The values that it has come first, if they are among them."""
     site, program, ops = fault.site, fault.program, weights_of(fault)
     if site is None or program is None or not ops:
         return {}
-    now = {op: program.value(op) for op in ops}
-    two_biases = any("hh" in str(op.weight) and len(op.shape or ()) == 1 for op in ops)
-    sources = _sources(site, {each.size for each in now.values()}, two_biases)
-    return {op: _options(site, op, sources, current) for op, current in now.items()}
-
-
-def weights_of(fault: Fault) -> list[Op]:
-    ops = [op for op in fault.program.ops if op.weight] if fault.program else []
-    ops = [op for op in ops if "float" in op.dtype]
-    if fault.site:
-        listed = {w.name: i for i, w in enumerate(fault.site.modules.cand.weights)}
-        ops.sort(key=lambda op: listed.get(op.weight or "", 0))
-    return ops if len(ops) <= MAX_WEIGHTS else []
-
-
-def _sources(site: Site, sizes: set[int], two_biases: bool) -> list[Array]:
-    """The matched module's weights, and what a port may make of several."""
-    own = [w for layer in site.reference_layers() for w in layer.weights if "float" in w.dtype]
-    read = {w: site.read(w) for w in own} if len(own) <= MAX_WEIGHTS else {}
-    values = {weight: array for weight, array in read.items() if array is not None}
-    made: list[Array] = []
-    summed: set[Weight] = set()
-    for how, first, second in combinable(values):
-        made.append(COMBINE[how](values[first], values[second]).astype(values[second].dtype))
-        summed |= {first, second} if how == SUM and not two_biases else set()
-    for role in dict.fromkeys(weight.role for weight in values):
-        alike = [array for weight, array in values.items() if weight.role == role]
-        alike = _with_zeros(site, values) if role == "bias" else alike
-        for parts in (alike[:count] for count in range(2, len(alike) + 1)):
-            if sum(part.size for part in parts) in sizes:
-                made += [
-                    np.concatenate(parts, axis)
-                    for axis in range(parts[0].ndim)
-                    if len({p.shape[:axis] + p.shape[axis + 1 :] for p in parts}) == 1
-                ]
-    band = (site.match.plain or site.match.links)[0].alignment.ref_columns
-    for array in values.values() if band else ():
-        axes = [
-            axis for axis, length in enumerate(array.shape) if length == site.activation.shape[-1]
-        ]
-        made += [array.take(np.array(band), axis) for axis in axes]
-    return made + [array for weight, array in values.items() if weight not in summed]
-
-
-def _with_zeros(site: Site, values: dict[Weight, Array]) -> list[Array]:
-    """Each layer's bias. One without, as the keys' often is, has zeros in a fused bias."""
-    biases = [
-        [values[w] for w in each.weights if w.role == "bias" and w in values]
-        for each in site.reference_layers()
-        if each.weights
+    held = {op: program.value(op) for op in ops}
+    ref = _read_matched_weights(site)
+    combined, summed = _combined(ref)
+    # An LSTM that keeps one bias needs the sum of the reference's two, and neither alone.
+    if any("hh" in str(op.weight) and len(shape_of(op)) == 1 for op in ops):
+        summed = set()
+    sources = [
+        *combined,
+        *_fused(site, ref, sizes={values.size for values in held.values()}),
+        *_bands(site, ref),
+        *(values for weight, values in ref.items() if weight not in summed),
     ]
-    zeros = np.zeros_like(next(filter(None, biases))[0])
-    return [each[0] if each else zeros for each in biases]
+    return {op: _trials_for(site, op, held[op], sources) for op in ops}
 
 
-def _options(site: Site, op: Op, sources: list[Array], current: Array) -> list[Choice]:
-    fitting = [source for source in sources if source.size == current.size]
+def _read_matched_weights(site: Site) -> dict[Weight, Array]:
+    weights: list[Weight] = []
+    for layer in site.reference_layers():
+        weights += [weight for weight in layer.weights if "float" in weight.dtype]
+    if len(weights) > MAX_WEIGHTS:
+        return {}
+    read = {weight: site.read(weight) for weight in weights}
+    return {weight: values for weight, values in read.items() if values is not None}
+
+
+def _combined(ref: dict[Weight, Array]) -> tuple[list[Array], set[Weight]]:
+    """A folded weight norm and a sum of two biases; and the weights that went into a sum."""
+    combined, summed = [], set()
+    for how, first, second in combinable(ref):
+        combined.append(COMBINE[how](ref[first], ref[second]).astype(ref[second].dtype))
+        if how == SUM:
+            summed |= {first, second}
+    return combined, summed
+
+
+def _fused(site: Site, ref: dict[Weight, Array], sizes: set[int]) -> Iterator[Array]:
+    """The first few weights of one role, joined as Q, K and V are, if a weight has that size."""
+    for role in dict.fromkeys(weight.role for weight in ref):
+        if role == "bias":
+            alike = _bias_of_each_layer(site, ref)
+        else:
+            alike = [values for weight, values in ref.items() if weight.role == role]
+        for count in range(2, len(alike) + 1):
+            if sum(part.size for part in alike[:count]) in sizes:
+                yield from _joined(alike[:count])
+
+
+def _joined(parts: list[Array]) -> Iterator[Array]:
+    """Along each axis that allows it."""
+    for axis in range(parts[0].ndim):
+        other_lengths = {part.shape[:axis] + part.shape[axis + 1 :] for part in parts}
+        if len(other_lengths) == 1:
+            yield np.concatenate(parts, axis)
+
+
+def _bias_of_each_layer(site: Site, ref: dict[Weight, Array]) -> list[Array]:
+    """A layer without one, as the keys' often is, has zeros in a fused bias."""
+    biases = []
+    for layer in site.reference_layers():
+        if layer.weights:
+            read = (ref[w] for w in layer.weights if w.role == "bias" and w in ref)
+            biases.append(next(read, None))
+    zeros = np.zeros_like(next(bias for bias in biases if bias is not None))
+    return [zeros if bias is None else bias for bias in biases]
+
+
+def _bands(site: Site, ref: dict[Weight, Array]) -> Iterator[Array]:
+    """If the candidate's layer computes some of the reference's columns, those of each weight."""
+    links = site.match.plain or site.match.links
+    columns = links[0].alignment.ref_columns
+    if not columns:
+        return
+    for values in ref.values():
+        for axis, length in enumerate(values.shape):
+            if length == site.activation.shape[-1]:
+                yield values.take(np.array(columns), axis)
+
+
+def _trials_for(site: Site, op: Op, held: Array, sources: list[Array]) -> list[TrialWeight]:
     ranks = {id(source): rank for rank, source in enumerate(sources)}
+    fitting = [source for source in sources if source.size == held.size]
     if not fitting and op.weight not in site.modules.equals:
-        ref = site.modules.ref
-        alike = {ref.fingerprints[w.name]: w for w in ref.weights if w.shape == current.shape}
-        read = map(site.read, alike.values() if len(alike) <= MAX_LOOKALIKES else ())
-        fitting = [array for array in read if array is not None]
-    options = []
+        fitting = _lookalikes(site, held.shape)
+    trials = []
     for source in fitting:
         # A 16-bit candidate can hold only rounded values, but a trial is judged against exact ones.
         rounded = Tensor.of(source, op.dtype).values()
-        for exact, layout in zip(*(layouts(each, current.shape) for each in (source, rounded))):
-            options.append(Choice(ranks.get(id(source), -1), exact, equal(layout, current)))
-    return sorted(options, key=lambda choice: not choice.held)
+        for exact, as_held in zip(layouts(source, held.shape), layouts(rounded, held.shape)):
+            trials.append(TrialWeight(ranks.get(id(source), -1), exact, equal(as_held, held)))
+    return sorted(trials, key=lambda trial: not trial.held)
+
+
+def _lookalikes(site: Site, shape: tuple[int, ...]) -> list[Array]:
+    """The reference's weights of this shape, from any layer. Those with equal values count once."""
+    ref = site.modules.ref
+    alike = {ref.fingerprints[w.name]: w for w in ref.weights if w.shape == shape}
+    if len(alike) > MAX_LOOKALIKES:
+        return []
+    return [values for values in map(site.read, alike.values()) if values is not None]
 
 
 def layouts(source: Array, shape: tuple[int, ...]) -> Iterator[Array]:
@@ -117,7 +160,7 @@ def equal(a: Array, b: Array) -> bool:
     """Up to the rounding of a sum."""
     if a.shape != b.shape:
         return False
-    step = slice(None, None, max(1, a.size // 61))
-    if not np.allclose(a.flat[step], b.flat[step], rtol=1e-6, atol=0):
+    few = slice(None, None, max(1, a.size // 61))  # most weights differ in these already
+    if not np.allclose(a.flat[few], b.flat[few], rtol=1e-6, atol=0):
         return False
     return bool(np.array_equal(a, b) or np.allclose(a, b, rtol=1e-6, atol=0))

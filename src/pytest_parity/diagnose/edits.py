@@ -1,6 +1,7 @@
 """A search of small edits to the operations at which the two sides part.
 
-An edit is made to every call of one line, as the user's own would be.
+An edit is made to every call of one line, as the user's own would be. To add a kind of edit, write
+a generator of `Edit`s for one call, and list it in `_KINDS`.
 """
 
 from __future__ import annotations
@@ -16,16 +17,20 @@ import numpy as np
 from ..backends.programs import Computed, Edits, Op, Program, is_literal
 from ..verdict.causes import Cause
 from .activation import other_activation
-from .diff import MOVES, Diff
+from .calls import MOVES, ArgumentKey
+from .diff import Diff, PairedSteps
 from .epsilon import other_epsilon
-from .fault import FACTOR_WANTED, Fault, Idea, Repair, Wanted
-from .fitting import at, fit, same
+from .fault import Fault, FieldFactor, FieldHolding, Idea, Repair, Wanted
+from .fitting import fit, rounded, same
 from .operations import extra_call
 from .scale import inner_factor
+from .words import at
 
 WRONG: Cause = "wrong-op"
-MAX_CALLS = 10
+MAX_LINES = 10
+MAX_MOVES = 4  # of the weak suspects, the last
 MAX_FITS = 4
+MAX_ALIKE = 4  # of the reference's calls with the same name, whose arguments are tried
 _BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
 _COMPARISONS = {
     "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal,
@@ -36,8 +41,8 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "log1p": np.log1p, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "abs": np.abs,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "square": np.square, "neg": np.negative,
 }  # fmt: skip
-# By the name of an argument, and then by that of the operation whose number it is.
-_CAUSES: dict[Cause, str] = {
+# The cause of a wrong argument goes by its name, or else by that of its operation.
+_NAMES_BY_CAUSE: dict[Cause, str] = {
     "norm-epsilon": "eps epsilon",
     "layout": "dim axis dims axes transpose permute view reshape flatten unflatten unsqueeze cat "
     "stack chunk split num_groups num_heads permutation dimension",
@@ -48,15 +53,28 @@ _CAUSES: dict[Cause, str] = {
     "mask": "is_causal diagonal tril triu masked_fill",
 }
 _CAUSE_OF: dict[str, Cause] = {
-    name: cause for cause, names in _CAUSES.items() for name in names.split()
+    name: cause for cause, names in _NAMES_BY_CAUSE.items() for name in names.split()
 }
 
 
 class Edit(NamedTuple):
-    change: Callable[[Op], Edits]
+    change: Callable[[Op], Edits]  # of one call of the line
     cause: Cause
     message: str
     wants: Wanted | None = None
+
+
+class SuspectLine(NamedTuple):
+    """The calls of one name that one place in the source makes, as in a loop or for Q and K."""
+
+    calls: list[Op]
+    program: Program
+    diff: Diff
+
+    @property
+    def op(self) -> Op:
+        """The call for which edits are thought up."""
+        return self.calls[0]
 
 
 def on_operations(fault: Fault) -> Iterator[Idea]:
@@ -71,173 +89,252 @@ def small_edit(fault: Fault) -> Iterator[Idea]:
     diff, program = fault.diff, fault.operations
     if diff is None or program is None:
         return
-    calls = _suspect_calls(diff, program)
-    for kind in (_other_argument, _other_operator, _other_operand, _out_of_turn):
-        for ops in calls:
-            yield from (_tried(fault, ops, edit) for edit in kind(ops[0], diff, program))
-    numbers = ((ops, *each) for ops in calls for each in _literals(ops[0], program))
-    for ops, key, now in [each for each in numbers if type(each[2]) is float][:MAX_FITS]:
-        if found := fit(fault, partial(_all_with, ops, key), now, now * 1.1 or 0.1):
-            for value in (each for each in (float(f"{found:.4g}"), found) if not same(each, now)):
-                yield _tried(fault, ops, _argument(ops[0], key, now, value))
+    lines = _suspect_lines(diff, program)
+    for kind, line in itertools.product(_KINDS, lines):
+        for edit in kind(line):
+            yield _tried(fault, line, edit)
+    yield from _fitted_numbers(fault, lines)
 
 
-def _suspect_calls(diff: Diff, program: Program) -> list[list[Op]]:
-    """The operations of each place in the source, the likeliest place first."""
+def _suspect_lines(diff: Diff, program: Program) -> list[SuspectLine]:
+    """The likeliest first."""
     cand = diff.cand
-    steps = (cand.steps[i] for i in (*cand.first, *cand.weak[::-1][:4], *cand.suspects))
-    # A part of a fused call, like an item of a result, is changed through the call.
-    ops = (program.ops[step.op] for step in steps if step.op is not None)
-    ops = (op.inputs[0] if op.name == "item" else op for op in ops if op.function)
-    places = [*dict.fromkeys((op.name, op.stack[:1]) for op in ops)][:MAX_CALLS]
-    return [[op for op in program.ops if (op.name, op.stack[:1]) == each] for each in places]
+    places: dict[object, None] = {}
+    for step in cand.at([*cand.first, *cand.weak[::-1][:MAX_MOVES], *cand.suspects]):
+        # A part of a fused call, like an item of a result, is changed through the call.
+        op = None if step.op is None else program.ops[step.op]
+        if op and op.function:
+            places[_place_of(op.inputs[0] if op.name == "item" else op)] = None
+    lines = []
+    for place in list(places)[:MAX_LINES]:
+        calls = [op for op in program.ops if _place_of(op) == place]
+        lines.append(SuspectLine(calls, program, diff))
+    return lines
 
 
-def _tried(fault: Fault, ops: list[Op], edit: Edit) -> Repair:
-    change, cause, message, wants = edit
+def _place_of(op: Op) -> object:
+    return op.name, op.stack[:1]
+
+
+def _tried(fault: Fault, line: SuspectLine, edit: Edit) -> Repair:
     try:
-        edits = {key: each for op in ops for key, each in change(op).items()}
+        edits = _on_every_call(line, edit.change)
     except Exception:  # another call of the line has other arguments, or they do not fit
         edits = {}
-    cause = "shift" if ops[0].dtype.startswith("int") else cause  # of an index
-    cause = "mask" if _makes_a_mask(fault, ops[0]) else cause
-    return Repair(fault.rerun(edits) if edits else None, cause, message, ops=(*ops,), wants=wants)
+    if _makes_a_mask(line):
+        cause: Cause = "mask"
+    elif line.op.dtype.startswith("int"):  # an index
+        cause = "shift"
+    else:
+        cause = edit.cause
+    trial = fault.rerun(edits) if edits else None
+    return Repair(trial, cause, edit.message, ops=tuple(line.calls), wants=edit.wants)
 
 
-def _makes_a_mask(fault: Fault, op: Op) -> bool:
+def _on_every_call(line: SuspectLine, change: Callable[[Op], Edits]) -> Edits:
+    edits: Edits = {}
+    for op in line.calls:
+        edits.update(change(op))
+    return edits
+
+
+def _makes_a_mask(line: SuspectLine) -> bool:
     """Whether it reaches the result only through a mask."""
-    assert fault.diff and fault.operations
-    side, number = fault.diff.cand, fault.operations.ops.index(op)
-    reached = set[int]()
-    for index, step in enumerate(side.steps):
-        if index not in side.masks and (step.op == number or not reached.isdisjoint(step.inputs)):
+    cand, number = line.diff.cand, line.program.ops.index(line.op)
+    reached: set[int] = set()
+    for index, step in enumerate(cand.steps):
+        depends_on_it = step.op == number or not reached.isdisjoint(step.inputs)
+        if depends_on_it and index not in cand.masks:
             reached.add(index)
-    return len(side.steps) - 1 not in reached
+    return len(cand.steps) - 1 not in reached
 
 
-def _literals(op: Op, program: Program) -> Iterator[tuple[int | str, Any]]:
-    """Some frameworks have made a tensor of a number by the time that they show it."""
-    for key, value in op.arguments.items():
+# Another argument.
+
+
+def _other_argument(line: SuspectLine) -> Iterator[Edit]:
+    """What the reference's like calls have, or a neighbour of what this one has."""
+    literals = _literals(line)
+    values = list(_arguments_of_the_reference(line.op, literals, line.diff.ref))
+    for key, now in literals.items():
+        values += [(key, value) for value in _neighbours(now)]
+    # By their text, since a list has no hash and 1 is not to stand for True.
+    distinct = {(key, repr(value)): (key, value) for key, value in values}
+    for key, value in distinct.values():
+        if value != literals.get(key):
+            yield _argument(line.op, key, literals.get(key), value)
+
+
+def _arguments_of_the_reference(
+    op: Op, literals: dict[ArgumentKey, Any], ref: PairedSteps
+) -> Iterator[tuple[ArgumentKey, Any]]:
+    """Those that this call has a literal for, or leaves at their default."""
+    suspects = ref.at([*ref.first, *ref.weak, *ref.suspects])
+    for step in [step for step in suspects if step.name == op.name][:MAX_ALIKE]:
+        for name, value in step.literals.items():
+            key = op.key(name) if isinstance(name, str) else name
+            can_be_added = isinstance(key, str) and key not in op.arguments and value is not None
+            if key in literals or can_be_added:
+                yield key, value
+
+
+def _neighbours(value: Any) -> list[Any]:
+    """What a slip could have turned into this value."""
+    if type(value) is bool:
+        return [not value]
+    if type(value) is int:
+        if abs(value) == 1:  # a sign, or the first axis for the last
+            return [value + 1, value - 1, -value]
+        return [value + 1, value - 1]
+    if isinstance(value, (tuple, list)) and 1 < len(value) <= 4:  # a shape, or an order of axes
+        return [type(value)(items) for items in _neighbouring_lists(list(value))]
+    return []
+
+
+def _neighbouring_lists(items: list[Any]) -> Iterator[list[Any]]:
+    for index, (first, second) in enumerate(itertools.pairwise(items)):
+        yield [*items[:index], second, first, *items[index + 2 :]]
+    for index, item in enumerate(items):
+        for neighbour in _neighbours(item):
+            yield [*items[:index], neighbour, *items[index + 1 :]]
+
+
+def _fitted_numbers(fault: Fault, lines: list[SuspectLine]) -> Iterator[Idea]:
+    """A float has no neighbours, so it is fitted. That takes several reruns, and so comes last."""
+    floats: list[tuple[SuspectLine, ArgumentKey, float]] = []
+    for line in lines:
+        floats += [(line, key, now) for key, now in _literals(line).items() if type(now) is float]
+    for line, key, now in floats[:MAX_FITS]:
+        second_guess = now * 1.1 if now else 0.1
+        fitted = fit(fault, partial(_line_with, line, key), now, second_guess)
+        if not fitted:
+            continue
+        for value in (rounded(fitted, 4), fitted):
+            if not same(value, now):
+                yield _tried(fault, line, _argument(line.op, key, now, value))
+
+
+def _literals(line: SuspectLine) -> dict[ArgumentKey, Any]:
+    literals = {}
+    for key, value in line.op.arguments.items():
+        # Some frameworks have made a tensor of a number by the time that they show it.
         if isinstance(value, Op) and value.shape == () and not (value.function or value.weight):
-            value = program.value(value)[()]
-        value = value.item() if isinstance(value, np.generic) else value
+            value = line.program.value(value)[()]
+        if isinstance(value, np.generic):
+            value = value.item()
         if value is not None and is_literal(value):
-            yield key, value
+            literals[key] = value
+    return literals
 
 
-def _with(key: int | str, value: Any, op: Op) -> Edits:
+def _argument(op: Op, key: ArgumentKey, now: Any, value: Any) -> Edit:
+    """`now` is None for an argument that the call does not give."""
+    name = _name_of(op, key)
+    if now is None:
+        has = f"no {name}="
+    elif isinstance(name, str):
+        has = f"{name}={_as_written(now)}"
+    else:
+        has = _as_written(now)
+    message = f"{op.name}{at(op)} has {has}, and needs {_as_written(value)}"
+    cause = _CAUSE_OF.get(str(name)) or _CAUSE_OF.get(op.name, WRONG)
+    # A float in the code is often worked out from the config's, so only the factor carries over.
+    is_factor = type(now) is float and type(value) is float and now != 0
+    wants = FieldFactor(value / now) if is_factor else FieldHolding(now, value)
+    return Edit(partial(_call_with, key, value), cause, message, wants)
+
+
+def _as_written(value: Any) -> str:
+    return f"{value:.6g}" if type(value) is float else repr(value)
+
+
+def _name_of(op: Op, key: ArgumentKey) -> ArgumentKey:
+    """Its position, if its name is not known."""
+    if isinstance(key, int) and key < len(op.signature) and op.signature[key] != "_":
+        return op.signature[key]
+    return key
+
+
+def _call_with(key: ArgumentKey, value: Any, op: Op) -> Edits:
     now = op.arguments.get(key)
     return {now: np.array(value)} if isinstance(now, Op) else {op: {key: value}}
 
 
-def _all_with(ops: list[Op], key: int | str, value: Any) -> Edits:
-    return {changed: edit for op in ops for changed, edit in _with(key, value, op).items()}
+def _line_with(line: SuspectLine, key: ArgumentKey, value: Any) -> Edits:
+    return _on_every_call(line, partial(_call_with, key, value))
 
 
-def _name(op: Op, key: int | str) -> int | str:
-    named = isinstance(key, int) and key < len(op.signature) and op.signature[key] != "_"
-    return op.signature[int(key)] if named else key
+# Another operator, other operands, or another order.
 
 
-def _argument(op: Op, key: int | str, now: Any, value: Any) -> Edit:
-    name = _name(op, key)
-    old, new = (f"{v:.6g}" if type(v) is float else repr(v) for v in (now, value))
-    has = f"{name}={old}" if isinstance(name, str) else old
-    has = f"no {name}=" if now is None else has
-    wants = (
-        (FACTOR_WANTED, value / now)
-        if type(now) is type(value) is float and now
-        else (f"={now!r}", value)
-    )
-    cause = _CAUSE_OF.get(str(name)) or _CAUSE_OF.get(op.name, WRONG)
-    return Edit(
-        partial(_with, key, value), cause, f"{op.name}{at(op)} has {has}, and needs {new}", wants
-    )
+def _other_operator(line: SuspectLine) -> Iterator[Edit]:
+    op = line.op
+    for name, computed in _operators_like(op, line.diff.ref).items():
+        if name != op.name:
+            cause = "activation" if "tanh" in (name, op.name) else WRONG
+            yield Edit(partial(_replaced, computed), cause, f"{op.name}{at(op)} must be {name}")
 
 
-def _other_argument(op: Op, diff: Diff, program: Program) -> Iterator[Edit]:
-    """What the reference's like calls have, or a neighbour of what this one has."""
-    ref, own = diff.ref, dict(_literals(op, program))
-    alike = [ref.steps[i] for i in (*ref.first, *ref.weak, *ref.suspects)]
-    alike = [step for step in alike if step.name == op.name][:MAX_FITS]
-    options: dict[tuple[int | str, str], Any] = {}
-    for name, value in (item for step in alike for item in step.literals.items()):
-        key = op.key(name) if isinstance(name, str) else name
-        if key in own or (isinstance(key, str) and key not in op.arguments and value is not None):
-            options[key, repr(value)] = value
-    for key, now in own.items():
-        for value in _neighbours(now):
-            options[key, repr(value)] = value
-    for (key, _), value in options.items():
-        if value != own.get(key):
-            yield _argument(op, key, own.get(key), value)
+def _operators_like(op: Op, ref: PairedSteps) -> dict[str, Computed]:
+    for table in (_BINARY, _COMPARISONS):
+        if op.name in table and 1 in op.arguments:
+            return {name: Computed(function, 2) for name, function in table.items()}
+    if op.name in _UNARY and 0 in op.arguments:
+        # These are many, so only those that the reference calls are tried, if that is known.
+        called = {step.name for step in ref.at(ref.suspects)} or set(_UNARY)
+        return {name: Computed(function, 1) for name, function in _UNARY.items() if name in called}
+    return {}
 
 
-def _neighbours(value: Any) -> list[Any]:
-    if type(value) is bool:
-        return [not value]
-    if type(value) is int:
-        return [value + 1, value - 1, *[-value] * (abs(value) == 1)]
-    if isinstance(value, (tuple, list)) and 1 < len(value) <= 4:
-        moved = (
-            [*value[:i], new, *value[i + 1 :]]
-            for i, v in enumerate(value)
-            for new in _neighbours(v)
-        )
-        swapped = (
-            [*value[:i], b, a, *value[i + 2 :]]
-            for i, (a, b) in enumerate(itertools.pairwise(value))
-        )
-        return [type(value)(each) for each in (*swapped, *moved)]
-    return []
+def _replaced(computed: Computed, op: Op) -> Edits:
+    return {op: computed}
 
 
-def _other_operator(op: Op, diff: Diff, program: Program) -> Iterator[Edit]:
-    ref = {diff.ref.steps[index].name for index in diff.ref.suspects}
-    for table, arity in ((_BINARY, 2), (_COMPARISONS, 2), (_UNARY, 1)):
-        others = table if op.name in table and arity - 1 in op.arguments else {}
-        for name in (each for each in others if each != op.name):
-            if arity == 2 or name in ref or not ref:
-                change = partial(_replaced, Computed(others[name], arity))
-                cause = "activation" if "tanh" in (name, op.name) else WRONG
-                yield Edit(change, cause, f"{op.name}{at(op)} must be {name}")
+def _other_operand(line: SuspectLine) -> Iterator[Edit]:
+    op = line.op
+    if op.name in ("add", "mul"):  # whose order does not matter
+        return
+    keys: list[ArgumentKey]
+    if op.name in ("sub", "div", "pow") and 1 in op.arguments:  # one may be a number
+        keys = [0, 1]
+    else:
+        keys = [key for key, value in op.arguments.items() if isinstance(value, Op)][:3]
+    for a, b in itertools.combinations(keys, 2):
+        arguments = f"the arguments {_name_of(op, a)} and {_name_of(op, b)}"
+        message = f"{arguments} of {op.name}{at(op)} are exchanged"
+        yield Edit(partial(_exchanged, a, b), WRONG, message)
 
 
-def _replaced(edit: Any, op: Op) -> Edits:
-    return {op: edit}
+def _exchanged(a: ArgumentKey, b: ArgumentKey, op: Op) -> Edits:
+    return {op: {a: op.arguments[b], b: op.arguments[a]}}
 
 
-def _other_operand(op: Op, diff: Diff, program: Program) -> Iterator[Edit]:
-    def exchanged(a: int | str, b: int | str, each: Op) -> Edits:
-        return {each: {a: each.arguments[b], b: each.arguments[a]}}
-
-    keys = [key for key, value in op.arguments.items() if isinstance(value, Op)]
-    keys = [0, 1] if op.name in ("sub", "div", "pow") and 1 in op.arguments else keys
-    for a, b in itertools.combinations(keys[:3] if op.name not in ("add", "mul") else (), 2):
-        message = (
-            f"the arguments {_name(op, a)} and {_name(op, b)} of {op.name}{at(op)} are exchanged"
-        )
-        yield Edit(partial(exchanged, a, b), WRONG, message)
-
-
-def _out_of_turn(op: Op, diff: Diff, program: Program) -> Iterator[Edit]:
+def _out_of_turn(line: SuspectLine) -> Iterator[Edit]:
     """It belongs before the call whose result it reads."""
-
-    def turned(key: int | str, outer: Op) -> Edits:
-        inner = outer.arguments[key]
-        first = program.run({inner: inner.inputs[0]}, outer)
-        return {outer: program.run({inner: {_key_of(inner): first}}, inner)}
-
-    for key, inner in op.arguments.items():
-        chained = isinstance(inner, Op) and inner.inputs and _key_of(inner) is not None
-        if (
-            chained
-            and inner.shape == op.shape == inner.inputs[0].shape
-            and MOVES.isdisjoint((op.name, inner.name))
-        ):
-            message = f"{op.name}{at(op)} must come before {inner.name}{at(inner)}"
-            yield Edit(partial(turned, key), "op-order", message)
+    outer = line.op
+    for key, inner in outer.arguments.items():
+        if isinstance(inner, Op) and _can_be_turned(outer, inner):
+            message = f"{outer.name}{at(outer)} must come before {inner.name}{at(inner)}"
+            yield Edit(partial(_turned, line.program, key), "op-order", message)
 
 
-def _key_of(op: Op) -> Any:
+def _can_be_turned(outer: Op, inner: Op) -> bool:
+    if not inner.inputs or _key_of_first_input(inner) is None:
+        return False
+    keep_the_shape = outer.shape == inner.shape == inner.inputs[0].shape
+    return keep_the_shape and MOVES.isdisjoint((outer.name, inner.name))
+
+
+def _turned(program: Program, key: ArgumentKey, outer: Op) -> Edits:
+    """`outer(inner(x))` becomes `inner(outer(x))`."""
+    inner = outer.arguments[key]
+    outer_alone = program.run({inner: inner.inputs[0]}, outer)
+    return {outer: program.run({inner: {_key_of_first_input(inner): outer_alone}}, inner)}
+
+
+def _key_of_first_input(op: Op) -> ArgumentKey | None:
+    """None if that tensor is an item of a list."""
     return next((key for key, value in op.arguments.items() if value is op.inputs[0]), None)
+
+
+_KINDS = (_other_argument, _other_operator, _other_operand, _out_of_turn)

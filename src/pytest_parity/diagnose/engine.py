@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from ..core.thresholds import SAME_FIT
 from ..results import Line
 from . import HYPOTHESES, OVERRIDING
+from .diff import Diff
 from .fault import Explanation, Fault, Hypothesis, confirm
 from .grafts import narrowed
 from .lines import lines_of
@@ -23,9 +24,9 @@ from .signs import first_steps, unread_weights
 logger = logging.getLogger(__name__)
 
 # After this many alike segments that nothing explains, the rest are not rerun.
-MAX_VAIN = 3
-# The settings that are listed beside an unknown cause.
-MAX_SETTINGS = 3
+MAX_UNEXPLAINED = 3
+# Of the settings that differ, and of the weights that only one side reads.
+MAX_NOTES = 3
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ class Diagnosis:
 
     @property
     def rests_on_values(self) -> bool:
-        found = self.explanation
-        return found is not None and not (found.weight or found.shown)
+        """Whether the repair may owe something to this input, as a copied weight does not."""
+        explanation = self.explanation
+        return explanation is not None and not (explanation.weight or explanation.shown)
 
     def doubted(self, why: str) -> Diagnosis:
         """As likely, if it was confirmed."""
@@ -55,94 +57,141 @@ class Diagnosis:
 
 def diagnose(fault: Fault) -> Diagnosis:
     """The first confirmed explanation, or else the first likely one, or else what can be seen."""
-    found = _first(fault, HYPOTHESES)
-    if found.explanation:
-        return found
-    settings = fault.site.other_settings()[:MAX_SETTINGS] if fault.site else []
+    diagnosis = _try_in_turn(fault, HYPOTHESES)
+    if diagnosis.explanation:
+        return diagnosis
+    settings = fault.site.other_settings()[:MAX_NOTES] if fault.site else []
     with np.errstate(all="ignore"):
-        notes = (*settings, *shape_of_error(fault), *found.notes, *resizes_in_words(fault))
+        notes = (*settings, *shape_of_error(fault), *diagnosis.notes, *resizes_in_words(fault))
     return Diagnosis(notes=notes)
 
 
-def _first(fault: Fault, hypotheses: Sequence[Hypothesis]) -> Diagnosis:
-    best: tuple[Explanation | None, Hypothesis | None] = None, None
-    notes: list[str] = []
+def _try_in_turn(fault: Fault, hypotheses: Sequence[Hypothesis]) -> Diagnosis:
+    likely = Diagnosis()
+    failures: list[str] = []
     for hypothesis in hypotheses:
         try:
             with np.errstate(all="ignore"):
-                for found in filter(None, (confirm(fault, idea) for idea in hypothesis(fault))):
-                    how = "confirms" if found.confirmed else "suggests"
-                    logger.debug("%s %s %s: %s", hypothesis.__name__, how, *found[:2])
-                    if found.confirmed:
-                        return Diagnosis(found, hypothesis, tuple(notes))
-                    best = best if best[0] else (found, hypothesis)
+                for explanation in _explanations(fault, hypothesis):
+                    if explanation.confirmed:
+                        return Diagnosis(explanation, hypothesis, tuple(failures))
+                    if likely.explanation is None:
+                        likely = Diagnosis(explanation, hypothesis)
         except Exception as error:  # a finding must never be lost for want of its cause
-            notes.append(failure(hypothesis.__name__, error))
-        if best[1] in OVERRIDING:
+            failures.append(failure(hypothesis.__name__, error))
+        if likely.by in OVERRIDING:
             break
-    return Diagnosis(*best, tuple(notes))
+    return replace(likely, notes=tuple(failures))
+
+
+def _explanations(fault: Fault, hypothesis: Hypothesis) -> Iterator[Explanation]:
+    for idea in hypothesis(fault):
+        explanation = confirm(fault, idea)
+        if explanation:
+            verb = "confirms" if explanation.confirmed else "suggests"
+            logger.debug("%s %s %s: %s", hypothesis.__name__, verb, idea.cause, idea.message)
+            yield explanation
 
 
 def holds_again(diagnosis: Diagnosis, fault: Fault) -> bool:
     """Whether its hypothesis confirms the same repair of the same fault on other inputs."""
-    first, again = diagnosis.explanation, _first(fault, [diagnosis.by] if diagnosis.by else [])
-    second = again.explanation
-    if not (first and second and again.confirmed and first.cause == second.cause):
+    first = diagnosis.explanation
+    if first is None or diagnosis.by is None:
         return False
-    pairs = [(first.fitted, second.fitted)]
-    pairs += [(first.wants[1], second.wants[1])] if first.wants and second.wants else []
-    return all(_alike(*each) for each in pairs)
+    second = _try_in_turn(fault, [diagnosis.by]).explanation
+    if second is None or not second.confirmed or second.cause != first.cause:
+        return False
+    if not _same_fit(first.fitted, second.fitted):
+        return False
+    if first.wants and second.wants:
+        return _same_fit(first.wants.value, second.wants.value)
+    return True
 
 
-def _alike(one: Any, other: Any) -> bool:
-    if not all(isinstance(each, (float, np.ndarray)) for each in (one, other)):
-        return type(one) is type(other) and bool(one == other)
-    return bool(np.linalg.norm(one - other) <= SAME_FIT * np.linalg.norm(one))
+def _same_fit(first: Any, second: Any) -> bool:
+    inexact = (float, np.ndarray)
+    if isinstance(first, inexact) and isinstance(second, inexact):
+        return bool(np.linalg.norm(first - second) <= SAME_FIT * np.linalg.norm(first))
+    return type(first) is type(second) and bool(first == second)
 
 
 class Diagnostician:
     """Remembers what explained each kind of segment, since a fault tends to be in every layer."""
 
     def __init__(self) -> None:
-        self._last: dict[object, Diagnosis] = {}
-        self._vain: Counter[object] = Counter()
+        self._last: dict[Hashable, Diagnosis] = {}
+        self._unexplained: Counter[Hashable] = Counter()
 
     def __call__(self, fault: Fault, shows: bool = True) -> Diagnosis:
         """Unless the error `shows` over the noise, only its lines are sought."""
-        ops = fault.program.ops if fault.program else ()
-        kind = (fault.site and fault.site.layer.type, *((op.name, op.stack[:2]) for op in ops))
+        kind = _kind_of_segment(fault)
         last = self._last.get(kind, Diagnosis())
-        found = _first(fault, [*OVERRIDING, last.by] if last.by and last.confirmed else [])
-        if found.confirmed and ops and ops[-1].stack:
-            return replace(found, lines=last.lines)
-        if self._vain[kind] >= MAX_VAIN:
-            found = diagnose(replace(fault, program=None, operations=None)) if shows else found
-            return replace(found, lines=last.lines)
-        found = _with_lines(fault, diagnose(fault) if shows and not found.confirmed else found)
-        self._vain[kind] += not found.confirmed
-        if found.confirmed or not last.confirmed:
-            self._last[kind] = found
-        return found
+        diagnosis = _as_last_time(fault, last)
+        # Where the calls have known lines, a segment of the same kind runs the very same ones.
+        if diagnosis.confirmed and fault.calls and fault.calls[-1].stack:
+            return replace(diagnosis, lines=last.lines)
+        if self._unexplained[kind] >= MAX_UNEXPLAINED:
+            if shows:
+                diagnosis = diagnose(replace(fault, program=None, operations=None))
+            return replace(diagnosis, lines=last.lines)
+
+        if shows and not diagnosis.confirmed:
+            diagnosis = diagnose(fault)
+        diagnosis = _with_lines(fault, diagnosis)
+        if not diagnosis.confirmed:
+            self._unexplained[kind] += 1
+        if diagnosis.confirmed or not last.confirmed:
+            self._last[kind] = diagnosis
+        return diagnosis
 
 
-def _with_lines(fault: Fault, found: Diagnosis) -> Diagnosis:
-    cause = found.explanation.cause if found.explanation else "unknown"
-    changed = found.explanation.ops if found.explanation and found.confirmed else ()
-    ops = fault.operations.ops if fault.operations else []
-    repaired = {index for index, op in enumerate(ops) if op in changed}
+def _kind_of_segment(fault: Fault) -> Hashable:
+    """Equal for the same code in two layers."""
+    layer_type = fault.site.layer.type if fault.site else None
+    return layer_type, tuple((op.name, op.stack[:2]) for op in fault.calls)
+
+
+def _as_last_time(fault: Fault, last: Diagnosis) -> Diagnosis:
+    if last.by is None or not last.confirmed:
+        return Diagnosis()
+    return _try_in_turn(fault, [*OVERRIDING, last.by])
+
+
+def _with_lines(fault: Fault, diagnosis: Diagnosis) -> Diagnosis:
+    """Adds what the two sides' operations show: lines, notes, and the module where they part."""
+    site = fault.site
+    if site is None:
+        return diagnosis
+    cause = diagnosis.explanation.cause if diagnosis.explanation else "unknown"
     try:
         with np.errstate(all="ignore"):
-            diff = narrowed(fault)
-        if diff is None or fault.site is None:
-            return found
-        lines = lines_of(fault.site, diff, repaired, cause)
+            whole = fault.diff
+            assert whole is not None  # since there is a site
+            diff = narrowed(fault, whole)
+        lines = lines_of(site, diff, _repaired_operations(fault, diagnosis), cause)
     except Exception as error:
-        return replace(found, notes=(*found.notes, failure("comparing operations", error)))
-    notes = [] if found.confirmed else first_steps(diff)
+        return replace(diagnosis, notes=(*diagnosis.notes, failure("comparing operations", error)))
+
+    notes = [] if diagnosis.confirmed else first_steps(diff)
     if not cause.startswith(("weight-", "buffer-")):
-        notes += unread_weights(fault.site, fault.diff or diff)[:MAX_SETTINGS]
-    first = (diff.cand.steps[index].layer for index in diff.cand.first if diff.ref.steps)
-    return replace(found, lines=lines, layer=next(first, None), notes=(*notes, *found.notes))
+        notes += unread_weights(site, whole)[:MAX_NOTES]
+    notes += diagnosis.notes
+    return replace(diagnosis, lines=lines, layer=_first_layer(diff), notes=tuple(notes))
+
+
+def _repaired_operations(fault: Fault, diagnosis: Diagnosis) -> set[int]:
+    """The indices of those that a confirmed repair changed."""
+    explanation = diagnosis.explanation
+    if explanation is None or not explanation.confirmed or fault.operations is None:
+        return set()
+    return {index for index, op in enumerate(fault.operations.ops) if op in explanation.ops}
+
+
+def _first_layer(diff: Diff) -> str | None:
+    """With no steps of the reference's, every step is a suspect and the first says nothing."""
+    if diff.ref.steps and diff.cand.first:
+        return diff.cand.steps[diff.cand.first[0]].layer
+    return None
 
 
 def failure(what: str, error: Exception) -> str:

@@ -3,19 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backends.programs import Edits, Op, Program
 from ..core.modules import MAX_EPSILON, epsilon_of
 from ..verdict.causes import Cause
-from .fault import Fault, Guess, Idea, Repair
-from .fitting import at, fit, numbers, same
+from .calls import ArgumentKey, numbers, size_of
+from .fault import Fault, FieldNamed, Guess, Idea, Repair
+from .fitting import fit, rounded, same
+from .words import at
 
 CAUSE: Cause = "norm-epsilon"
-_ROOTS = ("sqrt", "rsqrt", "pow")
-_DEVIATIONS = ("sqrt", "std", "norm", "linalg_norm", "linalg_vector_norm")
 CUSTOMARY = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8)
+# A wrong epsilon may be larger than any that a layer is taken to state.
+LARGEST = MAX_EPSILON * 10
+_GUARDS = ("add", "clamp", "clamp_min", "maximum")
+_DIVISIONS = ("sqrt", "rsqrt", "pow", "div", "rdiv", "reciprocal")
+_DEVIATIONS = ("sqrt", "std", "norm", "linalg_norm", "linalg_vector_norm")
+
+
+class EpsilonArgument(NamedTuple):
+    op: Op
+    key: ArgumentKey
+    value: float
+
+    def set_to(self, epsilon: float) -> Edits:
+        return {self.op: {self.key: epsilon}}
+
+    def repair(self, ref: float) -> Repair:
+        message = differing(self.value, ref, at(self.op))
+        return Repair(self.set_to(ref), CAUSE, message, wants=FieldNamed("eps", ref))
 
 
 def differing(cand: float, ref: float, where: str = "") -> str:
@@ -26,57 +45,62 @@ def other_epsilon(fault: Fault) -> Iterator[Idea]:
     site, program = fault.site, fault.program
     if site is None:
         return
-    stated = [value for layer in site.reference_layers() if (value := epsilon_of(layer))][:1]
-    for op, key, value in _epsilons(program) if program else ():
-
-        def edit(epsilon: float, op: Op = op, key: int | str = key) -> Edits:
-            return {op: {key: epsilon}}
-
-        for ref in stated:
-            yield Repair(edit(ref), CAUSE, differing(value, ref, at(op)), wants=("eps", ref))
-        found = fit(fault, edit, value, value * 2 + 1e-7)
-        if found is not None and found < MAX_EPSILON * 10:
-            # An epsilon far under the variance cannot be told from a smaller one.
-            near = sorted(CUSTOMARY, key=lambda each: abs(each - found))[0]
-            for ref in (near, float(f"{found:.2g}"), found):
-                if ref >= 0 and not same(ref, value):
-                    yield Repair(
-                        edit(ref), CAUSE, differing(value, ref, at(op)), wants=("eps", ref)
-                    )
-        for ref in dict.fromkeys([value, *stated]):
-            yield from _other_side_of_root(fault, op, ref)
+    stated = next(filter(None, map(epsilon_of, site.reference_layers())), None)
+    if program:
+        for argument in _epsilons(program):
+            if stated:
+                yield argument.repair(stated)
+            yield from _fitted(fault, argument)
+            yield from _other_side_of_root(program, argument, stated)
     cand = epsilon_of(site.layer)
-    if cand and stated and not same(cand, stated[0]):
-        yield Guess(CAUSE, differing(cand, stated[0]))
+    if cand and stated and not same(cand, stated):
+        yield Guess(CAUSE, differing(cand, stated))
 
 
-def _epsilons(program: Program) -> Iterator[tuple[Op, int | str, float]]:
+def _epsilons(program: Program) -> Iterator[EpsilonArgument]:
+    """Each argument of that name, and each small number that keeps a divisor from zero."""
     for op in program.ops:
-        key = op.key("eps")
-        if op.name == "rms_norm" and op.arguments.get(key) is None:
-            yield op, key, float(np.finfo(np.float32).eps)
-        guards = op.name in ("add", "clamp", "clamp_min", "maximum") and _is_divisor(program, op)
-        for each, value in numbers(program, op):
-            if each == key or "eps" in str(each) or (guards and 0 < value <= MAX_EPSILON * 10):
-                yield op, each, value
+        eps_key = op.key("eps")
+        if op.name == "rms_norm" and op.arguments.get(eps_key) is None:  # torch's default
+            yield EpsilonArgument(op, eps_key, float(np.finfo(np.float32).eps))
+        guards = _guards_a_division(program, op)
+        for key, value in numbers(program, op):
+            is_named = key == eps_key or "eps" in str(key)
+            if is_named or (guards and 0 < value <= LARGEST):
+                yield EpsilonArgument(op, key, value)
 
 
-def _is_divisor(program: Program, op: Op) -> bool:
-    return any(each.name in (*_ROOTS, "div", "rdiv", "reciprocal") for each in program.readers(op))
+def _guards_a_division(program: Program, op: Op) -> bool:
+    return op.name in _GUARDS and any(reader.name in _DIVISIONS for reader in program.readers(op))
 
 
-def _other_side_of_root(fault: Fault, op: Op, epsilon: float) -> Iterator[Idea]:
-    program = fault.program
-    if program is None or op.name != "add":
+def _fitted(fault: Fault, argument: EpsilonArgument) -> Iterator[Idea]:
+    fitted = fit(fault, argument.set_to, argument.value, argument.value * 2 + 1e-7)
+    if fitted is None or not fitted < LARGEST:
         return
-    source = max(op.inputs, key=lambda each: np.prod(each.shape or ()))
-    deviation = program.value(source).astype(np.float64)
-    if source.name in _DEVIATIONS:
-        values, sides = np.sqrt(deviation**2 + epsilon), ("after", "under")
-    else:
-        values, sides = (np.sqrt(deviation) + epsilon) ** 2, ("under", "after")
-    message = (
-        f"the candidate adds its epsilon {sides[0]} the square root{at(op)}, "
-        f"and the reference adds {epsilon:.3g} {sides[1]} it"
-    )
-    yield Repair({op: values}, CAUSE, message)
+    # An epsilon far under the variance cannot be told from a smaller one, so the usual comes first.
+    customary = min(CUSTOMARY, key=lambda epsilon: abs(epsilon - fitted))
+    for ref in (customary, rounded(fitted, 2), fitted):
+        if ref >= 0 and not same(ref, argument.value):
+            yield argument.repair(ref)
+
+
+def _other_side_of_root(
+    program: Program, argument: EpsilonArgument, stated: float | None
+) -> Iterator[Idea]:
+    """`sqrt(variance) + epsilon` for `sqrt(variance + epsilon)`, or the reverse."""
+    op = argument.op
+    if op.name != "add":
+        return
+    source = max(op.inputs, key=size_of)
+    spread = program.value(source).astype(np.float64)
+    for epsilon in dict.fromkeys([argument.value, stated or argument.value]):
+        if source.name in _DEVIATIONS:
+            cand, ref, right = "after", "under", np.sqrt(spread**2 + epsilon)
+        else:
+            cand, ref, right = "under", "after", (np.sqrt(spread) + epsilon) ** 2
+        message = (
+            f"the candidate adds its epsilon {cand} the square root{at(op)}, "
+            f"and the reference adds {epsilon:.3g} {ref} it"
+        )
+        yield Repair({op: right}, CAUSE, message)

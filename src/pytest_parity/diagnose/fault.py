@@ -15,6 +15,7 @@ from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
 from ..core.thresholds import CONFIRMING_GAIN, LIKELY_GAIN
 from ..verdict.causes import Cause
+from .calls import shape_of
 from .diff import Diff, diff_of
 from .site import Site
 
@@ -22,16 +23,34 @@ from .site import Site
 SAMPLE = 2048
 # Reruns of one segment. A model has about as many segments, so this is a few runs of it at most.
 MAX_RERUNS = 400
-COSTLY = 3  # the same, where each is a run of the whole model
+MAX_COSTLY_RERUNS = 3  # the same, where each is a run of the whole model
 # Any few numbers fit a ratio, an offset or another order.
 MIN_ELEMENTS = 6
 MIN_SAMPLE = 16  # the same, where one of many functions or tensors may fit
 
 
-# For a config: a pattern for the name of the field that would do this, or "=" and the value that
-# the field has now; and the value that it needs.
-Wanted = tuple[str, Any]
-FACTOR_WANTED = "*"  # in the place of a pattern: any number, times this
+class FieldNamed(NamedTuple):
+    """A field of the config whose name has this pattern may need this value."""
+
+    pattern: str
+    value: Any
+
+
+class FieldHolding(NamedTuple):
+    """A field of the config that now has the wrong value may need this one."""
+
+    wrong: Any
+    value: Any
+
+
+class FieldFactor(NamedTuple):
+    """Some float of the config may be off by this factor."""
+
+    value: float
+
+
+# How a change to the candidate's config might make a repair. `settings.py` looks for the field.
+Wanted = FieldNamed | FieldHolding | FieldFactor
 
 
 class Repair(NamedTuple):
@@ -45,9 +64,7 @@ class Repair(NamedTuple):
     shown: bool = False  # a run that the search has made is its trial
     ops: tuple[Op, ...] = ()  # the calls that it changes, if the trial does not show them
     wants: Wanted | None = None
-    fitted: Array | None = (
-        None  # the numbers that it took from the values, if the message lacks them
-    )
+    fitted: Array | None = None  # numbers taken from the values, which a second input must repeat
 
 
 class Guess(NamedTuple):
@@ -57,7 +74,12 @@ class Guess(NamedTuple):
     message: str
 
 
+Idea = Repair | Guess
+
+
 class Explanation(NamedTuple):
+    """An idea that `confirm` has accepted, as confirmed or as likely."""
+
     cause: Cause
     message: str
     confirmed: bool = False
@@ -67,9 +89,6 @@ class Explanation(NamedTuple):
     wants: Wanted | None = None
     fitted: Array | None = None
     shown: bool = False
-
-
-Idea = Repair | Guess
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,11 +103,30 @@ class Fault:
     program: Program | None = None  # in the calls that the named causes know
     operations: Program | None = None  # as its framework ran it
 
+    @property
+    def calls(self) -> list[Op]:
+        """Those of the `program`, or none if there is none."""
+        return self.program.ops if self.program else []
+
+    def calls_named(self, *names: str) -> list[Op]:
+        return self.program.named(*names) if self.program else []
+
     @cached_property
     def diff(self) -> Diff | None:
         """Where the two sides' operations part."""
-        size = np.linalg.norm(self._wanted[np.abs(self._wanted) < SENTINEL])
-        return diff_of(self.site, self.before[0] / size) if self.site else None
+        if self.site is None:
+            return None
+        expected = self.expected_sample
+        size = np.linalg.norm(expected[np.abs(expected) < SENTINEL])
+        return diff_of(self.site, self.error_size / size)
+
+    @cached_property
+    def nearby_lengths(self) -> set[int]:
+        """The lengths of axes that a wrong factor may come from."""
+        shapes = [self.actual.shape, *map(shape_of, self.calls)]
+        if self.site:
+            shapes += [weight.shape for weight in self.site.layer.weights]
+        return {length for shape in shapes for length in shape}
 
     @cached_property
     def error(self) -> Array:
@@ -107,49 +145,67 @@ class Fault:
         return counted
 
     def _draw(self, size: int) -> Array:
+        """The worst element of each block, so that one wrong row is seen, and others at random."""
         count = SAMPLE // 4
         width = size // count
         blocks = np.abs(self.error.reshape(-1)[: count * width]).reshape(count, width)
         worst = blocks.argmax(axis=1) + np.arange(count) * width
         return np.concatenate([worst, np.random.default_rng(0).integers(0, size, SAMPLE - count)])
 
+    def sample_of(self, values: Array) -> Array:
+        """In float64. `values` may be a view in any shape, which is then never copied."""
+        return values.flat[self.sample].astype(np.float64)
+
+    @cached_property
+    def expected_sample(self) -> Array:
+        return self.sample_of(self.expected)
+
     def residual(self, trial: Array) -> Array:
-        """On the sample. `trial` may be a view in any shape, which is then never copied."""
-        residual: Array = trial.flat[self.sample].astype(np.float64) - self._wanted
+        """The error that a trial leaves, on the sample."""
+        residual: Array = self.sample_of(trial) - self.expected_sample
         return residual
 
     @cached_property
-    def _wanted(self) -> Array:
-        return self.expected.flat[self.sample].astype(np.float64)
+    def error_size(self) -> float:
+        """The norm of the candidate's error, on the sample."""
+        return float(np.linalg.norm(self.residual(self.actual)))
 
     @cached_property
-    def before(self) -> tuple[float, float]:
-        return float(np.linalg.norm(self.residual(self.actual))), self.excess(self.actual)
+    def is_within_limit(self) -> bool:
+        """Whether the candidate's own values pass, so that a trial which passes shows nothing."""
+        return self.excess(self.actual) <= 1
 
     def distance(self, trial: Array | None) -> float:
         """The share of the error that is left, on the sample."""
         if trial is None or trial.size != self.actual.size:
             return math.inf
-        left, before = float(np.linalg.norm(self.residual(trial))), self.before[0]
+        left = float(np.linalg.norm(self.residual(trial)))
         if not math.isfinite(left):
             return math.inf
-        return left / before if 0 < before < math.inf else 0.0
+        return left / self.error_size if 0 < self.error_size < math.inf else 0.0
 
     def repairs(self, trial: Array | None) -> bool:
-        found = confirm(self, Repair(trial, "unknown", ""))
-        return found is not None and found.confirmed
+        explanation = confirm(self, Repair(trial, "unknown", ""))
+        return explanation is not None and explanation.confirmed
 
     def rerun(self, edits: Edits) -> Array | None:
         """The segment's result with a change, or None if it cannot be run that way."""
-        fine = self.operations and edits and next(iter(edits)) in self.operations.ops
-        program = self.operations if fine else self.program
-        if program is None or next(program.reruns) >= (COSTLY if program.costly else MAX_RERUNS):
+        program = self._program_of(edits)
+        if program is None:
+            return None
+        if next(program.reruns) >= (MAX_COSTLY_RERUNS if program.costly else MAX_RERUNS):
             return None
         try:
             result = program.run(edits)
         except Exception:  # a wrong guess may well make the candidate's code raise
             return None
         return result if result.shape == self.actual.shape else None
+
+    def _program_of(self, edits: Edits) -> Program | None:
+        """The one whose calls are edited."""
+        if self.operations and edits and next(iter(edits)) in self.operations.ops:
+            return self.operations
+        return self.program
 
 
 # The ideas that fit, narrowest first. It is not resumed after one that is confirmed.
@@ -159,21 +215,29 @@ Hypothesis = Callable[[Fault], Iterator[Idea]]
 def confirm(fault: Fault, idea: Idea) -> Explanation | None:
     """The only way to "confirmed". None for a repair that its trial does not bear out."""
     if isinstance(idea, Guess):
-        return Explanation(*idea)
-    trial, ops, layers = idea.trial, idea.ops, set()
+        return Explanation(idea.cause, idea.message)
     if idea.shown:
         return Explanation(idea.cause, idea.message, confirmed=True, shown=True)
-    if isinstance(trial, dict):
-        ops, layers = (*trial,), {op.layer for op in trial}
-        trial = fault.rerun(trial)
-    distance, (size, before) = fault.distance(trial), fault.before
-    if trial is None or distance > 1 / CONFIRMING_GAIN or before <= 1:
+    if isinstance(idea.trial, dict):
+        trial, ops, layer = fault.rerun(idea.trial), tuple(idea.trial), _only_layer(idea.trial)
+    else:
+        trial, ops, layer = idea.trial, idea.ops, None
+
+    left = fault.distance(trial)
+    if trial is None or left > 1 / CONFIRMING_GAIN or fault.is_within_limit:
         return None
     excess = fault.excess(trial.reshape(fault.actual.shape))
-    if excess <= 1 or (0 < distance < 1 / LIKELY_GAIN and math.isfinite(excess + size)):
-        confirmed = excess <= 1 and not idea.ambiguous
-        layer = layers.pop() if len(layers) == 1 else None
-        return Explanation(
-            idea.cause, idea.message, confirmed, idea.weight, layer, ops, idea.wants, idea.fitted
-        )
-    return None
+    passes = excess <= 1
+    nearly_passes = 0 < left < 1 / LIKELY_GAIN and math.isfinite(excess + fault.error_size)
+    if not (passes or nearly_passes):
+        return None
+    confirmed = passes and not idea.ambiguous
+    return Explanation(
+        idea.cause, idea.message, confirmed, idea.weight, layer, ops, idea.wants, idea.fitted
+    )
+
+
+def _only_layer(edits: Edits) -> str | None:
+    """The module that makes every edited call, if one does."""
+    layers = {op.layer for op in edits}
+    return layers.pop() if len(layers) == 1 else None

@@ -1,14 +1,13 @@
-"""The numbers written into a segment, fitting one of them, and naming what was found."""
+"""Fits numbers to a fault: one inside a segment, or a line for each channel of a tensor."""
 
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from ..backends.programs import Edits, Op, Program, Stack
+from ..backends.programs import Edits
 from ..core.tensors import Array
 from .fault import Fault
 
@@ -22,93 +21,67 @@ MIN_ROWS = 4
 MAX_ROWS = 256
 
 
-def numbers(program: Program, op: Op) -> Iterator[tuple[int | str, float]]:
-    """The arguments of a call that are one number, whether literals or tensors."""
-    for key, value in op.arguments.items():
-        if isinstance(value, Op) and value.shape in ((), (1,)) and "float" in value.dtype:
-            yield key, float(program.value(value).item())
-        elif type(value) in (int, float) or isinstance(value, np.floating):
-            yield key, float(value)
+def fit(fault: Fault, edit: Callable[[float], Edits], start: float, second: float) -> float | None:
+    """The number whose edit leaves the least error, by secants from two guesses.
 
-
-def fit(fault: Fault, edit: Callable[[float], Edits], a: float, b: float) -> float | None:
-    """The number that leaves the least error, by secants from two guesses."""
-    first, second = fault.rerun(edit(a)), fault.rerun(edit(b))
-    if first is None or second is None:
+    None if the error does not depend on that number, or the segment cannot be run with it.
+    """
+    at_start, at_second = fault.rerun(edit(start)), fault.rerun(edit(second))
+    if at_start is None or at_second is None:
         return None
-    before, now = fault.residual(first), fault.residual(second)
+    previous, previous_left = start, fault.residual(at_start)
+    best, best_left = second, fault.residual(at_second)
     for step in range(MAX_STEPS):
-        if before @ before < now @ now:
-            a, b, before, now = b, a, now, before
-        slope = (now - before) / (b - a)
-        if not 0 < slope @ slope < math.inf:
-            return b if step else None
-        move = -float(slope @ now / (slope @ slope))
-        if move**2 * (slope @ slope) < PROMISE**2 * (now @ now) or b + move == b:
-            return b if step else None
-        result = fault.rerun(edit(b + move))
+        if previous_left @ previous_left < best_left @ best_left:
+            previous, best = best, previous
+            previous_left, best_left = best_left, previous_left
+        move = _secant_move((best_left - previous_left) / (best - previous), best_left)
+        if move is None or best + move == best:
+            return None if step == 0 else best
+        result = fault.rerun(edit(best + move))
         if result is None:
             return None
-        a, b, before, now = b, b + move, now, fault.residual(result)
-    return b
+        previous, previous_left = best, best_left
+        best, best_left = best + move, fault.residual(result)
+    return best
 
 
-def rows(array: Array, axis: int, mask: Array | None = None) -> Array:
-    """Some of the rows along `axis`, of those that count whole."""
-    array = np.moveaxis(array, axis, -1)
-    whole = np.ones(array.shape[:-1], bool) if mask is None else mask.all(axis=axis)
-    chosen = tuple(each[:: max(1, len(each) // MAX_ROWS)] for each in np.nonzero(whole))
-    return array[chosen].astype(np.float64)
-
-
-def lines(x: Array, y: Array) -> tuple[Array, Array]:
-    """For each column, the slope and the intercept that best take `x` to `y`."""
-    centred = x - x.mean(axis=0)
-    slopes = (centred * y).sum(axis=0) / (centred * centred).sum(axis=0)
-    return slopes, (y - slopes * x).mean(axis=0)
+def _secant_move(slope: Array, residual: Array) -> float | None:
+    """The least-squares change to the number, unless it would remove little of the residual."""
+    steepness = slope @ slope
+    if not 0 < steepness < math.inf:
+        return None
+    move = -float(slope @ residual / steepness)
+    if move**2 * steepness < PROMISE**2 * (residual @ residual):
+        return None
+    return move
 
 
 def same(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=SAME)
 
 
-def named(ratio: float, lengths: Iterable[int]) -> str:
-    """A ratio, with the length of an axis that it comes from, if one does."""
-    words = from_a_length(ratio, lengths)
-    return f"{ratio:.6g}" + f", which is {words}" * bool(words)
+def rounded(number: float, digits: int) -> float:
+    """To so many significant digits, as a person would have written it."""
+    return float(f"{number:.{digits}g}")
 
 
-def from_a_length(ratio: float, lengths: Iterable[int]) -> str | None:
-    for n in sorted({n for n in lengths if n > 2}, reverse=True):
-        forms = {f"sqrt({n})": math.sqrt(n), f"({n}/{n - 1})": n / (n - 1), f"{n}": n}
-        forms[f"sqrt({n}/{n - 1})"] = math.sqrt(n / (n - 1))
-        for text, value in forms.items():
-            for words, each in ((text, value), (f"1/{text}", 1 / value)):
-                if abs(ratio - each) < SAME * 5 * abs(each - 1) * min(1, each) and words != f"{n}":
-                    return words
-    return None
+def rows_along(array: Array, axis: int, mask: Array | None = None) -> Array:
+    """A matrix with a column for each index of `axis`, of some of the rows that count whole."""
+    array = np.moveaxis(array, axis, -1)
+    whole = np.ones(array.shape[:-1], bool) if mask is None else mask.all(axis=axis)
+    stride = max(1, np.count_nonzero(whole) // MAX_ROWS)
+    chosen = tuple(indices[::stride] for indices in np.nonzero(whole))
+    return array[chosen].astype(np.float64)
 
 
-def lengths_near(fault: Fault) -> set[int]:
-    """The lengths of axes that a ratio may come from."""
-    shapes = [op.shape or () for op in fault.program.ops] if fault.program else []
-    if fault.site:
-        shapes += [weight.shape for weight in fault.site.layer.weights]
-    return {length for shape in (fault.actual.shape, *shapes) for length in shape}
+def fit_lines(x: Array, y: Array) -> tuple[Array, Array]:
+    """For each column, the slope and the intercept that best take `x` to `y`."""
+    centred = x - x.mean(axis=0)
+    slopes = (centred * y).sum(axis=0) / (centred * centred).sum(axis=0)
+    return slopes, (y - slopes * x).mean(axis=0)
 
 
-def at(op: Op) -> str:
-    return at_frame(op.stack)
-
-
-def at_frame(stack: Stack) -> str:
-    return "".join(f" ({os.path.basename(each.file)}:{each.number})" for each in stack[:1])
-
-
-def given(program: Program) -> list[Op]:
-    """The segment's inputs: floats that are not weights, the latest first."""
-    return [
-        op
-        for op in reversed(program.named("given"))
-        if op.weight is None and "float" in op.dtype and math.prod(op.shape or ()) > 1
-    ]
+def laid_along(vector: Array, axis: int | None, ndim: int) -> Array:
+    """Shaped to broadcast along one axis of a tensor. With no axis, it is a single number."""
+    return vector.reshape([-1 if index == axis else 1 for index in range(ndim)])

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.programs import Edits, Op, Stack
+from ..backends.programs import Edits, Op, Stack, Step
 from ..core.alignment import alignments
 from ..core.masks import visible
 from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
 from ..verdict.causes import Cause
+from .accounts import account_for
+from .calls import MOVES
 from .counterparts import layouts
-from .diff import MOVES, Diff
+from .diff import Diff, PairedSteps
 from .fault import Fault, Idea, Repair
-from .fitting import at, at_frame
-from .signs import in_words
+from .signs import steps_in_words
 from .site import broadcasts
 from .unloaded import unloaded_stand_in
-from .weights import account_for
+from .words import at, at_frame
 
 MAX_TRIED = 24
 # Of the reference's results, for each of the candidate's.
@@ -32,23 +33,58 @@ MAX_SOURCES = 12
 MAX_LEFT_OUT = 10
 
 
-def narrowed(fault: Fault) -> Diff | None:
+class CandResult(NamedTuple):
+    """A step of the candidate that can be overwritten."""
+
+    step: int
+    op: Op
+    values: Array
+
+
+class RefResult(NamedTuple):
+    """A step of the reference, with its values laid out as one of the candidate's."""
+
+    step: int
+    values: Array
+
+
+@dataclass(frozen=True)
+class Graft:
+    """Puts in what one line of the reference computes. Its results for Q and K go together."""
+
+    cause: Cause
+    message: str
+    edits: Edits = field(default_factory=dict)
+
+
+def narrowed(fault: Fault, diff: Diff) -> Diff:
     """Without the suspects after the first result that the reference's own would repair."""
-    diff = fault.diff
-    if diff is None:
-        return None
-    ref, cand = diff.ref, diff.cand
-    moves = [index for index in cand.weak if cand.steps[index].inputs][-MAX_TRIED:]
-    for c, op, own in _results(fault, moves):
-        alike = [r for r in cand.partners[c] if getattr(ref.values(r), "shape", ()) == own.shape]
-        if alike and fault.repairs(fault.rerun({op: ref.values(alike[-1])})):
-            return Diff(ref.before(alike[-1:]), cand.before([c]))
-    made = (i for i in cand.suspects[:-1] if cand.steps[i].name not in MOVES or i in cand.masks)
-    for c, op, own in _results(fault, [i for i in made if cand.steps[i].inputs][:MAX_TRIED]):
-        for r, values in _nearest(diff, own):
-            if fault.repairs(fault.rerun({op: values})):
-                return Diff(ref.before([r]), cand.before([c]))
+    tries = itertools.chain(_in_the_right_order(fault, diff), _with_the_right_values(fault, diff))
+    for cand, ref in tries:
+        if fault.repairs(fault.rerun({cand.op: ref.values})):
+            return Diff(diff.ref.up_to(ref.step), diff.cand.up_to(cand.step))
     return diff
+
+
+def _in_the_right_order(fault: Fault, diff: Diff) -> Iterator[tuple[CandResult, RefResult]]:
+    """Each of the last moves, with the last of its partners that has its shape."""
+    moves = diff.cand.computed(diff.cand.weak)[-MAX_TRIED:]
+    for cand in _results(fault, diff, moves):
+        for partner in reversed(diff.cand.partners[cand.step]):
+            values = diff.ref.values(partner)
+            if values is not None and values.shape == cand.values.shape:
+                yield cand, RefResult(partner, values)
+                break
+
+
+def _with_the_right_values(fault: Fault, diff: Diff) -> Iterator[tuple[CandResult, RefResult]]:
+    """Each suspect before the wrong tensor that makes new values, with the nearest to them."""
+    side = diff.cand
+    inner = side.computed(side.suspects[:-1])
+    made = [step for step in inner if side.steps[step].name not in MOVES or step in side.masks]
+    for cand in _results(fault, diff, made[:MAX_TRIED]):
+        for ref in _nearest(diff.ref, cand.values):
+            yield cand, ref
 
 
 def left_out(fault: Fault) -> Iterator[Idea]:
@@ -56,44 +92,73 @@ def left_out(fault: Fault) -> Iterator[Idea]:
     diff = fault.diff
     if diff is None or not diff.cand.steps:
         return
-    ref, cand = diff.ref, diff.cand
-    read = {i for each in cand.suspects for i in cand.steps[each].inputs} | {len(cand.steps) - 1}
-    made = {index for index in ref.suspects if ref.steps[index].inputs}
-    idle = cache(lambda layer: layer is not None and unloaded_stand_in(fault, layer))
-    shared = {(step.name, step.stack[:1]) for step in diff.cand.steps if step.stack}
-    grafts: dict[Stack, Edits] = defaultdict(dict)  # one line's, as for Q and for K, go together
-    said: dict[Stack, tuple[Cause, str]] = {}
-    for r in sorted(made)[: MAX_TRIED * MAX_SOURCES]:
-        values, steps = ref.values(r), sorted(ref.ancestry([r]) & made)
-        if values is None or sum(ref.steps[i].name not in MOVES for i in steps) > MAX_LEFT_OUT:
+    grafts: dict[Stack, Graft] = {}
+    for steps, result in _further_steps(fault, diff):
+        line = diff.ref.steps[steps[-1]].stack[:1]
+        for op, values in _places_for(fault, diff, steps, result):
+            if line not in grafts:
+                grafts[line] = Graft(*_lacking(diff.ref, steps, op))
+            grafts[line].edits.setdefault(op, values)
+    for graft in list(grafts.values())[:MAX_TRIED]:
+        yield Repair(fault.rerun(graft.edits), graft.cause, graft.message, ops=tuple(graft.edits))
+
+
+def _further_steps(fault: Fault, diff: Diff) -> Iterator[tuple[list[int], Array]]:
+    """Short runs of the reference's suspects that the candidate may lack, each with its result."""
+    ref = diff.ref
+    suspects = set(ref.computed(ref.suspects))
+    cand_calls = {_call_site(step) for step in diff.cand.steps if step.stack}
+
+    @cache
+    def is_only_unloaded(layer: str) -> bool:
+        return unloaded_stand_in(fault, layer) is not None
+
+    for end in sorted(suspects)[: MAX_TRIED * MAX_SOURCES]:
+        result, run = ref.values(end), sorted(ref.ancestry(end) & suspects)
+        steps = ref.at(run)
+        if result is None or sum(step.name not in MOVES for step in steps) > MAX_LEFT_OUT:
             continue
-        if any(map(idle, {ref.steps[i].layer for i in steps})):
-            continue
-        if all((ref.steps[i].name, ref.steps[i].stack[:1]) in shared for i in steps):
+        if any(is_only_unloaded(step.layer) for step in steps):
+            continue  # the candidate has that step, with a weight that does nothing
+        if cand_calls.issuperset(map(_call_site, steps)):
             continue  # the candidate runs these very lines
-        sources = {i for each in steps for i in ref.steps[each].inputs if i in ref.partners}
-        for source in sorted(sources - ref.masks, reverse=True):  # any mask can be cut to another
-            before, holders = ref.values(source), [c for c in ref.partners[source] if c in read]
-            for _, op, own in _results(fault, holders[-1:]):
-                fits = before is not None and before.size == values.size and not op.weight
-                if fits and (laid := _laid_out(values, own, before)) is not None:
-                    grafts[ref.steps[r].stack[:1]].setdefault(op, laid)
-                    said.setdefault(ref.steps[r].stack[:1], _missing(diff, steps, op))
-    for line, edits in itertools.islice(grafts.items(), MAX_TRIED):
-        yield Repair(fault.rerun(edits), *said[line], ops=(*edits,))
+        yield run, result
 
 
-def _missing(diff: Diff, steps: list[int], op: Op) -> tuple[Cause, str]:
-    taken = [diff.ref.steps[index] for index in steps]
-    taken = [step for step in taken if step.name not in MOVES] or taken
-    cause: Cause = (
-        "mask" if any(i in diff.ref.masks for s in taken for i in s.inputs) else "missing-op"
-    )
-    if len(taken) == 1 and len(taken[0].inputs) == 1 and taken[0].name in ("mul", "div"):
-        cause = "scale"
+def _call_site(step: Step) -> tuple[str, Stack]:
+    return step.name, step.stack[:1]
+
+
+def _places_for(
+    fault: Fault, diff: Diff, steps: list[int], result: Array
+) -> Iterator[tuple[Op, Array]]:
+    """The candidate's results that these steps start from, each with what they make of it."""
+    ref, cand = diff.ref, diff.cand
+    still_read = {*cand.read_by(cand.suspects), len(cand.steps) - 1}
+    # A mask is no start, since any mask can be cut to another.
+    starts = (ref.partners.keys() & ref.read_by(steps)) - ref.masks
+    for start in sorted(starts, reverse=True):
+        before = ref.values(start)
+        if before is None or before.size != result.size:
+            continue
+        holders = [partner for partner in ref.partners[start] if partner in still_read]
+        for holder in _results(fault, diff, holders[-1:]):
+            laid_out = None if holder.op.weight else _laid_out(result, holder.values, like=before)
+            if laid_out is not None:
+                yield holder.op, laid_out
+
+
+def _lacking(ref: PairedSteps, run: list[int], op: Op) -> tuple[Cause, str]:
+    steps = [step for step in ref.at(run) if step.name not in MOVES] or ref.at(run)
     where = f"its {op.name}{at(op)}" if op.function else "its input"
-    what = in_words(taken) + at_frame(taken[0].stack)
-    return cause, f"after {where}, the candidate lacks the reference's {what}"
+    what = steps_in_words(steps) + at_frame(steps[0].stack)
+    message = f"after {where}, the candidate lacks the reference's {what}"
+    is_one_factor = len(steps) == 1 and len(steps[0].inputs) == 1
+    if is_one_factor and steps[0].name in ("mul", "div"):
+        return "scale", message
+    if any(ref.masks.intersection(step.inputs) for step in steps):
+        return "mask", message
+    return "missing-op", message
 
 
 def part_of_a_weight(fault: Fault) -> Iterator[Idea]:
@@ -101,75 +166,104 @@ def part_of_a_weight(fault: Fault) -> Iterator[Idea]:
     diff, site = fault.diff, fault.site
     if diff is None or site is None:
         return
-    ref, cand = diff.ref, diff.cand
-    for c, op, own in _results(fault, sorted({*cand.suspects, *cand.weak})):
+    for part in _results(fault, diff, sorted({*diff.cand.suspects, *diff.cand.weak})):
+        op = part.op
         whole = op.inputs[0].weight if op.name in ("getitem", "slice", "gather") else None
-        others = (cand.partners.get(c) or ref.suspects) if whole else ()
-        sources = (ref.values(r) for r in others if ref.steps[r].weight)
-        laid = (each for s in sources if s is not None for each in layouts(s, own.shape))
-        for right in itertools.islice(laid, MAX_SOURCES):
-            if fault.repairs(trial := fault.rerun({op: right})):
-                index = op.argument("index")
-                part = replace(op, weight=f"{whole}[{index if type(index) is int else '...'}]")
-                yield Repair(trial, *account_for(site, part, right, own), whole, ops=(op,))
+        if not whole:
+            continue
+        for right in itertools.islice(_weights_for(diff, part), MAX_SOURCES):
+            trial = fault.rerun({op: right})
+            if fault.repairs(trial):
+                named = replace(op, weight=_name_of_slice(whole, op))
+                cause, message = account_for(site, named, right, part.values)
+                yield Repair(trial, cause, message, whole, ops=(op,))
+
+
+def _weights_for(diff: Diff, part: CandResult) -> Iterator[Array]:
+    """In each layout: the weight with the same values, or else each that has no partner."""
+    for index in diff.cand.partners.get(part.step) or diff.ref.suspects:
+        values = diff.ref.values(index) if diff.ref.steps[index].weight else None
+        if values is not None:
+            yield from layouts(values, part.values.shape)
+
+
+def _name_of_slice(weight: str, op: Op) -> str:
+    index = op.argument("index")
+    return f"{weight}[{index}]" if type(index) is int else f"{weight}[...]"
 
 
 def other_table(fault: Fault) -> Iterator[Idea]:
-    """The candidate stores what the reference computes, and has other values."""
+    """The candidate stores what the reference computes, as a graph does, and has other values."""
     diff, site = fault.diff, fault.site
     if diff is None or site is None:
         return
     buffers = {weight.name for weight in site.modules.cand.weights if weight.buffer}
-    for _, op, own in _results(fault, diff.cand.suspects):
-        for r, values in _nearest(diff, own) if op.weight in buffers else ():
-            where = at_frame(diff.ref.steps[r].stack)
-            message = f"{op.weight} is not what the reference computes{where}"
-            yield Repair({op: values}, "buffer-differs", message)
+    for table in _results(fault, diff, diff.cand.suspects):
+        if table.op.weight not in buffers:
+            continue
+        for ref in _nearest(diff.ref, table.values):
+            where = at_frame(diff.ref.steps[ref.step].stack)
+            message = f"{table.op.weight} is not what the reference computes{where}"
+            yield Repair({table.op: ref.values}, "buffer-differs", message)
 
 
-def _results(fault: Fault, steps: Iterable[int]) -> Iterator[tuple[int, Op, Array]]:
-    """Those of the candidate's steps that can be overwritten, with their values."""
-    for index in steps if fault.operations and fault.diff else ():
-        assert fault.operations and fault.diff
-        step = fault.diff.cand.steps[index]
+def _results(fault: Fault, diff: Diff, indices: Iterable[int]) -> Iterator[CandResult]:
+    """Those of the candidate's steps that can be overwritten. A part of a fused call cannot."""
+    if fault.operations is None:
+        return
+    for index in indices:
+        step = diff.cand.steps[index]
         if step.op is not None and step.value is not None and step.value.size:
-            yield index, fault.operations.ops[step.op], step.value.values()
+            yield CandResult(index, fault.operations.ops[step.op], step.value.values())
 
 
-def _nearest(diff: Diff, own: Array) -> list[tuple[int, Array]]:
-    """Of the reference's suspects, laid out as `own` is."""
-    known = ((r, each) for r in diff.ref.suspects if (each := diff.ref.values(r)) is not None)
-    laid = (
-        (r, _as_mask(each, own) if visible(own) is not None else _laid_out(each, own, each))
-        for r, each in known
-    )
-    fitting = itertools.islice(((r, each) for r, each in laid if each is not None), MAX_SOURCES)
-    return sorted(fitting, key=lambda each: _apart(each[1], own))[:2]
+def _nearest(ref: PairedSteps, cand: Array) -> list[RefResult]:
+    """The two of the reference's suspects that are nearest to these values."""
+    fitting = itertools.islice(_fitting_suspects(ref, cand), MAX_SOURCES)
+    return sorted(fitting, key=lambda result: _apart(result.values, cand))[:2]
 
 
-def _laid_out(values: Array, own: Array, like: Array | None) -> Array | None:
-    """`values` in the layout that brings `like` nearest to `own`."""
-    if like is None or values.size != own.size or values.dtype.kind != own.dtype.kind:
+def _fitting_suspects(ref: PairedSteps, cand: Array) -> Iterator[RefResult]:
+    is_mask = visible(cand) is not None
+    for index in ref.suspects:
+        values = ref.values(index)
+        if values is None:
+            continue
+        laid_out = _as_mask(values, cand) if is_mask else _laid_out(values, cand, like=values)
+        if laid_out is not None:
+            yield RefResult(index, laid_out)
+
+
+def _laid_out(values: Array, cand: Array, like: Array) -> Array | None:
+    """`values` in the layout that brings `like` nearest to `cand`."""
+    if values.size != cand.size or values.dtype.kind != cand.dtype.kind:
         return None
-    model, ways = like.reshape(values.shape), alignments(values.shape, own.shape)
-    way = min(ways, key=lambda way: _apart(way.of_ref(model), way.of_cand(own)), default=None)
-    return None if way is None else way.whole(values, own.shape)
+    like = like.reshape(values.shape)
+    ways = alignments(values.shape, cand.shape)
+    best = min(ways, key=lambda way: _apart(way.of_ref(like), way.of_cand(cand)), default=None)
+    return None if best is None else best.whole(values, cand.shape)
 
 
-def _as_mask(values: Array, own: Array) -> Array | None:
-    """Another mask's pattern, in the two values that `own` has."""
-    shown, now = visible(values), visible(own)
-    if shown is None or now is None or now.all() or not now.any():
+def _as_mask(values: Array, cand: Array) -> Array | None:
+    """Another mask's pattern, in the two values that `cand` has."""
+    pattern, now = visible(values), visible(cand)
+    if pattern is None or now is None or now.all() or not now.any():
         return None
-    while shown.ndim > own.ndim and len(shown) == 1:
-        shown = shown[0]
-    if not broadcasts(shown.shape, own.shape):
+    while pattern.ndim > cand.ndim and len(pattern) == 1:
+        pattern = pattern[0]
+    if not broadcasts(pattern.shape, cand.shape):
         return None
-    shown = shown if (shown == now).mean() >= 0.5 else ~shown
-    return np.asarray(np.where(np.broadcast_to(shown, own.shape), own[now][0], own[~now][0]))
+    if (pattern == now).mean() < 0.5:  # one marks what is seen, and the other what is hidden
+        pattern = ~pattern
+    return np.asarray(np.where(np.broadcast_to(pattern, cand.shape), cand[now][0], cand[~now][0]))
 
 
-def _apart(one: Array, other: Array) -> float:
-    sample = slice(None, None, max(1, one.size // 509) | 1)
-    a, b = (np.nan_to_num(each.flat[sample].real.astype(float)) for each in (one, other))
-    return float(np.linalg.norm(a.clip(-SENTINEL, SENTINEL) - b.clip(-SENTINEL, SENTINEL)))
+def _apart(a: Array, b: Array) -> float:
+    """On a sample, and with one value for every fill of a mask."""
+    sample = slice(None, None, max(1, a.size // 509) | 1)
+
+    def plain(values: Array) -> Array:
+        floats: Array = np.nan_to_num(values.flat[sample].real.astype(float))
+        return floats.clip(-SENTINEL, SENTINEL)
+
+    return float(np.linalg.norm(plain(a) - plain(b)))

@@ -11,66 +11,84 @@ from ..core.layouts import transposes
 from ..core.tensors import Array
 from ..verdict.causes import Cause
 from .fault import MIN_ELEMENTS, Fault, Guess, Idea, Repair
+from .words import first_few
 
 CAUSE: Cause = "layout"
 # Sorting more than this costs more than the rest of a comparison.
 MAX_SORTED = 1 << 20
+MAX_BLOCKS = 4  # as many as an LSTM has gates
 
 
 def order_in_words(order: Array) -> str:
     """A permutation, as blocks or as a transposed grid where it is one."""
-    size = len(order)
-    starts = np.flatnonzero(np.diff(order, prepend=order[0] - 2) != 1)
-    if len(starts) <= 4:
-        spans = (f"{run[0]}:{run[-1] + 1}" for run in np.split(order, starts[1:]))
-        return f"the order {', '.join(spans)}"
-    for rows in (n for n in range(2, size) if size % n == 0):
-        if order[1] == size // rows and (order == np.arange(size).reshape(rows, -1).T.flat).all():
-            return f"the order ({size // rows}, {rows}) for ({rows}, {size // rows})"
-    return f"the order {', '.join(map(str, order[:8]))}" + ", ..." * (size > 8)
+    blocks = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+    if len(blocks) <= MAX_BLOCKS:
+        return "the order " + ", ".join(f"{block[0]}:{block[-1] + 1}" for block in blocks)
+    # A grid that is read by its columns steps first by the length of a row.
+    size, columns = len(order), int(order[1])
+    if 1 < columns < size and size % columns == 0:
+        rows = size // columns
+        if (order == np.arange(size).reshape(rows, columns).T.flat).all():
+            return f"the order ({columns}, {rows}) for ({rows}, {columns})"
+    return "the order " + first_few([str(index) for index in order], 8)
 
 
 def other_order(fault: Fault) -> Iterator[Idea]:
-    actual, shape = fault.actual, fault.actual.shape
     if len(np.unique(fault.expected.flat[fault.sample])) < MIN_ELEMENTS - 2:
         return
-    actual = np.ascontiguousarray(actual)
-    for axes, held in [*transposes(shape)][1:]:
-        back = tuple(map(int, np.argsort(axes)))
-        if held == shape:
-            message = f"the candidate's axes are in another order; transpose them by {back}"
-        else:
-            message = f"the values lie as {held} and were reshaped; transpose them by {back}"
-        yield Repair(actual.reshape(held).transpose(back), CAUSE, message)
-        if held != shape:
-            message = f"the values were transposed by {back} where the reference reshapes them"
-            yield Repair(actual.transpose(axes), CAUSE, message)
-    for axis in (axis for axis, length in enumerate(shape) if length > 2):
-        yield Repair(np.flip(actual, axis), CAUSE, f"axis {axis} is reversed")
-    if fault.mask is None and actual.size <= MAX_SORTED:
-        ref, cand = (np.sort(each, axis=None) for each in (fault.expected, actual))
-        gaps = np.where(ref == cand, 0, ref - cand.astype(float))  # the same infinity
-        if not np.abs(gaps).max() <= np.abs(fault.error).max() / 100:
-            return
+    actual = np.ascontiguousarray(fault.actual)
+    yield from _transposed(actual)
+    for axis, length in enumerate(fault.actual.shape):
+        if length > 2:
+            yield Repair(np.flip(actual, axis), CAUSE, f"axis {axis} is reversed")
+    if actual.size > MAX_SORTED:
+        return
+    if fault.mask is not None:  # the padding may hold anything, so sorting it all shows nothing
+        yield from _along_one_axis(fault)
+    elif _has_the_same_values(fault):
         yield from _along_one_axis(fault)
         yield Guess(CAUSE, "the candidate has the reference's values in another order")
-    elif fault.mask is not None and actual.size <= MAX_SORTED:
-        yield from _along_one_axis(fault)
+
+
+def _transposed(actual: Array) -> Iterator[Idea]:
+    """A transpose that was left out, or a reshape that stands for one, or the reverse."""
+    for axes, held in list(transposes(actual.shape))[1:]:
+        back = tuple(map(int, np.argsort(axes)))
+        turned_back = actual.reshape(held).transpose(back)
+        if held == actual.shape:
+            message = f"the candidate's axes are in another order; transpose them by {back}"
+            yield Repair(turned_back, CAUSE, message)
+        else:
+            message = f"the values lie as {held} and were reshaped; transpose them by {back}"
+            yield Repair(turned_back, CAUSE, message)
+            message = f"the values were transposed by {back} where the reference reshapes them"
+            yield Repair(actual.transpose(axes), CAUSE, message)
+
+
+def _has_the_same_values(fault: Fault) -> bool:
+    ref, cand = np.sort(fault.expected, axis=None), np.sort(fault.actual, axis=None)
+    gaps = np.where(ref == cand, 0, ref - cand.astype(float))  # the same infinity
+    return bool(np.abs(gaps).max() <= np.abs(fault.error).max() / 100)
 
 
 def _along_one_axis(fault: Fault) -> Iterator[Idea]:
     for axis in reversed(range(fault.actual.ndim)):
-        ref, cand = (np.moveaxis(a, axis, -1) for a in (fault.expected, fault.actual))
-        mask = None if fault.mask is None else np.moveaxis(fault.mask, axis, -1)
-        rows = np.ones(ref.shape[:-1], bool) if mask is None else mask.all(axis=-1)
-        if ref.shape[-1] < 2 or not rows.any():
-            continue
-        ref, cand = (each[rows].astype(np.float64) for each in (ref, cand))
-        sums = [np.sort(each.sum(axis=0)) for each in (ref, cand)]
-        if np.abs(sums[0] - sums[1]).max() > 1e-2 * np.abs(sums[0]).max():
-            continue
-        found = match_columns(ref, cand, None)
-        if found and found.ref_columns:
-            order = np.array(found.ref_columns)
+        order = _order_along(fault, axis)
+        if order is not None:
             message = f"along axis {axis}, the candidate has the values in {order_in_words(order)}"
             yield Repair(fault.actual.take(np.argsort(order), axis), CAUSE, message)
+
+
+def _order_along(fault: Fault, axis: int) -> Array | None:
+    """For each of the candidate's indices, the reference's that has its values."""
+    ref, cand = np.moveaxis(fault.expected, axis, -1), np.moveaxis(fault.actual, axis, -1)
+    whole = np.ones(ref.shape[:-1], bool) if fault.mask is None else fault.mask.all(axis=axis)
+    if ref.shape[-1] < 2 or not whole.any():
+        return None
+    ref, cand = ref[whole].astype(np.float64), cand[whole].astype(np.float64)
+    # The columns' sums rule out most axes, before the columns are matched.
+    ref_sums, cand_sums = np.sort(ref.sum(axis=0)), np.sort(cand.sum(axis=0))
+    if np.abs(ref_sums - cand_sums).max() > 1e-2 * np.abs(ref_sums).max():
+        return None
+    alignment = match_columns(ref, cand, None)
+    return np.array(alignment.ref_columns) if alignment and alignment.ref_columns else None

@@ -7,20 +7,17 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..backends.programs import Op
-from ..core.matches import Link
+from ..backends.programs import Op, Program
 from ..core.relative_error import SENTINEL
-from ..core.taps import END
 from ..core.tensors import Array
 from ..core.trace import Activation
 from ..verdict.causes import Cause
-from .activation import apply, which
-from .attention import Attention
-from .diff import MOVES
-from .fault import MIN_SAMPLE, Fault, Guess, Idea, Repair, confirm
-from .fitting import at, given, numbers
-from .site import Site, broadcasts, place_of
-from .unloaded import unloaded_stand_in
+from .attention import Attention, last_attention
+from .calls import MOVES, first_number, is_float, segment_inputs
+from .fault import MIN_SAMPLE, Fault, Idea, Repair
+from .functions import apply, which
+from .site import Site, broadcasts
+from .words import at, place_of
 
 MISSING: Cause = "missing-op"
 EXTRA: Cause = "extra-op"
@@ -30,15 +27,36 @@ MAX_BIASES = 4
 
 
 def extra_call(fault: Fault) -> Iterator[Idea]:
+    """Each of the last calls is left out in turn, and one of its inputs takes its place."""
     program = fault.program
     if program is None:
         return
-    for op in [op for op in reversed(program.ops) if op.name not in MOVES][:MAX_DROPPED]:
+    calls = [op for op in reversed(program.ops) if op.name not in MOVES]
+    for op in calls[:MAX_DROPPED]:
+        shape = op.shape or fault.actual.shape
         for source in op.inputs:
-            shape = op.shape or fault.actual.shape
-            if source.shape == shape and "float" in source.dtype and not source.weight:
-                cause, message = _dropped(fault, op, source)
+            if source.shape == shape and is_float(source) and not source.weight:
+                cause, call = _as_an_extra(program, op)
+                message = f"the candidate agrees without its {call}; leave that out"
                 yield Repair({op: source}, cause, message)
+
+
+def _as_an_extra(program: Program, op: Op) -> tuple[Cause, str]:
+    """The cause if this call is one too many, and the call in words."""
+    number = first_number(program, op)
+    weight = next((source.weight for source in op.inputs if source.weight), None)
+    call = f"{op.name}{at(op)}"
+    if weight:
+        call += f" with {weight}"
+    if op.name in ("mul", "div") and weight:
+        return "scale", call
+    if op.name in ("mul", "div") and number is not None:
+        return "scale", f"{op.name} by {number:.6g}{at(op)}"
+    if op.name in ("add", "sub") and (weight or number is not None):
+        return "offset", call
+    if op.name in ("masked_fill", "where"):
+        return "mask", call
+    return EXTRA, call
 
 
 def extra_steps(fault: Fault) -> Iterator[Idea]:
@@ -46,36 +64,31 @@ def extra_steps(fault: Fault) -> Iterator[Idea]:
     site, program = fault.site, fault.program
     if site is None or program is None:
         return
-    # The reference's own weights belong in the port, so only a second use of them can be extra.
-    again = site.match.origin.tap.call > 0
-    needed = () if again else site.modules.equals
-    ends = [program.result]
-    for op in program.ops:
-        weighted = any(each.weight for each in op.inputs)
-        ends += [each for each in op.inputs if weighted or each.shape != op.shape]
-    for source, end in itertools.product(given(program)[:MAX_INPUTS], dict.fromkeys(ends)):
-        before = end.ancestry() if end.shape == source.shape else []
-        steps = [op for op in before if op.function and source in op.ancestry()]
-        several = sum(op.name not in MOVES for op in steps) > 1
-        if several and not any(op.weight in needed for op in before):
+    for source, end in itertools.product(segment_inputs(program)[:MAX_INPUTS], _ends(program)):
+        if end.shape != source.shape:
+            continue
+        steps = [op for op in end.ancestry() if op.function and source in op.ancestry()]
+        are_several = sum(op.name not in MOVES for op in steps) > 1
+        if are_several and not _needs_to_be_there(site, end):
             span = f"{steps[0].name}{at(steps[0])} to {end.name}{at(end)}"
             message = f"the candidate agrees without its steps from {span}; leave them out"
             yield Repair({end: source}, EXTRA, message)
 
 
-def _dropped(fault: Fault, op: Op, source: Op) -> tuple[Cause, str]:
-    assert fault.program is not None
-    literal = next((value for _, value in numbers(fault.program, op)), None)
-    weight = next((each.weight for each in op.inputs if each.weight), None)
-    what = f"{op.name}{at(op)}" + (f" with {weight}" if weight else "")
-    cause = EXTRA
-    if op.name in ("mul", "div") and (literal is not None or weight):
-        cause, what = "scale", what if weight else f"{op.name} by {literal:.6g}{at(op)}"
-    elif op.name in ("add", "sub") and (literal is not None or weight):
-        cause = "offset"
-    elif op.name in ("masked_fill", "where"):
-        cause = "mask"
-    return cause, f"the candidate agrees without its {what}; leave that out"
+def _ends(program: Program) -> list[Op]:
+    """The result, and all that is read together with a weight or turned into another shape."""
+    ends = [program.result]
+    for op in program.ops:
+        weighted = any(source.weight for source in op.inputs)
+        ends += [source for source in op.inputs if weighted or source.shape != op.shape]
+    return list(dict.fromkeys(ends))
+
+
+def _needs_to_be_there(site: Site, end: Op) -> bool:
+    """The reference's own weights belong in the port, so only a second use of them can be extra."""
+    if site.is_later_call:
+        return False
+    return any(op.weight in site.modules.equals for op in end.ancestry())
 
 
 def one_sided_activation(fault: Fault) -> Iterator[Idea]:
@@ -95,15 +108,16 @@ def one_sided_ending(fault: Fault) -> Iterator[Idea]:
     ref, cand = fault.expected, fault.actual
     if len(fault.sample) < MIN_SAMPLE or cand.dtype.kind != "f" or cand.shape[-1] < 2:
         return
-    row = np.unravel_index(fault.sample[0], ref.shape)[:-1]
+    row = np.unravel_index(fault.sample[0], ref.shape)[:-1]  # one is enough to rule an ending out
     for name, function in _ENDINGS.items():
         if np.allclose(function(cand[row]), ref[row], rtol=1e-2, atol=1e-4):
             message = f"the reference also {name}, along the last axis"
             yield Repair(function(cand.astype(np.float64)), MISSING, message)
         if np.allclose(function(ref[row]), cand[row], rtol=1e-2, atol=1e-4):
-            rest = cand - function(ref.astype(np.float64))
+            # It cannot be undone, so the trial is off by all that the ending does not explain.
+            unexplained = cand - function(ref.astype(np.float64))
             message = f"the candidate also {name}, along the last axis"
-            yield Repair(ref + rest, EXTRA, message)
+            yield Repair(ref + unexplained, EXTRA, message)
 
 
 def _log_softmax(x: Array) -> Array:
@@ -117,110 +131,50 @@ _ENDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def skipped_layer(fault: Fault) -> Iterator[Idea]:
-    """The candidate goes on with another of the reference's tensors than the reference does."""
-    site, program = fault.site, fault.program
-    if site is None:
-        return
-    # A layer with the wrong weights may do nothing, as a fresh BatchNorm does, and still be there.
-    present = site.layer.weights and site.match.origin.tap.edge == "out" and site.owner
-    link = None if present else site.identify(fault.actual)
-    if link and (layer := _between(site, link.activation, site.activation)) is not None:
-        # The reference's own run is the trial: this very input gave the right value there.
-        left_out = Repair(None, MISSING, _leaves_out(site, layer), shown=True)
-        yield unloaded_stand_in(fault, layer) or left_out
-    for op in given(program)[:MAX_INPUTS] if program else ():
-        assert program is not None
-        link = site.identify(program.value(op))
-        for value in site.earlier(link.activation.size) if link else ():
-            if link and value.shape == link.activation.shape and value is not link.activation:
-                yield from _other_input(fault, op, link, value)
-    if site.match.wrong_input:
-        gap = site.match.wrong_input
-        yield _unloaded(fault, site, *gap) or Guess(*_mistaken(site, *gap))
-
-
-def _other_input(fault: Fault, op: Op, link: Link, value: Activation) -> Iterator[Idea]:
-    assert fault.site is not None
-    other = link.alignment.whole(value.kept.get(), op.shape or ())
-    if fault.distance(other) > 1e-3:  # or it would only be a copy of the right value
-        repair = Repair({op: other}, *_mistaken(fault.site, link.activation, value))
-        likely = _unloaded(fault, fault.site, link.activation, value)
-        if not likely and _of_one_kind(fault.site, link.activation, value):
-            likely = Guess(*_mistaken(fault.site, link.activation, value))
-        yield likely if likely and confirm(fault, repair) else repair
-
-
-def _of_one_kind(site: Site, taken: Activation, wanted: Activation) -> bool:
-    """A layer that is fed or written wrongly can give its sibling's values, yet be the one read."""
-    layers, taps = site.modules.ref.by_path, (taken.tap, wanted.tap)
-    alike = (
-        all(tap.edge == "out" for tap in taps) and len({layers[t.module].type for t in taps}) == 1
-    )
-    return alike and _between(site, taken, wanted) is None
-
-
-def _unloaded(fault: Fault, site: Site, taken: Activation, wanted: Activation) -> Guess | None:
-    layer = _between(site, taken, wanted)
-    return None if layer is None else unloaded_stand_in(fault, layer)
-
-
-def _mistaken(site: Site, taken: Activation, wanted: Activation) -> tuple[Cause, str]:
-    if (layer := _between(site, taken, wanted)) is not None:
-        return MISSING, _leaves_out(site, layer)
-    cause = MISSING if taken.index < wanted.index else EXTRA
-    return cause, f"the candidate uses {place_of(taken)}; the reference, {place_of(wanted)}"
-
-
-def _between(site: Site, start: Activation, end: Activation) -> str | None:
-    """The reference's layer that turns one tensor into the other."""
-    if end.tap.edge == END:  # a compared output is kept apart from the result that it is
-        alike = (value for value in site.earlier(end.size) if value.shape == end.shape)
-        end = next((v for v in alike if np.array_equal(v.kept.get(), end.kept.get())), end)
-    layer, number, edge, _ = end.tap
-    call = site.trace.calls[layer][number] if edge == "out" else None
-    return layer if call is not None and call.main("in") is start else None
-
-
-def _leaves_out(site: Site, layer: str) -> str:
-    kind = site.modules.ref.by_path[layer].type
-    return f"the candidate leaves out the reference's {layer or 'last step'}, a {kind}"
-
-
 def missing_term(fault: Fault) -> Iterator[Idea]:
     site, program = fault.site, fault.program
     if site is None:
         return
-    actual, sample = fault.actual, fault.sample
-    for value, term in site.terms():
-        for sign, cause, words in ((1, MISSING, "must add"), (-1, EXTRA, "must not add")):
-            if fault.distance(term) < 1e-3:
-                continue
-            if (
-                np.abs(fault.residual(actual) + sign * term.flat[sample]).max()
-                < np.abs(term.flat[sample]).max() / 10
-            ):
-                message = f"the candidate {words} what the reference has as {place_of(value)}"
-                yield Repair(actual + sign * term, cause, message)
-    attention = Attention.last(program)
-    for value in _biases(site, attention) if attention else ():
-        assert attention is not None
-        bias = value.kept.get()
-        message = f"the attention scores{at(attention.op)} lack a bias: {place_of(value)}"
-        masks = not np.any(bias[np.abs(bias) < SENTINEL])
-        yield Repair(attention.biased(bias), "mask" if masks else MISSING, message)
-    for op in given(program)[:1] if program and program.named("mean", "rms_norm") else ():
-        message = (
-            "the reference subtracts the mean before it normalises, and the candidate does not"
-        )
-        yield Repair({op: lambda x: x - x.mean(-1, keepdims=True)}, MISSING, message)
+    for activation, term in site.terms():
+        yield from _term_of_the_result(fault, activation, term)
+    if attention := last_attention(program):
+        yield from _bias_of_the_scores(site, attention)
+    if program:
+        yield from _mean_of_a_norm(program)
 
 
-def _biases(site: Site, attention: Attention) -> list[Activation]:
-    shape = attention.shape
+def _term_of_the_result(fault: Fault, activation: Activation, term: Array) -> Iterator[Idea]:
+    """The error is one of the reference's tensors, such as a residual or an embedding."""
+    if fault.distance(term) < 1e-3:  # it is only a copy of the right value
+        return
+    error, sample = fault.residual(fault.actual), term.flat[fault.sample]
+    little = np.abs(sample).max() / 10
+    what = f"what the reference has as {place_of(activation)}"
+    if np.abs(error + sample).max() < little:
+        yield Repair(fault.actual + term, MISSING, f"the candidate must add {what}")
+    if np.abs(error - sample).max() < little:
+        yield Repair(fault.actual - term, EXTRA, f"the candidate must not add {what}")
 
-    def fits(value: Activation) -> bool:
-        alike = len(value.shape) == len(shape) and value.shape[-1] == shape[-1]
-        return alike and broadcasts(value.shape, shape)
 
-    return list(filter(fits, site.before()))[:MAX_BIASES]
+def _bias_of_the_scores(site: Site, attention: Attention) -> Iterator[Idea]:
+    """As where T5's bias for distances is added in the first layer only."""
+    biases = [tensor for tensor in site.before() if _fits_the_scores(tensor.shape, attention)]
+    for activation in biases[:MAX_BIASES]:
+        bias = activation.kept.get()
+        only_masks = not np.any(bias[np.abs(bias) < SENTINEL])
+        message = f"the attention scores{at(attention.op)} lack a bias: {place_of(activation)}"
+        yield Repair(attention.biased(bias), "mask" if only_masks else MISSING, message)
+
+
+def _fits_the_scores(shape: tuple[int, ...], attention: Attention) -> bool:
+    scores = attention.shape
+    return len(shape) == len(scores) and shape[-1] == scores[-1] and broadcasts(shape, scores)
+
+
+def _mean_of_a_norm(program: Program) -> Iterator[Idea]:
+    """An RMS norm for a layer norm."""
+    inputs = segment_inputs(program)
+    if inputs and program.named("mean", "rms_norm"):
+        message = "the reference subtracts the mean before it normalises"
+        message += ", and the candidate does not"
+        yield Repair({inputs[0]: lambda x: x - x.mean(-1, keepdims=True)}, MISSING, message)

@@ -15,12 +15,14 @@ _LEVELS = " .:-=+*#"
 
 
 def worst_along(fault: Fault, axis: int) -> Array:
+    """The largest error at each index of the axis."""
     error = fault.error
-    others = tuple(each for each in range(error.ndim) if each != axis)
+    others = tuple(other for other in range(error.ndim) if other != axis)
     return np.asarray(np.nan_to_num(np.maximum(error.max(axis=others), -error.min(axis=others))))
 
 
 def differing(fault: Fault, axis: int) -> Array:
+    """For each index of the axis, whether it does."""
     worst = worst_along(fault, axis)
     return np.asarray(worst > QUIET * worst.max())
 
@@ -34,19 +36,24 @@ def shape_of_error(fault: Fault) -> tuple[str, ...]:
     lines = []
     for axis, length in enumerate(fault.actual.shape):
         worst = worst_along(fault, axis)
-        if length < 2 or not worst.any():
-            continue
-        wrong = np.flatnonzero(worst > QUIET * worst.max())
-        if len(wrong) == length:
-            which = f"all {length:,} differ"
-        elif len(wrong) > 2 and wrong[-1] - wrong[0] == len(wrong) - 1:
-            which = f"only {wrong[0]} to {wrong[-1]} of {length:,} differ"
-        elif len(wrong) <= _LISTED:
-            which = f"only at {', '.join(map(str, wrong))} of {length:,}"
-        else:
-            which = f"{len(wrong):,} of {length:,} differ"
-        bins = np.array([part.max() for part in np.array_split(worst, min(length, _BINS))])
-        levels = np.ceil(bins / bins.max() * (len(_LEVELS) - 1) - QUIET).astype(int)
-        bar = "".join(_LEVELS[level] for level in levels)
-        lines.append(f"error along axis {axis}: |{bar}| {which}, most at {worst.argmax()}")
+        if length > 1 and worst.any():
+            indices = f"{_which_differ(worst)}, most at {worst.argmax()}"
+            lines.append(f"error along axis {axis}: |{_bar(worst)}| {indices}")
     return tuple(lines)
+
+
+def _which_differ(worst: Array) -> str:
+    wrong, length = np.flatnonzero(worst > QUIET * worst.max()), len(worst)
+    if len(wrong) == length:
+        return f"all {length:,} differ"
+    if len(wrong) > 2 and wrong[-1] - wrong[0] == len(wrong) - 1:
+        return f"only {wrong[0]} to {wrong[-1]} of {length:,} differ"
+    if len(wrong) <= _LISTED:
+        return f"only at {', '.join(map(str, wrong))} of {length:,}"
+    return f"{len(wrong):,} of {length:,} differ"
+
+
+def _bar(worst: Array) -> str:
+    bins = np.array([part.max() for part in np.array_split(worst, min(len(worst), _BINS))])
+    levels = np.ceil(bins / bins.max() * (len(_LEVELS) - 1) - QUIET).astype(int)
+    return "".join(_LEVELS[level] for level in levels)

@@ -5,120 +5,209 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..backends.programs import Edits
 from ..core.tensors import Array
+from ..phrases import count
 from ..verdict.causes import Cause
-from .attention import Attention
-from .fault import Fault, Idea, Repair, Wanted
-from .fitting import at, fit
-from .rope_pairs import HALVES, KEPT, PAIRS, Rotation, rotations_in, turned, turns_at
+from .attention import Attention, TimeAndChannels, last_attention
+from .calls import shape_of
+from .fault import Fault, FieldNamed, Idea, Repair
+from .fitting import fit, rounded
+from .paddings import real_positions
+from .rotations import HALVES, KEPT, PAIRS, Rotation, rotations_in, turned, turns_at
+from .words import at
 
 CAUSE: Cause = "rope"
-_BASES = (1e4, 1e5, 5e5, 1e6, 5e4, 1e3)
+_BASES = (1e4, 1e5, 5e5, 1e6, 5e4, 1e3)  # the usual one first
 # Angles that are off by less than this share of themselves were rounded, not miscomputed.
 _ROUNDED = 2.0**-7
+# The share of the angles that must fit a mistake for it to be named.
+_NEARLY_ALL = 0.99
 
 
 def other_rope(fault: Fault) -> Iterator[Idea]:
-    program = fault.program
+    if fault.program is None or not fault.calls_named("mul"):
+        return
     # Those of the queries and the keys. Earlier ones belong to cached steps.
-    rotations = rotations_in(program)[-2:] if program and program.named("mul") else []
+    rotations = rotations_in(fault.program)[-2:]
     if not rotations:
         return
-    where = at(rotations[0].op)
-    styles = [style for style in (HALVES, PAIRS) if all(each.fits(style) for each in rotations)]
-    for style in styles[:1]:
-        other = PAIRS if style == HALVES else HALVES
-        edits: Edits = {r.op: r.turned(other, r.turns(style)) for r in rotations}
-        message = f"the candidate rotates {style}{where}, the reference {other}"
-        yield Repair(edits, CAUSE, message)
-        edits = {r.op: r.turned(style, r.turns(style).conj()) for r in rotations}
-        message = f"the candidate rotates the other way{where}; change the sign of the sine"
-        yield Repair(edits, CAUSE, message)
+    styles = [style for style in (HALVES, PAIRS) if all(r.fits(style) for r in rotations)]
+    if styles:
+        yield from _by_the_same_angles(rotations, styles[0])
     for style in styles:
         for positions in _positions(fault, rotations):
-            yield from _other_angles(fault, rotations, style, positions)
+            yield from _other_frequencies(fault, RotaryTrial(rotations, style, positions))
+
+
+def _by_the_same_angles(rotations: list[Rotation], style: str) -> Iterator[Idea]:
+    where = at(rotations[0].op)
+    other_style = PAIRS if style == HALVES else HALVES
+    edits: Edits = {r.op: r.turned(other_style, r.turns(style)) for r in rotations}
+    yield Repair(edits, CAUSE, f"the candidate rotates {style}{where}, the reference {other_style}")
+    edits = {r.op: r.turned(style, r.turns(style).conj()) for r in rotations}
+    message = f"the candidate rotates the other way{where}; change the sign of the sine"
+    yield Repair(edits, CAUSE, message)
 
 
 def _positions(fault: Fault, rotations: list[Rotation]) -> Iterator[Array]:
     """What the reference's positions may be, shaped to broadcast over the rotated tensors."""
-    attention, shape = Attention.last(fault.program), rotations[0].before.shape
-    for axis in reversed(range(len(shape) - 1)):
+    attention, shape = last_attention(fault.program), rotations[0].before.shape
+    for axis in _possible_time_axes(rotations, attention):
         length = shape[axis]
-        if any(each.before.shape[axis] != length for each in rotations):
-            continue
-        if attention and length != attention.shape[-2]:
-            continue
-        along = [length if each == axis else 1 for each in range(len(shape))]
-        start = attention.shape[-1] - length if attention else 0
-        yield np.arange(start, start + length).reshape(along)
-        for real in fault.site.paddings(start + length)[:1] if fault.site and axis else ():
-            if len(real) == shape[0]:
-                yield (real.cumsum(axis=1) - 1)[:, start:].reshape(-1, *along[1:])
+        along = [length if index == axis else 1 for index in range(len(shape))]
+        cached = attention.shape[-1] - length if attention else 0
+        yield np.arange(cached, cached + length).reshape(along)
+        # In a padded batch, the reference may count the real tokens alone.
+        masks = real_positions(fault.site, cached + length) if fault.site and axis > 0 else []
+        if masks and len(masks[0]) == shape[0]:
+            yield (masks[0].cumsum(axis=1) - 1)[:, cached:].reshape(-1, *along[1:])
 
 
-def _other_angles(
-    fault: Fault, rotations: list[Rotation], style: str, positions: Array
-) -> Iterator[Idea]:
-    planes = rotations[0].before.shape[-1] // 2
+def _possible_time_axes(rotations: list[Rotation], attention: Attention | None) -> Iterator[int]:
+    """Those along which each rotated tensor is as long as there are queries."""
+    for axis in reversed(range(rotations[0].before.ndim - 1)):
+        lengths = {rotation.before.shape[axis] for rotation in rotations}
+        if attention:
+            lengths.add(attention.shape[-2])
+        if len(lengths) == 1:
+            yield axis
 
-    def edits(frequencies: Array) -> Edits:
-        return {r.op: r.turned(style, turns_at(positions, frequencies)) for r in rotations}
 
-    def repair(trial: Array | Edits | None, frequencies: Array) -> Repair:
-        wants = base_wanted(frequencies)
-        return Repair(trial, *_account(rotations, style, positions, frequencies), wants=wants)
+@dataclass(frozen=True, eq=False)
+class RotaryTrial:
+    """The candidate's rotations, made again at these positions, with any frequencies."""
 
-    def geometric(base: float) -> Array:
-        return _geometric(base, planes)
+    rotations: list[Rotation]
+    style: str
+    positions: Array
 
-    tables = [*_reference_frequencies(fault, range(planes, planes + 1)), *map(geometric, _BASES)]
+    def edits(self, frequencies: Array) -> Edits:
+        turns = turns_at(self.positions, frequencies)
+        return {rotation.op: rotation.turned(self.style, turns) for rotation in self.rotations}
+
+    def repair(self, trial: Array | Edits | None, frequencies: Array) -> Repair:
+        return Repair(trial, *self._account(frequencies), wants=base_wanted(frequencies))
+
+    def _account(self, frequencies: Array) -> tuple[Cause, str]:
+        """How the candidate's angles differ from the right ones."""
+        right = self.positions * frequencies.astype(np.float64)
+        misses = {r: np.angle(r.turns(self.style) * np.exp(-1j * right)) for r in self.rotations}
+        worst = max(misses, key=lambda rotation: np.abs(misses[rotation]).mean())
+        miss, where = misses[worst], at(worst.op)
+        if np.mean(np.abs(miss) <= _ROUNDED * (np.abs(right) + 1)) > _NEARLY_ALL:
+            return "precision", f"the rotary angles{where} are rounded; compute them in float32"
+        shifts = _as_whole_positions(miss, frequencies)
+        if shifts is not None:
+            return self._other_positions(shifts, where)
+        cand, ref = self._base_of(worst, len(frequencies)), _base(frequencies)
+        if cand and ref and abs(cand / ref - 1) > KEPT:
+            bases = f"{rounded(cand, 3):,.0f} and the reference's {rounded(ref, 3):,.0f}"
+            return CAUSE, f"the candidate's rotary base is {bases}"
+        return CAUSE, f"the candidate's rotary frequencies{where} are not the reference's"
+
+    def _other_positions(self, shifts: Array, where: str) -> tuple[Cause, str]:
+        farthest = np.unravel_index(np.abs(shifts).argmax(), shifts.shape)
+        ref = int(np.broadcast_to(self.positions, shifts.shape)[farthest])
+        cand = ref + int(shifts[farthest])
+        message = f"the candidate rotates by position {cand}{where} where the reference takes {ref}"
+        if self.positions.min() > 0:
+            return "cache", f"{message}; count the cached tokens, once"
+        if len(self.positions) > 1:  # each row has its own
+            return "padding", f"{message}; leave the padding out"
+        return CAUSE, message
+
+    def _base_of(self, rotation: Rotation, planes: int) -> float | None:
+        """From one position to the next, since a padded row may start counting anywhere."""
+        long_axes = [axis for axis, length in enumerate(self.positions.shape) if length > 1]
+        turns = np.moveaxis(rotation.turns(self.style), max(long_axes, default=0), 0)
+        steps = np.angle(turns[1:] * turns[:-1].conj()).reshape(-1, planes)
+        return _base(np.median(steps, axis=0)) if len(steps) else None
+
+
+def _as_whole_positions(miss: Array, frequencies: Array) -> Array | None:
+    """By how many positions each token is off, if that accounts for the miss in every plane."""
+    slow = len(frequencies) * 3 // 4  # a plane that turns too slowly to have come full circle
+    shifts: Array = np.round(miss[..., slow : slow + 1] / frequencies[slow])
+    left = np.angle(np.exp(1j * (miss - shifts * frequencies)))
+    return shifts if np.mean(np.abs(left) < KEPT) > _NEARLY_ALL else None
+
+
+def _other_frequencies(fault: Fault, rotary: RotaryTrial) -> Iterator[Idea]:
+    """The reference's table, then the usual bases, and then a base fitted from the best of them."""
+    planes = rotary.rotations[0].before.shape[-1] // 2
+    tables = [*_ref_frequencies(fault, {planes}), *(_geometric(base, planes) for base in _BASES)]
     distances = []
     for frequencies in tables:
-        trial = fault.rerun(edits(frequencies))
-        if fault.distance(trial) < 1:
-            yield repair(trial, frequencies)
+        trial = fault.rerun(rotary.edits(frequencies))
         distances.append(fault.distance(trial))
-    if min(distances) < 1 and planes > 1:
-        start = math.log(_base(tables[int(np.argmin(distances))]) or _BASES[0])
-        found = fit(fault, lambda log: edits(geometric(np.exp(log))), start, start + 0.05)
-        if found is not None:
-            frequencies = geometric(float(f"{np.exp(found):.4g}"))
-            yield repair(edits(frequencies), frequencies)
+        if distances[-1] < 1:
+            yield rotary.repair(trial, frequencies)
+    if min(distances) >= 1 or planes == 1:
+        return
+
+    def with_log_of_base(log: float) -> Edits:
+        return rotary.edits(_geometric(np.exp(log), planes))
+
+    best = tables[int(np.argmin(distances))]
+    start = math.log(_base(best) or _BASES[0])
+    log = fit(fault, with_log_of_base, start, start + 0.05)
+    if log is not None:
+        frequencies = _geometric(rounded(np.exp(log), 4), planes)
+        yield rotary.repair(rotary.edits(frequencies), frequencies)
 
 
 def other_channels(fault: Fault) -> Iterator[Idea]:
     """The reference rotates Q and K, or the first channels of each head, and nothing else."""
-    attention = Attention.last(fault.program)
-    operands = attention.operands() if attention else {}
-    if attention is None or not operands or attention.shape[-1] != attention.shape[-2]:
+    attention = last_attention(fault.program)
+    if attention is None or attention.shape[-1] != attention.shape[-2]:
         return
-    width = (next(iter(operands)).shape or (0,))[-1]
-    stated = list(_reference_frequencies(fault, range(2, width // 2 + 1)))
+    operands = attention.operands()
+    if not operands:
+        return
+    width = (shape_of(next(iter(operands))) or (0,))[-1]
     rotations = rotations_in(attention.program)
-    if not (stated or rotations or attention.is_causal) or width % 2:
-        return
-    sizes = {each.before.shape[-1] for each in rotations}
-    count = len(rotations)
-    has = f"rotates {min(sizes)} channels in {count} tensor{'s' * (count > 1)}" if sizes else ""
     where = at(rotations[-1].op if rotations else attention.op)
-    undone: Edits = {each.op: each.before for each in rotations}
-    usual = [_geometric(_BASES[0], planes) for planes in (width // 2, width // 4) if planes]
-    for frequencies, style in itertools.product(stated or usual, (HALVES, PAIRS)):
+    undone: Edits = {rotation.op: rotation.before for rotation in rotations}
+    tables = _tables_for_a_head(fault, attention, width, rotates=bool(rotations))
+    for frequencies, style in itertools.product(tables, (HALVES, PAIRS)):
         turns = turns_at(np.arange(attention.shape[-1])[:, None], frequencies)
         edits = {op: _turning(undone.get(op), style, turns, axes) for op, axes in operands.items()}
         message = (
-            f"the candidate {has or 'has no rotary positions'}{where}; the reference rotates "
+            f"the candidate {_rotations_in_words(rotations)}{where}; the reference rotates "
             f"{2 * len(frequencies)} of each head's {width} channels, in the queries and the keys"
         )
         yield Repair({**undone, **edits}, CAUSE, message)
 
 
+def _tables_for_a_head(
+    fault: Fault, attention: Attention, width: int, rotates: bool
+) -> list[Array]:
+    """The reference's frequencies, or else the usual ones for all of a head and for half of it."""
+    if width % 2:
+        return []
+    stated = _ref_frequencies(fault, set(range(2, width // 2 + 1)))
+    if stated:
+        return stated
+    # With no table and no rotation to go by, only a decoder is taken to have rotary positions.
+    if not (rotates or attention.is_causal):
+        return []
+    return [_geometric(_BASES[0], planes) for planes in (width // 2, width // 4) if planes]
+
+
+def _rotations_in_words(rotations: list[Rotation]) -> str:
+    if not rotations:
+        return "has no rotary positions"
+    channels = min(rotation.before.shape[-1] for rotation in rotations)
+    return f"rotates {channels} channels in {count(len(rotations), 'tensor')}"
+
+
 def _turning(
-    plain: Array | None, style: str, turns: Array, axes: tuple[int, int]
+    plain: Array | None, style: str, turns: Array, axes: TimeAndChannels
 ) -> Callable[[Array], Array]:
     """Rotates the first channels of `plain`, or else of the call's own result."""
 
@@ -131,17 +220,18 @@ def _turning(
     return edit
 
 
+def _ref_frequencies(fault: Fault, lengths: set[int]) -> list[Array]:
+    """The reference's first two buffers that are vectors of such a length."""
+    site = fault.site
+    if site is None:
+        return []
+    vectors = [w for w in site.modules.ref.weights if w.buffer and len(w.shape) == 1]
+    tables = [weight for weight in vectors if weight.size in lengths][:2]
+    return [values for values in map(site.read, tables) if values is not None]
+
+
 def _geometric(base: float, planes: int) -> Array:
     return np.asarray(base ** (-np.arange(planes) / planes))
-
-
-def _reference_frequencies(fault: Fault, planes: range) -> Iterator[Array]:
-    site = fault.site
-    weights = [w for w in site.modules.ref.weights if w.buffer] if site else []
-    for weight in [w for w in weights if len(w.shape) == 1 and w.shape[0] in planes][:2]:
-        frequencies = site.read(weight) if site else None
-        if frequencies is not None:
-            yield frequencies
 
 
 def _base(frequencies: Array) -> float | None:
@@ -152,43 +242,6 @@ def _base(frequencies: Array) -> float | None:
     return math.pow(frequencies[middle], -len(frequencies) / middle)
 
 
-def base_wanted(frequencies: Array) -> Wanted | None:
+def base_wanted(frequencies: Array) -> FieldNamed | None:
     base = _base(frequencies)
-    return ("theta|base", float(f"{base:.4g}")) if base else None
-
-
-def _time_axis(positions: Array) -> int:
-    return max((axis for axis, length in enumerate(positions.shape) if length > 1), default=0)
-
-
-def _account(
-    rotations: list[Rotation], style: str, positions: Array, frequencies: Array
-) -> tuple[Cause, str]:
-    """How the candidate's angles differ from the right ones."""
-    right = positions * frequencies.astype(np.float64)
-
-    def miss(rotation: Rotation) -> Array:
-        return np.asarray(np.angle(rotation.turns(style) * np.exp(-1j * right)))
-
-    rotation = max(rotations, key=lambda each: np.abs(miss(each)).mean())
-    off, where = miss(rotation), at(rotation.op)
-    if np.mean(np.abs(off) <= _ROUNDED * (np.abs(right) + 1)) > 0.99:
-        return "precision", f"the rotary angles{where} are rounded; compute them in float32"
-    slow = len(frequencies) * 3 // 4  # a plane that turns too slowly to have come full circle
-    steps = np.round(off[..., slow : slow + 1] / frequencies[slow])
-    if np.mean(np.abs(np.angle(np.exp(1j * (off - steps * frequencies)))) < KEPT) > 0.99:
-        worst = np.unravel_index(np.abs(steps).argmax(), steps.shape)
-        ref = int(np.broadcast_to(positions, steps.shape)[worst])
-        cause = "cache" if positions.min() > 0 else "padding" if len(positions) > 1 else CAUSE
-        seen = f"position {ref + int(steps[worst])}{where} where the reference takes {ref}"
-        remedy = {"cache": "; count the cached tokens, once", "padding": "; leave the padding out"}
-        return cause, f"the candidate rotates by {seen}{remedy.get(cause, '')}"
-    # From one position to the next, since a padded row may start counting anywhere.
-    turns = np.moveaxis(rotation.turns(style), _time_axis(positions), 0)
-    steps = np.angle(turns[1:] * turns[:-1].conj()).reshape(-1, len(frequencies))
-    cand = _base(np.median(steps, axis=0)) if len(steps) else None
-    base = _base(frequencies)
-    if cand and base and abs(cand / base - 1) > KEPT:
-        ref_base, cand_base = (f"{float(f'{each:.3g}'):,.0f}" for each in (base, cand))
-        return CAUSE, f"the candidate's rotary base is {cand_base} and the reference's {ref_base}"
-    return CAUSE, f"the candidate's rotary frequencies{where} are not the reference's"
+    return FieldNamed("theta|base", rounded(base, 4)) if base else None

@@ -6,23 +6,30 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backends.programs import Edits, Op, Program
 from ..core.layouts import squeezed
 from ..core.tensors import Array
+from ..core.trace import Activation
 from .attention import FUSED, MULTI_HEAD
+from .calls import RESHAPES, is_float, segment_inputs, shape_of
 from .fault import Fault, Idea, Repair
-from .fitting import at, given
 from .layout import CAUSE
-from .site import place_of
+from .site import Site
+from .words import at, place_of
 
-RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
 # Q, K, V and one more make six pairs.
 MAX_EXCHANGED = 4
 # The reshapes of one attention are of fewer kinds than this.
 MAX_KINDS = 4
+# The last joins and splits whose parts are tried in other orders, if those are no more than three.
+MAX_JOINS, MAX_SPLITS, MAX_PARTS = 3, 2, 3
+
+
+# Two inputs.
 
 
 def exchanged_inputs(fault: Fault) -> Iterator[Idea]:
@@ -30,88 +37,150 @@ def exchanged_inputs(fault: Fault) -> Iterator[Idea]:
     site, program = fault.site, fault.program
     if site is None or program is None:
         return
-    for first, second in itertools.combinations(given(program)[:MAX_EXCHANGED], 2):
+    for first, second in itertools.combinations(segment_inputs(program)[:MAX_EXCHANGED], 2):
         if first.shape != second.shape:
             continue
-        values = program.value(first), program.value(second)
-        if fault.repairs(trial := fault.rerun({first: values[1], second: values[0]})):
-            links = [link for link in map(site.identify, values[::-1]) if link]
-            names = " and ".join(place_of(link.activation) for link in links)
-            held = (site.modules.held.get(link.activation.tap.module, ()) for link in links)
-            shapes = {tuple(weight.shape for weight in weights) for weights in held}
-            weighted = all(site.is_weighted(link.activation) for link in links)
-            if len(links) == 2 and weighted and len(shapes) == 1:
-                message = f"{names} are exchanged: swap the two layers' weights, or their uses"
-                yield Repair(trial, "weight-permuted", message)
-            names = names if len(links) == 2 else f"its two inputs of shape {first.shape}"
-            yield Repair(trial, CAUSE, f"{names} are exchanged")
+        exchanged = {first: program.value(second), second: program.value(first)}
+        trial = fault.rerun(exchanged)
+        if not fault.repairs(trial):
+            continue
+        sources = [link.activation for link in map(site.identify, exchanged.values()) if link]
+        if len(sources) < 2:
+            yield Repair(trial, CAUSE, f"its two inputs of shape {first.shape} are exchanged")
+            continue
+        message = f"{' and '.join(map(place_of, sources))} are exchanged"
+        if _come_from_alike_layers(site, sources):
+            remedy = "swap the two layers' weights, or their uses"
+            yield Repair(trial, "weight-permuted", f"{message}: {remedy}")
+        yield Repair(trial, CAUSE, message)
+
+
+def _come_from_alike_layers(site: Site, activations: list[Activation]) -> bool:
+    """Whether their layers could hold each other's weights."""
+    if not all(map(site.is_weighted, activations)):
+        return False
+    first, second = (site.modules.held[activation.tap.module] for activation in activations)
+    return [weight.shape for weight in first] == [weight.shape for weight in second]
+
+
+# A reshape without its transpose.
+
+
+class ReshapeKind(NamedTuple):
+    """The numbers of axes."""
+
+    before: int
+    after: int
 
 
 def missing_transpose(fault: Fault) -> Iterator[Idea]:
     """Reshapes of one kind are changed together, as those of Q, K and V are written together."""
-    kinds: dict[tuple[int, int], list[Op]] = defaultdict(list)
-    for op in fault.program.named(*RESHAPES)[::-1] if fault.program else ():
-        old, new = op.inputs[0].shape or (), op.shape or ()
-        if "float" in op.dtype and squeezed(old) != squeezed(new):
-            kinds[len(old), len(new)].insert(0, op)
-    for (before, after), ops in list(kinds.items())[:MAX_KINDS]:
-        merges = kinds.get((after, before), []) if before < after else []
-        for axis in reversed(range(before - 1) if before >= after else ()):
-            edits: Edits = {op: _transposed(op, axis, first=True) for op in ops}
-            remedy = f"swap axes {axis} and {axis + 1} first"
-            yield Repair(edits, CAUSE, _mixing(ops, remedy))
-        for axis in reversed(range(after - 1)):
-            edits = {op: _transposed(op, axis, first=False) for op in ops}
-            right = _swapped(ops[0].shape or (), axis)
-            remedy = f"reshape to {right}, then swap axes {axis} and {axis + 1}"
-            yield Repair(edits, CAUSE, _mixing(ops, remedy))
-            if merges:  # heads that are split without a transpose tend to be merged without one
-                edits |= {op: _transposed(op, axis, first=True) for op in merges}
-                remedy += f", and swap them back before the merge{at(merges[0])}"
-                yield Repair(edits, CAUSE, _mixing(ops, remedy))
+    kinds = _reshapes_by_kind(fault)
+    for kind, reshapes in list(kinds.items())[:MAX_KINDS]:
+        if kind.before >= kind.after:
+            yield from _transposed_before(reshapes, kind)
+            yield from _transposed_after(reshapes, kind, merges=[])
+        else:
+            merges = kinds.get(ReshapeKind(before=kind.after, after=kind.before), [])
+            yield from _transposed_after(reshapes, kind, merges)
 
 
-def _mixing(ops: list[Op], remedy: str) -> str:
-    first = f"the reshape of {ops[0].inputs[0].shape} to {ops[0].shape}{at(ops[0])}"
-    subject = f"{first} mixes" if len(ops) == 1 else f"{first} and {len(ops) - 1} like it mix"
-    return f"{subject} axes; {remedy}"
+def _reshapes_by_kind(fault: Fault) -> dict[ReshapeKind, list[Op]]:
+    """The kind that ran last comes first."""
+    kinds: dict[ReshapeKind, list[Op]] = defaultdict(list)
+    for op in reversed(fault.calls_named(*RESHAPES)):
+        before, after = shape_of(op.inputs[0]), shape_of(op)
+        if is_float(op) and squeezed(before) != squeezed(after):
+            kinds[ReshapeKind(len(before), len(after))].insert(0, op)
+    return kinds
+
+
+def _transposed_before(reshapes: list[Op], kind: ReshapeKind) -> Iterator[Idea]:
+    for axis in reversed(range(kind.before - 1)):
+        edits: Edits = {op: _swapping(shape_of(op.inputs[0]), axis) for op in reshapes}
+        yield _mixing(reshapes, edits, f"swap axes {axis} and {axis + 1} first")
+
+
+def _transposed_after(reshapes: list[Op], kind: ReshapeKind, merges: list[Op]) -> Iterator[Idea]:
+    for axis in reversed(range(kind.after - 1)):
+        edits: Edits = {op: _swapping(_swapped(shape_of(op), axis), axis) for op in reshapes}
+        right = _swapped(shape_of(reshapes[0]), axis)
+        remedy = f"reshape to {right}, then swap axes {axis} and {axis + 1}"
+        yield _mixing(reshapes, edits, remedy)
+        if merges:  # heads that are split without a transpose tend to be merged without one
+            back = {op: _swapping(shape_of(op.inputs[0]), axis) for op in merges}
+            remedy += f", and swap them back before the merge{at(merges[0])}"
+            yield _mixing(reshapes, edits | back, remedy)
+
+
+def _mixing(reshapes: list[Op], edits: Edits, remedy: str) -> Repair:
+    op, more = reshapes[0], len(reshapes) - 1
+    first = f"the reshape of {op.inputs[0].shape} to {op.shape}{at(op)}"
+    subject = f"{first} and {more} like it mix" if more else f"{first} mixes"
+    return Repair(edits, CAUSE, f"{subject} axes; {remedy}")
 
 
 def _swapped(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return (*shape[:axis], shape[axis + 1], shape[axis], *shape[axis + 2 :])
 
 
-def _transposed(op: Op, axis: int, first: bool) -> Callable[[Array], Array]:
-    """The reshape's result, had an axis and the next been swapped before it, or else after it."""
-    held = (op.inputs[0].shape or ()) if first else _swapped(op.shape or (), axis)
+def _swapping(held: tuple[int, ...], axis: int) -> Callable[[Array], Array]:
+    """Reads a result as if it had the shape `held`, and swaps an axis of that with the next."""
     return lambda values: values.reshape(held).swapaxes(axis, axis + 1).reshape(values.shape)
+
+
+# The axis of time in a fused call.
 
 
 def other_time_axis(fault: Fault) -> Iterator[Idea]:
     """A fused call takes one axis for time, and is given a tensor that has another there."""
     program = fault.program
-    for op in program.ops if program else ():
-        assert program is not None
-        message = f"the layer{at(op)} takes the batch for time; check batch_first"
-        edits: Edits = {}
-        if op.name == FUSED and len(op.shape or ()) == 4:
+    if program is None:
+        return
+    for op in program.ops:
+        batch_for_time = f"the layer{at(op)} takes the batch for time; check batch_first"
+        if op.name == FUSED and len(shape_of(op)) == 4:
             message = f"{op.name}{at(op)} takes heads for time; swap axes 1 and 2 before and after"
             edits = dict.fromkeys([*op.inputs[:3], op], lambda values: values.swapaxes(1, 2))
-        elif op.name == MULTI_HEAD:
-            results = (each for each in program.readers(op) if each.argument("index") == 0)
-            edits = dict.fromkeys(results, lambda values: values.swapaxes(0, 1))
-            edits[op] = {
-                op.key(n): program.value(op.argument(n)).swapaxes(0, 1)
-                for n in ("query", "key", "value")
-            }
-        elif op.name in ("lstm", "gru") and type(flag := op.argument("batch_first")) is bool:
-            source, *rest = op.inputs
-            rows = (source.shape or ())[flag]
-            for state in (each for each in rest if each.name == "zeros"):
-                edits[state] = program.value(state)[:, :1].repeat(rows, axis=1)
-            edits[op] = {op.key("batch_first"): not flag}
-        if edits:
             yield Repair(edits, CAUSE, message)
+        elif op.name == MULTI_HEAD:
+            yield Repair(_attention_with_axes_swapped(program, op), CAUSE, batch_for_time)
+        elif op.name in ("lstm", "gru") and type(op.argument("batch_first")) is bool:
+            yield Repair(_recurrence_with_other_flag(program, op), CAUSE, batch_for_time)
+
+
+def _attention_with_axes_swapped(program: Program, op: Op) -> Edits:
+    """This call has no flag: it always takes time first."""
+    results = [item for item in program.readers(op) if item.argument("index") == 0]
+    edits: Edits = dict.fromkeys(results, lambda values: values.swapaxes(0, 1))
+    edits[op] = {
+        op.key(name): program.value(op.argument(name)).swapaxes(0, 1)
+        for name in ("query", "key", "value")
+    }
+    return edits
+
+
+def _recurrence_with_other_flag(program: Program, op: Op) -> Edits:
+    """The first states are zeros for each row, and the rows now lie along the other axis."""
+    batch_first = not op.argument("batch_first")
+    sequence, *rest = op.inputs
+    rows = shape_of(sequence)[0 if batch_first else 1]
+    edits: Edits = {}
+    for state in rest:
+        if state.name == "zeros":
+            edits[state] = program.value(state)[:, :1].repeat(rows, axis=1)
+    edits[op] = {op.key("batch_first"): batch_first}
+    return edits
+
+
+# The order of copies, and of parts.
+
+# The calls that make copies, what they do, and what the reference may do instead.
+_COPYING = (
+    (("repeat", "tile"), "tiles", "repeats each one in place, as repeat_interleave does"),
+    (("repeat_interleave",), "repeats each head in place", "tiles them, as repeat does"),
+    (("expand",), "spreads its copies one way", "spreads them the other way"),
+)
 
 
 def inner_order(fault: Fault) -> Iterator[Idea]:
@@ -119,51 +188,68 @@ def inner_order(fault: Fault) -> Iterator[Idea]:
     program = fault.program
     if program is None:
         return
-    for name, has, needs in (
-        ("repeat", "tiles", "repeats each one in place, as repeat_interleave does"),
-        ("repeat_interleave", "repeats each head in place", "tiles them, as repeat does"),
-        ("expand", "spreads its copies one way", "spreads them the other way"),
-    ):
-        ops = program.named(name, *(["tile"] if name == "repeat" else []))
-        edits: Edits = {op: e for op in ops if (e := _other_copies(program, op)) is not None}
+    yield from _other_order_of_copies(program)
+    for op in program.named("cat", "stack")[-MAX_JOINS:]:
+        yield from _joined_in_other_orders(op)
+    for op in program.named("chunk", "split", "unbind")[-MAX_SPLITS:]:
+        yield from _read_in_other_orders(program, op)
+
+
+def _other_order_of_copies(program: Program) -> Iterator[Idea]:
+    """As of grouped keys and values, which are changed together."""
+    for names, cand, ref in _COPYING:
+        copies = {op: _other_copies(program, op) for op in program.named(*names)}
+        edits: Edits = {op: values for op, values in copies.items() if values is not None}
         if edits:
-            message = f"the candidate {has}{at(next(iter(edits)))}; the reference {needs}"
-            yield Repair(edits, CAUSE, message)
-    for op in program.named("cat", "stack")[-3:]:
-        parts = op.argument("tensors")
-        for order in _reorderings(len(parts)):
-            message = f"the parts that {op.name} joins{at(op)} must be in the order {order}"
-            edits = {op: {op.key("tensors"): [parts[index] for index in order]}}
-            yield Repair(edits, CAUSE, message)
-    for op in program.named("chunk", "split", "unbind")[-2:]:
-        items = [each for each in program.readers(op) if each.name == "item"]
-        for order in _reorderings(len(items)):
-            message = f"the parts that {op.name} gives{at(op)} must be read in the order {order}"
-            edits = {
-                item: {item.key("index"): items[index].argument("index")}
-                for item, index in zip(items, order)
-            }
-            yield Repair(edits, CAUSE, message)
-
-
-def _reorderings(count: int) -> list[tuple[int, ...]]:
-    return list(itertools.permutations(range(count)))[1:] if count <= 3 else []
+            where = at(next(iter(edits)))
+            yield Repair(edits, CAUSE, f"the candidate {cand}{where}; the reference {ref}")
 
 
 def _other_copies(program: Program, op: Op) -> Array | None:
-    before, after = op.inputs[0].shape or (), op.shape or ()
-    grown = [axis for axis, (a, b) in enumerate(zip(before, after)) if a != b]
-    if len(before) != len(after) or len(grown) != 1 or "float" not in op.dtype:
+    """The call's result with its copies in the other order, if it makes them along one axis."""
+    before, after = shape_of(op.inputs[0]), shape_of(op)
+    grown = [axis for axis, (old, new) in enumerate(zip(before, after)) if old != new]
+    if len(before) != len(after) or len(grown) != 1 or not is_float(op):
         return None
-    axis, source = grown[0], program.value(op.inputs[0])
-    count = after[axis] // before[axis]
+    axis = grown[0]
+    if op.name == "expand":
+        return _spread_the_other_way(program, op, axis)
+    source, count = program.value(op.inputs[0]), after[axis] // before[axis]
     if op.name == "repeat_interleave":
         return np.concatenate([source] * count, axis)
-    if op.name != "expand":
-        return source.repeat(count, axis)
-    # The new axis is merged with a neighbour next, and which neighbour decides the order.
-    merged = next((each.shape for each in program.readers(op) if each.shape), None)
-    if not merged or len(merged) != len(after) - 1 or math.prod(merged) != math.prod(after):
+    return source.repeat(count, axis)
+
+
+def _spread_the_other_way(program: Program, op: Op, axis: int) -> Array | None:
+    """The new axis is merged with a neighbour next, and which neighbour decides the order."""
+    shape = shape_of(op)
+    merged = next((reader.shape for reader in program.readers(op) if reader.shape), None)
+    if not merged or len(merged) != len(shape) - 1 or math.prod(merged) != math.prod(shape):
         return None
-    other = axis - 1 if axis and merged[axis - 1] != after[axis - 1] else axis + 1
-    return program.value(op).swapaxes(axis, other).reshape(after) if other < len(after) else None
+    with_the_one_before = axis > 0 and merged[axis - 1] != shape[axis - 1]
+    neighbour = axis - 1 if with_the_one_before else axis + 1
+    if neighbour == len(shape):
+        return None
+    return program.value(op).swapaxes(axis, neighbour).reshape(shape)
+
+
+def _joined_in_other_orders(op: Op) -> Iterator[Idea]:
+    parts = op.argument("tensors")
+    for order in _other_orders(len(parts)):
+        message = f"the parts that {op.name} joins{at(op)} must be in the order {order}"
+        yield Repair({op: {op.key("tensors"): [parts[index] for index in order]}}, CAUSE, message)
+
+
+def _read_in_other_orders(program: Program, op: Op) -> Iterator[Idea]:
+    items = [reader for reader in program.readers(op) if reader.name == "item"]
+    for order in _other_orders(len(items)):
+        message = f"the parts that {op.name} gives{at(op)} must be read in the order {order}"
+        edits = {
+            item: {item.key("index"): items[index].argument("index")}
+            for item, index in zip(items, order)
+        }
+        yield Repair(edits, CAUSE, message)
+
+
+def _other_orders(count: int) -> list[tuple[int, ...]]:
+    return list(itertools.permutations(range(count)))[1:] if count <= MAX_PARTS else []

@@ -10,10 +10,11 @@ import numpy as np
 from ..backends.programs import Edits, Op, Program
 from ..core.tensors import Array
 from ..core.thresholds import FAINT, LIKELY_GAIN
-from .attention import Attention
-from .fault import FACTOR_WANTED, MIN_SAMPLE, Fault, Idea, Repair
-from .fitting import SAME, at, fit, given, lengths_near, named, numbers
-from .site import place_of
+from .attention import Attention, last_attention
+from .calls import first_number, is_float, segment_inputs, shape_of
+from .fault import MIN_SAMPLE, Fault, FieldFactor, Idea, Repair
+from .fitting import SAME, fit
+from .words import at, place_of, ratio_in_words
 
 MAX_FITS = 8
 # Words, positions and segments make three.
@@ -21,46 +22,54 @@ MAX_TERMS = 3
 
 
 def one_plus_gain(fault: Fault) -> Iterator[Idea]:
+    """Some norms keep their gain less 1, and multiply by 1 + w."""
     program = fault.program
-    for op in program.ops if program else ():
-        if program and op.weight and len(op.shape or ()) == 1 and not _is_added(program, op):
-            for step, cand, ref in ((1, "w", "1 + w"), (-1, "1 + w", "w")):
-                message = f"the candidate multiplies by {cand}, the reference by {ref}"
-                edits = {op: program.value(op) + np.float64(step)}
-                yield Repair(edits, "scale", f"{message}, where w is {op.weight}")
+    if program is None:
+        return
+    for op in program.ops:
+        if not op.weight or len(shape_of(op)) != 1 or _is_a_bias(program, op):
+            continue
+        for change, cand, ref in ((1, "w", "1 + w"), (-1, "1 + w", "w")):
+            message = f"the candidate multiplies by {cand}, the reference by {ref}"
+            edits = {op: program.value(op) + np.float64(change)}
+            yield Repair(edits, "scale", f"{message}, where w is {op.weight}")
 
 
-def _is_added(program: Program, op: Op) -> bool:
-    return any(each.name == "add" and each.shape != op.shape for each in program.readers(op))
+def _is_a_bias(program: Program, op: Op) -> bool:
+    """Whether it is added to a larger tensor, and not to a number as in 1 + w."""
+    return any(reader.name == "add" and reader.shape != op.shape for reader in program.readers(op))
 
 
 def attention_scale(fault: Fault) -> Iterator[Idea]:
-    attention = Attention.last(fault.program)
-    product = attention.product if attention else None
-    if attention is None or product is None:
+    attention = last_attention(fault.program)
+    if attention is None or attention.product is None:
         return
-    lengths = {n for op in product.inputs for n in (op.shape or ())[-1:]} - {attention.shape[-1], 1}
-    # A softmax is too far from linear for a fit to start anywhere but close.
-    guesses = [n**power for n in sorted(lengths) for power in (-0.5, 0.5)] + [0.9, 3, 1 / 3]
+    where = at(attention.product)
+
+    def repair(trial: Array | Edits | None, factor: float) -> Repair:
+        words = ratio_in_words(factor, fault.nearby_lengths)
+        message = f"the attention scores{where} must be multiplied by {words}"
+        return Repair(trial, "scale", message, wants=FieldFactor(factor))
+
     distances = {}
-    for factor in guesses:
+    for factor in _usual_factors(attention, attention.product):
         trial = fault.rerun(attention.scaled(factor))
-        yield Repair(
-            trial, "scale", _scores(fault, attention, factor), wants=(FACTOR_WANTED, factor)
-        )
+        yield repair(trial, factor)
         distances[factor] = fault.distance(trial)
-    start = min(distances, key=distances.__getitem__)
-    found = fit(fault, attention.scaled, start, start * 1.05) if distances[start] < 2 else None
-    if found and found > 0:
-        message = _scores(fault, attention, found)
-        yield Repair(attention.scaled(found), "scale", message, wants=(FACTOR_WANTED, found))
+    # A softmax is too far from linear for a fit to start anywhere but close.
+    best = min(distances, key=lambda factor: distances[factor])
+    fitted = fit(fault, attention.scaled, best, best * 1.05) if distances[best] < 2 else None
+    if fitted is not None and fitted > 0:
+        yield repair(attention.scaled(fitted), fitted)
 
 
-def _scores(fault: Fault, attention: Attention, factor: float) -> str:
-    words = named(factor, lengths_near(fault))
-    return (
-        f"the attention scores{at(attention.product or attention.op)} must be multiplied by {words}"
-    )
+def _usual_factors(attention: Attention, product: Op) -> list[float]:
+    """A scale by the width of a head that is missing or extra, and some starts for a fit."""
+    widths = {shape_of(op)[-1] for op in product.inputs if op.shape}
+    factors = []
+    for width in sorted(widths - {attention.shape[-1], 1}):
+        factors += [width**-0.5, width**0.5]
+    return [*factors, 0.9, 3, 1 / 3]
 
 
 def inner_factor(fault: Fault) -> Iterator[Idea]:
@@ -69,43 +78,71 @@ def inner_factor(fault: Fault) -> Iterator[Idea]:
     if program is None:
         return
     for op in program.named("var", "std", "var_mean", "std_mean"):
-        key = "unbiased" if "unbiased" in op.arguments else op.key("correction")
-        cand = int(op.arguments.get(key, 1))
-        sizes = ("n", "n - 1")
-        message = f"{op.name}{at(op)} divides by {sizes[cand]}, the reference by {sizes[1 - cand]}"
-        other = 1 - cand if key == "correction" else not cand
-        yield Repair({op: {key: other}}, "scale", message)
+        yield _other_divisor(op)
+    for op, words in list(_scalable_parts(program).items())[:MAX_FITS]:
+        if is_float(op):
+            yield from _factor_on(fault, op, words)
+
+
+def _other_divisor(op: Op) -> Repair:
+    """torch's variance divides by n - 1 unless it is told otherwise, and a norm's by n."""
+    key = "unbiased" if "unbiased" in op.arguments else op.key("correction")
+    correction = int(op.arguments.get(key, 1))
+    cand, ref = {0: ("n", "n - 1"), 1: ("n - 1", "n")}[correction]
+    right = 1 - correction if key == "correction" else not correction
+    message = f"{op.name}{at(op)} divides by {cand}, the reference by {ref}"
+    return Repair({op: {key: right}}, "scale", message)
+
+
+def _scalable_parts(program: Program) -> dict[Op, str]:
+    """The results on which a factor may be missing, the latest first, each in words."""
     parts: dict[Op, str] = {}
     for op in reversed(program.ops):
-        literals = [value for _, value in numbers(program, op)]
-        if op.name in ("mul", "div") and literals and "float" in op.dtype:
+        number = first_number(program, op) if op.name in ("mul", "div") else None
+        if number is not None and is_float(op):
             verb = "product with" if op.name == "mul" else "division by"
-            parts[op] = f"the {verb} {literals[0]:.6g}{at(op)}"
-        elif op.name == "mean" or (op.name == "add" and len(op.inputs) == 2):
-            for which, part in zip(("first", "second"), op.inputs if op.name == "add" else [op]):
-                what = f"the {which} term of the sum" if op.name == "add" else "the mean"
-                parts.setdefault(part, f"{what}{at(op)}")
-    for op in given(program):
+            parts[op] = f"the {verb} {number:.6g}{at(op)}"
+        elif op.name == "mean":
+            parts.setdefault(op, f"the mean{at(op)}")
+        elif op.name == "add" and len(op.inputs) == 2:
+            parts.setdefault(op.inputs[0], f"the first term of the sum{at(op)}")
+            parts.setdefault(op.inputs[1], f"the second term of the sum{at(op)}")
+    for op in segment_inputs(program):
         parts.setdefault(op, f"the input of shape {op.shape}")
-    for op, what in list(parts.items())[:MAX_FITS]:
-        if "float" in op.dtype:
-            yield from _factor_on(fault, op, what)
+    return parts
+
+
+def _factor_on(fault: Fault, op: Op, words: str) -> Iterator[Idea]:
+    def edit(factor: float) -> Edits:
+        return {op: lambda values: values * factor}
+
+    factor = fit(fault, edit, 1.0, 0.9)
+    # A factor of 0 would leave the part out, and a wrong epsilon passes for one near 1.
+    if factor is not None and abs(factor) > FAINT**2 and abs(factor - 1) > FAINT:
+        message = f"{words} must be multiplied by {ratio_in_words(factor, fault.nearby_lengths)}"
+        yield Repair(edit(factor), "scale", message, wants=FieldFactor(factor))
 
 
 def term_factor(fault: Fault) -> Iterator[Idea]:
     """Needs no rerun: the error is a multiple of one term of a sum, such as an embedding."""
+    if fault.site is None or len(fault.sample) < MIN_SAMPLE:
+        return
     error = fault.residual(fault.actual)
-    wanted = fault.expected.flat[fault.sample].astype(np.float64)
-    terms = list(fault.site.terms()) if fault.site and len(error) >= MIN_SAMPLE else []
-    samples = [term.flat[fault.sample].astype(np.float64) for _, term in terms]
-    for (value, term), sample in zip(terms, samples):
+    terms = list(fault.site.terms())
+    samples = [fault.sample_of(term) for _, term in terms]
+    for (activation, term), sample in zip(terms, samples):
         surplus = float(sample @ error / (sample @ sample))
         if not np.linalg.norm(error - surplus * sample) < np.linalg.norm(error) / LIKELY_GAIN:
             continue
-        ref = _coefficient(sample, [each for each in samples if each is not sample], wanted)
-        if ref and abs(surplus / ref) > FAINT < abs(1 + surplus / ref):
-            words = named(ref / (ref + surplus), lengths_near(fault))
-            message = f"in its sum, {place_of(value)} must be multiplied by {words}"
+        others = [other for other in samples if other is not sample]
+        ref = _coefficient(sample, others, fault.expected_sample)
+        if ref is None:
+            continue
+        is_scaled = abs(surplus / ref) > FAINT
+        is_there = abs(1 + surplus / ref) > FAINT  # or it is left out, which is another cause
+        if is_scaled and is_there:
+            words = ratio_in_words(ref / (ref + surplus), fault.nearby_lengths)
+            message = f"in its sum, {place_of(activation)} must be multiplied by {words}"
             yield Repair(fault.actual - surplus * term, "scale", message)
 
 
@@ -117,13 +154,3 @@ def _coefficient(term: Array, others: list[Array], total: Array) -> float | None
             if left.size and left[0] < SAME**2 * (total @ total):
                 return float(factors[0]) if abs(factors[0]) > SAME else None
     return None
-
-
-def _factor_on(fault: Fault, op: Op, what: str) -> Iterator[Idea]:
-    def edit(factor: float) -> Edits:
-        return {op: lambda values: values * factor}
-
-    factor = fit(fault, edit, 1.0, 0.9)
-    if factor is not None and abs(factor) > FAINT**2 and abs(factor - 1) > FAINT:
-        message = f"{what} must be multiplied by {named(factor, lengths_near(fault))}"
-        yield Repair(edit(factor), "scale", message, wants=(FACTOR_WANTED, factor))

@@ -6,107 +6,143 @@ from collections.abc import Callable, Iterator
 
 from ..backends.programs import Step
 from ..core.modules import Inventory, ancestors
-from .diff import MOVES, Diff, Side
+from .diff import Diff, PairedSteps, does_arithmetic
 from .fault import Fault, Guess, Idea
-from .fitting import at_frame
 from .site import Site
+from .words import at_frame, first_few
 
 MAX_NAMED = 4
 
 
-def in_words(steps: list[Step]) -> str:
-    """The operations' names, each with its number if it has one."""
-    names = []
-    for step in steps[:MAX_NAMED]:
-        numbers = [
-            f"{value:.6g}" for value in step.literals.values() if type(value) in (int, float)
-        ]
-        names.append(" by ".join([step.name, *numbers[: step.name in ("mul", "div")]]))
-    return ", ".join(names) + ", ..." * (len(steps) > MAX_NAMED)
+def steps_in_words(steps: list[Step]) -> str:
+    """As "abs, add, div by 2"."""
+    return first_few([_step_in_words(step) for step in steps], MAX_NAMED)
+
+
+def _step_in_words(step: Step) -> str:
+    numbers = [value for value in step.literals.values() if type(value) in (int, float)]
+    if numbers and step.name in ("mul", "div"):
+        return f"{step.name} by {numbers[0]:.6g}"
+    return step.name
 
 
 def first_steps(diff: Diff) -> list[str]:
     """For an unknown cause."""
     if diff.shares_nothing:
         return ["the two sides share no inner value here, so the lines show only where each begins"]
-    said = []
-    for side in (diff.ref, diff.cand) if diff.ref.steps and diff.cand.steps else ():
-        steps = [side.steps[index] for index in side.suspects if index in side.data]
-        if steps := [step for step in steps if step.name not in (*MOVES, "given")]:
-            said.append(f"after the last values that agree, the {side.label} has {in_words(steps)}")
-    return said
+    if not diff.has_both_sides:
+        return []
+    notes = []
+    for side in (diff.ref, diff.cand):
+        on_the_data = side.at(index for index in side.suspects if index in side.data)
+        steps = list(filter(does_arithmetic, on_the_data))
+        if steps:
+            words = steps_in_words(steps)
+            notes.append(f"after the last values that agree, the {side.label} has {words}")
+    return notes
 
 
 def another_order(fault: Fault) -> Iterator[Idea]:
-    """A step with the same weight is the first of one side's, and comes later in the other's."""
+    """A step with the same weight is the first of one side's, and comes later in the other's.
+
+    So it is where one side normalises the queries and then rotates them, and the other the reverse.
+    """
     diff = fault.diff
-    for early, late in ((diff.ref, diff.cand), (diff.cand, diff.ref)) if diff else ():
-        for first in (early.steps[index] for index in early.first):
-            weights = {
-                p for i in first.inputs if early.steps[i].weight for p in early.partners.get(i, ())
-            }
-            for index in (each for each in late.suspects if each not in late.first):
-                step, before = (
-                    late.steps[index],
-                    late.ancestry([index]) & set(late.first) & late.data,
+    if diff is not None:
+        yield from _first_and_later(early=diff.ref, late=diff.cand)
+        yield from _first_and_later(early=diff.cand, late=diff.ref)
+
+
+def _first_and_later(early: PairedSteps, late: PairedSteps) -> Iterator[Idea]:
+    early_names = {step.name for step in early.at(early.suspects)}
+    for first in early.at(early.first):
+        for index in _with_the_same_weight(first, early, late):
+            # What the late side does before it, the early side must also do.
+            before = sorted(late.ancestry(index) & set(late.first) & late.data)
+            if before and early_names.issuperset(step.name for step in late.at(before)):
+                step, ahead = late.steps[index], late.steps[before[0]]
+                message = (
+                    f"the {late.label} has its {step.name}{at_frame(step.stack)} after its "
+                    f"{ahead.name}{at_frame(ahead.stack)}, and the {early.label} has it first"
                 )
-                others = {late.steps[each].name for each in before}
-                also = others <= {early.steps[each].name for each in early.suspects}
-                if step.name == first.name and weights & set(step.inputs) and others and also:
-                    other = late.steps[min(before)]
-                    yield Guess(
-                        "op-order",
-                        f"the {late.label} has its {step.name}{at_frame(step.stack)} after its "
-                        f"{other.name}{at_frame(other.stack)}, and the {early.label} has it first",
-                    )
+                yield Guess("op-order", message)
+
+
+def _with_the_same_weight(first: Step, early: PairedSteps, late: PairedSteps) -> Iterator[int]:
+    """The later suspects of the late side that have the name of this step, and its weight."""
+    weights: set[int] = set()
+    for source in first.inputs:
+        if early.steps[source].weight:
+            weights.update(early.partners.get(source, ()))
+    for index in late.suspects:
+        step = late.steps[index]
+        if (
+            step.name == first.name
+            and weights.intersection(step.inputs)
+            and index not in late.first
+        ):
+            yield index
 
 
 def own_table(fault: Fault) -> Iterator[Idea]:
     """The values first part where a buffer is read that the reference has no equal of."""
     diff, site = fault.diff, fault.site
-    if diff is None or site is None or not diff.ref.steps:
+    if diff is None or site is None or not diff.has_both_sides:
         return
     buffers = {w.name for w in site.modules.cand.weights if w.buffer and not w.is_constant}
-    read = (diff.cand.steps[i] for each in diff.cand.first for i in diff.cand.steps[each].inputs)
-    for step in (each for each in read if each.weight in buffers - site.modules.equals.keys()):
-        message = f"the values first part where {step.weight} is read; check how that is computed"
-        yield Guess("buffer-differs", message)
+    unmatched = buffers - site.modules.equals.keys()
+    for step in diff.cand.at(diff.cand.read_by(diff.cand.first)):
+        if step.weight in unmatched:
+            message = f"the values first part where {step.weight} is read"
+            yield Guess("buffer-differs", f"{message}; check how that is computed")
 
 
 def unread_weights(site: Site, diff: Diff) -> list[str]:
     """The parameters that one side reads on its way to the wrong tensor, and the other does not."""
-    if not (diff.ref.steps and diff.cand.steps):
+    if not diff.has_both_sides:
         return []
-    modules, said = site.modules, []
-    ref, cand = _unpaired(diff.ref, modules.ref), _unpaired(diff.cand, modules.cand)
-    for name in ref:
-        own = [each for each, others in modules.equals.items() if name in others]
-        if len(own) == 1 and (how := _how_unread(own[0], modules.cand, site.calls.__getitem__)):
-            said.append(f"the candidate {how}, and the reference reads its {name} here")
-        elif not own and not cand:
-            said.append(f"the reference reads {name} here, and the candidate has no such weight")
-    for name in cand:
-        own = [*modules.equals.get(name, ())]
-        if len(own) == 1 and (
-            how := _how_unread(own[0], modules.ref, site.trace.calls.__getitem__)
-        ):
-            said.append(f"the reference {how}, and the candidate reads its {name} here")
-    return said
+    of_ref = _unpaired_weights(diff.ref, site.modules.ref)
+    of_cand = _unpaired_weights(diff.cand, site.modules.cand)
+    return [*_unread_by_candidate(site, of_ref, of_cand), *_unread_by_reference(site, of_cand)]
 
 
-def _how_unread(name: str, model: Inventory, calls: Callable[[str], object]) -> str | None:
+def _unread_by_candidate(site: Site, of_ref: list[str], of_cand: list[str]) -> Iterator[str]:
+    for name in of_ref:
+        copies = [copy for copy, sources in site.modules.equals.items() if name in sources]
+        if len(copies) == 1:
+            how = _how_unread(copies[0], site.modules.cand, lambda path: site.calls[path] > 0)
+            if how:
+                yield f"the candidate {how}, and the reference reads its {name} here"
+        # If the candidate reads one of its own here, that may be this one with other values.
+        elif not copies and not of_cand:
+            yield f"the reference reads {name} here, and the candidate has no such weight"
+
+
+def _unread_by_reference(site: Site, of_cand: list[str]) -> Iterator[str]:
+    for name in of_cand:
+        sources = list(site.modules.equals.get(name, ()))
+        if len(sources) == 1:
+            how = _how_unread(sources[0], site.modules.ref, lambda p: bool(site.trace.calls[p]))
+            if how:
+                yield f"the reference {how}, and the candidate reads its {name} here"
+
+
+def _how_unread(name: str, model: Inventory, was_called: Callable[[str], bool]) -> str | None:
     """Nothing, for a weight of a layer that ran elsewhere."""
-    path = next(each.path for each in model.layers if any(w.name == name for w in each.weights))
-    if not calls(path):
+    holder = next(layer for layer in model.layers if any(w.name == name for w in layer.weights))
+    if not was_called(holder.path):
         return f"never calls the layer that holds {name}"
-    bare = any(each != path and path in ancestors(each) for each in model.by_path)
-    return f"does not read {name}" if bare else None
+    # A layer with others inside it may run and yet leave a bare parameter of its own unread.
+    inside = (path for path in model.by_path if path != holder.path)
+    if any(holder.path in ancestors(path) for path in inside):
+        return f"does not read {name}"
+    return None
 
 
-def _unpaired(side: Side, model: Inventory) -> list[str]:
+def _unpaired_weights(side: PairedSteps, model: Inventory) -> list[str]:
     """A layer's first weight stands for its others."""
-    read = {side.steps[index].weight for index in side.suspects}
-    own = (
-        [w.name for w in each.weights if w.name in read and not w.buffer] for each in model.layers
-    )
-    return [names[0] for names in own if names]
+    read = {step.weight for step in side.at(side.suspects)}
+    names = []
+    for layer in model.layers:
+        names += [w.name for w in layer.weights if w.name in read and not w.buffer][:1]
+    return names

@@ -6,13 +6,157 @@ import ast
 import linecache
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
 
-_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)
+_Simple = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return
 
 
 def text_of(file: str, number: int) -> str:
     return linecache.getline(file, number).strip()
+
+
+def span_of(file: str, number: int) -> range:
+    """The lines of the statement that holds this one."""
+    statement = _statement_at(file, number)
+    if statement is None:
+        return range(number, number + 1)
+    return _lines_of(statement)
+
+
+def arguments_below(file: str, number: int) -> list[int]:
+    """The further lines of a call that begins on this one."""
+    lines: set[int] = set()
+    for node in _nodes_of_statement(file, number):
+        if isinstance(node, ast.Call) and node.lineno == number:
+            lines.update(argument.lineno for argument in node.args)
+            lines.update(keyword.value.lineno for keyword in node.keywords)
+    return sorted(lines - {number})
+
+
+def attributes_in(file: str, number: int) -> set[str]:
+    nodes = _nodes_of_statement(file, number)
+    return {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+
+
+def feeders(file: str, number: int) -> Iterator[int]:
+    """For each name that a statement reads, the latest line of its function that sets it."""
+    earlier = _statements_before(file, number)
+    names_read = [name.id for name in _names_in(file, number) if isinstance(name.ctx, ast.Load)]
+    for name in dict.fromkeys(names_read):
+        lines = [statement.lineno for statement in earlier if name in _set_by(statement)]
+        if lines:
+            yield max(lines)
+
+
+def _statements_before(file: str, number: int) -> list[_Simple]:
+    """Those of its function that surely ran before it. One in another branch may not have."""
+    blocks = _within_function(file, number)
+    if not blocks:
+        return []
+    start = blocks[-1].lineno
+    earlier = []
+    for block in blocks:
+        for node in ast.iter_child_nodes(block):
+            if isinstance(node, _Simple) and node.lineno < start:
+                earlier.append(node)
+    return earlier
+
+
+def branches(file: str, number: int) -> Iterator[range]:
+    """The lines of each earlier `if` that sets a name of this statement, the latest first."""
+    blocks = _within_function(file, number)
+    if not blocks:
+        return
+    names = {name.id for name in _names_in(file, number)}
+    conditions = [node for node in ast.walk(blocks[0]) if isinstance(node, ast.If)]
+    for condition in sorted(conditions, key=lambda node: -node.lineno):
+        lines = range(condition.lineno, _lines_of(condition.body[-1]).stop)
+        sets_a_name = any(names & _set_by(statement) for statement in condition.body)
+        if sets_a_name and lines.stop <= number:
+            yield lines
+
+
+def class_text(file: str, number: int) -> str:
+    """The source of the class that holds a line."""
+    holder = _class_at(file, number)
+    if holder is None:
+        return ""
+    return "".join(linecache.getlines(file)[holder.lineno - 1 : holder.end_lineno])
+
+
+def setters(file: str, number: int, name: str) -> list[int]:
+    """In the class that holds a line, those that set an attribute or a variable of this name."""
+    holder = _class_at(file, number)
+    if holder is None:
+        return []
+    simple = [node for node in ast.walk(holder) if isinstance(node, _Simple) and node.value]
+    return sorted(statement.lineno for statement in simple if name in _set_by(statement))
+
+
+def _set_by(statement: ast.AST) -> set[str]:
+    """The variables and the attributes that it sets."""
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            names.add(node.attr)
+        elif isinstance(statement, ast.Expr) and isinstance(node, ast.Call) and len(node.args) > 1:
+            # A buffer is set by a call that is given its name, and then its values.
+            names.add(str(getattr(node.args[0], "value", "")))
+    return names
+
+
+def _names_in(file: str, number: int) -> list[ast.Name]:
+    return [node for node in _nodes_of_statement(file, number) if isinstance(node, ast.Name)]
+
+
+def _nodes_of_statement(file: str, number: int) -> list[ast.AST]:
+    statement = _statement_at(file, number)
+    return list(ast.walk(statement)) if statement else []
+
+
+def _statement_at(file: str, number: int) -> _Simple | None:
+    """None for a line such as the head of a loop."""
+    enclosing = _enclosing(file, number)
+    if enclosing and isinstance(enclosing[-1], _Simple):
+        return enclosing[-1]
+    return None
+
+
+def _class_at(file: str, number: int) -> ast.ClassDef | None:
+    innermost_first = reversed(_enclosing(file, number))
+    return next((node for node in innermost_first if isinstance(node, ast.ClassDef)), None)
+
+
+def _within_function(file: str, number: int) -> list[ast.stmt]:
+    """The statements that hold a line, from its innermost function inwards."""
+    enclosing = _enclosing(file, number)
+    for depth in reversed(range(len(enclosing))):
+        if isinstance(enclosing[depth], ast.FunctionDef):
+            return enclosing[depth:]
+    return []
+
+
+def _enclosing(file: str, number: int) -> list[ast.stmt]:
+    """The statements that hold a line, the outermost first."""
+    module = _parsed("".join(linecache.getlines(file)))
+    enclosing = []
+    statement = _child_at(module, number) if module else None
+    while statement:
+        enclosing.append(statement)
+        statement = _child_at(statement, number)
+    return enclosing
+
+
+def _child_at(parent: ast.AST, number: int) -> ast.stmt | None:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.stmt) and number in _lines_of(node):
+            return node
+    return None
+
+
+def _lines_of(statement: ast.stmt) -> range:
+    return range(statement.lineno, (statement.end_lineno or 0) + 1)
 
 
 @lru_cache(maxsize=16)
@@ -21,95 +165,3 @@ def _parsed(source: str) -> ast.Module | None:
         return ast.parse(source)
     except (SyntaxError, ValueError):  # written for another Python
         return None
-
-
-def _around(file: str, number: int) -> list[Any]:
-    """The statements that hold a line, the outermost first."""
-    node: Any = _parsed("".join(linecache.getlines(file)))
-    chain = []
-    while node is not None:
-        inner = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.stmt))
-        node = next(
-            (each for each in inner if each.lineno <= number <= (each.end_lineno or 0)), None
-        )
-        chain += [node] if node else []
-    return chain
-
-
-def span_of(file: str, number: int) -> range:
-    """The lines of the statement that holds this one."""
-    last = _around(file, number)[-1:]
-    simple = last and isinstance(last[0], _SIMPLE)
-    return range(last[0].lineno, last[0].end_lineno + 1) if simple else range(number, number + 1)
-
-
-def arguments_below(file: str, number: int) -> list[int]:
-    """The further lines of a call that begins on this one."""
-    last = [each for each in _around(file, number)[-1:] if isinstance(each, _SIMPLE)]
-    calls = (n for each in last for n in ast.walk(each) if isinstance(n, ast.Call))
-    own = [call for call in calls if call.lineno == number]
-    given = (each for call in own for each in (*call.args, *(k.value for k in call.keywords)))
-    return sorted({each.lineno for each in given} - {number})
-
-
-def feeders(file: str, number: int) -> Iterator[int]:
-    """For each name in a statement, the latest line of its function that sets it."""
-    chain = _around(file, number)
-    functions = [each for each in chain if isinstance(each, ast.FunctionDef)]
-    if not functions or not isinstance(chain[-1], _SIMPLE):
-        return
-    names = (n for n in ast.walk(chain[-1]) if isinstance(n, ast.Name))
-    # One in another branch may not have run.
-    blocks = (ast.iter_child_nodes(each) for each in chain[chain.index(functions[-1]) :])
-    earlier = [s for block in blocks for s in block if isinstance(s, _SIMPLE)]
-    earlier = [s for s in earlier if s.lineno < chain[-1].lineno]
-    for name in dict.fromkeys(each.id for each in names if isinstance(each.ctx, ast.Load)):
-        if setters := [each.lineno for each in earlier if name in _set_by(each)]:
-            yield max(setters)
-
-
-def branches(file: str, number: int) -> Iterator[tuple[int, range]]:
-    """The earlier `if`s that set a name of a statement, the latest first, with their lines."""
-    chain = _around(file, number)
-    functions = [each for each in chain if isinstance(each, ast.FunctionDef)]
-    if not functions or not isinstance(chain[-1], _SIMPLE):
-        return
-    names = {node.id for node in ast.walk(chain[-1]) if isinstance(node, ast.Name)}
-    tests = (each for each in ast.walk(functions[-1]) if isinstance(each, ast.If))
-    for test in sorted(tests, key=lambda each: -each.lineno):
-        last = test.body[-1].end_lineno or 0
-        if last < number and any(names & _set_by(statement) for statement in test.body):
-            yield test.lineno, range(test.lineno, last + 1)
-
-
-def attributes_in(file: str, number: int) -> set[str]:
-    last = _around(file, number)[-1:]
-    nodes = ast.walk(last[0]) if last and isinstance(last[0], _SIMPLE) else ()
-    return {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-
-
-def class_text(file: str, number: int) -> str:
-    """The source of the class that holds a line."""
-    classes = [each for each in _around(file, number) if isinstance(each, ast.ClassDef)]
-    lines = linecache.getlines(file)
-    return "".join(
-        line for each in classes[-1:] for line in lines[each.lineno - 1 : each.end_lineno]
-    )
-
-
-def setters(file: str, number: int, name: str) -> list[int]:
-    """In the class that holds a line, those that set an attribute or a variable of this name."""
-    classes = [each for each in _around(file, number) if isinstance(each, ast.ClassDef)]
-    statements = (s for each in classes[-1:] for s in ast.walk(each) if isinstance(s, _SIMPLE))
-    return sorted(each.lineno for each in statements if each.value and name in _set_by(each))
-
-
-def _set_by(statement: ast.AST) -> set[str]:
-    """A buffer is set by a call that is given its name."""
-    names = set()
-    for node in ast.walk(statement):
-        if isinstance(getattr(node, "ctx", None), ast.Store):
-            names.add(getattr(node, "id", None) or getattr(node, "attr", ""))
-        elif isinstance(statement, ast.Expr) and isinstance(node, ast.Call) and len(node.args) > 1:
-            names.add(str(getattr(node.args[0], "value", "")))
-    return names
