@@ -137,3 +137,19 @@ def test_a_hypothesis_that_raises_is_noted_and_the_rest_are_tried(monkeypatch):
     (found,) = bisect(original, port, inputs).findings
     assert found.cause == "activation"
     assert "not tried: broken guess, which raised ValueError: no good" in found.details
+
+
+class Gated(nn.Module):
+    def __init__(self, gate):
+        super().__init__()
+        torch.manual_seed(0)
+        self.inner, self.gain, self.gate = nn.Linear(12, 12), nn.Parameter(torch.randn(12)), gate
+
+    def forward(self, x):
+        return (self.inner(x) * self.gate(self.gain)).sin()
+
+
+def test_no_call_is_tried_in_place_on_a_weight():
+    original, port = Gated(lambda gain: gain.abs().sqrt()), Gated(nn.functional.relu)
+    assert not bisect(original, port, torch.randn(3, 7, 12))
+    assert torch.equal(port.gain, original.gain)

@@ -161,7 +161,8 @@ def _other_argument(line: SuspectLine) -> Iterator[Edit]:
     # By their text, since a list has no hash and 1 is not to stand for True.
     distinct = {(key, repr(value)): (key, value) for key, value in values}
     for key, value in distinct.values():
-        if value != literals.get(key):
+        # In place, a call would write to its input, which may be a weight of the candidate.
+        if key != "inplace" and value != literals.get(key):
             yield _argument(line.op, key, literals.get(key), value)
 
 
