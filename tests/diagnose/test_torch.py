@@ -153,3 +153,25 @@ def test_no_call_is_tried_in_place_on_a_weight():
     original, port = Gated(lambda gain: gain.abs().sqrt()), Gated(nn.functional.relu)
     assert not bisect(original, port, torch.randn(3, 7, 12))
     assert torch.equal(port.gain, original.gain)
+
+
+class Spread(nn.Linear):
+    def __init__(self, correction):
+        torch.manual_seed(0)
+        super().__init__(12, 12)
+        self.correction = correction
+
+    def forward(self, x):
+        h = super().forward(x)
+        return (h + h / h.std(-1, correction=self.correction, keepdim=True)).sin()
+
+
+@pytest.mark.parametrize(
+    ("correction", "words"),
+    [(None, "divides by n - 1, the reference by n"), (2, "divides by n - 2, the reference by n")],
+)
+def test_a_deviation_with_another_correction(correction, words):
+    (found,) = bisect(Spread(0), Spread(correction), torch.randn(3, 7, 12)).findings
+    assert (found.cause, found.confirmed) == ("scale", True), found
+    assert words in found.message
+    assert not any("not tried" in detail for detail in found.details), found
