@@ -111,3 +111,28 @@ def test_against_fairseq(kind, field, wrong, right):
     assert {finding.setting for finding in check.findings} == {(field, right)}, check
     lines = check.findings[0].lines
     assert any(line.side == "reference" and "fairseq" in line.file for line in lines), check
+
+
+class FloorConfig(transformers.PretrainedConfig):
+    def __init__(self, floor=0.0, **options):
+        self.floor = floor
+        super().__init__(**options)
+
+
+class Floored(transformers.PreTrainedModel):
+    config_class = FloorConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        torch.manual_seed(0)
+        self.first, self.last = torch.nn.Linear(12, 12), torch.nn.Linear(12, 4)
+        self.floor = config.floor
+
+    def forward(self, x):
+        return self.last(self.first(x).sin().clamp(self.floor, 0.9).exp())
+
+
+def test_a_float_that_must_be_zero():
+    reference, port = (Floored(FloorConfig(floor)).eval() for floor in (0.0, 0.25))
+    check = Parity().bisect(reference, port, inputs=torch.randn(3, 7, 12))
+    assert [finding.setting for finding in check.findings] == [("floor", 0.0)], check

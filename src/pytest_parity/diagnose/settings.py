@@ -82,8 +82,10 @@ def _scaled(fields: ReadFields, factor: float) -> list[FieldValue]:
     """The two nearest floats. The code may multiply by one, or divide by it."""
     config = fields.config
     names = [name for name in fields.near_of_type(float) if config[name]][:2]
-    tries = itertools.product((1, -1), names)
-    return [(name, rounded(config[name] * factor**power, 5)) for power, name in tries]
+    changes = [(name, rounded(config[name] * factor, 5)) for name in names]
+    if factor != 0:
+        changes += [(name, rounded(config[name] / factor, 5)) for name in names]
+    return changes
 
 
 def _from_the_layers(fields: ReadFields, ref: Inventory, place: str) -> Iterator[FieldValue]:
