@@ -54,25 +54,27 @@ class Citer:
         moves = side.at(reversed(side.computed(side.weak)))
         arithmetic = [step for step in side.at(side.suspects) if does_arithmetic(step)]
 
-        # The calls themselves.
         yield from self._in_turn(changed, score=1.15, decay=0.9)
         yield from self._in_turn(first, score=1.0, decay=0.8)
         yield from self._in_turn(moves, score=_score_of_moves(moves, first), decay=0.92)
         yield from self._own_lines(arithmetic, score=0.6, decay=0.88)
         if first and self._is_candidate and self._cause in ("missing-op", "mask"):
             yield from self._branches_not_taken(first[0])
+        yield from self._when_built(changed, first, arithmetic)
+        # If there is nothing else, the side still shows where its result comes from.
+        if side.steps:
+            yield from (Citation(0.01, frame) for frame in side.steps[-1].stack)
 
-        # What was set when the model was built.
+    def _when_built(
+        self, changed: list[Step], first: list[Step], arithmetic: list[Step]
+    ) -> Iterator[Citation]:
+        """The lines that set a table, a number or a layer's settings as the model was built."""
         yield from self._tables()
         whole_calls = [step for step in arithmetic if step.op is not None]
         for step in [*changed, *whole_calls[:MAX_TRACED]]:
             yield from self._settings(step)
         for step in [*changed, *first][:MAX_BUILT]:
             yield from self._built_at(step)
-
-        # If there is nothing else, the side still shows where its result comes from.
-        if side.steps:
-            yield from (Citation(0.01, frame) for frame in side.steps[-1].stack)
 
     def _in_turn(self, steps: list[Step], score: float, decay: float) -> Iterator[Citation]:
         """The lines around each step and those that feed them. Each step scores less."""

@@ -51,15 +51,19 @@ def trial_weights(fault: Fault) -> dict[Op, list[TrialWeight]]:
     ref = _read_matched_weights(site)
     combined, summed = _combined(ref)
     # An LSTM that keeps one bias needs the sum of the reference's two, and neither alone.
-    if any("hh" in str(op.weight) and len(shape_of(op)) == 1 for op in ops):
-        summed = set()
+    ruled_out = set() if _keeps_both_biases(ops) else summed
     sources = [
         *combined,
         *_fused(site, ref, sizes={values.size for values in held.values()}),
         *_bands(site, ref),
-        *(values for weight, values in ref.items() if weight not in summed),
+        *(values for weight, values in ref.items() if weight not in ruled_out),
     ]
     return {op: _trials_for(site, op, held[op], sources) for op in ops}
+
+
+def _keeps_both_biases(weights: list[Op]) -> bool:
+    """Whether the candidate has a recurrent layer with a `bias_hh`, as torch's have."""
+    return any("hh" in str(op.weight) and len(shape_of(op)) == 1 for op in weights)
 
 
 def _read_matched_weights(site: Site) -> dict[Weight, Array]:

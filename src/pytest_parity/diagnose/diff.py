@@ -8,8 +8,8 @@ in another order may hide a wrong permutation, so the moves that led to it stay 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -35,9 +35,9 @@ class PairedSteps:
     label: str  # "reference" or "candidate"
     steps: list[Step]
     partners: dict[int, list[int]]  # the other side's steps that hold the same values
-    suspects: list[int]
-    weak: list[int]  # moves whose values are right, perhaps in a wrong order
     masks: frozenset[int]
+    suspects: list[int] = field(default_factory=list)
+    weak: list[int] = field(default_factory=list)  # right values, perhaps in a wrong order
 
     @cached_property
     def first(self) -> list[int]:
@@ -184,11 +184,13 @@ def _diff(site: Site, ref: list[Step], cand: list[Step], limit: float) -> Diff:
     pairs += list(gathered_tokens(ref, cand, pairs, limit))
     pairs += equal_weights(ref, cand, site.modules.equals)
 
-    ref_side = PairedSteps("reference", ref, {}, [], [], _masks_among(ref_values))
-    cand_side = PairedSteps("candidate", cand, {}, [], [], _masks_among(cand_values))
+    ref_partners: dict[int, list[int]] = {}
+    cand_partners: dict[int, list[int]] = {}
     for pair in pairs:
-        ref_side.partners.setdefault(pair.ref, []).append(pair.cand)
-        cand_side.partners.setdefault(pair.cand, []).append(pair.ref)
+        ref_partners.setdefault(pair.ref, []).append(pair.cand)
+        cand_partners.setdefault(pair.cand, []).append(pair.ref)
+    ref_side = PairedSteps("reference", ref, ref_partners, _masks_among(ref_values))
+    cand_side = PairedSteps("candidate", cand, cand_partners, _masks_among(cand_values))
     return Diff(_with_suspects(ref_side, cand, limit), _with_suspects(cand_side, ref, limit))
 
 
@@ -206,19 +208,29 @@ def _with_suspects(side: PairedSteps, opposite: list[Step], limit: float) -> Pai
         if index not in unexplained and index not in reordered:
             continue
         step = side.steps[index]
-        if index in side.partners and index != last:
-            if any(lie_alike(step, opposite[partner], limit) for partner in side.partners[index]):
-                continue
-            reordered.update(step.inputs)
-            if _may_set_the_order(side, index):
+        # The wrong tensor has a partner if only its order is wrong, and is a suspect all the same.
+        partners = [] if index == last else side.partners.get(index, [])
+        if partners:
+            if not _lies_as_any(step, partners, opposite, limit):
+                reordered.update(step.inputs)
                 weak.append(index)
         elif index in unexplained:
             unexplained.update(step.inputs)
-            if step.value is not None or index == last:
-                suspects.append(index)
-        elif step.value is None:
+            suspects.append(index)
+        elif step.value is None:  # it could not be compared, so the walk goes on through it
             reordered.update(step.inputs)
-    return replace(side, suspects=suspects[::-1], weak=weak[::-1])
+    suspects = sorted(filter(partial(_can_be_blamed, side), suspects))
+    weak = sorted(filter(partial(_may_set_the_order, side), weak))
+    return replace(side, suspects=suspects, weak=weak)
+
+
+def _lies_as_any(step: Step, partners: list[int], opposite: list[Step], limit: float) -> bool:
+    return any(lie_alike(step, opposite[partner], limit) for partner in partners)
+
+
+def _can_be_blamed(side: PairedSteps, index: int) -> bool:
+    """A step whose values are not listed has no partner, though it may well be right."""
+    return side.steps[index].value is not None or index == len(side.steps) - 1
 
 
 def _may_set_the_order(side: PairedSteps, index: int) -> bool:

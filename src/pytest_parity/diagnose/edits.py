@@ -78,11 +78,12 @@ class SuspectLine(NamedTuple):
 
 
 def on_operations(fault: Fault) -> Iterator[Idea]:
-    """These go by what is computed, so they need not know a framework's calls."""
-    if fault.operations not in (None, fault.program):
-        fine = replace(fault, program=fault.operations)
-        for hypothesis in (other_epsilon, other_activation, extra_call, inner_factor):
-            yield from hypothesis(fine)
+    """Tries again, on a framework's own operations, the hypotheses that need not know its calls."""
+    if fault.operations is None or fault.operations is fault.program:
+        return
+    in_operations = replace(fault, program=fault.operations)
+    for hypothesis in (other_epsilon, other_activation, extra_call, inner_factor):
+        yield from hypothesis(in_operations)
 
 
 def small_edit(fault: Fault) -> Iterator[Idea]:

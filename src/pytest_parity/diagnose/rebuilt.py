@@ -45,8 +45,7 @@ class Version:
     transposed: bool = True  # before the heads are merged
 
     @property
-    def scores(self) -> int:
-        """How many there are."""
+    def score_count(self) -> int:
         return len(self.q) * self.heads * int(self.q.shape[1] * self.k.shape[1])
 
     def __call__(self, queries: Array) -> Array:
@@ -106,7 +105,7 @@ def other_attention(fault: Fault) -> Iterator[Idea]:
     if not site.alignment.covers_candidate or fault.actual.size != site.activation.size:
         return
     ref = _of_the_reference(site, _target(fault, site, fault.expected))
-    if ref is None or ref.scores > MAX_SCORES:
+    if ref is None or ref.score_count > MAX_SCORES:
         return
     actual = _target(fault, site, fault.actual)
     for cand, cause, message in _mistakes(ref):

@@ -14,7 +14,6 @@ from ..core.tensors import Array
 from ..phrases import count
 from ..verdict.causes import Cause
 from .attention import Attention, TimeAndChannels, last_attention
-from .calls import shape_of
 from .fault import Fault, FieldNamed, Idea, Repair
 from .fitting import fit, rounded
 from .paddings import real_positions
@@ -169,7 +168,8 @@ def other_channels(fault: Fault) -> Iterator[Idea]:
     operands = attention.operands()
     if not operands:
         return
-    width = (shape_of(next(iter(operands))) or (0,))[-1]
+    queries = next(iter(operands))
+    width = queries.shape[-1] if queries.shape else 0
     rotations = rotations_in(attention.program)
     where = at(rotations[-1].op if rotations else attention.op)
     undone: Edits = {rotation.op: rotation.before for rotation in rotations}

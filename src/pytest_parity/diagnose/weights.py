@@ -78,8 +78,13 @@ def _weight_may_set_the_order(fault: Fault, site: Site) -> bool:
     # The parts of a fused result are in the order of its weight's blocks, each of which is right.
     if _is_fused(site.match):
         return True
-    are_right = [bool(trials) and trials[0].held for trials in trial_weights(fault).values()]
-    return not are_right or not all(are_right)
+    return not _has_the_right_weights(fault)
+
+
+def _has_the_right_weights(fault: Fault) -> bool:
+    """False if that is not known, as with a recorded reference."""
+    by_weight = trial_weights(fault)
+    return bool(by_weight) and all(trials and trials[0].held for trials in by_weight.values())
 
 
 def _confirmed_repair_of_weights(fault: Fault) -> Repair | None:
