@@ -8,7 +8,9 @@ import pytest
 from pytest_parity.checks.rows import Leaf, judge_leaf
 from pytest_parity.core.relative_error import RelativeError
 from pytest_parity.core.tensors import Tensor
-from pytest_parity.core.tolerances import METRICS, Measured, Tolerance
+from pytest_parity.core.tolerances import METRICS, Tolerance
+from pytest_parity.limits.ladder import Limit
+from pytest_parity.limits.measured import Measured
 from pytest_parity.results import Element
 
 ONES = np.ones((4, 16), np.float32)
@@ -45,29 +47,29 @@ def test_each_measure_alone_can_fail(measure):
     for share in (0.99, 1.01):
         limit = [9.0] * 3
         limit[measure] = (1 / 8, 1 / 4, 1 / 2)[measure] / share
-        row = judged(with_one(2), Measured(RelativeError(*limit), ""))
+        row = judged(with_one(2), Measured(Limit(RelativeError(*limit), "")))
         assert (row.ok, row.over) == (share < 1, share > 1 and measure == 2)
         assert (row.used, row.allowed.atol) == pytest.approx((share, 1 / share))
 
 
 def test_the_error_is_relative_to_the_reference():
-    limit = Measured(RelativeError.even(0.95), "")
+    limit = Measured(Limit(RelativeError.even(0.95), ""))
     assert not judged(ONES * 10, limit).ok and judged(ONES, limit, ref=ONES * 10).ok
 
 
 def test_a_measured_limit_carries_over_to_another_metric():
-    limit = Measured(RelativeError(9, 1e-3, 9), "")
+    limit = Measured(Limit(RelativeError(9, 1e-3, 9), ""))
     assert judged(ONES + 1e-3, limit, "mean").used == pytest.approx(0.5, rel=1e-3)
     assert not judged(ONES + 3e-3, limit, "mean").ok
 
 
 def test_an_error_that_only_a_rerun_showed_fails():
-    row = judged(with_one(1.001), Measured(RelativeError.even(1), "", "precision", hidden=3))
+    row = judged(with_one(1.001), Measured(Limit(RelativeError.even(1), ""), "precision", hidden=3))
     assert (row.ok, row.used, row.cause, row.passing_atol) == (False, 3, "precision", None)
 
 
 def test_no_measured_limit_excuses_what_is_not_finite():
-    loose = Measured(RelativeError.even(1e9), "")
+    loose = Measured(Limit(RelativeError.even(1e9), ""))
     for ref, cand, side in (
         (ONES, with_one(np.nan), "candidate"),
         (with_one(np.nan), ONES, "reference"),
@@ -79,7 +81,8 @@ def test_no_measured_limit_excuses_what_is_not_finite():
 
 def test_equal_tensors_are_not_measured():
     assert (
-        judged(ONES.copy(), Measured(RelativeError.even(1), "", hidden=3)).allowed.source == "exact"
+        judged(ONES.copy(), Measured(Limit(RelativeError.even(1), ""), hidden=3)).allowed.source
+        == "exact"
     )
 
 

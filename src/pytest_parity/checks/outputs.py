@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..core.tensors import coarsest
+from ..core.tensors import Tensor, coarsest
 from ..errors import UsageError
-from ..limits.noise import Noise, unless_quantised
+from ..limits.outputs import OutputLimits, unless_quantised
 from ..limits.reruns import Outputs, Reruns
 from ..limits.ties import untie
 from ..results import Check, Finding, Row
@@ -17,6 +17,9 @@ from ..sides.runs import RunError
 from ..sides.side import Side
 from ..verdict.causes import RANDOM
 from .compare import Criteria, judge, tensors_of
+
+# Both sides' tensors by path, to be judged in the place of their own outputs.
+Instead = dict[str, tuple[Tensor, Tensor]]
 
 
 def judge_runs(
@@ -30,34 +33,44 @@ def judge_runs(
 ) -> Check:
     """Judge the outputs of two sides, which are run again if the tolerance must be measured."""
 
+    if criteria.tolerance.given or criteria.exact:
+        return judge(name, kind, ref, cand, criteria)
+    precision = known_precision(reference, candidate)
+
     def of_reference(output: Any) -> Outputs:
         pairs = tensors_of(output, cand, criteria.ignore)
-        return {path: both[0] for path, both in pairs.items()}
+        return {path: tensor for path, (tensor, _) in pairs.items()}
 
     def of_candidate(output: Any) -> Outputs:
         pairs = tensors_of(ref, output, criteria.ignore)
-        return {path: both[1] for path, both in pairs.items()}
+        return {path: tensor for path, (_, tensor) in pairs.items()}
 
-    if criteria.tolerance.given or criteria.exact:
-        return judge(name, kind, ref, cand, criteria)
-    known = reference.precision or candidate.precision
-    precision = known and coarsest(reference.precision, candidate.precision)
-
-    def judged(of_ref: Reruns, of_cand: Reruns, instead: Any = None) -> Check:
-        measure = unless_quantised(Noise(of_ref, of_cand), reference, candidate)
+    def judge_under(limits: OutputLimits, instead: Instead) -> Check:
+        measure = unless_quantised(limits, reference, candidate)
         return judge(name, kind, ref, cand, criteria, measure, precision, instead)
 
-    return but_for_ties(judged, Reruns(reference, of_reference), Reruns(candidate, of_candidate))
+    reruns = Reruns(reference, of_reference), Reruns(candidate, of_candidate)
+    return but_for_ties(judge_under, *reruns)
 
 
-def but_for_ties(judged: Callable[..., Check], reference: Reruns, candidate: Reruns) -> Check:
-    """`judged(reference, candidate, instead)`, made again if rounding decided a top-k."""
-    check = judged(reference, candidate)
-    random = any(row.cause in RANDOM for row in check.rows)
-    untied = None if random else untie(reference, candidate, check.ok)
+def known_precision(reference: Side, candidate: Side) -> str | None:
+    """The coarser side's, if either has a model to tell."""
+    if reference.precision is None and candidate.precision is None:
+        return None
+    return coarsest(reference.precision, candidate.precision)
+
+
+def but_for_ties(
+    judge_under: Callable[[OutputLimits, Instead], Check], reference: Reruns, candidate: Reruns
+) -> Check:
+    """The verdict, made again on other outputs if rounding decided a top-k."""
+    check = judge_under(OutputLimits(reference, candidate), {})
+    if any(row.cause in RANDOM for row in check.rows):
+        return check
+    untied = untie(reference, candidate, check.ok)
     if untied is None:
         return check
-    check = judged(untied.reference, untied.candidate, untied.outputs)
+    check = judge_under(OutputLimits(untied.reference, untied.candidate), untied.outputs)
     return replace(check, notes=(*check.notes, untied.note))
 
 
@@ -67,17 +80,18 @@ def raised(
     """The failed check for sides that raised."""
     if any(error.wants_inputs for error in errors):
         raise UsageError(NO_INPUTS)
-    messages = [f"the {error.label} raised {error.summary}" for error in errors]
-    if len(errors) == 2 and len({str(error).splitlines()[-1] for error in errors}) == 1:
-        messages = [
-            f"both sides raised the same {errors[0].summary}; check the inputs and the call"
-        ]
+    last_lines = {str(error).splitlines()[-1] for error in errors}
+    if len(errors) == 2 and len(last_lines) == 1:
+        summary = errors[0].summary
+        messages = [f"both sides raised the same {summary}; check the inputs and the call"]
+    else:
+        messages = [f"the {error.label} raised {error.summary}" for error in errors]
     sides = tuple(error.label for error in errors)
-    findings = tuple(
-        Finding(
-            None, None, "error", False, text, details=(*str(error).splitlines(),), _raised=sides
+    findings = []
+    for message, error in zip(messages, errors):
+        traceback = tuple(str(error).splitlines())
+        findings.append(
+            Finding(None, None, "error", False, message, details=traceback, _raised=sides)
         )
-        for text, error in zip(messages, errors)
-    )
     row = Row("", False, cause="error", detail=messages[0])
-    return Check(name, kind, (row,), findings, ref=ref, cand=cand)
+    return Check(name, kind, (row,), tuple(findings), ref=ref, cand=cand)

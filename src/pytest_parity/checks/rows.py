@@ -14,18 +14,10 @@ from ..core.masks import locate, select
 from ..core.metrics import WORST_KEPT, Difference, count_non_finite, difference, kl_by_row
 from ..core.relative_error import count_over, relative_error
 from ..core.tensors import Array, Resident, Tensor, coarsest, is_inexact, kind_of
-from ..core.tolerances import (
-    QUIET,
-    STEADY,
-    Measure,
-    Measured,
-    Tolerance,
-    derive,
-    limit_for,
-    quiet_parts,
-    typical_size,
-)
+from ..core.thresholds import QUIET, STEADY
+from ..core.tolerances import Tolerance, derive, limit_for, quiet_slices, typical_size
 from ..errors import UsageError
+from ..limits.measured import Measure, Measured
 from ..phrases import count
 from ..results import Allowed, Element, Row
 from ..verdict.gaps import Gap, GapKind
@@ -65,92 +57,141 @@ def _judge(leaf: Leaf, tolerance: Tolerance, exact: bool, measure: Measure | Non
     unfit = _unfit(leaf, row, exact)
     if unfit:
         return unfit
-    ref, cand = select(leaf.ref, leaf.mask), select(leaf.cand, leaf.mask)
-    row = replace(row, compared=ref.size, masked=leaf.ref.size - ref.size)
-    if not ref.size:
+    counted = _Counted(leaf, select(leaf.ref, leaf.mask), select(leaf.cand, leaf.mask))
+    row = replace(row, compared=counted.ref.size, masked=leaf.ref.size - counted.ref.size)
+    if not row.compared:
         why = "the mask hides every element" if leaf.ref.size else "both tensors are empty"
         return Judged(replace(row, cause="shape", detail=f"{why}, so nothing was compared"))
-    if kind_of(ref.dtype) == "other":
-        over = np.flatnonzero(ref.data != cand.data)
-        worst = _elements(over[:WORST_KEPT], ref, cand, leaf.mask)
-        return Judged(replace(row, ok=not over.size, over=over.size, worst=worst, allowed=EXACT))
+    if kind_of(leaf.ref.dtype) == "other":
+        return Judged(_by_equality(row, counted))
 
-    inexact = is_inexact(ref.dtype)
-    if not inexact and not tolerance.given:
-        tolerance = Tolerance()  # exact, whatever the metric
-    allowed, found, measured = _find_limit(
-        leaf, ref, cand, tolerance, exact or not inexact, measure
+    is_float = is_inexact(leaf.ref.dtype)
+    if is_float or tolerance.given:
+        row = replace(row, metric=tolerance.metric)  # integers are exact, whatever the metric
+    if tolerance.given:
+        return _under(tolerance.given, row, counted)
+    if exact or not is_float:
+        return _under(EXACT, row, counted)
+    if measure:
+        return _under_measured(measure, row, counted)
+    return _under_derived(row, counted, rerun_failed=False)
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """The elements of a leaf that its mask keeps."""
+
+    leaf: Leaf
+    ref: Tensor
+    cand: Tensor
+
+    def difference(self, allowed: Allowed, metric: str) -> Difference:
+        return difference(self.ref, self.cand, allowed.atol, allowed.rtol, precise=metric != "max")
+
+    def elements(self, flat: Any) -> tuple[Element, ...]:
+        return tuple(self._element(int(index)) for index in flat)
+
+    def _element(self, index: int) -> Element:
+        position = locate(index, self.ref.shape, self.leaf.mask)
+        return Element(position, _value_at(self.ref, index), _value_at(self.cand, index))
+
+
+def _value_at(tensor: Tensor, index: int) -> Any:
+    item = tensor.take(np.array([index])).values().item()
+    return item if type(item) in (bool, int, float, str) else str(item)
+
+
+def _by_equality(row: Row, counted: _Counted) -> Row:
+    """For values that have no distance, such as strings."""
+    over = np.flatnonzero(counted.ref.data != counted.cand.data)
+    worst = counted.elements(over[:WORST_KEPT])
+    return replace(row, ok=not over.size, over=over.size, worst=worst, allowed=EXACT)
+
+
+def _under(allowed: Allowed, row: Row, counted: _Counted, diff: Difference | None = None) -> Judged:
+    """Held to an `atol` and an `rtol`. `diff` is the difference under those, if it is known."""
+    diff = diff or counted.difference(allowed, row.metric)
+    row = _with_difference(row, diff, allowed, counted)
+    if diff.non_finite:
+        return Judged(_non_finite(row, counted.ref, counted.cand))
+    if row.metric != "max":
+        row = _by_figure(row, allowed, counted)
+    is_all_zeros = not diff.ref_ref and not diff.max
+    return Judged(row, blank=is_all_zeros and is_inexact(counted.ref.dtype) and row.compared > 1)
+
+
+def _with_difference(row: Row, diff: Difference, allowed: Allowed, counted: _Counted) -> Row:
+    return replace(
+        row,
+        ok=not diff.over,
+        over=diff.over,
+        max=diff.max,
+        mean=diff.mean,
+        cosine=diff.cosine,
+        allowed=allowed,
+        used=diff.used,
+        passing_atol=diff.passing_atol if diff.over else None,
+        worst=counted.elements(index for _, index in diff.worst),
     )
+
+
+def _under_measured(measure: Measure, row: Row, counted: _Counted) -> Judged:
+    diff = counted.difference(EXACT, row.metric)
+    if not diff.max or diff.non_finite:  # no rerun could change the verdict
+        return _under(EXACT, row, counted, diff)
+    leaf = counted.leaf
+    measured = measure(leaf.path, leaf.ref, leaf.cand, leaf.mask)
+    if measured is None:
+        return _under_derived(row, counted, rerun_failed=True)
+    row = _with_difference(row, diff, EXACT, counted)
+    if row.metric == "max":
+        row = _by_relative_error(row, counted, measured)
+    else:
+        atol = limit_for(row.metric, measured.limit.value.row, counted.ref)
+        row = _by_figure(row, Allowed("measured", atol, basis=measured.limit.basis), counted)
+    if row.ok and not measured.hidden:
+        return Judged(row, gap=measured.limit.gap)
+    return _failed_as_reruns_show(row, measured)
+
+
+def _failed_as_reruns_show(row: Row, measured: Measured) -> Judged:
+    if measured.hidden:  # a tolerance that passes this would only hide it
+        row = replace(row, passing_atol=None)
     row = replace(
         row,
-        ok=not found.over,
-        over=found.over,
-        max=found.max,
-        mean=found.mean,
-        cosine=found.cosine,
-        metric=tolerance.metric,
-        allowed=allowed,
-        used=found.used,
-        passing_atol=found.passing_atol if found.over else None,
-        worst=_elements([index for _, index in found.worst], ref, cand, leaf.mask),
+        ok=False,
+        used=max(row.used or 0, measured.hidden),
+        cause=measured.cause,
+        detail="; ".join(filter(None, (row.detail, measured.detail))),
+        _random_side=measured.random_side,
     )
-    if found.non_finite:
-        return Judged(_non_finite(row, ref, cand))
-    if tolerance.metric != "max":
-        row = _by_figure(row, allowed, leaf, ref, cand, measured)
-    elif measured:
-        row = _by_relative_error(row, ref, cand, measured)
-    if measured and (not row.ok or measured.hidden):
-        used = max(row.used or 0, measured.hidden)
-        detail = "; ".join(filter(None, (row.detail, measured.detail)))
-        if measured.hidden:  # a tolerance that passes this would only hide it
-            row = replace(row, passing_atol=None)
-        row = replace(row, ok=False, used=used, cause=measured.cause, detail=detail)
-        return Judged(replace(row, _random_side=measured.random_side), measured.confirmed)
-    blank = inexact and ref.size > 1 and not found.ref_ref and not found.max
-    gap = measured.gap if measured else None
-    if row.ok and allowed.source == "derived" and found.max:
-        gap = Gap(GapKind.UNMEASURED) if measure else _hidden_part(ref, cand, allowed)
-    return Judged(row, blank=blank, gap=gap)
+    return Judged(row, measured.confirmed)
 
 
-def _hidden_part(ref: Tensor, cand: Tensor, allowed: Allowed) -> Gap | None:
-    """With nothing to rerun, a small part that differs may be a fault or cancelling terms."""
-    on_device = isinstance(ref, Resident) or isinstance(cand, Resident)
-    for part in () if on_device else quiet_parts(ref):
-        error = relative_error(ref.take(part.flat), cand.take(part.flat)).whole
-        if error > allowed.rtol * QUIET and ref.size // ref.shape[part.axis] >= STEADY:
-            slices = count(len(part.slices), "slice")
-            facts = slices, str(part.axis), f"{part.times:,.0f}", f"{error:.1e}"
+def _under_derived(row: Row, counted: _Counted, *, rerun_failed: bool) -> Judged:
+    dtype = coarsest(counted.ref.dtype, counted.cand.dtype, counted.leaf.precision)
+    why = ", since the noise could not be measured" if rerun_failed else ""
+    allowed = derive(counted.ref, dtype, why)
+    verdict = _under(allowed, row, counted)
+    if not verdict.row.ok or not verdict.row.max:
+        return verdict
+    gap = Gap(GapKind.UNMEASURED) if rerun_failed else _small_slices_differ(counted, allowed)
+    return replace(verdict, gap=gap)
+
+
+def _small_slices_differ(counted: _Counted, allowed: Allowed) -> Gap | None:
+    """With nothing to rerun, small slices that differ may be a fault or cancelling terms."""
+    ref, cand = counted.ref, counted.cand
+    if isinstance(ref, Resident) or isinstance(cand, Resident):
+        return None
+    for slices in quiet_slices(ref):
+        error = relative_error(ref.take(slices.flat), cand.take(slices.flat)).whole
+        is_steady = ref.size // ref.shape[slices.axis] >= STEADY
+        if is_steady and error > allowed.rtol * QUIET:
+            how_many = count(len(slices.indices), "slice")
+            facts = how_many, str(slices.axis), f"{slices.times:,.0f}", f"{error:.1e}"
             return Gap(GapKind.SMALL_SLICES, facts=facts)
     return None
-
-
-def _find_limit(
-    leaf: Leaf,
-    ref: Tensor,
-    cand: Tensor,
-    tolerance: Tolerance,
-    exact: bool,
-    measure: Measure | None,
-) -> tuple[Allowed, Difference, Measured | None]:
-    def held_to(allowed: Allowed) -> Difference:
-        return difference(ref, cand, allowed.atol, allowed.rtol, precise=tolerance.metric != "max")
-
-    if tolerance.given or exact:
-        allowed = tolerance.given or EXACT
-        return allowed, held_to(allowed), None
-    why = ""
-    if measure:
-        found = held_to(EXACT)
-        if not found.max or found.non_finite:  # no rerun could change the verdict
-            return EXACT, found, None
-        measured = measure(leaf.path, leaf.ref, leaf.cand, leaf.mask)
-        if measured:
-            return EXACT, found, measured
-        why = ", since the noise could not be measured"
-    allowed = derive(ref, coarsest(ref.dtype, cand.dtype, leaf.precision), why)
-    return allowed, held_to(allowed), None
 
 
 def _dtypes_clash(ref: Tensor, cand: Tensor, exact: bool) -> bool:
@@ -177,75 +218,71 @@ def _unfit(leaf: Leaf, row: Row, exact: bool) -> Judged | None:
     return Judged(row, remedy.agrees)
 
 
-def _elements(flat: Any, ref: Tensor, cand: Tensor, mask: Array | None) -> tuple[Element, ...]:
-    def value(tensor: Tensor, index: int) -> Any:
-        item = tensor.take(np.array([index])).values().item()
-        return item if type(item) in (bool, int, float, str) else str(item)
-
-    return tuple(
-        Element(locate(index, ref.shape, mask), value(ref, index), value(cand, index))
-        for index in map(int, flat)
-    )
-
-
 def _non_finite(row: Row, ref: Tensor, cand: Tensor) -> Row:
     counts = []
     for side, tensor in (("reference", ref), ("candidate", cand)):
-        kinds = dict(zip(("NaN", "infinite"), count_non_finite(tensor)))
-        has = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
-        counts += [f"the {side} has {has}"] if has else []
+        kinds = zip(("NaN", "infinite"), count_non_finite(tensor))
+        has = " and ".join(f"{number:,} {kind}" for kind, number in kinds if number)
+        if has:
+            counts.append(f"the {side} has {has}")
     seen = "; ".join(counts) or "the difference overflows"
-    detail = f"{seen}. NaN matches nothing, and an infinity only itself"
-    nothing = math.nan
-    row = replace(row, max=nothing, mean=nothing, cosine=nothing, used=math.inf, passing_atol=None)
-    return replace(row, cause="non-finite", detail=detail)
+    return replace(
+        row,
+        max=math.nan,
+        mean=math.nan,
+        cosine=math.nan,
+        used=math.inf,
+        passing_atol=None,
+        cause="non-finite",
+        detail=f"{seen}. NaN matches nothing, and an infinity only itself",
+    )
 
 
-def _by_figure(
-    row: Row, allowed: Allowed, leaf: Leaf, ref: Tensor, cand: Tensor, measured: Measured | None
-) -> Row:
+def _by_figure(row: Row, allowed: Allowed, counted: _Counted) -> Row:
     """A metric that gives one figure for the whole tensor decides."""
     if row.metric == "kl":
-        rank = len(leaf.ref.shape) - (0 if leaf.mask is None else leaf.mask.ndim)
-        if rank < 1 or ref.shape[-1] < 2:
-            raise UsageError(
-                f"metric='kl' takes the softmax over the last axis of {leaf.ref.shape}, which "
-                "needs two or more entries and no mask on it; use another metric"
-            )
-        row = replace(row, kl=float(kl_by_row(ref.values(), cand.values()).max()))
-    if measured:
-        limit = limit_for(row.metric, measured.limit.row, ref)
-        allowed = Allowed("measured", limit, basis=measured.basis)
-    elif allowed.source == "derived":
-        limit = limit_for(row.metric, allowed.rtol, ref)
-        allowed = replace(allowed, atol=limit, rtol=0.0)
+        row = replace(row, kl=_worst_kl(counted))
+    if allowed.source == "derived":
+        allowed = replace(allowed, atol=limit_for(row.metric, allowed.rtol, counted.ref), rtol=0.0)
     figure = float(getattr(row, row.metric))
     ok = row.max == 0 if allowed is EXACT else figure <= allowed.atol
-    used = figure / allowed.atol if allowed.atol else (0.0 if ok else math.inf)
-    row = replace(row, ok=ok, allowed=allowed, used=used, over=0, worst=() if ok else row.worst)
-    return replace(row, passing_atol=None if ok else figure)
+    used = 0.0 if ok else math.inf
+    if allowed.atol:
+        used = figure / allowed.atol
+    row = replace(row, ok=ok, allowed=allowed, used=used, over=0, passing_atol=figure)
+    return replace(row, worst=(), passing_atol=None) if ok else row
 
 
-def _by_relative_error(row: Row, ref: Tensor, cand: Tensor, measured: Measured) -> Row:
+def _worst_kl(counted: _Counted) -> float:
+    leaf = counted.leaf
+    masked_axes = 0 if leaf.mask is None else leaf.mask.ndim
+    if len(leaf.ref.shape) <= masked_axes or counted.ref.shape[-1] < 2:
+        raise UsageError(
+            f"metric='kl' takes the softmax over the last axis of {leaf.ref.shape}, which "
+            "needs two or more entries and no mask on it; use another metric"
+        )
+    return float(kl_by_row(counted.ref.values(), counted.cand.values()).max())
+
+
+def _by_relative_error(row: Row, counted: _Counted, measured: Measured) -> Row:
     """The error relative to the reference decides: in the whole, each row and each element."""
-    error = relative_error(ref, cand)
-    used = error / measured.limit
+    error = relative_error(counted.ref, counted.cand)
+    limit = measured.limit.value
+    used = error / limit
     # Three measures decide, so the limit is stated as the size at which this error would meet one.
     if row.max and 0 < used < math.inf:
         reach = row.max / used
     else:
-        reach = measured.limit.element * typical_size(ref)
-    allowed = Allowed("measured", reach, basis=measured.basis)
+        reach = limit.element * typical_size(counted.ref)
+    row = replace(row, allowed=Allowed("measured", reach, basis=measured.limit.basis), used=used)
     if used <= 1:
-        return replace(
-            row, ok=True, allowed=allowed, used=used, over=0, worst=(), passing_atol=None
-        )
-    over = count_over(ref, cand, measured.limit)
+        return replace(row, ok=True, over=0, worst=(), passing_atol=None)
+    over = count_over(counted.ref, counted.cand, limit)
     detail = ""
     if not over and not measured.of_part:
         detail = (
             f"no one element stands out, but the relative error is {error.whole:.1e} in all and "
-            f"{error.row:.1e} in the worst row, where {measured.limit.whole:.1e} and "
-            f"{measured.limit.row:.1e} are allowed"
+            f"{error.row:.1e} in the worst row, where {limit.whole:.1e} and "
+            f"{limit.row:.1e} are allowed"
         )
-    return replace(row, ok=False, allowed=allowed, used=used, over=over, detail=detail)
+    return replace(row, ok=False, over=over, detail=detail)

@@ -10,14 +10,9 @@ import numpy as np
 
 from .gaps import Gaps, Piece
 from .tensors import Array, Tensor
+from .thresholds import QUIET_ROW, SENTINEL_GAP, SUMMED_FILLS
+from .thresholds import SENTINEL as SENTINEL
 
-# A nearly silent row is judged on this share of the typical row's scale, not on its own.
-QUIET_ROW = 0.25
-# Masks are written as -1e4 or less. Such values must not set the scale for the real ones.
-SENTINEL = 9e3
-SENTINEL_GAP = 8
-# Masks are added to one another, so fills come in small multiples.
-SUMMED_FILLS = 16
 # Beyond these magnitudes, and this error, squares would leave float32's range.
 SMALLEST, LARGEST, LARGEST_ERROR = 1e-9, 1e9, 1e15
 # An error of more units than this is held to it, so that its square is finite in float64.
@@ -79,7 +74,8 @@ def count_over(ref: Tensor, cand: Tensor, limit: RelativeError) -> int:
     """How many elements are over `limit.element`."""
     with np.errstate(all="ignore"):
         survey = _survey(Gaps(ref, cand, None))
-        return sum(int((each > limit.element).sum()) for each in survey.ratios(survey.row_scales()))
+        pieces = survey.ratios(survey.row_scales())
+        return sum(int((ratios > limit.element).sum()) for ratios in pieces)
 
 
 def sentinels(size: Array) -> Array | None:
@@ -89,13 +85,22 @@ def sentinels(size: Array) -> Array | None:
         return float(size.max(where=size < cut, initial=0)), float(size[size >= cut].min())
 
     top = float(size.max(initial=0))
-    fill = _fill(top, around) if SENTINEL <= top < math.inf else None
-    return size >= fill.cut if fill and fill.rest else None
+    if not SENTINEL <= top < math.inf:
+        return None
+    fill = _fill(top, around)
+    if fill is None or not fill.rest:
+        return None
+    return size >= fill.cut
 
 
 class _Fill(NamedTuple):
     cut: float  # every magnitude from here up is a fill
     rest: float  # the largest of the others
+
+    @property
+    def counts_as(self) -> float:
+        """Among zeros it is an additive mask, whose unit is that of a logit."""
+        return self.rest or 1.0
 
 
 def _fill(top: float, around: Callable[[float], tuple[float, float]]) -> _Fill | None:
@@ -103,23 +108,35 @@ def _fill(top: float, around: Callable[[float], tuple[float, float]]) -> _Fill |
     rest = around(SENTINEL)[0]
     if 0 < rest < SENTINEL / SENTINEL_GAP:
         return _Fill(SENTINEL, rest)
-    found = None
+    fill = None
     while top >= SENTINEL:  # one mask's fill may lie far above another's
         cut = top / SUMMED_FILLS
         rest, least = around(cut)
+        stands_apart = rest * SENTINEL_GAP < cut
         # Beside nothing but zeros, only one constant value is a fill.
-        if rest * SENTINEL_GAP >= cut or not (rest or least == top):
+        if not stands_apart or (rest == 0 and least != top):
             break
-        found, top = _Fill(cut, rest), rest
-    return found
+        fill, top = _Fill(cut, rest), rest
+    return fill
 
 
 def _survey(gaps: Gaps) -> _Survey:
-    """Most tensors are read once. What the first pass finds may call for another."""
+    """Most tensors are read once. A mask's fill, or values out of range, call for a second pass."""
+    first = _Survey(gaps)
+    if not first.worst:
+        return first
+    fill = _fill_in(gaps, first)
+    top = first.top if fill is None else fill.counts_as
+    is_in_range = not top or (SMALLEST < top < LARGEST and first.worst < LARGEST_ERROR)
+    if not is_in_range:
+        return _Survey(gaps, fill, unit=top)
+    return first if fill is None else _Survey(gaps, fill)
 
+
+def _fill_in(gaps: Gaps, first: _Survey) -> _Fill | None:
     def around(cut: float) -> tuple[float, float]:
         if cut == SENTINEL:
-            return plain.rest, math.nan
+            return first.rest, math.nan
         rest, least = 0.0, math.inf
         for piece in gaps.pieces():
             where, under = piece.on.library.where, piece.size < cut
@@ -127,13 +144,7 @@ def _survey(gaps: Gaps) -> _Survey:
             least = min(least, float(where(under, math.inf, piece.size).min()))
         return rest, least
 
-    plain = _Survey(gaps)
-    fill = _fill(plain.top, around) if plain.worst and plain.top >= SENTINEL else None
-    top = (fill.rest or 1.0) if fill else plain.top
-    in_range = not top or (SMALLEST < top < LARGEST and plain.worst < LARGEST_ERROR)
-    if not plain.worst or (in_range and not fill):
-        return plain
-    return _Survey(gaps, fill, None if in_range else top)
+    return _fill(first.top, around) if first.top >= SENTINEL else None
 
 
 class _Peak(NamedTuple):
@@ -165,8 +176,7 @@ class _Survey:
             size, error, scale = piece.size, piece.error, piece.size
             if self._fill is not None:
                 where, huge = piece.on.library.where, size >= self._fill.cut
-                # Among zeros it is an additive mask, whose unit is that of a logit.
-                like = self._fill.rest or 1.0
+                like = self._fill.counts_as
                 # A fill's own error counts in proportion to it.
                 error = where(huge, error / size * like, error)
                 scale = where(huge, like, size)
@@ -205,7 +215,8 @@ class _Survey:
 
     def ratios(self, rms: Array, wanted: Array | None = None) -> Iterator[Any]:
         """|error| / (|reference| + `rms`), piece by piece."""
-        return (self._ratios(each, scale, rms[each.rows]) for each, scale in self._pieces(wanted))
+        for piece, scale in self._pieces(wanted):
+            yield self._ratios(piece, scale, rms[piece.rows])
 
     def row_scales(self) -> Array:
         rms: Array = np.sqrt(self.ref_squares / self.counts)
@@ -221,5 +232,7 @@ class _Survey:
         doubtful = np.zeros(len(rms), bool)
         for peak in self._peaks:
             doubtful[peak.rows] |= peak.ratio > worst
-        again = self.ratios(rms, doubtful) if doubtful.any() else ()
-        return max([worst, *(float(each.max()) for each in again)])
+        if doubtful.any():
+            for ratios in self.ratios(rms, doubtful):
+                worst = max(worst, float(ratios.max()))
+        return worst

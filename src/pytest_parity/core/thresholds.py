@@ -7,27 +7,53 @@ from __future__ import annotations
 
 import math
 
-from .relative_error import RelativeError
 from .tensors import roundoff
 
 SINGLE = roundoff("float32")
 
-# From noise to a limit.
+# From noise to a limit. `limits/ladder.py` says which factor applies when.
 FACTOR = 8  # correct code has reached 5 times the noise, and the faintest fault over 200
 PERTURBED_FACTOR = 64  # moving the inputs by one ulp sees less of the noise than float64 does
 ROUNDING_FACTOR = 256  # an honest but careless kernel, such as a DFT by matrix, loses this much
 ULP_FACTOR = 3  # an ulp is some 3.5 times a rounding error, so this is near FACTOR times that
 ULP_SHARE = 1 / ULP_FACTOR  # so the response to one ulp in rounded weights is this share noise
 FOLDED_SHARE = 0.5  # rounded weights are a folded layer's whole error, and vary little about it
+FELT_IN_HALF = 1 / 16  # of a 16-bit rounding: so much noise comes from 16 bits, not from float32
+BOTH_ROUND = 2  # two 16-bit sides may round in opposite directions, so their noises add up
+CEILING_ROUNDINGS = 32  # a 16-bit rerun that is further off than this computed something else
 UNMEASURED = 1024  # roundings, taken for the noise where it could not be measured
 FEW_ELEMENTS = 16  # with fewer, one run's noise may be small by luck
 EXTRA_RUNS = 3  # so then there are this many
+LUCK_FACTOR = 8  # or, where no more runs are made, the limit is this many times larger
 NOT_ROUNDING = 1e-3  # in float32, a relative error this large is not rounding
 # Rounding the inputs of a sum of n like terms costs sqrt(n) times less than rounding the sum, as a
 # sound attention does to its scores. This is twice that, for heads of 256 channels.
 HALF_FACTOR = 32
+TYPICAL_ROUNDING = 0.5  # of the largest error of one rounding, which is the dtype's roundoff
+COARSE_ANGLE_FACTOR = FACTOR / 2  # large angles in 16 bits are a fault, so half the usual will do
 # Over float32's noise, for a stage that runs only float layers; far under a step of 8 bits (4e-3).
 QUANTISED_CEILING = 1e-4
+
+# Relative error allowed where nothing can be rerun. The wide types leave room for rounding to
+# build up over a few layers. The 16-bit ones accumulate in float32, and have no digits to spare.
+DERIVED_RTOL = {
+    "float64": 2.0**-36,
+    "complex128": 2.0**-36,
+    "float32": 2.0**-16,
+    "complex64": 2.0**-16,
+    "float16": 2.0**-9,
+    "bfloat16": 2.0**-6,
+}
+MAX_PYTHON_FLOATS = 1 << 16  # a longer float64 tensor is no list of float32's `.item()`s
+
+# The scale to which an error is relative.
+QUIET_ROW = 0.25  # a nearly silent row is judged on this share of the typical row's scale
+SENTINEL = 9e3  # masks are written as -1e4 or less, and must not set the scale for real values
+SENTINEL_GAP = 8  # a mask's fill stands this many times over every real value
+SUMMED_FILLS = 16  # masks are added to one another, so fills come in small multiples
+QUIET = 32  # an error in a slice this many times smaller than the rest hardly shows in the whole
+STEADY = 4  # a slice of fewer elements is that small by chance too often
+QUIET_ALONE = 1024  # so it must be this many times smaller
 
 # A quantised weight, against the error that its own quantiser makes of the reference's.
 SAME_QUANTISER = 0.25  # between the two results: ties may fall otherwise in 1 value of 200
@@ -43,6 +69,7 @@ LOOSE = 0.05  # a relative limit over this says little, so the two are also held
 VANISHED = 1e-5  # in float64 a true zero shrinks by 2^-29, and a small gradient stays
 VANISHED_IN_FLOAT32 = 1e-2  # on a device with no float64, from float16, it shrinks by 2^-13
 REDRAWN = 0.5  # two draws of pure noise differ by about 1.4 times their size
+NOT_ZERO = 0.5  # a real gradient, against one that is zero, has a relative error of 1 or more
 
 # Ties in a top-k, as shares of a row's largest score.
 TIGHT_TIE = ROUNDING_FACTOR * SINGLE  # scores this close are tied in any arithmetic
@@ -53,14 +80,17 @@ CERTAIN = 1e-5  # so close that there is no point in looking for a closer one
 CLOSE = 1e-3  # one quantity: far over rounding, and far under a step along a residual stream
 CLOSE_IN_HALF = 2e-2  # the same, with 16 bits on a side
 RELATED = 0.8  # further apart, two tensors have too little in common to show their layout
+ALIKE = RELATED / 2  # so near, a tensor of a dump is a wrong copy of this one, wherever it stands
 CLEARLY_NEARER = 4  # an unusual layout is believed only if it brings the values this much nearer
 COLUMN_MATCH = 0.02  # of a column's length, for it to be another tensor's column
 OWN_FILLING = 16  # padding that differs this much more than the rest follows another convention
 SAME_ERROR = 1e-3  # two errors whose sizes are this close are one, carried on by an addition
 SIZE_SLACK = 0.02  # between two modules' sizes: weight norm's gain is a small extra
+EQUAL_BY_DESIGN = 0.5  # if a smaller share of bfloat16 matrices equal float16 ones, that is chance
 
 # The rules of the search.
-WORTH_KEEPING = 2e-6  # a tensor with less error is hardly ever a fault, and is not kept
+# A tensor with less error in the whole, each row and each element is hardly ever a fault.
+WORTH_KEEPING = (2e-6, 4e-6, 2e-5)
 NOTICEABLE = 1e-5  # an error this large is worth a backward pass, to see if it lies in padding
 BEYOND_ROUNDING = 4096  # no rounding is this many times the reference's, so float64 is not tried
 UNFELT = 1000  # an inner difference this many times the outputs' error has not reached them
@@ -84,14 +114,4 @@ BUDGET = 300
 
 def ceiling(precision: str) -> float:
     """Noise above this is not rounding: the rerun computed something else."""
-    return max(NOT_ROUNDING, 32 * roundoff(precision))
-
-
-def perturbed_factor(response: RelativeError) -> float:
-    """How many times its response to one ulp a side may be off.
-
-    The large factor stands for inner roundings that a perturbation misses. A large response, as to
-    inputs with an offset or in 16 bits, is itself the chief rounding.
-    """
-    room = NOT_ROUNDING / response.whole if response.whole else PERTURBED_FACTOR
-    return max(ULP_FACTOR, min(PERTURBED_FACTOR, int(room)))
+    return max(NOT_ROUNDING, CEILING_ROUNDINGS * roundoff(precision))

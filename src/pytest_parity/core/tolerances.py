@@ -1,40 +1,24 @@
-"""The limits that values are held to: given, derived from the dtype, or measured."""
+"""The limits that need no rerun: one that the user gives, and one derived from the dtype."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, NamedTuple, Optional
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
 from ..errors import UsageError, suggest
 from ..results import Allowed
-from ..verdict.causes import Cause
-from ..verdict.gaps import Gap
-from . import tolerances
-from .relative_error import SENTINEL, RelativeError, sentinels
+from .relative_error import sentinels
 from .tensors import Array, Tensor
+from .thresholds import DERIVED_RTOL, QUIET, QUIET_ALONE, SENTINEL, STEADY
 
 METRICS = ("max", "mean", "cosine", "kl")
 
-# Relative error allowed where nothing can be rerun. The wide types leave room for rounding to
-# build up over a few layers. The 16-bit ones accumulate in float32, and have no digits to spare.
-DERIVED_RTOL = {
-    "float64": 2.0**-36,
-    "complex128": 2.0**-36,
-    "float32": 2.0**-16,
-    "complex64": 2.0**-16,
-    "float16": 2.0**-9,
-    "bfloat16": 2.0**-6,
-}
 # Enough elements for a steady median.
 SAMPLE = 1 << 14
-# An error in a slice this many times smaller than the rest hardly shows in the whole.
-QUIET = 32
-# A slice of fewer elements is that small by chance too often, and must be smaller by far.
-STEADY, QUIET_ALONE = 4, 1024
 # Elements that are read of a slice to tell its size.
 PER_SLICE = 8
 
@@ -63,27 +47,14 @@ class Tolerance:
 
 
 def _check_number(name: str, value: Any) -> None:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if value is not None and not (real and 0 <= value < math.inf):
+    if value is None:
+        return
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_real and 0 <= value < math.inf):
         raise UsageError(
             f"{name}={value!r} is not a tolerance; give a finite number, 0 or more, or leave it "
             "out to have one worked out"
         )
-
-
-@dataclass(frozen=True)
-class Measured:
-    """A limit on relative error that was found by rerunning the models."""
-
-    limit: RelativeError
-    basis: str
-    cause: Cause | None = None  # what the reruns showed of a failure
-    confirmed: bool = False
-    detail: str = ""
-    hidden: float = 0.0  # the share of its own limit that an error seen only in a rerun took
-    gap: Gap | None = None  # why a pass says less than usual
-    random_side: str | None = None  # the side that disagrees with itself, if one does
-    of_part: bool = False  # set by a part that is too small to show in the whole
 
 
 def derive(ref: Tensor, dtype: str, basis: str = "") -> Allowed:
@@ -97,14 +68,18 @@ def typical_size(tensor: Tensor) -> float:
     """The median magnitude, which neither outliers, zeros nor a mask's fill value move."""
     if tensor.size > SAMPLE:
         tensor = tensor.take(np.random.default_rng(0).integers(0, tensor.size, SAMPLE))
-    every = np.abs(tensor.values()).astype(np.float64).reshape(-1)
-    size = every[np.isfinite(every) & (every > 0)]
-    huge = sentinels(size)
-    size = size if huge is None else size[~huge]
-    if not size.size or (SENTINEL <= size.min() == size.max() and not every.all()):
-        return 0.0  # nothing but zeros, or an additive mask
-    middle = (size.size - 1) // 2
-    return float(np.partition(size, middle)[middle])
+    magnitudes = np.abs(tensor.values()).astype(np.float64).reshape(-1)
+    sizes = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+    fills = sentinels(sizes)
+    if fills is not None:
+        sizes = sizes[~fills]
+    if not sizes.size:
+        return 0.0
+    is_additive_mask = SENTINEL <= sizes.min() == sizes.max() and not magnitudes.all()
+    if is_additive_mask:
+        return 0.0
+    middle = (sizes.size - 1) // 2
+    return float(np.partition(sizes, middle)[middle])
 
 
 def limit_for(metric: str, relative: float, ref: Tensor) -> float:
@@ -115,38 +90,42 @@ def limit_for(metric: str, relative: float, ref: Tensor) -> float:
     return error if metric == "mean" else error**2 / 2
 
 
-# Given an output's path, both tensors and the mask: the limit, if one could be measured.
-Measure = Callable[[str, Tensor, Tensor, Optional[Array]], Optional[Measured]]
+class QuietSlices(NamedTuple):
+    """Slices that are far smaller than the rest, as a detector's scores beside boxes."""
 
-
-class Part(NamedTuple):
     axis: int
-    slices: Array
-    flat: Array  # the indices of its elements, or of a sample of them
+    indices: Array  # along that axis
+    flat: Array  # the indices of their elements, or of a sample of them
     times: float  # how much larger the whole tensor is
 
 
-def quiet_parts(tensor: Tensor) -> Iterator[Part]:
+def quiet_slices(tensor: Tensor) -> Iterator[QuietSlices]:
     """Along each axis, the slices far under the rest, then those far under these, and so on."""
-    random, most = np.random.default_rng(0), tolerances.SAMPLE
+    random = np.random.default_rng(0)
     for axis, length in enumerate(tensor.shape):
-        if length < 2:
-            continue
-        slices = np.sort(random.permutation(length)[: most // PER_SLICE])
-        values = np.abs(tensor.take(_flat(tensor, axis, slices, most).reshape(-1)).values())
-        values = np.where(np.isfinite(values), values, 0).astype(float).reshape(len(slices), -1)
-        sizes, whole = values.mean(1), values.mean()
-        gap = QUIET if values.shape[1] >= STEADY else QUIET_ALONE
-        while (quiet := (sizes > 0) & (sizes * gap < sizes.mean())).any():
-            slices, sizes = slices[quiet], sizes[quiet]
-            flat = _flat(tensor, axis, slices, most).reshape(-1)
-            yield Part(axis, slices, flat, float(whole / sizes.mean()))
+        if length > 1:
+            indices = np.sort(random.permutation(length)[: SAMPLE // PER_SLICE])
+            yield from _quiet_along(tensor, axis, indices)
 
 
-def _flat(tensor: Tensor, axis: int, slices: Array, most: int) -> Array:
-    """A row of flat indices for each slice, with no more than `most` in all."""
-    length, inner = tensor.shape[axis], int(np.prod(tensor.shape[axis + 1 :], dtype=np.int64))
-    size, room = tensor.size // length, most // len(slices)
-    at = np.arange(size) if size <= room else np.random.default_rng(0).integers(0, size, room)
-    flat: Array = (at // inner * length + slices[:, None]) * inner + at % inner
-    return flat
+def _quiet_along(tensor: Tensor, axis: int, indices: Array) -> Iterator[QuietSlices]:
+    values = np.abs(tensor.take(_flat(tensor, axis, indices)).values())
+    by_slice = np.where(np.isfinite(values), values, 0).astype(float).reshape(len(indices), -1)
+    sizes, whole = by_slice.mean(1), by_slice.mean()
+    times = QUIET if by_slice.shape[1] >= STEADY else QUIET_ALONE
+    while True:
+        quiet = (sizes > 0) & (sizes * times < sizes.mean())
+        if not quiet.any():
+            return
+        indices, sizes = indices[quiet], sizes[quiet]
+        yield QuietSlices(axis, indices, _flat(tensor, axis, indices), float(whole / sizes.mean()))
+
+
+def _flat(tensor: Tensor, axis: int, indices: Array) -> Array:
+    """The flat indices of each of these slices in turn, with no more than `SAMPLE` in all."""
+    length = tensor.shape[axis]
+    inner = int(np.prod(tensor.shape[axis + 1 :], dtype=np.int64))
+    size, room = tensor.size // length, SAMPLE // len(indices)
+    within = np.arange(size) if size <= room else np.random.default_rng(0).integers(0, size, room)
+    flat: Array = (within // inner * length + indices[:, None]) * inner + within % inner
+    return flat.reshape(-1)

@@ -1,28 +1,41 @@
-"""The measured tolerance for gradients, whose terms may cancel until only rounding is left."""
+"""The limit for a gradient, whose terms may cancel until only rounding is left."""
 
 from __future__ import annotations
 
 import math
-from functools import cache
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from ..core.relative_error import RelativeError, relative_error
 from ..core.tensors import Array, Tensor, coarsest, roundoff
 from ..core.thresholds import (
-    EXTRA_RUNS,
     FACTOR,
-    FEW_ELEMENTS,
     LOOSE,
-    PERTURBED_FACTOR,
+    NOT_ZERO,
     REDRAWN,
     VANISHED,
     VANISHED_IN_FLOAT32,
     ceiling,
 )
-from ..core.tolerances import Measured
-from .noise import Noise
+from .ladder import (
+    CANCELLING,
+    CANCELLING_ALIKE,
+    FLOAT64,
+    ONE_ULP,
+    Limit,
+    Noise,
+    climb,
+    limit_from,
+    runs_for,
+)
+from .measured import REMAINS, Measured
+from .outputs import OutputLimits
 from .reruns import Outputs, Reruns
+
+# Outside these, the squares of a float32 norm leave its range.
+SMALLEST_NORM, LARGEST_NORM = 1e-15, 1e15
 
 
 class Differentiated:
@@ -32,7 +45,15 @@ class Differentiated:
         self.reruns, self.plain, self.loss = reruns, plain, loss
         side = reruns.side
         self.precision = coarsest(side.precision or plain[loss].dtype, side.arithmetic.autocast)
-        self.is_steady = cache(self._is_steady)
+
+    @cached_property
+    def is_steady(self) -> bool:
+        """Whether a second run gives the same loss."""
+        again = self.reruns.again().get(self.loss)
+        if again is None:
+            return False
+        apart = relative_error(self.plain[self.loss], again).whole
+        return apart <= FACTOR * roundoff(self.precision)
 
     def in_float64(self, path: str) -> Tensor | None:
         return self.reruns.in_float64(self.precision).get(path)
@@ -40,84 +61,86 @@ class Differentiated:
     def is_zero(self, path: str) -> bool:
         """Whether a gradient is nothing but rounding, as that of an attention key's bias is."""
         plain = self.plain[path]
-        if not (size := _norm(plain)):
+        size = _norm(plain)
+        if not size:
             return True
         upcast = self.in_float64(path)
         if upcast is not None:
             share = VANISHED_IN_FLOAT32 if upcast.dtype == "float32" else VANISHED
             return _norm(upcast) <= share * size
-        return any(
-            relative_error(plain, moved).whole >= REDRAWN for moved in self._moved(path)
-        ) and (self.is_steady())
+        responses = [relative_error(plain, moved).whole for moved in self._one_ulp_away(path)]
+        return any(response >= REDRAWN for response in responses) and self.is_steady
 
     def noise(self, path: str) -> RelativeError | None:
-        """However large it is, provided that the side is not random."""
-        upcast = self.in_float64(path)
-        others = self._moved(path) if upcast is None else [upcast]
-        if not others:
+        """However large it is, which is rounding only if the side is steady."""
+
+        def in_float64() -> list[Tensor]:
+            upcast = self.in_float64(path)
+            return [] if upcast is None else [upcast]
+
+        reruns = climb({FLOAT64: in_float64, ONE_ULP: lambda: self._one_ulp_away(path)})
+        if reruns is None:
             return None
         noise = RelativeError.even(roundoff(self.precision))
-        for other in others:
-            noise |= relative_error(self.plain[path], other)
+        for rerun in reruns:
+            noise |= relative_error(self.plain[path], rerun)
         return noise if math.isfinite(noise.whole) else None
 
-    def _moved(self, path: str) -> list[Tensor]:
-        runs = EXTRA_RUNS if self.plain[path].size < FEW_ELEMENTS else 1
-        return [run[path] for run in map(self.reruns.perturbed, range(runs)) if path in run]
-
-    def _is_steady(self) -> bool:
-        again = self.reruns.again().get(self.loss)
-        limit = FACTOR * roundoff(self.precision)
-        return again is not None and relative_error(self.plain[self.loss], again).whole <= limit
+    def _one_ulp_away(self, path: str) -> list[Tensor]:
+        seeds = range(runs_for(self.plain[path].size))
+        return [outputs[path] for outputs in map(self.reruns.perturbed, seeds) if path in outputs]
 
 
-class GradientNoise:
-    """`Noise` takes a large relative noise for a failed rerun. In a gradient it is ordinary."""
+class GradientLimits:
+    """A `Measure`. In an output, a large noise means a failed rerun. In a gradient it is usual."""
 
     def __init__(self, reference: Differentiated, candidate: Differentiated) -> None:
-        self.reference, self.candidate = reference, candidate
+        self._reference, self._candidate = reference, candidate
+        self._as_for_outputs = OutputLimits(reference.reruns, candidate.reruns)
+        # The paths of the gradients that say little, for the report.
         self.zeros: list[str] = []
         self.loose: list[str] = []
-        self._usual = Noise(reference.reruns, candidate.reruns)
 
     def __call__(self, path: str, ref: Tensor, cand: Tensor, mask: Array | None) -> Measured | None:
-        runs = self.reference, self.candidate
-        coarse = max(runs, key=lambda run: roundoff(run.precision))
-        if path != coarse.loss and self.reference.is_zero(path):
+        coarse = max(self._reference, self._candidate, key=lambda side: roundoff(side.precision))
+        if path != coarse.loss and self._reference.is_zero(path):
             return self._of_zero(path, ref, cand)
-        noise = coarse.noise(path)
-        if noise is None or noise.whole <= ceiling(coarse.precision) or not coarse.is_steady():
-            return self._usual(path, ref, cand, mask)
-        label = coarse.reruns.side.label
-        limit = noise * FACTOR
-        basis = f"{FACTOR} times the {label}'s rounding noise, which is large where terms cancel"
-        if limit.whole <= LOOSE and relative_error(ref, cand) / limit <= 1:
-            return Measured(limit, basis)
-        of_ref, of_cand = (run.in_float64(path) for run in runs)
+        size = coarse.noise(path)
+        if size is None or size.whole <= ceiling(coarse.precision) or not coarse.is_steady:
+            return self._as_for_outputs(path, ref, cand, mask)
+        noise = Noise(size, CANCELLING, coarse.reruns.side.label)
+        return self._where_terms_cancel(path, noise, relative_error(ref, cand))
+
+    def _where_terms_cancel(self, path: str, noise: Noise, error: RelativeError) -> Measured:
+        """A limit that is loose, or that the error is over, leaves the verdict to float64."""
+        limit = limit_from(noise)
+        is_loose = limit.value.whole > LOOSE
+        if not is_loose and limit.allows(error):
+            return Measured(limit)
+        of_ref, of_cand = self._reference.in_float64(path), self._candidate.in_float64(path)
         if of_ref is None or of_cand is None:
-            self.loose += [path] * (limit.whole > LOOSE)
-            return Measured(limit, basis)
-        logic = relative_error(of_ref, of_cand) / (limit & RelativeError.even(LOOSE))
-        if logic > 1:
-            detail = "the difference remains when both sides run in float64"
-            return Measured(limit, basis, detail=detail, hidden=logic)
-        basis = (
-            f"{PERTURBED_FACTOR} times the {label}'s rounding noise, as the two agree in float64"
-        )
-        return Measured(noise * PERTURBED_FACTOR, basis)
+            if is_loose:
+                self.loose.append(path)
+            return Measured(limit)
+        used = relative_error(of_ref, of_cand) / (limit.value & RelativeError.even(LOOSE))
+        if used > 1:
+            return Measured(limit, detail=REMAINS, hidden=used)
+        return Measured(limit_from(replace(noise, rung=CANCELLING_ALIKE)))
 
     def _of_zero(self, path: str, ref: Tensor, cand: Tensor) -> Measured:
+        """An error relative to mere rounding means nothing, so the limit follows the verdict."""
         basis = "rounding alone, since the reference's gradient is zero but for it"
-        error = relative_error(ref, cand)
-        if _norm(cand) <= FACTOR * _norm(ref) or self.candidate.is_zero(path):
+        if _norm(cand) <= FACTOR * _norm(ref) or self._candidate.is_zero(path):
             self.zeros.append(path)
-            return Measured((error | RelativeError.even(1.0)) * FACTOR, basis)
+            all_of_it = relative_error(ref, cand) | RelativeError.even(1.0)
+            return Measured(replace(limit_from(Noise(all_of_it, CANCELLING)), basis=basis))
         detail = "the reference's gradient is zero but for rounding, and the candidate's is not"
-        return Measured(RelativeError.even(0.5), basis, detail=detail)
+        return Measured(Limit(RelativeError.even(NOT_ZERO), basis), detail=detail)
 
 
 def _norm(tensor: Tensor) -> float:
     values = tensor.values().reshape(-1)
-    size = float(np.linalg.norm(values))
-    # Squares of float32 leave its range outside these.
-    return size if 1e-15 < size < 1e15 else float(np.linalg.norm(np.abs(values).astype(np.float64)))
+    norm = float(np.linalg.norm(values))
+    if SMALLEST_NORM < norm < LARGEST_NORM:
+        return norm
+    return float(np.linalg.norm(np.abs(values).astype(np.float64)))

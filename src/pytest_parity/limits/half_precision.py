@@ -1,145 +1,203 @@
-"""The second verdict on a side with 16 bits' digits, whose noise would hide a fault: in float64."""
+"""The second verdict on a side with 16 bits' digits, whose noise would hide a fault.
+
+Both sides are rerun in float64, on the same rounded weights and inputs. What differs then is their
+logic, and that must agree to float32's noise.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..core.relative_error import RelativeError
 from ..core.tensors import HALF, Tensor, roundoff
-from ..core.thresholds import (
-    EXTRA_RUNS,
-    FACTOR,
-    ROUNDING_FACTOR,
-    SINGLE,
-    ULP_FACTOR,
-    perturbed_factor,
-)
-from ..core.tolerances import Measured
+from ..core.thresholds import EXTRA_RUNS, ROUNDING_FACTOR, SINGLE
 from ..phrases import count, listed
 from ..sides.arithmetic import TF32_DIGITS
 from ..sides.runs import RunSpec
 from ..sides.side import Side
-from ..verdict.gaps import Gap, GapKind
+from ..verdict.gaps import Gap
+from .ladder import (
+    FLOAT64,
+    NARROW_KERNEL,
+    ONE_ULP,
+    OWN_WEIGHTS,
+    OWN_WEIGHTS_BY_LUCK,
+    Limit,
+    Noise,
+    is_few,
+    limit_from,
+)
+from .ladder import unseen_below as unseen_below
+from .measured import REMAINS, Measured
 from .precision import Rounding
-from .reruns import FOR_NOISE, View
+from .reruns import FOR_NOISE
+from .side_output import Observed, SideOutput
 
-REMAINS = "the difference remains when both sides run in float64"
 UNSEEN = "a fault below {} noise is unseen"
 
 
-def unseen_below(dtype: str, why: str) -> Gap:
-    return Gap(GapKind.HALF_PRECISION, dtype, facts=(why,))
+@dataclass(frozen=True)
+class _Logic:
+    """How far apart the two sides are in float64, and how far they may be."""
+
+    error: RelativeError
+    limit: Limit
+
+    @property
+    def agrees(self) -> bool:
+        return self.limit.allows(self.error)
 
 
 def beneath_half_precision(
-    coarse: View,
-    fine: View,
-    plan: Rounding | None,
-    measured: Measured,
-    error: RelativeError,
-    noise: RelativeError,
+    observed: Observed, plan: Rounding | None, error: RelativeError
 ) -> Measured:
-    """16-bit noise hides real faults, so compare both sides in float64 as well."""
-    dtype = coarse.precision
-    of_coarse = coarse.in_float64()
-    of_fine = None
-    upcast = fine.in_float64() is not None
-    # Where the finer side cannot be upcast, its float32 is still far under the other's noise.
-    if plan is not None and of_coarse is not None and (upcast or fine.digits not in HALF):
-        inputs = coarse.reruns.side.precision or fine.precision
-        spec = RunSpec(
-            f"with the other side's {dtype} weights",
-            ("rounded", dtype),
-            upcast_from=dtype if upcast else None,
-            round_inputs=inputs,
-            round_weights=(tuple(plan.shared), dtype),
-        )
-        of_fine = fine.pick(fine.reruns.outputs(spec))
-    if plan is None or of_fine is None or of_coarse is None:
+    """The observed side has 16 bits. `plan` says which weights of the other it holds rounded."""
+    dtype = observed.source.precision
+    limit = limit_from(observed.noise)
+    logic = _compare_logic(observed, plan)
+    if logic is None:
         why = "each side must run one model" if plan is None else "a side cannot be upcast"
-        if error / measured.limit > 1 and not upcast:
-            measured = _with_responses(measured, coarse, fine)
-        basis = f"{measured.basis}; {UNSEEN.format(dtype)}"
-        return replace(measured, basis=basis, gap=unseen_below(dtype, f": {why}"))
-    single = noise * (SINGLE / roundoff(dtype))
-    own = None if fine.digits in HALF else fine.noise()
-    limit = (single | (own or single)) * FACTOR
-    if not upcast and (response := fine.sensitivity()):
-        limit |= response * perturbed_factor(response)
-    logic = fine.between(of_fine, of_coarse)
-    agreed, gap = "in which the two also agree", None
-    if logic / limit > 1:
-        limit |= (coarse.fallback_noise() | fine.fallback_noise()) * ULP_FACTOR
-        gap = fallback_gap(fine.reruns.side, coarse.reruns.side)
-    if logic / limit > 1 and (plan.unshared or plan.tables):
-        limit |= _unshared_noise(coarse, of_coarse, plan)
-        gap = _unshared_gap(coarse.label, plan, dtype)
-    if gap:
-        agreed = f"in which the two agree to {dtype}'s digits alone"
-    if logic / limit <= 1:
-        return replace(measured, basis=f"{measured.basis}, {agreed}", gap=gap)
-    detail = (
-        f"rerun in float64 with the same {dtype} weights, the two still differ by "
-        f"{logic.whole:.1e} relative, where rounding explains {limit.whole:.1e}"
-    )
-    return replace(measured, hidden=logic / limit, detail=detail)
+        if observed.other.in_float64() is None and not limit.allows(error):
+            limit = _with_responses(limit, observed)
+        basis = f"{limit.basis}; {UNSEEN.format(dtype)}"
+        return Measured(Limit(limit.value, basis, unseen_below(dtype, f": {why}")))
+    if not logic.agrees:
+        detail = (
+            f"rerun in float64 with the same {dtype} weights, the two still differ by "
+            f"{logic.error.whole:.1e} relative, where rounding explains "
+            f"{logic.limit.value.whole:.1e}"
+        )
+        return Measured(limit, detail=detail, hidden=logic.error / logic.limit.value)
+    return Measured(_vouched_for(limit, logic, dtype))
 
 
-def _with_responses(measured: Measured, coarse: View, fine: View) -> Measured:
+def _vouched_for(limit: Limit, logic: _Logic, dtype: str) -> Limit:
+    gap = logic.limit.gap
+    agreed = f"agree to {dtype}'s digits alone" if gap else "also agree"
+    return Limit(limit.value, f"{limit.basis}, in which the two {agreed}", gap)
+
+
+def _with_responses(limit: Limit, observed: Observed) -> Limit:
     """The other side was not upcast, so its own noise and its ties in routing are not known."""
-    routed = [coarse] * coarse.reruns.side.arithmetic.routed
-    for view in [*routed, *[fine] * (fine.digits in HALF)]:
-        if response := view.sensitivity():
-            basis = f"{ULP_FACTOR} times the {view.label}'s response to a change of one ulp"
-            measured = Measured(measured.limit | response * ULP_FACTOR, basis)
-    return measured
+    coarse, fine = observed.source, observed.other
+    responding = []
+    if coarse.side.arithmetic.routed:
+        responding.append(coarse)
+    if fine.is_lossy:
+        responding.append(fine)
+    for output in responding:
+        if response := output.response():
+            limit = limit_from(output.as_noise(response, ONE_ULP)).raised_to(limit)
+    return limit
 
 
-def _unshared_noise(view: View, upcast: Tensor, plan: Rounding) -> RelativeError:
-    """The response to one ulp in the rounded weights that the other side could not be given.
+def _compare_logic(observed: Observed, plan: Rounding | None) -> _Logic | None:
+    """None if the two cannot be run so. Each allowance costs runs, and is made only if needed."""
+    coarse, fine = observed.source, observed.other
+    of_coarse = coarse.in_float64()
+    of_fine = _on_rounded_weights(fine, coarse, plan)
+    if plan is None or of_coarse is None or of_fine is None:
+        return None
+    error = fine.between(of_fine, of_coarse)
+    limit = _float32_limit(observed)
+    if not limit.allows(error):
+        limit = limit.raised_to(_kernels_limit(coarse, fine))
+        limit = replace(limit, gap=fallback_gap(fine.side, coarse.side))
+    if not limit.allows(error) and plan.own_weights:
+        limit = limit.raised_to(_own_weights_limit(coarse, of_coarse, plan))
+        limit = replace(limit, gap=_own_weights_gap(coarse, plan))
+    return _Logic(error, limit)
 
-    That is 3.5 times what their rounding did, so no factor is added. The largest of a few draws
-    is not small by luck.
-    """
-    names, noise = (*plan.unshared, *plan.tables), RelativeError.even(0.0)
-    draws = 0
-    for seed in range(EXTRA_RUNS):
-        key = ("unshared", seed) if seed else "unshared"
-        spec = RunSpec(FOR_NOISE, key, upcast_from=view.precision, perturb_weights=(names, seed))
-        if moved := view.pick(view.reruns.outputs(spec)):
-            noise, draws = noise | view.between(upcast, moved), draws + 1
-    return noise * ULP_FACTOR if view.is_small() or draws < EXTRA_RUNS else noise
+
+def _on_rounded_weights(
+    fine: SideOutput, coarse: SideOutput, plan: Rounding | None
+) -> Tensor | None:
+    """The finer side's output on the weights and inputs that the coarser one has."""
+    can_be_upcast = fine.in_float64() is not None
+    # Where the finer side cannot be upcast, its float32 is still far under the other's noise.
+    if plan is None or (fine.is_lossy and not can_be_upcast):
+        return None
+    dtype = coarse.precision
+    spec = RunSpec(
+        f"with the other side's {dtype} weights",
+        ("rounded", dtype),
+        upcast_from=dtype if can_be_upcast else None,
+        round_inputs=coarse.side.precision or fine.precision,
+        round_weights=(tuple(plan.shared), dtype),
+    )
+    return fine.rerun(spec)
 
 
-def _unshared_gap(label: str, plan: Rounding, dtype: str) -> Gap:
-    names = [*plan.unshared, *plan.tables]
-    weights = f"{count(len(names), 'weight')} of the {label}"
-    return unseen_below(dtype, f" in {weights} with no equal on the other side ({listed(names)})")
+def _float32_limit(observed: Observed) -> Limit:
+    """The limit that the two would have if both were in float32."""
+    coarse, fine = observed.source, observed.other
+    noise = observed.noise.size * (SINGLE / roundoff(coarse.precision))
+    if not fine.is_lossy:
+        noise |= fine.rounding_noise() or noise
+    limit = limit_from(Noise(noise, FLOAT64))
+    if fine.in_float64() is None and (response := fine.response()):
+        limit = limit.raised_to(limit_from(Noise(response, ONE_ULP)))
+    return limit
+
+
+def _kernels_limit(first: SideOutput, second: SideOutput) -> Limit:
+    return limit_from(Noise(first.kernel_noise() | second.kernel_noise(), NARROW_KERNEL))
 
 
 def fallback_gap(*sides: Side) -> Gap | None:
+    """For the first side with a kernel that kept its 16 bits in a rerun in float64."""
     for side in sides:
-        if side.arithmetic.fallback is not None and side.arithmetic.fallback in HALF:
-            names = [name for name, dtype in side.arithmetic.fallbacks.items() if dtype in HALF]
-            where = f" in the {side.label}'s {listed(names)}, which takes no wider type"
-            return unseen_below(side.arithmetic.fallback, where)
+        dtype = side.arithmetic.fallback
+        if dtype is not None and dtype in HALF:
+            kernels = [name for name, kept in side.arithmetic.fallbacks.items() if kept in HALF]
+            where = f" in the {side.label}'s {listed(kernels)}, which takes no wider type"
+            return unseen_below(dtype, where)
     return None
 
 
-def beneath_tf32(view: View, other: View, measured: Measured, noise: RelativeError) -> Measured:
+def _own_weights_limit(coarse: SideOutput, upcast: Tensor, plan: Rounding) -> Limit:
+    """From the response to one ulp in the rounded weights that the other side does not hold."""
+    response = RelativeError.even(0.0)
+    runs = 0
+    for seed in range(EXTRA_RUNS):
+        name = ("unshared", seed) if seed else "unshared"  # as recordings have them
+        perturbation = (plan.own_weights, seed)
+        spec = RunSpec(FOR_NOISE, name, upcast_from=coarse.precision, perturb_weights=perturbation)
+        if moved := coarse.rerun(spec):
+            response |= coarse.between(upcast, moved)
+            runs += 1
+    is_steady = runs == EXTRA_RUNS and not is_few(coarse.elements)
+    return limit_from(Noise(response, OWN_WEIGHTS if is_steady else OWN_WEIGHTS_BY_LUCK))
+
+
+def _own_weights_gap(coarse: SideOutput, plan: Rounding) -> Gap:
+    names = list(plan.own_weights)
+    weights = f"{count(len(names), 'weight')} of the {coarse.label}"
+    where = f" in {weights} with no equal on the other side ({listed(names)})"
+    return unseen_below(coarse.precision, where)
+
+
+def beneath_tf32(observed: Observed) -> Measured:
     """TF32 hides faults as 16 bits do. It rounds no weight for good, and float64 is free of it."""
-    basis = f"{measured.basis}, with TF32 on"
-    of_fine, of_coarse = view.in_float64(), other.in_float64()
-    if of_fine is None or of_coarse is None:
-        unseen = UNSEEN.format("TF32")
+    source, other = observed.source, observed.other
+    limit = limit_from(observed.noise)
+    basis = f"{limit.basis}, with TF32 on"
+    of_source, of_other = source.in_float64(), other.in_float64()
+    if of_source is None or of_other is None:
         gap = unseen_below("TF32", ": a side cannot be upcast")
-        return replace(measured, basis=f"{basis}; {unseen}", gap=gap)
+        return Measured(Limit(limit.value, f"{basis}; {UNSEEN.format('TF32')}", gap))
+    logic = _Logic(source.between(of_source, of_other), _limit_without_tf32(observed))
+    if not logic.agrees:
+        hidden = logic.error / logic.limit.value
+        return Measured(Limit(limit.value, basis), detail=REMAINS, hidden=hidden)
+    return Measured(Limit(limit.value, f"{basis}; in float64 the two also agree"))
+
+
+def _limit_without_tf32(observed: Observed) -> Limit:
+    source, other = observed.source, observed.other
     # Where few operations take TF32, scaling its noise down leaves less than float32's own.
-    single = noise * (SINGLE / roundoff(TF32_DIGITS)) | view.floor
-    own = (other.sensitivity() if other.tf32 else other.noise()) or single
-    limit = (single | (own & single * ROUNDING_FACTOR)) * FACTOR
-    limit |= (view.fallback_noise() | other.fallback_noise()) * ULP_FACTOR
-    logic = view.between(of_fine, of_coarse) / limit
-    if logic > 1:
-        return replace(measured, basis=basis, hidden=logic, detail=REMAINS)
-    return replace(measured, basis=f"{basis}; in float64 the two also agree")
+    noise = observed.noise.size * (SINGLE / roundoff(TF32_DIGITS)) | source.floor
+    of_other = other.response() if other.has_tf32 else other.rounding_noise()
+    if of_other:
+        noise |= of_other & (noise * ROUNDING_FACTOR)
+    return limit_from(Noise(noise, FLOAT64)).raised_to(_kernels_limit(source, other))

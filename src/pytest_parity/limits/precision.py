@@ -8,9 +8,10 @@ from functools import cache, partial
 
 from .. import backends
 from ..backends.protocol import Capability, Model
-from ..core.modules import Inventory, is_matrix
+from ..core.modules import Inventory, Weight, is_matrix
 from ..core.taps import Event, Finished
 from ..core.tensors import HALF, coarsest
+from ..core.thresholds import EQUAL_BY_DESIGN
 from ..sides.recordings.scopes import Unavailable, extra
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side, parameters
@@ -31,28 +32,36 @@ class Regime:
     own: tuple[str, ...] = ()  # the reference's parameters and buffers
     offloaded: bool = False  # so nothing could be rounded
 
+    @property
+    def leaves_rounding(self) -> bool:
+        """Whether a side has rounded weights that the other could not be given."""
+        return self.folded or bool(self.tables or self.own)
+
 
 def plan_regime(
     ref: Inventory, cand: Inventory, precision: str, sides: tuple[Side, Side]
 ) -> Regime:
+    reference, candidate = sides
     if precision not in HALF:
-        # A run under autocast may have left a table that it cast in the model.
-        own, tables = (
-            tuple(w.name for w in inventory.weights if w.dtype == side.arithmetic.autocast)
-            for inventory, side in zip((ref, cand), sides)
-        )
-        return Regime(tables=tables, own=own)
+        return Regime(tables=_left_cast(cand, candidate), own=_left_cast(ref, reference))
     if not can_round(ref, cand):
         return Regime(precision, offloaded=True)
-    there, back = plan_rounding(ref, cand), plan_rounding(cand, ref)
+    in_candidate = plan_rounding(ref, cand)
+    in_reference = plan_rounding(cand, ref)
     return Regime(
         precision,
-        shared=tuple(there.shared),
-        unrounded=tuple(back.shared) if sides[1].precision != precision else (),
-        folded=bool(there.unshared),
-        tables=tuple(there.tables),
-        own=(*back.unshared, *back.tables),
+        shared=tuple(in_candidate.shared),
+        unrounded=() if candidate.precision == precision else tuple(in_reference.shared),
+        folded=bool(in_candidate.unshared),
+        tables=tuple(in_candidate.tables),
+        own=in_reference.own_weights,
     )
+
+
+def _left_cast(inventory: Inventory, side: Side) -> tuple[str, ...]:
+    """A run under autocast may have left a table that it cast in the model."""
+    autocast = side.arithmetic.autocast
+    return tuple(weight.name for weight in inventory.weights if weight.dtype == autocast)
 
 
 @dataclass(frozen=True)
@@ -70,23 +79,39 @@ def digits_of(
     reference: Side, upcast: bool, candidate: Side, regime: Regime, outputs: str
 ) -> Digits:
     """`upcast` says whether the reference was, and `outputs` is the candidate's coarsest dtype."""
-    shown = outputs if outputs in HALF else None  # 16 bits that its weights need not have
-    throughout = upcast or is_lossy(candidate) or bool(shown)
-    asked = cache(partial(upcasts, candidate, throughout=throughout))
-    able = throughout and asked()  # otherwise only a fault makes that worth a run
-    obstacles = {
-        "the reference cannot be upcast": None if upcast else reference.digits,
-        "the candidate cannot be upcast": None if able else candidate.digits,
-        "weights are offloaded": regime.dtype if regime.offloaded else None,
-    }
-    coarse = {why: dtype for why, dtype in obstacles.items() if dtype and dtype in HALF}
-    double = {reference.precision, candidate.precision} - {None} == {"float64"}
-    floor = coarsest("float64" if double else "float32", *coarse.values())
-    half = coarsest(regime.dtype, reference.arithmetic.autocast, candidate.arithmetic.autocast)
-    rounded = half if regime.folded or regime.tables or regime.own else None
-    rough = coarsest(floor, rounded, reference.arithmetic.fallback, candidate.arithmetic.fallback)
-    upcast_from = coarsest(precision_of(candidate), shown) if throughout and able else None
-    return Digits(asked, upcast_from, coarse, floor, rough)
+    # Its outputs may show 16 bits that its weights do not have.
+    shown = outputs if outputs in HALF else None
+    throughout = upcast or is_lossy(candidate) or shown is not None
+    candidate_upcasts = cache(partial(upcasts, candidate, throughout=throughout))
+    upcast_from = None
+    if throughout and candidate_upcasts():  # otherwise only a fault makes asking worth a run
+        upcast_from = coarsest(precision_of(candidate), shown)
+
+    coarse = {}
+    if is_lossy(reference) and not upcast:
+        coarse["the reference cannot be upcast"] = reference.digits
+    if is_lossy(candidate) and upcast_from is None:
+        coarse["the candidate cannot be upcast"] = candidate.digits
+    if regime.offloaded and regime.dtype:
+        coarse["weights are offloaded"] = regime.dtype
+
+    floor = coarsest(_finest(reference, candidate), *coarse.values())
+    rough = coarsest(floor, _left_rounded(reference, candidate, regime))
+    return Digits(candidate_upcasts, upcast_from, coarse, floor, rough)
+
+
+def _finest(reference: Side, candidate: Side) -> str:
+    """Only a pair of float64 models is held to more than float32's digits."""
+    known = {reference.precision, candidate.precision} - {None}
+    return "float64" if known == {"float64"} else "float32"
+
+
+def _left_rounded(reference: Side, candidate: Side, regime: Regime) -> str:
+    """The coarsest dtype to which a kernel or a weight is still rounded in float64."""
+    dtypes = [reference.arithmetic.fallback, candidate.arithmetic.fallback]
+    if regime.leaves_rounding:
+        dtypes += [regime.dtype, reference.arithmetic.autocast, candidate.arithmetic.autocast]
+    return coarsest(*dtypes)
 
 
 def emulating(side: Side, dtype: str) -> RunSpec | None:
@@ -112,15 +137,24 @@ def upcasts(side: Side, *, throughout: bool) -> bool:
     """Whether its layers compute in float64 when asked to; `throughout`, to the end of a run."""
     if side.precision == "float64" or Capability.FLOAT64 not in side.can:
         return False
-    if throughout and side.arithmetic.runs_in_float64 is None:
+    if throughout and not _runs_to_its_end_in_float64(side):
+        return False
+    return any(map(side.arithmetic.is_upcast, _first_results_in_float64(side)))
+
+
+def _runs_to_its_end_in_float64(side: Side) -> bool:
+    if side.arithmetic.runs_in_float64 is None:
         with backends.keeping_rng():
             Reruns(side, lambda output: {}).in_float64(precision_of(side))
-    if throughout and not side.arithmetic.runs_in_float64:
-        return False
-    dtypes = []
+    return bool(side.arithmetic.runs_in_float64)
+
+
+def _first_results_in_float64(side: Side) -> list[str]:
+    """The dtypes that come out of the first layer to give floats. The run ends there."""
+    dtypes: list[str] = []
 
     def hook(event: Event) -> None:
-        floats = [t.dtype for t in event.tensors.values() if "float" in t.dtype]
+        floats = [tensor.dtype for tensor in event.tensors.values() if "float" in tensor.dtype]
         if event.edge == "out" and floats:
             dtypes.extend(floats)
             raise Finished
@@ -128,15 +162,21 @@ def upcasts(side: Side, *, throughout: bool) -> bool:
     try:
         side.watch(RunSpec("to see if it can be upcast", upcast_from=precision_of(side)), hook)
     except RunError:
-        return False
-    return any(map(side.arithmetic.is_upcast, dtypes))
+        return []
+    return dtypes
 
 
 @dataclass(frozen=True)
 class Rounding:
+    """How the weights of a model in 16 bits stand to those of a finer one."""
+
     shared: list[str]  # the finer model's weights that the coarser one holds rounded
     unshared: list[str]  # the coarser one's parameters that are no such rounding, as when folded
     tables: list[str]  # its buffers that are none, as where the finer one computes them each time
+
+    @property
+    def own_weights(self) -> tuple[str, ...]:
+        return (*self.unshared, *self.tables)
 
 
 def take_inventory(model: Model, dtype: str) -> Inventory:
@@ -144,25 +184,45 @@ def take_inventory(model: Model, dtype: str) -> Inventory:
 
 
 def plan_rounding(fine: Inventory, coarse: Inventory) -> Rounding:
-    equals = equal_weights(fine, coarse)
+    rounded = [weight for weight in coarse.weights if weight.dtype in HALF]
+    sources = _sources(fine, coarse)
+    if _are_equal_by_chance(fine, rounded, sources):
+        sources = {}
+    shared = {name for weight in rounded for name in sources.get(weight.name, ())}
+    unmatched = [weight for weight in _untied(rounded) if weight.name not in sources]
+    return Rounding(
+        shared=[weight.name for weight in _untied(fine.weights) if weight.name in shared],
+        unshared=[weight.name for weight in unmatched if not weight.buffer],
+        tables=[weight.name for weight in unmatched if weight.buffer],
+    )
+
+
+def _untied(weights: list[Weight]) -> list[Weight]:
+    return [weight for weight in weights if not weight.tied_to]
+
+
+def _sources(fine: Inventory, coarse: Inventory) -> dict[str, set[str]]:
+    """For each of the coarser model's weights, the finer one's with its fingerprint, if any."""
+    sources = equal_weights(fine, coarse)
     for stack in stacks(fine, coarse):
         for name in stack.cand:
-            equals.setdefault(name, set(stack.ref))
-    halves = [weight for weight in coarse.weights if weight.dtype in HALF]
-    # Rounded apart to bfloat16 and to float16, weights differ by an ulp up here and down there,
-    # and in a few of them that cancels in the fingerprint.
-    two_kinds = {weight.dtype for weight in (*fine.weights, *halves)}.issuperset(HALF)
-    if two_kinds and 2 * sum(w.name in equals for w in halves if is_matrix(w)) < sum(
-        map(is_matrix, halves)
-    ):
-        equals = {}
-    shared = {name for weight in halves for name in equals.get(weight.name, ())}
-    own = [w for w in halves if w.name not in equals and not w.tied_to]
-    return Rounding(
-        [w.name for w in fine.weights if w.name in shared and not w.tied_to],
-        [w.name for w in own if not w.buffer],
-        [w.name for w in own if w.buffer],
-    )
+            sources.setdefault(name, set(stack.ref))
+    return sources
+
+
+def _are_equal_by_chance(
+    fine: Inventory, rounded: list[Weight], sources: dict[str, set[str]]
+) -> bool:
+    """Rounded apart to bfloat16 and to float16, weights differ by an ulp up here and down there.
+
+    In a few of them that cancels in the fingerprint.
+    """
+    dtypes = {weight.dtype for weight in (*fine.weights, *rounded)}
+    if not dtypes.issuperset(HALF):
+        return False
+    matrices = [weight for weight in rounded if is_matrix(weight)]
+    equal = sum(matrix.name in sources for matrix in matrices)
+    return equal < EQUAL_BY_DESIGN * len(matrices)
 
 
 def plan_between(fine: Side, coarse: Side, dtype: str) -> Rounding | None:
@@ -171,15 +231,26 @@ def plan_between(fine: Side, coarse: Side, dtype: str) -> Rounding | None:
         return None
     try:
         with extra("inventory"):
-            finer, coarser = (take_inventory(side.models[0], dtype) for side in (fine, coarse))
+            of_fine = take_inventory(fine.models[0], dtype)
+            of_coarse = take_inventory(coarse.models[0], dtype)
     except Unavailable:
         return None
-    return plan_rounding(finer, coarser) if can_round(finer, coarser) else None
+    if not can_round(of_fine, of_coarse):
+        return None
+    return plan_rounding(of_fine, of_coarse)
 
 
 def can_round(*inventories: Inventory) -> bool:
     """Offloaded weights cannot be, which matters only if the sides hold them in other dtypes."""
-    weights = [(each, w) for each in inventories for layer in each.layers for w in layer.weights]
-    floats = [(each, w) for each, w in weights if "float" in w.dtype and not w.buffer]
-    at_hand = all(w.name in each.fingerprints for each, w in floats)
-    return at_hand or len({w.dtype for _, w in floats}) == 1
+    dtypes = set()
+    is_offloaded = False
+    for inventory in inventories:
+        for weight in _float_parameters(inventory):
+            dtypes.add(weight.dtype)
+            is_offloaded |= weight.name not in inventory.fingerprints
+    return not is_offloaded or len(dtypes) == 1
+
+
+def _float_parameters(inventory: Inventory) -> list[Weight]:
+    weights = (weight for layer in inventory.layers for weight in layer.weights)
+    return [weight for weight in weights if "float" in weight.dtype and not weight.buffer]

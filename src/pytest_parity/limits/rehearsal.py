@@ -8,21 +8,23 @@ from __future__ import annotations
 from typing import Any
 
 from .. import backends
-from ..core.tensors import is_inexact
+from ..core.tensors import Tensor, is_inexact
 from ..core.thresholds import EXTRA_RUNS
 from ..core.trees import leaves
 from ..sides.recordings.scopes import REHEARSING, extra
 from ..sides.side import Side
 from ..sides.worker.codec import stored
-from .reruns import Outputs, Reruns, View
+from .ladder import is_few
+from .reruns import Outputs, Reruns
+from .side_output import SideOutput
 
 # Outputs with fewer elements in all cost so little that every rerun of them is kept.
 CHEAP_ELEMENTS = 1 << 14
 
 
 def _tensors_in(output: Any) -> Outputs:
-    found = ((path, leaf) for path, leaf in leaves(output).items() if backends.is_tensor(leaf))
-    return {path: backends.export(leaf).copy() for path, leaf in found}
+    tensors = {path: leaf for path, leaf in leaves(output).items() if backends.is_tensor(leaf)}
+    return {path: backends.export(tensor).copy() for path, tensor in tensors.items()}
 
 
 def rehearse_output(side: Side, output: Any) -> None:
@@ -32,9 +34,12 @@ def rehearse_output(side: Side, output: Any) -> None:
 
 def rehearse_weights(side: Side) -> None:
     """Gradients are paired by the values of their weights, where structure does not settle it."""
-    for model in side.models if REHEARSING.get() else ():
-        for weight in (weight for layer in model.layers() for weight in layer.weights):
-            model.read(weight.name)
+    if not REHEARSING.get():
+        return
+    for model in side.models:
+        for layer in model.layers():
+            for weight in layer.weights:
+                model.read(weight.name)
 
 
 def rehearse(reruns: Reruns, plain: Outputs) -> None:
@@ -43,16 +48,29 @@ def rehearse(reruns: Reruns, plain: Outputs) -> None:
     for model in reruns.side.models:
         model.layers()
         model.precision()
-    floats = {path: each for path, each in plain.items() if is_inexact(each.dtype) and each.size}
-    views = [View(reruns, path, tensor, None) for path, tensor in floats.items()]
-    upcasts = [view.in_float64() for view in views]
-    cheap = sum(tensor.size for tensor in floats.values()) <= CHEAP_ELEMENTS
-    small = any(view.is_small() for view in views)
-    for seed in range(EXTRA_RUNS if views and (cheap or small) else None in upcasts):
-        # Beside a rerun in float64, these are needed only for the smallest tensors.
-        with extra((stored("perturbed"), seed), CHEAP_ELEMENTS if any(upcasts) else None):
+    outputs = [
+        SideOutput(reruns, path, tensor, None)
+        for path, tensor in plain.items()
+        if is_inexact(tensor.dtype) and tensor.size
+    ]
+    upcasts = [output.in_float64() for output in outputs]
+    # Beside a rerun in float64, the perturbed ones are needed only for the smallest tensors.
+    largest = CHEAP_ELEMENTS if any(upcasts) else None
+    for seed in range(_perturbed_runs(outputs, upcasts)):
+        with extra((stored("perturbed"), seed), largest):
             reruns.perturbed(seed)
-    for view, upcast in zip(views, upcasts):
-        view.instability()
+    for output, upcast in zip(outputs, upcasts):
+        output.instability()
         if upcast is not None:
-            view.unseen_noise(upcast)
+            output.unreached_noise(upcast)
+
+
+def _perturbed_runs(outputs: list[SideOutput], upcasts: list[Tensor | None]) -> int:
+    if not outputs:
+        return 0
+    sizes = [output.elements for output in outputs]
+    if sum(sizes) <= CHEAP_ELEMENTS or any(map(is_few, sizes)):
+        return EXTRA_RUNS  # a mask may leave few elements of a cheap one
+    if any(upcast is None for upcast in upcasts):
+        return 1  # with no rerun in float64, this is the only measure
+    return 0

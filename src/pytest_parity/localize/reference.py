@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,10 +18,12 @@ from ..backends.runs import Route
 from ..core.modules import Inventory, Layer, Weight
 from ..core.relative_error import RelativeError, relative_error
 from ..core.store import Store
-from ..core.taps import END, RESULT, Calls, Event, Finished, Hook, Tap
-from ..core.tensors import HALF, Array, Tensor, coarsest, kind_of
-from ..core.thresholds import FACTOR, ULP_SHARE, ceiling, perturbed_factor
-from ..core.trace import Activation, Capture, PaddingMasks, Trace
+from ..core.taps import END, Calls, Event, Finished, Hook, Tap
+from ..core.tensors import Array, Tensor, coarsest, kind_of
+from ..core.thresholds import ceiling
+from ..core.trace import Capture, PaddingMasks, Trace
+from ..limits.ladder import FLOAT64, ONE_ULP, OWN_WEIGHTS_ONCE, Rung, climb
+from ..limits.noise_floor import NoiseByPlace, larger_of, on_rung
 from ..limits.precision import Regime, is_lossy, precision_of, take_inventory, upcasts
 from ..limits.reruns import FOR_NOISE
 from ..sides.inputs import Inputs
@@ -29,9 +31,10 @@ from ..sides.runs import RunError, RunSpec, snapshot
 from ..sides.side import Side, parameters
 from .comparison import ComparedOutputs, Comparison
 from .operations import recording
-from .shortcuts import due, skipped
+from .remeasuring import Remeasuring
+from .shortcuts import skipped
 
-Noise = dict[int, RelativeError]  # by the index of an activation
+Noise = NoiseByPlace
 # By the index of an activation that follows lost ones: the module on each side that holds them all.
 Gaps = dict[int, tuple[str, str]]
 
@@ -50,10 +53,12 @@ class Reference(Protocol):
     def padding(self) -> PaddingMasks | None:
         """None if the reference cannot be differentiated."""
 
-    def noise(self, wanted: set[int], patched: set[int], masks: PaddingMasks) -> Noise:
+    def noise(self, wanted: set[int], patched: set[int], masks: PaddingMasks) -> NoiseByPlace:
         """The rounding noise of the `wanted` activations, from exact copies of the `patched`."""
 
-    def response(self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None) -> Noise:
+    def response(
+        self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None
+    ) -> NoiseByPlace:
         """How far each activation moves in another run. Empty if that cannot be made."""
 
     def given(self, inputs: Inputs) -> tuple[Reference, Trace] | None:
@@ -71,7 +76,11 @@ class Reference(Protocol):
 
 def exported(select: Callable[[Any], dict[str, Any]]) -> Callable[[Any], dict[str, Tensor]]:
     """Takes copies of an output's compared tensors."""
-    return lambda output: {p: backends.export(t) for p, t in snapshot(select(output)).items()}
+
+    def export(output: Any) -> dict[str, Tensor]:
+        return {path: backends.export(native) for path, native in snapshot(select(output)).items()}
+
+    return export
 
 
 class LiveReference:
@@ -89,113 +98,155 @@ class LiveReference:
         self._layers = inventory.layers
         return inventory
 
+    @property
+    def _upcast_from(self) -> str | None:
+        """Of the run that is traced."""
+        return precision_of(self.side) if self.upcast else None
+
     def capture(self, regime: Regime, store: Store) -> Trace:
         self._regime, self._store = regime, store
         self.upcast = is_lossy(self.side) and upcasts(self.side, throughout=True)
         routed = self.side.arithmetic.routed
-        self.side = self.side.following([], 0) if routed else self.side
+        if routed:
+            self.side = self.side.following([], 0)  # which has it log its choices
         try:
-            self._trace = self._capture(precision_of(self.side) if self.upcast else None)
+            self._trace = self._capture()
         except RunError:
             if not self.upcast:
                 raise
-            self.upcast, self._trace = False, self._capture(None)
-        if routed:
+            self.upcast = False
+            self._trace = self._capture()
+        if routed:  # each later run makes the traced run's choices, wherever they are tied
             self.routes = self.side.arithmetic.routes
             digits = coarsest(self.side.digits, regime.dtype)
             self.side = self.side.following(self.routes, ceiling(digits))
         return self._trace
 
-    def _capture(self, upcast_from: str | None) -> Trace:
-        capture = Capture(self._store, narrow=upcast_from is not None)
-        spec = self._spec("to capture its trace", upcast_from=upcast_from)
+    def _capture(self) -> Trace:
+        capture = Capture(self._store, narrow=self.upcast)
+        spec = self._spec("to capture its trace", upcast_from=self._upcast_from)
         return capture.finish(self._run(spec, capture))
 
     def padding(self) -> PaddingMasks | None:
-        def seeds(output: Any) -> list[tuple[Any, Tensor]]:
-            random, found = np.random.default_rng(0), []
-            for path, native in self.outputs.of_reference(output).items():
-                tensor = backends.export(native)
-                if kind_of(tensor.dtype) == "float":
-                    cotangent = random.standard_normal(tensor.shape, np.float32)
-                    found.append(
-                        (native, Tensor.of(cotangent * self.outputs.masks.get(path, True)))
-                    )
-            return found
-
         if Capability.BACKWARD not in self.side.can:
             return None
         self._store.make_room()
         spec = RunSpec("and differentiate it, to find its padding", reset=False)
         try:
             with self.model.resetting():
-                masks = self.model.gradient_masks(
-                    lambda: self.side.watch(spec, None, keep=seeds).output
+                by_tap = self.model.gradient_masks(
+                    lambda: self.side.watch(spec, None, keep=self._with_cotangents).output
                 )
         except RunError:
             return None
-        if masks is None:
+        if by_tap is None:
             return None
-        found = ((each, masks.get(each.tap)) for each in self._trace.activations)
-        return {each.index: mask.data for each, mask in found if mask and mask.shape == each.shape}
+        masks = {}
+        for activation in self._trace.activations:
+            mask = by_tap.get(activation.tap)
+            if mask and mask.shape == activation.shape:
+                masks[activation.index] = mask.data
+        return masks
 
-    def noise(self, wanted: set[int], patched: set[int], masks: PaddingMasks) -> Noise:
-        regime, side = self._regime, self.side
-        taken = [self._trace.activations[index] for index in patched | wanted]
+    def _with_cotangents(self, output: Any) -> list[tuple[Any, Tensor]]:
+        """Each float output, with a random cotangent that is zero where the user masks it."""
+        random = np.random.default_rng(0)
+        seeded = []
+        for path, native in self.outputs.of_reference(output).items():
+            tensor = backends.export(native)
+            if kind_of(tensor.dtype) == "float":
+                cotangent = random.standard_normal(tensor.shape, np.float32)
+                seeded.append((native, Tensor.of(cotangent * self.outputs.masks.get(path, True))))
+        return seeded
+
+    def noise(self, wanted: set[int], patched: set[int], masks: PaddingMasks) -> NoiseByPlace:
+        def measure(spec: RunSpec, rung: Rung) -> NoiseByPlace:
+            return on_rung(rung, self._remeasure(spec, wanted, patched, masks))
+
+        one_ulp_away = self._one_ulp_away(is_patched=bool(patched))
+        in_float64 = self._in_float64(one_ulp_away)
+        ways = {ONE_ULP: partial(measure, self._as_if_folded(one_ulp_away), ONE_ULP)}
+        if in_float64:
+            ways[FLOAT64] = partial(measure, self._as_if_folded(in_float64), FLOAT64)
+        noise = climb(ways) or {}
+        if in_float64 and self.upcast and self._regime.own:
+            spec = replace(in_float64, perturb_weights=(self._regime.own, 0))
+            noise = larger_of(noise, measure(spec, OWN_WEIGHTS_ONCE))
+        return noise
+
+    def _one_ulp_away(self, *, is_patched: bool) -> RunSpec:
+        spec = self._spec(FOR_NOISE, dither=True, perturb_inputs=0)
+        nothing_would_move = not is_patched and not self.side.inputs.has_floats()
+        if nothing_would_move and Capability.WEIGHTS in self.side.can:
+            return replace(spec, perturb_weights=(None, 0))
+        return spec
+
+    def _in_float64(self, one_ulp_away: RunSpec) -> RunSpec | None:
+        side = self.side
+        if Capability.FLOAT64 not in side.can or side.precision == "float64":
+            return None
+        if is_lossy(side) and not self.upcast:  # that was tried for the trace
+            return None
+        precision = coarsest(precision_of(side), self._regime.dtype)
+        return replace(one_ulp_away, upcast_from=precision, perturb_inputs=None)
+
+    def _as_if_folded(self, spec: RunSpec) -> RunSpec:
+        """The rounding of the candidate's folded weights is noise, so all of these are rounded."""
+        regime = self._regime
+        if not (regime.folded and regime.dtype):
+            return spec
+        names = tuple(dict.fromkeys([*parameters(self.model), *regime.shared]))
+        return replace(spec, round_weights=(names, regime.dtype))
+
+    def _remeasure(
+        self, spec: RunSpec, wanted: set[int], patched: set[int], masks: PaddingMasks
+    ) -> dict[int, RelativeError]:
+        """How far the `wanted` activations move in this run. Empty if it cannot be made."""
+        activations = self._trace.activations
+        reading = {activations[index].tap.module for index in wanted}
+
+        def run(skipping: set[str]) -> dict[int, RelativeError]:
+            in_float64 = spec.upcast_from is not None
+            hook = Remeasuring(self._trace, wanted, patched, masks, skipping, in_float64=in_float64)
+            for path, tensor in self._run(spec, hook, reading).items():
+                hook.see_output(Tap("", 0, END, path), tensor)
+            return hook.moved
+
         counts = {layer: len(calls) for layer, calls in self._trace.calls.items()}
-        skipping = skipped(self._layers, counts, {a.tap for a in taken if a.index not in wanted})
-        reading = {each.tap.module for each in taken if each.index in wanted}
-
-        def remeasure(spec: RunSpec) -> Noise:
+        known = {activations[index].tap for index in patched - wanted}
+        skipping = skipped(self._layers, counts, known)
+        if skipping:
             # A result that was put in may be laid out otherwise than the code after it expects.
-            for layers in (skipping, set()) if skipping else (skipping,):
-                hook = _Remeasure(taken, wanted, patched, layers, masks, not spec.upcast_from)
-                try:
-                    for path, tensor in self._run(spec, hook, reading).items():
-                        hook.measure(Tap("", 0, END, path), tensor)
-                except RunError:
-                    continue
-                return hook.noise
-            return {}
+            with suppress(RunError):
+                return run(skipping)
+        with suppress(RunError):
+            return run(set())
+        return {}
 
-        perturbed = self._spec(FOR_NOISE, dither=True, perturb_inputs=0)
-        exact = perturbed
-        if not patched and not side.inputs.has_floats() and Capability.WEIGHTS in side.can:
-            perturbed = replace(perturbed, perturb_weights=(None, 0))  # or nothing would move
-        if Capability.FLOAT64 in side.can and side.precision != "float64":
-            precision = coarsest(precision_of(side), regime.dtype)
-            if self.upcast or not is_lossy(side):
-                exact = replace(perturbed, upcast_from=precision, perturb_inputs=None)
-        specs = [exact, perturbed] if exact.upcast_from else [perturbed]
-        if regime.folded and regime.dtype:  # their rounding is the noise, so round all of its own
-            names = (*dict.fromkeys([*parameters(self.model), *regime.shared]),)
-            specs = [replace(each, round_weights=(names, regime.dtype)) for each in specs]
-        found = next(filter(None, map(remeasure, specs)), {})
-        if self.upcast and regime.own:
-            for index, noise in remeasure(replace(exact, perturb_weights=(regime.own, 0))).items():
-                found[index] = found.get(index, noise * 0) | noise * ULP_SHARE
-        return found
-
-    def response(self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None) -> Noise:
-        by_tap, calls = {each.tap: each for each in self._trace.activations}, Calls()
-        moved: Noise = {}
+    def response(
+        self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None
+    ) -> NoiseByPlace:
+        by_tap = {activation.tap: activation for activation in self._trace.activations}
+        calls = Calls()
+        moved: NoiseByPlace = {}
 
         def measure(tap: Tap, tensor: Tensor) -> None:
-            if (first := by_tap.get(tap)) and first.shape == tensor.shape:
-                before, mask = Tensor.of(first.kept.get()), masks.get(first.index)
-                moved[first.index] = relative_error(before, tensor.astype(before.dtype), mask)
+            activation = by_tap.get(tap)
+            if activation and activation.shape == tensor.shape:
+                traced = Tensor.of(activation.kept.get())
+                mask = masks.get(activation.index)
+                moved[activation.index] = relative_error(traced, tensor.astype(traced.dtype), mask)
 
         def hook(event: Event) -> dict[str, Tensor]:
-            taps = calls.taps(event)
-            for arg, tap in taps.items():
+            patches = {}
+            for arg, tap in calls.taps(event).items():
                 measure(tap, event.tensors[arg])
-            chosen = (arg for arg, tap in taps.items() if tap == disturbed)
-            return {arg: Tensor.of(np.roll(event.tensors[arg].values(), 1)) for arg in chosen}
+                if tap == disturbed:
+                    patches[arg] = Tensor.of(np.roll(event.tensors[arg].values(), 1))
+            return patches
 
         if disturbed:  # in all else, the run that was captured
-            spec = self._spec(
-                spec.why, upcast_from=precision_of(self.side) if self.upcast else None
-            )
+            spec = self._spec(spec.why, upcast_from=self._upcast_from)
         with suppress(RunError):
             for path, tensor in self._run(spec, hook).items():
                 measure(Tap("", 0, END, path), tensor)
@@ -207,14 +258,14 @@ class LiveReference:
         other = copy.copy(self)
         other.side = self.side.given(inputs)
         with suppress(RunError):
-            other._trace = other._capture(precision_of(self.side) if self.upcast else None)
+            other._trace = other._capture()
             return other, other._trace
         return None
 
     def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, Listing | None]:
         if Capability.RECORD_OPS not in self.side.can:
             return {}
-        upcast_from = precision_of(self.side) if self.upcast else None
+        upcast_from = self._upcast_from
         outputs = self.outputs.of_reference
         side, programs = recording(self.side, upcast_from, cuts, wanted, outputs)
 
@@ -228,81 +279,22 @@ class LiveReference:
         return programs
 
     def read(self, weight: Weight) -> Array | None:
-        tensor, regime = self.model.read(weight.name), self._regime
-        rounded = regime.dtype if weight.name in regime.shared else None
-        return (tensor.astype(rounded) if rounded else tensor).values()
+        tensor = self.model.read(weight.name)
+        if self._regime.dtype and weight.name in self._regime.shared:
+            tensor = tensor.astype(self._regime.dtype)
+        return tensor.values()
 
     def finish(self, found: Comparison, patched: bool) -> tuple[str, Gaps] | None:
         return None
 
     def _spec(self, why: str, **how: Any) -> RunSpec:
-        dtype, shared = self._regime.dtype, self._regime.shared
-        return RunSpec(
-            why, round_inputs=dtype, round_weights=(shared, dtype) if dtype else None, **how
-        )
+        """A run on the weights and inputs that the candidate has."""
+        dtype = self._regime.dtype
+        if dtype is None:
+            return RunSpec(why, **how)
+        return RunSpec(why, round_inputs=dtype, round_weights=(self._regime.shared, dtype), **how)
 
     def _run(self, spec: RunSpec, hook: Hook, reading: set[str] | None = None) -> dict[str, Tensor]:
         self._store.make_room()
         keep = exported(self.outputs.of_reference)
         return self.side.watch(spec, hook, keep=keep, reading=reading).output or {}
-
-
-class _Remeasure:
-    """Compares a second run of the reference with the first, and patches it to the first."""
-
-    def __init__(
-        self,
-        activations: list[Activation],
-        wanted: set[int],
-        patched: set[int],
-        skipping: set[str],
-        masks: PaddingMasks,
-        perturb: bool,
-    ) -> None:
-        self.noise: Noise = {}
-        self._values = {activation.tap: activation for activation in activations}
-        self._waiting, self._patched, self._skipping = set(wanted), patched, skipping
-        self._masks, self._perturb = masks, perturb
-        self._calls = Calls()
-        self._seeds = itertools.count(1000)  # the inputs have the first
-
-    def __call__(self, event: Event) -> dict[str, Tensor]:
-        patches = {}
-        for arg, tap in self._calls.taps(event).items():
-            first = self.measure(tap, event.tensors[arg])
-            if first is not None and self._values[tap].index in self._patched:
-                patches[arg] = self.move(
-                    first.astype(event.tensors[arg].dtype) if self._perturb else first
-                )
-        if not self._waiting:
-            raise Finished
-        if result := due(event, self._calls, self._skipping):
-            patches[RESULT] = self.move(Tensor.of(self._values[result].kept.get()))
-        return patches
-
-    def move(self, tensor: Tensor) -> Tensor:
-        return tensor.perturbed(next(self._seeds)) if self._perturb else tensor
-
-    def measure(self, tap: Tap, tensor: Tensor) -> Tensor | None:
-        activation = self._values.get(tap)
-        if (
-            activation is None
-            or tensor.shape != activation.shape
-            or kind_of(tensor.dtype) != "float"
-        ):
-            return None
-        first = Tensor.of(activation.kept.get())
-        if activation.index not in self._waiting:
-            return first
-        self._waiting.remove(activation.index)
-        if self._perturb:
-            moved = relative_error(first, tensor, self._masks.get(activation.index))
-            self.noise[activation.index] = moved * (perturbed_factor(moved) / FACTOR)
-        # A stored 16-bit table is handed on as it is, and moves only if it was perturbed.
-        elif tensor.dtype in ("float64", *HALF):
-            # Half an ulp more, lost here, makes the sums twice as quick.
-            narrow = tensor.astype(first.dtype)
-            self.noise[activation.index] = relative_error(
-                first, narrow, self._masks.get(activation.index)
-            )
-        return first

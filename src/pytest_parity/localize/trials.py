@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..backends.protocol import Capability
-from ..core.matches import Errors, Match
+from ..core.matches import Errors, Match, largest
+from ..core.modules import Layer
 from ..core.relative_error import RelativeError
 from ..core.store import Kept, Store
 from ..core.taps import END, RESULT, Calls, Event, Finished, Hook, Tap
@@ -37,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 # Given a match and the candidate's tensor: what to put in its place, if not the usual.
 Patch = Callable[[Match, Array], Tensor | None]
-_WORTH_KEEPING = RelativeError(WORTH_KEEPING, 2 * WORTH_KEEPING, 10 * WORTH_KEEPING)
+_WORTH_KEEPING = RelativeError(*WORTH_KEEPING)
 
 
 class Trials:
@@ -55,7 +56,9 @@ class Trials:
     ) -> None:
         self.reference, self.trace, self.modules = reference, trace, modules
         self.regime, self.outputs, self.store = regime, outputs, store
-        self.can = candidate.can & (reference.side.can | ~Capability.PATCH)
+        self.can = candidate.can
+        if Capability.PATCH not in reference.side.can:  # patching takes both sides
+            self.can &= ~Capability.PATCH
         self.digits = digits_of(reference.side, reference.upcast, candidate, regime, outputs.dtype)
         rough = self.digits.rough
         # Within this, two tensors are one quantity.
@@ -73,8 +76,9 @@ class Trials:
 
     def on_equal_weights(self) -> AbstractContextManager[None]:
         """Rounds those of the candidate that the reference holds in 16 bits."""
-        names, dtype = [*self.regime.unrounded], self.regime.dtype
-        return self.candidate.models[0].rounded(names, dtype) if names and dtype else nullcontext()
+        if not (self.regime.unrounded and self.regime.dtype):
+            return nullcontext()
+        return self.candidate.models[0].rounded(list(self.regime.unrounded), self.regime.dtype)
 
     def first_hints(self) -> Hints:
         ends, masks = self.trace.ends, self.outputs.masks
@@ -87,9 +91,10 @@ class Trials:
 
     def match(self, hints: Hints) -> Comparison:
         """The candidate is not run again for hints that would change nothing."""
-        latest = self._latest
-        same = latest and not _changes(latest, hints)
-        self._latest = replace(latest, hints=hints) if latest and same else self._match(hints)
+        if self._latest is None or _changes(self._latest, hints):
+            self._latest = self._match(hints)
+        else:
+            self._latest = replace(self._latest, hints=hints)
         counts = len(self._latest.errors), len(self.trace.activations)
         logger.debug("%d tensors match; the reference has %d", *counts)
         return self._latest
@@ -100,18 +105,19 @@ class Trials:
         errors: dict[Match, tuple[RelativeError, ...]] = {}
         actual: dict[Match, Kept] = {}
 
-        def judge(match: Match, cand: Array) -> bool:
+        def judge(match: Match, cand: Array) -> None:
             errors[match] = match.errors(cand, hints.masks)
             if any(error / _WORTH_KEEPING > 1 for error in errors[match]):
                 actual[match] = self.store.keep(cand)
             bar.advance()
-            return any(error.whole for error in errors[match])
 
         def hook(event: Event) -> dict[str, Tensor]:
             patches = {}
             for arg, match in matcher.match(event, calls.number(event)).items():
                 cand = event.tensors[arg].values()
-                if judge(match, cand) or self.digits.upcast_from:
+                judge(match, cand)
+                # In float64, a tensor may hold more digits than its error shows.
+                if largest(errors[match]) or self.digits.upcast_from:
                     patches[arg] = Tensor.of(match.patch(cand, hints.masks))
             return patches
 
@@ -124,8 +130,17 @@ class Trials:
             for path, cand in outputs.items():
                 if match := matcher.match_output(path, cand):
                     judge(match, cand)
-        shown = errors, actual, calls.counts, matcher.seen, raised
-        return Comparison(self.trace, self.modules, hints, *shown, self.least_noise)
+        return Comparison(
+            trace=self.trace,
+            modules=self.modules,
+            hints=hints,
+            errors=errors,
+            actual=actual,
+            calls=calls.counts,
+            seen=matcher.seen,
+            raised=raised,
+            noise=self.least_noise,
+        )
 
     @property
     def least_noise(self) -> NoiseFloor:
@@ -161,61 +176,93 @@ class Trials:
         reference's values. With `skip`, a module whose result would only be patched is not called.
         `seen` is shown each judged tensor.
         """
-        by_tap = {match.tap: match for match in found.errors}
-        waiting = set(found.errors if judged is None else judged)
-        others = (match for match in found.errors if skip and match not in waiting)
-        known = {match.tap for match in others if match.is_settled(found.masks)}
-        skipping = skipped(self.modules.cand.layers, found.calls, known) if skip else set()
-        errors: dict[Match, tuple[RelativeError, ...]] = {}
-        calls = Calls()
-
-        def judge(match: Match, cand: Array) -> None:
-            if match in waiting:
-                waiting.remove(match)
-                errors[match] = match.errors(cand, found.masks)
-                seen(match, cand)
-
-        def hook(event: Event) -> dict[str, Tensor]:
-            patches = {}
-            for arg, tap in calls.taps(event).items():
-                match = by_tap.get(tap)
-                if match and event.tensors[arg].shape == match.shape:
-                    cand = event.tensors[arg].values()
-                    judge(match, cand)
-                    if match not in free:
-                        other = patch(match, cand) if patch else None
-                        patches[arg] = other or Tensor.of(match.patch(cand, found.masks))
-            if not waiting:
-                raise Finished
-            if result := due(event, calls, skipping):
-                patches[RESULT] = Tensor.of(by_tap[result].settled())
-            return patches
-
+        side = runner or self.candidate
+        hook = _Replay(found, set(found.errors if judged is None else judged), free, patch, seen)
+        if skip:
+            hook.skip_what_is_patched(self.modules.cand.layers)
         try:
-            outputs = self._run(runner or self.candidate, spec, hook)
+            outputs = self._run(side, spec, hook)
         except RunError:
-            if not skipping:
-                return errors
+            if not hook.skipping:
+                return hook.errors
             # A result that was put in may be laid out otherwise than the code after it expects.
-            how: Any = {"free": free, "patch": patch, "runner": runner, "seen": seen}
-            return {**errors, **self.replay(found, spec, waiting, **how)}
-        for path, cand in outputs.items():
-            match = by_tap.get(Tap("", 0, END, path))
-            if match and cand.shape == match.shape:
-                judge(match, cand)
-        return errors
+            rest = self.replay(
+                found, spec, hook.waiting, free=free, patch=patch, runner=side, seen=seen
+            )
+            return {**hook.errors, **rest}
+        hook.see_outputs(outputs)
+        return hook.errors
 
-    def _run(self, runner: Side, spec: RunSpec, hook: Hook) -> dict[str, Array]:
+    def _run(self, side: Side, spec: RunSpec, hook: Hook) -> dict[str, Array]:
         """The float outputs."""
         self.store.make_room()
-        tensors = runner.watch(spec, hook, keep=exported(self.outputs.of_candidate)).output or {}
+        tensors = side.watch(spec, hook, keep=exported(self.outputs.of_candidate)).output or {}
         arrays = {path: floats_of(tensor) for path, tensor in tensors.items()}
         return {path: array for path, array in arrays.items() if array is not None}
 
 
+class _Replay:
+    """The hook for `Trials.replay`."""
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        judged: set[Match],
+        free: Collection[Match],
+        patch: Patch | None,
+        seen: Callable[[Match, Array], None],
+    ) -> None:
+        self.errors: dict[Match, tuple[RelativeError, ...]] = {}
+        self.waiting = judged
+        self.skipping: set[str] = set()
+        self._comparison, self._masks = comparison, comparison.masks
+        self._free, self._patch, self._seen = free, patch, seen
+        self._by_tap = {match.tap: match for match in comparison.errors}
+        self._calls = Calls()
+
+    def skip_what_is_patched(self, layers: list[Layer]) -> None:
+        unjudged = (match for match in self._comparison.errors if match not in self.waiting)
+        known = {match.tap for match in unjudged if match.is_settled(self._masks)}
+        self.skipping = skipped(layers, self._comparison.calls, known)
+
+    def __call__(self, event: Event) -> dict[str, Tensor]:
+        patches = {}
+        for arg, tap in self._calls.taps(event).items():
+            match = self._by_tap.get(tap)
+            if match is None or event.tensors[arg].shape != match.shape:
+                continue
+            cand = event.tensors[arg].values()
+            self._judge(match, cand)
+            if match not in self._free:
+                patches[arg] = self._patch_for(match, cand)
+        if not self.waiting:
+            raise Finished
+        if result := due(event, self._calls, self.skipping):
+            patches[RESULT] = Tensor.of(self._by_tap[result].settled())
+        return patches
+
+    def see_outputs(self, outputs: dict[str, Array]) -> None:
+        for path, cand in outputs.items():
+            match = self._by_tap.get(Tap("", 0, END, path))
+            if match and cand.shape == match.shape:
+                self._judge(match, cand)
+
+    def _judge(self, match: Match, cand: Array) -> None:
+        if match in self.waiting:
+            self.waiting.remove(match)
+            self.errors[match] = match.errors(cand, self._masks)
+            self._seen(match, cand)
+
+    def _patch_for(self, match: Match, cand: Array) -> Tensor:
+        unusual = self._patch(match, cand) if self._patch else None
+        return unusual or Tensor.of(match.patch(cand, self._masks))
+
+
 def _changes(latest: Comparison, hints: Hints) -> bool:
+    """Whether another run, with these hints, could match or judge anything otherwise."""
     before = latest.hints
     if len(hints.distinct) > len(before.distinct) or hints.straight != before.straight:
         return True
-    masks = {index: mask for index, mask in hints.masks.items() if index not in before.masks}
-    return any(link.has_padding(masks) for match in latest.errors for link in match.links)
+    new_masks = {index: mask for index, mask in hints.masks.items() if index not in before.masks}
+    links = (link for match in latest.errors for link in match.links)
+    return any(link.has_padding(new_masks) for link in links)

@@ -19,14 +19,14 @@ from ..backends.protocol import Capability
 from ..core.alignment import alignments
 from ..core.matches import Link, Match, Origin
 from ..core.names import pattern
-from ..core.taps import END
-from ..core.thresholds import CERTAIN, NOTICEABLE, RELATED
-from ..core.trace import Activation, PaddingMasks, Trace
-from ..limits.noise_floor import NoiseFloor
+from ..core.taps import END, Tap
+from ..core.thresholds import ALIKE, CERTAIN, NOTICEABLE, RELATED
+from ..core.trace import Activation, Call, PaddingMasks, Trace
+from ..limits.noise_floor import NoiseByPlace, NoiseFloor, larger_of
 from ..limits.precision import emulating, plan_regime
 from ..sides.runs import RunError, RunSpec
 from .comparison import Comparison, Hints, Seen
-from .reference import LiveReference, Noise, Reference
+from .reference import LiveReference, Reference
 from .sampling import BEHIND, Sampler
 from .trials import Trials
 
@@ -37,8 +37,16 @@ AHEAD = 128
 class _Fit(NamedTuple):
     link: Link
     cand: Activation
-    other: Activation  # whichever of the two is in the longer trace
+    partner: Activation  # whichever of the two is in the longer trace
     distance: float
+
+
+class _Rerunnable(NamedTuple):
+    """A traced side that can be run again."""
+
+    tracer: Reference
+    masks: PaddingMasks
+    indices: dict[Match, int]  # of each match's activation in this side's trace
 
 
 class UnpatchedTrials(Trials):
@@ -46,72 +54,106 @@ class UnpatchedTrials(Trials):
     def _traced(self) -> tuple[LiveReference, Trace]:
         """The candidate, traced as a reference is."""
         outputs = replace(self.outputs, of_reference=self.outputs.of_candidate)
-        tracer, modules = LiveReference(self.candidate, outputs), self.modules
+        tracer = LiveReference(self.candidate, outputs)
         sides = self.candidate, self.reference.side
-        regime = plan_regime(modules.cand, modules.ref, self.regime.dtype or "float32", sides)
+        precision = self.regime.dtype or "float32"
+        regime = plan_regime(self.modules.cand, self.modules.ref, precision, sides)
         return tracer, tracer.capture(regime, self.store)
 
     def _match(self, hints: Hints) -> Comparison:
+        raised = None
         try:
-            trace, raised = self._traced[1], None
+            _, trace = self._traced
         except RunError as error:
             trace, raised = Trace.of((), ()), error
         errors, actual = {}, {}
         for link, cand in _ByValue(self.trace, trace, hints.masks, self.close).links():
             enclosing = cand.enclosing if cand.tap.edge == "in" else cand.tap.module
             match = Match(cand.tap, cand.tap, Origin(cand.tap, enclosing), cand.shape, (link,))
-            errors[match], actual[match] = match.errors(cand.kept.get(), hints.masks), cand.kept
-        calls = Counter({module: len(each) for module, each in trace.calls.items()})
-        shown = errors, actual, calls, _seen(trace, errors), raised
-        return Comparison(self.trace, self.modules, hints, *shown, self.least_noise)
+            errors[match] = match.errors(cand.kept.get(), hints.masks)
+            actual[match] = cand.kept
+        return Comparison(
+            trace=self.trace,
+            modules=self.modules,
+            hints=hints,
+            errors=errors,
+            actual=actual,
+            calls=Counter({module: len(calls) for module, calls in trace.calls.items()}),
+            seen=_seen(trace, errors),
+            raised=raised,
+            noise=self.least_noise,
+        )
 
     def noise(self, found: Comparison, wanted: Set[int], patched: Set[int]) -> NoiseFloor:
         """The larger of each side's own, and of what the 16 bits of the other would cost it."""
-        measured: Noise = {}
-        for side, masks, indices in self._sides(found):
-            own = side.noise(set(indices.values()), set(), masks) if indices else {}
-            spec = emulating(side.side, self.digits.floor) if self.digits.coarse else None
-            for noise in (own, side.response(spec, masks) if spec else {}):
-                for match, index in indices.items():
-                    at = match.activation.index
-                    if index in noise:
-                        measured[at] = noise[index] | measured.get(at, noise[index])
+        measured: NoiseByPlace = {}
+        for side in self._rerunnable(found):
+            noise = self._built_up_in(side)
+            for match, index in side.indices.items():
+                if index in noise:
+                    place = match.activation.index
+                    measured[place] = noise[index] | measured.get(place, noise[index])
         return replace(self.least_noise, measured=measured, tried=frozenset(wanted))
+
+    def _built_up_in(self, side: _Rerunnable) -> NoiseByPlace:
+        """By the indices of that side's own trace."""
+        wanted = set(side.indices.values())
+        noise = side.tracer.noise(wanted, set(), side.masks) if wanted else {}
+        spec = emulating(side.tracer.side, self.digits.floor) if self.digits.coarse else None
+        if spec is None:
+            return noise
+        return larger_of(noise, side.tracer.response(spec, side.masks))
 
     def dependents(self, found: Comparison, match: Match) -> set[Match]:
         """As far as either side can be patched to show that."""
-        for side, masks, indices in self._sides(found):
-            tap = match.activation.tap if side is self.reference else match.tap
-            spec = RunSpec("to see what depends on one tensor")
-            moved = side.response(spec, masks, tap) if Capability.PATCH in side.side.can else {}
+        for tracer, masks, indices in self._rerunnable(found):
+            if Capability.PATCH not in tracer.side.can:
+                continue
+            tap = match.activation.tap if tracer is self.reference else match.tap
+            moved = tracer.response(RunSpec("to see what depends on one tensor"), masks, tap)
             if moved:
-                return {m for m, i in indices.items() if i in moved and moved[i].whole > NOTICEABLE}
+                changed = {index for index, error in moved.items() if error.whole > NOTICEABLE}
+                return {dependent for dependent, index in indices.items() if index in changed}
         return set()
 
-    def _sides(
-        self, found: Comparison
-    ) -> Iterator[tuple[Reference, PaddingMasks, dict[Match, int]]]:
-        """Those that can be rerun, with the index of each match in their traces."""
+    def _rerunnable(self, comparison: Comparison) -> Iterator[_Rerunnable]:
+        matches = comparison.errors
         if Capability.RERUN in self.reference.side.can:
-            yield self.reference, found.masks, {m: m.activation.index for m in found.errors}
-        if Capability.RERUN in self.candidate.can and not found.raised:
+            indices = {match: match.activation.index for match in matches}
+            yield _Rerunnable(self.reference, comparison.masks, indices)
+        if Capability.RERUN in self.candidate.can and not comparison.raised:
             tracer, trace = self._traced
-            by_tap = {each.tap: each.index for each in trace.activations}
-            yield tracer, {}, {match: by_tap[match.tap] for match in found.errors}
+            by_tap = {activation.tap: activation.index for activation in trace.activations}
+            yield _Rerunnable(tracer, {}, {match: by_tap[match.tap] for match in matches})
 
 
 def _seen(trace: Trace, matches: Iterable[Match]) -> Seen:
-    """A call is judged if its result is, or a later tensor, since that holds its error too."""
     taps = {match.tap for match in matches if match.tap.edge != END}
-    last = max((each.index for each in trace.activations if each.tap in taps), default=-1)
-    calls = [call for each in trace.calls.values() for call in each if call.layer]
-    results = ((call, call.main("out")) for call in calls)
-    computes = any(call.entries for call in calls)  # in a dump, no tensor is known to feed another
-    judged = [
-        c for c, out in results if out and (out.tap in taps or (computes and out.index <= last))
-    ]
-    judged += trace.calls[""] if taps else []
+    judged = _judged_calls(trace, taps)
+    if taps:
+        judged += trace.calls[""]
     return Seen(len(judged), {call.layer for call in judged}, trace.calls.keys())
+
+
+def _judged_calls(trace: Trace, matched: set[Tap]) -> list[Call]:
+    """A call is judged if its result is, or a later tensor, since that holds its error too."""
+    calls = [call for of_layer in trace.calls.values() for call in of_layer if call.layer]
+    last = -1
+    if any(call.entries for call in calls):  # in a dump, no tensor is known to feed another
+        indices = (
+            activation.index for activation in trace.activations if activation.tap in matched
+        )
+        last = max(indices, default=-1)
+
+    def is_judged(call: Call) -> bool:
+        result = call.main("out")
+        return result is not None and (result.tap in matched or result.index <= last)
+
+    return list(filter(is_judged, calls))
+
+
+def _inner(trace: Trace) -> list[Activation]:
+    return [activation for activation in trace.activations if activation.tap.edge != END]
 
 
 class _ByValue:
@@ -120,77 +162,109 @@ class _ByValue:
     def __init__(self, ref: Trace, cand: Trace, masks: PaddingMasks, close: float) -> None:
         self._ref, self._cand, self._close = ref, cand, close
         self._sampler = Sampler(ref, masks)
-        inner = [[a for a in each.activations if a.tap.edge != END] for each in (cand, ref)]
-        self._by_candidate = len(inner[0]) <= len(inner[1])
-        few, self._many = inner if self._by_candidate else inner[::-1]
-        self._few = [each for each in few if np.ptp(each.kept.get()) != 0]
+        of_ref, of_cand = _inner(ref), _inner(cand)
+        self._by_candidate = len(of_cand) <= len(of_ref)
+        shorter, self._longer = (of_cand, of_ref) if self._by_candidate else (of_ref, of_cand)
+        # A constant tensor would match any other of its value.
+        self._sought = [tensor for tensor in shorter if np.ptp(tensor.kept.get()) != 0]
         self._fitting: dict[tuple[int, ...], list[Activation]] = {}
 
     def links(self) -> Iterator[tuple[Link, Activation]]:
         """Each with the candidate's activation, in the order of the shorter trace."""
-        agreeing: dict[Activation, _Fit] = {}
-        cursor = 0
-        for own in self._few:
-            fit = self._nearest(self._fits(own, cursor))
-            if fit and fit.distance <= self._close:
-                agreeing[own], cursor = fit, fit.other.index
-        taken, cursor = {fit.other for fit in agreeing.values()}, 0
-        # A name that agrees in no layer, as the scores' may not, is tried in the first alone.
-        usual, tried = {pattern(each.tap.module) for each in agreeing}, set()
-        for position, own in enumerate(self._few):
-            fit, kind = agreeing.get(own), pattern(own.tap.module)
-            if fit is None and (kind in usual or kind not in tried):
-                tried.add(kind)
-                later = (
-                    agreeing[each].other.index for each in self._few[position:] if each in agreeing
-                )
-                free = [each for each in self._fits(own, cursor) if each.other not in taken]
-                fit = self._likeliest(free, cursor, next(later, None), bool(agreeing))
-            if fit:
-                taken.add(fit.other)
-                cursor = fit.other.index if fit.distance < RELATED else cursor
-                yield fit.link, fit.cand
+        for fit in self._with_the_wrong_ones(self._agreeing()):
+            yield fit.link, fit.cand
         for path, cand in self._cand.ends.items():
-            if path in self._ref.ends and self._ref.ends[path].shape == cand.shape:
-                yield self._sampler.links(self._ref.ends[path], cand.shape)[0], cand
+            ref = self._ref.ends.get(path)
+            if ref and ref.shape == cand.shape:
+                yield self._sampler.links(ref, cand.shape)[0], cand
 
-    def _fits(self, own: Activation, cursor: int) -> Iterator[_Fit]:
+    def _agreeing(self) -> dict[Activation, _Fit]:
+        agreeing = {}
+        cursor = 0
+        for sought in self._sought:
+            fit = _nearest(self._fits(sought, cursor))
+            if fit and fit.distance <= self._close:
+                agreeing[sought] = fit
+                cursor = fit.partner.index
+        return agreeing
+
+    def _with_the_wrong_ones(self, agreeing: dict[Activation, _Fit]) -> Iterator[_Fit]:
+        """The tensors that agree with none are placed among those that do."""
+        taken = {fit.partner for fit in agreeing.values()}
+        agreeing_names = {pattern(sought.tap.module) for sought in agreeing}
+        tried_names = set()
+        cursor = 0
+        for position, sought in enumerate(self._sought):
+            fit = agreeing.get(sought)
+            name = pattern(sought.tap.module)
+            # A name that agrees in no layer, as the scores' may not, is tried in the first alone.
+            if fit is None and (name in agreeing_names or name not in tried_names):
+                tried_names.add(name)
+                free = [fit for fit in self._fits(sought, cursor) if fit.partner not in taken]
+                stop = self._next_agreeing(position, agreeing)
+                fit = self._likeliest(free, cursor, stop, may_guess=bool(agreeing))
+            if fit is None:
+                continue
+            taken.add(fit.partner)
+            if fit.distance < RELATED:
+                cursor = fit.partner.index
+            yield fit
+
+    def _next_agreeing(self, position: int, agreeing: dict[Activation, _Fit]) -> int | None:
+        """Its index in the longer trace."""
+        for sought in self._sought[position:]:
+            if sought in agreeing:
+                return agreeing[sought].partner.index
+        return None
+
+    def _fits(self, sought: Activation, cursor: int) -> Iterator[_Fit]:
         """From `cursor` on, then just before it."""
-        if own.shape not in self._fitting:
-            self._fitting[own.shape] = [
-                each for each in self._many if alignments(each.shape, own.shape)
+        shape = sought.shape
+        if shape not in self._fitting:
+            self._fitting[shape] = [
+                tensor for tensor in self._longer if alignments(tensor.shape, shape)
             ]
-        fitting = self._fitting[own.shape]
-        split = bisect.bisect_left(fitting, cursor, key=lambda each: each.index)
-        for other in (
-            *fitting[split : split + AHEAD],
-            *fitting[max(0, split - BEHIND) : split][::-1],
-        ):
-            ref, cand = (other, own) if self._by_candidate else (own, other)
+        fitting = self._fitting[shape]
+        split = bisect.bisect_left(fitting, cursor, key=lambda tensor: tensor.index)
+        ahead = fitting[split : split + AHEAD]
+        behind = fitting[max(0, split - BEHIND) : split]
+        for partner in (*ahead, *reversed(behind)):
+            ref, cand = (partner, sought) if self._by_candidate else (sought, partner)
             values = cand.kept.get()
             for link in self._sampler.links(ref, cand.shape):
-                yield _Fit(link, cand, other, self._sampler.distance(link, values))
-
-    @staticmethod
-    def _nearest(fits: Iterable[_Fit]) -> _Fit | None:
-        best = None
-        for fit in fits:
-            best = fit if best is None or fit.distance < best.distance else best
-            if best.distance <= CERTAIN:
-                break
-        return best
+                yield _Fit(link, cand, partner, self._sampler.distance(link, values))
 
     def _likeliest(
-        self, fits: list[_Fit], start: int, stop: int | None, guess: bool
+        self, fits: list[_Fit], start: int, stop: int | None, *, may_guess: bool
     ) -> _Fit | None:
         """For a tensor that agrees with none: one like it, or else the next that is due."""
-        nearest = self._nearest(fits)
-        if nearest is None or nearest.distance < RELATED / 2:
+        nearest = _nearest(fits)
+        if nearest is None or nearest.distance < ALIKE:
             return nearest
-        due = [f for f in fits if start <= f.other.index <= (stop or f.other.index)]
-        due = [fit for fit in due if not fit.link.alignment.crops]
-        unlike = {fit: self._sampler.unlikeness(fit.link, fit.cand.kept.get()) for fit in due}
-        alike = min(due, key=unlike.__getitem__, default=None)
-        if alike and unlike[alike] < RELATED / 2:  # the same values in other units
-            return alike
-        return nearest if nearest.distance < RELATED else due[0] if due and guess else None
+        due = [fit for fit in fits if _is_due(fit, start, stop)]
+        if rescaled := self._in_other_units(due):
+            return rescaled
+        if nearest.distance < RELATED:
+            return nearest
+        return due[0] if due and may_guess else None
+
+    def _in_other_units(self, fits: list[_Fit]) -> _Fit | None:
+        unlikeness = {fit: self._sampler.unlikeness(fit.link, fit.cand.kept.get()) for fit in fits}
+        best = min(fits, key=unlikeness.__getitem__, default=None)
+        return best if best and unlikeness[best] < ALIKE else None
+
+
+def _is_due(fit: _Fit, start: int, stop: int | None) -> bool:
+    """Whether it is a whole tensor between the last that was placed and the next that agrees."""
+    index = fit.partner.index
+    return start <= index <= (stop or index) and not fit.link.alignment.crops
+
+
+def _nearest(fits: Iterable[_Fit]) -> _Fit | None:
+    best = None
+    for fit in fits:
+        if best is None or fit.distance < best.distance:
+            best = fit
+        if best.distance <= CERTAIN:
+            break
+    return best

@@ -31,9 +31,15 @@ _BY_DEVICE = (None, "default", "bfloat16", "high", "tensorfloat32")
 
 
 def recorder(model: Any, upcast_from: str | None, cuts: Any) -> Recording:
-    parts = flavour(model).parts(model).items()
-    weights = {join(path, held.role): held.value for path, part in parts for held in part.held}
-    return Recording(partial(intercept, model), weights, upcast_from, cuts)
+    return Recording(partial(intercept, model), _weights(model), upcast_from, cuts)
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    weights = {}
+    for path, part in flavour(model).parts(model).items():
+        for held in part.held:
+            weights[join(path, held.role)] = held.value
+    return weights
 
 
 def uses_tf32(model: Any) -> bool:
@@ -56,11 +62,10 @@ def is_coarse(setting: str | None, platform: str, capability: str | None) -> boo
 
 def _devices(model: Any) -> set[Any]:
     """Where its weights are, and where JAX would move those that are not tied to a device."""
-    is_bound = getattr(model, "scope", True) is not None
-    parts = flavour(model).parts(model).values() if is_bound else ()
-    arrays = [held.value for part in parts for held in part.held]
+    is_bound = getattr(model, "scope", True) is not None  # or a linen module has no weights
+    arrays = _weights(model).values() if is_bound else ()
     fixed = [array for array in arrays if getattr(array, "committed", False)]
+    if fixed:
+        return {device for array in fixed for device in array.devices()}
     default = jax.config.jax_default_device
-    if not fixed:
-        return {default if isinstance(default, jax.Device) else jax.devices(default)[0]}
-    return {device for array in fixed for device in array.devices()}
+    return {default if isinstance(default, jax.Device) else jax.devices(default)[0]}

@@ -7,7 +7,7 @@ import importlib
 import sys
 import threading
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Callable, Iterator
 
 import jax
@@ -36,20 +36,25 @@ FULL_ALGORITHMS = (
 
 @contextmanager
 def running(upcast_from: str | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        if upcast_from:
-            from jax.extend.core import Primitive
+    with _in_float64(upcast_from) if upcast_from else nullcontext():
+        yield
 
-            stack.enter_context(enable_x64(True))
-            stack.enter_context(eagerly())
-            stack.enter_context(jax.default_matmul_precision(None))
-            stack.enter_context(warnings.catch_warnings())  # of float64 put into a stored array
-            warnings.filterwarnings("ignore", "scatter inputs have incompatible", FutureWarning)
-            if "flax.nnx" in sys.modules:
-                stack.enter_context(importlib.import_module(f"{__package__}.nnx").keeping_dtypes())
-            stack.enter_context(patched(jnp, "finfo", functools.partial(_narrow_finfo, jnp.finfo)))
-            stack.callback(setattr, Primitive, "bind", Primitive.bind)
-            Primitive.bind = _upcasting(Primitive.bind, upcast_from)
+
+@contextmanager
+def _in_float64(precision: str) -> Iterator[None]:
+    from jax.extend.core import Primitive
+
+    with ExitStack() as stack:
+        stack.enter_context(enable_x64(True))
+        stack.enter_context(eagerly())
+        stack.enter_context(jax.default_matmul_precision(None))
+        stack.enter_context(warnings.catch_warnings())  # of float64 put into a stored array
+        warnings.filterwarnings("ignore", "scatter inputs have incompatible", FutureWarning)
+        if "flax.nnx" in sys.modules:
+            stack.enter_context(importlib.import_module(f"{__package__}.nnx").keeping_dtypes())
+        stack.enter_context(patched(jnp, "finfo", functools.partial(_narrow_finfo, jnp.finfo)))
+        stack.callback(setattr, Primitive, "bind", Primitive.bind)
+        Primitive.bind = _upcasting(Primitive.bind, precision)
         yield
 
 
@@ -61,24 +66,30 @@ def _narrow_finfo(finfo: Any, dtype: Any) -> Any:
 def _upcasting(bind: Callable[..., Any], precision: str) -> Callable[..., Any]:
     from jax.extend.linear_util import WrappedFun
 
-    # In a float32 model a cast to 16 bits is part of the logic, and perhaps the fault.
-    kept = () if precision in HALF else HALF
     watched = {threading.get_ident()}
+
+    def calls_the_model(args: Any, params: dict[str, Any]) -> bool:
+        """As custom_jvp, custom_vjp and shard_map do. Older releases pass it as an argument."""
+        return "subfuns" in params or any(isinstance(arg, WrappedFun) for arg in args)
 
     def upcast(primitive: Any, *args: Any, **params: Any) -> Any:
         thread = threading.get_ident()
         if thread not in watched or primitive.name == "bitcast_convert_type":
             return bind(primitive, *args, **params)
         with _without(watched, thread):  # JAX binds again to compile, and keeps what it compiles
-            args = args if primitive.name in _TRACED else tuple(map(_upcast, args))
-            # In older releases, the functions that a primitive calls are among its arguments.
-            if "subfuns" not in params and not any(isinstance(a, WrappedFun) for a in args):
-                result = bind(primitive, *args, **_upcast_parameters(params, kept))
-                if not kept and primitive.multiple_results:
-                    _require_reached(primitive, params, result)
-                return result if primitive.multiple_results else _upcast(result)
-        # custom_jvp, custom_vjp and shard_map call the model's own code, which must be watched.
-        return bind(primitive, *args, **params)
+            if primitive.name not in _TRACED:
+                args = tuple(map(_upcast, args))
+            if not calls_the_model(args, params):
+                return bind_in_float64(primitive, args, params)
+        return bind(primitive, *args, **params)  # the model's own code must be watched
+
+    def bind_in_float64(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
+        result = bind(primitive, *args, **_upcast_parameters(params, precision))
+        if not primitive.multiple_results:
+            return _upcast(result)
+        if precision in HALF:
+            _require_reached(primitive, params, result)
+        return result
 
     return upcast
 
@@ -92,14 +103,17 @@ def _without(threads: set[int], thread: int) -> Iterator[None]:
         threads.add(thread)
 
 
-def _upcast_parameters(params: dict[str, Any], kept: tuple[str, ...]) -> dict[str, Any]:
+def _upcast_parameters(params: dict[str, Any], precision: str) -> dict[str, Any]:
+    # In a float32 model a cast to 16 bits is part of the logic, and perhaps the fault.
+    keeps_16_bits = precision not in HALF
     for key in _DTYPE_PARAMETERS:
         name = getattr(params.get(key), "name", None)
-        if name in _WIDER and not (key == "new_dtype" and name in kept):
+        is_kept = keeps_16_bits and key == "new_dtype" and name in HALF
+        if name in _WIDER and not is_kept:
             params[key] = _WIDER[name]
     # An algorithm that is named rounds a product's operands, as a cast would.
     algorithm = getattr(params.get("precision"), "name", None)
-    if algorithm and (not kept or algorithm in FULL_ALGORITHMS):
+    if algorithm and (algorithm in FULL_ALGORITHMS or not keeps_16_bits):
         params["precision"] = None
     return params
 
@@ -107,7 +121,7 @@ def _upcast_parameters(params: dict[str, Any], kept: tuple[str, ...]) -> dict[st
 def _require_reached(primitive: Any, params: dict[str, Any], results: Any) -> None:
     """A callback's or a kernel's 16-bit rounding would pass for logic, so there is no rerun."""
     is_opaque = "result_avals" in params or "out_avals" in params
-    if is_opaque and any(_dtype(each) in HALF for each in results):
+    if is_opaque and any(_dtype(result) in HALF for result in results):
         raise TypeError(f"{primitive.name} gives 16 bits, so it cannot run in float64")
 
 

@@ -72,31 +72,47 @@ class OnnxModel:
             raise TypeError(f"the input {missing[0]!r} is missing: {takes}")
         return {name: given[name] for name in names}
 
-    def _stepped(self, watcher: Watcher, values: dict[str, Any]) -> dict[str, Any]:
-        graph, values = self.graph, dict(values)
-        last_use = {n: s for s in self.steps for index in s.nodes for n in graph.needs[index]}
-
-        def value(name: str) -> Any:
-            return values[name] if name in values else graph.value(name)
-
-        def show(step: Step, edge: Edge, names: tuple[str, ...]) -> None:
-            if not step.silent:
-                seen = watcher.passing(step.path, edge, [values[name] for name in names])
-                values.update(zip(names, seen))
-
-        for step in self.steps:
-            show(step, "in", step.inputs)
+    def _stepped(self, watcher: Watcher, inputs: dict[str, Any]) -> dict[str, Any]:
+        values = dict(inputs)
+        for step, spent in zip(self.steps, self._last_needed):
+            _show(watcher, step, "in", step.inputs, values)
             for index in step.nodes:
-                given = list(map(value, graph.needs[index]))
-                results = self._runtime.run_node(index, given)
-                if self.recording:
-                    self.recording.ran(index, self._runtime, given, results)
-                values.update(zip(filter(None, graph.nodes[index].output), results))
-            show(step, "out", step.outputs)
-            for name in {name for index in step.nodes for name in graph.needs[index]}:
-                if last_use[name] is step and name not in graph.outputs:
-                    values.pop(name, None)
-        return {name: value(name) for name in graph.outputs}
+                self._run_node(index, values)
+            _show(watcher, step, "out", step.outputs, values)
+            for name in spent:
+                values.pop(name, None)
+        return {name: self._value(name, values) for name in self.graph.outputs}
+
+    @cached_property
+    def _last_needed(self) -> list[set[str]]:
+        """For each step, the values that no later step needs, whose memory can be freed."""
+        needed_later = set(self.graph.outputs)
+        last_needed = []
+        for step in reversed(self.steps):
+            needs = {name for index in step.nodes for name in self.graph.needs[index]}
+            last_needed.append(needs - needed_later)
+            needed_later |= needs
+        return last_needed[::-1]
+
+    def _run_node(self, index: int, values: dict[str, Any]) -> None:
+        given = [self._value(name, values) for name in self.graph.needs[index]]
+        results = self._runtime.run_node(index, given)
+        if self.recording:
+            self.recording.ran(index, self._runtime, given, results)
+        values.update(zip(filter(None, self.graph.nodes[index].output), results))
+
+    def _value(self, name: str, values: dict[str, Any]) -> Any:
+        """What this run has made under that name, or else what the graph stores."""
+        return values[name] if name in values else self.graph.value(name)
+
+
+def _show(
+    watcher: Watcher, step: Step, edge: Edge, names: tuple[str, ...], values: dict[str, Any]
+) -> None:
+    """The watcher may patch what it is shown."""
+    if not step.silent:
+        passed = watcher.passing(step.path, edge, [values[name] for name in names])
+        values.update(zip(names, passed))
 
 
 def _fitted(graph: Graph, name: str, value: Any) -> Any:
@@ -110,20 +126,31 @@ def _fitted(graph: Graph, name: str, value: Any) -> Any:
         raise TypeError(
             f"the input {name!r} is {array.dtype}, but the graph takes {dtype}; cast it"
         )
-    lengths = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in declared.shape.dim]
-    shown = f"({', '.join(map(str, lengths))})"
-    if declared.HasField("shape") and array.ndim != len(lengths):
-        raise ValueError(f"the input {name!r} has shape {array.shape}, but the graph takes {shown}")
-    for axis, (length, fixed) in enumerate(zip(array.shape, lengths)):
-        if isinstance(fixed, int) and length != fixed:
-            raise ValueError(
-                f"the input {name!r} has shape {array.shape}, but the graph takes {shown}: the "
-                f"export fixed axis {axis} at {fixed}; export it as a dynamic axis"
-            )
+    if declared.HasField("shape"):
+        _require_shape(name, array.shape, [_length(dim) for dim in declared.shape.dim])
     cast = array.astype(dtype, order="C")
     if kind_of(dtype.name) == "integer" and not np.array_equal(cast, array):
         raise ValueError(f"the values of the input {name!r} do not fit the graph's {dtype}")
     return cast
+
+
+def _length(dim: Any) -> int | str:
+    """A number if the export fixed it, and otherwise its name."""
+    if dim.dim_value > 0:
+        return int(dim.dim_value)
+    return dim.dim_param or "?"
+
+
+def _require_shape(name: str, shape: tuple[int, ...], declared: list[int | str]) -> None:
+    takes = ", ".join(map(str, declared))
+    misfit = f"the input {name!r} has shape {shape}, but the graph takes ({takes})"
+    if len(shape) != len(declared):
+        raise ValueError(misfit)
+    for axis, (length, fixed) in enumerate(zip(shape, declared)):
+        if isinstance(fixed, int) and length != fixed:
+            raise ValueError(
+                f"{misfit}: the export fixed axis {axis} at {fixed}; export it as a dynamic axis"
+            )
 
 
 @contextmanager

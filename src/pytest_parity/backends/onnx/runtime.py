@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,11 +28,19 @@ def gist(error: Exception) -> str:
     return " ".join(_PREAMBLE.sub("", str(error)).split())[:400].rstrip(". ")
 
 
+class _Rebuilt(NamedTuple):
+    """A session for weights other than the file's."""
+
+    altered: dict[str, Any]  # those weights
+    session: Any
+    borrowed: Any  # the arrays that the session reads, which must outlive it
+
+
 class Runtime:
     def __init__(self, graph: Graph, providers: Any) -> None:
         self.graph, self.providers = graph, providers
         self._nodes: dict[Any, Any] = {}
-        self._altered: tuple[dict[str, Any], Any, Any] | None = None
+        self._altered: _Rebuilt | None = None
         try:
             self._whole, self._borrowed = self._opened()
         except UsageError:
@@ -55,14 +63,14 @@ class Runtime:
         import onnxruntime
 
         runtime = f"onnxruntime {onnxruntime.__version__}"
-        found = _UNKNOWN.search(str(error))
-        if not found:
+        unknown = _UNKNOWN.search(str(error))
+        if not unknown:
             return f"does not load in {runtime}: {gist(error)}; export it again"
-        operator = found[2] or found[3] or found[4]
-        node = next((each for each in self.graph.nodes if each.op_type == operator), None)
-        name = ".".join(filter(None, [node and node.domain, operator]))
+        operator = unknown[2] or unknown[3] or unknown[4]
+        node = next((node for node in self.graph.nodes if node.op_type == operator), None)
+        name = f"{node.domain}.{operator}" if node and node.domain else operator
         where = f" (node {node.name!r})" if node and node.name else ""
-        limits = "" if found[2] else " for these types and this opset"
+        limits = "" if unknown[2] else " for these types and this opset"
         return (
             f"uses the operator {name}{where}, which {runtime} does not have{limits}; export "
             "without it or for another opset, or upgrade onnxruntime"
@@ -102,10 +110,9 @@ class Runtime:
         if not altered:
             self._altered = None
             return _run(self._whole, feeds)
-        built_for = self._altered[0] if self._altered else {}
-        if not self._altered or _identities(built_for) != _identities(altered):
-            self._altered = (dict(altered), *self._rebuilt())
-        return _run(self._altered[1], feeds)
+        if self._altered is None or _identities(self._altered.altered) != _identities(altered):
+            self._altered = _Rebuilt(dict(altered), *self._rebuilt())
+        return _run(self._altered.session, feeds)
 
     def _rebuilt(self) -> tuple[Any, Any]:
         """A session with the weights as they are now, and the arrays that it borrows."""
@@ -129,26 +136,12 @@ class Runtime:
 
     def run_node(self, index: int, given: list[Any], **numbers: float) -> list[Any]:
         """One node, unoptimised. Weights are inputs here, so like nodes share a session."""
-        import onnx
-
-        node = onnx.NodeProto()
-        node.CopyFrom(self.graph.nodes[index])
-        for attribute in (each for each in node.attribute if each.name in numbers):
-            setattr(
-                attribute,
-                "f" if attribute.type == attribute.FLOAT else "i",
-                numbers[attribute.name],
-            )
+        node = _copied(self.graph.nodes[index], numbers)
         names = self.graph.needs[index]
         if not subgraphs(node):  # whose bodies know values by name
-            renamed = {name: f"in{position}" for position, name in enumerate(names)}
-            node.input[:] = [renamed.get(name, "") for name in node.input]
-            node.output[:] = [name and f"out{i}" for i, name in enumerate(node.output)]
-            names = list(renamed.values())
-        for field in ("name", "doc_string", "metadata_props"):
-            node.ClearField(field)
+            names = _rename_by_position(node, names)
         types = [_declared(name, value) for name, value in zip(names, given)]
-        key = node.SerializeToString(), *(each.SerializeToString() for each in types)
+        key = tuple(proto.SerializeToString() for proto in (node, *types))
         if key not in self._nodes:
             self._nodes[key] = self._alone(node, types)
         try:
@@ -174,6 +167,29 @@ class Runtime:
         options.intra_op_num_threads = 1
         options.enable_cpu_mem_arena = False
         return self._session(model.SerializeToString(), options)
+
+
+def _copied(node: Any, numbers: dict[str, float]) -> Any:
+    """Without what only labels it, and with other numbers for some of its attributes."""
+    import onnx
+
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    for label in ("name", "doc_string", "metadata_props"):
+        copy.ClearField(label)
+    for attribute in copy.attribute:
+        if attribute.name in numbers:
+            field = "f" if attribute.type == attribute.FLOAT else "i"
+            setattr(attribute, field, numbers[attribute.name])
+    return copy
+
+
+def _rename_by_position(node: Any, inputs: Any) -> list[str]:
+    """Gives the new names of `inputs`. An empty name is an optional value that is left out."""
+    renamed = {name: f"in{position}" for position, name in enumerate(inputs)}
+    node.input[:] = [renamed.get(name, "") for name in node.input]
+    node.output[:] = [f"out{position}" if name else "" for position, name in enumerate(node.output)]
+    return list(renamed.values())
 
 
 def _identities(arrays: dict[str, Any]) -> dict[str, int]:

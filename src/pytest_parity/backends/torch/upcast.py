@@ -47,54 +47,67 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
         self._claimed = getattr(torch, options.claimed_dtype or "float64")
         self._dither = torch.Generator().manual_seed(0) if options.dither else None
         # For a kernel that refuses float64: float32, and then the precision that it would have had.
-        self._fallbacks = [torch.float32, *([getattr(torch, precision)] * (precision in HALF))]
+        self._fallbacks = [torch.float32]
         # In a float32 model a cast to 16 bits is part of the logic, and perhaps the fault.
-        self.kept = () if precision in HALF else (torch.float16, torch.bfloat16)
+        self._kept_casts = [torch.float16, torch.bfloat16]
+        if precision in HALF:
+            self._fallbacks.append(getattr(torch, precision))
+            self._kept_casts = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name in _INERT:
-            result = func(*args, **kwargs)
-            if not isinstance(result, torch.dtype):
-                return result
-            wider = _WIDER.get(result, result)
-            return self._claimed if wider is torch.float64 else wider
-        self._log.samples |= name in DRAWS or name in CHOICES
-        if name in _LOOKUPS:
+            return self._as_claimed(func(*args, **kwargs))
+        if name in DRAWS or name in CHOICES:
+            self._log.samples = True
+        # Of a table, only the rows that are looked up need be upcast.
+        if name in _LOOKUPS or self._is_kept_cast(name, args, kwargs):
             return _upcast(func(*args, **kwargs))
-        if name in _CASTS or name in ("to", "type"):
-            asked = [_CASTS.get(name), *args[1:], *kwargs.values()]
-            if any(dtype is kept for dtype in asked for kept in self.kept):
-                return _upcast(func(*args, **kwargs))
-            if name in _CASTS:
-                return self._upcast(torch.Tensor.to, (args[0], _CASTS[name]), {})
-        if name == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None:
-            kwargs = {**kwargs, "eps": torch.finfo(torch.float32).eps}  # would follow the dtype
-        in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        if in_place and args and _is_narrow(args[0]):
+        if name in _CASTS:
+            return self._run(torch.Tensor.to, (args[0], _CASTS[name]), {})
+        if _writes_to_narrow(name, args):
             return func(*self._for_writing(func, args), **kwargs)
         if name in _ATTENTIONS:
             with _allowing_plain_attention():
-                return self._upcast(func, args, kwargs)
-        return self._upcast(func, args, kwargs)
+                return self._run(func, args, kwargs)
+        if name == "rms_norm":
+            kwargs = _with_narrow_epsilon(args, kwargs)
+        return self._run(func, args, kwargs)
+
+    def _as_claimed(self, result: Any) -> Any:
+        """Code that asks a tensor for its dtype is told the one that it will take."""
+        if not isinstance(result, torch.dtype):
+            return result
+        wider = _WIDER.get(result, result)
+        return self._claimed if wider is torch.float64 else wider
+
+    def _is_kept_cast(self, name: str, args: Any, kwargs: Any) -> bool:
+        if name not in _CASTS and name not in ("to", "type"):
+            return False
+        asked = [_CASTS.get(name), *args[1:], *kwargs.values()]
+        return any(isinstance(dtype, torch.dtype) and dtype in self._kept_casts for dtype in asked)
 
     def _for_writing(self, func: Any, args: Any) -> list[Any]:
         """A buffer that was there before the run, such as a cache, holds what it can."""
         dtype = args[0].dtype
-        doubles = [getattr(each, "dtype", None) is torch.float64 for each in args]
-        if any(doubles) and dtype in self._fallbacks:
-            self._note(func, dtype)
-            args = [
-                self._dithered(a, dtype) if is_double else a for a, is_double in zip(args, doubles)
-            ]
-        return [a.to(dtype) if is_double else a for a, is_double in zip(args, doubles)]
+
+        def narrow(value: Any) -> Any:
+            if getattr(value, "dtype", None) is not torch.float64:
+                return value
+            if dtype in self._fallbacks:
+                self._note(func, dtype)
+                value = self._dithered(value, dtype)
+            return value.to(dtype)
+
+        return [narrow(value) for value in args]
 
     def _note(self, func: Any, dtype: Any) -> None:
         name = getattr(func, "__name__", str(func)).partition(".")[0].strip("_")
         self._log.fallbacks[name] = coarsest(self._log.fallbacks.get(name), dtype_name(dtype))
 
-    def _upcast(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """In float64, or else in the widest dtype that the kernel takes."""
         # Autocast leaves float64 alone, but not the float32 of a fallback or of MPS.
         with suspending_autocast():
             try:
@@ -106,26 +119,27 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
                 raise
 
     def _fall_back(self, func: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
-        def narrow(value: Any) -> Any:
-            if type(value) in (tuple, list):
-                return type(value)(map(narrow, value))
-            if isinstance(value, torch.dtype):
-                return dtype if value.is_floating_point else value
-            if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-                return value
-            # A weight keeps its values, and a 16-bit kernel may want its sums in float32.
-            if value.dtype != torch.float64:
-                return value.to(torch.promote_types(value.dtype, dtype))
-            return self._dithered(value, dtype).to(dtype)
-
-        given = narrow([*args, *kwargs.values()])
+        originals = [*args, *kwargs.values()]
+        narrowed = [self._narrowed(value, dtype) for value in originals]
         with _defaulting_to(torch.float32):
-            result = func(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
-        for original, copy in zip([*args, *kwargs.values()], given):
+            result = func(*narrowed[: len(args)], **dict(zip(kwargs, narrowed[len(args) :])))
+        for original, copy in zip(originals, narrowed):
             if isinstance(copy, torch.Tensor) and copy is not original and version(copy):
                 original.copy_(copy)  # a kernel that writes to its argument
         self._note(func, dtype)
         return _upcast(result)
+
+    def _narrowed(self, value: Any, dtype: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)([self._narrowed(item, dtype) for item in value])
+        if isinstance(value, torch.dtype):
+            return dtype if value.is_floating_point else value
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        # A weight keeps its values, and a 16-bit kernel may want its sums in float32.
+        if value.dtype != torch.float64:
+            return value.to(torch.promote_types(value.dtype, dtype))
+        return self._dithered(value, dtype).to(dtype)
 
     def _dithered(self, value: Any, dtype: Any) -> Any:
         """Moved by up to one unit in the last place of `dtype`, so that it rounds another way."""
@@ -133,6 +147,18 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
             return value
         draw = torch.rand(value.shape, generator=self._dither, device="cpu").to(value.device)
         return value * (1 + (draw - 0.5) * _finfo(dtype).eps)
+
+
+def _writes_to_narrow(name: str, args: Any) -> bool:
+    is_in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+    return is_in_place and bool(args) and _is_narrow(args[0])
+
+
+def _with_narrow_epsilon(args: Any, kwargs: Any) -> Any:
+    """The default epsilon of `rms_norm`, its fourth argument, would follow the dtype."""
+    if len(args) >= 4 or kwargs.get("eps") is not None:
+        return kwargs
+    return {**kwargs, "eps": _finfo(torch.float32).eps}
 
 
 def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ...core.matches import Match, largest, wholly_patched
 from ...core.relative_error import RelativeError
 from ...core.tensors import HALF, Array, roundoff
-from ...core.thresholds import FACTOR, FOLDED_SHARE, NOTICEABLE, ULP_SHARE, ceiling
+from ...core.thresholds import FELT_IN_HALF, FOLDED_SHARE, NOTICEABLE, ceiling
+from ...limits.ladder import FLOAT64, OWN_WEIGHTS_ONCE
+from ...limits.noise_floor import NoiseByPlace, larger_of, on_rung
+from ...limits.reruns import FOR_NOISE
+from ...sides.runs import RunSpec
 from ..comparison import Comparison, Rematch, Ruling, Verdict
-from ..reference import Noise
 from ..trials import Trials
 from .equivalent import may_be_deliberate
 
@@ -24,53 +27,75 @@ def padding(found: Comparison, trials: Trials) -> Iterator[Ruling]:
         yield Rematch(why, masks=masks, differentiable=masks is not None)
 
 
-def local_noise(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+def local_noise(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """The noise that each segment adds to exact inputs. Most agree too closely to need it."""
-    suspects = [match for match in found.errors if found.ratio(match) > FACTOR]
+    errors = comparison.errors
+    suspects = [match for match in errors if comparison.noise.suspects(match, errors[match])]
     if not suspects:
         return
-    # A trial that leaves a suspect free moves the places after it, so they need their noise.
-    wanted: Iterable[Match] = found.errors
-    if not any(may_be_deliberate(match, found) for match in suspects):
-        wanted = [*suspects, *(match for match in found.errors if match.plain)]
-    indices = {link.activation.index for match in wanted for link in match.links}
-    noise = trials.noise(found, indices, wholly_patched(found.errors))
+    noise = trials.noise(comparison, _needing_noise(suspects, comparison), wholly_patched(errors))
     noise = replace(noise, measured=_believed(noise.measured, trials))
-    if trials.digits.upcast_from:
-        kept = [m for m in suspects if m in found.actual and noise.suspects(m, found.errors[m])]
-        own = _believed(_kept_rounding(found, trials, kept), trials) if kept else {}
-        more = {index: each | noise.measured.get(index, each) for index, each in own.items()}
-        noise = replace(noise, measured=noise.measured | more)
+
+    suspects = [match for match in suspects if noise.suspects(match, errors[match])]
+    of_candidate = _believed(_left_in_candidate(suspects, comparison, trials), trials)
+    noise = replace(noise, measured=larger_of(noise.measured, of_candidate))
     yield noise
     for match in suspects:
-        if (ratio := noise.ratio(match, found.errors[match])) > FACTOR:
+        if noise.suspects(match, errors[match]):
+            ratio = noise.ratio(match, errors[match])
             yield Verdict(match, "fault", f"its error is {ratio:,.0f} times its noise")
 
 
-def _believed(noises: Noise, trials: Trials) -> Noise:
+def _needing_noise(suspects: list[Match], comparison: Comparison) -> set[int]:
+    """The indices of the activations that a later rule may hold to their noise."""
+    if any(may_be_deliberate(match, comparison) for match in suspects):
+        # A trial that leaves a suspect free moves the places after it.
+        matches = list(comparison.errors)
+    else:
+        reordered = [match for match in comparison.errors if match.plain]
+        matches = suspects + reordered
+    return {link.activation.index for match in matches for link in match.links}
+
+
+def _believed(noises: NoiseByPlace, trials: Trials) -> NoiseByPlace:
+    """Without what is too large for rounding."""
     rough = trials.digits.rough
+    believed = {}
+    for index, noise in noises.items():
+        if noise.whole <= ceiling(rough):
+            is_of_16_bits = rough in HALF and noise.whole > roundoff(rough) * FELT_IN_HALF
+            believed[index] = noise * FOLDED_SHARE if is_of_16_bits else noise
+    return believed
 
-    def adjusted(noise: RelativeError) -> RelativeError:
-        in_half = rough in HALF and noise.whole > roundoff(rough) / 16
-        return noise * FOLDED_SHARE if in_half else noise
 
-    return {i: adjusted(n) for i, n in noises.items() if n.whole <= ceiling(rough)}
-
-
-def _kept_rounding(found: Comparison, trials: Trials, matches: list[Match]) -> Noise:
+def _left_in_candidate(
+    suspects: list[Match], comparison: Comparison, trials: Trials
+) -> NoiseByPlace:
     """What a 16-bit candidate still rounds in float64: its tables, and kernels that fall back."""
-    noises: Noise = {}
-
-    def measure(share: float, **how: object) -> None:
-        def seen(match: Match, cand: Array) -> None:
-            for link in match.links:
-                noise = link.between(found.actual[match].get(), cand, found.masks) * share
-                noises[link.activation.index] = noises.get(link.activation.index, noise) | noise
-
-        trials.replay(found, trials.spec("to measure its noise", **how), matches, seen=seen)
-
+    kept = [match for match in suspects if match in comparison.actual]
+    if not kept or not trials.digits.upcast_from:
+        return {}
+    noise: NoiseByPlace = {}
     if trials.candidate.arithmetic.fallback:
-        measure(1.0, dither=True)
+        spec = trials.spec(FOR_NOISE, dither=True)
+        noise = on_rung(FLOAT64, _moved(kept, spec, comparison, trials))
     if trials.regime.tables:
-        measure(ULP_SHARE, perturb_weights=(trials.regime.tables, 0))
-    return noises
+        spec = trials.spec(FOR_NOISE, perturb_weights=(trials.regime.tables, 0))
+        noise = larger_of(noise, on_rung(OWN_WEIGHTS_ONCE, _moved(kept, spec, comparison, trials)))
+    return noise
+
+
+def _moved(
+    matches: list[Match], spec: RunSpec, comparison: Comparison, trials: Trials
+) -> dict[int, RelativeError]:
+    """How far these tensors of the candidate move in another run, by their activations' indices."""
+    moved: dict[int, RelativeError] = {}
+
+    def measure(match: Match, cand: Array) -> None:
+        for link in match.links:
+            index = link.activation.index
+            distance = link.between(comparison.actual[match].get(), cand, comparison.masks)
+            moved[index] = distance | moved.get(index, distance)
+
+    trials.replay(comparison, spec, matches, seen=measure)
+    return moved
