@@ -9,6 +9,9 @@ from typing import Iterator, NamedTuple
 
 from ..core.tensors import HALF, Tensor, coarsest
 
+# Among a log's fallbacks, since recordings fix its fields: the run took the sine of a large angle.
+LARGE_ANGLES = "large angles"
+
 
 @dataclass(frozen=True)
 class Route:
@@ -24,7 +27,7 @@ class RunOptions:
     upcast_from: str | None = None  # for a run in float64: the precision that it has otherwise
     # In float64: the dtype that tensors claim to have, for code that checks it.
     claimed_dtype: str | None = None
-    # In float64: round otherwise wherever a kernel falls back, to show what that costs.
+    # In float64: round large angles, and the inputs of kernels that fall back, another way.
     dither: bool = False
     # The choices to make where they tie. With None, a run in its own precision logs none.
     routes: tuple[Route, ...] | None = None
@@ -47,6 +50,9 @@ class RunLog:
     def note_autocast(self, dtype: str) -> None:
         if dtype in HALF:
             self.autocast = coarsest(self.autocast, dtype)
+
+    def note_large_angles(self) -> None:
+        self.fallbacks[LARGE_ANGLES] = "float32"
 
     def add(self, other: RunLog) -> None:
         self.note_autocast(other.autocast or "")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ..backends.protocol import Model
-from ..backends.runs import Route, RunLog
+from ..backends.runs import LARGE_ANGLES, Route, RunLog
 from ..core.tensors import HALF, coarsest
 
 # TF32 multiplies with the digits of float16.
@@ -75,7 +75,13 @@ class Arithmetic:
     @property
     def fallbacks(self) -> dict[str, str]:
         """The kernels that refused float64, and the dtype that each ran in."""
-        return self._shown.fallbacks
+        noted = self._shown.fallbacks
+        return {name: dtype for name, dtype in noted.items() if name != LARGE_ANGLES}
+
+    @property
+    def has_large_angles(self) -> bool:
+        """A run in float64 took the sine or cosine of one, as a sinusoidal embedding does."""
+        return LARGE_ANGLES in self._shown.fallbacks
 
     @property
     def fallback(self) -> str | None:
