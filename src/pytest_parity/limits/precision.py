@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -10,8 +10,8 @@ from .. import backends
 from ..backends.protocol import Capability, Model
 from ..core.modules import Inventory, Weight, is_matrix
 from ..core.taps import Event, Finished
-from ..core.tensors import HALF, coarsest
-from ..core.thresholds import EQUAL_BY_DESIGN
+from ..core.tensors import HALF, coarsest, roundoff
+from ..core.thresholds import EQUAL_BY_DESIGN, SINGLE
 from ..sides.recordings.scopes import Unavailable, extra
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side, parameters
@@ -46,8 +46,8 @@ def plan_regime(
         return Regime(tables=_left_cast(cand, candidate), own=_left_cast(ref, reference))
     if not can_round(ref, cand):
         return Regime(precision, offloaded=True)
-    in_candidate = plan_rounding(ref, cand)
-    in_reference = plan_rounding(cand, ref)
+    in_candidate = plan_rounding(ref, cand, widened=_widened(reference, candidate, cand, precision))
+    in_reference = plan_rounding(cand, ref, widened=_widened(candidate, reference, ref, precision))
     return Regime(
         precision,
         shared=tuple(in_candidate.shared),
@@ -183,9 +183,13 @@ def take_inventory(model: Model, dtype: str) -> Inventory:
     return Inventory(model.layers(), model.fingerprints(dtype))
 
 
-def plan_rounding(fine: Inventory, coarse: Inventory) -> Rounding:
-    rounded = [weight for weight in coarse.weights if weight.dtype in HALF]
+def plan_rounding(
+    fine: Inventory, coarse: Inventory, *, widened: Set[str] = frozenset()
+) -> Rounding:
+    """`widened` names the coarser model's weights that hold 16-bit values in a wider dtype."""
     sources = _sources(fine, coarse)
+    widened = widened & sources.keys()
+    rounded = [w for w in coarse.weights if w.dtype in HALF or w.name in widened]
     if _are_equal_by_chance(fine, rounded, sources):
         sources = {}
     shared = {name for weight in rounded for name in sources.get(weight.name, ())}
@@ -195,6 +199,29 @@ def plan_rounding(fine: Inventory, coarse: Inventory) -> Rounding:
         unshared=[weight.name for weight in unmatched if not weight.buffer],
         tables=[weight.name for weight in unmatched if weight.buffer],
     )
+
+
+def _widened(fine: Side, coarse: Side, inventory: Inventory, dtype: str) -> set[str]:
+    """The float32 parameters of a 16-bit model that are no exact copies, but were rounded first.
+
+    A Flax loader may cast a whole checkpoint to `param_dtype`, and then put a class token into a
+    variable that was made in float32. `inventory` is the coarser side's.
+    """
+    wide = [w.name for w in inventory.weights if w.dtype == "float32" and not w.buffer]
+    if coarse.precision != dtype or not wide:
+        return set()
+    # A 16-bit value leaves the last bits of a float32 zero, and so does a sum of such values.
+    last_bits = round(roundoff(dtype) / SINGLE)
+    try:
+        with extra("inventory"):
+            of_coarse = take_inventory(coarse.models[0], "float32")
+            rounded = {name for name in wide if of_coarse.fingerprints[name] % last_bits == 0}
+            if not rounded:
+                return set()
+            of_fine = take_inventory(fine.models[0], "float32")
+    except Unavailable:
+        return set()
+    return rounded.difference(_sources(of_fine, of_coarse))
 
 
 def _untied(weights: list[Weight]) -> list[Weight]:
@@ -237,7 +264,7 @@ def plan_between(fine: Side, coarse: Side, dtype: str) -> Rounding | None:
         return None
     if not can_round(of_fine, of_coarse):
         return None
-    return plan_rounding(of_fine, of_coarse)
+    return plan_rounding(of_fine, of_coarse, widened=_widened(fine, coarse, of_coarse, dtype))
 
 
 def can_round(*inventories: Inventory) -> bool:
