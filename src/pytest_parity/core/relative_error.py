@@ -36,6 +36,9 @@ class RelativeError:
     def __and__(self, other: RelativeError) -> RelativeError:
         return RelativeError(*map(min, self.parts, other.parts))
 
+    def __add__(self, other: RelativeError) -> RelativeError:
+        return RelativeError(*(a + b for a, b in zip(self.parts, other.parts)))
+
     def __mul__(self, factor: float) -> RelativeError:
         return RelativeError(*(part * factor for part in self.parts))
 

@@ -25,6 +25,7 @@ UNMEASURED = 1024  # roundings, taken for the noise where it could not be measur
 FEW_ELEMENTS = 16  # with fewer, one run's noise may be small by luck
 EXTRA_RUNS = 3  # so then there are this many
 LUCK_FACTOR = 8  # or, where no more runs are made, the limit is this many times larger
+LARGE_ANGLE = 8  # radians: float32 holds a larger one less well than FACTOR roundings of its sine
 NOT_ROUNDING = 1e-3  # in float32, a relative error this large is not rounding
 # Rounding the inputs of a sum of n like terms costs sqrt(n) times less than rounding the sum, as a
 # sound attention does to its scores. This is twice that, for heads of 256 channels.

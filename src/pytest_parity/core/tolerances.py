@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import UsageError, suggest
 from ..results import Allowed
 from .relative_error import sentinels
-from .tensors import Array, Tensor
+from .tensors import Array, Tensor, coarsest
 from .thresholds import DERIVED_RTOL, QUIET, QUIET_ALONE, SENTINEL, STEADY
 
 METRICS = ("max", "mean", "cosine", "kl")
@@ -21,6 +21,8 @@ METRICS = ("max", "mean", "cosine", "kl")
 SAMPLE = 1 << 14
 # Elements that are read of a slice to tell its size.
 PER_SLICE = 8
+# A cast rounds a smaller value to this or to zero. onnxruntime's converter raises it to this.
+LEAST_FLOAT16 = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,29 @@ def limit_for(metric: str, relative: float, ref: Tensor) -> float:
         return relative**2 / 2
     error = relative * 2 * typical_size(ref)  # as for an element of that size, under `derive`
     return error if metric == "mean" else error**2 / 2
+
+
+def in_the_coarser_dtype(ref: Tensor, cand: Tensor) -> tuple[Tensor, Tensor]:
+    """Two float weights, which are then equal if one is a conversion of the other."""
+    dtype = coarsest(ref.dtype, cand.dtype)
+    if dtype == "float16" and ref.dtype != cand.dtype:
+        return _without_the_least(ref.astype(dtype)), _without_the_least(cand.astype(dtype))
+    return ref.astype(dtype), cand.astype(dtype)
+
+
+def _without_the_least(halves: Tensor) -> Tensor:
+    is_least = np.abs(halves.data) == LEAST_FLOAT16
+    return Tensor.of(np.where(is_least, np.float16(0), halves.data), "float16")
+
+
+def is_same_in_float16(first: float, second: float) -> bool:
+    """Whether one positive constant, such as an epsilon, is the other converted to float16."""
+
+    def is_converted(value: float, exact: float) -> bool:
+        converted = max(float(np.float16(exact)), LEAST_FLOAT16)
+        return bool(np.float32(value) == np.float32(converted))
+
+    return is_converted(first, second) or is_converted(second, first)
 
 
 class QuietSlices(NamedTuple):

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 
 from ..core.relative_error import RelativeError
 from ..core.tensors import HALF, Tensor, roundoff
-from ..core.thresholds import EXTRA_RUNS, ROUNDING_FACTOR, SINGLE
+from ..core.thresholds import EXTRA_RUNS, NOT_ROUNDING, ROUNDING_FACTOR, SINGLE
 from ..phrases import count, listed
 from ..sides.arithmetic import TF32_DIGITS
 from ..sides.runs import RunSpec
 from ..sides.side import Side
 from ..verdict.gaps import Gap
 from .ladder import (
+    FEW_THAT_CANCEL,
     FLOAT64,
     NARROW_KERNEL,
     ONE_ULP,
@@ -68,13 +69,68 @@ def beneath_half_precision(
             f"{logic.limit.value.whole:.1e}"
         )
         return Measured(limit, detail=detail, hidden=logic.error / logic.limit.value)
-    return Measured(_vouched_for(limit, logic, dtype))
+    limit = _vouched_for(limit, logic, dtype)
+    if not limit.allows(error):
+        limit = _with_the_inputs_rounding(limit, observed)
+    return Measured(limit)
+
+
+def where_few_cancel(
+    coarse: SideOutput, fine: SideOutput, plan: Rounding | None, error: RelativeError
+) -> Measured | None:
+    """A limit for a 16-bit output of few elements, if they are small as their terms cancel.
+
+    Its noise may then be over the ceiling, as if the reruns had computed something else. That
+    they did not is shown if the two agree in float64. None unless the output passes.
+    """
+    coarse = replace(coarse, may_cancel=True)
+    fine = replace(fine, may_cancel=fine.is_lossy)
+    size = coarse.rounding_noise() if plan else None
+    if size is None:
+        return None
+    logic = _compare_logic(Observed(coarse.as_noise(size, FLOAT64), coarse, fine), plan)
+    if logic is None or not logic.agrees:
+        return None
+    # The finer side tells how far the terms cancel, so that careless 16-bit code gains nothing.
+    response = fine.response()
+    if response is None:
+        return None
+    size = response * (roundoff(coarse.digits) / roundoff(fine.digits))
+    limit = limit_from(Noise(size, FEW_THAT_CANCEL, fine.label, dtype=coarse.digits))
+    if not limit.allows(error):
+        return None
+    return Measured(Limit(limit.value, f"{limit.basis}; in float64 the two agree", logic.limit.gap))
 
 
 def _vouched_for(limit: Limit, logic: _Logic, dtype: str) -> Limit:
     gap = logic.limit.gap
     agreed = f"agree to {dtype}'s digits alone" if gap else "also agree"
     return Limit(limit.value, f"{limit.basis}, in which the two {agreed}", gap)
+
+
+def _with_the_inputs_rounding(limit: Limit, observed: Observed) -> Limit:
+    """The 16-bit side was given its inputs in 16 bits, so a timestep of 999 reached it as 1000.
+
+    No rerun of that side shows what this does. It is allowed for, once and with no factor, if the
+    side agrees with what the other makes of the same rounded inputs.
+    """
+    coarse, fine = observed.source, observed.other
+    dtype = coarse.side.precision
+    if dtype not in HALF or dtype == fine.precision or not fine.side.inputs.has_floats():
+        return limit
+    spec = RunSpec(
+        f"on the other side's {dtype} inputs",
+        ("rounded inputs", dtype),
+        upcast_from=fine.precision if fine.in_float64() else None,
+        round_inputs=dtype,
+    )
+    on_rounded = fine.rerun(spec)
+    if on_rounded is None or not limit.allows(fine.between(on_rounded, coarse.plain)):
+        return limit
+    moved = fine.between(fine.plain, on_rounded)
+    basis = f"{limit.basis}; and what rounding the inputs to {dtype} does to the {fine.label}"
+    where = f" in the inputs, whose rounding moves the output by {moved.whole:.1e}"
+    return Limit(limit.value + moved, basis, limit.gap or unseen_below(coarse.precision, where))
 
 
 def _with_responses(limit: Limit, observed: Observed) -> Limit:
@@ -103,6 +159,10 @@ def _compare_logic(observed: Observed, plan: Rounding | None) -> _Logic | None:
     if not limit.allows(error):
         limit = limit.raised_to(_kernels_limit(coarse, fine))
         limit = replace(limit, gap=fallback_gap(fine.side, coarse.side))
+    if not limit.allows(error) and error.whole <= NOT_ROUNDING:
+        # The other side may keep its sinusoids in a float32 table, which no rerun makes exact.
+        angles = Noise(coarse.angle_noise() | fine.angle_noise(), FLOAT64)
+        limit = limit.raised_to(limit_from(angles))
     if not limit.allows(error) and plan.own_weights:
         limit = limit.raised_to(_own_weights_limit(coarse, of_coarse, plan))
         limit = replace(limit, gap=_own_weights_gap(coarse, plan))

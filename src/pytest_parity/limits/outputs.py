@@ -22,7 +22,7 @@ from ..phrases import count, listed
 from ..sides.side import Side
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap, GapKind
-from .half_precision import beneath_half_precision, beneath_tf32
+from .half_precision import beneath_half_precision, beneath_tf32, where_few_cancel
 from .ladder import (
     EITHER_SIDE,
     EMULATED,
@@ -35,6 +35,7 @@ from .ladder import (
     Rung,
     allowing_for_luck,
     climb,
+    is_few,
     limit_from,
 )
 from .measured import REMAINS, Measure, Measured
@@ -126,6 +127,11 @@ class OutputLimits:
         measured, sources = self._measure(both)
         if both.digits != digits:  # a rerun showed autocast or TF32
             measured, sources = self._measure(both)
+        if _may_cancel(both, measured):
+            coarse, fine = both.coarse_and_fine
+            plan = self._plan_between(fine.side, coarse.side, coarse.precision)
+            if cancelling := where_few_cancel(coarse, fine, plan, both.error):
+                measured, sources = cancelling, [coarse, fine]
         for output in _may_be_random(both, measured, sources):
             if apart := output.instability():
                 return _of_random_side(output, apart)
@@ -174,6 +180,14 @@ class OutputLimits:
         )
         limit = Limit(whole.error * (1 / used), measured.limit.basis)
         return Measured(limit, detail=detail, of_part=True)
+
+
+def _may_cancel(both: _BothOutputs, measured: Measured | None) -> bool:
+    """Whether a 16-bit output of few elements is about to fail, with no fault shown in float64."""
+    coarse, _ = both.coarse_and_fine
+    if coarse.precision not in HALF or not is_few(coarse.elements):
+        return False
+    return measured is None or not (measured.hidden or measured.limit.allows(both.error))
 
 
 def _is_a_rounding_of_one(part: _BothOutputs, slices: QuietSlices, measured: Measured) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ..backends.protocol import Capability
@@ -25,6 +26,7 @@ class SideOutput:
     plain: Tensor  # from the side's ordinary run
     mask: Array | None
     part: Array | None = None  # the flat indices that count, among what the mask keeps
+    may_cancel: bool = False  # so that its noise has no ceiling
 
     @property
     def side(self) -> Side:
@@ -86,6 +88,8 @@ class SideOutput:
 
     def _is_rounding(self, moved: RelativeError) -> bool:
         """A rerun that is further off computed something else, or the side is chaotic."""
+        if self.may_cancel:
+            return math.isfinite(moved.whole)
         return moved.whole <= ceiling(self.digits)
 
     def in_float64(self) -> Tensor | None:
@@ -122,6 +126,14 @@ class SideOutput:
     def kernel_noise(self) -> RelativeError:
         """The rounding that a rerun in float64 still has, from kernels that refuse float64."""
         return self._dither_noise() if self.side.arithmetic.fallback else RelativeError.even(0.0)
+
+    def angle_noise(self) -> RelativeError:
+        """What float32 does to the large angles of a 16-bit side, whose other noise hides that."""
+        arithmetic = self.side.arithmetic
+        # With a kernel that falls back, `kernel_noise` has the angles' too.
+        if self.precision in HALF and arithmetic.has_large_angles and not arithmetic.fallback:
+            return self._dither_noise()
+        return RelativeError.even(0.0)
 
     def _dither_noise(self) -> RelativeError:
         upcast = self.in_float64()

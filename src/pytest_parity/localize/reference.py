@@ -188,7 +188,10 @@ class LiveReference:
         if is_lossy(side) and not self.upcast:  # that was tried for the trace
             return None
         precision = coarsest(precision_of(side), self._regime.dtype)
-        return replace(one_ulp_away, upcast_from=precision, perturb_inputs=None)
+        spec = replace(one_ulp_away, upcast_from=precision, perturb_inputs=None)
+        if side.arithmetic.has_large_angles and not (self.upcast or side.arithmetic.fallback):
+            return replace(spec, dither=False)  # a float32 trace has their rounding already
+        return spec
 
     def _as_if_folded(self, spec: RunSpec) -> RunSpec:
         """The rounding of the candidate's folded weights is noise, so all of these are rounded."""

@@ -15,9 +15,11 @@ import numpy as np
 from jax import numpy as jnp
 
 from ...core.tensors import HALF
+from ...core.thresholds import LARGE_ANGLE, SINGLE
+from .. import runs
 from ..introspection import patched
 from .eager import eagerly
-from .tensors import enable_x64
+from .tensors import enable_x64, is_concrete
 
 _WIDER = {
     "float32": np.dtype("float64"),
@@ -67,6 +69,7 @@ def _upcasting(bind: Callable[..., Any], precision: str) -> Callable[..., Any]:
     from jax.extend.linear_util import WrappedFun
 
     watched = {threading.get_ident()}
+    random = np.random.default_rng(0)
 
     def calls_the_model(args: Any, params: dict[str, Any]) -> bool:
         """As custom_jvp, custom_vjp and shard_map do. Older releases pass it as an argument."""
@@ -84,6 +87,8 @@ def _upcasting(bind: Callable[..., Any], precision: str) -> Callable[..., Any]:
         return bind(primitive, *args, **params)  # the model's own code must be watched
 
     def bind_in_float64(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
+        if primitive.name in ("sin", "cos") and _has_large_angle(args[0]):
+            args = (_as_angles(args[0], precision, random),)
         result = bind(primitive, *args, **_upcast_parameters(params, precision))
         if not primitive.multiple_results:
             return _upcast(result)
@@ -116,6 +121,19 @@ def _upcast_parameters(params: dict[str, Any], precision: str) -> dict[str, Any]
     if algorithm and (algorithm in FULL_ALGORITHMS or not keeps_16_bits):
         params["precision"] = None
     return params
+
+
+def _has_large_angle(angles: Any) -> bool:
+    return is_concrete(angles) and bool(np.abs(np.asarray(angles)).max(initial=0) > LARGE_ANGLE)
+
+
+def _as_angles(angles: Any, precision: str, random: np.random.Generator) -> Any:
+    """A 16-bit model takes large angles in float32, and no other run shows what that costs."""
+    options, log = runs.current()
+    log.note_large_angles()
+    if not options.dither or precision not in HALF:
+        return angles
+    return angles * (1 + random.uniform(-SINGLE, SINGLE, angles.shape))
 
 
 def _require_reached(primitive: Any, params: dict[str, Any], results: Any) -> None:

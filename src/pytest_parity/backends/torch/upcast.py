@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...core.tensors import HALF, coarsest
+from ...core.thresholds import LARGE_ANGLE
 from .. import runs
 from ..introspection import patched
 from ..runs import RunLog, RunOptions
@@ -50,7 +51,8 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
         self._fallbacks = [torch.float32]
         # In a float32 model a cast to 16 bits is part of the logic, and perhaps the fault.
         self._kept_casts = [torch.float16, torch.bfloat16]
-        if precision in HALF:
+        self._is_half = precision in HALF
+        if self._is_half:
             self._fallbacks.append(getattr(torch, precision))
             self._kept_casts = []
 
@@ -73,7 +75,14 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
                 return self._run(func, args, kwargs)
         if name == "rms_norm":
             kwargs = _with_narrow_epsilon(args, kwargs)
+        if name in ("sin", "cos") and args and _has_large_angle(args[0]):
+            args = (self._as_angles(args[0]), *args[1:])
         return self._run(func, args, kwargs)
+
+    def _as_angles(self, angles: Any) -> Any:
+        """A 16-bit model takes large angles in float32, and no other run shows what that costs."""
+        self._log.note_large_angles()
+        return self._dithered(_upcast(angles), torch.float32) if self._is_half else angles
 
     def _as_claimed(self, result: Any) -> Any:
         """Code that asks a tensor for its dtype is told the one that it will take."""
@@ -152,6 +161,12 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
 def _writes_to_narrow(name: str, args: Any) -> bool:
     is_in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
     return is_in_place and bool(args) and _is_narrow(args[0])
+
+
+def _has_large_angle(angles: Any) -> bool:
+    with suppress(*_REFUSALS):  # it may be empty, or have no values to read, as under vmap
+        return _are_ordinary(angles) and float(angles.detach().abs().max()) > LARGE_ANGLE
+    return False
 
 
 def _with_narrow_epsilon(args: Any, kwargs: Any) -> Any:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from ...core.matches import Match, largest, wholly_patched
 from ...core.relative_error import RelativeError
-from ...core.tensors import HALF, Array, roundoff
+from ...core.tensors import HALF, Array, Tensor, roundoff
 from ...core.thresholds import FELT_IN_HALF, FOLDED_SHARE, NOTICEABLE, ceiling
-from ...limits.ladder import FLOAT64, OWN_WEIGHTS_ONCE
+from ...limits.ladder import FLOAT64, ONE_ULP, OWN_WEIGHTS_ONCE, Rung
 from ...limits.noise_floor import NoiseByPlace, larger_of, on_rung
+from ...limits.precision import is_lossy
 from ...limits.reruns import FOR_NOISE
 from ...sides.runs import RunSpec
 from ..comparison import Comparison, Rematch, Ruling, Verdict
-from ..trials import Trials
+from ..trials import Patch, Trials
 from .equivalent import may_be_deliberate
 
 
@@ -71,31 +75,81 @@ def _believed(noises: NoiseByPlace, trials: Trials) -> NoiseByPlace:
 def _left_in_candidate(
     suspects: list[Match], comparison: Comparison, trials: Trials
 ) -> NoiseByPlace:
-    """What a 16-bit candidate still rounds in float64: its tables, and kernels that fall back."""
-    kept = [match for match in suspects if match in comparison.actual]
-    if not kept or not trials.digits.upcast_from:
-        return {}
-    noise: NoiseByPlace = {}
-    if trials.candidate.arithmetic.fallback:
-        spec = trials.spec(FOR_NOISE, dither=True)
-        noise = on_rung(FLOAT64, _moved(kept, spec, comparison, trials))
-    if trials.regime.tables:
-        spec = trials.spec(FOR_NOISE, perturb_weights=(trials.regime.tables, 0))
-        noise = larger_of(noise, on_rung(OWN_WEIGHTS_ONCE, _moved(kept, spec, comparison, trials)))
-    return noise
+    """The rounding that the candidate has in the search's runs, and the reference's lack."""
+    responses = _Responses([m for m in suspects if m in comparison.actual], comparison, trials)
+    if trials.digits.upcast_from:
+        return larger_of(responses.to_float32(), responses.to_its_tables())
+    if is_lossy(trials.candidate) and not trials.candidate.quantised:
+        return responses.to_its_inputs(trials.candidate.digits)
+    return {}
 
 
-def _moved(
-    matches: list[Match], spec: RunSpec, comparison: Comparison, trials: Trials
-) -> dict[int, RelativeError]:
-    """How far these tensors of the candidate move in another run, by their activations' indices."""
-    moved: dict[int, RelativeError] = {}
+class _Responses:
+    """How far some tensors of the candidate move when it rounds otherwise."""
 
-    def measure(match: Match, cand: Array) -> None:
-        for link in match.links:
-            index = link.activation.index
-            distance = link.between(comparison.actual[match].get(), cand, comparison.masks)
-            moved[index] = distance | moved.get(index, distance)
+    def __init__(self, matches: list[Match], comparison: Comparison, trials: Trials) -> None:
+        self._matches, self._comparison, self._trials = matches, comparison, trials
 
-    trials.replay(comparison, spec, matches, seen=measure)
-    return moved
+    def to_float32(self) -> NoiseByPlace:
+        """What it computes in float32 at best: kernels that refuse float64, and large angles.
+
+        Its angles are exact in float64, but the reference may keep its sinusoids in a table.
+        """
+        candidate, dithered = self._trials.candidate, self._trials.spec(FOR_NOISE, dither=True)
+        if candidate.arithmetic.fallback:
+            return self._measure(FLOAT64, dithered, self._matches)
+        if not candidate.arithmetic.has_large_angles:
+            return {}
+        in_float32 = self._trials.spec(FOR_NOISE, upcast_from=None)
+        is_in_half = is_lossy(candidate) or self._trials.digits.upcast_from in HALF
+        return self._measure(
+            FLOAT64, dithered if is_in_half else in_float32, self._faint("float32")
+        )
+
+    def to_its_tables(self) -> NoiseByPlace:
+        """The 16-bit buffers of which the reference has no copy."""
+        tables = self._trials.regime.tables
+        if not tables:
+            return {}
+        spec = self._trials.spec(FOR_NOISE, perturb_weights=(tables, 0))
+        return self._measure(OWN_WEIGHTS_ONCE, spec, self._matches)
+
+    def to_its_inputs(self, dtype: str) -> NoiseByPlace:
+        """For a side that cannot be upcast, as an ONNX graph in float16.
+
+        Most segments lose one rounding, but a softmax of large scores makes many of it.
+        """
+        seeds = itertools.count()
+
+        def one_ulp_away(match: Match, cand: Array) -> Tensor:
+            exact = match.patch(cand, self._comparison.masks)
+            rounded = Tensor.of(exact, dtype)
+            moved = rounded.perturbed(next(seeds)).values()
+            # What 16 bits hold exactly, as the ones of a mask, has no rounding.
+            is_rounded = (rounded.values() != exact) & np.isfinite(moved)
+            return Tensor.of(np.where(is_rounded, moved, exact))
+
+        return self._measure(
+            ONE_ULP, self._trials.spec(FOR_NOISE), self._faint(dtype), one_ulp_away
+        )
+
+    def _faint(self, dtype: str) -> list[Match]:
+        """A larger error than `dtype` could explain is worth no run."""
+        errors = self._comparison.errors
+        return [match for match in self._matches if largest(errors[match]) <= ceiling(dtype)]
+
+    def _measure(
+        self, rung: Rung, spec: RunSpec, matches: list[Match], patch: Patch | None = None
+    ) -> NoiseByPlace:
+        comparison = self._comparison
+        moved: dict[int, RelativeError] = {}
+
+        def measure(match: Match, cand: Array) -> None:
+            for link in match.links:
+                index = link.activation.index
+                distance = link.between(comparison.actual[match].get(), cand, comparison.masks)
+                moved[index] = distance | moved.get(index, distance)
+
+        if matches:
+            self._trials.replay(comparison, spec, matches, patch=patch, seen=measure)
+        return on_rung(rung, moved)
