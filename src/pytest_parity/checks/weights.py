@@ -15,7 +15,7 @@ from ..backends.shipments import Loading
 from ..core.modules import Weight
 from ..core.names import layer_of, named_by, pattern
 from ..core.tensors import Array, Tensor, coarsest, kind_of
-from ..core.tolerances import Tolerance
+from ..core.tolerances import Tolerance, in_the_coarser_dtype
 from ..errors import UsageError
 from ..formats.checkpoint import Checkpoint, Entry
 from ..formats.dtypes import CODED
@@ -253,8 +253,7 @@ def _judge(
         return _scrambled(pair)
     ref, cand = _tensor(pair.left), _tensor(pair.right)
     if rounding and kind_of(ref.dtype) == kind_of(cand.dtype) == "float":
-        coarse = coarsest(ref.dtype, cand.dtype)
-        ref, cand = ref.astype(coarse), cand.astype(coarse)
+        ref, cand = in_the_coarser_dtype(ref, cand)
     leaf = Leaf(pair.right.name, ref, cand)
     verdict = judge_leaf(leaf, tolerance, exact=True)
     row, confirmed = verdict.row, verdict.confirmed

@@ -8,6 +8,8 @@ import numpy as np
 
 from ..backends.programs import Edits, Op, Program
 from ..core.modules import MAX_EPSILON, epsilon_of
+from ..core.tensors import roundoff
+from ..core.tolerances import is_same_in_float16
 from ..verdict.causes import Cause
 from .fault import Fault, Guess, Idea, Repair
 from .fitting import at, fit, numbers, same
@@ -46,6 +48,13 @@ def other_epsilon(fault: Fault) -> Iterator[Idea]:
         for ref in dict.fromkeys([value, *stated]):
             yield from _other_side_of_root(fault, op, ref)
     cand = epsilon_of(site.layer)
+    if (
+        cand
+        and stated
+        and site.roundoff >= roundoff("float16")
+        and is_same_in_float16(cand, stated[0])
+    ):
+        return  # a graph stores its epsilons as it does its weights
     if cand and stated and not same(cand, stated[0]):
         yield Guess(CAUSE, differing(cand, stated[0]))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...core.matches import Match, largest
 from ...core.modules import epsilon_of
+from ...core.tolerances import is_same_in_float16
 from ..comparison import Comparison, Ruling, Verdict
 from ..trials import Trials
 
@@ -26,6 +27,8 @@ def other_epsilon(found: Comparison, trials: Trials) -> Iterator[Ruling]:
             continue
         ref = epsilon_of(found.modules.ref.by_path[tap.module])
         cand = epsilon_of(found.modules.cand.by_path[own.module])
+        if ref and cand and trials.regime.dtype == "float16" and is_same_in_float16(ref, cand):
+            continue  # a graph stores its epsilons as it does its weights
         if ref and cand and abs(ref / cand - 1) > 1e-3 and match.ref_module == tap.module:
             verdict = found.verdicts.get(match, Verdict(match, "ok", ""))
             yield replace(verdict, why="the two norms state other epsilons", epsilons=(ref, cand))
