@@ -15,7 +15,7 @@ from ..backends import conventions
 from ..backends.shipments import Loading
 from ..core.names import layer_of, named_by, pattern
 from ..core.tensors import Array, Tensor, coarsest, kind_of
-from ..core.tolerances import Tolerance
+from ..core.tolerances import Tolerance, in_the_coarser_dtype
 from ..errors import UsageError
 from ..formats.checkpoint import Checkpoint, Entry
 from ..phrases import listed
@@ -311,8 +311,7 @@ def _judge(
 def _tensors(pair: TensorPair, rounding: bool) -> tuple[Tensor, Tensor]:
     ref, cand = tensor_of(pair.left), tensor_of(pair.right)
     if rounding and kind_of(ref.dtype) == kind_of(cand.dtype) == "float":
-        coarse = coarsest(ref.dtype, cand.dtype)
-        return ref.astype(coarse), cand.astype(coarse)
+        return in_the_coarser_dtype(ref, cand)
     return ref, cand
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from ..backends.programs import Edits, Op, Program
 from ..core.modules import MAX_EPSILON, epsilon_of
+from ..core.tensors import roundoff
+from ..core.tolerances import is_same_in_float16
 from ..verdict.causes import Cause
 from .calls import ArgumentKey, numbers, size_of
 from .fault import Fault, FieldNamed, Guess, Idea, Repair
@@ -53,7 +55,11 @@ def other_epsilon(fault: Fault) -> Iterator[Idea]:
             yield from _fitted(fault, argument)
             yield from _other_side_of_root(program, argument, stated)
     cand = epsilon_of(site.layer)
-    if cand and stated and not same(cand, stated):
+    if not cand or not stated or same(cand, stated):
+        return
+    # A graph stores its epsilons as it does its weights.
+    is_converted = site.roundoff >= roundoff("float16") and is_same_in_float16(cand, stated)
+    if not is_converted:
         yield Guess(CAUSE, differing(cand, stated))
 
 

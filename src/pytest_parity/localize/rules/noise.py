@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
+
+import numpy as np
 
 from ...core.matches import Match, largest, wholly_patched
 from ...core.relative_error import RelativeError
-from ...core.tensors import HALF, Array, roundoff
-from ...core.thresholds import FACTOR, FOLDED_SHARE, NOTICEABLE, ULP_SHARE, ceiling
+from ...core.tensors import HALF, Array, Tensor, roundoff
+from ...core.thresholds import FELT_IN_HALF, FOLDED_SHARE, NOTICEABLE, ceiling
+from ...limits.ladder import FLOAT64, ONE_ULP, OWN_WEIGHTS_ONCE, Rung
+from ...limits.noise_floor import NoiseByPlace, larger_of, on_rung
+from ...limits.precision import is_lossy
+from ...limits.reruns import FOR_NOISE
+from ...sides.runs import RunSpec
 from ..comparison import Comparison, Rematch, Ruling, Verdict
-from ..reference import Noise
-from ..trials import Trials
+from ..trials import Patch, Trials
 from .equivalent import may_be_deliberate
 
 
@@ -24,53 +31,125 @@ def padding(found: Comparison, trials: Trials) -> Iterator[Ruling]:
         yield Rematch(why, masks=masks, differentiable=masks is not None)
 
 
-def local_noise(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+def local_noise(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """The noise that each segment adds to exact inputs. Most agree too closely to need it."""
-    suspects = [match for match in found.errors if found.ratio(match) > FACTOR]
+    errors = comparison.errors
+    suspects = [match for match in errors if comparison.noise.suspects(match, errors[match])]
     if not suspects:
         return
-    # A trial that leaves a suspect free moves the places after it, so they need their noise.
-    wanted: Iterable[Match] = found.errors
-    if not any(may_be_deliberate(match, found) for match in suspects):
-        wanted = [*suspects, *(match for match in found.errors if match.plain)]
-    indices = {link.activation.index for match in wanted for link in match.links}
-    noise = trials.noise(found, indices, wholly_patched(found.errors))
+    noise = trials.noise(comparison, _needing_noise(suspects, comparison), wholly_patched(errors))
     noise = replace(noise, measured=_believed(noise.measured, trials))
-    if trials.digits.upcast_from:
-        kept = [m for m in suspects if m in found.actual and noise.suspects(m, found.errors[m])]
-        own = _believed(_kept_rounding(found, trials, kept), trials) if kept else {}
-        more = {index: each | noise.measured.get(index, each) for index, each in own.items()}
-        noise = replace(noise, measured=noise.measured | more)
+
+    suspects = [match for match in suspects if noise.suspects(match, errors[match])]
+    of_candidate = _believed(_left_in_candidate(suspects, comparison, trials), trials)
+    noise = replace(noise, measured=larger_of(noise.measured, of_candidate))
     yield noise
     for match in suspects:
-        if (ratio := noise.ratio(match, found.errors[match])) > FACTOR:
+        if noise.suspects(match, errors[match]):
+            ratio = noise.ratio(match, errors[match])
             yield Verdict(match, "fault", f"its error is {ratio:,.0f} times its noise")
 
 
-def _believed(noises: Noise, trials: Trials) -> Noise:
+def _needing_noise(suspects: list[Match], comparison: Comparison) -> set[int]:
+    """The indices of the activations that a later rule may hold to their noise."""
+    if any(may_be_deliberate(match, comparison) for match in suspects):
+        # A trial that leaves a suspect free moves the places after it.
+        matches = list(comparison.errors)
+    else:
+        reordered = [match for match in comparison.errors if match.plain]
+        matches = suspects + reordered
+    return {link.activation.index for match in matches for link in match.links}
+
+
+def _believed(noises: NoiseByPlace, trials: Trials) -> NoiseByPlace:
+    """Without what is too large for rounding."""
     rough = trials.digits.rough
+    believed = {}
+    for index, noise in noises.items():
+        if noise.whole <= ceiling(rough):
+            is_of_16_bits = rough in HALF and noise.whole > roundoff(rough) * FELT_IN_HALF
+            believed[index] = noise * FOLDED_SHARE if is_of_16_bits else noise
+    return believed
 
-    def adjusted(noise: RelativeError) -> RelativeError:
-        in_half = rough in HALF and noise.whole > roundoff(rough) / 16
-        return noise * FOLDED_SHARE if in_half else noise
 
-    return {i: adjusted(n) for i, n in noises.items() if n.whole <= ceiling(rough)}
+def _left_in_candidate(
+    suspects: list[Match], comparison: Comparison, trials: Trials
+) -> NoiseByPlace:
+    """The rounding that the candidate has in the search's runs, and the reference's lack."""
+    responses = _Responses([m for m in suspects if m in comparison.actual], comparison, trials)
+    if trials.digits.upcast_from:
+        return larger_of(responses.to_float32(), responses.to_its_tables())
+    if is_lossy(trials.candidate) and not trials.candidate.quantised:
+        return responses.to_its_inputs(trials.candidate.digits)
+    return {}
 
 
-def _kept_rounding(found: Comparison, trials: Trials, matches: list[Match]) -> Noise:
-    """What a 16-bit candidate still rounds in float64: its tables, and kernels that fall back."""
-    noises: Noise = {}
+class _Responses:
+    """How far some tensors of the candidate move when it rounds otherwise."""
 
-    def measure(share: float, **how: object) -> None:
-        def seen(match: Match, cand: Array) -> None:
+    def __init__(self, matches: list[Match], comparison: Comparison, trials: Trials) -> None:
+        self._matches, self._comparison, self._trials = matches, comparison, trials
+
+    def to_float32(self) -> NoiseByPlace:
+        """What it computes in float32 at best: kernels that refuse float64, and large angles.
+
+        Its angles are exact in float64, but the reference may keep its sinusoids in a table.
+        """
+        candidate, dithered = self._trials.candidate, self._trials.spec(FOR_NOISE, dither=True)
+        if candidate.arithmetic.fallback:
+            return self._measure(FLOAT64, dithered, self._matches)
+        if not candidate.arithmetic.has_large_angles:
+            return {}
+        in_float32 = self._trials.spec(FOR_NOISE, upcast_from=None)
+        is_in_half = is_lossy(candidate) or self._trials.digits.upcast_from in HALF
+        return self._measure(
+            FLOAT64, dithered if is_in_half else in_float32, self._faint("float32")
+        )
+
+    def to_its_tables(self) -> NoiseByPlace:
+        """The 16-bit buffers of which the reference has no copy."""
+        tables = self._trials.regime.tables
+        if not tables:
+            return {}
+        spec = self._trials.spec(FOR_NOISE, perturb_weights=(tables, 0))
+        return self._measure(OWN_WEIGHTS_ONCE, spec, self._matches)
+
+    def to_its_inputs(self, dtype: str) -> NoiseByPlace:
+        """For a side that cannot be upcast, as an ONNX graph in float16.
+
+        Most segments lose one rounding, but a softmax of large scores makes many of it.
+        """
+        seeds = itertools.count()
+
+        def one_ulp_away(match: Match, cand: Array) -> Tensor:
+            exact = match.patch(cand, self._comparison.masks)
+            rounded = Tensor.of(exact, dtype)
+            moved = rounded.perturbed(next(seeds)).values()
+            # What 16 bits hold exactly, as the ones of a mask, has no rounding.
+            is_rounded = (rounded.values() != exact) & np.isfinite(moved)
+            return Tensor.of(np.where(is_rounded, moved, exact))
+
+        return self._measure(
+            ONE_ULP, self._trials.spec(FOR_NOISE), self._faint(dtype), one_ulp_away
+        )
+
+    def _faint(self, dtype: str) -> list[Match]:
+        """A larger error than `dtype` could explain is worth no run."""
+        errors = self._comparison.errors
+        return [match for match in self._matches if largest(errors[match]) <= ceiling(dtype)]
+
+    def _measure(
+        self, rung: Rung, spec: RunSpec, matches: list[Match], patch: Patch | None = None
+    ) -> NoiseByPlace:
+        comparison = self._comparison
+        moved: dict[int, RelativeError] = {}
+
+        def measure(match: Match, cand: Array) -> None:
             for link in match.links:
-                noise = link.between(found.actual[match].get(), cand, found.masks) * share
-                noises[link.activation.index] = noises.get(link.activation.index, noise) | noise
+                index = link.activation.index
+                distance = link.between(comparison.actual[match].get(), cand, comparison.masks)
+                moved[index] = distance | moved.get(index, distance)
 
-        trials.replay(found, trials.spec("to measure its noise", **how), matches, seen=seen)
-
-    if trials.candidate.arithmetic.fallback:
-        measure(1.0, dither=True)
-    if trials.regime.tables:
-        measure(ULP_SHARE, perturb_weights=(trials.regime.tables, 0))
-    return noises
+        if matches:
+            self._trials.replay(comparison, spec, matches, patch=patch, seen=measure)
+        return on_rung(rung, moved)

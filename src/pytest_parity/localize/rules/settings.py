@@ -9,6 +9,8 @@ import numpy as np
 
 from ...core.matches import Match, largest
 from ...core.modules import epsilon_of
+from ...core.thresholds import OTHER_EPSILON
+from ...core.tolerances import is_same_in_float16
 from ...results import Allowed
 from ..comparison import Comparison, Ruling, Verdict
 from ..trials import Trials
@@ -21,7 +23,11 @@ def other_epsilon(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
         if match.first_seen.module in blamed or largest(errors) > trials.close:
             continue
         epsilons = _unequal_epsilons(match, comparison)
-        if epsilons:
+        if epsilons is None:
+            continue
+        # A graph stores its epsilons as it does its weights.
+        is_converted = trials.regime.dtype == "float16" and is_same_in_float16(*epsilons)
+        if not is_converted:
             verdict = comparison.verdicts.get(match, Verdict(match, "ok", ""))
             yield replace(verdict, why="the two norms state other epsilons", epsilons=epsilons)
 
@@ -35,7 +41,7 @@ def _unequal_epsilons(match: Match, comparison: Comparison) -> tuple[float, floa
     cand = epsilon_of(comparison.modules.cand.by_path[cand_tap.module])
     if not ref or not cand:
         return None
-    return (ref, cand) if abs(ref / cand - 1) > 1e-3 else None
+    return (ref, cand) if abs(ref / cand - 1) > OTHER_EPSILON else None
 
 
 def given_tolerance(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
