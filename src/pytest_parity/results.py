@@ -146,7 +146,7 @@ class Step:
     max: float | None = None
 
 
-Outcome = Literal["agrees", "differs", "refused", "out of memory", "too large"]
+TriedOutcome = Literal["agrees", "differs", "refused", "out of memory", "too large"]
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class Tried:
     """One input that `probe` made."""
 
     input: str
-    outcome: Outcome  # "refused" is by the reference
+    outcome: TriedOutcome  # "refused" is by the reference
     why: str = ""
     length: int | None = None  # if only a length was changed: the new one, counted in `unit`
     unit: str = ""
@@ -195,7 +195,7 @@ class Check:
     _render: Callable[..., str] | None = field(default=None, repr=False, compare=False)
 
     @property
-    def _untold(self) -> str:
+    def _missed_inside(self) -> str:
         """What a search missed inside the candidate, unless a gap says that."""
         has_a_gap_for_it = any(gap.kind in OF_COVERAGE for gap in self._unjudged)
         if has_a_gap_for_it or self.coverage is None:

@@ -12,11 +12,11 @@ from typing import Any
 
 from . import ledger
 from .checks.compare import Criteria, globs, judge
-from .checks.evidence import with_evidence
-from .checks.quantised import dequantised
-from .checks.settling import settled
+from .checks.judging.evidence import with_evidence
+from .checks.judging.settling import settled
+from .checks.judging.tables import with_cells
 from .checks.stage import stage
-from .checks.tables import with_cells
+from .checks.wrappers.quantised import dequantised
 from .core.thresholds import BUDGET
 from .core.tolerances import Tolerance
 from .core.trees import Encoding
@@ -294,9 +294,9 @@ class Parity:
             [('bisect', True), ('probe', True), ('weights', True)]
         """
         __tracebackhide__ = True
-        from .checks.batches import require_side
-        from .checks.examination import Request
-        from .checks.whole import check
+        from .checks.batching.batches import require_side
+        from .checks.check import check
+        from .checks.examining.examination import Request
 
         criteria, claim = Criteria(Tolerance(atol, rtol)), Claim.of_sameness(accept)
         request = Request(criteria, _count_of_runs("budget", budget), padding_side)
@@ -476,7 +476,7 @@ class Parity:
             True
         """
         __tracebackhide__ = True
-        from .checks.batches import Batch
+        from .checks.batching.batches import Batch
         from .checks.invariance import invariance, running
 
         criteria = Criteria(Tolerance(atol, rtol), None, globs(ignore))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from pytest_parity.checks.rows import Leaf, judge_leaf
+from pytest_parity.checks.judging.rows import Leaf, judge_leaf
 from pytest_parity.core.relative_error import RelativeError
 from pytest_parity.core.tensors import Tensor
 from pytest_parity.core.tolerances import METRICS, Tolerance

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from pytest_parity.core import gaps
+from pytest_parity.core import row_errors as gaps
 from pytest_parity.core.relative_error import RelativeError, count_over, relative_error
 from pytest_parity.core.tensors import Tensor
 

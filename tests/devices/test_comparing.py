@@ -7,7 +7,8 @@ import torch
 
 from pytest_parity import Parity
 from pytest_parity.backends.torch import tensors
-from pytest_parity.core import gaps, metrics, tolerances
+from pytest_parity.core import metrics, tolerances
+from pytest_parity.core import row_errors as gaps
 from pytest_parity.core.relative_error import count_over, relative_error
 from tests.devices.accelerators import DEVICE
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from pytest_parity import Parity, load, transfer
 from pytest_parity.report.html_report import html_report
 from pytest_parity.report.json_report import check_from, to_data
-from pytest_parity.report.outcomes import Outcome, Run
+from pytest_parity.report.outcomes import ReportedTest, RunReport
 
 WIDTH = 12
 
@@ -178,7 +178,7 @@ def test_every_report_has_them():
     line = next(each for each in check.findings[0].lines if each.side == "candidate")
     assert f"test_lines.py:{line.number}  cut = torch.clamp" in str(check)
     assert "self.fault == &quot;constant&quot;" in html_report(
-        Run([Outcome("t", checks=[check])], False, [])
+        RunReport([ReportedTest("t", checks=[check])], False, [])
     )
     assert check_from(json.loads(json.dumps(to_data(check)))).findings == check.findings
 

@@ -14,7 +14,7 @@ from pytest_parity.cli import main
 from pytest_parity.core.heat import WANTED, heat
 from pytest_parity.core.tensors import Tensor
 from pytest_parity.report.html_report import html_report
-from pytest_parity.report.outcomes import Outcome, Run
+from pytest_parity.report.outcomes import ReportedTest, RunReport
 from pytest_parity.results import Check, Finding, Heat, Place, Row
 
 STORED = Path(__file__).parents[1] / "stored" / "v1"
@@ -63,7 +63,9 @@ def visit(browser):
 
 def written(tmp_path, check, test="test"):
     path = tmp_path / "report.html"
-    path.write_text(html_report(Run([Outcome(test, "failed", checks=[check])], False, [test])))
+    path.write_text(
+        html_report(RunReport([ReportedTest(test, "failed", checks=[check])], False, [test]))
+    )
     return path
 
 

@@ -76,14 +76,16 @@ def keys(data, path=""):
 
 def test_the_stored_report_of_version_1_is_still_read_and_no_key_of_it_is_lost():
     from pytest_parity.report.json_report import check_from, json_report
-    from pytest_parity.report.outcomes import Outcome, Run
+    from pytest_parity.report.outcomes import ReportedTest, RunReport
 
     stored = strict(Path(__file__).parents[1] / "stored/v1/report.json")
     (test,) = stored["tests"]
     checks = list(map(check_from, test["checks"]))
     assert [check.kind for check in checks] == ["stage", "bisect", "gradients", "decode"]
     assert "first faulty place   layers.1.act" in str(checks[1])
-    again = json.loads(json_report(Run([Outcome(**{**test, "checks": checks})], False, [])))
+    again = json.loads(
+        json_report(RunReport([ReportedTest(**{**test, "checks": checks})], False, []))
+    )
     assert again["version"] == stored["version"] == 1
     assert keys(stored) <= keys(again)
     manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()

@@ -16,7 +16,7 @@ from pytest_parity.report import words
 from pytest_parity.report.github import summary
 from pytest_parity.report.html_report import html_report
 from pytest_parity.report.json_report import check_from, to_data
-from pytest_parity.report.outcomes import Outcome, Run
+from pytest_parity.report.outcomes import ReportedTest, RunReport
 from pytest_parity.report.summary import section
 from pytest_parity.report.terminal import headline, render
 from pytest_parity.results import Check, Finding, Row
@@ -218,7 +218,7 @@ def test_one_mistake_in_every_layer_is_told_once_and_hides_no_other():
     ]
     same = "the same in " + ", ".join(place for place, _, _ in every[1:])
     assert same in " ".join(lines)
-    page = html_report(Run([Outcome("test", checks=[check])], False, []))
+    page = html_report(RunReport([ReportedTest("test", checks=[check])], False, []))
     cards = re.findall("<dl>.*?</dl>", page, re.DOTALL)
     assert len(cards) == 3 and same in cards[0] and "wrong before &lt;x&gt;" in cards[0]
 
@@ -249,7 +249,7 @@ def test_reports_of_a_run_speak_of_stages_only_for_stages():
         ([stage] * 2, "stage", "check"),
         ([stage, weights], "check", "stage"),
     ):
-        run = Run([Outcome("test", checks=checks)], True, [])
+        run = RunReport([ReportedTest("test", checks=checks)], True, [])
         page = re.sub("<style>.*</style>|<[^>]*>", " ", html_report(run), flags=re.DOTALL)
         for text in (page, summary(run), " ".join(line for line, _ in section(run))):
             assert f"2 of 2 {noun}s in agreement" in text and other not in text.lower()

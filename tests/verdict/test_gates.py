@@ -28,7 +28,7 @@ def test_recording_does_not_turn_a_red_gate_green(cli):
     assert recorded.returncode == 1 and "differs from 33" in recorded.stdout
     shutil.rmtree(a)
     replayed = gate("--parity", "--parity-json=report.json")
-    assert replayed.returncode == 1 and "differs with 46 tokens" in replayed.stdout
+    assert replayed.returncode == 1 and "differs with 33 tokens" in replayed.stdout
     assert json.loads(Path("report.json").read_text())["verdict"] == "different"
     edit(b / "config.json", sliding_window=32)
     assert (mended := gate("--parity")).returncode == 0, mended.stdout

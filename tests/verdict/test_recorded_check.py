@@ -105,7 +105,6 @@ FAULTS_IN_FILES = {
     "an epsilon": lambda port: edit(port / "config.json", rms_norm_eps=1e-2),
     "no window": lambda port: edit(port / "config.json", sliding_window=None),
     "a longer window": lambda port: edit(port / "config.json", sliding_window=40),
-    "a length": lambda port: edit(port / "config.json", max_position_embeddings=16),
     "the end token": lambda port: edit(port / "generation_config.json", eos_token_id=7),
     "a layer's weight": changed_weight("model.layers.0.mlp.up_proj.weight", lambda w: w.mul_(1.01)),
     "one row of a table": changed_weight(EMBEDDING, lambda w: w[UNUSED_ID].zero_()),

@@ -12,8 +12,8 @@ from pytest_parity.checks.weights import weights
 from pytest_parity.cli import main
 from pytest_parity.core.tensors import Tensor
 from pytest_parity.sides.models import open_model
-from pytest_parity.weights import pair_weights
-from pytest_parity.weights.gradients import GradientMap
+from pytest_parity.weights.models.gradients import GradientMap
+from pytest_parity.weights.models.pair_weights import pair_weights
 
 
 @pytest.fixture

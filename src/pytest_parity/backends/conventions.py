@@ -53,7 +53,7 @@ class Interface(NamedTuple):
     spare: tuple[str, ...] = ()  # outputs that it gives only in case the other side has them
 
 
-class Route(NamedTuple):
+class TensorRoute(NamedTuple):
     """From a tensor of one side to the name and layout that both share, or back."""
 
     name: str
@@ -61,7 +61,7 @@ class Route(NamedTuple):
     dropped: tuple[int, ...] = ()  # axes of size 1, taken out first
 
 
-Routes = Dict[str, Tuple[Any, ...]]
+TensorRoutes = Dict[str, Tuple[Any, ...]]
 
 
 class Convention:
@@ -260,7 +260,9 @@ def settings_of_tokenizer(tokenizer: Any) -> dict[str, Any]:
     return tokenizer_settings(tokenizer) if hasattr(tokenizer, "save_pretrained") else {}
 
 
-def weights_read(model: Any, inputs: dict[str, Any], takes: Routes, gives: Routes) -> list[str]:
+def weights_read(
+    model: Any, inputs: dict[str, Any], takes: TensorRoutes, gives: TensorRoutes
+) -> list[str]:
     with _of(model).adapter.noting_weights(_network(model)) as read:
         call(model, inputs, takes, gives)
     return sorted(read)
@@ -305,7 +307,9 @@ def preprocess(model: Any, role: Role, samples: list[Any]) -> dict[str, Array]:
     return _of(model).preprocess(role, [backends.export(each).values() for each in samples])
 
 
-def call(model: Any, inputs: dict[str, Any], takes: Routes, gives: Routes | None) -> Any:
+def call(
+    model: Any, inputs: dict[str, Any], takes: TensorRoutes, gives: TensorRoutes | None
+) -> Any:
     """With no `gives`, every output under its own name."""
     given = {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
     if gives is None:
@@ -313,13 +317,13 @@ def call(model: Any, inputs: dict[str, Any], takes: Routes, gives: Routes | None
     return routed(_of(model).outputs(given, {route[0] for route in gives.values()}), gives)
 
 
-def routed(outputs: Mapping[str, Any], gives: Routes) -> Any:
+def routed(outputs: Mapping[str, Any], gives: TensorRoutes) -> Any:
     """Under the names and in the layouts that both sides share. A single one has no name."""
     shared = {name: _moved(outputs[route[0]], route) for name, route in gives.items()}
     return shared if len(shared) > 1 else next(iter(shared.values()))
 
 
-def step(model: Any, inputs: dict[str, Any], takes: Routes, name: str, state: Any) -> Any:
+def step(model: Any, inputs: dict[str, Any], takes: TensorRoutes, name: str, state: Any) -> Any:
     convention = _of(model)
     precision = convention.adapter.precision(model)
 

@@ -19,7 +19,7 @@ from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor, kind_of
 from ..errors import UsageError
 from .interrupts import undoing
-from .programs import Recorder
+from .programs import OpRecorder
 from .protocol import Adapter, Angles, Gradients, Offloaded, Seeded
 
 # Of the memory budget, for the true values of weights that are altered. The rest wait on disk.
@@ -60,7 +60,7 @@ class LocalModel:
         first = [weight.name for weight in self._weights()][:1]
         return next((tensor.data for _, tensor in self._at_hand(first)), None)
 
-    def recorder(self, upcast_from: str | None, cuts: set[Tap]) -> Recorder:
+    def recorder(self, upcast_from: str | None, cuts: set[Tap]) -> OpRecorder:
         return self.adapter.recorder(self.native, upcast_from, cuts)
 
     def watching_angles(self, rounded_to: str | None = None) -> ContextManager[Angles | None]:

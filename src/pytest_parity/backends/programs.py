@@ -30,7 +30,7 @@ MAX_LISTED_WEIGHT = 1 << 16
 _clock = itertools.count()
 
 
-class Frame(NamedTuple):
+class SourceLine(NamedTuple):
     """A line that was running."""
 
     file: str
@@ -39,7 +39,7 @@ class Frame(NamedTuple):
     text: str | None = None  # where the file does not hold it
 
 
-Stack = Tuple[Frame, ...]  # the innermost first
+Stack = Tuple[SourceLine, ...]  # the innermost first
 
 
 @dataclass(eq=False)
@@ -90,7 +90,7 @@ class Op:
         return sorted(ancestors, key=lambda op: op.time)
 
 
-class Step(NamedTuple):
+class ListedOp(NamedTuple):
     """A call with its result, as plain data. A fused call is also listed by its parts."""
 
     name: str
@@ -137,14 +137,14 @@ class Natives(Protocol):
         """The operations inside a fused one, which `call` runs. Empty for any other."""
 
 
-class Listing(Protocol):
+class ProgramListing(Protocol):
     """All that is known here of a program in another interpreter."""
 
-    def steps(self, masks: Mapping[int, Tensor]) -> list[Step]:
+    def steps(self, masks: Mapping[int, Tensor]) -> list[ListedOp]:
         """With each given tensor in `masks`, by its index, set to zero where its mask is false."""
 
 
-class Recorder(Protocol):
+class OpRecorder(Protocol):
     """Keeps the calls of one run of a model."""
 
     def intercept(self, hook: Hook, reading: set[str] | None = None) -> ContextManager[None]: ...
@@ -152,10 +152,10 @@ class Recorder(Protocol):
     def recording(self) -> ContextManager[None]:
         """Entered around the code that runs the model."""
 
-    def passing(self, slot: str) -> Listing | None:
+    def passing(self, slot: str) -> ProgramListing | None:
         """The program of a tensor of the event that is being seen."""
 
-    def program(self, native: Any) -> Listing | None: ...
+    def program(self, native: Any) -> ProgramListing | None: ...
 
 
 class Program:
@@ -196,11 +196,11 @@ class Program:
                     break
         return self.natives.export(self._native(until, changed)).values()
 
-    def steps(self, masks: Mapping[int, Tensor]) -> list[Step]:
+    def steps(self, masks: Mapping[int, Tensor]) -> list[ListedOp]:
         if masks:
             return self._zeroed(masks).steps({})
         self.run({})
-        steps: list[Step] = []
+        steps: list[ListedOp] = []
         positions: dict[Op, int] = {}  # in `steps`
         with self.natives.running(), np.errstate(all="ignore"):
             for number, op in enumerate(self.ops):
@@ -209,7 +209,7 @@ class Program:
                 value = self._listed_value(op)
                 positions[op] = len(steps)
                 steps.append(
-                    Step(
+                    ListedOp(
                         op.name, inputs, value, op.stack, op.layer, op.weight, op.literals(), number
                     )
                 )
@@ -231,7 +231,7 @@ class Program:
                 zeroed._unedited[op] = self.natives.like(values, op.native)
         return zeroed
 
-    def _add_parts(self, op: Op, steps: list[Step], positions: dict[Op, int]) -> list[int]:
+    def _add_parts(self, op: Op, steps: list[ListedOp], positions: dict[Op, int]) -> list[int]:
         """Lists the parts of a fused call, and returns those that no other part reads."""
         by_identity = {id(self._unedited[source]): positions[source] for source in op.inputs}
         unread: list[int] = []
@@ -243,7 +243,7 @@ class Program:
             by_identity[id(part.result)] = len(steps)
             value = self.natives.export(part.result)
             listed = value if value.size <= MAX_LISTED else None
-            steps.append(Step(part.name, inputs, listed, op.stack, op.layer, None, {}, None))
+            steps.append(ListedOp(part.name, inputs, listed, op.stack, op.layer, None, {}, None))
         return unread
 
     def _edited(self, op: Op, edit: Any, changed: dict[Op, Any]) -> Any:

@@ -22,7 +22,7 @@ from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor
 from ..errors import UsageError
 from .introspection import commonest
-from .programs import Recorder
+from .programs import OpRecorder
 from .shipments import Code, Loading
 
 
@@ -267,8 +267,8 @@ class Adapter:
         by_identity = {id(output): cotangent for output, cotangent in seeds}
         return [by_identity.get(id(source)) for source in sources]
 
-    def recorder(self, model: Any, upcast_from: str | None, cuts: set[Tap]) -> Recorder:
-        """A `Recording`, whose programs begin at the tensors that are seen at `cuts`."""
+    def recorder(self, model: Any, upcast_from: str | None, cuts: set[Tap]) -> OpRecorder:
+        """A `BaseOpRecorder`, whose programs begin at the tensors that are seen at `cuts`."""
         raise NotImplementedError
 
     def config(self, model: Any) -> dict[str, Any]:
@@ -343,7 +343,7 @@ class Model(Protocol):
     def gradients(self, loss: Any, args: Any, kwargs: Any, upcast_from: str | None) -> Gradients:
         """`loss` is a callable of the interpreter in which the model lives."""
 
-    def recorder(self, upcast_from: str | None, cuts: set[Tap]) -> Recorder: ...
+    def recorder(self, upcast_from: str | None, cuts: set[Tap]) -> OpRecorder: ...
 
     def watching_angles(self, rounded_to: str | None = None) -> ContextManager[Angles | None]: ...
 

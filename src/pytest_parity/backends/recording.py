@@ -16,7 +16,7 @@ from typing import AbstractSet, Any, Callable, ContextManager, Mapping, NamedTup
 from .. import backends
 from ..core.taps import RESULT, Calls, Event, Hook, Tap
 from ..core.tensors import Array, Tensor
-from .programs import Frame, InnerCall, Op, Program, Stack, map_nested
+from .programs import InnerCall, Op, Program, SourceLine, Stack, map_nested
 from .watcher import Watcher
 
 _HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -187,7 +187,7 @@ class BaseOpRecorder(ABC):
 
 def _stack() -> Stack | None:
     """The lines of the model's own code, or else of a stock layer. None inside one of our hooks."""
-    users_lines: list[Frame] = []
+    users_lines: list[SourceLine] = []
     stock: Stack = ()
     inside = None  # how many of the user's lines lie within the model
     frame: Any = sys._getframe(2)
@@ -195,9 +195,9 @@ def _stack() -> Stack | None:
         code = frame.f_code
         owner = _owner(code.co_filename)
         if owner == "user":
-            users_lines.append(Frame(code.co_filename, frame.f_lineno, frame.f_lasti))
+            users_lines.append(SourceLine(code.co_filename, frame.f_lineno, frame.f_lasti))
         elif owner == "stock" and not stock and code.co_name in _LAYER_CODE:
-            stock = (Frame(code.co_filename, frame.f_lineno, frame.f_lasti),)
+            stock = (SourceLine(code.co_filename, frame.f_lineno, frame.f_lasti),)
         elif code is Watcher.around.__code__:  # a layer's entry. The outermost is the model's
             inside = len(users_lines)
         elif code is Watcher._event.__code__:

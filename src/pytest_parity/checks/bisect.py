@@ -12,11 +12,11 @@ from ..sides.sameness import sameness, shared_memory
 from ..sides.side import Side, leaving_no_trace
 from ..weights.rules import Rules, parse_rules
 from .compare import Criteria
-from .end_to_end import end_to_end, in_one_layout
-from .inside import look_inside
-from .remedies import in_padding_alone, with_setting
-from .sharded import on_every_rank
-from .unreached import with_unreached
+from .judging.end_to_end import end_to_end, in_one_layout
+from .searching.inside import look_inside
+from .searching.remedies import in_padding_alone, with_setting
+from .searching.unreached import with_unreached
+from .wrappers.sharded import on_every_rank
 
 
 def bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules | None) -> Check:
@@ -38,4 +38,4 @@ def _bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules |
         if result is None:
             return check
         check = with_setting(reference, candidate, criteria, check, result)
-        return with_unreached(check, reference, candidate, result.found)
+        return with_unreached(check, reference, candidate, result.comparison)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import backends
-from ..core.leaves import Pair, Pairing, matches, pair_leaves
+from ..core.leaves import LeafPair, Pairing, matches, pair_leaves
 from ..core.masks import Masks
 from ..core.tensors import Array, Tensor, is_inexact
 from ..core.thresholds import MAX_PYTHON_FLOATS
@@ -21,7 +21,7 @@ from ..phrases import listed
 from ..results import Check, Element, Finding, Row
 from ..verdict.gaps import Gap, GapKind
 from .findings.placed import with_cause
-from .rows import EXACT, Judged, Leaf, judge_leaf
+from .judging.rows import EXACT, Judged, Leaf, judge_leaf
 
 # Later outputs mostly inherit their error from these first ones.
 EXPLAINED = 4
@@ -102,13 +102,13 @@ def tensors_of(
     return tensors
 
 
-def _tensors(pair: Pair) -> tuple[Tensor, Tensor] | None:
+def _tensors(pair: LeafPair) -> tuple[Tensor, Tensor] | None:
     if pair.problem or not backends.is_tensor(pair.ref):
         return None
     return backends.export(pair.ref), backends.export(pair.cand)
 
 
-def _is_empty_column(pair: Pair, ref: Tensor, cand: Tensor) -> bool:
+def _is_empty_column(pair: LeafPair, ref: Tensor, cand: Tensor) -> bool:
     """An empty value is ordinary in a table or a ragged list. Elsewhere it fails."""
     return bool(pair.cell) and ref.size == 0 and ref.shape == cand.shape
 
@@ -125,7 +125,7 @@ def _masks(criteria: Criteria, ref: Any, pairing: Pairing) -> Masks:
     return Masks(criteria.mask, ref, paths, backends.export)
 
 
-def _mask(masks: Masks, pair: Pair, ref: Tensor, cand: Tensor) -> Array | None:
+def _mask(masks: Masks, pair: LeafPair, ref: Tensor, cand: Tensor) -> Array | None:
     try:
         mask = masks.over(pair.path, ref.shape)
     except UsageError:
@@ -150,7 +150,7 @@ def _held(ref: Tensor, cand: Tensor) -> str | None:
     return "float32" if fit_float32 and not are_counts else None
 
 
-def _how_to_pick(pair: Pair, kind: str) -> str:
+def _how_to_pick(pair: LeafPair, kind: str) -> str:
     """The remedy where one side's whole output is several tensors, and the other's a bare one."""
     if pair.path:
         return ""
@@ -175,7 +175,7 @@ def _pick_like(bare: Any, several: Any) -> str:
     return f".{key}" if is_attribute else f"[{key!r}]"
 
 
-def _judge_plain(pair: Pair, kind: str) -> Judged:
+def _judge_plain(pair: LeafPair, kind: str) -> Judged:
     if pair.problem:
         detail = pair.problem + _how_to_pick(pair, kind)
         return Judged(Row(pair.path, False, cause="structure", detail=detail))

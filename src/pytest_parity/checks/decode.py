@@ -19,10 +19,10 @@ from ..sides.inputs import Inputs
 from ..sides.runs import RunError
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria
-from .outputs import raised
-from .quantised import dequantised
-from .stepper import Decoded, Stepper, by_step
-from .steps import NAME, judge_steps
+from .decoding.stepper import Decoded, Stepper, by_step
+from .decoding.steps import NAME, judge_steps
+from .judging.outputs import raised
+from .wrappers.quantised import dequantised
 
 
 def decode_exactly(

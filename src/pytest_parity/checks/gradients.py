@@ -29,12 +29,12 @@ from ..sides.runs import STATEFUL, RunError
 from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
 from ..verdict.causes import RANDOM
-from ..weights import pair_weights
-from ..weights.gradients import Entry, GradientMap
+from ..weights.models.gradients import GradientEntry, GradientMap
+from ..weights.models.pair_weights import pair_weights
 from ..weights.rules import Rules
-from .batches import without_padding
+from .batching.batches import without_padding
 from .compare import Criteria, judge, nothing_compared
-from .outputs import raised
+from .judging.outputs import raised
 
 NAME = "gradients"
 LOSS = "loss"
@@ -120,7 +120,7 @@ def _compare(
     return backward.as_check(without_gradient)
 
 
-def _is_ignored(entry: Entry, criteria: Criteria) -> bool:
+def _is_ignored(entry: GradientEntry, criteria: Criteria) -> bool:
     return any(matches(name, criteria.ignore) for name in entry.names)
 
 
@@ -145,9 +145,9 @@ class _BackwardPass:
         self._notes: list[str] = []
         self.left_out: dict[str, list[str]] = defaultdict(list)  # paths, by the reason
 
-    def judge_all(self, entries: list[Entry]) -> None:
+    def judge_all(self, entries: list[GradientEntry]) -> None:
         loss = self._ref.loss
-        self._judge_both(Entry(loss, (loss,), loss, True, True))
+        self._judge_both(GradientEntry(loss, (loss,), loss, True, True))
         if self._findings and self._findings[0].cause in RANDOM:
             self._notes.append("no gradient was compared, as a side is random")
             return
@@ -163,7 +163,7 @@ class _BackwardPass:
             self._rows.append(row)
             self._findings.append(finding)
 
-    def _judge_both(self, entry: Entry) -> None:
+    def _judge_both(self, entry: GradientEntry) -> None:
         path = entry.path
         ref, cand = self._ref.plain[path], self._cand.plain[path]
         if not ref.size:
@@ -176,7 +176,7 @@ class _BackwardPass:
         self._notes += check.notes
         self._findings += [replace(f, reference=entry.reference) for f in check.findings]
 
-    def _judge_one_sided(self, entry: Entry) -> None:
+    def _judge_one_sided(self, entry: GradientEntry) -> None:
         holder = self._cand if entry.in_candidate else self._ref
         if not entry.is_paired and holder.is_zero(entry.path):
             self.left_out["on one side only, with a gradient of zero"].append(entry.path)
@@ -220,7 +220,7 @@ def _arrays(tensors: Outputs) -> dict[str, Array]:
     return {path: tensor.values() for path, tensor in tensors.items()}
 
 
-def _why_one_sided(entry: Entry, pairing: GradientMap, *, both_reach: bool) -> str:
+def _why_one_sided(entry: GradientEntry, pairing: GradientMap, *, both_reach: bool) -> str:
     has, lacks = ("reference", "candidate") if entry.in_reference else ("candidate", "reference")
     if not entry.is_paired:
         return (

@@ -17,10 +17,10 @@ from ..sides.proxy import remote_function
 from ..sides.runs import STATEFUL, RunError, snapshot
 from ..sides.side import Side, leaving_no_trace
 from ..verdict.causes import RANDOM, Cause
-from .batch_outputs import OutputsByRow, is_of_row
-from .batches import Batch
+from .batching.batches import Batch
+from .batching.outputs import OutputsByRow, is_of_row
 from .compare import Criteria, nothing_compared
-from .outputs import judge_runs, raised
+from .judging.outputs import judge_runs, raised
 
 NAME = "invariance"
 SECOND_RUN = "second run"

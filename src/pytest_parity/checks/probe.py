@@ -20,12 +20,12 @@ from ..sides.recordings.scopes import Unavailable, off_the_record
 from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
 from ..verdict.gaps import Gap, GapKind
-from .attempts import GIVEN, NAME, Attempt, Attempts
 from .bisect import bisect
 from .compare import Criteria
-from .kept_probes import kept_probes, replayed_probes
-from .probe_search import InputSearch
-from .unreached import settings_differ
+from .probing.attempts import GIVEN, NAME, ProbeAttempt, ProbeAttempts
+from .probing.kept_probes import kept_probes, replayed_probes
+from .probing.search import InputSearch
+from .searching.unreached import settings_differ
 
 LESS_MEMORY = "free some, or start from a smaller input"
 
@@ -43,7 +43,7 @@ def probe(
     given.require_some()
     if Capability.RERUN not in reference.can & candidate.can:
         raise UsageError("a dump of tensors holds one input, so it cannot be probed; use bisect")
-    attempts = Attempts(reference, candidate, criteria, given, budget)
+    attempts = ProbeAttempts(reference, candidate, criteria, given, budget)
     search, label = InputSearch(attempts), ("probes", budget, padding_side)
     with leaving_no_trace(reference, candidate):
         attempts[None]  # the test's own input. What follows depends on the candidate
@@ -61,7 +61,7 @@ def _passed_search(search: InputSearch) -> Check:
     return _passed(search.attempts, list(search.attempts.made.values()), search.gaps())
 
 
-def _passed(attempts: Attempts, made: Sequence[Attempt], gaps: Sequence[Gap]) -> Check:
+def _passed(attempts: ProbeAttempts, made: Sequence[ProbeAttempt], gaps: Sequence[Gap]) -> Check:
     """With a row for each input: that of its outputs which came closest to the limit."""
     agreeing = [attempt for attempt in made if attempt.outcome == "agrees" and attempt.check]
     checks = [attempt.check for attempt in agreeing if attempt.check is not None]
@@ -104,7 +104,9 @@ def _placed(search: InputSearch) -> Check:
     return _failed(attempt, inputs, trigger, list(attempts.made.values()))
 
 
-def _failed(attempt: Attempt, inputs: Inputs, trigger: str, made: Sequence[Attempt]) -> Check:
+def _failed(
+    attempt: ProbeAttempt, inputs: Inputs, trigger: str, made: Sequence[ProbeAttempt]
+) -> Check:
     assert attempt.check is not None
     has_no_mask = isinstance(attempt.mask, dict) and not attempt.mask
     mask = None if has_no_mask else attempt.mask
@@ -132,7 +134,7 @@ def _as_plain_data(search: InputSearch) -> dict[str, Any] | None:
     return {"probes": kept_probes(search.attempts, tried), "gaps": gaps}
 
 
-def _on_kept_inputs(attempts: Attempts, label: Any) -> Check:
+def _on_kept_inputs(attempts: ProbeAttempts, label: Any) -> Check:
     """The reference can be given no new input, so the candidate is given those that it was."""
     reference, candidate = attempts.unlimited
     made = [attempts[None]]

@@ -23,9 +23,9 @@ from ..sides.proxy import Proxy, remote_function
 from ..sides.runs import STATEFUL, RunError
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria, judge
-from .outputs import raised
-from .states import ModelState, WeightComparison, compare_states, put_back
-from .tables import retyped_columns
+from .judging.outputs import raised
+from .judging.states import ModelState, WeightComparison, compare_states, put_back
+from .judging.tables import retyped_columns
 
 NAME = "roundtrip"
 # An output with such a fault is reported even where a weight differs, which may not explain it.

@@ -11,9 +11,9 @@ from ..sides.recordings.scopes import Unavailable, off_the_record
 from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria
-from .end_to_end import end_to_end, in_one_layout
-from .inside import look_inside
-from .sharded import on_every_rank
+from .judging.end_to_end import end_to_end, in_one_layout
+from .searching.inside import look_inside
+from .wrappers.sharded import on_every_rank
 
 OUTPUTS_ALONE = "only its outputs are recorded; to place the fault, use bisect or --parity-live"
 

@@ -22,8 +22,8 @@ from ..sides.models import as_model
 from ..sides.paths import spec_for
 from ..sides.recordings.scopes import Unavailable, following_up, if_recorded
 from ..verdict.gaps import accept_name
-from .rows import EXACT
-from .texts import MAX_SHOWN, Raised, from_where_they_part, on_texts, safely
+from .judging.rows import EXACT
+from .judging.texts import MAX_SHOWN, Raised, from_where_they_part, on_texts, safely
 
 NAME = "tokenizers"
 _NORMAL_FORMS: tuple[Literal["NFC", "NFD", "NFKC", "NFKD"], ...] = ("NFC", "NFD", "NFKC", "NFKD")

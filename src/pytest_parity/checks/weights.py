@@ -42,8 +42,8 @@ from ..weights.repairs import account, rounding_limit, where
 from ..weights.rules import Rules
 from .compare import globs, nothing_compared
 from .inventory.loading import loading_gaps
-from .rows import Leaf, judge_leaf
-from .settling import settled
+from .judging.rows import Leaf, judge_leaf
+from .judging.settling import settled
 
 _LABELS = ("reference", "candidate")
 # A file does not say which of its tensors are buffers, but these names do.

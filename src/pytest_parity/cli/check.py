@@ -150,7 +150,7 @@ def _report(
 ) -> None:
     from ..report.html_report import html_report
     from ..report.json_report import json_report
-    from ..report.outcomes import Outcome, Run
+    from ..report.outcomes import ReportedTest, RunReport
     from ..report.verdict import verdict
 
     reference, candidate = (str(spec) for spec in specs)
@@ -159,8 +159,10 @@ def _report(
     # The files are those of a run of pytest that had this one test.
     passed = all(checks)
     status = "passed" if passed else "failed"
-    outcome = Outcome(f"{reference} against {candidate}", status, checks=checks, notes=warnings)
-    as_a_run = Run([outcome], passed, [])
+    outcome = ReportedTest(
+        f"{reference} against {candidate}", status, checks=checks, notes=warnings
+    )
+    as_a_run = RunReport([outcome], passed, [])
     if args.json:
         write_sealed(args.json, json_report(as_a_run), "--json")
     if args.html:

@@ -91,7 +91,7 @@ def _source_spec(args: argparse.Namespace) -> Spec | None:
 def _converted(
     args: argparse.Namespace, source: Spec | None, target: Spec, claim: Claim, stack: ExitStack
 ) -> tuple[Transfer, ShippedModel | None, ShippedModel]:
-    from ..checks.pair import pair_up
+    from ..checks.examining.pair import pair_up
     from ..convert.accounting import accounted, require_loaded
     from ..convert.transfer import between_sides, by_names
     from ..inputs.shipped import ShippedModel

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     from ..formats.opening import open_checkpoint
     from ..report.diff_html import diff_page
     from ..report.diff_text import cannot_tell, diff_text
-    from ..weights.diff import diff
+    from ..weights.checkpoints.diff import diff
 
     sources = [args.base, *args.others]
     _validate(args, sources)

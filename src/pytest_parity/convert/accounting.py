@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ..checks.compare import Criteria
-from ..checks.examination import Examination, Request, begin
+from ..checks.examining.examination import Examination, Request, begin
+from ..checks.examining.other_inputs import with_other_inputs
+from ..checks.examining.pair import Pair
 from ..checks.inventory.account import OF_THE_MODEL, search_with_gaps, take_stock
 from ..checks.inventory.settings import settings_check
 from ..checks.inventory.weights import unloaded_weights
-from ..checks.other_inputs import with_other_inputs
-from ..checks.pair import Pair
-from ..checks.settling import settled
+from ..checks.judging.settling import settled
 from ..core.thresholds import BUDGET
 from ..errors import UsageError
 from ..inputs.shipped import ShippedModel

@@ -13,8 +13,8 @@ from ..core.modules import Layer, ancestors
 from ..core.names import pattern, words
 from ..core.terms import Term
 from ..core.trace import Call, Trace
+from ..weights.formulas.combined import FOLD, combined
 from ..weights.live import Live
-from ..weights.transforms import FOLD, combined
 
 # These may be split, fused or reshaped into one another.
 MATRICES = ("dense", "conv", "conv-transpose", "embedding")

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import backends
 from ..backends.protocol import Capability
-from ..checks.batches import paddings
+from ..checks.batching.batches import paddings
 from ..checks.compare import tensors_of
 from ..core.masks import Masks, select
 from ..core.store import Store

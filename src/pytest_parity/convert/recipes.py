@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..core.modules import epsilon_of
 from ..core.terms import Term, concatenate, flip, norm_of, ufunc
-from ..weights.transforms import SUM, combined
+from ..weights.formulas.combined import SUM, combined
 from .options import Pool, Rows, SourceOption
 from .parts import LayerPart
 

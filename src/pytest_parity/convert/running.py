@@ -10,7 +10,7 @@ from .. import backends
 from ..backends.protocol import Capability
 from ..checks.bisect import bisect
 from ..checks.compare import Criteria
-from ..checks.end_to_end import end_to_end
+from ..checks.judging.end_to_end import end_to_end
 from ..core.modules import Weight
 from ..core.settings import differences
 from ..core.store import Store

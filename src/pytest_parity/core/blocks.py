@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
-from .tensors import Arithmetic, Array
+from .tensors import Array, ArrayLibrary
 
 # An element that float32 arithmetic finds this close to its limit is judged again in float64.
 MARGIN = 2.0**-20
@@ -46,7 +46,7 @@ def combined(blocks: Sequence[Sums]) -> Sums:
     )
 
 
-def quickly(r: Any, c: Any, atol: float, rtol: float, on: Arithmetic) -> Sums | None:
+def quickly(r: Any, c: Any, atol: float, rtol: float, on: ArrayLibrary) -> Sums | None:
     """For flat float32 arrays. None if they hold anything that float32 cannot judge."""
     xp = on.library
     diff = c - r

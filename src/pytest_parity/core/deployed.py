@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import Any, Dict, Iterator, Mapping
 
-from .settings import Difference, unequal
+from .settings import SettingDifference, unequal
 
 # By group, such as "generation". A side leaves out a group that it has no place for.
 Deployed = Dict[str, Dict[str, Any]]
@@ -117,7 +117,7 @@ def latents(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"scaling_factor": config.get("scaling_factor"), **shifts}
 
 
-def deployed_differences(ref: Deployed, cand: Deployed) -> Iterator[Difference]:
+def deployed_differences(ref: Deployed, cand: Deployed) -> Iterator[SettingDifference]:
     """In the groups that both sides have."""
     for group in ref:
         if group in cand:

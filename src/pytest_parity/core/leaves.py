@@ -22,7 +22,7 @@ CLASS = "__class__"
 
 
 @dataclass(frozen=True)
-class Pair:
+class LeafPair:
     path: str
     ref: Any
     cand: Any
@@ -34,7 +34,7 @@ class Pair:
 
 @dataclass
 class Pairing:
-    pairs: list[Pair] = field(default_factory=list)
+    pairs: list[LeafPair] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     valueless: list[str] = field(default_factory=list)  # None or empty on both sides, and the like
 
@@ -144,12 +144,12 @@ class _Pairer:
                 f"the reference gives {self._describe(ref)} and the candidate "
                 f"{self._describe(cand)}; if the two do the same, name {path!r} in ignore="
             )
-            self.pairing.pairs.append(Pair(path, None, None, problem))
+            self.pairing.pairs.append(LeafPair(path, None, None, problem))
 
     def _one_sided(self, path: str, *, has: str, lacks: str) -> None:
         if not self._ignores(path):
             problem = f"only the {has} has {path!r}; if that is expected, name it in ignore="
-            self.pairing.pairs.append(Pair(path, None, None, problem, absent=lacks))
+            self.pairing.pairs.append(LeafPair(path, None, None, problem, absent=lacks))
 
     def _ignores(self, path: str) -> bool:
         ignored = matches(path, self.ignore)
@@ -191,7 +191,7 @@ class _Pairer:
         if here.loose and self._are_machinery(ref, cand):
             self.pairing.valueless.append(here.path)
         else:
-            self.pairing.pairs.append(Pair(here.path, ref, cand, self._problem(ref, cand)))
+            self.pairing.pairs.append(LeafPair(here.path, ref, cand, self._problem(ref, cand)))
 
     def _are_machinery(self, ref: Any, cand: Any) -> bool:
         """An ordinary object may hold functions and helpers that have no value to compare."""
@@ -228,8 +228,8 @@ class _Pairer:
         return f"{'an' if name[0] in 'aeiouAEIO' else 'a'} {name}{size}"
 
 
-def _tensor_pair(ref: Any, cand: Any, here: _Position) -> Pair:
-    pair = Pair(here.path, ref, cand, cell=here.cell)
+def _tensor_pair(ref: Any, cand: Any, here: _Position) -> LeafPair:
+    pair = LeafPair(here.path, ref, cand, cell=here.cell)
     masked = any(hasattr(side, "filled") and np.ma.is_masked(side) for side in (ref, cand))
     if not masked or tuple(ref.shape) != tuple(cand.shape):
         return pair

@@ -28,7 +28,7 @@ class _JudgedBlock(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Difference:
+class Distance:
     """`blocks.Sums` for whole tensors, and the metrics that follow from them."""
 
     count: int
@@ -65,12 +65,12 @@ class Difference:
 
 def difference(
     ref: Tensor, cand: Tensor, atol: float, rtol: float, *, precise: bool = False
-) -> Difference:
+) -> Distance:
     """Which elements are over is always exact. The sums have float32's digits unless `precise`."""
     quick = not precise and ref.dtype in SINGLE_OR_LESS and cand.dtype in SINGLE_OR_LESS
     judged = _judge(ref, cand, atol, rtol, quick)
     sums = blocks.combined([block.sums for block in judged])
-    return Difference(
+    return Distance(
         count=ref.size,
         max=sums.max,
         total=sums.total,

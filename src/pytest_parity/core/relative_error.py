@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
-from .gaps import Gaps, Piece
+from .row_errors import ErrorBlock, RowErrors
 from .tensors import Array, Tensor
 from .thresholds import QUIET_ROW, SENTINEL_GAP, SUMMED_FILLS
 from .thresholds import SENTINEL as SENTINEL
@@ -56,7 +56,7 @@ def relative_error(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Rela
 
     The same non-finite value on both sides is no error here; any other is an infinite one.
     """
-    gaps = Gaps(ref, cand, mask)
+    gaps = RowErrors(ref, cand, mask)
     if gaps.plainly_none():
         return RelativeError.even(0.0)
     with np.errstate(all="ignore"):
@@ -76,7 +76,7 @@ def relative_error(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Rela
 def count_over(ref: Tensor, cand: Tensor, limit: RelativeError) -> int:
     """How many elements are over `limit.element`."""
     with np.errstate(all="ignore"):
-        survey = _survey(Gaps(ref, cand, None))
+        survey = _survey(RowErrors(ref, cand, None))
         pieces = survey.ratios(survey.row_scales())
         return sum(int((ratios > limit.element).sum()) for ratios in pieces)
 
@@ -123,7 +123,7 @@ def _fill(top: float, around: Callable[[float], tuple[float, float]]) -> _Fill |
     return fill
 
 
-def _survey(gaps: Gaps) -> _Survey:
+def _survey(gaps: RowErrors) -> _Survey:
     """Most tensors are read once. A mask's fill, or values out of range, call for a second pass."""
     first = _Survey(gaps)
     if not first.worst:
@@ -136,7 +136,7 @@ def _survey(gaps: Gaps) -> _Survey:
     return first if fill is None else _Survey(gaps, fill)
 
 
-def _fill_in(gaps: Gaps, first: _Survey) -> _Fill | None:
+def _fill_in(gaps: RowErrors, first: _Survey) -> _Fill | None:
     def around(cut: float) -> tuple[float, float]:
         if cut == SENTINEL:
             return first.rest, math.nan
@@ -161,7 +161,9 @@ class _Peak(NamedTuple):
 class _Survey:
     """Sums by row, from one pass. A fill counts as the largest other value. All is over `unit`."""
 
-    def __init__(self, gaps: Gaps, fill: _Fill | None = None, unit: float | None = None) -> None:
+    def __init__(
+        self, gaps: RowErrors, fill: _Fill | None = None, unit: float | None = None
+    ) -> None:
         self._gaps, self._fill, self._unit = gaps, fill, unit
         self.ref_squares, self.squares = np.zeros(gaps.height), np.zeros(gaps.height)
         self.counts = np.full(gaps.height, gaps.width)
@@ -172,7 +174,7 @@ class _Survey:
             self._add(piece, scale)
         np.maximum(self.counts, 1, out=self.counts)
 
-    def _pieces(self, wanted: Array | None = None) -> Iterator[tuple[Piece, Any]]:
+    def _pieces(self, wanted: Array | None = None) -> Iterator[tuple[ErrorBlock, Any]]:
         """Each with the |reference| that its elements are judged by, which a fill has too."""
         # A unit takes float64, which not every device has.
         for piece in self._gaps.pieces(wanted, on_host=self._unit is not None):
@@ -189,7 +191,7 @@ class _Survey:
                 np.minimum(error, MAX_UNITS, out=error)
             yield piece._replace(size=size, error=error), scale
 
-    def _add(self, piece: Piece, scale: Any) -> None:
+    def _add(self, piece: ErrorBlock, scale: Any) -> None:
         rows, size, error, worst, dead, on = piece
         top = float(size.max())
         rest = top if top < SENTINEL else float(on.library.where(size < SENTINEL, size, 0).max())
@@ -211,7 +213,7 @@ class _Survey:
         at = int(ratios.argmax())
         self._peaks.append(_Peak(float(ratios[at]), rows.start + at // width, rows))
 
-    def _ratios(self, piece: Piece, scale: Any, rms: Array) -> Any:
+    def _ratios(self, piece: ErrorBlock, scale: Any, rms: Array) -> Any:
         least = np.finfo(self._dtype).tiny  # so that a silent row gives no 0/0
         scale += piece.on.send(np.maximum(rms, least).astype(self._dtype)[:, None], scale)
         return piece.on.library.divide(piece.error, scale, out=scale)

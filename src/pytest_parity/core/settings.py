@@ -58,7 +58,7 @@ _GGUF = {
 }
 
 
-class Difference(NamedTuple):
+class SettingDifference(NamedTuple):
     name: str
     ref: Any
     cand: Any
@@ -139,7 +139,7 @@ def _spellings(name: str) -> list[str]:
     return [key, *_GGUF[key].split()] if is_metadata(name) else [_leaf(name)]
 
 
-def differences(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
+def differences(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[SettingDifference]:
     """Of the fields that both have. One may have moved into a table, or a table be None."""
     cand_names = counterparts(ref, cand)
     differing = []
@@ -151,7 +151,7 @@ def differences(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Differe
             continue
         cand_name = cand_names.get(name, name)
         shown = cand_name if is_metadata(cand_name) else name
-        differing.append(Difference(shown, ref_value, cand_value))
+        differing.append(SettingDifference(shown, ref_value, cand_value))
     if reordered := _first_reordered_label(ref, cand):
         differing.append(reordered)
     return differing
@@ -174,14 +174,16 @@ def _is_in_no_table(name: str, config: Mapping[str, Any]) -> bool:
     return table in config and config[table] is None
 
 
-def _first_reordered_label(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> Difference | None:
+def _first_reordered_label(
+    ref: Mapping[str, Any], cand: Mapping[str, Any]
+) -> SettingDifference | None:
     """Labels may be renamed, but the same ones in another order change every answer."""
     ref_labels, cand_labels = _labels(ref), _labels(cand)
     if sorted(ref_labels.values()) != sorted(cand_labels.values()):
         return None
     for name, label in ref_labels.items():
         if label != cand_labels.get(name):
-            return Difference(name, label, cand_labels.get(name))
+            return SettingDifference(name, label, cand_labels.get(name))
     return None
 
 
@@ -189,10 +191,10 @@ def _labels(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in config.items() if name.startswith("id2label.")}
 
 
-def lone_fields(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
+def lone_fields(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[SettingDifference]:
     """The fields that have a value on one side alone. The other side's is given as None."""
-    of_ref = [Difference(name, ref[name], None) for name in _lone_names(ref, cand)]
-    of_cand = [Difference(name, None, cand[name]) for name in _lone_names(cand, ref)]
+    of_ref = [SettingDifference(name, ref[name], None) for name in _lone_names(ref, cand)]
+    of_cand = [SettingDifference(name, None, cand[name]) for name in _lone_names(cand, ref)]
     return of_ref + of_cand
 
 
@@ -205,9 +207,9 @@ def _lone_names(config: Mapping[str, Any], other: Mapping[str, Any]) -> Iterator
             yield name
 
 
-def unequal(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Difference]:
+def unequal(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[SettingDifference]:
     """Name by name, with no field taken for a label. One that a side lacks is None there."""
-    every = (Difference(name, ref.get(name), cand.get(name)) for name in {**ref, **cand})
+    every = (SettingDifference(name, ref.get(name), cand.get(name)) for name in {**ref, **cand})
     return [field for field in every if field.is_real]
 
 

@@ -137,7 +137,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class ArrayLibrary:
     """What it takes to compare arrays in the place where they are."""
 
     library: Any  # with numpy's abs, divide, count_nonzero, isfinite, isnan and where
@@ -147,7 +147,7 @@ class Arithmetic:
     send: Callable[[Array, Any], Any]  # from the host, to where the second array is
 
 
-HOST = Arithmetic(
+HOST = ArrayLibrary(
     np,
     total=lambda values: float(values @ _ONES[: values.size]),
     squares=lambda rows: np.einsum("ij,ij->i", rows, rows),
@@ -159,7 +159,7 @@ HOST = Arithmetic(
 class Resident(Tensor, ABC):
     """A tensor on an accelerator. Only reading `data` copies the whole of it to the host."""
 
-    arithmetic: Arithmetic
+    arithmetic: ArrayLibrary
 
     @abstractmethod
     def beside(self, other: Resident) -> bool:
@@ -170,7 +170,7 @@ class Resident(Tensor, ABC):
         """The values on their device, upcast to `dtype`."""
 
 
-def on_one_device(ref: Tensor, cand: Tensor) -> tuple[Any, Any, Arithmetic] | None:
+def on_one_device(ref: Tensor, cand: Tensor) -> tuple[Any, Any, ArrayLibrary] | None:
     """Both, flat and in one dtype, with the arithmetic for them. None if they are not there."""
     if not (isinstance(ref, Resident) and isinstance(cand, Resident) and ref.beside(cand)):
         return None

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from types import NoneType
 from typing import Any, NamedTuple
 
-from ..backends.programs import Frame, Stack, Step
+from ..backends.programs import ListedOp, SourceLine, Stack
 from ..backends.recording import is_stock
 from ..core.modules import Inventory, Layer, ancestors
 from ..verdict.causes import Cause
@@ -26,7 +26,7 @@ _OF_A_NUMBER = ("scale", "offset", "norm-epsilon", "wrong-op", "shift", "mask")
 
 class Citation(NamedTuple):
     score: float
-    frame: Frame
+    frame: SourceLine
 
 
 class Citer:
@@ -47,7 +47,7 @@ class Citer:
         for step in side.steps:
             self._lines_run.update(_lines_in(step.stack))
 
-    def citations(self, changed: list[Step]) -> Iterator[Citation]:
+    def citations(self, changed: list[ListedOp]) -> Iterator[Citation]:
         """`changed` are the steps that a confirmed repair changed."""
         side = self._side
         first = side.at(side.first) if self._is_compared else []
@@ -66,7 +66,7 @@ class Citer:
             yield from (Citation(0.01, frame) for frame in side.steps[-1].stack)
 
     def _when_built(
-        self, changed: list[Step], first: list[Step], arithmetic: list[Step]
+        self, changed: list[ListedOp], first: list[ListedOp], arithmetic: list[ListedOp]
     ) -> Iterator[Citation]:
         """The lines that set a table, a number or a layer's settings as the model was built."""
         yield from self._tables()
@@ -76,7 +76,7 @@ class Citer:
         for step in [*changed, *first][:MAX_BUILT]:
             yield from self._built_at(step)
 
-    def _in_turn(self, steps: list[Step], score: float, decay: float) -> Iterator[Citation]:
+    def _in_turn(self, steps: list[ListedOp], score: float, decay: float) -> Iterator[Citation]:
         """The lines around each step and those that feed them. Each step scores less."""
         for rank, step in enumerate(_one_to_a_line(steps)):
             # A number that only this side has may well have been computed just above.
@@ -86,12 +86,12 @@ class Citer:
                 yield Citation(line_score, near.frame)
                 yield from _scaled(self._feeders(near.frame, depth=2), line_score * fed)
 
-    def _own_lines(self, steps: list[Step], score: float, decay: float) -> Iterator[Citation]:
+    def _own_lines(self, steps: list[ListedOp], score: float, decay: float) -> Iterator[Citation]:
         for rank, step in enumerate(_one_to_a_line(steps)):
             if step.stack:
                 yield Citation(score * decay**rank, self._model_frames(step.stack)[0])
 
-    def _around(self, step: Step) -> Iterator[Citation]:
+    def _around(self, step: ListedOp) -> Iterator[Citation]:
         stack = self._model_frames(step.stack)
         producers = [self._model_frames(producer) for producer in self._producers(step)]
         if stack:
@@ -112,7 +112,7 @@ class Citer:
                 if not is_stock(frame.file):
                     yield Citation(score * 0.95**rank, frame)
 
-    def _producers(self, step: Step) -> list[Stack]:
+    def _producers(self, step: ListedOp) -> list[Stack]:
         """The stacks of the calls on other lines whose results it reads."""
         stacks: dict[Stack, None] = {}
         own_lines = _lines_in(step.stack)
@@ -125,22 +125,22 @@ class Citer:
                 stacks[earlier.stack] = None
         return list(stacks)
 
-    def _feeders(self, frame: Frame, depth: int) -> Iterator[Citation]:
+    def _feeders(self, frame: SourceLine, depth: int) -> Iterator[Citation]:
         """The statements that compute no tensor, and set a name that this one reads."""
         if depth == 0 or not _is_python(frame):
             return
         for number in statements.feeders(frame.file, frame.number):
             if not self._ran(frame.file, statements.span_of(frame.file, number)):
-                feeder = Frame(frame.file, number)
+                feeder = SourceLine(frame.file, number)
                 yield Citation(1, feeder)
                 yield from _scaled(self._feeders(feeder, depth - 1), 0.8)
 
-    def _branches_not_taken(self, step: Step) -> Iterator[Citation]:
+    def _branches_not_taken(self, step: ListedOp) -> Iterator[Citation]:
         """What is left out may be there, behind a condition."""
         for frame in filter(_is_python, self._model_frames(step.stack)[:3]):
             for branch in statements.branches(frame.file, frame.number):
                 if not self._ran(frame.file, branch):
-                    yield Citation(0.74, Frame(frame.file, branch.start))
+                    yield Citation(0.74, SourceLine(frame.file, branch.start))
                     break
 
     def _tables(self) -> Iterator[Citation]:
@@ -153,7 +153,7 @@ class Citer:
                 path, _, name = step.weight.rpartition(".")
                 yield from self._setters(path, name, 1.1)
 
-    def _settings(self, step: Step) -> Iterator[Citation]:
+    def _settings(self, step: ListedOp) -> Iterator[Citation]:
         """Where a number that only this side has was set, as by `self.rate = 1.1`."""
         literals = self._own_literals(step)
         attributes: set[str] = set()
@@ -170,7 +170,7 @@ class Citer:
             return 1.05
         return 0.95 if self._cause in _OF_A_NUMBER else 0.5
 
-    def _built_at(self, step: Step) -> Iterator[Citation]:
+    def _built_at(self, step: ListedOp) -> Iterator[Citation]:
         """A stock layer has its settings from the line that built it, as `nn.Softmax(-2)`."""
         layer = self._model.by_path.get(step.layer)
         if layer is None or not is_stock(layer.source or "") or self._cause.startswith("weight-"):
@@ -190,7 +190,7 @@ class Citer:
         if number is None or is_stock(file):
             return
         for rank, line in enumerate(reversed(statements.setters(file, number, name))):
-            yield Citation(score * 0.9**rank, Frame(file, line))
+            yield Citation(score * 0.9**rank, SourceLine(file, line))
 
     def _model_frames(self, stack: Stack) -> Stack:
         """Without the frames of an installed library, which other models share, if any is left."""
@@ -201,7 +201,7 @@ class Citer:
         )
         return kept or stack
 
-    def _own_literals(self, step: Step) -> list[Any]:
+    def _own_literals(self, step: ListedOp) -> list[Any]:
         """Its arguments that no call of the other side has. Flags are too common to count."""
         literals = [v for v in step.literals.values() if type(v) not in (bool, NoneType)]
         return [value for value in literals if repr(value) not in self._opposite_literals]
@@ -211,18 +211,18 @@ class Citer:
         return any((file, number) in self._lines_run for number in numbers)
 
 
-def _score_of_moves(moves: list[Step], first: list[Step]) -> float:
+def _score_of_moves(moves: list[ListedOp], first: list[ListedOp]) -> float:
     if not first:  # no value is wrong, so an order must be
         return 1.0
     return 0.85 if len(moves) <= FEW_MOVES else 0.5
 
 
-def _arguments_below(frame: Frame) -> Iterator[Citation]:
+def _arguments_below(frame: SourceLine) -> Iterator[Citation]:
     """A call is known by its first line, and the wrong argument may be on a later one."""
     if _is_python(frame):
         numbers = statements.arguments_below(frame.file, frame.number)
         for number in numbers:
-            yield Citation(0.95 / len(numbers) ** 0.5, Frame(frame.file, number))
+            yield Citation(0.95 / len(numbers) ** 0.5, SourceLine(frame.file, number))
 
 
 def _callers(stack: Stack, producers: list[Stack]) -> Iterator[Citation]:
@@ -247,9 +247,9 @@ def _parting_depth(stack: Stack, earlier: Stack) -> int:
     return max(0, len(stack) - shared - 1)
 
 
-def _one_to_a_line(steps: list[Step]) -> list[Step]:
+def _one_to_a_line(steps: list[ListedOp]) -> list[ListedOp]:
     """The first step of each line, as that is reached from one caller."""
-    first: dict[object, Step] = {}
+    first: dict[object, ListedOp] = {}
     for step in steps:
         first.setdefault(_lines_in(step.stack[:2]), step)
     return list(first.values())
@@ -259,7 +259,7 @@ def _lines_in(stack: Stack) -> tuple[tuple[str, int], ...]:
     return tuple((frame.file, frame.number) for frame in stack)
 
 
-def _is_python(frame: Frame) -> bool:
+def _is_python(frame: SourceLine) -> bool:
     """A node of a graph brings its own text, and has no statements around it."""
     return not frame.text
 

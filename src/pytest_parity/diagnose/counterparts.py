@@ -11,7 +11,7 @@ from ..backends.programs import Op
 from ..core.layouts import conventional_orders, regroups
 from ..core.modules import Weight
 from ..core.tensors import Array, Tensor
-from ..weights.transforms import COMBINE, SUM, combinable
+from ..weights.formulas.combined import SUM, combinable, combined_values
 from .calls import is_float, shape_of
 from .fault import Fault
 from .site import Site
@@ -80,7 +80,7 @@ def _combined(ref: dict[Weight, Array]) -> tuple[list[Array], set[Weight]]:
     """A folded weight norm and a sum of two biases; and the weights that went into a sum."""
     combined, summed = [], set()
     for how, first, second in combinable(ref):
-        combined.append(COMBINE[how](ref[first], ref[second]).astype(ref[second].dtype))
+        combined.append(combined_values(how, ref[first], ref[second]).astype(ref[second].dtype))
         if how == SUM:
             summed |= {first, second}
     return combined, summed

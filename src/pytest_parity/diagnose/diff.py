@@ -13,7 +13,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ..backends.programs import Step
+from ..backends.programs import ListedOp
 from ..core.tensors import Array, Tensor
 from ..core.thresholds import FACTOR, SAME_RESULT
 from .calls import GIVEN, MOVES
@@ -33,7 +33,7 @@ class PairedSteps:
     """One side's steps. Each is known by its index, and they are listed as they ran."""
 
     label: str  # "reference" or "candidate"
-    steps: list[Step]
+    steps: list[ListedOp]
     partners: dict[int, list[int]]  # the other side's steps that hold the same values
     masks: frozenset[int]
     suspects: list[int] = field(default_factory=list)
@@ -71,7 +71,7 @@ class PairedSteps:
                 data.add(index)
         return data
 
-    def at(self, indices: Iterable[int]) -> list[Step]:
+    def at(self, indices: Iterable[int]) -> list[ListedOp]:
         return [self.steps[index] for index in indices]
 
     def computed(self, indices: Iterable[int]) -> list[int]:
@@ -102,11 +102,11 @@ class PairedSteps:
         return None if value is None else value.values()
 
 
-def _holds_floats(step: Step) -> bool:
+def _holds_floats(step: ListedOp) -> bool:
     return step.value is not None and "float" in step.value.dtype and step.value.size > 1
 
 
-def does_arithmetic(step: Step) -> bool:
+def does_arithmetic(step: ListedOp) -> bool:
     return step.name != GIVEN and step.name not in MOVES
 
 
@@ -162,7 +162,7 @@ def diff_of(site: Site, error: float) -> Diff:
     return zeroed if len(zeroed.cand.suspects) < len(plain.cand.suspects) else plain
 
 
-def _padding(site: Site, steps: list[Step]) -> dict[int, Tensor]:
+def _padding(site: Site, steps: list[ListedOp]) -> dict[int, Tensor]:
     """For each given activation that has some: where it counts."""
     masks = {}
     for step in steps:
@@ -178,7 +178,7 @@ def _padding(site: Site, steps: list[Step]) -> dict[int, Tensor]:
     return masks
 
 
-def _diff(site: Site, ref: list[Step], cand: list[Step], limit: float) -> Diff:
+def _diff(site: Site, ref: list[ListedOp], cand: list[ListedOp], limit: float) -> Diff:
     ref_values, cand_values = sorted_values(ref), sorted_values(cand)
     pairs = list(equal_results(ref_values, cand_values, limit))
     pairs += list(gathered_tokens(ref, cand, pairs, limit))
@@ -198,7 +198,7 @@ def _masks_among(results: Mapping[int, SortedValues]) -> frozenset[int]:
     return frozenset(index for index, result in results.items() if result.is_mask)
 
 
-def _with_suspects(side: PairedSteps, opposite: list[Step], limit: float) -> PairedSteps:
+def _with_suspects(side: PairedSteps, opposite: list[ListedOp], limit: float) -> PairedSteps:
     """Walks back from the wrong tensor, which is the last step."""
     last = len(side.steps) - 1
     unexplained = {last}  # reached through unpaired results alone
@@ -224,7 +224,9 @@ def _with_suspects(side: PairedSteps, opposite: list[Step], limit: float) -> Pai
     return replace(side, suspects=suspects, weak=weak)
 
 
-def _lies_as_any(step: Step, partners: list[int], opposite: list[Step], limit: float) -> bool:
+def _lies_as_any(
+    step: ListedOp, partners: list[int], opposite: list[ListedOp], limit: float
+) -> bool:
     return any(lie_alike(step, opposite[partner], limit) for partner in partners)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.programs import Edits, Op, Stack, Step
+from ..backends.programs import Edits, ListedOp, Op, Stack
 from ..core.alignment import alignments
 from ..core.masks import visible
 from ..core.relative_error import SENTINEL
@@ -125,7 +125,7 @@ def _further_steps(fault: Fault, diff: Diff) -> Iterator[tuple[list[int], Array]
         yield run, result
 
 
-def _call_site(step: Step) -> tuple[str, Stack]:
+def _call_site(step: ListedOp) -> tuple[str, Stack]:
     return step.name, step.stack[:1]
 
 

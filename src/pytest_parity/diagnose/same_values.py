@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.programs import Step
+from ..backends.programs import ListedOp
 from ..core.masks import visible
 from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
@@ -44,7 +44,7 @@ class SortedValues(NamedTuple):
         return bool(self.means[0] == _MASK)
 
 
-def sorted_values(steps: list[Step]) -> dict[int, SortedValues]:
+def sorted_values(steps: list[ListedOp]) -> dict[int, SortedValues]:
     """For each step whose result is a tensor of numbers."""
     by_step = {}
     for index, step in enumerate(steps[:MAX_STEPS]):
@@ -95,7 +95,7 @@ def equal_results(
 
 
 def gathered_tokens(
-    ref: list[Step], cand: list[Step], paired: Collection[StepPair], limit: float
+    ref: list[ListedOp], cand: list[ListedOp], paired: Collection[StepPair], limit: float
 ) -> Iterator[StepPair]:
     """Lists of tokens of which one holds all the other's rows, as an expert's are among all."""
     ref_lists = _token_lists(ref, {pair.ref for pair in paired})
@@ -106,7 +106,7 @@ def gathered_tokens(
             yield StepPair(ref_step, cand_step)
 
 
-def _token_lists(steps: list[Step], paired: set[int]) -> dict[int, Array]:
+def _token_lists(steps: list[ListedOp], paired: set[int]) -> dict[int, Array]:
     """The first channels of each unpaired matrix of floats that is no weight."""
     matrices = []
     for index, step in enumerate(steps):
@@ -130,7 +130,7 @@ def _are_among(few: Array, many: Array, limit: float) -> bool:
 
 
 def equal_weights(
-    ref: list[Step], cand: list[Step], equals: Mapping[str, Collection[str]]
+    ref: list[ListedOp], cand: list[ListedOp], equals: Mapping[str, Collection[str]]
 ) -> Iterator[StepPair]:
     """By their fingerprints, since a large weight is listed without its values."""
     for cand_step, step in enumerate(cand):
@@ -141,7 +141,7 @@ def equal_weights(
                 yield StepPair(ref_step, cand_step)
 
 
-def lie_alike(step: Step, partner: Step, limit: float) -> bool:
+def lie_alike(step: ListedOp, partner: ListedOp, limit: float) -> bool:
     """Whether two results with the same values also have them in the same order."""
     if step.value is None or partner.value is None:
         return True

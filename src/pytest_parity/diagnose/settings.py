@@ -13,7 +13,7 @@ from ..core.modules import Inventory, ancestors
 from ..core.names import affinity, words
 from ..core.settings import counterparts
 from ..results import Finding
-from ..weights.module_map import ModuleMap
+from ..weights.layers.module_map import ModuleMap
 from .fault import Explanation, FieldFactor, FieldHolding, FieldNamed, Wanted
 from .fitting import rounded
 from .statements import class_text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from ..backends.programs import Step
+from ..backends.programs import ListedOp
 from ..core.modules import Inventory, ancestors
 from .diff import Diff, PairedSteps, does_arithmetic
 from .fault import Fault, Guess, Idea
@@ -14,12 +14,12 @@ from .words import at_frame, first_few
 MAX_NAMED = 4
 
 
-def steps_in_words(steps: list[Step]) -> str:
+def steps_in_words(steps: list[ListedOp]) -> str:
     """As "abs, add, div by 2"."""
     return first_few([_step_in_words(step) for step in steps], MAX_NAMED)
 
 
-def _step_in_words(step: Step) -> str:
+def _step_in_words(step: ListedOp) -> str:
     numbers = [value for value in step.literals.values() if type(value) in (int, float)]
     if numbers and step.name in ("mul", "div"):
         return f"{step.name} by {numbers[0]:.6g}"
@@ -68,7 +68,7 @@ def _first_and_later(early: PairedSteps, late: PairedSteps) -> Iterator[Idea]:
                 yield Guess("op-order", message)
 
 
-def _with_the_same_weight(first: Step, early: PairedSteps, late: PairedSteps) -> Iterator[int]:
+def _with_the_same_weight(first: ListedOp, early: PairedSteps, late: PairedSteps) -> Iterator[int]:
     """The later suspects of the late side that have the name of this step, and its weight."""
     weights: set[int] = set()
     for source in first.inputs:

@@ -9,14 +9,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ..backends.programs import Listing
+from ..backends.programs import ProgramListing
 from ..core.alignment import Alignment, alignments
 from ..core.matches import Link, Match
 from ..core.modules import Layer, Weight, ancestors
 from ..core.taps import END
 from ..core.tensors import Array, Tensor
 from ..core.trace import Activation, Call, PaddingMasks, Trace
-from ..weights.module_map import ModuleMap
+from ..weights.layers.module_map import ModuleMap
 
 # How many of the reference's tensors before a fault may be what the candidate should have used.
 NEARBY = 12
@@ -37,8 +37,8 @@ class Site:
     read_own: Callable[[Weight], Array]  # one of the candidate
     calls: Counter[str]  # of the candidate's modules
     matched: dict[str, str | None]  # the reference's module that each one's result was held against
-    operations: Listing | None  # of the candidate, from the last tensors that agree
-    ref_operations: Callable[[], Listing | None]
+    operations: ProgramListing | None  # of the candidate, from the last tensors that agree
+    ref_operations: Callable[[], ProgramListing | None]
     roundoff: float  # of the coarsest arithmetic on either side
 
     # The candidate's side.

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.tensors import Array
 from .checkpoint import Entry, reading
-from .dtypes import Array
 from .limits import AGAIN, EXPANSION, Damaged
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensors import Array
 from ..errors import UsageError
-from .dtypes import Array, byte_count, decode, unpack
+from .dtypes import byte_count, decode, unpack
 from .limits import Damaged
 from .outlines import GraphNode
 
@@ -34,8 +35,6 @@ class Entry:
     """What follows the name where this is not all of one stored tensor, such as `[0:768]`."""
     base: Entry | None = None
     """The same in its own layout, where it is read here in another."""
-    view: Callable[[Array], Array] = np.asarray
-    """Takes the stored tensor, or another of its shape, to the block and layout of this entry."""
     file: str = ""
     """Which of a folder's further files holds it."""
 

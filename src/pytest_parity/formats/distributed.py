@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensors import Array
 from .archives import open_zip
 from .checkpoint import Checkpoint, Entry, Unread, reading
-from .dtypes import Array, byte_count, stored_as
+from .dtypes import byte_count, stored_as
 from .limits import AGAIN, DISTRIBUTED_VALUES, Budget, Damaged, check_header, checked_shape
 from .links import file_beside
 from .nested import read_tree

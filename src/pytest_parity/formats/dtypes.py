@@ -10,10 +10,6 @@ import numpy as np
 
 from ..core.tensors import Array, Tensor
 
-__all__ = [
-    "CODED", "Array", "byte_count", "decode", "encode", "stored_as", "unpack", "upcast_dtype",
-]  # fmt: skip
-
 CODED = {
     **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 8),
     "float8_e8m0fnu": 8,

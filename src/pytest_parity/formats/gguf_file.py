@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.tensors import Array
 from .checkpoint import Checkpoint, Entry, by_name, on_disk, reading
-from .dtypes import Array, stored_as
-from .gguf_header import Header, Stored, as_typed, parse_shards
+from .dtypes import stored_as
+from .gguf_header import Header, StoredTensor, as_typed, parse_shards
 from .gguf_parser import CUT, ByteOrder, Declared, Parsed
 from .limits import AGAIN, Damaged
 
@@ -25,7 +26,7 @@ _PLAIN = {
 
 
 class _Located(NamedTuple):
-    stored: Stored
+    stored: StoredTensor
     raw: Entry  # its bytes
     byte_order: ByteOrder
 
@@ -72,7 +73,7 @@ def _located(shard: Parsed) -> Iterator[_Located]:
             raise Damaged("it is quantised and big-endian; convert it with gguf-convert-endian")
         previous_end = max(previous_end, start + size)
         raw = on_disk(shard.path, start, tensor.name, (size,), "uint8")
-        yield _Located(Stored(tensor.shape, kind, tensor.number), raw, shard.byte_order)
+        yield _Located(StoredTensor(tensor.shape, kind, tensor.number), raw, shard.byte_order)
 
 
 def _kind_and_size(tensor: Declared) -> tuple[str, int]:

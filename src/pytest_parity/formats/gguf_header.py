@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .dtypes import Array
+from ..core.tensors import Array
 from .gguf_parser import Parsed, parse
 from .limits import AGAIN, Damaged
 
@@ -24,7 +24,7 @@ _INTERLEAVED = re.compile(
 )
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     shape: tuple[int, ...]  # as numpy has it, with the axis that is quantised last
     kind: str  # such as "F32" or "Q4_K"
     number: int  # of that kind
@@ -34,7 +34,7 @@ class Stored(NamedTuple):
 class Header:
     path: Path  # of the first shard
     metadata: dict[str, Any]  # without the tokenizer's tables
-    tensors: dict[str, Stored]  # of all shards
+    tensors: dict[str, StoredTensor]  # of all shards
 
     @property
     def architecture(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensors import Array
 from .checkpoint import (
     Constant,
     Entry,
@@ -20,7 +21,7 @@ from .checkpoint import (
     on_disk,
     reading,
 )
-from .dtypes import Array, stored_as
+from .dtypes import stored_as
 from .limits import (
     AGAIN,
     EXPANSION,

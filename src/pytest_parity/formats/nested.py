@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..core.tensors import Array
 from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, held
-from .dtypes import Array
 from .limits import (
     NODES,
     REPEATED_NODES,

@@ -13,9 +13,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from ..core.tensors import Array
 from .archives import member_bytes, offset_of
 from .checkpoint import Checkpoint, Constant, Entry, Unread, by_name, on_disk, reading
-from .dtypes import Array
 from .limits import NPY_HEADER_BYTES, Damaged, checked_shape, over_limit
 
 

@@ -11,8 +11,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ..core.tensors import Array
 from .checkpoint import Entry, Unread, held, held_bytes, on_disk
-from .dtypes import CODED, Array, byte_count, stored_as, unpack
+from .dtypes import CODED, byte_count, stored_as, unpack
 from .limits import NODES, Damaged, checked_shape
 from .onnx_data import byte_position, data_file
 from .protobuf import ByteSpan, Message, content, message, messages, numbers, spans_of, text

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.tensors import Array
 from .checkpoint import Entry, reading
-from .dtypes import CODED, Array, stored_as
+from .dtypes import CODED, stored_as
 from .limits import Damaged, check_axes, checked_shape
 from .pickles import Pickled
 

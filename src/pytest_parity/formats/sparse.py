@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.tensors import Array
 from .checkpoint import Entry, held, reading
-from .dtypes import Array, encode, upcast_dtype
+from .dtypes import encode, upcast_dtype
 from .limits import EXPANSION
 
 # A dense tensor of this many elements is cheap, however few of them are stored.

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensors import Array
 from .checkpoint import Entry, Unread, on_disk, reading
-from .dtypes import CODED, Array, encode, stored_as, unpack, upcast_dtype
+from .dtypes import CODED, encode, stored_as, unpack, upcast_dtype
 from .limits import EXPANSION, Damaged, checked_shape
 from .pickled_arrays import array_entry, is_array
 from .pickles import PERSISTENT, Pickled

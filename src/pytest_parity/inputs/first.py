@@ -9,22 +9,20 @@ from typing import Any
 import numpy as np
 
 from .. import backends
-from ..backends.conventions import Route, Routes, Slot
+from ..backends.conventions import Slot, TensorRoute, TensorRoutes
 from ..errors import UsageError
 from ..phrases import listed
-from .declared import GIVE_INPUTS, USUAL_NAMES, Models, shared_slots
+from .declared import USUAL_NAMES, Models, shared_slots
 from .given import in_right_kinds
 from .making import NEUTRAL_VALUES, make_inputs
 from .shipped import ShippedModel
 from .slots import layout, matched, slot_for
 
-__all__ = ["GIVE_INPUTS", "First", "first_input"]
-
 
 @dataclass(frozen=True)
 class First:
     inputs: dict[str, Any]
-    routes: tuple[Routes, Routes]  # for each side: from its own names to these
+    routes: tuple[TensorRoutes, TensorRoutes]  # for each side: from its own names to these
     origin: str
 
     def __str__(self) -> str:
@@ -102,12 +100,14 @@ def _slot_of(name: str, value: Any) -> Slot:
     return slot_for(name, tensor.dtype, tensor.shape)
 
 
-def _routes(model: ShippedModel, takers: Mapping[str, Slot], inputs: Mapping[str, Any]) -> Routes:
+def _routes(
+    model: ShippedModel, takers: Mapping[str, Slot], inputs: Mapping[str, Any]
+) -> TensorRoutes:
     """In the order of the model's own inputs."""
     shared_names = {slot.name: name for name, slot in takers.items() if name in inputs}
-    routes: Routes = {}
+    routes: TensorRoutes = {}
     for slot in model.interface.slots:
         if name := shared_names.get(slot.name):
             shape = tuple(getattr(inputs[name], "shape", ()))
-            routes[slot.name] = Route(name, layout(shape, slot.shape))
+            routes[slot.name] = TensorRoute(name, layout(shape, slot.shape))
     return routes

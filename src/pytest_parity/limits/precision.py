@@ -15,7 +15,7 @@ from ..core.thresholds import EQUAL_BY_DESIGN, SINGLE
 from ..sides.recordings.scopes import Unavailable, extra
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side, parameters
-from ..weights.equal_weights import equal_weights, stacks
+from ..weights.layers.equal_weights import equal_weights, stacks
 from .reruns import Reruns
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..core.matches import Match
 from ..core.modules import ancestors
-from .comparison import Comparison, Verdict
+from .comparison import Comparison, MatchVerdict
 from .trials import Trials
 
 # One layer out of turn is one wrong weight. This many of a block, all alike, are the block.
@@ -18,7 +18,7 @@ MIN_LAYERS = 2
 
 @dataclass(frozen=True)
 class Blame:
-    verdict: Verdict  # on its first bad call
+    verdict: MatchVerdict  # on its first bad call
     bad_calls: int = 1
 
     @property
@@ -52,7 +52,7 @@ class Reordering(NamedTuple):
 
 def blame(comparison: Comparison) -> list[Blame]:
     """One for each faulty place, in the order of execution."""
-    first_verdicts: dict[str, Verdict] = {}
+    first_verdicts: dict[str, MatchVerdict] = {}
     bad_calls: dict[str, set[int]] = defaultdict(set)
     for match in comparison.errors:
         verdict = comparison.verdicts.get(match)

@@ -16,7 +16,7 @@ from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..limits.noise_floor import NoiseFloor
 from ..results import Allowed
 from ..sides.runs import RunError
-from ..weights.module_map import ModuleMap
+from ..weights.layers.module_map import ModuleMap
 
 Kind = Literal[
     "ok",
@@ -43,7 +43,7 @@ class ComparedOutputs:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MatchVerdict:
     """A rule's word on one match. It replaces that of an earlier rule."""
 
     match: Match
@@ -66,7 +66,7 @@ class Rematch:
     differentiable: bool | None = None
 
 
-Ruling = Verdict | Rematch | NoiseFloor
+Ruling = MatchVerdict | Rematch | NoiseFloor
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Misshapen:
 
 
 @dataclass(frozen=True)
-class Seen:
+class CallsSeen:
     """What the matcher saw of the candidate's modules."""
 
     judged_calls: int
@@ -122,10 +122,10 @@ class Comparison:
     errors: Errors
     actual: Mapping[Match, Kept]  # the candidate's tensors, where they may be needed as evidence
     calls: Counter[str]  # of the candidate's modules, in the order in which they first ran
-    seen: Seen
+    seen: CallsSeen
     raised: RunError | None
     noise: NoiseFloor
-    verdicts: Mapping[Match, Verdict] = field(default_factory=dict)
+    verdicts: Mapping[Match, MatchVerdict] = field(default_factory=dict)
 
     @property
     def masks(self) -> PaddingMasks:
@@ -159,7 +159,7 @@ class Comparison:
     def after(self, rulings: Iterable[Ruling]) -> Comparison:
         noise, verdicts = self.noise, dict(self.verdicts)
         for ruling in rulings:
-            if isinstance(ruling, Verdict):
+            if isinstance(ruling, MatchVerdict):
                 verdicts[ruling.match] = ruling
             elif isinstance(ruling, NoiseFloor):
                 noise = ruling

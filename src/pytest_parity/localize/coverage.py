@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from ..core.modules import Inventory, Weight, ancestors, is_matrix, size_of
 from ..phrases import listed
 from ..results import Coverage
-from ..weights.module_map import MAX_MATRICES
+from ..weights.layers.module_map import MAX_MATRICES
 from .comparison import Comparison
 
 NEVER_RAN = "never ran"

@@ -11,7 +11,7 @@ from ..core.taps import Edge, Tap
 from ..core.tensors import Array
 from ..core.thresholds import CLEARLY_NEARER, RELATED
 from ..core.trace import Activation, Call, Trace
-from ..weights.module_map import Counterparts, ModuleMap, Option
+from ..weights.layers.module_map import Counterparts, ModuleMap, ModuleOption
 from .fitting import Bands, Fit, Fitter
 from .folding import Folds, readers_in
 from .gathering import find_gather, rows_in
@@ -118,7 +118,7 @@ class Expectations:
         is_no_chance = nearest.distance * CLEARLY_NEARER < min(likeliest.distance, 2 * RELATED)
         return nearest if is_no_chance else likeliest
 
-    def _exchanged(self, call: OpenCall, counterparts: Counterparts) -> list[Option]:
+    def _exchanged(self, call: OpenCall, counterparts: Counterparts) -> list[ModuleOption]:
         """The layers that read this call's input, if it has the weights of one that does not.
 
         Where two layers were given each other's weights, the input tells what each should do.
@@ -133,7 +133,7 @@ class Expectations:
             return []
         shapes = self._weight_shapes(holders[0])
         return [
-            Option((reader,))
+            ModuleOption((reader,))
             for reader in readers
             if self._weight_shapes(reader) == shapes and not self._modules.is_unmatched(reader)
         ]
@@ -145,7 +145,7 @@ class Expectations:
         return self._readers.get(match.activation, [])
 
     def _unpaired_calls(
-        self, option: Option, number: int, step: int | None
+        self, option: ModuleOption, number: int, step: int | None
     ) -> Iterator[tuple[Call, ...]]:
         """A call of each of the option's modules: from the same call number on, then before it."""
         calls_by_module = [self._trace.calls[module] for module in option.modules]
@@ -185,7 +185,7 @@ class Expectations:
             self._sampler.gather = find_gather(ref.kept.get(), cand, self._close) or previous
 
     def _fit_result(
-        self, option: Option, ref_calls: tuple[Call, ...], fitter: Fitter
+        self, option: ModuleOption, ref_calls: tuple[Call, ...], fitter: Fitter
     ) -> Fit | None:
         results = []
         for ref_call in ref_calls:

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ..backends.programs import Listing, Program
+from ..backends.programs import Program, ProgramListing
 from ..core.matches import Match
 from ..core.taps import END, Tap
 from ..core.tensors import Array, roundoff
@@ -30,11 +30,11 @@ class ReferenceOperations:
     trials: Trials
     matches: list[Match]
 
-    def before(self, match: Match) -> Listing | None:
+    def before(self, match: Match) -> ProgramListing | None:
         return self._by_tap.get(self._tap_of(match))
 
     @cached_property
-    def _by_tap(self) -> dict[Tap, Listing | None]:
+    def _by_tap(self) -> dict[Tap, ProgramListing | None]:
         cuts: set[Tap] = set()
         for match in segment_starts(self.comparison, self.trials):
             cuts.update(link.activation.tap for link in match.links)
@@ -75,7 +75,7 @@ def fault_at(
     def excess(trial: Array) -> float:
         return comparison.noise.ratio(match, match.errors(trial, masks)) / FACTOR
 
-    def reproduced_by(program: Listing | None) -> Array | None:
+    def reproduced_by(program: ProgramListing | None) -> Array | None:
         return _wrong_result(program, match.shape, excess) if trials.patched else None
 
     # A segment that does not go wrong when run alone can confirm nothing, and is left out.
@@ -127,7 +127,7 @@ def _site_of(
 
 
 def _wrong_result(
-    program: Listing | None, shape: tuple[int, ...], excess: Callable[[Array], float]
+    program: ProgramListing | None, shape: tuple[int, ...], excess: Callable[[Array], float]
 ) -> Array | None:
     """The result of a segment that is run alone, if that is over its limit too."""
     if not isinstance(program, Program):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..core.trace import Activation, Call, Trace
-from ..weights.module_map import ModuleMap
+from ..weights.layers.module_map import ModuleMap
 
 # A convolution may have a norm and an activation folded into it.
 FOLLOWERS = 2

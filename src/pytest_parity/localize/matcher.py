@@ -14,9 +14,10 @@ import numpy as np
 from ..core.matches import Match, Origin
 from ..core.taps import END, Event, Tap
 from ..core.tensors import Array, kind_of
+from ..core.thresholds import PLAINLY_CLOSE
 from ..core.trace import Activation, Call, Trace, floats_of
-from ..weights.module_map import ModuleMap
-from .comparison import Hints, Misshapen, Seen
+from ..weights.layers.module_map import ModuleMap
+from .comparison import CallsSeen, Hints, Misshapen
 from .expectations import Expectations, OpenCall
 from .fitting import Fit
 from .origins import Backtracker, handed_down, is_one_step_in_the_reference, wrong_input_of
@@ -61,8 +62,8 @@ class Matcher:
         self._backtracker = Backtracker(trace, modules, self._sampler, self._unmatched, self._unfed)
 
     @property
-    def seen(self) -> Seen:
-        return Seen(
+    def seen(self) -> CallsSeen:
+        return CallsSeen(
             judged_calls=self._judged_calls,
             judged=self._judged,
             ran=self._ran,
@@ -182,7 +183,7 @@ class Matcher:
         if expected and expected.plain and first_seen in self._hints.straight:
             # `transposed_axes` showed this layout to be a mistake, so the usual one is taken.
             return Fit(expected.plain, math.inf, expected.calls)
-        if expected and expected.distance <= self._close / 100:
+        if expected and expected.distance <= self._close * PLAINLY_CLOSE:
             return expected  # too near for a search by value to be worth its time
         if sighting.is_new:
             by_value = self._by_value(sighting.values, expected, refuted)

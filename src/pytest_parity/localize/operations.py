@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from ..backends.programs import Listing
+from ..backends.programs import ProgramListing
 from ..core.taps import END, Calls, Event, Hook, Tap
 from ..core.tensors import Tensor
 from ..sides.side import Side
@@ -19,13 +19,13 @@ def recording(
     cuts: Set[Tap],
     wanted: Set[Tap],
     outputs: Callable[[Any], dict[str, Any]],
-) -> tuple[Side, dict[Tap, Listing | None]]:
+) -> tuple[Side, dict[Tap, ProgramListing | None]]:
     """The side to run with a hook, and a dict that this run fills in.
 
     For each `wanted` tap, the dict gets the operations that made its tensor from those at `cuts`.
     """
     recorder = side.models[0].recorder(upcast_from, set(cuts))
-    programs: dict[Tap, Listing | None] = {}
+    programs: dict[Tap, ProgramListing | None] = {}
 
     def function(*args: Any, **kwargs: Any) -> Any:
         with recorder.recording():

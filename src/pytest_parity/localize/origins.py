@@ -10,7 +10,7 @@ from ..core.matches import Link, Origin
 from ..core.taps import Tap
 from ..core.tensors import Array
 from ..core.trace import Activation, Trace
-from ..weights.module_map import ModuleMap
+from ..weights.layers.module_map import ModuleMap
 from .expectations import OpenCall
 from .fitting import Fit
 from .sampling import Sampler

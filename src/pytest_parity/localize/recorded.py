@@ -24,7 +24,7 @@ from ..sides.recordings.scopes import Unavailable
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side
 from .comparison import ComparedOutputs, Comparison
-from .reference import Gaps, LiveReference, Noise, Reference
+from .reference import LiveReference, LostPlaces, Noise, Reference
 
 # A place is worth this many of those one level further in.
 LEVEL_WORTH = 4
@@ -120,7 +120,9 @@ def _renumbered(masks: PaddingMasks, numbers: dict[int, int]) -> dict[int, Tenso
     return {numbers[index]: squeezed(mask) for index, mask in masks.items() if index in numbers}
 
 
-def _gaps(kept: list[Activation], lost: set[Activation], shared: dict[Activation, str]) -> Gaps:
+def _gaps(
+    kept: list[Activation], lost: set[Activation], shared: dict[Activation, str]
+) -> LostPlaces:
     """For each place that follows lost ones: the layer on each side that holds them all."""
     numbers = {value: number for number, value in enumerate(kept)}
     gaps = {}
@@ -208,7 +210,7 @@ class ReplayedReference:
     def read(self, weight: Weight) -> None:
         return None
 
-    def finish(self, found: Comparison, patched: bool) -> tuple[str, Gaps] | None:
+    def finish(self, found: Comparison, patched: bool) -> tuple[str, LostPlaces] | None:
         return (self._kept["note"], self._kept["gaps"]) if self._kept["note"] else None
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import backends
-from ..backends.programs import Listing
+from ..backends.programs import ProgramListing
 from ..backends.protocol import Capability
 from ..backends.runs import Route
 from ..core.modules import Inventory, Layer, Weight
@@ -36,7 +36,7 @@ from .shortcuts import skipped
 
 Noise = NoiseByPlace
 # By the index of an activation that follows lost ones: the module on each side that holds them all.
-Gaps = dict[int, tuple[str, str]]
+LostPlaces = dict[int, tuple[str, str]]
 
 
 class Reference(Protocol):
@@ -64,13 +64,13 @@ class Reference(Protocol):
     def given(self, inputs: Inputs) -> tuple[Reference, Trace] | None:
         """The same on other inputs, with its trace, if it can be run on them."""
 
-    def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, Listing | None]:
+    def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, ProgramListing | None]:
         """What made the `wanted` activations from those at the `cuts`, if its code is at hand."""
 
     def read(self, weight: Weight) -> Array | None:
         """A weight as it was in the traced run, if it is at hand."""
 
-    def finish(self, found: Comparison, patched: bool) -> tuple[str, Gaps] | None:
+    def finish(self, found: Comparison, patched: bool) -> tuple[str, LostPlaces] | None:
         """Once the search is over. For a recording that lost places: a note, and where."""
 
 
@@ -265,7 +265,7 @@ class LiveReference:
             return other, other._trace
         return None
 
-    def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, Listing | None]:
+    def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, ProgramListing | None]:
         if Capability.RECORD_OPS not in self.side.can:
             return {}
         upcast_from = self._upcast_from
@@ -287,7 +287,7 @@ class LiveReference:
             tensor = tensor.astype(self._regime.dtype)
         return tensor.values()
 
-    def finish(self, found: Comparison, patched: bool) -> tuple[str, Gaps] | None:
+    def finish(self, found: Comparison, patched: bool) -> tuple[str, LostPlaces] | None:
         return None
 
     def _spec(self, why: str, **how: Any) -> RunSpec:

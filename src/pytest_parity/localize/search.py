@@ -12,13 +12,13 @@ from ..diagnose.engine import Diagnosis
 from ..limits.precision import Digits, plan_regime, take_inventory
 from ..phrases import count
 from ..sides.side import Side
-from ..weights.module_map import ModuleMap
+from ..weights.layers.module_map import ModuleMap
 from ..weights.rules import Rules
 from .blame import Blame, Reordering, blame_up_to_a_reordering
-from .comparison import ComparedOutputs, Comparison, Rematch, Ruling, Verdict
+from .comparison import ComparedOutputs, Comparison, MatchVerdict, Rematch, Ruling
 from .diagnosing import diagnose_each
 from .recorded import open_reference
-from .reference import Gaps
+from .reference import LostPlaces
 from .rules import RULES, Rule
 from .trials import Trials
 from .unpatched import UnpatchedTrials
@@ -29,22 +29,22 @@ MAX_ROUNDS = 10
 
 
 @dataclass(frozen=True)
-class Result:
-    found: Comparison
+class SearchResult:
+    comparison: Comparison
     faults: list[tuple[Blame, Diagnosis]]
     reordering: Reordering | None
     digits: Digits
     patched: bool  # so each place was judged on the reference's own inputs
-    thinned: tuple[str, Gaps] | None  # of a recording that lost places: a note, and where
+    thinned: tuple[str, LostPlaces] | None  # of a recording that lost places: a note, and where
 
 
-def search(trials: Trials) -> Result:
+def search(trials: Trials) -> SearchResult:
     with trials.on_equal_weights():
         comparison = settle(trials)
         blamed, reordering = blame_up_to_a_reordering(comparison, trials)
         faults = list(zip(blamed, diagnose_each(blamed, comparison, trials)))
     thinned = trials.reference.finish(comparison, trials.patched)
-    return Result(comparison, faults, reordering, trials.digits, trials.patched, thinned)
+    return SearchResult(comparison, faults, reordering, trials.digits, trials.patched, thinned)
 
 
 def settle(trials: Trials) -> Comparison:
@@ -90,7 +90,7 @@ def _ask(rule: Rule, comparison: Comparison, trials: Trials) -> list[Ruling]:
 
 
 def _log(rule: str, ruling: Ruling) -> None:
-    if isinstance(ruling, Verdict):
+    if isinstance(ruling, MatchVerdict):
         logger.debug("%s: %s is judged %r: %s", rule, ruling.match.tap, ruling.kind, ruling.why)
     elif isinstance(ruling, Rematch):
         taps = "".join(f" ({match.tap})" for match in (*ruling.distinct, *ruling.straight))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.programs import Edits, Listing, Op, Program
+from ..backends.programs import Edits, Op, Program, ProgramListing
 from ..backends.protocol import Capability
 from ..core.matches import Match
 from ..core.modules import Layer, ancestors
@@ -19,7 +19,7 @@ from .trials import Trials
 
 
 class Segment(NamedTuple):
-    operations: Listing | None = None  # as the framework ran them
+    operations: ProgramListing | None = None  # as the framework ran them
     calls: Program | None = None  # as the named causes know them
 
 
@@ -68,7 +68,9 @@ def _recorded(
     return recorded
 
 
-def _calls_before(cand: Array, at_tap: Listing | None, at_origin: Listing | None) -> Program | None:
+def _calls_before(
+    cand: Array, at_tap: ProgramListing | None, at_origin: ProgramListing | None
+) -> Program | None:
     """The calls that made the tensor, or else those of the earlier layer where its error began."""
     if isinstance(at_tap, Program) and at_tap.calls:
         return at_tap.calls

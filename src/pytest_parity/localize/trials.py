@@ -28,7 +28,7 @@ from ..limits.precision import Regime, digits_of
 from ..progress import Progress
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side
-from ..weights.module_map import ModuleMap
+from ..weights.layers.module_map import ModuleMap
 from .comparison import ComparedOutputs, Comparison, Hints
 from .matcher import Matcher
 from .reference import Reference, exported

@@ -25,7 +25,7 @@ from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..limits.noise_floor import NoiseByPlace, NoiseFloor, larger_of
 from ..limits.precision import emulating, plan_regime
 from ..sides.runs import RunError, RunSpec
-from .comparison import Comparison, Hints, Seen
+from .comparison import CallsSeen, Comparison, Hints
 from .reference import LiveReference, Reference
 from .sampling import BEHIND, Sampler
 from .trials import Trials
@@ -127,12 +127,12 @@ class UnpatchedTrials(Trials):
             yield _Rerunnable(tracer, {}, {match: by_tap[match.tap] for match in matches})
 
 
-def _seen(trace: Trace, matches: Iterable[Match]) -> Seen:
+def _seen(trace: Trace, matches: Iterable[Match]) -> CallsSeen:
     taps = {match.tap for match in matches if match.tap.edge != END}
     judged = _judged_calls(trace, taps)
     if taps:
         judged += trace.calls[""]
-    return Seen(len(judged), {call.layer for call in judged}, trace.calls.keys())
+    return CallsSeen(len(judged), {call.layer for call in judged}, trace.calls.keys())
 
 
 def _judged_calls(trace: Trace, matched: set[Tap]) -> list[Call]:

@@ -13,7 +13,7 @@ import pytest
 
 from .. import ledger
 from ..errors import UsageError, WorkerError
-from .attempt import ATTEMPT, Attempt
+from .fixture_checks import FIXTURE_CHECKS, FixtureChecks
 from .options import setting
 from .recordings import reference_for
 from .subtests import note_moment
@@ -31,7 +31,7 @@ def parity(request: pytest.FixtureRequest) -> Iterator[Parity]:
     from ..core.heat import WANTED
     from ..session import Parity
 
-    attempt = request.node.stash[ATTEMPT] = Attempt(Parity())
+    attempt = request.node.stash[FIXTURE_CHECKS] = FixtureChecks(Parity())
     token = WANTED.set(bool(request.config.getoption("parity_html")))
     with ledger.listening(partial(note_moment, request.node, attempt)):
         yield attempt.parity

@@ -9,14 +9,14 @@ from typing import Any
 import pytest
 
 from ..report.json_report import check_from
-from ..report.outcomes import Outcome
+from ..report.outcomes import ReportedTest
 from ..report.terminal import gist
 from ..results import Check, Finding
 
 
 @dataclass
 class _ReportedExecution:
-    outcome: Outcome
+    outcome: ReportedTest
     superseded: bool = False  # by a rerun
 
 
@@ -32,7 +32,9 @@ class Gathered:
         key = sent.get("execution") or next(reversed(self.executions))
         if key not in self.executions:
             location = report.location[0], (report.location[1] or 0) + 1
-            self.executions[key] = _ReportedExecution(Outcome(report.nodeid, location=location))
+            self.executions[key] = _ReportedExecution(
+                ReportedTest(report.nodeid, location=location)
+            )
         execution = self.executions[key]
         execution.superseded |= str(report.outcome) == "rerun"
         if sent.get("subtest"):
@@ -40,7 +42,9 @@ class Gathered:
         else:
             self._add_phase(execution.outcome, report, sent)
 
-    def _add_phase(self, test: Outcome, report: pytest.TestReport, sent: dict[str, Any]) -> None:
+    def _add_phase(
+        self, test: ReportedTest, report: pytest.TestReport, sent: dict[str, Any]
+    ) -> None:
         for data in sent.get("checks", ()):
             test.checks.append(self._with_relative_paths(check_from(data)))
         test.recording = sent.get("recording", test.recording)
@@ -58,7 +62,7 @@ class Gathered:
             return finding
         return replace(finding, source=self.relative(finding.source))
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> ReportedTest:
         final = self._final()
         earlier = []
         for number, execution in enumerate(self.executions.values(), 1):
@@ -67,7 +71,7 @@ class Gathered:
                 earlier.append(f"on attempt {number}, {gist(checks)}")
         return replace(final, notes=earlier + final.notes)
 
-    def _final(self) -> Outcome:
+    def _final(self) -> ReportedTest:
         """The last execution's, unless one failed for good, as on another of xdist's workers."""
         last_first = list(reversed(self.executions.values()))
         for execution in last_first:
@@ -76,7 +80,7 @@ class Gathered:
         return last_first[0].outcome
 
 
-def _update_status(test: Outcome, report: pytest.TestReport) -> None:
+def _update_status(test: ReportedTest, report: pytest.TestReport) -> None:
     """A failure stands, whatever a later phase does. Its error is kept unless a check says why."""
     diverged = not all(test.checks)
     if report.when == "call" and diverged:
@@ -90,7 +94,7 @@ def _update_status(test: Outcome, report: pytest.TestReport) -> None:
         test.status = _status(report)
 
 
-def _add_subtest(test: Outcome, report: pytest.TestReport) -> None:
+def _add_subtest(test: ReportedTest, report: pytest.TestReport) -> None:
     """One that fails fails the test. One that skips itself does not skip the test."""
     if report.passed:
         return

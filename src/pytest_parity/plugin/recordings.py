@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .attempt import remark, unsent
+from .fixture_checks import remark, unsent
 from .options import enabled, recording_budget
 
 if TYPE_CHECKING:

@@ -13,13 +13,13 @@ from ..errors import UsageError
 from ..seals import require_replaceable, write_sealed
 
 if TYPE_CHECKING:
-    from ..report.outcomes import Run
+    from ..report.outcomes import RunReport
 
 
 class Reports:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.run: Run | None = None
+        self.run: RunReport | None = None
         self.lines: list[tuple[str, bool]] = []  # each with whether it tells of a failure
         given = {kind: config.getoption(f"parity_{kind}") for kind in ("json", "html")}
         # Made absolute now, since a test may change the working directory.
@@ -37,7 +37,7 @@ class Reports:
             raise pytest.UsageError("--parity-json and --parity-html name one file; give two")
         self.on_github = os.environ.get("GITHUB_ACTIONS") == "true"
 
-    def write(self, run: Run) -> bool:
+    def write(self, run: RunReport) -> bool:
         """Whether every file that was asked for was written."""
         from ..report.html_report import html_report
         from ..report.json_report import json_report
@@ -55,7 +55,7 @@ class Reports:
             self._add_to_job_summary(run, target)
         return written
 
-    def _add_to_job_summary(self, run: Run, path: str) -> None:
+    def _add_to_job_summary(self, run: RunReport, path: str) -> None:
         from ..report.github import summary
 
         try:  # appended, since the step's other commands write to it too

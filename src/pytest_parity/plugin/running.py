@@ -9,8 +9,16 @@ import pytest
 
 from .. import ledger
 from ..errors import UsageError
-from .attempt import ATTEMPT, EXECUTION, Execution, checks_of, execution_of, remark, unsent
 from .failures import ParityErrorFailed, account, ending_in
+from .fixture_checks import (
+    EXECUTION,
+    FIXTURE_CHECKS,
+    Execution,
+    checks_of,
+    execution_of,
+    remark,
+    unsent,
+)
 from .options import marker_settings
 from .recordings import REPLAYER, explain_numpy, save
 from .selection import is_parity_test
@@ -115,7 +123,7 @@ def pytest_runtest_makereport_for_unittest(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     """pytest holds back a TestCase's skip, and only now puts it in the place of our failure."""
-    raised, attempt = call.excinfo, item.stash.get(ATTEMPT, None)
+    raised, attempt = call.excinfo, item.stash.get(FIXTURE_CHECKS, None)
     report = yield
     skipped = report.skipped and not hasattr(report, "wasxfail")
     if skipped and raised and attempt and raised.value is attempt.failure:
@@ -129,7 +137,7 @@ def _fail(message: str) -> NoReturn:
 
 
 def _fail_if_diverged(item: pytest.Item, later: BaseException | None) -> None:
-    attempt = item.stash.get(ATTEMPT, None)
+    attempt = item.stash.get(FIXTURE_CHECKS, None)
     if attempt is None or all(attempt.unjudged()):
         return
     message = account(item, attempt.parity.checks)
@@ -143,7 +151,7 @@ def _fail_if_diverged(item: pytest.Item, later: BaseException | None) -> None:
 
 
 def _exit_as_failed_if_diverged(item: pytest.Item, error: Any) -> None:
-    attempt = item.stash.get(ATTEMPT, None)
+    attempt = item.stash.get(FIXTURE_CHECKS, None)
     if attempt and not all(attempt.unjudged()):
         error.args = (f"{error.msg}; {attempt.parity.report().splitlines()[0]}",)
         error.returncode = error.returncode or pytest.ExitCode.TESTS_FAILED

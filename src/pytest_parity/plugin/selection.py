@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import pytest
 
-from .attempt import ATTEMPT
+from .fixture_checks import FIXTURE_CHECKS
 from .options import enabled
 
 SKIPPED = "a parity test: run it with --parity"
 
 
 def is_parity_test(item: pytest.Item) -> bool:
-    if item.get_closest_marker("parity") or ATTEMPT in item.stash:
+    if item.get_closest_marker("parity") or FIXTURE_CHECKS in item.stash:
         return True
     # The name alone will not do: a serial port's tests have a parameter or fixture called parity.
     fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from .. import ledger
-from .attempt import ATTEMPT, UNSENT, execution_of, remark, unsent
+from .fixture_checks import FIXTURE_CHECKS, UNSENT, execution_of, remark, unsent
 from .options import enabled
 from .recordings import RECORDER, REPLAYER, UNUSED
 from .selection import is_parity_test
@@ -36,13 +36,13 @@ def pytest_runtest_makereport(
     _attach_news(item, report)
     _forget(item, UNSENT)
     if is_last_phase:  # these hold the outputs
-        _forget(item, ATTEMPT, RECORDER, REPLAYER)
+        _forget(item, FIXTURE_CHECKS, RECORDER, REPLAYER)
     return report
 
 
 def _is_reported(item: pytest.Item) -> bool:
     """Whether the test has a place in the summary."""
-    return is_parity_test(item) and (enabled(item.config) or ATTEMPT in item.stash)
+    return is_parity_test(item) and (enabled(item.config) or FIXTURE_CHECKS in item.stash)
 
 
 def _note_unenforced(item: pytest.Item, report: pytest.TestReport) -> None:
@@ -80,7 +80,7 @@ def _news(item: pytest.Item) -> dict[str, Any]:
         remark(item, *replayer.notes)
         if ("parity.recording", label) not in item.user_properties:
             _add_properties(item, [("parity.recording", label)])
-    attempt = item.stash.get(ATTEMPT, None)
+    attempt = item.stash.get(FIXTURE_CHECKS, None)
     if attempt and (fresh := attempt.parity.checks[attempt.sent :]):
         from ..report.json_report import to_data
         from ..report.junit import properties

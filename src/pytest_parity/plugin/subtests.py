@@ -7,11 +7,11 @@ from collections.abc import Generator
 
 import pytest
 
-from .attempt import ATTEMPT, EXECUTION, Attempt, Moment
 from .failures import ParityErrorFailed, account, ending_in
+from .fixture_checks import EXECUTION, FIXTURE_CHECKS, FixtureChecks, Moment
 
 
-def note_moment(item: pytest.Item, attempt: Attempt) -> None:
+def note_moment(item: pytest.Item, attempt: FixtureChecks) -> None:
     """Called after each check, since pytest has no hook for the start of a subtest."""
     latest = len(attempt.parity.checks) - 1
     attempt.moments.setdefault(latest, Moment(time.time(), _unittest_subtest(item)))
@@ -30,8 +30,8 @@ def pytest_runtest_makereport_for_subtests(
         return (yield)
     error = call.excinfo.value if call.excinfo else None
     stops_the_run = isinstance(error, (KeyboardInterrupt, pytest.exit.Exception))
-    if ATTEMPT in item.stash and not stops_the_run:
-        _fail_if_diverged(item, item.stash[ATTEMPT], call)
+    if FIXTURE_CHECKS in item.stash and not stops_the_run:
+        _fail_if_diverged(item, item.stash[FIXTURE_CHECKS], call)
     report = yield
     execution.subtests.append(report.outcome)
     skipped = report.skipped and not hasattr(report, "wasxfail")
@@ -39,7 +39,9 @@ def pytest_runtest_makereport_for_subtests(
     return report
 
 
-def _fail_if_diverged(item: pytest.Item, attempt: Attempt, call: pytest.CallInfo[None]) -> None:
+def _fail_if_diverged(
+    item: pytest.Item, attempt: FixtureChecks, call: pytest.CallInfo[None]
+) -> None:
     def is_inside(moment: Moment) -> bool:
         if call.start:
             return moment.time >= call.start

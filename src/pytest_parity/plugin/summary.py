@@ -75,13 +75,13 @@ class Summary:
         has_news = bool(self.tests) or enabled(self.config)
         if self.dry or not has_news:
             return
-        from ..report.outcomes import Run
+        from ..report.outcomes import RunReport
 
         self._delete_left_behind()
         # Sorted, since xdist reports in any order.
         tests = [self.tests[test].outcome() for test in sorted(self.tests)]
         ok = session.exitstatus == pytest.ExitCode.OK
-        if not self.reports.write(Run(tests, ok, self._unused_files(), self._saved_files())):
+        if not self.reports.write(RunReport(tests, ok, self._unused_files(), self._saved_files())):
             _fail_the_run(session)
 
     def _delete_left_behind(self) -> None:

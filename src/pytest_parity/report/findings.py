@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from ..backends.recording import is_stock
 from ..core.settings import is_metadata
+from ..core.thresholds import FACTOR
 from ..phrases import listed
 from ..results import Finding, Line
 from ..verdict.causes import OF_WEIGHTS
@@ -19,8 +20,6 @@ LABEL = 21  # the width of the column of labels
 _HANG = " " * (LABEL + 2)
 # These state what was seen, and need no trial.
 SEEN = ("error", "structure", "shape", "dtype", "non-finite", "tokenizer", "setting", "incomplete")
-# Correct layers come to several times their noise.
-WITHIN_NOISE = 8
 # A larger ratio only says that there was no noise.
 MAX_RATIO = 1e12
 FRAME = re.compile(r'(?<=^  File ")[^"]+')  # the path in a line of a traceback
@@ -166,7 +165,7 @@ def _error(finding: Finding) -> str:
     ratio = finding.error / finding.noise
     if not math.isfinite(finding.error):
         size = "not finite"
-    elif ratio <= WITHIN_NOISE:
+    elif ratio <= FACTOR:
         return f"{figure(finding.error)}, too little to tell from rounding on these inputs"
     else:
         times = f"{words.times(ratio)} times" if ratio < MAX_RATIO else "far over"

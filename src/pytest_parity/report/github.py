@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..results import Check
 from . import terminal, words
-from .outcomes import Outcome, Run
+from .outcomes import ReportedTest, RunReport
 
 # GitHub drops a step's summary over 1 MiB, and other tools write to it too.
 SUMMARY_BYTES = 1 << 19
@@ -17,12 +17,12 @@ MESSAGE_LENGTH = 4000
 _COMMAND = re.compile(r"(?<!\S)::|##\[")
 
 
-def error_commands(run: Run, in_repository: Callable[[str], str]) -> list[str]:
+def error_commands(run: RunReport, in_repository: Callable[[str], str]) -> list[str]:
     """An error on the line of each failed test's first diverging check."""
     return [_error_command(test, in_repository) for test in run.tests if test.failed]
 
 
-def _error_command(test: Outcome, in_repository: Callable[[str], str]) -> str:
+def _error_command(test: ReportedTest, in_repository: Callable[[str], str]) -> str:
     location, title = test.location, f"parity: {test.id}"
     if failed := [check for check in test.checks if not check.ok]:
         location = failed[0].location or test.location
@@ -36,7 +36,7 @@ def _error_command(test: Outcome, in_repository: Callable[[str], str]) -> str:
     return f"::error {','.join(properties)}::{_data(message[:MESSAGE_LENGTH])}"
 
 
-def holds_commands(run: Run) -> bool:
+def holds_commands(run: RunReport) -> bool:
     """Whether the runner might take something in the terminal's report for a command."""
     for test in run.tests:
         texts = test.id, test.error or "", terminal.render(test.checks)
@@ -45,7 +45,7 @@ def holds_commands(run: Run) -> bool:
     return False
 
 
-def summary(run: Run) -> str:
+def summary(run: RunReport) -> str:
     parts = [f"## Parity: {run.headline}"]
     room = SUMMARY_BYTES
     for shown, test in enumerate(sorted(run.tests, key=lambda test: not test.failed)):
@@ -60,7 +60,7 @@ def summary(run: Run) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _section(test: Outcome) -> str:
+def _section(test: ReportedTest) -> str:
     parts = [f"### {test.status.capitalize()}: {_code(test.id)}", *map(_code, test.remarks)]
     if test.checks:
         parts.append(_table(test.checks))
@@ -94,7 +94,7 @@ def _in_one_line(lines: list[str]) -> str:
     return " ".join(" ".join(lines).split())
 
 
-def _account(test: Outcome) -> str:
+def _account(test: ReportedTest) -> str:
     return test.error or terminal.render(test.checks)
 
 

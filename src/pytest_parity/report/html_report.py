@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from ..results import Check, Finding, Place
 from . import findings, gaps, plots, terminal, words
-from .outcomes import Outcome, Run
+from .outcomes import ReportedTest, RunReport
 from .page import Html, page, table, tag
 from .words import figure, printable
 
@@ -29,7 +29,7 @@ tr.bad td { font-weight: 600; }
 """
 
 
-def html_report(run: Run) -> str:
+def html_report(run: RunReport) -> str:
     tests = sorted(run.tests, key=lambda test: not test.failed)
     unused = [tag("li", tag("code", printable(path))) for path in run.unused]
     return page(
@@ -42,7 +42,7 @@ def html_report(run: Run) -> str:
     )
 
 
-def _test(test: Outcome) -> Html:
+def _test(test: ReportedTest) -> Html:
     colour = {"passed": "good", "failed": "bad"}.get(test.status, "muted")
     status = tag("span", test.status.capitalize(), class_=colour)
     detailed = [check for check in test.checks if check.differs or check.places]

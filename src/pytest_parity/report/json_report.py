@@ -13,7 +13,7 @@ from typing import Any
 from ..results import Check
 from ..seals import SEAL
 from ..verdict.gaps import Gap
-from .outcomes import Outcome, Run
+from .outcomes import ReportedTest, RunReport
 from .terminal import render
 
 FORMAT = "pytest-parity report"
@@ -23,7 +23,7 @@ _hints = cache(typing.get_type_hints)
 _NON_FINITE = ("nan", "inf", "-inf")
 
 
-def json_report(run: Run) -> str:
+def json_report(run: RunReport) -> str:
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -36,7 +36,7 @@ def json_report(run: Run) -> str:
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
-def _test(test: Outcome) -> dict[str, Any]:
+def _test(test: ReportedTest) -> dict[str, Any]:
     data: dict[str, Any] = to_data(test)
     for check, entry in zip(test.checks, data["checks"]):
         entry["ok"], entry["verdict"] = check.ok, check.verdict

@@ -10,7 +10,7 @@ from .words import count, noun
 
 
 @dataclass
-class Outcome:
+class ReportedTest:
     id: str
     status: str = "passed"  # or "failed", "skipped" or "xfailed"
     location: tuple[str, int] | None = None
@@ -37,8 +37,8 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Run:
-    tests: list[Outcome]
+class RunReport:
+    tests: list[ReportedTest]
     ok: bool
     unused: list[str]  # recordings that no test reads
     # By test: the files of the recording that it made, the manifest first, with their sizes.

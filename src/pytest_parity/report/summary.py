@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from . import terminal
-from .outcomes import Outcome, Run, agreement
+from .outcomes import ReportedTest, RunReport, agreement
 from .words import count, first_few, printable, wrap
 
 UNUSED_SHOWN = 20
@@ -13,7 +13,7 @@ UNUSED_SHOWN = 20
 MarkedLine = tuple[str, dict[str, bool]]  # with pytest's markup
 
 
-def section(run: Run) -> Iterator[MarkedLine]:
+def section(run: RunReport) -> Iterator[MarkedLine]:
     for test in run.tests:
         if test.checks or test.remarks:
             yield from _test(test, run.saved.get(test.id))
@@ -30,7 +30,7 @@ def section(run: Run) -> Iterator[MarkedLine]:
             yield f"  {printable(path)}", {}
 
 
-def _test(test: Outcome, files: dict[str, int] | None) -> Iterator[MarkedLine]:
+def _test(test: ReportedTest, files: dict[str, int] | None) -> Iterator[MarkedLine]:
     yield printable(test.id), {"bold": True}
     if test.checks:
         header, *rows = terminal.check_table(test.checks)
@@ -42,7 +42,7 @@ def _test(test: Outcome, files: dict[str, int] | None) -> Iterator[MarkedLine]:
         yield line, {}
 
 
-def _notes(test: Outcome, files: dict[str, int] | None) -> Iterator[str]:
+def _notes(test: ReportedTest, files: dict[str, int] | None) -> Iterator[str]:
     for check in test.checks:
         yield from terminal.notes(check)
     for remark in test.remarks:

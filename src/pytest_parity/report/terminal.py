@@ -246,7 +246,7 @@ def _remarks(check: Check, headed: bool) -> Iterator[str]:
     else:
         yield from check.caveats[1:] if headed else check.caveats
     if check.coverage and _saw_inside(check):
-        yield _coverage(check.coverage, missed=check._untold)
+        yield _coverage(check.coverage, missed=check._missed_inside)
     yield from check.notes
     masked = sum(row.masked for row in check.rows)
     if masked and not check.differs:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from .. import backends
 from ..backends import loaders, runs
-from ..backends.programs import Frame, Step
+from ..backends.programs import ListedOp, SourceLine
 from ..backends.protocol import Capability, Gradients, Seeded
 from ..core.modules import Layer
 from ..core.taps import Hook, Tap
@@ -321,9 +321,11 @@ class _RemoteRecorder:
 class _RemoteListing:
     program: Proxy
 
-    def steps(self, masks: Mapping[int, Tensor]) -> list[Step]:
-        steps = (Step(*each) for each in _request(self.program, "method", "", "steps", (masks,)))
-        return [step._replace(stack=tuple(Frame(*f) for f in step.stack)) for step in steps]
+    def steps(self, masks: Mapping[int, Tensor]) -> list[ListedOp]:
+        steps = (
+            ListedOp(*each) for each in _request(self.program, "method", "", "steps", (masks,))
+        )
+        return [step._replace(stack=tuple(SourceLine(*f) for f in step.stack)) for step in steps]
 
 
 def remote_function(function: Any, model: Any) -> Callable[..., Any]:

@@ -11,9 +11,3 @@ A weight that is made from others is always a `Term`, of `core/terms.py`. `formu
 inverts and writes terms. `rules.py` reads the user's `rules=`, `live.py` shows a model as a
 checkpoint, and `repairs.py` says why two paired weights differ.
 """
-
-from __future__ import annotations
-
-from .models.pair_weights import pair_weights
-
-__all__ = ["pair_weights"]

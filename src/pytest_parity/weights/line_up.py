@@ -15,13 +15,13 @@ from .checkpoints.derived import computed, term_of
 from .checkpoints.match_tensors import match, match_checkpoints
 from .checkpoints.pairs import Matching, TensorPair, aligned
 from .checkpoints.transposes import conventions, is_square_matrix
+from .formulas.combined import FOLD, SUM
 from .formulas.rule_functions import rule_term
 from .live import Live
 from .models.links import SHARED_OUT, FilledSlot, WeightLink, filled_slots, links_of
 from .models.pair_weights import pair_by_structure
 from .models.weight_map import WeightMap
 from .rules import Rules, WeightRule, expanded
-from .transforms import FOLD, SUM
 
 
 def line_up_models(source: Live, target: Live, rules: Rules | None) -> Matching:

@@ -10,7 +10,7 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ...formats.gguf_header import Header, Stored, as_typed, parse_shards
+from ...formats.gguf_header import Header, StoredTensor, as_typed, parse_shards
 from ...formats.gguf_parser import CUT
 from ...formats.limits import Damaged
 from .ggml import GgmlNode, function
@@ -24,7 +24,7 @@ class _InitParameters(ctypes.Structure):
 def read_header(path: Path) -> Header:
     shards = parse_shards(path)  # llama.cpp is shown no file that is over the limits
     metadata = {key: _setting(value) for key, value in shards[0].metadata.items()}
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for shard in shards:
         tensors.update(_tensors(shard.path))
     return Header(shards[0].path, metadata, tensors)
@@ -38,7 +38,7 @@ def _setting(value: Any) -> Any:
     return [as_typed(item) for item in value]
 
 
-def _tensors(path: Path) -> dict[str, Stored]:
+def _tensors(path: Path) -> dict[str, StoredTensor]:
     nodes, tensors = c_void_p(), {}
     start = function("gguf_init_from_file", c_void_p, c_char_p, _InitParameters)
     file = start(os.fsencode(path), _InitParameters(True, ctypes.pointer(nodes)))
@@ -60,7 +60,7 @@ def _tensors(path: Path) -> dict[str, Stored]:
             node = GgmlNode.at(named(nodes, ask("tensor_name", c_char_p, at)))
             rank = function("ggml_n_dims", c_int, c_void_p)(node.address)
             kind = function("ggml_type_name", c_char_p, c_int)(node.type).decode().upper()
-            tensors[node.name] = Stored(tuple(node.ne[:rank][::-1]), kind, node.type)
+            tensors[node.name] = StoredTensor(tuple(node.ne[:rank][::-1]), kind, node.type)
     return tensors
 
 

@@ -9,7 +9,7 @@ import jax
 
 from ...core.modules import join
 from .derivatives import gradient_masks, gradients
-from .recording import Recording
+from .recording import JaxOpRecorder
 from .structure import (
     flavour,
     intercept,
@@ -30,8 +30,8 @@ _FULL = ("highest", "float32", *FULL_ALGORITHMS)
 _BY_DEVICE = (None, "default", "bfloat16", "high", "tensorfloat32")
 
 
-def recorder(model: Any, upcast_from: str | None, cuts: Any) -> Recording:
-    return Recording(partial(intercept, model), _weights(model), upcast_from, cuts)
+def recorder(model: Any, upcast_from: str | None, cuts: Any) -> JaxOpRecorder:
+    return JaxOpRecorder(partial(intercept, model), _weights(model), upcast_from, cuts)
 
 
 def _weights(model: Any) -> dict[str, Any]:

@@ -25,7 +25,7 @@ _SYNONYMS = {
 }  # fmt: skip
 
 
-class Recording(BaseOpRecorder):
+class JaxOpRecorder(BaseOpRecorder):
     @contextmanager
     def recording(self) -> Iterator[None]:
         bind, watched = Primitive.bind, [threading.get_ident()]

@@ -122,9 +122,9 @@ def _backend_recorder() -> type[BaseOpRecorder]:
 
         return TorchOpRecorder
     if backend == "jax":
-        from ..jax.recording import Recording
+        from ..jax.recording import JaxOpRecorder
 
-        return Recording
+        return JaxOpRecorder
     from .operations import TensorFlowOpRecorder
 
     return TensorFlowOpRecorder

@@ -11,7 +11,7 @@ from ..loaders import check_options, require_file
 from . import providers
 from .calls import Onnx
 from .model import OnnxModel, intercept, running
-from .recording import Recording
+from .recording import OnnxOpRecorder
 from .structure import layers, precision, read, write
 
 
@@ -27,8 +27,8 @@ def uses_tf32(model: OnnxModel) -> bool:
     return model.uses_tf32
 
 
-def recorder(model: OnnxModel, upcast_from: str | None, cuts: Any) -> Recording:
-    recorder = Recording(partial(intercept, model), {}, upcast_from, cuts)
+def recorder(model: OnnxModel, upcast_from: str | None, cuts: Any) -> OnnxOpRecorder:
+    recorder = OnnxOpRecorder(partial(intercept, model), {}, upcast_from, cuts)
     recorder.model = model
     return recorder
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Iterator
 
-from .graph import Graph, bodies_of, subgraphs
+from .graph import OnnxGraph, bodies_of, subgraphs
 
 # Exporters guard a squeeze or a reshape with an If. A branch of these alone computes no values.
 _MOVING = {
@@ -13,7 +13,7 @@ _MOVING = {
 }
 
 
-def branching(graph: Graph, known_switch: str) -> Iterator[str]:
+def branching(graph: OnnxGraph, known_switch: str) -> Iterator[str]:
     """The Ifs that compute values in a branch.
 
     Those that the input `known_switch` decides are left out, as both of its ways are run.
@@ -30,7 +30,7 @@ def _computes_values(branching_node: Any) -> bool:
     return any(node.op_type not in _MOVING for node in _with_inner_nodes([branching_node]))
 
 
-def inner_values(graph: Graph, node: Any) -> dict[str, Any]:
+def inner_values(graph: OnnxGraph, node: Any) -> dict[str, Any]:
     """The tensors that a node keeps in its bodies or in its function, by their paths within it."""
     tensors = {}
     for name, body in _named_bodies(graph, node):
@@ -43,7 +43,7 @@ def inner_values(graph: Graph, node: Any) -> dict[str, Any]:
     return tensors
 
 
-def _values_of(graph: Graph, node: Any) -> dict[str, Any]:
+def _values_of(graph: OnnxGraph, node: Any) -> dict[str, Any]:
     """The value of a node such as a Constant, which has no path, or else those in its bodies."""
     for attribute in node.attribute:
         if attribute.HasField("t"):
@@ -51,7 +51,7 @@ def _values_of(graph: Graph, node: Any) -> dict[str, Any]:
     return inner_values(graph, node)
 
 
-def _named_bodies(graph: Graph, node: Any) -> Iterator[tuple[str, Any]]:
+def _named_bodies(graph: OnnxGraph, node: Any) -> Iterator[tuple[str, Any]]:
     for attribute in node.attribute:
         for body in bodies_of(attribute):
             yield attribute.name, body

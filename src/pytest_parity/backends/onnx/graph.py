@@ -15,7 +15,7 @@ from ...formats.limits import checked_shape, element_budget
 from ...formats.onnx_data import byte_position, data_file
 
 
-class Graph:
+class OnnxGraph:
     """External data stays on disk until it is asked for. Writes never reach the file."""
 
     def __init__(self, path: str) -> None:

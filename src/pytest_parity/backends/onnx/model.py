@@ -16,10 +16,10 @@ from ...core.tensors import Tensor, kind_of
 from ...core.trees import Record
 from ...errors import suggest
 from ..watcher import Watcher
-from .graph import Graph
-from .recording import Recording
+from .graph import OnnxGraph
+from .recording import OnnxOpRecorder
 from .runtime import Runtime
-from .steps import Step, plan
+from .steps import OnnxStep, plan
 
 _UPCAST: ContextVar[bool] = ContextVar("upcast", default=False)
 
@@ -28,9 +28,9 @@ class OnnxModel:
     """Takes the graph's inputs by position or name, and returns its outputs by name."""
 
     def __init__(self, path: str, providers: Any = ("CPUExecutionProvider",)) -> None:
-        self.graph = Graph(path)
+        self.graph = OnnxGraph(path)
         self.watcher: Watcher | None = None
-        self.recording: Recording | None = None
+        self.recording: OnnxOpRecorder | None = None
         self._runtime = Runtime(self.graph, list(providers))
         self.warnings, self.uses_tf32 = self._runtime.warnings, self._runtime.uses_tf32
         self.input_names = [name for name in self.graph.inputs if name not in self.graph.stored]
@@ -41,7 +41,7 @@ class OnnxModel:
         return f"<{os.path.basename(self.graph.path)}: ({given}) -> {made}>"
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[OnnxStep]:
         return plan(self.graph)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Record:
@@ -107,7 +107,7 @@ class OnnxModel:
 
 
 def _show(
-    watcher: Watcher, step: Step, edge: Edge, names: tuple[str, ...], values: dict[str, Any]
+    watcher: Watcher, step: OnnxStep, edge: Edge, names: tuple[str, ...], values: dict[str, Any]
 ) -> None:
     """The watcher may patch what it is shown."""
     if not step.silent:
@@ -115,7 +115,7 @@ def _show(
         values.update(zip(names, passed))
 
 
-def _fitted(graph: Graph, name: str, value: Any) -> Any:
+def _fitted(graph: OnnxGraph, name: str, value: Any) -> Any:
     """An input as an array of its declared dtype, if it has that kind of values and fits."""
     if not graph.inputs[name].HasField("tensor_type"):
         return value

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ...core.tensors import Array
-from .graph import Graph
+from .graph import OnnxGraph
 
 _SIGNS = ("Quantize", "Integer", "QLinear", "QGemm", "QAttention", "NBits", "Dequantize")
 
 
-def is_quantised(graph: Graph) -> bool:
+def is_quantised(graph: OnnxGraph) -> bool:
     return any(sign in node.op_type for node in graph.nodes for sign in _SIGNS)
 
 
@@ -25,23 +25,23 @@ class Grid:
     zero: str | None
     axis: int
 
-    def _parts(self, graph: Graph, rank: int) -> tuple[Array, Array]:
+    def _parts(self, graph: OnnxGraph, rank: int) -> tuple[Array, Array]:
         shape = [-1 if axis == self.axis % rank else 1 for axis in range(rank)]
         zero = graph.value(self.zero) if self.zero else np.zeros(1)
         scale = graph.value(self.scale)
         return scale.reshape(shape), zero.astype(scale.dtype).reshape(shape)
 
-    def decode(self, graph: Graph, stored: Array) -> Array:
+    def decode(self, graph: OnnxGraph, stored: Array) -> Array:
         scale, zero = self._parts(graph, stored.ndim)
         return np.asarray((stored.astype(scale.dtype) - zero) * scale)
 
-    def encode(self, graph: Graph, values: Array, dtype: Any) -> Array:
+    def encode(self, graph: OnnxGraph, values: Array, dtype: Any) -> Array:
         scale, zero = self._parts(graph, values.ndim)
         limits = np.iinfo(dtype)
         return np.asarray(np.clip(np.rint(values / scale) + zero, limits.min, limits.max), dtype)
 
 
-def grid_of(graph: Graph, name: str) -> Grid | None:
+def grid_of(graph: OnnxGraph, name: str) -> Grid | None:
     """None for a tensor that is not quantised, or not with one scale for each row or for all."""
     if graph.dtype(name) not in ("int8", "uint8", "int32") or not graph.shape(name):
         return None

@@ -9,14 +9,14 @@ import numpy as np
 
 from ...core.tensors import Array
 from ...formats.onnx_names import origin_of
-from ..programs import Frame
+from ..programs import SourceLine
 from ..recording import BaseOpRecorder
 from .runtime import Runtime
 
 _SYNONYMS = {"Concat": "cat", "Cast": "to", "ReduceMean": "mean", "ReduceSum": "sum"}
 
 
-class Recording(BaseOpRecorder):
+class OnnxOpRecorder(BaseOpRecorder):
     model: Any
 
     @contextmanager
@@ -46,7 +46,7 @@ class Recording(BaseOpRecorder):
             if name in graph.stored and getattr(op, "shape", None) not in (None, (), (1,)):
                 op.weight = name
         name = _SYNONYMS.get(node.op_type, node.op_type.lower())
-        line = Frame(graph.path, index + 1, 0, _as_a_line(node))
+        line = SourceLine(graph.path, index + 1, 0, _as_a_line(node))
         self.note(name, again, arguments, _unwrapped(results), stack=(line,))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import UsageError
 from . import providers as execution
-from .graph import Graph, subgraphs
+from .graph import OnnxGraph, subgraphs
 
 _FATAL_ONLY = 4  # the runtime would print each error as well as raise it
 _INLINE = 64  # a tensor this small may be a shape, which is read only from the graph itself
@@ -37,7 +37,7 @@ class _Rebuilt(NamedTuple):
 
 
 class Runtime:
-    def __init__(self, graph: Graph, providers: Any) -> None:
+    def __init__(self, graph: OnnxGraph, providers: Any) -> None:
         self.graph, self.providers = graph, providers
         self._nodes: dict[Any, Any] = {}
         self._altered: _Rebuilt | None = None

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterator, NamedTuple
 
-from .graph import Graph, subgraphs
+from .graph import OnnxGraph, subgraphs
 
 PRODUCTS = ("MatMul", "MatMulInteger", "ConvInteger")
 _NORM_PARTS = {"ReduceMean", "Sub", "Pow", "Add", "Sqrt", "Div", "Mul", "Reciprocal", "Cast"}
@@ -28,7 +28,7 @@ _MAX_RANK = 8
 
 
 @dataclass(frozen=True)
-class Step:
+class OnnxStep:
     path: str
     main: int
     nodes: tuple[int, ...]  # in order, with those that prepare its weights
@@ -46,7 +46,7 @@ class _NodeGroup(NamedTuple):
     is_norm: bool = False
 
 
-def plan(graph: Graph) -> list[Step]:
+def plan(graph: OnnxGraph) -> list[OnnxStep]:
     constants, helpers = _helpers(graph)
     shapes = _shapes(graph, constants)
     unseen = constants | shapes
@@ -58,11 +58,11 @@ def plan(graph: Graph) -> list[Step]:
         path = _unique_path(graph, group.main, paths)
         paths.add(path)
         silent = shapes.issuperset(outputs)
-        steps.append(Step(path, group.main, nodes, inputs, outputs, group.is_norm, silent))
+        steps.append(OnnxStep(path, group.main, nodes, inputs, outputs, group.is_norm, silent))
     return steps
 
 
-def _groups(graph: Graph, constants: set[str], helpers: set[int]) -> list[_NodeGroup]:
+def _groups(graph: OnnxGraph, constants: set[str], helpers: set[int]) -> list[_NodeGroup]:
     """In the order of their last nodes. They are found backwards, as a norm is from its gain."""
     by_last: dict[int, _NodeGroup] = {}
     taken: set[int] = set()
@@ -77,7 +77,7 @@ def _groups(graph: Graph, constants: set[str], helpers: set[int]) -> list[_NodeG
     return [by_last[last] for last in sorted(by_last)]
 
 
-def _group_around(graph: Graph, index: int, constants: set[str]) -> _NodeGroup:
+def _group_around(graph: OnnxGraph, index: int, constants: set[str]) -> _NodeGroup:
     activation = _activation(graph, index, constants)
     if activation:
         gate = next(member for member in activation if graph.operator(member) in _GATES)
@@ -87,25 +87,25 @@ def _group_around(graph: Graph, index: int, constants: set[str]) -> _NodeGroup:
     return _NodeGroup(index, [*norm, index, *followers], is_norm=bool(norm))
 
 
-def _entering(graph: Graph, nodes: tuple[int, ...]) -> list[str]:
+def _entering(graph: OnnxGraph, nodes: tuple[int, ...]) -> list[str]:
     """The values that these nodes need, and that none of them makes."""
     made = {name for index in nodes for name in graph.nodes[index].output}
     needed = dict.fromkeys(name for index in nodes for name in graph.needs[index])
     return [name for name in needed if name not in made]
 
 
-def _unique_path(graph: Graph, index: int, taken: set[str]) -> str:
+def _unique_path(graph: OnnxGraph, index: int, taken: set[str]) -> str:
     path: str = graph.nodes[index].name or f"{graph.operator(index)}_{index}"
     while path in taken:
         path += "_"
     return path
 
 
-def _is_output(graph: Graph, index: int) -> bool:
+def _is_output(graph: OnnxGraph, index: int) -> bool:
     return any(name in graph.outputs for name in graph.nodes[index].output)
 
 
-def _helpers(graph: Graph) -> tuple[set[str], set[int]]:
+def _helpers(graph: OnnxGraph) -> tuple[set[str], set[int]]:
     """The values that no input affects, and the nodes that run as part of each of their users."""
     constants = set(graph.stored)
     scales: set[str] = set()
@@ -123,7 +123,7 @@ def _helpers(graph: Graph) -> tuple[set[str], set[int]]:
     return constants, helpers
 
 
-def _shapes(graph: Graph, constants: set[str]) -> set[str]:
+def _shapes(graph: OnnxGraph, constants: set[str]) -> set[str]:
     """The values that follow from the sizes of tensors alone."""
     shapes: set[str] = set()
     for node, needs in zip(graph.nodes, graph.needs):
@@ -134,11 +134,11 @@ def _shapes(graph: Graph, constants: set[str]) -> set[str]:
     return shapes - set(graph.outputs)
 
 
-def _are_short(graph: Graph, names: list[str]) -> bool:
+def _are_short(graph: OnnxGraph, names: list[str]) -> bool:
     return all(graph.size(name) <= _MAX_RANK for name in names if name in graph.stored)
 
 
-def _with_helpers(graph: Graph, members: list[int], helpers: set[int]) -> tuple[int, ...]:
+def _with_helpers(graph: OnnxGraph, members: list[int], helpers: set[int]) -> tuple[int, ...]:
     nodes, waiting = set(members), list(members)
     while waiting:
         for name in graph.needs[waiting.pop()]:
@@ -149,7 +149,7 @@ def _with_helpers(graph: Graph, members: list[int], helpers: set[int]) -> tuple[
     return tuple(sorted(nodes))
 
 
-def _followers(graph: Graph, index: int, constants: set[str], is_norm: bool) -> list[int]:
+def _followers(graph: OnnxGraph, index: int, constants: set[str], is_norm: bool) -> list[int]:
     """The nodes that finish a weighted node's work."""
     if not constants.intersection(graph.nodes[index].input[:2]):
         return []
@@ -174,12 +174,12 @@ def _finishing_operators(operator: str, is_norm: bool) -> list[str]:
     return ["Cast", "Mul", "Add"] if operator.endswith("Integer") else ["Add"]
 
 
-def _vectors_of(graph: Graph, index: int, constants: set[str]) -> list[str]:
+def _vectors_of(graph: OnnxGraph, index: int, constants: set[str]) -> list[str]:
     """Those of a node's inputs that may be a gain or a bias."""
     return [name for name in graph.needs[index] if _is_vector(graph, name, constants)]
 
 
-def _is_vector(graph: Graph, name: str, constants: set[str]) -> bool:
+def _is_vector(graph: OnnxGraph, name: str, constants: set[str]) -> bool:
     while name in constants and name not in graph.stored and graph.needs[graph.makers[name]]:
         name = graph.needs[graph.makers[name]][0]
     if name not in graph.stored:
@@ -189,7 +189,7 @@ def _is_vector(graph: Graph, name: str, constants: set[str]) -> bool:
 
 
 def _segments(
-    graph: Graph, index: int, constants: set[str], allowed: set[str]
+    graph: OnnxGraph, index: int, constants: set[str], allowed: set[str]
 ) -> Iterator[tuple[list[int], set[str]]]:
     """Ever longer runs of nodes that serve only this one, each with the values that enter it."""
     members, frontier = [index], set(graph.needs[index]) - constants
@@ -205,14 +205,14 @@ def _segments(
         yield members, frontier
 
 
-def _norm_before(graph: Graph, index: int, constants: set[str]) -> list[int]:
+def _norm_before(graph: OnnxGraph, index: int, constants: set[str]) -> list[int]:
     """If this node applies a norm's gain, the nodes that normalise."""
     if graph.operator(index) != "Mul" or len(_vectors_of(graph, index, constants)) != 1:
         return []
     return _group_norm(graph, index, constants) or _norm_in_arithmetic(graph, index, constants)
 
 
-def _norm_in_arithmetic(graph: Graph, index: int, constants: set[str]) -> list[int]:
+def _norm_in_arithmetic(graph: OnnxGraph, index: int, constants: set[str]) -> list[int]:
     """A layer norm ends as an RMS norm does, so a match may grow by the nodes that centre."""
     norm: list[int] = []
     for members, frontier in _segments(graph, index, constants, _NORM_PARTS):
@@ -227,7 +227,7 @@ def _norm_in_arithmetic(graph: Graph, index: int, constants: set[str]) -> list[i
     return norm
 
 
-def _group_norm(graph: Graph, index: int, constants: set[str]) -> list[int]:
+def _group_norm(graph: OnnxGraph, index: int, constants: set[str]) -> list[int]:
     """Before opset 21, each group is reshaped to one channel of an instance norm."""
     value = next((name for name in graph.needs[index] if name not in constants), "")
     members, user = [], index
@@ -240,7 +240,7 @@ def _group_norm(graph: Graph, index: int, constants: set[str]) -> list[int]:
     return members[::-1]
 
 
-def _activation(graph: Graph, index: int, constants: set[str]) -> list[int]:
+def _activation(graph: OnnxGraph, index: int, constants: set[str]) -> list[int]:
     """The nodes that end here, if they multiply a value by a gate of itself, as GELU does."""
     if graph.operator(index) != "Mul":
         return []
@@ -257,13 +257,13 @@ def _activation(graph: Graph, index: int, constants: set[str]) -> list[int]:
     return []
 
 
-def _have_weights(graph: Graph, members: list[int]) -> bool:
+def _have_weights(graph: OnnxGraph, members: list[int]) -> bool:
     """An activation's own constants are single numbers."""
     needed = (name for member in members for name in graph.needs[member])
     return any(name in graph.stored and graph.size(name) > 1 for name in needed)
 
 
-def _centres(graph: Graph, index: int) -> bool:
+def _centres(graph: OnnxGraph, index: int) -> bool:
     """Whether the node subtracts a mean."""
     makers = [graph.makers[name] for name in graph.needs[index] if name in graph.makers]
     return graph.operator(index) == "Sub" and "ReduceMean" in map(graph.operator, makers)

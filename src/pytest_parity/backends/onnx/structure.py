@@ -14,10 +14,10 @@ from ...errors import UsageError
 from ...formats.onnx_names import is_data, is_path, module_of, origin_of
 from ..introspection import commonest, settings_of
 from .branches import inner_values
-from .graph import Graph, subgraphs
+from .graph import OnnxGraph, subgraphs
 from .model import OnnxModel
 from .quantised import grid_of, is_quantised
-from .steps import PRODUCTS, Step
+from .steps import PRODUCTS, OnnxStep
 
 _AFFINE = {1: "weight", 2: "bias"}
 _RECURRENT = {1: "W", 2: "R", 3: "B"}
@@ -72,7 +72,7 @@ def layers(model: OnnxModel) -> list[Layer]:
     return every_layer
 
 
-def _layer(graph: Graph, step: Step, listed: set[str], fed_by: tuple[str, ...]) -> Layer:
+def _layer(graph: OnnxGraph, step: OnnxStep, listed: set[str], fed_by: tuple[str, ...]) -> Layer:
     node = graph.nodes[step.main]
     settings = _settings(graph, step)
     by_role = _roles(graph, step)
@@ -99,7 +99,7 @@ def _layer(graph: Graph, step: Step, listed: set[str], fed_by: tuple[str, ...]) 
     )
 
 
-def _kind(step: Step, operator: str, weights: tuple[Weight, ...]) -> str:
+def _kind(step: OnnxStep, operator: str, weights: tuple[Weight, ...]) -> str:
     if operator not in _OPERATORS:
         return "norm" if step.is_norm else "other"
     kind, _ = _OPERATORS[operator]
@@ -108,7 +108,7 @@ def _kind(step: Step, operator: str, weights: tuple[Weight, ...]) -> str:
     return kind if has_kernel or kind == "norm" else "other"
 
 
-def _settings(graph: Graph, step: Step) -> dict[str, Any]:
+def _settings(graph: OnnxGraph, step: OnnxStep) -> dict[str, Any]:
     import onnx
 
     node = graph.nodes[step.main]
@@ -128,7 +128,7 @@ def _settings(graph: Graph, step: Step) -> dict[str, Any]:
     return settings_of(settings)
 
 
-def _epsilons_within(graph: Graph, step: Step) -> Iterator[float]:
+def _epsilons_within(graph: OnnxGraph, step: OnnxStep) -> Iterator[float]:
     """Of a norm in several nodes: an instance norm's own, or a single number that is added."""
     before_the_gain = [graph.nodes[index] for index in step.nodes if index < step.main]
     for node in before_the_gain:
@@ -149,7 +149,7 @@ def _as_typed(value: Any) -> Any:
     return value
 
 
-def _is_training(graph: Graph, node: Any, settings: dict[str, Any]) -> bool:
+def _is_training(graph: OnnxGraph, node: Any, settings: dict[str, Any]) -> bool:
     """A batch norm says so in an attribute, and a dropout in its third input."""
     if settings.get("training_mode"):
         return True
@@ -158,7 +158,7 @@ def _is_training(graph: Graph, node: Any, settings: dict[str, Any]) -> bool:
     return any(graph.value(name).any() for name in node.input[2:] if name in graph.stored)
 
 
-def _roles(graph: Graph, step: Step) -> dict[str, _StoredWeight]:
+def _roles(graph: OnnxGraph, step: OnnxStep) -> dict[str, _StoredWeight]:
     """The stored tensor behind each role that the step's operator is known to have."""
     operator = graph.operator(step.main)
     by_role = {}
@@ -169,7 +169,7 @@ def _roles(graph: Graph, step: Step) -> dict[str, _StoredWeight]:
     return by_role
 
 
-def _inputs_with_roles(graph: Graph, step: Step) -> Iterator[tuple[str, str]]:
+def _inputs_with_roles(graph: OnnxGraph, step: OnnxStep) -> Iterator[tuple[str, str]]:
     """A gain or a bias may be either operand of its node, so both are given."""
     main, last = graph.nodes[step.main], graph.nodes[step.nodes[-1]]
     _, roles = _OPERATORS.get(main.op_type, ("", {}))
@@ -182,7 +182,7 @@ def _inputs_with_roles(graph: Graph, step: Step) -> Iterator[tuple[str, str]]:
         yield from (("bias", name) for name in last.input)
 
 
-def _traced_back(graph: Graph, step: Step, role: str, name: str) -> _StoredWeight:
+def _traced_back(graph: OnnxGraph, step: OnnxStep, role: str, name: str) -> _StoredWeight:
     """Through the step's own nodes, for as long as they only hand the value on."""
     carriers = list(_CARRIERS)
     if step.is_norm or role == "bias":  # a vector, which may be given axes to broadcast along
@@ -200,7 +200,7 @@ def _traced_back(graph: Graph, step: Step, role: str, name: str) -> _StoredWeigh
     return _StoredWeight(name, is_transposed)
 
 
-def _suits(graph: Graph, name: str, role: str, operator: str) -> bool:
+def _suits(graph: OnnxGraph, name: str, role: str, operator: str) -> bool:
     """Gather and MatMul also take stored values that are no table and no kernel."""
     if kind_of(_dtype(graph, name)) != "float":
         return False
@@ -209,12 +209,14 @@ def _suits(graph: Graph, name: str, role: str, operator: str) -> bool:
     return True
 
 
-def _dtype(graph: Graph, name: str) -> str:
+def _dtype(graph: OnnxGraph, name: str) -> str:
     grid = grid_of(graph, name)
     return graph.dtype(grid.scale if grid else name)
 
 
-def _weights(graph: Graph, step: Step, roles: dict[str, str], listed: set[str]) -> Iterator[Weight]:
+def _weights(
+    graph: OnnxGraph, step: OnnxStep, roles: dict[str, str], listed: set[str]
+) -> Iterator[Weight]:
     """Those with a known role, and then any other data, whose role is its own name."""
     others = [name for name in _data_of(graph, step) if name not in roles.values()]
     for role, name in [*roles.items(), *zip(others, others)]:
@@ -236,7 +238,7 @@ def _weights(graph: Graph, step: Step, roles: dict[str, str], listed: set[str]) 
         listed.add(name)
 
 
-def _data_of(graph: Graph, step: Step) -> list[str]:
+def _data_of(graph: OnnxGraph, step: OnnxStep) -> list[str]:
     """The stored tensors that a step needs, but for those that only set its nodes up."""
     needed = dict.fromkeys(name for index in step.nodes for name in graph.needs[index])
     stored = [name for name in needed if name in graph.stored]
@@ -248,7 +250,7 @@ def _data_of(graph: Graph, step: Step) -> list[str]:
     ]
 
 
-def _setup_of(graph: Graph, step: Step, stored: list[str]) -> set[str]:
+def _setup_of(graph: OnnxGraph, step: OnnxStep, stored: list[str]) -> set[str]:
     """Scales and zero points, and the ones and zeros of the instance norm within a group norm."""
     setup: set[str] = set()
     for name in stored:
@@ -265,7 +267,7 @@ def _setup_of(graph: Graph, step: Step, stored: list[str]) -> set[str]:
     return setup
 
 
-def _inner_weights(graph: Graph, step: Step) -> Iterator[Weight]:
+def _inner_weights(graph: OnnxGraph, step: OnnxStep) -> Iterator[Weight]:
     """Those of a branch or a loop. They count as buffers, since they cannot be written."""
     for path, tensor in inner_values(graph, graph.nodes[step.main]).items():
         dtype, shape = graph.numpy_type(tensor.data_type).name, tuple(tensor.dims)
@@ -280,7 +282,7 @@ def precision(model: OnnxModel) -> str | None:
     return commonest((graph.dtype(name), graph.size(name)) for name in floats)
 
 
-def _initializer_of(graph: Graph, name: str) -> str:
+def _initializer_of(graph: OnnxGraph, name: str) -> str:
     """Of a weight. Empty for one that lies in the body of a node."""
     while name and name not in graph.stored:
         name = name.rpartition(_AGAIN)[0]

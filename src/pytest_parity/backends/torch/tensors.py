@@ -10,7 +10,7 @@ from typing import Any, ContextManager, Iterator
 import numpy as np
 import torch
 
-from ...core.tensors import SINGLE_OR_LESS, Arithmetic, Array, Resident, Tensor
+from ...core.tensors import SINGLE_OR_LESS, Array, ArrayLibrary, Resident, Tensor
 from ...errors import UsageError
 
 # Our own handling of tensors must not pass through the float64 mode.
@@ -104,7 +104,7 @@ def _to_host(value: Any) -> Tensor:
 
 
 class _TorchResident(Resident):
-    arithmetic = Arithmetic(
+    arithmetic = ArrayLibrary(
         torch,
         total=lambda values: float(values.sum()),
         squares=lambda rows: (rows * rows).sum(1),

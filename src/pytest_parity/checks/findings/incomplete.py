@@ -13,7 +13,7 @@ from ...core.trace import Activation, Trace
 from ...localize.comparison import Comparison
 from ...phrases import listed, short_path
 from ...results import Finding
-from ...weights.module_map import ModuleMap
+from ...weights.layers.module_map import ModuleMap
 
 # A half-written port may already end in the reference's last norm and projection.
 MAX_HEAD = 3

@@ -14,8 +14,8 @@ from ...core.tensors import Tensor, roundoff
 from ...diagnose.engine import Diagnosis
 from ...diagnose.epsilon import differing
 from ...localize.blame import Blame, Reordering
-from ...localize.comparison import Comparison, Verdict
-from ...localize.search import Result
+from ...localize.comparison import Comparison, MatchVerdict
+from ...localize.search import SearchResult
 from ...phrases import listed
 from ...results import Finding, Heat
 from .facts import other_ids, other_shape
@@ -28,9 +28,9 @@ INHERITED = "later places may inherit its error, so mend it and check again"
 EXACTLY = "for the exact place, run it with --parity-live"
 
 
-def findings_of(result: Result, agree: bool, outputs_fit: bool) -> list[Finding]:
+def findings_of(result: SearchResult, agree: bool, outputs_fit: bool) -> list[Finding]:
     """`agree` says that the outputs do, and `outputs_fit` that at least their shapes do."""
-    comparison = result.found
+    comparison = result.comparison
     if not agree:
         # Behind other inputs or another shape nothing can be judged, so those end the list.
         ids_differ = other_ids(comparison)
@@ -68,9 +68,9 @@ def with_cause(finding: Finding, diagnosis: Diagnosis | None) -> Finding:
     )
 
 
-def worst_rounding(result: Result) -> Finding | None:
+def worst_rounding(result: SearchResult) -> Finding | None:
     """For outputs that differ although every place has the reference's logic."""
-    comparison = result.found
+    comparison = result.comparison
     worst = max(comparison.judged("rounding"), key=comparison.ratio, default=None)
     if worst is None:
         return None
@@ -82,9 +82,9 @@ def worst_rounding(result: Result) -> Finding | None:
     )
 
 
-def _up_to_another_shape(result: Result, outputs_fit: bool) -> list[Finding]:
+def _up_to_another_shape(result: SearchResult, outputs_fit: bool) -> list[Finding]:
     """The faults before a result of another shape, and then that one. Empty if there is none."""
-    comparison, misshapen = result.found, result.found.seen.misshapen
+    comparison, misshapen = result.comparison, result.comparison.seen.misshapen
     if misshapen is None:
         return []
     last = other_shape(misshapen, comparison, outputs_fit)
@@ -95,9 +95,9 @@ def _up_to_another_shape(result: Result, outputs_fit: bool) -> list[Finding]:
     return [*(_explained(blame, diagnosis, result) for blame, diagnosis in faults), last]
 
 
-def _placed(blame: Blame, result: Result) -> Finding:
+def _placed(blame: Blame, result: SearchResult) -> Finding:
     """A finding with its place and its error, and no cause yet."""
-    comparison, match = result.found, blame.match
+    comparison, match = result.comparison, blame.match
     tap, owner = match.origin.tap, match.origin.enclosing
     error, ratio = largest(comparison.errors[blame.shown_at]), comparison.ratio(blame.shown_at)
     had_other_inputs = tap in comparison.seen.unfed or match.wrong_input is not None
@@ -142,8 +142,8 @@ def _heat(match: Match, comparison: Comparison) -> Heat | None:
     return heat(Tensor.of(link.ref()), Tensor.of(cand), link.mask(comparison.masks))
 
 
-def _explained(blame: Blame, diagnosis: Diagnosis, result: Result) -> Finding:
-    comparison, match = result.found, blame.match
+def _explained(blame: Blame, diagnosis: Diagnosis, result: SearchResult) -> Finding:
+    comparison, match = result.comparison, blame.match
     finding = with_cause(_placed(blame, result), diagnosis)
     finding = _narrowed(finding, match, diagnosis, comparison)
     if blame.verdict.epsilons and diagnosis.explanation is None:
@@ -232,29 +232,29 @@ def _widened(finding: Finding, ref_block: str, cand_block: str, model: Inventory
     return replace(finding, candidate=cand_block, reference=ref_block, source=None, details=details)
 
 
-def _out_of_order(reordering: Reordering, result: Result) -> Finding:
+def _out_of_order(reordering: Reordering, result: SearchResult) -> Finding:
     first = reordering.moved[0]
     holders = listed([f"{moved.block} has those of {moved.holds}" for moved in reordering.moved])
     return replace(
         _placed(reordering.first, result),
         candidate=first.block,
         reference=first.due,
-        source=source_of(first.block, result.found.modules.cand),
+        source=source_of(first.block, result.comparison.modules.cand),
         cause="weight-permuted",
         message=f"the blocks run their weights in another order than the reference's: {holders}",
         details=("nothing after it was placed; put the blocks in order first",),
     )
 
 
-def _faults_in_half(result: Result) -> list[Finding]:
+def _faults_in_half(result: SearchResult) -> list[Finding]:
     """One for each place, on its first bad call."""
     first_by_place = {}
-    for match in reversed(result.found.judged("half-precision")):
-        first_by_place[match.cand_place] = result.found.verdicts[match]
+    for match in reversed(result.comparison.judged("half-precision")):
+        first_by_place[match.cand_place] = result.comparison.verdicts[match]
     return [_in_half(verdict, result) for verdict in reversed(first_by_place.values())]
 
 
-def _in_half(verdict: Verdict, result: Result) -> Finding:
+def _in_half(verdict: MatchVerdict, result: SearchResult) -> Finding:
     error, noise, angle = verdict.in_half or (0, 0, 0)
     dtype = result.digits.upcast_from or ""
     finding = replace(_placed(Blame(verdict), result), error=error, confirmed=True)

@@ -16,7 +16,7 @@ from ...limits.half_precision import unseen_below
 from ...limits.noise_floor import NoiseFloor
 from ...localize.blame import blame
 from ...localize.comparison import Comparison
-from ...localize.search import Result
+from ...localize.search import SearchResult
 from ...phrases import listed
 from ...results import Place
 from ...verdict.gaps import Gap, GapKind
@@ -65,8 +65,8 @@ def ranking(comparison: Comparison) -> list[str]:
     return [f"{place} ({added[place]:.1e})" for place in worst if added[place]]
 
 
-def notes_on(result: Result) -> Iterator[str]:
-    comparison = result.found
+def notes_on(result: SearchResult) -> Iterator[str]:
+    comparison = result.comparison
     yield from _notes_on_the_matching(result)
     if comparison.hints.distinct:
         yield f"different, with no effect on what follows: {_named(comparison.hints.distinct)}"
@@ -83,8 +83,8 @@ def notes_on(result: Result) -> Iterator[str]:
         yield note
 
 
-def _notes_on_the_matching(result: Result) -> Iterator[str]:
-    comparison = result.found
+def _notes_on_the_matching(result: SearchResult) -> Iterator[str]:
+    comparison = result.comparison
     if not comparison.raised:  # or else much is unmatched only because it never ran
         if not any(match.tap.module for match in comparison.errors):
             yield "no tensor inside the two models could be matched, so nothing could be placed"
@@ -174,9 +174,9 @@ def _tolerated_places(comparison: Comparison) -> list[str]:
     return [place or "the model's own code" for place in tolerated if place not in blamed]
 
 
-def coarse_limits(result: Result) -> Iterator[Gap]:
+def coarse_limits(result: SearchResult) -> Iterator[Gap]:
     """Where a limit inside was coarser than float32's noise."""
-    comparison = result.found
+    comparison = result.comparison
     for why, dtype in result.digits.coarse.items():
         yield unseen_below(dtype, f", as {why}")
     # The noise of a side that cannot be rerun is not known, so its limit is wider than the usual.

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ...core.settings import Difference
+from ...core.settings import SettingDifference
 from ...formats.companions import Purpose
 from ...phrases import listed
 from ...results import Check
 from ...sides.recordings.scopes import Unavailable, off_the_record
 from ...verdict.gaps import Gap, GapKind
-from ..examination import Examination
+from ..examining.examination import Examination
 from .ends import lone_inputs, lone_outputs, untried_inputs
 from .files import unread_files
 from .preprocessing import preprocessing
@@ -37,7 +37,7 @@ class Tally:
 
     checks: list[Check] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    acting: list[Difference] = field(default_factory=list)  # settings that a library acts on
+    acting: list[SettingDifference] = field(default_factory=list)  # settings that a library acts on
     has_rewritten_weights: bool = False  # they differ though the runs agree, as if folded
     compared: set[Purpose] = field(default_factory=set)  # the files that were loaded, and judged so
     unrecorded: list[str] = field(default_factory=list)  # the parts that a recording lacks

@@ -9,8 +9,8 @@ from ...inputs.fields import FLOATS
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
-from ..examination import Examination
-from ..pair import Pair
+from ..examining.examination import Examination
+from ..examining.pair import Pair
 
 _UNTRIED = {"mask": "padding", "types": "a second segment"}
 

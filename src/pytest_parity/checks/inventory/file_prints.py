@@ -13,7 +13,7 @@ from ...formats.limits import HEADER_BYTES
 from ...seals import is_as_written
 from ...sides.recordings.keys import file_digest
 from ...sides.recordings.scopes import Unavailable
-from ..pair import Models
+from ..examining.pair import Models
 
 LABEL = "files"
 

@@ -15,7 +15,7 @@ from ...formats.listing import sort_files
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
-from ..pair import Models
+from ..examining.pair import Models
 from .file_prints import compared_file
 
 # Where a folder cannot be listed, as on the hub, it is asked for those that libraries look for.

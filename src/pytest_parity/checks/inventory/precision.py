@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from ...backends.hf_folders import table_in
-from ...core.settings import Difference
+from ...core.settings import SettingDifference
 from ...core.tensors import kind_of
 from ...formats.opening import open_checkpoint
 from ...inputs.shipped import ShippedModel
-from ..pair import Models
+from ..examining.pair import Models
 
 _CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def recast(models: Models) -> Iterator[Difference]:
+def recast(models: Models) -> Iterator[SettingDifference]:
     """A port that was saved in 16 bits is no such case, nor one that the user had cast."""
     reference, candidate = models
-    loaded = Difference("dtype", reference.shipment.precision, candidate.shipment.precision)
+    loaded = SettingDifference("dtype", reference.shipment.precision, candidate.shipment.precision)
     if not (loaded.ref and loaded.cand and loaded.is_real):
         return
     if stated_dtype(reference) == stated_dtype(candidate):

@@ -8,14 +8,14 @@ from typing import Any
 
 from ...backends.conventions import Slot
 from ...backends.tokenizers import EVERY_FILE, Tokenizer
-from ...core.settings import Difference, unequal
+from ...core.settings import SettingDifference, unequal
 from ...formats.companions import Purpose
 from ...inputs.fields import FLOATS
 from ...inputs.shipped import ShippedModel
 from ...results import Check
 from ...verdict.gaps import Gap, GapKind
 from ..compare import Criteria, judge, nothing_compared
-from ..pair import Models
+from ..examining.pair import Models
 from ..tokenizers import rehearse_tokenizer, tokenizers
 from .file_prints import compared_file
 
@@ -29,7 +29,7 @@ _OF_DECODING = re.compile(r"\w+\.(decoder\.|clean_up_)")
 class Preprocessing:
     checks: list[Check] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    acting: list[Difference] = field(default_factory=list)
+    acting: list[SettingDifference] = field(default_factory=list)
     compared: set[Purpose] = field(default_factory=set)
 
 
@@ -96,7 +96,7 @@ def _is_decoded(models: Models) -> bool:
     return not (is_export and any(model.interface.task == "features" for model in models))
 
 
-def _other_settings(models: Models, name: str, decodes: bool) -> list[Difference] | None:
+def _other_settings(models: Models, name: str, decodes: bool) -> list[SettingDifference] | None:
     """None if a tokenizer does not show its settings."""
     ref, cand = (model.tokenizer_settings(name) for model in models)
     if not (ref and cand):
@@ -174,7 +174,7 @@ def _processors(models: Models, slot: Slot, found: Preprocessing) -> None:
                 found.gaps.append(difference.as_gap())
 
 
-def _differing(holder: str, ref: dict[str, Any], cand: dict[str, Any]) -> list[Difference]:
+def _differing(holder: str, ref: dict[str, Any], cand: dict[str, Any]) -> list[SettingDifference]:
     """But for a field that one side lacks, and that is empty or off on the other."""
     stated = (each for each in unequal(ref, cand) if each.ref or each.cand or None not in each)
     return [each._replace(name=f"{holder}.{each.name}") for each in stated]

@@ -12,7 +12,7 @@ from ...core.names import named_by, parts_of, pattern
 from ...core.settings import is_of_positions
 from ...inputs.plan import OFFSET
 from ...verdict.gaps import GapKind
-from ..examination import Examination
+from ..examining.examination import Examination
 
 # "rows" of a table, or some "experts" of a stack.
 Extent = Literal["whole", "rows", "experts", "none"]

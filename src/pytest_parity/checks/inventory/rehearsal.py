@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...sides.recordings.scopes import off_the_record
-from ..pair import Pair
+from ..examining.pair import Pair
 from .file_prints import keep_file_prints
 from .files import names_to_compare
 from .precision import stated_dtype, stored_dtype

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from ...core.settings import Length, thresholds
 from ...phrases import listed
 from ...verdict.gaps import Gap, GapKind
-from ..examination import Examination
-from ..pair import Pair
+from ..examining.examination import Examination
+from ..examining.pair import Pair
 
 # Where both sides run the same code on the same weights and settings, no run is needed for these.
 _OF_CODE = (GapKind.UNREACHED, GapKind.LENGTH, GapKind.DECODING, GapKind.MEMORY, GapKind.BRANCH)

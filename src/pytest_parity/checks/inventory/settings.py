@@ -9,7 +9,7 @@ from typing import Any
 from ...backends.shipments import Code
 from ...core.deployed import deployed_differences
 from ...core.settings import (
-    Difference,
+    SettingDifference,
     differences,
     is_length,
     is_switched_off,
@@ -20,8 +20,8 @@ from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...results import Check, Finding, Row
 from ...verdict.gaps import Gap, GapKind, accept_name
-from ..examination import Examination
-from ..pair import Models, Pair
+from ..examining.examination import Examination
+from ..examining.pair import Models, Pair
 from .precision import recast
 
 NAME = "settings"
@@ -31,19 +31,19 @@ _FACTOR = re.compile(r"scal|multiplier")
 _INNER_CONFIG = re.compile(r".*config|encoder|decoder")
 
 
-def acting_differences(models: Models) -> list[Difference]:
+def acting_differences(models: Models) -> list[SettingDifference]:
     """In the settings that a library is known to act on, though no run of the model shows them."""
     ref, cand = models
     found = list(deployed_differences(ref.shipment.deployed, cand.shipment.deployed))
     # Where only the first blocks were loaded, the configs themselves no longer show this.
     for name in sorted(ref.loading.depths.keys() & cand.loading.depths.keys()):
-        depth = Difference(name, ref.loading.depths[name], cand.loading.depths[name])
+        depth = SettingDifference(name, ref.loading.depths[name], cand.loading.depths[name])
         if depth.is_real:
             found.append(depth)
     return found
 
 
-def settings_check(acting: list[Difference]) -> Check:
+def settings_check(acting: list[SettingDifference]) -> Check:
     rows, findings = [], []
     for difference in acting:
         name, (ref, cand) = difference.name, difference.values
@@ -55,7 +55,7 @@ def settings_check(acting: list[Difference]) -> Check:
 
 
 def setting_gaps(
-    examination: Examination, acting: Iterable[Difference], folded: bool
+    examination: Examination, acting: Iterable[SettingDifference], folded: bool
 ) -> Iterator[Gap]:
     """`folded` says that some weights differ though the runs agree, as when they hold a scale."""
     known = {difference.name for difference in acting}
@@ -71,7 +71,7 @@ def setting_gaps(
         yield Gap(GapKind.HARMLESS_SETTING, facts=(listed(harmless),))
 
 
-def _in_the_configs(pair: Pair, known: set[str]) -> list[Difference]:
+def _in_the_configs(pair: Pair, known: set[str]) -> list[SettingDifference]:
     ref, cand = (model.interface.settings for model in pair.models)
     if not (ref and cand):
         return []
@@ -79,7 +79,7 @@ def _in_the_configs(pair: Pair, known: set[str]) -> list[Difference]:
     return [*shared, *(lone for lone in lone_fields(ref, cand) if _is_missed(lone, pair))]
 
 
-def _in_labels(models: Models, known: set[str]) -> Iterator[Difference]:
+def _in_labels(models: Models, known: set[str]) -> Iterator[SettingDifference]:
     """These fields are mostly labels, so `differences` passes over them."""
     yield from recast(models)
     yield from _overruled_types(models)
@@ -87,21 +87,21 @@ def _in_labels(models: Models, known: set[str]) -> Iterator[Difference]:
         yield from _numbers_of_labels(models)
 
 
-def _overruled_types(models: Models) -> Iterator[Difference]:
+def _overruled_types(models: Models) -> Iterator[SettingDifference]:
     """Both were loaded as the class that they name, but an Auto class goes by `model_type`."""
     ref, cand = (model.interface.settings for model in models)
-    types = Difference("model_type", ref.get("model_type"), cand.get("model_type"))
+    types = SettingDifference("model_type", ref.get("model_type"), cand.get("model_type"))
     if types.ref and types.cand and types.is_real and models[0].code.is_same(models[1].code):
         yield types
 
 
-def _numbers_of_labels(models: Models) -> Iterator[Difference]:
+def _numbers_of_labels(models: Models) -> Iterator[SettingDifference]:
     """No library reads the whole of `label2id`, but the programs that use a classifier do."""
     if not all("labels" in model.shipment.deployed for model in models):
         return
     tables = (_label_numbers(model.interface.settings) for model in models)
     for label, ref, cand in unequal(*tables)[:1]:
-        yield Difference("label2id", {label: ref}, {label: cand})
+        yield SettingDifference("label2id", {label: ref}, {label: cand})
 
 
 def _label_numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def _label_numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
     return numbers
 
 
-def _is_missed(lone: Difference, pair: Pair) -> bool:
+def _is_missed(lone: SettingDifference, pair: Pair) -> bool:
     """Whether the side that lacks a field may need it. Other code has other fields, and the
     runs judge what those do.
     """
@@ -127,7 +127,7 @@ def _is_missed(lone: Difference, pair: Pair) -> bool:
     return _is_named(lone.name, mentioned, lacking)
 
 
-def _is_harmless(difference: Difference, examination: Examination, folded: bool) -> bool:
+def _is_harmless(difference: SettingDifference, examination: Examination, folded: bool) -> bool:
     if examination.differs:
         return False
     if folded and _FACTOR.search(difference.name):

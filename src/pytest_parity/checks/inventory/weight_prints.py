@@ -20,9 +20,9 @@ from ...core.thresholds import FACTOR
 from ...limits.precision import take_inventory
 from ...results import Check, Finding, Row
 from ...verdict.causes import Cause
-from ...weights.equal_weights import equal_weights, stacks
-from ..pair import Pair
-from ..rows import EXACT
+from ...weights.layers.equal_weights import equal_weights, stacks
+from ..examining.pair import Pair
+from ..judging.rows import EXACT
 
 SAMPLE = 64
 NO_VALUES = "the recording has only its fingerprint, so run with --parity-live to see how"

@@ -23,7 +23,7 @@ from ...results import Check, Finding, Row
 from ...sides.models import as_model, as_pipeline
 from ...sides.recordings.scopes import Unavailable
 from ...verdict.gaps import Gap, GapKind
-from ..examination import Examination
+from ..examining.examination import Examination
 from ..weights import compared_weights
 from .loading import loading_gaps
 from .reach import READ_WHOLE, Reach

@@ -8,9 +8,9 @@ import numpy as np
 
 from ...core.matches import Match
 from ...core.tensors import Array
-from ...core.thresholds import FACTOR
+from ...core.thresholds import CORRECTED_FACTOR
 from ...core.trace import Activation
-from ..comparison import Comparison, Ruling, Verdict
+from ..comparison import Comparison, MatchVerdict, Ruling
 from ..trials import Trials
 
 
@@ -22,12 +22,14 @@ def past_a_patch(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
         argument = faulty_arguments.get(match.shape)
         if match.wrong_input in wrong_inputs:
             # As the keys and values of every cross-attention do, if the encoder's norm is missing.
-            yield Verdict(match, "inherited", "it reads the same wrong input as an earlier place")
+            yield MatchVerdict(
+                match, "inherited", "it reads the same wrong input as an earlier place"
+            )
         elif wrong_inputs and _adds_a_wrong_input(match, wrong_inputs[-1], comparison):
             # After a residual that is left out, the next block's sum holds the same error.
-            yield Verdict(match, "inherited", "it is a sum that holds an earlier wrong input")
+            yield MatchVerdict(match, "inherited", "it is a sum that holds an earlier wrong input")
         elif argument and _adds_a_faulty_argument(match, argument, comparison):
-            yield Verdict(match, "inherited", "its error is that of an earlier input")
+            yield MatchVerdict(match, "inherited", "its error is that of an earlier input")
 
         if match.wrong_input and match.wrong_input not in wrong_inputs:
             wrong_inputs.append(match.wrong_input)
@@ -62,5 +64,4 @@ def _is_the_whole_error(match: Match, wrong: Array, right: Array, comparison: Co
     with np.errstate(invalid="ignore"):
         corrected = comparison.actual[match].get() - (wrong - right)
     errors = match.errors(corrected, comparison.masks)
-    # The correction has rounding of its own, so the limit is twice the usual one.
-    return comparison.noise.ratio(match, errors) <= 2 * FACTOR
+    return comparison.noise.ratio(match, errors) <= CORRECTED_FACTOR

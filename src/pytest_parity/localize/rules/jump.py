@@ -9,7 +9,7 @@ from ...core.matches import Match, largest
 from ...core.taps import END
 from ...core.thresholds import CLEARLY_NEARER, RELATED
 from ...limits.ladder import EMULATED, FLOAT64, ONE_SIDE_ONLY, Rung
-from ..comparison import Comparison, Ruling, Verdict
+from ..comparison import Comparison, MatchVerdict, Ruling
 from ..trials import Trials
 
 # Of the suspects that come before a tensor that agrees, so many at each end are tried with a run.
@@ -33,11 +33,11 @@ def first_jump(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
         if match is first:
             is_after_it = True
             ratio = comparison.ratio(match)
-            yield Verdict(match, "fault", f"its error is {ratio:,.0f} times its noise")
+            yield MatchVerdict(match, "fault", f"its error is {ratio:,.0f} times its noise")
         elif match in differing and is_after_it and _is_related(match, comparison):
-            yield Verdict(match, "inherited", "it comes after the first fault")
+            yield MatchVerdict(match, "inherited", "it comes after the first fault")
         elif match in differing:
-            yield Verdict(match, "unrelated", "it is not shown to be the same quantity")
+            yield MatchVerdict(match, "unrelated", "it is not shown to be the same quantity")
 
 
 def _rung_of(trials: Trials) -> Rung:

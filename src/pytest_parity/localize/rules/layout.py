@@ -9,7 +9,7 @@ from itertools import pairwise
 from ...core.alignment import alignments
 from ...core.matches import Link, Match
 from ...core.tensors import Array, Tensor
-from ..comparison import Comparison, Rematch, Ruling, Verdict
+from ..comparison import Comparison, MatchVerdict, Rematch, Ruling
 from ..trials import Patch, Trials
 
 # How many of the latest reorderings are undone for a fault: queries and keys go together.
@@ -66,11 +66,13 @@ def channel_order(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
             break
         for fault in _mended_by_undoing(undone, comparison, trials):
             del pending[fault]
-            yield Verdict(fault, "ok", "it agrees once earlier channels are put in order")
+            yield MatchVerdict(fault, "ok", "it agrees once earlier channels are put in order")
             for reordering in undone[fault]:
                 shown_at.setdefault(sources[reordering], fault)
     for source, fault in shown_at.items():
-        yield Verdict(source, "fault", "its order of channels breaks what follows", shown_at=fault)
+        yield MatchVerdict(
+            source, "fault", "its order of channels breaks what follows", shown_at=fault
+        )
 
 
 def _reorderings_before_faults(comparison: Comparison) -> dict[Match, list[Match]]:

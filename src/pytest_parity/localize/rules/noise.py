@@ -17,7 +17,7 @@ from ...limits.noise_floor import NoiseByPlace, larger_of, on_rung
 from ...limits.precision import is_lossy
 from ...limits.reruns import FOR_NOISE
 from ...sides.runs import RunSpec
-from ..comparison import Comparison, Rematch, Ruling, Verdict
+from ..comparison import Comparison, MatchVerdict, Rematch, Ruling
 from ..trials import Patch, Trials
 from .equivalent import may_be_deliberate
 
@@ -47,7 +47,7 @@ def local_noise(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     for match in suspects:
         if noise.suspects(match, errors[match]):
             ratio = noise.ratio(match, errors[match])
-            yield Verdict(match, "fault", f"its error is {ratio:,.0f} times its noise")
+            yield MatchVerdict(match, "fault", f"its error is {ratio:,.0f} times its noise")
 
 
 def _needing_noise(suspects: list[Match], comparison: Comparison) -> set[int]:

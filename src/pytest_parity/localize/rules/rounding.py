@@ -16,7 +16,7 @@ from ...core.thresholds import (
     ceiling,
 )
 from ...limits.ladder import FLOAT64, ONE_SIDE_ONLY
-from ..comparison import Comparison, Ruling, Verdict
+from ..comparison import Comparison, MatchVerdict, Ruling
 from ..trials import Trials
 
 
@@ -30,11 +30,11 @@ def gone_in_float64(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
         spec = trials.spec("to tell rounding from logic", upcast_from=precision)
         for match, errors in trials.replay(comparison, spec, faint, skip=True).items():
             if not comparison.noise.suspects(match, errors):
-                yield Verdict(match, "rounding", "it agrees in float64")
+                yield MatchVerdict(match, "rounding", "it agrees in float64")
     elif not trials.digits.coarse:
         for match in faint:
             if comparison.ratio(match) <= ONE_SIDE_ONLY.factor:
-                yield Verdict(match, "rounding", "it is faint, and cannot be tried in float64")
+                yield MatchVerdict(match, "rounding", "it is faint, and cannot be tried in float64")
 
 
 def in_half_precision(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
@@ -55,7 +55,7 @@ def in_half_precision(comparison: Comparison, trials: Trials) -> Iterator[Ruling
     for match in faulty:
         error, loss = largest(errors[match]), losses[match]
         why = f"it loses {loss:,.0f} times what it must"
-        yield Verdict(match, "half-precision", why, in_half=(error, error / loss, angle))
+        yield MatchVerdict(match, "half-precision", why, in_half=(error, error / loss, angle))
 
 
 class _SixteenBitRuns:

@@ -12,7 +12,7 @@ from ...core.modules import epsilon_of
 from ...core.thresholds import OTHER_EPSILON
 from ...core.tolerances import is_same_in_float16
 from ...results import Allowed
-from ..comparison import Comparison, Ruling, Verdict
+from ..comparison import Comparison, MatchVerdict, Ruling
 from ..trials import Trials
 
 
@@ -28,7 +28,7 @@ def other_epsilon(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
         # A graph stores its epsilons as it does its weights.
         is_converted = trials.regime.dtype == "float16" and is_same_in_float16(*epsilons)
         if not is_converted:
-            verdict = comparison.verdicts.get(match, Verdict(match, "ok", ""))
+            verdict = comparison.verdicts.get(match, MatchVerdict(match, "ok", ""))
             yield replace(verdict, why="the two norms state other epsilons", epsilons=epsilons)
 
 
@@ -54,9 +54,9 @@ def given_tolerance(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
         if verdict.kind == "fault" and _exceeds(verdict.shown_at or match, given, comparison):
             yield replace(verdict, why="it is over the given tolerance", epsilons=None)
         elif verdict.kind == "fault" or verdict.epsilons:
-            yield Verdict(match, "tolerated", within)
+            yield MatchVerdict(match, "tolerated", within)
         elif verdict.kind == "half-precision":
-            yield Verdict(match, "ok", within)
+            yield MatchVerdict(match, "ok", within)
 
 
 def _exceeds(match: Match, given: Allowed, comparison: Comparison) -> bool:

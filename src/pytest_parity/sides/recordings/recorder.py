@@ -84,7 +84,7 @@ class Recorder:
         return self._worker is None or self._worker.alive
 
     def archive(self, model: Proxy) -> Archive:
-        return _Writing(self, model, self.size())
+        return _RecordedArchive(self, model, self.size())
 
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         __tracebackhide__ = True
@@ -222,7 +222,7 @@ class Recorder:
 
 
 @dataclass(frozen=True)
-class _Writing(Archive):
+class _RecordedArchive(Archive):
     recorder: Recorder
     model: Proxy
     size_before: int

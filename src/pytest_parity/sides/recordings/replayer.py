@@ -95,7 +95,7 @@ class Replayer:
         if note := changed_libraries(manifest.get("libraries", {}), spec, root):
             self.notes.append(note)
         self.has_archive = bool(manifest.get("archive"))
-        self._tensors = store.Tensors(self.subject.path, manifest["files"])
+        self._tensors = store.RecordedTensors(self.subject.path, manifest["files"])
         self._calls = list(manifest["calls"])
         self._answers = {key: manifest["answers"][n] for key, n in manifest["requests"].items()}
         self._logs = {key: _log(each) for key, each in manifest.get("logs", {}).items()}
@@ -118,7 +118,7 @@ class Replayer:
         return sorted(name for name in self._frameworks if not backends.installed(name))
 
     def archive(self, model: Proxy) -> Archive:
-        return _Reading(self, model)
+        return _ReplayedArchive(self, model)
 
     def request(self, operation: str, *args: Any, path: str = "") -> Any:
         __tracebackhide__ = True
@@ -292,7 +292,7 @@ class Replayer:
 
 
 @dataclass(frozen=True)
-class _Reading(Archive):
+class _ReplayedArchive(Archive):
     replayer: Replayer
     model: Proxy
     chain: str | None = None  # the place in the script to which it is pinned

@@ -211,7 +211,7 @@ def _refuse_pointer(path: Path, subject: str) -> None:
         raise Unreadable(f"{subject} only a Git LFS pointer, so first try `git lfs pull`")
 
 
-class Tensors:
+class RecordedTensors:
     """A recording's tensors by name. Every file is checked at once, and read when it is needed."""
 
     def __init__(self, manifest: Path, files: dict[str, int]) -> None:

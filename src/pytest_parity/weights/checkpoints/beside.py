@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...backends.hf_folders import with_defaults
 from ...core import deployed
 from ...core.names import named_by
-from ...core.settings import Difference, differences, flattened, lone_fields
+from ...core.settings import SettingDifference, differences, flattened, lone_fields
 from ...formats.checkpoint import Beside, Checkpoint
 from ...formats.companions import Fetch, compare_files, file_gaps, purpose_of
 from ...formats.outlines import unlike_nodes
@@ -23,7 +23,7 @@ _WEIGHT_NAMES = ("weight", "bias", "kernel")
 
 class Setting(NamedTuple):
     file: str
-    difference: Difference
+    difference: SettingDifference
 
     @property
     def subject(self) -> str:
@@ -54,7 +54,7 @@ def settings_between(
 
 def _of_one_file(
     file: str, left: dict[str, Any], right: dict[str, Any]
-) -> tuple[list[Difference], list[Difference]]:
+) -> tuple[list[SettingDifference], list[SettingDifference]]:
     if purpose_of(file) == "generation":
         groups = [{"generation": deployed.generation(config)} for config in (left, right)]
         return list(deployed.deployed_differences(*groups)), []

@@ -16,8 +16,8 @@ import numpy as np
 
 from ...core.layouts import conventional_orders
 from ...core.names import affinity, numbers, words
+from ...core.tensors import Array
 from ...formats.checkpoint import Entry
-from ...formats.dtypes import Array
 from .derived import Division, blocks, divisions
 from .pairs import Matching, aligned
 from .samples import CAST, Samples, close_within, sample_of

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from ...core import terms
 from ...core.names import families, normal
+from ...core.tensors import Array
 from ...core.terms import Read, Term
 from ...formats.checkpoint import Entry
-from ...formats.dtypes import Array, encode, upcast_dtype
-from ..transforms import FOLD, combined
+from ...formats.dtypes import encode, upcast_dtype
+from ..formulas.combined import FOLD, combined
 
 # A member of a stack may fuse several of the other side's weights: gate and up, or Q, K and V.
 MAX_FUSED = 3

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.names import same_names
 from ...formats.checkpoint import Checkpoint, Entry
-from ..transforms import SUM, combinable
+from ..formulas.combined import SUM, combinable
 from .by_company import by_company
 from .by_value import by_value
 from .derived import combination, unstacked

@@ -10,9 +10,8 @@ import numpy as np
 
 from ...core.blocks import is_safe
 from ...core.spans import BLOCK, SPAN
-from ...core.tensors import HOST
+from ...core.tensors import HOST, Array
 from ...formats.checkpoint import Entry
-from ...formats.dtypes import Array
 
 
 @dataclass(frozen=True)

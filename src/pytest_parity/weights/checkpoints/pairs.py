@@ -9,7 +9,7 @@ from typing import Literal
 from ...core.layouts import squeezed
 from ...core.names import named_by, normal
 from ...formats.checkpoint import Entry
-from ..transforms import FOLD, SUM
+from ..formulas.combined import FOLD, SUM
 from .derived import extent_of, permuted
 
 End = Literal["left", "right"]

@@ -8,7 +8,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...formats.dtypes import Array, decode
+from ...core.tensors import Array
+from ...formats.dtypes import decode
 
 _SAMPLE = 256
 # A distance is the mean squared gap over the summed variance: 0 for equal samples, and about 1 for

@@ -11,8 +11,8 @@ from ...backends.layout import Unit, WeightSlot, as_stored
 from ...core.modules import RECURRENT, Weight
 from ...core.terms import Term, norm_of
 from ..formulas.assembly import assembled
+from ..formulas.combined import FOLD, SUM, combined
 from ..formulas.rule_functions import rule_term
-from ..transforms import FOLD, SUM, combined
 
 # Beside a copy, SUM and FOLD: one weight spread over two. Any other way to share it out would
 # serve as well, so the two need not equal what a port holds.

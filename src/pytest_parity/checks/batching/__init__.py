@@ -1,0 +1,1 @@
+"""A batch's rows, and their parts of its outputs."""

@@ -1,0 +1,1 @@
+"""Steps two sides through a few tokens, and judges their logits."""

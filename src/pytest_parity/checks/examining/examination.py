@@ -1,0 +1,91 @@
+"""What `parity check` has found out about a pair so far. Each of its steps gives the next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ...inputs.fields import IDS, Given
+from ...results import Check
+from ...sides.recordings.archive import Archive
+from ...sides.recordings.scopes import Unavailable
+from ...verdict.gaps import Gap
+from ..bisect import bisect
+from ..compare import Criteria
+from .pair import Pair
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    criteria: Criteria
+    budget: int  # of runs, for other inputs
+    padding_side: str | None = None
+
+
+@dataclass(frozen=True)
+class Examination:
+    pair: Pair
+    request: Request
+    search: Check  # on the first input. The gaps and notes of the whole pair are told under it
+    later: tuple[Check, ...] = ()  # those that the steps have added
+    also_made: tuple[str, ...] = ()  # optional inputs, for which there is a run or a gap already
+    unrecorded: tuple[str, ...] = ()  # in words, what a recording could not give
+
+    def with_check(self, check: Check) -> Examination:
+        return replace(self, later=(*self.later, check))
+
+    def with_gaps(self, *gaps: Gap) -> Examination:
+        unjudged = *self.search._unjudged, *gaps
+        return replace(self, search=replace(self.search, _unjudged=unjudged))
+
+    def with_note(self, note: str) -> Examination:
+        return replace(self, search=replace(self.search, notes=(*self.search.notes, note)))
+
+    def lacking(self, what: str) -> Examination:
+        return replace(self, unrecorded=(*self.unrecorded, what))
+
+    @property
+    def archive(self) -> Archive:
+        """The reference's."""
+        return self.pair.models[0].archive
+
+    @property
+    def was_probed(self) -> bool:
+        return any(check.tried for check in self.later)
+
+    @property
+    def differs(self) -> bool:
+        """The runs then ended early, so what they did not reach is beside the point."""
+        return any(check.differs for check in (self.search, *self.later))
+
+    @cached_property
+    def longest(self) -> int:
+        """Of the inputs that agreed, in tokens. It is 0 for models that take none."""
+        axes = Given.of(self.pair.sides[0].inputs).axes
+        given = [axis.size for axis in axes if axis.main.role in IDS]
+        return max([0, *given, *(check._longest for check in self.later)])
+
+    @cached_property
+    def same_code(self) -> bool:
+        reference, candidate = self.pair.models
+        try:
+            return self.pair.has_one_program and reference.code.is_same(candidate.code)
+        except Unavailable:
+            return False
+
+
+def begin(pair: Pair, request: Request) -> Examination:
+    """With the search on the first input."""
+    criteria = replace(request.criteria, mask=pair.mask)
+    search = bisect(*pair.sides, criteria, None)
+    if any(row.cause == "sampling" for row in search.rows):
+        pair = pair.seeded(0)
+        search = bisect(*pair.sides, criteria, None)
+    notes = [*pair.notes, *search.notes]
+    if pair.sides[0].seed is not None:
+        notes.append("both sides sample from one seed")
+    gaps = *pair.gaps, *search._unjudged
+    search = replace(search, inputs=pair.first.inputs, notes=tuple(notes), _unjudged=gaps)
+    return Examination(pair, replace(request, criteria=criteria), search)

@@ -1,0 +1,1 @@
+"""The verdict on values, and the last steps of every check."""

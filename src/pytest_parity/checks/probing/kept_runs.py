@@ -1,0 +1,132 @@
+"""A sample of the reference's outputs on one input, small enough for a recording to keep dozens.
+
+The logits of 1,000 tokens fill 200 MB. A sample has every position, so it shows a fault that
+depends on the length or the padding, and a few values at each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import backends
+from ...core.leaves import pair_leaves
+from ...core.masks import Masks, select
+from ...core.tensors import Array, Tensor
+from ...results import Check
+from ...sides.recorded import RunTable, with_table
+from ...sides.runs import RunError
+from ...sides.side import Side, leaving_no_trace
+from ..compare import Criteria, tensors_of
+from ..judging.end_to_end import end_to_end
+
+# Positions are left out before a row is cut to fewer values than this.
+MIN_COLUMNS = 8
+MIN_SAMPLE = 256
+# An element is kept in float32 and in float64, and a small sample in three further runs.
+BYTES_PER_ELEMENT = 12
+BYTES_PER_ELEMENT_IF_SMALL = 24
+SMALL_SAMPLE = 20_000
+# Of the budget, for the samples of about so many inputs.
+SHARE_OF_SAMPLES, USUAL_INPUTS = 1 / 4, 48
+SAMPLED = "the recording has only a sample of these outputs; --parity-live places the fault"
+_PLAIN = (bool, int, float, str, bytes)
+
+
+class KeptRun(NamedTuple):
+    """Stored data."""
+
+    elements: int  # of all the outputs together
+    masks: dict[str, Tensor]  # by an output's path
+    table: RunTable
+
+
+def sample_for(size: float, inputs: int) -> int:
+    """The elements that each of so many inputs may keep, in so many bytes."""
+    elements = int(size / (inputs * BYTES_PER_ELEMENT))
+    if elements < SMALL_SAMPLE:
+        elements = int(size / (inputs * BYTES_PER_ELEMENT_IF_SMALL))
+    return max(elements, MIN_SAMPLE)
+
+
+def usual_sample(budget: int) -> int:
+    return sample_for(budget * SHARE_OF_SAMPLES, USUAL_INPUTS)
+
+
+def kept_run(
+    reference: Side, candidate: Side, criteria: Criteria, like: Any, elements: int
+) -> KeptRun | None:
+    """None if the reference raises. `like` is its output on the first input."""
+    try:
+        with leaving_no_trace(reference):
+            output = reference.run().output
+    except RunError:
+        return None
+    kept = KeptRun(elements, _masks_by_path(output, criteria), {})
+    # Judging it makes the reruns that a replay will ask for, and those fill the table.
+    judge_kept_run("probe", reference, candidate, criteria, kept, like)
+    return kept
+
+
+def judge_kept_run(
+    name: str, reference: Side, candidate: Side, criteria: Criteria, stored: Any, like: Any
+) -> Check:
+    kept = KeptRun(*stored)
+    sample = partial(_sample, kept, criteria.ignore)
+    sampled_ref = with_table(reference.seen_through(lambda ref: sample(ref, ref)), kept.table)
+    # The candidate's outputs take their paths from the reference's, as in any comparison.
+    sampled_cand = candidate.seen_through(lambda cand: sample(like, cand))
+    of_samples = replace(criteria, mask=None, ignore=())
+    with leaving_no_trace(reference, candidate):
+        check = end_to_end(name, "bisect", sampled_ref, sampled_cand, of_samples)
+    # An index into a sample would mislead.
+    rows = tuple(replace(row, worst=(), heat=None) if row.max else row for row in check.rows)
+    notes = (*check.notes, SAMPLED) if check.differs else check.notes
+    return replace(check, rows=rows, notes=notes, ref=None, cand=None)
+
+
+def _masks_by_path(output: Any, criteria: Criteria) -> dict[str, Tensor]:
+    masks = Masks(criteria.mask, output, [], backends.export)
+    by_path = {}
+    for path, (tensor, _) in tensors_of(output, output, criteria.ignore).items():
+        mask = masks.over(path, tensor.shape)
+        if mask is not None:
+            by_path[path] = Tensor.of(mask)
+    return by_path
+
+
+def _sample(kept: KeptRun, ignore: tuple[str, ...], like: Any, output: Any) -> Mapping[str, Any]:
+    """A part of each tensor, with its shape, which the part no longer shows."""
+    leaves = pair_leaves(like, output, backends.is_tensor, ignore).pairs
+    tensors = sum(backends.is_tensor(leaf.cand) for leaf in leaves)
+    sample: dict[str, Any] = {}
+    for leaf in leaves:
+        name = leaf.path or "output"
+        if backends.is_tensor(leaf.cand):
+            tensor, mask = backends.export(leaf.cand), kept.masks.get(leaf.path)
+            sample[f"shape of {name}"] = str(tensor.shape)
+            if mask is not None and mask.shape == tensor.shape[: len(mask.shape)]:
+                tensor = select(tensor, mask.data)
+            sample[name] = _thinned(tensor, kept.elements // tensors)
+        elif isinstance(leaf.cand, _PLAIN):
+            sample[name] = leaf.cand
+    return sample
+
+
+def _thinned(tensor: Tensor, elements: int) -> Tensor:
+    if tensor.size <= max(elements, MIN_COLUMNS):
+        return tensor.copy()
+    grid = tensor.data.reshape(-1, tensor.shape[-1])
+    height, width = grid.shape
+    columns = min(width, max(elements // height, MIN_COLUMNS))
+    rows = min(height, max(elements // columns, 1))
+    return Tensor(grid[np.ix_(_spread(rows, height), _spread(columns, width))], tensor.dtype)
+
+
+def _spread(count: int, size: int) -> Array:
+    """Indices from the first to the last, since faults gather at a border."""
+    return np.arange(count) * (size - 1) // max(count - 1, 1)

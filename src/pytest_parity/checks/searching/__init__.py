@@ -1,0 +1,1 @@
+"""What `bisect` and `stage` make of a search inside the two models."""

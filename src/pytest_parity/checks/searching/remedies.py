@@ -1,0 +1,175 @@
+"""Changes to a whole comparison that make its outputs agree: a mask, or a setting."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ... import backends
+from ...backends.protocol import Capability
+from ...core.masks import Masks, select
+from ...core.names import pattern
+from ...core.relative_error import relative_error
+from ...core.tensors import Array, is_inexact
+from ...core.thresholds import RELIEVED
+from ...diagnose.fault import Explanation
+from ...diagnose.settings import settings_to_try
+from ...localize.search import SearchResult
+from ...results import Check, Finding, Row
+from ...sides.runs import RunError, RunSpec
+from ...sides.side import Side
+from ...verdict.causes import Cause
+from ..batching.batches import paddings
+from ..compare import Criteria, tensors_of
+from ..judging.outputs import judge_runs
+
+logger = logging.getLogger(__name__)
+
+# Each is a run of the candidate.
+MAX_SETTINGS = 6
+MAX_MASKS = 4
+# By a pattern for the name of a setting: the cause that a wrong value of it is.
+_CAUSES: dict[str, Cause] = {r"rope_theta$|freq_base$": "rope", r"norm\w*_eps": "norm-epsilon"}
+
+
+@dataclass(frozen=True)
+class _FailedCheck:
+    """A comparison whose outputs differ, on which changes are tried."""
+
+    check: Check
+    reference: Side
+    candidate: Side
+    criteria: Criteria
+
+    def agrees_with_mask(self, mask: dict[str, Array]) -> bool:
+        return self._agrees(self.candidate, self.check.cand, replace(self.criteria, mask=mask))
+
+    def agrees_with_setting(self, name: str, value: Any) -> bool:
+        rebuilt = self.candidate.models[0].reconfigured(name, value)
+        if rebuilt is None:
+            return False
+        side = self.candidate.with_model(rebuilt)
+        try:
+            output = side.run(RunSpec(f"with {name}={value!r}")).output
+        except RunError:
+            return False
+        return self._agrees(side, output, self.criteria)
+
+    def _agrees(self, candidate: Side, output: Any, criteria: Criteria) -> bool:
+        check = self.check
+        error_now = _largest_error(check.ref, output, criteria)
+        error_before = _largest_error(check.ref, check.cand, self.criteria)
+        has_fallen = error_now * RELIEVED < error_before
+        if not has_fallen:
+            return False  # which spares the runs that measure the noise
+        return judge_runs(
+            check.name, check.kind, self.reference, candidate, check.ref, output, criteria
+        ).ok
+
+
+def in_padding_alone(
+    check: Check, reference: Side, candidate: Side, criteria: Criteria
+) -> Finding | None:
+    """Two sound models may differ at padded positions, which only a mask leaves out."""
+    wrong_rows = [row for row in check.rows if not row.ok]
+    if criteria.mask is not None or not wrong_rows:
+        return None
+    if not all(row.compared for row in wrong_rows):
+        return None  # no mask mends a missing output or another shape
+    failed = _FailedCheck(check, reference, candidate, criteria)
+    for real in itertools.islice(paddings(reference.inputs), MAX_MASKS):
+        if _fits(real, wrong_rows) and failed.agrees_with_mask(
+            {row.path: real for row in wrong_rows}
+        ):
+            place = wrong_rows[0].path or None
+            message = (
+                f"only the {(~real).sum():,} padded positions differ; if they do not matter, give "
+                "mask=, true at the real ones, as in mask=attention_mask"
+            )
+            return Finding(place, place, "padding", True, message)
+    return None
+
+
+def _fits(mask: Array, rows: list[Row]) -> bool:
+    """Whether each of these outputs begins with the mask's batch and sequence."""
+    return all(row.shape is not None and row.shape[:2] == mask.shape for row in rows)
+
+
+def with_setting(
+    reference: Side, candidate: Side, criteria: Criteria, check: Check, result: SearchResult
+) -> Check:
+    """If one field of the candidate's config repairs the outputs, there is that one fault."""
+    if not check.findings or check.cand is None:
+        return check
+    first = check.findings[0]
+    if first.candidate is None:
+        return check
+    model = candidate.models[0]
+    config = model.config() if Capability.CONFIG in model.can else {}
+    if not config:
+        return check
+    ref_config = reference.models[0].config() if Capability.CONFIG in reference.can else {}
+    guesses = settings_to_try(
+        first, _first_explanation(result), result.comparison.modules, config, ref_config
+    )
+    setting = _repairing_setting(
+        _FailedCheck(check, reference, candidate, criteria), guesses, config
+    )
+    if setting is None:
+        return check
+    name, value = setting
+    # The first place and its namesakes in other layers stand for the fault. The rest follows.
+    findings = tuple(
+        _blamed_on_setting(finding, name, config[name], value)
+        for finding in check.findings
+        if pattern(str(finding.candidate)) == pattern(first.candidate)
+    )
+    return replace(check, findings=findings)
+
+
+def _first_explanation(result: SearchResult) -> Explanation | None:
+    if not result.faults:
+        return None
+    _, diagnosis = result.faults[0]
+    return diagnosis.explanation
+
+
+def _repairing_setting(
+    failed: _FailedCheck, guesses: Iterable[tuple[str, Any]], config: Mapping[str, Any]
+) -> tuple[str, Any] | None:
+    for name, value in itertools.islice(guesses, MAX_SETTINGS):
+        if not failed.agrees_with_setting(name, value):
+            continue
+        # Building again also undoes a fault that was put in afterwards, whatever the setting.
+        if failed.agrees_with_setting(name, config[name]):
+            return None
+        logger.debug("%s=%r repairs the outputs", name, value)
+        return name, value
+    return None
+
+
+def _blamed_on_setting(finding: Finding, name: str, wrong: Any, right: Any) -> Finding:
+    """The name of a setting that repairs the whole model may say more than one place does."""
+    finding = replace(finding, setting=(name, right))
+    cause = next((cause for words, cause in _CAUSES.items() if re.search(words, name)), None)
+    if cause is None or (finding.confirmed and finding.cause == cause):
+        return finding
+    message = f"{name} is {wrong!r}, and the outputs agree with {right!r}"
+    return replace(finding, cause=cause, confirmed=True, message=message, details=())
+
+
+def _largest_error(ref_output: Any, cand_output: Any, criteria: Criteria) -> float:
+    masks = Masks(criteria.mask, ref_output, [], backends.export)
+    largest = 0.0
+    for path, (ref, cand) in tensors_of(ref_output, cand_output, criteria.ignore).items():
+        if ref.shape != cand.shape:
+            return math.inf
+        if is_inexact(ref.dtype) and is_inexact(cand.dtype):
+            mask = masks.over(path, ref.shape)
+            largest = max(largest, relative_error(select(ref, mask), select(cand, mask)).whole)
+    return largest

@@ -1,0 +1,1 @@
+"""Quantised and sharded sides, made into plain ones before a check begins."""
