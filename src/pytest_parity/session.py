@@ -16,7 +16,7 @@ from .checks.judging.evidence import with_evidence
 from .checks.judging.settling import settled
 from .checks.judging.tables import with_cells
 from .checks.stage import stage
-from .checks.wrappers.quantised import dequantised
+from .checks.wrappers import plain_sides
 from .core.thresholds import BUDGET
 from .core.tolerances import Tolerance
 from .core.trees import Encoding
@@ -46,8 +46,8 @@ def _judged(
     candidate: Side,
     criteria: Criteria,
 ) -> Check:
-    with dequantised(reference, candidate, criteria) as exact:
-        check = exact.with_account(check_on(*exact.sides, criteria))
+    with plain_sides(reference, candidate, criteria) as plain:
+        check = plain.with_account(check_on(*plain.sides, criteria))
     return with_evidence(check, reference, candidate)
 
 

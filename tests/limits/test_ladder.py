@@ -14,7 +14,7 @@ from pytest_parity.limits.ladder import (
     climb,
     limit_from,
 )
-from pytest_parity.verdict.gaps import GapKind
+from pytest_parity.verdict.kinds import GapKind
 
 even = RelativeError.even
 

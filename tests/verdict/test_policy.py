@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from pytest_parity import UsageError
 from pytest_parity.verdict.causes import Cause
-from pytest_parity.verdict.gaps import Gap, GapKind
+from pytest_parity.verdict.gaps import Gap
+from pytest_parity.verdict.kinds import GapKind
 from pytest_parity.verdict.policy import Claim, decide, may_hide_a_difference, overall
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -12,7 +12,7 @@ from ..sides.sameness import sameness, shared_memory
 from ..sides.side import Side, leaving_no_trace
 from ..weights.rules import Rules, parse_rules
 from .compare import Criteria
-from .judging.end_to_end import end_to_end, in_one_layout
+from .judging.end_to_end import end_to_end
 from .searching.inside import look_inside
 from .searching.remedies import in_padding_alone, with_setting
 from .searching.unreached import with_unreached
@@ -28,7 +28,6 @@ def bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules | 
 
 
 def _bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules | None) -> Check:
-    reference, candidate = in_one_layout(reference, candidate)
     check = end_to_end("bisect", "bisect", reference, candidate, criteria)
     # A recording keeps what the search found, and not the runs that it made.
     with off_the_record(), closing(Store()) as store:

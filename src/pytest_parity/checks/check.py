@@ -21,7 +21,7 @@ from .examining.pair import Pair, pair_up
 from .inventory.account import with_inventory
 from .judging.evidence import with_evidence
 from .probing.kept_probes import room_for_probes
-from .wrappers.quantised import dequantised
+from .wrappers import plain_sides
 
 # Each runs the two models in a further way. Its name is for the progress line and for a gap.
 STEPS: dict[str, Callable[[Examination], Examination]] = {
@@ -40,15 +40,15 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
         bar.advance(note="making inputs")
         models = ShippedModel("reference", reference), ShippedModel("candidate", candidate)
         pair = pair_up(*models, given)
-        with dequantised(*_sides_of(pair), replace(request.criteria, mask=pair.mask)) as exact:
+        with plain_sides(*_sides_of(pair), replace(request.criteria, mask=pair.mask)) as plain:
             bar.advance(note="bisect")
-            examination = begin(replace(pair, sides=exact.sides), request)
+            examination = begin(replace(pair, sides=plain.sides), request)
             for name, step in STEPS.items():
                 bar.advance(note=name)
                 examination = _after(step, name, examination)
             bar.advance(note="weights, settings and files")
             search, *others = with_inventory(examination)
-            search = exact.with_account(search)
+            search = plain.with_account(search)
     return [with_evidence(search, *pair.sides), *others]
 
 

@@ -19,7 +19,8 @@ from ..errors import UsageError
 from ..limits.measured import Measure
 from ..phrases import listed
 from ..results import Check, Element, Finding, Row
-from ..verdict.gaps import Gap, GapKind
+from ..verdict.gaps import Gap
+from ..verdict.kinds import GapKind
 from .findings.placed import with_cause
 from .judging.rows import EXACT, Judged, Leaf, judge_leaf
 

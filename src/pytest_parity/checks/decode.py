@@ -22,7 +22,7 @@ from .compare import Criteria
 from .decoding.stepper import Decoded, Stepper, by_step
 from .decoding.steps import NAME, judge_steps
 from .judging.outputs import raised
-from .wrappers.quantised import dequantised
+from .wrappers import plain_sides
 
 
 def decode_exactly(
@@ -40,8 +40,8 @@ def decode_exactly(
         return Side.of(label, lambda tokens: fork(pristine)(tokens), inputs, models=models)
 
     sides = on_the_prompt("reference", ref_step), on_the_prompt("candidate", cand_step)
-    with dequantised(*sides, criteria) as exact:
-        return exact.with_account(decode(ref_step, cand_step, prompt, steps, criteria, Decoded()))
+    with plain_sides(*sides, criteria) as plain:
+        return plain.with_account(decode(ref_step, cand_step, prompt, steps, criteria, Decoded()))
 
 
 def decode(

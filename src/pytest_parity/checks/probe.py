@@ -19,7 +19,8 @@ from ..sides.recordings.archive import NO_ARCHIVE
 from ..sides.recordings.scopes import Unavailable, off_the_record
 from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
-from ..verdict.gaps import Gap, GapKind
+from ..verdict.gaps import Gap
+from ..verdict.kinds import GapKind
 from .bisect import bisect
 from .compare import Criteria
 from .probing.attempts import GIVEN, NAME, ProbeAttempt, ProbeAttempts

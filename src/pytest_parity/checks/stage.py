@@ -11,7 +11,7 @@ from ..sides.recordings.scopes import Unavailable, off_the_record
 from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria
-from .judging.end_to_end import end_to_end, in_one_layout
+from .judging.end_to_end import end_to_end
 from .searching.inside import look_inside
 from .wrappers.sharded import on_every_rank
 
@@ -30,7 +30,6 @@ def stage(name: str, reference: Side, candidate: Side, criteria: Criteria) -> Ch
 def _stage(
     name: str, reference: Side, candidate: Side, criteria: Criteria, may_look_inside: bool
 ) -> Check:
-    reference, candidate = in_one_layout(reference, candidate)
     check = end_to_end(name, "stage", reference, candidate, criteria)
     values_differ = any(not row.ok and row.compared and row.max is not None for row in check.rows)
     if not (values_differ and may_look_inside):

@@ -116,7 +116,7 @@ def _converted(
 
 def _files(result: Transfer, given: str, source: Spec | None, saved: SavedAs) -> Files:
     from ..convert.files import in_the_file
-    from ..convert.script import Files, saved_names
+    from ..convert.script import Files
 
     options = source.options if source else {}
     files = Files(
@@ -134,10 +134,7 @@ def _files(result: Transfer, given: str, source: Spec | None, saved: SavedAs) ->
         terms, stored = in_the_file(result.source, os.path.join(path, files.subfolder).rstrip("/"))
     except UsageError:  # the script will say if a tensor is missing
         return files
-    firsts = saved_names(result.source)
-    known = {firsts.get(name, name) for name in (*stored, *terms)}
-    used = (weight.name for link in result.links.values() for weight in link.sources)
-    lacking = [name for name in used if firsts.get(name, name) not in known]
+    lacking = _not_among([*stored, *terms], result)
     if lacking:
         result.notes.append(
             f"{given} does not hold {lacking[0]} as its model does, so the script needs the "
@@ -145,3 +142,13 @@ def _files(result: Transfer, given: str, source: Spec | None, saved: SavedAs) ->
         )
         return files
     return replace(files, source_terms=terms, source_keys=stored)
+
+
+def _not_among(names: list[str], result: Transfer) -> list[str]:
+    """The source's weights that the conversion reads, and that have none of these names."""
+    from ..convert.script import saved_names
+
+    first_names = saved_names(result.source)  # of weights that are tied
+    known = {first_names.get(name, name) for name in names}
+    used = [weight.name for link in result.links.values() for weight in link.sources]
+    return [name for name in used if first_names.get(name, name) not in known]

@@ -19,7 +19,7 @@ from ..inputs.shipped import ShippedModel
 from ..report import gaps
 from ..report.terminal import body, gist
 from ..results import Check
-from ..verdict.gaps import GapKind
+from ..verdict.kinds import GapKind
 from ..verdict.policy import Claim
 
 UNWRITTEN = "so nothing was written"

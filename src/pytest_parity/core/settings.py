@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
-from ..verdict.gaps import Gap, GapKind
+from ..verdict.gaps import Gap
+from ..verdict.kinds import GapKind
 from .modules import Layer
 
 # These say how a model is stored, trained or labelled, or what it returns, and change no value.

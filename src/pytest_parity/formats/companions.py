@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 from ..core.settings import differences, flattened, lone_fields
 from ..phrases import listed
 from ..seals import is_as_written
-from ..verdict.gaps import Gap, GapKind
+from ..verdict.gaps import Gap
+from ..verdict.kinds import GapKind
 from .json_values import read_json
 from .limits import HEADER_BYTES, Damaged
 

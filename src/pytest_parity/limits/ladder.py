@@ -25,7 +25,8 @@ from ..core.thresholds import (
     ULP_FACTOR,
     ULP_SHARE,
 )
-from ..verdict.gaps import Gap, GapKind
+from ..verdict.gaps import Gap
+from ..verdict.kinds import GapKind
 
 Observation = TypeVar("Observation")
 

@@ -21,7 +21,8 @@ from ..core.tolerances import QuietSlices, quiet_slices
 from ..phrases import count, listed
 from ..sides.side import Side
 from ..verdict.causes import Cause
-from ..verdict.gaps import Gap, GapKind
+from ..verdict.gaps import Gap
+from ..verdict.kinds import GapKind
 from .half_precision import beneath_half_precision, beneath_tf32, where_few_cancel
 from .ladder import (
     EITHER_SIDE,

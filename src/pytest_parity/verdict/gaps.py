@@ -1,90 +1,23 @@
-"""A gap is something that a check did not judge, as data. `wording.py` has its sentences."""
+"""A gap is something that a check did not judge, as data."""
 
 from __future__ import annotations
 
-import enum
 import re
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Mapping
+
+from .kinds import GapKind
 
 # "open" keeps a check from passing, and "caveat" is a gap in something that it does not claim.
 State = Literal["open", "accepted", "caveat"]
 
 
-class GapKind(str, enum.Enum):
-    """A new kind keeps a check from passing, unless `policy.py` lists it as a lesser one."""
-
-    # Weights
-    UNLOADED = "unloaded"
-    HEAD = "head"
-    UNREACHED = "unreached"
-    LONE_WEIGHT = "lone-weight"
-    OTHER_VALUES = "other-values"
-    UNCOMPARED = "uncompared"
-    ROUNDING = "rounding"
-    NO_ROUNDING = "no-rounding"
-    PLACEHOLDERS = "placeholders"
-    UNREAD = "unread"
-    # Inputs and outputs
-    INPUT = "input"
-    UNTRIED = "untried"
-    CACHE = "cache"
-    OUTPUT = "output"
-    OPAQUE_OUTPUT = "opaque-output"
-    BLANK = "blank"
-    NOISE = "noise"
-    # Settings, files and code
-    SETTING = "setting"
-    FILE = "file"
-    LONE_FILE = "lone-file"
-    BROKEN = "broken"
-    OPERATORS = "operators"
-    BRANCH = "branch"
-    # What no run reached
-    UNREACHED_VALUES = "unreached-values"
-    PARTLY_RUN = "partly-run"
-    LENGTH = "length"
-    EXPERTS = "experts"
-    DECODING = "decoding"
-    MEMORY = "memory"
-    LAYERS = "layers"
-    RECORDING = "recording"
-    # A finding that the user has accepted
-    DIFFERENCE = "difference"
-    # A pass that is weaker than usual
-    HALF_PRECISION = "half-precision"
-    NOT_UPCAST = "not-upcast"
-    NOT_RERUN = "not-rerun"
-    UNMEASURED = "unmeasured"
-    UNMEASURED_INSIDE = "unmeasured-inside"
-    SMALL_SLICES = "small-slices"
-    NOTHING_INSIDE = "nothing-inside"
-    PARTLY_INSIDE = "partly-inside"
-    UNLIKE_INSIDE = "unlike-inside"
-    REWRITTEN = "rewritten"
-    OUTPUT_ORDER = "output-order"
-    BUDGET = "budget"
-    REFUSED = "refused"
-    LIBRARY_TOKENIZER = "library-tokenizer"
-    # What cannot hide a difference, or is for `probe` to try
-    NARROW_INPUT = "narrow-input"
-    NO_MASK = "no-mask"
-    WINDOW = "window"
-    UNCHOSEN = "unchosen"
-    ONLY_RUN = "only-run"
-    NEITHER_LOADS = "neither-loads"
-    SAME_CODE = "same-code"
-    SPARE = "spare"
-    JUDGED_BY_RUNS = "judged-by-runs"
-    UNUSED_WEIGHTS = "unused-weights"
-    HARMLESS_SETTING = "harmless-setting"
-    NO_SUCH_THING = "no-such-thing"
-    IDLE_ACCEPT = "idle-accept"
-
-    def __str__(self) -> str:
-        return self.value
-
-
+_OTHER = {
+    "reference": "candidate",
+    "candidate": "reference",
+    "source": "target",
+    "target": "source",
+}
 OF_COVERAGE = (GapKind.PARTLY_RUN, GapKind.PARTLY_INSIDE, GapKind.NOTHING_INSIDE)
 
 
@@ -105,15 +38,18 @@ class Gap:
 
     @property
     def message(self) -> str:
-        from .wording import message
-
-        return message(self)
+        return self._filled(self.kind.sentence)
 
     @property
     def remedy(self) -> str:
-        from .wording import remedy
+        return self._filled(self.kind.remedy)
 
-        return remedy(self)
+    def _filled(self, template: str) -> str:
+        other = _OTHER.get(self.side, "other side")
+        # Or else it is a checkpoint's letter.
+        the_side = f"the {self.side}" if self.side in _OTHER else self.side
+        names = {"subject": self.subject, "side": self.side, "the_side": the_side, "other": other}
+        return template.format(*self.facts, **names)
 
     def as_json(self) -> dict[str, Any]:
         """Its data, and the words that are made of it."""

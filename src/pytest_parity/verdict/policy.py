@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Iterable, Literal
 
 from ..errors import UsageError, suggest
-from .gaps import Gap, GapKind, State
+from .gaps import Gap, State
+from .kinds import GapKind
 
 Verdict = Literal["same", "different", "unsure"]
 EXIT_CODES: dict[Verdict, int] = {"same": 0, "different": 1, "unsure": 2}

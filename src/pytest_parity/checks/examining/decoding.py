@@ -16,7 +16,8 @@ from ...core.tensors import Array
 from ...inputs.variations import FIRST_PLAIN_ID
 from ...sides.recordings.archive import Archive
 from ...sides.recordings.scopes import Unavailable, off_the_record
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..decode import decode
 from ..decoding.stepper import Decoded
 from .examination import Examination

@@ -13,7 +13,8 @@ from ...errors import UsageError
 from ...phrases import listed
 from ...results import Check
 from ...sides.recordings.scopes import Unavailable, off_the_record
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..probing.kept_runs import judge_kept_run, kept_run, usual_sample
 from .examination import Examination, begin
 from .pair import Pair

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ...inputs.fields import Given
 from ...inputs.shipped import ShippedModel
 from ...inputs.variations import Variation
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..probe import probe
 from .examination import Examination
 

@@ -25,7 +25,8 @@ from ...sides.inputs import Inputs
 from ...sides.recordings.scopes import Unavailable
 from ...sides.runs import Run, RunError, RunSpec
 from ...sides.side import Side, leaving_no_trace
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from .output_pairs import pair_outputs
 
 Models = tuple[ShippedModel, ShippedModel]

@@ -19,7 +19,8 @@ from ...localize.comparison import Comparison
 from ...localize.search import SearchResult
 from ...phrases import listed
 from ...results import Place
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 
 RANKED = 10
 # The search's kinds that a `Place` knows by another name.

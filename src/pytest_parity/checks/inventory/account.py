@@ -10,7 +10,8 @@ from ...formats.companions import Purpose
 from ...phrases import listed
 from ...results import Check
 from ...sides.recordings.scopes import Unavailable, off_the_record
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from .ends import lone_inputs, lone_outputs, untried_inputs
 from .files import unread_files

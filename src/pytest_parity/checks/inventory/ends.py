@@ -8,7 +8,8 @@ from ...core.names import named_by
 from ...inputs.fields import FLOATS
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..examining.pair import Pair
 

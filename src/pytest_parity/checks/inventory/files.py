@@ -14,7 +14,8 @@ from ...formats.folders import local_folder
 from ...formats.listing import sort_files
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..examining.pair import Models
 from .file_prints import compared_file
 

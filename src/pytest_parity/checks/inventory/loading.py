@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from ...backends.shipments import Loading
 from ...core.names import named_by, parts_of
 from ...phrases import listed
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 
 
 def loading_gaps(

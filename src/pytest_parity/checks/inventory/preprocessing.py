@@ -13,7 +13,8 @@ from ...formats.companions import Purpose
 from ...inputs.fields import FLOATS
 from ...inputs.shipped import ShippedModel
 from ...results import Check
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..compare import Criteria, judge, nothing_compared
 from ..examining.pair import Models
 from ..tokenizers import rehearse_tokenizer, tokenizers

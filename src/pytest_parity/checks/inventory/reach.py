@@ -11,7 +11,7 @@ from ...core.modules import Layer, Weight, ancestors, is_matrix
 from ...core.names import named_by, parts_of, pattern
 from ...core.settings import is_of_positions
 from ...inputs.plan import OFFSET
-from ...verdict.gaps import GapKind
+from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 
 # "rows" of a table, or some "experts" of a stack.

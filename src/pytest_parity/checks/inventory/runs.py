@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from ...core.settings import Length, thresholds
 from ...phrases import listed
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..examining.pair import Pair
 

@@ -19,7 +19,8 @@ from ...core.settings import (
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...results import Check, Finding, Row
-from ...verdict.gaps import Gap, GapKind, accept_name
+from ...verdict.gaps import Gap, accept_name
+from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..examining.pair import Models, Pair
 from .precision import recast

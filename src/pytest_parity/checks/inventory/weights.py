@@ -22,7 +22,8 @@ from ...phrases import count, listed
 from ...results import Check, Finding, Row
 from ...sides.models import as_model, as_pipeline
 from ...sides.recordings.scopes import Unavailable
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..weights import compared_weights
 from .loading import loading_gaps

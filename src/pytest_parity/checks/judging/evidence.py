@@ -18,7 +18,7 @@ from ...sides.proxy import own_function
 from ...sides.recordings.scopes import Unavailable, off_the_record
 from ...sides.side import Side
 from ...sides.specs import spec_of
-from ...verdict.gaps import GapKind
+from ...verdict.kinds import GapKind
 
 # More integers than this, and all floats, are given by a checksum.
 MAX_LISTED = 64

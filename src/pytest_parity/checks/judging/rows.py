@@ -20,7 +20,8 @@ from ...errors import UsageError
 from ...limits.measured import Measure, Measured
 from ...phrases import count
 from ...results import Allowed, Element, Row
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 
 EXACT = Allowed("exact")
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...results import Check, Row
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ...verdict.policy import HARMLESS, Claim, may_hide_a_difference
 from .rows import EXACT
 

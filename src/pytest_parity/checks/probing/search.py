@@ -16,7 +16,8 @@ from ...phrases import count, listed
 from ...progress import Progress
 from ...sides.runs import OverBudget
 from ...verdict.causes import RANDOM
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from .attempts import GIVEN, ProbeAttempts
 
 

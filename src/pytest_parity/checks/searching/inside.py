@@ -24,7 +24,8 @@ from ...results import Check, Finding
 from ...sides.runs import RunError
 from ...sides.sameness import runs_another_model, runs_model_of
 from ...sides.side import Side
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ...weights.rules import Rules
 from ..compare import Criteria, tensors_of
 from ..findings.placed import SAME_INPUTS, findings_of, worst_rounding

@@ -18,7 +18,8 @@ from ...phrases import count, listed
 from ...results import Check
 from ...sides.runs import RunError, RunSpec
 from ...sides.side import Side
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ...weights.layers.module_map import ModuleMap, is_default
 from ..batching.batches import paddings
 

@@ -7,9 +7,9 @@ shown to be a rounding of the reference's own is handed over, so a wrong weight 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from ...backends.interrupts import undoing
@@ -21,28 +21,23 @@ from ...phrases import count, listed
 from ...results import Check, Finding
 from ...sides.recorded import is_recorded
 from ...sides.side import Side
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ...weights.quantised_rows import Quantised, Roundings
 from ..compare import Criteria
 from .costs import Costs
+from .wrapped import Wrapped
 
 # Of the memory budget, for the reference's own weights meanwhile. The rest wait on disk.
 ORIGINALS_SHARE = 1 / 8
 NOT_GIVEN = "the reference cannot be given the dequantised weights"
 
 
-@dataclass(frozen=True)
-class ExactSides:
-    sides: tuple[Side, Side]
-    # Adds to a check on those sides what is to be said of the quantisation. Call it last.
-    with_account: Callable[[Check], Check] = lambda check: check
-
-
 @contextmanager
-def dequantised(reference: Side, candidate: Side, criteria: Criteria) -> Iterator[ExactSides]:
+def dequantised(reference: Side, candidate: Side, criteria: Criteria) -> Iterator[Wrapped]:
     """The two sides on the same weights. Those with no quantised candidate stay as they are."""
     if not _may_be_quantised(candidate):
-        yield ExactSides((reference, candidate))
+        yield Wrapped((reference, candidate))
         return
     port = candidate.models[0]
     # An int8 runtime rounds its activations as well, so it stays another model.
@@ -50,14 +45,14 @@ def dequantised(reference: Side, candidate: Side, criteria: Criteria) -> Iterato
     judged_as_it_is = is_inexact or criteria.tolerance.given is not None
     if reference.quantised:
         ref, cand = (replace(side, dequantised=not is_inexact) for side in (reference, candidate))
-        yield ExactSides((ref, cand))
+        yield Wrapped((ref, cand))
     elif obstacle := _obstacle(reference):
         is_at_a_loss = candidate.quantised and not judged_as_it_is
         notes = (f"{NOT_GIVEN}: {obstacle}",) if is_at_a_loss else ()
-        yield ExactSides((reference, candidate), partial(_with_notes, notes))
+        yield Wrapped((reference, candidate), partial(_with_notes, notes))
     elif judged_as_it_is:
         account = partial(_account_as_it_is, reference, candidate, criteria)
-        yield ExactSides((reference, candidate), account)
+        yield Wrapped((reference, candidate), account)
     else:
         with _on_equal_weights(reference, candidate, criteria) as exact:
             yield exact
@@ -75,7 +70,7 @@ def _with_notes(notes: tuple[str, ...], check: Check) -> Check:
 
 
 @contextmanager
-def _on_equal_weights(reference: Side, candidate: Side, criteria: Criteria) -> Iterator[ExactSides]:
+def _on_equal_weights(reference: Side, candidate: Side, criteria: Criteria) -> Iterator[Wrapped]:
     model, port = reference.models[0], candidate.models[0]
     with (
         _handed_over(reference, candidate, criteria) as (quantised, costs),
@@ -91,7 +86,7 @@ def _on_equal_weights(reference: Side, candidate: Side, criteria: Criteria) -> I
             return _with_account(check, quantised, notes, as_it_is=False)
 
         exact = replace(candidate.refreshed(), dequantised=True)
-        yield ExactSides((reference.refreshed(), exact), with_account)
+        yield Wrapped((reference.refreshed(), exact), with_account)
 
 
 def _account_as_it_is(reference: Side, candidate: Side, criteria: Criteria, check: Check) -> Check:

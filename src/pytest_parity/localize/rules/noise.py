@@ -22,10 +22,10 @@ from ..trials import Patch, Trials
 from .equivalent import may_be_deliberate
 
 
-def padding(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+def padding(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """Once something differs, one backward pass finds the rows that no output depends on."""
-    differs = found.faults or any(largest(each) > NOTICEABLE for each in found.errors.values())
-    if differs and found.hints.differentiable is None:
+    is_noticeable = any(largest(errors) > NOTICEABLE for errors in comparison.errors.values())
+    if (comparison.faults or is_noticeable) and comparison.hints.differentiable is None:
         masks = trials.reference.padding()
         why = "there is no backward pass" if masks is None else f"{len(masks)} tensors have some"
         yield Rematch(why, masks=masks, differentiable=masks is not None)

@@ -14,7 +14,8 @@ from ...formats.checkpoint import Beside, Checkpoint
 from ...formats.companions import Fetch, compare_files, file_gaps, purpose_of
 from ...formats.outlines import unlike_nodes
 from ...phrases import count, listed
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from .pairs import Matching
 
 # A sharded run may save these empty, and keep their values elsewhere.

@@ -11,7 +11,8 @@ import numpy as np
 
 from ...core.names import named_by
 from ...formats.checkpoint import Checkpoint, Constant, Entry, Unread
-from ...verdict.gaps import Gap, GapKind
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
 from ..live import bookkeeping_names
 from .pairs import ENDS, OPPOSITE, End, Matching, TensorPair, in_order
 

@@ -21,7 +21,8 @@ from ...formats.checkpoint import Checkpoint, Entry
 from ...phrases import letter
 from ...progress import Progress
 from ...seals import SEAL
-from ...verdict.gaps import Gap, GapKind, accept_name
+from ...verdict.gaps import Gap, accept_name
+from ...verdict.kinds import GapKind
 from ...verdict.policy import Claim, decide, overall
 from ..repairs import rounding_limit
 from .beside import Setting, files_between, operators_between, placeholders, settings_between
