@@ -97,6 +97,6 @@ def test_a_broken_one_is_named(site, tmp_path, monkeypatch, file, old, new, said
     path = shutil.copytree(site, tmp_path / "site") / f"tinynet_{file}.py"
     path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
     monkeypatch.setenv("PYTHONPATH", str(path.parent), prepend=os.pathsep)
-    code = "import tinynet, pytest_parity; pytest_parity.Parity().compare('a', 1.0, [tinynet])"
+    code = "import tinynet, pytest_parity; pytest_parity.Parity().compare('a', 1.0, tinynet)"
     run = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True)
     assert "UsageError: the backend 'tinynet'" in run.stderr and said in run.stderr
