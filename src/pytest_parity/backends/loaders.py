@@ -26,34 +26,42 @@ def schemes() -> dict[str, Scheme]:
     by_name: dict[str, Scheme] = {}
     for backend in backends.declared().values():
         by_name.update(backend.schemes)
-    return dict(sorted(by_name.items()), py=Scheme(f"{__name__}:from_factory", is_path=False))
+    in_order = dict(sorted(by_name.items()))
+    in_order["py"] = Scheme(f"{__name__}:from_factory", is_path=False)  # it belongs to no backend
+    return in_order
 
 
 def load(scheme: str, target: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
     """The model in eval mode, and anything that the user should be warned of."""
     warnings: list[str] = []
-    before = memory.held()
+    held_before = memory.held()
     with backends.keeping_rng():
-        model = resolve(schemes()[scheme].loader)(target, dict(options), warnings)
+        loader = resolve(schemes()[scheme].loader)
+        model = loader(target, dict(options), warnings)
     adapter = backends.of_model(model)
     if adapter and callable(getattr(model, "eval", None)):
         model.eval()
-    taken = memory.held() - before
-    if adapter and _leaves_no_room_for_another(taken):
+    model_bytes = memory.held() - held_before
+    if adapter and _leaves_no_room_for_another(model_bytes):
         adapter.spill(model)
         trim_heap()
-        if memory.held() < before + taken // 2:  # not every backend can spill
+        # Not every backend can move weights to a file, so see whether half of the memory came back.
+        was_spilled = memory.held() - held_before < model_bytes // 2
+        if was_spilled:
             warnings.append(
-                f"{scheme}:{target} takes {taken / 2**30:.1f} GB and two would not fit in memory, "
-                f"so its weights are read from a file in {tempfile.gettempdir()}"
+                f"{scheme}:{target} takes {model_bytes / 2**30:.1f} GB and two would not fit in "
+                f"memory, so its weights are read from a file in {tempfile.gettempdir()}"
             )
     return model, warnings
 
 
-def _leaves_no_room_for_another(taken: int) -> bool:
-    """Of a model that takes so many bytes. The other side is likely to be as large."""
+def _leaves_no_room_for_another(model_bytes: int) -> bool:
+    """Whether the other side, likely as large, would not fit beside the check's memory budget."""
     room = memory.available()
-    return room is not None and taken > budget_bytes() and room < taken + budget_bytes()
+    if room is None:
+        return False
+    is_large = model_bytes > budget_bytes()
+    return is_large and room < model_bytes + budget_bytes()
 
 
 def resolve(target: str) -> Any:
@@ -119,6 +127,7 @@ def first_line(error: BaseException) -> str:
 
 
 def some(names: Iterable[str]) -> str:
+    """The first five in sorted order, and a count of the rest."""
     listed = sorted(names)
     shown, others = ", ".join(listed[:5]), len(listed[5:])
     return f"{shown} and {others} more" if others else shown

@@ -11,22 +11,27 @@ from ..core.trees import child_path, children, descend, leaves
 
 _NUMBERS = (bool, int, float)
 _PLAIN = (*_NUMBERS, str, bytes)
-# The key that stands for a value which nothing can compare. Its type's name goes with it.
+# A value that cannot be compared is replaced by `{OPAQUE: the name of its type}`.
 OPAQUE = "<opaque>"
 
 
 def values_in(output: Any, path: str = "", parents: tuple[int, ...] = ()) -> dict[str, Any]:
-    """Tensors, and plain values. A table of numbers becomes an array, so that it can be masked."""
+    """Each tensor and plain value in the output, by its path.
+
+    A list of plain values stays whole, under one path. If it is a table of numbers, it becomes an
+    array, so that it can be masked. `parents` has the ids of the containers above, to find a cycle.
+    """
     if backends.is_tensor(output):
         return {path: output}
-    if output is None or type(output).__name__.endswith("Cache"):  # decoding judges a cache
+    is_cache = type(output).__name__.endswith("Cache")  # left to the check of decoding
+    if output is None or is_cache:
         return {}
     items = children(output)
     has_named_fields = items is not None and not isinstance(output, (list, tuple))
     if not has_named_fields:
         elements = list(leaves(output).values())
         if _are_all(elements, _PLAIN):
-            return {path: _as_array(output, elements)}
+            return {path: _as_array_if_numeric(output, elements)}
     if items is None:
         return {path: {OPAQUE: type(output).__name__}}
     values: dict[str, Any] = {}
@@ -43,8 +48,8 @@ def _are_all(elements: list[Any], types: tuple[type, ...]) -> bool:
     return all(isinstance(element, types) for element in elements)
 
 
-def _as_array(output: Any, elements: list[Any]) -> Any:
-    """If it is a number or a table of them. Anything else stays as it is."""
+def _as_array_if_numeric(output: Any, elements: list[Any]) -> Any:
+    """A number, or a table of numbers, becomes an array. Anything else stays as it is."""
     if not elements or not _are_all(elements, _NUMBERS):
         return output
     try:

@@ -19,11 +19,17 @@ from .onnx_data import byte_position, data_file
 from .protobuf import ByteSpan, Message, content, message, messages, numbers, spans_of, text
 from .sparse import densified
 
-# The numbers of the fields, from onnx.proto.
+# The numbers of the fields in onnx.proto. Those of TensorProto:
 _DIMS, _TYPE, _STRINGS, _NAME, _RAW, _EXTERNAL = 1, 2, 6, 8, 9, 13
-_FLOATS, _INTEGERS = (4, 10), (5, 7, 11)
+_FLOATS = (4, 10)  # float_data and double_data
+_INTEGERS = (5, 7, 11)  # int32_data, int64_data and uint64_data
+# Of SparseTensorProto:
 _VALUES, _INDICES, _DENSE_DIMS = 1, 2, 3
-_STRING = 8
+# Of an entry in external_data:
+_KEY, _VALUE = 1, 2
+
+# The values of the field `_TYPE`.
+_STRING_TYPE = 8
 _DTYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64",
     9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 14: "complex64",
@@ -35,20 +41,20 @@ _DTYPES = {
 
 @dataclass
 class OnnxTensors:
-    """Reads those of one open file."""
+    """Reads the tensors of one open ONNX file, and notes which external files they name."""
 
     file: BinaryIO
     path: Path
-    checked: bool = True  # that its data files are there and whole
-    locations: set[str] = field(default_factory=set)
+    checked: bool = True  # whether to require that the external files are there and whole
+    locations: set[str] = field(default_factory=set)  # those files, as the graph spells them
     data_files: set[Path] = field(default_factory=set)
 
     def dense(self, span: ByteSpan, name: str | None = None) -> Entry | Unread:
-        """Under its own name, unless another is given."""
+        """The tensor at `span`. It has the name that the file gives it, unless `name` is given."""
         file, fields = self.file, message(self.file, span)
         name = text(file, fields[_NAME]) if name is None else name
         code = next(numbers(file, fields[_TYPE]), 0)
-        if code == _STRING:
+        if code == _STRING_TYPE:
             return self.strings(fields[_STRINGS], name)
         if code not in _DTYPES:
             return Unread(name, f"its ONNX data type, {code}, is not supported", is_tensor=True)
@@ -59,7 +65,8 @@ class OnnxTensors:
             data, offset = self._external(name, fields[_EXTERNAL], size)
             return on_disk(data, offset, name, shape, dtype)
         spans = spans_of(fields, _RAW, *_FLOATS)
-        if len(spans) == 1 and spans[0].stop - spans[0].start == size:
+        is_in_one_piece = len(spans) == 1 and spans[0].stop - spans[0].start == size
+        if is_in_one_piece:
             return on_disk(self.path, spans[0].start, name, shape, dtype)
         return held(name, self._by_element(name, fields, spans, shape, dtype), dtype)
 
@@ -73,6 +80,7 @@ class OnnxTensors:
         shape = self._shape(name, fields[_DENSE_DIMS], values.dtype)
 
         def coordinates() -> Sequence[Array]:
+            # ONNX gives each value either a flat position or a row of coordinates.
             places = indices.values()
             return np.unravel_index(places, shape) if places.ndim == 1 else list(places.T)
 
@@ -84,7 +92,7 @@ class OnnxTensors:
     def _external(self, name: str, spans: list[ByteSpan], size: int) -> tuple[Path, int]:
         """The file that holds a tensor's bytes, and where in it they start."""
         pairs = list(messages(self.file, spans))
-        where = {text(self.file, pair[1]): text(self.file, pair[2]) for pair in pairs}
+        where = {text(self.file, pair[_KEY]): text(self.file, pair[_VALUE]) for pair in pairs}
         offset = byte_position(name, where.get("offset", "0"))
         location = where.get("location", "")
         self.locations.add(location)
@@ -97,15 +105,21 @@ class OnnxTensors:
         return checked_shape(name, list(dims), stored_as(dtype).itemsize)
 
     def _by_element(
-        self, name: str, fields: Message, floats: list[ByteSpan], shape: tuple[int, ...], dtype: str
+        self, name: str, fields: Message, spans: list[ByteSpan], shape: tuple[int, ...], dtype: str
     ) -> Array:
-        """Integers, and the bits of narrow floats, may be stored one varint each."""
+        """Reads a tensor whose bytes do not lie in the file in one piece.
+
+        Either `spans` has them in several pieces, or the integer fields have them as varints. ONNX
+        uses those fields for integers, and for the bits of floats that are narrower than 32.
+        """
         varints = numbers(self.file, spans_of(fields, *_INTEGERS))
-        bits = np.fromiter(varints, np.uint64).astype(f"u{min(stored_as(dtype).itemsize, 8)}")
+        bytes_each = min(stored_as(dtype).itemsize, 8)  # numpy has no wider integer
+        bits = np.fromiter(varints, np.uint64).astype(f"u{bytes_each}")
         count = math.prod(shape)
-        if CODED.get(dtype) == 6 and bits.size == count:  # unlike the other widths, not packed
-            return np.asarray(bits & 63).reshape(shape)
-        data = content(self.file, floats) or bits.tobytes()
+        # Elements of 2 or 4 bits are packed several to a varint, but those of 6 have one each.
+        if CODED.get(dtype) == 6 and bits.size == count:
+            return np.asarray(bits & 0b111111).reshape(shape)
+        data = content(self.file, spans) or bits.tobytes()
         if len(data) != byte_count(count, dtype):
             raise Damaged(f"{name!r} has {len(data)} bytes, which is not {dtype} {shape}")
         return unpack(np.frombuffer(data, np.uint8), dtype)[:count].reshape(shape)

@@ -24,15 +24,19 @@ class RunSpec:
     """How one run is made. Equal specs ask for the same run."""
 
     why: str = field(default="for its output", compare=False)
-    # Of a rerun: plain data that tells it from the others. Recordings hold it, so it never changes.
+    # Plain data that identifies a rerun. Recordings store the rerun under this name, so a later
+    # release must keep it.
     name: Any = None
     reset: bool = True  # afterwards, put back what the run changed in the models
-    upcast_from: str | None = None  # run in float64; this is the precision that it has otherwise
-    dither: bool = False  # in float64, round otherwise wherever a kernel falls back
+    upcast_from: str | None = None  # to run in float64, give the side's usual precision here
+    # A run in float64 still rounds in places, as before a kernel that refuses float64. With this,
+    # it rounds differently there, so that the noise of those places shows.
+    dither: bool = False
     round_inputs: str | None = None  # to this dtype
     perturb_inputs: int | None = None  # by one ulp, with this seed
-    round_weights: tuple[tuple[str, ...], str] | None = None  # these, to this dtype
-    perturb_weights: tuple[tuple[str, ...] | None, int] | None = None  # these or all, with a seed
+    round_weights: tuple[tuple[str, ...], str] | None = None  # (their names, the dtype)
+    # By one ulp: (their names or None for all, the seed).
+    perturb_weights: tuple[tuple[str, ...] | None, int] | None = None
     round_activations: str | None = None  # to this dtype, wherever they pass between modules
 
     @property
@@ -106,22 +110,23 @@ class RunError(Exception):
         self.label = label
         self.summary = type(error).__name__
         self.out_of_memory = backends.is_out_of_memory(error)
-        # It was given nothing, and refused that before any code of the user's ran.
-        refused = isinstance(error, TypeError) and "argument" in str(error) and not frames
-        self.wants_inputs = refused and not fed
+        # With no frame of the user's, it was the call itself that failed, and not the model's code.
+        is_bad_call = isinstance(error, TypeError) and "argument" in str(error) and not frames
+        self.wants_inputs = is_bad_call and not fed  # `fed`: the side was given some input
 
 
 def _frames_of_the_user(error: Exception) -> list[traceback.FrameSummary]:
-    """The first and the last few."""
-    home = os.path.dirname(os.path.dirname(__file__))
+    """Without our frames and the frameworks' plumbing. Of many, the first and the last few."""
+    our_package = os.path.dirname(os.path.dirname(__file__))
     plumbing = {name for backend in backends.declared().values() for name in backend.plumbing}
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(home) and frame.name not in plumbing
+        if not frame.filename.startswith(our_package) and frame.name not in plumbing
     ]
     if len(frames) > TRACEBACK_FRAMES:
-        return [frames[0], *frames[1 - TRACEBACK_FRAMES :]]
+        innermost = frames[-(TRACEBACK_FRAMES - 1) :]
+        return [frames[0], *innermost]
     return frames
 
 

@@ -13,7 +13,8 @@ import torch
 from ...core.tensors import SINGLE_OR_LESS, Array, ArrayLibrary, Resident, Tensor
 from ...errors import UsageError
 
-# Our own handling of tensors must not pass through the float64 mode.
+# A rerun in float64 upcasts what torch's functions are given (see `upcast.py`). Within `unmoded()`
+# it does not, so that our own code sees each tensor as it is.
 unmoded = torch._C.DisableTorchFunction
 
 
@@ -30,6 +31,7 @@ def on_accelerator(value: Any) -> bool:
 
 
 def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor with values: not sparse, nested, quantised or on `meta`."""
     if not isinstance(value, torch.Tensor):
         return False
     with unmoded():
@@ -69,8 +71,10 @@ def holds_float64(device: Any) -> bool:
 
 
 def fitted(tensor: Any, device: Any) -> Any:
-    """A host tensor in a dtype that the device has."""
-    return tensor.float() if tensor.dtype == torch.float64 and not holds_float64(device) else tensor
+    """Ready to be moved to the device: float64 becomes float32 if the device has no float64."""
+    if tensor.dtype == torch.float64 and not holds_float64(device):
+        return tensor.float()
+    return tensor
 
 
 def export(value: Any) -> Tensor:
@@ -78,7 +82,7 @@ def export(value: Any) -> Tensor:
         if value.is_meta:
             raise UsageError("a tensor on the meta device has no values; load the model's weights")
         value = value.detach()
-        if hasattr(value, "full_tensor"):  # a DTensor, which every rank must then ask for
+        if hasattr(value, "full_tensor"):  # a DTensor: all ranks must make this call together
             value = value.full_tensor()
         if getattr(value, "is_nested", False):
             value = torch.nested.to_padded_tensor(value, 0.0)
@@ -104,6 +108,8 @@ def _to_host(value: Any) -> Tensor:
 
 
 class _TorchResident(Resident):
+    """A tensor that stays on its accelerator. Reading `data` copies it to the host."""
+
     arithmetic = ArrayLibrary(
         torch,
         total=lambda values: float(values.sum()),
@@ -141,7 +147,8 @@ class _TorchResident(Resident):
         return _TorchResident(self._native[index])
 
     def take(self, flat: Array) -> Tensor:
-        # By an index on each axis: not every device has `take`, and flattening may copy it all.
+        # The flat positions become an index for each axis. `torch.take` would be simpler, but not
+        # every device has it, and flattening the tensor may copy all of it.
         native = torch.atleast_1d(self._native)
         by_axis = np.unravel_index(flat, tuple(native.shape))
         index = tuple(torch.tensor(positions, device=native.device) for positions in by_axis)
@@ -154,7 +161,9 @@ class _TorchResident(Resident):
 def borrow(tensor: Tensor) -> Any:
     """A torch tensor that may share the neutral one's memory."""
     data = tensor.data
-    if not data.flags.writeable or min(data.strides, default=0) < 0 or not data.dtype.isnative:
+    is_reversed = any(stride < 0 for stride in data.strides)
+    torch_can_share = data.flags.writeable and data.dtype.isnative and not is_reversed
+    if not torch_can_share:
         data = data.astype(data.dtype.newbyteorder("="), order="C")
     with unmoded():
         if tensor.dtype == "bfloat16":
@@ -172,7 +181,11 @@ def adopt(tensor: Tensor, model: Any = None) -> Any:
 
 
 def devices_of(model: Any) -> Iterator[Any]:
-    """Of a tensor or of a model's weights. First, where accelerate brings offloaded ones."""
+    """The device of a tensor, or the devices of a model.
+
+    accelerate moves offloaded weights to another device for each call. Those devices come first,
+    and then the ones where the weights lie now.
+    """
     if model is None:
         return
     if is_tensor(model):
@@ -188,7 +201,7 @@ def devices_of(model: Any) -> Iterator[Any]:
 
 
 def accelerate_hooks(module: Any) -> list[Any]:
-    """It keeps one hook on a module, which may be a chain of several."""
+    """accelerate keeps one hook on a module, but that hook may hold a list of others."""
     hook = vars(module).get("_hf_hook")
     return [] if hook is None else list(getattr(hook, "hooks", [hook]))
 

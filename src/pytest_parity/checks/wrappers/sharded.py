@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ... import backends
+from ...backends.protocol import Model
 from ...results import Check
 from ...sides.side import Side
 
 
 @dataclass(frozen=True)
 class RankViews:
-    # The candidate as each rank sees it, for as long as their copies of a tensor differ. Whether
-    # they do shows only in a check, so make one on each side before taking the next.
+    # The candidate as each rank sees it. This is lazy: it goes on to the next rank only if the
+    # ranks' copies of some tensor have differed. So finish the check on one before taking the next.
     sides: Iterable[Side]
-    members: Sequence[int] = ()  # none, for a candidate that is not sharded
+    members: Sequence[int] = ()  # the ranks' numbers; empty if the candidate is not sharded
 
     def worst(self, checks: Sequence[Check]) -> Check:
+        """The check that fails earliest. There is one for each of `sides`, in that order."""
         worst = min(checks, key=_onset)
         if not self.members:
             return worst
         note = f"the candidate is sharded over {len(self.members)} ranks"
-        first = [
+        earliest_ranks = [
             rank for rank, check in zip(self.members, checks) if _onset(check) == _onset(worst)
         ]
-        if len(first) < len(checks):
-            note += f", and differs first on rank {', '.join(map(str, first))}"
+        if len(earliest_ranks) < len(checks):
+            note += f", and differs first on rank {', '.join(map(str, earliest_ranks))}"
         return replace(worst, notes=(*worst.notes, note))
 
 
@@ -39,13 +42,13 @@ def on_every_rank(candidate: Side) -> Iterator[RankViews]:
     if sharding is None:
         yield RankViews([candidate])
         return
+
+    def side_of(function: Callable[..., Any], models: Sequence[Model]) -> Side:
+        side = Side.of(candidate.label, function, candidate.inputs, models=models)
+        return side.seeded(candidate.seed)
+
     with closing(sharding.views(candidate.function)) as views:
-        sides = (
-            Side.of(candidate.label, function, candidate.inputs, models=models).seeded(
-                candidate.seed
-            )
-            for function, models in views
-        )
+        sides = (side_of(function, models) for function, models in views)
         yield RankViews(sides, sharding.members)
 
 

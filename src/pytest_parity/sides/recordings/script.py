@@ -1,4 +1,9 @@
-"""What recording and replaying share: the key of each request, given all that came before it."""
+"""What recording and replaying share: the key under which each request's answer is stored.
+
+A model may keep state, so a key is a digest of the request and of the *chain*: the key of the last
+request that may have changed the reference. That key was made in the same way, so the chain stands
+for all such requests so far. Users' recordings hold these keys: what is digested must not change.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +19,16 @@ from ..worker.codec import Encoder, stored
 from .keys import Describer, digest, portable
 from .scopes import EXTRA
 
-# The answers to these may depend on every earlier one, since a model may keep state.
+# Requests that may change the reference. The key of each becomes the new chain.
 ACTS = ("call", "gradients", "setattr", "write", stored("perturbed"), "rounded", "seeded")
-# A check asks for these whenever it needs them, so a key must not depend on when that is.
+# A check asks for these whenever it needs them, so their keys leave out the chain.
 FACTS = ("precision", "layers", "read", "fingerprints", "config")
 RUNS = ("call", "gradients")
 CONTEXTS = ("enter", "intercept", "exit")
+_METHOD_CALLS = ("model", "enter")  # their arguments are (model, method's name, its arguments)
 ROOT = "root"
 CHANGES = "+changes"  # after the key of a call: what it did to its arguments
-UNREAD = ["other", None]
+UNREAD = ["other", None]  # stored in the place of a large field that the test never read
 ARGUMENTS_SHOWN = 4
 
 
@@ -47,7 +53,10 @@ class Subject:
 
 
 def kind_of_request(operation: str, args: tuple[Any, ...]) -> str:
-    return str(args[1]) if operation in ("model", "enter") else operation
+    """The operation, or the name of the `Model` method that it asks for."""
+    if operation in _METHOD_CALLS:
+        return str(args[1])
+    return operation
 
 
 class Script:
@@ -56,7 +65,7 @@ class Script:
     def __init__(self, root: Path) -> None:
         self.describe = Describer(root)
         self.chain = ""
-        self.calls: list[str] = []
+        self.calls: list[str] = []  # in words, each request that has moved the chain on
         self._earlier: list[str] = []  # the chain as it was before each call
 
     def peek(self, operation: str, args: tuple[Any, ...]) -> str:
@@ -66,9 +75,13 @@ class Script:
             return digest(kind, self.describe(args))
         if extra is None:
             return digest(self.chain, operation, self.describe(args))
-        # A rerun's label says which weights are altered, better than the candidate's names do.
-        asked = kind if operation in CONTEXTS else self.describe(args)
-        return digest(extra.chain or [self.chain, extra.label], operation, asked)
+        # An extra, such as a rerun, has a chain of its own, which branches off from the test's.
+        chain = extra.chain or [self.chain, extra.label]
+        if operation in CONTEXTS:
+            # Its arguments, such as which weights to alter, may depend on the candidate. They are
+            # left out, as the extra's label already says what is altered.
+            return digest(chain, operation, kind)
+        return digest(chain, operation, self.describe(args))
 
     def key(self, operation: str, args: tuple[Any, ...], path: str) -> str:
         """The request's key. If it may change the reference, later keys depend on it."""
@@ -85,25 +98,29 @@ class Script:
     def keys_elsewhere(
         self, operation: str, args: tuple[Any, ...], others: Iterable[str]
     ) -> Iterator[str]:
-        """The request's key at each earlier place, the latest first, and then after `others`."""
+        """The keys that the request would have under other chains.
+
+        The earlier chains of this script come first, from the latest back, and then `others`.
+        """
         asked = self.describe(args)
         for chain in (*reversed(self._earlier), *others):
             yield digest(chain, operation, asked)
 
     def aside(self, label: Any, chain: str | None) -> str:
-        """The key of something that a check stores for itself: at that place, or else at this."""
+        """The key of what a check keeps in its archive. `chain` defaults to the current one."""
         return digest(self.chain if chain is None else chain, "aside", self.describe(label))
 
 
 def call_text(operation: str, args: tuple[Any, ...], path: str) -> str:
     """A request as the test wrote it, near enough."""
     if operation in RUNS:
-        call = f"{remote_of(args[0]).path}({_arguments(*args[-3:-1])})"
+        positional, keywords, _upcast_from = args[-3:]
+        call = f"{remote_of(args[0]).path}({_arguments(positional, keywords)})"
         return f"the gradients of {call}" if operation == "gradients" else call
     if path:
         return path
     subject = f"{remote_of(args[0]).path}, " if isinstance(args[0], Proxy) else ""
-    rest = args[2] if operation in ("model", "enter") else args[1:]
+    rest = args[2] if operation in _METHOD_CALLS else args[1:]
     return f"{kind_of_request(operation, args)}({subject}{', '.join(map(_brief, rest))})"
 
 
@@ -123,14 +140,14 @@ def _brief(value: Any) -> str:
 
 
 def encode(value: Any, other: Any, *, holds: bool = False) -> tuple[Any, list[Any]]:
-    """With buffers of its own, which later writes to `value` do not reach."""
+    """As `Encoder` does, but the buffers are copies, so later writes to `value` leave them be."""
     encoder = Encoder(other, holds=holds)
     body = encoder.encode(value)
     return body, [buffer.copy() for buffer in encoder.buffers]
 
 
 def proxy_for(channel: Channel, held: dict[str, Any], path: str) -> Proxy:
-    number = held["object"]
+    handle = identity = held["object"]  # a recording gives an object one number, for both
     return Proxy(
-        Remote(channel, path, number, number, held["type"], held["framework"], held["method"])
+        Remote(channel, path, handle, identity, held["type"], held["framework"], held["method"])
     )
