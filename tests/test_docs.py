@@ -64,6 +64,7 @@ class Sample:
         """Whether it is whole lines of an example or of the source, which `make test` runs."""
         examples = set(ROOT.glob("examples/*/test_*.py")) - set(ROOT.glob("examples/ludwig/*"))
         examples |= set(ROOT.glob("fixtures/tinynet/*.py")) | set(ROOT.glob("src/**/*.py"))
+        examples.add(ROOT / "tests/checks/test_extending.py")
         forms = [f"\n{textwrap.indent(self.code, ' ' * depth)}" for depth in (0, 4, 8)]
         return any(form in f"\n{read(path)}" for path in examples for form in forms)
 

@@ -53,6 +53,7 @@ class Side:
     arithmetic: Arithmetic
     adopt: Adopt | None = None  # with None, each input stays in its own framework
     call: Any = None  # the user's way to call the model
+    views: tuple[Callable[[Any], Any], ...] = ()  # which `function` applies to its output, in turn
     seed: int | None = None
     routes: tuple[Route, ...] | None = None  # the top-k choices to make where its own are tied
     slack: float = 0.0  # how close a tie is
@@ -119,12 +120,18 @@ class Side:
         def function(*args: Any, **kwargs: Any) -> Any:
             return view(self.function(*args, **kwargs))
 
-        return replace(self, function=function)
+        return replace(self, function=function, views=(*self.views, view))
 
     def with_model(self, model: Any) -> Side:
         """Around another model, which is called as this side's is."""
-        other = Side.calling(self.label, model, self.call, self.inputs)
-        return replace(other, seed=self.seed, dequantised=self.dequantised)
+        return Side.calling(self.label, model, self.call, self.inputs).set_up_like(self)
+
+    def set_up_like(self, other: Side) -> Side:
+        """With what a check or a wrapper has done to the other side."""
+        side = replace(self, seed=other.seed, dequantised=other.dequantised)
+        for view in other.views:
+            side = side.seen_through(view)
+        return side
 
     def refreshed(self) -> Side:
         """With all that it knew forgotten, once its weights have changed."""

@@ -117,12 +117,16 @@ def _step_function(pair: Pair, index: int, plan: DecodingPlan) -> Callable[[Any]
     takes, name, pads = pair.first.routes[index], plan.name, plan.pads
     inputs = pair.first.inputs if plan.has_an_encoder else {}
     fixed = {key: value for key, value in inputs.items() if key != name}
+    views = pair.sides[index].views
     state: dict[str, Any] = {}
 
     def step(tokens: Any) -> Any:
         # A model may choose the padding's id, which only some libraries hide.
         ids = backends.export(tokens).values().copy()
         ids[:, 1:][np.isin(ids[:, 1:], pads)] = FIRST_PLAIN_ID
-        return function(model, {**fixed, name: ids}, takes, name, state)
+        logits = function(model, {**fixed, name: ids}, takes, name, state)
+        for view in views:
+            logits = view(logits)
+        return logits
 
     return step

@@ -83,7 +83,7 @@ class Pair:
 
         def names() -> list[str]:
             noting = _side(model, self.first.inputs, takes, gives, conventions.weights_read)
-            side = _like(self.sides[index], noting)
+            side = noting.seeded(self.sides[index].seed)
             with suppress(RunError), leaving_no_trace(side):
                 return list(side.run(RunSpec("to see which weights it reads")).output)
             return []
@@ -141,9 +141,7 @@ def _side(
 
 def _like(known: Side, side: Side) -> Side:
     """Another way to call the same model, which computes as it did."""
-    return replace(
-        side, arithmetic=known.arithmetic, seed=known.seed, dequantised=known.dequantised
-    )
+    return replace(side.set_up_like(known), arithmetic=known.arithmetic)
 
 
 def _routed(unrouted: Side, model: ShippedModel, takes: TensorRoutes, gives: TensorRoutes) -> Side:

@@ -1,0 +1,77 @@
+"""The seams that docs/architecture.md tells a contributor to use. Its samples are from here."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from fixtures.folders import decoder
+from pytest_parity import Parity
+from pytest_parity.checks import check as driver
+from pytest_parity.checks import wrappers
+from pytest_parity.checks.judging.end_to_end import end_to_end
+from pytest_parity.checks.wrappers.wrapped import Wrapped
+from pytest_parity.core.trees import map_leaves
+from pytest_parity.sides.inputs import Inputs
+from pytest_parity.sides.recordings.scopes import off_the_record
+from pytest_parity.sides.side import leaving_no_trace
+from tests.verdict.test_optional_inputs import ignoring
+
+
+def with_rows_reversed(examination):
+    def reversed_rows(tree):
+        return map_leaves(lambda path, rows: None if rows is None else rows[::-1].copy(), tree)
+
+    inputs = Inputs.of(reversed_rows(examination.pair.first.inputs))
+    criteria = examination.request.criteria
+    criteria = replace(criteria, mask=reversed_rows(criteria.mask))
+    sides = [side.given(inputs) for side in examination.pair.sides]
+    with off_the_record(), leaving_no_trace(*sides):
+        check = end_to_end("rows reversed", "stage", *sides, criteria)
+    return examination.with_check(check)
+
+
+@contextmanager
+def unscaled(reference, candidate, criteria):
+    factor = (
+        getattr(candidate.models[0].native, "output_factor", None) if candidate.models else None
+    )
+    if factor is None:
+        yield Wrapped((reference, candidate))
+        return
+
+    def divided(output):
+        return map_leaves(lambda path, tensor: tensor / factor, output)
+
+    def with_note(check):
+        return replace(check, notes=(*check.notes, f"its outputs were divided by {factor}"))
+
+    yield Wrapped((reference, candidate.seen_through(divided)), with_note)
+
+
+def test_a_step_is_run_and_its_difference_counts(monkeypatch):
+    monkeypatch.setitem(driver.STEPS, "rows reversed", with_rows_reversed)
+    model, port = decoder(), decoder()
+    checks = Parity().check(model, port, budget=0)
+    assert all(checks) and "rows reversed" in [check.name for check in checks]
+    last_row = checks[0].inputs["input_ids"][-1].tolist()
+
+    def spoil(module, args, output):
+        return output + 1 if args[0][0].tolist() == last_row else output
+
+    port.model.embed_tokens.register_forward_hook(spoil)
+    differing = [check.name for check in Parity().check(model, port, budget=0) if check.differs]
+    assert differing == ["rows reversed"]
+
+
+@pytest.mark.parametrize(("declared", "agrees"), [(4, True), (2, False)])
+def test_a_wrapper_holds_in_every_step(monkeypatch, declared, agrees):
+    monkeypatch.setattr(wrappers, "WRAPPERS", (*wrappers.WRAPPERS, unscaled))
+    port = ignoring(decoder(), "labels")  # other code, so that optional inputs are tried too
+    port.model.norm.weight.data *= 4
+    port.output_factor = declared
+    checks = Parity().check(decoder(), port)
+    assert any(check.differs for check in checks) != agrees
+    assert f"its outputs were divided by {declared}" in checks[0].notes
+    assert ("also tried: position_ids" in checks[0].notes) == agrees
+    assert ("decode" in [check.name for check in checks]) == agrees
