@@ -46,12 +46,27 @@ def test_a_port_with_its_weight_norm_folded_passes_on_every_seed(dtypes, left):
 
 
 @pytest.mark.parametrize("dtypes", DTYPES)
-def test_a_fault_in_such_a_port_fails(dtypes):
-    for seed in range(5):
+def test_a_bias_that_is_off_by_a_few_roundings_of_the_terms_fails(dtypes):
+    for seed in range(10):
         reference, port, x = scorer(seed, dtypes, left=0.01)
-        port[1] = nn.LeakyReLU(0.2)
-        port[2].bias.data += 0.05 * (port(x.to(dtypes[1])).mean().sign())
+        port[2].bias.data += 0.06
         assert not stage(reference, port, x), f"seed {seed}"
+
+
+def test_so_it_is_for_a_port_that_cannot_be_upcast():
+    def compiled(port):
+        def run(x):
+            with torch._C.DisableTorchFunction():
+                return port(x.half()).numpy(force=True)
+
+        return run
+
+    for seed in range(20):
+        reference, port, x = scorer(seed, (torch.float32, torch.float16), left=0.01)
+        check = stage(reference, compiled(port), x)
+        assert check and "below float16 noise is unseen" in check.caveats[0], f"seed {seed}"
+        port[2].bias.data += 0.01
+        assert not stage(reference, compiled(port), x), f"seed {seed}"
 
 
 def test_with_the_same_weights_a_faint_fault_fails_however_far_the_terms_cancel():

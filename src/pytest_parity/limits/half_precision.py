@@ -17,7 +17,6 @@ from ..sides.runs import RunSpec
 from ..sides.side import Side
 from ..verdict.gaps import Gap
 from .ladder import (
-    FEW_THAT_CANCEL,
     FLOAT64,
     NARROW_KERNEL,
     ONE_ULP,
@@ -38,7 +37,7 @@ UNSEEN = "a fault below {} noise is unseen"
 
 
 @dataclass(frozen=True)
-class _Logic:
+class Logic:
     """How far apart the two sides are in float64, and how far they may be."""
 
     error: RelativeError
@@ -55,7 +54,7 @@ def beneath_half_precision(
     """The observed side has 16 bits. `plan` says which weights of the other it holds rounded."""
     dtype = observed.source.precision
     limit = limit_from(observed.noise)
-    logic = _compare_logic(observed, plan)
+    logic = compare_logic(observed, plan)
     if logic is None:
         why = "each side must run one model" if plan is None else "a side cannot be upcast"
         if observed.other.in_float64() is None and not limit.allows(error):
@@ -75,34 +74,7 @@ def beneath_half_precision(
     return Measured(limit)
 
 
-def where_few_cancel(
-    coarse: SideOutput, fine: SideOutput, plan: Rounding | None, error: RelativeError
-) -> Measured | None:
-    """A limit for a 16-bit output of few elements, if they are small as their terms cancel.
-
-    Its noise may then be over the ceiling, as if the reruns had computed something else. That
-    they did not is shown if the two agree in float64. None unless the output passes.
-    """
-    coarse = replace(coarse, may_cancel=True)
-    fine = replace(fine, may_cancel=fine.is_lossy)
-    size = coarse.rounding_noise() if plan else None
-    if size is None:
-        return None
-    logic = _compare_logic(Observed(coarse.as_noise(size, FLOAT64), coarse, fine), plan)
-    if logic is None or not logic.agrees:
-        return None
-    # The finer side tells how far the terms cancel, so that careless 16-bit code gains nothing.
-    response = fine.response()
-    if response is None:
-        return None
-    size = response * (roundoff(coarse.digits) / roundoff(fine.digits))
-    limit = limit_from(Noise(size, FEW_THAT_CANCEL, fine.label, dtype=coarse.digits))
-    if not limit.allows(error):
-        return None
-    return Measured(Limit(limit.value, f"{limit.basis}; in float64 the two agree", logic.limit.gap))
-
-
-def _vouched_for(limit: Limit, logic: _Logic, dtype: str) -> Limit:
+def _vouched_for(limit: Limit, logic: Logic, dtype: str) -> Limit:
     gap = logic.limit.gap
     agreed = f"agree to {dtype}'s digits alone" if gap else "also agree"
     return Limit(limit.value, f"{limit.basis}, in which the two {agreed}", gap)
@@ -147,7 +119,7 @@ def _with_responses(limit: Limit, observed: Observed) -> Limit:
     return limit
 
 
-def _compare_logic(observed: Observed, plan: Rounding | None) -> _Logic | None:
+def compare_logic(observed: Observed, plan: Rounding | None) -> Logic | None:
     """None if the two cannot be run so. Each allowance costs runs, and is made only if needed."""
     coarse, fine = observed.source, observed.other
     of_coarse = coarse.in_float64()
@@ -166,7 +138,7 @@ def _compare_logic(observed: Observed, plan: Rounding | None) -> _Logic | None:
     if not limit.allows(error) and plan.own_weights:
         limit = limit.raised_to(_own_weights_limit(coarse, of_coarse, plan))
         limit = replace(limit, gap=_own_weights_gap(coarse, plan))
-    return _Logic(error, limit)
+    return Logic(error, limit)
 
 
 def _on_rounded_weights(
@@ -246,7 +218,7 @@ def beneath_tf32(observed: Observed) -> Measured:
     if of_source is None or of_other is None:
         gap = unseen_below("TF32", ": a side cannot be upcast")
         return Measured(Limit(limit.value, f"{basis}; {UNSEEN.format('TF32')}", gap))
-    logic = _Logic(source.between(of_source, of_other), _limit_without_tf32(observed))
+    logic = Logic(source.between(of_source, of_other), _limit_without_tf32(observed))
     if not logic.agrees:
         hidden = logic.error / logic.limit.value
         return Measured(Limit(limit.value, basis), detail=REMAINS, hidden=hidden)

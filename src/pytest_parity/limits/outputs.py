@@ -22,7 +22,8 @@ from ..phrases import count, listed
 from ..sides.side import Side
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap, GapKind
-from .half_precision import beneath_half_precision, beneath_tf32, where_few_cancel
+from .cancelling import where_few_cancel
+from .half_precision import beneath_half_precision, beneath_tf32
 from .ladder import (
     EITHER_SIDE,
     EMULATED,
@@ -130,8 +131,9 @@ class OutputLimits:
         if _may_cancel(both, measured):
             coarse, fine = both.coarse_and_fine
             plan = self._plan_between(fine.side, coarse.side, coarse.precision)
-            if cancelling := where_few_cancel(coarse, fine, plan, both.error):
-                measured, sources = cancelling, [coarse, fine]
+            limit = where_few_cancel(coarse, fine, plan)
+            if limit and limit.allows(both.error):
+                measured, sources = Measured(limit), [coarse, fine]
         for output in _may_be_random(both, measured, sources):
             if apart := output.instability():
                 return _of_random_side(output, apart)
