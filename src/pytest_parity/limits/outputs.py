@@ -124,16 +124,7 @@ class OutputLimits:
             SideOutput(self._reference, path, ref, mask),
             SideOutput(self._candidate, path, cand, mask),
         )
-        digits = both.digits
-        measured, sources = self._measure(both)
-        if both.digits != digits:  # a rerun showed autocast or TF32
-            measured, sources = self._measure(both)
-        if _may_cancel(both, measured):
-            coarse, fine = both.coarse_and_fine
-            plan = self._plan_between(fine.side, coarse.side, coarse.precision)
-            limit = where_few_cancel(coarse, fine, plan)
-            if limit and limit.allows(both.error):
-                measured, sources = Measured(limit), [coarse, fine]
+        measured, sources = self._measure_whole(both)
         for output in _may_be_random(both, measured, sources):
             if apart := output.instability():
                 return _of_random_side(output, apart)
@@ -143,6 +134,19 @@ class OutputLimits:
             if failure := self._failure_in(slices, both):
                 return failure
         return _noting_large_noise(measured, both)
+
+    def _measure_whole(self, both: _BothOutputs) -> tuple[Measured | None, list[SideOutput]]:
+        digits = both.digits
+        measured, sources = self._measure(both)
+        if both.digits != digits:  # a rerun showed autocast or TF32
+            measured, sources = self._measure(both)
+        if _may_cancel(both, measured):
+            coarse, fine = both.coarse_and_fine
+            plan = self._plan_between(fine.side, coarse.side, coarse.precision)
+            limit = where_few_cancel(coarse, fine, plan)
+            if limit and limit.allows(both.error):
+                return Measured(limit), [coarse, fine]
+        return measured, sources
 
     def _measure(self, both: _BothOutputs) -> tuple[Measured | None, list[SideOutput]]:
         """With the sides whose noise went into the limit."""

@@ -192,13 +192,20 @@ def plan_rounding(
     rounded = [w for w in coarse.weights if w.dtype in HALF or w.name in widened]
     if _are_equal_by_chance(fine, rounded, sources):
         sources = {}
-    shared = {name for weight in rounded for name in sources.get(weight.name, ())}
     unmatched = [weight for weight in _untied(rounded) if weight.name not in sources]
     return Rounding(
-        shared=[weight.name for weight in _untied(fine.weights) if weight.name in shared],
+        shared=_sources_of(rounded, sources, fine),
         unshared=[weight.name for weight in unmatched if not weight.buffer],
         tables=[weight.name for weight in unmatched if weight.buffer],
     )
+
+
+def _sources_of(weights: list[Weight], sources: dict[str, set[str]], fine: Inventory) -> list[str]:
+    """Each once, in the finer model's order."""
+    names: set[str] = set()
+    for weight in weights:
+        names.update(sources.get(weight.name, ()))
+    return [weight.name for weight in _untied(fine.weights) if weight.name in names]
 
 
 def _widened(fine: Side, coarse: Side, inventory: Inventory, dtype: str) -> set[str]:

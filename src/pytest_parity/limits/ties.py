@@ -40,7 +40,7 @@ def untie(reference: Reruns, candidate: Reruns, agree: bool) -> Untied | None:
     """None if no choice was a tie. It is asked after the noise was measured, and the verdict."""
     if not (reference.side.arithmetic.routed or candidate.side.arithmetic.routed):
         return None
-    # A tie that hid in 16-bit noise would still upset the second verdict, in float64.
+    # In 16 bits a tie may pass for noise, and so widen the limit that the outputs agreed within.
     if agree and not (is_lossy(reference.side) or is_lossy(candidate.side)):
         return None
     breaker = _TieBreaker(reference.side, candidate.side)

@@ -70,7 +70,7 @@ class Reference(Protocol):
     def read(self, weight: Weight) -> Array | None:
         """A weight as it was in the traced run, if it is at hand."""
 
-    def finish(self, found: Comparison, patched: bool) -> tuple[str, Gaps] | None:
+    def finish(self, comparison: Comparison, patched: bool) -> tuple[str, Gaps] | None:
         """Once the search is over. For a recording that lost places: a note, and where."""
 
 
@@ -287,7 +287,7 @@ class LiveReference:
             tensor = tensor.astype(self._regime.dtype)
         return tensor.values()
 
-    def finish(self, found: Comparison, patched: bool) -> tuple[str, Gaps] | None:
+    def finish(self, comparison: Comparison, patched: bool) -> tuple[str, Gaps] | None:
         return None
 
     def _spec(self, why: str, **how: Any) -> RunSpec:

@@ -146,21 +146,21 @@ class Trials:
     def least_noise(self) -> NoiseFloor:
         return NoiseFloor(roundoff(self.digits.floor))
 
-    def noise(self, found: Comparison, wanted: Set[int], patched: Set[int]) -> NoiseFloor:
+    def noise(self, comparison: Comparison, wanted: Set[int], patched: Set[int]) -> NoiseFloor:
         """The reference's, at the `wanted` activations, from exact copies of the `patched` ones."""
-        key = frozenset(patched), frozenset(found.masks)
+        key = frozenset(patched), frozenset(comparison.masks)
         if key not in self._noise or not wanted <= self._noise[key].tried:
-            measured = self.reference.noise(set(wanted), set(patched), found.masks)
+            measured = self.reference.noise(set(wanted), set(patched), comparison.masks)
             self._noise[key] = replace(self.least_noise, measured=measured, tried=frozenset(wanted))
         return self._noise[key]
 
-    def dependents(self, found: Comparison, match: Match) -> set[Match]:
+    def dependents(self, comparison: Comparison, match: Match) -> set[Match]:
         """The matches that change with this one. None does, where each is patched."""
         return set()
 
     def replay(
         self,
-        found: Comparison,
+        comparison: Comparison,
         spec: RunSpec,
         judged: Collection[Match] | None = None,
         *,
@@ -177,7 +177,9 @@ class Trials:
         `seen` is shown each judged tensor.
         """
         side = runner or self.candidate
-        hook = _Replay(found, set(found.errors if judged is None else judged), free, patch, seen)
+        hook = _Replay(
+            comparison, set(comparison.errors if judged is None else judged), free, patch, seen
+        )
         if skip:
             hook.skip_what_is_patched(self.modules.cand.layers)
         try:
@@ -187,7 +189,7 @@ class Trials:
                 return hook.errors
             # A result that was put in may be laid out otherwise than the code after it expects.
             rest = self.replay(
-                found, spec, hook.waiting, free=free, patch=patch, runner=side, seen=seen
+                comparison, spec, hook.waiting, free=free, patch=patch, runner=side, seen=seen
             )
             return {**hook.errors, **rest}
         hook.see_outputs(outputs)

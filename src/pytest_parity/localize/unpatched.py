@@ -84,10 +84,10 @@ class UnpatchedTrials(Trials):
             noise=self.least_noise,
         )
 
-    def noise(self, found: Comparison, wanted: Set[int], patched: Set[int]) -> NoiseFloor:
+    def noise(self, comparison: Comparison, wanted: Set[int], patched: Set[int]) -> NoiseFloor:
         """The larger of each side's own, and of what the 16 bits of the other would cost it."""
         measured: NoiseByPlace = {}
-        for side in self._rerunnable(found):
+        for side in self._rerunnable(comparison):
             noise = self._built_up_in(side)
             for match, index in side.indices.items():
                 if index in noise:
@@ -104,9 +104,9 @@ class UnpatchedTrials(Trials):
             return noise
         return larger_of(noise, side.tracer.response(spec, side.masks))
 
-    def dependents(self, found: Comparison, match: Match) -> set[Match]:
+    def dependents(self, comparison: Comparison, match: Match) -> set[Match]:
         """As far as either side can be patched to show that."""
-        for tracer, masks, indices in self._rerunnable(found):
+        for tracer, masks, indices in self._rerunnable(comparison):
             if Capability.PATCH not in tracer.side.can:
                 continue
             tap = match.activation.tap if tracer is self.reference else match.tap

@@ -75,7 +75,7 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
                 return self._run(func, args, kwargs)
         if name == "rms_norm":
             kwargs = _with_narrow_epsilon(args, kwargs)
-        if name in ("sin", "cos") and args and _has_large_angle(args[0]):
+        if _turns_far(name, args):
             args = (self._as_angles(args[0]), *args[1:])
         return self._run(func, args, kwargs)
 
@@ -163,9 +163,12 @@ def _writes_to_narrow(name: str, args: Any) -> bool:
     return is_in_place and bool(args) and _is_narrow(args[0])
 
 
-def _has_large_angle(angles: Any) -> bool:
+def _turns_far(name: str, args: Any) -> bool:
+    """Whether the call takes the sine or the cosine of a large angle."""
+    if name not in ("sin", "cos") or not args or not _are_ordinary(args[0]):
+        return False
     with suppress(*_REFUSALS):  # it may be empty, or have no values to read, as under vmap
-        return _are_ordinary(angles) and float(angles.detach().abs().max()) > LARGE_ANGLE
+        return float(args[0].detach().abs().max()) > LARGE_ANGLE
     return False
 
 

@@ -22,10 +22,12 @@ from ..trials import Patch, Trials
 from .equivalent import may_be_deliberate
 
 
-def padding(found: Comparison, trials: Trials) -> Iterator[Ruling]:
+def padding(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """Once something differs, one backward pass finds the rows that no output depends on."""
-    differs = found.faults or any(largest(each) > NOTICEABLE for each in found.errors.values())
-    if differs and found.hints.differentiable is None:
+    if comparison.hints.differentiable is not None:  # it was tried
+        return
+    noticeable = any(largest(errors) > NOTICEABLE for errors in comparison.errors.values())
+    if comparison.faults or noticeable:
         masks = trials.reference.padding()
         why = "there is no backward pass" if masks is None else f"{len(masks)} tensors have some"
         yield Rematch(why, masks=masks, differentiable=masks is not None)
@@ -76,9 +78,11 @@ def _left_in_candidate(
     suspects: list[Match], comparison: Comparison, trials: Trials
 ) -> NoiseByPlace:
     """The rounding that the candidate has in the search's runs, and the reference's lack."""
-    responses = _Responses([m for m in suspects if m in comparison.actual], comparison, trials)
+    kept = [match for match in suspects if match in comparison.actual]
+    responses = _Responses(kept, comparison, trials)
     if trials.digits.upcast_from:
-        return larger_of(responses.to_float32(), responses.to_its_tables())
+        in_float32 = responses.to_its_kernels() or responses.to_large_angles()
+        return larger_of(in_float32, responses.to_its_tables())
     if is_lossy(trials.candidate) and not trials.candidate.quantised:
         return responses.to_its_inputs(trials.candidate.digits)
     return {}
@@ -90,21 +94,22 @@ class _Responses:
     def __init__(self, matches: list[Match], comparison: Comparison, trials: Trials) -> None:
         self._matches, self._comparison, self._trials = matches, comparison, trials
 
-    def to_float32(self) -> NoiseByPlace:
-        """What it computes in float32 at best: kernels that refuse float64, and large angles.
+    def to_its_kernels(self) -> NoiseByPlace:
+        """Those that refuse float64. That run rounds large angles otherwise too."""
+        if not self._trials.candidate.arithmetic.fallback:
+            return {}
+        return self._measure(FLOAT64, self._trials.spec(FOR_NOISE, dither=True), self._matches)
 
-        Its angles are exact in float64, but the reference may keep its sinusoids in a table.
-        """
-        candidate, dithered = self._trials.candidate, self._trials.spec(FOR_NOISE, dither=True)
-        if candidate.arithmetic.fallback:
-            return self._measure(FLOAT64, dithered, self._matches)
+    def to_large_angles(self) -> NoiseByPlace:
+        """They are exact in float64, but the reference may keep its sinusoids in float32."""
+        candidate = self._trials.candidate
         if not candidate.arithmetic.has_large_angles:
             return {}
-        in_float32 = self._trials.spec(FOR_NOISE, upcast_from=None)
-        is_in_half = is_lossy(candidate) or self._trials.digits.upcast_from in HALF
-        return self._measure(
-            FLOAT64, dithered if is_in_half else in_float32, self._faint("float32")
-        )
+        if is_lossy(candidate) or self._trials.digits.upcast_from in HALF:
+            spec = self._trials.spec(FOR_NOISE, dither=True)
+        else:  # it is in float32, and was upcast only for a 16-bit reference's sake
+            spec = self._trials.spec(FOR_NOISE, upcast_from=None)
+        return self._measure(FLOAT64, spec, self._faint("float32"))
 
     def to_its_tables(self) -> NoiseByPlace:
         """The 16-bit buffers of which the reference has no copy."""
@@ -129,9 +134,8 @@ class _Responses:
             is_rounded = (rounded.values() != exact) & np.isfinite(moved)
             return Tensor.of(np.where(is_rounded, moved, exact))
 
-        return self._measure(
-            ONE_ULP, self._trials.spec(FOR_NOISE), self._faint(dtype), one_ulp_away
-        )
+        spec = self._trials.spec(FOR_NOISE)
+        return self._measure(ONE_ULP, spec, self._faint(dtype), one_ulp_away)
 
     def _faint(self, dtype: str) -> list[Match]:
         """A larger error than `dtype` could explain is worth no run."""
