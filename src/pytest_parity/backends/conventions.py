@@ -80,17 +80,22 @@ class Convention:
         return Interface(self.library or self.adapter.name, tuple(slots))
 
     def _first(self, slot: Slot) -> Slot:
-        layer = next((each for each in self.adapter.layers(self.model) if each.weights), None)
-        kind, settings = (layer.kind, layer.settings) if layer else ("", {})
-        if layer and kind == "embedding":
-            return Slot(slot.name, "tokens", (None, None), "int64", size=layer.weights[0].shape[0])
-        if layer and kind == "conv" and "in_channels" in settings:
-            free = (None,) * (len(layer.weights[0].shape) - 2)
+        """What the first layer with weights takes is likely what the model does."""
+        layer = next((layer for layer in self.adapter.layers(self.model) if layer.weights), None)
+        if layer is None:
+            return slot
+        shape = layer.weights[0].shape
+        if layer.kind == "embedding":
+            return Slot(slot.name, "tokens", (None, None), "int64", size=shape[0])
+        if layer.kind == "conv" and "in_channels" in layer.settings:
+            free = (None,) * (len(shape) - 2)
             role: Role = "image" if len(free) > 1 else "features"
-            return Slot(slot.name, role, (None, settings["in_channels"], *free))
-        width = settings.get("in_features") or settings.get("input_size")
-        steps = (None,) * (kind != "dense")
-        return Slot(slot.name, "features", (None, *steps, width)) if width else slot
+            return Slot(slot.name, role, (None, layer.settings["in_channels"], *free))
+        width = layer.settings.get("in_features") or layer.settings.get("input_size")
+        if not width:
+            return slot
+        steps = () if layer.kind == "dense" else (None,)
+        return Slot(slot.name, "features", (None, *steps, width))
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
         """By name, the main one first. Those that are not `wanted` may be left out."""
@@ -261,10 +266,16 @@ def weights_read(model: Any, inputs: dict[str, Any], takes: Routes, gives: Route
     return sorted(read)
 
 
+def libraries(model: Any) -> list[str]:
+    """Those that define the model and what it inherits, and those of its framework."""
+    homes = [kind.__module__.partition(".")[0] for kind in type(model).__mro__[:-1]]
+    names = dict.fromkeys([*homes, *_of(model).adapter.backend.libraries])
+    return [name for name in names if name in sys.modules and name != "pytest_parity"]
+
+
 def versions(model: Any) -> list[str]:
-    """Of the library that defines the model, of its framework, and of Python."""
-    names = type(model).__module__.partition(".")[0], *_of(model).adapter.backend.libraries
-    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
+    """Of its libraries, and of Python."""
+    found = {name: getattr(sys.modules[name], "__version__", None) for name in libraries(model)}
     stated = (f"{name} {version}" for name, version in found.items() if version)
     return [*stated, f"Python {platform.python_version()}"]
 
@@ -299,7 +310,11 @@ def call(model: Any, inputs: dict[str, Any], takes: Routes, gives: Routes | None
     given = {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
     if gives is None:
         return _of(model).outputs(given, None)
-    outputs = _of(model).outputs(given, {route[0] for route in gives.values()})
+    return routed(_of(model).outputs(given, {route[0] for route in gives.values()}), gives)
+
+
+def routed(outputs: Mapping[str, Any], gives: Routes) -> Any:
+    """Under the names and in the layouts that both sides share. A single one has no name."""
     shared = {name: _moved(outputs[route[0]], route) for name, route in gives.items()}
     return shared if len(shared) > 1 else next(iter(shared.values()))
 

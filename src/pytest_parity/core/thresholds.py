@@ -99,6 +99,7 @@ ABSORBED = 30  # an error that later code makes up for falls by this much; a fau
 RELIEVED = 2  # a patch harmed the next place if leaving it out cuts that one's error by this much
 # The errors of two faults add up, so one that falls to this share had no fault before it.
 HARMED = 0.8
+OTHER_EPSILON = 1e-3  # relative: an epsilon in float32 is far closer to its own decimal than this
 MASK_FILL = 1e9  # no activation is this large
 JUMP = 64  # rounding grows a few times over from one layer to the next, and never this much
 ENOUGH_JUDGED = 0.9  # with less of its parameters judged, a pass says so in its first line
