@@ -24,10 +24,8 @@ from .equivalent import may_be_deliberate
 
 def padding(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """Once something differs, one backward pass finds the rows that no output depends on."""
-    if comparison.hints.differentiable is not None:  # it was tried
-        return
-    noticeable = any(largest(errors) > NOTICEABLE for errors in comparison.errors.values())
-    if comparison.faults or noticeable:
+    is_noticeable = any(largest(errors) > NOTICEABLE for errors in comparison.errors.values())
+    if (comparison.faults or is_noticeable) and comparison.hints.differentiable is None:
         masks = trials.reference.padding()
         why = "there is no backward pass" if masks is None else f"{len(masks)} tensors have some"
         yield Rematch(why, masks=masks, differentiable=masks is not None)
