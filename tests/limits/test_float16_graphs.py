@@ -92,3 +92,15 @@ def test_weights_too_small_for_float16_are_the_same_and_a_changed_one_is_not(con
     port = copy.deepcopy(reference)
     port.words.weight.data[3, 0] = 2e-7
     assert not weights(Parity().check(reference, converted(port), inputs=IDS, budget=0))
+
+
+def test_nodes_that_the_converter_left_out_of_order_are_all_judged(converted, tmp_path):
+    reference = Encoder(0)
+    converted(reference)
+    graph = onnx.load(tmp_path / "0.onnx")
+    early = next(node for node in graph.graph.node if node.op_type == "Softmax")
+    graph.graph.node.append(early)
+    graph.graph.node.remove(early)
+    onnx.save(graph, tmp_path / "unsorted.onnx")
+    check = bisect(reference, load(f"onnx:{tmp_path / 'unsorted.onnx'}"))
+    assert check and check.coverage.parameters == check.coverage.total_parameters, check

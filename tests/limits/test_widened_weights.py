@@ -101,3 +101,18 @@ def test_a_flax_port_whose_loader_rounded_a_float32_variable():
         check = bisect(reference, in_flax(reference))
         assert check and not check.caveats, check
     assert places(bisect(reference, in_flax(reference, epsilon=1e-4))) == ["norm"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_check_takes_such_a_table_for_the_reference_s(dtype):
+    torch.manual_seed(0)
+    wide = nn.Sequential(nn.Embedding(500, 8), nn.Linear(8, 600)).eval()
+    half = copy.deepcopy(wide).to(dtype)
+    half[0].float().register_forward_hook(lambda module, args, rows: rows.to(dtype))
+    assert all(Parity().check(wide, half, budget=0))
+    half[0].weight.data[499, 0] += 0.25
+    assert not all(Parity().check(wide, half, budget=0))
+    # In a float32 port, a table that went through 16 bits is a fault.
+    port = copy.deepcopy(wide)
+    port[0].weight.data[499] = port[0].weight.data[499].to(dtype).float()
+    assert not all(Parity().check(wide, port, budget=0))

@@ -84,9 +84,12 @@ def compared_weights(
     rules: Rules | None = None,
     atol: float | None = None,
     rtol: float | None = None,
-    rounding: bool = False,
+    rounding: str | None = None,
 ) -> Check:
-    """`key` serves both sides, unless it is a pair. With `rounding`, floats may have two widths."""
+    """`key` serves both sides, unless it is a pair.
+
+    With `rounding`, the coarser model's precision, floats may have two widths.
+    """
     __tracebackhide__ = True
     tolerance, patterns = Tolerance(atol, rtol), globs(ignore)
     ref_key, cand_key = _keys(key)
@@ -280,7 +283,7 @@ def _missing(name: str, side: _Opened, message: str) -> _Judged:
 
 
 def _judge(
-    pair: TensorPair, tolerance: Tolerance, reference: Checkpoint, rounding: bool
+    pair: TensorPair, tolerance: Tolerance, reference: Checkpoint, rounding: str | None
 ) -> _Judged:
     if pair.flaw == RESHAPED:
         return _scrambled(pair)
@@ -308,10 +311,10 @@ def _judge(
     return replace(row, cause=cause, detail=message), finding
 
 
-def _tensors(pair: TensorPair, rounding: bool) -> tuple[Tensor, Tensor]:
+def _tensors(pair: TensorPair, rounding: str | None) -> tuple[Tensor, Tensor]:
     ref, cand = tensor_of(pair.left), tensor_of(pair.right)
     if rounding and kind_of(ref.dtype) == kind_of(cand.dtype) == "float":
-        return in_the_coarser_dtype(ref, cand)
+        return in_the_coarser_dtype(ref, cand, rounding)
     return ref, cand
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..errors import UsageError, suggest
 from .leaves import matches
-from .relative_error import SENTINEL
 from .tensors import Array, Tensor, option_values
+from .thresholds import SENTINEL
 
 
 class Masks:

@@ -10,8 +10,7 @@ import numpy as np
 
 from .row_errors import ErrorBlock, RowErrors
 from .tensors import Array, Tensor
-from .thresholds import QUIET_ROW, SENTINEL_GAP, SUMMED_FILLS
-from .thresholds import SENTINEL as SENTINEL
+from .thresholds import QUIET_ROW, SENTINEL, SENTINEL_GAP, SUMMED_FILLS
 
 # Beyond these magnitudes, and this error, squares would leave float32's range.
 SMALLEST, LARGEST, LARGEST_ERROR = 1e-9, 1e9, 1e15

@@ -1,6 +1,7 @@
-"""Every number that decides a verdict or a match, with its reason.
+"""Every number that decides whether two values are the same, with its reason.
 
-Budgets, which bound work and decide nothing, stand beside the code that they bound.
+It also has those that several parts of the search share. A number that only guides one pairing or
+one hypothesis, or that bounds work, stands beside the code that uses it.
 """
 
 from __future__ import annotations
@@ -32,6 +33,10 @@ NOT_ROUNDING = 1e-3  # in float32, a relative error this large is not rounding
 HALF_FACTOR = 32
 TYPICAL_ROUNDING = 0.5  # of the largest error of one rounding, which is the dtype's roundoff
 COARSE_ANGLE_FACTOR = FACTOR / 2  # large angles in 16 bits are a fault, so half the usual will do
+# An angle whose rounding can turn it by this many radians has lost more than its sine would.
+COARSE_RADIANS = 1 / 32
+# llama.cpp's table of GELU rounds its argument and its result. The gate's product adds nothing.
+GGML_TABLE_ERROR = 2.0**-8
 # Over float32's noise, for a stage that runs only float layers; far under a step of 8 bits (4e-3).
 QUANTISED_CEILING = 1e-4
 
@@ -56,6 +61,13 @@ QUIET = 32  # an error in a slice this many times smaller than the rest hardly s
 STEADY = 4  # a slice of fewer elements is that small by chance too often
 QUIET_ALONE = 1024  # so it must be this many times smaller
 
+# Weights that differ.
+# A weight that was rewritten has changed almost everywhere. Fewer changes than this are damage.
+MOSTLY_CHANGED = 0.7
+# A sum of two weights, a norm or a scaling rounds a few times, and libraries do it differently.
+MADE_ROUNDINGS = 16
+SAME_WEIGHT = 0.5  # under another name, one with up to this share changed is still the counterpart
+
 # A quantised weight, against the error that its own quantiser makes of the reference's.
 SAME_QUANTISER = 0.25  # between the two results: ties may fall otherwise in 1 value of 200
 OTHER_QUANTISER = 1.5  # an importance matrix has reached 1.3, and another release may differ too
@@ -63,6 +75,7 @@ OTHER_QUANTISER = 1.5  # an importance matrix has reached 1.3, and another relea
 ROUNDED = (3, 3, 0.125)
 # An importance matrix gives up the channels that matter little: 3.3, 30 and 0.34 were reached.
 CALIBRATED = (8, math.inf, 0.75)
+CHANCE_DEVIATIONS = 6  # rounding errors line up with a change of scale by so many, at most
 SAME_ROW = 0.4  # squared relative distance: 2 for unrelated rows, and about 0.1 at two bits
 
 # Gradients, whose terms may cancel.

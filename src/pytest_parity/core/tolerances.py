@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import UsageError, suggest
 from ..results import Allowed
 from .relative_error import sentinels
-from .tensors import Array, Tensor, coarsest
+from .tensors import HALF, Array, Tensor, coarsest
 from .thresholds import DERIVED_RTOL, QUIET, QUIET_ALONE, SENTINEL, STEADY
 
 METRICS = ("max", "mean", "cosine", "kl")
@@ -92,12 +92,25 @@ def limit_for(metric: str, relative: float, ref: Tensor) -> float:
     return error if metric == "mean" else error**2 / 2
 
 
-def in_the_coarser_dtype(ref: Tensor, cand: Tensor) -> tuple[Tensor, Tensor]:
-    """Two float weights, which are then equal if one is a conversion of the other."""
+def in_the_coarser_dtype(ref: Tensor, cand: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+    """Two float weights, which are then equal if one is a conversion of the other.
+
+    `precision` is the coarser model's. Flax may keep in float32 what it has rounded to that.
+    """
     dtype = coarsest(ref.dtype, cand.dtype)
-    if dtype == "float16" and ref.dtype != cand.dtype:
+    if (
+        dtype not in HALF
+        and precision in HALF
+        and (_fits(ref, precision) or _fits(cand, precision))
+    ):
+        dtype = precision
+    if dtype == "float16" and not ref.dtype == cand.dtype == dtype:
         return _without_the_least(ref.astype(dtype)), _without_the_least(cand.astype(dtype))
     return ref.astype(dtype), cand.astype(dtype)
+
+
+def _fits(weight: Tensor, dtype: str) -> bool:
+    return np.array_equal(weight.astype(dtype).values(), weight.values())
 
 
 def _without_the_least(halves: Tensor) -> Tensor:

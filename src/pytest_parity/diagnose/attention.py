@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from ..backends.programs import Edits, Op, Program
-from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
+from ..core.thresholds import SENTINEL
 from .calls import is_float, shape_of, size_of
 
 FUSED = "scaled_dot_product_attention"

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.programs import Edits, Op, Program
-from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
-from ..core.thresholds import CONFIRMING_GAIN, LIKELY_GAIN
+from ..core.thresholds import CONFIRMING_GAIN, LIKELY_GAIN, SENTINEL
 from ..verdict.causes import Cause
 from .calls import shape_of
 from .diff import Diff, diff_of

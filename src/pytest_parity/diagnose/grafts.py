@@ -13,8 +13,8 @@ import numpy as np
 from ..backends.programs import Edits, ListedOp, Op, Stack
 from ..core.alignment import alignments
 from ..core.masks import visible
-from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
+from ..core.thresholds import SENTINEL
 from ..verdict.causes import Cause
 from .accounts import account_for
 from .calls import MOVES

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..backends.programs import Op, Program
-from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
+from ..core.thresholds import SENTINEL
 from ..core.trace import Activation
 from ..verdict.causes import Cause
 from .attention import Attention, last_attention

@@ -13,8 +13,8 @@ import numpy as np
 
 from ..backends.programs import ListedOp
 from ..core.masks import visible
-from ..core.relative_error import SENTINEL
 from ..core.tensors import Array
+from ..core.thresholds import SENTINEL
 
 BINS = 64
 # Of a longer segment, such as a loop over many steps, only the first are paired.

@@ -26,8 +26,8 @@ from .ladder import (
     Noise,
     is_few,
     limit_from,
+    unseen_below,
 )
-from .ladder import unseen_below as unseen_below
 from .measured import REMAINS, Measured
 from .precision import Rounding
 from .reruns import FOR_NOISE

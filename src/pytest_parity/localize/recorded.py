@@ -18,13 +18,14 @@ from ..core.taps import END, Tap
 from ..core.tensors import Array, Tensor
 from ..core.trace import Activation, Call, PaddingMasks, Trace
 from ..errors import WorkerError
+from ..limits.noise_floor import NoiseByPlace
 from ..limits.precision import Regime, is_lossy, take_inventory
 from ..sides.recordings.archive import NO_ARCHIVE
 from ..sides.recordings.scopes import Unavailable
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side
 from .comparison import ComparedOutputs, Comparison
-from .reference import LiveReference, LostPlaces, Noise, Reference
+from .reference import LiveReference, LostPlaces, Reference
 
 # A place is worth this many of those one level further in.
 LEVEL_WORTH = 4
@@ -187,7 +188,7 @@ class ReplayedReference:
             return None
         return {i: np.broadcast_to(mask.data, self._shapes[i]) for i, mask in masks.items()}
 
-    def noise(self, wanted: set[int], patched: set[int], masks: PaddingMasks) -> Noise:
+    def noise(self, wanted: set[int], patched: set[int], masks: PaddingMasks) -> NoiseByPlace:
         usual, loose = self._kept["noise"], self._kept["loose_noise"]
         before = dict(zip(list(usual)[1:], usual))
         found = {}
@@ -198,7 +199,9 @@ class ReplayedReference:
                 found[index] = RelativeError(*map(max, zip(*known)))
         return found
 
-    def response(self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None) -> Noise:
+    def response(
+        self, spec: RunSpec, masks: PaddingMasks, disturbed: Tap | None = None
+    ) -> NoiseByPlace:
         return {}
 
     def given(self, inputs: Any) -> None:

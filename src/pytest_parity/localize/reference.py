@@ -34,7 +34,6 @@ from .operations import recording
 from .remeasuring import Remeasuring
 from .shortcuts import skipped
 
-Noise = NoiseByPlace
 # By the index of an activation that follows lost ones: the module on each side that holds them all.
 LostPlaces = dict[int, tuple[str, str]]
 

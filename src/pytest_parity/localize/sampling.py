@@ -14,10 +14,9 @@ import numpy as np
 from ..core.alignment import Alignment, Columns, alignments, windows
 from ..core.layouts import Shape
 from ..core.matches import Link
-from ..core.relative_error import SENTINEL
 from ..core.taps import END
 from ..core.tensors import Array
-from ..core.thresholds import CERTAIN
+from ..core.thresholds import CERTAIN, SENTINEL
 from ..core.trace import Activation, PaddingMasks, Trace
 from .gathering import Gather
 from .habits import Habits

@@ -18,7 +18,15 @@ import numpy as np
 from ..backends.protocol import Model, Offloaded
 from ..core.modules import STORED_AS, Layer, Weight
 from ..core.tensors import HALF, Array, Tensor, kind_of
-from ..core.thresholds import CALIBRATED, OTHER_QUANTISER, ROUNDED, SAME_QUANTISER, SAME_ROW, SINGLE
+from ..core.thresholds import (
+    CALIBRATED,
+    CHANCE_DEVIATIONS,
+    OTHER_QUANTISER,
+    ROUNDED,
+    SAME_QUANTISER,
+    SAME_ROW,
+    SINGLE,
+)
 
 # The columns by which rows are paired.
 SKETCH = 64
@@ -227,7 +235,7 @@ def _is_noise(rows: Array, gaps: Array, expected_gaps: Array, limit: float) -> b
     noise = float(np.linalg.norm(expected_gaps) + SINGLE * np.linalg.norm(rows))
     # Rounding errors point every way, so a wrong scale shows long before it adds to their size.
     along = abs((gaps - expected_gaps) @ rows) / np.linalg.norm(rows) / noise
-    if along > limit + 6 / math.sqrt(rows.size):
+    if along > limit + CHANCE_DEVIATIONS / math.sqrt(rows.size):
         return False
     return bool(np.linalg.norm(gaps) <= OTHER_QUANTISER * noise)
 

@@ -10,13 +10,12 @@ import numpy as np
 
 from ..core.layouts import transposes
 from ..core.tensors import HALF, Array, Tensor, is_inexact, roundoff
+from ..core.thresholds import MADE_ROUNDINGS
 from ..verdict.causes import Cause
 
 Agree = Callable[[Array, Array], bool]
 _Explained = tuple[Cause, str]  # a cause, and what was seen
 
-# A sum of two weights, a norm or a scaling rounds a few times, and libraries do it differently.
-ROUNDINGS = 16
 # Any one or two numbers fit a ratio or an offset.
 _TOO_FEW = 3
 _ROWS_SHOWN = 6
@@ -25,7 +24,7 @@ _ORDER_SHOWN = 8
 
 def rounding_limit(values: Array, dtype: str) -> float:
     """How far apart two right ways to compute these values can end up."""
-    steps = 2 if dtype in HALF else ROUNDINGS  # halves are computed wide, and rounded once
+    steps = 2 if dtype in HALF else MADE_ROUNDINGS  # halves are computed wide, and rounded once
     return steps * roundoff(dtype) * float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 

@@ -8,10 +8,8 @@ from typing import Callable
 import numpy as np
 
 from ...core.tensors import Array
+from ...core.thresholds import GGML_TABLE_ERROR
 from .ggml import GgmlNode
-
-# The table rounds its argument and its result, and the gate's product adds nothing to that.
-TABLE_ERROR = 2.0**-8
 
 
 def _tanh_form(x: Array) -> Array:
@@ -40,7 +38,7 @@ class Untabled:
     def __call__(self, node: GgmlNode, before: bool) -> bool:
         if not before and self._exact is not None:
             result, exact = node.array(), self._exact
-            if np.abs(result - exact).max() <= TABLE_ERROR * np.abs(exact).max():
+            if np.abs(result - exact).max() <= GGML_TABLE_ERROR * np.abs(exact).max():
                 result[...] = exact
         if self._inner:
             self._inner(node, before)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import os
 from collections import defaultdict
@@ -35,7 +36,7 @@ class OnnxGraph:
         self.stored = {tensor.name: tensor for tensor in graph.initializer}
         self.altered: dict[str, Array] = {}
         self._decoded: dict[str, Array] = {}
-        self.nodes = list(graph.node)
+        self.nodes = _in_running_order(list(graph.node))
         self.needs = [list(dict.fromkeys(_needs(node))) for node in self.nodes]
         self.inputs = {value.name: value.type for value in graph.input}
         self.outputs = [value.name for value in graph.output]
@@ -134,6 +135,27 @@ def _sparse_parts(sparse_tensors: Iterable[Any]) -> Iterator[Any]:
         element_budget(sparse.ByteSize()).spend(math.prod(shape))
         yield sparse.values
         yield sparse.indices
+
+
+def _in_running_order(nodes: list[Any]) -> list[Any]:
+    """As in the file where that is possible. The float16 converter appends its casts at the end."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    waits_for = [{makers[name] for name in _needs(node) if name in makers} for node in nodes]
+    followers: list[list[int]] = [[] for _ in nodes]
+    for index, earlier in enumerate(waits_for):
+        for maker in earlier:
+            followers[maker].append(index)
+    ready = [index for index, earlier in enumerate(waits_for) if not earlier]
+    order = []
+    while ready:
+        index = heapq.heappop(ready)
+        order.append(nodes[index])
+        for follower in followers[index]:
+            waits_for[follower].remove(index)
+            if not waits_for[follower]:
+                heapq.heappush(ready, follower)
+    has_a_cycle = len(order) < len(nodes)  # which the runtime will refuse in its own words
+    return nodes if has_a_cycle else order
 
 
 def _needs(node: Any) -> Iterator[str]:

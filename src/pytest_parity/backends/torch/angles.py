@@ -8,10 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...core.tensors import HALF, roundoff
+from ...core.thresholds import COARSE_RADIANS
 from .tensors import dtype_name
-
-# An angle whose rounding can turn it by this many radians has lost more than its sine would.
-COARSE_RADIANS = 1 / 32
 
 
 class CoarseAngles(TorchFunctionMode):  # type: ignore[misc]

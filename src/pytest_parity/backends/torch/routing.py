@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...core.relative_error import SENTINEL
 from ...core.tensors import Array, Tensor
+from ...core.thresholds import SENTINEL
 from ..runs import Route, RunLog, RunOptions
 from .tensors import export, unmoded
 

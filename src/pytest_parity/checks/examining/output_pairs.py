@@ -10,7 +10,7 @@ from ...backends.conventions import TensorRoute, TensorRoutes
 from ...core.names import affinity, words
 from ...core.relative_error import relative_error
 from ...core.tensors import Tensor
-from ...core.thresholds import RELATED
+from ...core.thresholds import ALIKE
 from ...inputs.slots import moves
 
 Outputs = Mapping[str, Tensor]
@@ -88,7 +88,7 @@ class _OutputPairing:
         return not self._ref_routes
 
     def close_in_value(self) -> list[_OutputNames]:
-        return [pair for pair in self.fitting if self._fits[pair].error < RELATED / 2]
+        return [pair for pair in self.fitting if self._fits[pair].error < ALIKE]
 
     def is_free(self, pair: _OutputNames) -> bool:
         ref_is_taken = _has_route(self._ref_routes, pair.ref)

@@ -12,7 +12,7 @@ from ...core.names import pattern
 from ...core.taps import END, Tap
 from ...core.thresholds import FACTOR
 from ...core.trace import Activation, Call
-from ...limits.half_precision import unseen_below
+from ...limits.ladder import unseen_below
 from ...limits.noise_floor import NoiseFloor
 from ...localize.blame import blame
 from ...localize.comparison import Comparison

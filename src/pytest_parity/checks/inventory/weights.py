@@ -14,7 +14,7 @@ import numpy as np
 
 from ...backends.protocol import Capability
 from ...core.tensors import Array, Tensor, coarsest, kind_of, roundoff
-from ...core.thresholds import FACTOR
+from ...core.thresholds import FACTOR, MOSTLY_CHANGED, SAME_WEIGHT
 from ...errors import UsageError
 from ...inputs.clues import ROWS_AT_ONCE
 from ...inputs.shipped import ShippedModel
@@ -30,8 +30,6 @@ from .loading import loading_gaps
 from .reach import READ_WHOLE, Reach
 from .weight_prints import compared_by_prints, kept_weights, print_of
 
-# A weight that was rewritten has changed almost everywhere. Fewer changes than this are damage.
-MOSTLY = 0.7
 LABEL = "weights"
 
 
@@ -73,8 +71,9 @@ def _compared(examination: Examination) -> Check:
     if Capability.WEIGHTS not in reference.can & candidate.can or candidate.quantised:
         raise UsageError("a side does not show them as floats")
     natives = reference.models[0].native, candidate.models[0].native
+    precision = coarsest("float32", reference.precision, candidate.precision)
     try:
-        check = compared_weights(*natives, rounding=True)
+        check = compared_weights(*natives, rounding=precision)
     except Unavailable:
         return compared_by_prints(examination.pair, examination.archive.kept(LABEL))
     examination.archive.keep(LABEL, lambda: kept_weights(examination.pair, check))
@@ -116,7 +115,7 @@ def _sorted(check: Check, reaches: tuple[Reach, Reach], search: Check) -> _Sorte
 
 def _is_counterpart(row: Row, ref_name: str) -> bool:
     namesakes = f".{ref_name}".endswith(f".{row.path}") or f".{row.path}".endswith(f".{ref_name}")
-    return namesakes or 2 * row.over <= row.compared
+    return namesakes or row.over <= SAME_WEIGHT * row.compared
 
 
 def _is_rewritten(
@@ -132,7 +131,7 @@ def _is_rewritten(
         return False
     if search.differs and (not verdicts or "fault" in verdicts):
         return False
-    if layer.kind not in READ_WHOLE and row.over <= MOSTLY * row.compared:
+    if layer.kind not in READ_WHOLE and row.over <= MOSTLY_CHANGED * row.compared:
         return False
     extent = reach.extent(row.path)
     if extent in ("rows", "experts") and ref_name in reaches[0].weights:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ... import backends
@@ -21,7 +22,7 @@ from ...localize.coverage import coverage_of
 from ...localize.search import SearchResult, prepare, search
 from ...phrases import percent
 from ...results import Check, Finding
-from ...sides.runs import RunError
+from ...sides.runs import RunError, RunSpec
 from ...sides.sameness import runs_another_model, runs_model_of
 from ...sides.side import Side
 from ...verdict.gaps import Gap
@@ -30,6 +31,7 @@ from ...weights.rules import Rules
 from ..compare import Criteria, tensors_of
 from ..findings.placed import SAME_INPUTS, findings_of, worst_rounding
 from ..findings.unjudged import coarse_limits, notes_on, places_of, ranking
+from ..judging.outputs import judge_runs
 
 # What the outputs show of these is not explained by a wrong value inside.
 STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")
@@ -67,7 +69,8 @@ def look_inside(
         check = _noted(check, f"{store.spilt >> 20:,} MB of captures went to disk")
     if candidate.quantised:
         return _quantised(check, ranking(result.comparison), criteria), None
-    return _with_faults(check, result), result
+    agrees_when_watched = partial(_agrees_when_watched, check, reference, candidate, criteria)
+    return _with_faults(check, result, agrees_when_watched), result
 
 
 def _unobservable(check: Check, side: Side) -> Check:
@@ -109,7 +112,9 @@ def _never_ran(reference: Side, candidate: Side, result: SearchResult) -> Findin
     return None
 
 
-def _with_faults(check: Check, result: SearchResult) -> Check:
+def _with_faults(
+    check: Check, result: SearchResult, agrees_when_watched: Callable[[], bool]
+) -> Check:
     structural = _structural_findings(check, result)
     placed = findings_of(result, check.ok, not structural)
     if not (check.ok or structural) and _nothing_agrees(result, placed):
@@ -124,7 +129,9 @@ def _with_faults(check: Check, result: SearchResult) -> Check:
         return replace(check, findings=(*placed, *structural))
     if check.ok or len(structural) == len(check.findings):
         return replace(check, findings=tuple(structural))
-    return _with_no_faulty_layer(check, result, structural) if saw_inside else check
+    if not saw_inside:
+        return check
+    return _with_no_faulty_layer(check, result, structural, agrees_when_watched)
 
 
 def _structural_findings(check: Check, result: SearchResult) -> list[Finding]:
@@ -145,13 +152,31 @@ def _nothing_agrees(result: SearchResult, placed: Sequence[Finding]) -> bool:
     return not any(found.kind(match) == "ok" for match in found.errors)
 
 
-def _with_no_faulty_layer(check: Check, result: SearchResult, structural: list[Finding]) -> Check:
+def _with_no_faulty_layer(
+    check: Check,
+    result: SearchResult,
+    structural: list[Finding],
+    agrees_when_watched: Callable[[], bool],
+) -> Check:
     """The outputs differ all the same."""
     if finding := worst_rounding(result):
         return replace(check, findings=(finding, *structural))
-    if unobserved := result.comparison.modules.cand.layers[0].settings.get("unobserved"):
+    unobserved = result.comparison.modules.cand.layers[0].settings.get("unobserved")
+    if unobserved and agrees_when_watched():
         return _noted(check, f"every layer agrees when run alone: it differs only {unobserved}")
     return _noted(check, "every paired layer agrees within its rounding noise")
+
+
+def _agrees_when_watched(
+    check: Check, reference: Side, candidate: Side, criteria: Criteria
+) -> bool:
+    """A watched run is not compiled or optimised. Nothing is patched in this one."""
+    spec = RunSpec("layer by layer, to see if its output then agrees")
+    try:
+        output = candidate.watch(spec, lambda event: None).output
+    except RunError:
+        return False
+    return judge_runs(check.name, check.kind, reference, candidate, check.ref, output, criteria).ok
 
 
 def _quantised(check: Check, ranks: list[str], criteria: Criteria) -> Check:

@@ -15,10 +15,9 @@ import numpy as np
 from ...core.masks import visible
 from ...core.matches import Match, largest
 from ...core.names import pattern
-from ...core.relative_error import SENTINEL
 from ...core.taps import END, Tap
 from ...core.tensors import Array, Tensor
-from ...core.thresholds import FACTOR, HARMED, NOT_ROUNDING, UNFELT, ceiling
+from ...core.thresholds import FACTOR, HARMED, NOT_ROUNDING, SENTINEL, UNFELT, ceiling
 from ..comparison import Comparison, Rematch, Ruling
 from ..trials import Patch, Trials
 
