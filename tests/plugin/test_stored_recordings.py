@@ -1,7 +1,8 @@
 """What users stored with each release opens, whole, in this one.
 
 tests/stored/COMMIT holds what that commit's own code wrote, so none of it is ever made again.
-Its verdicts.json has what that commit said on replay, by FAULT and by test: for each check "ok",
+tests/stored/archive is likewise the first recording of all that `check` keeps.
+A commit's verdicts.json has what it said on replay, by FAULT and by test: for each check "ok",
 or the place and the cause of its first finding. A replay that it could not finish is left out.
 """
 
@@ -228,3 +229,23 @@ def test_the_json_report_is_still_read_and_keeps_every_key(replay, pytester, mon
     today = read(pytester.path / "today.json")
     assert today["version"] == stored["version"]
     assert not keys(stored) - keys(today)
+
+
+@of_releases("archive")
+@pytest.mark.parametrize(
+    ("fault", "status", "failing"),
+    [
+        ("none", "passed", []),
+        ("activation", "failed", ["bisect"]),
+        ("window", "failed", ["probe"]),
+        ("weight", "failed", ["probe", "weights"]),
+        ("generation", "failed", ["settings"]),
+        ("padding side", "failed", ["tokenizers"]),
+        ("file", "failed", ["bisect"]),  # which tells the gaps
+    ],
+)
+def test_what_check_kept_in_its_archive_is_still_read(replay, fault, status, failing):
+    (test,) = replay("gate_checks.py", fault=fault).values()
+    assert test["status"] == status and test["recording"], test
+    assert [check["name"] for check in test["checks"] if not check["ok"]] == failing
+    assert not [gap for c in test["checks"] for gap in c["gaps"] if gap["kind"] == "recording"]

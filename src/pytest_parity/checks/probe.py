@@ -68,7 +68,7 @@ def _passed(attempts: ProbeAttempts, made: Sequence[ProbeAttempt], gaps: Sequenc
     checks = [attempt.check for attempt in agreeing if attempt.check is not None]
     rows = []
     for attempt, check in zip(agreeing, checks):
-        closest = max(check.rows, key=lambda row: (row.used or 0, row.max is not None))
+        closest = max(check.rows, key=lambda row: row.used or 0)
         rows.append(replace(closest, path=attempt.tried.input, masked=0))
     return replace(
         checks[0],

@@ -106,9 +106,10 @@ def compared_by_prints(pair: Pair, stored: Any) -> Check:
     reference, candidate = (side.models[0] for side in pair.sides)
     equals = _equal_fingerprints(reference, candidate, dtype)
     computed = pair.models[1].shipment.computed_weights
+    weights = _weights_of(candidate)
     rows, findings = [], []
     for result in _Rematch(kept, candidate, equals, computed).results():
-        rows.append(_row(result))
+        rows.append(_row(result, weights.get(result.candidate or "")))
         if result.cause:
             is_paired = None not in (result.reference, result.candidate)
             names = result.reference, result.candidate
@@ -226,10 +227,12 @@ def _lone(reference: str | None, candidate: str | None) -> WeightResult:
     return WeightResult(reference, candidate, "structure", f"only the {label} has it")
 
 
-def _row(result: WeightResult) -> Row:
+def _row(result: WeightResult, weight: Weight | None) -> Row:
     return Row(
         result.candidate or result.reference or "",
         ok=result.cause is None,
+        shape=weight.shape if weight else None,
+        dtype=weight.dtype if weight else None,
         compared=result.compared,
         over=result.over,
         allowed=EXACT,

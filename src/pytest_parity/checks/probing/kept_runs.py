@@ -34,6 +34,8 @@ SMALL_SAMPLE = 20_000
 # Of the budget, for the samples of about so many inputs.
 SHARE_OF_SAMPLES, USUAL_INPUTS = 1 / 4, 48
 SAMPLED = "the recording has only a sample of these outputs; --parity-live places the fault"
+# In the keys of a sample, which recordings hold.
+UNNAMED, SHAPE_OF = "output", "shape of "
 _PLAIN = (bool, int, float, str, bytes)
 
 
@@ -83,10 +85,26 @@ def judge_kept_run(
     of_samples = replace(criteria, mask=None, ignore=())
     with leaving_no_trace(reference, candidate):
         check = end_to_end(name, "bisect", sampled_ref, sampled_cand, of_samples)
-    # An index into a sample would mislead.
-    rows = tuple(replace(row, worst=(), heat=None) if row.max else row for row in check.rows)
+    return _as_of_whole_outputs(check)
+
+
+def _as_of_whole_outputs(check: Check) -> Check:
+    """Without what only the sample has: its indices, its shapes' rows and a lone output's name."""
+    rows = []
+    for row in check.rows:
+        if row.ok and row.path.startswith(SHAPE_OF):
+            continue
+        if row.max:
+            row = replace(row, worst=(), heat=None)
+        rows.append(replace(row, path="") if row.path == UNNAMED else row)
+    findings = tuple(
+        replace(finding, reference=None, candidate=None)
+        if finding.candidate == UNNAMED
+        else finding
+        for finding in check.findings
+    )
     notes = (*check.notes, SAMPLED) if check.differs else check.notes
-    return replace(check, rows=rows, notes=notes, ref=None, cand=None)
+    return replace(check, rows=tuple(rows), findings=findings, notes=notes, ref=None, cand=None)
 
 
 def _masks_by_path(output: Any, criteria: Criteria) -> dict[str, Tensor]:
@@ -105,10 +123,10 @@ def _sample(kept: KeptRun, ignore: tuple[str, ...], like: Any, output: Any) -> M
     tensors = sum(backends.is_tensor(leaf.cand) for leaf in leaves)
     sample: dict[str, Any] = {}
     for leaf in leaves:
-        name = leaf.path or "output"
+        name = leaf.path or UNNAMED
         if backends.is_tensor(leaf.cand):
             tensor, mask = backends.export(leaf.cand), kept.masks.get(leaf.path)
-            sample[f"shape of {name}"] = str(tensor.shape)
+            sample[SHAPE_OF + name] = str(tensor.shape)
             if mask is not None and mask.shape == tensor.shape[: len(mask.shape)]:
                 tensor = select(tensor, mask.data)
             sample[name] = _thinned(tensor, kept.elements // tensors)
