@@ -243,7 +243,7 @@ def folded():
 def test_a_folded_table_is_known_only_if_it_was_there_to_be_compared(tmp_path):
     assert outcome(Gate(tmp_path / "a", Lookup(), folded()).replay(folded()))[0] == "same"
     verdict, _, gaps = outcome(Gate(tmp_path / "b", Lookup(), Lookup()).replay(folded()))
-    assert (verdict, gaps) == ("unsure", ["other-values:table"])
+    assert (verdict, gaps) == ("unsure", ["recording"])
 
 
 def test_weights_that_were_renamed_since_are_paired_by_their_values(tmp_path):
@@ -318,20 +318,77 @@ def test_inputs_that_do_not_fit_are_a_gap(tmp_path):
     assert outcome(gate.replay(model)) == ("unsure", [], ["recording"])
 
 
-def test_another_budget_or_padding_side_is_not_passed_on_the_old_probes(shipped):
+def test_another_budget_tries_the_same_inputs_and_another_padding_side_is_a_gap(shipped):
     _, reference, gate = shipped
-    for options in ({"budget": 400}, {"padding_side": "left"}):
-        assert outcome(gate.replay(reference, **options)) == ("unsure", [], ["recording"])
+    assert gate.replay(reference, budget=400)[1].tried == gate.checks[1].tried
+    assert outcome(gate.replay(reference, padding_side="left")) == ("unsure", [], ["recording"])
+
+
+class Scan(nn.Module):
+    """`fault` is given the logits of inputs that are longer than the first."""
+
+    def __init__(self, fault=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head, self.fault = nn.Linear(8, 3000), fault
+
+    def forward(self, x):
+        logits = self.head(x.cumsum(1).tanh())
+        logits[..., 7] = -torch.inf
+        if self.fault and x.shape[1] > 200:
+            self.fault(logits)
+        return logits
+
+
+@pytest.fixture(scope="module")
+def replay_probe(tmp_path_factory):
+    root = tmp_path_factory.mktemp("probe")
+    subject = Subject(root / "__parity__/a/b.json", root, "test", Spec.parse("py:absent:build"))
+    x = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(0))
+    recorder, token = Recorder(subject, Scan(), 4_000_000), REHEARSING.set(True)
+    try:
+        assert Parity().probe(recorder.model, Scan(), inputs=x)
+    finally:
+        REHEARSING.reset(token)
+    recorder.save()
+    return lambda port: Parity().probe(Replayer(subject).model, port, inputs=x)
+
+
+def test_a_recorded_probe_passes_a_correct_port(replay_probe):
+    check = replay_probe(Scan())
+    assert check and not check.caveats and len(check.tried) > 15, check
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda logits: logits[..., 1234].add_(0.01),
+        lambda logits: logits[..., 77].fill_(-1e4),
+        lambda logits: logits[..., 7].fill_(-1e9),
+        lambda logits: logits[0, 150, 2001].add_(1),
+        lambda logits: logits[0, 150, 2001].fill_(torch.nan),
+    ],
+    ids=["a column", "a banned token", "another fill", "one value", "one NaN"],
+)
+def test_a_fault_in_values_that_no_sample_has_is_found(replay_probe, fault):
+    check = replay_probe(Scan(fault))
+    assert not check.ok and check.inputs.shape[1] > 200, check
 
 
 FACTORY = """
+import json
+from pathlib import Path
+
 import torch
 import gate_layers
 from gate_sizes import WIDTH
 
+EXTRA = {}
+PORT_ONLY = {}
+
 def build():
-    torch.manual_seed(0)
-    return gate_layers.stack(WIDTH)
+    torch.manual_seed(json.loads((Path(__file__).parent / "gate_seed.json").read_text()))
+    return gate_layers.stack(WIDTH, **EXTRA)
 
 def port():
     return build()
@@ -353,6 +410,7 @@ def factory(tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / f"{name}.py").write_text(text)
         monkeypatch.delitem(sys.modules, name, raising=False)
+    (tmp_path / "gate_seed.json").write_text("0")
     monkeypatch.syspath_prepend(tmp_path)
     spec = "py:gate_models:build"
     return Gate(tmp_path, load(spec), load(spec), spec, budget=1e6)
@@ -361,16 +419,24 @@ def factory(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("module", "old", "new", "changed"),
     [
-        ("gate_models", "seed(0)", "seed(1)", "py:gate_models:build"),
-        ("gate_layers", "GELU", "ReLU", "py:gate_layers:stack"),
-        ("gate_sizes", "8", "9", "py:gate_sizes:WIDTH"),
-        ("gate_models", "return build()", "return build().half()", None),
-        ("gate_models", "seed(0)", "seed(0)  # a comment", None),
-        ("gate_layers", "return 1", "return 2", None),
+        ("gate_models.py", "(WIDTH,", "(WIDTH + 1,", "py:gate_models:build"),
+        ("gate_layers.py", "GELU", "ReLU", "py:gate_layers:stack"),
+        ("gate_sizes.py", "8", "9", "py:gate_sizes:WIDTH"),
+        ("gate_models.py", "gate_sizes import", "other_sizes import", "py:gate_models:WIDTH"),
+        ("gate_models.py", "def port", "EXTRA['a'] = 1\ndef port", "py:gate_models:EXTRA"),
+        ("gate_models.py", "def port", "EXTRA.update(a=1)\ndef port", "py:gate_models:EXTRA"),
+        ("gate_layers.py", "def unused", "nn.GELU = nn.ReLU\ndef unused", "what gate_layers .*"),
+        ("gate_seed.json", "0", "1", "gate_seed.json"),
+        ("gate_models.py", "return build()", "return build().half()", None),
+        ("gate_models.py", "def port", "PORT_ONLY['a'] = 1\ndef port", None),
+        ("gate_models.py", "def build():", "def build() -> object:  # new\n    'Builds it.'", None),
+        ("gate_models.py", "def port", "if __name__ == '__main__':\n    EXTRA = 1\ndef port", None),
+        ("gate_layers.py", "stack(width)", "stack(width: int)", None),
+        ("gate_layers.py", "return 1", "return 2", None),
     ],
 )
 def test_it_is_stale_when_what_the_factory_uses_changes(factory, module, old, new, changed):
-    file = factory.subject.root / f"{module}.py"
+    file = factory.subject.root / module
     file.write_text(file.read_text().replace(old, new))
     if changed:
         with pytest.raises(RecordingError, match=f"is stale: {changed} has changed"):

@@ -28,6 +28,7 @@ from .probing.kept_probes import kept_probes, replayed_probes
 from .probing.search import InputSearch
 from .searching.unreached import settings_differ
 
+AS_RECORDED = "the inputs are those that were recorded, with samples and sums of large outputs"
 LESS_MEMORY = "free some, or start from a smaller input"
 
 
@@ -45,7 +46,7 @@ def probe(
     if Capability.RERUN not in reference.can & candidate.can:
         raise UsageError("a dump of tensors holds one input, so it cannot be probed; use bisect")
     attempts = ProbeAttempts(reference, candidate, criteria, given, budget)
-    search, label = InputSearch(attempts), ("probes", budget, padding_side)
+    search, label = InputSearch(attempts), ("probes", padding_side)
     with leaving_no_trace(reference, candidate):
         attempts[None]  # the test's own input. What follows depends on the candidate
         with off_the_record():
@@ -158,4 +159,5 @@ def _on_kept_inputs(attempts: ProbeAttempts, label: Any) -> Check:
     if left_out:
         lacking = f"{count(left_out, 'input')} that did not fit in parity_record_mb"
         gaps.append(Gap(GapKind.RECORDING, facts=(lacking,)))
-    return _passed(attempts, made, gaps)
+    check = _passed(attempts, made, gaps)
+    return replace(check, notes=(*check.notes, AS_RECORDED))

@@ -153,7 +153,7 @@ class Side:
     def _with_its_runs(self, **changes: Any) -> Side:
         """For a change that no run's result depends on."""
         changed = replace(self, **changes)
-        changed._runs.update(self._runs)
+        object.__setattr__(changed, "_runs", self._runs)  # so each sees those of the other
         return changed
 
     @property

@@ -178,6 +178,11 @@ class _Rematch:
             return WeightResult(source, name, "weight-differs", message, size, over)
         if sources := self.equals.get(name):  # it is now fused, split or transposed
             return WeightResult(sources[0], name, compared=size)
+        if namesakes := _namesakes(name, self.kept.reference):  # such as a table that was padded
+            shapes = (
+                f"{now.shape} against the reference's {self.kept.reference[namesakes[0]].shape}"
+            )
+            return WeightResult(namesakes[0], name, "shape", f"its shape is {shapes}")
         return _lone(None, name)
 
     def _standards(

@@ -41,6 +41,7 @@ class _Sorted:
     faults: list[Finding] = field(default_factory=list)
     rewritten: list[str] = field(default_factory=list)
     unexplained: list[str] = field(default_factory=list)
+    unrecorded: list[str] = field(default_factory=list)  # only their values could tell
     only_in_reference: list[str] = field(default_factory=list)
     only_in_candidate: list[str] = field(default_factory=list)
 
@@ -105,7 +106,9 @@ def _sorted(check: Check, reaches: tuple[Reach, Reach], search: Check) -> _Sorte
             is_rewritten = _is_rewritten(row, finding.reference, reaches, search)
             if is_rewritten:
                 weights.rewritten.append(row.path)
-            elif is_rewritten is False and row.compared and _is_counterpart(row, finding.reference):
+            elif is_rewritten is None:
+                weights.unrecorded.append(row.path)
+            elif row.compared and _is_counterpart(row, finding.reference):
                 weights.rows.append(row)
                 weights.faults.append(finding)
             else:
@@ -181,6 +184,9 @@ def _gaps(
     unexplained = [name for name in weights.unexplained if not candidate.is_spare(name)]
     for part, names in candidate.parts(unexplained).items():
         yield Gap(GapKind.OTHER_VALUES, part, candidate.shipped.label, (listed(names, 3),))
+    if weights.unrecorded:
+        lacking = f"the values to judge {listed(weights.unrecorded, 3)} by, which has changed since"
+        yield Gap(GapKind.RECORDING, facts=(lacking,))
     yield from _of_lone(reaches[0], weights.only_in_reference)
     yield from _of_lone(reaches[1], weights.only_in_candidate)
     equal = {row.path for row in weights.rows if row.ok}

@@ -61,13 +61,10 @@ def kept_probes(attempts: ProbeAttempts, variations: Sequence[Variation]) -> lis
         attempt = attempts[variation]
         probe = KeptProbe(astuple(attempt.tried), attempt.tokens)
         if variation in fitting:
-            inputs, criteria = (
-                attempts.inputs(variation),
-                replace(attempts.criteria, mask=attempt.mask),
-            )
-            run = kept_run(
-                reference.given(inputs), candidate.given(inputs), criteria, like, elements
-            )
+            inputs = attempts.inputs(variation)
+            criteria = replace(attempts.criteria, mask=attempt.mask)
+            sides = reference.given(inputs), candidate.given(inputs)
+            run = kept_run(*sides, criteria, like, elements, attempt.outcome == "agrees")
             probe = probe._replace(inputs=_storable(inputs), run=run)
         probes.append(probe)
     return probes

@@ -1,7 +1,6 @@
-"""A sample of the reference's outputs on one input, small enough for a recording to keep dozens.
+"""The reference's outputs on one input, made small enough for a recording to keep dozens.
 
-The logits of 1,000 tokens fill 200 MB. A sample has every position, so it shows a fault that
-depends on the length or the padding, and a few values at each.
+The logits of 1,000 tokens fill 200 MB, so a large tensor is kept as a sketch: see `sketches.py`.
 """
 
 from __future__ import annotations
@@ -11,21 +10,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ... import backends
 from ...core.leaves import pair_leaves
 from ...core.masks import Masks, select
-from ...core.tensors import Array, Tensor
+from ...core.tensors import Tensor
 from ...results import Check
 from ...sides.recorded import RunTable, with_table
 from ...sides.runs import RunError
 from ...sides.side import Side, leaving_no_trace
 from ..compare import Criteria, tensors_of
 from ..judging.end_to_end import end_to_end
+from .sketches import fold_of, sample_of
 
-# Positions are left out before a row is cut to fewer values than this.
-MIN_COLUMNS = 8
 MIN_SAMPLE = 256
 # An element is kept in float32 and in float64, and a small sample in three further runs.
 BYTES_PER_ELEMENT = 12
@@ -33,9 +29,9 @@ BYTES_PER_ELEMENT_IF_SMALL = 24
 SMALL_SAMPLE = 20_000
 # Of the budget, for the samples of about so many inputs.
 SHARE_OF_SAMPLES, USUAL_INPUTS = 1 / 4, 48
-SAMPLED = "the recording has only a sample of these outputs; --parity-live places the fault"
+SAMPLED = "the recording has only samples and sums of these outputs; --parity-live places the fault"
 # In the keys of a sample, which recordings hold.
-UNNAMED, SHAPE_OF = "output", "shape of "
+UNNAMED, SHAPE_OF, SUMS_OF = "output", "shape of ", "sums of "
 _PLAIN = (bool, int, float, str, bytes)
 
 
@@ -60,9 +56,17 @@ def usual_sample(budget: int) -> int:
 
 
 def kept_run(
-    reference: Side, candidate: Side, criteria: Criteria, like: Any, elements: int
+    reference: Side,
+    candidate: Side,
+    criteria: Criteria,
+    like: Any,
+    elements: int,
+    known_to_agree: bool = False,
 ) -> KeptRun | None:
-    """None if the reference raises. `like` is its output on the first input."""
+    """`like` is the reference's output on the first input.
+
+    None if the reference raises, or if the sketches would raise a false alarm.
+    """
     try:
         with leaving_no_trace(reference):
             output = reference.run().output
@@ -70,8 +74,8 @@ def kept_run(
         return None
     kept = KeptRun(elements, _masks_by_path(output, criteria), {})
     # Judging it makes the reruns that a replay will ask for, and those fill the table.
-    judge_kept_run("probe", reference, candidate, criteria, kept, like)
-    return kept
+    check = judge_kept_run("probe", reference, candidate, criteria, kept, like)
+    return None if known_to_agree and check.differs else kept
 
 
 def judge_kept_run(
@@ -91,8 +95,11 @@ def judge_kept_run(
 def _as_of_whole_outputs(check: Check) -> Check:
     """Without what only the sample has: its indices, its shapes' rows and a lone output's name."""
     rows = []
+    failing = {row.path for row in check.rows if not row.ok}
+    # The sums say nothing new of an output whose sample differs.
+    repeated = {SUMS_OF + path for path in failing}
     for row in check.rows:
-        if row.ok and row.path.startswith(SHAPE_OF):
+        if row.path in repeated or (row.ok and row.path.startswith(SHAPE_OF)):
             continue
         if row.max:
             row = replace(row, worst=(), heat=None)
@@ -102,6 +109,7 @@ def _as_of_whole_outputs(check: Check) -> Check:
         if finding.candidate == UNNAMED
         else finding
         for finding in check.findings
+        if finding.candidate not in repeated
     )
     notes = (*check.notes, SAMPLED) if check.differs else check.notes
     return replace(check, rows=tuple(rows), findings=findings, notes=notes, ref=None, cand=None)
@@ -118,7 +126,6 @@ def _masks_by_path(output: Any, criteria: Criteria) -> dict[str, Tensor]:
 
 
 def _sample(kept: KeptRun, ignore: tuple[str, ...], like: Any, output: Any) -> Mapping[str, Any]:
-    """A part of each tensor, with its shape, which the part no longer shows."""
     leaves = pair_leaves(like, output, backends.is_tensor, ignore).pairs
     tensors = sum(backends.is_tensor(leaf.cand) for leaf in leaves)
     sample: dict[str, Any] = {}
@@ -126,25 +133,20 @@ def _sample(kept: KeptRun, ignore: tuple[str, ...], like: Any, output: Any) -> M
         name = leaf.path or UNNAMED
         if backends.is_tensor(leaf.cand):
             tensor, mask = backends.export(leaf.cand), kept.masks.get(leaf.path)
-            sample[SHAPE_OF + name] = str(tensor.shape)
-            if mask is not None and mask.shape == tensor.shape[: len(mask.shape)]:
-                tensor = select(tensor, mask.data)
-            sample[name] = _thinned(tensor, kept.elements // tensors)
+            sample |= _sketched(name, tensor, mask, kept.elements // tensors)
         elif isinstance(leaf.cand, _PLAIN):
             sample[name] = leaf.cand
     return sample
 
 
-def _thinned(tensor: Tensor, elements: int) -> Tensor:
-    if tensor.size <= max(elements, MIN_COLUMNS):
-        return tensor.copy()
-    grid = tensor.data.reshape(-1, tensor.shape[-1])
-    height, width = grid.shape
-    columns = min(width, max(elements // height, MIN_COLUMNS))
-    rows = min(height, max(elements // columns, 1))
-    return Tensor(grid[np.ix_(_spread(rows, height), _spread(columns, width))], tensor.dtype)
-
-
-def _spread(count: int, size: int) -> Array:
-    """Indices from the first to the last, since faults gather at a border."""
-    return np.arange(count) * (size - 1) // max(count - 1, 1)
+def _sketched(name: str, tensor: Tensor, mask: Tensor | None, elements: int) -> dict[str, Any]:
+    """With its shape, which the sketch no longer shows."""
+    sketch: dict[str, Any] = {SHAPE_OF + name: str(tensor.shape)}
+    if mask is not None and mask.shape == tensor.shape[: len(mask.shape)]:
+        tensor = select(tensor, mask.data)
+    if tensor.size <= max(elements, MIN_SAMPLE):
+        sketch[name] = tensor.copy()
+    else:
+        sketch[name] = sample_of(tensor, elements // 2)
+        sketch[SUMS_OF + name] = fold_of(tensor, elements // 2)
+    return sketch

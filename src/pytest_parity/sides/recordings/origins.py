@@ -1,4 +1,4 @@
-"""The code that made a reference: its `py:` factory, and the releases of its libraries."""
+"""The code beside a recorded reference: its `py:` functions, and its libraries' releases."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -31,25 +31,13 @@ def function_digest(target: str, root: Path) -> str | None:
     None for one that is installed, or not at hand.
     """
     module, _, name = target.partition(":")
-    path = _source_of(module, root)
+    path = source_of(module, root)
     if path is None:
         return None
-    statements = _statements_in(path)
+    statements = statements_in(path)
     if statements is None:
         return file_digest(path)
     return digest([outline(statement) for statement in _used_by(name, statements)])
-
-
-def factory_digests(spec: Spec, root: Path) -> dict[str, str]:
-    """Of a `py:` factory, and of all that it takes from the project's other modules."""
-    digests: dict[str, str] = {}
-    waiting = [spec.target] if spec.scheme == "py" else []
-    while waiting:
-        target = waiting.pop()
-        if target not in digests and (found := function_digest(target, root)):
-            digests[target] = found
-            waiting += _imported_by(target, root)
-    return digests
 
 
 def changed_functions(digests: Mapping[str, str], root: Path) -> list[str]:
@@ -61,7 +49,7 @@ def changed_functions(digests: Mapping[str, str], root: Path) -> list[str]:
     ]
 
 
-def _source_of(module: str, root: Path) -> Path | None:
+def source_of(module: str, root: Path) -> Path | None:
     if module.startswith("pytest_parity."):
         return None
     for entry in (*sys.path, str(root)):
@@ -75,7 +63,7 @@ def _source_of(module: str, root: Path) -> Path | None:
     return None
 
 
-def _statements_in(path: Path) -> list[ast.stmt] | None:
+def statements_in(path: Path) -> list[ast.stmt] | None:
     """None if it is written for another Python."""
     try:
         return ast.parse(path.read_bytes()).body
@@ -90,61 +78,16 @@ def _used_by(name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
     fresh = {name.partition(".")[0]}
     while fresh:
         wanted |= fresh
-        used = [statement for statement in statements if _defines(statement) & wanted]
+        used = [statement for statement in statements if names_defined_by(statement) & wanted]
         fresh = names_in(*used) - wanted
     return used
 
 
-def _defines(statement: ast.stmt) -> set[str]:
+def names_defined_by(statement: ast.stmt) -> set[str]:
     if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
         return {statement.name}
     names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
     return {name.id for name in names if isinstance(name.ctx, ast.Store)}
-
-
-def _imported_by(target: str, root: Path) -> Iterator[str]:
-    """As "module:name", each thing that a function uses from another module of the project."""
-    module, _, name = target.partition(":")
-    path = _source_of(module, root)
-    statements = _statements_in(path) if path else None
-    if path is None or statements is None:
-        return
-    used = _used_by(name, statements)
-    mentioned = names_in(*used) | {name.partition(".")[0]}
-    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
-    for local_name, source, imported in _imports(statements, package):
-        if local_name not in mentioned:
-            continue
-        if imported and _is_of_the_project(source, root):
-            yield f"{source}:{imported}"
-        # What is imported may be a module, of which the function mentions some attributes.
-        holder = f"{source}.{imported}" if imported else source
-        yield from _defined_in(holder, mentioned, root)
-
-
-def _imports(statements: list[ast.stmt], package: str) -> Iterator[tuple[str, str, str | None]]:
-    """Each name that an import binds, with its module and its name in that, if it has one."""
-    for node in (inner for statement in statements for inner in ast.walk(statement)):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield alias.asname or alias.name.partition(".")[0], alias.name, None
-        elif isinstance(node, ast.ImportFrom):
-            above = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            source = ".".join(filter(None, (above, node.module)))
-            for alias in node.names:
-                yield alias.asname or alias.name, source, alias.name
-
-
-def _defined_in(module: str, names: set[str], root: Path) -> list[str]:
-    path = _source_of(module, root) if _is_of_the_project(module, root) else None
-    statements = (_statements_in(path) if path else None) or []
-    defined = {name for statement in statements for name in _defines(statement)}
-    return [f"{module}:{name}" for name in sorted(defined & names)]
-
-
-def _is_of_the_project(module: str, root: Path) -> bool:
-    """The standard library differs from one Python to the next, and is no change of the user's."""
-    return module.partition(".")[0] not in sys.stdlib_module_names and bool(module)
 
 
 def installed_versions(libraries: Iterable[str], spec: Spec, root: Path) -> dict[str, str]:

@@ -23,8 +23,9 @@ from ..worker.service import Service
 from . import store
 from .archive import Archive, T
 from .checkpoints import describe_checkpoint
+from .factories import parts_of_factory, with_files
 from .keys import portable
-from .origins import factory_digests, function_digest, installed_versions
+from .origins import function_digest, installed_versions
 from .reading import watched
 from .scopes import EXTRA, in_any_order, is_off_the_record, off_the_record
 from .script import (
@@ -76,7 +77,9 @@ class Recorder:
         self._libraries = _libraries_of(model)
         self._sizes: dict[str, int] = {}  # of each distinct tensor, by its name
         self._sized: set[str] = set()  # the keys of the answers that were counted in that
-        self._checkpoint, self.notes = describe_checkpoint(subject.spec, subject.root)
+        self._factory = parts_of_factory(subject.spec, subject.root)
+        spec = with_files(subject.spec, self._factory.files)
+        self._checkpoint, self.notes = describe_checkpoint(spec, subject.root)
         self.model = self._give(self._answers[ROOT], "model")
 
     @property
@@ -137,7 +140,9 @@ class Recorder:
         content = {
             **self.subject.identity,
             **self._checkpoint,
-            "functions": {**factory_digests(spec, root), **functions},
+            "functions": functions,
+            "factory": self._factory.digests,
+            "factory_files": self._factory.files,
             "libraries": installed_versions(self._libraries, spec, root),
             "archive": True,
             "calls": self.script.calls,

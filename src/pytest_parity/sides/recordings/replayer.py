@@ -22,6 +22,7 @@ from ..worker.wire import WireError
 from . import store
 from .archive import Archive, T
 from .checkpoints import changed_files
+from .factories import changed_parts, with_files
 from .origins import changed_functions, changed_libraries
 from .questions import function_asked_in, is_question
 from .reading import watched
@@ -88,7 +89,8 @@ class Replayer:
     def _open(self, manifest: dict[str, Any]) -> None:
         spec, root = self.subject.spec, self.subject.root
         self._require_identity(manifest)
-        changed = changed_files(spec, root, manifest)
+        changed = changed_files(with_files(spec, manifest.get("factory_files", [])), root, manifest)
+        changed += changed_parts(manifest.get("factory", {}), root)
         changed += changed_functions(manifest["functions"], root)
         if changed:
             self.fail(f"is stale: {changed[0]} has changed since it was made")
