@@ -24,7 +24,8 @@ from ..results import Check, Finding, Row
 from ..sides.inputs import Inputs
 from ..sides.models import open_model
 from ..sides.proxy import remote_function
-from ..sides.recordings.scopes import REHEARSING, Unavailable, extra
+from ..sides.recorded import archive_of
+from ..sides.recordings.scopes import Unavailable, extra
 from ..sides.runs import STATEFUL, RunError
 from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
@@ -65,8 +66,8 @@ def gradients(reference: Side, candidate: Side, rules: Rules | None, criteria: C
             ref = reference.run().output
             rehearse_weights(reference)
             rehearse_output(reference, ref)
-            if REHEARSING.get():
-                _apart_without_padding(reference, reference)
+            archive = archive_of(reference.models[0].native)
+            archive.rehearse(lambda: _apart_without_padding(reference, reference))
             cand = candidate.run().output
         except RunError as error:
             return raised(NAME, NAME, [error])

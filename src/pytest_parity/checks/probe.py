@@ -95,9 +95,7 @@ def _placed(search: InputSearch) -> Check:
     attempt, inputs = attempts[variation], attempts.inputs(variation)
     if attempt.outcome == "out of memory" or attempt.check is None:
         raise UsageError(f"{attempt.tried.why} ran out of memory on {GIVEN}; {LESS_MEMORY}")
-    reference, candidate = (
-        side.given(inputs) if variation else side for side in attempts.unlimited
-    )
+    reference, candidate = attempts.sides_on(variation)
     criteria = replace(attempts.criteria, mask=attempt.mask)
     with suppress(Unavailable):
         inside = bisect(reference.with_archive(NO_ARCHIVE), candidate, criteria, None)

@@ -64,7 +64,7 @@ def _recorded(
 
     spec = trials.spec("to record the operations before each fault")
     free = () if trials.patched else comparison.errors
-    trials.replay(comparison, spec, matches, free=free, skip=trials.patched, runner=side, seen=keep)
+    trials.replay(comparison, spec, matches, free=free, skip=trials.patched, side=side, seen=keep)
     return recorded
 
 

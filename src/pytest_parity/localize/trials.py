@@ -167,7 +167,7 @@ class Trials:
         free: Collection[Match] = (),
         patch: Patch | None = None,
         skip: bool = False,
-        runner: Side | None = None,
+        side: Side | None = None,
         seen: Callable[[Match, Array], None] = lambda match, cand: None,
     ) -> Errors:
         """The errors of `judged`, or of all, in another run that stops at the last of them.
@@ -176,7 +176,7 @@ class Trials:
         reference's values. With `skip`, a module whose result would only be patched is not called.
         `seen` is shown each judged tensor.
         """
-        side = runner or self.candidate
+        side = side or self.candidate
         hook = _Replay(
             comparison, set(comparison.errors if judged is None else judged), free, patch, seen
         )
@@ -189,7 +189,7 @@ class Trials:
                 return hook.errors
             # A result that was put in may be laid out otherwise than the code after it expects.
             rest = self.replay(
-                comparison, spec, hook.waiting, free=free, patch=patch, runner=side, seen=seen
+                comparison, spec, hook.waiting, free=free, patch=patch, side=side, seen=seen
             )
             return {**hook.errors, **rest}
         hook.see_outputs(outputs)

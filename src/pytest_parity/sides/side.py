@@ -255,7 +255,7 @@ class Side:
             return True
         reruns = (run for made, run in self._runs.items() if made != PLAIN)
         elements = outcome.elements + sum(run.elements for run in reruns if isinstance(run, Run))
-        return elements * BYTES_PER_ELEMENT <= budget_bytes() * RERUNS_SHARE
+        return is_worth_keeping(elements)
 
     @contextmanager
     def _prepared(self, spec: RunSpec) -> Iterator[None]:
@@ -310,6 +310,11 @@ class Side:
             raise
         except Exception as error:
             raise RunError(self.label, error, fed=not inputs.is_empty) from error
+
+
+def is_worth_keeping(elements: int) -> bool:
+    """Whether outputs of this size may be held, to save making their runs again."""
+    return elements * BYTES_PER_ELEMENT <= budget_bytes() * RERUNS_SHARE
 
 
 def _adopter(function: Any, models: Sequence[Model], framework: str | None) -> Adopt | None:

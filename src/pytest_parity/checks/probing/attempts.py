@@ -21,7 +21,7 @@ from ...limits.rehearsal import rehearse_output
 from ...results import Check, Tried, TriedOutcome
 from ...sides.inputs import Inputs
 from ...sides.runs import Allowance, RunError, RunSpec
-from ...sides.side import Side
+from ...sides.side import Side, is_worth_keeping
 from ...sides.specs import is_alive
 from ..compare import Criteria, tensors_of
 from ..judging.outputs import judge_runs, raised
@@ -63,6 +63,9 @@ class ProbeAttempts:
         self.sides = reference.within(self._allowances[0]), candidate.within(self._allowances[1])
         self.maker = Maker(given, {}, reference.seed or 0)
         self.made: dict[Variation | None, ProbeAttempt] = {}
+        self._shapes_alone: dict[Variation, Shapes | None] = {}  # of runs that were not judged
+        # The latest variation that differed, with its sides, since it is likely to be bisected.
+        self._latest_failure: tuple[Variation, Side, Side] | None = None
 
     def __getitem__(self, variation: Variation | None) -> ProbeAttempt:
         """Raises `OverBudget`."""
@@ -87,6 +90,16 @@ class ProbeAttempts:
     def inputs(self, variation: Variation | None) -> Inputs:
         return self.maker.inputs(variation) if variation else self.given.inputs
 
+    def sides_on(self, variation: Variation | None) -> tuple[Side, Side]:
+        """With no limit on their runs, and with those that they have made."""
+        if variation is None:
+            return self.unlimited
+        if self._latest_failure and self._latest_failure[0] == variation:
+            _, reference, candidate = self._latest_failure
+            return reference.within(Allowance()), candidate.within(Allowance())
+        inputs = self.inputs(variation)
+        return self.unlimited[0].given(inputs), self.unlimited[1].given(inputs)
+
     @property
     def alive(self) -> bool:
         return all(is_alive(side.models[0].native) for side in self.sides)
@@ -100,13 +113,18 @@ class ProbeAttempts:
     def _judge(self, variation: Variation | None) -> ProbeAttempt:
         if variation is None:
             return self._compare(None, *self.sides, other_shapes=None)
+        if known := self.made.get(_without_idle_sizes(variation)):
+            return replace(known, tried=_tried(variation, known.outcome, known.tried.why))
         if self._is_too_large(variation):
             return ProbeAttempt(_tried(variation, "too large"))
         other_shapes = self._shapes_at_another_length(variation)
         inputs = self.inputs(variation)
         reference, candidate = (side.given(inputs) for side in self.sides)
         self.share_out_the_budget()
-        return self._compare(variation, reference, candidate, other_shapes)
+        attempt = self._compare(variation, reference, candidate, other_shapes)
+        if attempt.outcome == "differs" and is_worth_keeping(reference.run().elements):
+            self._latest_failure = variation, reference, candidate
+        return attempt
 
     def _compare(
         self,
@@ -176,8 +194,10 @@ class ProbeAttempts:
             unpadded = unpadded.resized(axis, (axis.size + 1) // 2)
         if unpadded in self.made:
             return self.made[unpadded].shapes
-        output = self._reference_on(unpadded, "to see which axes are positions")
-        return None if output is None else _shapes(output)
+        if unpadded not in self._shapes_alone:
+            output = self._reference_on(unpadded, "to see which axes are positions")
+            self._shapes_alone[unpadded] = None if output is None else _shapes(output)
+        return self._shapes_alone[unpadded]
 
     def _reference_on(self, variation: Variation, why: str) -> Any:
         """Its output, or None if it raises."""
@@ -224,6 +244,12 @@ def _tried(variation: Variation | None, outcome: TriedOutcome, why: str = "") ->
         return Tried(GIVEN, outcome, why)
     length, unit = variation.only_length() or (None, "")
     return Tried(str(variation), outcome, why, length, unit)
+
+
+def _without_idle_sizes(variation: Variation) -> Variation:
+    """The same input: an axis that is given its own size stays as it is."""
+    sizes = tuple((axis, size) for axis, size in variation.sizes if size != axis.size)
+    return replace(variation, sizes=sizes)
 
 
 def _tokens_in(variation: Variation) -> int:

@@ -78,9 +78,7 @@ class _SixteenBitRuns:
         sound = [match for match in patched if comparison.kind(match) != "fault"]
         spec = self._trials.spec(f"in its own {dtype}", upcast_from=None, round_inputs=dtype)
         with self._side.models[0].watching_angles() as angles:
-            errors = self._trials.replay(
-                comparison, spec, sound, free=self._free, runner=self._side
-            )
+            errors = self._trials.replay(comparison, spec, sound, free=self._free, side=self._side)
         return errors, angles.largest if angles else 0.0
 
     def losses(self, errors: Errors) -> dict[Match, float]:
@@ -107,7 +105,7 @@ class _SixteenBitRuns:
         spec = self._trials.spec(f"on inputs that are rounded to {dtype}")
         with self._side.models[0].watching_angles(dtype):
             return self._trials.replay(
-                comparison, spec, matches, free=self._free, patch=rounded, runner=self._side
+                comparison, spec, matches, free=self._free, patch=rounded, side=self._side
             )
 
 
