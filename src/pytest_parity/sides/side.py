@@ -8,6 +8,7 @@ import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
@@ -33,6 +34,8 @@ logger = logging.getLogger(__name__)
 # Of the memory budget, for the outputs of one side's reruns. They are counted as float64.
 RERUNS_SHARE = 1 / 16
 BYTES_PER_ELEMENT = 8
+
+_HAS_FROZEN = ContextVar("has frozen", default=False)
 
 # Shows a hook the modules of a run, as `Model.intercept` does.
 Intercept = Callable[[Hook, set[str] | None], AbstractContextManager[None]]
@@ -347,12 +350,26 @@ def parameters(model: Model) -> list[str]:
 
 
 @contextmanager
+def _with_old_objects_frozen() -> Iterator[None]:
+    """Or each collection of garbage would go through all the objects of the frameworks."""
+    # Counting frozen objects goes through them too, so it is not done for our own.
+    if _HAS_FROZEN.get() or gc.get_freeze_count():
+        yield
+        return
+    token = _HAS_FROZEN.set(True)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        _HAS_FROZEN.reset(token)
+
+
+@contextmanager
 def leaving_no_trace(*sides: Side) -> Iterator[None]:
     """Random state is put back only at the end, so that two runs of a random model differ."""
     with ExitStack() as stack:
-        if not gc.get_freeze_count():  # or each collection would go through all of the frameworks
-            gc.freeze()
-            stack.callback(gc.unfreeze)
+        stack.enter_context(_with_old_objects_frozen())
         stack.enter_context(backends.keeping_rng())
         for side in sides:
             for model in side.models:
