@@ -49,6 +49,11 @@ def layer_of(name: str) -> str:
     return name[:last_separator] if last_separator > 0 else name
 
 
+def are_namesakes(name: str, other: str) -> bool:
+    """They are equal but for a prefix, as where one model holds the other."""
+    return name == other or name.endswith(f".{other}") or other.endswith(f".{name}")
+
+
 def named_by(name: str, globs: Iterable[str]) -> bool:
     """Whether a glob matches the name, or a layer above it."""
     return any(

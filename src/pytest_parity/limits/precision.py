@@ -15,7 +15,7 @@ from ..core.thresholds import EQUAL_BY_DESIGN, SINGLE
 from ..sides.recordings.scopes import Unavailable, extra
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side, parameters
-from ..weights.layers.equal_weights import equal_weights, stacks
+from ..weights.layers.equal_weights import equal_or_stacked
 from .reruns import Reruns
 
 
@@ -187,7 +187,7 @@ def plan_rounding(
     fine: Inventory, coarse: Inventory, *, widened: Set[str] = frozenset()
 ) -> Rounding:
     """`widened` names the coarser model's weights that hold 16-bit values in a wider dtype."""
-    sources = _sources(fine, coarse)
+    sources = equal_or_stacked(fine, coarse)
     widened = widened & sources.keys()
     rounded = [w for w in coarse.weights if w.dtype in HALF or w.name in widened]
     if _are_equal_by_chance(fine, rounded, sources):
@@ -228,20 +228,11 @@ def _widened(fine: Side, coarse: Side, inventory: Inventory, dtype: str) -> set[
             of_fine = take_inventory(fine.models[0], "float32")
     except Unavailable:
         return set()
-    return rounded.difference(_sources(of_fine, of_coarse))
+    return rounded.difference(equal_or_stacked(of_fine, of_coarse))
 
 
 def _untied(weights: list[Weight]) -> list[Weight]:
     return [weight for weight in weights if not weight.tied_to]
-
-
-def _sources(fine: Inventory, coarse: Inventory) -> dict[str, set[str]]:
-    """For each of the coarser model's weights, the finer one's with its fingerprint, if any."""
-    sources = equal_weights(fine, coarse)
-    for stack in stacks(fine, coarse):
-        for name in stack.cand:
-            sources.setdefault(name, set(stack.ref))
-    return sources
 
 
 def _are_equal_by_chance(

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...backends.protocol import Capability
+from ...core.names import are_namesakes
 from ...core.tensors import Array, Tensor, coarsest, kind_of, roundoff
 from ...core.thresholds import FACTOR, MOSTLY_CHANGED, SAME_WEIGHT
 from ...errors import UsageError
@@ -26,9 +27,10 @@ from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..weights import compared_weights
+from .kept_weights import ComparedWeights, compared_by_prints, kept_weights
 from .loading import loading_gaps
 from .reach import READ_WHOLE, Reach
-from .weight_prints import compared_by_prints, kept_weights, print_of
+from .weight_prints import as_printed, checksum_of
 
 LABEL = "weights"
 
@@ -51,10 +53,10 @@ def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
     reaches = Reach(examination, 0), Reach(examination, 1)
     gaps = [gap for model in examination.pair.models for gap in unloaded_weights(model)]
     try:
-        check = _compared(examination)
+        compared = _compared(examination)
     except UsageError as error:
         return None, [*gaps, *_uncompared(reaches, examination, str(error))]
-    weights = _sorted(check, reaches, examination.search)
+    weights = _sorted(compared, reaches, examination.search)
     if not examination.differs:
         gaps += _gaps(weights, reaches, examination)
     if not weights.rows:
@@ -64,10 +66,10 @@ def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
         facts = count(len(weights.rewritten), "weight"), listed(weights.rewritten, 3)
         rewritten.append(Gap(GapKind.REWRITTEN, facts=facts))
     rows, findings = tuple(weights.rows), tuple(weights.faults)
-    return replace(check, rows=rows, findings=findings, _unjudged=tuple(rewritten)), gaps
+    return replace(compared.check, rows=rows, findings=findings, _unjudged=tuple(rewritten)), gaps
 
 
-def _compared(examination: Examination) -> Check:
+def _compared(examination: Examination) -> ComparedWeights:
     reference, candidate = examination.pair.sides
     if Capability.WEIGHTS not in reference.can & candidate.can or candidate.quantised:
         raise UsageError("a side does not show them as floats")
@@ -78,7 +80,7 @@ def _compared(examination: Examination) -> Check:
     except Unavailable:
         return compared_by_prints(examination.pair, examination.archive.kept(LABEL))
     examination.archive.keep(LABEL, lambda: kept_weights(examination.pair, check))
-    return check
+    return ComparedWeights(check)
 
 
 def unloaded_weights(side: ShippedModel) -> Iterator[Gap]:
@@ -89,9 +91,9 @@ def unloaded_weights(side: ShippedModel) -> Iterator[Gap]:
     return loading_gaps(side.loading, side.label, names, side.shipment.spare_weights)
 
 
-def _sorted(check: Check, reaches: tuple[Reach, Reach], search: Check) -> _Sorted:
-    weights, findings = _Sorted(), iter(check.findings)
-    for row in check.rows:
+def _sorted(compared: ComparedWeights, reaches: tuple[Reach, Reach], search: Check) -> _Sorted:
+    weights, findings = _Sorted(), iter(compared.check.findings)
+    for row in compared.check.rows:
         if row.ok:
             weights.rows.append(row)
             continue
@@ -106,7 +108,7 @@ def _sorted(check: Check, reaches: tuple[Reach, Reach], search: Check) -> _Sorte
             is_rewritten = _is_rewritten(row, finding.reference, reaches, search)
             if is_rewritten:
                 weights.rewritten.append(row.path)
-            elif is_rewritten is None:
+            elif is_rewritten is None or row.path in compared.doubtful:
                 weights.unrecorded.append(row.path)
             elif row.compared and _is_counterpart(row, finding.reference):
                 weights.rows.append(row)
@@ -117,8 +119,7 @@ def _sorted(check: Check, reaches: tuple[Reach, Reach], search: Check) -> _Sorte
 
 
 def _is_counterpart(row: Row, ref_name: str) -> bool:
-    namesakes = f".{ref_name}".endswith(f".{row.path}") or f".{row.path}".endswith(f".{ref_name}")
-    return namesakes or row.over <= SAME_WEIGHT * row.compared
+    return are_namesakes(ref_name, row.path) or row.over <= SAME_WEIGHT * row.compared
 
 
 def _is_rewritten(
@@ -149,7 +150,8 @@ def _was_scaled(ref_name: str, cand_name: str, reaches: tuple[Reach, Reach]) -> 
     def by_value() -> bool:
         return _is_scaled_copy(reference.model.read(ref_name), candidate.model.read(cand_name))
 
-    label = "scaled copy", ref_name, print_of(candidate.model, cand_name, "float32").checksum
+    table = as_printed(candidate.model.read(cand_name), "float32")
+    label = "scaled copy", ref_name, checksum_of(table)
     try:
         return reference.shipped.archive.recall(label, by_value)
     except Unavailable:

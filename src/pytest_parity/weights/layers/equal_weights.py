@@ -78,6 +78,15 @@ def stacks(reference: Inventory, candidate: Inventory) -> list[StackedWeights]:
     ]
 
 
+def equal_or_stacked(reference: Inventory, candidate: Inventory) -> dict[str, set[str]]:
+    """As `equal_weights`, and with those that only one side stacks."""
+    sources = equal_weights(reference, candidate)
+    for stack in stacks(reference, candidate):
+        for name in stack.cand:
+            sources.setdefault(name, set(stack.ref))
+    return sources
+
+
 def _stacked(whole: Inventory, apart: Inventory) -> Iterator[tuple[str, tuple[str, ...]]]:
     by_content = {
         (weight.size, whole.fingerprints[weight.name]): weight.name

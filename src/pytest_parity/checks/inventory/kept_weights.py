@@ -1,0 +1,290 @@
+"""Compares a port's weights with the prints that a recording has of the reference's.
+
+A weight that is as it was when the recording was made keeps the result that it then had, by
+value. One that has changed since is held to its print, whose sample tells how much of it differs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ...backends.protocol import Model
+from ...core.modules import Weight
+from ...core.names import are_namesakes
+from ...core.tensors import Tensor, coarsest, kind_of
+from ...core.thresholds import SAME_WEIGHT
+from ...limits.precision import take_inventory
+from ...results import Check, Finding, Row
+from ...verdict.causes import Cause
+from ...weights.layers.equal_weights import equal_or_stacked
+from ..examining.pair import Pair
+from ..judging.rows import EXACT
+from .weight_prints import GRID_BITS, Print, as_printed, checksum_of, print_of, print_of_a_table
+
+SHARE_OF_GRIDS = 1 / 32  # of a recording's budget
+NO_VALUES = "the recording has only its fingerprint, so run with --parity-live to see how"
+
+
+class ComparedWeights(NamedTuple):
+    check: Check
+    # The candidate's tables that differ by so little that another machine's rounding might do it.
+    doubtful: frozenset[str] = frozenset()
+
+
+class WeightResult(NamedTuple):
+    """Stored data. A weight that only one side has lacks the other's name."""
+
+    reference: str | None
+    candidate: str | None
+    cause: Cause | None = None  # None if the two are equal
+    message: str = ""
+    compared: int = 0
+    over: int = 0  # of those elements, how many differ
+    is_doubtful: bool = False
+
+
+class KeptWeights(NamedTuple):
+    """Stored data."""
+
+    dtype: str  # to which both sides' floats are rounded
+    reference: Mapping[str, Print]
+    candidate: Mapping[str, Print]  # as it was then
+    results: list[WeightResult]
+
+
+def kept_weights(pair: Pair, by_value: Check) -> KeptWeights:
+    dtype = coarsest(*(side.precision or "float32" for side in pair.sides))
+    ref_prints, cand_prints = _prints_of(pair, dtype)
+    equals = _equal_fingerprints(pair, dtype)
+    findings, results = iter(by_value.findings), []
+    for row in by_value.rows:
+        if row.ok:
+            sources = [*_namesakes(row.path, ref_prints), *equals.get(row.path, ())]
+            results.append(
+                WeightResult(next(iter(sources), row.path), row.path, compared=row.compared)
+            )
+        else:
+            finding = next(findings)
+            names = finding.reference, finding.candidate
+            results.append(
+                WeightResult(*names, finding.cause, finding.message, row.compared, row.over)
+            )
+    return KeptWeights(dtype, ref_prints, cand_prints, results)
+
+
+def _prints_of(pair: Pair, dtype: str) -> list[dict[str, Print]]:
+    """The reference's, and then the candidate's."""
+    tables = _Tables(bits_left=8 * SHARE_OF_GRIDS * pair.models[0].archive.budget)
+    prints = []
+    for side, shipped in zip(pair.sides, pair.models):
+        model, by_name = side.models[0], {}
+        for name, weight in _weights_of(model).items():
+            tensor = as_printed(model.read(name), dtype)
+            is_computed = not weight.persistent or name in shipped.shipment.computed_weights
+            by_name[name] = tables.print_of(tensor) if is_computed else print_of(tensor)
+        prints.append(by_name)
+    return prints
+
+
+class _Tables:
+    """Gives computed tables their grids while there is room. Equal tables are stored once."""
+
+    def __init__(self, bits_left: float) -> None:
+        self._bits_left = bits_left
+        self._prints: dict[tuple[tuple[int, ...], int], Print] = {}
+
+    def print_of(self, tensor: Tensor) -> Print:
+        content = tensor.shape, checksum_of(tensor)
+        if content not in self._prints:
+            self._prints[content] = print_of_a_table(tensor, self._take_room(tensor))
+        return self._prints[content]
+
+    def _take_room(self, tensor: Tensor) -> bool:
+        reals_in_a_value = {"float": 1, "complex": 2}.get(kind_of(tensor.dtype), 0)
+        bits = GRID_BITS * reals_in_a_value * tensor.size
+        if bits > self._bits_left:
+            return False
+        self._bits_left -= bits
+        return True
+
+
+def compared_by_prints(pair: Pair, stored: Any) -> ComparedWeights:
+    dtype, ref_prints, cand_prints, earlier = stored
+    kept = KeptWeights(
+        dtype,
+        {name: Print.restored(fields) for name, fields in ref_prints.items()},
+        {name: Print.restored(fields) for name, fields in cand_prints.items()},
+        [WeightResult(*fields) for fields in earlier],
+    )
+    candidate = pair.sides[1].models[0]
+    results = _Rematch(kept, candidate, _equal_fingerprints(pair, dtype)).results()
+    weights = _weights_of(candidate)
+    rows, findings = [], []
+    for result in results:
+        rows.append(_row(result, weights.get(result.candidate or "")))
+        if result.cause:
+            is_paired = None not in (result.reference, result.candidate)
+            names = result.reference, result.candidate
+            findings.append(Finding(*names, result.cause, is_paired, result.message))
+    doubtful = frozenset(row.path for row, result in zip(rows, results) if result.is_doubtful)
+    return ComparedWeights(Check("weights", "weights", tuple(rows), tuple(findings)), doubtful)
+
+
+class _Standard(NamedTuple):
+    """What a weight of the candidate should equal."""
+
+    source: str  # the reference's name for it
+    expected: Print
+
+
+@dataclass(frozen=True)
+class _Rematch:
+    """The candidate as it is now, against what the recording has."""
+
+    kept: KeptWeights
+    candidate: Model
+    equals: Mapping[str, list[str]]  # the reference's weights with the values of each of its own
+
+    def results(self) -> list[WeightResult]:
+        changed, anew = set(), []
+        for name, weight in self._weights.items():
+            tensor = as_printed(self.candidate.read(name), self.kept.dtype)
+            if self._is_as_it_was(name, tensor):
+                continue
+            changed.add(name)
+            standards = self._standards(name, tensor)
+            if not self._is_passed_over(weight, standards):
+                anew.append(self._judged(name, tensor, standards))
+        taken = {result.reference for result in anew}
+        for name in self._weights:
+            taken.update(self.equals.get(name, ()))
+        return [*self._still_standing(changed, taken), *anew]
+
+    @cached_property
+    def _weights(self) -> dict[str, Weight]:
+        return _weights_of(self.candidate)
+
+    @cached_property
+    def _earlier(self) -> dict[str | None, WeightResult]:
+        return {result.candidate: result for result in self.kept.results}
+
+    @cached_property
+    def _gone(self) -> list[str]:
+        return [name for name in self.kept.candidate if name not in self._weights]
+
+    def _still_standing(self, changed: Set[str], taken: Set[str | None]) -> Iterator[WeightResult]:
+        """The earlier results. `taken` are the reference's weights that have a partner now."""
+        gone = set(self._gone)
+        for result in self.kept.results:
+            if result.candidate is None or result.candidate in gone:
+                if result.reference is not None and result.reference not in taken:
+                    yield _lone(result.reference, None)
+            elif result.candidate not in changed:
+                yield result
+
+    def _is_as_it_was(self, name: str, tensor: Tensor) -> bool:
+        then = self.kept.candidate.get(name)
+        return then is not None and then.likeness(tensor) == "same"
+
+    def _is_passed_over(self, weight: Weight, standards: list[_Standard]) -> bool:
+        """A port need not have such a buffer, so it counts only where it has a counterpart."""
+        is_optional = weight.buffer and (not weight.persistent or weight.size == 1)
+        if not is_optional or weight.name in self._earlier:
+            return False
+        had_no_counterpart = weight.name in self.kept.candidate
+        return had_no_counterpart or not standards
+
+    def _judged(self, name: str, tensor: Tensor, standards: list[_Standard]) -> WeightResult:
+        if standards:
+            return _held_to(standards, name, tensor)
+        if sources := self.equals.get(name):  # it is now fused, split or transposed
+            return WeightResult(sources[0], name, compared=tensor.size)
+        if namesakes := _namesakes(name, self.kept.reference):  # such as a table that was padded
+            ref_shape = self.kept.reference[namesakes[0]].shape
+            message = f"its shape is {tensor.shape} against the reference's {ref_shape}"
+            return WeightResult(namesakes[0], name, "shape", message)
+        return _lone(None, name)
+
+    def _standards(self, name: str, tensor: Tensor) -> list[_Standard]:
+        """Those of its own shape, the likeliest first."""
+        standards = [*self._as_paired_before(name)]
+        standards += self._of_the_reference(_namesakes(name, self.kept.reference))
+        # Equal values elsewhere do not excuse one that has a counterpart: two may be exchanged.
+        if not standards:
+            standards = self._of_the_reference(self.equals.get(name, []))
+        if not standards:
+            standards = [*self._under_a_former_name(tensor)]
+        return [standard for standard in standards if standard.expected.shape == tensor.shape]
+
+    def _as_paired_before(self, name: str) -> Iterator[_Standard]:
+        earlier = self._earlier.get(name)
+        if earlier is None or earlier.reference is None:
+            return
+        if earlier.cause is None and name in self.kept.candidate:  # in the port's own layout
+            yield _Standard(earlier.reference, self.kept.candidate[name])
+        yield from self._of_the_reference([earlier.reference])
+
+    def _of_the_reference(self, names: list[str]) -> list[_Standard]:
+        prints = self.kept.reference
+        return [_Standard(name, prints[name]) for name in names if name in prints]
+
+    def _under_a_former_name(self, tensor: Tensor) -> Iterator[_Standard]:
+        """A weight that was both renamed and damaged still has most of its values."""
+        for name in self._gone:
+            then = self.kept.candidate[name]
+            if then.shape != tensor.shape:
+                continue
+            if then.share_changed(tensor, beyond_rounding=True) <= SAME_WEIGHT:
+                yield from self._as_paired_before(name)
+
+
+def _held_to(standards: list[_Standard], name: str, tensor: Tensor) -> WeightResult:
+    likenesses = [standard.expected.likeness(tensor) for standard in standards]
+    if "same" in likenesses:
+        source = standards[likenesses.index("same")].source
+        return WeightResult(source, name, compared=tensor.size)
+    is_near = "near" in likenesses
+    source, expected = standards[likenesses.index("near")] if is_near else standards[0]
+    # Rounding in most of a table must not make damage in one row look like a rewriting.
+    share = expected.share_changed(tensor, beyond_rounding=not is_near)
+    over = max(1, round(tensor.size * share))
+    message = f"it has other values than the reference's {source}; {NO_VALUES}"
+    return WeightResult(source, name, "weight-differs", message, tensor.size, over, is_near)
+
+
+def _weights_of(model: Model) -> dict[str, Weight]:
+    return {weight.name: weight for layer in model.layers() for weight in layer.weights}
+
+
+def _namesakes(name: str, others: Mapping[str, Print]) -> list[str]:
+    if name in others:
+        return [name]
+    return [other for other in others if are_namesakes(name, other)]
+
+
+def _equal_fingerprints(pair: Pair, dtype: str) -> dict[str, list[str]]:
+    reference, candidate = (take_inventory(side.models[0], dtype) for side in pair.sides)
+    equals = equal_or_stacked(reference, candidate)
+    return {name: sorted(sources) for name, sources in equals.items()}
+
+
+def _lone(reference: str | None, candidate: str | None) -> WeightResult:
+    label = "reference" if reference else "candidate"
+    return WeightResult(reference, candidate, "structure", f"only the {label} has it")
+
+
+def _row(result: WeightResult, weight: Weight | None) -> Row:
+    return Row(
+        result.candidate or result.reference or "",
+        ok=result.cause is None,
+        shape=weight.shape if weight else None,
+        dtype=weight.dtype if weight else None,
+        compared=result.compared,
+        over=result.over,
+        allowed=EXACT,
+        cause=result.cause,
+        detail=result.message,
+    )
