@@ -10,14 +10,18 @@ from pytest_parity.cli import main
 
 def summing_graph(path, inputs):
     """It sums each of its inputs, which are given as (name, dtype, shape)."""
-    nodes = []
+    nodes, tables = [], []
     for name, _, _ in inputs:
-        nodes.append(helper.make_node("Cast", [name], [f"{name}_f"], to=TensorProto.FLOAT))
+        if name == "input_ids":  # its table declares the vocabulary
+            tables.append(helper.make_tensor("table", TensorProto.FLOAT, [20, 2], range(40)))
+            nodes.append(helper.make_node("Gather", ["table", name], [f"{name}_f"]))
+        else:
+            nodes.append(helper.make_node("Cast", [name], [f"{name}_f"], to=TensorProto.FLOAT))
         nodes.append(helper.make_node("ReduceSum", [f"{name}_f"], [f"{name}_sum"], keepdims=0))
     nodes.append(helper.make_node("Sum", [f"{name}_sum" for name, _, _ in inputs], ["y"]))
     declared = [helper.make_tensor_value_info(*slot) for slot in inputs]
     output = helper.make_tensor_value_info("y", TensorProto.FLOAT, [])
-    graph = helper.make_graph(nodes, "sums", declared, [output])
+    graph = helper.make_graph(nodes, "sums", declared, [output], tables)
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
     return str(path)
 
@@ -29,6 +33,14 @@ MASK = "attention_mask", TensorProto.INT64, ["batch", 7]
 
 def test_a_mask_takes_its_shape_from_the_first_input_with_positions(tmp_path, capsys):
     graph = summing_graph(tmp_path / "model.onnx", [TIMESTEP, STATES, MASK])
+    assert main(["check", graph, graph, "--budget=0"]) == 0, capsys.readouterr()
+    assert "attention_mask (2, 7)" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_mask_follows_the_tokens_though_an_image_comes_first(tmp_path, capsys):
+    image = "pixel_values", TensorProto.FLOAT, ["batch", 3, 8, 8]
+    tokens = "input_ids", TensorProto.INT64, ["batch", 7]
+    graph = summing_graph(tmp_path / "model.onnx", [image, tokens, MASK])
     assert main(["check", graph, graph, "--budget=0"]) == 0, capsys.readouterr()
     assert "attention_mask (2, 7)" in " ".join(capsys.readouterr().out.split())
 

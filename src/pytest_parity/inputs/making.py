@@ -70,6 +70,7 @@ class _InputMaker:
         self.models, self.texts, self.is_rigid = models, texts, is_rigid
         self.rows = next((slot.shape[0] for slot in slots if slot.shape and slot.shape[0]), ROWS)
         self.mask_name = next((slot.name for slot in slots if slot.role == "mask"), None)
+        self.tokens_name = next((slot.name for slot in slots if slot.role == "tokens"), None)
         self.inputs: dict[str, Any] = {}
         self.origins: list[str] = []
 
@@ -91,8 +92,9 @@ class _InputMaker:
             self.inputs[slot.name] = _drawn(slot, self.rows, self.models)
 
     def _shape_to_follow(self, slot: Slot) -> tuple[int, ...]:
-        """That of the first input with rows and positions. A timestep or a prompt has none."""
-        for value in self.inputs.values():
+        """That of the tokens, or else of the first input with positions. A timestep has none."""
+        tokens = [self.inputs[self.tokens_name]] if self.tokens_name else []
+        for value in (*tokens, *self.inputs.values()):
             if isinstance(value, np.ndarray) and value.ndim > 1:
                 return tuple(value.shape)
         raise UsageError(f"no other input shows the shape of {slot.name!r}; {GIVE_INPUTS}")
