@@ -64,6 +64,24 @@ def test_a_fault_of_the_compiler_alone_is_reported_as_such(net):
     assert "only when compiled by torch.compile" in said(check)
 
 
+class Scale(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return x * self.factor
+
+
+def test_the_compiler_is_not_blamed_for_what_differs_without_it_too():
+    """Each layer is off by too little to be a fault, and together they move the output."""
+    reference = nn.Sequential(*(Scale(1.01) for _ in range(100)))
+    port = nn.Sequential(*(Scale(1.01 + 1.2e-7) for _ in range(100)))
+    check = Parity().bisect(reference, wrapped(port, "eager"), inputs=X)
+    assert not check
+    assert "every paired layer agrees" in said(check) and "only when compiled" not in said(check)
+
+
 @pytest.mark.parametrize("script", [torch.jit.script, lambda model: torch.jit.trace(model, X)])
 def test_torchscript_is_judged_whole_and_bisect_says_so(net, script):
     parity, model = Parity(), script(copy.deepcopy(net))

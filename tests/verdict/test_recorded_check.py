@@ -215,6 +215,17 @@ def test_a_recording_that_was_made_with_a_faulty_port_judges_the_mended_one(tmp_
     assert outcome(gate.replay(masked))[0] == "different"
 
 
+def test_the_long_inputs_that_a_faulty_port_failed_count_for_the_mended_one(tmp_path):
+    """The ports have code of their own, so only a run can show that the window is right."""
+    reference = decoder("mistral", sliding_window=32)
+    faulty = with_forward(decoder("mistral", sliding_window=None), dict)
+    mended = with_forward(reference, dict)
+    gate = Gate(tmp_path, reference, faulty)
+    assert outcome(gate.checks)[:2] == ("different", ["probe"])
+    assert outcome(gate.replay(mended)) == outcome(Parity().check(reference, mended))
+    assert outcome(gate.replay(mended)) == ("same", [], [])
+
+
 def test_a_tower_that_no_run_reaches_is_held_to_its_fingerprints(tmp_path):
     gate = Gate(tmp_path, llava(), llava(), budget=1e6)
     assert outcome(gate.replay(llava())) == outcome(gate.checks) == ("same", [], [])

@@ -65,12 +65,14 @@ def _passed_search(search: InputSearch) -> Check:
 
 def _passed(attempts: ProbeAttempts, made: Sequence[ProbeAttempt], gaps: Sequence[Gap]) -> Check:
     """With a row for each input: that of its outputs which came closest to the limit."""
-    agreeing = [attempt for attempt in made if attempt.outcome == "agrees" and attempt.check]
-    checks = [attempt.check for attempt in agreeing if attempt.check is not None]
-    rows = []
-    for attempt, check in zip(agreeing, checks):
-        closest = max(check.rows, key=lambda row: row.used or 0)
+    checks, rows, longest = [], [], 0
+    for attempt in made:
+        if attempt.outcome != "agrees" or attempt.check is None:
+            continue
+        checks.append(attempt.check)
+        closest = max(attempt.check.rows, key=lambda row: row.used or 0)
         rows.append(replace(closest, path=attempt.tried.input, masked=0))
+        longest = max(longest, attempt.tokens)
     return replace(
         checks[0],
         kind=NAME,
@@ -78,7 +80,7 @@ def _passed(attempts: ProbeAttempts, made: Sequence[ProbeAttempt], gaps: Sequenc
         tried=tuple(attempt.tried for attempt in made),
         notes=(*checks[0].notes, *sameness(*attempts.sides)),
         _unjudged=(*gaps, *settings_differ(*attempts.sides), *_of_every_input(checks)),
-        _longest=max(attempt.tokens for attempt in agreeing),
+        _longest=longest,
     )
 
 

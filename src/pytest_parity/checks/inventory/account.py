@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from ...core.settings import SettingDifference
-from ...formats.companions import Purpose
 from ...phrases import listed
 from ...results import Check
 from ...sides.recordings.scopes import Unavailable, off_the_record
@@ -15,10 +13,11 @@ from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from .ends import lone_inputs, lone_outputs, untried_inputs
 from .files import unread_files
-from .preprocessing import preprocessing
+from .preprocessing import compare_preprocessing
 from .rehearsal import rehearse_inventory
 from .runs import unpassed_lengths, untaken_ways, vouched
 from .settings import acting_differences, setting_gaps, settings_check
+from .tally import Tally
 from .weights import weights_in_use
 
 # A search says these of its one input. The inventory knows what all the runs have reached.
@@ -30,19 +29,6 @@ _OF_ONE_INPUT = (
     GapKind.WINDOW,
     GapKind.UNCHOSEN,
 )
-
-
-@dataclass
-class Tally:
-    """What the parts of the inventory have found so far."""
-
-    checks: list[Check] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
-    acting: list[SettingDifference] = field(default_factory=list)  # settings that a library acts on
-    has_rewritten_weights: bool = False  # they differ though the runs agree, as if folded
-    compared: set[Purpose] = field(default_factory=set)  # the files that were loaded, and judged so
-    unrecorded: list[str] = field(default_factory=list)  # the parts that a recording lacks
-
 
 InventoryPart = Callable[[Examination, Tally], None]
 
@@ -73,11 +59,7 @@ def _settings(examination: Examination, tally: Tally) -> None:
 
 
 def _preprocessing(examination: Examination, tally: Tally) -> None:
-    found = preprocessing(examination.pair.models)
-    tally.checks += found.checks
-    tally.gaps += found.gaps
-    tally.acting += found.acting
-    tally.compared |= found.compared
+    compare_preprocessing(examination.pair.models, tally)
 
 
 def _files(examination: Examination, tally: Tally) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ...backends.conventions import Slot
@@ -19,6 +19,7 @@ from ..compare import Criteria, judge, nothing_compared
 from ..examining.pair import Models
 from ..tokenizers import rehearse_tokenizer, tokenizers
 from .file_prints import compared_file
+from .tally import Tally
 
 # A piece of a vocabulary that is a plain word, with the mark of a space before it or none.
 _WORD = re.compile(r"([\u0120\u2581]?)([A-Za-z]{2,})")
@@ -26,21 +27,11 @@ WORDS_TO_A_TEXT = 60  # under the shortest limit that a tokenizer warns of
 _OF_DECODING = re.compile(r"\w+\.(decoder\.|clean_up_)")
 
 
-@dataclass
-class Preprocessing:
-    checks: list[Check] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
-    acting: list[SettingDifference] = field(default_factory=list)
-    compared: set[Purpose] = field(default_factory=set)
-
-
-def preprocessing(models: Models) -> Preprocessing:
-    found = Preprocessing()
+def compare_preprocessing(models: Models, tally: Tally) -> None:
     with models[0].archive.asking():
-        _tokenizers(models, found)
+        _tokenizers(models, tally)
     for slot in _raw_inputs(models[0]):
-        _processors(models, slot, found)
-    return found
+        _processors(models, slot, tally)
 
 
 def rehearse_preprocessing(reference: ShippedModel) -> None:
@@ -62,17 +53,17 @@ def _raw_inputs(model: ShippedModel) -> list[Slot]:
     return list({slot.role == "image": slot for slot in reversed(slots)}.values())
 
 
-def _tokenizers(models: Models, found: Preprocessing) -> None:
+def _tokenizers(models: Models, tally: Tally) -> None:
     ref, cand = (model.tokenizers for model in models)
     if not (ref and cand):
-        _on_one_side(models, "tokenizer", (bool(ref), bool(cand)), found)
+        _on_one_side(models, "tokenizer", (bool(ref), bool(cand)), tally)
         return
-    found.compared.add("tokenizer")
     for name in sorted(ref.keys() & cand.keys()):
-        _tokenizer(models, name, found)
+        _tokenizer(models, name, tally)
+    tally.compared.add("tokenizer")
 
 
-def _tokenizer(models: Models, name: str, found: Preprocessing) -> None:
+def _tokenizer(models: Models, name: str, tally: Tally) -> None:
     ref, cand = (model.tokenizers[name] for model in models)
     decodes = _is_decoded(models)
     differing = [] if _have_the_same_files(models, name) else _other_settings(models, name, decodes)
@@ -83,12 +74,12 @@ def _tokenizer(models: Models, name: str, found: Preprocessing) -> None:
         check = replace(check, name=name)
     elif check.differs:
         check = _as_stored(models, check, texts)
-    found.checks.append(check)
+    tally.checks.append(check)
     if check.differs:
         return
-    found.gaps += [difference.as_gap() for difference in differing or ()]
+    tally.gaps += [difference.as_gap() for difference in differing or ()]
     if models[1].shipment.is_export:
-        found.gaps += _in_the_exported_file(models)
+        tally.gaps += _in_the_exported_file(models)
 
 
 def _is_decoded(models: Models) -> bool:
@@ -156,37 +147,36 @@ def _in_the_exported_file(models: Models) -> list[Gap]:
     return [Gap(GapKind.FILE, "tokenizer", facts=("tokenizer.json", f" ({other_ids[0]})"))]
 
 
-def _processors(models: Models, slot: Slot, found: Preprocessing) -> None:
+def _processors(models: Models, slot: Slot, tally: Tally) -> None:
     ref, cand = (model.preprocess(slot) for model in models)
     if not (ref and cand):
-        _on_one_side(models, "processor", (bool(ref), bool(cand)), found)
+        _on_one_side(models, "processor", (bool(ref), bool(cand)), tally)
         return
     check = judge("processor", "compare", ref, cand, Criteria())
-    found.checks.append(check)
+    tally.checks.append(check)
     settings = [model.preprocessor_settings(slot) for model in models]
     if settings[0].keys() == settings[1].keys():
-        found.compared.add("processor")
+        tally.compared.add("processor")
     for name in sorted(settings[0].keys() & settings[1].keys()):
         for difference in _differing(name, settings[0][name], settings[1][name]):
             # Each side is told that the speech is at its own rate, so no run can show this.
             if difference.name.endswith(".sampling_rate"):
-                found.acting.append(difference)
+                tally.acting.append(difference)
             else:
-                found.gaps.append(difference.as_gap())
+                tally.gaps.append(difference.as_gap())
 
 
 def _differing(holder: str, ref: dict[str, Any], cand: dict[str, Any]) -> list[SettingDifference]:
     """But for a field that one side lacks, and that is empty or off on the other."""
-    stated = (each for each in unequal(ref, cand) if each.ref or each.cand or None not in each)
-    return [each._replace(name=f"{holder}.{each.name}") for each in stated]
+    differences = []
+    for setting in unequal(ref, cand):
+        is_lacking = setting.ref is None or setting.cand is None
+        if setting.ref or setting.cand or not is_lacking:
+            differences.append(setting._replace(name=f"{holder}.{setting.name}"))
+    return differences
 
 
-def _on_one_side(
-    models: Models,
-    part: Purpose,
-    works: tuple[bool, bool],
-    found: Preprocessing,
-) -> None:
+def _on_one_side(models: Models, part: Purpose, works: tuple[bool, bool], tally: Tally) -> None:
     """Between two folders, the files of a part that is not `compared` are then compared."""
     reference, candidate = models
     broken = [model for model in models if part in model.broken]
@@ -194,13 +184,13 @@ def _on_one_side(
     if works[0] and broken and same_library:
         why = f"the {candidate.label}'s {part} does not load: {candidate.broken[part]}"
         row, finding = nothing_compared(why)
-        found.checks.append(Check(part, "compare", (row,), (finding,)))
-        found.compared.add(part)
+        tally.checks.append(Check(part, "compare", (row,), (finding,)))
+        tally.compared.add(part)
     elif broken and any(works):
-        found.gaps.append(Gap(GapKind.BROKEN, part, broken[0].label, (broken[0].broken[part],)))
-        found.compared.add(part)
+        tally.gaps.append(Gap(GapKind.BROKEN, part, broken[0].label, (broken[0].broken[part],)))
+        tally.compared.add(part)
     elif broken:
-        found.gaps.append(Gap(GapKind.NEITHER_LOADS, part, facts=(broken[0].broken[part],)))
+        tally.gaps.append(Gap(GapKind.NEITHER_LOADS, part, facts=(broken[0].broken[part],)))
     elif any(works) and not all(model.shipment.address for model in models):
         owner = reference if works[0] else candidate
-        found.gaps.append(Gap(GapKind.NO_SUCH_THING, part, owner.label, (f"a {part}",)))
+        tally.gaps.append(Gap(GapKind.NO_SUCH_THING, part, owner.label, (f"a {part}",)))

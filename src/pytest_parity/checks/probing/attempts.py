@@ -75,7 +75,7 @@ class ProbeAttempts:
             except (MemoryError, WorkerError):  # a worker that takes too much is killed
                 attempt = ProbeAttempt(_tried(variation, "out of memory", "the comparison"))
             logger.debug("%s: %s %s", attempt.tried.input, attempt.outcome, attempt.tried.why)
-            if variation and attempt.check:
+            if variation is not None and attempt.check is not None:
                 # The outputs would fill the memory.
                 check = replace(attempt.check, ref=None, cand=None)
                 attempt = replace(attempt, check=check, tokens=_tokens_in(variation))
