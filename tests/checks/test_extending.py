@@ -4,9 +4,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
+import torch
 
 from fixtures.folders import decoder
-from pytest_parity import Parity
+from pytest_parity import Parity, backends
 from pytest_parity.checks import check as driver
 from pytest_parity.checks import wrappers
 from pytest_parity.checks.judging.end_to_end import end_to_end
@@ -19,12 +20,12 @@ from tests.verdict.test_optional_inputs import ignoring
 
 
 def with_rows_reversed(examination):
-    def reversed_rows(tree):
-        return map_leaves(lambda path, rows: None if rows is None else rows[::-1].copy(), tree)
+    def reversed_rows(path, leaf):
+        return backends.export(leaf).values()[::-1].copy() if backends.is_tensor(leaf) else leaf
 
-    inputs = Inputs.of(reversed_rows(examination.pair.first.inputs))
+    inputs = Inputs.of(map_leaves(reversed_rows, examination.pair.first.inputs))
     criteria = examination.request.criteria
-    criteria = replace(criteria, mask=reversed_rows(criteria.mask))
+    criteria = replace(criteria, mask=map_leaves(reversed_rows, criteria.mask))
     sides = [side.given(inputs) for side in examination.pair.sides]
     with off_the_record(), leaving_no_trace(*sides):
         check = end_to_end("rows reversed", "stage", *sides, criteria)
@@ -40,8 +41,11 @@ def unscaled(reference, candidate, criteria):
         yield Wrapped((reference, candidate))
         return
 
+    def divided_leaf(path, leaf):
+        return leaf / factor if backends.is_tensor(leaf) else leaf
+
     def divided(output):
-        return map_leaves(lambda path, tensor: tensor / factor, output)
+        return map_leaves(divided_leaf, output)
 
     def with_note(check):
         return replace(check, notes=(*check.notes, f"its outputs were divided by {factor}"))
@@ -62,6 +66,21 @@ def test_a_step_is_run_and_its_difference_counts(monkeypatch):
     port.model.embed_tokens.register_forward_hook(spoil)
     differing = [check.name for check in Parity().check(model, port, budget=0) if check.differs]
     assert differing == ["rows reversed"]
+
+
+def test_a_step_takes_the_tensors_that_a_user_gives(monkeypatch):
+    monkeypatch.setitem(driver.STEPS, "rows reversed", with_rows_reversed)
+    inputs = {"input_ids": torch.tensor([[3, 4, 5], [6, 7, 8]])}
+    checks = Parity().check(decoder(), decoder(), inputs=inputs, budget=0)
+    assert all(checks) and "rows reversed" in [check.name for check in checks]
+
+
+def test_a_wrapper_leaves_a_cache_in_the_output_alone(monkeypatch):
+    monkeypatch.setattr(wrappers, "WRAPPERS", (*wrappers.WRAPPERS, unscaled))
+    port = decoder()
+    port.model.norm.weight.data *= 4
+    port.output_factor = 4
+    assert Parity().bisect(decoder(), port, inputs={"input_ids": torch.tensor([[3, 4, 5]])})
 
 
 @pytest.mark.parametrize(("declared", "agrees"), [(4, True), (2, False)])
