@@ -29,6 +29,11 @@ from .stacks import family, for_all_members
 
 Key = tuple[str, str | None]  # a part's name, and its role if that is decided alone
 
+# Added to the cost of leaving a table with no source, if that table is trainable.
+TRAINABLE_PENALTY = 2
+# A layer that is hidden in a fused module may read any of that module's first few arguments.
+FUSED_ARGUMENTS = 3
+
 
 class Pick(NamedTuple):
     """An option, by its label, and what is done to its weights."""
@@ -82,7 +87,10 @@ class _Question(NamedTuple):
 
 
 class Decider:
-    """`forced` picks stand. Others follow their siblings in the block before, or are likeliest."""
+    """Picks a source for each part: the `forced` one, its sibling's, or else the likeliest.
+
+    A part's sibling is the same layer in the block before.
+    """
 
     def __init__(self, plan: Plan, forced: Mapping[Key, Pick]) -> None:
         self._plan, self._forced = plan, forced
@@ -99,21 +107,21 @@ class Decider:
 
     def first_call(self, part: LayerPart, arrival: Arrival) -> InputEvidence | None:
         """Writes the part's weights. Returns what its input says, if that says anything."""
-        member = member_of(part, None) if part.count and not part.scanned else None
-        question = _Question(part, member, arrival, cache(partial(_has_same_input, part, arrival)))
+        is_stack_of_experts = part.count > 0 and not part.scanned
+        member = member_of(part, None) if is_stack_of_experts else None
+        same_input = cache(partial(_has_same_input, part, arrival))
+        question = _Question(part, member, arrival, same_input)
         options = self._whole_options(question)
         if part in self._plan.unused:  # nothing would show a wrong choice, so it must be plain
             options = [option for option in options if _is_beyond_doubt(option, arrival)]
             if not options:
                 return None
-        evidence = None
         if options and part.kind != "other":
             evidence = self._decide_whole(question, options)
-            options = []
-        for role in part.roles:
-            if self._is_open(part, role):
-                self._decide(question, role, options + self._slot_options(question, role))
-        return evidence
+            self._decide_open_roles(question, [])
+            return evidence
+        self._decide_open_roles(question, options)
+        return None
 
     def later_call(self, part: LayerPart, arrival: Arrival) -> InputEvidence | None:
         """A further call, of a layer that is shared or scanned."""
@@ -128,6 +136,7 @@ class Decider:
     # The options.
 
     def _is_open(self, part: LayerPart, role: str) -> bool:
+        """Whether the weight in this role is to be converted, and has no source yet."""
         weight = self._plan.writer.target.weights[part.unit.slots[role].weight.name]
         if role == "count" or "float" not in weight.dtype or not weight.persistent:
             return False
@@ -160,7 +169,8 @@ class Decider:
         """Those options for a first member whose sources have siblings for the other members."""
         sources = {rows.part for option in options for rows in option.rows}
         usable = {source for source in sources if family(source, self._plan.sources, stack)}
-        return [replace(o, stacked=True) for o in options if usable.issuperset(o.sources)]
+        stackable = [option for option in options if usable.issuperset(option.sources)]
+        return [replace(option, stacked=True) for option in stackable]
 
     # Picking one.
 
@@ -175,9 +185,17 @@ class Decider:
             return None
         # If any source read this input, all before was right, whichever source was picked.
         offered = (source for option in options for source in option.sources)
-        witness = next(filter(question.same_input, offered), None) or next(iter(chosen), None)
+        witness = next(filter(question.same_input, offered), None)
+        if witness is None and chosen:
+            witness = chosen[0]
         likeness = _likeness(witness, floats) if witness else None
         return InputEvidence(likeness, sure=not any(source.hidden for source in chosen))
+
+    def _decide_open_roles(self, question: _Question, of_the_whole: list[SourceOption]) -> None:
+        """Each alone. The options `of_the_whole` part compete with those for one weight."""
+        for role in question.part.roles:
+            if self._is_open(question.part, role):
+                self._decide(question, role, of_the_whole + self._slot_options(question, role))
 
     def _decide(
         self, question: _Question, role: str | None, options: list[SourceOption]
@@ -186,7 +204,8 @@ class Decider:
         by_label = ranked(options, part, same_input)
         pick = self._pick(question, role, by_label)
         readers = {rows for option in options for rows in option.rows if same_input(rows.part)}
-        decision = Decision(part, role, pick, by_label, len(readers) > 1, arrival.waypoints)
+        has_rivals = len(readers) > 1
+        decision = Decision(part, role, pick, by_label, has_rivals, at=arrival.waypoints)
         self.decisions.append(decision)
         self._carry_out(decision, member if member and decision.option.stacked else part)
         return decision
@@ -195,8 +214,9 @@ class Decider:
         self, question: _Question, role: str | None, options: dict[Hashable, SourceOption]
     ) -> Pick:
         part = question.part
-        label, likeliest = next(iter(options.items()))
-        classes = part.unit.layer.type, role, *(s.unit.layer.type for s in likeliest.sources)
+        likeliest_label, likeliest = next(iter(options.items()))
+        source_classes = [source.unit.layer.type for source in likeliest.sources]
+        classes = part.unit.layer.type, role, *source_classes
         forced = self._forced.get((part.name, role))
         sibling = self._last_picks.get((part.pattern, role))
         if forced and forced.label in options:
@@ -204,7 +224,7 @@ class Decider:
         elif sibling and _may_follow(options.get(sibling.label), likeliest, question.same_input):
             pick = sibling
         else:  # what was added to one norm's gain is likely added to all of its class
-            pick = Pick(label, self._last_offsets.get(classes, ()))
+            pick = Pick(likeliest_label, self._last_offsets.get(classes, ()))
         self._last_picks[part.pattern, role] = pick
         self._last_offsets[classes] = tuple(c for c in pick.changes if c.kind == "offset")
         return pick
@@ -219,8 +239,10 @@ class Decider:
         if option.stacked:
             families = [family(source, self._plan.sources, part) for source in option.sources]
         self._take_sources(decision, made, families)
+        if option.is_of_a_whole_part:
+            self._later_sources[decision.part] = self._sources_of_later_calls(decision, families)
         if option.form == "keep":
-            self._write(decision, part.unit.slots[role].weight.name, None)
+            self._write(decision, part.unit.slots[role].weight.name, term=None)
         for made_role, term in made.items():
             whole = self._add_view(part, made_role, option, term)
             if whole is None:
@@ -232,6 +254,7 @@ class Decider:
     def _take_sources(
         self, decision: Decision, made: Made, families: list[list[LayerPart]]
     ) -> None:
+        """Takes what the decision uses out of the pool, so that no later part is offered it."""
         option, pool = decision.option, self._pool
         also_taken = self._folded_in(decision)
         for members in families:
@@ -242,14 +265,16 @@ class Decider:
             pool.take(option, [*made, *(source.main_role for source in option.sources)])
         for source in also_taken:
             pool.remove(source)
-        if not option.is_of_a_whole_part:
-            return
-        first = option.sources[0]
+
+    def _sources_of_later_calls(
+        self, decision: Decision, families: list[list[LayerPart]]
+    ) -> list[LayerPart]:
+        """For a scanned layer, the other members. For a shared one, its source's later calls."""
         if families and decision.part.scanned:
-            later = families[0][1:]
-        else:
-            later = [p for p in pool.parts if p.unit is first.unit and p.time > first.time]
-        self._later_sources[decision.part] = later
+            return families[0][1:]
+        first = decision.option.sources[0]
+        calls = (source for source in self._pool.parts if source.unit is first.unit)
+        return [source for source in calls if source.time > first.time]
 
     def _folded_in(self, decision: Decision) -> list[LayerPart]:
         sources = decision.option.sources
@@ -267,8 +292,9 @@ class Decider:
         if not self._is_open(part, role):
             return None
         is_the_matrix = option.is_of_a_matrix and role == part.main_role
+        view = part.matrices[option.view] if is_the_matrix else part.roles[role]
         views = self._views[part.unit.slots[role].weight.name]
-        views[part.matrices[option.view] if is_the_matrix else part.roles[role]] = term
+        views[view] = term
         return assembled(views)
 
     def _write(self, decision: Decision, name: str, term: Term | None) -> None:
@@ -282,9 +308,10 @@ class Decider:
 
 def _sourceless_tables(part: LayerPart, options: list[SourceOption]) -> list[SourceOption]:
     """A table may have no source: it may be one of sines, or one that must be zero."""
-    if part.kind != "embedding" and any(option.form != "table" for option in options):
+    is_a_table = part.kind == "embedding" or all(option.form == "table" for option in options)
+    if not is_a_table:
         return []
-    penalty = 2 if part.unit.main.weight.trainable else 0
+    penalty = TRAINABLE_PENALTY if part.unit.main.weight.trainable else 0
     return [option.dearer(penalty) for option in sourceless_options(part, part.main_role)]
 
 
@@ -301,8 +328,8 @@ def _inputs(source: LayerPart) -> list[Activation]:
     arguments = list(source.call.entries.values()) if source.call else []
     if not source.hidden:
         return arguments[:1]
-    # A layer that is hidden in a fused module may read any of that module's arguments.
-    return arguments[:3] if source.module else []
+    is_in_the_model_itself = source.module == ""
+    return [] if is_in_the_model_itself else arguments[:FUSED_ARGUMENTS]
 
 
 def _likeness(source: LayerPart, floats: TargetInput) -> Likeness:
@@ -322,7 +349,11 @@ def _is_beyond_doubt(option: SourceOption, arrival: Arrival) -> bool:
 def _may_follow(
     siblings_option: SourceOption | None, likeliest: SourceOption, same_input: SameInput
 ) -> bool:
-    """Not if only the likeliest read this input: layers of one pattern may take turns at jobs."""
+    """Whether a part may take its sibling's option, though another is the likeliest.
+
+    Layers of one pattern may take turns at jobs. So it may not if the likeliest has a source that
+    read this input, and the sibling's has one that did not.
+    """
     if siblings_option is None:
         return False
     if all(map(same_input, siblings_option.sources)):

@@ -13,6 +13,8 @@ from ..core.tensors import Array
 from .checkpoint import Entry, reading
 from .limits import AGAIN, EXPANSION, Damaged
 
+# Before each member's bytes: a signature, and the lengths of the name and the extra field that
+# follow this header.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -23,8 +25,10 @@ def open_zip(source: Path | bytes) -> zipfile.ZipFile:
         raise Damaged(
             "it is a zip archive that is cut short or damaged; copy or download it again"
         ) from None
-    if min((member.header_offset for member in archive.infolist()), default=0) > 0:
-        archive.close()  # zipfile sees only the last
+    # Of several archives in a row zipfile sees only the last, which starts further into the file.
+    start = min((member.header_offset for member in archive.infolist()), default=0)
+    if start > 0:
+        archive.close()
         raise Damaged("it is several archives in a row; save each to a file of its own")
     size = source.stat().st_size if isinstance(source, Path) else len(source)
     try:
@@ -36,7 +40,7 @@ def open_zip(source: Path | bytes) -> zipfile.ZipFile:
 
 
 def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
-    """zipfile would allocate what a member declares."""
+    """Refuses sizes that the file cannot hold, since zipfile would allocate what is declared."""
     packed = 0  # of all together, since several may point at the same bytes
     for member in members:
         # zipfile unpacks bzip2 and LZMA with no bound, whatever size is declared.
@@ -59,8 +63,8 @@ def offset_of(path: Path, member: zipfile.ZipInfo) -> int | None:
         return None
     with path.open("rb") as file:
         file.seek(member.header_offset)
-        magic, name, extra = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-    offset = member.header_offset + _LOCAL_HEADER.size + int(name) + int(extra)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    offset = member.header_offset + _LOCAL_HEADER.size + int(name_length) + int(extra_length)
     if magic != b"PK\x03\x04" or offset + member.file_size > path.stat().st_size:
         raise Damaged(f"its member {member.filename!r} is damaged; copy or download it again")
     return offset

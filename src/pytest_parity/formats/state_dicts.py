@@ -52,6 +52,7 @@ class StateDict:
         if self.holds(place):
             return ".".join(place[len(self.path) :]) or "tensor"
         name = ".".join(place)
+        # A tensor beside the state dict must not take the name of one within it.
         return f"../{name}" if name in self.names else name
 
 
@@ -61,13 +62,14 @@ def find_state_dict(
     """`places` are those of the file's tensors, and `modules` those of its pickled modules."""
     path = _guess(places, modules) if key is None else _follow(places, key)
     if key in (None, MODELS):
-        left_out = _training_state(places, path, modules)
+        branches = _training_state(places, path, modules)
     else:
-        left_out = list(_branches_beside(places, path))
-    tops = dict.fromkeys(left_out)
-    inside = [place for place in places if _starts_with(place, path) and not is_under(place, tops)]
-    names = frozenset(".".join(place[len(path) :]) for place in inside)
-    return StateDict(path, tops, names, was_named=key is not None)
+        branches = list(_branches_beside(places, path))
+    left_out = dict.fromkeys(branches)  # a set that keeps their order
+    inside = [place for place in places if _starts_with(place, path)]
+    kept = [place for place in inside if not is_under(place, left_out)]
+    names = frozenset(".".join(place[len(path) :]) for place in kept)
+    return StateDict(path, left_out, names, was_named=key is not None)
 
 
 def is_under(place: KeyPath, tops: Collection[KeyPath]) -> bool:
@@ -99,8 +101,9 @@ def _branches_beside(places: list[KeyPath], path: KeyPath) -> dict[KeyPath, list
     branches: dict[KeyPath, list[KeyPath]] = {}
     for place in places:
         for depth in range(len(path)):
-            if place[depth : depth + 1] != path[depth : depth + 1]:
-                branches.setdefault(place[: depth + 1], []).append(place[depth:])
+            branch = place[: depth + 1]
+            if branch != path[: depth + 1]:
+                branches.setdefault(branch, []).append(place[depth:])
                 break
     return branches
 
@@ -123,9 +126,11 @@ def _guess(places: list[KeyPath], modules: Collection[KeyPath], above: KeyPath =
     if name is None:
         return ()
     # It goes on down only through names such as `state_dict`, never through a layer's.
-    if not any(map(_MODEL.fullmatch, _groups(groups[name]))):
+    inner_places = groups[name]
+    inner_keys = _groups(inner_places).keys()
+    if not any(map(_MODEL.fullmatch, inner_keys)):
         return (name,)
-    return (name, *_guess(groups[name], modules, (*above, name)))
+    return (name, *_guess(inner_places, modules, (*above, name)))
 
 
 def _key_of_model(groups: Groups, loose: list[str]) -> str | None:
@@ -157,7 +162,11 @@ def _is_one_model(models: Groups, loose: list[str]) -> bool:
     # Dotted names beside a nested entry mean that this level is the state dict already.
     if any("." in name for name in loose):
         return True
-    return all(has_weights([(name,)]) for name in models)
+    return all(map(_is_name_of_a_weight, models))
+
+
+def _is_name_of_a_weight(name: str) -> bool:
+    return has_weights([(name,)])
 
 
 def _has_rival(name: str, models: Groups) -> bool:
@@ -169,8 +178,12 @@ def _has_rival(name: str, models: Groups) -> bool:
 
 def _has_copies(groups: Iterable[list[KeyPath]]) -> bool:
     """Whether two are state dicts of one architecture, such as a student and its teacher."""
-    flat = [tuple(group) for group in groups if any("." in place[0] for place in group)]
-    return len(set(flat)) < len(flat)
+    state_dicts = [tuple(group) for group in groups if _has_dotted_keys(group)]
+    return len(set(state_dicts)) < len(state_dicts)
+
+
+def _has_dotted_keys(group: list[KeyPath]) -> bool:
+    return any("." in place[0] for place in group)
 
 
 def _ambiguous(names: list[str]) -> Ambiguous:

@@ -19,7 +19,10 @@ class _Verbatim(str):
 
 
 def as_arguments(inputs: Inputs, mask: Any) -> str:
-    """A small input of integers in full. Each side is given arrays in its own framework."""
+    """A line for the report: the input as code if it is a few integers, or else where to find it.
+
+    The code has numpy arrays, since a check gives each side those in its own framework.
+    """
     given = inputs.as_given()
     if not _can_be_written_out((given, mask)):
         where = "the input is in check.inputs"

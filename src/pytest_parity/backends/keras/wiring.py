@@ -16,7 +16,8 @@ class KerasFlow(Flow):
     method = "call"
 
     def __init__(self, layers: dict[str, Any]) -> None:
-        super().__init__({id(layer): path for path, layer in layers.items() if any(held(layer))})
+        paths = {id(layer): path for path, layer in layers.items() if _has_own_variables(layer)}
+        super().__init__(paths)
 
     def weighted(self, layer: Any) -> list[str] | None:
         if not is_layer(layer):
@@ -39,17 +40,23 @@ class KerasFlow(Flow):
 
     def _through_graph(self, model: Any, inputs: frozenset[str]) -> frozenset[str]:
         """A functional model keeps its own graph, with the deepest nodes nearest to its inputs."""
-        made = {id(tensor): inputs for tensor in model.inputs}
+        # By a tensor's id, the weighted layers that it came from.
+        sources_of = {id(tensor): inputs for tensor in model.inputs}
         for depth in sorted(model._nodes_by_depth, reverse=True):
             for node in model._nodes_by_depth[depth]:
                 if node.is_input:
                     continue
-                given = [made.get(id(tensor), inputs) for tensor in _flat(node.input_tensors)]
+                given = [sources_of.get(id(tensor), inputs) for tensor in _flat(node.input_tensors)]
                 operation = node.layer if hasattr(node, "layer") else node.operation
                 output = sources([self.apply(operation, given)])
                 for tensor in _flat(node.outputs):
-                    made[id(tensor)] = output
-        return sources(made.get(id(tensor)) for tensor in model.outputs)
+                    sources_of[id(tensor)] = output
+        return sources(sources_of.get(id(tensor)) for tensor in model.outputs)
+
+
+def _has_own_variables(layer: Any) -> bool:
+    learnt, state = held(layer)
+    return bool(learnt or state)
 
 
 def _flat(tensors: Any) -> list[Any]:
@@ -58,14 +65,20 @@ def _flat(tensors: Any) -> list[Any]:
 
 def aliases(layers: dict[str, Any]) -> dict[str, str]:
     """Each path with automatic names (dense_17) replaced by the attribute that holds the layer."""
-    by_path = {"": ""}
+    alias_of = {"": ""}
     for path, layer in layers.items():
         if not path:
             continue
-        parent = path[: -len(layer.name)].rpartition(".")[0]
+        parent = _parent_path(path, layer)
         name = _attribute(layers.get(parent), layer) if _is_unnamed(layer) else layer.name
-        by_path[path] = join(by_path.get(parent, ""), name)
-    return by_path
+        alias_of[path] = join(alias_of.get(parent, ""), name)
+    return alias_of
+
+
+def _parent_path(path: str, layer: Any) -> str:
+    """The name is cut off by its length first, so that a dot within it is no separator."""
+    without_name = path[: -len(layer.name)]
+    return without_name.rpartition(".")[0]
 
 
 def _is_unnamed(layer: Any) -> bool:
@@ -77,7 +90,7 @@ def _is_unnamed(layer: Any) -> bool:
 def _attribute(parent: Any, layer: Any) -> str:
     """Where its author put it in its parent. Empty if only Keras's own lists hold it."""
     for name, value in getattr(parent, "__dict__", {}).items():
-        if name in ("_layers", "_operations") or "_self_" in name:
+        if _is_bookkeeping(name):
             continue
         if value is layer:
             return str(name)
@@ -86,6 +99,11 @@ def _attribute(parent: Any, layer: Any) -> str:
                 if item is layer:
                     return f"{name}.{key}"
     return ""
+
+
+def _is_bookkeeping(attribute: str) -> bool:
+    """Where Keras itself lists layers. Keras 2 does so in `_self_tracked_trackables`."""
+    return attribute in ("_layers", "_operations") or "_self_" in attribute
 
 
 def _items_of(container: Any) -> Iterable[tuple[Any, Any]]:

@@ -41,13 +41,19 @@ class OnnxOpRecorder(BaseOpRecorder):
         graph = runtime.graph
         node = graph.nodes[index]
         arguments = self.arguments(given, _numbers_of(node))
-        for name, op in zip(graph.needs[index], arguments.values()):
-            # A single stored number, such as an epsilon, is part of the code and no weight.
-            if name in graph.stored and getattr(op, "shape", None) not in (None, (), (1,)):
-                op.weight = name
-        name = _SYNONYMS.get(node.op_type, node.op_type.lower())
+        for input_name, argument in zip(graph.needs[index], arguments.values()):
+            if input_name in graph.stored and _may_be_a_weight(argument):
+                argument.weight = input_name
+        op_name = _SYNONYMS.get(node.op_type, node.op_type.lower())
         line = SourceLine(graph.path, index + 1, 0, _as_a_line(node))
-        self.note(name, again, arguments, _unwrapped(results), stack=(line,))
+        self.note(op_name, again, arguments, _unwrapped(results), stack=(line,))
+
+
+def _may_be_a_weight(argument: Any) -> bool:
+    """A single stored number, such as an epsilon, is part of the code and no weight."""
+    shape = getattr(argument, "shape", None)
+    is_one_number = shape in ((), (1,))
+    return shape is not None and not is_one_number
 
 
 def _unwrapped(results: list[Any]) -> Any:

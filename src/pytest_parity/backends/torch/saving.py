@@ -11,8 +11,12 @@ from ...core.store import Store, budget_bytes
 from ...core.tensors import Tensor
 from .tensors import borrow, export, is_plain, on_accelerator, storage_of, version
 
-# Of the budget. The captures hold half of it, and the backward pass has tensors of its own.
-SHARE = 4
+# Saved tensors get a quarter of the budget: the captures hold half of it, and the backward pass
+# has tensors of its own.
+BUDGET_DIVISOR = 4
+
+# What torch holds in the place of a saved tensor. It gives that tensor back.
+Fetch = Callable[[], Any]
 
 
 @contextmanager
@@ -22,20 +26,23 @@ def saving_to_disk(model: Any) -> Iterator[None]:
         yield
         return
     weights = {storage_of(weight) for weight in model.parameters() if is_plain(weight)}
-    room = budget_bytes() // SHARE
+    room = budget_bytes() // BUDGET_DIVISOR
 
-    def pack(tensor: Any) -> Callable[[], Any]:
+    def pack(tensor: Any) -> Fetch:
         nonlocal room
         if not _can_go_to_disk(tensor) or storage_of(tensor) in weights:
-            return _unchanged(tensor)
+            return _in_memory(tensor)
         size = tensor.numel() * tensor.element_size()
         is_expanded = 0 in tensor.stride()  # on disk, each repeat would be written out
         if size <= room or is_expanded:
             room -= size
-            return _unchanged(tensor)
+            return _in_memory(tensor)
         return _on_disk(tensor, store)
 
-    with closing(Store(share=0)) as store, hooks(pack, lambda fetch: fetch()):
+    def unpack(fetch: Fetch) -> Any:
+        return fetch()
+
+    with closing(Store(share=0)) as store, hooks(pack, unpack):
         yield
 
 
@@ -45,21 +52,22 @@ def _can_go_to_disk(tensor: Any) -> bool:
     return bool(tensor.is_floating_point()) and not on_accelerator(tensor)
 
 
-def _on_disk(tensor: Any, store: Store) -> Callable[[], Any]:
-    """In the order in which it lies in memory, which some kernels' backward relies on."""
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
-    values = export(tensor.permute(order))
+def _on_disk(tensor: Any, store: Store) -> Fetch:
+    """It comes back with its layout in memory, which some kernels' backward relies on."""
+    memory_order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    original_order = [memory_order.index(axis) for axis in range(tensor.dim())]
+    values = export(tensor.permute(memory_order))
     kept, dtype = store.keep(values.data), values.dtype
-    back = [order.index(axis) for axis in range(len(order))]
-    return lambda: borrow(Tensor(kept.get(), dtype)).permute(back)
+    return lambda: borrow(Tensor(kept.get(), dtype)).permute(original_order)
 
 
-def _unchanged(tensor: Any) -> Callable[[], Any]:
-    """With hooks, torch leaves this check to us."""
-    tensor, then = tensor.detach(), version(tensor)
+def _in_memory(tensor: Any) -> Fetch:
+    """With hooks, torch no longer checks that a saved tensor was not written to, so this does."""
+    version_when_saved = version(tensor)
+    tensor = tensor.detach()
 
     def fetch() -> Any:
-        if version(tensor) != then:
+        if version(tensor) != version_when_saved:
             raise RuntimeError("a tensor that the backward pass needs was written to")
         return tensor
 

@@ -11,10 +11,11 @@ from ...core.trees import MAX_DEPTH, children
 
 # The keys that lead from the arguments to a value in them.
 KeyPath = Tuple[Any, ...]
-# An item of a container that was changed: (key, where it was before, None) if the arguments held
-# that object already, and otherwise (key, None, the object).
+# One item of a container that was changed, in one of two forms:
+#   (key, old path, None)  an object that the arguments held before the call, at that path
+#   (key, None, value)     an object that is new
 NewItem = Tuple[Any, Optional[KeyPath], Any]
-# For each tensor that changed its new values, and for each container a list of `NewItem`.
+# The path of each thing that changed, with a tensor's new values or a container's `NewItem`s.
 # Recordings hold these, so they must stay plain tuples.
 Changes = List[Tuple[KeyPath, Any]]
 
