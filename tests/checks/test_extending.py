@@ -10,13 +10,13 @@ from fixtures.folders import decoder
 from pytest_parity import Parity, backends
 from pytest_parity.checks import check as driver
 from pytest_parity.checks import wrappers
+from pytest_parity.checks.examining.further_run import FurtherRun
 from pytest_parity.checks.judging.end_to_end import end_to_end
 from pytest_parity.checks.wrappers.wrapped import Wrapped
 from pytest_parity.core.trees import map_leaves
 from pytest_parity.sides.inputs import Inputs
-from pytest_parity.sides.recordings.scopes import off_the_record
-from pytest_parity.sides.side import leaving_no_trace
 from tests.verdict.test_optional_inputs import ignoring
+from tests.verdict.test_recorded_check import Gate, outcome
 
 
 def with_rows_reversed(examination):
@@ -26,10 +26,11 @@ def with_rows_reversed(examination):
     inputs = Inputs.of(map_leaves(reversed_rows, examination.pair.first.inputs))
     criteria = examination.request.criteria
     criteria = replace(criteria, mask=map_leaves(reversed_rows, criteria.mask))
-    sides = [side.given(inputs) for side in examination.pair.sides]
-    with off_the_record(), leaving_no_trace(*sides):
-        check = end_to_end("rows reversed", "stage", *sides, criteria)
-    return examination.with_check(check)
+    sides = tuple(side.given(inputs) for side in examination.pair.sides)
+    name = "rows reversed"
+    run = FurtherRun(examination, name, sides, criteria)
+    check = run.judged(name, lambda: end_to_end(name, "stage", *sides, criteria))
+    return examination if check is None else examination.with_check(check)
 
 
 @contextmanager
@@ -53,11 +54,13 @@ def unscaled(reference, candidate, criteria):
     yield Wrapped((reference, candidate.seen_through(divided)), with_note)
 
 
-def test_a_step_is_run_and_its_difference_counts(monkeypatch):
+def test_a_step_s_difference_counts_live_and_on_a_replay(monkeypatch, tmp_path):
     monkeypatch.setitem(driver.STEPS, "rows reversed", with_rows_reversed)
     model, port = decoder(), decoder()
     checks = Parity().check(model, port, budget=0)
     assert all(checks) and "rows reversed" in [check.name for check in checks]
+    gate = Gate(tmp_path, model, port, budget=4e6)
+    assert outcome(gate.replay(port)) == ("same", [], [])
     last_row = checks[0].inputs["input_ids"][-1].tolist()
 
     def spoil(module, args, output):
@@ -65,7 +68,7 @@ def test_a_step_is_run_and_its_difference_counts(monkeypatch):
 
     port.model.embed_tokens.register_forward_hook(spoil)
     differing = [check.name for check in Parity().check(model, port, budget=0) if check.differs]
-    assert differing == ["rows reversed"]
+    assert differing == outcome(gate.replay(port))[1] == ["rows reversed"]
 
 
 def test_a_step_takes_the_tensors_that_a_user_gives(monkeypatch):

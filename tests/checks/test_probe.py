@@ -71,6 +71,12 @@ def test_a_given_input_that_differs_is_shrunk_too():
     assert check.inputs.shape == (1, 17)
 
 
+def test_an_input_that_is_none_is_printed_as_it_is():
+    inputs = {"input_ids": torch.arange(3, 43)[None], "position_ids": None}
+    check = run("probe", mistral(), mistral(None), inputs)
+    assert not check and "'position_ids': None" in check.keep
+
+
 def test_the_printed_input_fails_as_a_test():
     def unmasked(model, input_ids, attention_mask):
         return model(input_ids).logits

@@ -42,7 +42,9 @@ def _can_be_written_out(tree: Any) -> bool:
     return not has_floats and sum(tensor.size for tensor in tensors) <= MAX_ELEMENTS
 
 
-def _as_code(path: str, value: Any) -> _Verbatim:
+def _as_code(path: str, value: Any) -> _Verbatim | None:
+    if value is None:
+        return None
     tensor = backends.export(value)
     dtype = "" if tensor.dtype == "int64" else f", {tensor.dtype!r}"
     return _Verbatim(f"np.array({tensor.values().astype(int).tolist()}{dtype})")

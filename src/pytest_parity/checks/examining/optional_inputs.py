@@ -12,11 +12,10 @@ from ...core.tensors import Array
 from ...errors import UsageError
 from ...phrases import listed
 from ...results import Check
-from ...sides.recordings.scopes import Unavailable, off_the_record
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
-from ..probing.kept_runs import judge_kept_run, kept_run, usual_sample
 from .examination import Examination, begin
+from .further_run import FurtherRun
 from .pair import Pair
 
 # Each optional input that can be made, with the input whose rows and positions it describes.
@@ -33,9 +32,9 @@ def with_optional_inputs(examination: Examination) -> Examination:
     if not optional:
         return examination
     wider = _given_also(optional, examination.pair)
-    if wider:
-        examination.archive.keep(_label(optional), lambda: _kept(wider, examination))
     if examination.pair.has_one_program:  # which then treats them alike
+        if wider:
+            _run_of(wider, examination, optional).keep()
         return examination
     examination = replace(examination, also_made=tuple(optional))
     check = _compared(wider, examination, optional) if wider else None
@@ -54,27 +53,19 @@ def _given_also(optional: dict[str, Array], pair: Pair) -> Pair | None:
         return None
 
 
+def _run_of(wider: Pair, examination: Examination, optional: dict[str, Array]) -> FurtherRun:
+    label = "optional inputs", optional
+    return FurtherRun(examination, label, wider.sides, examination.request.criteria)
+
+
 def _compared(wider: Pair, examination: Examination, optional: dict[str, Array]) -> Check | None:
-    with off_the_record():
-        try:
-            return begin(wider, examination.request).search
-        except Unavailable:
-            kept = examination.archive.kept(_label(optional))
-        if kept is None:  # the reference refused them
-            return None
-        like = examination.pair.sides[0].run().output
-        check = judge_kept_run("bisect", *wider.sides, examination.request.criteria, kept, like)
-    return replace(check, notes=(*wider.notes, *check.notes), inputs=wider.first.inputs)
-
-
-def _kept(wider: Pair, examination: Examination) -> Any:
-    like = examination.pair.sides[0].run().output
-    elements = usual_sample(examination.archive.budget)
-    return kept_run(*wider.sides, examination.request.criteria, like, elements)
-
-
-def _label(optional: dict[str, Array]) -> tuple[str, Any]:
-    return "optional inputs", optional
+    run = _run_of(wider, examination, optional)
+    check = run.judged("bisect", lambda: begin(wider, examination.request).search)
+    if check is None:
+        return None
+    # A search has these notes already, and a verdict on kept outputs does not.
+    notes = tuple(dict.fromkeys([*wider.notes, *check.notes]))
+    return replace(check, notes=notes, inputs=wider.first.inputs)
 
 
 def _optional_inputs(pair: Pair) -> dict[str, Array]:
