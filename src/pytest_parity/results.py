@@ -68,6 +68,8 @@ class Row:
     cell: str = ""  # in a DataFrame: the column, and the row that differs most
     heat: Heat | None = None
     _random_side: str | None = field(default=None, repr=False, compare=False)
+    # It is within its limit in 16 bits or TF32, and only a rerun in float64 shows the difference.
+    _fails_only_in_float64: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

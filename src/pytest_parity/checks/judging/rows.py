@@ -165,6 +165,7 @@ def _failed_as_reruns_show(row: Row, measured: Measured) -> Judged:
         cause=measured.cause,
         detail="; ".join(filter(None, (row.detail, measured.detail))),
         _random_side=measured.random_side,
+        _fails_only_in_float64=row.ok,
     )
     return Judged(row, measured.confirmed)
 

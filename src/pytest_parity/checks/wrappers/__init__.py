@@ -10,13 +10,14 @@ from ...sides.side import Side
 from ..compare import Criteria
 from .dumped import in_one_layout
 from .quantised import dequantised
+from .rounded import as_rounded_then
 from .wrapped import Wrapped
 
 # It gives the sides as they are, unless one is of its kind. What it changes, it undoes on leaving.
 Wrapper = Callable[[Side, Side, Criteria], AbstractContextManager[Wrapped]]
 
 # The outermost first.
-WRAPPERS: tuple[Wrapper, ...] = (dequantised, in_one_layout)
+WRAPPERS: tuple[Wrapper, ...] = (as_rounded_then, dequantised, in_one_layout)
 
 
 @contextmanager
