@@ -330,3 +330,20 @@ def test_ctrl_c_stops_the_run(run, pytester):
     assert record.ret == pytest.ExitCode.INTERRUPTED
     assert record.countoutcomes() == [0, 0, 0]
     assert not json.loads((pytester.path / "out.json").read_text())["ok"]
+
+
+def test_the_summary_names_what_was_accepted(run):
+    source = """
+        import copy
+        import torch
+
+        def test_port(parity):
+            original = torch.nn.TransformerEncoderLayer(8, 2, 16).eval()
+            port = copy.deepcopy(original)
+            original.head = torch.nn.Linear(8, 3)
+            inputs = {"src": torch.randn(5, 2, 8)}
+            parity.check(original, port, inputs=inputs, budget=0, accept="lone-weight:head")
+    """
+    result = run(source, "--parity")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["* in agreement*, with lone-weight:head accepted"])

@@ -10,6 +10,7 @@ from pytest_parity.sides.recordings.replayer import Replayer
 from pytest_parity.sides.recordings.scopes import REHEARSING, RecordingError
 from pytest_parity.sides.recordings.script import Subject
 from pytest_parity.sides.specs import Spec
+from pytest_parity.verdict.policy import overall
 
 X = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -71,6 +72,27 @@ def test_nor_is_one_whose_weights_were_mended(tmp_path, name):
     replay = recorded(tmp_path, CHECKS[name], Net(), times(2).bfloat16())
     with pytest.raises(RecordingError, match=STALE):
         replay(Net().bfloat16())
+
+
+class Positional(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.arange(2000 * 16).sin().view(-1, 16), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x + self.table[: x.shape[1]])
+
+
+def test_nor_is_one_whose_new_rounding_only_a_probe_reads(tmp_path):
+    def check(*models):
+        return overall(each.verdict for each in Parity().check(*models, inputs=X.view(2, 2, 16)))
+
+    reference, port = Positional().bfloat16(), Positional().bfloat16()
+    replay = recorded(tmp_path, check, reference, port)
+    port.table.view(torch.int16)[8:, 3] += 1
+    assert check(reference, port) == "same"
+    with pytest.raises(RecordingError, match=STALE):
+        replay(port)
 
 
 @pytest.mark.parametrize("name", CHECKS)

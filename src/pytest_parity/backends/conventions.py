@@ -239,6 +239,10 @@ def loading(model: Any) -> Loading:
     return _of(model).adapter.loading(_network(model))
 
 
+def loose_tensors(model: Any) -> dict[str, Tensor]:
+    return _of(model).adapter.loose_tensors(_network(model))
+
+
 def code(model: Any) -> Code:
     try:
         return _of(model).code()

@@ -227,6 +227,10 @@ class Adapter:
         """Gathers the weights that are computed with. By default, a layer's call alone shows it."""
         return nullcontext(set())
 
+    def loose_tensors(self, model: Any) -> dict[str, Tensor]:
+        """Those that its layers hold as plain attributes, and not as weights, by dotted name."""
+        return {}
+
     def loading(self, model: Any) -> Loading:
         """What its loader did with the checkpoint."""
         return Loading()

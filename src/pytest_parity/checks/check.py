@@ -46,6 +46,8 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
             for name, step in STEPS.items():
                 bar.advance(note=name)
                 examination = _after(step, name, examination)
+            for later in examination.later:
+                plain.vet(later)
             bar.advance(note="weights, settings and files")
             search, *others = with_inventory(examination)
             search = plain.with_account(search)

@@ -88,7 +88,7 @@ def compared_weights(
 ) -> Check:
     """`key` serves both sides, unless it is a pair.
 
-    With `rounding`, the coarser model's precision, floats may have two widths.
+    With `rounding`, the coarser model's precision, values may have two widths.
     """
     __tracebackhide__ = True
     tolerance, patterns = Tolerance(atol, rtol), globs(ignore)
@@ -315,6 +315,9 @@ def _tensors(pair: TensorPair, rounding: str | None) -> tuple[Tensor, Tensor]:
     ref, cand = tensor_of(pair.left), tensor_of(pair.right)
     if rounding and kind_of(ref.dtype) == kind_of(cand.dtype) == "float":
         return in_the_coarser_dtype(ref, cand, rounding)
+    are_whole = {kind_of(ref.dtype), kind_of(cand.dtype)} <= {"integer", "boolean"}
+    if rounding and are_whole and ref.dtype != cand.dtype:  # such as a mask in bool and in uint8
+        return ref.astype("int64"), cand.astype("int64")
     return ref, cand
 
 

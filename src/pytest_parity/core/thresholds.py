@@ -67,6 +67,8 @@ MOSTLY_CHANGED = 0.7
 # A sum of two weights, a norm or a scaling rounds a few times, and libraries do it differently.
 MADE_ROUNDINGS = 16
 NEXT_VALUE = 3  # roundoffs: two neighbours in a dtype are up to 2 apart, and this leaves a margin
+# Another way to compute a table of large angles moves this share of its rows. Damage moves a few.
+WIDESPREAD = 1 / 8
 SAME_WEIGHT = 0.5  # under another name, one with up to this share changed is still the counterpart
 
 # A quantised weight, against the error that its own quantiser makes of the reference's.

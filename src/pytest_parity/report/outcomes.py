@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ..phrases import listed
 from ..results import Check
 from ..verdict.policy import Verdict, overall
-from .words import count, noun
+from .words import count, noun, printable
 
 
 @dataclass
@@ -68,7 +69,12 @@ def agreement(checks: list[Check]) -> str:
     agreeing = (
         f"{sum(check.ok for check in checks)} of {count(len(checks), noun(checks))} in agreement"
     )
-    return f"{agreeing}, {limited} with a caveat" if limited else agreeing
+    if limited:
+        agreeing += f", {limited} with a caveat"
+    gaps = (gap for check in checks for gap in check.gaps)
+    if accepted := list(dict.fromkeys(gap.name for gap in gaps if gap.state == "accepted")):
+        agreeing += f", with {printable(listed(accepted))} accepted"
+    return agreeing
 
 
 def replayed(recording: str) -> str:

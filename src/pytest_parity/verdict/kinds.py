@@ -51,7 +51,12 @@ class GapKind(str, enum.Enum):
     OTHER_VALUES = (
         "other-values",
         "no run has judged {0}, with no equal in the reference",
-        "convert it again, or see how it differs with `parity diff`",
+        "convert it again, or see how it differs with `parity diff` or `parity.weights`",
+    )
+    TABLE = (
+        "table",
+        "the {side}'s {subject} has most of the values of the {other}'s {0}, but not all",
+        "compute it as the {other} does, in the rows that only a long input reads too",
     )
     UNCOMPARED = (
         "uncompared",

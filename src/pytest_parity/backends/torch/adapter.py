@@ -21,7 +21,7 @@ from .loading import loading_of as loading
 from .reading import noting_weights
 from .snapshot import keeping_state
 from .state import keeping_rng, running, seeded
-from .structure import holding, is_model, precision, widened
+from .structure import holding, is_model, loose_tensors, precision, widened
 from .tensors import adopt, copy, export, is_tensor
 
 

@@ -14,7 +14,7 @@ from ..interrupts import undoing
 from ..introspection import commonest, settings_of, source_of
 from ..protocol import Offloaded
 from .large import read_offloaded, write_offloaded
-from .tensors import borrow, dtype_name, export, is_plain, unmoded, writing
+from .tensors import borrow, dtype_name, export, is_plain, is_tensor, unmoded, writing
 from .writes import unwatched
 
 _KINDS = (
@@ -111,6 +111,21 @@ def _weights(path: str, module: Any, first_names: dict[int, str]) -> Iterator[We
             persistent=role not in getattr(module, "_non_persistent_buffers_set", ()),
             tied_to=None if first == name else first,
         )
+
+
+def loose_tensors(model: Any) -> dict[str, Tensor]:
+    tensors = {}
+    for path, module in modules(model):
+        for role, value in vars(module).items():
+            if is_tensor(value) and is_plain(value) and not _is_derived(module, role, value):
+                tensors[join(path, role)] = export(value)
+    return tensors
+
+
+def _is_derived(module: Any, role: str, value: Any) -> bool:
+    """Left by a run, or made anew for each, as weight norm makes `weight` of `weight_v`."""
+    has_sources = any(name.startswith(f"{role}_") for name in module._parameters)
+    return has_sources or value.grad_fn is not None
 
 
 def find(model: Any, name: str) -> Any:

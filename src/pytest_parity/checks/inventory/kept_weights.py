@@ -11,20 +11,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ...backends.protocol import Model
 from ...core.modules import Weight
 from ...core.names import are_namesakes
-from ...core.tensors import Tensor, coarsest, kind_of
-from ...core.thresholds import SAME_WEIGHT
+from ...core.tensors import Tensor
+from ...core.thresholds import SAME_WEIGHT, WIDESPREAD
 from ...limits.precision import take_inventory
 from ...results import Check, Finding, Row
 from ...verdict.causes import Cause
 from ...weights.layers.equal_weights import equal_or_stacked
 from ..examining.pair import Pair
 from ..judging.rows import EXACT
-from .weight_prints import GRID_BITS, Print, as_printed, checksum_of, print_of, print_of_a_table
+from .tables import computed_tables, constants_of, printed_dtype, weights_of
+from .weight_prints import Print, TablePrinter, as_printed, print_of
 
-SHARE_OF_GRIDS = 1 / 32  # of a recording's budget
 NO_VALUES = "the recording has only its fingerprint, so run with --parity-live to see how"
 
 
@@ -32,6 +31,7 @@ class ComparedWeights(NamedTuple):
     check: Check
     # The candidate's tables that differ by so little that another machine's rounding might do it.
     doubtful: frozenset[str] = frozenset()
+    is_by_value: bool = True  # or else a row's count of differing elements is an estimate
 
 
 class WeightResult(NamedTuple):
@@ -56,7 +56,7 @@ class KeptWeights(NamedTuple):
 
 
 def kept_weights(pair: Pair, by_value: Check) -> KeptWeights:
-    dtype = coarsest(*(side.precision or "float32" for side in pair.sides))
+    dtype = printed_dtype(pair)
     ref_prints, cand_prints = _prints_of(pair, dtype)
     equals = _equal_fingerprints(pair, dtype)
     findings, results = iter(by_value.findings), []
@@ -77,38 +77,17 @@ def kept_weights(pair: Pair, by_value: Check) -> KeptWeights:
 
 def _prints_of(pair: Pair, dtype: str) -> list[dict[str, Print]]:
     """The reference's, and then the candidate's."""
-    tables = _Tables(bits_left=8 * SHARE_OF_GRIDS * pair.models[0].archive.budget)
+    printer = TablePrinter.within(pair.models[0].archive.budget)
     prints = []
-    for side, shipped in zip(pair.sides, pair.models):
-        model, by_name = side.models[0], {}
-        for name, weight in _weights_of(model).items():
-            tensor = as_printed(model.read(name), dtype)
-            is_computed = not weight.persistent or name in shipped.shipment.computed_weights
-            by_name[name] = tables.print_of(tensor) if is_computed else print_of(tensor)
+    for index, side in enumerate(pair.sides):
+        # An exporter computes a graph's constants, perhaps again on another machine.
+        may_round = computed_tables(pair, index) | constants_of(pair, index)
+        by_name = {}
+        for name in weights_of(pair, index):
+            tensor = as_printed(side.models[0].read(name), dtype)
+            by_name[name] = printer.print_of(tensor) if name in may_round else print_of(tensor)
         prints.append(by_name)
     return prints
-
-
-class _Tables:
-    """Gives computed tables their grids while there is room. Equal tables are stored once."""
-
-    def __init__(self, bits_left: float) -> None:
-        self._bits_left = bits_left
-        self._prints: dict[tuple[tuple[int, ...], int], Print] = {}
-
-    def print_of(self, tensor: Tensor) -> Print:
-        content = tensor.shape, checksum_of(tensor)
-        if content not in self._prints:
-            self._prints[content] = print_of_a_table(tensor, self._take_room(tensor))
-        return self._prints[content]
-
-    def _take_room(self, tensor: Tensor) -> bool:
-        reals_in_a_value = {"float": 1, "complex": 2}.get(kind_of(tensor.dtype), 0)
-        bits = GRID_BITS * reals_in_a_value * tensor.size
-        if bits > self._bits_left:
-            return False
-        self._bits_left -= bits
-        return True
 
 
 def compared_by_prints(pair: Pair, stored: Any) -> ComparedWeights:
@@ -119,9 +98,8 @@ def compared_by_prints(pair: Pair, stored: Any) -> ComparedWeights:
         {name: Print.restored(fields) for name, fields in cand_prints.items()},
         [WeightResult(*fields) for fields in earlier],
     )
-    candidate = pair.sides[1].models[0]
-    results = _Rematch(kept, candidate, _equal_fingerprints(pair, dtype)).results()
-    weights = _weights_of(candidate)
+    results = _Rematch(kept, pair, _equal_fingerprints(pair, dtype)).results()
+    weights = weights_of(pair, 1)
     rows, findings = [], []
     for result in results:
         rows.append(_row(result, weights.get(result.candidate or "")))
@@ -130,7 +108,8 @@ def compared_by_prints(pair: Pair, stored: Any) -> ComparedWeights:
             names = result.reference, result.candidate
             findings.append(Finding(*names, result.cause, is_paired, result.message))
     doubtful = frozenset(row.path for row, result in zip(rows, results) if result.is_doubtful)
-    return ComparedWeights(Check("weights", "weights", tuple(rows), tuple(findings)), doubtful)
+    check = Check("weights", "weights", tuple(rows), tuple(findings))
+    return ComparedWeights(check, doubtful, is_by_value=False)
 
 
 class _Standard(NamedTuple):
@@ -145,13 +124,13 @@ class _Rematch:
     """The candidate as it is now, against what the recording has."""
 
     kept: KeptWeights
-    candidate: Model
+    pair: Pair
     equals: Mapping[str, list[str]]  # the reference's weights with the values of each of its own
 
     def results(self) -> list[WeightResult]:
         changed, anew = set(), []
         for name, weight in self._weights.items():
-            tensor = as_printed(self.candidate.read(name), self.kept.dtype)
+            tensor = as_printed(self.pair.sides[1].models[0].read(name), self.kept.dtype)
             if self._is_as_it_was(name, tensor):
                 continue
             changed.add(name)
@@ -165,7 +144,7 @@ class _Rematch:
 
     @cached_property
     def _weights(self) -> dict[str, Weight]:
-        return _weights_of(self.candidate)
+        return weights_of(self.pair, 1)
 
     @cached_property
     def _earlier(self) -> dict[str | None, WeightResult]:
@@ -199,7 +178,7 @@ class _Rematch:
 
     def _judged(self, name: str, tensor: Tensor, standards: list[_Standard]) -> WeightResult:
         if standards:
-            return _held_to(standards, name, tensor)
+            return self._held_to(standards, name, tensor)
         if sources := self.equals.get(name):  # it is now fused, split or transposed
             return WeightResult(sources[0], name, compared=tensor.size)
         if namesakes := _namesakes(name, self.kept.reference):  # such as a table that was padded
@@ -240,23 +219,21 @@ class _Rematch:
             if then.share_changed(tensor, beyond_rounding=True) <= SAME_WEIGHT:
                 yield from self._as_paired_before(name)
 
-
-def _held_to(standards: list[_Standard], name: str, tensor: Tensor) -> WeightResult:
-    likenesses = [standard.expected.likeness(tensor) for standard in standards]
-    if "same" in likenesses:
-        source = standards[likenesses.index("same")].source
-        return WeightResult(source, name, compared=tensor.size)
-    is_near = "near" in likenesses
-    source, expected = standards[likenesses.index("near")] if is_near else standards[0]
-    # Rounding in most of a table must not make damage in one row look like a rewriting.
-    share = expected.share_changed(tensor, beyond_rounding=not is_near)
-    over = max(1, round(tensor.size * share))
-    message = f"it has other values than the reference's {source}; {NO_VALUES}"
-    return WeightResult(source, name, "weight-differs", message, tensor.size, over, is_near)
-
-
-def _weights_of(model: Model) -> dict[str, Weight]:
-    return {weight.name: weight for layer in model.layers() for weight in layer.weights}
+    def _held_to(self, standards: list[_Standard], name: str, tensor: Tensor) -> WeightResult:
+        likenesses = [standard.expected.likeness(tensor) for standard in standards]
+        if "same" in likenesses:
+            source = standards[likenesses.index("same")].source
+            return WeightResult(source, name, compared=tensor.size)
+        is_near = "near" in likenesses
+        source, expected = standards[likenesses.index("near")] if is_near else standards[0]
+        # Rounding in most of a table must not make damage in one row look like a rewriting.
+        share = expected.share_changed(tensor, beyond_rounding=not is_near)
+        is_wholly_near = is_near and expected.grids is not None
+        if is_wholly_near and share >= WIDESPREAD and source in computed_tables(self.pair, 0):
+            return WeightResult(source, name, compared=tensor.size)  # as by value: it is rounding
+        over = max(1, round(tensor.size * share))
+        message = f"it has other values than the reference's {source}; {NO_VALUES}"
+        return WeightResult(source, name, "weight-differs", message, tensor.size, over, is_near)
 
 
 def _namesakes(name: str, others: Mapping[str, Print]) -> list[str]:

@@ -16,6 +16,7 @@ from ...core.tensors import Array, Tensor, is_inexact, kind_of, roundoff
 from ...core.thresholds import FACTOR, NEXT_VALUE, SENTINEL, SINGLE
 
 SAMPLE = 64
+SHARE_OF_GRIDS = 1 / 32  # of a recording's budget
 GRID_BITS = 2  # for each value of a table: one in each of its two grids
 # Numbers that stand for the values which are not finite. No float32 comes near them.
 _INFINITY, _NAN = 1e100, 1e200
@@ -26,10 +27,18 @@ Likeness = Literal["same", "near", "other"]
 
 
 class Leeway(NamedTuple):
-    """Stored data. A value may move by the larger of these two."""
+    """Stored data. A value may move by the larger of these two, at least."""
 
     absolute: float
     relative: float
+
+    def in_digits_of(self, dtype: str) -> Leeway:
+        """A table is computed in float32. In 16 bits, its rounding may tip a value to the next."""
+        return self._replace(relative=max(self.relative, NEXT_VALUE * roundoff(dtype)))
+
+    def count_beyond(self, values: Array, moved: Array) -> int:
+        is_within = np.isclose(moved, values, self.relative, self.absolute, equal_nan=True)
+        return int(np.count_nonzero(~is_within))
 
     def cells(self, values: Array) -> Array:
         """The values on a scale whose unit is four times their leeway."""
@@ -37,6 +46,20 @@ class Leeway(NamedTuple):
         # This is linear near zero, where the leeway is absolute, and a logarithm further out.
         stretched = np.arcsinh(bounded * (self.relative / self.absolute))
         return np.asarray(stretched / (4 * self.relative))
+
+
+class Leeways(NamedTuple):
+    """For a table's values, by how they were computed."""
+
+    fine: Leeway  # each in a few operations
+    # The sine of position n, and a running product of n terms, are off by up to n roundings.
+    coarse: Leeway
+
+    @classmethod
+    def of(cls, table: Tensor) -> Leeways:
+        scale, longest = _scale_of(_real_values(table)), max(table.shape, default=1)
+        few, many = FACTOR * SINGLE, FACTOR * SINGLE * longest
+        return cls(Leeway(few * scale, few), Leeway(many * scale, many).in_digits_of(table.dtype))
 
 
 class Grid(NamedTuple):
@@ -108,16 +131,15 @@ class Print(NamedTuple):
 
     def share_changed(self, tensor: Tensor, beyond_rounding: bool) -> float:
         """As far as the sample tells."""
-        atol, rtol = self.leeway if self.leeway and beyond_rounding else (0, 0)
-        is_as_it_was = np.isclose(_sample_of(tensor), self.sample, rtol, atol, equal_nan=True)
-        return np.count_nonzero(~is_as_it_was) / max(self.sample.size, 1)
+        leeway = self.leeway if self.leeway and beyond_rounding else Leeway(0, 0)
+        return leeway.count_beyond(self.sample, _sample_of(tensor)) / max(self.sample.size, 1)
 
 
 def as_printed(tensor: Tensor, dtype: str) -> Tensor:
     """`dtype` is that to which both sides' floats are rounded."""
     if kind_of(tensor.dtype) == "float":
         return tensor.astype(dtype)
-    if kind_of(tensor.dtype) == "integer":  # whose width each framework chooses
+    if kind_of(tensor.dtype) in ("integer", "boolean"):  # whose width each framework chooses
         return Tensor.of(tensor.data.astype(np.int64))
     return tensor
 
@@ -131,24 +153,33 @@ def print_of(tensor: Tensor) -> Print:
     return Print(tensor.shape, checksum_of(tensor), _sample_of(tensor))
 
 
-def print_of_a_table(tensor: Tensor, with_grids: bool) -> Print:
-    """Of one that the code computes."""
-    plain = print_of(tensor)
-    if not is_inexact(tensor.dtype):
-        return plain
-    values = _real_values(tensor)
-    scale = _scale_of(values)
-    # The sine of position n, and a running product of n terms, are off by up to n roundings.
-    longest = max(tensor.shape, default=1)
-    fine, coarse = (_leeway(scale, tensor.dtype, FACTOR * steps) for steps in (1, longest))
-    grids = (Grid.of(values, fine), Grid.of(values, coarse)) if with_grids else None
-    return plain._replace(leeway=coarse, grids=grids)
+class TablePrinter:
+    """Gives computed tables their grids while there is room. Equal tables are stored once."""
 
+    def __init__(self, bits: float) -> None:
+        self._bits_left = bits
+        self._prints: dict[tuple[tuple[int, ...], int], Print] = {}
 
-def _leeway(scale: float, dtype: str, roundings: int) -> Leeway:
-    """A table is computed in float32. In 16 bits, that may tip a value over to the next one."""
-    share = roundings * SINGLE
-    return Leeway(share * scale, max(share, NEXT_VALUE * roundoff(dtype)))
+    @classmethod
+    def within(cls, budget: int) -> TablePrinter:
+        return cls(bits=8 * SHARE_OF_GRIDS * budget)
+
+    def print_of(self, table: Tensor) -> Print:
+        plain = print_of(table)
+        if not is_inexact(table.dtype):
+            return plain
+        content = plain.shape, plain.checksum
+        if content not in self._prints:
+            leeways = Leeways.of(table)
+            grids = self._grids(_real_values(table), leeways)
+            self._prints[content] = plain._replace(leeway=leeways.coarse, grids=grids)
+        return self._prints[content]
+
+    def _grids(self, values: Array, leeways: Leeways) -> tuple[Grid, Grid] | None:
+        if GRID_BITS * values.size > self._bits_left:
+            return None
+        self._bits_left -= GRID_BITS * values.size
+        return Grid.of(values, leeways.fine), Grid.of(values, leeways.coarse)
 
 
 def _scale_of(values: Array) -> float:

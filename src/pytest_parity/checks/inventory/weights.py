@@ -30,6 +30,7 @@ from ..weights import compared_weights
 from .kept_weights import ComparedWeights, compared_by_prints, kept_weights
 from .loading import loading_gaps
 from .reach import READ_WHOLE, Reach
+from .tables import keep_tables, unpaired_tables, without_rounding
 from .weight_prints import as_printed, checksum_of
 
 LABEL = "weights"
@@ -59,6 +60,7 @@ def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
     weights = _sorted(compared, reaches, examination.search)
     if not examination.differs:
         gaps += _gaps(weights, reaches, examination)
+        gaps += unpaired_tables(examination.pair, compared.check)
     if not weights.rows:
         return None, gaps
     rewritten = []
@@ -66,6 +68,8 @@ def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
         facts = count(len(weights.rewritten), "weight"), listed(weights.rewritten, 3)
         rewritten.append(Gap(GapKind.REWRITTEN, facts=facts))
     rows, findings = tuple(weights.rows), tuple(weights.faults)
+    if not compared.is_by_value:  # a report would give an estimate as if it were a count
+        rows = tuple(replace(row, over=0) for row in rows)
     return replace(compared.check, rows=rows, findings=findings, _unjudged=tuple(rewritten)), gaps
 
 
@@ -79,7 +83,9 @@ def _compared(examination: Examination) -> ComparedWeights:
         check = compared_weights(*natives, rounding=precision)
     except Unavailable:
         return compared_by_prints(examination.pair, examination.archive.kept(LABEL))
+    check = without_rounding(check, examination.pair)
     examination.archive.keep(LABEL, lambda: kept_weights(examination.pair, check))
+    keep_tables(examination.pair)
     return ComparedWeights(check)
 
 

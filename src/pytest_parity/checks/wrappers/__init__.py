@@ -24,7 +24,12 @@ WRAPPERS: tuple[Wrapper, ...] = (as_rounded_then, dequantised, in_one_layout)
 def plain_sides(reference: Side, candidate: Side, criteria: Criteria) -> Iterator[Wrapped]:
     layers: list[Wrapped] = []
 
+    def vet(check: Check) -> None:
+        for layer in layers:
+            layer.vet(check)
+
     def with_accounts(check: Check) -> Check:
+        vet(check)
         for layer in reversed(layers):
             check = layer.with_account(check)
         return check
@@ -33,4 +38,4 @@ def plain_sides(reference: Side, candidate: Side, criteria: Criteria) -> Iterato
         for wrapper in WRAPPERS:
             layers.append(stack.enter_context(wrapper(reference, candidate, criteria)))
             reference, candidate = layers[-1].sides
-        yield Wrapped((reference, candidate), with_accounts)
+        yield Wrapped((reference, candidate), with_accounts, vet)

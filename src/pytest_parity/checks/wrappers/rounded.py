@@ -52,11 +52,13 @@ def as_rounded_then(reference: Side, candidate: Side, criteria: Criteria) -> Ite
 
     def with_account(check: Check) -> Check:
         archive.keep(LABEL, lambda: _rounding_of(reference, candidate))
-        if _differs_only_beneath_rounding(check):
-            _require_the_same_rounding(archive, reference, candidate)
         return check
 
-    yield Wrapped((reference, candidate), with_account)
+    def vet(check: Check) -> None:
+        if _differs_only_beneath_rounding(check):
+            _require_the_same_rounding(archive, reference, candidate)
+
+    yield Wrapped((reference, candidate), with_account, vet)
 
 
 def _differs_only_beneath_rounding(check: Check) -> bool:

@@ -1,4 +1,4 @@
-"""A table that the code computes may round otherwise where a recording is replayed.
+"""A table that the code computes may round otherwise in a port, or where a recording is replayed.
 
 That must pass, and damage must not, even in a row that no input reads.
 """
@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 from torch import nn
 
 from pytest_parity import Parity
-from pytest_parity.checks.inventory.weight_prints import Grid, Leeway, print_of_a_table
+from pytest_parity.checks.inventory.weight_prints import Grid, Leeway, TablePrinter
 from pytest_parity.core.tensors import Tensor
 from tests.verdict.test_recorded_check import Gate, outcome
 
@@ -71,6 +71,7 @@ def test_one_value_in_an_unread_row_is_found(gate, by):
 
 def test_damage_does_not_hide_among_rounding(gate):
     port = Positions(damaged(rounded_otherwise(waves(frequencies()))))
+    assert outcome(gate.replay(port)) == outcome(Parity().check(Positions(), port))
     assert outcome(gate.replay(port)) == WEIGHTS_DIFFER
 
 
@@ -113,6 +114,81 @@ def test_a_table_that_was_damaged_passes_once_it_is_mended(tmp_path):
     assert outcome(gate.replay(Positions(rounded_otherwise(waves(frequencies()))))) == SAME
 
 
+def test_a_table_that_is_computed_in_float64_passes(tmp_path):
+    """The rows that are read stay as they are, so that only the weights are judged here."""
+    table = waves(frequencies())
+    table[READ:] = waves(1e6 ** -(torch.arange(16).double() / 16))[READ:].float()
+    port, gate = Positions(table), Gate(tmp_path, Positions(), Positions(), budget=8e6)
+    assert (table - waves(frequencies())).abs().max() > 2e-6
+    assert outcome(Parity().check(Positions(), port)) == outcome(gate.replay(port)) == SAME
+    assert outcome(Gate(tmp_path, Positions(), port, budget=8e6).replay(port)) == SAME
+    port = Positions(damaged(table, by=1e-3))
+    assert (
+        outcome(Parity().check(Positions(), port)) == outcome(gate.replay(port)) == WEIGHTS_DIFFER
+    )
+
+
+def test_so_does_one_in_16_bits_where_few_values_show_that():
+    def model(dtype):
+        angles = torch.outer(
+            torch.arange(6000, dtype=dtype), 1e4 ** -torch.linspace(0, 1, 32, dtype=dtype)
+        )
+        return Positions(angles.sin().float()[:, ::2]).bfloat16()
+
+    checks = Parity().check(model(torch.float32), model(torch.float64))
+    assert outcome(checks) == SAME
+    assert max(row.max or 0 for row in checks[-1].rows) > 0
+
+
+def test_a_weight_that_is_loaded_may_not_round_otherwise():
+    port = Positions(persistent=True)
+    port.extra.table[UNREAD] = rounded_otherwise(port.extra.table[UNREAD])
+    assert outcome(Parity().check(Positions(persistent=True), port)) == WEIGHTS_DIFFER
+
+
+def as_attribute(table):
+    """Under another name, with a leading axis."""
+
+    class Loose(OnTheFly):
+        def forward(self, input_ids):
+            return self.head(self.words(input_ids) + self.sines[0, input_ids % READ])
+
+    model = Loose()
+    model.sines = table[None]
+    return model
+
+
+@pytest.mark.parametrize("make", [Positions, as_attribute])
+def test_a_table_that_is_a_plain_attribute_is_compared_too(tmp_path, make):
+    table = waves(frequencies())
+    gate = Gate(tmp_path, make(table), OnTheFly(), budget=8e6)
+    for port, expected in [
+        (as_attribute(rounded_otherwise(table)), SAME),
+        (as_attribute(damaged()), ("unsure", [], ["table:sines"])),
+    ]:
+        assert outcome(Parity().check(make(table), port)) == outcome(gate.replay(port)) == expected
+
+
+def test_a_table_in_a_layout_of_its_own_is_left_to_the_runs():
+    port = OnTheFly()
+    port.backwards = waves(frequencies()).flip(1)
+    assert outcome(Parity().check(Positions(), port)) == SAME
+
+
+def test_a_mask_may_have_another_dtype(tmp_path):
+    mask = torch.ones(ROWS, 16).tril().bool()
+    gate, port = (
+        Gate(tmp_path, Positions(mask), Positions(mask), budget=8e6),
+        Positions(mask.byte()),
+    )
+    assert outcome(Parity().check(Positions(mask), port)) == outcome(gate.replay(port)) == SAME
+
+
+def test_a_replay_gives_no_count_that_it_only_estimates(gate):
+    report = str(gate.replay(Positions(damaged()))[-1])
+    assert "4,800 elements compared" in report and " over" not in report
+
+
 def test_a_complex_table(tmp_path):
     table = torch.polar(torch.ones(ROWS, 16), torch.outer(torch.arange(ROWS), frequencies()))
     gate = Gate(tmp_path, Positions(table), Positions(table.clone()), budget=8e6)
@@ -125,9 +201,16 @@ def test_a_table_in_16_bits(tmp_path):
     def model(table=None):
         return Positions(table).bfloat16()
 
-    gate, tipped = Gate(tmp_path, model(), model(), budget=8e6), model()
-    tipped.extra.table.view(torch.int16)[READ::7, 2] += 1
-    assert outcome(gate.replay(tipped)) == SAME
+    def moved(steps):
+        port = model()
+        port.extra.table.view(torch.int16)[UNREAD, 2] += steps
+        return port
+
+    gate = Gate(tmp_path, model(), model(), budget=8e6)
+    assert outcome(Parity().check(model(), moved(1))) == SAME
+    assert outcome(Parity().check(model(), moved(4))) == WEIGHTS_DIFFER
+    for steps in (1, 2, 4):
+        assert outcome(gate.replay(moved(steps)))[0] == "unsure"
     assert outcome(gate.replay(model(damaged()))) == WEIGHTS_DIFFER
 
 
@@ -140,7 +223,7 @@ def test_a_table_that_is_too_large_for_the_budget_is_a_gap_once_it_changes(tmp_p
 
 
 def likeness(then, now):
-    return print_of_a_table(Tensor.of(then), with_grids=True).likeness(Tensor.of(now))
+    return TablePrinter(bits=np.inf).print_of(Tensor.of(then)).likeness(Tensor.of(now))
 
 
 def test_the_lowest_frequency_counts_as_much_as_the_highest():

@@ -1,0 +1,161 @@
+"""Tables that a model's code computes, such as sinusoids and masks.
+
+A port may compute one in its own way, so its rounding is no fault. But the runs read only the first
+rows, so the values must still be compared, wherever the port keeps them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ...backends import conventions
+from ...backends.protocol import Offloaded
+from ...core.modules import Weight
+from ...core.tensors import Tensor, coarsest, is_inexact
+from ...core.thresholds import FEW_ELEMENTS, SAME_WEIGHT, WIDESPREAD
+from ...results import Allowed, Check, Row
+from ...sides.recordings.scopes import Unavailable
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
+from ..examining.pair import Pair
+from .weight_prints import Leeways, Print, TablePrinter, as_printed
+
+LABEL = "tables"
+ROUNDING = "the rounding of a table that the code computes"
+
+
+def printed_dtype(pair: Pair) -> str:
+    """To which both sides' floats are rounded."""
+    return coarsest(*(side.precision or "float32" for side in pair.sides))
+
+
+def weights_of(pair: Pair, index: int) -> dict[str, Weight]:
+    layers = pair.sides[index].models[0].layers()
+    return {weight.name: weight for layer in layers for weight in layer.weights}
+
+
+def constants_of(pair: Pair, index: int) -> set[str]:
+    """What an exporter has folded into a graph, be it a table or a learnt weight."""
+    if not pair.models[index].shipment.is_export:
+        return set()
+    return {name for name, weight in weights_of(pair, index).items() if weight.is_constant}
+
+
+def computed_tables(pair: Pair, index: int) -> set[str]:
+    unsaved = {name for name, weight in weights_of(pair, index).items() if not weight.persistent}
+    return unsaved.union(pair.models[index].shipment.computed_weights) - constants_of(pair, index)
+
+
+def without_rounding(check: Check, pair: Pair) -> Check:
+    """A comparison by value, in which a computed table differs only beyond its rounding."""
+    if not check.findings:
+        return check
+    tables, all_findings = computed_tables(pair, 0), iter(check.findings)
+    rows, findings = [], []
+    for row in check.rows:
+        if not row.ok:
+            finding = next(all_findings)
+            if finding.reference in tables:
+                row = _beyond_rounding(row, finding.reference, pair)
+            if not row.ok:
+                findings.append(finding)
+        rows.append(row)
+    return replace(check, rows=tuple(rows), findings=tuple(findings))
+
+
+def _beyond_rounding(row: Row, ref_name: str, pair: Pair) -> Row:
+    if not row.compared or row.path not in weights_of(pair, 1):
+        return row
+    ref, cand = (
+        as_printed(side.models[0].read(name), printed_dtype(pair))
+        for side, name in zip(pair.sides, (ref_name, row.path))
+    )
+    if ref.shape != cand.shape or not is_inexact(ref.dtype):
+        return row
+    leeways = Leeways.of(ref)
+    is_widespread = _share_of_rows_changed(ref, cand) >= WIDESPREAD
+    leeway = leeways.coarse if is_widespread else leeways.fine.in_digits_of(ref.dtype)
+    allowed = Allowed("derived", leeway.absolute, leeway.relative, ROUNDING)
+    if over := leeway.count_beyond(ref.values(), cand.values()):
+        # Rounding in most of a table must not make damage in one row look like a rewriting.
+        return replace(row, over=over, allowed=allowed)
+    return replace(row, ok=True, over=0, cause=None, detail="", allowed=allowed)
+
+
+def _share_of_rows_changed(ref: Tensor, cand: Tensor) -> float:
+    """Rounding in one frequency moves a column. In 16 bits it tips only a value here and there."""
+    is_changed = np.squeeze(ref.values() != cand.values())
+    if is_changed.ndim > 1:
+        is_changed = is_changed.any(axis=-1)
+    return float(is_changed.mean())
+
+
+def keep_tables(pair: Pair) -> None:
+    """For `unpaired_tables` on a replay."""
+    archive = pair.models[0].archive
+    printer = TablePrinter.within(archive.budget)
+    archive.keep(LABEL, lambda: _prints(pair, _tables(pair, 0), printer))
+
+
+def unpaired_tables(pair: Pair, compared: Check) -> Iterator[Gap]:
+    """Those of the candidate that no weight was paired with, against the reference's of its shape.
+
+    One that is nothing like any of those has a layout of its own, and is left to the runs.
+    """
+    paired = {row.path for row in compared.rows if row.compared}
+    unpaired = _tables(pair, 1, but=paired)
+    if not unpaired:
+        return
+    prints = _prints_of_the_reference(pair, {table.shape for table in unpaired.values()})
+    for name, table in unpaired.items():
+        if source := _damaged_copy_of(prints, as_printed(table, printed_dtype(pair))):
+            yield Gap(GapKind.TABLE, name, "candidate", (source,))
+
+
+def _damaged_copy_of(prints: Mapping[str, Print], table: Tensor) -> str | None:
+    """The name of a table that has most of these values, unless one has them all."""
+    same_shape = {name: other for name, other in prints.items() if other.shape == table.shape}
+    for other in same_shape.values():
+        likeness = other.likeness(table)
+        if likeness == "same" or (likeness == "near" and other.grids is not None):
+            return None
+    for name, other in same_shape.items():
+        if other.share_changed(table, beyond_rounding=True) <= SAME_WEIGHT:
+            return name
+    return None
+
+
+def _prints_of_the_reference(pair: Pair, shapes: Set[tuple[int, ...]]) -> dict[str, Print]:
+    try:
+        kept = pair.models[0].archive.kept(LABEL)
+    except Unavailable:
+        wanted = {name: table for name, table in _tables(pair, 0).items() if table.shape in shapes}
+        return _prints(pair, wanted, TablePrinter(bits=math.inf))
+    return {name: Print.restored(stored) for name, stored in kept.items()}
+
+
+def _prints(pair: Pair, tables: Mapping[str, Tensor], printer: TablePrinter) -> dict[str, Print]:
+    dtype = printed_dtype(pair)
+    return {name: printer.print_of(as_printed(table, dtype)) for name, table in tables.items()}
+
+
+def _tables(pair: Pair, index: int, but: Set[str] = frozenset()) -> dict[str, Tensor]:
+    """With those that a layer holds as plain attributes. Each has lost its axes of one element."""
+    shipped, model = pair.models[index], pair.sides[index].models[0]
+    tensors = dict(shipped.function(conventions.loose_tensors)(shipped.model))
+    computed, constants = computed_tables(pair, index), constants_of(pair, index)
+    for name, weight in weights_of(pair, index).items():
+        is_a_table = name in computed or (weight.buffer and name not in constants)
+        if is_a_table and name not in but:
+            with suppress(Offloaded):
+                tensors[name] = model.read(name)
+    return {
+        name: Tensor(np.squeeze(tensor.data), tensor.dtype)
+        for name, tensor in tensors.items()
+        if tensor.size >= FEW_ELEMENTS  # fewer may be mostly alike by chance
+    }
