@@ -214,6 +214,28 @@ def test_a_table_in_16_bits(tmp_path):
     assert outcome(gate.replay(model(damaged()))) == WEIGHTS_DIFFER
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_16_bit_model_s_float32_table_is_held_to_float32(tmp_path, persistent):
+    class Mixed(Positions):
+        def __init__(self, table):
+            super().__init__(persistent=persistent)
+            self.bfloat16()
+            self.extra.table = table
+
+        def forward(self, input_ids):
+            return self.head(self.words(input_ids) + self.extra.table[input_ids % READ].bfloat16())
+
+    table = waves(frequencies())
+    gate, port = Gate(tmp_path, Mixed(table), Mixed(table), budget=8e6), Mixed(damaged(by=1e-3))
+    assert outcome(Parity().check(Mixed(table), port)) == WEIGHTS_DIFFER
+    assert outcome(gate.replay(port)) == WEIGHTS_DIFFER
+
+
+def test_a_very_long_table_may_not_hold_anything():
+    then = np.sin(np.arange(3_000_000, dtype=np.float32))
+    assert likeness(then, then + np.float32(0.2)) == "other"
+
+
 def test_a_table_that_is_too_large_for_the_budget_is_a_gap_once_it_changes(tmp_path):
     table = torch.arange(300_000 * 16).sin().reshape(-1, 16)
     gate = Gate(tmp_path, Positions(table), Positions(table.clone()), budget=1e6)

@@ -6,7 +6,7 @@ value. One that has changed since is held to its print, whose sample tells how m
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from ...verdict.causes import Cause
 from ...weights.layers.equal_weights import equal_or_stacked
 from ..examining.pair import Pair
 from ..judging.rows import EXACT
-from .tables import computed_tables, constants_of, printed_dtype, weights_of
+from .tables import as_compared, computed_tables, constants_of, printed_dtype, weights_of
 from .weight_prints import Print, TablePrinter, as_printed, print_of
 
 NO_VALUES = "the recording has only its fingerprint, so run with --parity-live to see how"
@@ -49,7 +49,7 @@ class WeightResult(NamedTuple):
 class KeptWeights(NamedTuple):
     """Stored data."""
 
-    dtype: str  # to which both sides' floats are rounded
+    dtype: str  # of the coarser model, in which fingerprints are taken
     reference: Mapping[str, Print]
     candidate: Mapping[str, Print]  # as it was then
     results: list[WeightResult]
@@ -57,36 +57,50 @@ class KeptWeights(NamedTuple):
 
 def kept_weights(pair: Pair, by_value: Check) -> KeptWeights:
     dtype = printed_dtype(pair)
-    ref_prints, cand_prints = _prints_of(pair, dtype)
-    equals = _equal_fingerprints(pair, dtype)
-    findings, results = iter(by_value.findings), []
+    results = list(_results_of(by_value, pair, _equal_fingerprints(pair, dtype)))
+    ref_dtypes, cand_dtypes = _dtypes_compared_in(results, pair)
+    printer = TablePrinter.within(pair.models[0].archive.budget)
+    ref_prints = _prints_of(pair, 0, ref_dtypes, printer)
+    return KeptWeights(dtype, ref_prints, _prints_of(pair, 1, cand_dtypes, printer), results)
+
+
+def _results_of(
+    by_value: Check, pair: Pair, equals: Mapping[str, list[str]]
+) -> Iterator[WeightResult]:
+    ref_names, findings = weights_of(pair, 0).keys(), iter(by_value.findings)
     for row in by_value.rows:
         if row.ok:
-            sources = [*_namesakes(row.path, ref_prints), *equals.get(row.path, ())]
-            results.append(
-                WeightResult(next(iter(sources), row.path), row.path, compared=row.compared)
-            )
+            sources = [*_namesakes(row.path, ref_names), *equals.get(row.path, ())]
+            yield WeightResult(next(iter(sources), row.path), row.path, compared=row.compared)
         else:
             finding = next(findings)
             names = finding.reference, finding.candidate
-            results.append(
-                WeightResult(*names, finding.cause, finding.message, row.compared, row.over)
-            )
-    return KeptWeights(dtype, ref_prints, cand_prints, results)
+            yield WeightResult(*names, finding.cause, finding.message, row.compared, row.over)
 
 
-def _prints_of(pair: Pair, dtype: str) -> list[dict[str, Print]]:
-    """The reference's, and then the candidate's."""
-    printer = TablePrinter.within(pair.models[0].archive.budget)
-    prints = []
-    for index, side in enumerate(pair.sides):
-        # An exporter computes a graph's constants, perhaps again on another machine.
-        may_round = computed_tables(pair, index) | constants_of(pair, index)
-        by_name = {}
-        for name in weights_of(pair, index):
-            tensor = as_printed(side.models[0].read(name), dtype)
-            by_name[name] = printer.print_of(tensor) if name in may_round else print_of(tensor)
-        prints.append(by_name)
+def _dtypes_compared_in(
+    results: list[WeightResult], pair: Pair
+) -> tuple[dict[str, str], dict[str, str]]:
+    """By the names of each side's weights that have a counterpart."""
+    ref_weights, cand_weights = weights_of(pair, 0), weights_of(pair, 1)
+    of_reference, of_candidate = {}, {}
+    for ref_name, cand_name, *_ in results:
+        if ref_name in ref_weights and cand_name in cand_weights:
+            ref, _ = as_compared(pair, ref_name, cand_name)
+            of_reference[ref_name] = of_candidate[cand_name] = ref.dtype
+    return of_reference, of_candidate
+
+
+def _prints_of(
+    pair: Pair, index: int, dtypes: Mapping[str, str], printer: TablePrinter
+) -> dict[str, Print]:
+    # An exporter computes a graph's constants, perhaps again on another machine.
+    may_round = computed_tables(pair, index) | constants_of(pair, index)
+    model, usual_dtype = pair.sides[index].models[0], printed_dtype(pair)
+    prints = {}
+    for name in weights_of(pair, index):
+        tensor = as_printed(model.read(name), dtypes.get(name, usual_dtype))
+        prints[name] = printer.print_of(tensor) if name in may_round else print_of(tensor)
     return prints
 
 
@@ -130,7 +144,7 @@ class _Rematch:
     def results(self) -> list[WeightResult]:
         changed, anew = set(), []
         for name, weight in self._weights.items():
-            tensor = as_printed(self.pair.sides[1].models[0].read(name), self.kept.dtype)
+            tensor = self.pair.sides[1].models[0].read(name)
             if self._is_as_it_was(name, tensor):
                 continue
             changed.add(name)
@@ -183,12 +197,14 @@ class _Rematch:
             return WeightResult(sources[0], name, compared=tensor.size)
         if namesakes := _namesakes(name, self.kept.reference):  # such as a table that was padded
             ref_shape = self.kept.reference[namesakes[0]].shape
+            if ref_shape == tensor.shape:  # but it has fewer digits than were printed
+                return WeightResult(namesakes[0], name, "weight-differs", NO_VALUES)
             message = f"its shape is {tensor.shape} against the reference's {ref_shape}"
             return WeightResult(namesakes[0], name, "shape", message)
         return _lone(None, name)
 
     def _standards(self, name: str, tensor: Tensor) -> list[_Standard]:
-        """Those of its own shape, the likeliest first."""
+        """The likeliest first."""
         standards = [*self._as_paired_before(name)]
         standards += self._of_the_reference(_namesakes(name, self.kept.reference))
         # Equal values elsewhere do not excuse one that has a counterpart: two may be exchanged.
@@ -196,7 +212,7 @@ class _Rematch:
             standards = self._of_the_reference(self.equals.get(name, []))
         if not standards:
             standards = [*self._under_a_former_name(tensor)]
-        return [standard for standard in standards if standard.expected.shape == tensor.shape]
+        return [standard for standard in standards if standard.expected.can_judge(tensor)]
 
     def _as_paired_before(self, name: str) -> Iterator[_Standard]:
         earlier = self._earlier.get(name)
@@ -236,7 +252,7 @@ class _Rematch:
         return WeightResult(source, name, "weight-differs", message, tensor.size, over, is_near)
 
 
-def _namesakes(name: str, others: Mapping[str, Print]) -> list[str]:
+def _namesakes(name: str, others: Collection[str]) -> list[str]:
     if name in others:
         return [name]
     return [other for other in others if are_namesakes(name, other)]

@@ -16,8 +16,9 @@ import numpy as np
 from ...backends import conventions
 from ...backends.protocol import Offloaded
 from ...core.modules import Weight
-from ...core.tensors import Tensor, coarsest, is_inexact
+from ...core.tensors import Tensor, coarsest, is_inexact, kind_of
 from ...core.thresholds import FEW_ELEMENTS, SAME_WEIGHT, WIDESPREAD
+from ...core.tolerances import in_the_coarser_dtype
 from ...results import Allowed, Check, Row
 from ...sides.recordings.scopes import Unavailable
 from ...verdict.gaps import Gap
@@ -30,8 +31,17 @@ ROUNDING = "the rounding of a table that the code computes"
 
 
 def printed_dtype(pair: Pair) -> str:
-    """To which both sides' floats are rounded."""
+    """For a float that has no counterpart: that of the coarser model."""
     return coarsest(*(side.precision or "float32" for side in pair.sides))
+
+
+def as_compared(pair: Pair, ref_name: str, cand_name: str) -> tuple[Tensor, Tensor]:
+    """Two weights in one dtype. A model in 16 bits may keep its tables and norms in float32."""
+    ref = pair.sides[0].models[0].read(ref_name)
+    cand = pair.sides[1].models[0].read(cand_name)
+    if kind_of(ref.dtype) == kind_of(cand.dtype) == "float":
+        return in_the_coarser_dtype(ref, cand, printed_dtype(pair))
+    return ref, cand
 
 
 def weights_of(pair: Pair, index: int) -> dict[str, Weight]:
@@ -71,10 +81,7 @@ def without_rounding(check: Check, pair: Pair) -> Check:
 def _beyond_rounding(row: Row, ref_name: str, pair: Pair) -> Row:
     if not row.compared or row.path not in weights_of(pair, 1):
         return row
-    ref, cand = (
-        as_printed(side.models[0].read(name), printed_dtype(pair))
-        for side, name in zip(pair.sides, (ref_name, row.path))
-    )
+    ref, cand = as_compared(pair, ref_name, row.path)
     if ref.shape != cand.shape or not is_inexact(ref.dtype):
         return row
     leeways = Leeways.of(ref)
@@ -113,7 +120,7 @@ def unpaired_tables(pair: Pair, compared: Check) -> Iterator[Gap]:
         return
     prints = _prints_of_the_reference(pair, {table.shape for table in unpaired.values()})
     for name, table in unpaired.items():
-        if source := _damaged_copy_of(prints, as_printed(table, printed_dtype(pair))):
+        if source := _damaged_copy_of(prints, table):
             yield Gap(GapKind.TABLE, name, "candidate", (source,))
 
 

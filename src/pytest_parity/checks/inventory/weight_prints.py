@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ...core.tensors import Array, Tensor, is_inexact, kind_of, roundoff
-from ...core.thresholds import FACTOR, NEXT_VALUE, SENTINEL, SINGLE
+from ...core.thresholds import COARSE_RADIANS, FACTOR, NEXT_VALUE, SENTINEL, SINGLE
 
 SAMPLE = 64
 SHARE_OF_GRIDS = 1 / 32  # of a recording's budget
@@ -58,7 +58,8 @@ class Leeways(NamedTuple):
     @classmethod
     def of(cls, table: Tensor) -> Leeways:
         scale, longest = _scale_of(_real_values(table)), max(table.shape, default=1)
-        few, many = FACTOR * SINGLE, FACTOR * SINGLE * longest
+        few = FACTOR * SINGLE
+        many = min(few * longest, COARSE_RADIANS)  # or a very long table could hold anything
         return cls(Leeway(few * scale, few), Leeway(many * scale, many).in_digits_of(table.dtype))
 
 
@@ -98,6 +99,7 @@ class Print(NamedTuple):
     """Stored data. Unlike the search's fingerprint, this changes when two rows change places."""
 
     shape: tuple[int, ...]
+    dtype: str  # in which it is compared: floats with more digits are rounded to it
     checksum: int
     sample: Array
     leeway: Leeway | None = None  # of a computed table: the most that rounding could move a value
@@ -106,18 +108,25 @@ class Print(NamedTuple):
     @classmethod
     def restored(cls, stored: Any) -> Print:
         """A recording gives back plain tuples."""
-        shape, checksum, sample, leeway, grids = cls(*stored)
+        shape, dtype, checksum, sample, leeway, grids = stored
         return cls(
             shape,
+            dtype,
             checksum,
             sample,
             Leeway(*leeway) if leeway else None,
             (Grid.restored(grids[0]), Grid.restored(grids[1])) if grids else None,
         )
 
+    def can_judge(self, tensor: Tensor) -> bool:
+        """Not a float that has lost some of the digits that were printed."""
+        has_lost_digits = is_inexact(self.dtype) and roundoff(tensor.dtype) > roundoff(self.dtype)
+        return tensor.shape == self.shape and not has_lost_digits
+
     def likeness(self, tensor: Tensor) -> Likeness:
         if tensor.shape != self.shape:
             return "other"
+        tensor = as_printed(tensor, self.dtype)
         if checksum_of(tensor) == self.checksum:
             return "same"
         if self.leeway is None:
@@ -132,12 +141,13 @@ class Print(NamedTuple):
     def share_changed(self, tensor: Tensor, beyond_rounding: bool) -> float:
         """As far as the sample tells."""
         leeway = self.leeway if self.leeway and beyond_rounding else Leeway(0, 0)
-        return leeway.count_beyond(self.sample, _sample_of(tensor)) / max(self.sample.size, 1)
+        sample = as_printed(_sample_of(tensor), self.dtype).values()
+        return leeway.count_beyond(self.sample, sample) / max(self.sample.size, 1)
 
 
 def as_printed(tensor: Tensor, dtype: str) -> Tensor:
-    """`dtype` is that to which both sides' floats are rounded."""
-    if kind_of(tensor.dtype) == "float":
+    """A float is given this dtype, and any whole number the widest."""
+    if kind_of(tensor.dtype) == kind_of(dtype) == "float":
         return tensor.astype(dtype)
     if kind_of(tensor.dtype) in ("integer", "boolean"):  # whose width each framework chooses
         return Tensor.of(tensor.data.astype(np.int64))
@@ -150,7 +160,7 @@ def checksum_of(tensor: Tensor) -> int:
 
 
 def print_of(tensor: Tensor) -> Print:
-    return Print(tensor.shape, checksum_of(tensor), _sample_of(tensor))
+    return Print(tensor.shape, tensor.dtype, checksum_of(tensor), _sample_of(tensor).values())
 
 
 class TablePrinter:
@@ -199,8 +209,8 @@ def _real_values(tensor: Tensor) -> Array:
     return values.astype(np.float64)
 
 
-def _sample_of(tensor: Tensor) -> Array:
+def _sample_of(tensor: Tensor) -> Tensor:
     if tensor.size <= SAMPLE:
-        return tensor.take(np.arange(tensor.size)).values()
+        return tensor.take(np.arange(tensor.size))
     # A prime step, so that the sample does not fall into a few columns.
-    return tensor.take(np.arange(SAMPLE) * 1_000_003 % tensor.size).values()
+    return tensor.take(np.arange(SAMPLE) * 1_000_003 % tensor.size)
