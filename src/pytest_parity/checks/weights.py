@@ -113,6 +113,13 @@ def compared_weights(
     return replace(check, _unjudged=tuple(gaps))
 
 
+def rows_with_findings(check: Check) -> Iterator[_Judged]:
+    """Of a comparison of weights, where each row that fails has one finding, in the same order."""
+    findings = iter(check.findings)
+    for row in check.rows:
+        yield row, None if row.ok else next(findings)
+
+
 def _keys(key: Any) -> tuple[str | None, ...]:
     keys = tuple(key) if isinstance(key, (tuple, list)) else (key, key)
     if len(keys) != 2 or not all(name is None or isinstance(name, str) for name in keys):
@@ -313,10 +320,15 @@ def _judge(
 
 def _tensors(pair: TensorPair, rounding: str | None) -> tuple[Tensor, Tensor]:
     ref, cand = tensor_of(pair.left), tensor_of(pair.right)
-    if rounding and kind_of(ref.dtype) == kind_of(cand.dtype) == "float":
-        return in_the_coarser_dtype(ref, cand, rounding)
-    are_whole = {kind_of(ref.dtype), kind_of(cand.dtype)} <= {"integer", "boolean"}
-    if rounding and are_whole and ref.dtype != cand.dtype:  # such as a mask in bool and in uint8
+    return in_one_dtype(ref, cand, rounding) if rounding else (ref, cand)
+
+
+def in_one_dtype(ref: Tensor, cand: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+    """As the weights of two models are compared. `precision` is the coarser model's."""
+    kinds = {kind_of(ref.dtype), kind_of(cand.dtype)}
+    if kinds == {"float"}:
+        return in_the_coarser_dtype(ref, cand, precision)
+    if kinds <= {"integer", "boolean"} and ref.dtype != cand.dtype:  # as a mask in bool and uint8
         return ref.astype("int64"), cand.astype("int64")
     return ref, cand
 

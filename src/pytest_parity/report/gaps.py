@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..phrases import listed
 from ..verdict.gaps import Gap
 from .words import count, printable, wrap
 
@@ -68,3 +69,9 @@ def _flag(name: str, in_python: bool, label: str = "to allow it") -> list[str]:
     if in_python:
         lines.append(f'{_HANG}or in Python, accept="{name}"')
     return lines
+
+
+def with_accepted(gaps: Sequence[Gap]) -> str:
+    """The end of a line that tells of a pass. It is empty if nothing was accepted."""
+    names = dict.fromkeys(gap.name for gap in gaps if gap.state == "accepted")
+    return f", with {printable(listed(list(names)))} accepted" if names else ""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..phrases import listed
 from ..results import Check
 from ..verdict.policy import Verdict, overall
-from .words import count, noun, printable
+from .gaps import with_accepted
+from .words import count, noun
 
 
 @dataclass
@@ -71,10 +71,7 @@ def agreement(checks: list[Check]) -> str:
     )
     if limited:
         agreeing += f", {limited} with a caveat"
-    gaps = (gap for check in checks for gap in check.gaps)
-    if accepted := list(dict.fromkeys(gap.name for gap in gaps if gap.state == "accepted")):
-        agreeing += f", with {printable(listed(accepted))} accepted"
-    return agreeing
+    return agreeing + with_accepted([gap for check in checks for gap in check.gaps])
 
 
 def replayed(recording: str) -> str:

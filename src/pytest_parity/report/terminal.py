@@ -123,10 +123,7 @@ def _first_with_caveat(checks: Sequence[Check]) -> Check | None:
 
 def _success(checks: Sequence[Check]) -> str:
     """With the first reason, if any, for which the pass says less than usual."""
-    text = _what_passed(checks)
-    accepted = dict.fromkeys(gap.name for gap in gaps_of(checks) if gap.state == "accepted")
-    if accepted:
-        text += f", with {printable(listed(list(accepted)))} accepted"
+    text = _what_passed(checks) + gaps.with_accepted(gaps_of(checks))
     limited = _first_with_caveat(checks)
     if limited is None:
         return text

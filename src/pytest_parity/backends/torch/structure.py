@@ -14,7 +14,7 @@ from ..interrupts import undoing
 from ..introspection import commonest, settings_of, source_of
 from ..protocol import Offloaded
 from .large import read_offloaded, write_offloaded
-from .tensors import borrow, dtype_name, export, is_plain, is_tensor, unmoded, writing
+from .tensors import borrow, dtype_name, export, is_plain, unmoded, writing
 from .writes import unwatched
 
 _KINDS = (
@@ -117,7 +117,7 @@ def loose_tensors(model: Any) -> dict[str, Tensor]:
     tensors = {}
     for path, module in modules(model):
         for role, value in vars(module).items():
-            if is_tensor(value) and is_plain(value) and not _is_derived(module, role, value):
+            if is_plain(value) and not _is_derived(module, role, value):
                 tensors[join(path, role)] = export(value)
     return tensors
 

@@ -19,9 +19,10 @@ from ...limits.precision import take_inventory
 from ...results import Check, Finding, Row
 from ...verdict.causes import Cause
 from ...weights.layers.equal_weights import equal_or_stacked
-from ..examining.pair import Pair
 from ..judging.rows import EXACT
-from .tables import as_compared, computed_tables, constants_of, printed_dtype, weights_of
+from ..weights import rows_with_findings
+from .reach import Reach, Reaches
+from .tables import as_compared, printed_dtype
 from .weight_prints import Print, TablePrinter, as_printed, print_of
 
 NO_VALUES = "the recording has only its fingerprint, so run with --parity-live to see how"
@@ -55,56 +56,54 @@ class KeptWeights(NamedTuple):
     results: list[WeightResult]
 
 
-def kept_weights(pair: Pair, by_value: Check) -> KeptWeights:
-    dtype = printed_dtype(pair)
-    results = list(_results_of(by_value, pair, _equal_fingerprints(pair, dtype)))
-    ref_dtypes, cand_dtypes = _dtypes_compared_in(results, pair)
-    printer = TablePrinter.within(pair.models[0].archive.budget)
-    ref_prints = _prints_of(pair, 0, ref_dtypes, printer)
-    return KeptWeights(dtype, ref_prints, _prints_of(pair, 1, cand_dtypes, printer), results)
+def kept_weights(reaches: Reaches, by_value: Check) -> KeptWeights:
+    dtype = printed_dtype(reaches)
+    results = list(_results_of(by_value, reaches[0], _equal_fingerprints(reaches, dtype)))
+    ref_dtypes, cand_dtypes = _dtypes_compared_in(results, reaches)
+    printer = TablePrinter.within(reaches[0].shipped.archive.budget)
+    ref_prints = _prints_of(reaches[0], ref_dtypes, dtype, printer)
+    cand_prints = _prints_of(reaches[1], cand_dtypes, dtype, printer)
+    return KeptWeights(dtype, ref_prints, cand_prints, results)
 
 
 def _results_of(
-    by_value: Check, pair: Pair, equals: Mapping[str, list[str]]
+    by_value: Check, reference: Reach, equals: Mapping[str, list[str]]
 ) -> Iterator[WeightResult]:
-    ref_names, findings = weights_of(pair, 0).keys(), iter(by_value.findings)
-    for row in by_value.rows:
-        if row.ok:
-            sources = [*_namesakes(row.path, ref_names), *equals.get(row.path, ())]
+    for row, finding in rows_with_findings(by_value):
+        if finding is None:
+            sources = [*_namesakes(row.path, reference.weights), *equals.get(row.path, ())]
             yield WeightResult(next(iter(sources), row.path), row.path, compared=row.compared)
         else:
-            finding = next(findings)
             names = finding.reference, finding.candidate
             yield WeightResult(*names, finding.cause, finding.message, row.compared, row.over)
 
 
 def _dtypes_compared_in(
-    results: list[WeightResult], pair: Pair
+    results: list[WeightResult], reaches: Reaches
 ) -> tuple[dict[str, str], dict[str, str]]:
     """By the names of each side's weights that have a counterpart."""
-    ref_weights, cand_weights = weights_of(pair, 0), weights_of(pair, 1)
+    ref_weights, cand_weights = reaches[0].weights, reaches[1].weights
     of_reference, of_candidate = {}, {}
     for ref_name, cand_name, *_ in results:
         if ref_name in ref_weights and cand_name in cand_weights:
-            ref, _ = as_compared(pair, ref_name, cand_name)
+            ref, _ = as_compared(reaches, ref_name, cand_name)
             of_reference[ref_name] = of_candidate[cand_name] = ref.dtype
     return of_reference, of_candidate
 
 
 def _prints_of(
-    pair: Pair, index: int, dtypes: Mapping[str, str], printer: TablePrinter
+    reach: Reach, dtypes: Mapping[str, str], usual_dtype: str, printer: TablePrinter
 ) -> dict[str, Print]:
     # An exporter computes a graph's constants, perhaps again on another machine.
-    may_round = computed_tables(pair, index) | constants_of(pair, index)
-    model, usual_dtype = pair.sides[index].models[0], printed_dtype(pair)
+    may_round = reach.computed_tables | reach.constants
     prints = {}
-    for name in weights_of(pair, index):
-        tensor = as_printed(model.read(name), dtypes.get(name, usual_dtype))
+    for name in reach.weights:
+        tensor = as_printed(reach.model.read(name), dtypes.get(name, usual_dtype))
         prints[name] = printer.print_of(tensor) if name in may_round else print_of(tensor)
     return prints
 
 
-def compared_by_prints(pair: Pair, stored: Any) -> ComparedWeights:
+def compared_by_prints(reaches: Reaches, stored: Any) -> ComparedWeights:
     dtype, ref_prints, cand_prints, earlier = stored
     kept = KeptWeights(
         dtype,
@@ -112,8 +111,8 @@ def compared_by_prints(pair: Pair, stored: Any) -> ComparedWeights:
         {name: Print.restored(fields) for name, fields in cand_prints.items()},
         [WeightResult(*fields) for fields in earlier],
     )
-    results = _Rematch(kept, pair, _equal_fingerprints(pair, dtype)).results()
-    weights = weights_of(pair, 1)
+    results = _Rematch(kept, *reaches, _equal_fingerprints(reaches, dtype)).results()
+    weights = reaches[1].weights
     rows, findings = [], []
     for result in results:
         rows.append(_row(result, weights.get(result.candidate or "")))
@@ -138,13 +137,14 @@ class _Rematch:
     """The candidate as it is now, against what the recording has."""
 
     kept: KeptWeights
-    pair: Pair
+    reference: Reach
+    candidate: Reach
     equals: Mapping[str, list[str]]  # the reference's weights with the values of each of its own
 
     def results(self) -> list[WeightResult]:
         changed, anew = set(), []
-        for name, weight in self._weights.items():
-            tensor = self.pair.sides[1].models[0].read(name)
+        for name, weight in self.candidate.weights.items():
+            tensor = self.candidate.model.read(name)
             if self._is_as_it_was(name, tensor):
                 continue
             changed.add(name)
@@ -152,13 +152,9 @@ class _Rematch:
             if not self._is_passed_over(weight, standards):
                 anew.append(self._judged(name, tensor, standards))
         taken = {result.reference for result in anew}
-        for name in self._weights:
+        for name in self.candidate.weights:
             taken.update(self.equals.get(name, ()))
         return [*self._still_standing(changed, taken), *anew]
-
-    @cached_property
-    def _weights(self) -> dict[str, Weight]:
-        return weights_of(self.pair, 1)
 
     @cached_property
     def _earlier(self) -> dict[str | None, WeightResult]:
@@ -166,7 +162,7 @@ class _Rematch:
 
     @cached_property
     def _gone(self) -> list[str]:
-        return [name for name in self.kept.candidate if name not in self._weights]
+        return [name for name in self.kept.candidate if name not in self.candidate.weights]
 
     def _still_standing(self, changed: Set[str], taken: Set[str | None]) -> Iterator[WeightResult]:
         """The earlier results. `taken` are the reference's weights that have a partner now."""
@@ -245,7 +241,7 @@ class _Rematch:
         # Rounding in most of a table must not make damage in one row look like a rewriting.
         share = expected.share_changed(tensor, beyond_rounding=not is_near)
         is_wholly_near = is_near and expected.grids is not None
-        if is_wholly_near and share >= WIDESPREAD and source in computed_tables(self.pair, 0):
+        if is_wholly_near and share >= WIDESPREAD and source in self.reference.computed_tables:
             return WeightResult(source, name, compared=tensor.size)  # as by value: it is rounding
         over = max(1, round(tensor.size * share))
         message = f"it has other values than the reference's {source}; {NO_VALUES}"
@@ -258,8 +254,8 @@ def _namesakes(name: str, others: Collection[str]) -> list[str]:
     return [other for other in others if are_namesakes(name, other)]
 
 
-def _equal_fingerprints(pair: Pair, dtype: str) -> dict[str, list[str]]:
-    reference, candidate = (take_inventory(side.models[0], dtype) for side in pair.sides)
+def _equal_fingerprints(reaches: Reaches, dtype: str) -> dict[str, list[str]]:
+    reference, candidate = (take_inventory(reach.model, dtype) for reach in reaches)
     equals = equal_or_stacked(reference, candidate)
     return {name: sorted(sources) for name, sources in equals.items()}
 

@@ -37,6 +37,10 @@ class Reach:
         coverage = examination.search.coverage
         self._called = coverage._called[index] if coverage and coverage._called[index] else None
 
+    @property
+    def precision(self) -> str:
+        return self._examination.pair.sides[self._index].precision or "float32"
+
     def layer_of(self, name: str) -> Layer:
         return self._layer_of[name]
 
@@ -52,6 +56,18 @@ class Reach:
             if weight.size and not (weight.buffer or weight.tied_to or weight.name in computed)
             if weight.trainable or not is_of_positions(weight.name)
         ]
+
+    @cached_property
+    def constants(self) -> set[str]:
+        """What an exporter has folded into a graph, be it a table or a learnt weight."""
+        if not self.shipped.shipment.is_export:
+            return set()
+        return {name for name, weight in self.weights.items() if weight.is_constant}
+
+    @cached_property
+    def computed_tables(self) -> set[str]:
+        unsaved = {name for name, weight in self.weights.items() if not weight.persistent}
+        return unsaved.union(self.shipped.shipment.computed_weights) - self.constants
 
     def extent(self, name: str) -> Extent:
         """Under any of its names."""
@@ -139,3 +155,6 @@ class Reach:
         """The modules of which a child with weights was called."""
         called = (self._layers[path] for path in self._called or () if path in self._layers)
         return {layer.path.rpartition(".")[0] for layer in called if layer.weights}
+
+
+Reaches = tuple[Reach, Reach]  # the reference's, and the candidate's

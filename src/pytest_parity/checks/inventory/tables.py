@@ -15,73 +15,47 @@ import numpy as np
 
 from ...backends import conventions
 from ...backends.protocol import Offloaded
-from ...core.modules import Weight
-from ...core.tensors import Tensor, coarsest, is_inexact, kind_of
+from ...core.tensors import Tensor, coarsest, is_inexact
 from ...core.thresholds import FEW_ELEMENTS, SAME_WEIGHT, WIDESPREAD
-from ...core.tolerances import in_the_coarser_dtype
 from ...results import Allowed, Check, Row
 from ...sides.recordings.scopes import Unavailable
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
-from ..examining.pair import Pair
+from ..weights import in_one_dtype, rows_with_findings
+from .reach import Reach, Reaches
 from .weight_prints import Leeways, Print, TablePrinter, as_printed
 
 LABEL = "tables"
 ROUNDING = "the rounding of a table that the code computes"
 
 
-def printed_dtype(pair: Pair) -> str:
+def printed_dtype(reaches: Reaches) -> str:
     """For a float that has no counterpart: that of the coarser model."""
-    return coarsest(*(side.precision or "float32" for side in pair.sides))
+    return coarsest(*(reach.precision for reach in reaches))
 
 
-def as_compared(pair: Pair, ref_name: str, cand_name: str) -> tuple[Tensor, Tensor]:
+def as_compared(reaches: Reaches, ref_name: str, cand_name: str) -> tuple[Tensor, Tensor]:
     """Two weights in one dtype. A model in 16 bits may keep its tables and norms in float32."""
-    ref = pair.sides[0].models[0].read(ref_name)
-    cand = pair.sides[1].models[0].read(cand_name)
-    if kind_of(ref.dtype) == kind_of(cand.dtype) == "float":
-        return in_the_coarser_dtype(ref, cand, printed_dtype(pair))
-    return ref, cand
+    ref, cand = reaches[0].model.read(ref_name), reaches[1].model.read(cand_name)
+    return in_one_dtype(ref, cand, printed_dtype(reaches))
 
 
-def weights_of(pair: Pair, index: int) -> dict[str, Weight]:
-    layers = pair.sides[index].models[0].layers()
-    return {weight.name: weight for layer in layers for weight in layer.weights}
-
-
-def constants_of(pair: Pair, index: int) -> set[str]:
-    """What an exporter has folded into a graph, be it a table or a learnt weight."""
-    if not pair.models[index].shipment.is_export:
-        return set()
-    return {name for name, weight in weights_of(pair, index).items() if weight.is_constant}
-
-
-def computed_tables(pair: Pair, index: int) -> set[str]:
-    unsaved = {name for name, weight in weights_of(pair, index).items() if not weight.persistent}
-    return unsaved.union(pair.models[index].shipment.computed_weights) - constants_of(pair, index)
-
-
-def without_rounding(check: Check, pair: Pair) -> Check:
+def without_rounding(check: Check, reaches: Reaches) -> Check:
     """A comparison by value, in which a computed table differs only beyond its rounding."""
-    if not check.findings:
-        return check
-    tables, all_findings = computed_tables(pair, 0), iter(check.findings)
     rows, findings = [], []
-    for row in check.rows:
-        if not row.ok:
-            finding = next(all_findings)
-            if finding.reference in tables:
-                row = _beyond_rounding(row, finding.reference, pair)
-            if not row.ok:
-                findings.append(finding)
+    for row, finding in rows_with_findings(check):
+        if finding and finding.reference in reaches[0].computed_tables:
+            row = _beyond_rounding(row, finding.reference, reaches)
         rows.append(row)
+        if finding and not row.ok:
+            findings.append(finding)
     return replace(check, rows=tuple(rows), findings=tuple(findings))
 
 
-def _beyond_rounding(row: Row, ref_name: str, pair: Pair) -> Row:
-    if not row.compared or row.path not in weights_of(pair, 1):
+def _beyond_rounding(row: Row, ref_name: str, reaches: Reaches) -> Row:
+    if not row.compared or row.path not in reaches[1].weights:
         return row
-    ref, cand = as_compared(pair, ref_name, row.path)
+    ref, cand = as_compared(reaches, ref_name, row.path)
     if ref.shape != cand.shape or not is_inexact(ref.dtype):
         return row
     leeways = Leeways.of(ref)
@@ -102,23 +76,23 @@ def _share_of_rows_changed(ref: Tensor, cand: Tensor) -> float:
     return float(is_changed.mean())
 
 
-def keep_tables(pair: Pair) -> None:
+def keep_tables(reaches: Reaches) -> None:
     """For `unpaired_tables` on a replay."""
-    archive = pair.models[0].archive
+    archive = reaches[0].shipped.archive
     printer = TablePrinter.within(archive.budget)
-    archive.keep(LABEL, lambda: _prints(pair, _tables(pair, 0), printer))
+    archive.keep(LABEL, lambda: _prints(reaches, _tables(reaches[0]), printer))
 
 
-def unpaired_tables(pair: Pair, compared: Check) -> Iterator[Gap]:
+def unpaired_tables(reaches: Reaches, compared: Check) -> Iterator[Gap]:
     """Those of the candidate that no weight was paired with, against the reference's of its shape.
 
     One that is nothing like any of those has a layout of its own, and is left to the runs.
     """
     paired = {row.path for row in compared.rows if row.compared}
-    unpaired = _tables(pair, 1, but=paired)
+    unpaired = _tables(reaches[1], but=paired)
     if not unpaired:
         return
-    prints = _prints_of_the_reference(pair, {table.shape for table in unpaired.values()})
+    prints = _prints_of_the_reference(reaches, {table.shape for table in unpaired.values()})
     for name, table in unpaired.items():
         if source := _damaged_copy_of(prints, table):
             yield Gap(GapKind.TABLE, name, "candidate", (source,))
@@ -137,30 +111,34 @@ def _damaged_copy_of(prints: Mapping[str, Print], table: Tensor) -> str | None:
     return None
 
 
-def _prints_of_the_reference(pair: Pair, shapes: Set[tuple[int, ...]]) -> dict[str, Print]:
+def _prints_of_the_reference(reaches: Reaches, shapes: Set[tuple[int, ...]]) -> dict[str, Print]:
     try:
-        kept = pair.models[0].archive.kept(LABEL)
+        kept = reaches[0].shipped.archive.kept(LABEL)
     except Unavailable:
-        wanted = {name: table for name, table in _tables(pair, 0).items() if table.shape in shapes}
-        return _prints(pair, wanted, TablePrinter(bits=math.inf))
+        wanted = {
+            name: table for name, table in _tables(reaches[0]).items() if table.shape in shapes
+        }
+        return _prints(reaches, wanted, TablePrinter(bits=math.inf))
     return {name: Print.restored(stored) for name, stored in kept.items()}
 
 
-def _prints(pair: Pair, tables: Mapping[str, Tensor], printer: TablePrinter) -> dict[str, Print]:
-    dtype = printed_dtype(pair)
+def _prints(
+    reaches: Reaches, tables: Mapping[str, Tensor], printer: TablePrinter
+) -> dict[str, Print]:
+    dtype = printed_dtype(reaches)
     return {name: printer.print_of(as_printed(table, dtype)) for name, table in tables.items()}
 
 
-def _tables(pair: Pair, index: int, but: Set[str] = frozenset()) -> dict[str, Tensor]:
+def _tables(reach: Reach, but: Set[str] = frozenset()) -> dict[str, Tensor]:
     """With those that a layer holds as plain attributes. Each has lost its axes of one element."""
-    shipped, model = pair.models[index], pair.sides[index].models[0]
+    shipped = reach.shipped
     tensors = dict(shipped.function(conventions.loose_tensors)(shipped.model))
-    computed, constants = computed_tables(pair, index), constants_of(pair, index)
-    for name, weight in weights_of(pair, index).items():
-        is_a_table = name in computed or (weight.buffer and name not in constants)
+    for name, weight in reach.weights.items():
+        is_a_buffer = weight.buffer and name not in reach.constants
+        is_a_table = is_a_buffer or name in reach.computed_tables
         if is_a_table and name not in but:
             with suppress(Offloaded):
-                tensors[name] = model.read(name)
+                tensors[name] = reach.model.read(name)
     return {
         name: Tensor(np.squeeze(tensor.data), tensor.dtype)
         for name, tensor in tensors.items()

@@ -26,10 +26,10 @@ from ...sides.recordings.scopes import Unavailable
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
-from ..weights import compared_weights
+from ..weights import compared_weights, rows_with_findings
 from .kept_weights import ComparedWeights, compared_by_prints, kept_weights
 from .loading import loading_gaps
-from .reach import READ_WHOLE, Reach
+from .reach import READ_WHOLE, Reach, Reaches
 from .tables import keep_tables, unpaired_tables, without_rounding
 from .weight_prints import as_printed, checksum_of
 
@@ -54,13 +54,13 @@ def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
     reaches = Reach(examination, 0), Reach(examination, 1)
     gaps = [gap for model in examination.pair.models for gap in unloaded_weights(model)]
     try:
-        compared = _compared(examination)
+        compared = _compared(examination, reaches)
     except UsageError as error:
         return None, [*gaps, *_uncompared(reaches, examination, str(error))]
     weights = _sorted(compared, reaches, examination.search)
     if not examination.differs:
         gaps += _gaps(weights, reaches, examination)
-        gaps += unpaired_tables(examination.pair, compared.check)
+        gaps += unpaired_tables(reaches, compared.check)
     if not weights.rows:
         return None, gaps
     rewritten = []
@@ -73,7 +73,7 @@ def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
     return replace(compared.check, rows=rows, findings=findings, _unjudged=tuple(rewritten)), gaps
 
 
-def _compared(examination: Examination) -> ComparedWeights:
+def _compared(examination: Examination, reaches: Reaches) -> ComparedWeights:
     reference, candidate = examination.pair.sides
     if Capability.WEIGHTS not in reference.can & candidate.can or candidate.quantised:
         raise UsageError("a side does not show them as floats")
@@ -82,10 +82,10 @@ def _compared(examination: Examination) -> ComparedWeights:
     try:
         check = compared_weights(*natives, rounding=precision)
     except Unavailable:
-        return compared_by_prints(examination.pair, examination.archive.kept(LABEL))
-    check = without_rounding(check, examination.pair)
-    examination.archive.keep(LABEL, lambda: kept_weights(examination.pair, check))
-    keep_tables(examination.pair)
+        return compared_by_prints(reaches, examination.archive.kept(LABEL))
+    check = without_rounding(check, reaches)
+    examination.archive.keep(LABEL, lambda: kept_weights(reaches, check))
+    keep_tables(reaches)
     return ComparedWeights(check)
 
 
@@ -97,14 +97,12 @@ def unloaded_weights(side: ShippedModel) -> Iterator[Gap]:
     return loading_gaps(side.loading, side.label, names, side.shipment.spare_weights)
 
 
-def _sorted(compared: ComparedWeights, reaches: tuple[Reach, Reach], search: Check) -> _Sorted:
-    weights, findings = _Sorted(), iter(compared.check.findings)
-    for row in compared.check.rows:
-        if row.ok:
+def _sorted(compared: ComparedWeights, reaches: Reaches, search: Check) -> _Sorted:
+    weights = _Sorted()
+    for row, finding in rows_with_findings(compared.check):
+        if finding is None:
             weights.rows.append(row)
-            continue
-        finding = next(findings)
-        if finding.candidate is None:
+        elif finding.candidate is None:
             if row.path in reaches[0].weights:
                 weights.only_in_reference.append(row.path)
         elif finding.reference is None:
@@ -128,9 +126,7 @@ def _is_counterpart(row: Row, ref_name: str) -> bool:
     return are_namesakes(ref_name, row.path) or row.over <= SAME_WEIGHT * row.compared
 
 
-def _is_rewritten(
-    row: Row, ref_name: str, reaches: tuple[Reach, Reach], search: Check
-) -> bool | None:
+def _is_rewritten(row: Row, ref_name: str, reaches: Reaches, search: Check) -> bool | None:
     """Whether the runs show the candidate's other values to be right. None if that is not known."""
     reach = reaches[1]
     if not row.compared or row.path not in reach.weights or search.coverage is None:
@@ -149,7 +145,7 @@ def _is_rewritten(
     return extent == "whole"
 
 
-def _was_scaled(ref_name: str, cand_name: str, reaches: tuple[Reach, Reach]) -> bool | None:
+def _was_scaled(ref_name: str, cand_name: str, reaches: Reaches) -> bool | None:
     """A recording knows that only of the table that the candidate had when it was made."""
     reference, candidate = reaches
 
@@ -185,9 +181,7 @@ def _is_scaled_copy(ref: Tensor, cand: Tensor) -> bool:
     return True
 
 
-def _gaps(
-    weights: _Sorted, reaches: tuple[Reach, Reach], examination: Examination
-) -> Iterator[Gap]:
+def _gaps(weights: _Sorted, reaches: Reaches, examination: Examination) -> Iterator[Gap]:
     candidate = reaches[1]
     unexplained = [name for name in weights.unexplained if not candidate.is_spare(name)]
     for part, names in candidate.parts(unexplained).items():
@@ -239,7 +233,7 @@ def _unreached(
         yield Gap(GapKind.UNREACHED, part, reach.shipped.label)
 
 
-def _uncompared(reaches: tuple[Reach, Reach], examination: Examination, why: str) -> Iterator[Gap]:
+def _uncompared(reaches: Reaches, examination: Examination, why: str) -> Iterator[Gap]:
     """The runs then judge what they read whole, of a side that shows its weights."""
     if examination.differs:
         return
