@@ -1,5 +1,6 @@
 """The seams that docs/architecture.md tells a contributor to use. Its samples are from here."""
 
+import copy
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -69,6 +70,20 @@ def test_a_step_s_difference_counts_live_and_on_a_replay(monkeypatch, tmp_path):
     port.model.embed_tokens.register_forward_hook(spoil)
     differing = [check.name for check in Parity().check(model, port, budget=0) if check.differs]
     assert differing == outcome(gate.replay(port))[1] == ["rows reversed"]
+
+
+def test_an_input_that_the_reference_refuses_is_no_difference(monkeypatch):
+    monkeypatch.setitem(driver.STEPS, "rows reversed", with_rows_reversed)
+
+    class Ascending(torch.nn.Linear):
+        def forward(self, x):
+            if x[0, 0] > x[-1, 0]:
+                raise ValueError("the rows are out of order")
+            return super().forward(x)
+
+    model, inputs = Ascending(2, 2), {"x": torch.arange(6.0).view(3, 2)}
+    checks = Parity().check(model, copy.deepcopy(model), inputs=inputs, budget=0)
+    assert all(checks) and "rows reversed" not in [check.name for check in checks]
 
 
 def test_a_step_takes_the_tensors_that_a_user_gives(monkeypatch):

@@ -24,18 +24,17 @@ class FurtherRun:
     def judged(self, name: str, live: Callable[[], Check]) -> Check | None:
         """What `live` gives, or else the verdict on the outputs that a recording has kept.
 
-        None if the recorded reference refused the input.
+        None if the reference refuses the input, which then says nothing of the port.
         """
         self.keep()
         with off_the_record():
             try:
                 with leaving_no_trace(*self.sides):
-                    return live()
+                    check = live()
             except Unavailable:
-                kept = self.examination.archive.kept(self.label)
-            if kept is None:
-                return None
-            return judge_kept_run(name, *self.sides, self.criteria, kept, self._first_output())
+                return self._on_kept_outputs(name)
+        is_refused = any("reference" in finding._raised for finding in check.findings)
+        return None if is_refused else check
 
     def keep(self) -> None:
         """For a step that this port can do without, and another may need."""
@@ -45,6 +44,12 @@ class FurtherRun:
             self.label,
             lambda: kept_run(*self.sides, self.criteria, self._first_output(), elements),
         )
+
+    def _on_kept_outputs(self, name: str) -> Check | None:
+        kept = self.examination.archive.kept(self.label)
+        if kept is None:
+            return None
+        return judge_kept_run(name, *self.sides, self.criteria, kept, self._first_output())
 
     def _first_output(self) -> Any:
         return self.examination.pair.sides[0].run().output
