@@ -14,10 +14,12 @@ unexport PYTHONDONTWRITEBYTECODE
 BASE := .venv/.base
 VENV := .venv/.installed
 CHECKPOINTS := .cache/wav2vec2/finetuned.pt
-ENVIRONMENTS := $(foreach name,fairseq tools py38 oldest llama converter browser,.envs/$(name)/.installed)
+ENVIRONMENTS := $(foreach name,fairseq tools py38 oldest llama converter optimum timm browser,.envs/$(name)/.installed)
 
 packages.fairseq := python=3.10 fairseq pytorch-cpu
 packages.llama := python=3.11 llama-cpp-python jinja2
+# timm imports torchvision, which .venv must lack: processors have to work without it.
+packages.timm := python=3.11 timm torchvision pytorch-cpu pillow safetensors onnx
 # With the libraries that a machine without a desktop lacks.
 packages.browser := firefox geckodriver gtk3 nss alsa-lib dbus fonts-conda-forge
 packages.tools := actionlint
@@ -130,6 +132,13 @@ $(VENV): $(BASE) requirements-dev.txt
 .envs/converter/.installed: | $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade --no-compile --no-warn-conflicts \
 		--target $(@D) 'transformers~=4.57' 'mistral-common~=1.8' gguf==0.18.0
+	touch $@
+
+# optimum's exporter, and the releases that it imports. It runs in front of .envs/converter.
+.envs/optimum/.installed: | .envs/converter/.installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-compile --no-deps --target $(@D) \
+		'optimum~=2.1.0' optimum-onnx==0.1.0 sentence-transformers==5.1.2 diffusers==0.35.2 \
+		peft==0.17.1
 	touch $@
 
 .envs/ludwig/.installed: | $(VENV)

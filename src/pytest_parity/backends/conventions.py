@@ -20,7 +20,8 @@ from ..errors import UsageError
 from .hf_folders import PROCESSOR_FILES, HfFolder
 from .local import held_by
 from .outputs import values_in
-from .preprocessors import processor_settings, tokenizer_settings
+from .preprocessors import tokenizer_settings
+from .processors import processor_settings
 from .protocol import Adapter
 from .shipments import Code, Loading, Shipment
 

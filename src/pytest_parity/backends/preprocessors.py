@@ -1,4 +1,4 @@
-"""How tokenizers and processors of transformers' are set up, as flat tables of plain values."""
+"""How a tokenizer of transformers' is set up, as a flat table of plain values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 import zlib
 from typing import Any, Iterator, Mapping
 
-from ..core.settings import flattened, is_switched_off
+from ..core.settings import flattened
 
 # A tokenizer's attributes that change what it returns, beside those that its texts are tried for.
 _TOKENIZER = (
@@ -22,17 +22,14 @@ _UNREAD = re.compile(
     r"decoder\.(.*\.)?(add_prefix_space|trim_offsets|use_regex)|pre_tokenizer\.(.*\.)?trim_offsets"
     r"|post_processor\.(.*\.)?use_regex|post_processor\.(.*\.)?special_tokens\..*\.id"
 )
-# A processor hands these on from its tokenizer's files, which the tokenizer's own call does not.
-_HANDED_ON = ("max_length", "pad_to_multiple_of", "stride", "truncation")
 _CODING = re.compile(r"_?(batch_)?(en|de)code.*|_?tokenize|__call__|convert_tokens_to_string")
 _FOR_UNKNOWN_TEXT = ("unk_token", "fuse_unk", "byte_fallback")
-_CLASS_NAMES = re.compile(r"\w+_(type|class)|auto_map")
 
 
 def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
     """With the steps of its pipeline, if the `tokenizers` library runs it."""
     settings = {name: _plain(getattr(tokenizer, name, None)) for name in _TOKENIZER}
-    settings["chat_template"] = _without_comments(getattr(tokenizer, "chat_template", None))
+    settings["chat_template"] = without_comments(getattr(tokenizer, "chat_template", None))
     settings["clean_up_tokenization_spaces"] = _cleans_up(tokenizer)
     settings["tokenizer_class"] = _class_with_own_code(tokenizer)
     try:
@@ -77,31 +74,7 @@ def _shorten_model(pipeline: dict[str, Any]) -> None:
         model["vocab"] = _summary(model["vocab"])
 
 
-def processor_settings(processor: Any) -> dict[str, Any]:
-    """Without those of the tokenizer and the processors that it holds."""
-    stated = json.loads(processor.to_json_string())
-    stated["chat_template"] = _without_comments(getattr(processor, "chat_template", None))
-    held = {name for name, part in vars(processor).items() if hasattr(part, "save_pretrained")}
-    settings = {
-        name: value for name, value in stated.items() if name not in held and _acts(name, stated)
-    }
-    if "tokenizer" in held:  # no run goes through such a processor, so its class must match
-        settings["processor_class"] = type(processor).__name__
-        settings.update(_handed_on(processor.tokenizer))
-    return flattened(settings)
-
-
-def _acts(name: str, stated: dict[str, Any]) -> bool:
-    return not is_switched_off(name, stated) and not _CLASS_NAMES.fullmatch(name)
-
-
-def _handed_on(tokenizer: Any) -> dict[str, Any]:
-    stored = tokenizer.init_kwargs
-    settings = {name: stored[name] for name in _HANDED_ON if stored.get(name)}
-    return {**settings, "padding_side": tokenizer.padding_side}
-
-
-def _without_comments(template: Any) -> Any:
+def without_comments(template: Any) -> Any:
     """Jinja's own lexer finds them, and takes away the spaces that they ask to strip."""
     if not isinstance(template, str):
         return _plain(template)

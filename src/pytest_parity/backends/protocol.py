@@ -50,6 +50,9 @@ class Scheme:
     # For a path with no scheme: the endings of its files, and the files in its folders.
     suffixes: tuple[str, ...] = ()
     markers: tuple[str, ...] = ()
+    # "module:function", for a folder that a file's name alone does not give away. It is called with
+    # a `Folder`, imports no framework, and gives the target to load, or None if it is another's.
+    claim: str | None = None
     # The options with which such a path runs no code and is not unpickled. None if there are none.
     safely: Mapping[str, Any] | None = field(default_factory=dict)
     isolated: bool = False  # its runtime may abort, so it always runs in a worker

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..backends import loaders
 from ..errors import UsageError
 from ..formats.distributed import SHARD
+from ..formats.folders import Folder, local_folder
 from ..formats.foreign import foreign
+from ..formats.hub import hub_folder
 from ..formats.listing import READABLE
 from .specs import Spec
 
@@ -24,7 +27,11 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def spec_for(text: str, python: str | None, options: dict[str, Any]) -> Spec:
     """`text` is a file, a folder, a name on the hub, or a spec already."""
     path = Path(os.path.expanduser(text))
-    if os.path.isdir(path):
+    claimed = _claimed(text, path)
+    scheme: str | None
+    if claimed:
+        scheme, text = claimed
+    elif os.path.isdir(path):
         file_name = _sole_model_in(path)
         if file_name:
             return spec_for(os.path.join(text, file_name), python, options)
@@ -33,7 +40,7 @@ def spec_for(text: str, python: str | None, options: dict[str, Any]) -> Spec:
         scheme = _scheme_of_file(path)
     elif SCHEME.match(text):
         return Spec.parse(text, python, options)
-    elif HUB_NAME.fullmatch(text) and not _is_like_a_path(path):
+    elif _is_hub_name(text, path):
         scheme = _scheme_of_the_hub()
     else:
         raise UsageError(f"there is no file or folder {text}; check the path")
@@ -41,6 +48,31 @@ def spec_for(text: str, python: str | None, options: dict[str, Any]) -> Spec:
         raise UsageError(_why_it_cannot_run(text, path))
     safe_options = _safe_options(scheme, text, path)
     return Spec.parse(f"{scheme}:{text}", python, {**safe_options, **options})
+
+
+def _claimed(text: str, path: Path) -> tuple[str, str] | None:
+    """The scheme and the target, if a backend knows this folder as its own."""
+    claims = {name: scheme.claim for name, scheme in loaders.schemes().items() if scheme.claim}
+    folder = _listed(text, path) if claims else None
+    if folder is None:
+        return None
+    for name, claim in claims.items():
+        if target := loaders.resolve(claim)(folder):
+            return name, target
+    return None
+
+
+def _listed(text: str, path: Path) -> Folder | None:
+    if os.path.isdir(path):
+        return local_folder(path, text)
+    if _is_hub_name(text, path):
+        with suppress(UsageError):  # its loader will say why it cannot be had
+            return hub_folder(text)
+    return None
+
+
+def _is_hub_name(text: str, path: Path) -> bool:
+    return bool(HUB_NAME.fullmatch(text)) and not os.path.exists(path) and not _is_like_a_path(path)
 
 
 def _scheme_of_folder(folder: Path) -> str | None:

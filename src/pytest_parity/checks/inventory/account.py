@@ -13,11 +13,12 @@ from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from .ends import lone_inputs, lone_outputs, untried_inputs
 from .files import unread_files
-from .preprocessing import compare_preprocessing
+from .processors import compare_processors
 from .rehearsal import rehearse_inventory
 from .runs import unpassed_lengths, untaken_ways, vouched
 from .settings import acting_differences, setting_gaps, settings_check
 from .tally import Tally
+from .tokenizers import compare_tokenizers
 from .weights import weights_in_use
 
 # A search says these of its one input. The inventory knows what all the runs have reached.
@@ -59,7 +60,8 @@ def _settings(examination: Examination, tally: Tally) -> None:
 
 
 def _preprocessing(examination: Examination, tally: Tally) -> None:
-    compare_preprocessing(examination.pair.models, tally)
+    compare_tokenizers(examination.pair.models, tally)
+    compare_processors(examination.pair.models, tally)
 
 
 def _files(examination: Examination, tally: Tally) -> None:

@@ -7,7 +7,8 @@ from ..examining.pair import Pair
 from .file_prints import keep_file_prints
 from .files import names_to_compare
 from .precision import stated_dtype, stored_dtype
-from .preprocessing import rehearse_preprocessing
+from .processors import rehearse_processors
+from .tokenizers import rehearse_tokenizers
 
 
 def rehearse_inventory(pair: Pair) -> None:
@@ -19,4 +20,5 @@ def rehearse_inventory(pair: Pair) -> None:
             stated_dtype(reference)
             stored_dtype(reference)
         keep_file_prints(pair.models, names_to_compare(pair.models))
-        rehearse_preprocessing(reference)
+        rehearse_tokenizers(reference)
+        rehearse_processors(reference)

@@ -10,7 +10,7 @@ from ....core.settings import flattened
 from ...conventions import Convention, Interface, Slot, slots_of
 from ...hf_folders import HfFolder, with_defaults
 from ...outputs import values_in
-from ...preprocessors import processor_settings
+from ...processors import processor_settings
 from ...shipments import Code, Shipment
 from ..code import code_of
 from ..configs import config
