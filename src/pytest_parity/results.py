@@ -191,6 +191,8 @@ class Check:
     evidence: tuple[tuple[str, str], ...] = ()
     # All that it left unjudged, harmless or not. `gaps`, `caveats` and `notes` are made from it.
     _unjudged: tuple[Gap, ...] = field(default=(), repr=False, compare=False)
+    # In words, what its input is, where that is not the first one of `parity check`.
+    _occasion: str = field(default="", repr=False, compare=False)
     # The longest sequence of tokens that `probe` tried.
     _longest: int = field(default=0, repr=False, compare=False)
     # Writes the report of a list of checks. `Parity` sets it, since imports point down.

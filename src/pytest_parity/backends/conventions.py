@@ -21,13 +21,13 @@ from .hf_folders import PROCESSOR_FILES, HfFolder
 from .local import held_by
 from .outputs import values_in
 from .preprocessors import tokenizer_settings
-from .processors import processor_settings
+from .processors import changed, processed, processor_settings, program_of
+from .prompter import Prompter
 from .protocol import Adapter
 from .shipments import Code, Loading, Shipment
 
 # Inputs that a graph needs, but that follow from its tokens.
 IMPLIED: tuple[Role, ...] = ("mask", "types", "positions")
-_RATE = 16_000  # of the speech, for a processor that states none
 
 
 class Slot(NamedTuple):
@@ -146,29 +146,22 @@ class Convention:
             return folder and folder.loaded("PreTrainedTokenizerFast", ("tokenizer.json",))
         return None
 
-    def preprocess(self, role: Role, samples: list[Array]) -> dict[str, Array]:
-        """Images or speech as the model's own processor gives them, if it has one."""
+    def processor(self, role: Role) -> Any:
+        """The one that makes such an input of pictures or of speech. None if it has none."""
         folder = self.folder()
-        processor = folder.processor(for_images=role == "image") if folder else None
-        if processor is None:
-            return {}
-        options: dict[str, Any] = {"return_tensors": "pt" if backends.importable("torch") else "np"}
-        if role != "image":
-            options["sampling_rate"] = getattr(processor, "sampling_rate", _RATE)
-        made = processor(samples, **options)
-        return {name: np.asarray(each) for name, each in made.items() if backends.is_tensor(each)}
+        return folder.processor(for_images=role == "image") if folder else None
 
-    def preprocessor_settings(self, role: Role) -> dict[str, dict[str, Any]]:
-        """Of the processor for such inputs, and of the one that joins it to a tokenizer."""
+    def joint_processor(self) -> Any:
+        """The one that joins those to a tokenizer. None if it has none that loads."""
         folder = self.folder()
-        if folder is None:
-            return {}
-        name = "image_processor" if role == "image" else "feature_extractor"
-        found = {name: folder.processor(for_images=role == "image")}
         with suppress(UsageError):  # its files are then compared as they are
-            joint = folder.loaded("AutoProcessor", PROCESSOR_FILES)
-            found["processor"] = joint if hasattr(joint, "tokenizer") else None
-        return {name: processor_settings(each) for name, each in found.items() if each is not None}
+            joint = folder.loaded("AutoProcessor", PROCESSOR_FILES) if folder else None
+            return joint if hasattr(joint, "tokenizer") else None
+        return None
+
+    def tower_inputs(self, medium: str) -> dict[str, Any] | None:
+        """Text with an "image" or "audio", made from its config, for want of a processor."""
+        return None
 
 
 def slots_of(function: Any) -> list[Slot]:
@@ -257,7 +250,34 @@ def file_beside(model: Any, name: str) -> str | None:
 
 
 def preprocessor_settings(model: Any, role: Role) -> dict[str, dict[str, Any]]:
-    return _of(model).preprocessor_settings(role)
+    """Of the processor for such inputs, and of the one that joins it to a tokenizer."""
+    convention = _of(model)
+    held = {_holder(role): convention.processor(role), "processor": convention.joint_processor()}
+    if held[_holder(role)] is None:
+        return {}
+    return {name: processor_settings(part) for name, part in held.items() if part is not None}
+
+
+def _holder(role: Role) -> str:
+    return "image_processor" if role == "image" else "feature_extractor"
+
+
+def processor_program(model: Any) -> str:
+    convention = _of(model)
+    parts = []
+    for role in ("image", "waveform"):
+        with suppress(UsageError):  # a folder may have only one of them
+            parts.append(convention.processor(role))
+    return program_of(*parts)
+
+
+def prompter(model: Any) -> Prompter | None:
+    joint = _of(model).joint_processor()
+    return None if joint is None else Prompter(joint)
+
+
+def tower_inputs(model: Any, medium: str) -> dict[str, Any] | None:
+    return _of(model).tower_inputs(medium)
 
 
 def settings_of_tokenizer(tokenizer: Any) -> dict[str, Any]:
@@ -309,7 +329,20 @@ def save(model: Any, folder: str) -> bool:
 
 
 def preprocess(model: Any, role: Role, samples: list[Any]) -> dict[str, Array]:
-    return _of(model).preprocess(role, [backends.export(each).values() for each in samples])
+    """Pictures or speech as the model's own processor gives them. Empty if it has none."""
+    made = process(model, role, samples, {}, {})
+    return {name: value for name, value in made.items() if backends.is_tensor(value)}
+
+
+def process(
+    model: Any, role: Role, samples: list[Any], options: dict[str, Any], changes: dict[str, Any]
+) -> dict[str, Any]:
+    """With `options` for the call, and `changes` to the processor's settings."""
+    processor = _of(model).processor(role)
+    if processor is None:
+        return {}
+    arrays = [backends.export(sample).values() for sample in samples]
+    return processed(changed(processor, _holder(role), changes), arrays, options)
 
 
 def call(

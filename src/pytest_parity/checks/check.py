@@ -11,10 +11,10 @@ from ..inputs.shipped import ShippedModel
 from ..progress import Progress
 from ..results import Check
 from ..sides.recorded import recorded
-from ..sides.recordings.scopes import Unavailable
 from ..sides.side import Side
 from .examining.decoding import with_decoding
 from .examining.examination import Examination, Request, begin
+from .examining.media import with_media
 from .examining.optional_inputs import with_optional_inputs
 from .examining.other_inputs import with_other_inputs
 from .examining.pair import Pair, pair_up
@@ -25,6 +25,7 @@ from .wrappers import plain_sides
 
 # Each runs the two models in a further way. Its name is for the progress line and for a gap.
 STEPS: dict[str, Callable[[Examination], Examination]] = {
+    "pictures and speech": with_media,
     "other inputs": with_other_inputs,
     "decoding": with_decoding,
     "optional inputs": with_optional_inputs,
@@ -45,25 +46,13 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
             examination = begin(replace(pair, sides=plain.sides), request)
             for name, step in STEPS.items():
                 bar.advance(note=name)
-                examination = _after(step, name, examination)
+                examination = examination.after(step, name)
             for later in examination.later:
                 plain.vet(later)
             bar.advance(note="weights, settings and files")
             search, *others = with_inventory(examination)
             search = plain.with_account(search)
     return [with_evidence(search, *pair.sides), *others]
-
-
-def _after(
-    step: Callable[[Examination], Examination], name: str, examination: Examination
-) -> Examination:
-    if examination.differs:  # one difference is enough, but the port may yet be mended
-        examination.archive.rehearse(lambda: step(examination))
-        return examination
-    try:
-        return step(examination)
-    except Unavailable:
-        return examination.lacking(name)
 
 
 def _sides_of(pair: Pair) -> tuple[Side, Side]:

@@ -27,12 +27,18 @@ def speech(row: int) -> Array:
     return np.asarray(np.roll(samples, row * len(samples) // 3), np.float32)
 
 
-def picture(row: int, height: int = 240, width: int = 320) -> Array:
+def speech_of_length(row: int, times: float) -> Array:
+    """Cut short, or said again."""
+    once = speech(row)
+    return np.resize(once, int(len(once) * times))
+
+
+def picture(row: int, height: int = 240, width: int = 320, grain: float = 0.03) -> Array:
     """Discs on a sky, with the edges, flat areas and grain of a photograph. Channels are last."""
     random = np.random.default_rng(row)
     y, x = np.meshgrid(np.linspace(0, 1, height), np.linspace(0, 1, width), indexing="ij")
     image = y[..., None] * random.random(3) + (1 - y[..., None]) * random.random(3)
     for top, left, radius, *colour in random.random((SHAPES, 6)):
         image[np.hypot(y - top, x - left) < radius / 4] = colour
-    grainy = image + random.normal(0, 0.03, image.shape)
+    grainy = image + random.normal(0, grain, image.shape)
     return np.asarray(255 * grainy.clip(0, 1), np.uint8)

@@ -87,6 +87,16 @@ class ShippedModel:
     def preprocessor_settings(self, slot: Slot) -> dict[str, dict[str, Any]]:
         return self._optional("processor", conventions.preprocessor_settings, slot.role)
 
+    @cached_property
+    def processor_program(self) -> str:
+        return str(self._recall("processor's program", conventions.processor_program))
+
+    @cached_property
+    def prompter(self) -> Any:
+        """A `Prompter`, or None. A recording has none to ask, so it raises `Unavailable`."""
+        with off_the_record():
+            return self.function(conventions.prompter)(self.model)
+
     def has_input(self, name: str) -> bool:
         return any(slot.name == name for slot in self.interface.slots)
 

@@ -39,6 +39,7 @@ VERDICTS = {
     ),
     "probe": _Headlines("probe finds no input on which the two differ", "probe finds a difference"),
     "tokenizers": _Headlines("the tokenizers agree", "the tokenizers differ"),
+    "processor": _Headlines("the processors agree", "the processors differ"),
     "settings": _Headlines("the settings agree", "the settings differ"),
     "weights": _Headlines("the weights agree", "the weights differ"),
     "roundtrip": _Headlines(
@@ -167,10 +168,14 @@ def _failure(check: Check) -> str:
     if check.kind == "settings":
         names = [row.path for row in _failed_rows(check)]
         return f"the settings differ in {printable(listed(names, 3))}"
+    settings = [row.path for row in _failed_rows(check) if row.cause == "setting"]
+    if check.kind == "processor" and settings:
+        return f"the processors differ in {printable(listed(settings, 3))}"
     if check.trigger:
         return f"probe finds a fault: the candidate {printable(check.trigger)}"
     if check.kind == "bisect":
-        return _bisect_failure(check)
+        occasion = f"on {check._occasion}, " if check._occasion else ""
+        return occasion + _bisect_failure(check)
     return _stopped(check) or VERDICTS[check.kind].failed
 
 

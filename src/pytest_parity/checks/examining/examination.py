@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...inputs.fields import IDS, Given
-from ...results import Check
+from ...results import Check, Coverage
 from ...sides.recordings.archive import Archive
 from ...sides.recordings.scopes import Unavailable
 from ...verdict.gaps import Gap
@@ -32,6 +33,44 @@ class Examination:
     later: tuple[Check, ...] = ()  # those that the steps have added
     also_made: tuple[str, ...] = ()  # optional inputs, for which there is a run or a gap already
     unrecorded: tuple[str, ...] = ()  # in words, what a recording could not give
+    # The pair on each further input that reaches other layers, and that agreed, by its name.
+    further: tuple[tuple[str, Pair], ...] = ()
+
+    def after(self, step: Callable[[Examination], Examination], name: str) -> Examination:
+        """`name` says what a recording lacks, if it cannot serve the step."""
+        if self.differs:  # one difference is enough, but the port may yet be mended
+            self.archive.rehearse(lambda: step(self))
+            return self
+        try:
+            return step(self)
+        except Unavailable:
+            return self.lacking(name)
+
+    def with_further_input(self, name: str, pair: Pair, check: Check) -> Examination:
+        """One that reaches layers which the first does not, as a picture reaches a tower."""
+        self.archive.rehearse(lambda: pair.weights_read(0, ("weights read", name)))
+        if check.differs:
+            return self.with_check(check)
+        coverage = joined(self.search.coverage, check.coverage)
+        return replace(
+            self,
+            search=replace(self.search, coverage=coverage),
+            later=(*self.later, replace(check, coverage=None)),
+            further=(*self.further, (name, pair)),
+        )
+
+    def weights_read(self, index: int) -> set[str]:
+        """Those that one side computes with on any input that agreed, if its backend can tell."""
+        read = self.pair.weights_read(index)
+        for name, pair in self.further:
+            read |= pair.weights_read(index, ("weights read", name))
+        return read
+
+    @property
+    def inputs_given(self) -> set[str]:
+        """By the reference's names."""
+        pairs = [self.pair, *(pair for _, pair in self.further)]
+        return {*self.also_made, *(name for pair in pairs for name in pair.first.routes[0])}
 
     def with_check(self, check: Check) -> Examination:
         return replace(self, later=(*self.later, check))
@@ -89,3 +128,16 @@ def begin(pair: Pair, request: Request) -> Examination:
     gaps = *pair.gaps, *search._unjudged
     search = replace(search, inputs=pair.first.inputs, notes=tuple(notes), _unjudged=gaps)
     return Examination(pair, replace(request, criteria=criteria), search)
+
+
+def joined(first: Coverage | None, second: Coverage | None) -> Coverage | None:
+    """Of two searches. The counts are those of the one that judged more."""
+    if first is None or second is None:
+        return first
+    heard = (first._called[1] - first._muted) | (second._called[1] - second._muted)
+    return replace(
+        max(first, second, key=lambda coverage: coverage.parameters),
+        _never_ran=first._never_ran & second._never_ran,
+        _muted=(first._muted | second._muted) - heard,
+        _called=tuple(a | b for a, b in zip(first._called, second._called)),
+    )

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from ... import backends
 from ...backends import conventions
 from ...backends.conventions import Slot, TensorRoute, TensorRoutes
 from ...backends.outputs import opaque_type
 from ...core.tensors import Tensor
+from ...core.trees import leaves
 from ...errors import UsageError
 from ...inputs.declared import GIVE_INPUTS
 from ...inputs.fields import Given
 from ...inputs.files import read_inputs
 from ...inputs.first import First, first_input, with_routes
 from ...inputs.padded_outputs import real_positions
+from ...inputs.prompts import OCCASIONS, Occasion, Prompt, media_of, prompts_for
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...sides.inputs import Inputs
@@ -32,6 +37,8 @@ from .output_pairs import pair_outputs
 Models = tuple[ShippedModel, ShippedModel]
 # All that a model returns, under its own names. Each is a `Tensor`, or a plain value.
 NamedOutputs = Mapping[str, Any]
+# A recording holds them all, whichever the reference takes.
+MAX_FIRST_PROMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -70,15 +77,22 @@ class Pair:
 
     def given_also(self, more: Mapping[str, Any]) -> Pair:
         """With further inputs. Raises `UsageError` if a model does not take them."""
-        first = first_input(self.models, {**self.first.inputs, **more})
+        return self._given(first_input(self.models, {**self.first.inputs, **more}))
+
+    def given_instead(self, prompt: Prompt) -> Pair:
+        """With no mask. Raises `UsageError` if a model does not take these inputs."""
+        first = with_routes(dict(prompt.inputs), prompt.origin, self.models)
+        return replace(self._given(first), mask=None, gaps=())
+
+    def _given(self, first: First) -> Pair:
         reference, candidate = (
             _like(side, _side(model, first.inputs, takes, gives))
             for side, model, takes, gives in zip(self.sides, self.models, first.routes, self.gives)
         )
         return replace(self, first=first, sides=(reference, candidate))
 
-    def weights_read(self, index: int) -> set[str]:
-        """Those that one side computes with on the first input, if its backend can tell."""
+    def weights_read(self, index: int, label: Any = "weights read") -> set[str]:
+        """Those that one side computes with on this input, if its backend can tell."""
         model, takes, gives = self.models[index], self.first.routes[index], self.gives[index]
 
         def names() -> list[str]:
@@ -88,7 +102,7 @@ class Pair:
                 return list(side.run(RunSpec("to see which weights it reads")).output)
             return []
 
-        return set(model.archive.recall("weights read", names))
+        return set(model.archive.recall(label, names))
 
 
 def pair_up(reference: ShippedModel, candidate: ShippedModel, given: Any) -> Pair:
@@ -169,16 +183,40 @@ def _accepted_input(
     models: Models, given: Any, seed: int | None
 ) -> tuple[First, Side, NamedOutputs]:
     """The first input that the reference takes, with its side and its outputs."""
-    refusals = []
-    # A model with two towers needs its optional inputs as well.
-    for every in (False, True) if given is None else (False,):
-        first = _first_input(models, given, every)
+    refusals: list[str] = []
+    for first in _inputs_to_try(models, given, refusals):
         side = _side(models[0], first.inputs, first.routes[0], None).seeded(seed)
         try:
             return first, side, _outputs_of(side)
         except RunError as error:
             refusals.append(_refusal(error, first, given))
     raise UsageError(refusals[0])
+
+
+def _inputs_to_try(models: Models, given: Any, refusals: list[str]) -> Iterator[First]:
+    if given is not None:
+        yield _first_input(models, given, every=False)
+        return
+    try:
+        yield _first_input(models, given, every=False)
+        # A model with two towers needs its optional inputs as well.
+        yield _first_input(models, given, every=True)
+    except UsageError as error:
+        refusals.append(str(error))
+    # Only its processor may know what else goes with the text, and in what form.
+    media = media_of(models[0])
+    for occasion in OCCASIONS:
+        if occasion.is_first and occasion.medium in media:
+            yield from _first_prompts(models, occasion)
+
+
+def _first_prompts(models: Models, occasion: Occasion) -> Iterator[First]:
+    def make() -> list[Prompt]:
+        return list(islice(prompts_for(occasion, models), MAX_FIRST_PROMPTS))
+
+    for inputs, origin in models[0].archive.recall(("first prompts", occasion.name), make):
+        with suppress(UsageError):
+            yield with_routes(dict(inputs), origin, models)
 
 
 def _first_input(models: Models, given: Any, every: bool) -> First:
@@ -326,4 +364,19 @@ def _mask(first: First, ref: NamedOutputs, gives: TensorRoutes) -> Any:
         if source in tensors
     }
     masks = real_positions(shapes, real, None)
+    return masks.get("", masks) if masks else None
+
+
+def mask_of(inputs: Mapping[str, Any], output: Any) -> Any:
+    """Of the real positions in the output for a prompt. Its other masks are of its pictures."""
+    real = np.asarray(inputs.get("attention_mask", True), bool)
+    if real.all() or real.ndim != 2:
+        return None
+    masks = {}
+    for path, leaf in leaves(output).items():
+        shape = tuple(leaf.shape) if backends.is_tensor(leaf) else ()
+        # A model may put the picture's own positions in front of the text's.
+        if len(shape) > 2 and shape[0] == len(real) and shape[1] >= real.shape[1]:
+            in_front = np.ones((len(real), shape[1] - real.shape[1]), bool)
+            masks[path] = np.concatenate([in_front, real], axis=1)
     return masks.get("", masks) if masks else None

@@ -49,7 +49,7 @@ def untried_inputs(examination: Examination) -> Iterator[Gap]:
 
 def _optional_and_not_given(examination: Examination) -> list[str]:
     reference = examination.pair.models[0]
-    given = {*examination.pair.first.routes[0], *examination.also_made}
+    given = examination.inputs_given
     # Those of a tower that no run reached are in that tower's gap.
     if any(slot.role in FLOATS and slot.name not in given for slot in reference.interface.slots):
         return []

@@ -144,7 +144,7 @@ class Reach:
 
     @cached_property
     def _computed_with(self) -> set[str]:
-        return self._examination.pair.weights_read(self._index)
+        return self._examination.weights_read(self._index)
 
     @cached_property
     def _patterns_called(self) -> set[str]:
