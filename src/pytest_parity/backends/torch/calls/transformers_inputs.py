@@ -44,7 +44,12 @@ def longest_text(config: Any) -> int:
 
 
 def text_config(config: Any) -> Any:
-    return config.get_text_config() if hasattr(config, "get_text_config") else config
+    if not hasattr(config, "get_text_config"):
+        return config
+    try:
+        return config.get_text_config()
+    except ValueError:  # it has two, as MusicGen does. `input_ids` go to the encoder's
+        return getattr(config, "text_encoder", config)
 
 
 def setting(name: str, *configs: Any) -> Any:
