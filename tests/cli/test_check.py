@@ -167,7 +167,7 @@ def test_a_picture_goes_through_the_processors_which_are_compared(check):
         saved(name, "ViTModel", **VISION)
         transformers.ViTImageProcessor(size=16, image_mean=[mean] * 3).save_pretrained(name)
     result = check("a", "b", "--budget=0")
-    assert result.code == 1 and "'processor'" in result.out.splitlines()[0]
+    assert result.code == 1 and "image_processor.image_mean" in result.out.splitlines()[0]
     assert "a picture through the reference's processor" in result.text
 
 

@@ -46,8 +46,9 @@ class TestAnotherKernel:
             (media.tiling_llava, ["picture", "pictures", "tiles"]),
             (media.qwen_audio, ["speech", "sounds"]),
             (media.clip, ["picture", "pictures"]),
+            (lambda: media.tiling_llava()[:1], ["picture"]),
         ],
-        ids=["template", "placeholders", "tiles", "speech", "two towers"],
+        ids=["template", "placeholders", "tiles", "speech", "two towers", "no processor"],
     )
     def test_is_the_same_with_every_parameter_judged(self, tmp_path, build, tried):
         checks = Parity().check(*loaded(build, tmp_path), budget=4)
@@ -97,7 +98,7 @@ class TestAFaultOnThePathOfThePicture:
         sound = projector.forward
 
         def forward(features):
-            return sound(features) * (1.1 if is_faulty(features) else 1)
+            return sound(features) + (0.1 if is_faulty(features) else 0)
 
         projector.forward = forward
         return port

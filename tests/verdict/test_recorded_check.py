@@ -16,11 +16,11 @@ from fixtures.folders import (
     SIZES,
     bart,
     bert,
+    blind_llava,
     byte_tokenizer,
     decoder,
     edit,
     exported,
-    llava,
     pooling_stage,
     rewrite,
     saved,
@@ -227,9 +227,9 @@ def test_the_long_inputs_that_a_faulty_port_failed_count_for_the_mended_one(tmp_
 
 
 def test_a_tower_that_no_run_reaches_is_held_to_its_fingerprints(tmp_path):
-    gate = Gate(tmp_path, llava(), llava(), budget=1e6)
-    assert outcome(gate.replay(llava())) == outcome(gate.checks) == ("same", [], [])
-    port = llava()
+    gate = Gate(tmp_path, blind_llava(), blind_llava(), budget=1e6)
+    assert outcome(gate.replay(blind_llava())) == outcome(gate.checks) == ("same", [], [])
+    port = blind_llava()
     attention = next(m for n, m in port.named_modules() if "vision" in n and hasattr(m, "q_proj"))
     attention.q_proj, attention.k_proj = attention.k_proj, attention.q_proj
     assert outcome(gate.replay(port)) == ("different", ["weights"], [])

@@ -11,9 +11,9 @@ from fixtures.folders import (
     autoencoder,
     bart,
     bert,
+    blind_llava,
     decoder,
     edit,
-    llava,
     rewrite,
     saved,
     trained,
@@ -92,7 +92,7 @@ def test_a_translator_is_not_a_model_for_question_answering(cli, check):
 
 class TestATowerThatNoRunReached:
     def test_passes_if_it_is_equal_and_has_the_same_code(self):
-        checks = Parity().check(llava(), llava(), budget=0)
+        checks = Parity().check(blind_llava(), blind_llava(), budget=0)
         assert all(checks) and not checks[0].gaps and "share their code" in str(checks[0])
 
     @pytest.mark.parametrize(
@@ -107,13 +107,17 @@ class TestATowerThatNoRunReached:
         ids=["layer", "epsilon", "attribute", "forward", "hook"],
     )
     def test_is_a_gap_once_its_code_differs(self, change):
-        port = llava()
+        port = blind_llava()
         change(port.model.vision_tower.encoder.layers[0])
-        assert "unreached:model.vision_tower" in names(Parity().check(llava(), port, budget=0))
+        assert "unreached:model.vision_tower" in names(
+            Parity().check(blind_llava(), port, budget=0)
+        )
 
     def test_is_a_caveat_for_a_check_of_given_inputs(self):
         ids, call = torch.arange(5, 12)[None], lambda model, ids: model(ids).logits
-        check = Parity().bisect(llava(), llava(), inputs=ids, ref_call=call, cand_call=call)
+        check = Parity().bisect(
+            blind_llava(), blind_llava(), inputs=ids, ref_call=call, cand_call=call
+        )
         assert check and [gap.state for gap in check.gaps] == ["caveat"]
 
 

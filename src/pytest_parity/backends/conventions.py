@@ -159,8 +159,8 @@ class Convention:
             return joint if hasattr(joint, "tokenizer") else None
         return None
 
-    def tower_inputs(self, medium: str) -> dict[str, Any] | None:
-        """Text with an "image" or "audio", made from its config, for want of a processor."""
+    def tower_inputs(self) -> dict[str, Any] | None:
+        """Text with a picture or a sound for each tower, made from its config alone."""
         return None
 
 
@@ -276,8 +276,8 @@ def prompter(model: Any) -> Prompter | None:
     return None if joint is None else Prompter(joint)
 
 
-def tower_inputs(model: Any, medium: str) -> dict[str, Any] | None:
-    return _of(model).tower_inputs(medium)
+def tower_inputs(model: Any) -> dict[str, Any] | None:
+    return _of(model).tower_inputs()
 
 
 def settings_of_tokenizer(tokenizer: Any) -> dict[str, Any]:

@@ -89,8 +89,8 @@ def _made(occasion: Occasion, models: Models, padding_side: str | None) -> Itera
                 yield from (Prompt(inputs, origin) for inputs in sizes)
     if occasion.is_first:
         reference = models[0]
-        inputs = reference.function(conventions.tower_inputs)(reference.model, occasion.medium)
-        if inputs:
+        inputs = reference.function(conventions.tower_inputs)(reference.model)
+        if inputs and any(map(_NAMES_OF[occasion.medium].search, inputs)):
             yield Prompt(_as_numpy(inputs), "from what the reference's config declares")
 
 

@@ -67,10 +67,14 @@ class Examination:
         return read
 
     @property
+    def pairs(self) -> list[Pair]:
+        return [self.pair, *(pair for _, pair in self.further)]
+
+    @property
     def inputs_given(self) -> set[str]:
         """By the reference's names."""
-        pairs = [self.pair, *(pair for _, pair in self.further)]
-        return {*self.also_made, *(name for pair in pairs for name in pair.first.routes[0])}
+        given = (name for pair in self.pairs for name in pair.first.routes[0])
+        return {*self.also_made, *given}
 
     def with_check(self, check: Check) -> Examination:
         return replace(self, later=(*self.later, check))

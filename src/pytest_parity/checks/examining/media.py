@@ -68,7 +68,8 @@ def _on_occasion(occasion: Occasion, examination: Examination) -> Examination:
         return examination.with_gaps(Gap(GapKind.MEMORY, facts=(occasion.words,)))
     if pair is None:  # a tower that no run reached is a gap of the inventory's
         return examination
-    if pair.first.origin == examination.pair.first.origin:  # it would not take text alone
+    # As where the model would not take text alone, or one input served two towers.
+    if any(pair.first.origin == earlier.first.origin for earlier in examination.pairs):
         return examination
     criteria = replace(examination.request.criteria, mask=pair.mask)
     run = FurtherRun(examination, ("run", occasion.name), pair.sides, criteria)

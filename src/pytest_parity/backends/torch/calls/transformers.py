@@ -22,6 +22,7 @@ from ..hf_loader import folder_of
 from ..loading import computed_weights
 from ..tensors import dtype_name
 from .transformers_inputs import longest_text, setting, special_ids, usual_slots
+from .transformers_towers import tower_inputs
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 _TASKS = {"ConditionalGeneration": "Seq2SeqLM", "LMHead": "CausalLM"}
@@ -178,6 +179,9 @@ class Transformers(Convention):
 
     def folder(self) -> HfFolder | None:
         return folder_of(self.model)
+
+    def tower_inputs(self) -> dict[str, Any] | None:
+        return tower_inputs(self.model)
 
     def shipment(self) -> Shipment:
         shipment = super().shipment()
