@@ -22,6 +22,7 @@ FOLDED_SHARE = 0.5  # rounded weights are a folded layer's whole error, and vary
 FELT_IN_HALF = 1 / 16  # of a 16-bit rounding: so much noise comes from 16 bits, not from float32
 BOTH_ROUND = 2  # two 16-bit sides may round in opposite directions, so their noises add up
 CEILING_ROUNDINGS = 32  # a 16-bit rerun that is further off than this computed something else
+CHAOTIC = 0.5  # a row that another rounding moves by this share of its size has no digit to compare
 UNMEASURED = 1024  # roundings, taken for the noise where it could not be measured
 FEW_ELEMENTS = 16  # with fewer, one run's noise may be small by luck
 EXTRA_RUNS = 3  # so then there are this many

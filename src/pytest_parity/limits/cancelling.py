@@ -18,7 +18,7 @@ from .side_output import Observed, SideOutput
 
 def where_few_cancel(coarse: SideOutput, fine: SideOutput, plan: Rounding | None) -> Limit | None:
     """None if the reruns show a fault, or do not show that the terms cancel."""
-    logic = _compare_logic_however_noisy(coarse, fine, plan)
+    logic = compare_logic_however_noisy(coarse, fine, plan)
     if logic is None:
         return _without_float64(coarse, fine)
     size = _scaled_response(fine, coarse.digits) if logic.agrees else None
@@ -28,7 +28,7 @@ def where_few_cancel(coarse: SideOutput, fine: SideOutput, plan: Rounding | None
     return Limit(limit.value, f"{limit.basis}; in float64 the two agree", logic.limit.gap)
 
 
-def _compare_logic_however_noisy(
+def compare_logic_however_noisy(
     coarse: SideOutput, fine: SideOutput, plan: Rounding | None
 ) -> Logic | None:
     coarse = replace(coarse, may_cancel=True)

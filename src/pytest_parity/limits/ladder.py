@@ -102,6 +102,8 @@ CANCELLING = Rung(FACTOR, "the {side}'s rounding noise, which is large where ter
 CANCELLING_ALIKE = Rung(PERTURBED_FACTOR, SAME_LOGIC.what)
 # The terms of a 16-bit output with few elements cancel, as they may in a classifier's two logits.
 FEW_THAT_CANCEL = Rung(FACTOR, "what one ulp of {dtype} does to the {side}, as its terms cancel")
+# One rounding changes a 16-bit output grossly, in the reference as well.
+CHAOS = Rung(FACTOR, "what another rounding to {dtype} does to the {side}")
 # A kernel refuses float64, as FlashAttention does, and so still rounds in the rerun.
 NARROW_KERNEL = Rung(ULP_FACTOR, "what rounding the inputs of the {side}'s kernels otherwise does")
 # One side has 16-bit weights that the other could not be given, as when they are folded. An ulp is

@@ -24,6 +24,7 @@ from ..verdict.causes import Cause
 from ..verdict.gaps import Gap
 from ..verdict.kinds import GapKind
 from .cancelling import where_few_cancel
+from .chaos import where_chaotic
 from .half_precision import beneath_half_precision, beneath_tf32
 from .ladder import (
     EITHER_SIDE,
@@ -141,12 +142,16 @@ class OutputLimits:
         measured, sources = self._measure(both)
         if both.digits != digits:  # a rerun showed autocast or TF32
             measured, sources = self._measure(both)
-        if _may_cancel(both, measured):
-            coarse, fine = both.coarse_and_fine
-            plan = self._plan_between(fine.side, coarse.side, coarse.precision)
+        if not _fails_in_16_bits_alone(both, measured):
+            return measured, sources
+        coarse, fine = both.coarse_and_fine
+        plan = self._plan_between(fine.side, coarse.side, coarse.precision)
+        if is_few(coarse.elements):
             limit = where_few_cancel(coarse, fine, plan)
-            if limit and limit.allows(both.error):
-                return Measured(limit), [coarse, fine]
+        else:
+            limit = where_chaotic(coarse, fine, plan, both.error)
+        if limit and limit.allows(both.error):
+            return Measured(limit), [coarse, fine]
         return measured, sources
 
     def _measure(self, both: _BothOutputs) -> tuple[Measured | None, list[SideOutput]]:
@@ -189,10 +194,10 @@ class OutputLimits:
         return Measured(limit, detail=detail, of_part=True)
 
 
-def _may_cancel(both: _BothOutputs, measured: Measured | None) -> bool:
-    """Whether a 16-bit output of few elements is about to fail, with no fault shown in float64."""
+def _fails_in_16_bits_alone(both: _BothOutputs, measured: Measured | None) -> bool:
+    """Whether a 16-bit output is about to fail, with no fault shown in float64."""
     coarse, _ = both.coarse_and_fine
-    if coarse.precision not in HALF or not is_few(coarse.elements):
+    if coarse.precision not in HALF:
         return False
     return measured is None or not (measured.hidden or measured.limit.allows(both.error))
 

@@ -110,6 +110,9 @@ class SideOutput:
             return noise  # further runs could only raise it
         return noise | (self.response() or noise)
 
+    def perturbed(self, seed: int) -> Tensor | None:
+        return self._pick(self.reruns.perturbed(seed))
+
     def response(self) -> RelativeError | None:
         """How far it moves when each input moves by one ulp."""
         # Under TF32 one ulp of float32 is lost in the rounding, so the least is TF32's own.
@@ -117,7 +120,7 @@ class SideOutput:
         if self.side.precision is None and "float32" in self.side.inputs.float_dtypes():
             response |= RelativeError.even(SINGLE)  # even if the result leaves as a Python float
         for seed in range(runs_for(self.elements)):
-            moved = self._pick(self.reruns.perturbed(seed))
+            moved = self.perturbed(seed)
             if moved is None:
                 return None
             response |= self.between(self.plain, moved)
