@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from ..errors import UsageError
 from .files import shards_of
 from .folders import Folder, local_folder
+from .hub_files import cached_folder, cause_of, hub_file, hub_paths
 
 # In the order in which transformers, diffusers and Keras prefer them.
 _USUAL = [
@@ -26,47 +26,19 @@ _USUAL = [
 
 
 def hub_folder(name: str) -> Folder:
-    try:
-        import huggingface_hub as hub
-    except ImportError:
-        raise UsageError(
-            f"cannot read {name}: there is no such file, and a hub name needs huggingface_hub: "
-            "pip install huggingface_hub"
-        ) from None
-    # The hub's errors depend on its version and its HTTP client, so any is caught.
-    try:
-        paths = hub.list_repo_files(name)
-    except Exception:
+    paths = hub_paths(name)
+    if paths is None:
         return replace(local_folder(_cached(name), name), is_listed=False)
-
-    @cache
-    def fetch(path: str) -> Path:
-        try:
-            return Path(hub.hf_hub_download(name, path))
-        except Exception as error:
-            raise UsageError(
-                f"cannot read {name}: {path} did not download: {_cause(error)}"
-            ) from None
-
-    return Folder(name, paths, fetch, on_disk=False)
+    return Folder(name, paths, cache(partial(hub_file, name)), on_disk=False)
 
 
 def _cached(name: str) -> Path:
     """Offline, and on some mirrors, files can be had by name though there is no list."""
-    import huggingface_hub as hub
-
     try:
-        if folder := _fetch_usual(name):
-            return folder
-        cause = "it is not in the cache, and the hub did not serve it"
+        folder = _fetch_usual(name)
     except Exception as error:
-        cause = _cause(error)
-    try:
-        return Path(hub.snapshot_download(name, local_files_only=True))
-    except Exception:
-        raise UsageError(
-            f"cannot read {name}: there is no such file, and as a hub name: {cause}"
-        ) from None
+        return cached_folder(name, cause_of(error))
+    return folder or cached_folder(name)
 
 
 def _fetch_usual(name: str) -> Path | None:
@@ -85,7 +57,3 @@ def _fetch_usual(name: str) -> Path | None:
                 hub.hf_hub_download(name, shard)
         return path.parent
     return None
-
-
-def _cause(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -15,19 +15,21 @@ from ..formats.distributed import SHARD
 from ..formats.folders import Folder, local_folder
 from ..formats.foreign import foreign
 from ..formats.hub import hub_folder
-from ..formats.listing import READABLE
+from ..formats.hub_names import is_hub_name
+from ..formats.runtimes import other_runtime
 from .specs import Spec
 
 # A single letter before the colon is a drive of Windows.
 SCHEME = re.compile(r"\w{2,}:")
-# "gpt2", or "facebook/wav2vec2-base".
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def spec_for(text: str, python: str | None, options: dict[str, Any]) -> Spec:
     """`text` is a file, a folder, a name on the hub, or a spec already."""
     path = Path(os.path.expanduser(text))
-    claimed = _claimed(text, path)
+    folder = _listed(text, path)
+    claimed = _claimed(folder) if folder else None
+    if not claimed:
+        _refuse_other_runtimes(text, path, folder)
     scheme: str | None
     if claimed:
         scheme, text = claimed
@@ -40,7 +42,7 @@ def spec_for(text: str, python: str | None, options: dict[str, Any]) -> Spec:
         scheme = _scheme_of_file(path)
     elif SCHEME.match(text):
         return Spec.parse(text, python, options)
-    elif _is_hub_name(text, path):
+    elif is_hub_name(text, path):
         scheme = _scheme_of_the_hub()
     else:
         raise UsageError(f"there is no file or folder {text}; check the path")
@@ -50,29 +52,38 @@ def spec_for(text: str, python: str | None, options: dict[str, Any]) -> Spec:
     return Spec.parse(f"{scheme}:{text}", python, {**safe_options, **options})
 
 
-def _claimed(text: str, path: Path) -> tuple[str, str] | None:
+def _claimed(folder: Folder) -> tuple[str, str] | None:
     """The scheme and the target, if a backend knows this folder as its own."""
-    claims = {name: scheme.claim for name, scheme in loaders.schemes().items() if scheme.claim}
-    folder = _listed(text, path) if claims else None
-    if folder is None:
-        return None
-    for name, claim in claims.items():
-        if target := loaders.resolve(claim)(folder):
+    for name, scheme in loaders.schemes().items():
+        if scheme.claim and (target := loaders.resolve(scheme.claim)(folder)):
             return name, target
     return None
+
+
+def _refuse_other_runtimes(text: str, path: Path, folder: Folder | None) -> None:
+    """Such a folder may have a config.json and a .bin file, and so look like transformers'."""
+    recipe = None
+    if os.path.isfile(path):
+        recipe = other_runtime(str(path), None)
+    elif folder and not any(map(_is_loadable, folder.paths)):
+        recipe = other_runtime(os.path.expanduser(text), folder.paths)
+    if recipe:
+        raise UsageError(f"cannot run {text}: {recipe}")
+
+
+def _is_loadable(name: str) -> bool:
+    """Of a file in a folder. A .bin file may be another runtime's, unless it has torch's name."""
+    is_checkpoint = name.endswith(".safetensors") or "pytorch_model" in name
+    return is_checkpoint or _scheme_of_file(Path(name)) is not None
 
 
 def _listed(text: str, path: Path) -> Folder | None:
     if os.path.isdir(path):
         return local_folder(path, text)
-    if _is_hub_name(text, path):
+    if is_hub_name(text, path):
         with suppress(UsageError):  # its loader will say why it cannot be had
             return hub_folder(text)
     return None
-
-
-def _is_hub_name(text: str, path: Path) -> bool:
-    return bool(HUB_NAME.fullmatch(text)) and not os.path.exists(path) and not _is_like_a_path(path)
 
 
 def _scheme_of_folder(folder: Path) -> str | None:
@@ -105,13 +116,6 @@ def _sole_model_in(folder: Path) -> str | None:
 
 def _holds(folder: Path, suffix: str) -> bool:
     return any(folder.glob(f"*{suffix}"))
-
-
-def _is_like_a_path(path: Path) -> bool:
-    """A mistyped path is reported as one, and not looked up on the hub."""
-    if path.name.endswith((*READABLE, ".json")):
-        return True
-    return len(path.parts) > 1 and path.parent.is_dir()
 
 
 def _why_it_cannot_run(text: str, path: Path) -> str:

@@ -17,6 +17,7 @@ from ..backends.protocol import Scheme
 from ..core.secrets import is_secret
 from ..core.trees import map_leaves
 from ..errors import UsageError, suggest
+from ..formats.hub_names import is_hub_name
 from .connection import Connection
 from .proxy import Proxy, remote_of
 
@@ -59,6 +60,9 @@ class Spec:
         if self.kind.on_hub and not os.path.isdir(path):
             if self.target.startswith((".", "/", "~")):  # no name on the hub starts so
                 raise UsageError(f"{self}: there is no folder {path}; check the path")
+            return self.target
+        # A scheme that claims folders is offered those of the hub too, so it takes their names.
+        if self.kind.claim and is_hub_name(self.target, Path(path)):
             return self.target
         return path if self.kind.is_path else self.target
 
@@ -166,8 +170,8 @@ def load(spec: str, *, python: str | os.PathLike[str] | None = None, **options: 
     """The model that `spec` names, in eval mode. Its loader may run code from the file.
 
     Args:
-        spec: "hf:NAME", "fairseq:FILE", "keras:FILE", "onnx:FILE", "mlx:FOLDER", "gguf:FILE",
-            "trace:FOLDER", "py:module:factory", or a scheme that another package adds.
+        spec: "hf:NAME", "fairseq:FILE", "keras:FILE", "onnx:FILE", "onnx:FOLDER", "mlx:FOLDER",
+            "gguf:FILE", "trace:FOLDER", "py:module:factory", or a scheme that another package adds.
         python: Another interpreter to run it in. A proxy for it is then returned.
         options: For the loader, such as `dtype=` or `revision=`.
 

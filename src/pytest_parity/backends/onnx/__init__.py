@@ -8,6 +8,12 @@ BACKEND = Backend(
     ("onnx", "onnxruntime"),
     f"{__name__}.adapter",
     Can.RERUN | Can.OBSERVE | Can.PATCH | Can.WEIGHTS | Can.RECORD_OPS,
-    schemes={"onnx": Scheme(f"{__name__}.adapter:load", suffixes=(".onnx",))},
+    schemes={
+        "onnx": Scheme(
+            f"{__name__}.loader:load",
+            suffixes=(".onnx",),
+            claim=f"{__name__}.folders:claim",
+        )
+    },
     layout=f"{__name__}.layout",
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import heapq
 import math
 import os
@@ -19,11 +20,12 @@ from ...formats.onnx_data import byte_position, data_file
 class OnnxGraph:
     """External data stays on disk until it is asked for. Writes never reach the file."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, proto: Any = None) -> None:
+        """A `proto` is a part of the file at `path`, such as one branch."""
         import onnx
 
         self.path = path
-        self.proto = _parse(path)
+        self.proto = _parse(path) if proto is None else proto
         graph = self.proto.graph
         with reading(Path(path)):
             _hoist_constants(self.proto)
@@ -36,22 +38,31 @@ class OnnxGraph:
         self.stored = {tensor.name: tensor for tensor in graph.initializer}
         self.altered: dict[str, Array] = {}
         self._decoded: dict[str, Array] = {}
+        self._digests: dict[str, str] = {}
         self.nodes = _in_running_order(list(graph.node))
         self.needs = [list(dict.fromkeys(_needs(node))) for node in self.nodes]
         self.inputs = {value.name: value.type for value in graph.input}
+        self.input_names = [name for name in self.inputs if name not in self.stored]
         self.outputs = [value.name for value in graph.output]
+        self._declared = {value.name: value.type for value in (*graph.output, *graph.input)}
         # By a value's name: the index of the node that makes it, and of those that need it.
-        self.makers: dict[str, int] = {}
-        self.users: dict[str, list[int]] = defaultdict(list)
-        for index, node in enumerate(self.nodes):
-            for name in filter(None, node.output):
-                self.makers[name] = index
-            for name in self.needs[index]:
-                self.users[name].append(index)
+        self.makers = _makers_of(self.nodes)
+        self.users: dict[str, list[int]] = _users_of(self.needs)
         self.numpy_type = onnx.helper.tensor_dtype_to_np_dtype
 
     def has_linked_data(self) -> bool:
         return any(is_linked(self.path, file) for file in self._data_files)
+
+    def declared_shape(self, name: str) -> tuple[int | None, ...]:
+        """Of an input or an output, with None for a free axis."""
+        return tuple(axis.dim_value or None for axis in self._declared[name].tensor_type.shape.dim)
+
+    def axis_names(self, name: str) -> list[str]:
+        return [axis.dim_param for axis in self._declared[name].tensor_type.shape.dim]
+
+    def declared_dtype(self, name: str) -> str:
+        code = self._declared[name].tensor_type.elem_type
+        return str(self.numpy_type(code).name) if code else "object"
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.stored[name].dims)
@@ -63,14 +74,30 @@ class OnnxGraph:
         return str(self.numpy_type(self.stored[name].data_type).name)
 
     def original(self, name: str) -> Array:
+        if name not in self._decoded:
+            self._decoded[name] = self._decode(name)
+        return self._decoded[name]
+
+    def digest(self, name: str) -> str:
+        """Of a stored value as it is in the file. The value is not held for it."""
+        if name not in self._digests:
+            value = self._decoded[name] if name in self._decoded else self._decode(name)
+            content = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
+            self._digests[name] = (
+                f"{value.dtype} {value.shape} {hashlib.sha256(content).hexdigest()}"
+            )
+        return self._digests[name]
+
+    def _decode(self, name: str) -> Array:
         import onnx
 
-        if name not in self._decoded:
+        tensor = self.stored[name]
+        if tensor.data_location == tensor.EXTERNAL:
             tensor = onnx.TensorProto()
             tensor.CopyFrom(self.stored[name])
             inline(self.path, tensor)
-            self._decoded[name] = onnx.numpy_helper.to_array(tensor)
-        return self._decoded[name]
+        values: Array = onnx.numpy_helper.to_array(tensor)
+        return values
 
     def value(self, name: str) -> Array:
         return self.altered[name] if name in self.altered else self.original(name)
@@ -137,14 +164,23 @@ def _sparse_parts(sparse_tensors: Iterable[Any]) -> Iterator[Any]:
         yield sparse.indices
 
 
+def _makers_of(nodes: list[Any]) -> dict[str, int]:
+    return {name: index for index, node in enumerate(nodes) for name in node.output if name}
+
+
+def _users_of(needs: Iterable[Iterable[Any]]) -> dict[Any, list[int]]:
+    users = defaultdict(list)
+    for index, needed in enumerate(needs):
+        for value in needed:
+            users[value].append(index)
+    return users
+
+
 def _in_running_order(nodes: list[Any]) -> list[Any]:
     """As in the file where that is possible. The float16 converter appends its casts at the end."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    makers = _makers_of(nodes)
     waits_for = [{makers[name] for name in _needs(node) if name in makers} for node in nodes]
-    followers: list[list[int]] = [[] for _ in nodes]
-    for index, earlier in enumerate(waits_for):
-        for maker in earlier:
-            followers[maker].append(index)
+    followers = _users_of(waits_for)
     ready = [index for index, earlier in enumerate(waits_for) if not earlier]
     order = []
     while ready:
@@ -162,10 +198,10 @@ def _needs(node: Any) -> Iterator[str]:
     """A node's inputs, and what the bodies of an If or a Loop take from around them."""
     yield from filter(None, node.input)
     for body in subgraphs(node):
-        yield from _taken_from_outside(body)
+        yield from taken_from_outside(body)
 
 
-def _taken_from_outside(body: Any) -> list[str]:
+def taken_from_outside(body: Any) -> list[str]:
     defined = {value.name for value in [*body.input, *body.initializer]}
     used: list[str] = []
     for node in body.node:
@@ -179,8 +215,6 @@ def _parse(path: str) -> Any:
     import onnx
 
     proto = onnx.ModelProto()
-    if os.path.isdir(path):
-        raise UsageError(f"onnx:{path} is a folder; name the .onnx file in it")
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device has no end
         raise UsageError(f"onnx:{path} is not a regular file; name the .onnx file itself")
     with open(path, "rb") as file:

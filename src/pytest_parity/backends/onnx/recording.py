@@ -34,7 +34,11 @@ class OnnxOpRecorder(BaseOpRecorder):
     def like(self, values: Array, native: Any) -> Any:
         return values.astype(getattr(native, "dtype", values.dtype), order="C")
 
-    def ran(self, index: int, runtime: Runtime, given: list[Any], results: list[Any]) -> None:
+    def ran(
+        self, index: int, runtime: Runtime, given: list[Any], results: list[Any], prefix: str
+    ) -> None:
+        """`prefix` comes before the names of this graph's weights."""
+
         def again(*values: Any, **numbers: float) -> Any:
             return _unwrapped(runtime.run_node(index, list(values), **numbers))
 
@@ -43,7 +47,7 @@ class OnnxOpRecorder(BaseOpRecorder):
         arguments = self.arguments(given, _numbers_of(node))
         for input_name, argument in zip(graph.needs[index], arguments.values()):
             if input_name in graph.stored and _may_be_a_weight(argument):
-                argument.weight = input_name
+                argument.weight = prefix + input_name
         op_name = _SYNONYMS.get(node.op_type, node.op_type.lower())
         line = SourceLine(graph.path, index + 1, 0, _as_a_line(node))
         self.note(op_name, again, arguments, _unwrapped(results), stack=(line,))

@@ -1,0 +1,1 @@
+"""Pretrained models against what their makers ship, each correct and with a planted fault."""
