@@ -48,7 +48,9 @@ PAIRS = {
         (
             wrong_weight("encoder_model.onnx", "/layers.2/fc1/MatMul"),
             wrong_weight(
-                "decoder_with_past_model.onnx", "/model/decoder/layers.1/self_attn/v_proj/MatMul"
+                "decoder_model_merged.onnx",
+                "/model/decoder/layers.1/self_attn/v_proj/MatMul",
+                "no_past",
             ),
         ),
     ),

@@ -18,14 +18,12 @@ from .check import check
 from .examining.examination import Request
 
 LABELS = ("reference", "candidate")
-# The checks of a model itself. The others are of the files beside it, which all its ways share.
-_OF_THE_MODEL = ("bisect", "probe", "decode", "weights")
 
 
 def check_every_way(reference: Any, candidate: Any, given: Any, request: Request) -> list[Check]:
     checks = check(reference, candidate, given, request)
     for label, model in zip(LABELS, (reference, candidate)):
-        if _differs(checks) or not _is_live(model):
+        if any(map(_refutes, checks)) or not _is_live(model):
             continue
         for files, way in own_function(conventions.other_ways, model)(model).items():
             if way is None:
@@ -37,9 +35,10 @@ def check_every_way(reference: Any, candidate: Any, given: Any, request: Request
     return checks
 
 
-def _differs(checks: list[Check]) -> bool:
-    """A setting that differs does not count, as it may be accepted."""
-    return any(done.differs for done in checks if done.kind in _OF_THE_MODEL)
+def _refutes(done: Check) -> bool:
+    """A difference that may be accepted, as in a setting, leaves the graphs still to be judged."""
+    may_be_accepted = bool(done.findings) and all(finding.accept for finding in done.findings)
+    return done.differs and not may_be_accepted
 
 
 def _is_live(model: Any) -> bool:
@@ -59,12 +58,12 @@ def _with_way(
     """With the first check of this way that differs, or else with its gaps."""
     search, *others = checks
     try:
-        of_way = [done for done in check(*models, given, request) if done.kind in _OF_THE_MODEL]
+        of_way = check(*models, given, request)
     except UsageError as error:
         gap = replace(unrun, facts=(str(error),))
         return [replace(search, _unjudged=(*search._unjudged, gap)), *others]
     files = f"the {unrun.side}'s {unrun.subject}"
-    failed = next((done for done in of_way if done.differs), None)
+    failed = next(filter(_refutes, of_way), None)
     if failed is not None:
         note = f"this is with {files}; its other graphs agree"
         return [*checks, replace(failed, notes=(note, *failed.notes))]

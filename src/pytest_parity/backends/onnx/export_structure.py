@@ -25,6 +25,7 @@ class _Copy(NamedTuple):
 
 class _Joined:
     def __init__(self, export: OnnxExport) -> None:
+        self.graphs = [part.graph for part in export.parts]
         self.copies: dict[str, list[_Copy]] = {}  # by any name of a weight, with its first first
         self._earlier: dict[Hashable, str] = {}  # the first name of each value in the graphs so far
         settings, layers = {}, []
@@ -75,7 +76,9 @@ _JOINED: weakref.WeakKeyDictionary[OnnxExport, _Joined] = weakref.WeakKeyDiction
 
 
 def _of(export: OnnxExport) -> _Joined:
-    if export not in _JOINED:
+    """It is worked out again if a part has been given another graph."""
+    graphs = [part.graph for part in export.parts]
+    if export not in _JOINED or _JOINED[export].graphs != graphs:
         _JOINED[export] = _Joined(export)
     return _JOINED[export]
 

@@ -57,9 +57,9 @@ def placed_in_steps(
 
     `inputs[name]` has all the tokens so far, and the first `prompt` of them are given at once.
     """
-    reference, candidate = (_stepping(pair, index, inputs, name, prompt) for index in (0, 1))
     try:
         with off_the_record():
+            reference, candidate = (_stepping(pair, side, inputs, name, prompt) for side in (0, 1))
             inside = bisect(reference, candidate, criteria, None)
     except Unavailable:
         return check
