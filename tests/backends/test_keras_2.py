@@ -124,3 +124,32 @@ def test_tensors_variables_and_bare_modules_are_compared():
     assert not parity.compare("variable", X, tf.Variable(X + 1))
     assert not parity.weights(Scale(2.0), Scale(2.1))
     assert not parity.bisect(Scale(2.0), Scale(2.1), inputs=X)
+
+
+def test_ids_are_made_for_an_embedding():
+    keras = library()
+
+    def model(activation=None):
+        keras.utils.set_random_seed(0)
+        ids = keras.Input((7,), dtype="int32", name="ids")
+        embedded = keras.layers.Embedding(50, 4)(ids)
+        return keras.Model(ids, keras.layers.Dense(3, activation, name="head")(embedded))
+
+    assert all(Parity().check(model(), model(), budget=0))
+    assert Parity().check(model(), model("relu"), budget=0)[0].findings[0].candidate == "head"
+
+
+def test_a_subclass_is_given_the_shape_that_it_was_built_for():
+    keras = library()
+
+    class Pooled(keras.Model):
+        def __init__(self):
+            super().__init__()
+            keras.utils.set_random_seed(0)
+            self.conv = keras.layers.Conv1D(3, 2)
+            self(X)
+
+        def call(self, x):
+            return self.conv(x)
+
+    assert all(Parity().check(Pooled(), Pooled(), budget=0))

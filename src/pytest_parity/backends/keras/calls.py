@@ -10,6 +10,7 @@ from ...core.roles import role_of
 from ...core.trees import leaves
 from ..conventions import IMPLIED, Convention, Interface, Slot, implied
 from ..outputs import values_in
+from .releases import built_for, is_a
 from .structure import sublayers
 from .tensors import dtype_of, ops
 
@@ -24,8 +25,7 @@ class Keras(Convention):
     def _slots_of_subclass(self) -> tuple[Slot, ...]:
         """It declares no inputs, but it remembers the shape that it was first called with."""
         slots = super().interface().slots
-        built_for = getattr(self.model, "_build_shapes_dict", None) or {}
-        shape = next(iter(built_for.values()), None)
+        shape = built_for(self.model)
         if not slots or slots[0].shape or not isinstance(shape, (tuple, list)):
             return slots
         shape = (None, *shape[1:])
@@ -48,7 +48,7 @@ class Keras(Convention):
 
     def _embeddings(self) -> list[Any]:
         layers = (layer for _, layer in sublayers(self.model))
-        return [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
+        return [layer for layer in layers if is_a(layer, "Embedding")]
 
     def save(self, folder: str) -> bool:
         self.model.save(f"{folder}/model.keras")

@@ -48,6 +48,15 @@ def held(layer: Any) -> tuple[list[Any], list[Any]]:
     return list(learnt), list(state)
 
 
+def built_for(model: Any) -> Any:
+    """The shape of the first input that it was called with, if it remembers one."""
+    if not _is_of_keras_2(model):
+        shapes = getattr(model, "_build_shapes_dict", None) or {}
+        return next(iter(shapes.values()), None)
+    shape: Any = getattr(model, "_build_input_shape", None)
+    return shape.as_list() if getattr(shape, "rank", None) else shape
+
+
 def _is_of_keras_2(layer: Any) -> bool:
     return hasattr(layer, "_trainable_weights")
 
