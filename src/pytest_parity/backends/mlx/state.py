@@ -69,7 +69,8 @@ def in_float32(model: Any) -> Iterator[None]:
         for entry, array in kept:
             if mx.issubdtype(array.dtype, mx.floating):
                 entry.put(mx.array(array.astype(FLOATS["float32"])))
-        yield
+        with quantised.with_exact_inputs():
+            yield
     finally:
         for entry, array in kept:
             entry.put(array)
@@ -91,6 +92,7 @@ def running(upcast_from: str | None) -> Iterator[None]:
     `mx.fast.rope` and the experts' product keep float32's accuracy.
     """
     with ExitStack() as stack:
+        stack.enter_context(quantised.with_global_scales())
         if upcast_from:
             stack.enter_context(eagerly())
             stack.enter_context(mx.stream(mx.cpu))  # Metal has no float64

@@ -16,7 +16,7 @@ from . import quantised
 from .tensors import dtype_name, exactly, export
 
 _KINDS = (
-    ((nn.Linear, nn.QuantizedLinear), "dense"),
+    ((nn.Linear, nn.QuantizedLinear, nn.QQLinear), "dense"),
     ((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), "conv-transpose"),
     ((nn.Conv1d, nn.Conv2d, nn.Conv3d), "conv"),
     ((nn.Embedding, nn.QuantizedEmbedding), "embedding"),
@@ -113,7 +113,7 @@ def layers(model: Any) -> list[Layer]:
 def _settings(module: Any) -> dict[str, Any]:
     settings = settings_of({**vars(module), **module})
     if quantised.is_packed(module):
-        settings[STORED_AS] = f"{module.mode} {module.bits}-bit"
+        settings[STORED_AS] = quantised.stored_as(module)
         settings["fixed_quantiser"] = True
     return {name: value for name, value in settings.items() if not name.startswith("_")}
 
