@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,7 +70,7 @@ class Header:
 
 def parse_shards(path: Path) -> list[Parsed]:
     """The headers of the model that this file is, or is a shard of."""
-    shards = [parse(shard) for shard in _shard_paths(path)]
+    shards = [parse(shard) for shard in shard_paths(path)]
     stated = shards[0].metadata.get("split.count") or 1  # it is 0 in a file that was merged
     if stated != len(shards) and stated != 1:
         raise Damaged(
@@ -84,7 +84,18 @@ def parse_shards(path: Path) -> list[Parsed]:
     return shards
 
 
-def _shard_paths(path: Path) -> Iterator[Path]:
+def unnumbered(name: str) -> str:
+    """The same for all the shards of one model."""
+    return _SHARD.sub(r"-of-\1", name)
+
+
+def later_shards(name: str, names: Iterable[str]) -> list[str]:
+    """A model has no index of its shards, so the first stands for them all. Empty for any other."""
+    first, *later = sorted(other for other in names if unnumbered(other) == unnumbered(name))
+    return later if name == first else []
+
+
+def shard_paths(path: Path) -> Iterator[Path]:
     numbered = _SHARD.search(path.name)
     if not numbered or int(numbered[1]) == 0:
         if not path.is_file():

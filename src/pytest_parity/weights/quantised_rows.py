@@ -36,6 +36,8 @@ PROBES = 5
 MAX_RUNS = 1024
 # Rows that are quantised again: this many evenly spaced, and as many of the most suspect.
 REQUANTISED = 32
+# The values whose order is looked at. A change of 1% puts about 300 of them out of order in Q4_K.
+ORDERED = 1 << 18
 
 
 @dataclass(eq=False)
@@ -142,9 +144,12 @@ class Roundings:
         quantise = partial(self._cand.quantise, matrix.weight.name)
         if not _is_rounding(rows, held, quantise, CALIBRATED if matrix.calibrated else ROUNDED):
             return None
-        matrix.vouched[shared.in_cand] = True
-        if matrix.calibrated or not _is_reproduced(rows, held, quantise):
+        is_reproduced = not matrix.calibrated and _is_reproduced(rows, held, quantise)
+        if not is_reproduced:
             matrix.exact = False
+        block = matrix.layer.settings.get("keeps_order_within")
+        if is_reproduced or not block or _keeps_order(rows, held, block):
+            matrix.vouched[shared.in_cand] = True
         return held
 
     def _distance(self, values: Array, layer: Layer) -> tuple[bool, float]:
@@ -249,8 +254,21 @@ def _is_reproduced(rows: Array, held: Array, quantise: Callable[[Tensor], Tensor
     return any(np.linalg.norm(quantise(source).values() - held) <= limit for source in sources)
 
 
-def _spread(count: int) -> Array:
-    return np.unique(np.linspace(0, count - 1, REQUANTISED).astype(int))
+def _keeps_order(rows: Array, held: Array, block: int) -> bool:
+    """Of two values that share a scale, the larger never rounds to less.
+
+    That holds whichever release chose the scale, and with any importance matrix. So it tells a
+    fine-tuned model's weights from its base's, where the quantiser at hand gives other values.
+    """
+    even = _spread(len(rows), max(ORDERED // rows.shape[1], 1))
+    rows, held = rows[even].reshape(-1, block), held[even].reshape(-1, block)
+    # A reference in fewer bits than the file's source has ties, which may come in either order.
+    by_size = np.lexsort((held, rows), axis=1)
+    return bool((np.diff(np.take_along_axis(held, by_size, axis=1), axis=1) >= 0).all())
+
+
+def _spread(count: int, most: int = REQUANTISED) -> Array:
+    return np.unique(np.linspace(0, count - 1, most).astype(int))
 
 
 def _matrices_of(model: Model) -> Iterator[tuple[Layer, Weight]]:

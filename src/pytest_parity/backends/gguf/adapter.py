@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any, ContextManager
 
 from ... import backends
@@ -33,12 +34,19 @@ def deployed(model: GgufModel) -> ContextManager[None]:
     return patched(model, "deployed", True)
 
 
+def noting_weights(model: GgufModel) -> ContextManager[set[str]]:
+    """The graph has no branches, so every run computes with each weight in it."""
+    return nullcontext(set(model.plan().weights))
+
+
 def config(model: GgufModel) -> dict[str, Any]:
     return {**model.file.settings, **model.overrides}
 
 
 def reconfigured(model: GgufModel, name: str, value: Any) -> GgufModel | None:
     try:
-        return GgufModel(model.file, {**model.overrides, name: value}, model.context)
+        return GgufModel(
+            model.file, {**model.overrides, name: value}, model.context, model.exact_gelu
+        )
     except UsageError:  # the weights do not fit it
         return None

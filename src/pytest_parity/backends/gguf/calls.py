@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+import llama_cpp as llama
+
 from ..conventions import Convention, Interface, Slot
 from ..shipments import Shipment
+from ..special_tokens import END_TOKENS, OWN_TABLE
 from .tokenizer import GgufTokenizer
-
-# By llama.cpp's numbers, under sentence-transformers' names.
-_POOLINGS = {0: "none", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 
 
 class LlamaCpp(Convention):
     def interface(self) -> Interface:
         model = self.model
+        spare = ["sentence_embedding"] if model.readout.pooled else []
+        if model.readout.pooled and not model.embeds:
+            spare.append("last_hidden_state")
         return Interface(
             "llama.cpp",
             (Slot("input_ids", "tokens", (None, None), "int64", size=model.tokens),),
@@ -22,21 +25,37 @@ class LlamaCpp(Convention):
             longest=model.context or model.file.setting("context_length", 0),
             decodes=not model.embeds,
             settings=self.adapter.config(model),
+            spare=tuple(spare),
         )
 
     def shipment(self) -> Shipment:
-        pooling = self.model.file.setting("pooling_type")
-        settings = {} if pooling is None else {"pooling": {"pooling": _POOLINGS.get(pooling)}}
-        return Shipment(settings, no_place_for=("mask", "types"), is_export=True)
+        model = self.model
+        settings: dict[str, dict[str, Any]] = {"pooling": {"pooling": model.pooling}}
+        if self._has_a_tokenizer():
+            settings[OWN_TABLE] = {END_TOKENS: self._end_tokens()}
+        return Shipment(
+            settings,
+            # llama.cpp computes logits for any decoder, also one that is meant for embeddings.
+            spare_outputs=("logits",) if model.readout.pooled else (),
+            no_place_for=("mask", "types", "normalising"),
+            is_export=True,
+        )
+
+    def _end_tokens(self) -> list[int]:
+        """Those that the file names, and those that llama.cpp knows by their text."""
+        if self.model.embeds:
+            return []
+        vocabulary = self.model.stored.vocabulary
+        return [n for n in range(self.model.tokens) if llama.llama_vocab_is_eog(vocabulary, n)]
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
-        name = "last_hidden_state" if self.model.embeds else "logits"
-        return {name: self.model(inputs["input_ids"])}
+        return dict(self.model.outputs(inputs["input_ids"]))
 
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         return self.model.step(inputs[name])
 
     def tokenizers(self) -> dict[str, Any]:
-        if self.model.file.metadata.get("tokenizer.ggml.model") in ("none", "no_vocab"):
-            return {}
-        return {"tokenizer": GgufTokenizer(self.model)}
+        return {"tokenizer": GgufTokenizer(self.model)} if self._has_a_tokenizer() else {}
+
+    def _has_a_tokenizer(self) -> bool:
+        return self.model.file.metadata.get("tokenizer.ggml.model") not in ("none", "no_vocab")

@@ -43,6 +43,10 @@ class GgmlNode(ctypes.Structure):
         return str(self._name.decode(errors="replace"))
 
     @property
+    def raw_name(self) -> bytes:
+        return bytes(self._name)
+
+    @property
     def operation(self) -> str:
         return str(function("ggml_op_desc", c_char_p, c_void_p)(self.address).decode())
 
@@ -55,6 +59,13 @@ class GgmlNode(ctypes.Structure):
         size = function("ggml_nbytes", c_size_t, c_void_p)(self.address)
         memory = (c_char * size).from_address(self.data)
         return np.ndarray(self.ne[::-1], np.float32, memory, strides=self.nb[::-1])
+
+    def fetched(self) -> Array:
+        """A copy of a contiguous float32 node, on whichever device it lies."""
+        values = np.empty(self.ne[::-1], np.float32)
+        get = function("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
+        get(self.address, values.ctypes.data, 0, values.nbytes)
+        return values
 
 
 GgmlNode._fields_ = [
@@ -86,6 +97,15 @@ class _Traits(ctypes.Structure):
     )
 
 
+def traits_of(kind: int) -> Any:
+    return function("ggml_get_type_traits", POINTER(_Traits), c_int)(kind).contents
+
+
+def is_narrow(kind: int) -> bool:
+    """Whether this type holds floats in fewer bits than float32."""
+    return kind != F32 and bool(traits_of(kind).to_float)
+
+
 def quantised(rows: Array, kind: int) -> Array:
     """The rows as llama.cpp's quantiser stores them, where no input tells it what matters."""
     values = np.array(rows, np.float32, order="C")
@@ -100,6 +120,5 @@ def quantised(rows: Array, kind: int) -> Array:
         *values.shape,
         importance.ctypes.data if needs_importance else None,
     )
-    traits = function("ggml_get_type_traits", POINTER(_Traits), c_int)(kind).contents
-    traits.to_float(stored.ctypes.data, values.ctypes.data, values.size)
+    traits_of(kind).to_float(stored.ctypes.data, values.ctypes.data, values.size)
     return values

@@ -17,7 +17,7 @@ ENVIRONMENT = "parity env DIR llama-cpp-python jinja2"
 
 
 def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
-    """Options other than `n_ctx` take the place of the file's metadata."""
+    """Options other than `n_ctx` and `exact_gelu` take the place of the file's metadata."""
     spec = f"gguf:{target}"
     require_file(spec, target)
     if not backends.importable("llama_cpp"):
@@ -36,14 +36,17 @@ def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
     context = options.pop("n_ctx", None)
     if context is not None and not (type(context) is int and context > 0):
         raise UsageError(f"{spec}: n_ctx={context!r} is no length; give a number of tokens")
-    return GgufModel(file, options, context)
+    exact_gelu = options.pop("exact_gelu", False)
+    if type(exact_gelu) is not bool:
+        raise UsageError(f"{spec}: exact_gelu={exact_gelu!r}; give True or False")
+    return GgufModel(file, options, context, exact_gelu)
 
 
 def _check_names(spec: str, file: Header, options: dict[str, Any]) -> None:
     """A key of the architecture's may be given even if the file leaves it at its default."""
     prefix = f"{file.architecture}."
     others = [name for name in options if not (name.startswith(prefix) and is_metadata(name))]
-    check_options(spec, others, [*file.settings, "n_ctx"])
+    check_options(spec, others, [*file.settings, f"{prefix}pooling_type", "n_ctx", "exact_gelu"])
 
 
 def _check_type(spec: str, file: Header, key: str, value: Any) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 import sys
-import tempfile
 import weakref
 from collections import deque
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, NamedTuple
 
 import llama_cpp as llama
 import numpy as np
@@ -18,10 +16,13 @@ import numpy as np
 from ...core.tensors import Array
 from ...errors import UsageError
 from .ggml import F32, GgmlNode
+from .pooling import POOLINGS, StatesKeeper
 
 # Is given each node before it is computed and, if it returned true, again afterwards.
 Observer = Callable[[GgmlNode, bool], bool]
 RELEASE = f"llama-cpp-python {llama.__version__}"
+# A context has room for no more sequences.
+MAX_ROWS = int(llama.llama_max_parallel_sequences())
 _log: deque[str] = deque(maxlen=40)
 
 
@@ -70,21 +71,6 @@ class Loaded:
         weakref.finalize(self, llama.llama_model_free, self.model)
         self.vocabulary = llama.llama_model_get_vocab(self.model)
 
-    @classmethod
-    def dequantised(cls, path: Path, overrides: Mapping[str, Any]) -> Loaded:
-        """With other weights than float32, llama.cpp would round the activations as well."""
-        how = llama.llama_model_quantize_default_params()
-        how.ftype, how.allow_requantize, how.nthread = llama.LLAMA_FTYPE_ALL_F32, True, threads()
-        with tempfile.TemporaryDirectory() as folder:  # the copy stays mapped once it is deleted
-            copy = Path(folder, "float32.gguf")
-            _log.clear()
-            if llama.llama_model_quantize(os.fsencode(path), os.fsencode(copy), ctypes.byref(how)):
-                raise UsageError(
-                    f"llama.cpp cannot write {path} in float32 ({complaint()}); that needs 4 "
-                    f"bytes for each parameter in TMPDIR, which is {tempfile.gettempdir()}"
-                )
-            return cls(copy, overrides, exact=True)
-
 
 def _table(overrides: Mapping[str, Any]) -> Any:
     kinds = {int: "INT val_i64", float: "FLOAT val_f64", bool: "BOOL val_bool", str: "STR val_str"}
@@ -98,20 +84,37 @@ def _table(overrides: Mapping[str, Any]) -> Any:
     return table
 
 
+class Readout(NamedTuple):
+    """What a context is to give."""
+
+    logits: bool
+    states: bool = False  # the last hidden ones
+    pooled: bool = False  # those too, by the file's own pooling
+
+
 class Context:
     """Room for `rows` sequences of `length` tokens, each batch of which is one graph."""
 
     def __init__(
-        self, loaded: Loaded, rows: int, length: int, embeds: bool, observer: Observer | None = None
+        self,
+        loaded: Loaded,
+        rows: int,
+        length: int,
+        readout: Readout,
+        observer: Observer | None = None,
     ) -> None:
-        self.loaded, self.length, self.seen, self._embeds = loaded, length, 0, embeds
+        self.loaded, self.length, self.seen, self._readout = loaded, length, 0, readout
         self._raised: list[BaseException] = []
+        self._keeper = StatesKeeper(observer)
         how = llama.llama_context_default_params()
         how.n_ctx = how.n_batch = how.n_ubatch = rows * length
         how.n_seq_max, how.kv_unified = rows, True
         how.n_threads = how.n_threads_batch = threads()
-        if embeds:
-            how.embeddings, how.pooling_type = True, llama.LLAMA_POOLING_TYPE_NONE
+        how.embeddings = readout.states
+        if readout.pooled:
+            observer = self._keeper
+        else:
+            how.pooling_type = llama.LLAMA_POOLING_TYPE_NONE
         if loaded.exact:
             how.type_k = how.type_v = F32
             how.flash_attn = how.flash_attn_type = 0  # a release has one of the two
@@ -124,8 +127,13 @@ class Context:
             raise RuntimeError(f"llama.cpp has no context for {rows} x {length}: {complaint()}")
         weakref.finalize(self, _free, self._context, loaded)
 
-    def run(self, tokens: Array) -> Array:
-        """The result at each of these tokens, which follow those that it has seen."""
+    @property
+    def pooling(self) -> str:
+        number = llama.llama_pooling_type(self._context)
+        return POOLINGS.get(number, str(number))
+
+    def run(self, tokens: Array) -> dict[str, Array]:
+        """The results for these tokens, which follow those that it has seen, the main one first."""
         rows, length = tokens.shape
         batch = llama.llama_batch_init(tokens.size, 0, 1)
         try:
@@ -144,13 +152,28 @@ class Context:
         if failed:
             raise RuntimeError(f"llama.cpp did not decode the tokens: {complaint()}")
         self.seen += length
-        if self._embeds:
-            result = llama.llama_get_embeddings(self._context)
-            width = llama.llama_model_n_embd(self.loaded.model)
-        else:
-            result = llama.llama_get_logits(self._context)
-            width = llama.llama_vocab_n_tokens(self.loaded.vocabulary)
-        return np.array(np.ctypeslib.as_array(result, (rows, length, width)))
+        return self._results(rows, length)
+
+    def _results(self, rows: int, length: int) -> dict[str, Array]:
+        results = {}
+        width = llama.llama_model_n_embd(self.loaded.model)
+        if self._readout.logits:
+            tokens = llama.llama_vocab_n_tokens(self.loaded.vocabulary)
+            results["logits"] = _copied(llama.llama_get_logits(self._context), rows, length, tokens)
+        if self._readout.pooled:
+            if self._keeper.states is None:
+                raise RuntimeError("llama.cpp's graph does not name its last hidden states")
+            results["last_hidden_state"] = self._keeper.states.reshape(rows, length, -1)
+            pooled = (llama.llama_get_embeddings_seq(self._context, row) for row in range(rows))
+            results["sentence_embedding"] = np.stack([_copied(each, width) for each in pooled])
+        elif self._readout.states:
+            states = llama.llama_get_embeddings(self._context)
+            results["last_hidden_state"] = _copied(states, rows, length, width)
+        return results
+
+
+def _copied(pointer: Any, *shape: int) -> Array:
+    return np.array(np.ctypeslib.as_array(pointer, shape))
 
 
 def _free(context: int, loaded: Loaded) -> None:

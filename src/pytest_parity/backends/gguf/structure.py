@@ -16,6 +16,10 @@ from .steps import GgufStep
 _AGAIN = "@"  # between a tied weight's name and each later step that uses it
 # These follow from a formula. The others come of a search, which a release may change.
 _FIXED = re.compile(r"B?F16|Q[458]_[01]")
+# Whatever scale their search finds, these then give each value of a block its nearest level. A
+# block has this many values, or a multiple of them. The other IQ types round several at once.
+_NEAREST_LEVEL = re.compile(r"Q[2-6]_K|Q[45]_[01]|IQ4_(NL|XS)")
+_SMALLEST_BLOCK = 16
 
 
 def layers(model: GgufModel) -> list[Layer]:
@@ -59,6 +63,8 @@ def _settings(model: GgufModel, step: GgufStep) -> dict[str, object]:
         settings[STORED_AS] = stored_as
         settings["fixed_quantiser"] = bool(_FIXED.fullmatch(stored_as))
         settings["calibrated"] = "quantize.imatrix.file" in model.file.metadata
+        if _NEAREST_LEVEL.fullmatch(stored_as):
+            settings["keeps_order_within"] = _SMALLEST_BLOCK
     if step.operation == "table":
         settings["opaque"] = "no one node shows what it does"
     return settings

@@ -20,6 +20,11 @@ def _sigmoid_form(x: Array) -> Array:
     return np.asarray(0.5 * x * (1 + np.tanh(0.851 * x)))
 
 
+def _erf_form(x: Array) -> Array:
+    erf = np.vectorize(math.erf, [float])
+    return np.asarray(0.5 * x * (1 + erf(x / math.sqrt(2))))
+
+
 TABLED = {
     "GELU": _tanh_form,
     "GEGLU": _tanh_form,
@@ -31,8 +36,10 @@ TABLED = {
 class Untabled:
     """An observer, around another. A result is replaced only by one that it is a rounding of."""
 
-    def __init__(self, inner: Callable[[GgmlNode, bool], bool] | None) -> None:
+    def __init__(self, inner: Callable[[GgmlNode, bool], bool] | None, exact_gelu: bool) -> None:
+        """With `exact_gelu`, the error function takes the place of its approximation by tanh."""
         self._inner = inner
+        self._forms = {**TABLED, "GELU": _erf_form, "GEGLU": _erf_form} if exact_gelu else TABLED
         self._exact: Array | None = None
 
     def __call__(self, node: GgmlNode, before: bool) -> bool:
@@ -42,11 +49,12 @@ class Untabled:
                 result[...] = exact
         if self._inner:
             self._inner(node, before)
-        self._exact = _computed(node) if before and node.operation in TABLED else None
+        form = self._forms.get(node.operation) if before else None
+        self._exact = _computed(node, form) if form else None
         return True
 
 
-def _computed(node: GgmlNode) -> Array:
+def _computed(node: GgmlNode, form: Callable[[Array], Array]) -> Array:
     """Before the node runs, since it may write over its source."""
     parts = [source.array().astype(np.float64) for source in node.sources]
     if node.operation.startswith("GEGLU") and len(parts) == 1:  # the gate is half of its source
@@ -54,5 +62,5 @@ def _computed(node: GgmlNode) -> Array:
         is_swapped = node.parameters[1] != 0
         if is_swapped:
             parts.reverse()
-    activated = TABLED[node.operation](parts[0])
+    activated = form(parts[0])
     return np.asarray(activated * parts[1]) if len(parts) > 1 else activated
