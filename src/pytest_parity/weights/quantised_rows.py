@@ -36,7 +36,7 @@ PROBES = 5
 MAX_RUNS = 1024
 # Rows that are quantised again: this many evenly spaced, and as many of the most suspect.
 REQUANTISED = 32
-# The values whose order is looked at. A change of 1% puts about 300 of them out of order in Q4_K.
+# The values whose order is looked at. A change of 0.3% puts some out of order, even in Q2_K.
 ORDERED = 1 << 18
 
 
