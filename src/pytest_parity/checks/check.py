@@ -15,9 +15,11 @@ from ..sides.recordings.scopes import Unavailable
 from ..sides.side import Side
 from .examining.decoding import with_decoding
 from .examining.examination import Examination, Request, begin
+from .examining.normalising import normalised_alike
 from .examining.optional_inputs import with_optional_inputs
 from .examining.other_inputs import with_other_inputs
 from .examining.pair import Pair, pair_up
+from .examining.spare_rows import without_spare_rows
 from .inventory.account import with_inventory
 from .judging.evidence import with_evidence
 from .probing.kept_probes import room_for_probes
@@ -39,7 +41,7 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
     with Progress("checking", len(STEPS) + 3, logs=True) as bar:
         bar.advance(note="making inputs")
         models = ShippedModel("reference", reference), ShippedModel("candidate", candidate)
-        pair = pair_up(*models, given)
+        pair = normalised_alike(without_spare_rows(pair_up(*models, given)))
         with plain_sides(*_sides_of(pair), replace(request.criteria, mask=pair.mask)) as plain:
             bar.advance(note="bisect")
             examination = begin(replace(pair, sides=plain.sides), request)

@@ -22,6 +22,7 @@ from ..sides.models import as_model
 from ..sides.paths import spec_for
 from ..sides.recordings.scopes import Unavailable, following_up, if_recorded
 from ..verdict.gaps import accept_name
+from .judging.composing import composing_alike
 from .judging.rows import EXACT
 from .judging.texts import MAX_SHOWN, Raised, from_where_they_part, on_texts, safely
 
@@ -44,13 +45,15 @@ def tokenizers(
     reference: Any, candidate: Any, texts: str | Iterable[str] | None, decodes: bool = True
 ) -> Check:
     """Without `decodes`, the way back from ids to text does not matter."""
-    sides = _opened("reference", reference), _opened("candidate", candidate)
+    sides, remarks = composing_alike(
+        _opened("reference", reference), _opened("candidate", candidate)
+    )
     every_text = _texts_for(sides, texts)
     aspects = list(_aspects(sides, every_text, decodes))
     rows = tuple(_row(aspect) for aspect in aspects if aspect.compared)
     findings = tuple(_finding(aspect) for aspect in aspects if aspect.difference)
     names = ", ".join(row.path for row in rows)
-    notes = [f"compared on {count(len(every_text), 'text')}: {names}"]
+    notes = [f"compared on {count(len(every_text), 'text')}: {names}", *remarks]
     if lacking := [aspect.name for aspect in aspects if not aspect.compared]:
         notes.append(f"a side does not show its {listed(lacking, len(lacking))}")
     if reference is candidate:

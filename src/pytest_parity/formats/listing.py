@@ -11,6 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from .distributed import METADATA, SHARD
+from .gguf_header import later_shards
 from .training import is_training_file
 
 # In the order in which transformers, diffusers and Keras prefer them.
@@ -99,7 +100,7 @@ def _sort_by_name(listing: SortedFiles, paths: list[str]) -> tuple[list[_Weights
         file, name = _parse(path), posixpath.basename(path)
         if is_training_file(path):
             listing.training.append(path)
-        elif path.endswith(SHARD) or (file and _SHARD.search(name)):
+        elif path.endswith(SHARD) or (file and _SHARD.search(name) and not listing.shards[path]):
             listing.unlisted_shards.append(path)
         elif file:
             weights.append(file)
@@ -178,6 +179,8 @@ def _needed(path: str, paths: list[str], shards_of: Callable[[str], Iterable[str
     if name == METADATA:
         shards = (other for other in paths if other.endswith(SHARD))
         return [shard for shard in shards if posixpath.dirname(shard) == folder]
+    if name.endswith(".gguf"):
+        return later_shards(path, paths)
     if name.endswith(".onnx"):
         # A graph on a hub is not fetched to ask it, so its data is also known by its usual names.
         usual = [other for other in paths if other.startswith((f"{path}_data", f"{path}.data"))]

@@ -118,7 +118,7 @@ def _vocabulary(field: Field, given: Given, ref: _Description, cand: _Descriptio
     tables = [side.tables[field] for side in (ref, cand) if field in side.tables]
     configs = [ref.config, cand.config]
     settings = [*(table.settings for table in tables), *configs]
-    size = _vocabulary_size(field, tables, settings)
+    size = _vocabulary_size(field, tables, settings, ref.side.ids_in_use)
     pads = [*_given_pads(field, given), *_declared_pads(tables, settings)]
     ends = _whole_numbers(settings, ["eos_token_id", "sep_token_id"])
 
@@ -144,8 +144,10 @@ def _whole_numbers(settings: list[dict[str, Any]], names: Iterable[str]) -> list
     return [value for value in values if type(value) is int and value >= 0]
 
 
-def _vocabulary_size(field: Field, tables: list[Layer], settings: list[dict[str, Any]]) -> int:
-    declared = [table.weights[0].shape[0] for table in tables]
+def _vocabulary_size(
+    field: Field, tables: list[Layer], settings: list[dict[str, Any]], in_use: int
+) -> int:
+    declared = [in_use] if in_use else [table.weights[0].shape[0] for table in tables]
     declared += _whole_numbers(settings, ["vocab_size"])
     at_least = int(field.values.max()) + 1
     return max(declared[0], at_least) if declared else at_least

@@ -61,6 +61,7 @@ class Side:
     routes: tuple[Route, ...] | None = None  # the top-k choices to make where its own are tied
     slack: float = 0.0  # how close a tie is
     dequantised: bool = False  # the other side holds the floats that its weights stand for
+    ids_in_use: int = 0  # no token has a higher id, where a table has spare rows beyond them
     allowance: Allowance | None = None
     archive: Archive = NO_ARCHIVE  # where a search on its inputs is kept
     intercept: Intercept | None = None  # in place of the first model's

@@ -17,6 +17,7 @@ from .processors import compare_processors
 from .rehearsal import rehearse_inventory
 from .runs import unpassed_lengths, untaken_ways, vouched
 from .settings import acting_differences, setting_gaps, settings_check
+from .special_tokens import compare_special_tokens
 from .tally import Tally
 from .tokenizers import compare_tokenizers
 from .weights import weights_in_use
@@ -77,6 +78,7 @@ OF_THE_MODEL: dict[str, InventoryPart] = {
 OF_ALL_THAT_SHIPS: dict[str, InventoryPart] = {
     **OF_THE_MODEL,
     "the tokenizer or processor": _preprocessing,
+    "the special tokens": compare_special_tokens,
     "the files beside it": _files,
 }
 

@@ -23,6 +23,7 @@ from ...verdict.gaps import Gap, accept_name
 from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..examining.pair import Models, Pair
+from ..examining.spare_rows import counts_spare_rows
 from .precision import recast
 
 NAME = "settings"
@@ -62,7 +63,8 @@ def setting_gaps(
     known = {difference.name for difference in acting}
     harmless = []
     for difference in _in_the_configs(examination.pair, known):
-        if _is_harmless(difference, examination, folded):
+        is_of_spare_rows = counts_spare_rows(difference.name, examination.pair)
+        if is_of_spare_rows or _is_harmless(difference, examination, folded):
             harmless.append(difference.name)
         else:
             yield difference.as_gap()

@@ -30,6 +30,7 @@ from ..weights import compared_weights, rows_with_findings
 from .kept_weights import ComparedWeights, compared_by_prints, kept_weights
 from .loading import loading_gaps
 from .reach import READ_WHOLE, Reach, Reaches
+from .spare_rows import JudgedTables, tables_in_use
 from .tables import keep_tables, unpaired_tables, without_rounding
 from .weight_prints import as_printed, checksum_of
 
@@ -58,6 +59,7 @@ def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
     except UsageError as error:
         return None, [*gaps, *_uncompared(reaches, examination, str(error))]
     weights = _sorted(compared, reaches, examination.search)
+    _add_tables(weights, tables_in_use(examination.pair))
     if not examination.differs:
         gaps += _gaps(weights, reaches, examination)
         gaps += unpaired_tables(reaches, compared.check)
@@ -120,6 +122,16 @@ def _sorted(compared: ComparedWeights, reaches: Reaches, search: Check) -> _Sort
             else:
                 weights.unexplained.append(row.path)
     return weights
+
+
+def _add_tables(weights: _Sorted, tables: JudgedTables) -> None:
+    """These have no equal of their shape, but were compared without their spare rows."""
+    weights.only_in_reference[:] = [n for n in weights.only_in_reference if n not in tables.of_ref]
+    for names in (weights.only_in_candidate, weights.unexplained, weights.unrecorded):
+        names[:] = [name for name in names if name not in tables.of_cand]
+    for row, finding in tables.faults:
+        weights.rows.append(row)
+        weights.faults.append(finding)
 
 
 def _is_counterpart(row: Row, ref_name: str) -> bool:
