@@ -259,16 +259,19 @@ def int8(request, traced, folder):
     return load(f"onnx:{path}")
 
 
-def test_an_int8_graph_fails_unless_a_tolerance_is_given(net, traced, int8):
+def test_an_int8_graph_passes_against_its_source_and_is_as_it_was_afterwards(net, traced, int8):
     def quantised(x):
         return int8(x)["y"]
 
+    before = quantised(IDS)
     for exact in net, lambda x: traced(x)["y"]:
-        assert not Parity().stage("y", exact, quantised, inputs=IDS)
+        assert Parity().stage("y", exact, quantised, inputs=IDS)
+        assert not Parity().stage("y", exact, quantised, inputs=IDS, atol=1e-4)
         assert not Parity().stage("y", quantised, exact, inputs=IDS)
     assert Parity().stage("y", net, quantised, inputs=IDS, metric="cosine", atol=0.01)
     check = bisect(net, int8)
-    assert not check
+    assert check, str(check)
+    assert np.array_equal(quantised(IDS), before)
     said = " ".join(check.quantisation)
     assert "is a rounding" in said and "quantising costs" in said, str(check)
 

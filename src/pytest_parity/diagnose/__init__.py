@@ -21,6 +21,7 @@ from . import (
     norms,
     operations,
     options,
+    overflow,
     pooling,
     precision,
     rebuilt,
@@ -40,6 +41,7 @@ from .fault import Hypothesis
 # The narrowest first: a wrong bias is also an offset, and a wrong rotation also a wrong table.
 HYPOTHESES: tuple[Hypothesis, ...] = (
     weights.reordered_channels,
+    overflow.overflow,
     modes.non_finite,
     modes.training_mode,
     modes.dropped_out,
@@ -96,4 +98,8 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     signatures.from_one_index,
 )
 # Where one of these fits, the right value is no guide, so no other trial can be judged.
-OVERRIDING: tuple[Hypothesis, ...] = (modes.non_finite, inventory.out_of_turn)
+OVERRIDING: tuple[Hypothesis, ...] = (
+    overflow.overflow,
+    modes.non_finite,
+    inventory.out_of_turn,
+)

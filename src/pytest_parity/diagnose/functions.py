@@ -15,6 +15,8 @@ _TAIL = 8.0
 _KNOTS = 1 << 16
 # A function is recognised on about this many elements.
 _SAMPLE = 1021
+# Of the largest result: by how much rounding may miss a function. A graph is not rerun any finer.
+_IN_FLOAT32, _IN_FLOAT16 = 1e-5, 2e-3
 
 
 @cache
@@ -83,12 +85,15 @@ def which(x: Array, y: Array, sample: Array | None = None) -> str | None:
     if sample is None:
         # With the extremes, since ReLU6 differs from ReLU only there.
         sample = np.append(spread_over(x), [x.argmin(), x.argmax()])
+    is_half = np.float16 in (x.dtype, y.dtype)
     x, y = x.flat[sample].astype(np.float64), y.flat[sample].astype(np.float64)
-    misses = {name: np.abs(function(x) - y).max() for name, function in FUNCTIONS.items()}
-    best = min(misses, key=lambda name: np.nan_to_num(misses[name], nan=np.inf))
-    rounding = 1e-5 * np.abs(y).max()
+    misses = {name: np.abs(function(x) - y) for name, function in FUNCTIONS.items()}
+    # In float16, the two GELUs are closer than one rounding, and only all the values tell which.
+    size_of = np.linalg.norm if is_half else np.max
+    best = min(misses, key=lambda name: np.nan_to_num(size_of(misses[name]), nan=np.inf))
+    rounding = (_IN_FLOAT16 if is_half else _IN_FLOAT32) * np.abs(y).max()
     changes_something = np.abs(x - y).max() > rounding  # ReLU would fit any positive tensor
-    if misses[best] <= rounding and changes_something:
+    if misses[best].max() <= rounding and changes_something:
         return best
     slope = float(y[x.argmin()] / x.min())
     if 0 < slope < 1 and np.allclose(_leaky(slope)(x), y, rtol=1e-5):

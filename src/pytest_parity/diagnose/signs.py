@@ -114,7 +114,8 @@ def _unread_by_candidate(site: Site, of_ref: list[str], of_cand: list[str]) -> I
             if how:
                 yield f"the candidate {how}, and the reference reads its {name} here"
         # If the candidate reads one of its own here, that may be this one with other values.
-        elif not copies and not of_cand:
+        # One that shows no weights at all, as a wrapped runtime, may well have it.
+        elif not copies and not of_cand and site.modules.cand.weights:
             yield f"the reference reads {name} here, and the candidate has no such weight"
 
 

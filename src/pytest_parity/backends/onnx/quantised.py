@@ -8,13 +8,26 @@ from typing import Any
 import numpy as np
 
 from ...core.tensors import Array
-from .graph import OnnxGraph
+from .graph import OnnxGraph, subgraphs
 
-_SIGNS = ("Quantize", "Integer", "QLinear", "QGemm", "QAttention", "NBits", "Dequantize")
+_SIGNS = (
+    *("Quantize", "Dequantize", "Integer", "NBits", "Bnb4"),
+    *("QLinear", "QGemm", "QAttention", "QEmbed", "QOrdered"),
+)
 
 
 def is_quantised(graph: OnnxGraph) -> bool:
-    return any(sign in node.op_type for node in graph.nodes for sign in _SIGNS)
+    return any(map(_has_integers, graph.nodes))
+
+
+def works_on_integers(node: Any) -> bool:
+    return any(sign in node.op_type for sign in _SIGNS)
+
+
+def _has_integers(node: Any) -> bool:
+    """A merged decoder has all its products in the branches of an If."""
+    within = (inner for body in subgraphs(node) for inner in body.node)
+    return works_on_integers(node) or any(map(_has_integers, within))
 
 
 @dataclass(frozen=True)

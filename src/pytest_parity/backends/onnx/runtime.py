@@ -37,8 +37,9 @@ class _Rebuilt(NamedTuple):
 
 
 class Runtime:
-    def __init__(self, graph: OnnxGraph, providers: Any) -> None:
-        self.graph, self.providers = graph, providers
+    def __init__(self, graph: OnnxGraph, providers: Any, is_in_memory: bool = False) -> None:
+        """With `is_in_memory`, the graph is not its file's, and holds no values in its proto."""
+        self.graph, self.providers, self._is_in_memory = graph, providers, is_in_memory
         self._nodes: dict[Any, Any] = {}
         self._altered: _Rebuilt | None = None
         try:
@@ -51,6 +52,8 @@ class Runtime:
         self.uses_tf32 = execution.uses_tf32(self._whole.get_provider_options())
 
     def _opened(self) -> tuple[Any, Any]:
+        if self._is_in_memory:
+            return self._rebuilt()
         try:
             return self._session(self.graph.path, self._options()), None
         except Exception as error:
@@ -124,8 +127,11 @@ class Runtime:
         external = {}
         for tensor in proto.graph.initializer:
             name = tensor.name
-            is_external = tensor.data_location == tensor.EXTERNAL
-            if is_external and self.graph.size(name) > _INLINE:
+            is_external = self._is_in_memory or tensor.data_location == tensor.EXTERNAL
+            if is_external and self.graph.size(name) > _INLINE and self._can_lend(name):
+                tensor.data_location = tensor.EXTERNAL
+                if not tensor.external_data:  # the runtime wants a file's name, and reads no file
+                    tensor.external_data.add(key="location", value="memory")
                 external[name] = onnxruntime.OrtValue.ortvalue_from_numpy(self.graph.value(name))
             elif is_external or name in self.graph.altered:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(self.graph.value(name), name))
@@ -133,6 +139,10 @@ class Runtime:
         if external:
             options.add_external_initializers(list(external), list(external.values()))
         return self._session(proto.SerializeToString(), options), external
+
+    def _can_lend(self, name: str) -> bool:
+        """The runtime borrows only arrays of numpy's own numbers."""
+        return not self._is_in_memory or self.graph.value(name).dtype.kind in "biuf"
 
     def run_node(self, index: int, given: list[Any], **numbers: float) -> list[Any]:
         """One node, unoptimised. Weights are inputs here, so like nodes share a session."""

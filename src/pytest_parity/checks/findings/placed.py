@@ -13,6 +13,7 @@ from ...core.taps import END
 from ...core.tensors import Tensor, roundoff
 from ...diagnose.engine import Diagnosis
 from ...diagnose.epsilon import differing
+from ...diagnose.overflow import overflow
 from ...localize.blame import Blame, Reordering
 from ...localize.comparison import Comparison, MatchVerdict
 from ...localize.search import SearchResult
@@ -25,6 +26,7 @@ from .sources import source_of
 UNFED = "its input has no counterpart, so the fault may lie earlier"
 SAME_INPUTS = "check that both sides were given the same inputs"
 INHERITED = "later places may inherit its error, so mend it and check again"
+WIDENED = "the outputs may not show it on a CPU, where onnxruntime widens most steps to float32"
 EXACTLY = "for the exact place, run it with --parity-live"
 
 
@@ -146,6 +148,8 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: SearchResult) -> Find
     comparison, match = result.comparison, blame.match
     finding = with_cause(_placed(blame, result), diagnosis)
     finding = _narrowed(finding, match, diagnosis, comparison)
+    if diagnosis.by is overflow:
+        finding = _at_the_overflow(finding, diagnosis, comparison.modules.cand)
     if blame.verdict.epsilons and diagnosis.explanation is None:
         ref_epsilon, cand_epsilon = blame.verdict.epsilons
         message = differing(cand_epsilon, ref_epsilon)
@@ -160,6 +164,16 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: SearchResult) -> Find
             cand_block, ref_block = lost_before[match.activation.index]
             finding = _widened(finding, ref_block, cand_block, comparison.modules.cand)
     return finding
+
+
+def _at_the_overflow(finding: Finding, diagnosis: Diagnosis, model: Inventory) -> Finding:
+    """What follows an overflow may match nothing, so the first place that is judged is far on."""
+    ops = diagnosis.explanation.ops if diagnosis.explanation else ()
+    if ops and ops[0].layer in model.by_path and ops[0].layer != finding.candidate:
+        layer = ops[0].layer
+        source = source_of(layer, model)
+        finding = replace(finding, candidate=layer, reference=None, source=source, details=())
+    return replace(finding, details=(WIDENED, *finding.details))
 
 
 def _where_it_begins(match: Match, comparison: Comparison) -> str:

@@ -123,15 +123,22 @@ def _with_faults(
         error = Finding(None, None, "error", message=message, details=details)
         return replace(check, findings=(error,), places=())
     saw_inside = any(match.tap.module for match in result.comparison.errors)
-    # A fault at the outputs alone, with no cause and no line, only repeats the outputs' verdict.
-    says_more = any(finding.cause != "unknown" or finding.lines for finding in placed)
-    if placed and (saw_inside or check.ok or says_more):
+    if placed and (saw_inside or check.ok or _say_more(placed, result)):
         return replace(check, findings=(*placed, *structural))
     if check.ok or len(structural) == len(check.findings):
         return replace(check, findings=tuple(structural))
     if not saw_inside:
         return check
     return _with_no_faulty_layer(check, result, structural, agrees_when_watched)
+
+
+def _say_more(placed: Sequence[Finding], result: SearchResult) -> bool:
+    """A fault at the outputs alone, with no cause and no line, only repeats their verdict."""
+    if any(finding.cause != "unknown" for finding in placed):
+        return True
+    cited = {line.side for finding in placed for line in finding.lines}
+    # Against a wrapped runtime, which shows no weights, every line of the reference's is a suspect.
+    return "candidate" in cited or bool(cited and result.comparison.modules.cand.weights)
 
 
 def _structural_findings(check: Check, result: SearchResult) -> list[Finding]:
@@ -183,6 +190,8 @@ def _quantised(check: Check, ranks: list[str], criteria: Criteria) -> Check:
     """An int8 model is another model: only a given tolerance can pass it."""
     if criteria.tolerance.given and check.ok:
         return _noted(check, f"quantised; the most error is added by {', '.join(ranks[:3])}")
+    if check.cand is None:  # it raised, which no rounding explains
+        return check
     remedy = "" if criteria.tolerance.given else "; give atol= to say how much error is acceptable"
     details = ("relative error that each layer adds:", *(f"  {rank}" for rank in ranks))
     finding = Finding(None, None, "precision", False, f"the candidate is quantised{remedy}")

@@ -36,14 +36,14 @@ class Costs:
         # What each layer gave with the reference's own weights, in the order in which they ran.
         self._exact_results: dict[Tap, Kept] = {}
         hook = self._keeping_results() if Capability.PATCH in reference.can else None
-        self._exact_output = _output_of(reference, hook)
+        self._exact_output = output_of(reference, hook)
 
     def close(self) -> None:
         self._store.close()
 
     def notes(self, quantised: list[Quantised], as_it_is: bool) -> list[str]:
         """`as_it_is` says that the port was judged against the reference's own weights."""
-        cand_output = _output_of(self._candidate)
+        cand_output = output_of(self._candidate)
         notes = []
         if quantised:
             notes += self._cost_of_quantising(quantised, cand_output)
@@ -51,6 +51,11 @@ class Costs:
             notes += self._distance_on_equal_weights(cand_output)
         notes += self._cost_of_defaults(cand_output)
         return notes
+
+    def in_all(self) -> list[str]:
+        """For a port whose weights the reference was not given."""
+        cost = self._cost_in_words(self._exact_output, output_of(self._candidate))
+        return [f"quantising costs {cost}"] if cost else []
 
     def _cost_of_quantising(self, quantised: list[Quantised], cand_output: Any) -> list[str]:
         cost = self._cost_in_words(self._exact_output, cand_output)
@@ -66,7 +71,7 @@ class Costs:
         return notes
 
     def _distance_on_equal_weights(self, cand_output: Any) -> list[str]:
-        tensors = self._largest_tensors(_output_of(self._reference), cand_output)
+        tensors = self._largest_tensors(output_of(self._reference), cand_output)
         if tensors is None:
             return []
         distance = _error_in_words(*tensors)
@@ -78,7 +83,7 @@ class Costs:
         if not port.backend.defaults:
             return []
         with port.deployed():
-            cost = self._cost_in_words(cand_output, _output_of(self._candidate))
+            cost = self._cost_in_words(cand_output, output_of(self._candidate))
         if cost is None:
             return []
         return [f"{port.backend.defaults} add {cost}"]
@@ -120,7 +125,7 @@ class Costs:
                     errors[layer] = max(errors.get(layer, 0.0), error)
             return patches
 
-        _output_of(self._reference, measure_and_patch)
+        output_of(self._reference, measure_and_patch)
         return errors
 
     def _cost_in_words(self, ref_output: Any, cand_output: Any) -> str | None:
@@ -154,12 +159,15 @@ class Costs:
         """Logits come from a dense layer, and have several classes."""
         layers = {layer.path: layer for layer in self._reference.models[0].layers()}
         last_result = next(reversed(self._exact_results), None)
-        if last_result is not None and layers[last_result.module].kind != "dense":
-            return False
+        if last_result is not None:
+            # A pooler is dense too, and then the largest output is the hidden state before it.
+            has_its_axes = len(self._exact_results[last_result].shape) >= len(output.shape)
+            if layers[last_result.module].kind != "dense" or not has_its_axes:
+                return False
         return output.shape[-1] > 1
 
 
-def _output_of(side: Side, hook: Hook | None = None) -> Any:
+def output_of(side: Side, hook: Hook | None = None) -> Any:
     """None if the side raises, since a cost never fails a check."""
     with suppress(RunError), leaving_no_trace(side):
         return side.watch(SPEC, hook).output

@@ -6,7 +6,6 @@ shown to be a rounding of the reference's own is handed over, so a wrong weight 
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -26,11 +25,13 @@ from ...verdict.kinds import GapKind
 from ...weights.quantised_rows import Quantised, Roundings
 from ..compare import Criteria
 from .costs import Costs
+from .unrounded import CannotUnround, in_floats, kinds_in_words
 from .wrapped import Wrapped
 
 # Of the memory budget, for the reference's own weights meanwhile. The rest wait on disk.
 ORIGINALS_SHARE = 1 / 8
 NOT_GIVEN = "the reference cannot be given the dequantised weights"
+NOT_EXACT = "the logic was not judged apart from the rounding"
 
 
 @contextmanager
@@ -39,9 +40,28 @@ def dequantised(reference: Side, candidate: Side, criteria: Criteria) -> Iterato
     if not _may_be_quantised(candidate):
         yield Wrapped((reference, candidate))
         return
-    port = candidate.models[0]
-    # An int8 runtime rounds its activations as well, so it stays another model.
-    is_inexact = bool(port.layers()[0].settings.get("rounds_activations"))
+    rounds_activations = bool(candidate.models[0].layers()[0].settings.get("rounds_activations"))
+    with ExitStack() as stack:
+        notes: tuple[str, ...] = ()
+        wrapped = None
+        if rounds_activations and not reference.quantised:
+            try:
+                wrapped = stack.enter_context(in_floats(reference, candidate, criteria))
+            except CannotUnround as obstacle:
+                notes = () if criteria.tolerance.given else (f"{NOT_EXACT}: {obstacle}",)
+        if wrapped is None:
+            wrapped = stack.enter_context(
+                _by_weights(reference, candidate, criteria, rounds_activations)
+            )
+        with_account = wrapped.with_account
+        yield replace(wrapped, with_account=lambda check: _with_notes(notes, with_account(check)))
+
+
+@contextmanager
+def _by_weights(
+    reference: Side, candidate: Side, criteria: Criteria, is_inexact: bool
+) -> Iterator[Wrapped]:
+    """`is_inexact` says that the candidate rounds its activations, so it stays another model."""
     judged_as_it_is = is_inexact or criteria.tolerance.given is not None
     if reference.quantised:
         ref, cand = (replace(side, dequantised=not is_inexact) for side in (reference, candidate))
@@ -155,20 +175,14 @@ def _with_account(
     if not quantised:
         return replace(check, quantisation=tuple(costs))
     weights = count(len(quantised), "weight")
-    account = f"each of {weights} ({_kinds_of(quantised)}) is a rounding of the reference's"
+    kinds = kinds_in_words([weight.kind for weight in quantised])
+    account = f"each of {weights} ({kinds}) is a rounding of the reference's"
     if not as_it_is:
         account += ", which was given those values to judge the logic alone"
         if loose := [weight for weight in quantised if not weight.exact]:
             gap = Gap(GapKind.ROUNDING, facts=(count(len(loose), "weight"),))
             check = replace(check, _unjudged=(gap, *check._unjudged))
     return replace(check, quantisation=(account, *costs))
-
-
-def _kinds_of(quantised: list[Quantised]) -> str:
-    kinds = Counter(weight.kind for weight in quantised).most_common()
-    if len(kinds) == 1:
-        return kinds[0][0]
-    return ", ".join(f"{number} {kind}" for kind, number in kinds)
 
 
 def _with_wrong_weights(check: Check, wrong: list[Quantised], as_it_is: bool) -> Check:
