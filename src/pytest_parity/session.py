@@ -273,6 +273,8 @@ class Parity:
         budget: int = BUDGET,
         padding_side: str | None = None,
         accept: str | Iterable[str] | None = None,
+        ignore: Globs = None,
+        rules: dict[Any, Any] | None = None,
         atol: float | None = None,
         rtol: float | None = None,
     ) -> list[Check]:
@@ -287,6 +289,9 @@ class Parity:
             budget: For `probe`. With 0, no other input is tried.
             padding_side: "left" or "right", for a port that is not meant for the other.
             accept: The gaps and known differences to let pass, by the names that a report prints.
+            ignore: Globs of outputs, weights, layers or files to leave out. The runs still judge
+                a weight that the other outputs depend on.
+            rules: Pairs of layers or weights that cannot be worked out, as in `transfer`.
             atol, rtol: The limit, as in `allclose`. With neither, it is measured.
 
         Example:
@@ -297,9 +302,19 @@ class Parity:
         from .checks.batching.batches import require_side
         from .checks.check import check
         from .checks.examining.examination import Request
+        from .weights.rules import parse_rules
 
-        criteria, claim = Criteria(Tolerance(atol, rtol)), Claim.of_sameness(accept)
-        request = Request(criteria, _count_of_runs("budget", budget), padding_side)
+        claim, runs = Claim.of_sameness(accept), _count_of_runs("budget", budget)
+        parse_rules(rules)  # so that a slip shows before any run
+        criteria = Criteria(
+            Tolerance(atol, rtol),
+            ignore=globs(ignore),
+            warn=False,  # a glob that is no output's may be a weight's, so the inventory warns
+            rules=rules,
+            probes=runs > 0,
+            inputs_are_made=inputs is None,
+        )
+        request = Request(criteria, runs, padding_side)
         require_side(padding_side)
         checks = check(reference, candidate, inputs, request)
         return self._keep_all(settled(checks, claim), sys._getframe(1))

@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 
 SIDES = ("reference", "candidate")
 HOW_TO_KEEP = "--save-inputs FILE writes this input, and --inputs FILE runs it again"
+REPEATED = {
+    "--ignore": ("GLOB", "leave out these outputs, weights, layers or files"),
+    "--rule": ("CANDIDATE=REFERENCE", "pair these two weights or layers, whose names may have a *"),
+    "--keep": ("GLOB", "these weights of the candidate have no counterpart"),
+    "--drop": ("GLOB", "these weights of the reference have no counterpart"),
+}
 OUTPUTS = {
     "--json": "write the report as JSON",
     "--html": "write the report as one page",
@@ -44,6 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--padding-side", choices=("left", "right"), help="probe padding on this side alone")
     add("--atol", type=float, metavar="X", help="a limit, in place of the measured one")
+    add("--rtol", type=float, metavar="X", help="the same, as a share of each reference value")
+    for flag, (metavar, text) in REPEATED.items():
+        add(flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
     add_accept(parser)
     for flag, text in OUTPUTS.items():
         add(flag, type=Path, metavar="FILE", help=text)
@@ -80,7 +89,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _validate(args: argparse.Namespace) -> None:
     """Refuses what it can before the models are loaded, which may take minutes."""
+    from ..core.tolerances import Tolerance
+
     Claim.of_sameness(args.accept)  # which raises for a name that it does not know
+    Tolerance(args.atol, args.rtol)  # and this for a number that is no limit
     if args.budget is not None and args.budget < 0:
         raise UsageError(f"--budget is a count of model runs, so it cannot be {args.budget}")
     taken = _paths_to_read(args)
@@ -120,9 +132,27 @@ def _options_of_check(args: argparse.Namespace) -> dict[str, Any]:
         "budget": args.budget,
         "padding_side": args.padding_side,
         "atol": args.atol,
+        "rtol": args.rtol,
+        "ignore": args.ignore or None,
+        "rules": _rules(args) or None,
         "accept": args.accept or None,
     }
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _rules(args: argparse.Namespace) -> dict[str | None, Any]:
+    """`--keep` and `--drop` are as in `parity convert`."""
+    rules: dict[str | None, Any] = dict.fromkeys(args.keep)
+    for text in args.rule:
+        cand_name, _, ref_name = (part.strip() for part in text.partition("="))
+        if not (cand_name and ref_name):
+            raise UsageError(f"--rule takes CANDIDATE=REFERENCE, as in fc=head.dense, not {text!r}")
+        if cand_name in rules:
+            raise UsageError(f"--rule: {cand_name!r} is named twice; give it one counterpart")
+        rules[cand_name] = ref_name
+    if args.drop:
+        rules[None] = args.drop
+    return rules
 
 
 def _load_both(specs: list[Spec], stack: ExitStack) -> tuple[Any, Any, list[str]]:
