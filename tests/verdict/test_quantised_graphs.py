@@ -92,6 +92,11 @@ def test_the_command_needs_no_tolerance_and_a_given_one_limits_the_cost(text, ch
     assert check("a", text.graphs["dynamic"], "--atol=1e-4").code == 1
 
 
+def test_a_reference_in_16_bits_has_rounded_the_same_weights(text):
+    checks = checked(copy.deepcopy(text.model).bfloat16(), text.graphs["dynamic"], budget=0)
+    assert outcome(checks) == SAME, report(checks)
+
+
 def test_a_graph_in_another_interpreter_is_judged_alike(text, tmp_path):
     with editing(text.graphs["qdq"], tmp_path / "b.onnx") as graph:
         change(graph, nodes(graph, "QuantizeLinear")[-1].input[1], lambda scale: scale / 10)

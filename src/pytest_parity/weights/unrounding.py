@@ -49,7 +49,9 @@ class Unrounded:
 
 
 class WeightSources:
-    def __init__(self, sources: Iterable[WeightSource]) -> None:
+    def __init__(self, sources: Iterable[WeightSource], dtype: str) -> None:
+        """`dtype` is the reference's. In 16 bits, it has itself rounded what was quantised."""
+        self._roundoff = roundoff(dtype)
         self._by_size: dict[int, list[WeightSource]] = defaultdict(list)
         self._by_width: dict[int, list[WeightSource]] = defaultdict(list)
         self.add(sources)
@@ -64,8 +66,9 @@ class WeightSources:
         values = held.values().astype(np.float32)
         peak = np.abs(values).max(initial=0)
         # Folding a norm into a bias rounds terms that may be as large as any of its values.
-        slack = ROUNDINGS * roundoff(held.dtype) * np.abs(values) + MADE_ROUNDINGS * SINGLE * peak
-        rounded = _Rounded(values, np.broadcast_to(leeway.values() * TIE + slack, values.shape))
+        slack = leeway.values() * TIE + MADE_ROUNDINGS * SINGLE * peak
+        in_floats = ROUNDINGS * roundoff(held.dtype) + self._roundoff
+        rounded = _Rounded(values, np.asarray(slack + in_floats * (np.abs(values) + slack)))
 
         alike = sorted(self._by_size[values.size], key=lambda source: rounded.rank(source, name))
         for source in alike:
@@ -80,7 +83,7 @@ class WeightSources:
         """As when projections were fused or split, gates reordered or a table cut short."""
         best = Unrounded(None)
         pieced = np.empty_like(rounded.values)
-        views = map(_as_rows, (rounded.values, rounded.leeway.copy(), pieced))
+        views = map(_as_rows, (rounded.values, rounded.leeway, pieced))
         for rows, leeway, filled in zip(*views):
             source, done = _fill(_Rounded(rows, leeway), self._by_width[rows.shape[1]], filled)
             if done == len(rows):

@@ -287,7 +287,7 @@ class Rewriter:
         ends = limits_of(*width_of(zero.dtype.name))
         lowest, highest = ((end - int(zero.item())) * step for end in ends)
         path = self.fresh(f"{like.name or like.output[0]}/range")
-        if path in self._clips:
+        if path in self._clips and not self._is_clipped_next(like.output[0]):
             bounds = [self.number(bound, scale.dtype) for bound in self._clips[path]]
             floats = self.step("Clip", [floats, *bounds], like)
         elif lowest == 0 and self._may_have_lost_a_relu(floats):
@@ -298,6 +298,11 @@ class Rewriter:
             floats = self.step("Identity", [floats], like)
             self._scope.nodes[-1].name = path
         return floats
+
+    def _is_clipped_next(self, integers: str) -> bool:
+        """The quantiser has kept the Clip, so a second one would only hide it from a search."""
+        reader = self.sole_user(integers, "DequantizeLinear")
+        return reader is not None and self.sole_user(reader.output[0], "Clip") is not None
 
     def _may_have_lost_a_relu(self, floats: str) -> bool:
         """onnxruntime's quantiser drops a ReLU, but none that follows an input of the graph."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator, Mapping, Sequence
 
-from ...core.tensors import Array, Tensor
+from ...core.tensors import Tensor
 from ...errors import UsageError
 from .float_operators import REWRITES
 from .graph import OnnxGraph, _needs, subgraphs
@@ -27,10 +27,9 @@ class FloatGraph(OnnxGraph):
         self._source, self.rewriter = source, Rewriter(source, clips, shows_ranges)
         nodes = _rewritten(self.rewriter, source.nodes, source.outputs)
         super().__init__(source.path, self._proto_with(nodes))
-
-    def original(self, name: str) -> Array:
         constants = self.rewriter.constants
-        return constants[name] if name in constants else self._source.value(name)
+        for name in self.stored:
+            self._decoded[name] = constants[name] if name in constants else source.value(name)
 
     def _proto_with(self, nodes: list[Any]) -> Any:
         """Its initializers have shapes and dtypes, and no values."""

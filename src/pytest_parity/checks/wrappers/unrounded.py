@@ -135,7 +135,8 @@ def _with_weights(reference: Side, port: Model, kinds: dict[str, str]) -> _Accou
 
 
 def _unrounded(reference: Side, port: Model, held: dict[str, Tensor]) -> dict[str, Unrounded]:
-    sources = WeightSources(weights_of(reference.models[0], _calls_in(reference)))
+    weights = weights_of(reference.models[0], _calls_in(reference))
+    sources = WeightSources(weights, reference.precision or "float32")
 
     def search(name: str) -> Unrounded:
         return sources.unrounded(name, held[name], port.leeway(name))
