@@ -20,7 +20,7 @@ from ..core.tensors import Array, Tensor, kind_of
 from ..errors import UsageError
 from .interrupts import undoing
 from .programs import OpRecorder
-from .protocol import Adapter, Angles, Gradients, Offloaded, Seeded
+from .protocol import Adapter, Angles, Gradients, Offloaded, Rounding, Seeded
 
 # Of the memory budget, for the true values of weights that are altered. The rest wait on disk.
 ORIGINALS_SHARE = 1 / 8
@@ -86,6 +86,15 @@ class LocalModel:
 
     def widened(self) -> ContextManager[None]:
         return self.adapter.widened(self.native)
+
+    def unrounded(self, clips: dict[str, list[float]], shows_ranges: bool) -> ContextManager[None]:
+        return self.adapter.unrounded(self.native, clips, shows_ranges)
+
+    def rounding(self) -> Rounding:
+        return self.adapter.rounding(self.native)
+
+    def leeway(self, name: str) -> Tensor:
+        return self.adapter.leeway(self.native, name)
 
     def deployed(self) -> ContextManager[None]:
         return self.adapter.deployed(self.native)

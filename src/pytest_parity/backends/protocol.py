@@ -92,6 +92,8 @@ class Offloaded(UsageError):
 Seeded = Callable[[], List[Tuple[Any, Tensor]]]
 # The loss, and the gradient of each parameter that it reaches, in backward order.
 Gradients = Tuple[Tensor, Dict[str, Tensor]]
+# The dtype that each weight is stored in, and each activation's lowest value, highest and step.
+Rounding = Tuple[Dict[str, str], Dict[str, Tuple[float, float, float]]]
 # The functions without which a capability cannot be declared.
 REQUIRED = {
     Capability.OBSERVE: ("layers", "intercept"),
@@ -294,6 +296,24 @@ class Adapter:
         """Hold its 16-bit weights in float32, and tied ones apart, so each can take any value."""
         return nullcontext()
 
+    def unrounded(
+        self, model: Any, clips: dict[str, list[float]], shows_ranges: bool
+    ) -> ContextManager[None]:
+        """Have a model that rounds its activations compute in floats, on its dequantised weights.
+
+        `clips` has the bounds that a value keeps, by the name of its range. With `shows_ranges`,
+        each range is a layer of that name. Raises `UsageError`, with the reason, if it cannot.
+        """
+        raise UsageError(f"its backend, {self.name}, has no way to do that")
+
+    def rounding(self, model: Any) -> Rounding:
+        """What `unrounded` has taken out. It is called inside that."""
+        raise NotImplementedError
+
+    def leeway(self, model: Any, name: str) -> Tensor:
+        """Inside `unrounded`: how far its rounding may have moved each value of a weight."""
+        raise NotImplementedError
+
     def deployed(self, model: Any) -> ContextManager[None]:
         """Run with the backend's `defaults`."""
         return nullcontext()
@@ -361,6 +381,14 @@ class Model(Protocol):
     def quantise(self, name: str, rows: Tensor) -> Tensor: ...
 
     def widened(self) -> ContextManager[None]: ...
+
+    def unrounded(
+        self, clips: dict[str, list[float]], shows_ranges: bool
+    ) -> ContextManager[None]: ...
+
+    def rounding(self) -> Rounding: ...
+
+    def leeway(self, name: str) -> Tensor: ...
 
     def deployed(self) -> ContextManager[None]: ...
 

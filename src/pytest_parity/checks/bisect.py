@@ -20,6 +20,7 @@ from .wrappers.sharded import on_every_rank
 
 
 def bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules | None) -> Check:
+    rules = rules or criteria.rules
     parse_rules(rules)  # so that a slip shows before any run
     with leaving_no_trace(reference, candidate), on_every_rank(candidate) as ranks:
         check = ranks.worst([_bisect(reference, side, criteria, rules) for side in ranks.sides])

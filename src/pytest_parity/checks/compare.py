@@ -36,6 +36,10 @@ class Criteria:
     ignore: tuple[str, ...] = ()
     exact: bool = False  # with no tolerance given, ask for equal values; always, equal dtypes
     warn: bool = True  # of a glob in `ignore` that matches nothing
+    # The rest are for `check`, whose every step is given these criteria.
+    rules: Mapping[Any, Any] | None = None
+    probes: bool = False  # other inputs may be tried
+    inputs_are_made: bool = False  # and not the user's
 
 
 def globs(ignore: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from .. import backends
 from ..backends import loaders, runs
 from ..backends.programs import ListedOp, SourceLine
-from ..backends.protocol import Capability, Gradients, Seeded
+from ..backends.protocol import Capability, Gradients, Rounding, Seeded
 from ..core.modules import Layer
 from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor
@@ -256,6 +256,19 @@ class RemoteModel:
 
     def widened(self) -> AbstractContextManager[None]:
         return self._within("enter", "widened", ())
+
+    def unrounded(
+        self, clips: dict[str, list[float]], shows_ranges: bool
+    ) -> AbstractContextManager[None]:
+        return self._within("enter", "unrounded", (clips, shows_ranges))
+
+    def rounding(self) -> Rounding:
+        kinds, ranges = self._ask("rounding")
+        return kinds, ranges
+
+    def leeway(self, name: str) -> Tensor:
+        tensor: Tensor = self._ask("leeway", name)
+        return tensor
 
     def deployed(self) -> AbstractContextManager[None]:
         return self._within("enter", "deployed", ())

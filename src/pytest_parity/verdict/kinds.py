@@ -74,6 +74,11 @@ class GapKind(str, enum.Enum):
         "no weight of the reference rounds to {0}",
         "quantise it again from this reference",
     )
+    RANGE = (
+        "range",
+        "at {subject}, on an input that was made up, {0}",
+        "give inputs like those that it was calibrated on, in --inputs FILE or inputs=",
+    )
     PLACEHOLDERS = (
         "placeholders",
         "both sides have empty placeholders for {0}, such as {1}",
@@ -215,6 +220,7 @@ class GapKind(str, enum.Enum):
     )
     REWRITTEN = ("rewritten", "other values in {0}, though the outputs agree: {1}")
     OUTPUT_ORDER = ("output-order", "the outputs come in another order ({0})")
+    IGNORED = ("ignored", "left out as asked: {0}")
     BUDGET = ("budget", "a budget of {0} left {1} untried; raise it")
     REFUSED = ("refused", "the reference refused every other input")
     LIBRARY_TOKENIZER = (
@@ -240,4 +246,5 @@ class GapKind(str, enum.Enum):
         "the configs differ in {0}, to no effect on these two models",
     )
     NO_SUCH_THING = ("no-such-thing", "not compared, as only the {side} has {0}")
+    IDLE_IGNORE = ("idle-ignore", "there was no output, weight or file to ignore as {0}")
     IDLE_ACCEPT = ("idle-accept", "there was nothing to accept as {0}")

@@ -26,6 +26,7 @@ WEAKER = frozenset(
         GapKind.UNLIKE_INSIDE,
         GapKind.REWRITTEN,
         GapKind.OUTPUT_ORDER,
+        GapKind.IGNORED,
         GapKind.BUDGET,
         GapKind.REFUSED,
         GapKind.LIBRARY_TOKENIZER,
@@ -46,6 +47,7 @@ HARMLESS = frozenset(
         GapKind.UNUSED_WEIGHTS,
         GapKind.HARMLESS_SETTING,
         GapKind.NO_SUCH_THING,
+        GapKind.IDLE_IGNORE,
         GapKind.IDLE_ACCEPT,
     }
 )

@@ -13,6 +13,7 @@ from .calls import Onnx
 from .model import OnnxModel, intercept, running
 from .recording import OnnxOpRecorder
 from .structure import layers, precision, read, write
+from .unrounded import leeway, rounding, unrounded
 
 
 def is_model(value: Any) -> bool:

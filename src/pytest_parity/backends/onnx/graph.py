@@ -19,11 +19,12 @@ from ...formats.onnx_data import byte_position, data_file
 class OnnxGraph:
     """External data stays on disk until it is asked for. Writes never reach the file."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, proto: Any = None) -> None:
+        """A `proto` is a part of the file at `path`, such as one branch."""
         import onnx
 
         self.path = path
-        self.proto = _parse(path)
+        self.proto = _parse(path) if proto is None else proto
         graph = self.proto.graph
         with reading(Path(path)):
             _hoist_constants(self.proto)

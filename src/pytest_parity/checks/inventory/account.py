@@ -13,6 +13,7 @@ from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from .ends import lone_inputs, lone_outputs, untried_inputs
 from .files import unread_files
+from .ignored import leave_out_the_ignored
 from .processors import compare_processors
 from .rehearsal import rehearse_inventory
 from .runs import unpassed_lengths, untaken_ways, vouched
@@ -78,6 +79,7 @@ OF_ALL_THAT_SHIPS: dict[str, InventoryPart] = {
     **OF_THE_MODEL,
     "the tokenizer or processor": _preprocessing,
     "the files beside it": _files,
+    "what is ignored": leave_out_the_ignored,
 }
 
 

@@ -27,6 +27,7 @@ from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..weights import compared_weights, rows_with_findings
+from .ignored import without_ignored_weights
 from .kept_weights import ComparedWeights, compared_by_prints, kept_weights
 from .loading import loading_gaps
 from .reach import READ_WHOLE, Reach, Reaches
@@ -57,7 +58,8 @@ def weights_in_use(examination: Examination) -> tuple[Check | None, list[Gap]]:
         compared = _compared(examination, reaches)
     except UsageError as error:
         return None, [*gaps, *_uncompared(reaches, examination, str(error))]
-    weights = _sorted(compared, reaches, examination.search)
+    wanted = without_ignored_weights(compared.check, examination.request.criteria.ignore)
+    weights = _sorted(compared._replace(check=wanted), reaches, examination.search)
     if not examination.differs:
         gaps += _gaps(weights, reaches, examination)
         gaps += unpaired_tables(reaches, compared.check)
@@ -80,7 +82,8 @@ def _compared(examination: Examination, reaches: Reaches) -> ComparedWeights:
     natives = reference.models[0].native, candidate.models[0].native
     precision = coarsest("float32", reference.precision, candidate.precision)
     try:
-        check = compared_weights(*natives, rounding=precision)
+        rules = examination.request.criteria.rules
+        check = compared_weights(*natives, rules=rules, rounding=precision)
     except Unavailable:
         return compared_by_prints(reaches, examination.archive.kept(LABEL))
     check = without_rounding(check, reaches)
