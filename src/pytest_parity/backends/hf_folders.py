@@ -11,13 +11,20 @@ from typing import Any, Mapping
 from .. import backends
 from ..core import deployed
 from ..errors import UsageError, panics_as_errors
+from . import sentence_stages
 from .config_limits import require_sane
 from .loaders import first_line
 from .tokenizers import FILES
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-STAGE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-_PLACE = ("revision", "subfolder", "token", "cache_dir")
+STAGE_FILES = (sentence_stages.LIST, sentence_stages.OF_THE_FIRST, sentence_stages.OF_THE_WHOLE)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHT_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_PLACE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 
 
 class HfFolder:
@@ -41,10 +48,12 @@ class HfFolder:
         if self.on_disk:
             path = os.path.join(self.path, name)
             return os.path.abspath(path) if os.path.isfile(path) else None
-        from transformers.utils import cached_file
-
+        if backends.importable("transformers"):  # which may have a cache of its own
+            from transformers.utils import cached_file as download
+        else:
+            from huggingface_hub import hf_hub_download as download
         try:
-            return str(cached_file(self.target, name, **self.place))
+            return str(download(self.target, name, **self.place))
         except (OSError, ValueError):
             return None
 
@@ -68,7 +77,9 @@ class HfFolder:
 
     def processor(self, for_images: bool) -> Any:
         loader = "AutoImageProcessor" if for_images else "AutoFeatureExtractor"
-        return self.loaded(loader, PROCESSOR_FILES)
+        # transformers' wrapper of a timm model keeps its preprocessing in the model's config.
+        is_in_the_config = for_images and "pretrained_cfg" in self.table("config.json")
+        return self.loaded(loader, ("config.json",) if is_in_the_config else PROCESSOR_FILES)
 
     def loaded(self, loader: str, files: tuple[str, ...]) -> Any:
         """None if it has none of those files, since a loader may then make something up."""
@@ -86,19 +97,36 @@ class HfFolder:
         except Exception as error:  # a library that it needs may be missing
             raise UsageError(first_line(error)) from None
 
-    def stages(self) -> dict[str, str]:
-        """Of sentence-transformers: the class of each stage after the model, by its folder."""
-        listed = self.json("modules.json")
-        if not isinstance(listed, list):
-            return {}
-        stages = [stage for stage in listed if isinstance(stage, dict) and stage.get("path")]
-        return {str(stage["path"]): str(stage.get("type")) for stage in stages}
+    def stages(self) -> list[str]:
+        """Of sentence-transformers: the subfolder of each stage that has one."""
+        return [stage.folder for stage in sentence_stages.stages_in(self.json) if stage.folder]
 
     def pooling(self) -> deployed.Deployed:
-        for folder, kind in self.stages().items():
-            if kind.endswith(".Pooling"):
-                return {"pooling": deployed.pooling(self.table(f"{folder}/config.json"))}
-        return {}
+        """With the other stages and the settings of sentence-transformers, if that saved it."""
+        return sentence_stages.deployed_in(self.json)
+
+
+class AdapterFolder(HfFolder):
+    """A PEFT adapter's. With an empty target, the adapter was not loaded from a folder.
+
+    Its users take a tokenizer or a processor from the base's folder, unless it has its own.
+    """
+
+    def __init__(self, target: str, options: Mapping[str, Any], base: HfFolder | None) -> None:
+        super().__init__(target, options)
+        self.base = base
+
+    @property
+    def address(self) -> str:
+        return super().address if self.target else ""
+
+    def file(self, name: str) -> str | None:
+        return super().file(name) if self.target else None
+
+    def loaded(self, loader: str, files: tuple[str, ...]) -> Any:
+        if self.base is None or any(map(self.file, files)):
+            return super().loaded(loader, files)
+        return self.base.loaded(loader, files)
 
 
 def folder_in(target: str, options: Mapping[str, Any]) -> str:

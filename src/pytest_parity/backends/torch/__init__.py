@@ -1,4 +1,4 @@
-"""torch, with the loaders of transformers, diffusers and fairseq."""
+"""torch, with the loaders of transformers and its kin, timm and fairseq."""
 
 from __future__ import annotations
 
@@ -37,7 +37,19 @@ BACKEND = Backend(
         "hf": Scheme(
             f"{__name__}.hf_loader:load",
             on_hub=True,
-            markers=("config.json", "model_index.json"),
+            markers=("config.json", "model_index.json", "adapter_config.json"),
+            safely={"use_safetensors": True},
+        ),
+        "st": Scheme(
+            f"{__name__}.st_loader:load",
+            on_hub=True,
+            claim=f"{__name__}.claims:of_sentence_transformers",
+            safely={"use_safetensors": True},
+        ),
+        "timm": Scheme(
+            f"{__name__}.timm_loader:load",
+            on_hub=True,
+            claim=f"{__name__}.claims:of_timm",
             safely={"use_safetensors": True},
         ),
         "fairseq": Scheme(f"{__name__}.fairseq_loader:load", suffixes=(".pt",), safely=None),

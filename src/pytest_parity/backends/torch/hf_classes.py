@@ -63,8 +63,22 @@ def _for_model_type(config: Any, autos: list[str], architecture: str | None) -> 
 
 def for_task(config: Any, task: str) -> str | None:
     """The name of the model type's class for a task such as "masked LM", if it has one."""
+    if task == "features":
+        return _mapped_name("AutoModel", config)
+    if task == "text encoding":
+        return _encoder_name(config)
     auto = "AutoModelFor" + "".join(word[0].upper() + word[1:] for word in task.split())
-    auto = auto.replace("Seq2seq", "Seq2Seq")
+    return _mapped_name(auto.replace("Seq2seq", "Seq2Seq"), config)
+
+
+def _encoder_name(config: Any) -> str | None:
+    """The model with no head. Of T5 and its like, the encoder alone."""
+    whole = _mapped_name("AutoModel", config)
+    encoder = whole and re.sub("Model$", "EncoderModel", whole)
+    return encoder if _built_in(encoder) else whole
+
+
+def _mapped_name(auto: str, config: Any) -> str | None:
     if not _is_auto_model(auto):
         return None
     kind = _mapped(auto, config, None)

@@ -1,4 +1,4 @@
-"""Loads an `hf:` spec with transformers, or with diffusers if it is theirs."""
+"""Loads an `hf:` spec with transformers, or with diffusers or peft if it is theirs."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from typing import Any, Iterator
 from ... import backends
 from ...errors import UsageError
 from ..config_limits import require_room, require_sane, require_shards_inside
-from ..hf_folders import HfFolder, folder_in
+from ..hf_folders import AdapterFolder, HfFolder, folder_in
 from ..loaders import IF_TRUSTED, check_options, first_line, some
-from . import diffusers_loader, hf_classes, hf_depth
-from .loading import note_cut, note_guess, note_loading, same_draws, size_of
+from . import diffusers_loader, hf_classes, hf_depth, peft_loader
+from .loading import loading_of, note_cut, note_guess, note_loading, same_draws, size_of
 
 _HUB_OPTIONS = (
     "revision",
@@ -32,7 +32,7 @@ _HUB_OPTIONS = (
 )
 _PLACE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies")
 _BUILDING = ("attn_implementation", "experts_implementation", "dtype")
-_SOURCES: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, Any]]] = weakref.WeakKeyDictionary()
+_FOLDERS: weakref.WeakKeyDictionary[Any, HfFolder] = weakref.WeakKeyDictionary()
 _MODEL_OPTIONS = (
     "attn_implementation",
     "experts_implementation",
@@ -45,19 +45,49 @@ _MODEL_OPTIONS = (
 _MISSPELT = 0.8
 
 
-def load(target: str, options: dict[str, Any], warnings: list[str]) -> Any:
+def load(target: str, options: dict[str, Any], warnings: list[str], task: str = "") -> Any:
+    """With a `task`, transformers' class for that is built, whichever the config names."""
     backends.require("transformers", "hf")
     backends.require("torch", "hf")
     blank = options.pop("blank", None)
     where = _only(options, _HUB_OPTIONS)
     require_sane(f"hf:{target}", options)
+    folder = HfFolder(absolute(target), where)
+    if not blank and peft_loader.holds_only_an_adapter(folder):
+        return _with_adapter(folder, options, warnings, task)
     index = diffusers_loader.index_of(target, _only(where, _PLACE))
     if index:
         model = diffusers_loader.load(target, index, options, warnings, blank=bool(blank))
     else:
-        model = _of_transformers(target, options, where, blank, warnings)
-    source = os.path.abspath(target) if os.path.isdir(target) else target
-    _SOURCES[model] = source, where
+        model = _of_transformers(target, options, blank, warnings, task)
+    note_folder(model, folder)
+    return model
+
+
+def absolute(target: str) -> str:
+    """A name on the hub stays as it is."""
+    return os.path.abspath(target) if os.path.isdir(target) else target
+
+
+def _with_adapter(folder: HfFolder, options: dict[str, Any], warnings: list[str], task: str) -> Any:
+    adapter = peft_loader.open_adapter(folder, options)
+    base_name, for_the_base = adapter.base_name, adapter.options_of_the_base
+    where = _only(for_the_base, _HUB_OPTIONS)
+    try:
+        # What the base lacks, such as a new head, the adapter may hold. The inventory will tell.
+        with _quietly():
+            base = _of_transformers(base_name, for_the_base, None, [], task or adapter.task)
+    except UsageError as error:
+        raise UsageError(
+            f"hf:{folder.target} is a PEFT adapter, and its base did not load: {error}. "
+            "To name another, give the option base=FOLDER"
+        ) from None
+    base_folder = HfFolder(absolute(base_name), where)
+    model = peft_loader.adapted(base, adapter)
+    for holder in (base, model):
+        note_folder(holder, AdapterFolder(folder.target, options, base_folder))
+    if unloaded := loading_of(model).unloaded:
+        warnings.append(f"hf:{folder.target} has no values for {some(unloaded)}: left at random")
     return model
 
 
@@ -66,16 +96,18 @@ def _only(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _of_transformers(
-    target: str, options: dict[str, Any], where: dict[str, Any], blank: Any, warnings: list[str]
+    target: str, options: dict[str, Any], blank: Any, warnings: list[str], task: str
 ) -> Any:
     """`blank` asks for random weights. It is true, or the task to build the model for."""
-    spec = f"hf:{target}"
+    spec, where = f"hf:{target}", _only(options, _HUB_OPTIONS)
     config = _config_for(target, options.get("config"), where)
     kept_blocks = options.pop("layers", None)
     is_cut = kept_blocks is not None
     if is_cut:
         depths = hf_depth.keep_first(spec, config, kept_blocks)
         _hand_over(config, options)
+    if task and "architectures" not in options:
+        _name_the_class_for(task, config, options)
     architecture = _architecture(spec, config, options, blank)
     model_class = _model_class(spec, config, architecture, options)
     if blank:
@@ -115,6 +147,14 @@ def _hand_over(config: Any, options: dict[str, Any]) -> None:
     names = [name for name in options if name != "dtype" and hasattr(config, name)]
     config.update({name: options.pop(name) for name in names})
     options["config"] = config
+
+
+def _name_the_class_for(task: str, config: Any, options: dict[str, Any]) -> None:
+    name = hf_classes.for_task(config, task)
+    if name and [name] != config.architectures:
+        options["architectures"] = [name]
+        if hasattr(options.get("config"), "model_type"):
+            _hand_over(config, options)
 
 
 def _architecture(spec: str, config: Any, options: dict[str, Any], blank: Any) -> str | None:
@@ -208,10 +248,14 @@ def _blank(spec: str, loader: Any, config: Any, options: dict[str, Any]) -> Any:
     return loader._from_config(config, **building)
 
 
+def note_folder(model: Any, folder: HfFolder) -> None:
+    _FOLDERS[model] = folder
+
+
 def folder_of(model: Any) -> HfFolder | None:
     """The one that a model was loaded from, on disk or on the hub."""
-    if model in _SOURCES:
-        return HfFolder(*_SOURCES[model])
+    if model in _FOLDERS:
+        return _FOLDERS[model]
     target = getattr(model, "name_or_path", None)  # the user loaded it
     return HfFolder(str(target)) if target else None
 

@@ -17,6 +17,8 @@ Outputs = Mapping[str, Tensor]
 
 # A name with no other word than these, such as "output_0" or "1", says nothing about the output.
 EMPTY_WORDS = frozenset({"output", "out", "onnx"})
+# sentence-transformers and its exports have a name of their own for this output of transformers'.
+SYNONYMS = (("token_embeddings", "last_hidden_state"), ("last_hidden_state", "token_embeddings"))
 
 
 class _OutputNames(NamedTuple):
@@ -119,6 +121,9 @@ def _namesakes(ref: Outputs, cand: Outputs, same_task: bool) -> Iterator[_Output
         if name == "logits" and not same_task:
             continue
         yield _OutputNames(name, name)
+    for ref_name, cand_name in SYNONYMS:
+        if ref_name in ref and cand_name in cand:
+            yield _OutputNames(ref_name, cand_name)
 
 
 def _most_alike_in_name(pairs: list[_OutputNames]) -> Iterator[_OutputNames]:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
-from ...backends.hf_folders import PROCESSOR_FILES, STAGE_FILES
+from ...backends.hf_folders import ADAPTER_CONFIG, PROCESSOR_FILES, STAGE_FILES
 from ...backends.tokenizers import EVERY_FILE
 from ...formats.companions import Purpose, file_gaps, purpose_of
 from ...formats.folders import local_folder
@@ -18,11 +18,12 @@ from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 from ..examining.pair import Models
 from .file_prints import compared_file
+from .stage_files import is_code_of_a_stage, is_judged_as_settings, lone_stage_settings
 
 # Where a folder cannot be listed, as on the hub, it is asked for those that libraries look for.
 _ASKED_FOR = (
     *STAGE_FILES,
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "1_Pooling/config.json",
     "2_Dense/config.json",
     "2_Dense/model.safetensors",
@@ -41,20 +42,20 @@ _WEIGHTS = (".safetensors", ".bin")
 def unread_files(models: Models, compared: Collection[Purpose]) -> list[Gap]:
     """`compared` says which of the tokenizer and the processor were loaded, and judged so."""
     ref, cand = (model.shipment for model in models)
+    notes = list(lone_stage_settings(models))
     if not (ref.address and cand.address) or ref.address == cand.address:
-        return []
-    loaded_folders = {"", *ref.parts, *cand.parts}
-    names = [
-        name for name in _names_in(models) if not _is_accounted(name, loaded_folders, compared)
-    ]
+        return notes
+    names = [name for name in _names_in(models) if not _is_accounted(name, models, compared)]
     labels = models[0].label, models[1].label
     gaps = list(file_gaps(names, partial(compared_file, models), labels))
-    return _beside_an_export(gaps, labels) if ref.is_export or cand.is_export else gaps
+    if ref.is_export or cand.is_export:
+        gaps = _beside_an_export(gaps, labels)
+    return [*gaps, *notes]
 
 
 def names_to_compare(models: Models) -> list[str]:
     """Every file that some part of the inventory may ask for, whatever the port."""
-    folders = ["", *(f"{part}/" for part in models[0].shipment.parts)]
+    folders = ["", *(f"{part}/" for part in models[0].shipment.parts if "." not in part)]
     of_tokenizers = [folder + name for folder in folders for name in EVERY_FILE]
     return [name for name in (*_names_in(models), *of_tokenizers) if purpose_of(name) != "paper"]
 
@@ -66,11 +67,12 @@ def _names_in(models: Models) -> list[str]:
     return [*present, *_ASKED_FOR, *_OF_PREPROCESSING]
 
 
-def _is_accounted(path: str, loaded_folders: set[str], compared: Collection[Purpose]) -> bool:
+def _is_accounted(path: str, models: Models, compared: Collection[Purpose]) -> bool:
     purpose, folder = purpose_of(path), posixpath.dirname(path)
-    if purpose == "paper":
+    loaded = {"", *(part for model in models for part in model.shipment.parts)}
+    if purpose == "paper" or path in loaded or is_judged_as_settings(path, models):
         return True
-    if folder not in loaded_folders:
+    if folder not in loaded or is_code_of_a_stage(path, models):
         return False
     is_a_part = bool(folder) and (purpose != "other" or path.endswith(_WEIGHTS))
     return is_a_part or purpose in (*_ALWAYS_ACCOUNTED, *compared)
