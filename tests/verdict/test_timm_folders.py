@@ -18,6 +18,8 @@ from fixtures.folders import saved
 from pytest_parity import Parity, load
 from tests.verdict.test_recorded_check import Gate, outcome
 
+pytestmark = pytest.mark.slow
+
 PYTHON = ENVIRONMENTS / "timm" / "bin" / "python"
 AS_IN_TRANSFORMERS = {
     r"^conv1": "resnet.embedder.embedder.convolution",
