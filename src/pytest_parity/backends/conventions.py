@@ -106,6 +106,9 @@ class Convention:
         """The logits after all the tokens in `inputs[name]`. `state` is kept between steps."""
         return next(iter(self.outputs(inputs, None).values()))[:, -1]
 
+    def as_compared(self) -> Any:
+        """Another model that is shown to compute the same, and is better to compare. Or None."""
+
     def retied(self) -> set[str]:
         """The weights that its library ties again on loading, and so does not save."""
         return set()
@@ -217,6 +220,12 @@ def _moved(value: Any, route: tuple[Any, ...]) -> Any:
     return adapter.transposed(value, tuple(axes)) if axes and adapter else value
 
 
+def as_compared(model: Any) -> Any:
+    """Only for a model in this interpreter. One that a spec names has been loaded so."""
+    other = _of(model).as_compared() if backends.of_model(model) else None
+    return model if other is None else other
+
+
 def describe(model: Any) -> Interface:
     return _of(model).interface()
 
@@ -252,14 +261,17 @@ def file_beside(model: Any, name: str) -> str | None:
 def preprocessor_settings(model: Any, role: Role) -> dict[str, dict[str, Any]]:
     """Of the processor for such inputs, and of the one that joins it to a tokenizer."""
     convention = _of(model)
-    held = {_holder(role): convention.processor(role), "processor": convention.joint_processor()}
-    if held[_holder(role)] is None:
+    processor = convention.processor(role)
+    if processor is None:
         return {}
+    held = {_holder(role, processor): processor, "processor": convention.joint_processor()}
     return {name: processor_settings(part) for name, part in held.items() if part is not None}
 
 
-def _holder(role: Role) -> str:
-    return "image_processor" if role == "image" else "feature_extractor"
+def _holder(role: Role, processor: Any) -> str:
+    """Another library's settings go by another name, so that only the runs compare the two."""
+    usual = "image_processor" if role == "image" else "feature_extractor"
+    return str(getattr(processor, "settings_name", usual))
 
 
 def processor_program(model: Any) -> str:
@@ -342,7 +354,7 @@ def process(
     if processor is None:
         return {}
     arrays = [backends.export(sample).values() for sample in samples]
-    return processed(changed(processor, _holder(role), changes), arrays, options)
+    return processed(changed(processor, _holder(role, processor), changes), arrays, options)
 
 
 def call(

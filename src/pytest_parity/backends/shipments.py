@@ -30,7 +30,7 @@ class Shipment(NamedTuple):
     optional_inputs: tuple[str, ...] = ()  # those that change its results, beyond the usual mask
     own_cache: tuple[str, ...] = ()  # inputs for a cache that its convention cannot step
     precision: str = ""  # the dtype that it runs in, where its config may choose that
-    # Its folder, if it has one: a path or a hub name, and the subfolders that were loaded.
+    # Its folder, if it has one: a path or a hub name, and what was loaded from within it.
     address: str = ""
     on_disk: bool = False
     parts: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..backends.conventions import as_compared
 from ..inputs.shipped import ShippedModel
 from ..progress import Progress
 from ..results import Check
@@ -39,6 +40,7 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
     """The search comes first in the list, as its report says most."""
     with Progress("checking", len(STEPS) + 3, logs=True) as bar:
         bar.advance(note="making inputs")
+        reference, candidate = as_compared(reference), as_compared(candidate)
         models = ShippedModel("reference", reference), ShippedModel("candidate", candidate)
         pair = pair_up(*models, given)
         with plain_sides(*_sides_of(pair), replace(request.criteria, mask=pair.mask)) as plain:

@@ -107,7 +107,7 @@ def _paths_to_write(args: argparse.Namespace) -> dict[str, Path]:
 
 def _keep_first_layers(specs: list[Spec], layers: int) -> None:
     for spec in specs:
-        if spec.scheme != "hf":
+        if spec.scheme not in ("hf", "st"):
             raise UsageError(
                 f"--layers cuts only transformers' models, and {spec} is none; leave it out"
             )

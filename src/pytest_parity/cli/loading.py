@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,8 @@ def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec
         text = f"hf:{folder or os.curdir}"
         options = {"config": os.path.join(folder, name), **options}
     spec = spec_for(text, getattr(args, f"{side}_python"), options)
+    if spec.scheme == "st" and side in ("source", "target"):  # its stages are copied as files
+        spec = replace(spec, scheme="hf")
     if blank and spec.scheme == "hf":
         spec.options["blank"] = True
     if args.trust_remote_code and spec.kind.on_hub:
@@ -96,7 +99,7 @@ def reload_with_like_heads(
     """
     from ..inputs.shipped import ShippedModel
 
-    if any(spec.scheme != "hf" for spec in specs):
+    if any(spec.scheme not in ("hf", "st", "timm") for spec in specs):
         return
     models = [ShippedModel(side, model) for side, (model, _) in zip(sides, loaded)]
     for index, other in enumerate(reversed(models)):

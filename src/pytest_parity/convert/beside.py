@@ -72,7 +72,7 @@ def _inherited(source: ShippedModel, of_target: dict[str, Path]) -> dict[str, Pa
 
 def _stages_of(modules: Path | None) -> tuple[str, ...]:
     """The subfolders that sentence-transformers loads. None may lead out of the folder."""
-    folders = HfFolder(str(modules.parent)).stages() if modules else {}
+    folders = HfFolder(str(modules.parent)).stages() if modules else []
     return tuple(name for name in folders if re.fullmatch(r"\w[\w.-]*", name))
 
 

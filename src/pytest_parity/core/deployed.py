@@ -50,7 +50,6 @@ _NO_CHOICE = re.compile(
     r"|(disable_)?compile.*|low_memory|prefill_chunk_size|.*assistant.*|target_lookbehind"
 )
 _HAS_LABELS = re.compile(r"Classification|Detection|Segmentation")
-_POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _LATENT_DEFAULTS = {"shift_factor": 0.0, "latents_mean": None, "latents_std": None}
 
 
@@ -98,17 +97,11 @@ def labels(config: Mapping[str, Any]) -> dict[str, Any]:
             settings[f"label2id.{name}"] = number
     # sentence-transformers applies this to a cross-encoder's scores, under either name.
     activation = _table(config.get("sentence_transformers")).get("activation_fn")
-    settings["activation_fn"] = activation or config.get("sbert_ce_default_activation_function")
+    activation = activation or config.get("sbert_ce_default_activation_function")
+    by_default = ".Sigmoid" if len(names) == 1 else ".Identity"
+    settings["activation_fn"] = None if str(activation).endswith(by_default) else activation
     unstated = "multi_label_classification" if len(names) == 1 else "single_label_classification"
     return {**settings, "problem_type": config.get("problem_type") or unstated}
-
-
-def pooling(stage: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the config of sentence-transformers' pooling stage."""
-    prefix = "pooling_mode_"
-    flags = [name[len(prefix) :] for name, on in stage.items() if name.startswith(prefix) and on]
-    modes = sorted(_POOLING_FLAGS.get(flag, flag) for flag in flags)
-    return {"pooling": stage.get("pooling_mode") or "+".join(modes) or "mean"}
 
 
 def latents(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from ..core.thresholds import SAME_FIT
 from ..results import Line
 from . import HYPOTHESES, OVERRIDING
-from .diff import Diff
+from .diff import PairedSteps
 from .fault import Explanation, Fault, Hypothesis, confirm
 from .grafts import narrowed
 from .lines import lines_of
@@ -36,6 +36,7 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
     lines: tuple[Line, ...] = ()
     layer: str | None = None  # the candidate's module in which the values first part
+    ref_layer: str | None = None  # and the reference's
 
     @property
     def confirmed(self) -> bool:
@@ -176,7 +177,8 @@ def _with_lines(fault: Fault, diagnosis: Diagnosis) -> Diagnosis:
     if not cause.startswith(("weight-", "buffer-")):
         notes += unread_weights(site, whole)[:MAX_NOTES]
     notes += diagnosis.notes
-    return replace(diagnosis, lines=lines, layer=_first_layer(diff), notes=tuple(notes))
+    layer, ref_layer = _first_layer(diff.cand, diff.ref), _first_layer(diff.ref, diff.cand)
+    return replace(diagnosis, lines=lines, layer=layer, ref_layer=ref_layer, notes=tuple(notes))
 
 
 def _repaired_operations(fault: Fault, diagnosis: Diagnosis) -> set[int]:
@@ -187,10 +189,10 @@ def _repaired_operations(fault: Fault, diagnosis: Diagnosis) -> set[int]:
     return {index for index, op in enumerate(fault.operations.ops) if op in explanation.ops}
 
 
-def _first_layer(diff: Diff) -> str | None:
-    """With no steps of the reference's, every step is a suspect and the first says nothing."""
-    if diff.ref.steps and diff.cand.first:
-        return diff.cand.steps[diff.cand.first[0]].layer
+def _first_layer(side: PairedSteps, other: PairedSteps) -> str | None:
+    """With no steps of the other side's, every step is a suspect and the first says nothing."""
+    if other.steps and side.first:
+        return side.steps[side.first[0]].layer
     return None
 
 

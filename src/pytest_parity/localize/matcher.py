@@ -122,7 +122,11 @@ class Matcher:
         if any(self._matches_of(event, args)):
             self._judged_calls += 1
             self._judged.add(event.layer)
-        if call.leaf and call.arg_matches and call.input_match is None:
+        # A stage that hands on a table of features, and adds to it, works on the latest of them.
+        fed_by = call.input_match
+        if fed_by and len(args) > 1 and self._matches_of(event, args)[0] is fed_by:
+            fed_by = call.arg_matches[-1]
+        if call.leaf and call.arg_matches and fed_by is None:
             self._unfed.update(Tap(event.layer, number, "out", arg) for arg in args)
 
     def _matches_of(self, event: Event, args: list[str]) -> tuple[Match | None, ...]:

@@ -20,13 +20,26 @@ def reconfigured(model: Any, name: str, value: Any) -> Any:
         weights = model.state_dict()
         rebuilt.load_state_dict(weights, assign=True)
     except Exception:  # the setting is refused, or it changes the weights
-        return None
+        return None if "config" in vars(model) else _with_inner_reconfigured(model, name, value)
     # The buffers that no checkpoint holds were computed anew, on the CPU and in the default dtype.
     old_buffers = dict(model.named_buffers())
     for path, buffer in rebuilt.named_buffers():
         if path in old_buffers and path not in weights:
             buffer.data = buffer.to(old_buffers[path].device, old_buffers[path].dtype)
     return rebuilt.train(model.training)
+
+
+def _with_inner_reconfigured(model: Any, name: str, value: Any) -> Any:
+    """For a module that shows the config of one that it holds, as a sentence embedder does."""
+    if "forward" in vars(model):  # which is bound to the old one, as under torch.compile
+        return None
+    for path, child in model.named_children():
+        if getattr(child, "config", None) is getattr(model, "config", ()):
+            inner = reconfigured(child, name, value)
+            twin = copy.copy(model)
+            twin._modules = {**model._modules, path: inner}
+            return None if inner is None else twin
+    return None
 
 
 def _built_hollow(model: Any, name: str, value: Any) -> Any:

@@ -146,6 +146,8 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: SearchResult) -> Find
     comparison, match = result.comparison, blame.match
     finding = with_cause(_placed(blame, result), diagnosis)
     finding = _narrowed(finding, match, diagnosis, comparison)
+    if not finding.reference and diagnosis.ref_layer:  # only its output had a counterpart
+        finding = replace(finding, reference=diagnosis.ref_layer)
     if blame.verdict.epsilons and diagnosis.explanation is None:
         ref_epsilon, cand_epsilon = blame.verdict.epsilons
         message = differing(cand_epsilon, ref_epsilon)

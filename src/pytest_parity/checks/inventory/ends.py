@@ -22,7 +22,9 @@ def lone_inputs(pair: Pair) -> Iterator[Gap]:
             name = side.takes(role)
             if name is None or other.takes(role):
                 continue
-            if role in other.shipment.no_place_for or _is_never_given(side, name):
+            # A sentence embedder is given one text at a time, and so no second segment.
+            is_unused = role == "types" and "pooling" in side.shipment.deployed
+            if is_unused or role in other.shipment.no_place_for or _is_never_given(side, name):
                 yield Gap(GapKind.NO_SUCH_THING, name, side.label, (name,))
             # A model with one kind of segment takes their ids too, which can only be zeros.
             elif not other.has_input(name):

@@ -16,6 +16,7 @@ from ..examining.pair import Models
 from ..tokenizers import rehearse_tokenizer, tokenizers
 from .file_prints import compared_file
 from .preprocessing import differing_settings, on_one_side
+from .stage_files import without_overruled_limit
 from .tally import Tally
 
 # A piece of a vocabulary that is a plain word, with the mark of a space before it or none.
@@ -55,7 +56,7 @@ def _tokenizer(models: Models, name: str, tally: Tally) -> None:
     differing = [] if _have_the_same_files(models, name) else _other_settings(models, name, decodes)
     # Only the words of its vocabulary are sure to need each of a tokenizer's merges.
     texts = [] if differing == [] else _words_of(ref)
-    check = tokenizers(ref, cand, texts, decodes)
+    check = without_overruled_limit(tokenizers(ref, cand, texts, decodes), models)
     if name != "tokenizer":
         check = replace(check, name=name)
     elif check.differs:

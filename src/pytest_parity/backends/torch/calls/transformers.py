@@ -76,6 +76,8 @@ class Transformers(Convention):
             slot.name: slot for slot in usual_slots(model.config) if slot.name in self._parameters
         }
         main = model.main_input_name if model.main_input_name in known else next(iter(known), "")
+        if self._takes_one_row():
+            known[main] = known[main]._replace(shape=(1, None))
         return Interface(
             self.library,
             self._slots(known, main, is_seq2seq),
@@ -85,6 +87,11 @@ class Transformers(Convention):
             decodes=model.can_generate() and (is_seq2seq or main == "input_ids"),
             settings=config(model),
         )
+
+    def _takes_one_row(self) -> bool:
+        """A decoder's classifier finds each row's last token by the padding id, or refuses two."""
+        is_of_a_decoder = self._task() == "sequence classification" and hasattr(self.model, "score")
+        return is_of_a_decoder and "pad" not in special_ids(self.model.config)
 
     def _slots(self, known: dict[str, Slot], main: str, is_seq2seq: bool) -> tuple[Slot, ...]:
         slots = []
