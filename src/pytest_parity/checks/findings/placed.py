@@ -150,6 +150,8 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: SearchResult) -> Find
     finding = _narrowed(finding, match, diagnosis, comparison)
     if diagnosis.by is overflow:
         finding = _at_the_overflow(finding, diagnosis, comparison.modules.cand)
+    if not finding.reference and diagnosis.ref_layer:  # only its output had a counterpart
+        finding = replace(finding, reference=diagnosis.ref_layer)
     if blame.verdict.epsilons and diagnosis.explanation is None:
         ref_epsilon, cand_epsilon = blame.verdict.epsilons
         message = differing(cand_epsilon, ref_epsilon)
