@@ -12,6 +12,7 @@ from ...errors import UsageError
 from . import export_structure, structure
 from .calls import OneGraph, Onnx, SeveralGraphs
 from .export import OnnxExport
+from .export_unrounded import leeway, rounding, unrounded
 from .loader import Loaded
 from .model import OnnxModel, intercept, running
 from .recording import OnnxOpRecorder

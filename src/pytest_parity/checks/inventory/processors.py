@@ -138,6 +138,9 @@ class _Trial:
         yield f"the input was {run.name}"
         for setting in self.unexplained:
             yield _in_words(setting)
+        ref, cand = (model.processor_program for model in self.models)
+        if ref != cand:  # as where two releases of Pillow resize otherwise
+            yield f"the reference runs {ref}, and the candidate {cand}"
 
     def check(self) -> Check | None:
         rows, findings = [], []
