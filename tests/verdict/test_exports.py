@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 
 from fixtures import exports
 from fixtures.folders import bart, bert, byte_tokenizer, decoder, saved
@@ -233,6 +234,14 @@ def test_graphs_in_a_subfolder_and_their_variants(pair, check):
 
     shutil.copy("a/model.safetensors", "b")
     assert "candidate hf:b" in check("a", "b").said
+
+
+def test_every_graph_in_8_bits(pair, check):
+    for path in list(pair("t5", [PROMPT, STEP]).glob("*.onnx")):
+        in_8_bits = path.with_stem(f"{path.stem}_int8")
+        quantize_dynamic(path, in_8_bits, extra_options={"EnableSubgraph": True})
+    result = check("a", "b", "--candidate-option=variant=int8")
+    assert result.code == 0 and "is a rounding of the reference's" in result.said, result.said
 
 
 def test_the_tokenizer_beside_the_graphs_is_compared(pair, check):
