@@ -221,7 +221,7 @@ def test_graphs_in_a_subfolder_and_their_variants(pair, check):
     graphs = pair("bert") / "onnx"
     graphs.mkdir()
     Path("b/model.onnx").rename(graphs / "model.onnx")
-    assert (result := check("a", "b")).code == 0 and "warning" not in result.said, result.said
+    assert (result := check("a", "b")).code == 0 and "b/onnx/model.onnx" in result.said, result.said
 
     shutil.copy(graphs / "model.onnx", graphs / "model_quantized.onnx")
     change_weight(graphs / "model_quantized.onnx", "/encoder/layer.0/output/dense/MatMul")

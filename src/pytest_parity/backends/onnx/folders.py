@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from pathlib import Path
@@ -36,12 +37,15 @@ class Layout(NamedTuple):
 
 
 def claim(folder: Folder) -> str | None:
-    """A folder whose only model is in graphs. One plain graph in it needs no claim."""
+    """A folder whose only model is in graphs. Where that is one file, the report names the file."""
     graphs = graphs_in(folder.paths)
     if not graphs or any(map(_OF_ANOTHER_LIBRARY.fullmatch, folder.paths)):
         return None
-    is_plain = len(graphs) == 1 and "/" not in graphs[0] and not graphs[0].startswith(MERGED)
-    return None if is_plain and folder.on_disk and folder.is_listed else folder.label
+    # A merged decoder shows its branches only as a folder's model.
+    is_one_file = len(graphs) == 1 and MERGED not in graphs[0]
+    if is_one_file and folder.on_disk and folder.is_listed:
+        return os.path.join(folder.label, graphs[0])
+    return folder.label
 
 
 def graphs_in(paths: Sequence[str]) -> list[str]:
