@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -41,8 +42,36 @@ def test_no_change_that_matters_exits_0(scores):
     assert not passed, listed(passed)
 
 
+def test_changes_that_matter_are_different_and_named(scores):
+    assert scoring.enough_are_told(scores), listed(scoring.untold(scores))
+
+
+def test_an_unsure_or_a_silent_report_misses_the_mark(scores):
+    told = next(score for score in scoring.mattering(scores) if score.is_told)
+    unsure = replace(told, verdict=replace(told.verdict, code=scoring.UNSURE))
+    silent = replace(told, verdict=replace(told.verdict, report="DIFFERENT"))
+    assert scoring.meets_its_marks([told] * 19 + [unsure])
+    assert not scoring.meets_its_marks([told] * 18 + [unsure, silent])
+    assert "20 changes that matter, 19 (95.0%)" in tables.told_line([told] * 19 + [silent])
+
+
 def test_harmless_changes_exit_0(scores):
     assert scoring.enough_harmless_pass(scores), listed(scoring.false_alarms(scores))
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "field", "use"),
+    [
+        ("stable-diffusion", "scheduler/scheduler_config.json", "clip_sample", "loaded alone"),
+        ("stable-diffusion", "text_encoder/config.json", "eos_token_id", "'text_encoder'"),
+        ("stable-diffusion", "vae/config.json", "use_quant_conv", "vae.encode"),
+        ("whisper", "config.json", "median_filter_width", "the settings differ"),
+    ],
+)
+def test_a_field_that_no_forward_pass_reads_is_told(model, file, field, use):
+    change = next(c for c in scoring.changes(model) if (c.file, c.field) == (file, field))
+    score = Score(change, scoring.establish(change), scoring.check(change))
+    assert score.is_told and use in score.verdict.report, score.verdict.report
 
 
 @pytest.mark.parametrize(

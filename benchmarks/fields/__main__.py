@@ -56,7 +56,9 @@ def for_each(function: Callable, changes: Sequence[Change], jobs: int) -> list:
 
 def print_scores(scores: Sequence[Score]) -> None:
     print(tables.score_table(scores))
+    print(f"\n{tables.told_line(scores)}")
     misses = {
+        "Matters, yet not DIFFERENT with the field named": scoring.untold(scores),
         "Not harmless, yet exit 0": scoring.wrong_passes(scores),
         "Harmless, yet not exit 0": scoring.false_alarms(scores),
     }
@@ -80,9 +82,7 @@ def main() -> int:
     verdicts = for_each(scoring.check, changes, options.jobs)
     scores = list(map(Score, changes, answers, verdicts))
     print_scores(scores)
-    if scoring.wrong_passes(scores) or not scoring.enough_harmless_pass(scores):
-        return 1
-    return 0
+    return 0 if scoring.meets_its_marks(scores) else 1
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ INTERRUPTED = 130
 # What the command says when it exits 2 for an exception of its own.
 UNEXPECTED = "stopped by the unexpected error"
 HARMLESS_TO_PASS = 0.95
+MATTERING_TO_BE_TOLD = 0.95
 MODELS = {model.name: model for model in [*catalogue.MODELS, *aside.MODELS]}
 
 
@@ -53,6 +54,25 @@ class Score:
         name = re.escape(self.change.name).replace("_", "[_ ]")
         return re.search(rf"(?<!\w){name}(?!\w)", self.verdict.report) is not None
 
+    @property
+    def is_told(self) -> bool:
+        """The verdict is DIFFERENT, and the report names the field."""
+        is_different = self.verdict.code == DIFFERENT and not self.verdict.crashed
+        return is_different and self.names_the_field
+
+
+def mattering(scores: Sequence[Score]) -> list[Score]:
+    return [score for score in scores if score.answer.effect is Effect.MATTERS]
+
+
+def untold(scores: Sequence[Score]) -> list[Score]:
+    return [score for score in mattering(scores) if not score.is_told]
+
+
+def enough_are_told(scores: Sequence[Score]) -> bool:
+    total = len(mattering(scores))
+    return total - len(untold(scores)) >= MATTERING_TO_BE_TOLD * total
+
 
 def wrong_passes(scores: Sequence[Score]) -> list[Score]:
     return [score for score in scores if score.is_miss and not score.is_harmless]
@@ -66,6 +86,10 @@ def enough_harmless_pass(scores: Sequence[Score]) -> bool:
     harmless = [score for score in scores if score.is_harmless]
     passed = [score for score in harmless if not score.is_miss]
     return len(passed) >= HARMLESS_TO_PASS * len(harmless)
+
+
+def meets_its_marks(scores: Sequence[Score]) -> bool:
+    return not wrong_passes(scores) and enough_harmless_pass(scores) and enough_are_told(scores)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from benchmarks.fields.changes import Change
 from benchmarks.fields.oracle.effects import Answer, Effect
-from benchmarks.fields.scoring import DIFFERENT, SAME, UNSURE, Score
+from benchmarks.fields.scoring import DIFFERENT, SAME, UNSURE, Score, mattering, untold
 
 TOTAL = "total"
 LONGEST_VALUE = 60
@@ -35,6 +35,13 @@ def score_table(scores: Sequence[Score]) -> str:
     return _table(HEADINGS, {name: _counts(own) for name, own in groups.items()})
 
 
+def told_line(scores: Sequence[Score]) -> str:
+    total = len(mattering(scores))
+    told = total - len(untold(scores))
+    share = f" ({told / total:.1%})" if total else ""
+    return f"Of {total} changes that matter, {told}{share} are DIFFERENT and name the field"
+
+
 def effect_line(change: Change, answer: Answer) -> str:
     values = f"{_shortened(change.old)} -> {_shortened(change.new)}"
     line = f"{change.model}  {change.file}  {change.field}: {values}  {answer.effect.value}"
@@ -53,8 +60,7 @@ def _counts(scores: Sequence[Score]) -> list[int]:
     for score in scores:
         exits[score.answer.effect][score.verdict.code] += 1
     matter, breaks, harmless = exits[Effect.MATTERS], exits[Effect.BREAKS], exits[Effect.HARMLESS]
-    mattering = [score for score in scores if score.answer.effect is Effect.MATTERS]
-    named = [score for score in mattering if score.names_the_field]
+    named = [score for score in mattering(scores) if score.is_told]
     return [
         *(matter.total(), matter[SAME], matter[DIFFERENT], matter[UNSURE], len(named)),
         *(breaks.total(), breaks[SAME]),

@@ -41,7 +41,13 @@ def differs(check):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("eos_token_id", [7, 8]), ("temperature", 2.0), ("repetition_penalty", 1.5)]
+    ("name", "value"),
+    [
+        ("eos_token_id", [7, 8]),
+        ("do_sample", False),
+        ("temperature", 2.0),
+        ("repetition_penalty", 1.5),
+    ],
 )
 def test_another_way_to_generate(cli, differs, name, value):
     model = decoder()
@@ -70,18 +76,27 @@ def test_a_classifier_that_answers_otherwise(cli, differs, change, name):
     differs(f"setting:{name}")
 
 
-def test_a_classifier_whose_labels_have_other_numbers(cli, unsure):
+def test_a_classifier_whose_labels_are_exchanged(cli, check):
+    a, b = twins(bert("BertForSequenceClassification", id2label={0: "no", 1: "yes"}))
+    edit(b / "config.json", id2label={0: "yes", 1: "no"})
+    result = check(a, b)
+    assert (result.code, result.accepts) == (1, ["setting:id2label.0", "setting:id2label.1"])
+
+
+def test_a_classifier_whose_labels_have_other_numbers(cli, differs, unsure):
     a, b = twins(bert("BertForSequenceClassification", id2label={0: "no", 1: "yes"}))
     edit(a / "config.json", label2id={"no": 0, "yes": 1})
     edit(b / "config.json", label2id={"no": 1, "yes": 0})
+    differs("setting:label2id")
+    edit(b / "config.json", drop=["label2id"])
     unsure([a, b], "setting:label2id")
 
 
 class TestADtype:
-    def test_that_casts_the_same_checkpoint(self, cli, check, unsure):
+    def test_that_casts_the_same_checkpoint(self, cli, check, differs):
         a, b = twins(decoder())
         edit(b / "config.json", dtype="bfloat16")
-        unsure([a, b], "setting:dtype")
+        differs("setting:dtype")
         assert check(a, b, "--candidate-option=dtype=float32").code == 0
 
     def test_that_was_saved_or_asked_for_is_a_port(self, cli, check):
@@ -122,9 +137,12 @@ def test_an_end_token_that_the_generation_config_overrules(cli, check):
 
 
 @pytest.mark.slow
-def test_an_autoencoder_with_another_scaling_factor(cli, differs):
-    edit(twins(autoencoder())[1] / "config.json", scaling_factor=0.13025)
-    differs("setting:scaling_factor")
+@pytest.mark.parametrize(
+    ("name", "value"), [("scaling_factor", 0.13025), ("force_upcast", False), ("sample_size", 4)]
+)
+def test_an_autoencoder_that_a_pipeline_uses_otherwise(cli, differs, name, value):
+    edit(twins(autoencoder())[1] / "config.json", **{name: value})
+    differs(f"setting:{name}")
 
 
 def test_a_setting_that_no_code_reads_is_harmless(cli, check):
@@ -186,7 +204,8 @@ class TestPreprocessing:
     def test_a_tokenizer_that_gives_no_mask(self, cli, check):
         a, b = twins(decoder(), byte_tokenizer())
         edit(b / "tokenizer_config.json", model_input_names=["input_ids"])
-        assert check(a, b).code == 1
+        result = check(a, b)
+        assert result.code == 1 and "model_input_names" in result.said, result.said
 
     def test_a_lack_of_normalisation_can_be_accepted_alone(self):
         composing = byte_tokenizer()
@@ -198,7 +217,7 @@ class TestPreprocessing:
         assert not Parity().tokenizers(composing, byte_tokenizer(padding_side="left"), accept=name)
 
     def test_a_branch_of_a_template_that_no_chat_takes(self, cli, unsure):
-        template = "{% if tools %}TOOLS{% endif %}{{ messages[-1].content }}"
+        template = "{% if messages | length > 99 %}TOOLS{% endif %}{{ messages[-1].content }}"
         saved("a", decoder(), byte_tokenizer(chat_template=template))
         saved("b", decoder(), byte_tokenizer(chat_template=template.replace("TOOLS", "")))
         unsure(["a", "b"], "setting:tokenizer.chat_template")
@@ -234,14 +253,14 @@ class TestPreprocessing:
         saved("b", byte_tokenizer(bos_token="<s>", add_bos_token=True))
         assert check("a", "b").code == 1
 
-    def test_a_step_that_only_the_file_beside_a_graph_has(self, cli, unsure):
+    def test_a_step_that_only_the_file_beside_a_graph_has(self, cli, differs):
         model = bert("BertForSequenceClassification")
         tokenizer = tf.BertTokenizer({"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "hello": 4})
         saved("a", model, tokenizer)
         file = saved("b", model.config, tokenizer) / "tokenizer.json"
         exported("b/model.onnx", model, lambda out: out.logits, BERT_INPUTS, ["logits"])
         edit(file, normalizer=json.loads(file.read_text())["normalizer"] | {"lowercase": False})
-        unsure(["a", "b"], "file:tokenizer")
+        differs("file:tokenizer")
 
     def test_the_processor_of_a_tower_that_was_given_no_picture(self, cli, check):
         a, b = twins(llava(), tf.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16))

@@ -58,7 +58,7 @@ def _pipeline_settings(pipeline: dict[str, Any]) -> dict[str, Any]:
             token.pop("normalized", None)
     pipeline["added_tokens"] = added
     _shorten_model(pipeline)
-    return {name: value for name, value in _flat(pipeline, "") if not _UNREAD.fullmatch(name)}
+    return {name: value for name, value in flat_steps(pipeline, "") if not _UNREAD.fullmatch(name)}
 
 
 def _shorten_model(pipeline: dict[str, Any]) -> None:
@@ -111,7 +111,7 @@ def _unneeded(stated: dict[str, Any]) -> tuple[str, ...]:
     model = stated["model"]
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         return ()
-    steps = _flat(stated.get("pre_tokenizer"), "")
+    steps = flat_steps(stated.get("pre_tokenizer"), "")
     is_byte_level = any(value == "ByteLevel" for _, value in steps)
     if is_byte_level and all(piece in model["vocab"] for piece in ByteLevel.alphabet()):
         return _FOR_UNKNOWN_TEXT
@@ -120,7 +120,7 @@ def _unneeded(stated: dict[str, Any]) -> tuple[str, ...]:
     return ()
 
 
-def _flat(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def flat_steps(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Lists of steps are opened too, so that a difference names one field."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
@@ -128,7 +128,7 @@ def _flat(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, value
         return
     for key, item in value.items():
-        yield from _flat(item, f"{path}.{key}" if path else str(key))
+        yield from flat_steps(item, f"{path}.{key}" if path else str(key))
 
 
 def _summary(table: Any) -> str:

@@ -36,6 +36,10 @@ class Tokenizer:
         values = (getattr(self.native, name, None) for name in names)
         return next((value for value in values if value is not None), None)
 
+    @property
+    def is_of_transformers(self) -> bool:
+        return self._get("special_tokens_map") is not None
+
     def encode(self, text: str) -> list[int]:
         return _ids(self._encode(text))
 
@@ -67,7 +71,7 @@ class Tokenizer:
         return dict(table()) if table else None
 
     def special_ids(self) -> dict[str, int | None] | None:
-        if self._get("special_tokens_map") is not None:
+        if self.is_of_transformers:
             return {name: self._get(f"{name}_token_id") for name in SPECIAL}
         ids: dict[str, int | None] = {}
         for name in SPECIAL:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from ..backends.loaders import schemes
 from ..backends.tokenizers import SPECIAL, Tokenizer, load
 from ..errors import UsageError
-from ..inputs.awkward import CHATS, TEXTS
+from ..inputs.awkward import AT_THE_ENDS, CHATS, TEXTS
 from ..inputs.shipped import ShippedModel
 from ..phrases import count, listed
 from ..results import Check, Finding, Row
@@ -24,8 +24,12 @@ from ..sides.recordings.scopes import Unavailable, following_up, if_recorded
 from ..verdict.gaps import accept_name
 from .judging.rows import EXACT
 from .judging.texts import MAX_SHOWN, Raised, from_where_they_part, on_texts, safely
+from .tokenizing.beside_ids import differences_beside_ids
+from .tokenizing.needed_texts import texts_of_other_merges, texts_of_other_tokens
+from .tokenizing.templates import in_a_rarer_branch
 
 NAME = "tokenizers"
+_NORMALISATION = "unicode normalisation"
 _NORMAL_FORMS: tuple[Literal["NFC", "NFD", "NFKC", "NFKD"], ...] = ("NFC", "NFD", "NFKC", "NFKD")
 
 Tokenizers = tuple[Tokenizer, Tokenizer]
@@ -41,12 +45,22 @@ class Aspect:
 
 
 def tokenizers(
-    reference: Any, candidate: Any, texts: str | Iterable[str] | None, decodes: bool = True
+    reference: Any,
+    candidate: Any,
+    texts: str | Iterable[str] | None,
+    decodes: bool = True,
+    closely: bool = True,
 ) -> Check:
-    """Without `decodes`, the way back from ids to text does not matter."""
+    """Without `decodes`, the way back from ids to text does not matter.
+
+    `closely` looks for more than ids, and makes texts for the merges and tokens that differ. Two
+    that are known to be set up alike can do without that.
+    """
     sides = _opened("reference", reference), _opened("candidate", candidate)
     every_text = _texts_for(sides, texts)
     aspects = list(_aspects(sides, every_text, decodes))
+    if closely:
+        aspects = _on_a_closer_look(sides, aspects, decodes)
     rows = tuple(_row(aspect) for aspect in aspects if aspect.compared)
     findings = tuple(_finding(aspect) for aspect in aspects if aspect.difference)
     names = ", ".join(row.path for row in rows)
@@ -129,13 +143,43 @@ def _aspects(sides: Tokenizers, texts: list[str], decodes: bool) -> Iterator[Asp
     if affected and not other_ids:
         with following_up():
             difference = on_texts(encoders, affected, show, partial(_only_one_normalises, sides))
-        yield Aspect("unicode normalisation", len(affected), difference)
+        yield Aspect(_NORMALISATION, len(affected), difference)
     if not other_ids and (spelt_out := _spelt_out(*sides)):
         message = f"the candidate spells out {listed(spelt_out)}"
         yield Aspect("added tokens", len(spelt_out), [message])
     if decodes:
         yield _round_trips(sides, texts, unnormalised, ids_differ=bool(other_ids))
     yield from _of_settings(sides, ids_differ=bool(other_ids))
+
+
+def _on_a_closer_look(sides: Tokenizers, aspects: list[Aspect], decodes: bool) -> list[Aspect]:
+    """With the differences that only made texts and chats show, unless the ids differ already."""
+    by_name = {aspect.name: aspect for aspect in aspects}
+    with suppress(Unavailable), following_up():
+        differing = {"chat template": in_a_rarer_branch(sides)}
+        if not by_name["ids"].difference and all(side.is_of_transformers for side in sides):
+            # Round trips that differ say it already.
+            asks_for_text = decodes and not by_name["round trips"].difference
+            differing |= _on_made_texts(sides, asks_for_text, _NORMALISATION in by_name)
+        for name, difference in differing.items():
+            if difference and not by_name.get(name, Aspect(name)).difference:
+                by_name[name] = Aspect(name, 1, difference)
+    return list(by_name.values())
+
+
+def _on_made_texts(sides: Tokenizers, decodes: bool, one_normalises: bool) -> dict[str, list[str]]:
+    def is_another_fault(text: str) -> bool:
+        return not (one_normalises and _only_one_normalises(sides, text))
+
+    def on_ids(texts: list[str]) -> list[str]:
+        encoders, show = [side.encode for side in sides], partial(_tokens, sides)
+        return on_texts(encoders, texts, show, is_another_fault)
+
+    if other_ids := on_ids(texts_of_other_merges(*sides)):
+        return {"ids": other_ids}
+    around_tokens = texts_of_other_tokens(*sides)
+    beside_ids = differences_beside_ids(sides, [*TEXTS, *AT_THE_ENDS, *around_tokens], decodes)
+    return {"added tokens": on_ids(around_tokens), **beside_ids}
 
 
 def _round_trips(

@@ -84,6 +84,19 @@ def generation_in(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def generation_to_copy(ref: Deployed, cand: Deployed) -> dict[str, Any]:
+    """The fields that the candidate's generation config needs, to be like the reference's."""
+    differing = unequal(ref.get("generation", {}), cand.get("generation", {}))
+    return {field.name.partition(".")[2]: field.ref for field in differing}
+
+
+def timing(config: Mapping[str, Any], stated_generation: Mapping[str, Any]) -> dict[str, Any]:
+    """How a recogniser of speech smooths its attention, to tell the time of each token."""
+    if not stated_generation.get("alignment_heads"):  # it then tells none
+        return {}
+    return {"median_filter_width": config.get("median_filter_width")}
+
+
 def has_labels(class_name: str) -> bool:
     return bool(_HAS_LABELS.search(class_name))
 
@@ -115,6 +128,11 @@ def latents(config: Mapping[str, Any]) -> dict[str, Any]:
     """How every pipeline scales an autoencoder's latents."""
     shifts = {name: config.get(name) or default for name, default in _LATENT_DEFAULTS.items()}
     return {"scaling_factor": config.get("scaling_factor"), **shifts}
+
+
+def coding(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Of an autoencoder: the size of its tiles, and whether a pipeline in 16 bits widens it."""
+    return {prefix + name: config.get(name) for name in ("sample_size", "force_upcast")}
 
 
 def deployed_differences(ref: Deployed, cand: Deployed) -> Iterator[SettingDifference]:

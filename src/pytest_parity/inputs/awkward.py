@@ -43,6 +43,8 @@ TEXTS = (
     "=" * 40,
     "a few words more, " * 40,
 )
+# A decoder strips so many spaces from the ends. Recordings have `TEXTS` alone, so these are apart.
+AT_THE_ENDS = ("    indented, and ending in spaces    ", "\n\n\tafter blank lines\n\n")
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": " Hello \n"}

@@ -1,4 +1,4 @@
-"""A config whose `dtype` has the loader cast weights that both folders store alike."""
+"""Two folders that store their weights alike, and a `dtype` that has the loader cast them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ...core.tensors import kind_of
 from ...formats.opening import open_checkpoint
 from ...inputs.shipped import ShippedModel
 from ..examining.pair import Models
+from .file_prints import compared_file
 
 _CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -28,6 +29,12 @@ def recast(models: Models) -> Iterator[SettingDifference]:
     stored = stored_dtype(reference)
     if stored and stored == stored_dtype(candidate):
         yield loaded
+
+
+def have_one_checkpoint(models: Models) -> bool:
+    """By their files, or the index of their shards."""
+    names = [name + ending for name in _CHECKPOINTS for ending in ("", ".index.json")]
+    return any(compared_file(models, name).state == "alike" for name in names)
 
 
 def stated_dtype(model: ShippedModel) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...backends.shipments import Code
@@ -23,7 +24,7 @@ from ...verdict.gaps import Gap, accept_name
 from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..examining.pair import Models, Pair
-from .precision import recast
+from .precision import have_one_checkpoint, recast
 
 NAME = "settings"
 # These act only on values beyond them, which no input need have brought about.
@@ -41,7 +42,35 @@ def acting_differences(models: Models) -> list[SettingDifference]:
         depth = SettingDifference(name, ref.loading.depths[name], cand.loading.depths[name])
         if depth.is_real:
             found.append(depth)
-    return found
+    return [*found, *recast(models), *_other_classes(models), *_renumbered_labels(models, found)]
+
+
+def as_other_classes(models: Models) -> Check | None:
+    """For two that cannot be run alike. Nothing was compared, so this cannot be accepted."""
+    differing = list(_other_classes(models))
+    if not differing:
+        return None
+    check = settings_check(differing)
+    return replace(check, findings=tuple(replace(f, accept="") for f in check.findings))
+
+
+def _other_classes(models: Models) -> Iterator[SettingDifference]:
+    """One checkpoint, loaded for two tasks. A port that was saved with no head is no such case."""
+    ref, cand = (model.interface for model in models)
+    named = (interface.settings.get("architectures") for interface in (ref, cand))
+    classes = SettingDifference("architectures", *named)
+    if not (classes.ref and classes.cand and classes.is_real) or ref.task == cand.task:
+        return
+    if have_one_checkpoint(models):
+        yield classes
+
+
+def _renumbered_labels(
+    models: Models, known: list[SettingDifference]
+) -> Iterator[SettingDifference]:
+    """The programs that use a classifier look up a label's score by `label2id`."""
+    if all(_label_numbers(model.interface.settings) for model in models):
+        yield from _numbers_of_labels(models, {difference.name for difference in known})
 
 
 def settings_check(acting: list[SettingDifference]) -> Check:
@@ -61,13 +90,13 @@ def setting_gaps(
     """`folded` says that some weights differ though the runs agree, as when they hold a scale."""
     known = {difference.name for difference in acting}
     harmless = []
+    for difference in _in_labels(examination, known):
+        yield difference.as_gap()
     for difference in _in_the_configs(examination.pair, known):
         if _is_harmless(difference, examination, folded):
             harmless.append(difference.name)
         else:
             yield difference.as_gap()
-    for difference in _in_labels(examination.pair.models, known):
-        yield difference.as_gap()
     if harmless:
         yield Gap(GapKind.HARMLESS_SETTING, facts=(listed(harmless),))
 
@@ -80,24 +109,32 @@ def _in_the_configs(pair: Pair, known: set[str]) -> list[SettingDifference]:
     return [*shared, *(lone for lone in lone_fields(ref, cand) if _is_missed(lone, pair))]
 
 
-def _in_labels(models: Models, known: set[str]) -> Iterator[SettingDifference]:
+def _in_labels(examination: Examination, known: set[str]) -> Iterator[SettingDifference]:
     """These fields are mostly labels, so `differences` passes over them."""
-    yield from recast(models)
-    yield from _overruled_types(models)
-    if not any(name.startswith(("id2label", "label2id")) for name in known):
-        yield from _numbers_of_labels(models)
+    yield from _other_types(examination)
+    yield from _numbers_of_labels(examination.pair.models, known)
 
 
-def _overruled_types(models: Models) -> Iterator[SettingDifference]:
-    """Both were loaded as the class that they name, but an Auto class goes by `model_type`."""
-    ref, cand = (model.interface.settings for model in models)
-    types = SettingDifference("model_type", ref.get("model_type"), cand.get("model_type"))
-    if types.ref and types.cand and types.is_real and models[0].code.is_same(models[1].code):
-        yield types
+def _other_types(examination: Examination) -> Iterator[SettingDifference]:
+    """`model_type` chooses the code, and so may be why the runs differ.
+
+    Where both were loaded as the one class that they name, an Auto class still goes by it.
+    """
+    reference, candidate = examination.pair.models
+    ref, cand = reference.interface.settings, candidate.interface.settings
+    for name in ref:
+        types = SettingDifference(name, ref[name], cand.get(name))
+        if name.rpartition(".")[2] != "model_type":
+            continue
+        if not (types.ref and types.cand and types.is_real):
+            continue
+        if examination.differs or (name == "model_type" and reference.code.is_same(candidate.code)):
+            yield types
 
 
-def _numbers_of_labels(models: Models) -> Iterator[SettingDifference]:
-    """No library reads the whole of `label2id`, but the programs that use a classifier do."""
+def _numbers_of_labels(models: Models, known: set[str]) -> Iterator[SettingDifference]:
+    if any(name.startswith(("id2label", "label2id")) for name in known):
+        return
     if not all("labels" in model.shipment.deployed for model in models):
         return
     tables = (_label_numbers(model.interface.settings) for model in models)

@@ -9,18 +9,19 @@ from typing import Any
 from ...backends.tokenizers import EVERY_FILE, Tokenizer
 from ...core.settings import SettingDifference
 from ...inputs.shipped import ShippedModel
-from ...results import Check
+from ...results import Check, Finding, Row
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 from ..examining.pair import Models
 from ..tokenizers import rehearse_tokenizer, tokenizers
+from ..tokenizing.needed_texts import texts_of_the_vocabulary
+from ..tokenizing.templates import other_templates
 from .file_prints import compared_file
 from .preprocessing import differing_settings, on_one_side
 from .tally import Tally
+from .tokenizer_fields import where_they_differ
 
-# A piece of a vocabulary that is a plain word, with the mark of a space before it or none.
-_WORD = re.compile(r"([\u0120\u2581]?)([A-Za-z]{2,})")
-WORDS_TO_A_TEXT = 60  # under the shortest limit that a tokenizer warns of
+_FILE, _ACCEPT = "tokenizer.json", "file:tokenizer"
 _OF_DECODING = re.compile(r"\w+\.(decoder\.|clean_up_)")
 
 
@@ -53,19 +54,29 @@ def _tokenizer(models: Models, name: str, tally: Tally) -> None:
     ref, cand = (model.tokenizers[name] for model in models)
     decodes = _is_decoded(models)
     differing = [] if _have_the_same_files(models, name) else _other_settings(models, name, decodes)
+    is_alike = differing == []
     # Only the words of its vocabulary are sure to need each of a tokenizer's merges.
-    texts = [] if differing == [] else _words_of(ref)
-    check = tokenizers(ref, cand, texts, decodes)
+    texts = [] if is_alike else _words_of(ref)
+    check = tokenizers(ref, cand, texts, decodes, closely=not is_alike)
     if name != "tokenizer":
         check = replace(check, name=name)
     elif check.differs:
         check = _as_stored(models, check, texts)
-    tally.checks.append(check)
+    else:
+        check = _with_the_file_as_it_stands(models, check)
     if check.differs:
+        tally.checks.append(_with_fields(check, models, name, differing or []))
         return
-    tally.gaps += [difference.as_gap() for difference in differing or ()]
-    if models[1].shipment.is_export:
-        tally.gaps += _in_the_exported_file(models)
+    tally.checks.append(check)
+    if differing is None:
+        differing = _other_templates(name, ref, cand)
+    tally.gaps += [difference.as_gap() for difference in differing]
+
+
+def _other_templates(name: str, ref: Any, cand: Any) -> list[SettingDifference]:
+    """A tokenizer that shows no other setting may show this one, as a GGUF file's does."""
+    templates = other_templates((Tokenizer("reference", ref), Tokenizer("candidate", cand)))
+    return [template._replace(name=f"{name}.chat_template") for template in templates]
 
 
 def _is_decoded(models: Models) -> bool:
@@ -90,17 +101,26 @@ def _have_the_same_files(models: Models, tokenizer: str) -> bool:
         return False
     if reference.shipment.address == candidate.shipment.address:
         return bool(reference.shipment.address)
-    folder = f"{tokenizer}/" if tokenizer in reference.shipment.parts else ""
+    folder = _folder_of(tokenizer, models)
     states = {compared_file(models, folder + name).state for name in EVERY_FILE}
     return states - {"absent"} == {"alike"}
 
 
 def _words_of(tokenizer: Any) -> list[str]:
-    pieces = sorted(Tokenizer("reference", tokenizer).vocabulary() or ())
-    matches = filter(None, map(_WORD.fullmatch, pieces))
-    words = [f" {match[2]}" if match[1] else f"\n{match[2]}" for match in matches]
-    starts = range(0, len(words), WORDS_TO_A_TEXT)
-    return ["".join(words[start : start + WORDS_TO_A_TEXT]) for start in starts]
+    return texts_of_the_vocabulary(Tokenizer("reference", tokenizer))
+
+
+def _with_fields(check: Check, models: Models, name: str, loaded: list[SettingDifference]) -> Check:
+    """The first finding says what to change."""
+    if not check.findings:
+        return check
+    first, *others = check.findings
+    details = *first.details, *where_they_differ(models, _folder_of(name, models), loaded)
+    return replace(check, findings=(replace(first, details=details), *others))
+
+
+def _folder_of(tokenizer: str, models: Models) -> str:
+    return f"{tokenizer}/" if tokenizer in models[0].shipment.parts else ""
 
 
 def _as_stored(models: Models, failed: Check, texts: list[str]) -> Check:
@@ -118,16 +138,36 @@ def _as_stored(models: Models, failed: Check, texts: list[str]) -> Check:
     return replace(check, _unjudged=(Gap(GapKind.LIBRARY_TOKENIZER, facts=facts),))
 
 
-def _in_the_exported_file(models: Models) -> list[Gap]:
-    """An export's users read its tokenizer.json as it is, and transformers rebuilds its steps."""
-    if compared_file(models, "tokenizer.json").state != "unlike":
-        return []
+def _with_the_file_as_it_stands(models: Models, passed: Check) -> Check:
+    """transformers rebuilds some steps of tokenizer.json, and other programs read it as it is.
+
+    An export is made for those, so there it is a difference. A folder is the same to its own
+    library, and the pass says what other programs would see.
+    """
+    candidate = models[1]
+    finding = _in_the_stored_files(models)
+    if finding is None:
+        return passed
+    if not candidate.shipment.is_export:
+        gap = Gap(GapKind.STORED_TOKENIZER, facts=(candidate.interface.library, finding.message))
+        return replace(passed, _unjudged=(*passed._unjudged, gap))
+    message = f"read as it stands, it gives other ids: {finding.message}"
+    finding = replace(finding, reference=_FILE, candidate=_FILE, message=message, accept=_ACCEPT)
+    row = Row(_FILE, False, cause="tokenizer", detail=message)
+    return replace(passed, rows=(*passed.rows, row), findings=(finding,))
+
+
+def _in_the_stored_files(models: Models) -> Finding | None:
+    """Of other ids, unless the candidate's file follows the reference as that is loaded."""
+    if compared_file(models, _FILE).state != "unlike":
+        return None
     ref, cand = (model.stored_tokenizer for model in models)
     if ref is None or cand is None:
-        return []
+        return None
+    other_ids: list[Finding] = []
     for standard in (ref, models[0].tokenizers["tokenizer"]):
-        findings = tokenizers(standard, cand, (), decodes=False).findings
-        other_ids = [finding.message for finding in findings if finding.candidate == "ids"]
+        findings = tokenizers(standard, cand, (), decodes=False, closely=False).findings
+        other_ids = [finding for finding in findings if finding.candidate == "ids"]
         if not other_ids:
-            return []
-    return [Gap(GapKind.FILE, "tokenizer", facts=("tokenizer.json", f" ({other_ids[0]})"))]
+            return None
+    return other_ids[0]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from functools import partial
+from typing import Any, Callable, Mapping
 
 from ....core import deployed
 from ....core.settings import flattened
@@ -15,6 +16,7 @@ from ...shipments import Code, Shipment
 from ..code import code_of
 from ..configs import config
 from ..hf_loader import folder_of
+from .diffusers_uses import encoded_picture, encoded_text, every_step
 from .transformers import machinery_of, not_of_a_config, without_mask
 
 # The side of an image or a latent. A model of any real size takes other sizes than its own.
@@ -53,7 +55,10 @@ class DiffusersModel(_Diffusers):
             masks = tuple(slot.name for slot in slots if slot.name in _MASKS_OF_TEXT)
             shipment = shipment._replace(optional_inputs=masks)
         if hasattr(self.model, "encode"):
-            shipment = shipment._replace(deployed={"latents": deployed.latents(self.model.config)})
+            settings = {"latents": deployed.latents(self.model.config)}
+            if _codes_in_tiles(self.model):
+                settings["coding"] = deployed.coding(self.model.config)
+            shipment = shipment._replace(deployed=settings)
         return shipment
 
     def code(self) -> Code:
@@ -139,7 +144,28 @@ class DiffusersPipeline(_Diffusers):
     """A few steps of the whole, so that the scheduler and the glue are compared too."""
 
     def shipment(self) -> Shipment:
-        return super().shipment()._replace(parts=tuple(self._parts()))
+        parts = self._parts()
+        settings = {
+            f"coding of {name}": deployed.coding(part.config, prefix=f"{name}.")
+            for name, part in parts.items()
+            if _codes_in_tiles(part)
+        }
+        return super().shipment()._replace(parts=tuple(parts), deployed=settings)
+
+    def uses(self) -> dict[str, Callable[..., dict[str, Any]]]:
+        """Its parts alone, as other pipelines and loops use them. A few steps show only so much."""
+        parts, uses = self._parts(), {}
+        for name, part in parts.items():
+            tokenizer = parts.get(name.replace("text_encoder", "tokenizer"))
+            if hasattr(part, "set_timesteps"):
+                uses[name] = partial(every_step, part, {})
+                stored = self._stored_otherwise(name, part.config)
+                uses[f"{name}, loaded alone"] = partial(every_step, part, stored)
+            elif "text_encoder" in name and tokenizer is not None:
+                uses[name] = partial(encoded_text, part, tokenizer)
+            elif hasattr(part, "encode") and hasattr(part, "config"):
+                uses[f"{name}.encode"] = partial(encoded_picture, part)
+        return dict(uses)
 
     def code(self) -> Code:
         return self._code([part for part in self._parts().values() if _has_settings(part)])
@@ -165,7 +191,8 @@ class DiffusersPipeline(_Diffusers):
         settings["_class_name"] = type(part).__name__
         if hasattr(part, "to_json_string") and not hasattr(part, "config"):
             settings.update(processor_settings(part))
-        settings.update(self._overridden(name, settings))
+        for field, value in self._stored_otherwise(name, settings).items():
+            settings[f"stored.{field}"] = value
         return settings
 
     def outputs(self, inputs: dict[str, Any], wanted: set[str] | None) -> dict[str, Any]:
@@ -191,22 +218,26 @@ class DiffusersPipeline(_Diffusers):
     def tokenizers(self) -> dict[str, Any]:
         return {name: part for name, part in self._parts().items() if "tokenizer" in name}
 
-    def _overridden(self, part: str, loaded: dict[str, Any]) -> dict[str, Any]:
+    def _stored_otherwise(self, part: str, loaded: Mapping[str, Any]) -> dict[str, Any]:
         """A pipeline may overrule its scheduler's file, which still acts when that loads alone."""
         folder = self.folder()
         if folder is None or "scheduler" not in part:
             return {}
         stored = folder.table(f"{part}/scheduler_config.json")
-        if stored.get("_class_name") != loaded["_class_name"]:  # the user has put in another
-            return {}
+        if stored.get("_class_name") != type(self._parts()[part]).__name__:
+            return {}  # the user has put in another
         overruled = {}
         for name, value in (with_defaults(stored) or stored).items():
             if name in loaded and value != loaded[name] and not name.startswith("_"):
-                overruled[f"stored.{name}"] = value
+                overruled[name] = value
         return overruled
 
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in self.model.components.items() if part is not None}
+
+
+def _codes_in_tiles(part: Any) -> bool:
+    return hasattr(part, "encode") and hasattr(part, "enable_tiling")
 
 
 def _has_settings(part: Any) -> bool:

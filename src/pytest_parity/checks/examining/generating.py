@@ -1,0 +1,187 @@
+"""Each side generates by its own library and settings: greedily, by sampling and with beams.
+
+Both are handed the same made-up logits to choose from, so their tokens must be equal and no tie can
+part them. The logits that each model gave along the way are held to a measured limit.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...backends import conventions
+from ...backends.generating import BEAMS, GENERATE, GREEDY, SAMPLING, Script
+from ...core.deployed import generation_to_copy
+from ...inputs.shipped import ShippedModel
+from ...inputs.variations import FIRST_PLAIN_ID
+from ...phrases import listed
+from ...results import Check, Finding
+from ...sides.recordings.scopes import Unavailable, off_the_record
+from ...sides.side import Side, leaving_no_trace
+from ...verdict.causes import Cause
+from ...verdict.gaps import Gap
+from ...verdict.kinds import GapKind
+from ..decoding.steps import NOT_THE_CACHE
+from ..judging.end_to_end import end_to_end
+from .examination import Examination
+from .prompts import prompt_of
+from .uses import UseRun, criteria_for_a_use, side_in_use, uses_of
+
+# Beams first change places after their second step, and the third reads that cache.
+STEPS = {GREEDY: 3, SAMPLING: 3, BEAMS: 4}
+FAVOURED = 48
+# A model may treat these tokens otherwise, as it puts a picture in the place of one.
+_NAMES_A_TOKEN = re.compile(r"token_(ids?|index)$")
+_OTHER_CHOICES = (
+    "given the same logits, the two choose otherwise; look at what the candidate's generate does "
+    "to the scores, and at its start, end, padding and forced tokens"
+)
+_BY_WAY = {
+    GREEDY: "the forward pass agrees, but not as generate calls it; check the positions, the "
+    "mask and the other inputs that it prepares for each step, also under padding on the left",
+    BEAMS: "greedy search agrees, and beam search does not; check that all of the candidate's "
+    "cache and state is reordered when the beams change places",
+}
+
+
+def with_generating(examination: Examination) -> Examination:
+    reference, candidate = examination.pair.models
+    generates = _generates(candidate)
+    try:
+        if not _generates(reference):
+            return _with_own_beams(examination) if generates else examination
+        is_needed = generates and not _is_vouched_for(examination)
+    except Unavailable:  # a recording from before this step
+        if generates and not examination.same_code:
+            raise
+        return examination
+    return _with_each_way(examination, is_needed)
+
+
+def _with_each_way(examination: Examination, is_needed: bool) -> Examination:
+    agreeing = []
+    for way in STEPS:
+        if not is_needed:
+            _run_of(way, examination, partner=0).keep()
+            continue
+        check = _run_of(way, examination, partner=1).compared(_name_of(way))
+        if check is None:
+            examination = examination.with_note(f"the reference refuses to generate ({way})")
+        elif refusal := _refusal_in(check):
+            examination = examination.with_gaps(Gap(GapKind.GENERATING, way, facts=(refusal,)))
+        elif check.differs:
+            is_needed = False  # the next would repeat it
+            examination = examination.with_check(_explained(check, way))
+        else:
+            agreeing.append(way)
+            examination = examination.with_gaps(*check._unjudged)
+    if agreeing:
+        return examination.with_note(f"both generate alike: {listed(agreeing)}")
+    return examination
+
+
+def _generates(model: ShippedModel) -> bool:
+    return model.interface.decodes and GENERATE in uses_of(model)
+
+
+def _is_vouched_for(examination: Examination) -> bool:
+    """A library's `generate` is no part of a model's code, so its release must be the same too."""
+    reference, candidate = map(_versions, examination.pair.models)
+    return examination.same_code and reference == candidate
+
+
+def _versions(model: ShippedModel) -> list[str]:
+    def of_its_libraries() -> list[str]:
+        versions = model.function(conventions.versions)(model.model)
+        return [version for version in versions if version.startswith(model.interface.library)]
+
+    with off_the_record():
+        return model.archive.recall("release that generates", of_its_libraries)
+
+
+def _name_of(way: str) -> str:
+    return f"{GENERATE} ({way})"
+
+
+def _refusal_in(check: Check) -> str:
+    """That is no difference, since a `generate` of the port's own may take other options."""
+    return next((finding.message for finding in check.findings if finding._raised), "")
+
+
+def _run_of(way: str, examination: Examination, partner: int) -> UseRun:
+    """The reference is its own partner where a run is only to be kept in a recording."""
+    ref, cand = examination.pair.models
+    # The inventory reports the settings that differ, and the user may accept them.
+    settings = generation_to_copy(ref.shipment.deployed, cand.shipment.deployed) if partner else {}
+    script = _script(way, ref)
+    sides = _side(examination, 0, script, {}), _side(examination, partner, script, settings)
+    label = GENERATE, way, examination.request.padding_side == "right"
+    return UseRun(examination, label, sides, criteria_for_a_use(examination))
+
+
+def _script(way: str, model: ShippedModel) -> Script:
+    named = set()
+    for name, value in model.interface.settings.items():
+        if _NAMES_A_TOKEN.search(name):
+            named.update(_as_ids(value))
+    stated = model.shipment.deployed.get("generation", {})
+    ends = _as_ids(stated.get("generation_config.eos_token_id"))
+    plain = range(FIRST_PLAIN_ID, FIRST_PLAIN_ID + FAVOURED)
+    favoured = [token for token in plain if token not in named and token not in ends]
+    # What a model gives after a row's end is of no use, so rows end only where that is not judged.
+    first_and_last = [ends[0], ends[-1]] if ends and way == SAMPLING else []
+    return Script(way, STEPS[way], favoured, first_and_last)
+
+
+def _as_ids(value: Any) -> list[int]:
+    values = value if isinstance(value, (list, tuple)) else [value]
+    return [token for token in values if type(token) is int and token >= 0]
+
+
+def _side(
+    examination: Examination, index: int, script: Script, settings: Mapping[str, Any]
+) -> Side:
+    def judged_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
+        # Sampling calls the model just as greedy search does, and so needs no reruns for noise.
+        return {n: v for n, v in outputs.items() if n != "logits" or script.way != SAMPLING}
+
+    pair = examination.pair
+    prompt = prompt_of(pair, script.steps, may_pad=examination.request.padding_side != "right")
+    return side_in_use(pair, index, GENERATE, prompt, script, settings, finish=judged_outputs)
+
+
+def _with_own_beams(examination: Examination) -> Examination:
+    """The reference has no beams. Its forward pass is the candidate's, which then stands for it."""
+    with_beams = _cached_against_uncached(BEAMS, examination)
+    if not with_beams.differs or _refusal_in(with_beams):
+        return examination
+    if _cached_against_uncached(GREEDY, examination).differs:  # so the beams are not to blame
+        return examination
+    note = "the reference has no generate, so the candidate with no cache stood in for it"
+    return examination.with_check(replace(_explained(with_beams, BEAMS), notes=(note,)))
+
+
+def _cached_against_uncached(way: str, examination: Examination) -> Check:
+    script = _script(way, examination.pair.models[1])
+    uncached, cached = (
+        replace(_side(examination, 1, script, settings), dequantised=True)
+        for settings in ({"use_cache": False}, {})
+    )
+    sides = replace(uncached, label="reference"), cached
+    with off_the_record(), leaving_no_trace(*sides):
+        return end_to_end(_name_of(way), "stage", *sides, criteria_for_a_use(examination))
+
+
+def _explained(check: Check, way: str) -> Check:
+    """By the first output that differs, since other tokens bring other logits with them."""
+    first = next(row for row in check.rows if not row.ok)
+    cause: Cause = "unknown"
+    if not first.path.endswith("logits"):
+        message = _OTHER_CHOICES
+    elif check.findings and check.findings[0].cause in NOT_THE_CACHE:
+        return check
+    else:
+        cause, message = "cache", _BY_WAY[way]
+    return replace(check, findings=(Finding(first.path, first.path, cause, message=message),))
