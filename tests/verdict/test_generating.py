@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from fixtures import media
 from fixtures.folders import bart, decoder, edit, exported, saved, twins
 from pytest_parity import Parity, load
 from pytest_parity.verdict.policy import overall
@@ -99,6 +100,18 @@ def test_ties_in_16_bits_part_nothing_and_hide_no_fault(dtype):
     assert all(checks) and ALIKE in checks[0].notes, checks[0]
     faulty = checked(reference, ported(half, **NOT_REORDERED))
     assert outcome(faulty)[:2] == ("different", ["generate (beams)"])
+
+
+def test_a_picture_that_generate_loses(tmp_path):
+    def with_a_dark_picture(parent, **kwargs):
+        if "pixel_values" in kwargs:
+            kwargs["pixel_values"] = torch.zeros_like(kwargs["pixel_values"])
+        return parent(**kwargs)
+
+    reference = load(f"hf:{saved(tmp_path, *media.llava_with_processor())}")
+    assert all(checked(reference, ported(reference, generate=as_it_is)))
+    faulty = checked(reference, ported(reference, generate=with_a_dark_picture))
+    assert outcome(faulty)[:2] == ("different", ["generate (greedy, picture)"])
 
 
 def test_equal_code_needs_no_run():

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.tensors import Array
 
-# The use's name, and its ways. Recordings hold these.
+# The use's name, and its kinds of search. Recordings hold these.
 GENERATE = "generate"
 GREEDY, SAMPLING, BEAMS = "greedy", "sampling", "beams"
 # From one favoured token's logit to the next: wide enough that rounding never swaps two, and
@@ -21,7 +21,7 @@ _GAP_AMONG_THE_REST = 1e-3
 class Script(NamedTuple):
     """Stored data."""
 
-    way: str
+    search: str
     steps: int
     favoured: Sequence[int]  # the tokens that it chooses among
     ends: Sequence[int] = ()  # the first is row 0's at step 0, the next is row 1's at step 1

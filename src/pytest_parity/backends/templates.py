@@ -24,7 +24,8 @@ def words_in(templates: Iterable[str]) -> TemplateWords:
     tree = environment.parse(_GENERATION_TAG.sub("", "".join(templates)))
     variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
     looped_over = {name.name for loop in tree.find_all(nodes.For) for name in _names(loop.target)}
-    tested = _strings_in(branch.test for branch in tree.find_all((nodes.If, nodes.CondExpr)))
+    tested = _strings_in(branch.test for branch in tree.find_all(nodes.If))
+    tested |= _strings_in(choice.test for choice in tree.find_all(nodes.CondExpr))
     fields = {access.attr for access in tree.find_all(nodes.Getattr)}
     fields |= _strings_in(access.arg for access in tree.find_all(nodes.Getitem))
     # A condition may name a field too, as in `'name' in message`.

@@ -64,7 +64,7 @@ def _usual() -> Iterator[Chat]:
     yield Chat("tools and a system prompt", [_SYSTEM, _USER], {"tools": _TOOLS})
     for calls, text in ((1, ""), (1, "Wait."), (2, "")):
         calling = _ANSWER | {"content": text, "tool_calls": [_CALL] * calls}
-        messages = [_USER, calling, *[_RESULT] * calls, _ANSWER, _USER]
+        messages: list[Any] = [_USER, calling, *[_RESULT] * calls, _ANSWER, _USER]
         yield Chat("a call of a tool", messages, {"tools": _TOOLS})
     for kind in ("text", "image", "audio", "video"):
         yield _in_parts(kind)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...backends import conventions
 from ...backends.generating import BEAMS, GENERATE, GREEDY, SAMPLING, Script
@@ -26,6 +26,7 @@ from ...verdict.kinds import GapKind
 from ..decoding.steps import NOT_THE_CACHE
 from ..judging.end_to_end import end_to_end
 from .examination import Examination
+from .pair import Pair
 from .prompts import prompt_of
 from .uses import UseRun, criteria_for_a_use, side_in_use, uses_of
 
@@ -38,12 +39,22 @@ _OTHER_CHOICES = (
     "given the same logits, the two choose otherwise; look at what the candidate's generate does "
     "to the scores, and at its start, end, padding and forced tokens"
 )
-_BY_WAY = {
+_BY_SEARCH = {
     GREEDY: "the forward pass agrees, but not as generate calls it; check the positions, the "
     "mask and the other inputs that it prepares for each step, also under padding on the left",
     BEAMS: "greedy search agrees, and beam search does not; check that all of the candidate's "
     "cache and state is reordered when the beams change places",
 }
+
+
+class _Way(NamedTuple):
+    name: str
+    search: str  # greedy, sampling or beams
+    pair: Pair  # whose input is the prompt
+
+    @property
+    def title(self) -> str:
+        return f"{GENERATE} ({self.name})"
 
 
 def with_generating(examination: Examination) -> Examination:
@@ -52,34 +63,12 @@ def with_generating(examination: Examination) -> Examination:
     try:
         if not _generates(reference):
             return _with_own_beams(examination) if generates else examination
-        is_needed = generates and not _is_vouched_for(examination)
+        is_vouched_for = _is_vouched_for(examination)  # asked for any port, so that it is recorded
     except Unavailable:  # a recording from before this step
         if generates and not examination.same_code:
             raise
         return examination
-    return _with_each_way(examination, is_needed)
-
-
-def _with_each_way(examination: Examination, is_needed: bool) -> Examination:
-    agreeing = []
-    for way in STEPS:
-        if not is_needed:
-            _run_of(way, examination, partner=0).keep()
-            continue
-        check = _run_of(way, examination, partner=1).compared(_name_of(way))
-        if check is None:
-            examination = examination.with_note(f"the reference refuses to generate ({way})")
-        elif refusal := _refusal_in(check):
-            examination = examination.with_gaps(Gap(GapKind.GENERATING, way, facts=(refusal,)))
-        elif check.differs:
-            is_needed = False  # the next would repeat it
-            examination = examination.with_check(_explained(check, way))
-        else:
-            agreeing.append(way)
-            examination = examination.with_gaps(*check._unjudged)
-    if agreeing:
-        return examination.with_note(f"both generate alike: {listed(agreeing)}")
-    return examination
+    return _with_each_way(examination, is_needed=generates and not is_vouched_for)
 
 
 def _generates(model: ShippedModel) -> bool:
@@ -101,8 +90,34 @@ def _versions(model: ShippedModel) -> list[str]:
         return model.archive.recall("release that generates", of_its_libraries)
 
 
-def _name_of(way: str) -> str:
-    return f"{GENERATE} ({way})"
+def _with_each_way(examination: Examination, is_needed: bool) -> Examination:
+    agreeing = []
+    for way in _ways(examination):
+        if not is_needed:
+            _run_of(way, examination, partner=0).keep()
+            continue
+        check = _run_of(way, examination, partner=1).compared(way.title)
+        if check is None:
+            examination = examination.with_note(f"the reference refuses to {way.title}")
+        elif refusal := _refusal_in(check):
+            examination = examination.with_gaps(Gap(GapKind.GENERATING, way.name, facts=(refusal,)))
+        elif check.differs:
+            is_needed = False  # the next would repeat it
+            examination = examination.with_check(_explained(check, way))
+        else:
+            agreeing.append(way.name)
+            examination = examination.with_gaps(*check._unjudged)
+    if agreeing:
+        return examination.with_note(f"both generate alike: {listed(agreeing)}")
+    return examination
+
+
+def _ways(examination: Examination) -> list[_Way]:
+    ways = [_Way(search, search, examination.pair) for search in STEPS]
+    # A picture is for the first step alone, and may move the positions of all the others.
+    for name, pair in examination.further[:1]:
+        ways.append(_Way(f"{GREEDY}, {name}", GREEDY, pair))
+    return ways
 
 
 def _refusal_in(check: Check) -> str:
@@ -110,18 +125,22 @@ def _refusal_in(check: Check) -> str:
     return next((finding.message for finding in check.findings if finding._raised), "")
 
 
-def _run_of(way: str, examination: Examination, partner: int) -> UseRun:
+def _run_of(way: _Way, examination: Examination, partner: int) -> UseRun:
     """The reference is its own partner where a run is only to be kept in a recording."""
     ref, cand = examination.pair.models
     # The inventory reports the settings that differ, and the user may accept them.
     settings = generation_to_copy(ref.shipment.deployed, cand.shipment.deployed) if partner else {}
-    script = _script(way, ref)
-    sides = _side(examination, 0, script, {}), _side(examination, partner, script, settings)
-    label = GENERATE, way, examination.request.padding_side == "right"
+    script = _script(way.search, ref)
+    may_pad = _may_pad(examination)
+    sides = (
+        _side(way.pair, 0, script, {}, may_pad),
+        _side(way.pair, partner, script, settings, may_pad),
+    )
+    label = GENERATE, way.name, may_pad
     return UseRun(examination, label, sides, criteria_for_a_use(examination))
 
 
-def _script(way: str, model: ShippedModel) -> Script:
+def _script(search: str, model: ShippedModel) -> Script:
     named = set()
     for name, value in model.interface.settings.items():
         if _NAMES_A_TOKEN.search(name):
@@ -131,8 +150,8 @@ def _script(way: str, model: ShippedModel) -> Script:
     plain = range(FIRST_PLAIN_ID, FIRST_PLAIN_ID + FAVOURED)
     favoured = [token for token in plain if token not in named and token not in ends]
     # What a model gives after a row's end is of no use, so rows end only where that is not judged.
-    first_and_last = [ends[0], ends[-1]] if ends and way == SAMPLING else []
-    return Script(way, STEPS[way], favoured, first_and_last)
+    first_and_last = [ends[0], ends[-1]] if ends and search == SAMPLING else []
+    return Script(search, STEPS[search], favoured, first_and_last)
 
 
 def _as_ids(value: Any) -> list[int]:
@@ -140,41 +159,46 @@ def _as_ids(value: Any) -> list[int]:
     return [token for token in values if type(token) is int and token >= 0]
 
 
+def _may_pad(examination: Examination) -> bool:
+    """A batch for `generate` is padded on the left."""
+    return examination.request.padding_side != "right"
+
+
 def _side(
-    examination: Examination, index: int, script: Script, settings: Mapping[str, Any]
+    pair: Pair, index: int, script: Script, settings: Mapping[str, Any], may_pad: bool
 ) -> Side:
     def judged_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
         # Sampling calls the model just as greedy search does, and so needs no reruns for noise.
-        return {n: v for n, v in outputs.items() if n != "logits" or script.way != SAMPLING}
+        return {n: v for n, v in outputs.items() if n != "logits" or script.search != SAMPLING}
 
-    pair = examination.pair
-    prompt = prompt_of(pair, script.steps, may_pad=examination.request.padding_side != "right")
+    prompt = prompt_of(pair, script.steps, may_pad)
     return side_in_use(pair, index, GENERATE, prompt, script, settings, finish=judged_outputs)
 
 
 def _with_own_beams(examination: Examination) -> Examination:
     """The reference has no beams. Its forward pass is the candidate's, which then stands for it."""
-    with_beams = _cached_against_uncached(BEAMS, examination)
+    greedy, beams = (_Way(search, search, examination.pair) for search in (GREEDY, BEAMS))
+    with_beams = _cached_against_uncached(beams, examination)
     if not with_beams.differs or _refusal_in(with_beams):
         return examination
-    if _cached_against_uncached(GREEDY, examination).differs:  # so the beams are not to blame
+    if _cached_against_uncached(greedy, examination).differs:  # so the beams are not to blame
         return examination
     note = "the reference has no generate, so the candidate with no cache stood in for it"
-    return examination.with_check(replace(_explained(with_beams, BEAMS), notes=(note,)))
+    return examination.with_check(replace(_explained(with_beams, beams), notes=(note,)))
 
 
-def _cached_against_uncached(way: str, examination: Examination) -> Check:
-    script = _script(way, examination.pair.models[1])
+def _cached_against_uncached(way: _Way, examination: Examination) -> Check:
+    script = _script(way.search, way.pair.models[1])
     uncached, cached = (
-        replace(_side(examination, 1, script, settings), dequantised=True)
+        replace(_side(way.pair, 1, script, settings, _may_pad(examination)), dequantised=True)
         for settings in ({"use_cache": False}, {})
     )
     sides = replace(uncached, label="reference"), cached
     with off_the_record(), leaving_no_trace(*sides):
-        return end_to_end(_name_of(way), "stage", *sides, criteria_for_a_use(examination))
+        return end_to_end(way.title, "stage", *sides, criteria_for_a_use(examination))
 
 
-def _explained(check: Check, way: str) -> Check:
+def _explained(check: Check, way: _Way) -> Check:
     """By the first output that differs, since other tokens bring other logits with them."""
     first = next(row for row in check.rows if not row.ok)
     cause: Cause = "unknown"
@@ -183,5 +207,5 @@ def _explained(check: Check, way: str) -> Check:
     elif check.findings and check.findings[0].cause in NOT_THE_CACHE:
         return check
     else:
-        cause, message = "cache", _BY_WAY[way]
+        cause, message = "cache", _BY_SEARCH[way.search]
     return replace(check, findings=(Finding(first.path, first.path, cause, message=message),))

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...backends.generating import GENERATE
-from ...core.settings import differences, lone_fields
+from ...core.settings import SettingDifference, differences, lone_fields
+from ...phrases import listed
+from ...results import Check, Finding
 from ...sides.recordings.scopes import Unavailable
 from .examination import Examination
 from .pair import Pair
@@ -13,7 +17,7 @@ from .uses import UseRun, criteria_for_a_use, side_in_use, uses_of
 def with_other_uses(examination: Examination) -> Examination:
     """These runs close no gap. They turn one into a difference, such as a scheduler's clipping."""
     pair = examination.pair
-    is_needed = _have_other_settings(pair)
+    settings = _other_settings(pair)
     try:
         ref_uses, cand_uses = map(uses_of, pair.models)
     except Unavailable:  # the settings are then gaps
@@ -21,7 +25,7 @@ def with_other_uses(examination: Examination) -> Examination:
     for use in ref_uses:
         if use == GENERATE:
             continue
-        if not (is_needed and use in cand_uses):
+        if not (settings and use in cand_uses):
             _run_of(use, examination, partner=0).keep()
             continue
         check = _run_of(use, examination, partner=1).compared(use)
@@ -29,13 +33,21 @@ def with_other_uses(examination: Examination) -> Examination:
         if check is None or any(finding._raised for finding in check.findings):
             continue
         if check.differs:
-            examination = examination.with_check(check)
+            examination = examination.with_check(_explained(check, settings))
     return examination
 
 
-def _have_other_settings(pair: Pair) -> bool:
+def _explained(check: Check, settings: list[SettingDifference]) -> Check:
+    path = next(row.path for row in check.rows if not row.ok)
+    message = (
+        f"the forward pass agrees, but the configs differ in {listed(list(map(str, settings)))}"
+    )
+    return replace(check, findings=(Finding(path, path, "setting", message=message),))
+
+
+def _other_settings(pair: Pair) -> list[SettingDifference]:
     ref, cand = (model.interface.settings for model in pair.models)
-    return bool(differences(ref, cand) or lone_fields(ref, cand))
+    return [*differences(ref, cand), *lone_fields(ref, cand)]
 
 
 def _run_of(use: str, examination: Examination, partner: int) -> UseRun:

@@ -19,26 +19,31 @@ def prompt_of(pair: Pair, steps: int, may_pad: bool) -> dict[str, Any]:
     """By the names that both sides share. It depends on the reference alone."""
     interface, takes = pair.models[0].interface, pair.first.routes[0]
     by_role = {slot.role: takes[slot.name][0] for slot in interface.slots if slot.name in takes}
-    left_out = by_role.get("target"), *_MADE_IN_GENERATING
-    inputs = {name: value for name, value in pair.first.inputs.items() if name not in left_out}
+    inputs = dict(pair.first.inputs)
+    for name in (by_role.get("target", ""), *_MADE_IN_GENERATING):
+        inputs.pop(name, None)
     if "target" in by_role or "tokens" not in by_role:  # all of it is an encoder's
         return inputs
 
+    room = interface.longest - steps - 2 if interface.longest else LENGTH
     tokens, mask = by_role["tokens"], by_role.get("mask")
-    by_token = _like_the_tokens(inputs, tokens)
-    real = by_token[mask] if mask in by_token else np.ones_like(by_token[tokens])
-    columns = [np.flatnonzero(row) for row in real]
-    may_pad = may_pad and mask in by_token
-    if len(by_token) == len(inputs):  # with a picture, no token or row may be left out
-        room = interface.longest - steps - 2 if interface.longest else LENGTH
-        columns = _shortened(columns, max(1, min(LENGTH, room)), may_pad)
-    if not may_pad:
-        shortest = min(map(len, columns))
-        columns = [row[:shortest] for row in columns]
     pads = {tokens: interface.ids.get("pad", 0)}
+    by_token = _like_the_tokens(inputs, tokens)
+    # With a picture, no token or row may be left out.
+    length = max(1, min(LENGTH, room)) if len(by_token) == len(inputs) else None
+    real = by_token[mask] if mask in by_token else np.ones_like(by_token[tokens])
+    columns = _kept_columns(real, length, may_pad and mask in by_token)
     for name, values in by_token.items():
         inputs[name] = _padded_on_the_left(values, columns, pads.get(name, 0))
     return inputs
+
+
+def _kept_columns(real: Array, length: int | None, may_pad: bool) -> list[Array]:
+    columns = [np.flatnonzero(row) for row in real]
+    if length:
+        columns = _shortened(columns, length, may_pad)
+    shortest = None if may_pad else min(map(len, columns))
+    return [row[:shortest] for row in columns]
 
 
 def _like_the_tokens(inputs: dict[str, Any], tokens: str) -> dict[str, Array]:

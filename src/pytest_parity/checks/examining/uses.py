@@ -20,8 +20,11 @@ from .pair import Pair
 
 
 def uses_of(model: ShippedModel) -> list[str]:
+    def names() -> list[str]:
+        return list(model.function(conventions.uses)(model.model))
+
     with off_the_record():
-        return model.archive.recall("uses", lambda: model.function(conventions.uses)(model.model))
+        return model.archive.recall("uses", names)
 
 
 def side_in_use(

@@ -32,7 +32,8 @@ _ABSENT = _Absent()
 
 def where_they_differ(models: Models, folder: str, loaded: list[SettingDifference]) -> list[str]:
     """A line for each file, and one for what else differs once they are `loaded`."""
-    lines, named = [], set()
+    lines = []
+    named: set[str] = set()
     with suppress(Unavailable, UsageError):  # a recording has no files, and one may be no JSON
         for name in EVERY_FILE:
             if fields := _in_a_file(*(model.file(folder + name) for model in models)):

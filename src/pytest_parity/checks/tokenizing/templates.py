@@ -7,7 +7,7 @@ from ...backends.preprocessors import without_comments
 from ...backends.templates import TemplateWords, words_in
 from ...backends.tokenizers import Tokenizer
 from ...core.settings import SettingDifference, unequal
-from ...inputs.rare_chats import chats_for
+from ...inputs.rare_chats import Chat, chats_for
 from ...sides.recordings.scopes import off_the_record
 from ..judging.texts import Raised, from_where_they_part, safely
 from .asking import ask, ask_both
@@ -17,7 +17,9 @@ Tokenizers = tuple[Tokenizer, Tokenizer]
 
 def other_templates(sides: Tokenizers) -> list[SettingDifference]:
     """Those that both have under one name, and that differ in more than their comments."""
-    answers = ask_both(sides, tokenizer_details.templates) or ({}, {})
+    answers = ask_both(sides, tokenizer_details.templates)
+    if answers is None:
+        return []
     bare = ({name: without_comments(text) for name, text in table.items()} for table in answers)
     names = [template.name for template in unequal(*bare) if template.ref and template.cand]
     return [SettingDifference(name, answers[0][name], answers[1][name]) for name in names]
@@ -28,24 +30,23 @@ def in_a_rarer_branch(sides: Tokenizers) -> list[str]:
 
     That is the candidate if it can be, since the reference may be a recording.
     """
-    templates = other_templates(sides)
-    renderers = [side for side in sides[::-1] if templates and side.is_of_transformers]
-    for template in templates if renderers else ():
+    for template in other_templates(sides):
+        renderer = next((side for side in sides[::-1] if side.is_of_transformers), None)
         with off_the_record():
-            if difference := _on_chats(renderers[0], template):
+            if renderer and (difference := _on_chats(renderer, template)):
                 return difference
     return []
 
 
 def _on_chats(renderer: Tokenizer, template: SettingDifference) -> list[str]:
-    def render(text: str) -> object:
+    def render(text: str, chat: Chat) -> object:
         return ask(renderer, tokenizer_details.rendered, text, chat.messages, chat.options)
 
     words = safely(words_in, [template.ref, template.cand])
     for chat in chats_for(TemplateWords([], [], []) if isinstance(words, Raised) else words):
-        ref = render(template.ref)
+        ref = render(template.ref, chat)
         # A port may take chats that the reference refuses.
-        if isinstance(ref, Raised) or ref == (cand := render(template.cand)):
+        if isinstance(ref, Raised) or ref == (cand := render(template.cand, chat)):
             continue
         of_ref, of_cand = from_where_they_part(ref, cand)
         lead = f"they differ in their chat template, for a chat with {chat.about}"

@@ -65,6 +65,8 @@ def _generate(
     script, config = Script(*stated_script), _config_with(model.generation_config, settings)
     stand_in = _StandIn(script)
     options = _options_for(script, config)
+    if model.config.is_encoder_decoder and not _has_a_start(config):
+        options["decoder_start_token_id"] = 0  # which its users must give as well
     # Whisper would go on through the sound, and return no scores.
     if "force_unique_generate_call" in inspect.signature(model.generate).parameters:
         options["force_unique_generate_call"] = True
@@ -87,6 +89,10 @@ def _generate(
     }
 
 
+def _has_a_start(config: Any) -> bool:
+    return config.decoder_start_token_id is not None or config.bos_token_id is not None
+
+
 def _config_with(config: Any, settings: Mapping[str, Any]) -> Any:
     changed = copy.deepcopy(config)
     for name, value in _SET_ASIDE.items():
@@ -104,7 +110,7 @@ def _options_for(script: Script, config: Any) -> dict[str, Any]:
         "return_dict_in_generate": True,
         "output_scores": True,
     }
-    samples, has_beams = script.way == SAMPLING, script.way == BEAMS
+    samples, has_beams = script.search == SAMPLING, script.search == BEAMS
     if bool(config.do_sample) != samples:
         options["do_sample"] = samples
     if ((config.num_beams or 1) > 1) != has_beams:
