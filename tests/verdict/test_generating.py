@@ -69,6 +69,7 @@ def test_a_fault_that_only_generate_shows(fault):
     methods, way, cause = FAULTS[fault]
     (failed,) = [c for c in checked(decoder(), ported(decoder(), **methods)) if c.differs]
     assert (failed.name, failed.findings[0].cause) == (f"generate ({way})", cause), failed
+    assert not any("tie" in note for note in failed.notes)
 
 
 @pytest.mark.parametrize("fault", ["a cache that stays behind", "another end"])
@@ -109,9 +110,10 @@ def test_a_picture_that_generate_loses(tmp_path):
         return parent(**kwargs)
 
     reference = load(f"hf:{saved(tmp_path, *media.llava_with_processor())}")
-    assert all(checked(reference, ported(reference, generate=as_it_is)))
+    search, *_ = checked(reference, ported(reference, generate=as_it_is))
+    assert f"{ALIKE}, greedy + picture" in search.notes
     faulty = checked(reference, ported(reference, generate=with_a_dark_picture))
-    assert outcome(faulty)[:2] == ("different", ["generate (greedy, picture)"])
+    assert outcome(faulty)[:2] == ("different", ["generate (greedy + picture)"])
 
 
 def test_equal_code_needs_no_run():

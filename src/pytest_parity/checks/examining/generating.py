@@ -116,7 +116,7 @@ def _ways(examination: Examination) -> list[_Way]:
     ways = [_Way(search, search, examination.pair) for search in STEPS]
     # A picture is for the first step alone, and may move the positions of all the others.
     for name, pair in examination.further[:1]:
-        ways.append(_Way(f"{GREEDY}, {name}", GREEDY, pair))
+        ways.append(_Way(f"{GREEDY} + {name}", GREEDY, pair))
     return ways
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import inspect
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Callable, Iterator, Mapping
 
@@ -20,6 +20,7 @@ import torch
 from ...generating import BEAMS, GENERATE, SAMPLING, Script, made_up_logits
 from ...introspection import patched
 from ..hf_loader import _quietly
+from ..tensors import unmoded
 
 # With fewer, the beams seldom change places.
 _BEAMS = 3
@@ -29,6 +30,7 @@ _BANNED = -1e4
 _PASSES_PER_STEP = 3
 # These need a tokenizer or a clock, or would compile our hooks.
 _SET_ASIDE = {"stop_strings": None, "max_time": None, "disable_compile": True}
+_CHOOSERS = ("topk", "argmax", "sort")
 _UNSCORED = -100  # a label that the loss leaves out
 
 
@@ -75,7 +77,6 @@ def _generate(
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # of our options, which the user cannot change
         stack.enter_context(patched(model, "generation_config", config))
-        stack.enter_context(patched(torch, "multinomial", stand_in.draw))
         stack.enter_context(stand_in.within(model))
         processors = transformers.LogitsProcessorList([stand_in])
         output = model.generate(**inputs, **options, logits_processor=processors)
@@ -128,6 +129,7 @@ class _StandIn:
         self._script = script
         self._latest: Any = None
         self._depth = self._passes = 0
+        self._is_choosing = False  # a token, between two passes
 
     def __call__(self, tokens: Any, scores: Any) -> Any:
         self.logits.append(self._latest)
@@ -137,6 +139,10 @@ class _StandIn:
     def within(self, model: Any) -> Iterator[None]:
         """A model of several parts may leave the generating to one of them, as BLIP-2 does."""
         with ExitStack() as stack:
+            stack.enter_context(patched(torch, "multinomial", self._draw))
+            for name in _CHOOSERS:
+                chooser = partial(self._choose, getattr(torch, name))
+                stack.enter_context(patched(torch, name, chooser))
             for part in model.modules():
                 if hasattr(part, "can_generate") and part.can_generate():
                     stack.callback(part.register_forward_pre_hook(self._enter).remove)
@@ -145,20 +151,27 @@ class _StandIn:
 
     def _enter(self, part: Any, arguments: Any) -> None:
         self._depth += 1
+        self._is_choosing = False
 
     def _leave(self, part: Any, arguments: Any, output: Any) -> None:
         self._depth -= 1
         if self._depth:  # the outer model may still change these logits
             return
         self._passes += 1
+        self._is_choosing = True
         if self._passes > _PASSES_PER_STEP * self._script.steps:
             raise RuntimeError("its generate does not stop at max_new_tokens")
         self._latest = output["logits"][:, -1].clone()
         made_up = made_up_logits(self._script, len(self.logits), *self._latest.shape)
         output["logits"] = torch.from_numpy(made_up[:, None]).to(self._latest.device)
 
-    def draw(self, weights: Any, num_samples: int, *_: Any, **__: Any) -> Any:
+    def _choose(self, chooser: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A run that settles ties among experts must not take the choice of a token for one."""
+        with unmoded() if self._is_choosing else nullcontext():
+            return chooser(*args, **kwargs)
+
+    def _draw(self, weights: Any, num_samples: int, *_: Any, **__: Any) -> Any:
         """As `torch.multinomial` does, whose draws from one seed differ by device and by dtype."""
         noise = np.random.RandomState(len(self.logits)).gumbel(size=tuple(weights.shape))
         keys = weights.log() + torch.from_numpy(noise.astype("float32")).to(weights.device)
-        return keys.argsort(-1, descending=True)[..., :num_samples]
+        return torch.topk(keys, num_samples).indices
