@@ -56,8 +56,11 @@ def special_tokens(tokenizer: Any, usual_roles: Sequence[str]) -> list[str]:
 
 def added_tokens(tokenizer: Any) -> dict[str, Any]:
     """How each is looked for in a text, by its content."""
-    added = tokenizer.added_tokens_decoder
-    return {token.content: [number, token.__getstate__()] for number, token in added.items()}
+    flags = {
+        token.content: token.__getstate__() for token in tokenizer.added_tokens_decoder.values()
+    }
+    # One whose number another has since taken is still looked for, and has no flags.
+    return {text: [number, flags.get(text)] for text, number in tokenizer.get_added_vocab().items()}
 
 
 def merges(tokenizer: Any) -> list[list[str]]:
