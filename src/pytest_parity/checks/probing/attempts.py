@@ -25,12 +25,13 @@ from ...sides.side import Side, is_worth_keeping
 from ...sides.specs import is_alive
 from ..compare import Criteria, tensors_of
 from ..judging.outputs import judge_runs, raised
+from .thinning import Thinning, thinning_for
 
 logger = logging.getLogger(__name__)
 
 NAME = "probe"
 GIVEN = "the given input"
-# The elements of an output. Judging one takes about 30 bytes for each.
+# The elements of an output, which a plain run must hold.
 MAX_OUTPUT = 1 << 28
 
 
@@ -121,10 +122,20 @@ class ProbeAttempts:
         inputs = self.inputs(variation)
         reference, candidate = (side.given(inputs) for side in self.sides)
         self.share_out_the_budget()
+        if thinning := self._thinning(variation):
+            reference, candidate = (side.seen_through(thinning) for side in (reference, candidate))
+            return self._compare(variation, reference, candidate, other_shapes, thinning)
         attempt = self._compare(variation, reference, candidate, other_shapes)
         if attempt.outcome == "differs" and is_worth_keeping(reference.run().elements):
             self._latest_failure = variation, reference, candidate
         return attempt
+
+    def _thinning(self, variation: Variation) -> Thinning | None:
+        """Only for more tokens, and not under a mask that the user makes from the whole output."""
+        longer = [axis for axis, size in variation.sizes if size > axis.size]
+        if len(longer) != 1 or longer[0].main.role not in IDS or callable(self.criteria.mask):
+            return None
+        return thinning_for(self.made[None].shapes or {}, longer[0].size, self._growth(variation))
 
     def _compare(
         self,
@@ -132,14 +143,17 @@ class ProbeAttempts:
         reference: Side,
         candidate: Side,
         other_shapes: Shapes | None,
+        thinning: Thinning | None = None,
     ) -> ProbeAttempt:
         try:
             ref = reference.run().output
         except RunError as error:
             return self._failure(variation, error, "refused")
         shapes = _shapes(ref)
+        if thinning:
+            shapes = {path: thinning.whole(shape) for path, shape in shapes.items()}
         mask = self._mask(variation, shapes, other_shapes)
-        if variation and _has_nan(ref, mask):
+        if variation and has_nan(ref, mask):
             return ProbeAttempt(_tried(variation, "refused", "NaN"))
         if variation is None and not self.criteria.tolerance.given:
             rehearse_output(reference, ref)
@@ -149,6 +163,8 @@ class ProbeAttempts:
             return replace(self._failure(variation, error, "differs"), mask=mask, shapes=shapes)
         criteria = replace(self.criteria, mask=mask)
         check = judge_runs(NAME, "bisect", reference, candidate, ref, cand, criteria)
+        if thinning:
+            check = _with_whole_shapes(check, thinning)
         if not check.ok and variation and self._is_misled(variation, ref, check, mask):
             why = "its own result changes with padding on the left"
             return ProbeAttempt(_tried(variation, "refused", why))
@@ -260,6 +276,16 @@ def _shapes(output: Any) -> Shapes:
     return {path: tensor.shape for path, (tensor, _) in tensors_of(output, output).items()}
 
 
+def _with_whole_shapes(check: Check, thinning: Thinning) -> Check:
+    def whole(shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return shape and thinning.whole(shape)
+
+    rows = (
+        replace(row, shape=whole(row.shape), cand_shape=whole(row.cand_shape)) for row in check.rows
+    )
+    return replace(check, rows=tuple(rows))
+
+
 def _second_row_moved(unpadded: Tensor, padded: Tensor, rows: int) -> bool:
     if unpadded.shape[:1] != (rows,) or unpadded.shape[1:] != padded.shape[1:]:
         return False
@@ -267,7 +293,7 @@ def _second_row_moved(unpadded: Tensor, padded: Tensor, rows: int) -> bool:
     return error.whole > CLOSE_IN_HALF
 
 
-def _has_nan(output: Any, mask: Any) -> bool:
+def has_nan(output: Any, mask: Any) -> bool:
     """An infinity may be a mask's fill, but a NaN is the reference's way to refuse."""
     if callable(mask):
         mask = None
