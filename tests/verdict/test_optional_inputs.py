@@ -83,12 +83,16 @@ class TestADenoiser:
     def test_that_ignores_the_mask_of_its_text(self, unet):
         assert checked(unet, ignoring(unet, "encoder_attention_mask"))[0]
 
-    def test_that_takes_no_such_mask(self, unet):
+    def test_needs_no_such_mask_where_no_pipeline_passes_one(self, unet):
         class Port(Plain):
             def forward(self, sample, timestep, encoder_hidden_states):
                 return self.model(sample, timestep, encoder_hidden_states).sample
 
-        assert checked(unet, Port(copy.deepcopy(unet))) == (False, ["input:encoder_attention_mask"])
+        assert checked(unet, Port(copy.deepcopy(unet))) == (False, [])
+        # A UNet of another class may have a pipeline that passes it, as AudioLDM 2's has.
+        port = Port(copy.deepcopy(unet))
+        unet.__class__ = type("MaskedUNet", (type(unet),), {})
+        assert checked(unet, port) == (False, ["input:encoder_attention_mask"])
 
     def test_with_fused_layers_may_keep_the_old_ones(self, unet):
         port = copy.deepcopy(unet)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from ..core.settings import Length
 from ..phrases import count
 from .clues import Clues
 from .fields import Axis, Given
@@ -49,7 +50,7 @@ class Shrinker:
         while bad - good > 1:
             # This stands if the work ends early.
             self.boundary = f"agrees at {count(good, axis.unit)}, differs at {bad:,}"
-            size = self._size_between(good, bad)
+            size = size_between(good, bad, self._clues.lengths)
             differs = self._differs(start.resized(axis, size))
             if differs is None:
                 return
@@ -58,15 +59,20 @@ class Shrinker:
             else:
                 good = size
             self.smallest = start.resized(axis, bad)
-        self.boundary = f"agrees up to {count(good, axis.unit)}, differs from {bad:,}"
+        self.boundary = boundary(good, bad, axis.unit)
 
-    def _size_between(self, good: int, bad: int) -> int:
-        """At or beside a length that the models name, such as a window, or else halfway."""
-        for length in self._clues.lengths:
-            for size in (length.value, length.value + 1, length.value - 1):
-                if good < size < bad:
-                    return size
-        return (good + bad) // 2
+
+def size_between(good: int, bad: int, named: Iterable[Length]) -> int:
+    """At or beside a length that the models name, such as a window, or else halfway."""
+    for length in named:
+        for size in (length.value, length.value + 1, length.value - 1):
+            if good < size < bad:
+                return size
+    return (good + bad) // 2
+
+
+def boundary(good: int, bad: int, unit: str) -> str:
+    return f"agrees up to {count(good, unit)}, differs from {bad:,}"
 
 
 def _simpler(variation: Variation) -> Iterator[Variation]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ...core.settings import Length, thresholds
 from ...phrases import listed
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..examining.pair import Pair
+from ..long_inputs.lengths import stated_lengths
 
 # Where both sides run the same code on the same weights and settings, no run is needed for these.
 _OF_CODE = (GapKind.UNREACHED, GapKind.LENGTH, GapKind.DECODING, GapKind.MEMORY, GapKind.BRANCH)
@@ -30,16 +30,12 @@ def vouched(gaps: Iterable[Gap], examination: Examination) -> Iterator[Gap]:
 def unpassed_lengths(examination: Examination) -> Iterator[Gap]:
     if not examination.longest:
         return
-    pair = examination.pair
-    limits = [model.interface.longest for model in pair.models if model.interface.longest]
-    lengths: dict[int, Length] = {}
-    for model, side in zip(pair.models, pair.sides):
-        for length in thresholds(model.interface.settings, side.models[0].layers()):
-            lengths.setdefault(length.value, length)
-    for length in lengths.values():
-        is_unreachable = length.window and bool(limits) and length.value >= max(limits)
-        if length.value >= examination.longest and not is_unreachable:
-            yield Gap(GapKind.LENGTH, length.name, facts=(f"{length.value:,}",))
+    unjudged = examination.unjudged_lengths
+    if unjudged is None:
+        unjudged = dict.fromkeys(stated_lengths(examination).unpassed, "")
+    for length, obstacle in unjudged.items():
+        why = f", and {obstacle}" if obstacle else ""
+        yield Gap(GapKind.LENGTH, length.name, facts=(f"{length.value:,}", why))
 
 
 def untaken_ways(pair: Pair) -> Iterator[Gap]:

@@ -1,0 +1,1 @@
+"""The parts of the step of `check` that judges long inputs without running one."""
