@@ -98,6 +98,11 @@ class TestAWindow:
         assert result.code == 1 and PAST_THE_WINDOW in result.said, result.said
         assert "sliding_window is 32769, and the outputs agree with 32768" in result.said
 
+    def test_in_a_model_with_no_head(self):
+        model = windowed().model
+        assert outcome(checked(model, eager(model))) == SAME
+        assert fault(checked(model, windowed(None).model)).trigger == PAST_THE_WINDOW
+
     def test_on_the_other_layers(self):
         kinds = ["sliding_attention", "full_attention"]
         model, port = (

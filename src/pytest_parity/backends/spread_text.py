@@ -22,7 +22,10 @@ class SpreadText(ABC):
 
     @abstractmethod
     def logits(self, tokens: Array, positions: Array) -> Any:
-        """Of one row of tokens. The positions rise, and a window is measured in them."""
+        """Of one row of tokens, or its last states if it has no head.
+
+        The positions rise, and a window is measured in them.
+        """
 
 
 def stretches(positions: Array) -> list[slice]:

@@ -1,7 +1,7 @@
 """llama.cpp on tokens that stand far apart. Its ropes and its windows both go by position.
 
-It refuses a batch that does not follow the last position in its cache. So a token is put just before
-each stretch, and is then hidden in the mask.
+It refuses a batch that does not follow the last position in its cache. So a token is put just
+before each stretch, and is then hidden in the mask.
 """
 
 from __future__ import annotations

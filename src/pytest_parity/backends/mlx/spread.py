@@ -69,4 +69,4 @@ class _CacheWithHoles:
         visible = distances >= 0
         for window in filter(None, (window_size, self._room)):
             visible &= distances < window
-        return mx.array(visible)
+        return mx.array(visible.tolist())

@@ -32,7 +32,7 @@ NUDGED = RunSpec("to see what a move by one position does")
 
 
 class FarRun:
-    """Raises `Unavailable` if a recording lacks it, and `UsageError` if a side takes no such input."""
+    """Raises `Unavailable` if a recording lacks it, and `UsageError` if a side refuses it."""
 
     def __init__(self, examination: Examination, way: Way, length: int, *, is_kept: bool) -> None:
         self._examination, self._way, self.length = examination, way, length
@@ -129,7 +129,7 @@ def _counted(before: Any, after: Any, criteria: Criteria) -> Iterator[tuple[Tens
 
 
 def _is_lost_in_noise(check: Check) -> bool:
-    """It passed under a limit too wide to show a fault, or failed one that could not be measured."""
+    """It passed under a limit too wide to show a fault, or failed one that was not measured."""
     if not check.differs:
         return any(gap.kind is GapKind.NOISE for gap in check._unjudged)
     limits = [row.allowed for row in check.rows if not row.ok]

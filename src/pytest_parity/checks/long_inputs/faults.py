@@ -1,4 +1,4 @@
-"""From a far length at which two sides differ to the first such length, and the setting at fault."""
+"""From a far length at which two sides differ to the first one, and the setting at fault."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _explained(
         return replace(finding, cause=_cause(likely[0].name), confirmed=False, message=message)
     if crossed:
         message = _not_alike(crossed, examination)
-        cause: Cause = "mask" if crossed.window else "rope"
+        cause = "mask" if crossed.window else "rope"
         return replace(finding, cause=cause, confirmed=False, message=message)
     return finding
 

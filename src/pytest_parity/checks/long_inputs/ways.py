@@ -1,4 +1,4 @@
-"""The two ways to stand for a long input with a few tokens: position ids, and a cache with holes."""
+"""How a few tokens stand for a long input: by position ids, or by a cache with holes."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from ..examining.examination import Examination
 from .lengths import StatedLengths, is_a_distance
 
 POSITION_IDS = "position_ids"
-# Further on, the rounding of float32's angles is as large as a fault. Only a named length goes there.
+# Further on, float32's angles round by as much as a fault. Only a named length goes there.
 FURTHEST = 1 << 17
-# Past this length, that rounding may hide a fault of 1%. So one this many times shorter is tried too.
+# Past this length, that may hide a fault of 1%. So one this many times shorter is tried too.
 COARSE_FROM, TIMES_SHORTER = 1 << 14, 8
 # The tokens at each end of a text with a hole.
 STRETCH = 8
-_JUMPS = 2
+_JUMPS = 2  # in a row of position ids
 # A cache costs time by its size. One that no named length calls for has so many positions, which
 # pass the usual windows, or else as many as fit in this share of the memory budget.
 USUAL_CACHE, SHARE_IF_UNNAMED = 8200, 1 / 64
@@ -160,7 +160,7 @@ class ByCache(Way):
 
     def positions(self, length: int) -> Array:
         start = min(self._start_within(length), length - self.tokens)
-        return np.r_[start : start + STRETCH, length - STRETCH : length]
+        return np.asarray(np.r_[start : start + STRETCH, length - STRETCH : length])
 
     def _start_within(self, length: int) -> int:
         """Past the length at which a rope changes. Libraries differ on a cache from before that."""
@@ -200,7 +200,7 @@ def _cache_cost(model: ShippedModel) -> int | None:
         cost: int | None = model.function(conventions.spread_cost)(model.model)
         return cost
 
-    return model.archive.recall("bytes of a position", ask) if model.interface.decodes else None
+    return model.archive.recall("bytes of a position", ask)
 
 
 def ways_in(

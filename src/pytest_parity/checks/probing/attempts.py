@@ -25,7 +25,7 @@ from ...sides.side import Side, is_worth_keeping
 from ...sides.specs import is_alive
 from ..compare import Criteria, tensors_of
 from ..judging.outputs import judge_runs, raised
-from .thinning import Thinning, thinning_for
+from .thinning import NO_THINNING, Thinning, thinning_for
 
 logger = logging.getLogger(__name__)
 
@@ -143,15 +143,13 @@ class ProbeAttempts:
         reference: Side,
         candidate: Side,
         other_shapes: Shapes | None,
-        thinning: Thinning | None = None,
+        thinning: Thinning = NO_THINNING,
     ) -> ProbeAttempt:
         try:
             ref = reference.run().output
         except RunError as error:
             return self._failure(variation, error, "refused")
-        shapes = _shapes(ref)
-        if thinning:
-            shapes = {path: thinning.whole(shape) for path, shape in shapes.items()}
+        shapes = _whole_shapes(ref, thinning)
         mask = self._mask(variation, shapes, other_shapes)
         if variation and has_nan(ref, mask):
             return ProbeAttempt(_tried(variation, "refused", "NaN"))
@@ -163,8 +161,7 @@ class ProbeAttempts:
             return replace(self._failure(variation, error, "differs"), mask=mask, shapes=shapes)
         criteria = replace(self.criteria, mask=mask)
         check = judge_runs(NAME, "bisect", reference, candidate, ref, cand, criteria)
-        if thinning:
-            check = _with_whole_shapes(check, thinning)
+        check = _with_whole_shapes(check, thinning)
         if not check.ok and variation and self._is_misled(variation, ref, check, mask):
             why = "its own result changes with padding on the left"
             return ProbeAttempt(_tried(variation, "refused", why))
@@ -274,6 +271,10 @@ def _tokens_in(variation: Variation) -> int:
 
 def _shapes(output: Any) -> Shapes:
     return {path: tensor.shape for path, (tensor, _) in tensors_of(output, output).items()}
+
+
+def _whole_shapes(output: Any, thinning: Thinning) -> Shapes:
+    return {path: thinning.whole(shape) for path, shape in _shapes(output).items()}
 
 
 def _with_whole_shapes(check: Check, thinning: Thinning) -> Check:

@@ -45,6 +45,9 @@ class Thinning:
         return (*shape[:-1], self.width) if was_thinned else shape
 
 
+NO_THINNING = Thinning(width=0, step=1)
+
+
 def thinning_for(first_shapes: Shapes, tokens: int, growth: float) -> Thinning | None:
     """For an input `growth` times the size of the first, which had rows of so many `tokens`."""
     largest = max(first_shapes.values(), key=math.prod, default=())

@@ -15,7 +15,7 @@ from .transformers_inputs import setting, text_config
 def spread_text(model: Any) -> SpreadText | None:
     parameters = set(inspect.signature(model.forward).parameters)
     cache = next((name for name in ("cache", "past_key_values") if name in parameters), None)
-    if cache is None or "attention_mask" not in parameters:
+    if cache is None or not {"input_ids", "attention_mask"} <= parameters:
         return None
     # FlashAttention drops the padding first, so its window would count the tokens alone.
     if "flash" in str(text_config(model.config)._attn_implementation):
@@ -50,7 +50,8 @@ class _Decoder(SpreadText):
                 if name in self._parameters
             }
             given[self._cache_parameter] = cache
-            logits.append(self._model(**given, use_cache=True, return_dict=True)["logits"])
+            output = self._model(**given, use_cache=True, return_dict=True)
+            logits.append(output["logits" if "logits" in output else "last_hidden_state"])
             if not cache.held:
                 raise NotImplementedError("the model keeps no keys and values in its cache")
         return torch.cat(logits, dim=1)
