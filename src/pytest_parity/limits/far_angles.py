@@ -24,7 +24,7 @@ FAR_ANGLES = Rung(FACTOR, "what rounding the angles of such positions does to th
 
 
 def response_to_a_move(outputs: Iterable[tuple[Tensor, Tensor]], share: float) -> RelativeError:
-    """From outputs before and after this share of the tokens was moved by one position."""
+    """From outputs before and after this share of the tokens moved one position from the last."""
     response = RelativeError.even(0.0)
     for before, after in outputs:
         if is_inexact(before.dtype):

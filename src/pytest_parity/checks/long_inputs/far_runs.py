@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ... import backends
 from ...core.masks import Masks, select
 from ...core.relative_error import RelativeError
@@ -113,7 +115,7 @@ class FarRun:
                 before, after = reference.run().output, nudged.run(NUDGED).output
         except RunError:
             return None
-        share_moved = float((positions != self._positions).mean())
+        share_moved = float((np.diff(positions) != np.diff(self._positions)).mean())
         response = response_to_a_move(_counted(before, after, criteria), share_moved)
         is_blind = self._way.must_be_felt and not response.whole
         return None if is_blind or has_nan(before, criteria.mask) else response.parts

@@ -167,9 +167,12 @@ class ByCache(Way):
         return max((rope.value for rope in self._stated.ropes if rope.value < length), default=0)
 
     def nudged(self, positions: Array) -> Array:
+        """With a hole in each stretch, since one token's response may be small by luck."""
+        nudged = positions.copy()
+        nudged[STRETCH // 2 :] += 1
         # Not all of those past a window's edge, which in a chunk see only each other.
-        is_moved = np.arange(len(positions)) > len(positions) - STRETCH // 2
-        return np.where(is_moved, positions + 1, positions)
+        nudged[1 - STRETCH // 2 :] += 1
+        return nudged
 
     def sides(self, positions: Array) -> tuple[Side, Side]:
         inputs = Inputs.of({"tokens": self._text, "positions": positions})
