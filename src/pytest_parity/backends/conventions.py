@@ -25,6 +25,7 @@ from .processors import changed, processed, processor_settings, program_of
 from .prompter import Prompter
 from .protocol import Adapter
 from .shipments import Code, Loading, Shipment
+from .spread_text import SpreadText
 
 # Inputs that a graph needs, but that follow from its tokens.
 IMPLIED: tuple[Role, ...] = ("mask", "types", "positions")
@@ -105,6 +106,10 @@ class Convention:
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         """The logits after all the tokens in `inputs[name]`. `state` is kept between steps."""
         return next(iter(self.outputs(inputs, None).values()))[:, -1]
+
+    def spread_text(self) -> SpreadText | None:
+        """A way to run a decoder on a few tokens that stand far apart, if its library has one."""
+        return None
 
     def retied(self) -> set[str]:
         """The weights that its library ties again on loading, and so does not save."""
@@ -309,6 +314,18 @@ def versions(model: Any) -> list[str]:
 
 def stored_tokenizer(model: Any) -> Any:
     return _of(model).stored_tokenizer()
+
+
+def spread_cost(model: Any) -> int | None:
+    spread = _of(model).spread_text()
+    return spread.bytes_per_position if spread else None
+
+
+def spread_logits(model: Any, tokens: Any, positions: Any) -> Any:
+    spread = _of(model).spread_text()
+    assert spread is not None
+    arrays = (backends.export(given).values().astype(np.int64) for given in (tokens, positions))
+    return spread.logits(*arrays)
 
 
 def saved_names(model: Any, every: bool = True) -> dict[str, str]:

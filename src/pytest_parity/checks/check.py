@@ -14,6 +14,7 @@ from ..sides.recorded import recorded
 from ..sides.side import Side
 from .examining.decoding import with_decoding
 from .examining.examination import Examination, Request, begin
+from .examining.long_inputs import with_long_inputs
 from .examining.media import with_media
 from .examining.optional_inputs import with_optional_inputs
 from .examining.other_inputs import with_other_inputs
@@ -29,6 +30,7 @@ STEPS: dict[str, Callable[[Examination], Examination]] = {
     "other inputs": with_other_inputs,
     "decoding": with_decoding,
     "optional inputs": with_optional_inputs,
+    "long inputs": with_long_inputs,
 }
 # Of a recording's budget, for the vocabulary, the settings and the weights' fingerprints.
 SHARE_OF_THE_INVENTORY = 1 / 16

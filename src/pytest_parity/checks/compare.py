@@ -11,6 +11,7 @@ import numpy as np
 from .. import backends
 from ..core.leaves import LeafPair, Pairing, matches, pair_leaves
 from ..core.masks import Masks
+from ..core.relative_error import RelativeError
 from ..core.tensors import Array, Tensor, is_inexact
 from ..core.thresholds import MAX_PYTHON_FLOATS
 from ..core.tolerances import Tolerance
@@ -36,6 +37,7 @@ class Criteria:
     ignore: tuple[str, ...] = ()
     exact: bool = False  # with no tolerance given, ask for equal values; always, equal dtypes
     warn: bool = True  # of a glob in `ignore` that matches nothing
+    angle_noise: RelativeError | None = None  # for an input at far positions
 
 
 def globs(ignore: str | Iterable[str] | None) -> tuple[str, ...]:

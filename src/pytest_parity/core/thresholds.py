@@ -29,6 +29,9 @@ EXTRA_RUNS = 3  # so then there are this many
 LUCK_FACTOR = 8  # or, where no more runs are made, the limit is this many times larger
 LARGE_ANGLE = 8  # radians: float32 holds a larger one less well than FACTOR roundings of its sine
 NOT_ROUNDING = 1e-3  # in float32, a relative error this large is not rounding
+# At far positions, a lost window or scaling moves a row by more than this. So an error as large,
+# which rounding may also explain, shows nothing either way.
+FAR_FAULT = 1 / 16
 # Rounding the inputs of a sum of n like terms costs sqrt(n) times less than rounding the sum, as a
 # sound attention does to its scores. This is twice that, for heads of 256 channels.
 HALF_FACTOR = 32

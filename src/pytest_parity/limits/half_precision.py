@@ -67,7 +67,8 @@ def beneath_half_precision(
             f"{logic.error.whole:.1e} relative, where rounding explains "
             f"{logic.limit.value.whole:.1e}"
         )
-        return Measured(limit, detail=detail, hidden=logic.error / logic.limit.value)
+        hidden = logic.error / logic.limit.value
+        return Measured(limit, detail=detail, hidden=hidden, in_float64=logic.error)
     limit = _vouched_for(limit, logic, dtype)
     if not limit.allows(error):
         limit = _with_the_inputs_rounding(limit, observed)
@@ -221,7 +222,9 @@ def beneath_tf32(observed: Observed) -> Measured:
     logic = Logic(source.between(of_source, of_other), _limit_without_tf32(observed))
     if not logic.agrees:
         hidden = logic.error / logic.limit.value
-        return Measured(Limit(limit.value, basis), detail=REMAINS, hidden=hidden)
+        return Measured(
+            Limit(limit.value, basis), detail=REMAINS, hidden=hidden, in_float64=logic.error
+        )
     return Measured(Limit(limit.value, f"{basis}; in float64 the two also agree"))
 
 

@@ -22,6 +22,7 @@ class Measured:
     detail: str = ""
     # The output fails whatever its own error, if one that only a rerun showed is over its limit.
     hidden: float = 0.0  # how many times
+    in_float64: RelativeError | None = None  # that error
     random_side: str | None = None  # the side that disagrees with itself, if one does
     of_part: bool = False  # the limit is set by a part that is too small to show in the whole
 

@@ -24,8 +24,9 @@ SEEDS_PER_RUN = 1000
 class Reruns:
     """`flatten` turns one of the side's outputs into tensors by path."""
 
-    def __init__(self, side: Side, flatten: Callable[[Any], Outputs]) -> None:
+    def __init__(self, side: Side, flatten: Callable[[Any], Outputs], is_far: bool = False) -> None:
         self.side = side
+        self.is_far = is_far  # its input has far positions, where 16 bits may lose every digit
         self._flatten = flatten
         # The side keeps small outputs only, and these are needed for as long as they are judged.
         self._flattened: dict[RunSpec, Run] = {}

@@ -88,7 +88,7 @@ class SideOutput:
 
     def _is_rounding(self, moved: RelativeError) -> bool:
         """A rerun that is further off computed something else, or the side is chaotic."""
-        if self.may_cancel:
+        if self.may_cancel or (self.reruns.is_far and self.is_lossy):
             return math.isfinite(moved.whole)
         return moved.whole <= ceiling(self.digits)
 

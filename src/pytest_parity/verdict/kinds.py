@@ -160,7 +160,7 @@ class GapKind(str, enum.Enum):
     )
     LENGTH = (
         "length",
-        "no input was long enough to pass {subject}={0}",
+        "no input was long enough to pass {subject}={0}{1}",
         "give a longer input, or set it lower on both sides for the check",
     )
     EXPERTS = (

@@ -6,6 +6,8 @@ from typing import Any
 
 from ..conventions import Convention, Interface, Slot
 from ..shipments import Shipment
+from ..spread_text import SpreadText
+from .spread import spread_text
 from .tokenizer import GgufTokenizer
 
 # By llama.cpp's numbers, under sentence-transformers' names.
@@ -35,6 +37,9 @@ class LlamaCpp(Convention):
 
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         return self.model.step(inputs[name])
+
+    def spread_text(self) -> SpreadText | None:
+        return spread_text(self.model)
 
     def tokenizers(self) -> dict[str, Any]:
         if self.model.file.metadata.get("tokenizer.ggml.model") in ("none", "no_vocab"):

@@ -10,8 +10,10 @@ from ...core import deployed
 from ..conventions import Convention, Interface, Slot, slots_of
 from ..hf_folders import HfFolder
 from ..shipments import Shipment
+from ..spread_text import SpreadText
 from .configs import config
 from .loader import FOLDER, TRUSTED
+from .spread import spread_text
 
 
 def convention(model: Any) -> Convention:
@@ -57,6 +59,9 @@ class LanguageModel(Convention):
         cache = state.get("cache") or make_prompt_cache(self.model)
         state.update(seen=tokens.shape[1], cache=cache)
         return self.model(tokens[:, seen:], cache=cache)[:, -1]
+
+    def spread_text(self) -> SpreadText | None:
+        return spread_text(self.model)
 
     def folder(self) -> HfFolder | None:
         source = getattr(self.model, FOLDER, None)

@@ -15,8 +15,10 @@ from ..conventions import IMPLIED, Convention, Interface, Slot, implied
 from ..hf_folders import PROCESSOR_FILES, HfFolder
 from ..reading_code import digest_of
 from ..shipments import Code, Shipment
+from ..spread_text import SpreadText
 from ..tokenizers import FILES
 from .branches import branching
+from .spread import spread_text
 
 # As transformers' exporters name a cache on its way in and out.
 _PAST, _PRESENT = re.compile(r"^past(_key_values)?"), re.compile(r"^present(_key_values)?")
@@ -61,6 +63,9 @@ class Onnx(Convention):
             cache = {past: outputs[present] for past, present in filled_by.items()}
             state.update(seen=tokens.shape[1], cache=cache)
         return outputs.get("logits", outputs[0])[:, -1]
+
+    def spread_text(self) -> SpreadText | None:
+        return spread_text(self.interface().slots, self._cache(), self._run)
 
     def _cache(self) -> dict[str, str]:
         """Each input of the cache, with the output that fills it, or an empty name."""

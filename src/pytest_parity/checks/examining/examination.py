@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ...core.settings import Length
 from ...inputs.fields import IDS, Given
 from ...results import Check, Coverage
 from ...sides.recordings.archive import Archive
@@ -33,6 +34,8 @@ class Examination:
     later: tuple[Check, ...] = ()  # those that the steps have added
     also_made: tuple[str, ...] = ()  # optional inputs, for which there is a run or a gap already
     unrecorded: tuple[str, ...] = ()  # in words, what a recording could not give
+    # The named lengths that the step for long inputs left, each with why. None if it did not run.
+    unjudged_lengths: dict[Length, str] | None = None
     # The pair on each further input that reaches other layers, and that agreed, by its name.
     further: tuple[tuple[str, Pair], ...] = ()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...core.tensors import Tensor, coarsest
 from ...errors import UsageError
+from ...limits.far_angles import beside_angle_noise
 from ...limits.outputs import OutputLimits, unless_quantised
 from ...limits.reruns import Outputs, Reruns
 from ...limits.ties import untie
@@ -47,9 +48,11 @@ def judge_runs(
 
     def judge_under(limits: OutputLimits, instead: Instead) -> Check:
         measure = unless_quantised(limits, reference, candidate)
+        measure = beside_angle_noise(measure, criteria.angle_noise)
         return judge(name, kind, ref, cand, criteria, measure, precision, instead)
 
-    reruns = Reruns(reference, of_reference), Reruns(candidate, of_candidate)
+    is_far = criteria.angle_noise is not None
+    reruns = Reruns(reference, of_reference, is_far), Reruns(candidate, of_candidate, is_far)
     return but_for_ties(judge_under, *reruns)
 
 

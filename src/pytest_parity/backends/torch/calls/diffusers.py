@@ -49,7 +49,10 @@ class DiffusersModel(_Diffusers):
     def shipment(self) -> Shipment:
         shipment = super().shipment()._replace(spare_outputs=("latent_dist",))
         slots = self.interface().slots
-        if any(slot.name == "encoder_hidden_states" and slot.shape for slot in slots):
+        takes_text = any(slot.name == "encoder_hidden_states" and slot.shape for slot in slots)
+        # No pipeline gives this class a mask of its text, so no exporter keeps one.
+        is_never_masked = type(self.model).__name__ == "UNet2DConditionModel"
+        if takes_text and not is_never_masked:
             masks = tuple(slot.name for slot in slots if slot.name in _MASKS_OF_TEXT)
             shipment = shipment._replace(optional_inputs=masks)
         if hasattr(self.model, "encode"):

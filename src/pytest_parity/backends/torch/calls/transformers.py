@@ -16,12 +16,14 @@ from ...conventions import Convention, Interface, Slot, slots_of
 from ...hf_folders import HfFolder
 from ...outputs import values_in
 from ...shipments import Code, Shipment
+from ...spread_text import SpreadText
 from ..code import code_of
 from ..configs import config
 from ..hf_loader import folder_of
 from ..loading import computed_weights
 from ..tensors import dtype_name
 from .transformers_inputs import longest_text, setting, special_ids, usual_slots
+from .transformers_spread import spread_text
 from .transformers_towers import tower_inputs
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
@@ -137,6 +139,9 @@ class Transformers(Convention):
         if carried:
             state.update(seen=tokens.shape[1], carried=carried)
         return output["logits"][:, -1]
+
+    def spread_text(self) -> SpreadText | None:
+        return spread_text(self.model)
 
     def _for_the_next_step(self, output: Any) -> dict[str, Any]:
         """The cache and the encoder's result, as inputs. Empty if the model keeps no cache."""
