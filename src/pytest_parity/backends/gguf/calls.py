@@ -9,6 +9,8 @@ import llama_cpp as llama
 from ..conventions import Convention, Interface, Slot
 from ..shipments import Shipment
 from ..special_tokens import END_TOKENS, OWN_TABLE
+from ..spread_text import SpreadText
+from .spread import spread_text
 from .tokenizer import GgufTokenizer
 
 
@@ -53,6 +55,9 @@ class LlamaCpp(Convention):
 
     def step(self, inputs: dict[str, Any], name: str, state: dict[str, Any]) -> Any:
         return self.model.step(inputs[name])
+
+    def spread_text(self) -> SpreadText | None:
+        return spread_text(self.model)
 
     def tokenizers(self) -> dict[str, Any]:
         return {"tokenizer": GgufTokenizer(self.model)} if self._has_a_tokenizer() else {}
