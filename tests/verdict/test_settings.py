@@ -154,10 +154,11 @@ def test_a_setting_that_no_code_reads_is_harmless(cli, check):
     assert result.code == 0 and "pretraining_tp" in result.said, result.said
 
 
-def test_a_setting_of_a_path_that_no_run_took(cli, unsure):
+def test_a_setting_that_only_a_picture_shows(cli, check):
     a, b = twins(llava())
     edit(b / "config.json", vision_feature_select_strategy="full")
-    unsure([a, b], "setting:vision_feature_select_strategy")
+    result = check(a, b)
+    assert result.code == 1 and "vision_feature_select_strategy" in result.said, result.said
 
 
 def test_a_rope_scaling_that_was_lost(cli, check):

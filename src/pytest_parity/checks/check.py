@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..backends.conventions import as_compared
 from ..inputs.shipped import ShippedModel
 from ..progress import Progress
 from ..results import Check
@@ -14,10 +15,13 @@ from ..sides.recorded import recorded
 from ..sides.side import Side
 from .examining.decoding import with_decoding
 from .examining.examination import Examination, Request, begin
+from .examining.long_inputs import with_long_inputs
 from .examining.media import with_media
+from .examining.normalising import normalised_alike
 from .examining.optional_inputs import with_optional_inputs
 from .examining.other_inputs import with_other_inputs
 from .examining.pair import Pair, pair_up
+from .examining.spare_rows import without_spare_rows
 from .inventory.account import with_inventory
 from .judging.evidence import with_evidence
 from .probing.kept_probes import room_for_probes
@@ -29,6 +33,7 @@ STEPS: dict[str, Callable[[Examination], Examination]] = {
     "other inputs": with_other_inputs,
     "decoding": with_decoding,
     "optional inputs": with_optional_inputs,
+    "long inputs": with_long_inputs,
 }
 # Of a recording's budget, for the vocabulary, the settings and the weights' fingerprints.
 SHARE_OF_THE_INVENTORY = 1 / 16
@@ -39,8 +44,9 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
     """The search comes first in the list, as its report says most."""
     with Progress("checking", len(STEPS) + 3, logs=True) as bar:
         bar.advance(note="making inputs")
+        reference, candidate = as_compared(reference), as_compared(candidate)
         models = ShippedModel("reference", reference), ShippedModel("candidate", candidate)
-        pair = pair_up(*models, given)
+        pair = normalised_alike(without_spare_rows(pair_up(*models, given)))
         with plain_sides(*_sides_of(pair), replace(request.criteria, mask=pair.mask)) as plain:
             bar.advance(note="bisect")
             examination = begin(replace(pair, sides=plain.sides), request)

@@ -22,6 +22,7 @@ from ..sides.models import as_model
 from ..sides.paths import spec_for
 from ..sides.recordings.scopes import Unavailable, following_up, if_recorded
 from ..verdict.gaps import accept_name
+from .judging.composing import composing_alike
 from .judging.rows import EXACT
 from .judging.texts import MAX_SHOWN, Raised, from_where_they_part, on_texts, safely
 from .tokenizing.beside_ids import differences_beside_ids
@@ -56,7 +57,9 @@ def tokenizers(
     `closely` looks for more than ids, and makes texts for the merges and tokens that differ. Two
     that are known to be set up alike can do without that.
     """
-    sides = _opened("reference", reference), _opened("candidate", candidate)
+    sides, remarks = composing_alike(
+        _opened("reference", reference), _opened("candidate", candidate)
+    )
     every_text = _texts_for(sides, texts)
     aspects = list(_aspects(sides, every_text, decodes))
     if closely:
@@ -64,7 +67,7 @@ def tokenizers(
     rows = tuple(_row(aspect) for aspect in aspects if aspect.compared)
     findings = tuple(_finding(aspect) for aspect in aspects if aspect.difference)
     names = ", ".join(row.path for row in rows)
-    notes = [f"compared on {count(len(every_text), 'text')}: {names}"]
+    notes = [f"compared on {count(len(every_text), 'text')}: {names}", *remarks]
     if lacking := [aspect.name for aspect in aspects if not aspect.compared]:
         notes.append(f"a side does not show its {listed(lacking, len(lacking))}")
     if reference is candidate:

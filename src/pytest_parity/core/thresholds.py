@@ -22,12 +22,16 @@ FOLDED_SHARE = 0.5  # rounded weights are a folded layer's whole error, and vary
 FELT_IN_HALF = 1 / 16  # of a 16-bit rounding: so much noise comes from 16 bits, not from float32
 BOTH_ROUND = 2  # two 16-bit sides may round in opposite directions, so their noises add up
 CEILING_ROUNDINGS = 32  # a 16-bit rerun that is further off than this computed something else
+CHAOTIC = 0.5  # a row that another rounding moves by this share of its size has no digit to compare
 UNMEASURED = 1024  # roundings, taken for the noise where it could not be measured
 FEW_ELEMENTS = 16  # with fewer, one run's noise may be small by luck
 EXTRA_RUNS = 3  # so then there are this many
 LUCK_FACTOR = 8  # or, where no more runs are made, the limit is this many times larger
 LARGE_ANGLE = 8  # radians: float32 holds a larger one less well than FACTOR roundings of its sine
 NOT_ROUNDING = 1e-3  # in float32, a relative error this large is not rounding
+# At far positions, a lost window or scaling moves a row by more than this. So an error as large,
+# which rounding may also explain, shows nothing either way.
+FAR_FAULT = 1 / 16
 # Rounding the inputs of a sum of n like terms costs sqrt(n) times less than rounding the sum, as a
 # sound attention does to its scores. This is twice that, for heads of 256 channels.
 HALF_FACTOR = 32

@@ -18,6 +18,7 @@ from ..tokenizing.needed_texts import texts_of_the_vocabulary
 from ..tokenizing.templates import other_templates
 from .file_prints import compared_file
 from .preprocessing import differing_settings, on_one_side
+from .stage_files import without_overruled_limit
 from .tally import Tally
 from .tokenizer_fields import where_they_differ
 
@@ -58,6 +59,7 @@ def _tokenizer(models: Models, name: str, tally: Tally) -> None:
     # Only the words of its vocabulary are sure to need each of a tokenizer's merges.
     texts = [] if is_alike else _words_of(ref)
     check = tokenizers(ref, cand, texts, decodes, closely=not is_alike)
+    check = without_overruled_limit(check, models)
     if name != "tokenizer":
         check = replace(check, name=name)
     elif check.differs:

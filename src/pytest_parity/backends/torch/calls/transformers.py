@@ -16,12 +16,14 @@ from ...conventions import Convention, Interface, Slot, slots_of
 from ...hf_folders import HfFolder
 from ...outputs import values_in
 from ...shipments import Code, Shipment
+from ...spread_text import SpreadText
 from ..code import code_of
 from ..configs import config
 from ..hf_loader import folder_of
 from ..loading import computed_weights
 from ..tensors import dtype_name
 from .transformers_inputs import longest_text, setting, special_ids, usual_slots
+from .transformers_spread import spread_text
 from .transformers_towers import tower_inputs
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
@@ -76,6 +78,8 @@ class Transformers(Convention):
             slot.name: slot for slot in usual_slots(model.config) if slot.name in self._parameters
         }
         main = model.main_input_name if model.main_input_name in known else next(iter(known), "")
+        if self._takes_one_row():
+            known[main] = known[main]._replace(shape=(1, None))
         return Interface(
             self.library,
             self._slots(known, main, is_seq2seq),
@@ -85,6 +89,11 @@ class Transformers(Convention):
             decodes=model.can_generate() and (is_seq2seq or main == "input_ids"),
             settings=config(model),
         )
+
+    def _takes_one_row(self) -> bool:
+        """A decoder's classifier finds each row's last token by the padding id, or refuses two."""
+        is_of_a_decoder = self._task() == "sequence classification" and hasattr(self.model, "score")
+        return is_of_a_decoder and "pad" not in special_ids(self.model.config)
 
     def _slots(self, known: dict[str, Slot], main: str, is_seq2seq: bool) -> tuple[Slot, ...]:
         slots = []
@@ -137,6 +146,9 @@ class Transformers(Convention):
         if carried:
             state.update(seen=tokens.shape[1], carried=carried)
         return output["logits"][:, -1]
+
+    def spread_text(self) -> SpreadText | None:
+        return spread_text(self.model)
 
     def _for_the_next_step(self, output: Any) -> dict[str, Any]:
         """The cache and the encoder's result, as inputs. Empty if the model keeps no cache."""
