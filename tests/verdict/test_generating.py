@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fixtures import media
-from fixtures.folders import bart, decoder, edit, exported, saved, twins
+from fixtures.folders import bart, byte_tokenizer, decoder, edit, exported, saved, twins
 from pytest_parity import Parity, load
 from pytest_parity.verdict.policy import overall
 from tests.verdict.test_recorded_check import Gate, outcome
@@ -114,6 +114,13 @@ def test_a_picture_that_generate_loses(tmp_path):
     assert f"{ALIKE}, greedy + picture" in search.notes
     faulty = checked(reference, ported(reference, generate=with_a_dark_picture))
     assert outcome(faulty)[:2] == ("different", ["generate (greedy + picture)"])
+
+
+def test_spare_rows_of_a_vocabulary_change_no_choice(cli, check):
+    wider = decoder()
+    wider.resize_token_embeddings(320, mean_resizing=False)
+    result = check(saved("a", decoder(), byte_tokenizer()), saved("b", wider, byte_tokenizer()))
+    assert result.code == 0 and ALIKE in result.said, result.said
 
 
 def test_equal_code_needs_no_run():

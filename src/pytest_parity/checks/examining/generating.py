@@ -168,6 +168,8 @@ def _side(
     pair: Pair, index: int, script: Script, settings: Mapping[str, Any], may_pad: bool
 ) -> Side:
     def judged_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
+        # A side may have spare rows, which are left out of its logits.
+        outputs["scores"] = outputs["scores"][..., : outputs["logits"].shape[-1]]
         # Sampling calls the model just as greedy search does, and so needs no reruns for noise.
         return {n: v for n, v in outputs.items() if n != "logits" or script.search != SAMPLING}
 

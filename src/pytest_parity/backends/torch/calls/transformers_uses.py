@@ -172,6 +172,7 @@ class _StandIn:
 
     def _draw(self, weights: Any, num_samples: int, *_: Any, **__: Any) -> Any:
         """As `torch.multinomial` does, whose draws from one seed differ by device and by dtype."""
-        noise = np.random.RandomState(len(self.logits)).gumbel(size=tuple(weights.shape))
+        # Token by token, so that a vocabulary with spare rows gets the same draws for the others.
+        noise = np.random.RandomState(len(self.logits)).gumbel(size=tuple(weights.shape)[::-1]).T
         keys = weights.log() + torch.from_numpy(noise.astype("float32")).to(weights.device)
         return torch.topk(keys, num_samples).indices
