@@ -9,7 +9,7 @@ import inspect
 import platform
 import sys
 from contextlib import suppress
-from typing import Any, Dict, Mapping, NamedTuple, Tuple
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Tuple
 
 import numpy as np
 
@@ -114,6 +114,10 @@ class Convention:
     def spread_text(self) -> SpreadText | None:
         """A way to run a decoder on a few tokens that stand far apart, if its library has one."""
         return None
+
+    def uses(self) -> dict[str, Callable[..., dict[str, Any]]]:
+        """What else its library does with it, by name. Each is a function of the inputs."""
+        return {}
 
     def retied(self) -> set[str]:
         """The weights that its library ties again on loading, and so does not save."""
@@ -383,6 +387,15 @@ def call(
     if gives is None:
         return _of(model).outputs(given, None)
     return routed(_of(model).outputs(given, {route[0] for route in gives.values()}), gives)
+
+
+def uses(model: Any) -> list[str]:
+    return list(_of(model).uses())
+
+
+def use(model: Any, name: str, inputs: dict[str, Any], takes: TensorRoutes, *more: Any) -> Any:
+    given = {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
+    return _of(model).uses()[name](given, *more)
 
 
 def routed(outputs: Mapping[str, Any], gives: TensorRoutes) -> Any:

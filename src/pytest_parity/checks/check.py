@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..backends.conventions import as_compared
+from ..errors import UsageError
 from ..inputs.shipped import ShippedModel
 from ..progress import Progress
 from ..results import Check
@@ -15,14 +16,17 @@ from ..sides.recorded import recorded
 from ..sides.side import Side
 from .examining.decoding import with_decoding
 from .examining.examination import Examination, Request, begin
+from .examining.generating import with_generating
 from .examining.long_inputs import with_long_inputs
 from .examining.media import with_media
 from .examining.normalising import normalised_alike
 from .examining.optional_inputs import with_optional_inputs
 from .examining.other_inputs import with_other_inputs
+from .examining.other_uses import with_other_uses
 from .examining.pair import Pair, pair_up
 from .examining.spare_rows import without_spare_rows
 from .inventory.account import with_inventory
+from .inventory.settings import as_other_classes
 from .judging.evidence import with_evidence
 from .probing.kept_probes import room_for_probes
 from .wrappers import plain_sides
@@ -34,6 +38,8 @@ STEPS: dict[str, Callable[[Examination], Examination]] = {
     "decoding": with_decoding,
     "optional inputs": with_optional_inputs,
     "long inputs": with_long_inputs,
+    "generating": with_generating,
+    "other uses": with_other_uses,
 }
 # Of a recording's budget, for the vocabulary, the settings and the weights' fingerprints.
 SHARE_OF_THE_INVENTORY = 1 / 16
@@ -46,7 +52,13 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
         bar.advance(note="making inputs")
         reference, candidate = as_compared(reference), as_compared(candidate)
         models = ShippedModel("reference", reference), ShippedModel("candidate", candidate)
-        pair = normalised_alike(without_spare_rows(pair_up(*models, given)))
+        try:
+            pair = pair_up(*models, given)
+        except UsageError:
+            if (refutation := as_other_classes(models)) is None:
+                raise
+            return [refutation]
+        pair = normalised_alike(without_spare_rows(pair))
         with plain_sides(*_sides_of(pair), replace(request.criteria, mask=pair.mask)) as plain:
             bar.advance(note="bisect")
             examination = begin(replace(pair, sides=plain.sides), request)

@@ -178,6 +178,11 @@ class GapKind(str, enum.Enum):
         "decoding was not checked, as {0}",
         "compare it with parity.decode and steps of your own",
     )
+    GENERATING = (
+        "generating",
+        "the reference generates ({subject}), but {0}",
+        "have its generate take the options of transformers', and return the scores",
+    )
     MEMORY = (
         "memory",
         "memory ran out at {0}, so nothing larger was tried",
@@ -226,6 +231,11 @@ class GapKind(str, enum.Enum):
     LIBRARY_TOKENIZER = (
         "library-tokenizer",
         "{0} departs from the reference's tokenizer.json, which the candidate follows: {1}",
+    )
+    STORED_TOKENIZER = (
+        "stored-tokenizer",
+        "a program that reads the candidate's tokenizer.json as it stands, which {0} does not, "
+        "gets other results: {1}",
     )
     # What cannot hide a difference, or is for `probe` to try
     NARROW_INPUT = ("narrow-input", "this input has {0} (parity.probe tries other inputs)")

@@ -30,6 +30,7 @@ WEAKER = frozenset(
         GapKind.BUDGET,
         GapKind.REFUSED,
         GapKind.LIBRARY_TOKENIZER,
+        GapKind.STORED_TOKENIZER,
     }
 )
 # These are only noted.

@@ -55,7 +55,8 @@ def _settings(examination: Examination, tally: Tally) -> None:
     acting = acting_differences(examination.pair.models)
     gaps = list(setting_gaps(examination, acting, tally.has_rewritten_weights))
     tally.acting += acting
-    tally.gaps += gaps
+    # Beside a fault only the first few gaps are told, and a setting may be its cause.
+    tally.gaps = [*gaps, *tally.gaps] if examination.differs else [*tally.gaps, *gaps]
     if not examination.differs:
         disputed = {gap.subject.rpartition(".")[2] for gap in gaps}
         tally.gaps += [gap for gap in unpassed_lengths(examination) if gap.subject not in disputed]

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from functools import cached_property
 from types import FunctionType
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -25,6 +25,7 @@ from ..tensors import dtype_name
 from .transformers_inputs import longest_text, setting, special_ids, usual_slots
 from .transformers_spread import spread_text
 from .transformers_towers import tower_inputs
+from .transformers_uses import has_usual_generate, uses_of
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 _TASKS = {"ConditionalGeneration": "Seq2SeqLM", "LMHead": "CausalLM"}
@@ -164,6 +165,9 @@ class Transformers(Convention):
     def _is_attention(self) -> bool:
         return setting("num_attention_heads", self.model.config) is not None
 
+    def uses(self) -> dict[str, Callable[..., dict[str, Any]]]:
+        return uses_of(self.model)
+
     def retied(self) -> set[str]:
         names = self.adapter.saved_names(self.model)
         counts = Counter(names.values())
@@ -211,9 +215,10 @@ class Transformers(Convention):
         """The settings that `generate` and the pipelines act on."""
         model, settings = self.model, {}
         if model.can_generate():
-            is_usual = type(model).generate.__qualname__ == "GenerationMixin.generate"
+            is_usual = has_usual_generate(model)
             stated = model.generation_config.to_dict()
             settings["generation"] = deployed.generation(stated, pads_with_end=is_usual)
+            settings["timing"] = deployed.timing(vars(model.config), stated)
         if deployed.has_labels(self._task().title()):
             settings["labels"] = deployed.labels(vars(model.config))
         return settings
