@@ -16,7 +16,7 @@ from ...core.tensors import Array
 from ..spread_text import SpreadText, stretches
 from .ggml import GgmlNode
 from .model import GgufModel
-from .runtime import Context
+from .runtime import Context, Readout
 
 # Two sequences of the cache: the one that is run, and one in which the text waits meanwhile.
 _RUNNING, _WAITING = 0, 1
@@ -37,7 +37,7 @@ class _Decoder(SpreadText):
     def logits(self, tokens: Array, positions: Array) -> Any:
         self._require_within_its_table(int(positions[-1]))
         hiding = _Hiding()
-        context = self._model._context(2, self._room_for(positions), hiding)
+        context = self._model._context(2, self._room_for(positions), Readout(logits=True), hiding)
         anchors: list[int] = []  # their cells, which the cache fills in order
         logits = []
         for stretch in stretches(positions):
@@ -46,7 +46,7 @@ class _Decoder(SpreadText):
                 _run_apart(context, tokens[None, :1], start - 1)
                 anchors.append(stretch.start + len(anchors))
             hiding.cells = anchors
-            logits.append(context.run(tokens[None, stretch]))
+            logits.append(context.run(tokens[None, stretch])["logits"])
         return np.concatenate(logits, axis=1)
 
     def _require_within_its_table(self, last: int) -> None:
