@@ -122,7 +122,8 @@ def test_each_kind_of_model(check, kind, config, change):
 
 
 def test_a_weight_that_no_run_reaches_fails(check):
-    config = {"text_config": DECODER | {"model_type": "llama"}, "image_token_index": 199}
+    no_token = 999  # so that no input can hold a picture
+    config = {"text_config": DECODER | {"model_type": "llama"}, "image_token_index": no_token}
     saved("a", "LlavaForConditionalGeneration", vision_config=VISION, **config)
     result = check("a", edited("a", "b", weight="linear_1.weight"), "--budget=0")
     assert result.code == 1 and "the weights differ" in result.out.splitlines()[0]

@@ -286,11 +286,12 @@ def _holder(role: Role, processor: Any) -> str:
 
 def processor_program(model: Any) -> str:
     convention = _of(model)
-    parts = []
+    parts = {}
     for role in ("image", "waveform"):
         with suppress(UsageError):  # a folder may have only one of them
-            parts.append(convention.processor(role))
-    return program_of(*parts)
+            processor = convention.processor(role)
+            parts[_holder(role, processor)] = processor
+    return program_of(parts)
 
 
 def prompter(model: Any) -> Prompter | None:

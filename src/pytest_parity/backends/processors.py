@@ -52,12 +52,16 @@ def held_parts(processor: Any) -> dict[str, Any]:
     }
 
 
-def program_of(*processors: Any) -> str:
-    """In words. It is equal for processors that run the same code."""
-    classes = [f"{type(part).__module__}.{type(part).__name__}" for part in processors if part]
+def program_of(processors: Mapping[str, Any]) -> str:
+    """In words, with the field that chooses each class. It is equal where the code is."""
+    classes = [
+        f"{holder}_type {type(part).__module__}.{type(part).__name__}"
+        for holder, part in processors.items()
+        if part is not None
+    ]
     loaded = [sys.modules[name] for name in _LIBRARIES if name in sys.modules]
     releases = [f"{library.__name__} {library.__version__}" for library in loaded]
-    return f"{' and '.join(classes)} on {', '.join(releases)}"
+    return f"{' and '.join(classes)}, on {', '.join(releases)}"
 
 
 def changed(processor: Any, holder: str, changes: Mapping[str, Any]) -> Any:

@@ -32,7 +32,7 @@ from ...sides.runs import Run, RunError, RunSpec
 from ...sides.side import Side, leaving_no_trace
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
-from .output_pairs import pair_outputs
+from .output_pairs import SYNONYMS, pair_outputs
 
 Models = tuple[ShippedModel, ShippedModel]
 # All that a model returns, under its own names. Each is a `Tensor`, or a plain value.
@@ -344,9 +344,10 @@ def _in_another_order(
     ref: NamedOutputs, cand: NamedOutputs, gives: tuple[TensorRoutes, TensorRoutes]
 ) -> bool:
     ref_names, cand_names = map(_sources, gives)
-    if ref_names == cand_names:  # with the same names on both sides, their order does not matter
-        return False
     partner = dict(zip(ref_names, cand_names))
+    # With the same names on both sides, their order does not matter.
+    if all(names[0] == names[1] or names in SYNONYMS for names in partner.items()):
+        return False
     in_ref_order = [partner[name] for name in ref if partner.get(name) in cand]
     return in_ref_order != [name for name in cand if name in in_ref_order]
 

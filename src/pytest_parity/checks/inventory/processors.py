@@ -138,9 +138,12 @@ class _Trial:
         yield f"the input was {run.name}"
         for setting in self.unexplained:
             yield _in_words(setting)
+
+    def _note_on_code(self) -> Iterator[str]:
+        """Another class has other defaults, and two releases of Pillow may resize otherwise."""
         ref, cand = (model.processor_program for model in self.models)
-        if ref != cand:  # as where two releases of Pillow resize otherwise
-            yield f"the reference runs {ref}, and the candidate {cand}"
+        if ref != cand:
+            yield f"the reference has {ref}; the candidate has {cand}"
 
     def check(self) -> Check | None:
         rows, findings = [], []
@@ -150,13 +153,15 @@ class _Trial:
             accept = accept_name("setting", name)
             rows.append(Row(name, False, cause="setting", detail=message))
             findings.append(Finding(name, name, "setting", True, message, accept=accept))
-        if self.failure is not None:
-            rows += self.failure.rows
-            findings += self.failure.findings
-            return replace(self.failure, rows=tuple(rows), findings=tuple(findings))
-        if rows:
-            return Check(NAME, NAME, tuple(rows), tuple(findings))
-        return next(iter(self.passes), None)
+        if not rows and self.failure is None:
+            return next(iter(self.passes), None)
+        rest = Check(NAME, NAME) if self.failure is None else self.failure
+        return replace(
+            rest,
+            rows=(*rows, *rest.rows),
+            findings=(*findings, *rest.findings),
+            notes=(*rest.notes, *self._note_on_code()),
+        )
 
 
 def _agree(check: Check | None) -> bool:
