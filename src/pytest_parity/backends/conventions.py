@@ -9,7 +9,7 @@ import inspect
 import platform
 import sys
 from contextlib import suppress
-from typing import Any, Dict, Mapping, NamedTuple, Tuple
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Tuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from .processors import changed, processed, processor_settings, program_of
 from .prompter import Prompter
 from .protocol import Adapter
 from .shipments import Code, Loading, Shipment
+from .spread_text import SpreadText
 
 # Inputs that a graph needs, but that follow from its tokens.
 IMPLIED: tuple[Role, ...] = ("mask", "types", "positions")
@@ -108,6 +109,15 @@ class Convention:
 
     def as_compared(self) -> Any:
         """Another model that is shown to compute the same, and is better to compare. Or None."""
+        return None
+
+    def spread_text(self) -> SpreadText | None:
+        """A way to run a decoder on a few tokens that stand far apart, if its library has one."""
+        return None
+
+    def uses(self) -> dict[str, Callable[..., dict[str, Any]]]:
+        """What else its library does with it, by name. Each is a function of the inputs."""
+        return {}
 
     def retied(self) -> set[str]:
         """The weights that its library ties again on loading, and so does not save."""
@@ -276,11 +286,12 @@ def _holder(role: Role, processor: Any) -> str:
 
 def processor_program(model: Any) -> str:
     convention = _of(model)
-    parts = []
+    parts = {}
     for role in ("image", "waveform"):
         with suppress(UsageError):  # a folder may have only one of them
-            parts.append(convention.processor(role))
-    return program_of(*parts)
+            processor = convention.processor(role)
+            parts[_holder(role, processor)] = processor
+    return program_of(parts)
 
 
 def prompter(model: Any) -> Prompter | None:
@@ -321,6 +332,18 @@ def versions(model: Any) -> list[str]:
 
 def stored_tokenizer(model: Any) -> Any:
     return _of(model).stored_tokenizer()
+
+
+def spread_cost(model: Any) -> int | None:
+    spread = _of(model).spread_text()
+    return spread.bytes_per_position if spread else None
+
+
+def spread_logits(model: Any, tokens: Any, positions: Any) -> Any:
+    spread = _of(model).spread_text()
+    assert spread is not None
+    arrays = (backends.export(given).values().astype(np.int64) for given in (tokens, positions))
+    return spread.logits(*arrays)
 
 
 def saved_names(model: Any, every: bool = True) -> dict[str, str]:
@@ -365,6 +388,15 @@ def call(
     if gives is None:
         return _of(model).outputs(given, None)
     return routed(_of(model).outputs(given, {route[0] for route in gives.values()}), gives)
+
+
+def uses(model: Any) -> list[str]:
+    return list(_of(model).uses())
+
+
+def use(model: Any, name: str, inputs: dict[str, Any], takes: TensorRoutes, *more: Any) -> Any:
+    given = {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
+    return _of(model).uses()[name](given, *more)
 
 
 def routed(outputs: Mapping[str, Any], gives: TensorRoutes) -> Any:

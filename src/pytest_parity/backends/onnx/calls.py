@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
 from ...core import deployed
@@ -10,11 +11,13 @@ from ..conventions import Convention, Interface, implied
 from ..hf_folders import PROCESSOR_FILES, HfFolder
 from ..reading_code import digest_of
 from ..shipments import Code, Shipment
+from ..spread_text import SpreadText
 from ..tokenizers import FILES
 from .branches import branching
 from .decoder import Decoder
 from .export import ENCODED
 from .graph import OnnxGraph
+from .spread import spread_text
 
 # A stored value of up to so many elements may be part of the code, as an axis or an epsilon is.
 _CONSTANT = 16
@@ -69,6 +72,15 @@ class Onnx(Convention):
             small = [name for name in graph.stored if graph.size(name) <= _CONSTANT]
             constants += [(name, graph.value(name).tobytes()) for name in small]
         return Code(digest_of(step.SerializeToString() for step in steps), digest_of(constants))
+
+    def spread_text(self) -> SpreadText | None:
+        """A graph only for later steps takes one token at a time, and no stretch of them."""
+        decoder = self.decoder
+        has_an_encoder = any(slot.role == "target" for slot in self.interface().slots)
+        if decoder.step is not decoder.prompt or has_an_encoder:
+            return None
+        run = partial(decoder.run, decoder.step)
+        return spread_text(decoder.slots(decoder.step), decoder.cache.after_step, run)
 
     def other_ways(self) -> dict[str, Any]:
         return {files: load() for files, load in self.model.other_graphs.ways.items()}

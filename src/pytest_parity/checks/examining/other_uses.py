@@ -1,0 +1,56 @@
+"""Where two configs differ, the library's other uses of a model, of which one may show that."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...backends.generating import GENERATE
+from ...core.settings import SettingDifference, differences, lone_fields
+from ...phrases import listed
+from ...results import Check, Finding
+from ...sides.recordings.scopes import Unavailable
+from .examination import Examination
+from .pair import Pair
+from .uses import UseRun, criteria_for_a_use, side_in_use, uses_of
+
+
+def with_other_uses(examination: Examination) -> Examination:
+    """These runs close no gap. They turn one into a difference, such as a scheduler's clipping."""
+    pair = examination.pair
+    settings = _other_settings(pair)
+    try:
+        ref_uses, cand_uses = map(uses_of, pair.models)
+    except Unavailable:  # the settings are then gaps
+        return examination
+    for use in ref_uses:
+        if use == GENERATE:
+            continue
+        if not (settings and use in cand_uses):
+            _run_of(use, examination, partner=0).keep()
+            continue
+        check = _run_of(use, examination, partner=1).compared(use)
+        # A port need not serve every use.
+        if check is None or any(finding._raised for finding in check.findings):
+            continue
+        if check.differs:
+            examination = examination.with_check(_explained(check, settings))
+    return examination
+
+
+def _explained(check: Check, settings: list[SettingDifference]) -> Check:
+    path = next(row.path for row in check.rows if not row.ok)
+    message = (
+        f"the forward pass agrees, but the configs differ in {listed(list(map(str, settings)))}"
+    )
+    return replace(check, findings=(Finding(path, path, "setting", message=message),))
+
+
+def _other_settings(pair: Pair) -> list[SettingDifference]:
+    ref, cand = (model.interface.settings for model in pair.models)
+    return [*differences(ref, cand), *lone_fields(ref, cand)]
+
+
+def _run_of(use: str, examination: Examination, partner: int) -> UseRun:
+    pair = examination.pair
+    ref, other = (side_in_use(pair, index, use, pair.first.inputs) for index in (0, partner))
+    return UseRun(examination, ("use", use), (ref, other), criteria_for_a_use(examination))
