@@ -300,7 +300,7 @@ class Parity:
         """
         __tracebackhide__ = True
         from .checks.batching.batches import require_side
-        from .checks.check import check
+        from .checks.every_way import check_every_way
         from .checks.examining.examination import Request
         from .weights.rules import parse_rules
 
@@ -316,7 +316,7 @@ class Parity:
         )
         request = Request(criteria, runs, padding_side)
         require_side(padding_side)
-        checks = check(reference, candidate, inputs, request)
+        checks = check_every_way(reference, candidate, inputs, request)
         return self._keep_all(settled(checks, claim), sys._getframe(1))
 
     def weights(

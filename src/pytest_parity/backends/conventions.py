@@ -119,6 +119,13 @@ class Convention:
         """What else its library does with it, by name. Each is a function of the inputs."""
         return {}
 
+    def encoder(self) -> Any:
+        """That part of it as a model, if it has an encoder and a decoder."""
+
+    def other_ways(self) -> dict[str, Any]:
+        """The same model from other files of its folder, by those. None for one that is equal."""
+        return {}
+
     def retied(self) -> set[str]:
         """The weights that its library ties again on loading, and so does not save."""
         return set()
@@ -238,6 +245,14 @@ def as_compared(model: Any) -> Any:
 
 def describe(model: Any) -> Interface:
     return _of(model).interface()
+
+
+def encoder(model: Any) -> Any:
+    return _of(model).encoder()
+
+
+def other_ways(model: Any) -> dict[str, Any]:
+    return _of(model).other_ways()
 
 
 def tokenizers(model: Any) -> dict[str, Any]:

@@ -7,6 +7,8 @@ import re
 import zlib
 from typing import Any, Iterator, Mapping
 
+import numpy as np
+
 from ..core.settings import flattened
 
 # A tokenizer's attributes that change what it returns, beside those that its texts are tried for.
@@ -70,6 +72,9 @@ def _shorten_model(pipeline: dict[str, Any]) -> None:
     if "merges" in model:  # older releases write a pair as one string
         merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
         model["merges"] = _summary(merges)
+    if model.get("type") == "Unigram":
+        # sentencepiece's scores are float32. Each saving as JSON may move a later digit.
+        model["vocab"] = [(piece, float(np.float32(score))) for piece, score in model["vocab"]]
     if "vocab" in model:
         model["vocab"] = _summary(model["vocab"])
 

@@ -35,6 +35,9 @@ class Shipment(NamedTuple):
     on_disk: bool = False
     parts: tuple[str, ...] = ()
     is_export: bool = False  # it is one file, and any others merely lie beside it
+    step_graph: str = ""  # the file with the nodes that only its cached steps run, if it has such
+    unknown_graphs: tuple[str, ...] = ()  # files in its folder, of which no use is known
+    half: str = ""  # "encoder" or "decoder", if its file is named as that part of a model
 
 
 class Code(NamedTuple):

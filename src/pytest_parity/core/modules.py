@@ -12,6 +12,8 @@ RECURRENT = ("lstm", "gru", "rnn")
 MAX_EPSILON = 2e-3
 # The setting of a layer whose matrix is kept in fewer bits than it computes with, such as "Q8_0".
 STORED_AS = "stored_as"
+# The setting of a layer that only cached steps run, where another does its work for the prompt.
+ONLY_WHEN_CACHED = "only_when_cached"
 
 
 @dataclass(frozen=True)

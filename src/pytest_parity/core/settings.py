@@ -241,7 +241,8 @@ def lengths_named(config: Mapping[str, Any], layers: Iterable[Layer]) -> list[Le
     """In the config, in the layers' attributes, and by the size of a table of positions."""
     by_value: dict[int, Length] = {}
     for name, value in (*config.items(), *_of_layers(layers)):
-        if is_length(name) and not is_inert(name):
+        is_of_a_pipeline = name.startswith("task_specific_params.")  # how much it is to generate
+        if is_length(name) and not is_inert(name) and not is_of_a_pipeline:
             for length in _lengths_in(_leaf(name), value):
                 by_value.setdefault(length.value, length)
     return sorted(by_value.values(), key=lambda length: length.value)

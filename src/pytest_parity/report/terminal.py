@@ -267,7 +267,7 @@ def describe(check: Check, *, brief: bool = False) -> list[str]:
     """A failed check in full. Bisect was asked for the places, so there they come first."""
     inside = _inside(check)
     places = _places(inside, 1 if brief else FINDINGS_SHOWN)
-    places_lead = check.kind in ("bisect", "probe") and bool(inside)
+    places_lead = check.kind in ("bisect", "probe", "decode") and bool(inside)
     if not places_lead:
         return _paragraphs([_outputs(check, brief=brief), *places])
     if brief:  # the headline is another check's

@@ -152,6 +152,11 @@ class GapKind(str, enum.Enum):
         "the {side}'s {subject} chooses between branches, and a run takes only one",
         "export the model with no branch, or check an input for each and then accept this",
     )
+    GRAPH = (
+        "graph",
+        "the {side} also ships {subject}, which was not run: {0}",
+        "name that file, and compare it with its part of the model",
+    )
     # What no run reached
     UNREACHED_VALUES = (
         "unreached-values",
@@ -226,6 +231,10 @@ class GapKind(str, enum.Enum):
     REWRITTEN = ("rewritten", "other values in {0}, though the outputs agree: {1}")
     OUTPUT_ORDER = ("output-order", "the outputs come in another order ({0})")
     IGNORED = ("ignored", "left out as asked: {0}")
+    ONLY_ENCODER = (
+        "only-encoder",
+        "only the {side}'s encoder was compared, as the {other} is no more than that",
+    )
     BUDGET = ("budget", "a budget of {0} left {1} untried; raise it")
     REFUSED = ("refused", "the reference refused every other input")
     LIBRARY_TOKENIZER = (

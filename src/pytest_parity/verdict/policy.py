@@ -27,6 +27,7 @@ WEAKER = frozenset(
         GapKind.REWRITTEN,
         GapKind.OUTPUT_ORDER,
         GapKind.IGNORED,
+        GapKind.ONLY_ENCODER,
         GapKind.BUDGET,
         GapKind.REFUSED,
         GapKind.LIBRARY_TOKENIZER,

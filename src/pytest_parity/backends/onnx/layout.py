@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...core.modules import RECURRENT, Layer
+from ...core.modules import ONLY_WHEN_CACHED, RECURRENT, Layer
 from ...core.terms import Term, blocks, concatenate
 from ..layout import (
     GATES_REORDERED,
@@ -22,6 +22,8 @@ from ..layout import (
 
 def units(layer: Layer, before: Sequence[Layer]) -> list[Unit]:
     settings = layer.settings
+    if settings.get(ONLY_WHEN_CACHED):  # a second copy of a layer would unsettle the pairing
+        return []
     if layer.kind in RECURRENT:
         if settings.get("direction") == "bidirectional":
             return [_direction(layer, 0, "forward"), _direction(layer, 1, "backward")]

@@ -32,6 +32,7 @@ from ...sides.runs import Run, RunError, RunSpec
 from ...sides.side import Side, leaving_no_trace
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
+from .lone_encoder import with_lone_encoder
 from .output_pairs import SYNONYMS, pair_outputs
 
 Models = tuple[ShippedModel, ShippedModel]
@@ -107,6 +108,7 @@ class Pair:
 
 def pair_up(reference: ShippedModel, candidate: ShippedModel, given: Any) -> Pair:
     """`given` is tensors, texts, a file of either, or None. Each model is run once."""
+    (reference, candidate), gaps = with_lone_encoder(reference, candidate)
     models, given = (reference, candidate), _by_name(given)
     seed = 0 if reference.interface.samples or candidate.interface.samples else None
     first, ref_side, ref = _accepted_input(models, given, seed)
@@ -123,7 +125,6 @@ def pair_up(reference: ShippedModel, candidate: ShippedModel, given: Any) -> Pai
         _routed(cand_side, candidate, first.routes[1], gives[1]),
     )
     unpaired = _unpaired(ref, gives[0]), _unpaired(cand, gives[1])
-    gaps = []
     if _in_another_order(ref, cand, gives):
         gaps.append(Gap(GapKind.OUTPUT_ORDER, facts=(_names_of(gives),)))
     return Pair(models, sides, first, gives, unpaired, _mask(first, ref, gives[0]), tuple(gaps))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal
 
-from ...core.modules import Layer, Weight, ancestors, is_matrix
+from ...core.modules import ONLY_WHEN_CACHED, Layer, Weight, ancestors, is_matrix
 from ...core.names import named_by, parts_of, pattern
 from ...core.settings import is_of_positions
 from ...inputs.plan import OFFSET
@@ -81,6 +81,8 @@ class Reach:
         layer = self._layer_of[name]
         if self._called is None:  # it shows nothing inside, so its outputs alone judge it
             return True
+        if layer.settings.get(ONLY_WHEN_CACHED):
+            return any(check.steps for check in self._examination.later)
         above = [self._layers[path] for path in ancestors(layer.path) if path in self._layers]
         if any("opaque" in each.settings and each.path in self._called for each in above):
             return True

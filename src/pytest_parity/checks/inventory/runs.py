@@ -39,8 +39,10 @@ def unpassed_lengths(examination: Examination) -> Iterator[Gap]:
 
 
 def untaken_ways(pair: Pair) -> Iterator[Gap]:
-    """A graph's branches, and a cache that nothing fills."""
+    """A graph's branches, a cache that nothing fills, and graphs that nothing runs."""
     for model in pair.models:
+        for name in model.shipment.unknown_graphs:
+            yield Gap(GapKind.GRAPH, name, model.label, ("it is not known how the model uses it",))
         for name in model.shipment.branches:
             yield Gap(GapKind.BRANCH, name, model.label)
         if unfed := list(model.shipment.unfed_cache):

@@ -133,12 +133,21 @@ class ModuleMap:
         for equals, takers in self._takers.items():
             if len(takers) < len(equals):  # of two tied weights, the candidate may have one right
                 matched -= equals & tied
-        unmatched = []
+        unmatched, miscopied = [], self._miscopied()
         for module in sorted(self.held, key=self._times.__getitem__):
-            main = list(filter(is_matrix, self.held[module])) or self.held[module]
-            if any(weight.name not in matched for weight in main):
+            main = _main(self.held[module])
+            if module in miscopied or any(weight.name not in matched for weight in main):
                 unmatched.append(module)
         return unmatched
+
+    def _miscopied(self) -> set[str]:
+        """The modules that were exported into several graphs, and are right in only some."""
+        are_equal = defaultdict(set)
+        for layer in self.cand.layers:
+            learnt = [weight for weight in layer.weights if not weight.buffer]
+            if layer.alias and learnt:
+                are_equal[layer.alias].add(all(w.name in self.equals for w in _main(learnt)))
+        return {module for module, outcomes in are_equal.items() if len(outcomes) > 1}
 
     def _modules_with(self, weights: Iterable[Weight]) -> list[str]:
         """Those that hold an equal of any of these weights of the candidate."""
@@ -299,6 +308,11 @@ class ModuleMap:
 
 def _wholes(modules: Iterable[str]) -> list[ModuleOption]:
     return [ModuleOption((module,)) for module in modules]
+
+
+def _main(weights: list[Weight]) -> list[Weight]:
+    """A layer's matrices, or else its vectors."""
+    return list(filter(is_matrix, weights)) or weights
 
 
 def _near(a: int, b: int) -> bool:

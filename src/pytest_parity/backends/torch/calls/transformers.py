@@ -168,6 +168,9 @@ class Transformers(Convention):
     def uses(self) -> dict[str, Callable[..., dict[str, Any]]]:
         return uses_of(self.model)
 
+    def encoder(self) -> Any:
+        return self.model.get_encoder()
+
     def retied(self) -> set[str]:
         names = self.adapter.saved_names(self.model)
         counts = Counter(names.values())
