@@ -11,10 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.shipped import exports
+from benchmarks.shipped import exports, folders
 
-# Another kind of pair has a module of its own, and joins here.
-PAIRS = {**exports.PAIRS}
+PAIRS = exports.PAIRS | folders.PAIRS
 KEPT = Path(__file__).parents[2] / ".cache" / "shipped"
 
 
@@ -35,7 +34,10 @@ def main():
 def run_pair(name, args):
     """Yields for each case whether it got the right verdict and place."""
     pair = PAIRS[name]
-    candidate = pair.candidate(args.kept.absolute() / name)
+    kept = args.kept.absolute() / name
+    candidate = pair.candidate(kept)
+    if callable(pair.reference):
+        pair = pair._replace(reference=pair.reference(kept))
     if args.only != "faulty":
         yield run_case(f"{name}, correct", pair, candidate, None, args.reports)
     for fault in pair.faults if args.only != "correct" else ():

@@ -12,7 +12,8 @@ class Fault(NamedTuple):
 
 
 class ShippedPair(NamedTuple):
-    reference: str  # as the command takes it
+    # As the command takes it, or a function of the candidate's kept folder.
+    reference: str | Callable[[Path], str]
     # Is given a folder that is kept between runs. Gives the candidate: a folder, or a hub name.
     candidate: Callable[[Path], str]
     faults: tuple[Fault, ...]

@@ -50,15 +50,13 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
     """The search comes first in the list, as its report says most."""
     with Progress("checking", len(STEPS) + 3, logs=True) as bar:
         bar.advance(note="making inputs")
-        reference, candidate = as_compared(reference), as_compared(candidate)
-        models = ShippedModel("reference", reference), ShippedModel("candidate", candidate)
+        models = _shipped("reference", reference), _shipped("candidate", candidate)
         try:
-            pair = pair_up(*models, given)
+            pair = normalised_alike(without_spare_rows(pair_up(*models, given)))
         except UsageError:
             if (refutation := as_other_classes(models)) is None:
                 raise
             return [refutation]
-        pair = normalised_alike(without_spare_rows(pair))
         with plain_sides(*_sides_of(pair), replace(request.criteria, mask=pair.mask)) as plain:
             bar.advance(note="bisect")
             examination = begin(replace(pair, sides=plain.sides), request)
@@ -71,6 +69,10 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
             search, *others = with_inventory(examination)
             search = plain.with_account(search)
     return [with_evidence(search, *pair.sides), *others]
+
+
+def _shipped(label: str, model: Any) -> ShippedModel:
+    return ShippedModel(label, as_compared(model))
 
 
 def _sides_of(pair: Pair) -> tuple[Side, Side]:
