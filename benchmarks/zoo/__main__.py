@@ -1,4 +1,4 @@
-"""Score `bisect` on every transformers architecture that can be shrunk."""
+"""Score `bisect`, `probe` or `check` on every transformers architecture that can be shrunk."""
 
 from __future__ import annotations
 
@@ -6,19 +6,27 @@ import argparse
 import multiprocessing
 import statistics
 import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import chain, starmap
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.faults.tables import aligned
-from benchmarks.zoo.architectures import LISTING, Architecture, kind_of, listed, model_types
+from benchmarks.score.draw import Draw
+from benchmarks.zoo.architectures import LISTING, Architecture, model_types
+from benchmarks.zoo.checking import check_all, is_a_pair, is_good_enough, tables
 from benchmarks.zoo.scoring import MIN_JUDGED, WRONG, Score, score_all
-from benchmarks.zoo.variants import VARIANTS, main_output
+from benchmarks.zoo.towers import LEFT_OUT, TOWERS, TowerArchitecture, tower_types, whole_zoo
+from benchmarks.zoo.variants import VARIANTS, main_output, variants_of
 from pytest_parity.files import write_atomically
+
+Cases = list[tuple[Architecture, list[str]]]  # each with the variants to run
 
 
 def table(scores: Sequence[Score], by: str) -> str:
@@ -62,23 +70,43 @@ def print_architecture(scores: Sequence[Score], verbose: bool) -> None:
             print(f"\n{score.id}: {score.verdict}\n{score.report}\n", flush=True)
 
 
-def run(
-    chosen: list[Architecture], variants: list[str], jobs: int, verbose: bool, probe: bool
-) -> int:
-    scores: list[Score] = []
+def results_of(work: Callable[..., list[Any]], cases: Cases, jobs: int) -> Iterator[list[Any]]:
+    """For each architecture in turn."""
+    if jobs == 1:
+        yield from starmap(work, cases)
+        return
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        for of_model in pool.map(partial(score_all, variants=variants, probe=probe), chosen):
-            scores += of_model
-            print_architecture(of_model, verbose)
+        yield from pool.map(work, *zip(*cases))
+
+
+def run(cases: Cases, jobs: int, verbose: bool, probe: bool) -> int:
+    scores: list[Score] = []
+    for of_model in results_of(partial(score_all, probe=probe), cases, jobs):
+        scores += of_model
+        print_architecture(of_model, verbose)
     print(f"\n{table(scores, 'variant')}\n\n{table(scores, 'kind')}")
-    medians = median_judged(scores), median_judged([s for s in scores if s.kind == "experts"])
+    experts = [score for score in scores if score.kind == "experts"]
+    towers = [score for score in scores if score.kind.endswith("language")]
+    medians = map(median_judged, (scores, experts, towers))
     too_little = any(median is not None and median < MIN_JUDGED for median in medians)
     return int(too_little or any(score.verdict in WRONG for score in scores))
 
 
-def discover() -> int:
+def run_check(cases: Cases, jobs: int, verbose: bool, budget: int | None) -> int:
+    results = []
+    for result in chain.from_iterable(results_of(partial(check_all, budget=budget), cases, jobs)):
+        results.append(result)
+        case = f"{result.architecture}/{result.variant}"
+        print(f"{case:56}{result.verdict}", *result.gaps, flush=True)
+        if verbose and not result.is_right:
+            print(f"\n{result.report}\n", flush=True)
+    print(f"\n{tables(results)}")
+    return int(not is_good_enough(results))
+
+
+def discover(architectures: Iterable[Architecture], listing: Path) -> None:
     lines = []
-    for architecture in map(Architecture, model_types()):
+    for architecture in architectures:
         try:
             model = architecture.build()
             inputs = architecture.inputs(model)
@@ -87,10 +115,34 @@ def discover() -> int:
         except Exception as error:
             print(f"{architecture.name}: {type(error).__name__}: {str(error)[:100]!r}", flush=True)
         else:
-            lines.append(f"{architecture.name} {kind_of(model, inputs)}\n")
-    write_atomically(LISTING, "".join(lines))
-    print(f"\n{len(lines)} architectures are in {LISTING.name}")
-    return 0
+            lines.append(f"{architecture.name} {architecture.kind_by(model, inputs)}\n")
+    write_atomically(listing, "".join(lines))
+    print(f"\n{len(lines)} architectures are in {listing.name}")
+
+
+def discover_towers() -> None:
+    discover((TowerArchitecture(name) for name in tower_types() if name not in LEFT_OUT), TOWERS)
+
+
+def cases_of(options: argparse.Namespace) -> Cases:
+    variants = [v for v in VARIANTS if any(fnmatchcase(v, g) for g in options.variant or ["*"])]
+    if options.check:
+        variants = [
+            v for v in variants if is_a_pair(v) and (options.variant or not VARIANTS[v].fault)
+        ]
+    zoo = whole_zoo()
+    ids = [
+        f"{name}/{variant}"
+        for name, model in zoo.items()
+        if any(fnmatchcase(name, glob) or fnmatchcase(model.kind, glob) for glob in options.names)
+        for variant in variants_of(model)
+        if variant in variants
+    ]
+    by_model = defaultdict(list)
+    for case in Draw(options.seed).sample(ids, options.sample or len(ids)):
+        name, variant = case.split("/")
+        by_model[name].append(variant)
+    return [(zoo[name], chosen) for name, chosen in by_model.items()]
 
 
 def main() -> int:
@@ -98,22 +150,25 @@ def main() -> int:
     add = parser.add_argument
     add("names", nargs="*", default=["*"], metavar="GLOB", help="of model types, or of kinds")
     add("--variant", action="append", metavar="GLOB", help=f"of {', '.join(VARIANTS)}")
+    add("--sample", type=int, metavar="N", help="run only so many of the cases")
+    add("--seed", type=int, default=0, help="of that sample")
     add("--jobs", type=int, default=1)
-    add("--verbose", action="store_true", help="print each report")
+    add("--verbose", action="store_true", help="print the reports")
     add("--probe", action="store_true", help="run probe in place of bisect")
+    add("--check", action="store_true", help="run check, by default on the correct pairs")
+    add("--budget", type=int, help="for check, in place of its default")
     add("--discover", action="store_true", help="list the architectures that shrink, instead")
     options = parser.parse_args()
     if options.discover:
-        return discover()
-    chosen = [
-        each
-        for each in listed()
-        if any(fnmatchcase(each.name, glob) or each.kind == glob for glob in options.names)
-    ]
-    variants = [v for v in VARIANTS if any(fnmatchcase(v, g) for g in options.variant or ["*"])]
-    if not chosen or not variants:
+        discover(map(Architecture, model_types()), LISTING)
+        discover_towers()
+        return 0
+    cases = cases_of(options)
+    if not cases:
         parser.error(f"nothing matches; {LISTING.name} has the names, and --help the variants")
-    return run(chosen, variants, options.jobs, options.verbose, options.probe)
+    if options.check:
+        return run_check(cases, options.jobs, options.verbose, options.budget)
+    return run(cases, options.jobs, options.verbose, options.probe)
 
 
 if __name__ == "__main__":

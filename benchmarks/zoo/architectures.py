@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +64,11 @@ def model_types() -> list[str]:
     return sorted({name for table in HEADS for name in table})
 
 
+def classes_of(name: str, heads: Iterable[Mapping[str, Any]]) -> Iterator[Any]:
+    for names in (table[name] for table in heads if name in table):
+        yield getattr(transformers, names if isinstance(names, str) else names[0])
+
+
 @dataclass
 class Architecture:
     name: str  # transformers' `model_type`
@@ -88,13 +94,16 @@ class Architecture:
             if name.endswith(ending):
                 weight.zero_()
 
+    @property
+    def model_class(self) -> Any:
+        return next(classes_of(self.name, HEADS))
+
     def _new(self, dtype: torch.dtype, eager: bool) -> Any:
-        names = next(table[self.name] for table in HEADS if self.name in table)
-        kind = getattr(transformers, names if isinstance(names, str) else names[0])
         kernels = {"attn_implementation": "eager", "experts_implementation": "eager"}
         torch.manual_seed(self.seed)
         config = copy.deepcopy(self.config)
-        return kind._from_config(config, dtype=dtype, **(kernels if eager else {})).eval()
+        options = kernels if eager else {}
+        return self.model_class._from_config(config, dtype=dtype, **options).eval()
 
     @cached_property
     def _weights(self) -> dict[str, torch.Tensor]:
@@ -124,18 +133,25 @@ class Architecture:
             inputs["attention_mask"] = _padding_mask(model)
         return inputs
 
+    def kind_by(self, model: Any, inputs: dict[str, torch.Tensor]) -> str:
+        return _kind_of(model, inputs)
+
+
+def is_decoder(model: Any) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder
+
 
 def _padding_mask(model: Any) -> torch.Tensor:
     """The second row is padded: on the left for a decoder, and otherwise on the right."""
     mask = torch.ones(ROWS, TOKENS, dtype=torch.long)
-    if model.can_generate() and not model.config.is_encoder_decoder:
+    if is_decoder(model):
         mask[1, :PADS] = 0
     else:
         mask[1, -PADS:] = 0
     return mask
 
 
-def kind_of(model: Any, inputs: dict[str, torch.Tensor]) -> str:
+def _kind_of(model: Any, inputs: dict[str, torch.Tensor]) -> str:
     names = [name for name, _ in model.named_parameters()]
     if any("expert" in name or "moe" in name for name in names):
         return "experts"
@@ -148,6 +164,17 @@ def kind_of(model: Any, inputs: dict[str, torch.Tensor]) -> str:
     if model.config.is_encoder_decoder:
         return "seq2seq"
     return "decoder" if model.can_generate() else "encoder"
+
+
+def matrices_of(model: Any, modules: Iterable[Any]) -> list[str]:
+    """The names of those that these modules hold themselves."""
+    paths = {module: path for path, module in model.named_modules()}
+    return [
+        name
+        for module in filter(paths.__contains__, modules)
+        for name, weight in module.named_parameters(paths[module], recurse=False)
+        if weight.is_floating_point() and sum(length > 1 for length in weight.shape) > 1
+    ]
 
 
 def _reseed(model: Any, generator: torch.Generator) -> None:

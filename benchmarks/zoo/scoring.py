@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,12 +37,18 @@ class Score:
         return f"{self.architecture}/{self.variant}"
 
 
-def score_all(
-    architecture: Architecture, variants: Iterable[str], probe: bool = False
-) -> list[Score]:
+@contextmanager
+def quietly() -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        yield
+
+
+def score_all(
+    architecture: Architecture, variants: Iterable[str], probe: bool = False
+) -> list[Score]:
+    with quietly():
         return [_score(architecture, variant, probe) for variant in variants]
 
 

@@ -11,58 +11,58 @@ WIDTH, HEADS, VOCABULARY, EXPERTS = 64, 4, 128, 4
 IMAGE = 32
 
 
-def _at_most(size: int, names: str) -> dict[str, int]:
+def at_most(size: int, names: str) -> dict[str, int]:
     return dict.fromkeys(names.split(), size)
 
 
 FIELDS = {
-    **_at_most(
+    **at_most(
         WIDTH,
         "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim embedding_dim lru_width "
         "word_embed_proj_dim projection_dim output_hidden_size true_hidden_size mamba_d_ssm "
         "attention_hidden_size pooler_hidden_size input_embedding_size output_embedding_size "
         "pooler_output_size intra_bottleneck_size cross_attention_hidden_size decoder_hidden_size",
     ),
-    **_at_most(
+    **at_most(
         96,
         "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim dff "
         "ffn_hidden_size d_inner mlp_dim intermediate_size_mlp dense_intermediate_size dim_ff "
         "feed_forward_size prefix_dense_intermediate_size decoder_intermediate_size",
     ),
-    **_at_most(
+    **at_most(
         48,
         "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size "
         "shared_intermediate_size moe_shared_expert_intermediate_size expert_intermediate_size",
     ),
-    **_at_most(
+    **at_most(
         HEADS,
         "num_attention_heads n_head n_heads num_heads encoder_attention_heads attention_heads "
         "decoder_attention_heads encoder_num_attention_heads decoder_num_attention_heads "
         "linear_num_value_heads num_encoder_attention_heads num_decoder_attention_heads "
         "index_n_heads swa_num_attention_heads num_conv_pos_embedding_groups",
     ),
-    **_at_most(
+    **at_most(
         WIDTH // HEADS,
         "head_dim d_kv d_head kv_channels v_head_dim linear_key_head_dim dim_head qk_head_dim "
         "linear_value_head_dim attention_head_dim attention_head_size global_head_dim q_lora_rank "
         "index_head_dim kv_lora_rank swa_head_dim hidden_size_per_layer_input "
         "num_conv_pos_embeddings",
     ),
-    **_at_most(
+    **at_most(
         8,
         "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size "
         "chunk_size mamba_chunk_size time_step_rank mamba_dt_rank patch_size",
     ),
-    **_at_most(EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
-    **_at_most(2, "num_experts_per_tok moe_topk moe_k num_experts_per_token top_k_experts"),
-    **_at_most(2, "linear_num_key_heads zero_expert_num"),
-    **_at_most(1, "n_group topk_group n_groups mamba_n_groups first_k_dense_replace"),
-    **_at_most(1, "num_dense_layers"),
-    **_at_most(0, "num_kv_shared_layers num_nextn_predict_layers"),
-    **_at_most(VOCABULARY, "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size"),
-    **_at_most(VOCABULARY, "vocab_size_per_layer_input encoder_vocab_size"),
-    **_at_most(512, "max_position_embeddings n_positions max_seq_len"),
-    **_at_most(IMAGE, "image_size"),
+    **at_most(EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    **at_most(2, "num_experts_per_tok moe_topk moe_k num_experts_per_token top_k_experts"),
+    **at_most(2, "linear_num_key_heads zero_expert_num"),
+    **at_most(1, "n_group topk_group n_groups mamba_n_groups first_k_dense_replace"),
+    **at_most(1, "num_dense_layers"),
+    **at_most(0, "num_kv_shared_layers num_nextn_predict_layers"),
+    **at_most(VOCABULARY, "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size"),
+    **at_most(VOCABULARY, "vocab_size_per_layer_input encoder_vocab_size"),
+    **at_most(512, "max_position_embeddings n_positions max_seq_len"),
+    **at_most(IMAGE, "image_size"),
     "sliding_window": 6,  # shorter than the inputs, so that it takes effect
 }
 DEPTHS = (  # noqa: SIM905
@@ -74,14 +74,22 @@ KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "swa_num_key_value_heads")
 
 def shrunk(config: Any, **overrides: Any) -> Any:
     """A new config of the same class. Fields that it derives from others are derived again."""
-    old = {key: value for key, value in vars(config).items() if not key.startswith("_")}
+    old = fields_of(config)
+    changed = {key: value for key, value in shrunk_fields(old).items() if value != old[key]}
+    return type(config)(**copy.deepcopy(changed | overrides))
+
+
+def fields_of(config: Any) -> dict[str, Any]:
+    return {key: value for key, value in vars(config).items() if not key.startswith("_")}
+
+
+def shrunk_fields(old: dict[str, Any]) -> dict[str, Any]:
     new = {key: _shrunk_field(key, value) for key, value in old.items()}
     _cut_heads(new, old)
     for key in DEPTHS:
         if isinstance(old.get(key), int):
             _cut_depth(new, old, key)
-    changed = {key: value for key, value in new.items() if value != old[key]}
-    return type(config)(**copy.deepcopy(changed | overrides))
+    return new
 
 
 def _shrunk_field(key: str, value: Any) -> Any:

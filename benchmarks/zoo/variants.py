@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.zoo.architectures import Architecture, Unfit
+from benchmarks.zoo.architectures import Architecture, Unfit, matrices_of
+from benchmarks.zoo.tower_faults import MEDIA, matrices_in
 
 GAIN = 1.05
 # A fault must move the float32 output this much, which is about 1,000 times its rounding.
@@ -17,15 +18,19 @@ FELT = 1e-4
 # The error of a correct port's median row. A flipped route changes a few rows wholly.
 ROUNDING = {"float32": 2e-5, "fp16": 1e-2, "bf16": 8e-2}
 DRAWS = 6
+BARRED = 1e30  # some models give the lowest float to the tokens that they must not write
 # In radians, between neighbouring 16-bit angles: past this, a sine has lost most of its digits.
 ANGLE_STEP = 1 / 16
+
+IN_A_TOWER = [f"{medium}-{part}" for medium in MEDIA for part in ("tower", "projector")]
+_MAIN_OUTPUTS = ("logits", "last_hidden_state", "multimodal_embeddings")
 
 Call = Callable[..., Any]
 
 
 def main_output(model: Any, **inputs: Any) -> torch.Tensor:
     output = model(**inputs)
-    names = [name for name in ("logits", "last_hidden_state") if output.get(name) is not None]
+    names = [name for name in _MAIN_OUTPUTS if output.get(name) is not None]
     return output[names[0]] if names else next(filter(torch.is_tensor, output.values()))
 
 
@@ -62,7 +67,7 @@ class Variant:
     reference: Side
     candidate: Side
     padded: bool = False
-    fault: str | None = None  # "early" or "late"
+    fault: str | None = None  # "early", "late", or one of `IN_A_TOWER`
 
 
 VARIANTS = {
@@ -77,7 +82,20 @@ VARIANTS = {
         for name, side in PRECISIONS.items()
         for when in ("early", "late")
     },
+    **{
+        f"{name}+{part}": Variant(PLAIN, PRECISIONS[name], fault=part)
+        for name in ("float32", "bf16")
+        for part in IN_A_TOWER
+    },
 }
+
+
+def variants_of(architecture: Architecture) -> list[str]:
+    """All but the faults of towers that it lacks."""
+    lacking = [part for part in IN_A_TOWER if part.partition("-")[0] not in architecture.kind]
+    if not architecture.kind.endswith("language"):
+        lacking = IN_A_TOWER
+    return [name for name, variant in VARIANTS.items() if variant.fault not in lacking]
 
 
 @dataclass(frozen=True)
@@ -113,9 +131,9 @@ def _checked(architecture: Architecture, name: str, variant: Variant) -> Port:
         _tensor(side, model, inputs)
         for side, model in zip((*sides, sides[0]), (reference, candidate, reference))
     )
-    mask = inputs.get("attention_mask")
-    mask = None if mask is None or "decoder_input_ids" in inputs else mask.bool()
-    if mask is not None:
+    mask = None
+    if variant.padded and "decoder_input_ids" not in inputs:
+        mask = inputs["attention_mask"].bool()
         expected, actual, again = expected[mask], actual[mask], again[mask]
     if not torch.equal(expected, again) or not (expected.isfinite() & actual.isfinite()).all():
         raise Unfit("it is random, or not finite")
@@ -123,7 +141,7 @@ def _checked(architecture: Architecture, name: str, variant: Variant) -> Port:
     wrong = None
     if variant.fault:
         wrong = _felt_weight(reference, inputs, variant.fault, f"{architecture.name}/{name}")
-        candidate.get_parameter(wrong).mul_(GAIN)
+        _spoil(candidate.get_parameter(wrong), variant.fault)
     return Port(reference, candidate, inputs, sides[0].call, sides[1].call, mask, wrong)
 
 
@@ -164,26 +182,36 @@ def _require_rounding(expected: torch.Tensor, actual: torch.Tensor, limit: float
         raise Unfit(f"transformers differs from itself by {error:.1e}")
 
 
-def _felt_weight(model: Any, inputs: dict[str, torch.Tensor], when: str, seed: str) -> str:
-    """A matrix from the first or last third of a run, whose gain the output shows."""
-    paths = {module: path for path, module in model.named_modules()}
+def _suspects(model: Any, inputs: dict[str, torch.Tensor], fault: str) -> list[str]:
+    """The matrices of a tower or a projector, or of the first or last third of a run."""
+    if fault in IN_A_TOWER:
+        return matrices_in(model, inputs, *fault.split("-"))
     ran: dict[Any, None] = {}
     hook = torch.nn.modules.module.register_module_forward_pre_hook
     with hook(lambda module, _: ran.setdefault(module)):
-        plain = main_output(model, **inputs)
-    matrices = [
-        name
-        for module in filter(paths.__contains__, ran)
-        for name, weight in module.named_parameters(paths[module], recurse=False)
-        if weight.is_floating_point() and sum(length > 1 for length in weight.shape) > 1
-    ]
+        main_output(model, **inputs)
+    matrices = matrices_of(model, ran)
     third = max(1, len(matrices) // 3)
-    pool = matrices[:third] if when == "early" else matrices[-third:]
+    return matrices[:third] if fault == "early" else matrices[-third:]
+
+
+def _felt_weight(model: Any, inputs: dict[str, torch.Tensor], fault: str, seed: str) -> str:
+    """A matrix whose fault the output shows."""
+    pool = _suspects(model, inputs, fault)
+    plain = main_output(model, **inputs)
+    is_real = plain.abs() < BARRED
     for name in random.Random(seed).sample(pool, min(DRAWS, len(pool))):
         weight = model.get_parameter(name)
-        true, weight.data = weight.data, weight.data * GAIN
-        moved = (main_output(model, **inputs) - plain).norm() / plain.norm()
+        true, weight.data = weight.data, weight.data.clone()
+        _spoil(weight, fault)
+        moved = (main_output(model, **inputs) - plain)[is_real].norm() / plain[is_real].norm()
         weight.data = true
         if moved >= FELT:
             return name
-    raise Unfit(f"no {when} weight moves the output")
+    raise Unfit(f"no {fault} weight moves the output")
+
+
+def _spoil(weight: torch.Tensor, fault: str) -> None:
+    if fault in IN_A_TOWER:  # a norm often follows, which would undo a gain of the whole
+        weight = weight[: (len(weight) + 1) // 2]
+    weight.mul_(GAIN)

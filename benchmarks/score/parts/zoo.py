@@ -6,27 +6,36 @@ from collections.abc import Iterator
 
 from benchmarks.score.draw import Draw
 from benchmarks.score.outcomes import MISPLACED, UNCONFIRMED, Outcome
-from benchmarks.zoo.architectures import Architecture, listed
+from benchmarks.zoo.architectures import Architecture
 from benchmarks.zoo.scoring import MIN_JUDGED, Score, score_all
-from benchmarks.zoo.variants import VARIANTS
+from benchmarks.zoo.towers import TowerArchitecture, whole_zoo
+from benchmarks.zoo.variants import IN_A_TOWER, VARIANTS, variants_of
 
 # Of each architecture's variants.
 DRAWN = {"correct in float32": 1, "correct in 16 bits": 2, "faulty": 1}
+# A model with a tower takes twice as long, and its text model is in the zoo by itself.
+DRAWN_WITH_A_TOWER = {"correct in 16 bits": 1, "faulty in a tower": 1}
 
 
 def cases(draw: Draw) -> dict[str, list[str]]:
-    return {model.name: _variants(draw, model.name) for model in listed()}
+    return {name: _variants(draw, model) for name, model in whole_zoo().items()}
 
 
-def _variants(draw: Draw, model: str) -> list[str]:
+def _variants(draw: Draw, model: Architecture) -> list[str]:
+    if draw.full:
+        return variants_of(model)
     chosen = []
-    for group, count in DRAWN.items():
-        chosen += draw.sample([name for name in VARIANTS if _group(name) == group], count, model)
+    drawn = DRAWN_WITH_A_TOWER if isinstance(model, TowerArchitecture) else DRAWN
+    for group, count in drawn.items():
+        names = [name for name in variants_of(model) if _group(name) == group]
+        chosen += draw.sample(names, count, model.name)
     return chosen
 
 
 def _group(name: str) -> str:
     variant = VARIANTS[name]
+    if variant.fault in IN_A_TOWER:
+        return "faulty in a tower"
     if variant.fault:
         return "faulty"
     if variant.reference.precision == variant.candidate.precision == "float32":
@@ -35,7 +44,7 @@ def _group(name: str) -> str:
 
 
 def score(model: str, names: list[str]) -> Iterator[Outcome]:
-    return map(outcome_of, score_all(Architecture(model), names))
+    return map(outcome_of, score_all(whole_zoo()[model], names))
 
 
 def outcome_of(score: Score) -> Outcome:

@@ -65,13 +65,21 @@ def parts_of(config: Any) -> list[tuple[str, Any]]:
 
 
 def picture_forms(config: Any, taken: Collection[str]) -> Iterator[Form]:
-    vision = part_of(config, "vision", "visual", "image", "vq")
+    vision = part_of(config, "vision", "visual", "image", "vq", "encoder")
     for name in filter(taken.__contains__, PICTURES):
         families = [_whole(name, config, vision), _in_patches(name, config, vision)]
         if name == "flattened_patches" or any(grid in taken for grid in _OF_A_GRID):
             families.reverse()
         for family in families:
-            yield from (_only(taken, form) for form in family)
+            yield from (_with_targets(_only(taken, form), taken) for form in family)
+
+
+def _with_targets(form: Form, taken: Collection[str]) -> Form:
+    """A model that draws a picture lists its grid after that of the one that it is shown."""
+    if "images_per_sample" not in taken or "image_grid_thw" not in form:
+        return form
+    grids = form["image_grid_thw"].repeat(2, axis=0)
+    return {**form, "image_grid_thw": grids, "images_per_sample": np.full(ROWS, 2, "int64")}
 
 
 def video_forms(config: Any, taken: Collection[str]) -> Iterator[Form]:
@@ -86,11 +94,27 @@ def sound_forms(config: Any, taken: Collection[str]) -> Iterator[Form]:
     for name in filter(taken.__contains__, SOUNDS):
         for sound, length in _sounds(name, config, audio):
             masks = dict.fromkeys(_MASKS_OF_SOUND, np.ones((ROWS, length), bool))
-            kept = np.full(ROWS, length // (setting("time_reduction", audio) or 1), "int64")
-            yield _only(taken, {name: sound, **masks, "audio_embed_sizes": kept})
+            frames = np.full(ROWS, length, "int64")
+            lengths = {
+                "audio_embed_sizes": frames // (setting("time_reduction", audio) or 1),
+                "chunk_sample_lengths": frames * (setting("hop_length", audio) or 1),
+            }
+            yield _only(taken, {name: sound, **masks, **lengths})
             # Some models want a mask of the tower's output, and do as well with none.
             if any(mask in taken for mask in masks):
                 yield {name: sound}
+
+
+def robot_inputs(config: Any) -> Form:
+    """For a model that turns pictures and text into a robot's actions, by denoising them."""
+    width = setting("max_action_dim", config)
+    if not width:
+        return {}
+    return {
+        "state": _noise(ROWS, setting("max_state_dim", config) or width),
+        "noise": _noise(ROWS, setting("chunk_size", config) or 1, width),
+        "timestep": np.full(ROWS, 0.5, "float32"),
+    }
 
 
 def _only(taken: Collection[str], form: Form) -> Form:
@@ -171,9 +195,17 @@ def _in_patches(name: str, config: Any, vision: Any) -> Iterator[Form]:
         yield _pooled_by_index(name, _sides(vision, config)[0] // patch, patch, _channels(vision))
     # A tower may merge its patches twice. The grid is not square, so that its axes can be told.
     for block in (merge, 2 * merge):
-        rows, columns = 2 * block, 3 * block
+        rows, columns = 2 * block, block * max(3, _past_a_window(vision, patch, block))
         for patches in _patch_layouts(rows, columns, patch, merge, vision):
             yield {name: patches, **_of_a_grid(rows, columns, merge)}
+
+
+def _past_a_window(vision: Any, patch: Any, block: int) -> int:
+    """The blocks of patches that make a picture wider than a window of its tower's attention."""
+    window = setting("window_size", vision)  # in pixels
+    if type(window) is not int or not patch:
+        return 0
+    return window // (_pair(patch)[1] * block) + 1
 
 
 def _pooled_by_index(name: str, side: int, patch: int, channels: int) -> Form:
@@ -242,7 +274,10 @@ def _sounds(name: str, config: Any, audio: Any) -> Iterator[tuple[Array, int]]:
     positions = setting("max_source_positions", audio)
     if positions:  # as Whisper does: exactly two frames for each position
         yield _noise(ROWS, width, 2 * positions), 2 * positions
-    frames = 2 * (setting("n_window", audio) or _FRAMES // 2)  # a whole chunk, where it has chunks
+    frames = _FRAMES
+    half_chunk = setting("n_window", audio)
+    if half_chunk:  # whole chunks, and one more than its attention spans
+        frames = 2 * half_chunk + (setting("n_window_infer", audio) or 2 * half_chunk)
     per_token = setting("audio_length_per_tok", config)
     if per_token:  # the sound is added to the text, token by token
         frames = per_token * TEXT_LENGTH

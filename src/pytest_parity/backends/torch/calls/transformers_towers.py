@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import re
 from contextlib import suppress
+from itertools import product
 from typing import Any, Callable, Collection, Iterator, NamedTuple, Sequence
 
 import numpy as np
@@ -24,6 +25,7 @@ from .transformers_media import (
     Form,
     parts_of,
     picture_forms,
+    robot_inputs,
     sound_forms,
     video_forms,
 )
@@ -31,8 +33,11 @@ from .transformers_media import (
 _BEFORE = 3  # tokens of text before the placeholders
 _AFTER = TEXT_LENGTH - _BEFORE - 2
 _MOST_PLACEHOLDERS = 8192
+_OF_A_WRONG_COUNT = re.compile("tokens.*(features|match)|cannot be broadcast to indexing")
 # As `mm_token_type_ids` marks a placeholder of each medium. Text is 0.
 _TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
+# In the names of a config's fields and a model's methods. A video may come as `pixel_values`.
+_WORDS = {"image": ("image", "video"), "video": ("video",), "audio": ("audio",)}
 _FORMS: dict[str, Callable[[Any, Collection[str]], Iterator[Form]]] = {
     "image": picture_forms,
     "video": video_forms,
@@ -48,14 +53,15 @@ class _Attachment(NamedTuple):
     placeholders: int  # in each row
 
 
-def tower_inputs(model: Any) -> dict[str, Array] | None:
+def tower_inputs(model: Any, text: str = "input_ids") -> dict[str, Array] | None:
     """Seeded keywords for `forward`: two rows of text, each with an input for every tower.
 
     Floats are float32. None if the model has no tower beside its text, or took no form of input.
-    The model is run a few times, and left as it was.
+    The model is run a few times, and left as it was. `text` names the input that it must have:
+    with "decoder_input_ids", a model will do whose whole encoder is a tower.
     """
     prompter = _Prompter(model)
-    if "input_ids" not in prompter.taken:
+    if text not in prompter.taken:
         return None
     attachments = list(filter(None, map(prompter.attachment, prompter.media())))
     if not attachments:
@@ -70,7 +76,7 @@ class _Prompter:
     def __init__(self, model: Any) -> None:
         self.model, self.config = model, model.config
         self.configs = [self.config, *(part for _, part in parts_of(self.config))]
-        self.taken = set(inspect.signature(model.forward).parameters)
+        self.taken = _inputs_of(model)
 
     def media(self) -> list[str]:
         """A video goes through the tower for pictures, unless it has weights of its own."""
@@ -111,7 +117,8 @@ class _Prompter:
 
     def _placeholder(self, medium: str) -> int | None:
         by_text: dict[str, int] = setting("vocabulary_map", self.config) or {}
-        stated = self._token(f"{medium}_token_id", f"{medium}_token_index")
+        names = (f"{word}_token_{ending}" for word in _WORDS[medium] for ending in ("id", "index"))
+        stated = self._token(*names)
         return by_text.get(f"<{medium}>", stated)
 
     def _token(self, *names: str) -> int | None:
@@ -122,9 +129,9 @@ class _Prompter:
         """As many as the tower gives vectors. Some models take fewer, and drop the rest unsaid."""
         if self._placeholder(medium) is None and "image_embeds_position_mask" not in self.taken:
             return 0
-        for owner in (self.model, self.model.base_model):
+        for word, owner in product(_WORDS[medium], (self.model, self.model.base_model)):
             with suppress(Exception):  # the model's own error may then tell the number
-                encode = getattr(owner, f"get_{medium}_features")
+                encode = getattr(owner, f"get_{word}_features")
                 features = self._run(encode, _as_arguments(encode, form))
                 return max(_vectors_in(features) // ROWS, 1)
         return 2  # a lone one is taken as still to be expanded, by some
@@ -179,9 +186,13 @@ class _Prompter:
             inputs["token_type_ids"] = is_picture
         if "return_loss" in self.taken or "bool_masked_pos" in self.taken:
             del inputs["image_attention_mask"]  # here it is of the picture's own patches
-        if setting("is_encoder_decoder", self.config, text_config(self.config)):
-            inputs["decoder_input_ids"] = self._text(_AFTER)
-        return inputs
+        if "input_ids" not in self.taken:
+            del inputs["attention_mask"]  # and here this is
+        # A decoder that denoises a block of text would otherwise draw its own.
+        block = setting("canvas_length", self.config)
+        if block or setting("is_encoder_decoder", self.config, text_config(self.config)):
+            inputs["decoder_input_ids"] = self._text(block or _AFTER)
+        return {**inputs, **robot_inputs(self.config)}
 
     def _text(self, length: int) -> Array:
         """Ids to which the config gives no meaning. They come from the start of the vocabulary,
@@ -194,6 +205,17 @@ class _Prompter:
         if "return_loss" in self.taken and end is not None and end < size:
             ids[:, -1] = end
         return ids
+
+
+def _inputs_of(model: Any) -> set[str]:
+    """With its encoder's, if that takes the text and is handed the further keywords."""
+    taken = set(inspect.signature(model.forward).parameters)
+    encoder = getattr(model.base_model, "encoder", None)
+    if "kwargs" in taken and "pixel_values" not in taken and isinstance(encoder, torch.nn.Module):
+        handed_on = set(inspect.signature(encoder.forward).parameters)
+        if {"input_ids", "pixel_values"} <= handed_on:
+            return taken | handed_on
+    return taken
 
 
 def _as_arguments(function: Any, form: Form) -> Form:
@@ -214,7 +236,7 @@ def _vectors_in(features: Any) -> int:
 
 def _counts_in(message: str) -> list[int]:
     """Of placeholders in a row, from an error such as "tokens: 4, features: 32"."""
-    if not re.search("tokens.*features|cannot be broadcast to indexing", message, re.IGNORECASE):
+    if not _OF_A_WRONG_COUNT.search(message):
         return []
     numbers = dict.fromkeys(int(number) for number in re.findall(r"\d+", message))
     counts = [number // ROWS for number in numbers if number % ROWS == 0]
