@@ -53,10 +53,11 @@ def held_parts(processor: Any) -> dict[str, Any]:
 
 
 def program_of(*processors: Any) -> str:
-    """Equal for processors that run the same code."""
+    """In words. It is equal for processors that run the same code."""
     classes = [f"{type(part).__module__}.{type(part).__name__}" for part in processors if part]
     loaded = [sys.modules[name] for name in _LIBRARIES if name in sys.modules]
-    return " ".join([*classes, *(str(library.__version__) for library in loaded)])
+    releases = [f"{library.__name__} {library.__version__}" for library in loaded]
+    return f"{' and '.join(classes)} on {', '.join(releases)}"
 
 
 def changed(processor: Any, holder: str, changes: Mapping[str, Any]) -> Any:
