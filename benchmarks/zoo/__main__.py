@@ -124,17 +124,23 @@ def discover_towers() -> None:
     discover((TowerArchitecture(name) for name in tower_types() if name not in LEFT_OUT), TOWERS)
 
 
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def chosen_variants(globs: list[str] | None, for_check: bool) -> list[str]:
+    names = list(filter(is_a_pair, VARIANTS)) if for_check else list(VARIANTS)
+    if globs:
+        return [name for name in names if matches(name, globs)]
+    return [name for name in names if not (for_check and VARIANTS[name].fault)]
+
+
 def cases_of(options: argparse.Namespace) -> Cases:
-    variants = [v for v in VARIANTS if any(fnmatchcase(v, g) for g in options.variant or ["*"])]
-    if options.check:
-        variants = [
-            v for v in variants if is_a_pair(v) and (options.variant or not VARIANTS[v].fault)
-        ]
-    zoo = whole_zoo()
+    variants, zoo = chosen_variants(options.variant, options.check), whole_zoo()
     ids = [
         f"{name}/{variant}"
         for name, model in zoo.items()
-        if any(fnmatchcase(name, glob) or fnmatchcase(model.kind, glob) for glob in options.names)
+        if matches(name, options.names) or matches(model.kind, options.names)
         for variant in variants_of(model)
         if variant in variants
     ]

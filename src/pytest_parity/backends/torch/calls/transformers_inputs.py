@@ -17,6 +17,8 @@ def usual_slots(config: Any) -> list[Slot]:
     text = text_config(config)
     # FSMT has a vocabulary for each of its two languages.
     source_size = setting("src_vocab_size", config) or setting("vocab_size", text) or 0
+    # CANINE has none: it takes any character, and hashes it into one of these.
+    source_size = source_size or setting("num_hash_buckets", config) or 0
     target_size = setting("tgt_vocab_size", config) or setting("vocab_size", text) or 0
     return [
         Slot("input_ids", "tokens", (None, None), "int64", size=source_size),
@@ -52,6 +54,12 @@ def text_config(config: Any) -> Any:
         return getattr(config, "text_encoder", config)
 
 
+def parts_of(config: Any) -> list[tuple[str, Any]]:
+    """The configs within one, by name: its own first, and then theirs."""
+    parts = [(name, part) for name, part in vars(config).items() if hasattr(part, "model_type")]
+    return parts + [inner for _, part in parts for inner in parts_of(part)]
+
+
 def setting(name: str, *configs: Any) -> Any:
     """From the first of these configs that has it, or None."""
     values = (getattr(config, name, None) for config in configs)
@@ -83,7 +91,8 @@ def _input_features(config: Any) -> Slot:
     # Whisper takes time on the last axis, and exactly two frames for each of its positions.
     if bins and hasattr(config, "max_source_positions"):
         return Slot("input_features", "features", (None, bins, 2 * config.max_source_positions))
-    widths = (setting(name, config) for name in _FRAME_WIDTHS)
+    configs = [config, *(part for _, part in parts_of(config))]  # its encoder may have its own
+    widths = (setting(name, *configs) for name in _FRAME_WIDTHS)
     return Slot("input_features", "features", (None, None, next(filter(None, widths), None)))
 
 

@@ -11,7 +11,7 @@ from typing import Any, Collection, Dict, Iterator
 import numpy as np
 
 from ....core.tensors import Array
-from .transformers_inputs import setting
+from .transformers_inputs import parts_of, setting
 
 Form = Dict[str, Array]
 
@@ -56,12 +56,6 @@ def part_of(config: Any, *words: str) -> Any:
     """The config of the tower that one of these words names, or else the model's own."""
     named = (part for word in words for name, part in parts_of(config) if word in name)
     return next(named, config)
-
-
-def parts_of(config: Any) -> list[tuple[str, Any]]:
-    """The configs within one, by name: its own first, and then theirs."""
-    parts = [(name, part) for name, part in vars(config).items() if hasattr(part, "model_type")]
-    return parts + [inner for _, part in parts for inner in parts_of(part)]
 
 
 def picture_forms(config: Any, taken: Collection[str]) -> Iterator[Form]:

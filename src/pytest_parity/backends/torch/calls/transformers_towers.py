@@ -18,12 +18,11 @@ import torch
 from ....core.tensors import Array
 from ..snapshot import keeping_state
 from ..state import keeping_rng
-from .transformers_inputs import setting, special_ids, text_config
+from .transformers_inputs import parts_of, setting, special_ids, text_config
 from .transformers_media import (
     ROWS,
     TEXT_LENGTH,
     Form,
-    parts_of,
     picture_forms,
     robot_inputs,
     sound_forms,
