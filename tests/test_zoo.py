@@ -81,3 +81,9 @@ def test_check_is_held_to_95_percent_and_to_no_false_pass():
     assert is_good_enough([same] * 19 + [unsure, Checked("a", "bf16", "unfit")])
     assert not is_good_enough([same] * 18 + [unsure])
     assert not is_good_enough([same, Checked("a", "bf16+late", "same")])
+
+
+@pytest.mark.parametrize("name", ["canine", "parakeet_ctc"])
+def test_check_makes_an_input_from_a_config_with_unusual_fields(name):
+    (result,) = check_all(whole_zoo()[name], ["kernel"], budget=0)
+    assert result.verdict == "same", result.report
