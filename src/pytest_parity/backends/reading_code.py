@@ -79,7 +79,8 @@ class CodeReader:
 
     def _function(self, function: FunctionType) -> list[Any]:
         if package_of(function) not in self._packages:
-            return []
+            # Another package's decorator, such as `torch.no_grad`, may hold one of ours.
+            return [value for value in _closed_over(function) if isinstance(value, FunctionType)]
         # A name that it passes over still counts if other code has mentioned it.
         not_to_add = set(self._passed_over(function)) - self.names
         mentioned = self._code(function.__code__)

@@ -46,6 +46,8 @@ class Code(NamedTuple):
     # The names that its code mentions, and so the only settings that it may read.
     read_in_runs: tuple[str, ...] = ()
     read_in_building: tuple[str, ...] = ()
+    # The paths of the layers that call those kernels. None if that is not known.
+    kernel_callers: tuple[str, ...] | None = None
 
     def is_same(self, other: Code) -> bool:
         return bool(self.program) and self[:3] == other[:3]

@@ -75,11 +75,11 @@ def parts_of(names: Iterable[str], among: Iterable[str]) -> dict[str, list[str]]
     for name in sorted(chosen):
         layers = [path for path in ancestors(name) if path not in holding_others]
         outermost = layers[-1] if layers else name
-        parts[_with_n_for_numbers(outermost)].append(name)
+        parts[with_n_for_numbers(outermost)].append(name)
     return parts
 
 
-def _with_n_for_numbers(path: str) -> str:
+def with_n_for_numbers(path: str) -> str:
     return ".".join("N" if step.isdigit() else step for step in path.split("."))
 
 

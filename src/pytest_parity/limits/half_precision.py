@@ -71,6 +71,8 @@ def beneath_half_precision(
     limit = _vouched_for(limit, logic, dtype)
     if not limit.allows(error):
         limit = _with_the_inputs_rounding(limit, observed)
+    if not limit.allows(error):
+        limit = _with_the_weights_rounding(limit, observed, plan)
     return Measured(limit)
 
 
@@ -103,6 +105,23 @@ def _with_the_inputs_rounding(limit: Limit, observed: Observed) -> Limit:
     basis = f"{limit.basis}; and what rounding the inputs to {dtype} does to the {fine.label}"
     where = f" in the inputs, whose rounding moves the output by {moved.whole:.1e}"
     return Limit(limit.value + moved, basis, limit.gap or unseen_below(coarse.precision, where))
+
+
+def _with_the_weights_rounding(limit: Limit, observed: Observed, plan: Rounding | None) -> Limit:
+    """Among a thousand rows, one may be so sensitive that rounding the weights alone moves it far.
+
+    That is allowed for, once and with no factor, if the output as a whole moves as little as usual
+    and the 16-bit side agrees with what the other makes of the same rounded weights.
+    """
+    coarse, fine = observed.source, observed.other
+    on_rounded = _on_rounded_weights(fine, coarse, plan)
+    if on_rounded is None or not limit.allows(fine.between(on_rounded, coarse.plain)):
+        return limit
+    moved = fine.between(fine.plain, on_rounded)
+    if not moved.whole <= limit.value.whole:
+        return limit
+    basis = f"{limit.basis}; and what rounding the weights does to the {fine.label}"
+    return Limit(limit.value + moved, basis, limit.gap)
 
 
 def _with_responses(limit: Limit, observed: Observed) -> Limit:

@@ -14,6 +14,7 @@ from typing import Any, Iterable, Iterator
 import torch
 from torch import nn
 
+from ...core.modules import ancestors
 from ...core.settings import is_inert
 from ..configs import fields_of
 from ..reading_code import CodeReader, PassedOver, digest_of, package_of
@@ -53,7 +54,37 @@ def code_of(
         kernels=digest_of(_chosen_kernels(holders)),
         read_in_runs=tuple(filter(str.isidentifier, running.names)),
         read_in_building=tuple(filter(str.isidentifier, building.names)),
+        kernel_callers=None if len(tops) > 1 else _kernel_callers(root, _with_bases(machinery)),
     )
+
+
+def _kernel_callers(root: Any, machinery: list[type]) -> tuple[str, ...] | None:
+    """The innermost layers whose code asks which kernel is chosen. Outer ones only build masks."""
+    if not isinstance(root, nn.Module):
+        return None
+    modules = dict(root.named_modules(remove_duplicate=False))
+    # A layer learns of the choice from a config. One that holds none is told by one that does.
+    kinds = {type(module) for module in modules.values() if _holds_a_config(module)}
+    asking = {kind for kind in kinds if _asks_for_kernel(kind, machinery)}
+    return _innermost([path for path, module in modules.items() if type(module) in asking])
+
+
+def _innermost(paths: list[str]) -> tuple[str, ...]:
+    outer = {above for path in paths for above in ancestors(path) if above != path}
+    return tuple(path for path in paths if path not in outer)
+
+
+def _holds_a_config(module: Any) -> bool:
+    return any(type(value).__name__.endswith("Config") for value in vars(module).values())
+
+
+def _asks_for_kernel(kind: type, machinery: list[type]) -> bool:
+    """Its constructor counts too, since that may note the choice for later."""
+    bases = [base for base in kind.__mro__ if base not in machinery]
+    packages = set(map(package_of, bases)) - _UNREAD_PACKAGES
+    reader = CodeReader(packages, is_apart=lambda other: True)
+    reader.read(*(member for base in bases for member in vars(base).values()))
+    return not reader.names.isdisjoint(_KERNELS)
 
 
 def _holders_in(top: Any) -> list[Any]:

@@ -51,12 +51,19 @@ def modules(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def precision(model: Any) -> str | None:
-    floats = [weight for weight in model.parameters() if weight.is_floating_point()]
+    floats = [weight for weight in _not_kept_wide(model) if weight.is_floating_point()]
     built = [weight for weight in floats if not nn.parameter.is_lazy(weight)]
     by_size = commonest((dtype_name(weight.dtype), weight.numel()) for weight in built)
     # One large table that is kept in float32 does not make the products around it float32.
     by_count = commonest((dtype_name(weight.dtype), 1) for weight in built if weight.dim() > 1)
     return by_count if by_count in HALF else by_size
+
+
+def _not_kept_wide(model: Any) -> list[Any]:
+    """Without the parts that transformers always loads in float32, unless that is all."""
+    kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    others = [w for name, w in model.named_parameters() if kept.isdisjoint(name.split("."))]
+    return others or list(model.parameters())
 
 
 def layers(model: Any) -> list[Layer]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from ...core.modules import ancestors
+from ...core.names import with_n_for_numbers
 from ...core.settings import Length, thresholds
 from ...phrases import listed
+from ...sides.recordings.scopes import Unavailable
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
@@ -19,12 +22,35 @@ def vouched(gaps: Iterable[Gap], examination: Examination) -> Iterator[Gap]:
     """With one note in the place of the gaps that equal code closes."""
     closed = []
     for gap in gaps:
-        if gap.kind in _OF_CODE and examination.same_code:
+        if _is_vouched_for(gap, examination):
             closed.append(gap.subject or gap.kind.value)
         else:
             yield gap
     if closed:
         yield Gap(GapKind.SAME_CODE, facts=(listed(list(dict.fromkeys(closed))),))
+
+
+def _is_vouched_for(gap: Gap, examination: Examination) -> bool:
+    if gap.kind not in _OF_CODE:
+        return False
+    if examination.same_code:
+        return True
+    return gap.kind is GapKind.UNREACHED and _calls_no_kernel(gap.subject, examination.pair)
+
+
+def _calls_no_kernel(part: str, pair: Pair) -> bool:
+    """Where only the kernels differ, a part that has no use for them is the same code."""
+    try:
+        ref, cand = (model.code for model in pair.models)
+        if not pair.has_one_program or ref.structure != cand.structure:
+            return False
+    except Unavailable:
+        return False
+    if ref.kernel_callers is None or cand.kernel_callers is None:
+        return False
+    callers = {with_n_for_numbers(path) for path in (*ref.kernel_callers, *cand.kernel_callers)}
+    holders = {above for path in callers for above in ancestors(path)}
+    return part not in holders and callers.isdisjoint(ancestors(part))
 
 
 def unpassed_lengths(examination: Examination) -> Iterator[Gap]:

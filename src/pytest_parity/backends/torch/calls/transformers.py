@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
+from contextlib import nullcontext
 from functools import cached_property
 from types import FunctionType
-from typing import Any
+from typing import Any, ContextManager
 
 import torch
 
@@ -139,11 +140,28 @@ class Transformers(Convention):
         given = {**inputs, name: tokens[:, seen:], **state.get("carried", {})}
         if name == "input_ids" and "attention_mask" in self._parameters and self._is_attention():
             given["attention_mask"] = torch.ones_like(tokens)
-        output = self.model(**given, use_cache=True, return_dict=True)
+        with self._noting_the_encoder(state):
+            output = self.model(**given, use_cache=True, return_dict=True)
         carried = self._for_the_next_step(output)
+        if "encoder_outputs" in carried and "encoded" in state:
+            carried["encoder_outputs"] = state["encoded"]
         if carried:
             state.update(seen=tokens.shape[1], carried=carried)
-        return output["logits"][:, -1]
+        logits = output["logits"][:, -1]
+        # A transducer has logits for each token at each frame of sound, and these are the last's.
+        return logits[:, -1] if logits.dim() == 3 else logits
+
+    def _noting_the_encoder(self, state: dict[str, Any]) -> ContextManager[Any]:
+        """Some decoders want all of its output, such as a mask of its frames."""
+        if not self.model.config.is_encoder_decoder or not hasattr(self.model, "get_encoder"):
+            return nullcontext()
+        encoder = self.model.get_encoder()
+        if encoder in (self.model, self.model.base_model):  # transformers found none
+            return nullcontext()
+        hook: ContextManager[Any] = encoder.register_forward_hook(
+            lambda module, args, output: state.update(encoded=output)
+        )
+        return hook
 
     def _for_the_next_step(self, output: Any) -> dict[str, Any]:
         """The cache and the encoder's result, as inputs. Empty if the model keeps no cache."""
