@@ -244,3 +244,21 @@ class TestARecording:
         edit_section(folder / "processor_config.json", "image_processor", resample=2)
         (failed,) = differing(gate.replay(load(f"hf:{folder}")))
         assert [finding.candidate for finding in failed.findings] == ["image_processor.resample"]
+
+
+def test_no_length_of_text_passes_the_window_of_a_tower():
+    """Here no block keeps to the window, so the runs agree and only the setting is in doubt."""
+
+    def qwen(window):
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+        tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
+        tower |= {"out_hidden_size": 16, "patch_size": 2, "fullatt_block_indexes": [0]}
+        config = tf.Qwen2_5_VLConfig(
+            text_config=media.ROOMY_TEXT | {"rope_parameters": rope},
+            vision_config=tower | {"window_size": window},
+            image_token_id=3,
+        )
+        return trained(tf.Qwen2_5_VLForConditionalGeneration, config)
+
+    verdict, _, gaps = outcome(Parity().check(qwen(8), qwen(16), budget=0))
+    assert verdict == "unsure" and "setting:vision_config.window_size" in gaps

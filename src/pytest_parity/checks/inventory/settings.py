@@ -30,6 +30,8 @@ from .precision import have_one_checkpoint, recast
 NAME = "settings"
 # These act only on values beyond them, which no input need have brought about.
 _CEILING = re.compile(r"clip|clamp|(^|_)limit")
+# A tower counts its lengths in pixels or frames, so no number of tokens passes them.
+_OF_A_TOWER = re.compile(r"(vision|visual|image|audio|speech)\w*\.")
 _FACTOR = re.compile(r"scal|multiplier")
 _INNER_CONFIG = re.compile(r".*config|encoder|decoder")
 
@@ -172,7 +174,7 @@ def _is_harmless(difference: SettingDifference, examination: Examination, folded
         return False
     if folded and _FACTOR.search(difference.name):
         return True
-    if is_length(difference.name):
+    if is_length(difference.name) and not _OF_A_TOWER.search(difference.name):
         lengths = [value for value in difference[1:] if value is not None]
         if all(type(value) is int and value < examination.longest for value in lengths):
             return True  # an input passed it, and the two agreed
