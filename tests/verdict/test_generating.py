@@ -12,7 +12,7 @@ from pytest_parity import Parity, load
 from pytest_parity.verdict.policy import overall
 from tests.verdict.test_recorded_check import Gate, outcome
 
-ALIKE = "both generate alike: greedy, sampling, beams"
+ALIKE = "both generate alike: greedy, sampling, beams, repeating"
 
 
 def ported(model, **methods):
@@ -111,9 +111,9 @@ def test_a_picture_that_generate_loses(tmp_path):
 
     reference = load(f"hf:{saved(tmp_path, *media.llava_with_processor())}")
     search, *_ = checked(reference, ported(reference, generate=as_it_is))
-    assert f"{ALIKE}, greedy + picture" in search.notes
+    assert f"{ALIKE}, greedy with picture" in search.notes
     faulty = checked(reference, ported(reference, generate=with_a_dark_picture))
-    assert outcome(faulty)[:2] == ("different", ["generate (greedy + picture)"])
+    assert outcome(faulty)[:2] == ("different", ["generate (greedy with picture)"])
 
 
 def test_spare_rows_of_a_vocabulary_change_no_choice(cli, check):

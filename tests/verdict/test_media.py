@@ -10,7 +10,7 @@ import torch
 import transformers as tf
 
 from fixtures import media
-from fixtures.folders import SIZES, edit, saved, trained, twins
+from fixtures.folders import SIZES, decoder, edit, saved, trained, twins
 from pytest_parity import Parity, load
 from pytest_parity.inputs import prompts
 from tests.verdict.test_recorded_check import Gate, outcome
@@ -45,10 +45,19 @@ class TestAnotherKernel:
             (lambda: media.llava_with_processor(template=None), ["picture", "pictures"]),
             (media.tiling_llava, ["picture", "pictures", "tiles"]),
             (media.qwen_audio, ["speech", "sounds"]),
+            (media.audio_flamingo, ["speech", "sounds"]),
             (media.clip, ["picture", "pictures"]),
             (lambda: media.tiling_llava()[:1], ["picture"]),
         ],
-        ids=["template", "placeholders", "tiles", "speech", "two towers", "no processor"],
+        ids=[
+            "template",
+            "placeholders",
+            "tiles",
+            "speech",
+            "time last",
+            "two towers",
+            "no processor",
+        ],
     )
     def test_is_the_same_with_every_parameter_judged(self, tmp_path, build, tried):
         checks = Parity().check(*loaded(build, tmp_path), budget=4)
@@ -142,7 +151,64 @@ def test_a_model_that_needs_what_only_its_processor_makes(check):
     assert result.code == 1 and "through the reference's processor" in result.said, result.said
 
 
+def overriding(model, method, change):
+    """As a subclass, whose `method` has `change` applied to its keywords."""
+
+    def overridden(self, *args, **keywords):
+        return getattr(super(port_class, self), method)(*args, **change(keywords))
+
+    port_class = type("Port", (type(model),), {method: overridden})
+    model.__class__ = port_class
+    return model
+
+
+def with_pictures_flipped(keywords):
+    pictures = {name: value.flip(0) for name, value in keywords.items() if name == "pixel_values"}
+    return keywords | pictures
+
+
+class TestAMethodOfThePortsOwn:
+    @pytest.mark.parametrize(
+        ("build", "change", "failing"),
+        [
+            (media.blip, lambda keywords: keywords | {"repetition_penalty": 1.5}, "greedy"),
+            (media.llava_with_processor, with_pictures_flipped, "greedy with pictures"),
+            (
+                lambda: [decoder()],
+                lambda keywords: keywords | {"no_repeat_ngram_size": 6},
+                "repeating",
+            ),
+        ],
+        ids=["picture first", "several pictures", "late"],
+    )
+    def test_generate(self, tmp_path, build, change, failing):
+        reference, port = loaded(build, tmp_path)
+        sound = overriding(copy.deepcopy(port), "generate", dict)
+        assert outcome(Parity().check(reference, sound, budget=4)) == ("same", [], [])
+        checks = Parity().check(reference, overriding(port, "generate", change), budget=4)
+        assert names(differing(checks)) == [f"generate ({failing})"]
+
+    def test_the_features_of_one_tower(self, tmp_path):
+        reference, port = loaded(media.clip, tmp_path)
+
+        class Port(tf.CLIPModel):
+            def get_image_features(self, pixel_values, **options):
+                is_alone = not options  # the forward pass gives it some
+                return super().get_image_features(pixel_values * (2 if is_alone else 1), **options)
+
+        port.__class__ = Port
+        checks = Parity().check(reference, port, budget=0)
+        assert names(differing(checks)) == ["get_image_features"]
+
+
 class TestProcessors:
+    def test_one_that_draws_random_numbers_is_the_same_as_itself(self, check):
+        model, processor = media.qwen_audio()
+        processor.feature_extractor.dither = 0.1
+        twins(model, processor)
+        result = check("a", "b")
+        assert result.code == 0 and "processor" in result.out, result.said
+
     @pytest.mark.parametrize("build", [media.llava_with_processor, media.clip])
     @pytest.mark.parametrize(
         "change",

@@ -88,7 +88,13 @@ def processed(processor: Any, samples: list[Any], options: Mapping[str, Any]) ->
     options = {**options, "return_tensors": tensor_option()}
     if samples[0].ndim == 1:
         options["sampling_rate"] = rate_of(processor)
-    return as_arrays(processor([as_raw(sample) for sample in samples], **options))
+    return called(processor, [as_raw(sample) for sample in samples], **options)
+
+
+def called(processor: Any, *args: Any, **options: Any) -> dict[str, Any]:
+    """From one seed, since some crop a long sound at random, or dither it."""
+    with backends.seeded(0):
+        return _as_arrays(processor(*args, **options))
 
 
 def as_raw(sample: Any) -> Any:
@@ -101,7 +107,7 @@ def as_raw(sample: Any) -> Any:
     return Image.fromarray(values)
 
 
-def as_arrays(batch: Mapping[str, Any]) -> dict[str, Any]:
+def _as_arrays(batch: Mapping[str, Any]) -> dict[str, Any]:
     def as_array(path: str, leaf: Any) -> Any:
         return np.asarray(leaf) if backends.is_tensor(leaf) else leaf
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any, Dict, List, Mapping
 
-from .processors import as_arrays, as_raw, changed, held_parts, rate_of, tensor_option
+from .processors import as_raw, called, changed, held_parts, rate_of, tensor_option
 
 # Turns as transformers' chat templates take them. A picture or a sound is an array, as in
 # `{"role": "user", "content": [{"type": "image", "image": array}]}`.
@@ -62,12 +62,12 @@ class Prompter:
             options["audio"] = [sound for chat in chats for sound in _items(chat, "audio")]
         pictures = [_items(chat, "image") for chat in chats]
         if not any(pictures):
-            return as_arrays(self._processor(**options))
+            return called(self._processor, **options)
         try:
-            return as_arrays(self._processor(images=pictures, **options))
+            return called(self._processor, images=pictures, **options)
         except (ValueError, TypeError, AttributeError):  # it takes one flat list
             flat = [picture for row in pictures for picture in row]
-            return as_arrays(self._processor(images=flat, **options))
+            return called(self._processor, images=flat, **options)
 
     def _written(self, chat: Chat, way: str) -> str:
         if way == "template":

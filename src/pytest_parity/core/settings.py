@@ -35,6 +35,11 @@ _SWITCHED = {
     "do_rescale": ("rescale_factor",),
     "do_normalize": ("image_mean", "image_std"),
     "do_pad": ("pad_size",),
+    "do_pan_and_scan": (
+        "pan_and_scan_min_crop_size",
+        "pan_and_scan_max_num_crops",
+        "pan_and_scan_min_ratio_to_activate",
+    ),
     "clip_sample": ("clip_sample_range",),
     "thresholding": ("dynamic_thresholding_ratio", "sample_max_value"),
 }

@@ -79,6 +79,17 @@ def with_routes(inputs: dict[str, Any], origin: str, models: Models) -> First:
     return First(inputs, (ref, cand), origin)
 
 
+def as_prepared(inputs: Mapping[str, Any], origin: str, models: Models) -> First:
+    """For inputs that are in the reference's layout already, whatever its config suggests."""
+    first = with_routes(dict(inputs), origin, models)
+    ref_shapes = {slot.name: slot.shape for slot in models[0].interface.slots}
+    for model, routes in zip(models, first.routes):
+        for slot in model.interface.slots:
+            if slot.name in routes and slot.shape == ref_shapes.get(slot.name):
+                routes[slot.name] = TensorRoute(routes[slot.name][0])
+    return first
+
+
 def _require_neutral(slot: Slot, value: Any, model: ShippedModel) -> None:
     """An input that one side does not take may be left out only if it says nothing."""
     neutral = NEUTRAL_VALUES.get(slot.role)

@@ -185,7 +185,7 @@ class GapKind(str, enum.Enum):
     )
     GENERATING = (
         "generating",
-        "the reference generates ({subject}), but {0}",
+        "generating ({subject}) was not compared: {0}",
         "have its generate take the options of transformers', and return the scores",
     )
     MEMORY = (

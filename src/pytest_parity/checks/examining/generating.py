@@ -33,6 +33,8 @@ from .uses import UseRun, criteria_for_a_use, side_in_use, uses_of
 # Beams first change places after their second step, and the third reads that cache.
 STEPS = {GREEDY: 3, SAMPLING: 3, BEAMS: 4}
 FAVOURED = 48
+# Greedy search that is steered to one token again and again, where a ban on repeats shows.
+REPEATING, REPEATS = "repeating", 12
 # A model may treat these tokens otherwise, as it puts a picture in the place of one.
 _NAMES_A_TOKEN = re.compile(r"token_(ids?|index)$")
 _OTHER_CHOICES = (
@@ -72,7 +74,7 @@ def with_generating(examination: Examination) -> Examination:
 
 
 def _generates(model: ShippedModel) -> bool:
-    return model.interface.decodes and GENERATE in uses_of(model)
+    return GENERATE in uses_of(model)
 
 
 def _is_vouched_for(examination: Examination) -> bool:
@@ -91,14 +93,14 @@ def _versions(model: ShippedModel) -> list[str]:
 
 
 def _with_each_way(examination: Examination, is_needed: bool) -> Examination:
-    agreeing = []
+    agreeing, refused = [], []
     for way in _ways(examination):
         if not is_needed:
             _run_of(way, examination, partner=0).keep()
             continue
         check = _run_of(way, examination, partner=1).compared(way.title)
         if check is None:
-            examination = examination.with_note(f"the reference refuses to {way.title}")
+            refused.append(way.name)
         elif refusal := _refusal_in(check):
             examination = examination.with_gaps(Gap(GapKind.GENERATING, way.name, facts=(refusal,)))
         elif check.differs:
@@ -108,21 +110,34 @@ def _with_each_way(examination: Examination, is_needed: bool) -> Examination:
             agreeing.append(way.name)
             examination = examination.with_gaps(*check._unjudged)
     if agreeing:
-        return examination.with_note(f"both generate alike: {listed(agreeing)}")
-    return examination
+        examination = examination.with_note(f"both generate alike: {listed(agreeing, len(agreeing))}")
+    if not refused:
+        return examination
+    if agreeing or examination.pair.has_one_program:
+        return examination.with_note(f"the reference refuses to generate: {listed(refused)}")
+    why = "the reference refuses our prompt, and the two sides' code differs"
+    return examination.with_gaps(Gap(GapKind.GENERATING, GREEDY, facts=(why,)))
 
 
 def _ways(examination: Examination) -> list[_Way]:
     ways = [_Way(search, search, examination.pair) for search in STEPS]
+    ways.append(_Way(REPEATING, GREEDY, examination.pair))
     # A picture is for the first step alone, and may move the positions of all the others.
-    for name, pair in examination.further[:1]:
-        ways.append(_Way(f"{GREEDY} + {name}", GREEDY, pair))
+    further = examination.further
+    if examination.pair.has_one_program and not examination.archive.is_writing:
+        further = further[:1]  # the same functions hand on several as they do one
+    for name, pair in further:
+        ways.append(_Way(f"{GREEDY} with {name}", GREEDY, pair))
     return ways
 
 
 def _refusal_in(check: Check) -> str:
     """That is no difference, since a `generate` of the port's own may take other options."""
-    return next((finding.message for finding in check.findings if finding._raised), "")
+    for finding in check.findings:
+        if finding._raised:
+            last_line = "".join(finding.details[-1:]).strip()
+            return f"the {finding._raised[0]} raised {last_line}" if last_line else finding.message
+    return ""
 
 
 def _run_of(way: _Way, examination: Examination, partner: int) -> UseRun:
@@ -131,6 +146,8 @@ def _run_of(way: _Way, examination: Examination, partner: int) -> UseRun:
     # The inventory reports the settings that differ, and the user may accept them.
     settings = generation_to_copy(ref.shipment.deployed, cand.shipment.deployed) if partner else {}
     script = _script(way.search, ref)
+    if way.name == REPEATING:
+        script = script._replace(steps=REPEATS, favoured=script.favoured[:1])
     may_pad = _may_pad(examination)
     sides = (
         _side(way.pair, 0, script, {}, may_pad),
@@ -170,8 +187,10 @@ def _side(
     def judged_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
         # A side may have spare rows, which are left out of its logits.
         outputs["scores"] = outputs["scores"][..., : outputs["logits"].shape[-1]]
-        # Sampling calls the model just as greedy search does, and so needs no reruns for noise.
-        return {n: v for n, v in outputs.items() if n != "logits" or script.search != SAMPLING}
+        # These call the model just as greedy search does, and so need no reruns for noise.
+        if script.search == SAMPLING or script.steps == REPEATS:
+            del outputs["logits"]
+        return outputs
 
     prompt = prompt_of(pair, script.steps, may_pad)
     return side_in_use(pair, index, GENERATE, prompt, script, settings, finish=judged_outputs)

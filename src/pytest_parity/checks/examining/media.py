@@ -43,20 +43,15 @@ def with_media(examination: Examination) -> Examination:
     for occasion in OCCASIONS:
         if occasion.medium not in shared:
             continue
-        step = partial(_on_occasion, occasion)
-        if occasion.is_first:
-            examination = examination.after(step, occasion.name)
-        elif not examination.request.budget:
-            continue
-        elif _is_vouched_for(examination):
-            examination.archive.rehearse(partial(step, examination))
-        else:
-            examination = examination.after(step, occasion.name)
+        if occasion.is_first or (examination.request.budget and not _is_vouched_for(examination)):
+            examination = examination.after(partial(_on_occasion, occasion), occasion.name)
     return examination
 
 
 def _is_vouched_for(examination: Examination) -> bool:
     """The same code with the same settings treats a further picture as it did the first."""
+    if examination.archive.is_writing:  # for a later port, which may have other code
+        return False
     ref, cand = (model.interface.settings for model in examination.pair.models)
     return examination.same_code and not differences(ref, cand)
 
@@ -66,8 +61,10 @@ def _on_occasion(occasion: Occasion, examination: Examination) -> Examination:
         pair = _pair_for(occasion, examination)
     except RunError:  # only for want of memory
         return examination.with_gaps(Gap(GapKind.MEMORY, facts=(occasion.words,)))
-    if pair is None:  # a tower that no run reached is a gap of the inventory's
-        return examination
+    if isinstance(pair, str):  # a tower that no run reached is a gap of the inventory's
+        is_told = occasion.is_first and bool(pair)
+        note = f"the reference refuses {occasion.words}: {pair}"
+        return examination.with_note(note) if is_told else examination
     # As where the model would not take text alone, or one input served two towers.
     if any(pair.first.origin == earlier.first.origin for earlier in examination.pairs):
         return examination
@@ -108,22 +105,26 @@ def _compared(
     return begin(pair, examination.request).search
 
 
-def _pair_for(occasion: Occasion, examination: Examination) -> Pair | None:
-    """On the first prompt that the reference takes. A replay has the one that was recorded."""
+def _pair_for(occasion: Occasion, examination: Examination) -> Pair | str:
+    """On the first prompt that the reference takes, or else its first refusal, if it made any.
+
+    A replay has the prompt that was recorded.
+    """
     pair = examination.pair
     accepted = examination.archive.recall(
         ("prompt", occasion.name), partial(_accepted, occasion, examination), _packed
     )
-    if accepted is None or isinstance(accepted, Pair):
+    if isinstance(accepted, (Pair, str)):
         return accepted
     kept = KeptPrompt(*accepted)
     try:
         return replace(pair.given_instead(_unpacked(kept)), mask=kept.mask)
     except UsageError:  # the port no longer takes one of them
-        return None
+        return ""
 
 
-def _accepted(occasion: Occasion, examination: Examination) -> Pair | None:
+def _accepted(occasion: Occasion, examination: Examination) -> Pair | str:
+    refusals = []
     with off_the_record():
         prompts = prompts_for(occasion, examination.pair.models, examination.request.padding_side)
         for prompt in prompts:
@@ -136,15 +137,16 @@ def _accepted(occasion: Occasion, examination: Examination) -> Pair | None:
             except RunError as error:
                 if error.out_of_memory:
                     raise
+                refusals.append(str(error).splitlines()[-1].strip())
                 continue
             return replace(pair, mask=mask_of(prompt.inputs, output))
-    return None
+    return next(iter(refusals), "")
 
 
-def _packed(pair: Pair | None) -> Any:
+def _packed(pair: Pair | str) -> Any:
     """A few tiles in float32 would take all of a recording's budget."""
-    if pair is None:
-        return None
+    if isinstance(pair, str):
+        return pair
     inputs = pair.first.inputs
     arrays: dict[str, Any] = {
         name: value for name, value in inputs.items() if isinstance(value, np.ndarray)

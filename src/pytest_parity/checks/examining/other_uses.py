@@ -1,4 +1,4 @@
-"""Where two configs differ, the library's other uses of a model, of which one may show that."""
+"""The library's other uses of a model, where the two sides' configs or code differ."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ def with_other_uses(examination: Examination) -> Examination:
     for use in ref_uses:
         if use == GENERATE:
             continue
-        if not (settings and use in cand_uses):
+        may_differ = bool(settings) or not pair.has_one_program
+        if not (may_differ and use in cand_uses):
             _run_of(use, examination, partner=0).keep()
             continue
         check = _run_of(use, examination, partner=1).compared(use)
@@ -39,6 +40,9 @@ def with_other_uses(examination: Examination) -> Examination:
 
 def _explained(check: Check, settings: list[SettingDifference]) -> Check:
     path = next(row.path for row in check.rows if not row.ok)
+    if not settings:
+        message = f"the forward pass agrees, so look at the candidate's own code for {check.name}"
+        return replace(check, findings=(Finding(path, path, message=message),))
     message = (
         f"the forward pass agrees, but the configs differ in {listed(list(map(str, settings)))}"
     )

@@ -21,7 +21,7 @@ from ...errors import UsageError
 from ...inputs.declared import GIVE_INPUTS
 from ...inputs.fields import Given
 from ...inputs.files import read_inputs
-from ...inputs.first import First, first_input, with_routes
+from ...inputs.first import First, as_prepared, first_input, with_routes
 from ...inputs.padded_outputs import real_positions
 from ...inputs.prompts import OCCASIONS, Occasion, Prompt, media_of, prompts_for
 from ...inputs.shipped import ShippedModel
@@ -82,7 +82,7 @@ class Pair:
 
     def given_instead(self, prompt: Prompt) -> Pair:
         """With no mask. Raises `UsageError` if a model does not take these inputs."""
-        first = with_routes(dict(prompt.inputs), prompt.origin, self.models)
+        first = as_prepared(prompt.inputs, prompt.origin, self.models)
         return replace(self._given(first), mask=None, gaps=())
 
     def _given(self, first: First) -> Pair:
@@ -217,7 +217,7 @@ def _first_prompts(models: Models, occasion: Occasion) -> Iterator[First]:
 
     for inputs, origin in models[0].archive.recall(("first prompts", occasion.name), make):
         with suppress(UsageError):
-            yield with_routes(dict(inputs), origin, models)
+            yield as_prepared(inputs, origin, models)
 
 
 def _first_input(models: Models, given: Any, every: bool) -> First:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ...core.names import named_by
@@ -13,6 +14,7 @@ from ...verdict.kinds import GapKind
 from ..examining.examination import Examination
 from ..examining.pair import Pair
 
+_OF_A_PICTURE = re.compile(r"image_sizes|pixel_attention_mask")
 _UNTRIED = {"mask": "padding", "types": "a second segment"}
 
 
@@ -55,7 +57,16 @@ def _optional_and_not_given(examination: Examination) -> list[str]:
     # Those of a tower that no run reached are in that tower's gap.
     if any(slot.role in FLOATS and slot.name not in given for slot in reference.interface.slots):
         return []
-    return [name for name in reference.shipment.optional_inputs if name not in given]
+    names = [name for name in reference.shipment.optional_inputs if name not in given]
+    if names and examination.further and _prompts_with_pictures(reference):
+        # What its own processor does not make of a picture, its users never give.
+        return [name for name in names if not _OF_A_PICTURE.fullmatch(name)]
+    return names
+
+
+def _prompts_with_pictures(model: ShippedModel) -> bool:
+    pictures = (slot for slot in model.interface.slots if slot.role == "image")
+    return any("processor" in model.preprocessor_settings(slot) for slot in pictures)
 
 
 def _is_never_given(side: ShippedModel, name: str) -> bool:

@@ -47,7 +47,7 @@ _USUAL_INPUTS = re.compile(
     r"((en|de)coder_)?(input_ids|attention_mask|position_ids)|token_type_ids|logits_to_keep"
     r"|.*(label|target|head_mask|cache|past_key).*|(start|end)_positions|future_.*|bool_masked_pos"
     r"|mask_time_indices|sampled_negative_indices|is_impossible|cls_index|p_mask"
-    r"|.*(_embeds|_embeddings|_outputs|hidden_states?)|mems|state"
+    r"|.*(_embeds|_embeddings|_outputs|hidden_states?|attention_states)|mems|state"
 )
 _FOR_TRAINING = ("*masked_spec_embed", "*mask_token")
 _OF_PRETRAINING_ON_SOUND = [

@@ -31,6 +31,7 @@ _PASSES_PER_STEP = 3
 # These need a tokenizer or a clock, or would compile our hooks.
 _SET_ASIDE = {"stop_strings": None, "max_time": None, "disable_compile": True}
 _CHOOSERS = ("topk", "argmax", "sort")
+_OF_ONE_TOWER = ("get_text_features", "get_image_features", "get_audio_features")
 _UNSCORED = -100  # a label that the loss leaves out
 
 
@@ -40,7 +41,19 @@ def uses_of(model: Any) -> dict[str, Callable[..., Any]]:
         uses[GENERATE] = partial(_generate, model)
     if model.config.is_encoder_decoder and "labels" in inspect.signature(model.forward).parameters:
         uses["scoring labels"] = partial(_score_labels, model)
+    # The users of a model of two towers mostly call these, and its forward pass may not.
+    if hasattr(model, "get_text_features"):
+        for name in _OF_ONE_TOWER:
+            if hasattr(model, name):
+                uses[name] = partial(_features, getattr(model, name))
     return uses
+
+
+def _features(method: Callable[..., Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    taken = inspect.signature(method).parameters
+    features = method(**{name: value for name, value in inputs.items() if name in taken})
+    # Before transformers 5, it gave the tensor alone.
+    return {"features": features if torch.is_tensor(features) else features["pooler_output"]}
 
 
 def has_usual_generate(model: Any) -> bool:
