@@ -43,6 +43,10 @@ suite.lowest-mlx := tests/backends/test_mlx.py
 packages.lowest-gguf := python=3.11 pip llama-cpp-python=0.3.16 jinja2
 pins.lowest-gguf := gguf==0.17.1 transformers sentencepiece -r requirements-torch.txt
 suite.lowest-gguf := tests/backends/test_gguf.py
+# It has torchvision, so transformers chooses its other processors there.
+packages.lowest-folders := python=3.11 pip timm=1.0.27 torchvision pytorch-cpu
+pins.lowest-folders := peft==0.22.0 sentence-transformers==6.3.0 onnx onnxruntime
+suite.lowest-folders := $(foreach name,adapters sentence_embeddings timm_folders media,tests/verdict/test_$(name).py)
 # Older than the extras allow: Keras 2, and torch in a worker, with and without the float64 rerun.
 packages.keras2 := python=3.11 pip pytorch-cpu=2.1.0 numpy=1.26.4
 pins.keras2 := numpy==1.26.4 tensorflow-cpu==2.15.1
@@ -84,9 +88,10 @@ bench: install ## Measure speed and memory; wants a quiet machine
 		$(BIN)/python -m benchmarks.$$(basename $$script .py); \
 	done
 
-bounds: bounds-lowest bounds-lowest-keras bounds-lowest-mlx bounds-lowest-gguf bounds-keras2 ## Test the oldest release of each extra
+bounds: bounds-lowest bounds-lowest-keras bounds-lowest-mlx bounds-lowest-gguf bounds-lowest-folders bounds-keras2 ## Test the oldest release of each extra
 
 bounds-lowest-gguf: .envs/llama/.installed .envs/converter/.installed .envs/oldest/.installed
+bounds-lowest-folders: .envs/optimum/.installed .envs/timm/.installed
 bounds-lowest: $(OLD_WORKERS:%=.envs/%/.installed)
 
 # Both installers do nothing when the pins are met, so a changed pin takes effect.

@@ -227,6 +227,8 @@ class TestTheClassThatRuns:
 
     def test_an_adapter_that_is_left_out_is_named(self, llama, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "peft", None)
+        # transformers has looked for it already.
+        monkeypatch.setattr("transformers.integrations.peft.is_peft_available", lambda: False)
         (tmp_path / "adapter_config.json").write_text("{}")
         with pytest.warns(UserWarning, match="without its adapter; install peft"):
             load(f"hf:{tmp_path}")

@@ -87,6 +87,8 @@ def test_a_translator_is_not_a_model_for_question_answering(cli, check):
     a, b = twins(bart())
     edit(b / "config.json", architectures=["BartForQuestionAnswering"])
     result = check(a, b)
+    assert result.code == 1 and result.accepts == ["setting:architectures"]
+    result = check(a, b, "--accept=setting:architectures")
     assert result.code == 2 and {"unloaded:qa_outputs", "output:logits"} <= {*result.accepts}
 
 

@@ -110,7 +110,9 @@ def _with_each_way(examination: Examination, is_needed: bool) -> Examination:
             agreeing.append(way.name)
             examination = examination.with_gaps(*check._unjudged)
     if agreeing:
-        examination = examination.with_note(f"both generate alike: {listed(agreeing, len(agreeing))}")
+        examination = examination.with_note(
+            f"both generate alike: {listed(agreeing, len(agreeing))}"
+        )
     if not refused:
         return examination
     if agreeing or examination.pair.has_one_program:

@@ -150,7 +150,9 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: SearchResult) -> Find
     finding = _narrowed(finding, match, diagnosis, comparison)
     if diagnosis.by is overflow:
         finding = _at_the_overflow(finding, diagnosis, comparison.modules.cand)
-    if not finding.reference and diagnosis.ref_layer:  # only its output had a counterpart
+    # Only its output had a counterpart. With nothing seen inside, any first layer is suspect.
+    saw_inside = any(seen.tap.module for seen in comparison.errors)
+    if not finding.reference and diagnosis.ref_layer and saw_inside:
         finding = replace(finding, reference=diagnosis.ref_layer)
     if blame.verdict.epsilons and diagnosis.explanation is None:
         ref_epsilon, cand_epsilon = blame.verdict.epsilons

@@ -50,11 +50,21 @@ def acting_differences(models: Models) -> list[SettingDifference]:
 
 def as_other_classes(models: Models) -> Check | None:
     """For two that cannot be run alike. Nothing was compared, so this cannot be accepted."""
-    differing = list(_other_classes(models))
+    differing = list(_other_classes(models)) or _with_other_inputs(models)
     if not differing:
         return None
     check = settings_check(differing)
     return replace(check, findings=tuple(replace(f, accept="") for f in check.findings))
+
+
+def _with_other_inputs(models: Models) -> list[SettingDifference]:
+    """Of one class, whose config makes it take other inputs, as with no decoder."""
+    ref, cand = (model.interface for model in models)
+    classes = ref.settings.get("architectures")
+    if not classes or classes != cand.settings.get("architectures") or ref.library != cand.library:
+        return []
+    ref_inputs, cand_inputs = ({slot.name for slot in side.slots} for side in (ref, cand))
+    return differences(ref.settings, cand.settings) if ref_inputs != cand_inputs else []
 
 
 def _other_classes(models: Models) -> Iterator[SettingDifference]:
