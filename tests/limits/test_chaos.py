@@ -28,9 +28,14 @@ def compared(reference, candidate, dtype=torch.bfloat16):
     return Parity().stage("tipping", *sides, inputs=x.numpy())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_same_logic_passes_with_a_caveat(dtype):
-    check = compared(Tipping(700), Tipping(700, gain_first=True), dtype)
+def test_a_reference_in_float32_shows_how_sensitive_the_output_is():
+    check = compared(Tipping(700), Tipping(700, gain_first=True), torch.float32)
+    assert check and check.rows[0].max > 0.5
+    assert not compared(Tipping(700), Tipping(700.1, gain_first=True), torch.float32)
+
+
+def test_the_same_logic_passes_with_a_caveat():
+    check = compared(Tipping(700), Tipping(700, gain_first=True))
     assert check.rows[0].max > 0.5
     assert check and "one rounding changes some outputs grossly" in check.caveats[0]
 
@@ -39,5 +44,6 @@ def test_other_logic_fails_however_faint():
     assert not compared(Tipping(700), Tipping(700.1, gain_first=True))
 
 
-def test_a_candidate_gains_nothing_by_its_own_chaos():
-    assert not compared(Tipping(1), Tipping(1, offset=1000))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_candidate_gains_nothing_by_its_own_chaos(dtype):
+    assert not compared(Tipping(1), Tipping(1, offset=1000), dtype)

@@ -1,4 +1,4 @@
-"""The limit for a 16-bit output of few elements, which may be small as their terms cancel.
+"""The limit for a 16-bit output whose terms cancel, as they may in a classifier's two logits.
 
 Its noise is then over the ceiling, as if the reruns had computed something else. The finer side
 tells how far the terms cancel, so that careless 16-bit code gains nothing by its own noise.
@@ -11,20 +11,29 @@ from dataclasses import replace
 from ..core.relative_error import RelativeError
 from ..core.tensors import roundoff
 from .half_precision import Logic, compare_logic
-from .ladder import FEW_THAT_CANCEL, FLOAT64, ONE_ULP, Limit, Noise, limit_from, unseen_below
+from .ladder import (
+    FLOAT64,
+    ONE_ULP,
+    TERMS_THAT_CANCEL,
+    Limit,
+    Noise,
+    is_few,
+    limit_from,
+    unseen_below,
+)
 from .precision import Rounding
 from .side_output import Observed, SideOutput
 
 
-def where_few_cancel(coarse: SideOutput, fine: SideOutput, plan: Rounding | None) -> Limit | None:
+def where_terms_cancel(coarse: SideOutput, fine: SideOutput, plan: Rounding | None) -> Limit | None:
     """None if the reruns show a fault, or do not show that the terms cancel."""
     logic = compare_logic_however_noisy(coarse, fine, plan)
     if logic is None:
-        return _without_float64(coarse, fine)
+        return _without_float64(coarse, fine) if is_few(coarse.elements) else None
     size = _scaled_response(fine, coarse.digits) if logic.agrees else None
     if size is None:
         return None
-    limit = limit_from(Noise(size, FEW_THAT_CANCEL, fine.label, dtype=coarse.digits))
+    limit = limit_from(Noise(size, TERMS_THAT_CANCEL, fine.label, dtype=coarse.digits))
     return Limit(limit.value, f"{limit.basis}; in float64 the two agree", logic.limit.gap)
 
 

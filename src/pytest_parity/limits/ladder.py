@@ -100,8 +100,8 @@ SAME_LOGIC = Rung(ROUNDING_FACTOR, "the {side}'s rounding noise, as the two agre
 # The terms of a gradient cancel, until its noise is over the ceiling for rounding.
 CANCELLING = Rung(FACTOR, "the {side}'s rounding noise, which is large where terms cancel")
 CANCELLING_ALIKE = Rung(PERTURBED_FACTOR, SAME_LOGIC.what)
-# The terms of a 16-bit output with few elements cancel, as they may in a classifier's two logits.
-FEW_THAT_CANCEL = Rung(FACTOR, "what one ulp of {dtype} does to the {side}, as its terms cancel")
+# The terms of a 16-bit output cancel, as they may in a classifier's two logits.
+TERMS_THAT_CANCEL = Rung(FACTOR, "what one ulp of {dtype} does to the {side}, as its terms cancel")
 # One rounding changes a 16-bit output grossly, in the reference as well.
 CHAOS = Rung(FACTOR, "what another rounding to {dtype} does to the {side}")
 # A kernel refuses float64, as FlashAttention does, and so still rounds in the rerun.

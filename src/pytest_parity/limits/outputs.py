@@ -23,7 +23,7 @@ from ..sides.side import Side
 from ..verdict.causes import Cause
 from ..verdict.gaps import Gap
 from ..verdict.kinds import GapKind
-from .cancelling import where_few_cancel
+from .cancelling import where_terms_cancel
 from .chaos import where_chaotic
 from .half_precision import beneath_half_precision, beneath_tf32
 from .ladder import (
@@ -146,9 +146,8 @@ class OutputLimits:
             return measured, sources
         coarse, fine = both.coarse_and_fine
         plan = self._plan_between(fine.side, coarse.side, coarse.precision)
-        if is_few(coarse.elements):
-            limit = where_few_cancel(coarse, fine, plan)
-        else:
+        limit = where_terms_cancel(coarse, fine, plan) if _may_cancel(coarse, fine) else None
+        if not (limit and limit.allows(both.error)) and not is_few(coarse.elements):
             limit = where_chaotic(coarse, fine, plan, both.error)
         if limit and limit.allows(both.error):
             return Measured(limit), [coarse, fine]
@@ -200,6 +199,13 @@ def _fails_in_16_bits_alone(both: _BothOutputs, measured: Measured | None) -> bo
     if coarse.precision not in HALF:
         return False
     return measured is None or not (measured.hidden or measured.limit.allows(both.error))
+
+
+def _may_cancel(coarse: SideOutput, fine: SideOutput) -> bool:
+    """Among many elements, only if the noise is over the ceiling and a finer side can say why."""
+    if is_few(coarse.elements):
+        return True
+    return not fine.is_lossy and coarse.in_float64() is None
 
 
 def _is_a_rounding_of_one(part: _BothOutputs, slices: QuietSlices, measured: Measured) -> bool:
