@@ -46,7 +46,8 @@ suite.lowest-gguf := tests/backends/test_gguf.py
 # It has torchvision, so transformers chooses its other processors there.
 packages.lowest-folders := python=3.11 pip timm=1.0.27 torchvision pytorch-cpu
 pins.lowest-folders := peft==0.22.0 sentence-transformers==6.3.0 onnx onnxruntime
-suite.lowest-folders := $(foreach name,adapters sentence_embeddings timm_folders media,tests/verdict/test_$(name).py)
+suite.lowest-folders := $(foreach name,adapters sentence_embeddings timm_folders media,tests/verdict/test_$(name).py) \
+	-k "not diffusers and not gguf and not without_timm"
 # Older than the extras allow: Keras 2, and torch in a worker, with and without the float64 rerun.
 packages.keras2 := python=3.11 pip pytorch-cpu=2.1.0 numpy=1.26.4
 pins.keras2 := numpy==1.26.4 tensorflow-cpu==2.15.1
