@@ -48,18 +48,10 @@ class Prompter:
 
     def encode(self, chats: list[Chat], way: str, padding_side: str | None) -> dict[str, Any]:
         """A row for each chat. Raises whatever the processor does."""
-        texts = [self._written(chat, way) for chat in chats]
-        options: dict[str, Any] = {"text": texts, "return_tensors": tensor_option()}
-        if len(chats) > 1:
-            options["padding"] = True
-        if padding_side:
-            options["padding_side"] = padding_side
-        start = self._processor.tokenizer.bos_token
-        if start and texts[0].startswith(start):  # the template has put it there
-            options["add_special_tokens"] = False
-        if any(_items(chat, "audio") for chat in chats):
-            options["sampling_rate"] = rate_of(self._processor.feature_extractor)
-            options["audio"] = [sound for chat in chats for sound in _items(chat, "audio")]
+        options = self._of_the_text([self._written(chat, way) for chat in chats], padding_side)
+        sounds = [sound for chat in chats for sound in _items(chat, "audio")]
+        if sounds:
+            options.update(audio=sounds, sampling_rate=rate_of(self._processor.feature_extractor))
         pictures = [_items(chat, "image") for chat in chats]
         if not any(pictures):
             return called(self._processor, **options)
@@ -68,6 +60,17 @@ class Prompter:
         except (ValueError, TypeError, AttributeError):  # it takes one flat list
             flat = [picture for row in pictures for picture in row]
             return called(self._processor, images=flat, **options)
+
+    def _of_the_text(self, texts: list[str], padding_side: str | None) -> dict[str, Any]:
+        options: dict[str, Any] = {"text": texts, "return_tensors": tensor_option()}
+        if len(texts) > 1:
+            options["padding"] = True
+        if padding_side:
+            options["padding_side"] = padding_side
+        start = self._processor.tokenizer.bos_token
+        if start and texts[0].startswith(start):  # the template has put it there
+            options["add_special_tokens"] = False
+        return options
 
     def _written(self, chat: Chat, way: str) -> str:
         if way == "template":
