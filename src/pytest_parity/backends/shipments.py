@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from ..core.deployed import Deployed
 
+# The methods by which a model of two towers gives the embeddings of one.
+OF_ONE_TOWER = ("get_text_features", "get_image_features", "get_audio_features")
+
 
 class Loading(NamedTuple):
     """What its loader did with the checkpoint."""

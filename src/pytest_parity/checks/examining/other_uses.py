@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...backends.generating import GENERATE
+from ...backends.shipments import OF_ONE_TOWER
 from ...core.settings import SettingDifference, differences, lone_fields
 from ...phrases import listed
 from ...results import Check, Finding
@@ -25,7 +26,8 @@ def with_other_uses(examination: Examination) -> Examination:
     for use in ref_uses:
         if use == GENERATE:
             continue
-        may_differ = bool(settings) or not pair.has_one_program
+        # A port may drop what serves training, but its users still call a tower's own method.
+        may_differ = bool(settings) or (use in OF_ONE_TOWER and not pair.has_one_program)
         if not (may_differ and use in cand_uses):
             _run_of(use, examination, partner=0).keep()
             continue

@@ -19,6 +19,7 @@ import torch
 
 from ...generating import BEAMS, GENERATE, SAMPLING, Script, made_up_logits
 from ...introspection import patched
+from ...shipments import OF_ONE_TOWER
 from ..hf_loader import _quietly
 from ..tensors import unmoded
 
@@ -31,7 +32,6 @@ _PASSES_PER_STEP = 3
 # These need a tokenizer or a clock, or would compile our hooks.
 _SET_ASIDE = {"stop_strings": None, "max_time": None, "disable_compile": True}
 _CHOOSERS = ("topk", "argmax", "sort")
-_OF_ONE_TOWER = ("get_text_features", "get_image_features", "get_audio_features")
 _UNSCORED = -100  # a label that the loss leaves out
 
 
@@ -43,7 +43,7 @@ def uses_of(model: Any) -> dict[str, Callable[..., Any]]:
         uses["scoring labels"] = partial(_score_labels, model)
     # The users of a model of two towers mostly call these, and its forward pass may not.
     if hasattr(model, "get_text_features"):
-        for name in _OF_ONE_TOWER:
+        for name in OF_ONE_TOWER:
             if hasattr(model, name):
                 uses[name] = partial(_features, getattr(model, name))
     return uses
