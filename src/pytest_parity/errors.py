@@ -29,6 +29,10 @@ def panics_as_errors() -> Iterator[None]:
         raise RuntimeError(f"its library panicked: {error}") from error
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """The remedy for a misspelt word: the nearest known one, or else all of them."""
     import difflib  # here, since every pytest run imports this module

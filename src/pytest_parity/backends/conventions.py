@@ -237,6 +237,10 @@ def _moved(value: Any, route: tuple[Any, ...]) -> Any:
     return adapter.transposed(value, tuple(axes)) if axes and adapter else value
 
 
+def _as_it_takes(inputs: dict[str, Any], takes: TensorRoutes) -> dict[str, Any]:
+    return {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
+
+
 def as_compared(model: Any) -> Any:
     """Only for a model in this interpreter. One that a spec names has been loaded so."""
     other = _of(model).as_compared() if backends.of_model(model) else None
@@ -399,7 +403,7 @@ def call(
     model: Any, inputs: dict[str, Any], takes: TensorRoutes, gives: TensorRoutes | None
 ) -> Any:
     """With no `gives`, every output under its own name."""
-    given = {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
+    given = _as_it_takes(inputs, takes)
     if gives is None:
         return _of(model).outputs(given, None)
     return routed(_of(model).outputs(given, {route[0] for route in gives.values()}), gives)
@@ -410,7 +414,7 @@ def uses(model: Any) -> list[str]:
 
 
 def use(model: Any, name: str, inputs: dict[str, Any], takes: TensorRoutes, *more: Any) -> Any:
-    given = {slot: _moved(inputs[route[0]], route) for slot, route in takes.items()}
+    given = _as_it_takes(inputs, takes)
     return _of(model).uses()[name](given, *more)
 
 

@@ -10,10 +10,9 @@ from typing import Any, Mapping
 
 from .. import backends
 from ..core import deployed
-from ..errors import UsageError, panics_as_errors
+from ..errors import UsageError, first_line, panics_as_errors
 from . import sentence_stages
 from .config_limits import require_sane
-from .loaders import first_line
 from .tokenizers import FILES
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

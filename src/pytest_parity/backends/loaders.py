@@ -122,8 +122,12 @@ def _check_call(spec: str, factory: Any, options: dict[str, Any]) -> None:
         raise UsageError(f"{spec} cannot be called ({error}); give it as an option") from None
 
 
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+def untrusted_pickle(target: str, spec: str) -> UsageError:
+    """For a bare name. To write the `spec` in its place is to say that the files are trusted."""
+    return UsageError(
+        f"{target} is loaded by unpickling, which may run code from it; if you trust it, write "
+        f"{spec}"
+    )
 
 
 def some(names: Iterable[str]) -> str:

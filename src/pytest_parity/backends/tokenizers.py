@@ -6,8 +6,7 @@ import os
 from typing import Any
 
 from .. import backends
-from ..errors import UsageError, panics_as_errors
-from .loaders import first_line
+from ..errors import UsageError, first_line, panics_as_errors
 
 FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
 # With those that a tokenizer may also read, but that do not make one alone.

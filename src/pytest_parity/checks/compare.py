@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import backends
 from ..core.leaves import LeafPair, Pairing, matches, pair_leaves
-from ..core.masks import Masks
+from ..core.masks import Masks, select
 from ..core.relative_error import RelativeError
 from ..core.tensors import Array, Tensor, is_inexact
 from ..core.thresholds import MAX_PYTHON_FLOATS
@@ -107,6 +107,15 @@ def tensors_of(
         if both := _tensors(pair):
             tensors[pair.path] = both
     return tensors
+
+
+def counted_values(ref: Any, cand: Any, criteria: Criteria) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each pair of outputs that has one shape, without its padding."""
+    masks = Masks(criteria.mask, ref, [], backends.export)
+    for path, (ref_tensor, cand_tensor) in tensors_of(ref, cand, criteria.ignore).items():
+        if ref_tensor.shape == cand_tensor.shape:
+            mask = masks.over(path, ref_tensor.shape)
+            yield select(ref_tensor, mask), select(cand_tensor, mask)
 
 
 def _tensors(pair: LeafPair) -> tuple[Tensor, Tensor] | None:

@@ -67,7 +67,7 @@ def spec_of(args: argparse.Namespace, side: str, *, blank: bool = False) -> Spec
 
 def load(spec: Spec, side: str, stack: ExitStack) -> tuple[Any, list[str]]:
     """The model, which lives as long as `stack`, and its loader's warnings."""
-    from ..backends.loaders import first_line
+    from ..errors import first_line
     from ..sides.runs import RunError
     from ..sides.specs import unload
 

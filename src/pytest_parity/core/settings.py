@@ -83,6 +83,11 @@ class SettingDifference(NamedTuple):
         part = slice(alike - CONTEXT, alike - CONTEXT + SHOWN)
         return f"...{ref[part]}", f"...{cand[part]}"
 
+    @property
+    def in_words(self) -> str:
+        ref, cand = self.values
+        return f"{self.name} is {ref} in the reference, and {cand} in the candidate"
+
     def as_gap(self) -> Gap:
         return Gap(GapKind.SETTING, self.name, facts=self.values)
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from ..errors import first_line
 from .files import shards_of
 from .folders import Folder, local_folder
-from .hub_files import cached_folder, cause_of, hub_file, hub_paths
+from .hub_files import cached_folder, hub_file, hub_paths
 
 # In the order in which transformers, diffusers and Keras prefer them.
 _USUAL = [
@@ -37,7 +38,7 @@ def _cached(name: str) -> Path:
     try:
         folder = _fetch_usual(name)
     except Exception as error:
-        return cached_folder(name, cause_of(error))
+        return cached_folder(name, first_line(error))
     return folder or cached_folder(name)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..errors import UsageError
+from ..errors import UsageError, first_line
 
 
 def hub_paths(name: str) -> list[str] | None:
@@ -32,7 +32,7 @@ def hub_file(name: str, path: str) -> Path:
         return Path(hub.hf_hub_download(name, path))
     except Exception as error:
         raise UsageError(
-            f"cannot read {name}: {path} did not download: {cause_of(error)}"
+            f"cannot read {name}: {path} did not download: {first_line(error)}"
         ) from None
 
 
@@ -48,7 +48,3 @@ def cached_folder(
         raise UsageError(
             f"cannot read {name}: there is no such file, and as a hub name: {why_not}"
         ) from None
-
-
-def cause_of(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

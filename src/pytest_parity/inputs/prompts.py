@@ -91,7 +91,7 @@ def _made(occasion: Occasion, models: Models, padding_side: str | None) -> Itera
         reference = models[0]
         inputs = reference.function(conventions.tower_inputs)(reference.model)
         if inputs and any(map(_NAMES_OF[occasion.medium].search, inputs)):
-            yield Prompt(_as_numpy(inputs), "from what the reference's config declares")
+            yield Prompt(as_numpy(inputs), "from what the reference's config declares")
 
 
 def _can_prompt(model: ShippedModel, medium: str) -> bool:
@@ -121,7 +121,7 @@ class _Encoder(NamedTuple):
         return sizes
 
     def _encoded(self, prompter: Any) -> dict[str, Any]:
-        return _as_numpy(prompter.encode(self.rows, self.way, self.padding_side))
+        return as_numpy(prompter.encode(self.rows, self.way, self.padding_side))
 
 
 def _tiled(
@@ -133,7 +133,7 @@ def _tiled(
     return [inputs for inputs in sizes if _shapes_of_floats(inputs) not in known]
 
 
-def _as_numpy(inputs: Any) -> dict[str, Any]:
+def as_numpy(inputs: Any) -> dict[str, Any]:
     return {
         name: backends.export(value).values() if backends.is_tensor(value) else value
         for name, value in dict(inputs).items()

@@ -53,6 +53,18 @@ class ShippedModel:
     def code(self) -> Code:
         return Code(*self._recall("code", conventions.code))
 
+    @cached_property
+    def uses(self) -> list[str]:
+        """What its library does with it beside the forward pass."""
+        with off_the_record():
+            return list(self._recall("uses", conventions.uses))
+
+    @cached_property
+    def bytes_per_position(self) -> int | None:
+        """Of its cache. None if that cannot have holes."""
+        size: int | None = self._recall("bytes of a position", conventions.spread_cost)
+        return size
+
     def file(self, name: str) -> Path | None:
         """By its path within the model's folder. A recording has no files."""
         with off_the_record():

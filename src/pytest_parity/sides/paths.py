@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends import loaders
+from ..backends.loaders import untrusted_pickle
 from ..errors import UsageError
 from ..formats.distributed import SHARD
 from ..formats.folders import Folder, local_folder
@@ -141,8 +142,5 @@ def _safe_options(scheme: str, text: str, path: Path) -> Mapping[str, Any]:
     options = loaders.schemes()[scheme].safely
     has_only_pickles = _holds(path, ".bin") and not _holds(path, ".safetensors")
     if options is None or has_only_pickles:
-        raise UsageError(
-            f"{text} is loaded by unpickling, which may run code from it; if you trust it, write "
-            f"{scheme}:{text}"
-        )
+        raise untrusted_pickle(text, f"{scheme}:{text}")
     return options

@@ -150,6 +150,15 @@ class GgufModel:
     def _order_of(self, step: GgufStep) -> Array | None:
         return self.file.row_order(step.weights[0]) if step.weights else None
 
+    def require_positions(self, length: int) -> None:
+        """A table of positions has an end, past which llama.cpp would abort."""
+        table = self.file.tensors.get("position_embd.weight")
+        if table is not None and length > table.shape[0]:
+            raise IndexError(
+                f"{length:,} tokens are more than the file's {table.shape[0]:,} positions; "
+                "give fewer"
+            )
+
     def _checked(self, input_ids: Any) -> Array:
         tokens = backends.export(input_ids).values()
         if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2) or not tokens.size:
@@ -159,13 +168,7 @@ class GgufModel:
             )
         if tokens.min() < 0 or tokens.max() >= self.tokens:
             raise IndexError(f"a token's id lies outside the file's {self.tokens:,} tokens")
-        # A table of positions has an end, past which llama.cpp would abort.
-        table = self.file.tensors.get("position_embd.weight")
-        if table is not None and tokens.shape[-1] > table.shape[0]:
-            raise IndexError(
-                f"{tokens.shape[-1]:,} tokens are more than the file's {table.shape[0]:,} "
-                "positions; give fewer"
-            )
+        self.require_positions(tokens.shape[-1])
         if self.context and tokens.shape[-1] > self.context:
             raise UsageError(
                 f"a prompt of {tokens.shape[-1]:,} tokens is longer than the context of "

@@ -35,7 +35,7 @@ class _Decoder(SpreadText):
         self._model = model
 
     def logits(self, tokens: Array, positions: Array) -> Any:
-        self._require_within_its_table(int(positions[-1]))
+        self._model.require_positions(int(positions[-1]) + 1)
         hiding = _Hiding()
         context = self._model._context(2, self._room_for(positions), Readout(logits=True), hiding)
         anchors: list[int] = []  # their cells, which the cache fills in order
@@ -48,12 +48,6 @@ class _Decoder(SpreadText):
             hiding.cells = anchors
             logits.append(context.run(tokens[None, stretch])["logits"])
         return np.concatenate(logits, axis=1)
-
-    def _require_within_its_table(self, last: int) -> None:
-        """Past its end, llama.cpp would abort."""
-        table = self._model.file.tensors.get("position_embd.weight")
-        if table is not None and last >= table.shape[0]:
-            raise IndexError(f"position {last:,} lies past the file's {table.shape[0]:,}")
 
     def _room_for(self, positions: Array) -> int:
         """It chooses a longrope's factors by the size of its context, and not by the positions."""

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ... import backends
-from ...errors import UsageError
+from ...errors import UsageError, first_line
 from ...formats.checkpoint import reading
-from ..loaders import check_options, first_line, require_file
+from ..loaders import check_options, require_file
 from .safety import Inspector
 from .saved_configs import saved_configs
 

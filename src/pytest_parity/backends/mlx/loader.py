@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ... import backends
-from ...errors import UsageError
+from ...errors import UsageError, first_line
 from ..config_limits import require_sane
 from ..hf_folders import HfFolder
-from ..loaders import check_options, first_line
+from ..loaders import check_options
 
 FOLDER = "_parity_folder"  # the attribute that says where a model's tokenizer lies
 TRUSTED = "_parity_trusted"  # and whether that may run code of its own

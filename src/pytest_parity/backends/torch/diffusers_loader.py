@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any, Iterator, NamedTuple
 
 from ... import backends
-from ...errors import UsageError
+from ...errors import UsageError, first_line
 from ..config_limits import require_room, require_sane, require_shards_inside
 from ..hf_folders import HfFolder, folder_in
-from ..loaders import IF_TRUSTED, check_options, first_line, some
+from ..loaders import IF_TRUSTED, check_options, some
 from .loading import note_loading, size_of
 
 PIPELINE, MODEL = "model_index.json", "config.json"

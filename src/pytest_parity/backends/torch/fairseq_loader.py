@@ -9,8 +9,8 @@ import sys
 from contextlib import contextmanager, suppress
 from typing import Any, Iterator, Mapping
 
-from ...errors import UsageError
-from ..loaders import NAME_THE_INTERPRETER, check_options, first_line, require_file, some
+from ...errors import UsageError, first_line
+from ..loaders import NAME_THE_INTERPRETER, check_options, require_file, some
 
 FAIRSEQ_ENV = "parity env .envs/fairseq python=3.10 fairseq pytorch-cpu"
 

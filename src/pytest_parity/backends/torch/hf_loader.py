@@ -11,10 +11,10 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Iterator
 
 from ... import backends
-from ...errors import UsageError
+from ...errors import UsageError, first_line
 from ..config_limits import require_room, require_sane, require_shards_inside
 from ..hf_folders import AdapterFolder, HfFolder, folder_in
-from ..loaders import IF_TRUSTED, check_options, first_line, some
+from ..loaders import IF_TRUSTED, check_options, some
 from . import diffusers_loader, hf_classes, hf_depth, peft_loader
 from .loading import loading_of, note_cut, note_guess, note_loading, same_draws, size_of
 

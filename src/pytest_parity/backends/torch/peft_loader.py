@@ -6,10 +6,10 @@ import warnings
 from typing import Any, Mapping, NamedTuple
 
 from ... import backends
-from ...errors import UsageError
+from ...errors import UsageError, first_line
 from ..config_limits import require_sane
 from ..hf_folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_FILES, HfFolder
-from ..loaders import IF_TRUSTED, first_line
+from ..loaders import IF_TRUSTED, untrusted_pickle
 from .loading import same_draws
 from .peft_merging import merge_in_place
 
@@ -69,10 +69,7 @@ def _shapes_of_the_weights(
     if not (safe or pickled):
         raise UsageError(f"{spec} is a PEFT adapter with no {ADAPTER_WEIGHTS[0]}; save it again")
     if not safe and is_safe_only:
-        raise UsageError(
-            f"{folder.target} is loaded by unpickling, which may run code from it; if you trust "
-            f"it, write {spec}"
-        )
+        raise untrusted_pickle(folder.target, spec)
     try:
         if not safe:
             tensors = torch.load(pickled, map_location="cpu", weights_only=True)

@@ -12,9 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 from ... import backends
-from ...errors import UsageError
+from ...errors import UsageError, first_line
 from ..hf_folders import HfFolder
-from ..loaders import first_line
 from ..sentence_stages import OF_THE_WHOLE, Stage, names_of, stages_in
 from .claims import unknown_stage
 

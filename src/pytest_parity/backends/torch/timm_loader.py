@@ -7,10 +7,10 @@ import re
 from typing import Any
 
 from ... import backends
-from ...errors import UsageError
+from ...errors import UsageError, first_line
 from ..config_limits import require_room, require_sane
 from ..hf_folders import HfFolder
-from ..loaders import NAME_THE_INTERPRETER, check_options, first_line
+from ..loaders import NAME_THE_INTERPRETER, check_options, untrusted_pickle
 from .claims import is_of_timm
 
 _OPTIONS = (
@@ -62,10 +62,7 @@ def _weights(spec: str, folder: HfFolder, is_safe_only: bool) -> dict[str, Any]:
     if not (safe or pickled):
         raise UsageError(f"{spec} has no model.safetensors; check its files")
     if pickled and is_safe_only:
-        raise UsageError(
-            f"{folder.target} is loaded by unpickling, which may run code from it; if you trust "
-            f"it, write {spec}"
-        )
+        raise untrusted_pickle(folder.target, spec)
     try:
         tensors = load_file(safe) if safe else torch.load(pickled, "cpu", weights_only=True)
     except Exception as error:  # each file format has a type of its own

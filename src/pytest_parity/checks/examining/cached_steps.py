@@ -11,6 +11,7 @@ import numpy as np
 from ... import backends
 from ...backends import conventions
 from ...core.tensors import Array
+from ...inputs.prompts import as_numpy
 from ...results import Check
 from ...sides.inputs import Inputs
 from ...sides.recordings.scopes import Unavailable, off_the_record
@@ -24,10 +25,7 @@ ROWS = 3
 
 def uneven_batch(pair: Pair, padding_side: str | None) -> tuple[dict[str, Any], Array]:
     """The first input in more rows, with the second half padded. Also the row that each was."""
-    given = {
-        name: backends.export(value).values() if backends.is_tensor(value) else value
-        for name, value in pair.first.inputs.items()
-    }
+    given = as_numpy(pair.first.inputs)
     count = next(len(value) for value in given.values() if np.ndim(value) > 1)
     rows = np.arange(count) if _has_fixed_rows(pair) else np.arange(ROWS) % count
     inputs = {

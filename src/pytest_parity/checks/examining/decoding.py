@@ -139,8 +139,7 @@ def _kept_or_new(archive: Archive, label: Any, plan: DecodingPlan) -> KeptDecodi
 def _plan(pair: Pair) -> DecodingPlan | None:
     """None for models that do not decode."""
     interfaces = [model.interface for model in pair.models]
-    takes = pair.first.routes[0]
-    by_role = {slot.role: takes[slot.name][0] for slot in interfaces[0].slots if slot.name in takes}
+    by_role = pair.inputs_by_role
     name = by_role.get("target") or by_role.get("tokens")
     if not (name and _gives_logits(pair) and _both_may_decode(interfaces)):
         return None

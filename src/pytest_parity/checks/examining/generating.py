@@ -28,7 +28,7 @@ from ..judging.end_to_end import end_to_end
 from .examination import Examination
 from .pair import Pair
 from .prompts import prompt_of
-from .uses import UseRun, criteria_for_a_use, side_in_use, uses_of
+from .uses import UseRun, criteria_for_a_use, side_in_use
 
 # Beams first change places after their second step, and the third reads that cache.
 STEPS = {GREEDY: 3, SAMPLING: 3, BEAMS: 4}
@@ -74,7 +74,7 @@ def with_generating(examination: Examination) -> Examination:
 
 
 def _generates(model: ShippedModel) -> bool:
-    return GENERATE in uses_of(model)
+    return GENERATE in model.uses
 
 
 def _is_vouched_for(examination: Examination) -> bool:
@@ -147,19 +147,13 @@ def _run_of(way: _Way, examination: Examination, partner: int) -> UseRun:
     ref, cand = examination.pair.models
     # The inventory reports the settings that differ, and the user may accept them.
     settings = generation_to_copy(ref.shipment.deployed, cand.shipment.deployed) if partner else {}
-    script = _script(way.search, ref)
-    if way.name == REPEATING:
-        script = script._replace(steps=REPEATS, favoured=script.favoured[:1])
-    may_pad = _may_pad(examination)
-    sides = (
-        _side(way.pair, 0, script, {}, may_pad),
-        _side(way.pair, partner, script, settings, may_pad),
-    )
+    script, may_pad = _script(way, ref), _may_pad(examination)
+    sides = _side(way, 0, script, {}, may_pad), _side(way, partner, script, settings, may_pad)
     label = GENERATE, way.name, may_pad
     return UseRun(examination, label, sides, criteria_for_a_use(examination))
 
 
-def _script(search: str, model: ShippedModel) -> Script:
+def _script(way: _Way, model: ShippedModel) -> Script:
     named = set()
     for name, value in model.interface.settings.items():
         if _NAMES_A_TOKEN.search(name):
@@ -168,9 +162,11 @@ def _script(search: str, model: ShippedModel) -> Script:
     ends = _as_ids(stated.get("generation_config.eos_token_id"))
     plain = range(FIRST_PLAIN_ID, FIRST_PLAIN_ID + FAVOURED)
     favoured = [token for token in plain if token not in named and token not in ends]
+    if way.name == REPEATING:
+        return Script(way.search, REPEATS, favoured[:1], [])
     # What a model gives after a row's end is of no use, so rows end only where that is not judged.
-    first_and_last = [ends[0], ends[-1]] if ends and search == SAMPLING else []
-    return Script(search, STEPS[search], favoured, first_and_last)
+    first_and_last = [ends[0], ends[-1]] if ends and way.search == SAMPLING else []
+    return Script(way.search, STEPS[way.search], favoured, first_and_last)
 
 
 def _as_ids(value: Any) -> list[int]:
@@ -184,18 +180,18 @@ def _may_pad(examination: Examination) -> bool:
 
 
 def _side(
-    pair: Pair, index: int, script: Script, settings: Mapping[str, Any], may_pad: bool
+    way: _Way, index: int, script: Script, settings: Mapping[str, Any], may_pad: bool
 ) -> Side:
     def judged_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
         # A side may have spare rows, which are left out of its logits.
         outputs["scores"] = outputs["scores"][..., : outputs["logits"].shape[-1]]
         # These call the model just as greedy search does, and so need no reruns for noise.
-        if script.search == SAMPLING or script.steps == REPEATS:
+        if way.name in (SAMPLING, REPEATING):
             del outputs["logits"]
         return outputs
 
-    prompt = prompt_of(pair, script.steps, may_pad)
-    return side_in_use(pair, index, GENERATE, prompt, script, settings, finish=judged_outputs)
+    prompt = prompt_of(way.pair, script.steps, may_pad)
+    return side_in_use(way.pair, index, GENERATE, prompt, script, settings, finish=judged_outputs)
 
 
 def _with_own_beams(examination: Examination) -> Examination:
@@ -211,9 +207,9 @@ def _with_own_beams(examination: Examination) -> Examination:
 
 
 def _cached_against_uncached(way: _Way, examination: Examination) -> Check:
-    script = _script(way.search, way.pair.models[1])
+    script = _script(way, way.pair.models[1])
     uncached, cached = (
-        replace(_side(way.pair, 1, script, settings, _may_pad(examination)), dequantised=True)
+        replace(_side(way, 1, script, settings, _may_pad(examination)), dequantised=True)
         for settings in ({"use_cache": False}, {})
     )
     sides = replace(uncached, label="reference"), cached

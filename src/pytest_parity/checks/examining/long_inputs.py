@@ -57,6 +57,7 @@ def _examined(examination: Examination) -> Examination:
 
 
 def _is_vouched_for(examination: Examination) -> bool:
+    """Every field counts here. Even a `dtype` may round the angles of far positions."""
     ref, cand = (model.interface.settings for model in examination.pair.models)
     return examination.same_code and not unequal(ref, cand)
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.settings import differences
 from ...core.tensors import Array
 from ...errors import UsageError
 from ...inputs.prompts import OCCASIONS, Occasion, Prompt, media_of, prompts_for
@@ -52,8 +51,7 @@ def _is_vouched_for(examination: Examination) -> bool:
     """The same code with the same settings treats a further picture as it did the first."""
     if examination.archive.is_writing:  # for a later port, which may have other code
         return False
-    ref, cand = (model.interface.settings for model in examination.pair.models)
-    return examination.same_code and not differences(ref, cand)
+    return examination.same_code and not examination.pair.other_settings
 
 
 def _on_occasion(occasion: Occasion, examination: Examination) -> Examination:

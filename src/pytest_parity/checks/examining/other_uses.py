@@ -6,21 +6,20 @@ from dataclasses import replace
 
 from ...backends.generating import GENERATE
 from ...backends.shipments import OF_ONE_TOWER
-from ...core.settings import SettingDifference, differences, lone_fields
+from ...core.settings import SettingDifference
 from ...phrases import listed
 from ...results import Check, Finding
 from ...sides.recordings.scopes import Unavailable
 from .examination import Examination
-from .pair import Pair
-from .uses import UseRun, criteria_for_a_use, side_in_use, uses_of
+from .uses import UseRun, criteria_for_a_use, side_in_use
 
 
 def with_other_uses(examination: Examination) -> Examination:
     """These runs close no gap. They turn one into a difference, such as a scheduler's clipping."""
     pair = examination.pair
-    settings = _other_settings(pair)
+    settings = pair.other_settings
     try:
-        ref_uses, cand_uses = map(uses_of, pair.models)
+        ref_uses, cand_uses = (model.uses for model in pair.models)
     except Unavailable:  # the settings are then gaps
         return examination
     for use in ref_uses:
@@ -49,11 +48,6 @@ def _explained(check: Check, settings: list[SettingDifference]) -> Check:
         f"the forward pass agrees, but the configs differ in {listed(list(map(str, settings)))}"
     )
     return replace(check, findings=(Finding(path, path, "setting", message=message),))
-
-
-def _other_settings(pair: Pair) -> list[SettingDifference]:
-    ref, cand = (model.interface.settings for model in pair.models)
-    return [*differences(ref, cand), *lone_fields(ref, cand)]
 
 
 def _run_of(use: str, examination: Examination, partner: int) -> UseRun:

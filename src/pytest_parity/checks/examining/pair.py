@@ -15,6 +15,8 @@ from ... import backends
 from ...backends import conventions
 from ...backends.conventions import Slot, TensorRoute, TensorRoutes
 from ...backends.outputs import opaque_type
+from ...core.roles import Role
+from ...core.settings import SettingDifference, differences, lone_fields
 from ...core.tensors import Tensor
 from ...core.trees import leaves
 from ...errors import UsageError
@@ -67,6 +69,18 @@ class Pair:
             return False
         return bool(reference.code.program) and reference.code.program == candidate.code.program
 
+    @property
+    def other_settings(self) -> list[SettingDifference]:
+        """The fields of the configs that may change a value, and differ or are one side's alone."""
+        ref, cand = (model.interface.settings for model in self.models)
+        return [*differences(ref, cand), *lone_fields(ref, cand)]
+
+    @property
+    def inputs_by_role(self) -> dict[Role, str]:
+        """The name that both sides share for each input of the reference's."""
+        slots, takes = self.models[0].interface.slots, self.first.routes[0]
+        return {slot.role: takes[slot.name][0] for slot in slots if slot.name in takes}
+
     def seeded(self, seed: int) -> Pair:
         reference, candidate = self.sides
         return replace(self, sides=(reference.seeded(seed), candidate.seeded(seed)))
@@ -87,7 +101,7 @@ class Pair:
 
     def _given(self, first: First) -> Pair:
         reference, candidate = (
-            _like(side, _side(model, first.inputs, takes, gives))
+            computing_like(side, _side(model, first.inputs, takes, gives))
             for side, model, takes, gives in zip(self.sides, self.models, first.routes, self.gives)
         )
         return replace(self, first=first, sides=(reference, candidate))
@@ -154,14 +168,14 @@ def _side(
     return Side.calling(model.label, model.model, call, Inputs.of(inputs))
 
 
-def _like(known: Side, side: Side) -> Side:
+def computing_like(known: Side, side: Side) -> Side:
     """Another way to call the same model, which computes as it did."""
     return replace(side.set_up_like(known), arithmetic=known.arithmetic)
 
 
 def _routed(unrouted: Side, model: ShippedModel, takes: TensorRoutes, gives: TensorRoutes) -> Side:
     """The side that gives the shared outputs. They are among those that the model just gave."""
-    side = _like(unrouted, _side(model, unrouted.inputs.kwargs, takes, gives))
+    side = computing_like(unrouted, _side(model, unrouted.inputs.kwargs, takes, gives))
     if model.archive.is_transcript:  # which has a second run, and what follows hangs on that
         return side
     try:

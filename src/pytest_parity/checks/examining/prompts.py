@@ -17,8 +17,7 @@ _MADE_IN_GENERATING = ("position_ids", "decoder_attention_mask", "labels")
 
 def prompt_of(pair: Pair, steps: int, may_pad: bool) -> dict[str, Any]:
     """By the names that both sides share. It depends on the reference alone."""
-    interface, takes = pair.models[0].interface, pair.first.routes[0]
-    by_role = {slot.role: takes[slot.name][0] for slot in interface.slots if slot.name in takes}
+    interface, by_role = pair.models[0].interface, pair.inputs_by_role
     inputs = dict(pair.first.inputs)
     for name in (by_role.get("target", ""), *_MADE_IN_GENERATING):
         inputs.pop(name, None)

@@ -7,24 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from ...backends import conventions
-from ...inputs.shipped import ShippedModel
 from ...results import Check
 from ...sides.inputs import Inputs
-from ...sides.recordings.scopes import off_the_record
 from ...sides.side import Side
 from ..compare import Criteria
 from ..judging.end_to_end import attempted, end_to_end
 from .examination import Examination
 from .further_run import FurtherRun
 from .pair import Pair
-
-
-def uses_of(model: ShippedModel) -> list[str]:
-    def names() -> list[str]:
-        return list(model.function(conventions.uses)(model.model))
-
-    with off_the_record():
-        return model.archive.recall("uses", names)
 
 
 def side_in_use(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...backends.hf_folders import table_in
+from ...backends.hf_folders import WEIGHT_FILES, table_in
 from ...core.settings import SettingDifference
 from ...core.tensors import kind_of
 from ...formats.opening import open_checkpoint
@@ -33,8 +33,7 @@ def recast(models: Models) -> Iterator[SettingDifference]:
 
 def have_one_checkpoint(models: Models) -> bool:
     """By their files, or the index of their shards."""
-    names = [name + ending for name in _CHECKPOINTS for ending in ("", ".index.json")]
-    return any(compared_file(models, name).state == "alike" for name in names)
+    return any(compared_file(models, name).state == "alike" for name in WEIGHT_FILES)
 
 
 def stated_dtype(model: ShippedModel) -> Any:

@@ -10,10 +10,10 @@ from typing import Any, Final
 from ... import backends
 from ...backends import conventions
 from ...backends.conventions import Slot
-from ...backends.loaders import first_line
 from ...backends.prompter import WAYS
 from ...core.roles import Role
 from ...core.trees import map_leaves
+from ...errors import first_line
 from ...inputs import chats, raw
 from ...inputs.prompts import media_of
 from ...inputs.shipped import ShippedModel
@@ -34,8 +34,6 @@ _CHATS = {
 # What a processor made, or else why it refused.
 Result = dict[str, Any] | str
 Changes = dict[str, Any]  # to a processor's settings, by their flat names
-# From changes to the candidate's settings to a verdict, or None if both refuse the input.
-Comparison = Callable[[Changes], Check | None]
 
 
 @dataclass(frozen=True)
@@ -46,32 +44,40 @@ class ProcessorRun:
 
     def comparison(self, reference: ShippedModel, candidate: ShippedModel) -> Comparison:
         try:
-            ref, is_sampled = self._result(reference, {}), False
+            return Comparison(self, candidate, self.result(reference, {}), is_sampled=False)
         except Unavailable:
-            ref, is_sampled = reference.archive.kept((NAME, self.name)), True
-
-        def compare(changes: Changes) -> Check | None:
-            cand = self._result(candidate, changes)
-            return _judged(ref, _sampled(cand) if is_sampled else cand)
-
-        return compare
-
-    def is_refused_by(self, reference: ShippedModel) -> bool:
-        try:
-            return isinstance(self._result(reference, {}), str)
-        except Unavailable:
-            return isinstance(reference.archive.kept((NAME, self.name)), str)
+            kept = reference.archive.kept((NAME, self.name))
+            return Comparison(self, candidate, kept, is_sampled=True)
 
     def keep(self, reference: ShippedModel) -> None:
-        reference.archive.keep((NAME, self.name), lambda: _sampled(self._result(reference, {})))
+        reference.archive.keep((NAME, self.name), lambda: _sampled(self.result(reference, {})))
 
-    def _result(self, model: ShippedModel, changes: Changes) -> Result:
+    def result(self, model: ShippedModel, changes: Changes) -> Result:
         try:
             return dict(self.process(model, changes))
         except Unavailable:
             raise
         except Exception as error:  # each processor refuses in its own way
             return first_line(error)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What the reference's processor made, to hold against the candidate's under any settings."""
+
+    run: ProcessorRun
+    candidate: ShippedModel
+    ref: Result
+    is_sampled: bool  # as in a recording
+
+    @property
+    def reference_refuses(self) -> bool:
+        return isinstance(self.ref, str)
+
+    def verdict(self, changes: Changes) -> Check | None:
+        """With these changes to the candidate's settings. None if both refuse the input."""
+        cand = self.run.result(self.candidate, changes)
+        return _judged(self.ref, _sampled(cand) if self.is_sampled else cand)
 
 
 def runs_of(reference: ShippedModel, slot: Slot, with_chats: bool) -> list[ProcessorRun]:

@@ -102,16 +102,16 @@ class _Trial:
     failure: Check | None = None  # one that no setting explains
 
     def agrees_on(self, run: ProcessorRun) -> bool:
-        compare = run.comparison(*self.models)
-        check = compare(self._mended([]))
+        comparison = run.comparison(*self.models)
+        check = comparison.verdict(self._mended([]))
         if check is None:  # both refuse this input
             return True
         if not check.differs:
             self.passes.append(check)
             return True
-        culprits = self._fewest_that_mend(compare)
+        culprits = self._fewest_that_mend(comparison)
         if not culprits:
-            if run.is_refused_by(self.models[0]):  # a port may take more than its reference
+            if comparison.reference_refuses:  # a port may take more than its reference
                 return True
             self.failure = replace(check, notes=(*check.notes, *self._notes_on(run)))
             return False
@@ -123,21 +123,21 @@ class _Trial:
         settings = [*(setting for setting, _ in self.shown), *also]
         return {setting.name: setting.ref for setting in settings}
 
-    def _fewest_that_mend(self, compare: Comparison) -> list[SettingDifference]:
+    def _fewest_that_mend(self, comparison: Comparison) -> list[SettingDifference]:
         """Starting from all that differ, each is left out if the two still agree without it."""
         needed = list(self.unexplained)
-        if not needed or not _agree(compare(self._mended(needed))):
+        if not needed or not _agree(comparison.verdict(self._mended(needed))):
             return []
         for setting in self.unexplained:
             others = [other for other in needed if other != setting]
-            if others and _agree(compare(self._mended(others))):
+            if others and _agree(comparison.verdict(self._mended(others))):
                 needed = others
         return needed
 
     def _notes_on(self, run: ProcessorRun) -> Iterator[str]:
         yield f"the input was {run.name}"
         for setting in self.unexplained:
-            yield _in_words(setting)
+            yield setting.in_words
 
     def _note_on_code(self) -> Iterator[str]:
         """Another class has other defaults, and two releases of Pillow may resize otherwise."""
@@ -149,7 +149,7 @@ class _Trial:
         rows, findings = [], []
         for setting, effect in self.shown:
             name = setting.name
-            message = f"{_in_words(setting)}. {effect}, and the reference's value mends that"
+            message = f"{setting.in_words}. {effect}, and the reference's value mends that"
             accept = accept_name("setting", name)
             rows.append(Row(name, False, cause="setting", detail=message))
             findings.append(Finding(name, name, "setting", True, message, accept=accept))
@@ -166,11 +166,6 @@ class _Trial:
 
 def _agree(check: Check | None) -> bool:
     return check is None or not check.differs
-
-
-def _in_words(setting: SettingDifference) -> str:
-    ref, cand = setting.values
-    return f"{setting.name} is {ref} in the reference, and {cand} in the candidate"
 
 
 def _effect(run: ProcessorRun, check: Check) -> str:

@@ -89,8 +89,7 @@ def _renumbered_labels(
 def settings_check(acting: list[SettingDifference]) -> Check:
     rows, findings = [], []
     for difference in acting:
-        name, (ref, cand) = difference.name, difference.values
-        message = f"{name} is {ref} in the reference, and {cand} in the candidate"
+        name, message = difference.name, difference.in_words
         rows.append(Row(name, False, cause="setting", detail=message))
         accept = accept_name("setting", name)
         findings.append(Finding(name, name, "setting", message=message, accept=accept))

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from ... import backends
-from ...core.masks import Masks, select
 from ...core.relative_error import RelativeError
-from ...core.tensors import Tensor
 from ...core.thresholds import FACTOR
 from ...core.tolerances import Tolerance
 from ...errors import UsageError
@@ -22,7 +17,7 @@ from ...sides.recordings.scopes import Unavailable
 from ...sides.runs import RunError, RunSpec
 from ...sides.side import Side, leaving_no_trace
 from ...verdict.kinds import GapKind
-from ..compare import Criteria, tensors_of
+from ..compare import Criteria, counted_values
 from ..examining.examination import Examination
 from ..examining.further_run import FurtherRun
 from ..judging.end_to_end import attempted, end_to_end
@@ -116,18 +111,9 @@ class FarRun:
         except RunError:
             return None
         share_moved = float((np.diff(positions) != np.diff(self._positions)).mean())
-        response = response_to_a_move(_counted(before, after, criteria), share_moved)
+        response = response_to_a_move(counted_values(before, after, criteria), share_moved)
         is_blind = self._way.must_be_felt and not response.whole
         return None if is_blind or has_nan(before, criteria.mask) else response.parts
-
-
-def _counted(before: Any, after: Any, criteria: Criteria) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each output of two runs, without its padding."""
-    masks = Masks(criteria.mask, before, [], backends.export)
-    for path, (first, second) in tensors_of(before, after, criteria.ignore).items():
-        if first.shape == second.shape:
-            mask = masks.over(path, first.shape)
-            yield select(first, mask), select(second, mask)
 
 
 def _is_lost_in_noise(check: Check) -> bool:

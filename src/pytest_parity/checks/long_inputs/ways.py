@@ -20,6 +20,7 @@ from ...sides.inputs import Inputs
 from ...sides.side import Side
 from ..compare import Criteria
 from ..examining.examination import Examination
+from ..examining.pair import computing_like
 from .lengths import StatedLengths, is_a_distance
 
 POSITION_IDS = "position_ids"
@@ -189,21 +190,12 @@ def _spreading(model: ShippedModel, known: Side, inputs: Inputs) -> Side:
     def call(native: Any, /, tokens: Any, positions: Any) -> Any:
         return function(native, tokens, positions)
 
-    side = Side.calling(model.label, model.model, call, inputs)
-    return replace(side.set_up_like(known), arithmetic=known.arithmetic)
+    return computing_like(known, Side.calling(model.label, model.model, call, inputs))
 
 
 def cache_costs(examination: Examination) -> dict[str, int | None]:
     """By each side's label, the bytes for one position. None if its cache cannot have holes."""
-    return {model.label: _cache_cost(model) for model in examination.pair.models}
-
-
-def _cache_cost(model: ShippedModel) -> int | None:
-    def ask() -> int | None:
-        cost: int | None = model.function(conventions.spread_cost)(model.model)
-        return cost
-
-    return model.archive.recall("bytes of a position", ask)
+    return {model.label: model.bytes_per_position for model in examination.pair.models}
 
 
 def ways_in(
@@ -211,8 +203,7 @@ def ways_in(
 ) -> Iterator[Way]:
     """Those that both sides offer, the cheaper first."""
     pair = examination.pair
-    routes, slots = pair.first.routes[0], pair.models[0].interface.slots
-    names = {slot.role: routes[slot.name][0] for slot in slots if slot.name in routes}
+    names = pair.inputs_by_role
     if "tokens" not in names or "target" in names:
         return
     tokens = backends.export(pair.first.inputs[names["tokens"]]).values().astype(np.int64)

@@ -10,9 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ... import backends
 from ...backends.protocol import Capability
-from ...core.masks import Masks, select
 from ...core.names import pattern
 from ...core.relative_error import relative_error
 from ...core.tensors import Array, is_inexact
@@ -25,7 +23,7 @@ from ...sides.runs import RunError, RunSpec
 from ...sides.side import Side
 from ...verdict.causes import Cause
 from ..batching.batches import paddings
-from ..compare import Criteria, tensors_of
+from ..compare import Criteria, counted_values, tensors_of
 from ..judging.outputs import judge_runs
 
 logger = logging.getLogger(__name__)
@@ -164,12 +162,11 @@ def _blamed_on_setting(finding: Finding, name: str, wrong: Any, right: Any) -> F
 
 
 def _largest_error(ref_output: Any, cand_output: Any, criteria: Criteria) -> float:
-    masks = Masks(criteria.mask, ref_output, [], backends.export)
+    tensors = tensors_of(ref_output, cand_output, criteria.ignore).values()
+    if any(ref.shape != cand.shape for ref, cand in tensors):
+        return math.inf
     largest = 0.0
-    for path, (ref, cand) in tensors_of(ref_output, cand_output, criteria.ignore).items():
-        if ref.shape != cand.shape:
-            return math.inf
+    for ref, cand in counted_values(ref_output, cand_output, criteria):
         if is_inexact(ref.dtype) and is_inexact(cand.dtype):
-            mask = masks.over(path, ref.shape)
-            largest = max(largest, relative_error(select(ref, mask), select(cand, mask)).whole)
+            largest = max(largest, relative_error(ref, cand).whole)
     return largest

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import backends
-from ...core.masks import Masks, select
 from ...core.relative_error import relative_error
 from ...core.taps import Event, Hook
 from ...core.tensors import Array, Tensor, is_inexact
@@ -22,7 +21,7 @@ from ...sides.inputs import Inputs
 from ...sides.side import Side
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
-from ..compare import Criteria, tensors_of
+from ..compare import Criteria, counted_values
 from .clips import Clips, Range, clipped
 from .costs import output_of
 
@@ -199,14 +198,12 @@ def distance(exact: Any, output: Any, criteria: Criteria) -> float:
     """The largest relative error of any output of floats."""
     if exact is None or output is None:
         return 0.0
-    masks = Masks(criteria.mask, exact, [], backends.export)
     errors, shares_changed = [], [0.0]
-    for path, (ref, cand) in tensors_of(exact, output, criteria.ignore).items():
-        if ref.shape != cand.shape or not ref.size:
+    for ref, cand in counted_values(exact, output, criteria):
+        if not ref.size:
             continue
         if is_inexact(ref.dtype):
-            mask = masks.over(path, ref.shape)
-            errors.append(relative_error(select(ref, mask), select(cand, mask)).whole)
+            errors.append(relative_error(ref, cand).whole)
         else:
             shares_changed.append(float(np.mean(ref.values() != cand.values())))
     # Any rounding may flip a choice, so those count only where there is nothing else.
