@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.zoo.towers import whole_zoo
+from benchmarks.zoo.variants import port_of
 from pytest_parity import Parity, load
 from tests.localize.experts import BySlot, ByToken, Dense, Model, Stacked, WrittenOut
 from tests.localize.ports import Calling, bisect, noise, places
@@ -192,3 +194,16 @@ class TestAMixtureAsTransformersLoadsIt:
         candidate.model.layers[1].self_attn.o_proj.weight.data *= 1.05
         check = self.bisect(load(spec, dtype=torch.float32), candidate)
         assert places(check) == ["model.layers.1.self_attn.o_proj"], check
+
+
+@pytest.mark.slow
+def test_rows_that_no_call_was_given_keep_their_rounding():
+    """One norm follows every expert. Of the port's calls to it, only the first is patched."""
+    port = port_of(whole_zoo()["muse_spark_text"], "bf16-reference")
+    calls = {"ref_call": port.ref_call, "cand_call": port.cand_call}
+    check = Parity().bisect(port.reference, port.candidate, inputs=port.inputs, **calls)
+    assert check, check
+
+    port.candidate.layers[1].mlp.experts.down_proj.data[-1, :100] *= 1.05
+    check = Parity().bisect(port.reference, port.candidate, inputs=port.inputs, **calls)
+    assert places(check) == ["layers.1.mlp.experts"], check

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -152,19 +153,25 @@ def largest(errors: tuple[RelativeError, ...]) -> float:
 
 
 def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
-    """The activations of which the candidate takes every column.
+    """The activations of which the candidate takes every column and every row.
 
-    Where it takes only some, as the queries of a fused projection, the rounding of the others
-    reaches the places that follow, and is part of their noise.
+    It may take only some, as the queries of a fused projection or the tokens of one expert. The
+    rounding of the others then reaches the places that follow, and is part of their noise.
     """
     columns: dict[Activation, set[int]] = defaultdict(set)
+    rows: dict[Activation, set[int]] = defaultdict(set)
     whole = set()
     for link in chain.from_iterable(match.links for match in matches):
-        if link.alignment.ref_columns is None:
-            whole.add(link.activation.index)
-        else:
+        if link.alignment.ref_columns is not None:
             columns[link.activation].update(link.alignment.ref_columns)
+        elif link.alignment.ref_rows is not None:
+            rows[link.activation].update(link.alignment.ref_rows)
+        else:
+            whole.add(link.activation.index)
     for activation, taken in columns.items():
         if len(taken) == activation.shape[-1]:
+            whole.add(activation.index)
+    for activation, taken in rows.items():
+        if len(taken) == math.prod(activation.shape[:-1]):
             whole.add(activation.index)
     return frozenset(whole)
