@@ -141,6 +141,26 @@ def test_a_scale_folded_into_the_queries(side):
     holds(*models, "tower.1.feed.up")
 
 
+@pytest.mark.parametrize("has_a_fold", [False, True])
+def test_a_scale_that_the_next_norm_undoes_and_the_residual_keeps(has_a_fold):
+    """A projector's results are so large that the norm's epsilon does not show their scale."""
+
+    def model(encoder, gain):
+        project = seeded(nn.Linear, WIDTH, WIDTH)
+        for weight in project.parameters():
+            weight.data *= 300 * gain
+        return nn.Sequential(project, encoder)
+
+    reference, candidate = encoders()
+    if has_a_fold:
+        for storey in candidate.tower:
+            storey.mix.scale = 1.0
+            for weight in storey.mix.query.parameters():
+                weight.data /= (WIDTH // HEADS) ** 0.5
+    check = bisect(model(reference, 1), model(candidate, 1.05))
+    assert places(check) == ["0"], check
+
+
 def test_a_gain_in_a_module_of_its_own_is_not_taken_for_the_block_that_holds_it():
     class Gain(nn.Module):
         def forward(self, x):

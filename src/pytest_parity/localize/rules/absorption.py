@@ -1,7 +1,7 @@
 """Tells a fault from a difference that the candidate makes up for later, as with a folded scale.
 
 `unfelt` clears such differences where the outputs agree. This rule also works beside a real fault:
-it leaves each suspect unpatched, and looks only at its witness, the next place that depends on it.
+it leaves each suspect unpatched, and looks at its witness, the next place that depends on it.
 """
 
 from __future__ import annotations
@@ -29,18 +29,21 @@ def absorbed(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     suspects = [match for match in comparison.faults if may_be_deliberate(match, comparison)]
     if not suspects:
         return
-    harmless = _with_their_other_calls(_harmless(suspects, comparison, trials), suspects)
+    errors = _errors_without_patches(suspects, comparison, trials)
+    harmless = _with_their_other_calls(_harmless(suspects, errors, comparison, trials), suspects)
     if not harmless:
         return
     unproven = _with_a_blind_witness(harmless, comparison, trials)
+    unproven.update(_felt_past_the_witness(harmless, errors, comparison, trials))
     cleared = [match for match in harmless if match not in unproven]
     if cleared:
         yield Rematch("the code after them makes up for these differences", distinct=cleared)
 
 
-def _harmless(suspects: list[Match], comparison: Comparison, trials: Trials) -> list[Match]:
-    """All are left unpatched in one run. Only if that clears none are they tried one by one."""
-    errors = _errors_without_patches(suspects, comparison, trials)
+def _harmless(
+    suspects: list[Match], errors: Errors, comparison: Comparison, trials: Trials
+) -> list[Match]:
+    """All were left unpatched in one run. Only if that clears none are they tried one by one."""
     an_output_is_wrong = any(match in comparison.faults for match in comparison.outputs)
     harmless: list[Match] = []
     undecided: list[_Cluster] = []
@@ -117,6 +120,38 @@ def _with_a_blind_witness(
         if witness and not comparison.noise.suspects(witness, errors[witness]):
             unproven.update(suspects)
     return unproven
+
+
+def _felt_past_the_witness(
+    harmless: list[Match], errors: Errors, comparison: Comparison, trials: Trials
+) -> list[Match]:
+    """A block's first norm undoes a scale of its input, but the residual takes it around that.
+
+    `errors` are those with no suspect patched. The clusters before the first place that this harms
+    are tried alone, the nearest first, since a real fault among the suspects may have done it.
+    """
+    order = list(comparison.errors)
+    clusters = _clusters(set(harmless), errors, comparison)
+    first_harmed = next(_harmed_by(harmless, errors, comparison), None)
+    if first_harmed is None:
+        return []
+    earlier = set(order[: order.index(first_harmed)])
+    before = [cluster.suspects for cluster in clusters if cluster.suspects[-1] in earlier]
+    spec = trials.spec("with a few suspects left unpatched")
+    for suspects in before[::-1][:MAX_IN_A_ROW]:
+        alone = trials.replay(comparison, spec, [first_harmed], free=set(suspects))
+        if any(_harmed_by(suspects, alone, comparison)):
+            return suspects
+    return []
+
+
+def _harmed_by(suspects: list[Match], errors: Errors, comparison: Comparison) -> Iterator[Match]:
+    """The places that were sound with the patches, and now keep much of these suspects' error."""
+    least_error = min(largest(comparison.errors[match]) for match in suspects)
+    for match, error in errors.items():
+        is_large = largest(error) * ABSORBED >= least_error
+        if comparison.kind(match) == "ok" and is_large and comparison.noise.suspects(match, error):
+            yield match
 
 
 def _errors_without_patches(
