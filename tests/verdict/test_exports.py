@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 from fixtures import exports
-from fixtures.folders import bart, bert, byte_tokenizer, decoder, saved
+from fixtures.folders import bart, bert, byte_tokenizer, decoder, edit, saved
 from fixtures.graph_edits import (
     change_operator,
     change_weight,
@@ -242,6 +242,25 @@ def test_every_graph_in_8_bits(pair, check):
         quantize_dynamic(path, in_8_bits, extra_options={"EnableSubgraph": True})
     result = check("a", "b", "--candidate-option=variant=int8")
     assert result.code == 0 and "is a rounding of the reference's" in result.said, result.said
+
+
+def test_a_folder_with_no_generation_settings_has_those_of_its_config(pair, check):
+    (pair("llama") / "generation_config.json").unlink()
+    assert (result := check("a", "b")).code == 0, result.said
+    edit(Path("b/config.json"), eos_token_id=7)
+    assert check("a", "b").accepts[0] == "setting:generation_config.eos_token_id"
+    shutil.copy("a/config.json", "b")
+    edit(Path("a/generation_config.json"), repetition_penalty=1.1, _from_model_config=False)
+    result = check("a", "b")
+    assert result.code == 1 and "repetition_penalty is 1.1" in result.said, result.said
+
+
+def test_a_folder_needs_its_tokenizer_and_a_lone_graph_does_not(pair, check, unsure):
+    pair("llama")
+    saved("a", byte_tokenizer())
+    unsure(["a", "b"], "lone-file:tokenizer")
+    Path("b/config.json").unlink()
+    assert (result := check("a", "b")).code == 0, result.said
 
 
 def test_the_tokenizer_beside_the_graphs_is_compared(pair, check):

@@ -10,7 +10,7 @@ from gguf import PoolingType
 from tokenizers import normalizers
 
 from fixtures import gguf_files
-from fixtures.folders import exported, pooling_stage
+from fixtures.folders import edit, exported, pooling_stage
 from fixtures.gguf_by_hand import (
     CHAT,
     ID,
@@ -85,6 +85,17 @@ def test_each_end_of_the_generation_settings_must_stop_the_file(against):
     decoder_file("right.gguf", model, eot="<|turn|>")
     assert against(port="right.gguf").code == 0
     assert not all(Parity().check(port("right.gguf"), port(), budget=0))
+
+
+def test_the_sampling_that_a_file_states_is_the_references(against):
+    model = decoder_folder("a")
+    edit(Path("a/generation_config.json"), do_sample=True, temperature=0.6, top_p=0.95, top_k=20)
+    decoder_file("b.gguf", model, sampling={"temp": 0.6, "top_k": 20, "min_p": 0.0})
+    assert (result := against()).code == 0, result.said
+    decoder_file("hot.gguf", model, sampling={"temp": 1.5, "top_p": 0.95})
+    result = against(port="hot.gguf")
+    assert result.code == 1 and result.accepts == ["setting:generation_config.temperature"]
+    assert "0.6 in the reference, and 1.5 in the candidate" in result.said
 
 
 def test_a_template_may_have_every_tag_of_transformers(against):

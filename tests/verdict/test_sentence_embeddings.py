@@ -166,6 +166,28 @@ class TestExports:
         assert "only the reference has max_seq_length=48" in result.said
         unsure([root / "dense", "b.onnx"], "output:sentence_embedding")
 
+    def test_a_graph_cannot_leave_a_prompt_out_of_its_pooling(self, root, check):
+        folder = copy_of(root, "old")
+        edit(folder / "1_Pooling/config.json", include_prompt=False)
+        pooled_export("pooled.onnx", bert(), lambda *given: normalize(mean(*given)))
+        assert (result := check(folder, "pooled.onnx")).code == 0, result.said
+        edit(folder / WHOLE, prompts={"query": "query: "})
+        result = check(folder, "pooled.onnx")
+        assert result.code == 1 and result.accepts == ["setting:pooling.include_prompt"]
+        exported("tokens.onnx", bert(), lambda output: output[0], BERT_INPUTS, ["output"])
+        result = check(folder, "tokens.onnx")
+        assert result.code == 0 and "include_prompt=False" in result.said, result.said
+
+    def test_its_tokenizer_must_lower_the_case_where_the_first_stage_does(self, root, check):
+        source = shutil.copytree(root / "old", Path("a"))
+        edit(source / "sentence_bert_config.json", do_lower_case=True)
+        (copy_of(root, "encoder") / "model.safetensors").unlink()
+        exported("b/model.onnx", bert(), lambda output: output[0], BERT_INPUTS, ["output"])
+        assert (result := check(source, "b")).out.startswith("DIFFERENT: the tok"), result.said
+        lowering = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}]}
+        edit(Path("b/tokenizer.json"), normalizer=lowering)
+        assert (result := check(source, "b")).code == 0, result.said
+
     def test_its_tokenizer_may_cut_at_either_limit_and_at_no_other(self, root, check):
         folder = copy_of(root, "encoder")
         (folder / "model.safetensors").unlink()

@@ -161,6 +161,13 @@ def test_a_setting_that_only_a_picture_shows(cli, check):
     assert result.code == 1 and "vision_feature_select_strategy" in result.said, result.said
 
 
+def test_a_rope_scaling_in_the_older_words(cli, check):
+    a, b = twins(decoder(max_position_embeddings=64, rope_parameters=DYNAMIC))
+    older = {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "rope_theta": 1e4}
+    edit(b / "config.json", drop=["rope_parameters"], **older)
+    assert (result := cli("check", a, b)).code == 0, result.said
+
+
 def test_a_rope_scaling_that_was_lost(cli, check):
     a, b = twins(decoder(max_position_embeddings=16384, rope_parameters=DYNAMIC))
     edit(b / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 1e4})

@@ -10,6 +10,7 @@ import transformers as tf
 
 from fixtures.folders import bert, byte_tokenizer, decoder, edit, saved, twins
 from pytest_parity import Parity, load
+from pytest_parity.backends.templates import are_one_program
 from tests.verdict.test_recorded_check import Gate, outcome
 
 MERGES = [("a", "b"), ("b", "c"), ("1", "+"), ("Ã", "©")]
@@ -118,9 +119,45 @@ def test_a_chat_is_made_for_a_branch(branch, chat):
     assert finding.message.endswith(f"for a chat with {chat}") and branch in finding.details[0]
 
 
-def test_a_template_in_other_words_agrees():
-    reworded = TEMPLATE.replace("message.role", "message['role']")
-    assert Parity().tokenizers(*(byte_tokenizer(chat_template=t) for t in (TEMPLATE, reworded)))
+@pytest.mark.parametrize(
+    ("written", "chat"),
+    [
+        ("a if a is string else a | tojson(ensure_ascii=True)", "arguments of many kinds"),
+        ("a if a is string else a | tojson(sort_keys=True)", "arguments of many kinds"),
+        ("a | tojson", "a string of JSON"),
+    ],
+)
+def test_the_arguments_of_a_call_are_written_alike(written, chat):
+    template = (
+        "{% for m in messages %}{% for call in m.tool_calls %}"
+        "{% set a = call.function.arguments %}{{ WRITTEN }}{% endfor %}{% endfor %}"
+    )
+    ways = "a if a is string else a | tojson", written
+    sides = [byte_tokenizer(chat_template=template.replace("WRITTEN", way)) for way in ways]
+    (finding,) = Parity().tokenizers(*sides).findings
+    assert finding.message.endswith(chat)
+
+
+def test_a_template_in_other_words_is_the_same(shipped, check):
+    folder, _ = shipped
+    file = shutil.copytree(folder, Path("b")) / "chat_template.jinja"
+    reworded = TEMPLATE.replace("message.role", 'message[ "role" ]').replace(" | ", "|")
+    file.write_text(reworded)
+    assert (result := check(folder, "b")).code == 0, result.said
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("{{ m.items }}", "{{ m['items'] }}"),
+        ("{{ 1 }}", "{{ true }}"),
+        ("{% if a %} b{% endif %}", "{% if a -%} b{% endif %}"),
+        ("{% generation %}a{% endgeneration %}", "a"),
+        ("{% if", "{%  if"),
+    ],
+)
+def test_templates_that_only_look_alike(first, second):
+    assert not are_one_program(first, second)
 
 
 def test_a_template_with_a_name_of_its_own():

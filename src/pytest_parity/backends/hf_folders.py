@@ -96,6 +96,11 @@ class HfFolder:
         except Exception as error:  # a library that it needs may be missing
             raise UsageError(first_line(error)) from None
 
+    def generation(self) -> dict[str, Any]:
+        """With no file of their own, the libraries take these settings from the model's config."""
+        stated = self.table("generation_config.json")
+        return deployed.generation(stated or deployed.generation_in(self.table("config.json")))
+
     def stages(self) -> list[str]:
         """Of sentence-transformers: the subfolder of each stage that has one."""
         return [stage.folder for stage in sentence_stages.stages_in(self.json) if stage.folder]

@@ -41,6 +41,7 @@ class Shipment(NamedTuple):
     step_graph: str = ""  # the file with the nodes that only its cached steps run, if it has such
     unknown_graphs: tuple[str, ...] = ()  # files in its folder, of which no use is known
     half: str = ""  # "encoder" or "decoder", if its file is named as that part of a model
+    has_a_folder: bool = False  # it is an export, and a library loads the folder around it whole
 
 
 class Code(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a chat template's code mentions, from which chats can be made that take its branches."""
+"""A chat template's code: what it mentions, and whether another is the same in other words."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import re
 from typing import Any, Iterable, NamedTuple
 
 # transformers' own tag, which marks a span and writes nothing.
-_GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+# For these, `message.items` is Python's own, and `message['items']` the field.
+_ATTRIBUTES_OF_VALUES = frozenset([*dir(dict), *dir(list), *dir(str)])
 
 
 class TemplateWords(NamedTuple):
@@ -17,11 +19,9 @@ class TemplateWords(NamedTuple):
 
 def words_in(templates: Iterable[str]) -> TemplateWords:
     """Raises if Jinja is missing, or cannot read one."""
-    import jinja2
     from jinja2 import nodes
 
-    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
-    tree = environment.parse(_GENERATION_TAG.sub("", "".join(templates)))
+    tree = _parsed("".join(templates))
     variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
     looped_over = {name.name for loop in tree.find_all(nodes.For) for name in _names(loop.target)}
     tested = _strings_in(branch.test for branch in tree.find_all(nodes.If))
@@ -31,6 +31,41 @@ def words_in(templates: Iterable[str]) -> TemplateWords:
     # A condition may name a field too, as in `'name' in message`.
     fields |= set(filter(str.isidentifier, tested))
     return TemplateWords(sorted(variables - looped_over), sorted(fields), sorted(tested))
+
+
+def are_one_program(first: Any, second: Any) -> bool:
+    """But for the spaces and the quotes in their tags, and `a.b` for `a['b']`."""
+    try:  # by `repr`, since the nodes of 1, 1.0 and true are equal
+        return repr(_with_items(_parsed(first))) == repr(_with_items(_parsed(second)))
+    except Exception:  # Jinja is missing, or one of them is no template
+        return False
+
+
+def _parsed(template: str) -> Any:
+    """As transformers reads it. A filter's block stands for its own tag."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+
+    def as_a_filter(tag: re.Match[str]) -> str:
+        return tag[1] + ("endfilter" if tag[2] else "filter generation")
+
+    return environment.parse(_GENERATION_TAG.sub(as_a_filter, template))
+
+
+def _with_items(tree: Any) -> Any:
+    from jinja2 import nodes, visitor
+
+    class AsItems(visitor.NodeTransformer):
+        def visit_Getattr(self, access: Any) -> Any:
+            self.generic_visit(access)
+            if access.attr in _ATTRIBUTES_OF_VALUES:
+                return access
+            return nodes.Getitem(access.node, nodes.Const(access.attr), access.ctx)
+
+    return AsItems().visit(tree)
 
 
 def _names(target: Any) -> list[Any]:

@@ -13,6 +13,9 @@ from .settings import SettingDifference, unequal
 # By group, such as "generation". A side leaves out a group that it has no place for.
 Deployed = Dict[str, Dict[str, Any]]
 
+# The group of a side that has a place for a few generation settings, and may leave any of them out.
+SOME_GENERATION = "some generation"
+
 # What transformers' `generate` takes where a config is silent.
 _GENERATION_DEFAULTS = {
     "max_length": 20,
@@ -133,6 +136,26 @@ def deployed_differences(ref: Deployed, cand: Deployed) -> Iterator[SettingDiffe
     for group in ref:
         if group in cand:
             yield from unequal(ref[group], cand[group])
+    if stated := cand.get(SOME_GENERATION):
+        yield from unequal(_generation_of(ref, like=stated), stated)
+    if stated := ref.get(SOME_GENERATION):
+        yield from unequal(stated, _generation_of(cand, like=stated))
+
+
+def _generation_of(side: Deployed, like: dict[str, Any]) -> dict[str, Any]:
+    """The fields that the other side states. A side with no such settings agrees with any."""
+    if "generation" not in side:
+        return like
+    return {name: _in_float32s_digits(side["generation"].get(name) or 0) for name in like}
+
+
+def some_generation(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """`stated` goes by transformers' names, and its floats may have been kept in 32 bits."""
+    return {f"generation_config.{name}": _in_float32s_digits(v) for name, v in stated.items()}
+
+
+def _in_float32s_digits(value: Any) -> Any:
+    return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
 def _table(value: Any) -> Mapping[Any, Any]:

@@ -212,10 +212,16 @@ def lone_fields(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[Setting
 def _lone_names(config: Mapping[str, Any], other: Mapping[str, Any]) -> Iterator[str]:
     shared = counterparts(config, other)
     for name, value in config.items():
-        if name in shared or value is None or is_inert(name):
+        if name in shared or value is None or is_inert(name) or _is_an_older_name(name, config):
             continue
         if not _is_in_no_table(name, other):  # `differences` has those
             yield name
+
+
+def _is_an_older_name(name: str, config: Mapping[str, Any]) -> bool:
+    """A rope's `type`, which the loader has copied to its `rope_type`."""
+    holder, dot, leaf = name.rpartition(".")
+    return leaf == "type" and config.get(f"{holder}{dot}rope_type") == config[name]
 
 
 def unequal(ref: Mapping[str, Any], cand: Mapping[str, Any]) -> list[SettingDifference]:

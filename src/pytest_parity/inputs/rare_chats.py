@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import filterfalse
@@ -23,11 +24,8 @@ _TOOLS = [
     {"type": "function", "function": _FUNCTION | {"name": name}} for name in ("weather", "time")
 ]
 _CALL_ID = "call12345"  # Mistral's templates insist on nine letters or digits
-_CALL = {
-    "id": _CALL_ID,
-    "type": "function",
-    "function": {"name": "weather", "arguments": {"city": "Oslo"}},
-}
+# Out of order, and with each kind of value and of character that `tojson` may write otherwise.
+_ARGUMENTS = {"town": "Troms\u00f8 <&'\"\n", "days": [1, 2.5], "hourly": True, "after": None}
 _RESULT = {"role": "tool", "name": "weather", "tool_call_id": _CALL_ID, "content": " 21 \n"}
 _DOCUMENTS = [{"title": "Oslo", "text": "It is mild."}]
 
@@ -62,12 +60,21 @@ def _usual() -> Iterator[Chat]:
     yield Chat("documents", [_USER], {"documents": _DOCUMENTS})
     yield Chat("tools", [_USER], {"tools": _TOOLS})
     yield Chat("tools and a system prompt", [_SYSTEM, _USER], {"tools": _TOOLS})
-    for calls, text in ((1, ""), (1, "Wait."), (2, "")):
-        calling = _ANSWER | {"content": text, "tool_calls": [_CALL] * calls}
-        messages: list[Any] = [_USER, calling, *[_RESULT] * calls, _ANSWER, _USER]
-        yield Chat("a call of a tool", messages, {"tools": _TOOLS})
+    for calls, text in ((1, ""), (1, "Wait."), (2, ""), (1, None)):
+        yield _calling("a call of a tool", {"city": "Oslo"}, calls, text)
+    yield _calling("a call with arguments of many kinds", _ARGUMENTS)
+    # OpenAI's clients send them so.
+    yield _calling("a call whose arguments are a string of JSON", json.dumps(_ARGUMENTS))
     for kind in ("text", "image", "audio", "video"):
         yield _in_parts(kind)
+
+
+def _calling(about: str, arguments: Any, calls: int = 1, text: str | None = "") -> Chat:
+    function = {"name": "weather", "arguments": arguments}
+    call = {"id": _CALL_ID, "type": "function", "function": function}
+    calling = _ANSWER | {"content": text, "tool_calls": [call] * calls}
+    messages: list[Any] = [_USER, calling, *[_RESULT] * calls, _ANSWER, _USER]
+    return Chat(about, messages, {"tools": _TOOLS})
 
 
 def _in_parts(kind: str) -> Chat:

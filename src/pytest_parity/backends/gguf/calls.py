@@ -6,12 +6,22 @@ from typing import Any
 
 import llama_cpp as llama
 
+from ...core.deployed import SOME_GENERATION, some_generation
 from ..conventions import Convention, Interface, Slot
 from ..shipments import Shipment
 from ..special_tokens import END_TOKENS, OWN_TABLE
 from ..spread_text import SpreadText
 from .spread import spread_text
 from .tokenizer import GgufTokenizer
+
+# llama.cpp's programs sample by these, unless they are told otherwise. By transformers' names.
+_SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
 
 
 class LlamaCpp(Convention):
@@ -33,6 +43,9 @@ class LlamaCpp(Convention):
     def shipment(self) -> Shipment:
         model = self.model
         settings: dict[str, dict[str, Any]] = {"pooling": {"pooling": model.pooling}}
+        metadata = model.file.metadata
+        sampling = {name: metadata[key] for name, key in _SAMPLING.items() if key in metadata}
+        settings[SOME_GENERATION] = some_generation(sampling)
         if self._has_a_tokenizer():
             settings[OWN_TABLE] = {END_TOKENS: self._end_tokens()}
         return Shipment(

@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 from ... import backends
-from ...core import deployed
 from ..conventions import Convention, Interface, Slot, slots_of
 from ..hf_folders import HfFolder
 from ..shipments import Shipment
@@ -73,6 +72,4 @@ class LanguageModel(Convention):
         shipment, folder = super().shipment()._replace(no_place_for=("mask",)), self.folder()
         if folder is None:
             return shipment
-        stated = folder.table("generation_config.json")
-        stated = stated or deployed.generation_in(folder.table("config.json"))
-        return shipment._replace(deployed={"generation": deployed.generation(stated)})
+        return shipment._replace(deployed={"generation": folder.generation()})

@@ -48,9 +48,10 @@ class Onnx(Convention):
     def shipment(self) -> Shipment:
         shipment, folder = super().shipment(), self.folder()
         settings = dict(shipment.deployed)
-        if folder and folder.file("generation_config.json"):
-            settings["generation"] = deployed.generation(folder.table("generation_config.json"))
         config = folder.table("config.json") if folder else {}
+        has_a_folder = "model_type" in config
+        if folder and (has_a_folder or folder.file("generation_config.json")):
+            settings["generation"] = folder.generation()
         if "id2label" in config or deployed.has_labels(str(config.get("architectures"))):
             settings["labels"] = deployed.labels(config)
         decoder = self.decoder
@@ -60,6 +61,7 @@ class Onnx(Convention):
             branches=tuple(dict.fromkeys(branches)),
             unfed_cache=decoder.unfed,
             is_export=True,
+            has_a_folder=has_a_folder,
             step_graph=_step_graph(decoder),
             unknown_graphs=(*self.model.other_graphs.unknown, *_never_stepped(decoder)),
             half=_half_named_in(self.graphs[0].path),

@@ -19,6 +19,7 @@ from .rehearsal import rehearse_inventory
 from .runs import unpassed_lengths, untaken_ways, vouched
 from .settings import acting_differences, setting_gaps, settings_check
 from .special_tokens import compare_special_tokens
+from .stage_files import pooled_prompts
 from .tally import Tally
 from .tokenizers import compare_tokenizers
 from .weights import weights_in_use
@@ -52,7 +53,7 @@ def _ends(examination: Examination, tally: Tally) -> None:
 
 
 def _settings(examination: Examination, tally: Tally) -> None:
-    acting = acting_differences(examination.pair.models)
+    acting = [*acting_differences(examination.pair.models), *pooled_prompts(examination.pair)]
     gaps = list(setting_gaps(examination, acting, tally.has_rewritten_weights))
     tally.acting += acting
     # Beside a fault only the first few gaps are told, and a setting may be its cause.

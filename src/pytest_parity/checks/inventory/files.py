@@ -49,7 +49,7 @@ def unread_files(models: Models, compared: Collection[Purpose]) -> list[Gap]:
     labels = models[0].label, models[1].label
     gaps = list(file_gaps(names, partial(compared_file, models), labels))
     if ref.is_export or cand.is_export:
-        gaps = _beside_an_export(gaps, labels)
+        gaps = _beside_an_export(gaps, models)
     return [*gaps, *notes]
 
 
@@ -78,13 +78,21 @@ def _is_accounted(path: str, models: Models, compared: Collection[Purpose]) -> b
     return is_a_part or purpose in (*_ALWAYS_ACCOUNTED, *compared)
 
 
-def _beside_an_export(gaps: list[Gap], labels: tuple[str, str]) -> list[Gap]:
-    """An export is one file, so nothing is missing from the folder in which it lies."""
-    kept = [gap for gap in gaps if gap.kind is not GapKind.LONE_FILE]
-    for label in labels:
-        if lone := [gap.facts[0] for gap in gaps if gap.side == label]:
-            kept.append(Gap(GapKind.NO_SUCH_THING, side=label, facts=(listed(lone, 2),)))
+def _beside_an_export(gaps: list[Gap], models: Models) -> list[Gap]:
+    """An export is one file, so little is missing from the folder in which it lies."""
+    lone = [gap for gap in gaps if gap.kind is GapKind.LONE_FILE and not _is_missed(gap, models)]
+    kept = [gap for gap in gaps if gap not in lone]
+    for model in models:
+        if files := [gap.facts[0] for gap in lone if gap.side == model.label]:
+            kept.append(Gap(GapKind.NO_SUCH_THING, side=model.label, facts=(listed(files, 2),)))
     return kept
+
+
+def _is_missed(lone: Gap, models: Models) -> bool:
+    """Whoever loads a port's folder by its config takes the tokenizer and the processor from it."""
+    reference, candidate = models
+    is_preprocessing = lone.subject in ("tokenizer", "processor")
+    return is_preprocessing and lone.side == reference.label and candidate.shipment.has_a_folder
 
 
 def _listed(model: ShippedModel) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...backends.templates import are_one_program
 from ...core.settings import SettingDifference, unequal
 from ...formats.companions import Purpose
 from ...results import Check
@@ -20,6 +21,8 @@ def differing_settings(
     """But for a field that one side lacks, and that is empty or off on the other."""
     differences = []
     for setting in unequal(ref, cand):
+        if setting.name == "chat_template" and are_one_program(setting.ref, setting.cand):
+            continue
         is_lacking = setting.ref is None or setting.cand is None
         if setting.ref or setting.cand or not is_lacking:
             differences.append(setting._replace(name=f"{holder}.{setting.name}"))

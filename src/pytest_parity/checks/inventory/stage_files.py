@@ -11,17 +11,21 @@ from typing import Any
 from ...backends.hf_folders import STAGE_FILES
 from ...backends.sentence_stages import GROUP
 from ...backends.tokenizers import Tokenizer
+from ...core.settings import SettingDifference
 from ...inputs.shipped import ShippedModel
 from ...phrases import listed
 from ...results import Check
 from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
-from ..examining.pair import Models
+from ..examining.pair import Models, Pair
 
 # The library names the folder of a stage by its place and its class, as in 1_Pooling.
 _STAGE_CONFIG = re.compile(r"\d+_\w+/config\.json")
 # Those that act on the text before a model is run, or on its embeddings afterwards.
-_AROUND_THE_MODEL = re.compile(r"prompts\..*|default_prompt_name|max_seq_length|similarity_fn_name")
+_AROUND_THE_MODEL = re.compile(
+    r"prompts\..*|default_prompt_name|pooling\.include_prompt|max_seq_length|similarity_fn_name"
+)
+_INCLUDE_PROMPT = "pooling.include_prompt"
 _OF_A_BARE_CLASSIFIER = {"stages", "max_seq_length", "activation_fn"}
 _TRUNCATION = "truncation"
 
@@ -62,6 +66,19 @@ def lone_stage_settings(models: Models) -> Iterator[Gap]:
         ]
         if around and not others:
             yield Gap(GapKind.NO_SUCH_THING, side=model.label, facts=(listed(around),))
+
+
+def pooled_prompts(pair: Pair) -> Iterator[SettingDifference]:
+    """An export that pools takes in every token, where its source may leave its prompts out."""
+    ref, cand = _settings_of(pair.models)
+    has_prompts = any(name.startswith("prompts.") for name in ref)
+    if cand or not has_prompts or ref.get(_INCLUDE_PROMPT) is not False:
+        return
+    reference, candidate = (model.shipment for model in pair.models)
+    is_pooled = any(route[0] == "sentence_embedding" for route in pair.gives[0].values())
+    takes_the_last = reference.deployed.get("pooling") == {"pooling": "lasttoken"}
+    if candidate.is_export and is_pooled and not takes_the_last:
+        yield SettingDifference(_INCLUDE_PROMPT, False, True)
 
 
 def without_overruled_limit(check: Check, models: Models) -> Check:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...backends import tokenizer_details
 from ...backends.preprocessors import without_comments
-from ...backends.templates import TemplateWords, words_in
+from ...backends.templates import TemplateWords, are_one_program, words_in
 from ...backends.tokenizers import Tokenizer
 from ...core.settings import SettingDifference, unequal
 from ...inputs.rare_chats import Chat, chats_for
@@ -16,13 +16,14 @@ Tokenizers = tuple[Tokenizer, Tokenizer]
 
 
 def other_templates(sides: Tokenizers) -> list[SettingDifference]:
-    """Those that both have under one name, and that differ in more than their comments."""
+    """Those that both have under one name, and that differ in more than their wording."""
     answers = ask_both(sides, tokenizer_details.templates)
     if answers is None:
         return []
     bare = ({name: without_comments(text) for name, text in table.items()} for table in answers)
     names = [template.name for template in unequal(*bare) if template.ref and template.cand]
-    return [SettingDifference(name, answers[0][name], answers[1][name]) for name in names]
+    differing = (SettingDifference(name, answers[0][name], answers[1][name]) for name in names)
+    return [template for template in differing if not are_one_program(template.ref, template.cand)]
 
 
 def in_a_rarer_branch(sides: Tokenizers) -> list[str]:

@@ -61,7 +61,7 @@ def _adds_a_faulty_argument(match: Match, argument: Match, comparison: Compariso
 
 
 def _is_the_whole_error(match: Match, wrong: Array, right: Array, comparison: Comparison) -> bool:
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         corrected = comparison.actual[match].get() - (wrong - right)
     errors = match.errors(corrected, comparison.masks)
     return comparison.noise.ratio(match, errors) <= CORRECTED_FACTOR

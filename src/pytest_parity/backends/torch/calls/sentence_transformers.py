@@ -57,6 +57,16 @@ class _WithStages(Convention):
             spare_outputs=(*shipment.spare_outputs, *spare), parts=(*shipment.parts, *loaded)
         )
 
+    def stored_tokenizer(self) -> Any:
+        return self._as_it_is_used(super().stored_tokenizer())
+
+    def _as_it_is_used(self, tokenizer: Any) -> Any:
+        """`do_lower_case` acts before the tokenizer, so it is in none of that one's files."""
+        settings = self.shipment().deployed.get(sentence_stages.GROUP, {})
+        if tokenizer is not None and settings.get("do_lower_case"):
+            return _lower_casing(tokenizer)
+        return tokenizer
+
     def code(self) -> Code:
         import transformers
 
@@ -84,11 +94,8 @@ class SentenceFolder(_WithStages):
         return shipment._replace(deployed={**shipment.deployed, **folder.pooling()})
 
     def tokenizers(self) -> dict[str, Any]:
-        settings = self.shipment().deployed.get(sentence_stages.GROUP, {})
         tokenizers = self.inner.tokenizers()
-        if tokenizers and settings.get("do_lower_case"):
-            return {"tokenizer": _lower_casing(tokenizers["tokenizer"])}
-        return tokenizers
+        return {name: self._as_it_is_used(tokenizer) for name, tokenizer in tokenizers.items()}
 
 
 class SentenceObject(_WithStages):
