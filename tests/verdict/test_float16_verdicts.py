@@ -1,12 +1,13 @@
 """What `check` says of graphs from onnxruntime's float16 converter."""
 
+import numpy as np
 import onnx
 import pytest
 import transformers as tf
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
-from fixtures.folders import BERT_INPUTS, bert, exported, trained
+from fixtures.folders import BERT_INPUTS, bert, decoder, exported, trained
 from fixtures.quantising import editing, nodes, relu_for_gelu
 from pytest_parity import load
 from tests.verdict.test_quantised_graphs import SAME, checked, faults, report
@@ -46,6 +47,30 @@ def test_an_overflow_is_named_at_its_node_and_the_remedy_works(tmp_path):
     mended.save_model_to_file(str(tmp_path / "d.onnx"))
     checks = checked(model, tmp_path / "d.onnx", budget=0)
     assert outcome(checks) == SAME, report(checks)
+
+
+def test_a_wrong_epsilon_is_not_taken_for_a_scale(tmp_path):
+    """Every row of the embeddings has one length, so it scales them all alike."""
+
+    def model(epsilon):
+        llama = decoder(rms_norm_eps=epsilon).model
+        table = llama.embed_tokens.weight.data
+        table *= 0.1 / table.square().mean(-1, keepdim=True).sqrt()
+        return llama
+
+    floats = graph_of(model(1e-4), tmp_path / "float.onnx", BERT_INPUTS[:2])
+    first = faults(checked(model(1e-6), halved(floats, tmp_path / "b.onnx"), budget=0))[0]
+    assert (first.cause, first.confirmed) == ("norm-epsilon", True), first
+
+
+def test_coarse_angles_are_not_taken_for_a_step_that_is_left_out(tmp_path):
+    """The reference's cosine times 1 mends the graph's, but so does that cosine alone."""
+    model = decoder(max_position_embeddings=2048).model
+    floats = graph_of(model, tmp_path / "float.onnx", BERT_INPUTS[:2])
+    inputs = {"input_ids": np.arange(500)[None] % 200}
+    checks = checked(model, halved(floats, tmp_path / "b.onnx"), inputs=inputs, budget=0)
+    assert "rotary_emb" in faults(checks)[0].candidate, report(checks)
+    assert "lacks the reference's" not in report(checks)
 
 
 def test_a_fault_is_placed_in_a_graph_whose_nodes_are_not_sorted(tmp_path):

@@ -19,7 +19,6 @@ from ..verdict.causes import Cause
 from .activation import other_activation
 from .calls import MOVES, ArgumentKey
 from .diff import Diff, PairedSteps
-from .epsilon import other_epsilon
 from .fault import Fault, FieldFactor, FieldHolding, Idea, Repair, Wanted
 from .fitting import fit, rounded, same
 from .operations import extra_call
@@ -82,7 +81,7 @@ def on_operations(fault: Fault) -> Iterator[Idea]:
     if fault.operations is None or fault.operations is fault.program:
         return
     in_operations = replace(fault, program=fault.operations)
-    for hypothesis in (other_epsilon, other_activation, extra_call, inner_factor):
+    for hypothesis in (other_activation, extra_call, inner_factor):
         yield from hypothesis(in_operations)
 
 

@@ -44,11 +44,12 @@ def differing(cand: float, ref: float, where: str = "") -> str:
 
 
 def other_epsilon(fault: Fault) -> Iterator[Idea]:
-    site, program = fault.site, fault.program
+    site = fault.site
     if site is None:
         return
     stated = next(filter(None, map(epsilon_of, site.reference_layers())), None)
-    if program:
+    # A graph's epsilon is in its own operations, and in 16 bits a wrong one passes for a scale.
+    for program in filter(None, dict.fromkeys([fault.program, fault.operations])):
         for argument in _epsilons(program):
             if stated:
                 yield argument.repair(stated)

@@ -55,6 +55,7 @@ class Graft:
     cause: Cause
     message: str
     edits: Edits = field(default_factory=dict)
+    control: Edits = field(default_factory=dict)  # the reference's values from before that line
 
 
 def narrowed(fault: Fault, diff: Diff) -> Diff:
@@ -95,12 +96,17 @@ def left_out(fault: Fault) -> Iterator[Idea]:
     grafts: dict[Stack, Graft] = {}
     for steps, result in _further_steps(fault, diff):
         line = diff.ref.steps[steps[-1]].stack[:1]
-        for op, values in _places_for(fault, diff, steps, result):
+        for op, before, after in _places_for(fault, diff, steps, result):
             if line not in grafts:
                 grafts[line] = Graft(*_lacking(diff.ref, steps, op))
-            grafts[line].edits.setdefault(op, values)
+            grafts[line].edits.setdefault(op, after)
+            grafts[line].control.setdefault(op, before)
     for graft in list(grafts.values())[:MAX_TRIED]:
-        yield Repair(fault.rerun(graft.edits), graft.cause, graft.message, ops=tuple(graft.edits))
+        trial = fault.rerun(graft.edits)
+        # Two values that only look equal, as they may in 16 bits, are mended without those steps.
+        if fault.repairs(trial) and fault.repairs(fault.rerun(graft.control)):
+            continue
+        yield Repair(trial, graft.cause, graft.message, ops=tuple(graft.edits))
 
 
 def _further_steps(fault: Fault, diff: Diff) -> Iterator[tuple[list[int], Array]]:
@@ -131,8 +137,8 @@ def _call_site(step: ListedOp) -> tuple[str, Stack]:
 
 def _places_for(
     fault: Fault, diff: Diff, steps: list[int], result: Array
-) -> Iterator[tuple[Op, Array]]:
-    """The candidate's results that these steps start from, each with what they make of it."""
+) -> Iterator[tuple[Op, Array, Array]]:
+    """The candidate's results that these steps start from, with the values before and after."""
     ref, cand = diff.ref, diff.cand
     still_read = {*cand.read_by(cand.suspects), len(cand.steps) - 1}
     # A mask is no start, since any mask can be cut to another.
@@ -143,9 +149,13 @@ def _places_for(
             continue
         holders = [partner for partner in ref.partners[start] if partner in still_read]
         for holder in _results(fault, diff, holders[-1:]):
-            laid_out = None if holder.op.weight else _laid_out(result, holder.values, like=before)
-            if laid_out is not None:
-                yield holder.op, laid_out
+            if holder.op.weight:
+                continue
+            after = _laid_out(result, holder.values, like=before)
+            if after is not None:
+                as_before = before.reshape(result.shape).astype(result.dtype)
+                control = _laid_out(as_before, holder.values, like=before)
+                yield holder.op, holder.values if control is None else control, after
 
 
 def _lacking(ref: PairedSteps, run: list[int], op: Op) -> tuple[Cause, str]:
