@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
@@ -48,6 +49,7 @@ def exported(tmp_path_factory):
         "gpt2": (exports.gpt2(), "text-generation-with-past"),
         "llama": (decoder(), "text-generation-with-past"),
         "bert": (bert(), "feature-extraction"),
+        "deberta": (exports.deberta(), "feature-extraction"),
     }
     jobs = [
         exports.job(saved(root / name, model), root / f"{name}-onnx", task)
@@ -242,6 +244,13 @@ def test_every_graph_in_8_bits(pair, check):
         quantize_dynamic(path, in_8_bits, extra_options={"EnableSubgraph": True})
     result = check("a", "b", "--candidate-option=variant=int8")
     assert result.code == 0 and "is a rounding of the reference's" in result.said, result.said
+
+
+def test_a_branch_that_no_input_can_take(pair, check):
+    """DeBERTa's scripted code asks whether its self-attention has as many keys as queries."""
+    graph = onnx.load(pair("deberta") / "model.onnx").graph
+    assert "If" in [node.op_type for node in graph.node]
+    assert (result := check("a", "b")).code == 0, result.said
 
 
 def test_a_folder_with_no_generation_settings_has_those_of_its_config(pair, check):

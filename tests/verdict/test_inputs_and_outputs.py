@@ -13,6 +13,8 @@ from torch import nn
 
 from fixtures.folders import BERT_INPUTS, TEXT, bert, exported, saved, trained
 from pytest_parity import Parity
+from pytest_parity.backends.onnx.branches import branching
+from pytest_parity.backends.onnx.graph import OnnxGraph
 
 
 def logits(output):
@@ -143,6 +145,32 @@ def test_a_branch_that_no_run_takes(cli, check, unsure):
     first = graph_with_a_branch("a.onnx", "Relu")
     assert check(first, graph_with_a_branch("same.onnx", "Relu")).code == 0
     unsure([first, graph_with_a_branch("other.onnx", "Neg")], "branch:choice")
+
+
+def test_two_lengths_under_one_name_may_differ(tmp_path):
+    def tensor(name):
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ("tokens",))
+
+    def branch(name, operator):
+        return helper.make_graph(
+            [helper.make_node(operator, ["x"], [name])], name, [], [tensor(name)]
+        )
+
+    def choices(compared):
+        ways = {"then_branch": branch("yes", "Relu"), "else_branch": branch("no", "Tanh")}
+        nodes = [
+            helper.make_node("Neg", ["x"], ["negated"]),
+            helper.make_node("Shape", ["x"], ["queries"]),
+            helper.make_node("Shape", [compared], ["keys"]),
+            helper.make_node("Equal", ["queries", "keys"], ["as_many"]),
+            helper.make_node("If", ["as_many"], ["y"], name="choice", **ways),
+        ]
+        graph = helper.make_graph(nodes, "g", [tensor("x"), tensor("memory")], [tensor("y")])
+        onnx.save(helper.make_model(graph), tmp_path / "a.onnx")
+        return list(branching(OnnxGraph(str(tmp_path / "a.onnx")), ""))
+
+    assert choices("negated") == []
+    assert choices("memory") == ["choice"]
 
 
 def test_a_cache_that_no_output_is_known_to_fill(cli, check):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Iterator
 
+from .equal_sizes import constant_conditions
 from .graph import OnnxGraph, bodies_of, subgraphs
 
 # Exporters guard a squeeze or a reshape with an If. A branch of these alone computes no values.
@@ -14,16 +15,22 @@ _MOVING = {
 
 
 def branching(graph: OnnxGraph, known_switch: str) -> Iterator[str]:
-    """The Ifs that compute values in a branch.
+    """The Ifs that compute values in a branch, and may take either.
 
     Those that the input `known_switch` decides are left out, as both of its ways are run.
     """
-    nodes = list(graph.nodes)
-    for function in graph.proto.functions:
-        nodes += function.node
-    for node in _with_inner_nodes(nodes):
-        if node.op_type == "If" and node.input[0] != known_switch and _computes_values(node):
-            yield node.name or node.output[0]
+    outermost = [node for node in graph.nodes if _is_a_choice(node, known_switch)]
+    constant = constant_conditions(graph, [node.input[0] for node in outermost])
+    choices = [node for node in outermost if node.input[0] not in constant]
+    bodies = [body for node in graph.nodes for body in subgraphs(node)]
+    for body in (*bodies, *graph.proto.functions):
+        choices += (n for n in _with_inner_nodes(body.node) if _is_a_choice(n, known_switch))
+    for node in choices:
+        yield node.name or node.output[0]
+
+
+def _is_a_choice(node: Any, known_switch: str) -> bool:
+    return bool(node.op_type == "If" and node.input[0] != known_switch and _computes_values(node))
 
 
 def _computes_values(branching_node: Any) -> bool:
