@@ -154,6 +154,7 @@ def test_a_template_in_other_words_is_the_same(shipped, check):
         ("{% if a %} b{% endif %}", "{% if a -%} b{% endif %}"),
         ("{% generation %}a{% endgeneration %}", "a"),
         ("{% if", "{%  if"),
+        ("a\n", "a"),
     ],
 )
 def test_templates_that_only_look_alike(first, second):

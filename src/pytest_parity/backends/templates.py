@@ -46,7 +46,10 @@ def _parsed(template: str) -> Any:
     import jinja2
 
     environment = jinja2.Environment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,  # taking out its comments may have taken one already
+        extensions=["jinja2.ext.loopcontrols"],
     )
 
     def as_a_filter(tag: re.Match[str]) -> str:
