@@ -9,6 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 DRAWS = frozenset("rand randn rand_like randn_like normal normal_ uniform_ exponential_".split())  # noqa: SIM905
 CHOICES = frozenset(["bernoulli", "multinomial"])
+# One seed gives these the same numbers whatever the model's dtype.
+INTEGER_DRAWS = frozenset(["randint", "randint_like", "randperm", "random_"])
 
 
 class SameDraws(TorchFunctionMode):  # type: ignore[misc]

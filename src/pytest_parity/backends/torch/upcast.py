@@ -18,7 +18,7 @@ from ..runs import RunLog, RunOptions
 from .autocast import suspending_autocast
 from .compiled import eagerly
 from .piecewise import PIECEWISE
-from .sampling import CHOICES, DRAWS
+from .sampling import CHOICES, DRAWS, INTEGER_DRAWS
 from .tensors import dtype_name, version
 
 _WIDER = {
@@ -61,7 +61,7 @@ class _Float64(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(func, "__name__", "")
         if name in _INERT:
             return self._as_claimed(func(*args, **kwargs))
-        if name in DRAWS or name in CHOICES:
+        if name in DRAWS or name in CHOICES or name in INTEGER_DRAWS:
             self._log.samples = True
         # Of a table, only the rows that are looked up need be upcast.
         if name in _LOOKUPS or self._is_kept_cast(name, args, kwargs):
