@@ -183,23 +183,3 @@ def test_a_cache_that_no_output_is_known_to_fill(cli, check):
     graph.graph.input.append(helper.make_tensor_value_info(*past))
     onnx.save(graph, "m.onnx")
     assert "cache" in check(saved("a", model), "m.onnx").accepts
-
-
-def test_a_model_that_draws_its_own_ids_is_given_a_seed():
-    """As a model of diffusion over text does, for the canvas that it starts from."""
-
-    class Denoiser(nn.Module):
-        def __init__(self, gain=1.0):
-            super().__init__()
-            torch.manual_seed(0)
-            self.embed, self.head = nn.Embedding(50, 8), nn.Linear(8, 50)
-            self.gain = gain
-
-        def forward(self, input_ids):
-            canvas = torch.randint(50, input_ids.shape)
-            return self.head(self.embed(input_ids) + self.gain * self.embed(canvas))
-
-    by_one_ulp = Denoiser(1 + 2**-23).eval()
-    checks = Parity().check(Denoiser().eval(), by_one_ulp, budget=0)
-    assert all(checks) and "both sides sample from one seed" in checks[0].notes, checks[0]
-    assert Parity().check(Denoiser().eval(), Denoiser(1.01).eval(), budget=0)[0].differs

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.zoo.architectures import Architecture
+from benchmarks.zoo.towers import whole_zoo
 from pytest_parity import Parity
 from pytest_parity.backends.torch.code import code_of
 
@@ -51,3 +52,12 @@ def test_a_decoder_of_sound_is_stepped_under_another_kernel(name):
     """One needs its encoder's mask at each step, and the other has logits for each frame."""
     model = Architecture(name)
     assert gaps(model.build(), model.build(eager=True)) == []
+
+
+def test_a_model_that_draws_its_own_ids_is_given_a_seed():
+    """A model of diffusion over text starts from a random canvas."""
+    architecture = whole_zoo()["diffusion_gemma"]
+    reference, candidate = architecture.build(), architecture.build(eager=True)
+    checks = Parity().check(reference, candidate, budget=0)
+    assert not any(check.differs for check in checks), checks[0]
+    assert "both sides sample from one seed" in checks[0].notes

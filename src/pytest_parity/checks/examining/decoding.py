@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -185,11 +186,14 @@ def _step_function(
     function, model = pair.models[index].function(conventions.step), pair.models[index].model
     takes, name, pads = pair.first.routes[index], plan.name, plan.pads
     fixed = {key: value for key, value in inputs.items() if key != name}
-    views = pair.sides[index].views
+    views, seed = pair.sides[index].views, pair.sides[index].seed
     state: dict[str, Any] = {}
 
     def step(tokens: Any) -> Any:
-        logits = function(model, {**fixed, name: _without_pads(tokens, pads)}, takes, name, state)
+        given = {**fixed, name: _without_pads(tokens, pads)}
+        # A model that samples in its forward pass does so in each step too.
+        with nullcontext() if seed is None else backends.seeded(seed):
+            logits = function(model, given, takes, name, state)
         for view in views:
             logits = view(logits)
         return logits
