@@ -161,7 +161,7 @@ def _rounded(dtype: str, weight: Tensor) -> Tensor | None:
         return None
     data = np.empty(weight.shape, weight.data.dtype)
     for _, index in spans(weight.shape, BLOCK):
-        data[index] = weight.part(index).astype(dtype).astype(weight.dtype).data
+        data[index] = weight.part(index).rounded(dtype).data
     return Tensor(data, weight.dtype)
 
 

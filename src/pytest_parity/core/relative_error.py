@@ -10,7 +10,7 @@ import numpy as np
 
 from .row_errors import ErrorBlock, RowErrors
 from .tensors import Array, Tensor
-from .thresholds import QUIET_ROW, SENTINEL, SENTINEL_GAP, SUMMED_FILLS
+from .thresholds import MANY_ROWS, QUIET_ROW, SENTINEL, SENTINEL_GAP, SUMMED_FILLS
 
 # Beyond these magnitudes, and this error, squares would leave float32's range.
 SMALLEST, LARGEST, LARGEST_ERROR = 1e-9, 1e9, 1e15
@@ -70,6 +70,16 @@ def relative_error(ref: Tensor, cand: Tensor, mask: Array | None = None) -> Rela
             float((np.sqrt(survey.squares / survey.counts) / rms).max()),
             survey.worst_element(rms),
         )
+
+
+def error_but_for_one_row(ref: Tensor, cand: Tensor) -> float:
+    """The error of the whole without its worst row's, if there are rows enough to spare it."""
+    with np.errstate(all="ignore"):
+        survey = _survey(RowErrors(ref, cand, None))
+        squares = np.sort(survey.squares)
+        if len(squares) >= MANY_ROWS:
+            squares = squares[:-1]
+        return float(np.sqrt(squares.sum() / survey.ref_squares.sum()))
 
 
 def count_over(ref: Tensor, cand: Tensor, limit: RelativeError) -> int:

@@ -27,6 +27,8 @@ ROUNDOFF = {
 }
 HALF = ("float16", "bfloat16")
 SINGLE_OR_LESS = ("float32", *HALF)
+# No tensor has this dtype. It rounds as float16 does, but never underflows or overflows.
+FLOAT16_DIGITS = "float16's digits"
 _ONES = np.ones(BLOCK, np.float32)  # BLAS adds several times faster than `sum`
 
 
@@ -53,6 +55,11 @@ def is_inexact(dtype: str) -> bool:
 
 def roundoff(dtype: str) -> float:
     return ROUNDOFF.get(dtype, ROUNDOFF["float64"])
+
+
+def digits_alone(dtype: str) -> str:
+    """What to round to, to lose a 16-bit dtype's digits alone. bfloat16 has float32's range."""
+    return FLOAT16_DIGITS if dtype == "float16" else dtype
 
 
 def coarsest(*dtypes: str | None) -> str:
@@ -101,6 +108,16 @@ class Tensor:
 
     def astype(self, dtype: str) -> Tensor:
         return self if dtype == self.dtype else Tensor.of(self.values(), dtype)
+
+    def rounded(self, dtype: str) -> Tensor:
+        """In its own dtype, with the values that it would have in this one."""
+        if dtype != FLOAT16_DIGITS:
+            return self.astype(dtype).astype(self.dtype)
+        fractions, exponents = np.frexp(self.values())
+        fractions = fractions.astype(np.float16).astype(fractions.dtype)
+        with np.errstate(over="ignore"):
+            values = np.ldexp(fractions, exponents)
+        return Tensor.of(values, self.dtype)
 
     def copy(self) -> Tensor:
         return Tensor(self.data.copy(), self.dtype)

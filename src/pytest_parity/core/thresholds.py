@@ -23,6 +23,7 @@ FELT_IN_HALF = 1 / 16  # of a 16-bit rounding: so much noise comes from 16 bits,
 BOTH_ROUND = 2  # two 16-bit sides may round in opposite directions, so their noises add up
 CEILING_ROUNDINGS = 32  # a 16-bit rerun that is further off than this computed something else
 CHAOTIC = 0.5  # a row that another rounding moves by this share of its size has no digit to compare
+MANY_ROWS = 16  # among fewer, a row that moves far is no exception, but much of the output
 UNMEASURED = 1024  # roundings, taken for the noise where it could not be measured
 FEW_ELEMENTS = 16  # with fewer, one run's noise may be small by luck
 EXTRA_RUNS = 3  # so then there are this many

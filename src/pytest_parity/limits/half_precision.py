@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..core.relative_error import RelativeError
-from ..core.tensors import HALF, Tensor, roundoff
+from ..core.relative_error import RelativeError, error_but_for_one_row
+from ..core.tensors import HALF, Tensor, digits_alone, roundoff
 from ..core.thresholds import EXTRA_RUNS, NOT_ROUNDING, ROUNDING_FACTOR, SINGLE
 from ..phrases import count, listed
 from ..sides.arithmetic import TF32_DIGITS
@@ -34,6 +34,14 @@ from .reruns import FOR_NOISE
 from .side_output import Observed, SideOutput
 
 UNSEEN = "a fault below {} noise is unseen"
+OUT_OF_RANGE = (
+    "weights or inputs of the {} lie outside the range of float16, which has all its digits only "
+    "from 6e-5 to 65,504; keep those in float32, or use bfloat16"
+)
+ROUNDED_WEIGHTS = (
+    "the {} changes in the same way when its weights and buffers are rounded to {}; keep the "
+    "sensitive ones, such as rotary frequencies, in float32"
+)
 
 
 @dataclass(frozen=True)
@@ -72,9 +80,9 @@ def beneath_half_precision(
     limit = _vouched_for(limit, logic, dtype)
     if not limit.allows(error):
         limit = _with_the_inputs_rounding(limit, observed)
-    if not limit.allows(error):
-        limit = _with_the_weights_rounding(limit, observed, plan)
-    return Measured(limit)
+    if limit.allows(error):
+        return Measured(limit)
+    return _given_the_weights_rounding(limit, observed, plan)
 
 
 def _vouched_for(limit: Limit, logic: Logic, dtype: str) -> Limit:
@@ -93,14 +101,12 @@ def _with_the_inputs_rounding(limit: Limit, observed: Observed) -> Limit:
     dtype = coarse.side.precision
     if dtype not in HALF or dtype == fine.precision or not fine.side.inputs.has_floats():
         return limit
-    spec = RunSpec(
-        f"on the other side's {dtype} inputs",
-        ("rounded inputs", dtype),
-        upcast_from=fine.precision if fine.in_float64() else None,
-        round_inputs=dtype,
-    )
-    on_rounded = fine.rerun(spec)
+    on_rounded = _on_rounded_inputs(fine, dtype)
     if on_rounded is None or not limit.allows(fine.between(on_rounded, coarse.plain)):
+        return limit
+    # Inputs that underflow are a fault. An older recording lacks this run, and judges without it.
+    on_digits = _on_rounded_inputs(fine, digits_alone(dtype))
+    if on_digits is not None and not limit.allows(fine.between(on_digits, coarse.plain)):
         return limit
     moved = fine.between(fine.plain, on_rounded)
     basis = f"{limit.basis}; and what rounding the inputs to {dtype} does to the {fine.label}"
@@ -108,21 +114,45 @@ def _with_the_inputs_rounding(limit: Limit, observed: Observed) -> Limit:
     return Limit(limit.value + moved, basis, limit.gap or unseen_below(coarse.precision, where))
 
 
-def _with_the_weights_rounding(limit: Limit, observed: Observed, plan: Rounding | None) -> Limit:
-    """Among a thousand rows, one may be so sensitive that rounding the weights alone moves it far.
+def _on_rounded_inputs(fine: SideOutput, dtype: str) -> Tensor | None:
+    spec = RunSpec(
+        "on the other side's inputs",
+        ("rounded inputs", dtype),
+        upcast_from=fine.precision if fine.in_float64() else None,
+        round_inputs=dtype,
+    )
+    return fine.rerun(spec)
 
-    That is allowed for, once and with no factor, if the output as a whole moves as little as usual
-    and the 16-bit side agrees with what the other makes of the same rounded weights.
+
+def _given_the_weights_rounding(
+    limit: Limit, observed: Observed, plan: Rounding | None
+) -> Measured:
+    """The verdict on an error that rounding the weights alone may make.
+
+    One row may be so sensitive that this moves it far, as where a score lies at a threshold. That
+    is allowed for, once and with no factor. An underflow is not, nor a move of the whole output.
     """
     coarse, fine = observed.source, observed.other
+
+    def explains_the_error(rounded: Tensor) -> bool:
+        return limit.allows(fine.between(rounded, coarse.plain))
+
     on_rounded = _on_rounded_weights(fine, coarse, plan)
-    if on_rounded is None or not limit.allows(fine.between(on_rounded, coarse.plain)):
-        return limit
+    if on_rounded is None or not explains_the_error(on_rounded):
+        return Measured(limit)
+    on_digits = _on_rounded_weights(fine, coarse, plan, in_its_range=False)
+    if on_digits is None:
+        return Measured(limit)
+    if not explains_the_error(on_digits):
+        detail = OUT_OF_RANGE.format(coarse.label)
+        return Measured(limit, "precision", confirmed=True, detail=detail)
+    elsewhere = error_but_for_one_row(fine.counted(fine.plain), fine.counted(on_rounded))
+    if not elsewhere <= limit.value.whole:
+        detail = ROUNDED_WEIGHTS.format(fine.label, coarse.precision)
+        return Measured(limit, "precision", confirmed=True, detail=detail)
     moved = fine.between(fine.plain, on_rounded)
-    if not moved.whole <= limit.value.whole:
-        return limit
     basis = f"{limit.basis}; and what rounding the weights does to the {fine.label}"
-    return Limit(limit.value + moved, basis, limit.gap)
+    return Measured(Limit(limit.value + moved, basis, limit.gap))
 
 
 def _with_responses(limit: Limit, observed: Observed) -> Limit:
@@ -162,20 +192,22 @@ def compare_logic(observed: Observed, plan: Rounding | None) -> Logic | None:
 
 
 def _on_rounded_weights(
-    fine: SideOutput, coarse: SideOutput, plan: Rounding | None
+    fine: SideOutput, coarse: SideOutput, plan: Rounding | None, *, in_its_range: bool = True
 ) -> Tensor | None:
     """The finer side's output on the weights and inputs that the coarser one has."""
     can_be_upcast = fine.in_float64() is not None
     # Where the finer side cannot be upcast, its float32 is still far under the other's noise.
     if plan is None or (fine.is_lossy and not can_be_upcast):
         return None
-    dtype = coarse.precision
+    of_weights, of_inputs = coarse.precision, coarse.side.precision or fine.precision
+    if not in_its_range:
+        of_weights, of_inputs = digits_alone(of_weights), digits_alone(of_inputs)
     spec = RunSpec(
-        f"with the other side's {dtype} weights",
-        ("rounded", dtype),
-        upcast_from=dtype if can_be_upcast else None,
-        round_inputs=coarse.side.precision or fine.precision,
-        round_weights=(tuple(plan.shared), dtype),
+        f"with the other side's {coarse.precision} weights",
+        ("rounded", of_weights),
+        upcast_from=coarse.precision if can_be_upcast else None,
+        round_inputs=of_inputs,
+        round_weights=(tuple(plan.shared), of_weights),
     )
     return fine.rerun(spec)
 

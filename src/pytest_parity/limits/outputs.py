@@ -181,8 +181,8 @@ class OutputLimits:
         measured, _ = self._measure(part)
         if measured is None or measured.cause == "precision":
             return None
-        used = allowing_for_luck(max(part.error / measured.limit.value, measured.hidden))
-        if used <= 1 or _is_a_rounding_of_one(part, slices, measured):
+        used = allowing_for_luck(_times_the_limit(part, slices, measured))
+        if used <= 1:
             return None
         detail = (
             f"{count(len(slices.indices), 'slice')} of axis {slices.axis} "
@@ -208,12 +208,25 @@ def _may_cancel(coarse: SideOutput, fine: SideOutput) -> bool:
     return not fine.is_lossy and coarse.in_float64() is None
 
 
-def _is_a_rounding_of_one(part: _BothOutputs, slices: QuietSlices, measured: Measured) -> bool:
-    """Many kernels, such as a sigmoid's, are exact to a rounding of 1, not of their result."""
-    unit = SINGLE if measured.hidden else max(map(roundoff, part.digits))
-    size = float(np.abs(part.ref.counted(part.ref.plain).values()).mean())
-    size_of_whole = size * slices.times
-    return part.error.whole * size <= FACTOR * unit * min(1, size_of_whole)
+def _times_the_limit(part: _BothOutputs, slices: QuietSlices, measured: Measured) -> float:
+    """The worse of the part's errors, as it ran and in float64, each against its own limit."""
+    size = _mean_size(part.ref, part.ref.plain)
+    # Many kernels, such as a sigmoid's, are exact to a rounding of 1, not of their result.
+    excused = FACTOR * min(1, size * slices.times)
+    times = 0.0
+    if part.error.whole * size > excused * max(map(roundoff, part.digits)):
+        times = part.error / measured.limit.value
+    if measured.in_float64:
+        coarse, _ = part.coarse_and_fine
+        # Where terms cancel, rounded weights may leave the part many times larger.
+        size = _mean_size(coarse, coarse.in_float64() or coarse.plain)
+        if measured.in_float64.whole * size > excused * SINGLE:
+            times = max(times, measured.hidden)
+    return times
+
+
+def _mean_size(output: SideOutput, tensor: Tensor) -> float:
+    return float(np.abs(output.counted(tensor).values()).mean())
 
 
 def _noting_large_noise(measured: Measured, both: _BothOutputs) -> Measured:

@@ -10,7 +10,7 @@ from .. import backends
 from ..backends.protocol import Capability, Model
 from ..core.modules import Inventory, Weight, is_matrix
 from ..core.taps import Event, Finished
-from ..core.tensors import HALF, coarsest, roundoff
+from ..core.tensors import HALF, coarsest, digits_alone, roundoff
 from ..core.thresholds import EQUAL_BY_DESIGN, SINGLE
 from ..sides.recordings.scopes import Unavailable, extra
 from ..sides.runs import RunError, RunSpec
@@ -114,13 +114,17 @@ def _left_rounded(reference: Side, candidate: Side, regime: Regime) -> str:
     return coarsest(*dtypes)
 
 
-def emulating(side: Side, dtype: str) -> RunSpec | None:
-    """The run that rounds about as much as a runtime in `dtype` would, if it can be made."""
+def emulating(side: Side, dtype: str, *, in_its_range: bool = False) -> RunSpec | None:
+    """The run that rounds about as much as a runtime in `dtype` would, if it can be made.
+
+    An underflow or an overflow that reaches an output is a fault, and must not count as noise.
+    """
     if len(side.models) != 1 or Capability.PATCH not in side.can:
         return None
-    weights = (tuple(parameters(side.models[0])), dtype)
+    digits = dtype if in_its_range else digits_alone(dtype)
+    weights = (tuple(parameters(side.models[0])), digits)
     why = f"to see what {dtype} costs it"
-    return RunSpec(why, round_inputs=dtype, round_weights=weights, round_activations=dtype)
+    return RunSpec(why, round_inputs=digits, round_weights=weights, round_activations=digits)
 
 
 def is_lossy(side: Side) -> bool:

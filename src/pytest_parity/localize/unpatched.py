@@ -99,7 +99,10 @@ class UnpatchedTrials(Trials):
         """By the indices of that side's own trace."""
         wanted = set(side.indices.values())
         noise = side.tracer.noise(wanted, set(), side.masks) if wanted else {}
-        spec = emulating(side.tracer.side, self.digits.floor) if self.digits.coarse else None
+        if not self.digits.coarse:
+            return noise
+        # Inside, a tiny term may underflow at no cost to the output, which is judged apart.
+        spec = emulating(side.tracer.side, self.digits.floor, in_its_range=True)
         if spec is None:
             return noise
         return larger_of(noise, side.tracer.response(spec, side.masks))

@@ -12,7 +12,7 @@ from typing import Any
 from .. import backends
 from ..backends.runs import RunLog
 from ..core.objects import with_own_tensors
-from ..core.tensors import Tensor
+from ..core.tensors import FLOAT16_DIGITS, Tensor
 from ..core.trees import leaves
 from .inputs import Alter
 
@@ -49,7 +49,9 @@ class RunSpec:
 
         def alter(tensor: Tensor) -> Tensor:
             # Rounded first, or a float16 side would round twice and a bfloat16 side once.
-            if self.round_inputs:
+            if self.round_inputs == FLOAT16_DIGITS:
+                tensor = tensor.rounded(FLOAT16_DIGITS)
+            elif self.round_inputs:
                 tensor = tensor.astype(self.round_inputs)
             if precision:
                 tensor = tensor.astype(precision)

@@ -335,7 +335,7 @@ def _adopter(function: Any, models: Sequence[Model], framework: str | None) -> A
 
 def _rounding(dtype: str, hook: Hook | None, event: Event) -> dict[str, Tensor]:
     rounded = {
-        arg: tensor.astype(dtype).astype(tensor.dtype)
+        arg: tensor.rounded(dtype)
         for arg, tensor in event.tensors.items()
         if kind_of(tensor.dtype) == "float"
     }
