@@ -92,6 +92,20 @@ def test_a_classifier_whose_labels_have_other_numbers(cli, differs, unsure):
     unsure([a, b], "setting:label2id")
 
 
+def test_the_numbers_of_labels_beside_a_graph(cli, check, differs, unsure):
+    labels = {"id2label": {0: "no", 1: "yes"}, "label2id": {"no": 0, "yes": 1}}
+    model = bert("BertForSequenceClassification", **labels)
+    a, b = twins(model)
+    (b / "model.safetensors").unlink()
+    exported(b / "model.onnx", model, lambda made: made.logits, BERT_INPUTS, ["logits"])
+    result = check(a, b)
+    assert result.code == 0, result.said
+    edit(b / "config.json", label2id={"no": 1, "yes": 0})
+    differs("setting:label2id")
+    edit(b / "config.json", drop=["label2id"])
+    unsure([a, b], "setting:label2id")
+
+
 class TestADtype:
     def test_that_casts_the_same_checkpoint(self, cli, check, differs):
         a, b = twins(decoder())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..core.deployed import Deployed
 
@@ -42,6 +42,7 @@ class Shipment(NamedTuple):
     unknown_graphs: tuple[str, ...] = ()  # files in its folder, of which no use is known
     half: str = ""  # "encoder" or "decoder", if its file is named as that part of a model
     has_a_folder: bool = False  # it is an export, and a library loads the folder around it whole
+    label_numbers: dict[str, Any] = {}  # noqa: RUF012  # `label2id` in the config beside an export
 
 
 class Code(NamedTuple):

@@ -103,12 +103,16 @@ def has_labels(class_name: str) -> bool:
     return bool(_HAS_LABELS.search(class_name))
 
 
+def label_numbers(config: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_table(config.get("label2id")))
+
+
 def labels(config: Mapping[str, Any]) -> dict[str, Any]:
     """What a pipeline makes of a classifier's logits."""
     names = _table(config.get("id2label")) or {0: "LABEL_0", 1: "LABEL_1"}
     settings = {f"id2label.{number}": name for number, name in names.items()}
     # Zero-shot classification looks this one up.
-    for name, number in _table(config.get("label2id")).items():
+    for name, number in label_numbers(config).items():
         if str(name).lower().startswith("entail"):
             settings[f"label2id.{name}"] = number
     # sentence-transformers applies this to a cross-encoder's scores, under either name.

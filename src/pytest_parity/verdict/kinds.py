@@ -228,7 +228,7 @@ class GapKind(str, enum.Enum):
         "unlike-inside",
         "these are unlike the reference's, though nothing after them is: {0}",
     )
-    REWRITTEN = ("rewritten", "other values in {0}, though the outputs agree: {1}")
+    REWRITTEN = ("rewritten", "other values in {0}, though what they compute agrees: {1}")
     OUTPUT_ORDER = ("output-order", "the outputs come in another order ({0})")
     IGNORED = ("ignored", "left out as asked: {0}")
     ONLY_ENCODER = (

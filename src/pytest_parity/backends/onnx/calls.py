@@ -62,6 +62,7 @@ class Onnx(Convention):
             unfed_cache=decoder.unfed,
             is_export=True,
             has_a_folder=has_a_folder,
+            label_numbers=deployed.label_numbers(config),
             step_graph=_step_graph(decoder),
             unknown_graphs=(*self.model.other_graphs.unknown, *_never_stepped(decoder)),
             half=_half_named_in(self.graphs[0].path),

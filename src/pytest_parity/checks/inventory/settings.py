@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -82,7 +82,7 @@ def _renumbered_labels(
     models: Models, known: list[SettingDifference]
 ) -> Iterator[SettingDifference]:
     """The programs that use a classifier look up a label's score by `label2id`."""
-    if all(_label_numbers(model.interface.settings) for model in models):
+    if all(map(_label_numbers, models)):
         yield from _numbers_of_labels(models, {difference.name for difference in known})
 
 
@@ -150,19 +150,18 @@ def _numbers_of_labels(models: Models, known: set[str]) -> Iterator[SettingDiffe
         return
     if not all("labels" in model.shipment.deployed for model in models):
         return
-    tables = (_label_numbers(model.interface.settings) for model in models)
-    for label, ref, cand in unequal(*tables)[:1]:
+    for label, ref, cand in unequal(*map(_label_numbers, models))[:1]:
         yield SettingDifference("label2id", {label: ref}, {label: cand})
 
 
-def _label_numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _label_numbers(model: ShippedModel) -> dict[str, Any]:
     """Without those that the library makes up where a config names none."""
-    numbers = {}
-    for name, number in settings.items():
+    numbers = dict(model.shipment.label_numbers)
+    for name, number in model.interface.settings.items():
         table, _, label = name.partition(".")
-        if table == "label2id" and label not in ("", f"LABEL_{number}"):
+        if table == "label2id" and label:
             numbers[label] = number
-    return numbers
+    return {label: number for label, number in numbers.items() if label != f"LABEL_{number}"}
 
 
 def _is_missed(lone: SettingDifference, pair: Pair) -> bool:
