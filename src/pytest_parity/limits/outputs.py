@@ -100,7 +100,7 @@ class _BothOutputs:
 
 
 def _emulated(source: SideOutput, dump: SideOutput) -> Observed | None:
-    """The `dump` has 16 bits and cannot be rerun, so the `source` is made to round as it does."""
+    """The `dump` has 16 bits and cannot be upcast, so the `source` is made to round as it does."""
     dtype = dump.digits
     spec = emulating(source.side, dtype)
     if spec is None:
@@ -112,6 +112,18 @@ def _emulated(source: SideOutput, dump: SideOutput) -> Observed | None:
     if source.is_lossy:  # it rounds so already, and the rerun changed little
         size |= (source.rounding_noise() or source.response() or size) * BOTH_ROUND
     return Observed(Noise(size, EMULATED, source.label, dump.label, dtype), source, dump)
+
+
+def _with_emulated_rounding(limit: Limit, both: _BothOutputs) -> Limit:
+    """A response to the inputs misses the rounding of 16-bit weights, which no mean averages out.
+
+    With no float input, it was the weights that were moved.
+    """
+    coarse, fine = both.coarse_and_fine
+    if coarse.precision not in HALF or fine.is_lossy or not coarse.side.inputs.has_floats():
+        return limit
+    emulated = _emulated(fine, coarse)
+    return limit_from(emulated.noise).raised_to(limit) if emulated else limit
 
 
 class OutputLimits:
@@ -160,6 +172,8 @@ class OutputLimits:
             return None, []
         source, other = observed.source, observed.other
         limit = limit_from(observed.noise)
+        if observed.noise.rung is ONE_ULP and not limit.allows(both.error):
+            limit = _with_emulated_rounding(limit, both)
         if observed.noise.rung is not FLOAT64:
             return Measured(limit), [source]
         if source.has_tf32:

@@ -27,7 +27,7 @@ class Regime:
     shared: tuple[str, ...] = ()  # the reference's weights that the candidate holds rounded
     unrounded: tuple[str, ...] = ()  # the candidate's that the reference holds rounded
     # Rounded weights that the other side does not hold, whose rounding is therefore noise:
-    folded: bool = False  # the candidate has such parameters
+    folded: tuple[str, ...] = ()  # the candidate's parameters
     tables: tuple[str, ...] = ()  # the candidate's buffers
     own: tuple[str, ...] = ()  # the reference's parameters and buffers
     offloaded: bool = False  # so nothing could be rounded
@@ -35,7 +35,7 @@ class Regime:
     @property
     def leaves_rounding(self) -> bool:
         """Whether a side has rounded weights that the other could not be given."""
-        return self.folded or bool(self.tables or self.own)
+        return bool(self.folded or self.tables or self.own)
 
 
 def plan_regime(
@@ -52,7 +52,7 @@ def plan_regime(
         precision,
         shared=tuple(in_candidate.shared),
         unrounded=() if candidate.precision == precision else tuple(in_reference.shared),
-        folded=bool(in_candidate.unshared),
+        folded=tuple(in_candidate.unshared),
         tables=tuple(in_candidate.tables),
         own=in_reference.own_weights,
     )

@@ -86,4 +86,4 @@ def _rounding_of(reference: Side, candidate: Side) -> KeptRounding | None:
     regime = plan_regime(ref, cand, dtype, (reference, candidate))
     wider = {weight.name for weight in ref.weights if weight.dtype != dtype}
     rounded = [name for name in regime.shared if name in wider]
-    return KeptRounding(dtype, rounded, list(regime.own), regime.folded)
+    return KeptRounding(dtype, rounded, list(regime.own), bool(regime.folded))

@@ -80,9 +80,10 @@ def _left_in_candidate(
     responses = _Responses(kept, comparison, trials)
     if trials.digits.upcast_from:
         in_float32 = responses.to_its_kernels() or responses.to_large_angles()
-        return larger_of(in_float32, responses.to_its_tables())
+        return larger_of(in_float32, responses.to_its_own_weights())
     if is_lossy(trials.candidate) and not trials.candidate.quantised:
-        return responses.to_its_inputs(trials.candidate.digits)
+        to_its_inputs = responses.to_its_inputs(trials.candidate.digits)
+        return larger_of(to_its_inputs, responses.to_its_own_weights())
     return {}
 
 
@@ -109,12 +110,16 @@ class _Responses:
             spec = self._trials.spec(FOR_NOISE, upcast_from=None)
         return self._measure(FLOAT64, spec, self._faint("float32"))
 
-    def to_its_tables(self) -> NoiseByPlace:
-        """The 16-bit buffers of which the reference has no copy."""
-        tables = self._trials.regime.tables
-        if not tables:
+    def to_its_own_weights(self) -> NoiseByPlace:
+        """The 16-bit tables and folded weights, of which the reference has no copy.
+
+        Once folded, a layer may lose more to rounding than the reference's weights show.
+        """
+        regime = self._trials.regime
+        names = (*regime.folded, *regime.tables)
+        if not names:
             return {}
-        spec = self._trials.spec(FOR_NOISE, perturb_weights=(tables, 0))
+        spec = self._trials.spec(FOR_NOISE, perturb_weights=(names, 0))
         return self._measure(OWN_WEIGHTS_ONCE, spec, self._matches)
 
     def to_its_inputs(self, dtype: str) -> NoiseByPlace:
