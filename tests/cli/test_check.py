@@ -141,7 +141,7 @@ def test_a_folded_scale_is_no_fault():
     ):
         weight.data *= factor
     checks = Parity().check(reference, candidate)
-    assert all(checks) and "though the outputs agree" in checks[-1].caveats[0]
+    assert all(checks) and "what they compute agrees" in checks[-1].caveats[0]
 
 
 def test_a_model_that_samples_is_given_a_seed(check):

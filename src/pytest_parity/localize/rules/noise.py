@@ -77,13 +77,14 @@ def _left_in_candidate(
 ) -> NoiseByPlace:
     """The rounding that the candidate has in the search's runs, and the reference's lack."""
     kept = [match for match in suspects if match in comparison.actual]
-    responses = _Responses(kept, comparison, trials)
+    responses, regime = _Responses(kept, comparison, trials), trials.regime
     if trials.digits.upcast_from:
         in_float32 = responses.to_its_kernels() or responses.to_large_angles()
-        return larger_of(in_float32, responses.to_its_own_weights())
+        return larger_of(in_float32, responses.to_its_own_weights(regime.tables))
     if is_lossy(trials.candidate) and not trials.candidate.quantised:
         to_its_inputs = responses.to_its_inputs(trials.candidate.digits)
-        return larger_of(to_its_inputs, responses.to_its_own_weights())
+        # Once folded, a layer may lose more to rounding than the reference's weights show.
+        return larger_of(to_its_inputs, responses.to_its_own_weights(regime.folded))
     return {}
 
 
@@ -110,13 +111,8 @@ class _Responses:
             spec = self._trials.spec(FOR_NOISE, upcast_from=None)
         return self._measure(FLOAT64, spec, self._faint("float32"))
 
-    def to_its_own_weights(self) -> NoiseByPlace:
-        """The 16-bit tables and folded weights, of which the reference has no copy.
-
-        Once folded, a layer may lose more to rounding than the reference's weights show.
-        """
-        regime = self._trials.regime
-        names = (*regime.folded, *regime.tables)
+    def to_its_own_weights(self, names: tuple[str, ...]) -> NoiseByPlace:
+        """Those in 16 bits of which the reference has no copy."""
         if not names:
             return {}
         spec = self._trials.spec(FOR_NOISE, perturb_weights=(names, 0))
