@@ -81,7 +81,7 @@ examples: install .envs/ludwig/.installed ## Run every example
 	$(PYTEST) examples --ignore examples/ludwig
 	OMP_NUM_THREADS=1 .envs/ludwig/bin/python -m pytest --parity examples/ludwig
 
-score: install .envs/libraries/.installed ## Hold a sample of every benchmark against its stored outcomes; FULL=1 for all
+score: install .envs/libraries/.installed .envs/independent/.installed ## Hold a sample of every benchmark against its stored outcomes; FULL=1 for all
 	$(BIN)/python -m benchmarks.score --jobs $(JOBS) --seed $(SEED) $(if $(filter 1,$(FULL)),--full)
 
 bench: install ## Measure speed and memory; wants a quiet machine
@@ -131,6 +131,10 @@ $(VENV): $(BASE) requirements-dev.txt
 
 # Other people's model code, without the pins that would change the frameworks.
 .envs/libraries/.installed: benchmarks/conversions/requirements.txt | $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
+	touch $@
+
+.envs/independent/.installed: benchmarks/independent/requirements.txt | $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 

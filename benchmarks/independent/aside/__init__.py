@@ -1,0 +1,1 @@
+"""Pairs whose sides are built differently. They are scored, and never developed on."""

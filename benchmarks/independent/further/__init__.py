@@ -1,0 +1,1 @@
+"""Pairs whose sides are built differently, to develop on."""

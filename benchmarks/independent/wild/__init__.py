@@ -1,0 +1,1 @@
+"""Nine pairs of libraries, mostly of one build, to develop on."""
