@@ -134,7 +134,8 @@ $(VENV): $(BASE) requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 
-.envs/independent/.installed: benchmarks/independent/requirements.txt | $(VENV)
+.envs/independent/.installed: benchmarks/independent/requirements.txt \
+		$(wildcard benchmarks/independent/*/requirements.txt) | $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 
