@@ -21,7 +21,7 @@ from typing import (
 
 import numpy as np
 
-from ..core.taps import Hook
+from ..core.taps import Hook, Tap
 from ..core.tensors import Array, Tensor
 
 # A larger result is listed without its values, as the logits of a long input are.
@@ -56,6 +56,9 @@ class Op:
     stack: Stack = ()  # of the call; for a tensor that was given, of the call that made it
     layer: str = ""  # the innermost that was running, where that is known
     signature: tuple[str, ...] = ()  # the names of its arguments in order, as far as they matter
+    # For a tensor that was made or changed out of sight: the calls that it may have come from.
+    after: tuple[Op, ...] = ()
+    taps: tuple[Tap, ...] = ()  # for a sketch: where its result was seen
     time: int = field(default_factory=lambda: next(_clock))
 
     @cached_property
@@ -101,6 +104,9 @@ class ListedOp(NamedTuple):
     weight: str | None
     literals: dict[int | str, Any]  # its other arguments, by name where that is known
     op: int | None  # its index in the program, unless it is a part of a call
+    # Only in a sketch, whose `value` is a sample:
+    shape: tuple[int, ...] | None = None
+    taps: tuple[Tap, ...] = ()
 
 
 # For each call to change: a dict of other arguments, an `Op` or an array to take its result's
@@ -144,6 +150,12 @@ class ProgramListing(Protocol):
         """With each given tensor in `masks`, by its index, set to zero where its mask is false."""
 
 
+class Sketchable(Protocol):
+    """All that is known here of a `WholeRun` in another interpreter."""
+
+    def sketch(self) -> list[ListedOp]: ...
+
+
 class OpRecorder(Protocol):
     """Keeps the calls of one run of a model."""
 
@@ -156,6 +168,13 @@ class OpRecorder(Protocol):
         """The program of a tensor of the event that is being seen."""
 
     def program(self, native: Any) -> ProgramListing | None: ...
+
+    def for_a_sketch(self) -> None:
+        """Before the run, if one of the next two is to be asked."""
+
+    def whole_run(self, native: Any) -> Sketchable | None: ...
+
+    def whole_run_passing(self, slot: str) -> Sketchable | None: ...
 
 
 class Program:
@@ -232,19 +251,13 @@ class Program:
         return zeroed
 
     def _add_parts(self, op: Op, steps: list[ListedOp], positions: dict[Op, int]) -> list[int]:
-        """Lists the parts of a fused call, and returns those that no other part reads."""
-        by_identity = {id(self._unedited[source]): positions[source] for source in op.inputs}
-        unread: list[int] = []
-        for part in self.natives.parts(op, lambda: self._call(op, op.arguments, {})):
-            known = [native for native in part.given if id(native) in by_identity]
-            inputs = tuple(by_identity[id(native)] for native in known)
-            unread = [position for position in unread if position not in inputs]
-            unread.append(len(steps))
-            by_identity[id(part.result)] = len(steps)
-            value = self.natives.export(part.result)
-            listed = value if value.size <= MAX_LISTED else None
-            steps.append(ListedOp(part.name, inputs, listed, op.stack, op.layer, None, {}, None))
-        return unread
+        def listed(native: Any) -> tuple[Tensor | None, None]:
+            value = self.natives.export(native)
+            return value if value.size <= MAX_LISTED else None, None
+
+        sources = {id(self._unedited[source]): positions[source] for source in op.inputs}
+        parts = self.natives.parts(op, lambda: self._call(op, op.arguments, {}))
+        return add_parts(op, parts, sources, steps, listed)
 
     def _edited(self, op: Op, edit: Any, changed: dict[Op, Any]) -> Any:
         """The call's native result, after one of the `Edits` or with None, on changed inputs."""
@@ -283,16 +296,45 @@ class Program:
         return self.natives.export(self._native(value, changed)).values()
 
     def _call(self, op: Op, arguments: dict[int | str, Any], changed: dict[Op, Any]) -> Any:
-        if op.function is None:
-            return op.native
-        native = partial(self._native, changed=changed)
-        args, kwargs = [], {}
-        for key, value in arguments.items():
-            if isinstance(key, str):
-                kwargs[key] = map_nested(native, value)
-            else:
-                args.append(map_nested(native, value))
-        return op.function(*args, **kwargs)
+        return called(op, arguments, partial(self._native, changed=changed))
+
+
+def called(op: Op, arguments: dict[int | str, Any], native: Callable[[Any], Any]) -> Any:
+    """The call's result. `native` gives the tensor for an `Op`, and anything else as it is."""
+    if op.function is None:
+        return op.native
+    args, kwargs = [], {}
+    for key, value in arguments.items():
+        if isinstance(key, str):
+            kwargs[key] = map_nested(native, value)
+        else:
+            args.append(map_nested(native, value))
+    return op.function(*args, **kwargs)
+
+
+def add_parts(
+    op: Op,
+    parts: list[InnerCall],
+    sources: dict[int, int],
+    steps: list[ListedOp],
+    listed: Callable[[Any], tuple[Tensor | None, tuple[int, ...] | None]],
+) -> list[int]:
+    """Lists the parts of a fused call, and returns those that no other part reads.
+
+    `sources` has the step of each of the call's inputs, by the id of its tensor. `listed` gives the
+    value and the shape to list for a tensor.
+    """
+    by_identity = dict(sources)
+    unread: list[int] = []
+    for part in parts:
+        known = [native for native in part.given if id(native) in by_identity]
+        inputs = tuple(by_identity[id(native)] for native in known)
+        unread = [position for position in unread if position not in inputs]
+        unread.append(len(steps))
+        by_identity[id(part.result)] = len(steps)
+        value, shape = listed(part.result)
+        steps.append(ListedOp(part.name, inputs, value, op.stack, op.layer, None, {}, None, shape))
+    return unread
 
 
 def is_literal(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from .. import backends
 from ..core.taps import RESULT, Calls, Event, Hook, Tap
 from ..core.tensors import Array, Tensor
 from .programs import InnerCall, Op, Program, SourceLine, Stack, map_nested
+from .sketches import WholeRun
 from .watcher import Watcher
 
 _HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -54,6 +56,11 @@ class BaseOpRecorder(ABC):
         self._made: dict[int, _Provenance] = {}  # by a tensor's id
         self._passing: dict[str, Any] = {}  # the tensors of the event that is being seen
         self._running = [""]  # the layers that have been entered, the innermost last
+        # Only for a sketch, which follows a tensor back through code that is not seen:
+        self._is_sketching = False
+        self._entries: list[list[Op]] = [[]]  # the inputs of each running layer
+        self._latest: list[Op] = []  # the latest call, once there is one
+        self._writes: dict[object, Op] = {}  # the latest call that wrote to each storage
 
     @abstractmethod
     def recording(self) -> ContextManager[None]:
@@ -82,6 +89,10 @@ class BaseOpRecorder(ABC):
         """It changes when a tensor is written to."""
         return 0
 
+    def storage(self, native: Any) -> object:
+        """Equal for the views of one memory."""
+        return id(native)
+
     def kept(self, native: Any, is_weight: bool) -> Any:
         """A given tensor, out of reach of later writes."""
         return native
@@ -94,11 +105,13 @@ class BaseOpRecorder(ABC):
             if RESULT in event.natives:  # the module was skipped, but its caller is known
                 given = self.op_of(event.natives[RESULT])
                 given.stack, given.layer = _stack() or (), event.layer
+            taps = calls.taps(event)
+            if self._is_sketching:
+                self._note_boundary(event, taps)
             if event.edge == "in":
                 self._running.append(event.layer)
             else:
                 self._running.pop()
-            taps = calls.taps(event)
             cut = [event.natives[slot] for slot, tap in taps.items() if tap in self._cuts]
             try:
                 return hook(event)
@@ -108,6 +121,27 @@ class BaseOpRecorder(ABC):
                     self._cut(native)
 
         return self._intercept(inner_hook)
+
+    def _note_boundary(self, event: Event, taps: dict[str, Tap]) -> None:
+        ops = []
+        for slot, tap in taps.items():
+            op = self.op_of(event.natives.get(slot))
+            if isinstance(op, Op):
+                op.taps += (tap,)
+                ops.append(op)
+        if event.edge == "in":
+            self._entries.append(ops)
+        else:
+            self._entries.pop()
+
+    def for_a_sketch(self) -> None:
+        self._is_sketching = True
+
+    def whole_run(self, native: Any) -> WholeRun | None:
+        return WholeRun(self.op_of(native), self) if self.describe(native) else None
+
+    def whole_run_passing(self, slot: str) -> WholeRun | None:
+        return self.whole_run(self._passing[slot])
 
     def passing(self, slot: str) -> Program | None:
         return self.program(self._passing[slot])
@@ -131,7 +165,24 @@ class BaseOpRecorder(ABC):
         given = Op("given", *about, native=self.kept(value, bool(weight)), weight=weight)
         if made:  # it was patched or cut, and keeps the lines that first made it
             given.stack, given.layer = made.op.stack, made.op.layer
+        if self._is_sketching and not weight:
+            self._trace_back(given, value, made)
         return self._remember(value, given)
+
+    def _trace_back(self, given: Op, native: Any, made: _Provenance | None) -> None:
+        """Where a tensor may have come from, if no call that was seen returned it as it is."""
+        if made:  # it was written to through a view
+            write = self._writes.get(self.storage(native))
+            given.after = (made.op, write) if write else (made.op,)
+        elif len(self._running) > 1 and math.prod(given.shape or ()) > 1:
+            # Code that is not seen, such as numpy's or a compiled function's, made it in this layer.
+            given.after = (*self._entries[-1], *self._latest)
+            given.stack, given.layer = _stack() or (), self._running[-1]
+
+    def note_write(self, native: Any) -> None:
+        """After `note`, for a call that changed this tensor in place."""
+        if self._is_sketching:
+            self._writes[self.storage(native)] = self.op_of(native)
 
     def arguments(self, args: Any, kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
@@ -157,6 +208,8 @@ class BaseOpRecorder(ABC):
         shape, dtype = about or (None, "")
         op = Op(name, shape, dtype, function, arguments, signature=signature)
         op.stack, op.layer = stack, self._running[-1]
+        if self._is_sketching:
+            self._latest = [op]
         if about:
             self._remember(result, op)
         for index, about_item in items.items():

@@ -13,6 +13,7 @@ from ..sides.side import Side, leaving_no_trace
 from ..weights.rules import Rules, parse_rules
 from .compare import Criteria
 from .judging.end_to_end import end_to_end
+from .searching.by_value import with_first_fault_by_value
 from .searching.inside import look_inside
 from .searching.remedies import in_padding_alone, with_setting
 from .searching.unreached import with_unreached
@@ -38,4 +39,5 @@ def _bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules |
         if result is None:
             return check
         check = with_setting(reference, candidate, criteria, check, result)
+        check = with_first_fault_by_value(reference, candidate, criteria, check, result)
         return with_unreached(check, reference, candidate, result.comparison)

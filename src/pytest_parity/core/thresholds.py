@@ -127,6 +127,15 @@ MASK_FILL = 1e9  # no activation is this large
 JUMP = 64  # rounding grows a few times over from one layer to the next, and never this much
 ENOUGH_JUDGED = 0.9  # with less of its parameters judged, a pass says so in its first line
 
+# Agreement by value. Two numbers are one if they lie this share of the outputs' error apart,
+OF_THE_ERROR = 1 / 30
+# but never more than rounding builds up to in float32, or less than a table in float32 leaves.
+MOST_APART, LEAST_APART, LEAST_APART_IN_FLOAT64 = 3e-5, 4e-6, 1e-6
+REPRODUCED = 0.97  # of a result's numbers, which the other side must have computed too
+BESIDE_PADDING = 0.6  # the same, where padded positions may rightly differ
+NO_DRIFT = 0.25  # tolerances: the last results that agree are this close, if a fault parts the next
+PLAINLY_APART = 100 * MOST_APART  # so large an error would show in every result that follows
+
 # Causes.
 CONFIRMING_GAIN = 4  # a repair must remove most of the error, not only push it under the limit
 LIKELY_GAIN = 100  # one that removes this much and still fails has found a fault, of several

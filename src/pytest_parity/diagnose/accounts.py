@@ -34,7 +34,7 @@ def account_for(site: Site, op: Op, right: Array, held: Array) -> WeightAccount:
     if mostly_differs and (message := never_loaded(name, held)):
         return WeightAccount(cause, message)
 
-    change = _of_the_whole(right, held)
+    change = other_arrangement(right, held)
     if change and change.cause.startswith("weight"):  # transposed or permuted
         return WeightAccount(change.cause, f"{name}: {change.message}")
     sample = slice(None, None, max(1, held.size // _SAMPLE) | 1)
@@ -62,7 +62,7 @@ def _only_source(site: Site, name: str | None) -> str | None:
     return min(sources) if len(sources) == 1 else None
 
 
-def _of_the_whole(right: Array, held: Array) -> WeightAccount | None:
+def other_arrangement(right: Array, held: Array) -> WeightAccount | None:
     """The search for an order is costly, so it is made only if the values may be the same."""
     if not math.isclose(_absolute_sum(right), _absolute_sum(held), rel_tol=1e-7):
         return None

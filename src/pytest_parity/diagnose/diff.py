@@ -38,6 +38,7 @@ class PairedSteps:
     masks: frozenset[int]
     suspects: list[int] = field(default_factory=list)
     weak: list[int] = field(default_factory=list)  # right values, perhaps in a wrong order
+    known_data: set[int] | None = None  # for a whole run, whose data need not be given as floats
 
     @cached_property
     def first(self) -> list[int]:
@@ -61,6 +62,8 @@ class PairedSteps:
     @cached_property
     def data(self) -> set[int]:
         """The floats that come from an activation."""
+        if self.known_data is not None:
+            return self.known_data
         data: set[int] = set()
         for index, step in enumerate(self.steps):
             floats = _holds_floats(step)

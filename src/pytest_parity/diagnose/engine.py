@@ -169,7 +169,7 @@ def _with_lines(fault: Fault, diagnosis: Diagnosis) -> Diagnosis:
             whole = fault.diff
             assert whole is not None  # since there is a site
             diff = narrowed(fault, whole)
-        lines = lines_of(site, diff, _repaired_operations(fault, diagnosis), cause)
+        lines = lines_of(site.modules, diff, _repaired_operations(fault, diagnosis), cause)
     except Exception as error:
         return replace(diagnosis, notes=(*diagnosis.notes, failure("comparing operations", error)))
 

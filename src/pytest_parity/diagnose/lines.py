@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ..results import Line
 from ..verdict.causes import Cause
+from ..weights.layers.module_map import ModuleMap
 from . import statements
 from .citations import Citation, Citer
 from .diff import Diff
-from .site import Site
 
 MAX_LINES = 6
 OF_THE_REFERENCE = 0.75  # it is the candidate that will be changed
@@ -24,14 +24,16 @@ class ScoredLine(NamedTuple):
     line: Line
 
 
-def lines_of(site: Site, diff: Diff, repaired: Collection[int], cause: Cause) -> tuple[Line, ...]:
+def lines_of(
+    modules: ModuleMap, diff: Diff, repaired: Collection[int], cause: Cause
+) -> tuple[Line, ...]:
     """The reference's and then the candidate's, each side's likeliest first.
 
     `repaired` are the operations, by their index, that a confirmed repair changed.
     """
     changed = [step for step in diff.cand.steps if step.op in repaired and step.inputs]
-    of_cand = Citer(diff.cand, diff.ref, site.modules.cand, cause).citations(changed)
-    of_ref = Citer(diff.ref, diff.cand, site.modules.ref, cause).citations([])
+    of_cand = Citer(diff.cand, diff.ref, modules.cand, cause).citations(changed)
+    of_ref = Citer(diff.ref, diff.cand, modules.ref, cause).citations([])
     cited = [_scored(diff.cand.label, citation, 1) for citation in of_cand]
     cited += [_scored(diff.ref.label, citation, OF_THE_REFERENCE) for citation in of_ref]
 

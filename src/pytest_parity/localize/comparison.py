@@ -37,9 +37,13 @@ class ComparedOutputs:
     of_candidate: Callable[[Any], dict[str, Any]]
     masks: dict[str, Array]  # the user's, shaped to broadcast over their outputs
     agree: bool
-    error: float | None  # the largest relative error, if floats were compared
+    errors: dict[str, float]  # relative, of those that are floats
     dtype: str  # the coarsest of the candidate's outputs
     given: Allowed | None  # the user's tolerance
+
+    @property
+    def error(self) -> float | None:
+        return max(self.errors.values(), default=None)
 
 
 @dataclass(frozen=True)
@@ -155,6 +159,15 @@ class Comparison:
     def ratio(self, match: Match) -> float:
         """How many times its noise the error is."""
         return self.noise.ratio(match, self.errors[match])
+
+    def stands_alone(self, match: Match) -> bool:
+        """A single layer that is wrong on the reference's own input, whatever came before it."""
+        path = match.tap.module
+        if not path or match.tap.edge != "out" or match.origin.tap != match.tap:
+            return False
+        if match.wrong_input or match.tap in self.seen.unfed:
+            return False
+        return not any(layer.path.startswith(f"{path}.") for layer in self.modules.cand.layers)
 
     def after(self, rulings: Iterable[Ruling]) -> Comparison:
         noise, verdicts = self.noise, dict(self.verdicts)

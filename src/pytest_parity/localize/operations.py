@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Set
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..backends.programs import ProgramListing
+from ..backends.programs import ListedOp, ProgramListing, Sketchable
 from ..core.taps import END, Calls, Event, Hook, Tap
 from ..core.tensors import Tensor
+from ..sides.runs import RunSpec
 from ..sides.side import Side
 
 
@@ -48,3 +49,39 @@ def recording(
         return recorder.intercept(keeping, reading)
 
     return replace(side, function=function, intercept=intercept), programs
+
+
+class SketchedRun(NamedTuple):
+    run: Sketchable
+    steps: list[ListedOp]
+
+
+def sketched(
+    side: Side, spec: RunSpec, outputs: Callable[[Any], dict[str, Any]], path: str
+) -> SketchedRun | None:
+    """A whole run that ends in the output at `path`, and its sketch. Raises `RunError`."""
+    recorder = side.models[0].recorder(spec.upcast_from, set())
+    recorder.for_a_sketch()
+    runs: list[Sketchable | None] = [None]
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        with recorder.recording():
+            output = side.function(*args, **kwargs)
+        runs.append(recorder.whole_run(outputs(output).get(path)))
+        return output
+
+    def hook(event: Event) -> None:
+        # A worker sees the model return its result, but not the output that is made of that.
+        if event.layer == "" and event.edge == "out":
+            floats = [slot for slot, tensor in event.tensors.items() if "float" in tensor.dtype]
+            if floats:
+                runs.append(recorder.whole_run_passing(path if path in floats else floats[0]))
+
+    def sketch(output: Any) -> SketchedRun | None:
+        """While the weights are still as the run had them."""
+        run = next(filter(None, reversed(runs)), None)
+        return SketchedRun(run, run.sketch()) if run else None
+
+    watched = replace(side, function=function, intercept=recorder.intercept)
+    result: SketchedRun | None = watched.watch(spec, hook, keep=sketch, reading=set()).output
+    return result

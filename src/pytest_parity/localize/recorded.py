@@ -210,6 +210,9 @@ class ReplayedReference:
     def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, Any]:
         return {}
 
+    def sketch(self, path: str, in_float64: bool) -> None:
+        return None
+
     def read(self, weight: Weight) -> None:
         return None
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import backends
-from ..backends.programs import ProgramListing
+from ..backends.programs import ListedOp, ProgramListing
 from ..backends.protocol import Capability
 from ..backends.runs import Route
 from ..core.modules import Inventory, Layer, Weight
@@ -30,7 +30,7 @@ from ..sides.inputs import Inputs
 from ..sides.runs import RunError, RunSpec, snapshot
 from ..sides.side import Side, parameters
 from .comparison import ComparedOutputs, Comparison
-from .operations import recording
+from .operations import recording, sketched
 from .remeasuring import Remeasuring
 from .shortcuts import skipped
 
@@ -65,6 +65,9 @@ class Reference(Protocol):
 
     def operations(self, wanted: set[Tap], cuts: set[Tap]) -> dict[Tap, ProgramListing | None]:
         """What made the `wanted` activations from those at the `cuts`, if its code is at hand."""
+
+    def sketch(self, path: str, in_float64: bool) -> list[ListedOp] | None:
+        """A sample of all that it computes on the way to an output, if its code is at hand."""
 
     def read(self, weight: Weight) -> Array | None:
         """A weight as it was in the traced run, if it is at hand."""
@@ -279,6 +282,14 @@ class LiveReference:
         with suppress(RunError):
             side.watch(spec, hook, reading=set())
         return programs
+
+    def sketch(self, path: str, in_float64: bool) -> list[ListedOp] | None:
+        if Capability.RECORD_OPS not in self.side.can:
+            return None
+        upcast_from = precision_of(self.side) if in_float64 else self._upcast_from
+        spec = self._spec("to sample all that it computes", upcast_from=upcast_from)
+        run = sketched(self.side, spec, self.outputs.of_reference, path)
+        return run.steps if run else None
 
     def read(self, weight: Weight) -> Array | None:
         tensor = self.model.read(weight.name)

@@ -15,6 +15,7 @@ from ..sides.side import Side
 from ..weights.layers.module_map import ModuleMap
 from ..weights.rules import Rules
 from .blame import Blame, Reordering, blame_up_to_a_reordering
+from .by_value import ByValue
 from .comparison import ComparedOutputs, Comparison, MatchVerdict, Rematch, Ruling
 from .diagnosing import diagnose_each
 from .recorded import open_reference
@@ -36,15 +37,20 @@ class SearchResult:
     digits: Digits
     patched: bool  # so each place was judged on the reference's own inputs
     thinned: tuple[str, LostPlaces] | None  # of a recording that lost places: a note, and where
+    by_value: ByValue
 
 
 def search(trials: Trials) -> SearchResult:
     with trials.on_equal_weights():
         comparison = settle(trials)
         blamed, reordering = blame_up_to_a_reordering(comparison, trials)
+        by_value = ByValue(trials, comparison)
+        blamed = by_value.supported(blamed)
         faults = list(zip(blamed, diagnose_each(blamed, comparison, trials)))
     thinned = trials.reference.finish(comparison, trials.patched)
-    return SearchResult(comparison, faults, reordering, trials.digits, trials.patched, thinned)
+    return SearchResult(
+        comparison, faults, reordering, trials.digits, trials.patched, thinned, by_value
+    )
 
 
 def settle(trials: Trials) -> Comparison:

@@ -329,15 +329,30 @@ class _RemoteRecorder:
     def program(self, native: Any) -> None:
         return None
 
+    def for_a_sketch(self) -> None:
+        _request(self.recorder, "method", "", "for_a_sketch", ())
+
+    def whole_run(self, native: Any) -> None:
+        return None
+
+    def whole_run_passing(self, slot: str) -> _RemoteListing | None:
+        run = _request(self.recorder, "method", "", "whole_run_passing", (slot,))
+        return run and _RemoteListing(run)
+
 
 @dataclass(frozen=True)
 class _RemoteListing:
     program: Proxy
 
     def steps(self, masks: Mapping[int, Tensor]) -> list[ListedOp]:
-        steps = (
-            ListedOp(*each) for each in _request(self.program, "method", "", "steps", (masks,))
-        )
+        return self._listed("steps", masks)
+
+    def sketch(self) -> list[ListedOp]:
+        steps = self._listed("sketch")
+        return [step._replace(taps=tuple(Tap(*tap) for tap in step.taps)) for step in steps]
+
+    def _listed(self, method: str, *args: Any) -> list[ListedOp]:
+        steps = (ListedOp(*step) for step in _request(self.program, "method", "", method, args))
         return [step._replace(stack=tuple(SourceLine(*f) for f in step.stack)) for step in steps]
 
 

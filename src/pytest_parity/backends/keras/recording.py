@@ -15,6 +15,7 @@ from ...core.trees import leaves
 from ..introspection import patched
 from ..programs import Op, Program, map_nested
 from ..recording import BaseOpRecorder
+from ..sketches import WholeRun
 from .hooks import intercept, is_concrete, wrapping
 from .releases import library_of
 from .structure import layer_settings, sublayers, variables
@@ -64,6 +65,15 @@ class KerasOpRecorder:
 
     def program(self, native: Any) -> Program | None:
         return self._operations.program(native)
+
+    def for_a_sketch(self) -> None:
+        self._operations.for_a_sketch()
+
+    def whole_run(self, native: Any) -> WholeRun | None:
+        return self._operations.whole_run(native)
+
+    def whole_run_passing(self, slot: str) -> WholeRun | None:
+        return self._operations.whole_run_passing(slot)
 
     def passing(self, slot: str) -> Program | None:
         program = self._operations.passing(slot)

@@ -80,6 +80,10 @@ class TorchOpRecorder(BaseOpRecorder):
     def version(self, native: Any) -> int:
         return version(native)
 
+    def storage(self, native: Any) -> object:
+        with unmoded():
+            return id(native if native._base is None else native._base)
+
     def kept(self, native: Any, is_weight: bool) -> Any:
         with unmoded():
             steady = is_weight and (native.requires_grad or native.numel() > MAX_STATE)
@@ -141,6 +145,8 @@ class _NotingCalls(TorchFunctionMode):  # type: ignore[misc]
             again, made = func, result
         rerun = guarded(name, again, args) if name in TRUSTING else again
         self._recorder.note(name, rerun, arguments, made, signature_of(name))
+        if wrote_in_place:
+            self._recorder.note_write(target)
         return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,7 +16,7 @@ from ...verdict.causes import Cause
 from .sources import source_of
 
 
-def other_ids(comparison: Comparison) -> Finding | None:
+def other_ids(comparison: Comparison, outputs_fit: bool) -> Finding | None:
     """Each side looks up its own input in the same table, and the two inputs differ."""
     ref_calls = comparison.trace.calls
     # A side that is called in pieces, or step by step, has only some of its ids in its first call.
@@ -28,6 +29,8 @@ def other_ids(comparison: Comparison) -> Finding | None:
         if module is None or not ref_calls[module][0].integers:
             continue
         ref, cand = next(iter(ref_calls[module][0].integers.values())), cand_integers[0]
+        if outputs_fit and _are_packed(ref, cand):
+            continue
         if _are_other_inputs(ref, cand, comparison) and not _result_agrees(layer, comparison):
             cause, how = _difference(ref, cand)
             message = (
@@ -43,6 +46,16 @@ def _are_other_inputs(ref: Array, cand: Array, comparison: Comparison) -> bool:
     if not _is_among(ref, ref_inputs) or not _is_among(cand, comparison.seen.integers[""]):
         return False
     return not _is_among(cand, (ref, ref.T))  # a port may be time-major
+
+
+def _are_packed(ref: Array, cand: Array) -> bool:
+    """Whether one side has the other's ids in other rows, perhaps without their padding."""
+    if ref.shape[:-1] == cand.shape[:-1]:
+        return False
+    fewer, more = sorted(
+        (Counter(ids.reshape(-1).tolist()) for ids in (ref, cand)), key=Counter.total
+    )
+    return fewer <= more
 
 
 def _is_among(array: Array, arrays: Iterable[Array]) -> bool:

@@ -35,7 +35,7 @@ def findings_of(result: SearchResult, agree: bool, outputs_fit: bool) -> list[Fi
     comparison = result.comparison
     if not agree:
         # Behind other inputs or another shape nothing can be judged, so those end the list.
-        ids_differ = other_ids(comparison)
+        ids_differ = other_ids(comparison, outputs_fit)
         if ids_differ:
             return [ids_differ]
         up_to_a_shape = _up_to_another_shape(result, outputs_fit)

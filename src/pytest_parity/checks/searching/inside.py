@@ -201,22 +201,22 @@ def _quantised(check: Check, ranks: list[str], criteria: Criteria) -> Check:
 
 def _compared_outputs(check: Check, criteria: Criteria, digits: str) -> ComparedOutputs:
     masks = Masks(criteria.mask, check.ref, [], backends.export)
-    counted, errors, dtypes = {}, [], []
+    counted, errors, dtypes = {}, {}, []
     for path, (ref, cand) in _float_outputs(check, criteria).items():
         mask = masks.over(path, ref.shape)
         if mask is not None:
             counted[path] = mask.reshape(mask.shape + (1,) * (len(ref.shape) - mask.ndim))
         dtypes.append(cand.dtype)
-        errors.append(relative_error(ref, cand, counted.get(path)).whole)
+        errors[path] = relative_error(ref, cand, counted.get(path)).whole
     # With no gap, 16-bit sides were also shown to agree in float64, to float32's noise.
     if digits in HALF and check.ok and not check._unjudged and not criteria.tolerance.given:
-        errors = [error * SINGLE / roundoff(digits) for error in errors]
+        errors = {path: error * SINGLE / roundoff(digits) for path, error in errors.items()}
     return ComparedOutputs(
         lambda output: _natives(output, check.cand, criteria)[0],
         lambda output: _natives(check.ref, output, criteria)[1],
         counted,
         check.ok,
-        max(errors, default=None),
+        errors,
         coarsest(*dtypes),
         criteria.tolerance.given,
     )

@@ -1,4 +1,4 @@
-"""Changes to a whole comparison that make its outputs agree: a mask, or a setting."""
+"""Changes to a whole comparison that make its outputs agree: a mask, a setting, or weights."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...backends.protocol import Capability
 from ...core.names import pattern
 from ...core.relative_error import relative_error
-from ...core.tensors import Array, is_inexact
+from ...core.tensors import Array, Tensor, is_inexact
 from ...core.thresholds import RELIEVED
 from ...diagnose.fault import Explanation
 from ...diagnose.settings import settings_to_try
@@ -36,7 +37,7 @@ _CAUSES: dict[str, Cause] = {r"rope_theta$|freq_base$": "rope", r"norm\w*_eps": 
 
 
 @dataclass(frozen=True)
-class _FailedCheck:
+class FailedCheck:
     """A comparison whose outputs differ, on which changes are tried."""
 
     check: Check
@@ -57,6 +58,20 @@ class _FailedCheck:
         except RunError:
             return False
         return self._agrees(side, output, self.criteria)
+
+    def agrees_with_weights(self, weights: Mapping[str, Array]) -> bool:
+        model = self.candidate.models[0]
+        with ExitStack() as undo:
+            for name, values in weights.items():
+                original = model.read(name).copy()
+                undo.callback(model.write, name, original)
+                model.write(name, Tensor.of(values, original.dtype))
+            side = self.candidate.refreshed()
+            try:
+                output = side.run(RunSpec("with other weights")).output
+            except RunError:
+                return False
+            return self._agrees(side, output, self.criteria)
 
     def _agrees(self, candidate: Side, output: Any, criteria: Criteria) -> bool:
         check = self.check
@@ -79,7 +94,7 @@ def in_padding_alone(
         return None
     if not all(row.compared for row in wrong_rows):
         return None  # no mask mends a missing output or another shape
-    failed = _FailedCheck(check, reference, candidate, criteria)
+    failed = FailedCheck(check, reference, candidate, criteria)
     for real in itertools.islice(paddings(reference.inputs), MAX_MASKS):
         if _fits(real, wrong_rows) and failed.agrees_with_mask(
             {row.path: real for row in wrong_rows}
@@ -116,7 +131,7 @@ def with_setting(
         first, _first_explanation(result), result.comparison.modules, config, ref_config
     )
     setting = _repairing_setting(
-        _FailedCheck(check, reference, candidate, criteria), guesses, config
+        FailedCheck(check, reference, candidate, criteria), guesses, config
     )
     if setting is None:
         return check
@@ -138,7 +153,7 @@ def _first_explanation(result: SearchResult) -> Explanation | None:
 
 
 def _repairing_setting(
-    failed: _FailedCheck, guesses: Iterable[tuple[str, Any]], config: Mapping[str, Any]
+    failed: FailedCheck, guesses: Iterable[tuple[str, Any]], config: Mapping[str, Any]
 ) -> tuple[str, Any] | None:
     for name, value in itertools.islice(guesses, MAX_SETTINGS):
         if not failed.agrees_with_setting(name, value):

@@ -169,26 +169,13 @@ def _may_be_harmed(comparison: Comparison) -> Match | None:
     second = next((match for match in faults if in_any_call(match) != in_any_call(first)), None)
     if second is None or not may_be_deliberate(first, comparison):
         return None
-    if _stands_alone(second, comparison):
+    if comparison.stands_alone(second):
         return None
     if _parent(second) != _parent(first):
         return second
     # Faults that follow each other at once, as Q's and K's, are passed over together.
     following = faults[faults.index(second) :][:MAX_IN_A_ROW]
     return [match for match in following if _parent(match) == _parent(first)][-1]
-
-
-def _stands_alone(match: Match, comparison: Comparison) -> bool:
-    """A single layer that is wrong on the reference's own input, whatever came before it.
-
-    Faults in layers that follow each other are so told apart without a run.
-    """
-    path = match.tap.module
-    if not path or match.tap.edge != "out" or match.origin.tap != match.tap:
-        return False
-    if match.wrong_input or match.tap in comparison.seen.unfed:
-        return False
-    return not any(layer.path.startswith(f"{path}.") for layer in comparison.modules.cand.layers)
 
 
 def _parent(match: Match) -> str:

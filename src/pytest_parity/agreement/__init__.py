@@ -1,0 +1,5 @@
+"""How far two whole runs agree, by their values alone: no module, shape or call is paired.
+
+`pool.py` asks whether one side ever computed some numbers. `runs.py` walks back from each side's
+output to where its numbers stop being the other's. `weights.py` asks if other weights would mend it.
+"""

@@ -1,0 +1,146 @@
+"""Other values that some of the candidate's weights may need, each as a recipe.
+
+A recipe is a function of weights, so that what mends one layer can be tried on the later ones too.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ..core.layouts import conventional_orders, regroups, squeezed
+from ..core.tensors import Array
+from .units import Holdings, Unit
+
+# Q, K and V make three, and an LSTM's gates four.
+MAX_FUSED = 4
+# Of the ways to fill one layer from one of the reference's.
+MAX_FILLINGS = 8
+# A head has at least so many channels.
+MIN_HEAD = 2
+
+Layer = tuple[Unit, ...]  # the weights of one layer that are applied together, the largest first
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """New values for one weight of the candidate."""
+
+    target: Unit
+    sources: tuple[Unit, ...]
+    make: Callable[[list[Array], Shape], Array]  # of the sources, and of the target's shape
+    is_own: bool = False  # its sources are the candidate's, and not the reference's
+
+
+Recipe = tuple[Fill, ...]
+
+
+def from_one_layer(cand: Holdings, layer: Layer, ref: Holdings, source: Layer) -> Iterator[Recipe]:
+    """Each weight takes one of the same size, in a layout that some framework has."""
+    options = []
+    for place, target in enumerate(layer):
+        size = cand.size(target)
+        rank = sum(cand.size(earlier) == size for earlier in layer[:place])
+        alike = [unit for unit in source if ref.size(unit) == size]
+        in_turn = alike[rank:] + alike[:rank]  # both sides tend to list a gain before a bias
+        fills = [
+            Fill(target, (unit,), partial(_laid_out, order))
+            for unit in in_turn
+            for order in _orders(ref.shape(unit), cand.shape(target))
+        ]
+        if fills:
+            options.append(fills)
+    recipes = (recipe for recipe in itertools.product(*options) if _uses_each_once(recipe))
+    yield from itertools.islice(filter(None, recipes), MAX_FILLINGS)
+
+
+def _uses_each_once(recipe: Recipe) -> bool:
+    return len({fill.sources for fill in recipe}) == len(recipe)
+
+
+def _orders(source: Shape, target: Shape) -> Iterator[tuple[int, ...]]:
+    source = squeezed(source)
+    for order in conventional_orders(len(source)):
+        if regroups(tuple(source[axis] for axis in order), target):
+            yield order
+
+
+def _laid_out(order: tuple[int, ...], sources: list[Array], shape: Shape) -> Array:
+    (source,) = sources
+    return source.reshape(squeezed(source.shape)).transpose(order).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Layers side by side, as one matrix with a row for each output channel."""
+
+    layers: tuple[Layer, ...]
+    counts: tuple[int, ...]  # of each one's rows
+    are_last: bool  # the outputs are a kernel's last axes, as in Keras, and not its first
+
+    def of(self, values: Array, count: int) -> Array:
+        return values.reshape(-1, count).T if self.are_last else values.reshape(count, -1)
+
+
+def as_rows(side: Holdings, layers: Sequence[Layer], width: int) -> Iterator[Rows]:
+    """Each way to read these layers as matrices that take `width` channels."""
+    kernels = [side.shape(layer[0]) for layer in layers]
+    counts = tuple(side.size(layer[0]) // width for layer in layers)
+    for are_last in (False, True):
+        as_matrices = [(width, count) if are_last else (count, width) for count in counts]
+        if all(len(kernel) > 1 for kernel in kernels) and all(map(regroups, kernels, as_matrices)):
+            yield Rows(tuple(layers), counts, are_last)
+
+
+def from_rows(cand: Holdings, targets: Rows, side: Holdings, sources: Rows, order: Array) -> Recipe:
+    """The targets take the sources' rows in this order. A bias goes with its kernel's rows."""
+    fills = []
+    stops = itertools.accumulate(targets.counts)
+    for layer, count, stop in zip(targets.layers, targets.counts, stops):
+        make = partial(_rows_taken, sources, order[stop - count : stop], targets.are_last)
+        kernels = tuple(source[0] for source in sources.layers)
+        fills.append(Fill(layer[0], kernels, make, side is cand))
+        bias = _bias_of(cand, layer, count)
+        biases = [_bias_of(side, *source) for source in zip(sources.layers, sources.counts)]
+        if bias and all(biases):
+            fills.append(Fill(bias, tuple(filter(None, biases)), make, side is cand))
+    return tuple(fills)
+
+
+def _bias_of(side: Holdings, layer: Layer, count: int) -> Unit | None:
+    return next((unit for unit in layer[1:] if side.size(unit) == count), None)
+
+
+def _rows_taken(rows: Rows, taken: Array, last: bool, sources: list[Array], shape: Shape) -> Array:
+    matrix = np.concatenate(list(map(rows.of, sources, rows.counts)))[taken]
+    return np.asarray((matrix.T if last else matrix).reshape(shape))
+
+
+def bands(total: int, count: int) -> Iterator[Array]:
+    """Where a layer's rows may lie in a fused one's. Keys and values may have fewer than queries."""
+    if count < total:
+        starts = (*range(0, min(total, MAX_FUSED * count), count), total - 2 * count, total - count)
+        for start in dict.fromkeys(starts):
+            if 0 <= start <= total - count:
+                yield np.arange(start, start + count)
+
+
+def exchanges(counts: Sequence[int]) -> Iterator[Array]:
+    """Each order of blocks of these sizes but their own, those that move the fewest first."""
+    blocks = np.split(np.arange(sum(counts)), list(itertools.accumulate(counts))[:-1])
+    orders = list(itertools.permutations(range(len(counts))))[1:]
+    for order in sorted(orders, key=lambda order: sum(a != b for a, b in enumerate(order))):
+        yield np.concatenate([blocks[block] for block in order])
+
+
+def regroupings(total: int, parts: int) -> Iterator[Array]:
+    """From each head's parts in turn to each part's heads in turn, and back."""
+    for heads in range(2, total // (parts * MIN_HEAD) + 1):
+        if total % (parts * heads) == 0:
+            for grid in dict.fromkeys([(heads, parts), (parts, heads)]):
+                yield np.arange(total).reshape(*grid, -1).swapaxes(0, 1).reshape(-1)

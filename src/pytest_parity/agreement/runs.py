@@ -1,0 +1,192 @@
+"""Where one side's numbers stop being the other side's.
+
+What differs before a later agreement is only another spelling. So the walk goes back from the
+output, and stops at each result that the other side has too. Of the steps that it passes, the first
+to apply a weight is the *landmark*: both sides must compute that, so the fault is there or before.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..backends.programs import ListedOp
+from ..core.modules import Inventory
+from ..core.taps import Tap
+from ..core.tensors import Array
+from ..diagnose.calls import GIVEN, MOVES
+from .pool import Found, Pool, loops_among, merged
+
+# These read their first tensor for its values, and any other for its shape or its dtype.
+_FIRST_ALONE = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+# These also leave every magnitude as it is.
+_NO_ARITHMETIC = MOVES | {"neg", "abs", "pad", "dropout", "unsafe_view", "repeat", "tile"}
+
+
+class Sketch:
+    """One side's steps, each known by its index, and what each depends on."""
+
+    def __init__(self, label: str, steps: list[ListedOp], model: Inventory) -> None:
+        self.label, self.steps = label, steps
+        buffers = {weight.name for weight in model.weights if weight.buffer}
+        self.inputs = [_read_for_values(step) for step in steps]
+        # For each step that no input of the model reaches: the weights that it is made of.
+        self.weights: dict[int, frozenset[str]] = {}
+        self.data: set[int] = set()  # those that an input reaches, through a weight or as floats
+        self.landmarks: set[int] = set()
+        for index, step in enumerate(steps):
+            sources = self.inputs[index]
+            constant = [self.weights[source] for source in sources if source in self.weights]
+            names = frozenset[str]().union(*constant)
+            is_an_input = step.name == GIVEN and not step.weight and not sources
+            if step.weight:
+                self.weights[index] = frozenset({step.weight})
+            elif len(constant) == len(sources) and not (is_an_input and self.size(index) > 1):
+                self.weights[index] = names
+            elif names - buffers and step.name != GIVEN:
+                self.landmarks.add(index)
+                self.data.add(index)
+            elif not self.data.isdisjoint(sources) or (is_an_input and step.value is not None):
+                self.data.add(index)
+
+    def sample(self, index: int) -> Array | None:
+        value = self.steps[index].value
+        return None if value is None else value.data
+
+    def size(self, index: int) -> int:
+        """-1 for a result that is not one tensor."""
+        shape = self.steps[index].shape
+        return -1 if shape is None else math.prod(shape)
+
+    def call_of(self, index: int) -> int:
+        """The number of its call. The parts of a fused call are listed just before it."""
+        return next(step.op for step in self.steps[index:] if step.op is not None)
+
+    def computes(self, index: int) -> bool:
+        """Whether it makes new numbers. A tensor from code that was not seen does."""
+        step = self.steps[index]
+        if step.name == GIVEN:
+            return bool(self.inputs[index])
+        return step.name not in _NO_ARITHMETIC
+
+    def ancestry(self, ends: Iterable[int]) -> set[int]:
+        ancestors = set(ends)
+        for index in range(max(ancestors, default=0), -1, -1):
+            if index in ancestors:
+                ancestors.update(self.inputs[index])
+        return ancestors
+
+    def descendants(self, starts: Iterable[int]) -> set[int]:
+        """With the starts themselves."""
+        reached = set(starts)
+        for index in range(min(reached, default=0), len(self.steps)):
+            if not reached.isdisjoint(self.inputs[index]):
+                reached.add(index)
+        return reached
+
+    def weights_of(self, index: int) -> list[str]:
+        """Those that this step applies."""
+        sources = (self.weights.get(source, ()) for source in self.inputs[index])
+        return sorted(frozenset[str]().union(*sources))
+
+    @cached_property
+    def pooled(self) -> dict[int, Array]:
+        """The samples of the data, but for those that a move has only handed on."""
+        samples = {}
+        for index in sorted(self.data):
+            sample, sources = self.sample(index), self.inputs[index]
+            is_whole = len(sources) == 1 and self.size(sources[0]) == self.size(index)
+            if sample is not None and (self.computes(index) or not is_whole):
+                samples[index] = sample
+        return samples
+
+    @cached_property
+    def loops(self) -> list[list[int]]:
+        """The calls that one line of one layer makes, as for each item or each time step."""
+        steps = {index: self.steps[index] for index in self.pooled}
+        return loops_among({index: (s.name, s.stack, s.layer) for index, s in steps.items()})
+
+    @cached_property
+    def by_tap(self) -> dict[Tap, int]:
+        """The step of each tensor that passed between layers, if it leads to the output."""
+        return {tap: index for index, step in enumerate(self.steps) for tap in step.taps}
+
+    def pool(self, tolerance: float) -> Pool:
+        return Pool(self.pooled, self.loops, tolerance)
+
+
+def _read_for_values(step: ListedOp) -> tuple[int, ...]:
+    if step.name.endswith("_like") or step.name.startswith("new_"):
+        return ()
+    return step.inputs[:1] if step.name in _FIRST_ALONE else step.inputs
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where one side's values part from the other's."""
+
+    landmark: int  # or the last step, if no weight is applied after the values part
+    unexplained: list[int]  # it, and the steps that lead to it and that the other side lacks
+    agreed: list[int]  # the results that those read, and that the other side has too
+    share: float  # of a result's numbers, which the other side must have for it to agree
+
+
+class Lookup:
+    """One side's steps, looked up among the other side's."""
+
+    def __init__(self, sketch: Sketch, pool: Pool) -> None:
+        self.sketch, self.pool = sketch, pool
+        self._found: dict[int, Found | None] = {}
+        self._loop_of = {index: tuple(loop) for loop in sketch.loops for index in loop}
+        self._found_loops: dict[tuple[int, ...], Found | None] = {}
+
+    def found(self, index: int) -> Found | None:
+        """None for a step whose values tell nothing, such as a mask or a weight."""
+        if index not in self._found:
+            self._found[index] = self._look_up(index)
+        return self._found[index]
+
+    def _look_up(self, index: int) -> Found | None:
+        pooled = self.sketch.pooled
+        if index not in pooled:
+            return None
+        alone = self.pool.find(pooled[index])
+        loop = self._loop_of.get(index)
+        if loop is None or (alone and alone.steps):
+            return alone
+        # One step of many may hold none of the largest values that the other side has kept.
+        if loop not in self._found_loops:
+            self._found_loops[loop] = self.pool.find(merged(pooled[step] for step in loop))
+        together = self._found_loops[loop]
+        return together if together and together.share == 1 else alone
+
+    def is_reproduced(self, index: int, share: float) -> bool:
+        found = self.found(index)
+        return found is not None and found.share >= share
+
+    def parting(self, share: float) -> Parting | None:
+        """A result is reproduced if this share of its numbers is. None if the output is."""
+        sketch = self.sketch
+        passed, agreed = self.walk_back(len(sketch.steps) - 1, share)
+        differing = [index for index in passed if self.found(index)]
+        if not differing:
+            return None
+        landmarks = sketch.landmarks.intersection(differing)
+        landmark = min(landmarks) if landmarks else max(differing)
+        unexplained, agreed = self.walk_back(landmark, share)
+        return Parting(landmark, unexplained, agreed, share)
+
+    def walk_back(self, end: int, share: float) -> tuple[list[int], list[int]]:
+        """The steps that are passed, and the reproduced ones at which the walk stops."""
+        reached, passed, agreed = {end}, [], []
+        for index in range(end, -1, -1):
+            if index not in reached:
+                continue
+            if self.is_reproduced(index, share):
+                agreed.append(index)
+            else:
+                passed.append(index)
+                reached.update(self.sketch.inputs[index])
+        return passed[::-1], agreed[::-1]

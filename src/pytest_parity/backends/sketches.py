@@ -1,0 +1,136 @@
+"""A whole run of a model, played again call by call, and a small sample of each result.
+
+The sample is a result's largest magnitudes. No layout changes those, a fused tensor shares them
+with its parts, and they lie so far apart that even in float32 two are hardly equal by chance.
+A result is dropped after its last use, so a replay takes no more memory than the run did.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ..core.tensors import Array, Tensor
+from ..core.thresholds import SENTINEL
+from .programs import ListedOp, Natives, Op, add_parts, called
+
+KEPT = 512
+# So many times as many are looked at, since a tensor may hold each value several times.
+REPEATS = 8
+
+Weights = Mapping[str, Array]  # other values, by name
+
+
+def largest_magnitudes(values: Array) -> Array:
+    """Ascending and each once, without zeros and the fills of masks."""
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag])
+    magnitudes = np.abs(values).reshape(-1)
+    if not magnitudes.max(initial=0) < SENTINEL:
+        magnitudes = magnitudes[magnitudes < SENTINEL]
+    surplus = magnitudes.size - KEPT * REPEATS
+    if surplus > 0:
+        magnitudes = np.partition(magnitudes, surplus)[surplus:]
+    distinct = np.unique(magnitudes)
+    return np.asarray(distinct[distinct > 0][-KEPT:], np.float64)
+
+
+class WholeRun:
+    """The calls that lead to one result, each known by its number. A replay changes no model."""
+
+    def __init__(self, result: Op, natives: Natives) -> None:
+        self._natives = natives
+        self._ops = _ancestry([result], _sources)
+
+    def sketch(self, weights: Weights | None = None) -> list[ListedOp]:
+        """Every step, with its sample. A fused call is also listed by its parts."""
+        steps: list[ListedOp] = []
+        positions: dict[Op, int] = {}  # in `steps`
+        with self._natives.running(), np.errstate(all="ignore"):
+            for number, (op, native) in enumerate(self._replay(self._ops, {}, weights or {})):
+                last_parts = self._add_parts(op, native, steps, positions)
+                inputs = tuple(last_parts or [positions[source] for source in _sources(op)])
+                # A weight can be read from its model, where it is needed.
+                is_sampled = op.shape is not None and not op.weight
+                sample = self._listed(native(op))[0] if is_sampled else None
+                positions[op] = len(steps)
+                step = ListedOp(
+                    op.name, inputs, sample, op.stack, op.layer, op.weight, op.literals(), number
+                )
+                steps.append(step._replace(shape=op.shape, taps=op.taps))
+        return steps
+
+    def window(
+        self, numbers: Collection[int], sampled: Collection[int], weights: Weights
+    ) -> Callable[[Weights], list[Array]]:
+        """A function that runs these calls alone, with further changes to the weights.
+
+        It gives the samples of the `sampled` calls, in the order in which those ran.
+        """
+        ops = [self._ops[number] for number in sorted(numbers)]
+        wanted = {self._ops[number] for number in sampled}
+        outside = {source for op in ops for source in op.inputs}.difference(ops)
+        before = _ancestry(outside, lambda op: op.inputs)
+        with self._natives.running(), np.errstate(all="ignore"):
+            replay = self._replay(before, {}, weights)
+            known = {op: native(op) for op, native in replay if op in outside}
+
+        def samples(changes: Weights) -> list[Array]:
+            with self._natives.running(), np.errstate(all="ignore"):
+                return [
+                    largest_magnitudes(self._natives.export(native(op)).values())
+                    for op, native in self._replay(ops, known, {**weights, **changes})
+                    if op in wanted
+                ]
+
+        return samples
+
+    def _add_parts(
+        self, op: Op, native: Callable[[Any], Any], steps: list[ListedOp], positions: dict[Op, int]
+    ) -> list[int]:
+        parts = self._natives.parts(op, lambda: called(op, op.arguments, native))
+        sources = {id(native(source)): positions[source] for source in op.inputs}
+        return add_parts(op, parts, sources, steps, self._listed)
+
+    def _listed(self, native: Any) -> tuple[Tensor | None, tuple[int, ...]]:
+        tensor = self._natives.export(native)
+        if "float" not in tensor.dtype and "complex" not in tensor.dtype:
+            return None, tensor.shape
+        return Tensor.of(largest_magnitudes(tensor.values())), tensor.shape
+
+    def _replay(
+        self, ops: list[Op], known: dict[Op, Any], weights: Weights
+    ) -> Iterator[tuple[Op, Callable[[Any], Any]]]:
+        """Each call once it has run, with a function that gives its result and its inputs."""
+        results = dict(known)
+        uses_left = Counter(source for op in ops for source in op.inputs)
+
+        def native(value: Any) -> Any:
+            return results[value] if isinstance(value, Op) else value
+
+        for op in ops:
+            if op.weight is not None and op.weight in weights:
+                results[op] = self._natives.like(weights[op.weight], op.native)
+            else:
+                results[op] = called(op, op.arguments, native)
+            yield op, native
+            uses_left.subtract(op.inputs)
+            for done in {op, *op.inputs}:
+                if not uses_left[done]:
+                    del results[done]
+
+
+def _sources(op: Op) -> Sequence[Op]:
+    return () if op.weight else (*op.inputs, *op.after)
+
+
+def _ancestry(ends: Collection[Op], sources: Callable[[Op], Sequence[Op]]) -> list[Op]:
+    """In the order in which they ran."""
+    ancestors, waiting = set(ends), list(ends)
+    while waiting:
+        fresh = set(sources(waiting.pop())) - ancestors
+        ancestors |= fresh
+        waiting += fresh
+    return sorted(ancestors, key=lambda op: op.time)

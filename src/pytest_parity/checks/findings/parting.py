@@ -1,0 +1,60 @@
+"""The finding for where the values of two whole runs part, which rests on no pair of layers."""
+
+from __future__ import annotations
+
+from ...agreement.evidence import Evidence, wrong_steps
+from ...agreement.runs import Lookup, Parting
+from ...diagnose.calls import GIVEN
+from ...diagnose.diff import Diff, PairedSteps
+from ...diagnose.lines import lines_of
+from ...diagnose.signs import steps_in_words
+from ...diagnose.words import at_frame
+from ...results import Finding
+from ...weights.layers.module_map import ModuleMap
+from .sources import source_of
+
+
+def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> Finding:
+    ref_parting = evidence.ref_parting
+    place = _place(evidence.cand, parting)
+    details = [_how_far(evidence.cand, parting)]
+    if ref_parting:
+        details.append(_what_next(evidence.ref, ref_parting))
+    details.append(_what_next(evidence.cand, parting))
+    diff = Diff(_suspects(evidence.ref, ref_parting), _suspects(evidence.cand, parting))
+    return Finding(
+        _place(evidence.ref, ref_parting) if ref_parting else None,
+        place,
+        source=source_of(place, modules.cand),
+        details=tuple(details),
+        lines=lines_of(modules, diff, (), "unknown"),
+    )
+
+
+def _place(side: Lookup, parting: Parting) -> str:
+    """The model's own code is no place to look, so then it is the next layer to run."""
+    layers = (side.sketch.steps[index].layer for index in wrong_steps(side, parting))
+    return next(filter(None, layers), "")
+
+
+def _how_far(side: Lookup, parting: Parting) -> str:
+    if not parting.agreed:
+        return "nothing is computed before it, so check that both sides were given the same inputs"
+    step = side.sketch.steps[max(parting.agreed)]
+    if step.name == GIVEN and not step.inputs:
+        return "the two sides have the same values in their inputs"
+    where = f" in {step.layer}" if step.layer else ""
+    return f"the values agree, in some order, up to {step.name}{where}{at_frame(step.stack)}"
+
+
+def _what_next(side: Lookup, parting: Parting) -> str:
+    steps = [side.sketch.steps[index] for index in wrong_steps(side, parting)]
+    return f"next, the {side.sketch.label} has {steps_in_words(steps)}"
+
+
+def _suspects(side: Lookup, parting: Parting | None) -> PairedSteps:
+    sketch = side.sketch
+    if parting is None:
+        return PairedSteps(sketch.label, [], {}, frozenset())
+    steps = sketch.steps[: parting.landmark + 1]
+    return PairedSteps(sketch.label, steps, {}, frozenset(), parting.unexplained, [], sketch.data)

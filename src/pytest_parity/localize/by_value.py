@@ -1,0 +1,142 @@
+"""Holds what the search has paired against the values of two whole runs, which need no pairing."""
+
+from __future__ import annotations
+
+import logging
+from functools import cached_property
+
+import numpy as np
+
+from ..agreement.evidence import Evidence, wrong_steps
+from ..agreement.pool import Pool
+from ..agreement.runs import Sketch
+from ..agreement.units import Holdings
+from ..backends.programs import Sketchable
+from ..backends.protocol import Capability
+from ..backends.sketches import largest_magnitudes
+from ..core.matches import Match, largest
+from ..core.taps import END
+from ..core.tensors import HALF
+from ..core.thresholds import (
+    LEAST_APART,
+    LEAST_APART_IN_FLOAT64,
+    MOST_APART,
+    OF_THE_ERROR,
+    PLAINLY_APART,
+)
+from ..limits.precision import precision_of
+from .blame import Blame
+from .comparison import Comparison
+from .operations import sketched
+from .trials import Trials
+
+logger = logging.getLogger(__name__)
+
+
+class ByValue:
+    """The two runs are made when the evidence is first asked for."""
+
+    def __init__(self, trials: Trials, comparison: Comparison) -> None:
+        self._trials, self._comparison = trials, comparison
+        self.run: Sketchable | None = None  # the candidate's, once there is evidence
+        model = trials.candidate.models[0]
+        self.ref_weights = Holdings(comparison.modules.ref, trials.reference.read)
+        self.cand_weights = Holdings(comparison.modules.cand, lambda w: model.read(w.name).values())
+
+    @cached_property
+    def evidence(self) -> Evidence | None:
+        """None if a side shows no operations, or has too few digits to know a number by."""
+        trials = self._trials
+        if Capability.RECORD_OPS not in trials.can & trials.reference.side.can:
+            return None
+        if trials.digits.rough in HALF or trials.candidate.quantised or self._comparison.raised:
+            return None
+        try:
+            with trials.on_equal_weights():
+                return self._gather()
+        except Exception:  # such as a call that cannot be made again
+            logger.debug("the values of the two runs could not be compared", exc_info=True)
+            return None
+
+    def _gather(self) -> Evidence | None:
+        trials, modules = self._trials, self._comparison.modules
+        sides = trials.reference.side, trials.candidate
+        in_float64 = all(side.arithmetic.runs_in_float64 for side in sides)
+        path = self._worst_output()
+        ref_steps = trials.reference.sketch(path, in_float64)
+        if ref_steps is None:
+            return None
+        spec = trials.spec("to sample all that it computes")
+        if in_float64 and not spec.upcast_from:
+            spec = trials.spec(spec.why, upcast_from=precision_of(trials.candidate))
+        cand = sketched(trials.candidate, spec, trials.outputs.of_candidate, path)
+        if cand is None:
+            return None
+        self.run = cand.run
+
+        least = LEAST_APART_IN_FLOAT64 if in_float64 else LEAST_APART
+        error = np.nan_to_num(trials.outputs.error or 1, nan=1)
+        tolerance = float(np.clip(error * OF_THE_ERROR, least, MOST_APART))
+        masks = [*trials.outputs.masks.values(), *self._comparison.masks.values()]
+        has_padding = any(not mask.all() for mask in masks)
+        ref = Sketch("reference", ref_steps, modules.ref)
+        return Evidence.of(
+            ref, Sketch("candidate", cand.steps, modules.cand), tolerance, has_padding
+        )
+
+    def _worst_output(self) -> str:
+        errors = self._trials.outputs.errors
+        paths = errors or self._comparison.trace.ends
+        return max(paths, key=lambda path: errors.get(path, 0), default="")
+
+    def step_of(self, match: Match) -> int | None:
+        """In the candidate's sketch. None for a tensor that the worst output does not come from."""
+        assert self.evidence is not None
+        sketch = self.evidence.cand.sketch
+        if match.tap.edge == END and match.tap.arg == self._worst_output():
+            return len(sketch.steps) - 1
+        return sketch.by_tap.get(match.tap)
+
+    def supported(self, blamed: list[Blame]) -> list[Blame]:
+        """Without the pairs that are none, and the places that only inherit an error."""
+        comparison = self._comparison
+        is_plain = all(comparison.stands_alone(blame.match) for blame in blamed)
+        if is_plain or self._trials.outputs.agree or self.evidence is None:
+            return blamed
+        real = [blame for blame in blamed if not self._is_no_pair(blame)]
+        return self._without_heirs(real) if self._trials.patched else real
+
+    def _is_no_pair(self, blame: Blame) -> bool:
+        """The two tensors are far apart, and yet the candidate goes on to the reference's values."""
+        assert self.evidence is not None
+        match, comparison = blame.match, self._comparison
+        if self.step_of(match) not in self.evidence.outgrown or match not in comparison.actual:
+            return False
+        if not largest(comparison.errors[match]) > PLAINLY_APART:
+            return False
+        # The right values in a wrong order stay the reference's, until something mixes them.
+        samples = [largest_magnitudes(link.activation.kept.get()) for link in match.links]
+        found = Pool(dict(enumerate(samples)), [], MOST_APART).find(
+            largest_magnitudes(comparison.actual[match].get())
+        )
+        if found is None or found.share > 1 / 2:
+            return False
+        logger.debug("%s is not what it was paired with: later values agree", match.tap)
+        return True
+
+    def _without_heirs(self, blamed: list[Blame]) -> list[Blame]:
+        """A later place counts only if no wrong value reaches it round the patches."""
+        evidence = self.evidence
+        assert evidence is not None
+        if evidence.parting is None:
+            return blamed
+        sketch = evidence.cand.sketch
+        patched = set(map(self.step_of, self._comparison.errors))
+        wrong = set(wrong_steps(evidence.cand, evidence.parting))
+        for index in range(min(wrong), len(sketch.steps)):
+            if any(source in wrong and source not in patched for source in sketch.inputs[index]):
+                wrong.add(index)
+        reached = [blame for blame in blamed if self.step_of(blame.match) in wrong]
+        for heir in reached[1:]:
+            logger.debug("%s reads values that an earlier fault made wrong", heir.match.tap)
+        return [blame for blame in blamed if blame not in reached[1:]]
