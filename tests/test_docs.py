@@ -31,7 +31,7 @@ PAGES = [
 FENCE = re.compile(r"^ *```(?P<language>\w*)\n(?P<code>.*?)^ *```$", re.MULTILINE | re.DOTALL)
 NOT_PYTHON = {"", "text", "console", "sh", "yaml", "toml", "ini", "json"}
 # The lines of a report that hold no figure, and so are the same on every machine.
-STEADY = re.compile(r"^(?:parity:|  first faulty|  reference|  cause).*", re.MULTILINE)
+STEADY = re.compile(r"^(?:parity:|  fix|  cause|  ref).*", re.MULTILINE)
 SLOW = re.compile(r"hf:|fairseq:|keras|AutoModel|\.bind\(")
 
 

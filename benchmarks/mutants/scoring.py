@@ -15,7 +15,7 @@ from benchmarks.mutants.drawing import Mutant, Pair, mutants_of
 from benchmarks.mutants.pairs import pair_named
 from benchmarks.zoo.architectures import Unfit
 from pytest_parity import Finding, Parity
-from pytest_parity.report.findings import grouped
+from pytest_parity.report.faults import grouped
 
 # Mutants of each model: those of the zoo are many, and the pairs of libraries few.
 OF_THE_ZOO, ACROSS = 1, 20

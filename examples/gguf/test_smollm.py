@@ -19,9 +19,9 @@ def eight_bits(exact):
 
 @pytest.fixture
 def check(capsys):
-    def run(path):
+    def run(path, *flags):
         python = str(gguf_files.LLAMA)
-        code = main(["check", gguf_files.SMOLLM, str(path), "--candidate-python", python])
+        code = main(["check", gguf_files.SMOLLM, str(path), "--candidate-python", python, *flags])
         report = capsys.readouterr().out
         print(report)
         return code, " ".join(report.split())
@@ -46,13 +46,13 @@ def test_each_file_is_the_same_model(check, exact, kind):
 def test_a_wrong_setting_is_named(check, eight_bits, tmp_path, key, wrong, right, cause):
     code, report = check(gguf_files.with_metadata(eight_bits, tmp_path / "m.gguf", key, wrong))
     assert code == 1
-    assert f"cause (confirmed) {cause}:" in report
-    assert f"set {key}={right} in the candidate's metadata" in report
+    assert f"cause {cause}:" in report
+    assert f"set {key}={right} in the candidate's metadata (confirmed)" in report
 
 
 def test_unpermuted_queries_and_keys_are_named(check, eight_bits, tmp_path):
     path = gguf_files.with_rows(eight_bits, tmp_path / "m.gguf", gguf_files.unpermuted)
-    code, report = check(path)
+    code, report = check(path, "-v")
     assert code == 1
-    assert "first faulty place blk.0.attn_q" in report
-    assert "cause (confirmed) weight-permuted:" in report
+    assert report.partition(" place blk.")[2].startswith("0.attn_q")
+    assert "cause weight-permuted (confirmed):" in report

@@ -16,5 +16,5 @@ def test_the_port_passes_until_one_rank_drifts(tmp_path):
     before, _, after = " ".join(printed.split()).partition("With a fault on rank 1:")
     assert codes == [1, 1], printed
     assert "parity: 2 checks pass" in before
-    assert "first faulty place model.layers.1.post_attention_layernorm" in after
+    assert "1 fault, in model.layers.1.post_attention_layernorm" in after
     assert after.count("differs first on rank 1") == 2

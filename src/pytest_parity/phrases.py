@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 
 LISTED = 4
+# How the notes begin that only describe a run. A short report leaves them out.
+INPUTS, OUTPUTS = "inputs: ", "outputs: "
+# Where the text of a tensor begins, in torch, numpy, JAX, MLX and TensorFlow.
+TENSOR = re.compile(r"\b(?:[Tt]ensor|[Aa]rray)\(\s*(?:\[|\.\.\.)|<tf\.Tensor|Parameter containing")
+# So many characters of numbers in brackets are data, and no longer a shape or a few ids.
+_VALUES = re.compile(r"\[(?:[-+\d\s.,e\[\]]|nan|inf|True|False){60,}\]")
 
 
 def count(number: int, noun: str) -> str:
@@ -24,6 +31,11 @@ def listed(names: list[str], most: int = LISTED) -> str:
 def short_path(path: str) -> str:
     _, installed, inside = path.rpartition(f"site-packages{os.sep}")
     return inside if installed else path.removeprefix(os.getcwd() + os.sep)
+
+
+def without_values(text: str) -> str:
+    """An exception's message, without the numbers of any tensor that it quotes."""
+    return _VALUES.sub("[...]", text)
 
 
 def letter(index: int) -> str:

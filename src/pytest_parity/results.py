@@ -80,6 +80,7 @@ class Line:
     file: str
     number: int
     text: str
+    concerned: bool = False  # the finding's cause, if that is confirmed, is about this line
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Finding:
     inputs_agree: bool = False  # the place was shown to be given the reference's own inputs
     lines: tuple[Line, ...] = ()  # where the two sides' values first part
     setting: tuple[str, Any] | None = None  # the field of the candidate's config that repairs it
+    fix: str = ""  # what to change, where no one field of the config says it
     accept: str = ""  # the name by which `accept=` lets it pass, if it can
     # The sides that raised an exception.
     _raised: tuple[str, ...] = field(default=(), repr=False, compare=False)
@@ -148,6 +150,15 @@ class Step:
     max: float | None = None
 
 
+@dataclass(frozen=True)
+class Setup:
+    """What one side runs with, and the other does not."""
+
+    side: str  # "reference" or "candidate"
+    options: tuple[tuple[str, str], ...] = ()  # each a name, and its value as text
+    versions: tuple[str, ...] = ()  # as "torch 2.8.0"
+
+
 TriedOutcome = Literal["agrees", "differs", "refused", "out of memory", "too large"]
 
 
@@ -187,6 +198,7 @@ class Check:
     mask: Any = field(default=None, repr=False, compare=False)  # and for `mask=`
     # For a quantised port: what its weights were shown to be, and what the rounding costs.
     quantisation: tuple[str, ...] = ()
+    setups: tuple[Setup, ...] = ()  # only if it differs
     # Only for an HTML report: the two sides, the inputs and what was not judged, each with a label.
     evidence: tuple[tuple[str, str], ...] = ()
     # All that it left unjudged, harmless or not. `gaps`, `caveats` and `notes` are made from it.
@@ -225,3 +237,8 @@ class Check:
 
     def __str__(self) -> str:
         return self._render([self]) if self._render else repr(self)
+
+    def __repr__(self) -> str:
+        """One line, since pytest prints it for a failed `assert check`."""
+        gist = str(self).partition("\n")[0] if self._render else self.verdict
+        return f"<Check {self.name!r}: {gist.replace('parity: ', '', 1)}>"

@@ -14,6 +14,7 @@ from . import ledger
 from .checks.compare import Criteria, globs, judge
 from .checks.judging.evidence import with_evidence
 from .checks.judging.settling import settled
+from .checks.judging.setups import with_setups
 from .checks.judging.tables import with_cells
 from .checks.stage import stage
 from .checks.wrappers import plain_sides
@@ -48,7 +49,7 @@ def _judged(
 ) -> Check:
     with plain_sides(reference, candidate, criteria) as plain:
         check = plain.with_account(check_on(*plain.sides, criteria))
-    return with_evidence(check, reference, candidate)
+    return with_setups([with_evidence(check, reference, candidate)], reference, candidate)[0]
 
 
 class Parity:
@@ -429,7 +430,7 @@ class Parity:
         self._check_calls(inputs, ref_loss=ref_loss, cand_loss=cand_loss)
         ref = differentiating("reference", reference, ref_loss, self._inputs(inputs))
         cand = differentiating("candidate", candidate, cand_loss, self._inputs(inputs))
-        return self._keep(gradients(ref, cand, rules, criteria))
+        return self._keep(with_setups([gradients(ref, cand, rules, criteria)], ref, cand)[0])
 
     def decode(
         self,
@@ -499,9 +500,9 @@ class Parity:
         batch = Batch.of(self._inputs(inputs), lengths, padding_side)
         return self._keep(invariance(running(model, call, batch.inputs), batch, criteria))
 
-    def report(self) -> str:
-        """The report on every check so far."""
-        return render(self.checks)
+    def report(self, *, verbose: bool = False) -> str:
+        """The report on every check so far. `verbose` gives a failure in full, as `-v` does."""
+        return render(self.checks, verbose=verbose)
 
     def __enter__(self) -> Parity:
         return self

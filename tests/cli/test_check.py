@@ -1,6 +1,7 @@
 """`parity check`, on each library's own models and files."""
 
 import json
+import re
 import shutil
 import sys
 import warnings
@@ -85,7 +86,7 @@ def test_a_hidden_setting_is_found_and_its_input_can_be_run_again(check):
     assert result.code == 1 and result.out.startswith("DIFFERENT")
     assert "agrees up to 40 tokens, differs from 41" in result.out.splitlines()[0]
     assert "set sliding_window=40" in result.out
-    assert "bisect finds" in check(*pair, "--inputs=found.npz", "--budget=0").out.splitlines()[0]
+    assert check(*pair, "--inputs=found.npz", "--budget=0").out.startswith("DIFFERENT: 1 fault, in")
     assert "the configs differ in sliding_window" in check(*pair, "--budget=0").text
 
 
@@ -118,7 +119,9 @@ def test_a_fault_in_the_cache_alone_is_found():
 def test_each_kind_of_model(check, kind, config, change):
     result = check(saved("a", kind, **config), "a", QUICK)
     assert result.code == 0, result.out + result.err
-    assert "first faulty place" in check("a", edited("a", "b", **change), QUICK).out
+    assert re.match(
+        r"DIFFERENT: \d+ faults?, in ", check("a", edited("a", "b", **change), QUICK).out
+    )
 
 
 def test_a_weight_that_no_run_reaches_fails(check):
@@ -167,7 +170,7 @@ def test_a_picture_goes_through_the_processors_which_are_compared(check):
     for name, mean in (("a", 0.5), ("b", 0.4)):
         saved(name, "ViTModel", **VISION)
         transformers.ViTImageProcessor(size=16, image_mean=[mean] * 3).save_pretrained(name)
-    result = check("a", "b", "--budget=0")
+    result = check("a", "b", "--budget=0", "-v")
     assert result.code == 1 and "image_processor.image_mean" in result.out.splitlines()[0]
     assert "a picture through the reference's processor" in result.text
 
@@ -267,8 +270,9 @@ class TestFairseq:
         if kind != "translation":  # which is an example
             result = check(*reference, f"hf:{pairs}/{kind}/port", "--budget=24")
             assert result.code == 0 and "judged 100%" in result.text, result.out
-        result = check(*reference, edited(pairs / kind / "port", "faulty", **change))
-        assert result.code == 1 and f"first faulty place {place}" in result.text, result.out
+        result = check(*reference, edited(pairs / kind / "port", "faulty", **change), "-v")
+        assert result.code == 1, result.out
+        assert re.search(r"^  place +(.*)", result.out, re.MULTILINE)[1].startswith(place)
         assert f"set {next(iter(change))}=" in result.text
 
     def test_its_bookkeeping_buffers_do_not_fail_a_file(self, pairs):

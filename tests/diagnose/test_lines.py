@@ -124,7 +124,7 @@ class Looking(nn.Module):
 def test_the_line_that_built_a_stock_layer_or_holds_an_argument_is_cited(fault, text):
     check = Parity().bisect(Looking(), Looking(**fault), inputs=X)
     assert any(line.startswith(text) for line in cited(check.findings[0], "candidate")), check
-    assert "next faulty place" not in str(check)
+    assert str(check).startswith("parity: 1 fault, in")
 
 
 def test_a_factor_on_the_scores_is_asked_for_before_their_bias():

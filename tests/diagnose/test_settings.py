@@ -58,7 +58,7 @@ def test_the_field_and_its_value_are_named(field, shown):
     assert {finding.setting for finding in check.findings} == {(path, value)}, check
     report = " ".join(str(check).split())
     assert report.count(f"set {field}={value!r} in the candidate's config") == 1
-    assert "next faulty place" not in report
+    assert report.startswith("parity: 1 fault, in")
 
 
 def test_a_field_inside_another_is_given_with_its_place():

@@ -82,7 +82,7 @@ def test_the_stored_report_of_version_1_is_still_read_and_no_key_of_it_is_lost()
     (test,) = stored["tests"]
     checks = list(map(check_from, test["checks"]))
     assert [check.kind for check in checks] == ["stage", "bisect", "gradients", "decode"]
-    assert "first faulty place   layers.1.act" in str(checks[1])
+    assert str(checks[1]).startswith("parity: 1 fault, in layers.1.act\n")
     again = json.loads(
         json_report(RunReport([ReportedTest(**{**test, "checks": checks})], False, []))
     )

@@ -205,7 +205,7 @@ def test_the_stored_recording_of_format_version_1_is_still_read(pytester, run, m
     run("", "--parity", "port_checks.py").assert_outcomes(passed=1)
     monkeypatch.setenv("FAULT", "activation")
     result = run("", "--parity", "port_checks.py")
-    result.stdout.fnmatch_lines(["*first faulty place*", "*the reference was a recording*"])
+    result.stdout.fnmatch_lines(["*1 fault, in *", "*the reference was a recording*"])
     result.stdout.fnmatch_lines(["*layers.1.act*"])
 
 

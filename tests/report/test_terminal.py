@@ -75,8 +75,8 @@ def test_checks_survive_the_journey_as_strict_json():
     assert render([check_from(data) for data in arrived]) == render(checks)
 
 
-def lines_of(*checks):
-    report = render(checks)
+def lines_of(*checks, verbose=False):
+    report = render(checks, verbose=verbose)
     assert max(map(len, report.splitlines())) <= 100, report
     return [re.sub(" +", " ", line).strip() for line in report.splitlines()]
 
@@ -151,26 +151,35 @@ class TestBisect:
     def check(self):
         return ports.bisect(ports.reference(), ports.faulty_candidate())
 
-    def test_the_first_place_and_its_cause_lead_and_the_output_follows(self, check):
+    def test_each_fault_leads_with_its_cause_and_the_output_follows(self, check):
         lines = lines_of(check)
-        assert lines[0] == "parity: bisect finds 2 faulty places"
-        assert lines[5] == "first faulty place tower.0.mix.value"
-        assert re.fullmatch(r"source tests/localize/ports.py:\d+", lines[6])
-        assert lines[7] == "reference layers.0.v"
-        assert re.fullmatch(r"error .*000 times its rounding noise; its inputs agree", lines[8])
-        assert lines[9] == "the code parts at"
-        assert re.fullmatch(r"reference ports.py:\d+ .*self\.v\b.*", lines[10])
-        cause = next(line for line in lines if line.startswith("cause"))
-        assert cause.startswith("cause (confirmed) weight-differs: ")
-        assert "next faulty place tower.2.feed" in lines[10:-4]
-        assert lines[-4].startswith("output: float32 (2, 7, 10)") and lines[-3].startswith("worst")
+        assert lines[0] == "parity: 2 faults, in tower.0.mix.value and tower.2.feed"
+        assert lines[2] == "fault 1, in tower.0.mix.value"
+        assert lines[3].startswith("cause weight-differs (confirmed): ")
+        second = lines.index("fault 2, in tower.2.feed")
+        assert re.fullmatch(r"at tests/localize/ports.py:\d+", lines[second - 4])
+        assert lines[second - 3] == "ref layers.0.v"
+        assert re.fullmatch(r"error .*000 times its rounding noise", lines[second - 2])
+        assert re.fullmatch(r"in the end: \S+ in the output", lines[-3])
         assert lines[-1] == "bisect: judged 100% of parameters and 35 of 35 layer calls"
+
+    def test_verbose_adds_every_line_the_output_and_the_table(self, check):
+        lines = lines_of(check, verbose=True)
+        assert "place tower.0.mix.value" in lines
+        assert re.fullmatch(r"ports.py:\d+ .*self\.v\b.*", lines[lines.index("ref layers.0.v") + 1])
+        assert any(
+            line.endswith("000 times its rounding noise; its inputs agree") for line in lines
+        )
+        at = next(
+            n for n, line in enumerate(lines) if line.startswith("output: float32 (2, 7, 10)")
+        )
+        assert lines[at + 1].startswith("worst") and lines[-3].endswith("(measured) DIVERGED")
 
     def test_after_another_failure_it_has_a_title(self, check):
         lines = lines_of(compare(X, -X), check)
         assert lines[0] == "parity: 'x' is the first of 2 diverging checks"
-        at = lines.index("bisect finds 2 faulty places:")
-        assert lines[at + 1] == "first faulty place tower.0.mix.value"
+        assert lines[lines.index("bisect:") + 1] == "fault 1, in tower.0.mix.value"
+        assert "... and 1 more fault, in tower.2.feed" in lines
 
     def test_inputs_with_no_counterpart_are_not_said_to_agree(self):
         reference, candidate = (
@@ -186,9 +195,12 @@ class TestBisect:
     def test_a_fault_that_shows_only_inside_does_not_blame_the_output(self):
         reference, candidate = ports.encoders(1)
         candidate.tower[0].pre_mix.eps = 1e-6
-        lines = lines_of(ports.bisect(reference, candidate, ports.X * 100))
-        assert lines[3].endswith("(measured) DIVERGED inside")
-        assert lines[8].endswith("too little to tell from rounding on these inputs")
+        check = ports.bisect(reference, candidate, ports.X * 100)
+        said = " ".join(lines_of(check))
+        assert "too little to tell from rounding on these inputs" in said
+        assert "the outputs are within their limit on these inputs" in said
+        lines = lines_of(check, verbose=True)
+        assert any(line.endswith("(measured) DIVERGED inside") for line in lines)
         assert "output: within its tolerance on these inputs; the fault is inside" in lines
 
     def test_a_pass_says_whether_it_saw_inside(self):
@@ -210,22 +222,22 @@ def test_one_mistake_in_every_layer_is_told_once_and_hides_no_other():
     every = [(f"blocks.{n}.attn", "offset", f"blocks.{n}.bias is added twice") for n in range(12)]
     check = placed(*every, ("blocks.12.attn", "offset", "it adds 2"), ("head", "scale", "halved"))
     lines = lines_of(check)
-    assert lines[0] == "parity: bisect finds 3 faults, in 14 places"
-    assert [line.split()[-1] for line in lines[1:] if "faulty place" in line] == [
-        "blocks.0.attn",
-        "blocks.12.attn",
-        "head",
+    assert lines[0] == "parity: 3 faults, in blocks.{0..11}.attn, blocks.12.attn and head"
+    assert [line for line in lines if line.startswith("fault")] == [
+        "fault 1, in blocks.{0..11}.attn",
+        "fault 2, in blocks.12.attn",
+        "fault 3, in head",
     ]
-    same = "the same in " + ", ".join(place for place, _, _ in every[1:])
-    assert same in " ".join(lines)
+    assert "much the same" not in " ".join(lines)
     page = html_report(RunReport([ReportedTest("test", checks=[check])], False, []))
     cards = re.findall("<dl>.*?</dl>", page, re.DOTALL)
-    assert len(cards) == 3 and same in cards[0] and "wrong before &lt;x&gt;" in cards[0]
+    assert len(cards) == 3 and "blocks.{0..11}.attn" in cards[0]
+    assert "wrong before &lt;x&gt;" in cards[0]
 
 
 def test_faults_with_other_figures_are_not_called_the_same():
     check = placed(("a.0", "scale", "multiply by 0.5"), ("a.1", "scale", "multiply by 0.25"))
-    assert "much the same in a.1" in lines_of(check)
+    assert "that is of a.0; the others are much the same" in lines_of(check)
 
 
 def test_headlines_speak_of_stages_only_for_stages():

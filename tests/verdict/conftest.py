@@ -9,7 +9,10 @@ from pytest_parity.cli import main
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
-    """Runs the `parity` command in an empty folder. `accepts` are the names that it offers."""
+    """Runs the `parity` command in an empty folder.
+
+    `accepts` are the names that it offers. With `-v`, `place` is the first faulty one.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
 
@@ -21,7 +24,8 @@ def cli(capsys, tmp_path, monkeypatch):
         refusal = err.partition(f"parity {args[0]}: ")[2]  # after whatever a library has logged
         said = " ".join(f"{out} {refusal}".split())
         accepts = re.findall(r"--accept (\S+)", said)
-        return SimpleNamespace(code=code, out=out, said=said, accepts=accepts)
+        place = next(iter(re.findall(r"^  place +(.*)", out, re.MULTILINE)), None)
+        return SimpleNamespace(code=code, out=out, said=said, accepts=accepts, place=place)
 
     return run
 

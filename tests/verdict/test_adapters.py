@@ -69,8 +69,8 @@ def test_a_wrong_merge_of_a_faint_adapter_is_placed(check, dtype):
     assert check("adapter", saved("merged", merged(model).bfloat16())).code == 0
     faults = {"0.self_attn.q_proj": {"q_proj": 2}, "1.self_attn.v_proj": {"1.self_attn.v_proj": 0}}
     for place, scales in faults.items():
-        result = check("adapter", saved("merged", merged(model, scales)))
-        assert result.code == 1 and f"first faulty place model.layers.{place}" in result.said
+        result = check("adapter", saved("merged", merged(model, scales)), "-v")
+        assert result.code == 1 and result.place.startswith(f"model.layers.{place}")
 
 
 def test_a_row_of_a_merged_table_that_no_run_reads(check):
@@ -83,8 +83,8 @@ def test_a_row_of_a_merged_table_that_no_run_reads(check):
 def test_pefts_own_merge_is_not_taken_on_trust(check):
     """It merges into a table that the head shares, though the adapter left the head alone."""
     model = adapter(decoder(tie_word_embeddings=True), **KINDS["embeddings"])
-    result = check("adapter", saved("merged", merged(model)))
-    assert result.code == 1 and "first faulty place lm_head" in result.said
+    result = check("adapter", saved("merged", merged(model)), "-v")
+    assert result.code == 1 and result.place == "lm_head"
 
 
 def test_a_layer_that_merges_to_something_else_stays_as_it_is(check):

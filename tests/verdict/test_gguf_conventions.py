@@ -1,5 +1,6 @@
 """What llama.cpp and its converter do in their own way, each with a fault that looks like it."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -116,7 +117,7 @@ def test_more_rows_than_a_context_takes_are_judged_layer_by_layer(against):
     assert result.code == 0 and "judged 100%" in result.said and "decode" in result.out, result.said
     wrong = "--candidate-option=qwen3.rope.freq_base=100"
     result = against("--inputs=texts.txt", wrong)
-    assert "finds 1 fault" in result.said and "freq_base=10000" in result.said, result.said
+    assert "DIFFERENT: 1 fault, in" in result.said and "freq_base=10000" in result.said, result.said
 
 
 def test_rows_that_no_token_has_may_be_cut_off(against):
@@ -133,7 +134,7 @@ def test_rows_that_no_token_has_may_be_cut_off(against):
 def test_the_row_of_a_token_may_not(against):
     decoder_file("b.gguf", decoder_folder("a", spare=5), tokens=TOKENS[:-1])
     result = against()
-    assert result.code == 1 and "bisect" in result.out.partition("\n")[0], result.said
+    assert result.code == 1 and re.match(r"DIFFERENT: \d+ faults?, in ", result.out), result.said
 
 
 def test_a_recording_has_the_spare_rows_and_the_special_tokens(tmp_path):

@@ -1,5 +1,7 @@
 """A recorded gate on a graph, and the report on a runtime that shows nothing inside."""
 
+import re
+
 import onnxruntime
 import torch
 from torch import nn
@@ -46,4 +48,5 @@ def test_an_opaque_runtime_is_not_said_to_lack_weights(tmp_path):
 
     checks = Parity().check(bert(), Runtime(), budget=0)
     assert outcome(checks)[0] == "different" and "no such weight" not in report(checks)
-    assert "faulty place" not in report(checks) and "nothing could be placed" in report(checks)
+    assert not re.search(r"faults?, in", report(checks))
+    assert "nothing could be placed" in report(checks)

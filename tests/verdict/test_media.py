@@ -88,9 +88,9 @@ class TestAFaultOnThePathOfThePicture:
             edit_section("b/config.json", section, **change)
         else:
             edit("b/config.json", **change)
-        result = check("a", "b")
+        result = check("a", "b", "-v")
         assert result.code == 1 and result.out.startswith("DIFFERENT: on a picture"), result.said
-        assert f"first faulty place model.{place}".rstrip(".") in result.said, result.said
+        assert result.place.startswith(f"model.{place}".rstrip(".")), result.said
         assert f"set {next(iter(change))}=" in result.said, result.said
 
     def test_in_a_weight_of_the_tower_of_speech(self, tmp_path):
@@ -147,7 +147,7 @@ def test_a_model_that_needs_what_only_its_processor_makes(check):
     twins(*media.pix2struct())
     assert check("a", "b").code == 0
     edit_section("b/config.json", "vision_config", dense_act_fn="relu")
-    result = check("a", "b")
+    result = check("a", "b", "-v")
     assert result.code == 1 and "through the reference's processor" in result.said, result.said
 
 

@@ -79,8 +79,8 @@ class TestTwoFolders:
     @pytest.mark.parametrize(
         ("file", "change", "said"),
         [
-            ("1_Pooling/config.json", {"pooling_mode": "cls"}, "first faulty place pooling"),
-            ("1_Pooling/config.json", {"pooling_mode": "max"}, "first faulty place pooling"),
+            ("1_Pooling/config.json", {"pooling_mode": "cls"}, "DIFFERENT: 1 fault, in pooling"),
+            ("1_Pooling/config.json", {"pooling_mode": "max"}, "DIFFERENT: 1 fault, in pooling"),
             ("1_Pooling/config.json", {"include_prompt": False}, "pooling.include_prompt is"),
             ("tokenizer_config.json", {"model_max_length": 32}, "max_seq_length is 48 in the"),
             ("tokenizer_config.json", {"truncation_side": "left"}, "'side' is right against left"),
@@ -99,7 +99,7 @@ class TestTwoFolders:
     def test_a_lost_normalising(self, root, check):
         edit_stages(copy_of(root, "new"), lambda stages: stages[:-1])
         result = check(root / "old", "b")
-        assert result.code == 1 and "reference normalize" in result.said, result.said
+        assert result.code == 1 and "ref normalize" in result.said, result.said
 
     def test_a_dense_stages_weights_are_read_with_no_unpickling(self, root, check, monkeypatch):
         stage = copy_of(root, "dense") / "2_Dense"
@@ -111,7 +111,7 @@ class TestTwoFolders:
         torch.save(
             {name: 2 * value for name, value in weights.items()}, stage / "pytorch_model.bin"
         )
-        assert "first faulty place dense.linear" in check(root / "dense", "b").said
+        assert "DIFFERENT: 1 fault, in dense.linear" in check(root / "dense", "b").said
 
     def test_a_checkpoint_with_no_pooler_and_the_name_of_a_head(self, root, check):
         folder = copy_of(root, "old")
@@ -157,7 +157,7 @@ class TestExports:
     )
     def test_the_stage_at_fault_is_named(self, root, cli, head, stage):
         result = cli("check", root / "old", pooled_export("b.onnx", bert(), head))
-        assert result.code == 1 and f"reference {stage} " in result.said, result.said
+        assert result.code == 1 and f"ref {stage} " in result.said, result.said
 
     def test_tokens_alone_will_do_unless_a_stage_has_weights(self, root, check, unsure):
         exported("b.onnx", bert(), lambda output: output[0], BERT_INPUTS, ["last_hidden_state"])

@@ -86,7 +86,7 @@ def test_a_fault_in_its_export_is_placed(root, original):
     [
         ("copy", "SAME"),
         ("objects", "SAME"),
-        ("faulty object", "first faulty place layer2.0.act1"),
+        ("faulty object", "1 fault, in layer2.0.act1"),
         ("mean", "pretrained_cfg.mean is [0.485, 0.456, 0.406] in the reference"),
         ("unlabelled", "label_names is 3 in the reference, and 0 in the candidate"),
     ],

@@ -119,6 +119,10 @@ class Convention:
         """What else its library does with it, by name. Each is a function of the inputs."""
         return {}
 
+    def kernels(self) -> dict[str, str]:
+        """Those that its library chose or was told to use, by the option that chooses each."""
+        return {}
+
     def encoder(self) -> Any:
         """That part of it as a model, if it has an encoder and a decoder."""
 
@@ -347,6 +351,10 @@ def versions(model: Any) -> list[str]:
     found = {name: getattr(sys.modules[name], "__version__", None) for name in libraries(model)}
     stated = (f"{name} {version}" for name, version in found.items() if version)
     return [*stated, f"Python {platform.python_version()}"]
+
+
+def kernels(model: Any) -> dict[str, str]:
+    return _of(model).kernels()
 
 
 def stored_tokenizer(model: Any) -> Any:

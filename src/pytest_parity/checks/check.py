@@ -28,6 +28,7 @@ from .examining.spare_rows import without_spare_rows
 from .inventory.account import with_inventory
 from .inventory.settings import as_other_classes
 from .judging.evidence import with_evidence
+from .judging.setups import with_setups
 from .probing.kept_probes import room_for_probes
 from .wrappers import plain_sides
 
@@ -68,7 +69,7 @@ def check(reference: Any, candidate: Any, given: Any, request: Request) -> list[
             bar.advance(note="weights, settings and files")
             search, *others = with_inventory(examination)
             search = plain.with_account(search)
-    return [with_evidence(search, *pair.sides), *others]
+    return with_setups([with_evidence(search, *pair.sides), *others], *pair.sides)
 
 
 def _shipped(label: str, model: Any) -> ShippedModel:

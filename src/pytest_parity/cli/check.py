@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, (metavar, text) in REPEATED.items():
         add(flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
     add_accept(parser)
+    add("--verbose", "-v", action="store_true", help="report a difference in full")
     for flag, text in OUTPUTS.items():
         add(flag, type=Path, metavar="FILE", help=text)
 
@@ -184,7 +185,7 @@ def _report(
     from ..report.verdict import verdict
 
     reference, candidate = (str(spec) for spec in specs)
-    show(verdict(checks, [reference, candidate], warnings))
+    show(verdict(checks, [reference, candidate], warnings, verbose=args.verbose))
 
     # The files are those of a run of pytest that had this one test.
     passed = all(checks)

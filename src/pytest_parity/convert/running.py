@@ -18,7 +18,7 @@ from ..core.terms import Term
 from ..errors import UsageError
 from ..inputs.clues import config_of
 from ..phrases import listed
-from ..report.terminal import describe
+from ..report.failure import describe
 from ..results import Check, Finding
 from ..sides.runs import RunError, RunSpec
 from ..sides.side import Side, leaving_no_trace

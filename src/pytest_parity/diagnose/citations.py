@@ -65,6 +65,22 @@ class Citer:
         if side.steps:
             yield from (Citation(0.01, frame) for frame in side.steps[-1].stack)
 
+    def concerned(self, changed: list[ListedOp]) -> Iterator[SourceLine]:
+        """The lines that a cause is about: a step's own, and those that set its numbers."""
+        steps = _one_to_a_line(changed)
+        if not steps and self._is_compared:  # the repair was to a tensor, and to no call
+            steps = self._side.at(self._side.first)[:1]
+        if self._cause in ("buffer-differs", "rope"):
+            yield from (citation.frame for citation in self._tables())
+        for step in steps:
+            own_line = self._model_frames(step.stack)[:1]
+            yield from own_line
+            if self._own_literals(step):
+                setters = [*self._settings(step), *self._built_at(step)]
+                for frame in own_line:
+                    setters += [*_arguments_below(frame), *self._feeders(frame, depth=1)]
+                yield from (citation.frame for citation in setters)
+
     def _when_built(
         self, changed: list[ListedOp], first: list[ListedOp], arithmetic: list[ListedOp]
     ) -> Iterator[Citation]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..results import Line
@@ -30,7 +31,8 @@ def lines_of(site: Site, diff: Diff, repaired: Collection[int], cause: Cause) ->
     `repaired` are the operations, by their index, that a confirmed repair changed.
     """
     changed = [step for step in diff.cand.steps if step.op in repaired and step.inputs]
-    of_cand = Citer(diff.cand, diff.ref, site.modules.cand, cause).citations(changed)
+    cand_citer = Citer(diff.cand, diff.ref, site.modules.cand, cause)
+    of_cand = cand_citer.citations(changed)
     of_ref = Citer(diff.ref, diff.cand, site.modules.ref, cause).citations([])
     cited = [_scored(diff.cand.label, citation, 1) for citation in of_cand]
     cited += [_scored(diff.ref.label, citation, OF_THE_REFERENCE) for citation in of_ref]
@@ -38,7 +40,14 @@ def lines_of(site: Site, diff: Diff, repaired: Collection[int], cause: Cause) ->
     scores = _final_scores(cited)
     likely = [line for line, score in scores.items() if score >= LEAST_SCORE]
     chosen = sorted(likely, key=lambda line: -scores[line])[:MAX_LINES]
+    if cause != "unknown":
+        concerned = {(frame.file, frame.number) for frame in cand_citer.concerned(changed)}
+        chosen = [_marked(line, diff.cand.label, concerned) for line in chosen]
     return tuple(sorted(chosen, key=lambda line: line.side != diff.ref.label))
+
+
+def _marked(line: Line, side: str, concerned: Collection[tuple[str, int]]) -> Line:
+    return replace(line, concerned=line.side == side and (line.file, line.number) in concerned)
 
 
 def _scored(side: str, citation: Citation, share: float) -> ScoredLine:

@@ -15,6 +15,7 @@ from .selection import pytest_collection_modifyitems
 from .sending import pytest_runtest_makereport
 from .subtests import pytest_runtest_makereport_for_subtests
 from .summary import Summary
+from .tracebacks import pytest_runtest_makereport_for_tracebacks
 
 __all__ = [
     "candidate_model",
@@ -26,6 +27,7 @@ __all__ = [
     "pytest_runtest_call",
     "pytest_runtest_makereport",
     "pytest_runtest_makereport_for_subtests",
+    "pytest_runtest_makereport_for_tracebacks",
     "pytest_runtest_makereport_for_unittest",
     "pytest_runtest_setup",
     "pytest_runtest_teardown",

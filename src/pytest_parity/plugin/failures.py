@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ..errors import ParityError, UsageError
+from ..phrases import without_values
+from .options import is_verbose
 from .recordings import REPLAYER
 
 if TYPE_CHECKING:
@@ -31,10 +33,11 @@ def account(item: pytest.Item, checks: Sequence[Check]) -> str:
     from ..report.outcomes import replayed
     from ..report.terminal import render
 
+    report = render(checks, verbose=is_verbose(item.config))
     replayer = item.stash.get(REPLAYER, None)
     if replayer is None:
-        return render(checks)
-    return f"{render(checks)}\n\n  {replayed(replayer.subject.label)}"
+        return report
+    return f"{report}\n\n  {replayed(replayer.subject.label)}"
 
 
 def ending_in(error: BaseException) -> str:
@@ -47,4 +50,5 @@ def ending_in(error: BaseException) -> str:
 
     frames = traceback.extract_tb(error.__traceback__)
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"raised {type(error).__name__}{where}: {str(error)[:MESSAGE_LENGTH]}".removesuffix(": ")
+    message = without_values(str(error))[:MESSAGE_LENGTH]
+    return f"raised {type(error).__name__}{where}: {message}".removesuffix(": ")

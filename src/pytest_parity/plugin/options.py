@@ -45,6 +45,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(key, f"same as parity_{key}")
 
 
+def is_verbose(config: pytest.Config) -> bool:
+    return bool(config.getoption("verbose", 0) > 0)
+
+
 def enabled(config: pytest.Config) -> bool:
     """Each of our flags implies --parity. Another plugin's --parity-bit does not."""
     return any(map(config.getoption, FLAGS))

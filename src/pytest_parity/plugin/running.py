@@ -22,6 +22,7 @@ from .fixture_checks import (
 from .options import marker_settings
 from .recordings import REPLAYER, explain_numpy, save
 from .selection import is_parity_test
+from .tracebacks import shorten_assertion
 
 if TYPE_CHECKING:
     from ..results import Finding
@@ -53,6 +54,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         _exit_as_failed_if_diverged(item, error)
         raise
     except BaseException as error:
+        shorten_assertion(error)
         ending = error
     finally:
         execution.in_body = False

@@ -9,6 +9,7 @@ import pytest
 
 from .failures import ParityErrorFailed, account, ending_in
 from .fixture_checks import EXECUTION, FIXTURE_CHECKS, FixtureChecks, Moment
+from .tracebacks import shorten_assertion
 
 
 def note_moment(item: pytest.Item, attempt: FixtureChecks) -> None:
@@ -29,6 +30,8 @@ def pytest_runtest_makereport_for_subtests(
     if execution is None or not execution.in_body:
         return (yield)
     error = call.excinfo.value if call.excinfo else None
+    if error is not None:
+        shorten_assertion(error)
     stops_the_run = isinstance(error, (KeyboardInterrupt, pytest.exit.Exception))
     if FIXTURE_CHECKS in item.stash and not stops_the_run:
         _fail_if_diverged(item, item.stash[FIXTURE_CHECKS], call)

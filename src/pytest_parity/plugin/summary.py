@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..phrases import count
-from .options import enabled
+from .options import enabled, is_verbose
 from .reports import Reports
 from .selection import SKIPPED
 
@@ -126,7 +126,7 @@ class Summary:
             return
         from ..report.summary import section
 
-        lines = list(section(self.reports.run))
+        lines = list(section(self.reports.run, verbose=is_verbose(self.config)))
         lines += [(text, {"red": failed}) for text, failed in self.reports.lines]
         if self.vacuity:
             lines.append((self.vacuity, {"red": True, "bold": True}))

@@ -10,7 +10,6 @@ from .words import count, printable, wrap
 
 # Of more than this, only the flags are given.
 IN_FULL = 6
-BRIEFLY = 3
 _HANG = " " * 15
 
 
@@ -42,12 +41,9 @@ def if_intended(names: Sequence[str], in_python: bool) -> list[str]:
     return ["", *flags] if flags else []
 
 
-def briefly(gaps: Sequence[Gap]) -> list[str]:
-    """Those that stand beside a fault, which is to be mended first."""
-    caveats = [gap.message for gap in gaps if gap.state == "caveat"]
-    if len(caveats) > BRIEFLY:
-        return [*caveats[:BRIEFLY], f"and {count(len(caveats) - BRIEFLY, 'more gap')}"]
-    return caveats
+def beside_a_fault(gaps: Sequence[Gap]) -> list[str]:
+    """They get no flag and no remedy, since the fault is to be mended first."""
+    return [gap.message for gap in gaps if gap.state == "caveat"]
 
 
 def _open(gaps: Sequence[Gap]) -> list[Gap]:

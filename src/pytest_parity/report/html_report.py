@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 
-from ..results import Check, Finding, Place
-from . import findings, gaps, plots, terminal, words
+from ..results import Check, Place
+from . import context, findings, gaps, outputs, plots, terminal, words
+from .failure import describe, is_summed_up
+from .faults import Fault, grouped, places
 from .outcomes import ReportedTest, RunReport
 from .page import Html, page, table, tag
 from .words import figure, printable
@@ -49,12 +51,50 @@ def _test(test: ReportedTest) -> Html:
     return tag(
         "section",
         tag("h2", status, " ", _name(test.id)),
+        *_lead(test.checks),
         *(_note(printable(remark)) for remark in test.remarks),
-        _evidence(test.checks),
         tag("pre", test.error) if test.error else None,
         *_overview(test.checks),
+        _evidence(test.checks),
         *(tag("div", *_check(check)) for check in detailed),
     )
+
+
+def _lead(checks: list[Check]) -> Iterator[Html]:
+    """As in the terminal: the verdict, each fault with its fix, and how the sides were set up."""
+    failed = [check for check in checks if check.differs]
+    if not failed:
+        return
+    yield tag("h3", terminal.gist(checks))
+    for check in failed:
+        faults = grouped(check.findings)
+        for fault in faults[:FINDINGS_SHOWN]:
+            yield _fault(fault, check)
+        if more := sum(map(len, faults[FINDINGS_SHOWN:])):
+            yield _note(f"... and {words.count(more, 'more finding')}")
+    for setup in dict.fromkeys(setup for check in failed for setup in check.setups):
+        yield _note(printable(f"The {setup.side} runs with {context.described(setup)}"))
+
+
+def _fault(fault: Fault, check: Check) -> Html:
+    is_the_only_one = len(fault) == len(check.findings)
+    in_outputs = outputs.size(check) if is_the_only_one and is_summed_up(check) else ""
+    shown: dict[str, Sequence[object]] = {}
+    for fact in findings.facts(fault, in_outputs=in_outputs):
+        code = [f"{findings.position(line)}  {line.text}" for line in fact.code]
+        text = tag("div", printable(fact.text)) if fact.text else None
+        shown[fact.label.capitalize()] = [text, *map(_detail, [*code, *fact.details])]
+    if "At" not in shown and check.location:  # the line that asked for the check
+        file, line = check.location
+        shown["At"] = [_name(words.short_path(f"{file}:{line}"))]
+    # An output's finding has that output's path, which may be empty, and is no place in the code.
+    where = places(fault, None) if fault[0].candidate or fault[0].error is not None else ""
+    shown["In"] = [_name(f"{check.name}: {where}" if where else check.name)]
+    return _definitions(shown)
+
+
+def _detail(text: str) -> Html:
+    return tag("div", printable(text), class_="detail")
 
 
 def _overview(checks: list[Check]) -> Iterator[Html]:
@@ -110,27 +150,18 @@ def _check_row(check: Check) -> Html:
 def _check(check: Check) -> Iterator[Html]:
     verb = "diverges" if check.differs else "agrees"
     yield tag("h3", f"'{printable(check.name)}' {verb}")
-    groups = findings.grouped(check.findings)
-    yield from _findings(check, groups)
     if check.places:
         yield plots.depth_plot(check.places)
-    yield from _heat_maps(check, groups)
+    yield from _heat_maps(check)
     if check.places:
         yield _places(check.places)
     if check.differs:
-        text = tag("pre", "\n".join(terminal.describe(check)))
-        yield tag("details", tag("summary", "The figures"), text, open=None if check.places else "")
+        text = tag("pre", "\n".join(describe(check, verbose=True)))
+        yield tag("details", tag("summary", "In full"), text, open=None if check.places else "")
 
 
-def _findings(check: Check, groups: list[list[Finding]]) -> Iterator[Html]:
-    for group in groups[:FINDINGS_SHOWN]:
-        yield _finding(check, group)
-    if more := sum(map(len, groups[FINDINGS_SHOWN:])):
-        yield _note(f"... and {words.count(more, 'more finding')}")
-
-
-def _heat_maps(check: Check, groups: list[list[Finding]]) -> list[Html]:
-    leaders = [group[0] for group in groups]
+def _heat_maps(check: Check) -> list[Html]:
+    leaders = [fault[0] for fault in grouped(check.findings)]
     maps = [(finding.heat, finding.candidate or "the model") for finding in leaders]
     maps += [(row.heat, row.path or "the output") for row in check.rows]
     telling = [(heat, title) for heat, title in maps if heat and plots.has_pattern(heat)]
@@ -142,60 +173,6 @@ def _places(places: Sequence[Place]) -> Html:
     rows = (_place(number, place) for number, place in enumerate(places, 1))
     title = f"The paired layers: {words.count(len(places), 'place')}"
     return tag("details", tag("summary", title), table(headings, rows, "places"))
-
-
-def _finding(check: Check, group: list[Finding]) -> Html:
-    finding = group[0]
-    facts = {
-        "Candidate": _module(finding.candidate),
-        "Reference": _module(finding.reference),
-        "First at call": finding.call,
-        "Source": _source(finding, check),
-        "Error": _error(finding),
-        "Reference code": _code(finding, "reference"),
-        "Candidate code": _code(finding, "candidate"),
-        "Cause": _cause(finding),
-        "Fix": printable(findings.fix(finding)) or None,
-        "Details": _details([printable(detail) for detail in findings.details(finding)]),
-        "Elsewhere": printable(findings.repeats(group)) or None,
-    }
-    return _definitions({label: [fact] for label, fact in facts.items() if fact is not None})
-
-
-def _module(path: str | None) -> Html | None:
-    return None if path is None else _name(findings.name(path))
-
-
-def _source(finding: Finding, check: Check) -> Html | None:
-    """The candidate's line, or else the one that asked for the check."""
-    if finding.source:
-        return _name(words.short_path(finding.source))
-    if check.location:
-        file, line = check.location
-        return _name(words.short_path(f"{file}:{line}"))
-    return None
-
-
-def _error(finding: Finding) -> str | None:
-    if finding.error is None:
-        return None
-    return f"{figure(finding.error)}, where rounding gives {figure(finding.noise)}"
-
-
-def _cause(finding: Finding) -> Html:
-    message = f": {printable(finding.message)}" if finding.message else None
-    return tag("span", tag("b", findings.verdict(finding)), message)
-
-
-def _code(finding: Finding, side: str) -> Html | None:
-    lines = [line for line in finding.lines if line.side == side]
-    return _details([f"{findings.position(line)}  {printable(line.text)}" for line in lines])
-
-
-def _details(texts: list[str]) -> Html | None:
-    if not texts:
-        return None
-    return tag("div", *(tag("div", text, class_="detail") for text in texts))
 
 
 def _place(number: int, place: Place) -> Html:

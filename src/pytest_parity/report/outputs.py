@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..phrases import OUTPUTS
 from ..results import Check, Element, Row
 from . import words
 from .words import count, figure, printable, wrap
@@ -14,6 +15,28 @@ def title(check: Check, row: Row) -> str:
     if row.cell:
         name += f" ({row.cell})"
     return printable(name)
+
+
+def size(check: Check) -> str:
+    """How far apart the outputs are, for the end of a fault's `error` line."""
+    failed = [row for row in check.rows if not row.ok]
+    if not failed:
+        return "the outputs are within their limit on these inputs"
+    first = failed[0]
+    path = first.path or _lone_output(check)
+    name = f"the {path}" if path.isidentifier() else f"the output {path}".strip()
+    text = f"{figure(first.max)} in {name}"
+    if words.where(check) == "in float64":
+        text += ", which only a rerun in float64 tells from rounding"
+    if len(failed) > 1:
+        text += f", the first of {len(failed)} that differ"
+    return text
+
+
+def _lone_output(check: Check) -> str:
+    """`parity check` compares a single output as a bare tensor, and gives its name in a note."""
+    names = (note.removeprefix(OUTPUTS) for note in check.notes if note.startswith(OUTPUTS))
+    return next(filter(str.isidentifier, names), "")
 
 
 def figures(check: Check, row: Row, *, brief: bool) -> list[str]:
@@ -52,8 +75,8 @@ def _extent(row: Row) -> str:
     elements = count(row.compared, "element")
     masked = f"; {row.masked:,} masked" if row.masked else ""
     if row.metric != "max":
-        size = figure(getattr(row, row.metric))
-        return f"{what}, {row.metric} {size} across {elements}{masked}{_passing(row)}"
+        error = figure(getattr(row, row.metric))
+        return f"{what}, {row.metric} {error} across {elements}{masked}{_passing(row)}"
     if not row.over or words.is_unmeasured(row):
         return f"{what}, {elements} compared{masked}"
     if row.compared == 1 and not row.masked:

@@ -13,10 +13,10 @@ UNUSED_SHOWN = 20
 MarkedLine = tuple[str, dict[str, bool]]  # with pytest's markup
 
 
-def section(run: RunReport) -> Iterator[MarkedLine]:
+def section(run: RunReport, *, verbose: bool = False) -> Iterator[MarkedLine]:
     for test in run.tests:
         if test.checks or test.remarks:
-            yield from _test(test, run.saved.get(test.id))
+            yield from _test(test, run.saved.get(test.id), verbose)
     if run.checks:
         yield agreement(run.checks), {}
     if run.saved:
@@ -30,7 +30,7 @@ def section(run: RunReport) -> Iterator[MarkedLine]:
             yield f"  {printable(path)}", {}
 
 
-def _test(test: ReportedTest, files: dict[str, int] | None) -> Iterator[MarkedLine]:
+def _test(test: ReportedTest, files: dict[str, int] | None, verbose: bool) -> Iterator[MarkedLine]:
     yield printable(test.id), {"bold": True}
     if test.checks:
         header, *rows = terminal.check_table(test.checks)
@@ -38,13 +38,16 @@ def _test(test: ReportedTest, files: dict[str, int] | None) -> Iterator[MarkedLi
         for check, row in zip(test.checks, rows):
             colours = {"green": check.ok, "red": check.differs, "yellow": check.verdict == "unsure"}
             yield row, colours
-    for line in _notes(test, files):
+    for line in _notes(test, files, verbose):
         yield line, {}
 
 
-def _notes(test: ReportedTest, files: dict[str, int] | None) -> Iterator[str]:
-    for check in test.checks:
-        yield from terminal.notes(check)
+def _notes(test: ReportedTest, files: dict[str, int] | None, verbose: bool) -> Iterator[str]:
+    if any(check.differs for check in test.checks) and not verbose:
+        yield from terminal.short_notes(test.checks)
+    else:
+        for check in test.checks:
+            yield from terminal.notes(check)
     for remark in test.remarks:
         yield from wrap("  ", remark, "    ")
     if files:

@@ -6,20 +6,22 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ..phrases import listed, percent
-from ..results import Check, Coverage, Finding, Row
+from ..phrases import INPUTS, OUTPUTS, listed, percent
+from ..results import Check, Coverage
 from ..verdict.gaps import Gap
-from . import findings, gaps, outputs, words
-from .steps import step_summary, step_table
+from ..verdict.kinds import GapKind
+from ..verdict.policy import HARMLESS
+from . import context, gaps, words
+from .failure import describe, failed_rows, faults_summary, leads_with_faults, paragraphs
+from .steps import step_summary
 from .tried import tried_summary
 from .words import count, printable, wrap
 
 # A run of passing checks longer than this is folded, down to so many at each of its ends.
 FOLD, FOLD_ENDS = 6, 2
-NAMES_SHOWN = 6
 CHECKS_SHOWN = 5
-ROWS_SHOWN = 3
-FINDINGS_SHOWN = 5
+# A misspelt name to ignore or accept may be why a check fails.
+_SLIPS = {GapKind.IDLE_IGNORE, GapKind.IDLE_ACCEPT}
 
 NOTHING = (
     "parity: nothing was compared, so nothing is known. Make a check, such as parity.stage(...) "
@@ -49,41 +51,64 @@ VERDICTS = {
     "decode": _Headlines("decoding agrees at every step", "decoding diverges"),
     "invariance": _Headlines("the model agrees with itself", "the model disagrees with itself"),
 }
-ROW_NOUNS = {
-    "weights": "weight",
-    "settings": "setting",
-    "gradients": "gradient",
-    "roundtrip": "value",
-    "decode": "step",
-}
 
 
-def render(checks: Sequence[Check]) -> str:
+def render(checks: Sequence[Check], *, verbose: bool = False) -> str:
     if not checks:
         return NOTHING
-    return "\n".join([headline(checks), *body(checks, in_python=True)])
+    return "\n".join([headline(checks), *body(checks, in_python=True, verbose=verbose)])
 
 
-def body(checks: Sequence[Check], *, in_python: bool) -> list[str]:
+def body(checks: Sequence[Check], *, in_python: bool, verbose: bool = False) -> list[str]:
     """All below the first line. `in_python` also spells `--accept` as a keyword."""
     failed = [check for check in checks if check.differs]
-    lines = ["", *check_table(checks, fold=True), *_failures(failed)]
+    failures = _failures(failed, verbose)
+    # Among a test's own stages, the table is what shows where the two sides part.
+    table_leads = not failed or (in_python and failed[0].kind in ("stage", "compare"))
+    is_short = not (table_leads or verbose)
+    if table_leads:
+        blocks = [check_table(checks, fold=not verbose), *failures]
+    elif verbose:
+        blocks = [*failures, check_table(checks)]
+    else:
+        blocks = [*failures, _table_of_limits(failed)]
+    lines = ["", *paragraphs(blocks)]
     lines += gaps.if_intended(_acceptable(failed), in_python)
     lines += gaps.section(gaps_of(checks), in_python)
-    if closing := _notes_of_all(checks):
-        lines += ["", *closing]
-    return lines
+
+    closing = context.setups(failed)
+    if is_short:
+        closing += [*context.what_agrees(checks), *short_notes(checks)]
+    else:
+        closing += _notes_of_all(checks)
+    return [*lines, "", *closing] if closing else lines
 
 
-def _failures(failed: list[Check]) -> list[str]:
+def _failures(failed: list[Check], verbose: bool) -> list[list[str]]:
     """The first in full, and the next few in brief."""
-    lines = []
-    for position, check in enumerate(failed[:CHECKS_SHOWN]):
-        lines += ["", *describe(check, brief=position > 0)]
+    blocks = []
+    for check in failed[:CHECKS_SHOWN]:
+        is_first = check is failed[0]
+        brief = not (is_first or verbose)
+        headed = is_first and _is_headed_by_its_faults(check)
+        lines = describe(check, brief=brief, verbose=verbose, headed=headed)
+        if not is_first and leads_with_faults(check):
+            lines.insert(0, f"{printable(check.name)}:")
+        blocks.append(lines)
     if len(failed) > CHECKS_SHOWN:
         more = count(len(failed) - CHECKS_SHOWN, f"more diverging {words.noun(failed)}")
-        lines += ["", f"... and {more}"]
-    return lines
+        blocks.append([f"... and {more}"])
+    return blocks
+
+
+def _table_of_limits(failed: list[Check]) -> list[str]:
+    """For outputs that no fault explains, the figure to go by is how far over its limit each is."""
+    unexplained = [
+        check
+        for check in failed
+        if not leads_with_faults(check) and words.leading_row(check).max is not None
+    ]
+    return check_table(unexplained) if unexplained else []
 
 
 def _acceptable(failed: list[Check]) -> list[str]:
@@ -163,12 +188,12 @@ def _first_failure(failed: list[Check], checks: Sequence[Check]) -> str:
 
 
 def _failure(check: Check) -> str:
-    if check.findings and check.findings[0].cause == "incomplete":
+    if _is_incomplete(check):
         return f"the port agrees through `{check.findings[0].candidate}`, and stops there"
     if check.kind == "settings":
-        names = [row.path for row in _failed_rows(check)]
+        names = [row.path for row in failed_rows(check)]
         return f"the settings differ in {printable(listed(names, 3))}"
-    settings = [row.path for row in _failed_rows(check) if row.cause == "setting"]
+    settings = [row.path for row in failed_rows(check) if row.cause == "setting"]
     if check.kind == "processor" and settings:
         return f"the processors differ in {printable(listed(settings, 3))}"
     if check.trigger:
@@ -180,17 +205,22 @@ def _failure(check: Check) -> str:
 
 
 def _bisect_failure(check: Check) -> str:
-    placed = [finding for finding in _inside(check) if finding.candidate is not None]
-    if placed:
-        faults = len(findings.grouped(placed))
-        if faults < len(placed):
-            return f"bisect finds {count(faults, 'fault')}, in {count(len(placed), 'place')}"
-        return f"bisect finds {count(len(placed), 'faulty place')}"
+    if summary := faults_summary(check):
+        return summary
     if stopped := _stopped(check):
         return stopped
     if any(finding.cause != "unknown" for finding in check.findings):
         return "bisect finds that the models differ"
     return VERDICTS["bisect"].failed
+
+
+def _is_headed_by_its_faults(check: Check) -> bool:
+    """Whether its headline is the one that counts them."""
+    return check.kind == "bisect" and not check.trigger and not _is_incomplete(check)
+
+
+def _is_incomplete(check: Check) -> bool:
+    return bool(check.findings) and check.findings[0].cause == "incomplete"
 
 
 def _stopped(check: Check) -> str | None:
@@ -231,12 +261,30 @@ def _folded(rows: list[Sequence[str]]) -> list[Sequence[str]]:
 
 def notes(check: Check, *, headed: bool = False) -> list[str]:
     """`headed` leaves out the caveat that the headline has given."""
+    remarks = "; ".join(_remarks(check, headed))
+    return _under_its_name(check, [check.keep, *tried_summary(check.tried), remarks])
+
+
+def short_notes(checks: Sequence[Check]) -> list[str]:
+    """Beside a failure: all that qualifies a verdict or may explain it, and nothing else."""
+    others_passed = any(check.ok for check in checks)
+    lines = []
+    for check in checks:
+        if check.differs:
+            remarks = "; ".join(_remarks_on_a_failure(check, others_passed))
+            lines += _under_its_name(check, [check.keep, remarks])
+        else:
+            slips = [gap.message for gap in check._unjudged if gap.kind in _SLIPS]
+            lines += _under_its_name(check, ["; ".join([*check.caveats, *slips])])
+    return lines
+
+
+def _under_its_name(check: Check, texts: list[str]) -> list[str]:
     lines = []
     for text in check.quantisation:
         lines += wrap("  rounding: ", text, "    ")
-    remarks = "; ".join(_remarks(check, headed))
-    for paragraph in (check.keep, *tried_summary(check.tried), remarks):
-        lines += wrap(f"  {printable(check.name)}: ", paragraph, "    ")
+    for text in texts:
+        lines += wrap(f"  {printable(check.name)}: ", text, "    ")
     return lines
 
 
@@ -244,7 +292,7 @@ def _remarks(check: Check, headed: bool) -> Iterator[str]:
     if check.steps:
         yield step_summary(check)
     if check.differs:  # what else was not judged may be why
-        yield from gaps.briefly(check.gaps)
+        yield from gaps.beside_a_fault(check.gaps)
     else:
         yield from check.caveats[1:] if headed else check.caveats
     if check.coverage and _saw_inside(check):
@@ -255,99 +303,29 @@ def _remarks(check: Check, headed: bool) -> Iterator[str]:
         yield f"{count(masked, 'element')} masked"
 
 
+def _remarks_on_a_failure(check: Check, others_passed: bool) -> Iterator[str]:
+    if check.steps:
+        yield step_summary(check)
+    # A run with the fix has judged that one setting, so its gap would only say the fix again.
+    mended = {finding.setting[0] for finding in check.findings if finding.setting}
+    yield from gaps.beside_a_fault(
+        [gap for gap in check.gaps if gap.kind is not GapKind.SETTING or gap.subject not in mended]
+    )
+    # For a check on its own, how much was judged is the one line on what agrees.
+    if check.coverage and _saw_inside(check) and (check._missed_inside or not others_passed):
+        yield _coverage(check.coverage, missed=check._missed_inside)
+    # Until the cause is known, even what the input was like may be a lead.
+    is_explained = bool(check.findings) and all(finding.confirmed for finding in check.findings)
+    harmless = {gap.message for gap in check._unjudged if gap.kind in HARMLESS - _SLIPS}
+    for note in check.notes:
+        is_routine = note.startswith((INPUTS, OUTPUTS)) or note in harmless
+        if not (is_explained and is_routine):
+            yield note
+
+
 def _coverage(coverage: Coverage, missed: str) -> str:
     judged = f"{coverage.calls:,} of {count(coverage.total_calls, 'layer call')}"
     if coverage.total_parameters:
         share = percent(coverage.parameters, coverage.total_parameters)
         judged = f"{share} of parameters and {judged}"
     return f"judged {judged} ({missed})" if missed else f"judged {judged}"
-
-
-def describe(check: Check, *, brief: bool = False) -> list[str]:
-    """A failed check in full. Bisect was asked for the places, so there they come first."""
-    inside = _inside(check)
-    places = _places(inside, 1 if brief else FINDINGS_SHOWN)
-    places_lead = check.kind in ("bisect", "probe", "decode") and bool(inside)
-    if not places_lead:
-        return _paragraphs([_outputs(check, brief=brief), *places])
-    if brief:  # the headline is another check's
-        places[0].insert(0, f"{_failure(check)}:")
-    return _paragraphs([*places, _outputs(check, brief=True)])
-
-
-def _paragraphs(blocks: list[list[str]]) -> list[str]:
-    """With an empty line between each two."""
-    lines: list[str] = []
-    for block in blocks:
-        if lines and block:
-            lines.append("")
-        lines += block
-    return lines
-
-
-def _places(inside: list[Finding], most: int) -> list[list[str]]:
-    """A block of lines for each of the first faults, and one that names the other places."""
-    groups = findings.grouped(inside)
-    blocks = [findings.place(group, first=group is groups[0]) for group in groups[:most]]
-    others = []
-    for group in groups[most:]:
-        others += [finding.candidate or finding.reference or "(the model)" for finding in group]
-    return [*blocks, _more("faulty place", others)]
-
-
-def _outputs(check: Check, *, brief: bool) -> list[str]:
-    failed = _failed_rows(check)
-    if not failed:
-        name = outputs.title(check, Row("", True))
-        return wrap(f"{name}: ", "within its tolerance on these inputs; the fault is inside", "  ")
-    if check.steps and not brief:
-        return [*_row(check, failed[0], brief), "", *step_table(check)]
-    shown = 1 if brief else ROWS_SHOWN
-    lines = []
-    for row in failed[:shown]:
-        lines += _row(check, row, brief)
-    what = f"diverging {ROW_NOUNS.get(check.kind, 'output')}"
-    return lines + _more(what, [row.path for row in failed[shown:]])
-
-
-def _row(check: Check, row: Row, brief: bool) -> list[str]:
-    causes = [finding for finding in check.findings if _is_of(finding, row)]
-    start = f"{outputs.title(check, row)}: "
-    if row.compared:
-        lines = outputs.figures(check, row, brief=brief)
-    elif causes and causes[0].message:
-        lines = findings.cause(causes.pop(0), start)
-    elif row.cause == "error":  # an exception's text is given at its place
-        lines = wrap(start, "none", "  ")
-    else:
-        lines = wrap(start, row.detail or "not compared", "  ")
-    for finding in causes:
-        lines += findings.cause(finding)
-    return lines
-
-
-def _more(what: str, names: list[str]) -> list[str]:
-    """No line at all, if there are no names."""
-    shown = ", ".join(words.first_few(names, NAMES_SHOWN))
-    return wrap(f"... and {count(len(names), f'more {what}')}: ", shown, "    ")
-
-
-def _failed_rows(check: Check) -> list[Row]:
-    return [row for row in check.rows if not row.ok]
-
-
-def _inside(check: Check) -> list[Finding]:
-    """The findings that are about no failed output."""
-    failed = _failed_rows(check)
-    return [
-        finding for finding in check.findings if not any(_is_of(finding, row) for row in failed)
-    ]
-
-
-def _is_of(finding: Finding, row: Row) -> bool:
-    """Whether a finding is about this output, and not about a place inside the models."""
-    if finding.error is not None:
-        return False
-    if row.path:
-        return row.path in (finding.reference, finding.candidate)
-    return not finding.reference and not finding.candidate

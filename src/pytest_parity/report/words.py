@@ -47,6 +47,13 @@ def first_few(items: Sequence[str], most: int) -> list[str]:
     return list(items) if len(items) <= most else [*items[:most], "..."]
 
 
+def joined(items: Sequence[str]) -> str:
+    """As "a, b and c"."""
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"
+
+
 def noun(checks: Sequence[Check]) -> str:
     """What to call these. A stage is a check that the user named."""
     named = checks and all(check.kind in ("stage", "compare") for check in checks)

@@ -14,6 +14,7 @@ from ..backends.runs import RunLog
 from ..core.objects import with_own_tensors
 from ..core.tensors import FLOAT16_DIGITS, Tensor
 from ..core.trees import leaves
+from ..phrases import without_values
 from .inputs import Alter
 
 TRACEBACK_FRAMES = 6
@@ -108,7 +109,7 @@ class RunError(Exception):
     def __init__(self, label: str, error: Exception, *, fed: bool = True) -> None:
         frames = _frames_of_the_user(error)
         lines = traceback.format_list(frames) + traceback.format_exception_only(error)
-        super().__init__("".join(lines).rstrip())
+        super().__init__(without_values("".join(lines).rstrip()))
         self.label = label
         self.summary = type(error).__name__
         self.out_of_memory = backends.is_out_of_memory(error)

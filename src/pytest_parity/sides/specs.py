@@ -103,14 +103,17 @@ def spec_of(model: Any) -> str:
     if spec is None:
         return ""
     relative = str(spec).replace(f":{Path.cwd()}{os.sep}", ":")
-    options = [
-        f"{name}={value!r:.60}"
-        for name, value in spec.options.items()
-        if not is_secret(name, value)
-    ]
+    options = [f"{name}={value}" for name, value in options_of(model).items()]
     if not options:
         return relative
     return f"{relative} ({', '.join(options)})"
+
+
+def options_of(model: Any) -> dict[str, str]:
+    """Those that its loader was given, as text, but for secrets."""
+    spec = _LOADED.get(id(model))
+    options = spec.options if spec else {}
+    return {name: f"{value!r:.60}" for name, value in options.items() if not is_secret(name, value)}
 
 
 def _scheme_and_target(text: str) -> tuple[str, str]:

@@ -27,7 +27,7 @@ from ...inputs.first import First, as_prepared, first_input, with_routes
 from ...inputs.padded_outputs import real_positions
 from ...inputs.prompts import OCCASIONS, Occasion, Prompt, media_of, prompts_for
 from ...inputs.shipped import ShippedModel
-from ...phrases import listed
+from ...phrases import INPUTS, OUTPUTS, listed
 from ...sides.inputs import Inputs
 from ...sides.recordings.scopes import Unavailable
 from ...sides.runs import Run, RunError, RunSpec
@@ -59,7 +59,7 @@ class Pair:
 
     @property
     def notes(self) -> tuple[str, str]:
-        return f"inputs: {self.first}", f"outputs: {_names_of(self.gives)}"
+        return f"{INPUTS}{self.first}", f"{OUTPUTS}{_names_of(self.gives)}"
 
     @property
     def has_one_program(self) -> bool:

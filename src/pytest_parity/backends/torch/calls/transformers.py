@@ -73,6 +73,11 @@ class Transformers(Convention):
     def _parameters(self) -> set[str]:
         return set(inspect.signature(self.model.forward).parameters)
 
+    def kernels(self) -> dict[str, str]:
+        options = ("attn_implementation", "experts_implementation")
+        chosen = {name: getattr(self.model.config, f"_{name}", None) for name in options}
+        return {name: kernel for name, kernel in chosen.items() if isinstance(kernel, str)}
+
     def interface(self) -> Interface:
         model = self.model
         is_seq2seq = model.config.is_encoder_decoder and "decoder_input_ids" in self._parameters
