@@ -119,9 +119,8 @@ def test_a_fault_in_the_cache_alone_is_found():
 def test_each_kind_of_model(check, kind, config, change):
     result = check(saved("a", kind, **config), "a", QUICK)
     assert result.code == 0, result.out + result.err
-    assert re.match(
-        r"DIFFERENT: \d+ faults?, in ", check("a", edited("a", "b", **change), QUICK).out
-    )
+    result = check("a", edited("a", "b", **change), QUICK)
+    assert re.match(r"DIFFERENT: \d+ faults?, in ", result.out)
 
 
 def test_a_weight_that_no_run_reaches_fails(check):

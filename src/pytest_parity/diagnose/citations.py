@@ -77,8 +77,8 @@ class Citer:
             yield from own_line
             if self._own_literals(step):
                 setters = [*self._settings(step), *self._built_at(step)]
-                for frame in own_line:
-                    setters += [*_arguments_below(frame), *self._feeders(frame, depth=1)]
+                if own_line and not setters:  # the number is an argument, or was computed above
+                    setters = [*_arguments_below(own_line[0]), *self._feeders(own_line[0], depth=1)]
                 yield from (citation.frame for citation in setters)
 
     def _when_built(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from ..backends.recording import is_stock
 from ..results import Finding, Line
+from .words import printable
 
 MAX_CONCERNED = 3
 
@@ -14,8 +16,14 @@ def is_settled(finding: Finding) -> bool:
     """Whether the cause is confirmed and the place is sure, so that other leads are of no use."""
     if not finding.confirmed or finding.cause == "unknown":
         return False
-    in_its_own_code = finding.candidate == ""  # which reads the model's own inputs
-    return finding.inputs_agree or in_its_own_code or finding.setting is not None
+    if finding.inputs_agree or finding.setting is not None:
+        return True
+    # Functional code has no inputs of its own to agree. A repair of one call there names its line.
+    return any(f"({position(line)})" in finding.message for line in finding.lines)
+
+
+def position(line: Line) -> str:
+    return printable(f"{os.path.basename(line.file)}:{line.number}")
 
 
 def cited(finding: Finding, side: str, *, verbose: bool) -> list[Line]:
@@ -24,10 +32,18 @@ def cited(finding: Finding, side: str, *, verbose: bool) -> list[Line]:
         return lines
     if finding.cause == "weight-differs":  # the code that reads the weight is right
         return []
-    if side == "reference":  # it shows what to write, unless the fix says that
-        return [] if finding.setting or finding.fix else _not_stock(lines)[:1]
+    if side == "reference":
+        return _to_copy(finding, lines)
     concerned = _reading_the_setting(finding, lines) or [line for line in lines if line.concerned]
     return _not_stock(concerned)[:MAX_CONCERNED] or _not_stock(lines)[:1]
+
+
+def _to_copy(finding: Finding, ref_lines: list[Line]) -> list[Line]:
+    """The reference's best line shows what to write, unless the fix says that or both run it."""
+    if finding.setting or finding.fix:
+        return []
+    shared = {(line.file, line.number) for line in finding.lines if line.side == "candidate"}
+    return [line for line in _not_stock(ref_lines)[:1] if (line.file, line.number) not in shared]
 
 
 def _reading_the_setting(finding: Finding, lines: list[Line]) -> list[Line]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from ..core.settings import is_metadata
 from ..core.thresholds import FACTOR
 from ..results import Finding, Line
 from . import words
-from .cited import cited, is_settled
+from .cited import cited, is_settled, position
 from .faults import Fault, is_uniform
 from .words import figure, wrap
 
@@ -134,10 +133,6 @@ def _error(fault: Fault, verbose: bool) -> str:
     if finding.inputs_agree and (verbose or not is_settled(finding)):
         parts.append("its inputs agree")
     return "; ".join(filter(None, [*parts, call]))
-
-
-def position(line: Line) -> str:
-    return words.printable(f"{os.path.basename(line.file)}:{line.number}")
 
 
 def cause(finding: Finding, start: str = "  ") -> list[str]:

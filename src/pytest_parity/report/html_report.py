@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from ..results import Check, Place
 from . import context, findings, gaps, outputs, plots, terminal, words
+from .cited import position
 from .failure import describe, is_summed_up
 from .faults import Fault, grouped, places
 from .outcomes import ReportedTest, RunReport
@@ -81,7 +82,7 @@ def _fault(fault: Fault, check: Check) -> Html:
     in_outputs = outputs.size(check) if is_the_only_one and is_summed_up(check) else ""
     shown: dict[str, Sequence[object]] = {}
     for fact in findings.facts(fault, in_outputs=in_outputs):
-        code = [f"{findings.position(line)}  {line.text}" for line in fact.code]
+        code = [f"{position(line)}  {line.text}" for line in fact.code]
         text = tag("div", printable(fact.text)) if fact.text else None
         shown[fact.label.capitalize()] = [text, *map(_detail, [*code, *fact.details])]
     if "At" not in shown and check.location:  # the line that asked for the check
