@@ -28,7 +28,7 @@ def test_the_demo_goes_as_expected_and_the_readme_shows_it():
         .split("```")[0]
         .splitlines()
     )
-    steady = [line for line in report if line.startswith(("parity:", "  first faulty", "  cause"))]
+    steady = [line for line in report if line.startswith(("parity:", "  cause", "  at "))]
     assert len(steady) == 3
     assert set(steady) <= set(ran.stdout.splitlines())
 

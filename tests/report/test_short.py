@@ -93,6 +93,14 @@ def test_a_fix_in_words_stands_in_for_a_setting():
     assert "pass eps" not in render([failed(replace(check.findings[0], setting=("eps", 1e-5)))])
 
 
+def test_a_fix_leads_though_nothing_was_placed():
+    check = failed(Finding("logits", "logits", "mask", True, "too wide", setting=("window", 8)))
+    assert render([replace(check, kind="probe")]).splitlines()[2:4] == [
+        "  fix     set window=8 in the candidate's config (confirmed)",
+        "  cause   mask: too wide",
+    ]
+
+
 def test_the_page_leads_with_the_same_and_users_text_stays_text():
     setup = Setup("candidate", (("name", "<b>"),))
     check = failed(replace(EPSILON, fix="use <script>"), setups=(setup,))

@@ -76,7 +76,7 @@ def places(check):
     """Asserts that `b` differs from `a`, and gives the candidate's faulty places."""
 
     def run(*options):
-        result = check("a", "b", "--json=report.json", *options)
+        result = check("a", "b", "--json=report.json", "-v", *options)
         assert result.code == 1, result.said
         checks = json.loads(Path("report.json").read_text())["tests"][0]["checks"]
         failed = next(each for each in checks if each["findings"])

@@ -101,4 +101,4 @@ def test_a_fault_is_still_a_difference(tmp_path, name):
     assert replay(Net().bfloat16())
     assert replay(times(2).bfloat16()).differs
     faint = replay(Net(eps=5e-5).bfloat16())
-    assert faint.differs and "in float64" in str(faint)
+    assert faint.differs and "in float64" in " ".join(str(faint).split())

@@ -68,12 +68,21 @@ def describe(
         blocks.append(wrap(f"... and {count(len(rest), 'more fault')}, in ", where, "    "))
 
     if not leads_with_faults(check):
-        blocks.insert(0, _outputs(check, brief=brief))
+        fixes = [findings.block([finding]) for finding in _of_outputs_with_a_fix(check)]
+        blocks = [*fixes, _outputs(check, brief=brief or (bool(fixes) and not verbose)), *blocks]
     elif not in_one_line:
         blocks.append(_outputs(check, brief=not verbose))
     elif not is_alone:
         blocks.append(wrap("  in the end: ", in_outputs, "    "))
     return paragraphs(blocks)
+
+
+def _of_outputs_with_a_fix(check: Check) -> list[Finding]:
+    """Nothing was placed, as on a long input, and yet there is a change to lead with."""
+    if leads_with_faults(check):
+        return []
+    with_a_fix = [finding for finding in check.findings if findings.fix(finding)]
+    return [finding for finding in with_a_fix if finding not in inside(check)]
 
 
 def is_summed_up(check: Check) -> bool:
@@ -87,9 +96,9 @@ def is_summed_up(check: Check) -> bool:
 
 def _heading(fault: Fault, faults: list[Fault], *, headed: bool, verbose: bool) -> list[str]:
     where = places(fault, None) if verbose else places(fault)
-    if not where or fault[0].cause == "incomplete":
+    if fault[0].candidate is None or fault[0].cause == "incomplete":
         return []
-    placed = [other for other in faults if places(other)]
+    placed = [other for other in faults if other[0].candidate is not None]
     if len(placed) > 1:
         return wrap(f"fault {placed.index(fault) + 1}, in ", where, "    ")
     if headed and _in_a_headline(placed):
@@ -123,7 +132,8 @@ def _outputs(check: Check, *, brief: bool) -> list[str]:
 
 
 def _row(check: Check, row: Row, brief: bool) -> list[str]:
-    causes = [finding for finding in check.findings if _is_of(finding, row)]
+    told = _of_outputs_with_a_fix(check)
+    causes = [finding for finding in check.findings if _is_of(finding, row) and finding not in told]
     start = f"{outputs.title(check, row)}: "
     if row.compared:
         lines = outputs.figures(check, row, brief=brief)

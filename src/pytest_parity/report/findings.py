@@ -144,7 +144,7 @@ def cause(finding: Finding, start: str = "  ") -> list[str]:
     lines = wrap(start, text, "    ")
     for detail in details(finding):
         lines += wrap("    ", detail, "      ")
-    return lines + wrap("  fix: ", fix(finding), "    ")
+    return lines
 
 
 def verdict(finding: Finding) -> str:

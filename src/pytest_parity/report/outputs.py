@@ -27,7 +27,7 @@ def size(check: Check) -> str:
     name = f"the {path}" if path.isidentifier() else f"the output {path}".strip()
     text = f"{figure(first.max)} in {name}"
     if words.where(check) == "in float64":
-        text += ", which only a rerun in float64 tells from rounding"
+        text += ", over its limit only in float64"
     if len(failed) > 1:
         text += f", the first of {len(failed)} that differ"
     return text

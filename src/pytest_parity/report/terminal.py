@@ -268,15 +268,25 @@ def notes(check: Check, *, headed: bool = False) -> list[str]:
 def short_notes(checks: Sequence[Check]) -> list[str]:
     """Beside a failure: all that qualifies a verdict or may explain it, and nothing else."""
     others_passed = any(check.ok for check in checks)
+    answered = _answered_by_a_fix(checks)
     lines = []
     for check in checks:
         if check.differs:
-            remarks = "; ".join(_remarks_on_a_failure(check, others_passed))
-            lines += _under_its_name(check, [check.keep, remarks])
+            keep, remarks = check.keep, list(_remarks_on_a_failure(check, others_passed))
         else:
             slips = [gap.message for gap in check._unjudged if gap.kind in _SLIPS]
-            lines += _under_its_name(check, ["; ".join([*check.caveats, *slips])])
+            keep, remarks = "", [*check.caveats, *slips]
+        text = "; ".join(remark for remark in remarks if remark not in answered)
+        lines += _under_its_name(check, [keep, text])
     return lines
+
+
+def _answered_by_a_fix(checks: Sequence[Check]) -> set[str]:
+    """A run with the fix has judged that one setting, so its gap would only say the fix again."""
+    settings = (finding.setting for check in checks for finding in check.findings)
+    mended = {setting[0] for setting in settings if setting}
+    of_settings = (gap for gap in gaps_of(checks) if gap.kind is GapKind.SETTING)
+    return {gap.message for gap in of_settings if gap.subject in mended}
 
 
 def _under_its_name(check: Check, texts: list[str]) -> list[str]:
@@ -306,11 +316,7 @@ def _remarks(check: Check, headed: bool) -> Iterator[str]:
 def _remarks_on_a_failure(check: Check, others_passed: bool) -> Iterator[str]:
     if check.steps:
         yield step_summary(check)
-    # A run with the fix has judged that one setting, so its gap would only say the fix again.
-    mended = {finding.setting[0] for finding in check.findings if finding.setting}
-    yield from gaps.beside_a_fault(
-        [gap for gap in check.gaps if gap.kind is not GapKind.SETTING or gap.subject not in mended]
-    )
+    yield from gaps.beside_a_fault(check.gaps)
     # For a check on its own, how much was judged is the one line on what agrees.
     if check.coverage and _saw_inside(check) and (check._missed_inside or not others_passed):
         yield _coverage(check.coverage, missed=check._missed_inside)

@@ -14,6 +14,9 @@ from ...sides.recordings.scopes import Unavailable, off_the_record
 from ...sides.side import Side
 from ...sides.specs import options_of
 
+# These say what may be loaded, and change nothing that a model computes.
+_OF_TRUST = ("use_safetensors", "trust_remote_code")
+
 
 @dataclass
 class _Known:
@@ -60,7 +63,7 @@ def _unlike(label: str, side: _Known, other: _Known) -> Setup:
     options = {
         name: value
         for name, value in side.given.items()
-        if name not in shown_by_both and other.given.get(name) != value
+        if name not in (*shown_by_both, *_OF_TRUST) and other.given.get(name) != value
     }
     for name in sorted(shown_by_both):
         if side.seen[name] != other.seen[name]:
