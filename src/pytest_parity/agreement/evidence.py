@@ -38,13 +38,13 @@ class Evidence:
         return self.cand.is_reproduced(parting.landmark, BESIDE_PADDING)
 
     def _has_drifted(self, parting: Parting) -> bool:
-        """An error that grows slowly, as rounding does, crosses the tolerance at no telling place."""
+        """An error that grows slowly, as rounding does, may cross the tolerance anywhere."""
         distances = [found.distance for found in map(self.cand.found, parting.agreed) if found]
         return bool(distances) and statistics.median(distances) > NO_DRIFT
 
     @cached_property
     def last_shared(self) -> list[int]:
-        """For each of the last results that agree: the first of the reference's steps to hold it."""
+        """For each of the last results that agree: the first step of the reference to hold it."""
         agreed = self.parting.agreed if self.parting else []
         return sorted(min(found.steps) for found in map(self.cand.found, agreed) if found)
 

@@ -122,7 +122,7 @@ def _rows_taken(rows: Rows, taken: Array, last: bool, sources: list[Array], shap
 
 
 def bands(total: int, count: int) -> Iterator[Array]:
-    """Where a layer's rows may lie in a fused one's. Keys and values may have fewer than queries."""
+    """Where a layer's rows may lie in a fused one's. Keys may have fewer than queries."""
     if count < total:
         starts = (*range(0, min(total, MAX_FUSED * count), count), total - 2 * count, total - count)
         for start in dict.fromkeys(starts):

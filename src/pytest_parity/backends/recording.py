@@ -175,7 +175,7 @@ class BaseOpRecorder(ABC):
             write = self._writes.get(self.storage(native))
             given.after = (made.op, write) if write else (made.op,)
         elif len(self._running) > 1 and math.prod(given.shape or ()) > 1:
-            # Code that is not seen, such as numpy's or a compiled function's, made it in this layer.
+            # Unseen code, such as numpy's or a compiled function's, made it in this layer.
             given.after = (*self._entries[-1], *self._latest)
             given.stack, given.layer = _stack() or (), self._running[-1]
 

@@ -107,7 +107,7 @@ class ByValue:
         return self._without_heirs(real) if self._trials.patched else real
 
     def _is_no_pair(self, blame: Blame) -> bool:
-        """The two tensors are far apart, and yet the candidate goes on to the reference's values."""
+        """The two tensors are far apart, yet the candidate goes on to the reference's values."""
         assert self.evidence is not None
         match, comparison = blame.match, self._comparison
         if self.step_of(match) not in self.evidence.outgrown or match not in comparison.actual:

@@ -54,6 +54,9 @@ class RecordingReference(LiveReference):
     def given(self, inputs: Any) -> None:
         """Nor will it have other inputs."""
 
+    def sketch(self, path: str, in_float64: bool) -> None:
+        """Nor its operations."""
+
     def finish(self, found: Comparison, patched: bool) -> None:
         self.side.archive.keep(LABEL, lambda: self._as_plain_data(found, patched))
 

@@ -1,4 +1,4 @@
-"""Has the values of two whole runs say where the first fault is, and whether weights are to blame."""
+"""Asks the values of two whole runs where the first fault is, and if weights are to blame."""
 
 from __future__ import annotations
 
