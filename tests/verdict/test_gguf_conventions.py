@@ -1,6 +1,5 @@
 """What llama.cpp and its converter do in their own way, each with a fault that looks like it."""
 
-import re
 import subprocess
 from pathlib import Path
 
@@ -134,7 +133,7 @@ def test_rows_that_no_token_has_may_be_cut_off(against):
 def test_the_row_of_a_token_may_not(against):
     decoder_file("b.gguf", decoder_folder("a", spare=5), tokens=TOKENS[:-1])
     result = against()
-    assert result.code == 1 and re.match(r"DIFFERENT: \d+ faults?, in ", result.out), result.said
+    assert result.code == 1 and "bisect" in result.out.partition("\n")[0], result.said
 
 
 def test_a_recording_has_the_spare_rows_and_the_special_tokens(tmp_path):

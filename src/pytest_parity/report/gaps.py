@@ -10,6 +10,7 @@ from .words import count, printable, wrap
 
 # Of more than this, only the flags are given.
 IN_FULL = 6
+BRIEFLY = 3
 _HANG = " " * 15
 
 
@@ -44,6 +45,14 @@ def if_intended(names: Sequence[str], in_python: bool) -> list[str]:
 def beside_a_fault(gaps: Sequence[Gap]) -> list[str]:
     """They get no flag and no remedy, since the fault is to be mended first."""
     return [gap.message for gap in gaps if gap.state == "caveat"]
+
+
+def briefly(gaps: Sequence[Gap]) -> list[str]:
+    """The first few of those, for `parity diff`, which says them under each pair."""
+    caveats = beside_a_fault(gaps)
+    if len(caveats) > BRIEFLY:
+        return [*caveats[:BRIEFLY], f"and {count(len(caveats) - BRIEFLY, 'more gap')}"]
+    return caveats
 
 
 def _open(gaps: Sequence[Gap]) -> list[Gap]:
