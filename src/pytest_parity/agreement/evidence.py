@@ -6,36 +6,36 @@ import statistics
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..core.thresholds import BESIDE_PADDING, NO_DRIFT, REPRODUCED
-from .runs import Lookup, Parting, Sketch
+from ..core.thresholds import NO_DRIFT
+from .lookup import Lookup, Parting, Walk
+from .runs import Sketch
 
 
 @dataclass(frozen=True)
 class Evidence:
     ref: Lookup
     cand: Lookup
-    has_padding: bool  # so some values may rightly differ
+    tolerance: float
 
     @classmethod
-    def of(cls, ref: Sketch, cand: Sketch, tolerance: float, has_padding: bool) -> Evidence:
+    def of(cls, ref: Sketch, cand: Sketch, tolerance: float) -> Evidence:
         ref_pool, cand_pool = ref.pool(tolerance), cand.pool(tolerance)
-        return cls(Lookup(ref, cand_pool), Lookup(cand, ref_pool), has_padding)
+        return cls(Lookup(ref, cand_pool), Lookup(cand, ref_pool), tolerance)
+
+    def with_candidate(self, cand: Sketch) -> Evidence:
+        ref = Lookup(self.ref.sketch, cand.pool(self.tolerance))
+        return Evidence(ref, Lookup(cand, self.cand.pool), self.tolerance)
 
     @cached_property
-    def earliest(self) -> Parting | None:
-        """Where any of the candidate's values first differ, even if only those of its padding."""
-        return self.cand.parting(REPRODUCED)
+    def walk(self) -> Walk:
+        """Through the candidate."""
+        return Walk(self.cand, self.ref)
 
     @cached_property
     def parting(self) -> Parting | None:
         """Where the candidate goes wrong. None if its values do not show that."""
-        parting = self.earliest
-        if parting and self.has_padding and self._may_be_padding(parting):
-            parting = self.cand.parting(BESIDE_PADDING) or parting
+        parting = self.walk.parting
         return parting if parting and not self._has_drifted(parting) else None
-
-    def _may_be_padding(self, parting: Parting) -> bool:
-        return self.cand.is_reproduced(parting.landmark, BESIDE_PADDING)
 
     def _has_drifted(self, parting: Parting) -> bool:
         """An error that grows slowly, as rounding does, may cross the tolerance anywhere."""
@@ -50,31 +50,21 @@ class Evidence:
 
     @cached_property
     def ref_parting(self) -> Parting | None:
-        """The same point in the reference. One that is earlier only shows its own padding."""
-        latest = max(self.last_shared, default=-1)
-        for share in (REPRODUCED, BESIDE_PADDING):
-            parting = self.ref.parting(share)
-            is_padding = (
-                parting is not None
-                and self.has_padding
-                and self.ref.is_reproduced(parting.landmark, BESIDE_PADDING)
-            )
-            if parting and parting.landmark > latest and not is_padding:
-                return parting
-        return None
+        """The same point in the reference, unless its own walk ends before the last agreement."""
+        parting = Walk(self.ref, self.cand).parting
+        is_in_step = parting and parting.landmark > min(self.last_shared, default=-1)
+        return parting if is_in_step else None
+
+    @cached_property
+    def sound(self) -> set[int]:
+        """The candidate's steps that agree, and those that lead to them."""
+        _, agreed = self.walk.from_the_output
+        return self.cand.sketch.ancestry(agreed)
 
     @cached_property
     def outgrown(self) -> set[int]:
-        """The candidate's steps from which it goes on to compute a result that agrees."""
+        """Of those, the ones from which it goes on to compute a result that agrees."""
         sketch = self.cand.sketch
-        _, agreed = self.cand.walk_back(len(sketch.steps) - 1, REPRODUCED)
-        computing = filter(sketch.computes, sketch.ancestry(agreed))
-        sound = [index for index in computing if self.cand.is_reproduced(index, REPRODUCED)]
-        return sketch.ancestry(source for index in sound for source in sketch.inputs[index])
-
-
-def wrong_steps(side: Lookup, parting: Parting) -> list[int]:
-    """Those that compute on the data after the last agreement, up to the landmark."""
-    sketch = side.sketch
-    computing = (index for index in parting.unexplained if sketch.computes(index))
-    return [index for index in computing if index in sketch.data] or [parting.landmark]
+        _, agreed = self.walk.from_the_output
+        computed = map(sketch.source_of, agreed)
+        return sketch.ancestry(source for index in computed for source in sketch.inputs[index])

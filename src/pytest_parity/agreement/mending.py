@@ -20,19 +20,16 @@ from ..core.tensors import Array
 from . import recipes
 from .evidence import Evidence
 from .recipes import MAX_FUSED, Fill, Layer, Recipe
-from .runs import Lookup, Parting, Sketch
+from .runs import Sketch
+from .surroundings import Split, Surroundings
 from .units import Holdings, Unit
 
 logger = logging.getLogger(__name__)
 
 # Two exchanged blocks take a round for each of their layers.
 MAX_ROUNDS = 12
-# Of the landmarks just before the one that differs, and of those after it.
-BEFORE, AFTER = 6, 3
-# The calls that one round may replay. For most models, that is a few runs' worth.
-MAX_CALLS = 10_000
-# A stack of more is not searched slice by slice.
-MAX_SLICES = 64
+# Of one round: its trials, and the calls that they may replay, which is a few runs' worth.
+MAX_TRIALS, MAX_CALLS = 200, 10_000
 
 
 class Change(NamedTuple):
@@ -72,8 +69,7 @@ class Mender:
             if len(here) < len(everywhere) and self.outputs_agree(self._whole_weights(here)):
                 return Mending(here, is_whole=True)
             steps = self.run.sketch(self._whole_weights(here))
-            sketch = Sketch("candidate", steps, self.cand.model)
-            evidence = replace(evidence, cand=Lookup(sketch, evidence.cand.pool))
+            evidence = evidence.with_candidate(Sketch("candidate", steps, self.cand.model))
         return Mending(here, is_whole=False)
 
     def _changes(self, recipe: Iterable[Fill]) -> Changes:
@@ -99,11 +95,13 @@ class Mender:
                 fills.append(replace(fill, target=target, sources=tuple(filter(None, sources))))
         return self._changes(fills)
 
-    def _whole_weights(self, changes: Changes) -> dict[str, Array]:
+    def _whole_weights(self, changes: Changes, only: set[str] | None = None) -> dict[str, Array]:
         whole: dict[str, Array] = {}
         for unit, change in changes.items():
+            if only is not None and unit.name not in only:
+                continue
             if unit.part is None:
-                whole[unit.name] = np.ascontiguousarray(change.right)
+                whole[unit.name] = np.array(change.right, order="C")
                 continue
             if unit.name not in whole:
                 whole[unit.name] = self.cand.values(Unit(unit.name)).copy()
@@ -112,53 +110,42 @@ class Mender:
 
     def _best_recipe(self, evidence: Evidence, so_far: Changes) -> Recipe | None:
         """The one after which the most of the next results are the reference's, if any is."""
-        parting, sketch = evidence.parting, evidence.cand.sketch
-        if parting is None:
+        if evidence.parting is None:
             return None
-        before = _landmarks_before(sketch, parting.landmark)
-        after = _landmarks_after(sketch, [parting.landmark], AFTER)
-        calls, judged = _window(sketch, [*before, parting.landmark], parting.landmark, after)
+        around = Surroundings(evidence, evidence.parting, self.ref, self.cand)
+        calls, judged = around.window()
         samples = self.run.window(calls, judged, self._whole_weights(so_far))
+        least = around.share_that_agrees()
 
-        def reproduced(changes: Changes) -> list[bool]:
-            found = map(evidence.cand.pool.find, samples(self._whole_weights(so_far | changes)))
-            return [bool(one and one.share >= parting.share) for one in found]
+        def agreeing(changes: Changes) -> list[bool]:
+            weights = self._whole_weights(so_far | changes, {unit.name for unit in changes})
+            found = map(evidence.cand.pool.find, samples(weights))
+            return [bool(one and one.share >= least) for one in found]
 
-        best, most = None, sum(reproduced({}))
-        trials = self._trials(evidence, parting, before, after, so_far)
-        for recipe, changes in itertools.islice(trials, max(MAX_FUSED, MAX_CALLS // len(calls))):
-            outcomes = reproduced(changes)
+        best, most = None, sum(agreeing({}))
+        trials = self._trials(around, so_far)
+        for recipe, changes in itertools.islice(trials, min(MAX_TRIALS, MAX_CALLS // len(calls))):
+            outcomes = agreeing(changes)
             if sum(outcomes) > most:
                 best, most = recipe, sum(outcomes)
                 if outcomes[-1]:
                     break
         return best
 
-    def _trials(
-        self,
-        evidence: Evidence,
-        parting: Parting,
-        before: list[int],
-        after: list[int],
-        so_far: Changes,
-    ) -> Iterator[tuple[Recipe, Changes]]:
-        sketch = evidence.cand.sketch
-        layers = _layers(self.cand, sketch, [parting.landmark, *after, *reversed(before)])
-        applied = {*self.cand.applied_by(sketch, parting.landmark)}
-        at_the_landmark = [layer for layer in layers if not applied.isdisjoint(layer)]
-        earlier = _layers(self.cand, sketch, before)
-        sources = list(_sliced(self.ref, _layers(self.ref, evidence.ref.sketch, _nearby(evidence))))
-        suspects = list(dict.fromkeys([*at_the_landmark, *reversed(earlier)]))
+    def _trials(self, around: Surroundings, so_far: Changes) -> Iterator[tuple[Recipe, Changes]]:
         every = itertools.chain(
-            self._from_the_reference(at_the_landmark, sources),
-            self._exchanged(earlier),
-            self._from_the_reference(suspects[len(at_the_landmark) :], sources),
-            self._reordered(suspects, sources),
+            self._from_the_reference(around.at_the_landmark, around.sources),
+            self._exchanged(around.before),
+            self._reordered(around),
+            self._from_the_reference(around.before[::-1], around.sources),
         )
+        tried = set()
         for recipe in every:
             changes = self._changes(recipe)
-            is_fresh = so_far.keys().isdisjoint(changes)
+            key = tuple((unit, hash(change.right.tobytes())) for unit, change in changes.items())
+            is_fresh = key not in tried and so_far.keys().isdisjoint(changes)
             if changes and is_fresh and not any(map(self._equals_its_namesake, changes)):
+                tried.add(key)
                 yield recipe, changes
 
     def _from_the_reference(self, layers: list[Layer], sources: list[Layer]) -> Iterator[Recipe]:
@@ -179,20 +166,16 @@ class Mender:
                 pairs = [*zip(one, other), *zip(other, one)]
                 yield tuple(Fill(a, (b,), lambda held, _: held[0], True) for a, b in pairs)
 
-    def _reordered(self, layers: list[Layer], sources: list[Layer]) -> Iterator[Recipe]:
+    def _reordered(self, around: Surroundings) -> Iterator[Recipe]:
         """A fused weight was cut up, or put together, in another way than its code reads it."""
-        in_order = sorted(layers, key=lambda layer: list(self.cand.by_name).index(layer[0].name))
-        for group in sorted(_runs_of(in_order), key=len, reverse=True):
-            is_a_copy = all(self._is_a_copy(layer[0], sources) for layer in group)
+        for group, splits in around.fusable():
+            is_a_copy = all(self._is_a_copy(layer[0], around.sources) for layer in group)
             if is_a_copy and not self.may_reorder_a_copy:
                 continue
             for rows, _ in self._as_rows(group):
-                total = sum(rows.counts)
-                for parts in [len(group)] if len(group) > 1 else range(2, MAX_FUSED + 1):
-                    if total % parts == 0:
-                        blocks = recipes.exchanges([total // parts] * parts)
-                        for order in (*blocks, *recipes.regroupings(total, parts)):
-                            yield recipes.from_rows(self.cand, rows, self.cand, rows, order)
+                for counts in _ways_to_split(rows.counts, splits):
+                    for order in (*recipes.exchanges(counts), *recipes.regroupings(counts)):
+                        yield recipes.from_rows(self.cand, rows, self.cand, rows, order)
 
     def _as_rows(self, layers: list[Layer]) -> Iterator[tuple[recipes.Rows, int]]:
         """With the channels that they take, which are at one end of a kernel's shape."""
@@ -231,68 +214,15 @@ def _runs_of(layers: list[Layer]) -> Iterator[list[Layer]]:
             yield layers[start : start + length]
 
 
-def _landmarks_before(sketch: Sketch, landmark: int) -> list[int]:
-    """The nearest on each path to it. A bias that is added apart comes with its product."""
-    reached, before = set(sketch.inputs[landmark]), []
-    for index in range(landmark - 1, -1, -1):
-        if index not in reached:
-            continue
-        if index in sketch.landmarks:
-            before.append(index)
-        is_elementwise = index in sketch.landmarks and sketch.steps[index].name == "add"
-        if index not in sketch.landmarks or is_elementwise:
-            reached.update(sketch.inputs[index])
-    return sorted(before[:BEFORE])
-
-
-def _landmarks_after(sketch: Sketch, starts: list[int], most: int) -> list[int]:
-    later = sketch.descendants(starts).difference(starts)
-    return sorted(sketch.landmarks & later)[:most]
-
-
-def _nearby(evidence: Evidence) -> list[int]:
-    """The reference's landmarks that may do the work of the candidate's, the likeliest first."""
-    sketch, parting = evidence.ref.sketch, evidence.ref_parting
-    nearby = _landmarks_after(sketch, evidence.last_shared[-1:], BEFORE)
-    if parting:
-        after = _landmarks_after(sketch, [parting.landmark], AFTER)
-        nearby = [parting.landmark, *after, *nearby, *_landmarks_before(sketch, parting.landmark)]
-    return sorted(set(nearby))
-
-
-def _layers(side: Holdings, sketch: Sketch, landmarks: list[int]) -> list[Layer]:
-    """The weights that these steps apply, by the layer that holds them."""
-    by_layer: dict[tuple[str, int | None], dict[Unit, None]] = {}
-    for landmark in landmarks:
-        for unit in side.applied_by(sketch, landmark):
-            by_layer.setdefault((side.layer_of[unit.name], unit.part), {})[unit] = None
-    return [
-        tuple(sorted(units, key=lambda unit: (-side.size(unit), _place(side, unit))))
-        for units in by_layer.values()
-    ]
-
-
-def _place(side: Holdings, unit: Unit) -> int:
-    return list(side.by_name).index(unit.name)
-
-
-def _sliced(side: Holdings, layers: list[Layer]) -> Iterator[Layer]:
-    """These, and then the slices of each stack that one call applies whole, as to all experts."""
-    yield from layers
-    for unit in itertools.chain.from_iterable(layers):
-        shape = side.shape(unit)
-        if unit.part is None and len(shape) == 3 and 1 < shape[0] <= MAX_SLICES and 1 not in shape:
-            yield from ((part,) for part in side.slices(unit.name))
-
-
-def _window(
-    sketch: Sketch, suspects: list[int], landmark: int, after: list[int]
-) -> tuple[set[int], set[int]]:
-    """By their numbers: the calls from the suspects to those after, and the ones to judge by."""
-    end = after or [len(sketch.steps) - 1]
-    between = sketch.descendants(suspects) & sketch.ancestry([landmark, *end])
-    constants = {source for index in between for source in sketch.inputs[index]}
-    of_weights = sketch.ancestry(source for source in constants if sketch.weights.get(source))
-    telling = between & sketch.descendants([landmark]) & sketch.pooled.keys()
-    judged = filter(sketch.computes, telling)
-    return set(map(sketch.call_of, between | of_weights)), set(map(sketch.call_of, judged))
+def _ways_to_split(counts: tuple[int, ...], splits: list[Split]) -> list[tuple[int, ...]]:
+    """As the layers are, or as either side's code cuts a result of theirs."""
+    total = sum(counts)
+    ways = [counts] if len(counts) > 1 else []
+    for sizes in splits:
+        if not any(size * total % sum(sizes) for size in sizes):
+            ways.append(tuple(size * total // sum(sizes) for size in sizes))
+    if len(counts) == 1:  # a reshape, and no cut, may part it
+        ways += [
+            (total // parts,) * parts for parts in range(2, MAX_FUSED + 1) if not total % parts
+        ]
+    return list(dict.fromkeys(ways))

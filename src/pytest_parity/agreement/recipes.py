@@ -6,6 +6,7 @@ A recipe is a function of weights, so that what mends one layer can be tried on 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +21,6 @@ from .units import Holdings, Unit
 MAX_FUSED = 4
 # Of the ways to fill one layer from one of the reference's.
 MAX_FILLINGS = 8
-# A head has at least so many channels.
-MIN_HEAD = 2
 
 Layer = tuple[Unit, ...]  # the weights of one layer that are applied together, the largest first
 Shape = tuple[int, ...]
@@ -138,9 +137,17 @@ def exchanges(counts: Sequence[int]) -> Iterator[Array]:
         yield np.concatenate([blocks[block] for block in order])
 
 
-def regroupings(total: int, parts: int) -> Iterator[Array]:
-    """From each head's parts in turn to each part's heads in turn, and back."""
-    for heads in range(2, total // (parts * MIN_HEAD) + 1):
-        if total % (parts * heads) == 0:
-            for grid in dict.fromkeys([(heads, parts), (parts, heads)]):
-                yield np.arange(total).reshape(*grid, -1).swapaxes(0, 1).reshape(-1)
+def regroupings(counts: Sequence[int]) -> Iterator[Array]:
+    """From each head's parts in turn to each part's heads in turn, and back.
+
+    `counts` are the parts' sizes, which differ where several queries share a key.
+    """
+    common = math.gcd(*counts)
+    for heads in range(2, common + 1):
+        if common % heads == 0:
+            by_head = np.arange(sum(counts)).reshape(heads, -1)
+            stops = list(itertools.accumulate(count // heads for count in counts))
+            parts = np.split(by_head, stops[:-1], axis=1)
+            by_part = np.concatenate([part.reshape(-1) for part in parts])
+            yield by_part
+            yield np.argsort(by_part)

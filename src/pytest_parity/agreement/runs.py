@@ -1,15 +1,9 @@
-"""Where one side's numbers stop being the other side's.
-
-What differs before a later agreement is only another spelling. So the walk goes back from the
-output, and stops at each result that the other side has too. Of the steps that it passes, the first
-to apply a weight is the *landmark*: both sides must compute that, so the fault is there or before.
-"""
+"""One side's whole run, as steps with a sample of each result, and what each depends on."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 from ..backends.programs import ListedOp
@@ -17,7 +11,7 @@ from ..core.modules import Inventory
 from ..core.taps import Tap
 from ..core.tensors import Array
 from ..diagnose.calls import GIVEN, MOVES
-from .pool import Found, Pool, loops_among, merged
+from .pool import Pool, loops_among
 
 # These read their first tensor for its values, and any other for its shape or its dtype.
 _FIRST_ALONE = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
@@ -30,12 +24,14 @@ class Sketch:
 
     def __init__(self, label: str, steps: list[ListedOp], model: Inventory) -> None:
         self.label, self.steps = label, steps
-        buffers = {weight.name for weight in model.weights if weight.buffer}
+        buffers = {w.name for layer in model.layers for w in layer.weights if w.buffer}
         self.inputs = [_read_for_values(step) for step in steps]
         # For each step that no input of the model reaches: the weights that it is made of.
         self.weights: dict[int, frozenset[str]] = {}
         self.data: set[int] = set()  # those that an input reaches, through a weight or as floats
-        self.landmarks: set[int] = set()
+        self.landmarks: set[int] = set()  # those that apply a weight to what an input has reached
+        # For results with padding: a sample of the values that the outputs depend on.
+        self.counted: dict[int, Array] = {}
         for index, step in enumerate(steps):
             sources = self.inputs[index]
             constant = [self.weights[source] for source in sources if source in self.weights]
@@ -91,6 +87,18 @@ class Sketch:
         sources = (self.weights.get(source, ()) for source in self.inputs[index])
         return sorted(frozenset[str]().union(*sources))
 
+    def source_of(self, index: int) -> int:
+        """The step that made these values, before any were moved."""
+        while not self.computes(index) and len(self.inputs[index]) == 1:
+            (index,) = self.inputs[index]
+        return index
+
+    def whole_of(self, index: int) -> int:
+        """The same, as long as no value was left out or repeated."""
+        while index in self.data and index not in self.pooled and len(self.inputs[index]) == 1:
+            (index,) = self.inputs[index]
+        return index
+
     @cached_property
     def pooled(self) -> dict[int, Array]:
         """The samples of the data, but for those that a move has only handed on."""
@@ -121,72 +129,3 @@ def _read_for_values(step: ListedOp) -> tuple[int, ...]:
     if step.name.endswith("_like") or step.name.startswith("new_"):
         return ()
     return step.inputs[:1] if step.name in _FIRST_ALONE else step.inputs
-
-
-@dataclass(frozen=True)
-class Parting:
-    """Where one side's values part from the other's."""
-
-    landmark: int  # or the last step, if no weight is applied after the values part
-    unexplained: list[int]  # it, and the steps that lead to it and that the other side lacks
-    agreed: list[int]  # the results that those read, and that the other side has too
-    share: float  # of a result's numbers, which the other side must have for it to agree
-
-
-class Lookup:
-    """One side's steps, looked up among the other side's."""
-
-    def __init__(self, sketch: Sketch, pool: Pool) -> None:
-        self.sketch, self.pool = sketch, pool
-        self._found: dict[int, Found | None] = {}
-        self._loop_of = {index: tuple(loop) for loop in sketch.loops for index in loop}
-        self._found_loops: dict[tuple[int, ...], Found | None] = {}
-
-    def found(self, index: int) -> Found | None:
-        """None for a step whose values tell nothing, such as a mask or a weight."""
-        if index not in self._found:
-            self._found[index] = self._look_up(index)
-        return self._found[index]
-
-    def _look_up(self, index: int) -> Found | None:
-        pooled = self.sketch.pooled
-        if index not in pooled:
-            return None
-        alone = self.pool.find(pooled[index])
-        loop = self._loop_of.get(index)
-        if loop is None or (alone and alone.steps):
-            return alone
-        # One step of many may hold none of the largest values that the other side has kept.
-        if loop not in self._found_loops:
-            self._found_loops[loop] = self.pool.find(merged(pooled[step] for step in loop))
-        together = self._found_loops[loop]
-        return together if together and together.share == 1 else alone
-
-    def is_reproduced(self, index: int, share: float) -> bool:
-        found = self.found(index)
-        return found is not None and found.share >= share
-
-    def parting(self, share: float) -> Parting | None:
-        """A result is reproduced if this share of its numbers is. None if the output is."""
-        sketch = self.sketch
-        passed, agreed = self.walk_back(len(sketch.steps) - 1, share)
-        differing = [index for index in passed if self.found(index)]
-        if not differing:
-            return None
-        landmarks = sketch.landmarks.intersection(differing)
-        landmark = min(landmarks) if landmarks else max(differing)
-        unexplained, agreed = self.walk_back(landmark, share)
-        return Parting(landmark, unexplained, agreed, share)
-
-    def walk_back(self, end: int, share: float) -> tuple[list[int], list[int]]:
-        """The steps that are passed, and the reproduced ones at which the walk stops."""
-        reached, passed, agreed = {end}, [], []
-        for index in range(end, -1, -1):
-            if index not in reached:
-                continue
-            if self.is_reproduced(index, share):
-                agreed.append(index)
-            else:
-                passed.append(index)
-                reached.update(self.sketch.inputs[index])
-        return passed[::-1], agreed[::-1]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.programs import Op
+from ..core.fingerprints import fingerprint
 from ..core.tensors import Array, Tensor
 from ..verdict.causes import Cause
 from ..weights.repairs import account, where
@@ -46,9 +47,21 @@ def account_for(site: Site, op: Op, right: Array, held: Array) -> WeightAccount:
     # A fingerprint is a sum, which a change of sign can leave as it was. So most must differ.
     if mostly_differs and (source := _only_source(site, name)):
         message = f"{name} has the values of another weight, the reference's {source}"
-        return WeightAccount(cause, message)
+        is_an_exchange = _is_held_elsewhere(site, right, op.dtype) and _holds_it_alone(site, name)
+        return WeightAccount("weight-permuted" if is_an_exchange else cause, message)
     how = change.message if change else where(differs, held)
     return WeightAccount(cause, f"{name} is not the reference's: {how}")
+
+
+def _is_held_elsewhere(site: Site, right: Array, dtype: str) -> bool:
+    prints = {fingerprint(Tensor.of(right), held_as) for held_as in (dtype, "float32")}
+    return not prints.isdisjoint(site.modules.cand.fingerprints.values())
+
+
+def _holds_it_alone(site: Site, name: str | None) -> bool:
+    """If another weight has the same values, one was copied and none exchanged."""
+    equals = site.modules.equals
+    return list(equals.values()).count(equals[name or ""]) == 1
 
 
 def _cause_of_other_values(site: Site, name: str | None) -> Cause:

@@ -207,14 +207,17 @@ def other_table(fault: Fault) -> Iterator[Idea]:
     diff, site = fault.diff, fault.site
     if diff is None or site is None:
         return
-    buffers = {weight.name for weight in site.modules.cand.weights if weight.buffer}
+    buffers = {weight.name: weight for weight in site.modules.cand.weights if weight.buffer}
     for table in _results(fault, diff, diff.cand.suspects):
         if table.op.weight not in buffers:
             continue
+        # The reference's values confirm the place. If code computes the table, the cause is there.
+        buffer = buffers[table.op.weight]
+        is_computed = not buffer.persistent and not buffer.is_constant
         for ref in _nearest(diff.ref, table.values):
             where = at_frame(diff.ref.steps[ref.step].stack)
             message = f"{table.op.weight} is not what the reference computes{where}"
-            yield Repair({table.op: ref.values}, "buffer-differs", message)
+            yield Repair({table.op: ref.values}, "buffer-differs", message, ambiguous=is_computed)
 
 
 def _results(fault: Fault, diff: Diff, indices: Iterable[int]) -> Iterator[CandResult]:

@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..agreement.evidence import Evidence, wrong_steps
+from ..agreement.evidence import Evidence
+from ..agreement.lengths import other_length
 from ..agreement.pool import Pool
 from ..agreement.runs import Sketch
 from ..agreement.units import Holdings
@@ -15,8 +16,8 @@ from ..backends.programs import Sketchable
 from ..backends.protocol import Capability
 from ..backends.sketches import largest_magnitudes
 from ..core.matches import Match, largest
-from ..core.taps import END
-from ..core.tensors import HALF
+from ..core.taps import END, Tap
+from ..core.tensors import HALF, Array
 from ..core.thresholds import (
     LEAST_APART,
     LEAST_APART_IN_FLOAT64,
@@ -77,12 +78,21 @@ class ByValue:
         least = LEAST_APART_IN_FLOAT64 if in_float64 else LEAST_APART
         error = np.nan_to_num(trials.outputs.error or 1, nan=1)
         tolerance = float(np.clip(error * OF_THE_ERROR, least, MOST_APART))
-        masks = [*trials.outputs.masks.values(), *self._comparison.masks.values()]
-        has_padding = any(not mask.all() for mask in masks)
         ref = Sketch("reference", ref_steps, modules.ref)
-        return Evidence.of(
-            ref, Sketch("candidate", cand.steps, modules.cand), tolerance, has_padding
-        )
+        ref.counted = self._without_padding(ref)
+        return Evidence.of(ref, Sketch("candidate", cand.steps, modules.cand), tolerance)
+
+    def _without_padding(self, ref: Sketch) -> dict[int, Array]:
+        """New samples for the reference's results of which the outputs depend on only some rows."""
+        samples = {}
+        for index, mask in self._comparison.masks.items():
+            activation = self._comparison.trace.activations[index]
+            is_the_end = activation.tap == Tap("", 0, END, self._worst_output())
+            step = len(ref.steps) - 1 if is_the_end else ref.by_tap.get(activation.tap)
+            if step is not None and ref.size(step) == activation.size:
+                counted = activation.kept.get()[np.broadcast_to(mask, activation.shape)]
+                samples[ref.whole_of(step)] = largest_magnitudes(counted)
+        return samples
 
     def _worst_output(self) -> str:
         errors = self._trials.outputs.errors
@@ -103,6 +113,8 @@ class ByValue:
         is_plain = all(comparison.stands_alone(blame.match) for blame in blamed)
         if is_plain or self._trials.outputs.agree or self.evidence is None:
             return blamed
+        if other_length(self.evidence):
+            return []  # every later tensor is cut to fit, and wrong at its edge
         real = [blame for blame in blamed if not self._is_no_pair(blame)]
         return self._without_heirs(real) if self._trials.patched else real
 
@@ -132,7 +144,7 @@ class ByValue:
             return blamed
         sketch = evidence.cand.sketch
         patched = set(map(self.step_of, self._comparison.errors))
-        wrong = set(wrong_steps(evidence.cand, evidence.parting))
+        wrong = set(evidence.parting.wrong)
         for index in range(min(wrong), len(sketch.steps)):
             if any(source in wrong and source not in patched for source in sketch.inputs[index]):
                 wrong.add(index)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from ...agreement.evidence import Evidence, wrong_steps
-from ...agreement.runs import Lookup, Parting
+from ...agreement.evidence import Evidence
+from ...agreement.lengths import OtherLength
+from ...agreement.lookup import Lookup, Parting
 from ...diagnose.calls import GIVEN
 from ...diagnose.diff import Diff, PairedSteps
 from ...diagnose.lines import lines_of
 from ...diagnose.signs import steps_in_words
+from ...diagnose.site import other_settings
 from ...diagnose.words import at_frame
 from ...results import Finding
 from ...weights.layers.module_map import ModuleMap
@@ -31,9 +33,22 @@ def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> 
     )
 
 
+def at_another_length(evidence: Evidence, length: OtherLength, modules: ModuleMap) -> Finding:
+    ref, cand = evidence.ref.sketch.steps[length.ref], evidence.cand.sketch.steps[length.cand]
+    message = (
+        f"its {cand.name}{at_frame(cand.stack)} gives the shape {cand.shape}, and the reference's "
+        f"{ref.shape}; the values agree until later layers feel that edge"
+    )
+    settings = other_settings(modules.ref.by_path[ref.layer], modules.cand.by_path[cand.layer])
+    source = source_of(cand.layer, modules.cand)
+    return Finding(
+        ref.layer, cand.layer, "shape", message=message, details=tuple(settings), source=source
+    )
+
+
 def _place(side: Lookup, parting: Parting) -> str:
     """The model's own code is no place to look, so then it is the next layer to run."""
-    layers = (side.sketch.steps[index].layer for index in wrong_steps(side, parting))
+    layers = (side.sketch.steps[index].layer for index in parting.wrong)
     return next(filter(None, layers), "")
 
 
@@ -48,7 +63,7 @@ def _how_far(side: Lookup, parting: Parting) -> str:
 
 
 def _what_next(side: Lookup, parting: Parting) -> str:
-    steps = [side.sketch.steps[index] for index in wrong_steps(side, parting)]
+    steps = [side.sketch.steps[index] for index in parting.wrong]
     return f"next, the {side.sketch.label} has {steps_in_words(steps)}"
 
 
@@ -57,4 +72,4 @@ def _suspects(side: Lookup, parting: Parting | None) -> PairedSteps:
     if parting is None:
         return PairedSteps(sketch.label, [], {}, frozenset())
     steps = sketch.steps[: parting.landmark + 1]
-    return PairedSteps(sketch.label, steps, {}, frozenset(), parting.unexplained, [], sketch.data)
+    return PairedSteps(sketch.label, steps, {}, frozenset(), parting.passed, [], sketch.data)

@@ -23,6 +23,7 @@ from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 
 RANKED = 10
+NOTHING_MATCHED = "no tensor inside the two models could be matched, so nothing could be placed"
 # The search's kinds that a `Place` knows by another name.
 _VERDICTS = {"half-precision": "fault", "tolerated": "ok"}
 
@@ -88,7 +89,7 @@ def _notes_on_the_matching(result: SearchResult) -> Iterator[str]:
     comparison = result.comparison
     if not comparison.raised:  # or else much is unmatched only because it never ran
         if not any(match.tap.module for match in comparison.errors):
-            yield "no tensor inside the two models could be matched, so nothing could be placed"
+            yield NOTHING_MATCHED
         elif result.patched and (modules := _unmatched_modules(comparison)):
             yield f"no counterpart was found for the reference's {listed(modules)}"
     if not result.patched and (tensors := _unmatched_in_a_dump(comparison)):

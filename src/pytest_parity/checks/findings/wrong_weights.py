@@ -127,5 +127,5 @@ def _which_part(source: Array, right: Array) -> str:
         for taken in (right, right.T):
             order = [places.get(line.astype(lines.dtype).tobytes()) for line in taken]
             if None not in order:
-                return f": its {noun} {order_in_words(np.array(order))}"
+                return f": its {noun} {order_in_words(np.array(order)).removeprefix('the order ')}"
     return ", in part"

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ...agreement.evidence import Evidence, wrong_steps
+from ...agreement.evidence import Evidence
+from ...agreement.lengths import other_length
+from ...agreement.lookup import Parting
 from ...agreement.mending import Mender, Mending
-from ...agreement.runs import Parting
 from ...backends.protocol import Capability
 from ...backends.sketches import WholeRun
+from ...core.matches import Match
+from ...core.names import pattern
 from ...localize.search import SearchResult
 from ...results import Check, Finding
 from ...sides.side import Side
 from ...verdict.causes import OF_WEIGHTS, RANDOM
 from ..compare import Criteria
-from ..findings.parting import at_the_parting
+from ..findings.parting import at_another_length, at_the_parting
+from ..findings.unjudged import NOTHING_MATCHED
 from ..findings.wrong_weights import wrong_weights
 from .remedies import FailedCheck
 
@@ -34,14 +39,31 @@ def with_first_fault_by_value(
     evidence = result.by_value.evidence
     if evidence is None or evidence.parting is None:
         return check
-    failed = FailedCheck(check, reference, candidate, criteria)
+    findings = _findings(FailedCheck(check, reference, candidate, criteria), evidence, result)
+    notes = tuple(note for note in check.notes if note != NOTHING_MATCHED)
+    return replace(check, findings=findings, notes=notes)
+
+
+def _findings(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> tuple[Finding, ...]:
+    by_search = failed.check.findings
+    is_shape_placed = any(f.cause == "shape" and f.source for f in by_search[:1])
+    length = other_length(evidence)
+    if length and not is_shape_placed:
+        return (at_another_length(evidence, length, result.comparison.modules),)
     mending = _mending(failed, evidence, result)
     if mending.is_whole:
-        return replace(check, findings=wrong_weights(mending, check.findings, result))
-    findings = _with_the_first_placed(check.findings, evidence, evidence.parting, result)
-    if mending.changes and not findings[0].confirmed:
-        findings = (*wrong_weights(mending, findings, result)[:1], *findings[1:])
-    return replace(check, findings=findings)
+        return wrong_weights(mending, by_search, result)
+    assert evidence.parting is not None
+    first, *later = _with_the_first_placed(by_search, evidence, evidence.parting, result)
+    if mending.changes and not first.confirmed:
+        return (wrong_weights(mending, by_search, result)[0], *_other_faults(first, later))
+    return (first, *later)
+
+
+def _other_faults(replaced: Finding, later: Sequence[Finding]) -> list[Finding]:
+    """Once the search's first place has proved wrong, its others count only with a proven cause."""
+    place = pattern(replaced.candidate or "")
+    return [f for f in later if f.confirmed and pattern(f.candidate or "") != place]
 
 
 def _is_settled(check: Check, result: SearchResult) -> bool:
@@ -91,12 +113,24 @@ def _with_the_first_placed(
         return findings
     if first.error is None:  # it is of the outputs, or of the lists of weights
         return findings if first.candidate else (by_value, *later)
-    blame, _ = result.faults[0] if result.faults else (None, None)
-    step = result.by_value.step_of(blame.match) if blame else None
-    sketch = evidence.cand.sketch
-    if step is None or step not in sketch.descendants([parting.landmark]):
+    if not result.faults or _is_near(result.faults[0][0].match, first, evidence, parting, result):
         return findings
-    layers = {sketch.steps[index].layer for index in wrong_steps(evidence.cand, parting)}
-    if first.confirmed or first.candidate in layers - {""}:
-        return findings
-    return (by_value, *later)
+    moved = replace(first, reference=by_value.reference, candidate=by_value.candidate)
+    placed = replace(moved, source=by_value.source, call=None) if first.confirmed else by_value
+    return (placed, *_other_faults(first, later))
+
+
+def _is_near(
+    match: Match, finding: Finding, evidence: Evidence, parting: Parting, result: SearchResult
+) -> bool:
+    """Whether the search's place is where the values part, or may be an earlier fault's."""
+    sketch, step = evidence.cand.sketch, result.by_value.step_of(match)
+    if step is None or step not in sketch.descendants(parting.wrong):
+        return True  # values in a wrong order are still the reference's, so they show late
+    layers = {sketch.steps[index].layer for index in parting.wrong}
+    if finding.candidate in layers - {""}:
+        return True
+    # A layer that the reference has folded into the next one has no values in common with it.
+    between = sketch.descendants([parting.landmark]) & sketch.ancestry([step]) & sketch.landmarks
+    weighted = {sketch.steps[index].layer for index in between}
+    return finding.confirmed and len(weighted) <= 2 and finding.candidate in weighted - {""}

@@ -1,0 +1,51 @@
+"""An inner length that differs by a few frames. The values agree until an edge is felt."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from .evidence import Evidence
+
+# An edge leaves at least this share of the next result as it was.
+BESIDE_AN_EDGE = 0.3
+# Two lengths that are further apart are another layout, such as a fused tensor or a batch.
+FEW_FRAMES = 0.8
+
+
+class OtherLength(NamedTuple):
+    """The first results of each side that hold the same values, in other lengths."""
+
+    ref: int
+    cand: int
+
+
+def other_length(evidence: Evidence) -> OtherLength | None:
+    """Only one that lasts until the values part, and that a layer began, is a suspect."""
+    parting, sketch = evidence.parting, evidence.cand.sketch
+    if parting is None or not parting.agreed:
+        return None
+    if evidence.cand.share(parting.landmark) < BESIDE_AN_EDGE:
+        return None
+    first = None
+    for index in sorted(sketch.ancestry([max(parting.agreed)]), reverse=True):
+        found = evidence.cand.found(index)
+        if found is None or not evidence.walk.agrees(index):
+            continue
+        shapes = [evidence.ref.sketch.steps[step].shape or () for step in found.steps]
+        shape = sketch.steps[index].shape or ()
+        if any(Counter(ref) == Counter(shape) for ref in shapes):
+            # With no earlier result of one size, the sides were given inputs of other lengths.
+            return first if first and sketch.steps[first.cand].layer else None
+        if _a_few_frames_apart(shapes[0], shape):
+            first = OtherLength(found.steps[0], index)
+    return None
+
+
+def _a_few_frames_apart(ref: tuple[int, ...], cand: tuple[int, ...]) -> bool:
+    """In one axis, whatever the order of the axes."""
+    lengths = [
+        *(Counter(ref) - Counter(cand)).elements(),
+        *(Counter(cand) - Counter(ref)).elements(),
+    ]
+    return len(ref) == len(cand) and len(lengths) == 2 and min(lengths) >= FEW_FRAMES * max(lengths)

@@ -1,0 +1,110 @@
+"""Where one side's numbers stop being the other side's.
+
+What differs before a later agreement is only another spelling. So the walk goes back from the
+output, and stops at each result that the other side has too. Of the steps that it passes, the first
+to apply a weight is the *landmark*: both sides must compute that, so the fault is there or before.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..core.thresholds import BESIDE_PADDING, REPRODUCED
+from .pool import Found, Pool, merged
+from .runs import Sketch
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where one side's values part from the other's."""
+
+    landmark: int  # or the last step that differs, if no weight is applied after the values part
+    wrong: list[int]  # the steps up to it that compute on the data, after the last agreement
+    passed: list[int]  # those, and the moves and the constants that they read
+    agreed: list[int]  # the results that they read, and that the other side has too
+
+
+class Lookup:
+    """One side's steps, looked up among the other side's. Each is looked up once."""
+
+    def __init__(self, sketch: Sketch, pool: Pool) -> None:
+        self.sketch, self.pool = sketch, pool
+        self._found: dict[int, Found | None] = {}
+        self._loop_of = {index: tuple(loop) for loop in sketch.loops for index in loop}
+        self._found_loops: dict[tuple[int, ...], Found | None] = {}
+
+    def found(self, index: int) -> Found | None:
+        """None for a step whose values tell nothing, such as a mask or a weight."""
+        if index not in self._found:
+            self._found[index] = self._look_up(index)
+        return self._found[index]
+
+    def share(self, index: int) -> float:
+        found = self.found(index)
+        return found.share if found else 0.0
+
+    def _look_up(self, index: int) -> Found | None:
+        pooled = self.sketch.pooled
+        if index not in pooled:
+            return None
+        alone = self.pool.find(self.sketch.counted.get(index, pooled[index]))
+        loop = self._loop_of.get(index)
+        if loop is None or (alone and alone.share > BESIDE_PADDING):
+            return alone
+        # One step of many may hold none of the largest values that the other side has kept.
+        if loop not in self._found_loops:
+            self._found_loops[loop] = self.pool.find(merged(pooled[step] for step in loop))
+        together = self._found_loops[loop]
+        return together if together and together.share == 1 else alone
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Back through one side's steps."""
+
+    side: Lookup
+    other: Lookup
+
+    def agrees(self, index: int) -> bool:
+        """Whether the other side has this result's values, or this has all of one of the other's.
+
+        In the second case the rest is padding, or frames that only this side computes.
+        """
+        found = self.side.found(index)
+        if found is None or found.share < BESIDE_PADDING:
+            return False
+        if found.share >= REPRODUCED:
+            return True
+        return all(self.other.share(step) >= REPRODUCED for step in found.steps)
+
+    @cached_property
+    def from_the_output(self) -> tuple[list[int], list[int]]:
+        return self._back_from(len(self.side.sketch.steps) - 1)
+
+    @cached_property
+    def parting(self) -> Parting | None:
+        """None if the output agrees."""
+        sketch = self.side.sketch
+        passed, _ = self.from_the_output
+        differing = [index for index in passed if self.side.found(index)]
+        if not differing:
+            return None
+        landmarks = sketch.landmarks.intersection(differing)
+        landmark = min(landmarks) if landmarks else max(differing)
+        passed, agreed = self._back_from(landmark)
+        wrong = [index for index in passed if sketch.computes(index) and index in sketch.data]
+        return Parting(landmark, wrong or [landmark], passed, agreed)
+
+    def _back_from(self, end: int) -> tuple[list[int], list[int]]:
+        """The steps that are passed, and those that agree, at which the walk stops."""
+        reached, passed, agreed = {end}, [], []
+        for index in range(end, -1, -1):
+            if index not in reached:
+                continue
+            if self.agrees(index):
+                agreed.append(index)
+            else:
+                passed.append(index)
+                reached.update(self.side.sketch.inputs[index])
+        return passed[::-1], agreed[::-1]
