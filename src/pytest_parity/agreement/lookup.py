@@ -108,3 +108,9 @@ class Walk:
                 passed.append(index)
                 reached.update(self.side.sketch.inputs[index])
         return passed[::-1], agreed[::-1]
+
+
+def weighted_layers_from(sketch: Sketch, parting: Parting | None) -> set[str]:
+    """Those that apply a weight to values that differ."""
+    later = sketch.descendants([parting.landmark]) if parting else set()
+    return {sketch.steps[index].layer for index in later & sketch.landmarks}

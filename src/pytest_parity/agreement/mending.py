@@ -122,25 +122,41 @@ class Mender:
             found = map(evidence.cand.pool.find, samples(weights))
             return [bool(one and one.share >= least) for one in found]
 
-        best, most = None, sum(agreeing({}))
-        trials = self._trials(around, so_far)
-        for recipe, changes in itertools.islice(trials, min(MAX_TRIALS, MAX_CALLS // len(calls))):
-            outcomes = agreeing(changes)
-            if sum(outcomes) > most:
-                best, most = recipe, sum(outcomes)
-                if outcomes[-1]:
-                    break
-        return best
+        untouched = sum(agreeing({}))
+        trials_left = min(MAX_TRIALS, MAX_CALLS // len(calls))
+        for family in self._families(around):
+            best, most = None, untouched
+            for recipe, changes in itertools.islice(
+                self._worth_a_trial(family, so_far), trials_left
+            ):
+                trials_left -= 1
+                outcomes = agreeing(changes)
+                if sum(outcomes) > most:
+                    best, most = recipe, sum(outcomes)
+                    if outcomes[-1]:
+                        break
+            if best:
+                return best
+        return None
 
-    def _trials(self, around: Surroundings, so_far: Changes) -> Iterator[tuple[Recipe, Changes]]:
-        every = itertools.chain(
-            self._from_the_reference(around.at_the_landmark, around.sources),
-            self._exchanged(around.before),
-            self._reordered(around),
-            self._from_the_reference(around.before[::-1], around.sources),
+    def _families(self, around: Surroundings) -> Iterator[Iterator[Recipe]]:
+        """The plainest account first, since an earlier layer can often make up for a later one."""
+        sources = around.sources
+        yield itertools.chain(
+            self._in_rows(around.beside_the_landmark, sources),
+            self._from_the_reference(around.at_the_landmark, sources),
         )
+        # A weight that is all ones or zeros hands on values that are the reference's.
+        idle = [layer for layer in around.before if any(map(self.cand.is_constant, layer))]
+        yield self._from_the_reference(idle, sources)
+        yield itertools.chain(self._exchanged(around.before), self._reordered(around))
+        yield self._from_the_reference(around.before[::-1], sources)
+
+    def _worth_a_trial(
+        self, family: Iterator[Recipe], so_far: Changes
+    ) -> Iterator[tuple[Recipe, Changes]]:
         tried = set()
-        for recipe in every:
+        for recipe in family:
             changes = self._changes(recipe)
             key = tuple((unit, hash(change.right.tobytes())) for unit, change in changes.items())
             is_fresh = key not in tried and so_far.keys().isdisjoint(changes)
@@ -152,12 +168,15 @@ class Mender:
         for layer, source in itertools.product(layers, sources):
             yield from recipes.from_one_layer(self.cand, layer, self.ref, source)
         for layer in layers:
-            for targets, width in self._as_rows([layer]):
-                (count,) = targets.counts
-                for group in _runs_of(sources):
-                    for rows in recipes.as_rows(self.ref, group, width):
-                        for order in _ways_to_take(count, rows.counts):
-                            yield recipes.from_rows(self.cand, targets, self.ref, rows, order)
+            yield from self._in_rows([layer], sources)
+
+    def _in_rows(self, layers: list[Layer], sources: list[Layer]) -> Iterator[Recipe]:
+        """From a fused layer of the reference, or from several that these have fused."""
+        for targets, width in self._as_rows(layers) if layers else ():
+            for group in _runs_of(sources):
+                for rows in recipes.as_rows(self.ref, group, width):
+                    for order in _ways_to_take(targets.counts, rows.counts):
+                        yield recipes.from_rows(self.cand, targets, self.ref, rows, order)
 
     def _exchanged(self, layers: list[Layer]) -> Iterator[Recipe]:
         """Two layers that read one input give the reference's values with either's weights."""
@@ -198,13 +217,13 @@ class Mender:
         return np.array_equal(self.ref.values(unit), self.cand.values(unit))
 
 
-def _ways_to_take(count: int, sources: tuple[int, ...]) -> Iterator[Array]:
-    """A band of one fused layer, or several layers joined."""
-    if len(sources) == 1:
-        yield from recipes.bands(sources[0], count)
-    elif sum(sources) == count:
-        yield np.arange(count)
-        yield from recipes.exchanges(sources)
+def _ways_to_take(targets: tuple[int, ...], sources: tuple[int, ...]) -> Iterator[Array]:
+    """All the rows, with the parts in any order, or a band of one fused layer."""
+    if sum(sources) == sum(targets) and max(len(targets), len(sources)) > 1:
+        yield np.arange(sum(targets))
+        yield from recipes.exchanges(max(targets, sources, key=len))
+    elif len(targets) == len(sources) == 1:
+        yield from recipes.bands(sources[0], targets[0])
 
 
 def _runs_of(layers: list[Layer]) -> Iterator[list[Layer]]:
@@ -222,7 +241,6 @@ def _ways_to_split(counts: tuple[int, ...], splits: list[Split]) -> list[tuple[i
         if not any(size * total % sum(sizes) for size in sizes):
             ways.append(tuple(size * total // sum(sizes) for size in sizes))
     if len(counts) == 1:  # a reshape, and no cut, may part it
-        ways += [
-            (total // parts,) * parts for parts in range(2, MAX_FUSED + 1) if not total % parts
-        ]
+        parts = range(2, MAX_FUSED + 1)
+        ways += [(total // count,) * count for count in parts if total % count == 0]
     return list(dict.fromkeys(ways))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from ..backends.programs import ListedOp
@@ -13,6 +13,8 @@ from ..core.tensors import Array
 from ..diagnose.calls import GIVEN, MOVES
 from .pool import Pool, loops_among
 
+# These read only a shape.
+_NO_VALUES = frozenset({"shape", "size", "rank", "zeroslike", "oneslike"})
 # These read their first tensor for its values, and any other for its shape or its dtype.
 _FIRST_ALONE = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 # These also leave every magnitude as it is.
@@ -36,10 +38,11 @@ class Sketch:
             sources = self.inputs[index]
             constant = [self.weights[source] for source in sources if source in self.weights]
             names = frozenset[str]().union(*constant)
-            is_an_input = step.name == GIVEN and not step.weight and not sources
+            is_given = step.name == GIVEN and not step.weight and not sources
+            is_an_input = is_given and (self.size(index) > 1 or bool(step.taps))
             if step.weight:
                 self.weights[index] = frozenset({step.weight})
-            elif len(constant) == len(sources) and not (is_an_input and self.size(index) > 1):
+            elif len(constant) == len(sources) and not is_an_input:
                 self.weights[index] = names
             elif names - buffers and step.name != GIVEN:
                 self.landmarks.add(index)
@@ -82,6 +85,18 @@ class Sketch:
                 reached.add(index)
         return reached
 
+    def rest_of_layer(self, index: int) -> Iterator[int]:
+        """This step, and those that its layer goes on to compute from it, such as a bias's sum."""
+        reached = {index}
+        yield index
+        for later in range(index + 1, len(self.steps)):
+            if self.steps[later].layer != self.steps[index].layer:
+                if later in self.data:
+                    return
+            elif not reached.isdisjoint(self.inputs[later]):
+                reached.add(later)
+                yield later
+
     def weights_of(self, index: int) -> list[str]:
         """Those that this step applies."""
         sources = (self.weights.get(source, ()) for source in self.inputs[index])
@@ -89,22 +104,26 @@ class Sketch:
 
     def source_of(self, index: int) -> int:
         """The step that made these values, before any were moved."""
-        while not self.computes(index) and len(self.inputs[index]) == 1:
-            (index,) = self.inputs[index]
+        while not self.computes(index) and len(self._operands(index)) == 1:
+            (index,) = self._operands(index)
         return index
 
     def whole_of(self, index: int) -> int:
         """The same, as long as no value was left out or repeated."""
-        while index in self.data and index not in self.pooled and len(self.inputs[index]) == 1:
-            (index,) = self.inputs[index]
+        while index in self.data and index not in self.pooled and len(self._operands(index)) == 1:
+            (index,) = self._operands(index)
         return index
+
+    def _operands(self, index: int) -> list[int]:
+        """Its inputs without the axes, the shapes and the indices."""
+        return [source for source in self.inputs[index] if source in self.data]
 
     @cached_property
     def pooled(self) -> dict[int, Array]:
         """The samples of the data, but for those that a move has only handed on."""
         samples = {}
         for index in sorted(self.data):
-            sample, sources = self.sample(index), self.inputs[index]
+            sample, sources = self.sample(index), self._operands(index)
             is_whole = len(sources) == 1 and self.size(sources[0]) == self.size(index)
             if sample is not None and (self.computes(index) or not is_whole):
                 samples[index] = sample
@@ -126,6 +145,6 @@ class Sketch:
 
 
 def _read_for_values(step: ListedOp) -> tuple[int, ...]:
-    if step.name.endswith("_like") or step.name.startswith("new_"):
+    if step.name in _NO_VALUES or step.name.endswith("_like") or step.name.startswith("new_"):
         return ()
     return step.inputs[:1] if step.name in _FIRST_ALONE else step.inputs

@@ -55,6 +55,20 @@ class Surroundings:
         return [layer for layer in layers if not applied.isdisjoint(layer)]
 
     @cached_property
+    def _steps_beside(self) -> list[int]:
+        landmark = self.parting.landmark
+        if landmark not in self._sketch.landmarks:  # it is only the last step that differs
+            return [landmark]
+        (steps,) = _with_siblings(self._sketch, [landmark])
+        return steps
+
+    @cached_property
+    def beside_the_landmark(self) -> list[Layer]:
+        """Its layer and those that read the same input, as Q, K and V do, if there are such."""
+        layers = _layers(self.cand, self._sketch, self._steps_beside)
+        return layers if 1 < len(layers) <= MAX_FUSED else []
+
+    @cached_property
     def before(self) -> list[Layer]:
         """Their results are the reference's, but perhaps in the wrong roles."""
         return _layers(self.cand, self._sketch, self._steps_before)
@@ -75,7 +89,7 @@ class Surroundings:
         return layers + list(_slices_of_stacks(self.ref, layers))
 
     def fusable(self) -> Iterator[tuple[list[Layer], list[Split]]]:
-        """Layers that may be one fused weight or its parts, with the ways in which code cuts one."""
+        """Layers that may be a fused weight or its parts, with the ways in which code cuts one."""
         ref_splits = _splits(self.evidence.ref.sketch, self._ref_steps)
         for steps in reversed(self._siblings):
             layers = _layers(self.cand, self._sketch, steps)
@@ -98,7 +112,9 @@ class Surroundings:
         ]
         # The reference has the result of a layer with weights, whatever else it spells otherwise.
         judged = sorted(telling, key=lambda index: index not in sketch.landmarks)[:JUDGED]
-        between = sketch.descendants([*self._steps_before, landmark]) & sketch.ancestry(judged)
+        between = sketch.descendants([*self._steps_before, *self._steps_beside]) & sketch.ancestry(
+            judged
+        )
         read = {source for index in between for source in sketch.inputs[index]}
         of_weights = sketch.ancestry(source for source in read if sketch.weights.get(source))
         return set(map(sketch.call_of, between | of_weights)), set(map(sketch.call_of, judged))

@@ -11,9 +11,11 @@ import numpy as np
 
 from ..backends.sketches import largest_magnitudes
 from ..core.modules import Inventory, Weight
-from ..core.names import pattern
 from ..core.tensors import Array
 from .runs import Sketch
+
+# So many of a weight's values are enough to know it by.
+PROBES = 8
 
 
 class Unit(NamedTuple):
@@ -44,8 +46,27 @@ class Holdings:
     def size(self, unit: Unit) -> int:
         return math.prod(self.shape(unit))
 
+    def is_constant(self, unit: Unit) -> bool:
+        values = self.values(unit)
+        return bool(values.min() == values.max())
+
     def slices(self, name: str) -> list[Unit]:
         return [Unit(name, part) for part in range(self.by_name[name].shape[0])]
+
+    def holder_of(self, values: Array, but: Unit | None = None) -> Unit | None:
+        """The first weight, or slice of a stack, that has these values in any layout."""
+        probes = values.flat[np.linspace(0, values.size - 1, PROBES).astype(int)]
+
+        def holds(unit: Unit) -> bool:
+            held = self.values(unit)
+            return unit != but and all((held == probe).any() for probe in probes)
+
+        for name, weight in self.by_name.items():
+            if weight.size >= values.size and holds(Unit(name)):
+                is_a_stack = len(weight.shape) > max(values.squeeze().ndim, 1)
+                parts = filter(holds, self.slices(name) if is_a_stack else [])
+                return next(parts, Unit(name))
+        return None
 
     def moved_on(self, unit: Unit, steps: int) -> Unit | None:
         """Its namesake so many layers, or experts, further on."""
@@ -58,7 +79,7 @@ class Holdings:
         names = [
             weight.name
             for weight in self.model.weights
-            if weight.shape == shape and pattern(weight.name) == pattern(unit.name)
+            if weight.shape == shape and in_any_layer(weight.name) == in_any_layer(unit.name)
         ]
         names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
         if unit.part is None:
@@ -93,6 +114,12 @@ class Holdings:
         # Slices that were never loaded are all alike, and a scan takes them in turn.
         in_turn = cuts.index(min(read)) % len(whole)
         return in_turn if in_turn in equal else next(iter(equal), None)
+
+
+def in_any_layer(name: str) -> str:
+    """Equal for `h.0.fc_1` and `h.1.fc_1`, and for `block_0` and `block_1`. `h.0.fc_2` differs."""
+    without_indices, indices = re.subn(r"(?<![^.])\d+(?![^.])", "#", name)
+    return without_indices if indices else re.sub(r"\d+", "#", name, count=1)
 
 
 def _cuts_one_slice(sketch: Sketch, step: int, weight: Weight) -> bool:

@@ -174,10 +174,14 @@ class BaseOpRecorder(ABC):
         if made:  # it was written to through a view
             write = self._writes.get(self.storage(native))
             given.after = (made.op, write) if write else (made.op,)
-        elif len(self._running) > 1 and math.prod(given.shape or ()) > 1:
+        elif len(self._running) == 1:
+            return  # the caller gave it
+        elif "float" in given.dtype and math.prod(given.shape or ()) > 1:
             # Unseen code, such as numpy's or a compiled function's, made it in this layer.
             given.after = (*self._entries[-1], *self._latest)
             given.stack, given.layer = _stack() or (), self._running[-1]
+        else:
+            given.name = "constant"  # such as a list of axes, which some frameworks make a tensor
 
     def note_write(self, native: Any) -> None:
         """After `note`, for a call that changed this tensor in place."""

@@ -39,5 +39,8 @@ def _bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules |
         if result is None:
             return check
         check = with_setting(reference, candidate, criteria, check, result)
+        by_search = check.findings[:1]
         check = with_first_fault_by_value(reference, candidate, criteria, check, result)
+        if check.findings[:1] != by_search:  # other fields of the config are read there
+            check = with_setting(reference, candidate, criteria, check, result)
         return with_unreached(check, reference, candidate, result.comparison)

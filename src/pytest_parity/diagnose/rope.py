@@ -98,7 +98,10 @@ class RotaryTrial:
         misses = {r: np.angle(r.turns(self.style) * np.exp(-1j * right)) for r in self.rotations}
         worst = max(misses, key=lambda rotation: np.abs(misses[rotation]).mean())
         miss, where = misses[worst], at(worst.op)
-        if np.mean(np.abs(miss) <= _ROUNDED * (np.abs(right) + 1)) > _NEARLY_ALL:
+        is_small = np.mean(np.abs(miss) <= _ROUNDED * (np.abs(right) + 1)) > _NEARLY_ALL
+        # Another scaling leaves the fast planes as they are, and rounding spares none.
+        fast, slow = np.array_split(np.abs(miss), 2, axis=-1)
+        if is_small and fast.max() >= slow.max(initial=0) / 2:
             return "precision", f"the rotary angles{where} are rounded; compute them in float32"
         shifts = _as_whole_positions(miss, frequencies)
         if shifts is not None:

@@ -16,6 +16,8 @@ HALVES, PAIRS = "the two halves of each head", "neighbouring pairs"
 KEPT = 1e-2
 # The calls in which a rotation may end.
 _LAST_CALLS = ("add", "sub", "cat", "flatten", "reshape", "view", "setitem")
+# From a tensor to its rotation, with the calls that make the angles. A recurrence has far more.
+MAX_CALLS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,10 +89,10 @@ def _may_hold_heads(op: Op) -> bool:
 def _rotation_ending_in(program: Program, op: Op, earlier: list[Op]) -> Rotation | None:
     """From the first tensor of its shape that is multiplied on the way, and keeps its lengths."""
     multiplied: set[Op] = set()
-    for product in earlier:
-        if product.name == "mul":
-            multiplied.update(product.ancestry()[:-1])
-    for source in earlier:
+    for later in reversed(earlier):
+        if later.name == "mul" or later in multiplied:
+            multiplied.update(later.inputs)
+    for source in earlier[-MAX_CALLS:]:
         if source in multiplied and source.shape == op.shape and is_float(source):
             rotation = Rotation(op, program.value(source), program.value(op))
             if rotation.fits(HALVES) or rotation.fits(PAIRS):

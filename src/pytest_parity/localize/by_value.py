@@ -107,6 +107,19 @@ class ByValue:
             return len(sketch.steps) - 1
         return sketch.by_tap.get(match.tap)
 
+    def agreeing_layers(self) -> set[str]:
+        """The candidate's whose every weight is applied to give values that the reference has."""
+        evidence, layer_of = self.evidence, self.cand_weights.layer_of
+        if evidence is None:
+            return set()
+        sketch = evidence.cand.sketch
+        agreeing, doubted = set(), set()
+        for landmark in sketch.landmarks:
+            layers = {layer_of[name] for name in sketch.weights_of(landmark) if name in layer_of}
+            agrees = any(map(evidence.walk.agrees, sketch.rest_of_layer(landmark)))
+            (agreeing if agrees else doubted).update(layers)
+        return agreeing - doubted
+
     def supported(self, blamed: list[Blame]) -> list[Blame]:
         """Without the pairs that are none, and the places that only inherit an error."""
         comparison = self._comparison
@@ -116,7 +129,7 @@ class ByValue:
         if other_length(self.evidence):
             return []  # every later tensor is cut to fit, and wrong at its edge
         real = [blame for blame in blamed if not self._is_no_pair(blame)]
-        return self._without_heirs(real) if self._trials.patched else real
+        return self._without_heirs(self._without_echoes(real)) if self._trials.patched else real
 
     def _is_no_pair(self, blame: Blame) -> bool:
         """The two tensors are far apart, yet the candidate goes on to the reference's values."""
@@ -135,6 +148,14 @@ class ByValue:
             return False
         logger.debug("%s is not what it was paired with: later values agree", match.tap)
         return True
+
+    def _without_echoes(self, blamed: list[Blame]) -> list[Blame]:
+        """One value of the reference is one quantity. Of two wrong tensors, at most one is it."""
+        first_with: dict[object, Blame] = {}
+        for blame in blamed:
+            link = blame.match.links[0]
+            first_with.setdefault((link.activation, link.alignment), blame)
+        return list(first_with.values())
 
     def _without_heirs(self, blamed: list[Blame]) -> list[Blame]:
         """A later place counts only if no wrong value reaches it round the patches."""

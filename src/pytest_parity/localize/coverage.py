@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 
 from ..core.modules import Inventory, Weight, ancestors, is_matrix, size_of
+from ..core.thresholds import ENOUGH_JUDGED
 from ..phrases import listed
 from ..results import Coverage
 from ..weights.layers.module_map import MAX_MATRICES
@@ -20,22 +21,34 @@ ONE_LAYER = "ran as one opaque layer"
 Reasons = dict[str, str]
 
 
-def coverage_of(comparison: Comparison) -> Coverage:
+def coverage_of(comparison: Comparison, by_value: Set[str] = frozenset()) -> Coverage:
+    """`by_value` are the layers whose results the reference was seen to compute, with no pair."""
     model = comparison.modules.cand
     reasons = _reasons(comparison)
+    vouched_for = {path for path in by_value if reasons.get(path) in (UNMATCHED, ONE_LAYER)}
+    reasons = {path: why for path, why in reasons.items() if path not in vouched_for}
+    further_calls = sum(comparison.calls[path] for path in vouched_for - comparison.seen.judged)
     missed = _missed_parameters(model, reasons)
     total = size_of(weight for _, weight in _parameters(model) if not weight.tied_to)
     ref_called = frozenset(path for path, calls in comparison.trace.calls.items() if calls)
     return Coverage(
         total - missed.total(),
         total,
-        comparison.seen.judged_calls,
+        comparison.seen.judged_calls + further_calls,
         comparison.calls.total(),
         _in_words(missed, model, reasons),
         _never_ran=frozenset(path for path, why in reasons.items() if why == NEVER_RAN),
         _muted=frozenset(path for path, why in reasons.items() if why == MUTED),
         _called=(ref_called, frozenset(comparison.seen.ran)),
     )
+
+
+def lacks_pairs(comparison: Comparison) -> bool:
+    """Whether much of the candidate ran, and found nothing to be judged against."""
+    model = comparison.modules.cand
+    reasons = {p: why for p, why in _reasons(comparison).items() if why in (UNMATCHED, ONE_LAYER)}
+    total = size_of(weight for _, weight in _parameters(model) if not weight.tied_to)
+    return _missed_parameters(model, reasons).total() > (1 - ENOUGH_JUDGED) * total
 
 
 def _parameters(model: Inventory) -> Iterator[tuple[str, Weight]]:

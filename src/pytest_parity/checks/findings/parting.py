@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...agreement.evidence import Evidence
 from ...agreement.lengths import OtherLength
 from ...agreement.lookup import Lookup, Parting
+from ...core.modules import epsilon_of
+from ...core.thresholds import OTHER_EPSILON
 from ...diagnose.calls import GIVEN
 from ...diagnose.diff import Diff, PairedSteps
+from ...diagnose.epsilon import differing
 from ...diagnose.lines import lines_of
 from ...diagnose.signs import steps_in_words
 from ...diagnose.site import other_settings
@@ -24,13 +29,25 @@ def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> 
         details.append(_what_next(evidence.ref, ref_parting))
     details.append(_what_next(evidence.cand, parting))
     diff = Diff(_suspects(evidence.ref, ref_parting), _suspects(evidence.cand, parting))
-    return Finding(
+    finding = Finding(
         _place(evidence.ref, ref_parting) if ref_parting else None,
         place,
         source=source_of(place, modules.cand),
         details=tuple(details),
         lines=lines_of(modules, diff, (), "unknown"),
     )
+    return _with_other_settings(finding, modules)
+
+
+def _with_other_settings(finding: Finding, modules: ModuleMap) -> Finding:
+    """What the two layers in which the values part each state about themselves."""
+    if not (finding.reference and finding.candidate):
+        return finding
+    ref, cand = modules.ref.by_path[finding.reference], modules.cand.by_path[finding.candidate]
+    ref_epsilon, cand_epsilon = epsilon_of(ref), epsilon_of(cand)
+    if ref_epsilon and cand_epsilon and abs(cand_epsilon / ref_epsilon - 1) > OTHER_EPSILON:
+        return replace(finding, cause="norm-epsilon", message=differing(cand_epsilon, ref_epsilon))
+    return replace(finding, details=(*finding.details, *other_settings(ref, cand)))
 
 
 def at_another_length(evidence: Evidence, length: OtherLength, modules: ModuleMap) -> Finding:

@@ -23,6 +23,7 @@ from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 
 RANKED = 10
+NO_FAULTY_LAYER = "every paired layer agrees within its rounding noise"
 NOTHING_MATCHED = "no tensor inside the two models could be matched, so nothing could be placed"
 # The search's kinds that a `Place` knows by another name.
 _VERDICTS = {"half-precision": "fault", "tolerated": "ok"}
@@ -67,9 +68,10 @@ def ranking(comparison: Comparison) -> list[str]:
     return [f"{place} ({added[place]:.1e})" for place in worst if added[place]]
 
 
-def notes_on(result: SearchResult) -> Iterator[str]:
+def notes_on(result: SearchResult, is_judged_by_value: bool) -> Iterator[str]:
     comparison = result.comparison
-    yield from _notes_on_the_matching(result)
+    if not is_judged_by_value:
+        yield from _notes_on_the_matching(result)
     if comparison.hints.distinct:
         yield f"different, with no effect on what follows: {_named(comparison.hints.distinct)}"
     if rounding := comparison.judged("rounding"):

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ...agreement.mending import Change, Changes, Mending
-from ...agreement.units import Holdings, Unit
+from ...agreement.mending import Change, Mending
+from ...agreement.units import Holdings, Unit, in_any_layer
 from ...core.tensors import Array, Tensor
 from ...diagnose.accounts import never_loaded, other_arrangement
 from ...diagnose.counterparts import equal
-from ...diagnose.layout import order_in_words
+from ...diagnose.words import first_few
 from ...localize.search import SearchResult
-from ...phrases import listed
+from ...phrases import count, listed
 from ...results import Finding
 from ...verdict.causes import Cause
 from ...weights.repairs import account, where
 from .sources import source_of
 
-# So many of a weight's values are enough to know it by.
-PROBES = 8
+# The weights that a fix names. The others follow the same pattern.
+MAX_NAMED = 3
+MAX_SLICES = 6
 NOT_ALL = "with that, the next values agree, but not yet the outputs"
 
 
@@ -36,13 +37,13 @@ def wrong_weights(
         by_layer.setdefault(cand.layer_of[unit.name], []).append(unit)
     measured = {finding.candidate: finding for finding in reversed(placed)}
 
-    findings = []
+    findings, fills = [], []
     for layer, (first, *others) in by_layer.items():
         change = mending.changes[first]
-        sources = _holders(ref, change.right) if change.fill.is_own else list(change.fill.sources)
-        cause, message = _account(first, change, mending.changes, ref, cand)
+        sources = _sources(change, ref)
+        cause, message = _account(first, change, sources, ref, cand)
         if others:
-            message += f"; so is {listed([str(unit) for unit in others])}"
+            message += f"; wrong too: {listed([str(unit) for unit in others])}"
         finding = replace(
             measured.get(layer, Finding(None, layer)),
             reference=ref.layer_of[sources[0].name] if sources else None,
@@ -52,14 +53,39 @@ def wrong_weights(
             message=message,
             details=() if mending.is_whole else (NOT_ALL,),
             lines=(),
-            fix=_fix(first, change, sources, ref),
         )
         findings.append(finding)
-    return tuple(findings)
+        fills.append(_fill_in_words(first, change, sources, ref))
+    return tuple(_with_fixes(findings, fills))
+
+
+def _with_fixes(findings: list[Finding], fills: list[str]) -> Iterator[Finding]:
+    """The findings of one mistake share their fix. Weights in each other's places are one."""
+    kinds = [in_any_layer(finding.candidate or "") for finding in findings]
+    mistakes = [
+        finding.cause if finding.cause == "weight-permuted" else kind
+        for finding, kind in zip(findings, kinds)
+    ]
+    for finding, mistake in zip(findings, mistakes):
+        alike = [index for index, its_mistake in enumerate(mistakes) if its_mistake == mistake]
+        first_of_each = {kinds[index]: index for index in reversed(alike)}
+        named = [fills[index] for index in sorted(first_of_each.values())[:MAX_NAMED]]
+        fix = "fill " + "; ".join(named)
+        if len(alike) > len(named):
+            fix += f"; and so on in {count(len(alike) - len(named), 'more layer')}"
+        yield replace(finding, fix=fix)
+
+
+def _sources(change: Change, ref: Holdings) -> list[Unit]:
+    """The reference's weights that the right values come from."""
+    if not change.fill.is_own:
+        return list(change.fill.sources)
+    holder = ref.holder_of(change.right)
+    return [holder] if holder else []
 
 
 def _account(
-    unit: Unit, change: Change, changes: Changes, ref: Holdings, cand: Holdings
+    unit: Unit, change: Change, sources: list[Unit], ref: Holdings, cand: Holdings
 ) -> tuple[Cause, str]:
     held, right = cand.values(unit), change.right
     differs: Cause = "buffer-differs" if cand.by_name[unit.name].buffer else "weight-differs"
@@ -67,43 +93,26 @@ def _account(
         return differs, message
     if rearranged := other_arrangement(right, held):
         return rearranged.cause, f"{unit}: {rearranged.message}"
-    probes = _probes(held)
-    for other, its_change in changes.items():
-        if other != unit and np.isin(probes, its_change.right).all():
-            return "weight-permuted", f"{unit} has the values that belong in {other}"
-    if holders := _holders(ref, held):
-        if change.fill.is_own or holders[0] in change.fill.sources:
-            return "weight-permuted", f"{unit} has the wrong rows of the reference's {holders[0]}"
-        return differs, f"{unit} has the values of another weight, the reference's {holders[0]}"
+    has_now = ref.holder_of(held)
+    if has_now in sources:
+        return "weight-permuted", f"{unit} has the wrong rows of the reference's {has_now}"
+    if has_now:
+        message = f"{unit} has the values of another weight, the reference's {has_now}"
+        is_an_exchange = cand.holder_of(right, but=unit) is not None
+        return "weight-permuted" if is_an_exchange else differs, message
+    if change.fill.is_own:
+        return "weight-permuted", f"{unit} has rows that belong in the layers beside it"
     simple = account(Tensor.of(right), Tensor.of(held), equal)
     how = simple[1] if simple else where(right != held, held)
     return differs, f"{unit} is not the reference's: {how}"
 
 
-def _probes(values: Array) -> Array:
-    return np.asarray(values.flat[np.linspace(0, values.size - 1, PROBES).astype(int)])
-
-
-def _holders(side: Holdings, values: Array) -> list[Unit]:
-    """The first weight of a side that has these values, in any layout or among others."""
-    probes = _probes(values)
-    for weight in side.model.weights:
-        if weight.size >= values.size:
-            whole = side.values(Unit(weight.name))
-            if all((whole == probe).any() for probe in probes):
-                return [Unit(weight.name)]
-    return []
-
-
-def _fix(unit: Unit, change: Change, sources: list[Unit], ref: Holdings) -> str:
+def _fill_in_words(unit: Unit, change: Change, sources: list[Unit], ref: Holdings) -> str:
     if not sources:
-        return f"reorder the rows of {unit} when converting"
+        return f"{unit} with its rows in the order that its code reads"
     names = listed([str(source) for source in sources])
-    if len(sources) > 1:
-        return f"fill {unit} from the reference's {names}, joined"
-    source = ref.values(sources[0])
-    how = _how_taken(source, change.right)
-    return f"fill {unit} from the reference's {names}{how}"
+    how = ", joined" if len(sources) > 1 else _how_taken(ref.values(sources[0]), change.right)
+    return f"{unit} from the reference's {names}{how}"
 
 
 def _how_taken(source: Array, right: Array) -> str:
@@ -127,5 +136,12 @@ def _which_part(source: Array, right: Array) -> str:
         for taken in (right, right.T):
             order = [places.get(line.astype(lines.dtype).tobytes()) for line in taken]
             if None not in order:
-                return f": its {noun} {order_in_words(np.array(order)).removeprefix('the order ')}"
+                return f", {noun} {_as_slices(np.array(order))}"
     return ", in part"
+
+
+def _as_slices(order: Array) -> str:
+    """As "0:16, 48:64"."""
+    runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+    words = [f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else str(run[0]) for run in runs]
+    return first_few(words, MAX_SLICES)

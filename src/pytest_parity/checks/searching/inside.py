@@ -18,7 +18,7 @@ from ...core.thresholds import ENOUGH_JUDGED, SINGLE
 from ...core.trees import leaves
 from ...limits.half_precision import fallback_gap
 from ...localize.comparison import ComparedOutputs
-from ...localize.coverage import coverage_of
+from ...localize.coverage import coverage_of, lacks_pairs
 from ...localize.search import SearchResult, prepare, search
 from ...phrases import percent
 from ...results import Check, Finding
@@ -30,11 +30,12 @@ from ...verdict.kinds import GapKind
 from ...weights.rules import Rules
 from ..compare import Criteria, tensors_of
 from ..findings.placed import SAME_INPUTS, findings_of, worst_rounding
-from ..findings.unjudged import coarse_limits, notes_on, places_of, ranking
+from ..findings.unjudged import NO_FAULTY_LAYER, coarse_limits, notes_on, places_of, ranking
 from ..judging.outputs import judge_runs
 
 # What the outputs show of these is not explained by a wrong value inside.
 STRUCTURAL = ("structure", "shape", "dtype", "layout", "error")
+BY_VALUE = "layers with no counterpart were judged by whether the reference computes their values"
 
 
 def look_inside(
@@ -64,7 +65,7 @@ def look_inside(
     if finding := _never_ran(reference, candidate, result):
         return replace(check, findings=(*check.findings, finding)), None
     check = _limited(check, *coarse_limits(result), fallback_gap(reference, candidate))
-    check = _noted(_covered(check, result), *notes_on(result))
+    check = _covered(check, result)
     if store.spilt:
         check = _noted(check, f"{store.spilt >> 20:,} MB of captures went to disk")
     if candidate.quantised:
@@ -81,12 +82,17 @@ def _unobservable(check: Check, side: Side) -> Check:
 
 def _covered(check: Check, result: SearchResult) -> Check:
     """With what was judged, and what was not."""
-    coverage, raised = coverage_of(result.comparison), result.comparison.raised
+    by_value: set[str] = set()
+    if check.ok and lacks_pairs(result.comparison):
+        by_value = result.by_value.agreeing_layers()
+    coverage, raised = coverage_of(result.comparison, by_value), result.comparison.raised
     check = replace(check, places=places_of(result.comparison), coverage=coverage)
+    check = _noted(check, BY_VALUE) if by_value else check
+    check = _noted(check, *notes_on(result, is_judged_by_value=bool(by_value)))
     missed = coverage.missed
     if raised and check.cand is not None:
         missed = f"the candidate raised {raised.summary} when watched"
-    if not any(place.candidate for place in check.places):
+    if not by_value and not any(place.candidate for place in check.places):
         return _limited(check, _nothing_inside(missed))
     if raised or coverage.parameters < ENOUGH_JUDGED * coverage.total_parameters:
         share = percent(coverage.parameters, coverage.total_parameters)
@@ -171,7 +177,7 @@ def _with_no_faulty_layer(
     unobserved = result.comparison.modules.cand.layers[0].settings.get("unobserved")
     if unobserved and agrees_when_watched():
         return _noted(check, f"every layer agrees when run alone: it differs only {unobserved}")
-    return _noted(check, "every paired layer agrees within its rounding noise")
+    return _noted(check, NO_FAULTY_LAYER)
 
 
 def _agrees_when_watched(

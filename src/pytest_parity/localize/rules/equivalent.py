@@ -155,6 +155,7 @@ def harmful_patch(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
         _in_any_block(match)
         for match in between
         if largest(errors.get(match, comparison.errors[match])) > trials.close
+        or match is comparison.faults[0]
     }
     distinct = [match for match in order if _in_any_block(match) in wrong and match is not harmed]
     yield Rematch("patching these harms the next place", distinct=distinct)
@@ -167,7 +168,11 @@ def _may_be_harmed(comparison: Comparison) -> Match | None:
         return None
     first = faults[0]
     second = next((match for match in faults if in_any_call(match) != in_any_call(first)), None)
-    if second is None or not may_be_deliberate(first, comparison):
+    if second is None:
+        return None
+    order = list(comparison.errors)
+    follows_at_once = order.index(second) == order.index(first) + 1
+    if not (follows_at_once or may_be_deliberate(first, comparison)):
         return None
     if comparison.stands_alone(second):
         return None
