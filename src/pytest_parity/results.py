@@ -132,6 +132,7 @@ class Coverage:
     # The candidate's layers that did not run, and those that did not reach the outputs.
     _never_ran: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     _muted: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    _by_value: bool = field(default=False, repr=False, compare=False)  # some had no counterpart
     # For each side, the layers that were called.
     _called: tuple[frozenset[str], ...] = field(default=(), repr=False, compare=False)
 

@@ -19,12 +19,10 @@ class Evidence:
 
     @classmethod
     def of(cls, ref: Sketch, cand: Sketch, tolerance: float) -> Evidence:
-        ref_pool, cand_pool = ref.pool(tolerance), cand.pool(tolerance)
-        return cls(Lookup(ref, cand_pool), Lookup(cand, ref_pool), tolerance)
+        return cls(Lookup(ref, cand, tolerance), Lookup(cand, ref, tolerance), tolerance)
 
     def with_candidate(self, cand: Sketch) -> Evidence:
-        ref = Lookup(self.ref.sketch, cand.pool(self.tolerance))
-        return Evidence(ref, Lookup(cand, self.cand.pool), self.tolerance)
+        return Evidence.of(self.ref.sketch, cand, self.tolerance)
 
     @cached_property
     def walk(self) -> Walk:
@@ -56,15 +54,11 @@ class Evidence:
         return parting if is_in_step else None
 
     @cached_property
-    def sound(self) -> set[int]:
-        """The candidate's steps that agree, and those that lead to them."""
-        _, agreed = self.walk.from_the_output
-        return self.cand.sketch.ancestry(agreed)
-
-    @cached_property
     def outgrown(self) -> set[int]:
-        """Of those, the ones from which it goes on to compute a result that agrees."""
+        """The candidate's steps from which it goes on to compute a result that agrees."""
         sketch = self.cand.sketch
         _, agreed = self.walk.from_the_output
-        computed = map(sketch.source_of, agreed)
+        # Some values are right whatever came before, as where a function saturates.
+        wrong = sketch.descendants(self.parting.wrong) if self.parting else set()
+        computed = [sketch.source_of(index) for index in agreed if index not in wrong]
         return sketch.ancestry(source for index in computed for source in sketch.inputs[index])

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..core.thresholds import BESIDE_PADDING, REPRODUCED
-from .pool import Found, Pool, merged
+from .pool import Found, merged
 from .runs import Sketch
 
 
@@ -28,8 +28,8 @@ class Parting:
 class Lookup:
     """One side's steps, looked up among the other side's. Each is looked up once."""
 
-    def __init__(self, sketch: Sketch, pool: Pool) -> None:
-        self.sketch, self.pool = sketch, pool
+    def __init__(self, sketch: Sketch, other: Sketch, tolerance: float) -> None:
+        self.sketch, self._other, self.pool = sketch, other, other.pool(tolerance)
         self._found: dict[int, Found | None] = {}
         self._loop_of = {index: tuple(loop) for loop in sketch.loops for index in loop}
         self._found_loops: dict[tuple[int, ...], Found | None] = {}
@@ -54,9 +54,16 @@ class Lookup:
             return alone
         # One step of many may hold none of the largest values that the other side has kept.
         if loop not in self._found_loops:
-            self._found_loops[loop] = self.pool.find(merged(pooled[step] for step in loop))
-        together = self._found_loops[loop]
-        return together if together and together.share == 1 else alone
+            self._found_loops[loop] = self._look_up_together(loop)
+        return self._found_loops[loop] or alone
+
+    def _look_up_together(self, loop: tuple[int, ...]) -> Found | None:
+        found = self.pool.find(merged(self.sketch.pooled[step] for step in loop))
+        if found is None or found.share < 1:
+            return None
+        # The largest values of a scan over layers may all be one layer's, and vouch for no other.
+        held = sum(map(self._other.size, found.steps))
+        return found if held >= sum(map(self.sketch.size, loop)) else None
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,9 @@ def from_one_layer(cand: Holdings, layer: Layer, ref: Holdings, source: Layer) -
         ]
         if fills:
             options.append(fills)
+    if len(options) > len(source):  # such as the bare parameters of a block, which are no one layer
+        yield from ((fill,) for fill in itertools.chain(*options))
+        return
     recipes = (recipe for recipe in itertools.product(*options) if _uses_each_once(recipe))
     yield from itertools.islice(filter(None, recipes), MAX_FILLINGS)
 

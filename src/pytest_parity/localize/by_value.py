@@ -113,7 +113,8 @@ class ByValue:
         if evidence is None:
             return set()
         sketch = evidence.cand.sketch
-        agreeing, doubted = set(), set()
+        agreeing: set[str] = set()
+        doubted: set[str] = set()
         for landmark in sketch.landmarks:
             layers = {layer_of[name] for name in sketch.weights_of(landmark) if name in layer_of}
             agrees = any(map(evidence.walk.agrees, sketch.rest_of_layer(landmark)))

@@ -39,6 +39,7 @@ def coverage_of(comparison: Comparison, by_value: Set[str] = frozenset()) -> Cov
         _in_words(missed, model, reasons),
         _never_ran=frozenset(path for path, why in reasons.items() if why == NEVER_RAN),
         _muted=frozenset(path for path, why in reasons.items() if why == MUTED),
+        _by_value=bool(vouched_for),
         _called=(ref_called, frozenset(comparison.seen.ran)),
     )
 

@@ -171,7 +171,8 @@ def _what_passed(checks: Sequence[Check]) -> str:
 
 
 def _saw_inside(check: Check) -> bool:
-    return any(place.candidate for place in check.places)
+    was_judged_by_value = check.coverage is not None and check.coverage._by_value
+    return was_judged_by_value or any(place.candidate for place in check.places)
 
 
 def _first_failure(failed: list[Check], checks: Sequence[Check]) -> str:

@@ -34,7 +34,7 @@ class TensorFlowOpRecorder(BaseOpRecorder):
             if kind == "ReadVariableOp":  # its result is the weight, and no step of a program
                 self.op_of(outputs[0]).weight = self._handles.get(id(inputs[0]))
             elif outputs and tensorflow().executing_eagerly():
-                arguments = self.arguments(inputs, dict(zip(attributes[::2], attributes[1::2])))
+                arguments = self.arguments(inputs, _by_name(attributes))
                 again = partial(_execute, kind, len(outputs))
                 result = outputs[0] if len(outputs) == 1 else outputs
                 self.note(_SYNONYMS.get(kind, kind.lower()), again, arguments, result)
@@ -59,6 +59,18 @@ class TensorFlowOpRecorder(BaseOpRecorder):
         dtype = dtype_of(native)
         is_alike = ("float" in dtype) == (values.dtype.kind == "f")
         return adopt(Tensor.of(values, dtype if is_alike else None))
+
+
+class _TypeCode(int):
+    """A dtype, as TensorFlow numbers them. It is no number of the model's, to cite or to edit."""
+
+
+def _by_name(attributes: Any) -> dict[str, Any]:
+    """The names of those that are dtypes begin with a T, as `T` and `Tidx` do."""
+    return {
+        name: _TypeCode(value) if type(value) is int and name.startswith("T") else value
+        for name, value in zip(attributes[::2], attributes[1::2])
+    }
 
 
 def _execute(kind: str, count: int, /, *inputs: Any, **attributes: Any) -> Any:

@@ -72,13 +72,8 @@ def _findings(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> 
 
 def _stops_short(evidence: Evidence) -> bool:
     """Whether, once the values part, only the reference has more than a head to go."""
-    ref, cand = (
-        weighted_layers_from(side.sketch, parting)
-        for side, parting in (
-            (evidence.ref, evidence.ref_parting),
-            (evidence.cand, evidence.parting),
-        )
-    )
+    ref = weighted_layers_from(evidence.ref.sketch, evidence.ref_parting)
+    cand = weighted_layers_from(evidence.cand.sketch, evidence.parting)
     return len(cand) <= MAX_HEAD and (len(cand) < len(ref) or evidence.ref_parting is None)
 
 
