@@ -81,9 +81,12 @@ class Walk:
         found = self.side.found(index)
         if found is None or found.share < BESIDE_PADDING:
             return False
-        if found.share >= REPRODUCED:
+        if found.share >= REPRODUCED or index in self.side.sketch.padded:
             return True
-        return all(self.other.share(step) >= REPRODUCED for step in found.steps)
+        return all(
+            step in self.other.sketch.padded or self.other.share(step) >= REPRODUCED
+            for step in found.steps
+        )
 
     @cached_property
     def from_the_output(self) -> tuple[list[int], list[int]]:

@@ -140,6 +140,12 @@ class Sketch:
         """The step of each tensor that passed between layers, if it leads to the output."""
         return {tap: index for index, step in enumerate(self.steps) for tap in step.taps}
 
+    @cached_property
+    def padded(self) -> set[int]:
+        """The steps whose samples may hold padding, since no mask is known between two layers."""
+        between_layers = set(map(self.whole_of, self.by_tap.values()))
+        return self.descendants(self.counted) - between_layers - self.counted.keys()
+
     def pool(self, tolerance: float) -> Pool:
         return Pool(self.pooled, self.loops, tolerance)
 

@@ -14,8 +14,10 @@ from ..core.modules import Inventory, Weight
 from ..core.tensors import Array
 from .runs import Sketch
 
-# So many of a weight's values are enough to know it by.
+# A weight that lacks one of so many values is not looked at further.
 PROBES = 8
+# A fused weight is at most so many times as large as its least part, such as the keys'.
+MAX_PARTS = 16
 
 
 class Unit(NamedTuple):
@@ -64,8 +66,9 @@ class Holdings:
         for name, weight in self.by_name.items():
             if weight.size >= values.size and holds(Unit(name)):
                 is_a_stack = len(weight.shape) > max(values.squeeze().ndim, 1)
-                parts = filter(holds, self.slices(name) if is_a_stack else [])
-                return next(parts, Unit(name))
+                for unit in filter(holds, self.slices(name) if is_a_stack else [Unit(name)]):
+                    if _is_part_of(values, self.values(unit)):
+                        return unit
         return None
 
     def moved_on(self, unit: Unit, steps: int) -> Unit | None:
@@ -114,6 +117,15 @@ class Holdings:
         # Slices that were never loaded are all alike, and a scan takes them in turn.
         in_turn = cuts.index(min(read)) % len(whole)
         return in_turn if in_turn in equal else next(iter(equal), None)
+
+
+def _is_part_of(values: Array, whole: Array) -> bool:
+    """Each as often as it occurs: in 16 bits, any large weight has most numbers at least once."""
+    if whole.size > MAX_PARTS * values.size:
+        return False
+    ascending, (distinct, counts) = np.sort(whole, None), np.unique(values, return_counts=True)
+    held = np.searchsorted(ascending, distinct, "right") - np.searchsorted(ascending, distinct)
+    return bool((held >= counts).all())
 
 
 def in_any_layer(name: str) -> str:

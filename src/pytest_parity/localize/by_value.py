@@ -15,7 +15,7 @@ from ..agreement.units import Holdings
 from ..backends.programs import Sketchable
 from ..backends.protocol import Capability
 from ..backends.sketches import largest_magnitudes
-from ..core.matches import Match, largest
+from ..core.matches import largest
 from ..core.taps import END, Tap
 from ..core.tensors import HALF, Array
 from ..core.thresholds import (
@@ -99,13 +99,13 @@ class ByValue:
         paths = errors or self._comparison.trace.ends
         return max(paths, key=lambda path: errors.get(path, 0), default="")
 
-    def step_of(self, match: Match) -> int | None:
+    def step_of(self, tap: Tap) -> int | None:
         """In the candidate's sketch. None for a tensor that the worst output does not come from."""
         assert self.evidence is not None
         sketch = self.evidence.cand.sketch
-        if match.tap.edge == END and match.tap.arg == self._worst_output():
+        if tap.edge == END and tap.arg == self._worst_output():
             return len(sketch.steps) - 1
-        return sketch.by_tap.get(match.tap)
+        return sketch.by_tap.get(tap)
 
     def agreeing_layers(self) -> set[str]:
         """The candidate's whose every weight is applied to give values that the reference has."""
@@ -124,7 +124,7 @@ class ByValue:
     def supported(self, blamed: list[Blame]) -> list[Blame]:
         """Without the pairs that are none, and the places that only inherit an error."""
         comparison = self._comparison
-        is_plain = all(comparison.stands_alone(blame.match) for blame in blamed)
+        is_plain = all(comparison.is_sure_pair(blame.match) for blame in blamed)
         if is_plain or self._trials.outputs.agree or self.evidence is None:
             return blamed
         if other_length(self.evidence):
@@ -136,7 +136,7 @@ class ByValue:
         """The two tensors are far apart, yet the candidate goes on to the reference's values."""
         assert self.evidence is not None
         match, comparison = blame.match, self._comparison
-        if self.step_of(match) not in self.evidence.outgrown or match not in comparison.actual:
+        if self.step_of(match.tap) not in self.evidence.outgrown or match not in comparison.actual:
             return False
         if not largest(comparison.errors[match]) > PLAINLY_APART:
             return False
@@ -165,12 +165,12 @@ class ByValue:
         if evidence.parting is None:
             return blamed
         sketch = evidence.cand.sketch
-        patched = set(map(self.step_of, self._comparison.errors))
+        patched = {self.step_of(match.tap) for match in self._comparison.errors}
         wrong = set(evidence.parting.wrong)
         for index in range(min(wrong), len(sketch.steps)):
             if any(source in wrong and source not in patched for source in sketch.inputs[index]):
                 wrong.add(index)
-        reached = [blame for blame in blamed if self.step_of(blame.match) in wrong]
+        reached = [blame for blame in blamed if self.step_of(blame.match.tap) in wrong]
         for heir in reached[1:]:
             logger.debug("%s reads values that an earlier fault made wrong", heir.match.tap)
         return [blame for blame in blamed if blame not in reached[1:]]

@@ -169,6 +169,16 @@ class Comparison:
             return False
         return not any(layer.path.startswith(f"{path}.") for layer in self.modules.cand.layers)
 
+    def has_a_namesake(self, match: Match) -> bool:
+        """Whether both sides have this tensor at the same place in the same class of layer."""
+        path = match.tap.module
+        if not path or match.activation.tap != match.tap:
+            return False
+        return self.modules.ref.by_path[path].type == self.modules.cand.by_path[path].type
+
+    def is_sure_pair(self, match: Match) -> bool:
+        return self.has_a_namesake(match) or self.stands_alone(match)
+
     def after(self, rulings: Iterable[Ruling]) -> Comparison:
         noise, verdicts = self.noise, dict(self.verdicts)
         for ruling in rulings:

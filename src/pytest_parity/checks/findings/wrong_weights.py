@@ -93,6 +93,9 @@ def _account(
         return differs, message
     if rearranged := other_arrangement(right, held):
         return rearranged.cause, f"{unit}: {rearranged.message}"
+    if simple := account(Tensor.of(right), Tensor.of(held), equal):
+        cause, how = simple
+        return cause if cause == "precision" else differs, f"{unit}: {how}"
     has_now = ref.holder_of(held)
     if has_now in sources:
         return "weight-permuted", f"{unit} has the wrong rows of the reference's {has_now}"
@@ -102,9 +105,7 @@ def _account(
         return "weight-permuted" if is_an_exchange else differs, message
     if change.fill.is_own:
         return "weight-permuted", f"{unit} has rows that belong in the layers beside it"
-    simple = account(Tensor.of(right), Tensor.of(held), equal)
-    how = simple[1] if simple else where(right != held, held)
-    return differs, f"{unit} is not the reference's: {how}"
+    return differs, f"{unit} is not the reference's: {where(right != held, held)}"
 
 
 def _fill_in_words(unit: Unit, change: Change, sources: list[Unit], ref: Holdings) -> str:

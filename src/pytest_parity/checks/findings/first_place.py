@@ -1,0 +1,116 @@
+"""Holds the search's first place against the point where the values of two whole runs part."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...agreement.evidence import Evidence
+from ...agreement.lookup import Parting
+from ...core.matches import Match
+from ...core.modules import ancestors
+from ...core.names import pattern
+from ...diagnose.engine import Diagnosis
+from ...localize.search import SearchResult
+from ...results import Finding
+from .parting import at_the_parting
+from .placed import UNFED
+from .sources import source_of
+
+_COPIES = ("to", "clone", "detach", "contiguous", "identity", "float", "type_as")
+
+
+def with_the_first_placed(
+    findings: Sequence[Finding], evidence: Evidence, result: SearchResult
+) -> list[Finding]:
+    parting = evidence.parting
+    assert parting is not None
+    by_value = at_the_parting(evidence, parting, result.comparison.modules)
+    if not findings:
+        return [by_value]
+    first, *later = findings
+    if first.error is None or not result.faults:  # it is of the outputs, or of the lists of weights
+        if first.source:
+            return list(findings)
+        return [by_value, *(findings if first.cause == "shape" else later)]
+
+    blame, diagnosis = result.faults[0]
+    match = blame.match
+    was_narrowed = first.candidate != match.cand_place
+    if was_narrowed and first.cause != "unknown":
+        return list(findings)
+    layer = _repaired_layer(diagnosis, result) or _handed_on_from(match, evidence, result)
+    if layer and layer not in ancestors(first.candidate or ""):
+        return [_moved(first, layer, result), *other_faults(first, later)]
+
+    overshoot = _layers_passed(match, evidence, parting, result)
+    if overshoot is None or _is_at_the_parting(first, overshoot, evidence, parting):
+        return list(findings)
+    # What was guessed from a tensor that other layers have since mixed says nothing.
+    if first.confirmed or (first.cause != "unknown" and len(overshoot) <= 1):
+        moved = _moved(first, by_value.candidate or "", result)
+        return [replace(moved, reference=by_value.reference), *other_faults(first, later)]
+    return [by_value, *other_faults(first, later)]
+
+
+def other_faults(replaced: Finding, later: Sequence[Finding]) -> list[Finding]:
+    """Once the search's first place has proved wrong, its others count only with a proven cause."""
+    place = pattern(replaced.candidate or "")
+    return [f for f in later if f.confirmed and pattern(f.candidate or "") != place]
+
+
+def _moved(finding: Finding, layer: str, result: SearchResult) -> Finding:
+    details = tuple(detail for detail in finding.details if detail != UNFED)
+    source = source_of(layer, result.comparison.modules.cand)
+    return replace(finding, candidate=layer, source=source, details=details, call=None)
+
+
+def _repaired_layer(diagnosis: Diagnosis, result: SearchResult) -> str | None:
+    """The one layer whose weights a repair changed, or from whose weights it took other rows."""
+    repair, layer_of = diagnosis.explanation, result.by_value.cand_weights.layer_of
+    if repair is None or not repair.confirmed:
+        return None
+    if repair.cause == "shift" and repair.layer in layer_of.values():
+        return repair.layer
+    names = {repair.weight, *(op.weight for op in repair.ops)}
+    layers = {layer_of[name] for name in names if name in layer_of}
+    return layers.pop() if len(layers) == 1 else None
+
+
+def _handed_on_from(match: Match, evidence: Evidence, result: SearchResult) -> str | None:
+    """A layer that only casts or copies an input that was not judged did not make it wrong."""
+    sketch, step = evidence.cand.sketch, result.by_value.step_of(match.tap)
+    if step is None or match.origin.tap not in result.comparison.seen.unfed:
+        return None
+    maker = step
+    while sketch.steps[maker].name in _COPIES and sketch.inputs[maker]:
+        maker = sketch.inputs[maker][0]
+    return None if maker == step else sketch.steps[maker].layer
+
+
+def _layers_passed(
+    match: Match, evidence: Evidence, parting: Parting, result: SearchResult
+) -> set[str] | None:
+    """Those that apply weights to wrong values before the search sees them.
+
+    None if the search saw its fault first. It does where the right values are in a wrong order.
+    """
+    sketch, step_of = evidence.cand.sketch, result.by_value.step_of
+    step = step_of(match.origin.tap) or step_of(match.tap)
+    wrong = sketch.descendants(parting.wrong)
+    if step not in wrong:
+        return None
+    return {
+        sketch.steps[index].layer for index in wrong & sketch.ancestry([step]) & sketch.landmarks
+    }
+
+
+def _is_at_the_parting(
+    finding: Finding, passed: set[str], evidence: Evidence, parting: Parting
+) -> bool:
+    if not finding.candidate:
+        return False
+    if any(evidence.cand.sketch.steps[index].layer == finding.candidate for index in parting.wrong):
+        return True
+    # A layer that the reference has folded into the next one has no values in common with it.
+    return finding.confirmed and len(passed) <= 2 and finding.candidate in passed
