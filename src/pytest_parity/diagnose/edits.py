@@ -29,6 +29,7 @@ WRONG: Cause = "wrong-op"
 MAX_LINES = 10
 MAX_MOVES = 4  # of the weak suspects, the last
 MAX_FITS = 4
+MAX_PASSED = 4  # the calls that one which comes too late is moved past
 MAX_ALIKE = 4  # of the reference's calls with the same name, whose arguments are tried
 _BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
 _COMPARISONS = {
@@ -319,6 +320,28 @@ def _out_of_turn(line: SuspectLine) -> Iterator[Edit]:
             yield Edit(partial(_turned, line.program, key), "op-order", message)
 
 
+def _much_too_late(line: SuspectLine) -> Iterator[Edit]:
+    """Arithmetic with a number belongs before a whole run of calls, as a temperature does."""
+    outer = line.op
+    if outer.name not in _BINARY or len(outer.inputs) != 1 or len(line.calls) > 1:
+        return
+    inner = outer.inputs[0]
+    for _ in range(MAX_PASSED):
+        if not inner.inputs or _key_of_first_input(inner) is None:
+            return
+        if inner.name not in MOVES:
+            message = f"{outer.name}{at(outer)} must come before {inner.name}{at(inner)}"
+            yield Edit(partial(_put_before, line.program, inner), "op-order", message)
+        inner = inner.inputs[0]
+
+
+def _put_before(program: Program, inner: Op, outer: Op) -> Edits:
+    early = program.run(
+        {outer: {_key_of_first_input(outer): program.value(inner.inputs[0])}}, outer
+    )
+    return {inner: {_key_of_first_input(inner): early}, outer: outer.inputs[0]}
+
+
 def _can_be_turned(outer: Op, inner: Op) -> bool:
     if not inner.inputs or _key_of_first_input(inner) is None:
         return False
@@ -338,4 +361,4 @@ def _key_of_first_input(op: Op) -> ArgumentKey | None:
     return next((key for key, value in op.arguments.items() if value is op.inputs[0]), None)
 
 
-_KINDS = (_other_argument, _other_operator, _other_operand, _out_of_turn)
+_KINDS = (_other_argument, _other_operator, _other_operand, _out_of_turn, _much_too_late)

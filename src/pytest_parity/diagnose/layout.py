@@ -17,6 +17,8 @@ CAUSE: Cause = "layout"
 # Sorting more than this costs more than the rest of a comparison.
 MAX_SORTED = 1 << 20
 MAX_BLOCKS = 4  # as many as an LSTM has gates
+# Of a batch, whose every row is held against every other.
+MAX_ROWS = 32
 
 
 def order_in_words(order: Array) -> str:
@@ -48,6 +50,19 @@ def other_order(fault: Fault) -> Iterator[Idea]:
     elif _has_the_same_values(fault):
         yield from _along_one_axis(fault)
         yield Guess(CAUSE, "the candidate has the reference's values in another order")
+    yield from _other_rows(fault)
+
+
+def _other_rows(fault: Fault) -> Iterator[Idea]:
+    """Each row of the reference's is one of the candidate's, as after beams change places."""
+    if fault.actual.ndim < 2 or not 1 < len(fault.actual) <= MAX_ROWS:
+        return
+    ref, cand = (values.reshape(len(values), -1) for values in (fault.expected, fault.actual))
+    order = [int(np.abs(cand - row).max(axis=1).argmin()) for row in ref]
+    if order != list(range(len(order))):
+        rows = first_few([str(row) for row in order], 8)
+        message = f"the reference has the candidate's rows {rows} here; take them in that order"
+        yield Repair(fault.actual[order], CAUSE, message)
 
 
 def _transposed(actual: Array) -> Iterator[Idea]:

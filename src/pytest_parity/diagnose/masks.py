@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core import masks
 from ..core.tensors import Array
+from ..core.thresholds import SENTINEL
 from .attention import Attention, FusedAttention, last_attention
-from .fault import Fault, FieldNamed, Idea, Repair
+from .fault import Fault, FieldNamed, Guess, Idea, Repair
 from .paddings import real_positions
 from .profile import first_differing
 from .site import Site
@@ -29,6 +31,7 @@ class MaskPart(NamedTuple):
 
 
 def other_mask(fault: Fault) -> Iterator[Idea]:
+    yield from _as_a_mask(fault)
     attention, site = last_attention(fault.program), fault.site
     if attention is None or site is None:
         return
@@ -49,6 +52,20 @@ def other_mask(fault: Fault) -> Iterator[Idea]:
         message = f"the candidate's attention{where} {changes or 'adds its mask as 0 and 1'}"
         wants = FieldNamed("window", _window_of(distance))
         yield Repair(attention.masked(visible), "mask", message, wants=wants)
+
+
+def _as_a_mask(fault: Fault) -> Iterator[Idea]:
+    """The wrong tensor is itself a mask, of zeros and a fill."""
+    if fault.site is None or min(fault.expected.min(), fault.actual.min()) > -SENTINEL:
+        return
+    ref, cand = masks.visible(fault.expected), masks.visible(fault.actual)
+    if ref is not None and cand is not None:
+        shown, hidden = (cand & ~ref).sum(), (ref & ~cand).sum()
+        differences = [f"shows {shown:,} positions that the reference's hides"] if shown else []
+        if hidden:
+            differences.append(f"hides {hidden:,} positions that the reference's shows")
+        if differences:
+            yield Guess("mask", f"the candidate's mask {', and '.join(differences)}")
 
 
 def _window_of(distance: MaskPart) -> int | None:

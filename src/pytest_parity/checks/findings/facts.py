@@ -1,4 +1,4 @@
-"""Findings that need no trial: the sides are given other ids, or a result has another shape."""
+"""Findings that need no trial: other ids, a result of another shape, or NaN on both sides."""
 
 from __future__ import annotations
 
@@ -116,3 +116,17 @@ def other_shape(misshapen: Misshapen, comparison: Comparison, outputs_fit: bool)
         details=tuple(other_settings(ref, cand)),
         source=source_of(cand.path, comparison.modules.cand),
     )
+
+
+def shared_nan(comparison: Comparison) -> Finding | None:
+    """The first NaN of the reference's, which a faithful port has too. It fails any comparison."""
+    activations = comparison.trace.activations
+    first = next((one for one in activations if np.isnan(one.kept.get()).any()), None)
+    if first is None:
+        return None
+    if not first.tap.module and first.tap.edge == "in":
+        return Finding("", "", "non-finite", message="both sides are given an input with NaN in it")
+    layer = first.tap.module if first.tap.edge == "out" else first.enclosing
+    match = next((match for match in comparison.errors if match.activation is first), None)
+    message = "the reference's own values turn to NaN here; check its weights and its inputs"
+    return Finding(layer, match.cand_place if match else None, "non-finite", message=message)

@@ -100,16 +100,15 @@ def _layers_passed(
     wrong = sketch.descendants(parting.wrong)
     if step not in wrong:
         return None
-    return {
-        sketch.steps[index].layer for index in wrong & sketch.ancestry([step]) & sketch.landmarks
-    }
+    passed = wrong & sketch.ancestry([step]) & sketch.landmarks
+    return {sketch.steps[index].layer for index in passed}
 
 
 def _is_at_the_parting(
     finding: Finding, passed: set[str], evidence: Evidence, parting: Parting
 ) -> bool:
     if not finding.candidate:
-        return False
+        return not any(evidence.cand.sketch.steps[index].layer for index in parting.wrong)
     if any(evidence.cand.sketch.steps[index].layer == finding.candidate for index in parting.wrong):
         return True
     # A layer that the reference has folded into the next one has no values in common with it.

@@ -126,7 +126,7 @@ def _details(blame: Blame, comparison: Comparison) -> tuple[str, ...]:
     details = []
     if tap.edge == "in":
         details.append(f"the value is wrong before {tap.module or 'the model'} is called")
-        if not tap.module:
+        if not tap.module and tap.call == 0:  # later ones may be given what the model returned
             details.append("the two sides are given different inputs")
     if tap in comparison.seen.unfed:
         details.append(UNFED)

@@ -29,6 +29,7 @@ from ...verdict.gaps import Gap
 from ...verdict.kinds import GapKind
 from ...weights.rules import Rules
 from ..compare import Criteria, tensors_of
+from ..findings.facts import shared_nan
 from ..findings.placed import SAME_INPUTS, findings_of, worst_rounding
 from ..findings.unjudged import NO_FAULTY_LAYER, coarse_limits, notes_on, places_of, ranking
 from ..judging.outputs import judge_runs
@@ -172,7 +173,7 @@ def _with_no_faulty_layer(
     agrees_when_watched: Callable[[], bool],
 ) -> Check:
     """The outputs differ all the same."""
-    if finding := worst_rounding(result):
+    if finding := shared_nan(result.comparison) or worst_rounding(result):
         return replace(check, findings=(finding, *structural))
     unobserved = result.comparison.modules.cand.layers[0].settings.get("unobserved")
     if unobserved and agrees_when_watched():
