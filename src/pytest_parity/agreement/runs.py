@@ -38,8 +38,7 @@ class Sketch:
             sources = self.inputs[index]
             constant = [self.weights[source] for source in sources if source in self.weights]
             names = frozenset[str]().union(*constant)
-            is_given = step.name == GIVEN and not step.weight and not sources
-            is_an_input = is_given and (self.size(index) > 1 or bool(step.taps))
+            is_an_input = step.name == GIVEN and not step.weight and not sources
             if step.weight:
                 self.weights[index] = frozenset({step.weight})
             elif len(constant) == len(sources) and not is_an_input:

@@ -15,12 +15,15 @@ from ..backends.recording import is_stock
 from ..core.modules import Inventory, Layer, ancestors
 from ..verdict.causes import Cause
 from . import statements
+from .calls import GIVEN
 from .diff import PairedSteps, does_arithmetic
 
 MAX_TRACED = 12  # the suspects whose numbers are traced back to a setting
 MAX_BUILT = 6  # and those whose layers are traced to the line that built them
 # Where both sides' values mostly lie alike, a move whose result does not stands out.
 FEW_MOVES = 6
+# More lines that only one side runs are another implementation, and no one branch.
+FEW_LINES = 3
 _OF_A_NUMBER = ("scale", "offset", "norm-epsilon", "wrong-op", "shift", "mask")
 
 
@@ -46,6 +49,7 @@ class Citer:
         self._lines_run: set[tuple[str, int]] = set()
         for step in side.steps:
             self._lines_run.update(_lines_in(step.stack))
+        self._opposite_lines = {line for step in opposite.steps for line in _lines_in(step.stack)}
 
     def citations(self, changed: list[ListedOp]) -> Iterator[Citation]:
         """`changed` are the steps that a confirmed repair changed."""
@@ -60,6 +64,7 @@ class Citer:
         yield from self._own_lines(arithmetic, score=0.6, decay=0.88)
         if first and self._is_candidate and self._cause in ("missing-op", "mask"):
             yield from self._branches_not_taken(first[0])
+        yield from self._run_here_alone(side.at([*side.suspects, *side.weak]))
         yield from self._when_built(changed, first, arithmetic)
         # If there is nothing else, the side still shows where its result comes from.
         if side.steps:
@@ -80,6 +85,18 @@ class Citer:
                 if own_line and not setters:  # the number is an argument, or was computed above
                     setters = [*_arguments_below(own_line[0]), *self._feeders(own_line[0], depth=1)]
                 yield from (citation.frame for citation in setters)
+
+    def _run_here_alone(self, steps: list[ListedOp]) -> Iterator[Citation]:
+        """Of code that both sides run, the few lines under a condition that only this one met."""
+        shared_files = {file for file, _ in self._opposite_lines}
+        frames = {step.stack[0][:2] for step in steps if step.stack and step.name != GIVEN}
+        alone = sorted(line for line in frames - self._opposite_lines if line[0] in shared_files)
+        if len(alone) > FEW_LINES:
+            return
+        for file, number in alone:
+            if condition := statements.condition_around(file, number):
+                yield Citation(0.95, SourceLine(file, number))
+                yield Citation(0.9, SourceLine(file, condition))
 
     def _when_built(
         self, changed: list[ListedOp], first: list[ListedOp], arithmetic: list[ListedOp]

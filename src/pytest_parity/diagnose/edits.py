@@ -336,9 +336,8 @@ def _much_too_late(line: SuspectLine) -> Iterator[Edit]:
 
 
 def _put_before(program: Program, inner: Op, outer: Op) -> Edits:
-    early = program.run(
-        {outer: {_key_of_first_input(outer): program.value(inner.inputs[0])}}, outer
-    )
+    earlier_input = program.value(inner.inputs[0])
+    early = program.run({outer: {_key_of_first_input(outer): earlier_input}}, outer)
     return {inner: {_key_of_first_input(inner): early}, outer: outer.inputs[0]}
 
 

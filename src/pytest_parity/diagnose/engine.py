@@ -63,26 +63,25 @@ def diagnose(fault: Fault) -> Diagnosis:
         return diagnosis
     settings = fault.site.other_settings()[:MAX_NOTES] if fault.site else []
     with np.errstate(all="ignore"):
-        notes = (*settings, *shape_of_error(fault), *diagnosis.notes, *resizes_in_words(fault))
+        notes = (*settings, *shape_of_error(fault), *resizes_in_words(fault))
     return Diagnosis(notes=notes)
 
 
 def _try_in_turn(fault: Fault, hypotheses: Sequence[Hypothesis]) -> Diagnosis:
     likely = Diagnosis()
-    failures: list[str] = []
     for hypothesis in hypotheses:
         try:
             with np.errstate(all="ignore"):
                 for explanation in _explanations(fault, hypothesis):
                     if explanation.confirmed:
-                        return Diagnosis(explanation, hypothesis, tuple(failures))
+                        return Diagnosis(explanation, hypothesis)
                     if likely.explanation is None:
                         likely = Diagnosis(explanation, hypothesis)
-        except Exception as error:  # a finding must never be lost for want of its cause
-            failures.append(failure(hypothesis.__name__, error))
+        except Exception:  # a finding must never be lost for want of its cause
+            logger.debug("%s could not be tried", hypothesis.__name__, exc_info=True)
         if likely.by in OVERRIDING:
             break
-    return replace(likely, notes=tuple(failures))
+    return likely
 
 
 def _explanations(fault: Fault, hypothesis: Hypothesis) -> Iterator[Explanation]:
@@ -170,8 +169,9 @@ def _with_lines(fault: Fault, diagnosis: Diagnosis) -> Diagnosis:
             assert whole is not None  # since there is a site
             diff = narrowed(fault, whole)
         lines = lines_of(site.modules, diff, _repaired_operations(fault, diagnosis), cause)
-    except Exception as error:
-        return replace(diagnosis, notes=(*diagnosis.notes, failure("comparing operations", error)))
+    except Exception:
+        logger.debug("the two sides' operations could not be compared", exc_info=True)
+        return diagnosis
 
     notes = [] if diagnosis.confirmed else first_steps(diff)
     if not cause.startswith(("weight-", "buffer-")):
@@ -194,8 +194,3 @@ def _first_layer(side: PairedSteps, other: PairedSteps) -> str | None:
     if other.steps and side.first:
         return side.steps[side.first[0]].layer
     return None
-
-
-def failure(what: str, error: Exception) -> str:
-    reason = str(error).strip().partition("\n")[0]
-    return f"not tried: {what.replace('_', ' ')}, which raised {type(error).__name__}: {reason}"

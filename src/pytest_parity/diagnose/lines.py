@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,9 +12,11 @@ from ..weights.layers.module_map import ModuleMap
 from . import statements
 from .citations import Citation, Citer
 from .diff import Diff
+from .twins import changes_near
 
 MAX_LINES = 6
 OF_THE_REFERENCE = 0.75  # it is the candidate that will be changed
+CHANGED = 1.2  # a line that the other side's copy of the file has otherwise
 FIRST_OF_A_SIDE = 2  # is added, so that each side has a line however unlikely
 SAME_CODE_AGAIN = 0.25  # the other side's line with the same text has said it already
 LEAST_SCORE = 0.3  # a line that is less likely would only fill the list
@@ -38,6 +40,7 @@ def lines_of(
     of_ref = Citer(diff.ref, diff.cand, modules.ref, cause).citations([])
     cited = [_scored(diff.cand.label, citation, 1) for citation in of_cand]
     cited += [_scored(diff.ref.label, citation, OF_THE_REFERENCE) for citation in of_ref]
+    cited += _changed_lines(modules, diff)
 
     scores = _final_scores(cited)
     likely = [line for line, score in scores.items() if score >= LEAST_SCORE]
@@ -46,6 +49,14 @@ def lines_of(
         concerned = {(frame.file, frame.number) for frame in cand_citer.concerned(changed)}
         chosen = [_marked(line, diff.cand.label, concerned) for line in chosen]
     return tuple(sorted(chosen, key=lambda line: line.side != diff.ref.label))
+
+
+def _changed_lines(modules: ModuleMap, diff: Diff) -> Iterator[ScoredLine]:
+    """The candidate's first line of each change, or the reference's for one that it lacks."""
+    for change in changes_near(diff, modules.ref, modules.cand):
+        label = diff.cand.label if change.cand else diff.ref.label
+        first, *_ = change.cand or change.ref
+        yield _scored(label, Citation(CHANGED, first), 1)
 
 
 def _marked(line: Line, side: str, concerned: Collection[tuple[str, int]]) -> Line:

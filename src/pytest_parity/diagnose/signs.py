@@ -115,8 +115,16 @@ def _unread_by_candidate(site: Site, of_ref: list[str], of_cand: list[str]) -> I
                 yield f"the candidate {how}, and the reference reads its {name} here"
         # If the candidate reads one of its own here, that may be this one with other values.
         # One that shows no weights at all, as a wrapped runtime, may well have it.
-        elif not copies and not of_cand and site.modules.cand.weights:
+        elif not copies and not of_cand and _has_none_of_its_size(site, name):
             yield f"the reference reads {name} here, and the candidate has no such weight"
+
+
+def _has_none_of_its_size(site: Site, name: str) -> bool:
+    """One with no equal there may be it, with other values or among others in a stack."""
+    size = next(weight.size for weight in site.modules.ref.weights if weight.name == name)
+    weights = site.modules.cand.weights
+    unmatched = (weight for weight in weights if weight.name not in site.modules.equals)
+    return bool(weights) and all(weight.size % size for weight in unmatched)
 
 
 def _unread_by_reference(site: Site, of_cand: list[str]) -> Iterator[str]:

@@ -58,6 +58,9 @@ class WrongTensor:
             return MISSING, f"the candidate leaves out the reference's {name}, a {kind}"
         cause = MISSING if self.taken.index < self.wanted.index else EXTRA
         taken, wanted = place_of(self.taken), place_of(self.wanted)
+        if taken == wanted:  # a layer that is called several times
+            taken += f" in its call {self.taken.tap.call}"
+            wanted = f"that of its call {self.wanted.tap.call}"
         return cause, f"the candidate uses {taken}; the reference, {wanted}"
 
 

@@ -75,6 +75,18 @@ def branches(file: str, number: int) -> Iterator[range]:
             yield lines
 
 
+def outermost_start(file: str, number: int) -> int:
+    """The first line of the class, or else of the function, that holds this one."""
+    enclosing = _enclosing(file, number)
+    return enclosing[0].lineno if enclosing else number
+
+
+def condition_around(file: str, number: int) -> int | None:
+    """The line of the innermost `if` that a line is under, within its function."""
+    blocks = _within_function(file, number)
+    return next((node.lineno for node in reversed(blocks) if isinstance(node, ast.If)), None)
+
+
 def class_text(file: str, number: int) -> str:
     """The source of the class that holds a line."""
     holder = _class_at(file, number)

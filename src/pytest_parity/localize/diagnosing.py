@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import logging
 from itertools import pairwise
 
 from ..core.matches import Match
-from ..diagnose.engine import Diagnosis, Diagnostician, failure
+from ..diagnose.engine import Diagnosis, Diagnostician
 from .blame import Blame
 from .comparison import Comparison
 from .faults import ReferenceOperations, fault_at
 from .second_input import repairs_that_fail
 from .segments import Segment, segments
 from .trials import Trials
+
+logger = logging.getLogger(__name__)
 
 NOT_DOWNSTREAM = "the next place is wrong as well, so the repair was not shown to hold there"
 NOT_AGAIN = "the same repair did not hold on a second input"
@@ -31,13 +33,13 @@ def diagnose_each(blamed: list[Blame], comparison: Comparison, trials: Trials) -
 
 
 def _diagnose(blamed: list[Blame], comparison: Comparison, trials: Trials) -> Diagnoses:
-    """A finding is never lost for want of its cause, so an exception here is only noted."""
+    """A finding is never lost for want of its cause, so an exception here is only logged."""
     matches = [blame.match for blame in blamed]
-    notes: tuple[str, ...] = ()
     try:
         recorded = segments(comparison, trials, matches)
-    except Exception as error:
-        recorded, notes = {}, (failure("rerunning the segment", error),)
+    except Exception:
+        logger.debug("the faulty segments could not be recorded", exc_info=True)
+        recorded = {}
     ref_operations = ReferenceOperations(comparison, trials, matches)
     diagnose = Diagnostician()
     diagnoses = {}
@@ -48,9 +50,10 @@ def _diagnose(blamed: list[Blame], comparison: Comparison, trials: Trials) -> Di
             segment = recorded.pop(blame.match, Segment())
             fault = fault_at(blame, comparison, trials, segment, ref_operations)
             diagnosis = diagnose(fault, shows_over_the_noise) if fault else Diagnosis()
-        except Exception as error:
-            diagnosis = Diagnosis(notes=(failure("explaining", error),))
-        diagnoses[blame.match] = replace(diagnosis, notes=diagnosis.notes + notes)
+        except Exception:
+            logger.debug("%s could not be explained", blame.match.tap, exc_info=True)
+            diagnosis = Diagnosis()
+        diagnoses[blame.match] = diagnosis
     return diagnoses
 
 

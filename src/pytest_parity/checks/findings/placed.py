@@ -19,6 +19,7 @@ from ...localize.comparison import Comparison, MatchVerdict
 from ...localize.search import SearchResult
 from ...phrases import listed
 from ...results import Finding, Heat
+from ...verdict.causes import OF_WEIGHTS
 from .facts import other_ids, other_shape
 from .incomplete import stops_short
 from .sources import source_of
@@ -148,6 +149,7 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: SearchResult) -> Find
     comparison, match = result.comparison, blame.match
     finding = with_cause(_placed(blame, result), diagnosis)
     finding = _narrowed(finding, match, diagnosis, comparison)
+    finding = replace(finding, fix=_fix_of_a_weight(finding, diagnosis))
     if diagnosis.by is overflow:
         finding = _at_the_overflow(finding, diagnosis, comparison.modules.cand)
     # Only its output had a counterpart. With nothing seen inside, any first layer is suspect.
@@ -168,6 +170,15 @@ def _explained(blame: Blame, diagnosis: Diagnosis, result: SearchResult) -> Find
             cand_block, ref_block = lost_before[match.activation.index]
             finding = _widened(finding, ref_block, cand_block, comparison.modules.cand)
     return finding
+
+
+def _fix_of_a_weight(finding: Finding, diagnosis: Diagnosis) -> str:
+    weight = diagnosis.explanation.weight if diagnosis.explanation else None
+    if weight is None or not finding.reference or finding.cause not in OF_WEIGHTS:
+        return ""
+    if finding.cause == "weight-transposed":
+        return f"transpose {weight} when converting"
+    return f"fill {weight} from the reference's {finding.reference}"
 
 
 def _at_the_overflow(finding: Finding, diagnosis: Diagnosis, model: Inventory) -> Finding:
