@@ -2,7 +2,9 @@
 
 import copy
 import json
+import logging
 import os
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -89,16 +91,29 @@ def own_weights(model):
     return [getattr(w, "_local_tensor", w).tolist() for w in model.parameters()]
 
 
+class InternalErrors(logging.Handler):
+    """What the search has logged that it could not try."""
+
+    messages: ClassVar[list[str]] = []
+
+    def emit(self, record):
+        if record.exc_info:
+            self.messages.append(self.format(record))
+
+
 def summary(check):
     return {
         "ok": check.ok,
         "places": [finding.candidate for finding in check.findings],
         "judged": sorted({place.candidate for place in check.places}),
         "report": str(check),
+        "internal errors": list(InternalErrors.messages),
     }
 
 
 def main():
+    logging.getLogger("pytest_parity").setLevel(logging.DEBUG)
+    logging.getLogger("pytest_parity").addHandler(InternalErrors())
     dist.init_process_group("gloo", init_method=os.environ["RENDEZVOUS"], rank=RANK, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
@@ -117,6 +132,7 @@ def main():
         candidate = port(plan)
         if rank == RANK:
             fault(candidate.blocks[block])
+        InternalErrors.messages.clear()
         parity, before = Parity(), own_weights(candidate)
         if name in ("correct", "last", "raising", "skipping"):  # a stage that fails bisects too
             parity.stage("output", reference, candidate, inputs=x)

@@ -52,7 +52,7 @@ def test_a_fault_on_one_rank_is_placed(results, case, place, rank):
     bisect = results[case]["bisect"]
     assert not any(check["ok"] for check in results[case].values())
     assert bisect["places"] == [place]
-    assert "not tried" not in bisect["report"]
+    assert not bisect["internal errors"]
     assert rank is None or f"differs first on rank {rank}" in words(bisect)
 
 

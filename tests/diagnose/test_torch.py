@@ -127,16 +127,18 @@ def test_a_fault_of_no_known_kind_is_unknown_and_shows_its_shape():
     assert sum("error along axis" in line for line in found.details) == 3
 
 
-def test_a_hypothesis_that_raises_is_noted_and_the_rest_are_tried(monkeypatch):
+def test_a_hypothesis_that_raises_is_logged_and_the_rest_are_tried(monkeypatch, caplog):
     def broken_guess(evidence):
         raise ValueError("no good")
 
     monkeypatch.setattr(engine, "HYPOTHESES", (broken_guess, *diagnose.HYPOTHESES))
     original, port, inputs = pair()
     port.tower[0].fault = "gelu"
-    (found,) = bisect(original, port, inputs).findings
-    assert found.cause == "activation"
-    assert "not tried: broken guess, which raised ValueError: no good" in found.details
+    with caplog.at_level("DEBUG", "pytest_parity"):
+        check = bisect(original, port, inputs)
+    assert [finding.cause for finding in check.findings] == ["activation"]
+    assert "broken_guess could not be tried" in caplog.messages
+    assert "no good" not in str(check)
 
 
 class Gated(nn.Module):
@@ -170,8 +172,9 @@ class Spread(nn.Linear):
     ("correction", "words"),
     [(None, "divides by n - 1, the reference by n"), (2, "divides by n - 2, the reference by n")],
 )
-def test_a_deviation_with_another_correction(correction, words):
+def test_a_deviation_with_another_correction(correction, words, caplog):
+    caplog.set_level("DEBUG", "pytest_parity")
     (found,) = bisect(Spread(0), Spread(correction), torch.randn(3, 7, 12)).findings
     assert (found.cause, found.confirmed) == ("scale", True), found
     assert words in found.message
-    assert not any("not tried" in detail for detail in found.details), found
+    assert not any(record.exc_info for record in caplog.records), caplog.text

@@ -23,22 +23,23 @@ class OtherLength(NamedTuple):
 def other_length(evidence: Evidence) -> OtherLength | None:
     """Only one that lasts until the values part, and that a layer began, is a suspect."""
     parting, sketch = evidence.parting, evidence.cand.sketch
-    if parting is None or not parting.agreed:
+    if parting and evidence.cand.share(parting.landmark) < BESIDE_AN_EDGE:
         return None
-    if evidence.cand.share(parting.landmark) < BESIDE_AN_EDGE:
-        return None
+    # The edge of a long output may hold none of the values that were sampled.
+    agreed = parting.agreed if parting else evidence.walk.from_the_output[1]
     first = None
-    for index in sorted(sketch.ancestry([max(parting.agreed)]), reverse=True):
+    for index in sorted(sketch.ancestry(agreed[-1:]), reverse=True):
         found = evidence.cand.found(index)
-        if found is None or not evidence.walk.agrees(index):
+        if found is None or not sketch.computes(index) or not evidence.walk.agrees(index):
             continue
-        shapes = [evidence.ref.sketch.steps[step].shape or () for step in found.steps]
+        maker = evidence.ref.sketch.source_of(found.steps[0])  # before any crop
+        ref_shape = evidence.ref.sketch.steps[maker].shape or ()
         shape = sketch.steps[index].shape or ()
-        if any(Counter(ref) == Counter(shape) for ref in shapes):
+        if _a_few_frames_apart(ref_shape, shape):
+            first = OtherLength(maker, index)
+        elif Counter(ref_shape) == Counter(shape):
             # With no earlier result of one size, the sides were given inputs of other lengths.
             return first if first and sketch.steps[first.cand].layer else None
-        if _a_few_frames_apart(shapes[0], shape):
-            first = OtherLength(found.steps[0], index)
     return None
 
 

@@ -31,7 +31,7 @@ class Lookup:
     def __init__(self, sketch: Sketch, other: Sketch, tolerance: float) -> None:
         self.sketch, self._other, self.pool = sketch, other, other.pool(tolerance)
         self._found: dict[int, Found | None] = {}
-        self._loop_of = {index: tuple(loop) for loop in sketch.loops for index in loop}
+        self._loop_of = {index: loop for loop in reversed(sketch.loops) for index in loop}
         self._found_loops: dict[tuple[int, ...], Found | None] = {}
 
     def found(self, index: int) -> Found | None:
@@ -58,7 +58,7 @@ class Lookup:
         return self._found_loops[loop] or alone
 
     def _look_up_together(self, loop: tuple[int, ...]) -> Found | None:
-        found = self.pool.find(merged(self.sketch.pooled[step] for step in loop))
+        found = self.pool.find(merged([self.sketch.pooled[step] for step in loop]))
         if found is None or found.share < 1:
             return None
         # The largest values of a scan over layers may all be one layer's, and vouch for no other.

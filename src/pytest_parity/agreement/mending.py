@@ -43,6 +43,7 @@ Changes = dict[Unit, Change]
 class Mending(NamedTuple):
     changes: Changes  # in the order in which they were found
     is_whole: bool  # with them, the outputs agree
+    is_in_the_code: bool = False  # none helps, and the weights at the fault are the reference's
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,10 @@ class Mender:
                 return Mending(here, is_whole=True)
             steps = self.run.sketch(self._whole_weights(here))
             evidence = evidence.with_candidate(Sketch("candidate", steps, self.cand.model))
-        return Mending(here, is_whole=False)
+        if here or evidence.parting is None:
+            return Mending(here, is_whole=False)
+        around = Surroundings(evidence, evidence.parting, self.ref, self.cand)
+        return Mending({}, is_whole=False, is_in_the_code=self._has_the_same_weights(around))
 
     def _changes(self, recipe: Iterable[Fill]) -> Changes:
         """Without the weights that have those values already."""
@@ -142,10 +146,13 @@ class Mender:
     def _families(self, around: Surroundings) -> Iterator[Iterator[Recipe]]:
         """The plainest account first, since an earlier layer can often make up for a later one."""
         sources = around.sources
-        yield itertools.chain(
-            self._in_rows(around.beside_the_landmark, sources),
-            self._from_the_reference(around.at_the_landmark, sources),
-        )
+        if self._has_the_same_weights(around):  # so only their layout can be wrong
+            yield self._from_the_reference(around.at_the_landmark, around.opposite)
+        else:
+            yield itertools.chain(
+                self._in_rows(around.beside_the_landmark, sources),
+                self._from_the_reference(around.at_the_landmark, sources),
+            )
         # A weight that is all ones or zeros hands on values that are the reference's.
         idle = [layer for layer in around.before if any(map(self.cand.is_constant, layer))]
         yield self._from_the_reference(idle, sources)
@@ -202,6 +209,13 @@ class Mender:
         for width in dict.fromkeys(shape[-1:] + shape[:1]):
             for rows in recipes.as_rows(self.cand, layers, width):
                 yield rows, width
+
+    def _has_the_same_weights(self, around: Surroundings) -> bool:
+        """At the two sides' landmarks, in some layout."""
+        units = list(itertools.chain(*around.at_the_landmark))
+        if not units or len(units) != sum(map(len, around.opposite)):
+            return False
+        return all(self._is_a_copy(unit, around.opposite) for unit in units)
 
     def _is_a_copy(self, unit: Unit, sources: list[Layer]) -> bool:
         for source in sources:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,15 +41,15 @@ class _Hits(NamedTuple):
 
 class Pool:
     def __init__(
-        self, samples: Mapping[int, Array], loops: Iterable[list[int]], tolerance: float
+        self, samples: Mapping[int, Array], loops: Iterable[Sequence[int]], tolerance: float
     ) -> None:
         """`samples` are by step. The steps of a loop may be one result on the other side."""
         self._tolerance = tolerance
-        self._steps: list[tuple[int, ...]] = [(step,) for step in samples]  # by owner
-        owned = list(samples.values())
-        for loop in loops:
-            self._steps.append(tuple(loop))
-            owned.append(merged(samples[step] for step in loop))
+        # By owner. Of two that hold the same numbers the first is taken, so the narrower ones lead:
+        # a step before its loop, and a slice before the earlier step that it was cut from.
+        self._steps: list[tuple[int, ...]] = [(step,) for step in sorted(samples, reverse=True)]
+        self._steps += sorted(map(tuple, loops), key=lambda loop: (len(loop), -loop[0]))
+        owned = [merged([samples[step] for step in steps]) for steps in self._steps]
         # Below its least number, a full sample says nothing.
         self._floors = np.array([sample[0] if len(sample) else 0.0 for sample in owned])
         numbers = np.concatenate([np.empty(0), *owned])
@@ -116,14 +116,14 @@ class Pool:
         return np.bincount(each_once % max(owners, 1), minlength=owners)
 
 
-def merged(samples: Iterable[Array]) -> Array:
+def merged(samples: list[Array]) -> Array:
     """The sample that these results would have as one tensor."""
-    return np.unique(np.concatenate(list(samples)))[-KEPT:]
+    return samples[0] if len(samples) == 1 else np.unique(np.concatenate(samples))[-KEPT:]
 
 
-def loops_among(keys: Mapping[int, object]) -> list[list[int]]:
+def loops_among(keys: Mapping[int, object]) -> list[tuple[int, ...]]:
     """The steps that share a key with others."""
     by_key = defaultdict(list)
     for step, key in keys.items():
         by_key[key].append(step)
-    return [steps for steps in by_key.values() if len(steps) > 1]
+    return [tuple(steps) for steps in by_key.values() if len(steps) > 1]

@@ -129,10 +129,25 @@ class Sketch:
         return samples
 
     @cached_property
-    def loops(self) -> list[list[int]]:
-        """The calls that one line of one layer makes, as for each item or each time step."""
+    def loops(self) -> list[tuple[int, ...]]:
+        """The calls that one line of one layer makes, as for each item or each time step.
+
+        A line may also serve every layer of a scan. So first come the calls that have as many
+        weights behind them, and then all together.
+        """
+        depths: list[int] = []
+        for index, sources in enumerate(self.inputs):
+            deepest = max((depths[source] for source in sources), default=0)
+            depths.append(deepest + (index in self.landmarks))
         steps = {index: self.steps[index] for index in self.pooled}
-        return loops_among({index: (s.name, s.stack, s.layer) for index, s in steps.items()})
+        lines = {index: (step.name, step.stack, step.layer) for index, step in steps.items()}
+        side_by_side = loops_among(
+            {
+                index: (lines[index], depths[index], repr(step.literals.get("index")))  # Q, K or V
+                for index, step in steps.items()
+            }
+        )
+        return list(dict.fromkeys([*side_by_side, *loops_among(lines)]))
 
     @cached_property
     def by_tap(self) -> dict[Tap, int]:

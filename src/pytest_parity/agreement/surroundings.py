@@ -47,12 +47,7 @@ class Surroundings:
 
     @cached_property
     def at_the_landmark(self) -> list[Layer]:
-        """With the weights of the same layers that the next steps apply, such as a bias."""
-        landmark = self.parting.landmark
-        steps = [landmark, *_landmarks_after(self._sketch, [landmark], AFTER)]
-        applied = set(self.cand.applied_by(self._sketch, landmark))
-        layers = _layers(self.cand, self._sketch, steps)
-        return [layer for layer in layers if not applied.isdisjoint(layer)]
+        return _applied_at(self.cand, self._sketch, self.parting.landmark)
 
     @cached_property
     def _steps_beside(self) -> list[int]:
@@ -87,6 +82,12 @@ class Surroundings:
         """The reference's layers that may do the work of these."""
         layers = _layers(self.ref, self.evidence.ref.sketch, self._ref_steps)
         return layers + list(_slices_of_stacks(self.ref, layers))
+
+    @cached_property
+    def opposite(self) -> list[Layer]:
+        """Those at the reference's own landmark."""
+        parting = self.evidence.ref_parting
+        return _applied_at(self.ref, self.evidence.ref.sketch, parting.landmark) if parting else []
 
     def fusable(self) -> Iterator[tuple[list[Layer], list[Split]]]:
         """Layers that may be a fused weight or its parts, with the ways in which code cuts one."""
@@ -181,6 +182,13 @@ def _layers(side: Holdings, sketch: Sketch, landmarks: list[int]) -> list[Layer]
         tuple(sorted(units, key=lambda unit: (-side.size(unit), places[unit.name])))
         for units in by_layer.values()
     ]
+
+
+def _applied_at(side: Holdings, sketch: Sketch, landmark: int) -> list[Layer]:
+    """With the weights of the same layers that the next steps apply, such as a bias."""
+    layers = _layers(side, sketch, [landmark, *_landmarks_after(sketch, [landmark], AFTER)])
+    applied = set(side.applied_by(sketch, landmark))
+    return [layer for layer in layers if not applied.isdisjoint(layer)]
 
 
 def _slices_of_stacks(side: Holdings, layers: list[Layer]) -> Iterator[Layer]:

@@ -125,7 +125,9 @@ class ByValue:
         """Without the pairs that are none, and the places that only inherit an error."""
         comparison = self._comparison
         is_plain = all(comparison.is_sure_pair(blame.match) for blame in blamed)
-        if is_plain or self._trials.outputs.agree or self.evidence is None:
+        # Between tensors of one shape, no length differs.
+        is_plain = is_plain and not any(link.alignment.crops for link in comparison.links)
+        if not blamed or is_plain or self._trials.outputs.agree or self.evidence is None:
             return blamed
         if other_length(self.evidence):
             return []  # every later tensor is cut to fit, and wrong at its edge

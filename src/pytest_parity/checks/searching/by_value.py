@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # These are seen directly, or lie in no value that another run would repeat.
 _NEED_NO_VALUES = (*RANDOM, "error", "inputs", "non-finite", "structure", "dtype")
+IN_THE_CODE = "the next weights are the reference's, and no others helped, so look at the code"
 
 
 def with_first_fault_by_value(
@@ -36,7 +37,7 @@ def with_first_fault_by_value(
     if outputs_agree or _is_settled(check, result):
         return check
     evidence = result.by_value.evidence
-    if evidence is None or evidence.parting is None:
+    if evidence is None or not (evidence.parting or other_length(evidence)):
         return check
     findings = _findings(FailedCheck(check, reference, candidate, criteria), evidence, result)
     notes = tuple(note for note in check.notes if note not in (NOTHING_MATCHED, NO_FAULTY_LAYER))
@@ -80,6 +81,8 @@ def _findings(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> 
     first, *later = with_the_first_placed(by_search, evidence, result)
     if mending.changes and not first.confirmed:
         return (wrong_weights(mending, by_search, result)[0], *other_faults(first, later))
+    if mending.is_in_the_code and first.cause == "unknown":
+        first = replace(first, details=(IN_THE_CODE, *first.details))
     return (first, *later)
 
 

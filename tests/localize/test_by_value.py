@@ -1,0 +1,183 @@
+"""`bisect` where the two sides are built so differently that few modules can be paired."""
+
+import copy
+import logging
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_parity import Parity, load
+from pytest_parity.report.faults import grouped
+from tests.localize import unlike
+from tests.localize.unlike import HEADS, WIDTH, Stacked, Unrolled, exchange
+
+
+def pair():
+    reference = Stacked().eval()
+    return reference, Unrolled(reference).eval()
+
+
+def bisect(reference, port):
+    ids, real = unlike.inputs()
+    return Parity().bisect(reference, port, inputs=(ids, real), mask=real)
+
+
+def places(check):
+    return [finding.candidate for finding in check.findings]
+
+
+def sampling_runs(caplog):
+    return [message for message in caplog.messages if "to sample all that it computes" in message]
+
+
+def test_a_correct_port_is_judged_inside_without_a_pair():
+    check = bisect(*pair())
+    assert check.ok, check
+    assert check.coverage.parameters == check.coverage.total_parameters
+    assert not check.caveats
+
+
+def test_a_layer_whose_values_are_its_own_is_not_counted_as_judged():
+    reference, port = pair()
+    for block in port.blocks:  # the factors cancel in the scores
+        block.q.weight.data *= 3
+        block.k.weight.data /= 3
+    check = bisect(reference, port)
+    assert check.ok, check
+    unjudged = check.coverage.total_parameters - check.coverage.parameters
+    assert unjudged == 4 * WIDTH * WIDTH
+
+
+def test_a_pass_with_every_layer_paired_makes_no_further_run(caplog):
+    _, port = pair()
+    with caplog.at_level(logging.DEBUG, "pytest_parity"):
+        assert bisect(port, copy.deepcopy(port)).ok
+        assert not sampling_runs(caplog)
+        assert bisect(*pair()).ok
+        assert len(sampling_runs(caplog)) == 2
+
+
+def other_activation(block):
+    block.act = nn.Softsign()
+
+
+def other_scale(block):
+    block.scale = 0.1
+
+
+def other_epsilon(block):
+    block.norm.eps = 1e-2
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+@pytest.mark.parametrize(
+    ("plant", "place"), [(other_activation, ".act"), (other_scale, ""), (other_epsilon, ".norm")]
+)
+def test_a_fault_in_the_code_is_placed_and_no_weight_is_blamed(plant, place, layer):
+    reference, port = pair()
+    plant(port.blocks[layer])
+    check = bisect(reference, port)
+    assert places(check) == [f"blocks.{layer}{place}"], check
+    assert not check.findings[0].cause.startswith("weight")
+
+
+def test_the_report_says_how_far_the_sides_agree_and_what_each_does_next():
+    reference, port = pair()
+    port.blocks[1].act = nn.Softsign()
+    (finding,) = bisect(reference, port).findings
+    assert "next, the reference has tanh, matmul" in finding.details
+    assert "next, the candidate has softsign, linear" in finding.details
+    assert any("mixed.tanh()" in line.text for line in finding.lines)
+
+
+def test_a_weight_that_was_not_loaded_is_named_with_its_source():
+    reference, port = pair()
+    port.blocks[1].norm.weight.data.fill_(1)
+    (finding,) = bisect(reference, port).findings
+    assert (finding.candidate, finding.cause) == ("blocks.1.norm", "weight-differs")
+    assert finding.confirmed
+    assert finding.fix == "fill blocks.1.norm.weight from the reference's gains[1]"
+
+
+def test_one_transposed_weight_is_not_looked_for_in_the_other_layers():
+    reference, port = pair()
+    port.blocks[0].out.weight.data = port.blocks[0].out.weight.data.T.contiguous()
+    (finding,) = bisect(reference, port).findings
+    assert (finding.candidate, finding.cause) == ("blocks.0.out", "weight-transposed")
+    assert finding.fix == "fill blocks.0.out.weight from the reference's merges[0], transposed"
+
+
+def test_exchanged_weights_are_one_fault():
+    reference, port = pair()
+    for block in port.blocks:
+        exchange(block.k, block.v)
+    check = bisect(reference, port)
+    assert sorted(places(check)) == ["blocks.0.k", "blocks.0.v", "blocks.1.k", "blocks.1.v"]
+    assert {(f.cause, f.confirmed) for f in check.findings} == {("weight-permuted", True)}
+    assert len(grouped(check.findings)) == 1
+    assert "blocks.0.k.weight from the reference's fused[0], columns 24:48" in check.findings[0].fix
+
+
+def test_a_fused_weight_that_was_split_head_by_head():
+    reference, port = pair()
+    for block, fused in zip(port.blocks, reference.fused.data):
+        parts = fused.T.reshape(HEADS, 3, -1, WIDTH).unbind(1)
+        for linear, part in zip((block.q, block.k, block.v), parts):
+            linear.weight.data = part.reshape(WIDTH, WIDTH).clone()
+    before = copy.deepcopy(port.state_dict())
+    check = bisect(reference, port)
+    assert (check.findings[0].cause, check.findings[0].confirmed) == ("weight-permuted", True)
+    assert "blocks.0.q.weight from the reference's fused[0], columns 0:24" in check.findings[0].fix
+    assert all(torch.equal(before[name], weight) for name, weight in port.state_dict().items())
+
+
+def test_a_slice_of_the_candidates_stack_is_named():
+    stacked, unrolled = pair()
+    stacked.gains.data[1] = 1
+    (finding,) = bisect(unrolled, stacked).findings
+    assert finding.fix == "fill gains[1] from the reference's blocks.1.norm.weight"
+    assert finding.confirmed
+
+
+def test_a_repair_that_leaves_the_outputs_wrong_is_not_confirmed():
+    reference, port = pair()
+    port.blocks[0].norm.weight.data.fill_(1)
+    port.blocks[1].act = nn.Softsign()
+    first, *_ = bisect(reference, port).findings
+    assert (first.candidate, first.cause, first.confirmed) == (
+        "blocks.0.norm",
+        "weight-differs",
+        False,
+    )
+
+
+def test_the_reference_may_be_in_another_interpreter(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    reference = load("py:tests.localize.unlike:Stacked", python=sys.executable)
+    _, port = pair()
+    exchange(port.blocks[1].q, port.blocks[1].out)
+    check = bisect(reference, port)
+    assert sorted(places(check)) == ["blocks.1.out", "blocks.1.q"], check
+    assert all(finding.confirmed for finding in check.findings)
+
+
+def upsampler(output_padding):
+    torch.manual_seed(0)
+    up = nn.ConvTranspose1d(4, 8, 4, stride=2, padding=1, output_padding=output_padding)
+    later = [nn.Conv1d(8, 8, 5, padding=2) for _ in range(3)]
+    return nn.Sequential(nn.Conv1d(2, 4, 1), up, *later).eval()
+
+
+def test_an_inner_length_that_is_a_frame_short_is_one_finding():
+    def call(model, signal):
+        return model(signal)[..., :80]
+
+    check = Parity().bisect(
+        upsampler(1), upsampler(0), inputs=torch.randn(2, 2, 40), ref_call=call, cand_call=call
+    )
+    (finding,) = check.findings
+    assert (finding.candidate, finding.cause) == ("1", "shape")
+    assert "(2, 8, 80), and the reference's (2, 8, 81)" in finding.message
