@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks.independent import catalogue
+from benchmarks.independent import catalogue, transferring
 from benchmarks.independent.running import chosen_cases, run_pair
 from benchmarks.independent.scoring import summary
 from benchmarks.score.running import ENVIRONMENT
@@ -22,6 +22,7 @@ def main() -> int:
     add("names", nargs="*", default=["*"], metavar="GLOB", help="a part of SET/PAIR/CASE")
     add("--aside", action="store_true", help="take the pairs that are set aside, instead")
     add("--verify", action="store_true", help="check the known answers, without the product")
+    add("--transfer", action="store_true", help="score `transfer` on each pair's plainest port")
     add("--jobs", type=int, default=1)
     add("--verbose", action="store_true", help="print each report")
     options = parser.parse_args()
@@ -39,6 +40,10 @@ def main() -> int:
             totals[pair.partition("/")[0]] += counts
 
     total = sum(totals.values(), Counter())
+    if options.transfer:
+        for name, counts in totals.items():
+            print(f"{name}: {transferring.summary(counts)}")
+        return int(transferring.falls_short(total))
     if options.verify:
         return int(total.total() > 0)
     for name, counts in totals.items():

@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 from fnmatch import fnmatchcase
 
-from benchmarks.independent import catalogue
+from benchmarks.independent import catalogue, transferring
 from benchmarks.independent.scoring import bisected, flaws_of, tally
 from benchmarks.independent.verify import problems
 
@@ -39,8 +39,12 @@ def run_pair(pair: str, options: argparse.Namespace) -> Counter[str]:
     catalogue.use_libraries()
     warnings.simplefilter("ignore")
     run = verify_case if options.verify else score_case
+    cases = chosen_cases(pair, options.names)
+    if options.transfer:
+        run = transferring.transfer_case
+        cases = {f"{pair}/{transferring.CASE}": catalogue.builders(pair)[transferring.CASE]}
     total: Counter[str] = Counter()
-    for name, build in chosen_cases(pair, options.names).items():
+    for name, build in cases.items():
         try:
             total += run(name, build, options)
         except Exception:
