@@ -8,53 +8,8 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 
+from fixtures.small_nets import HEADS, D, Net, attend, dense, heads, matrix, rotated, trained
 from pytest_parity import UsageError, transfer
-
-D, HEADS = 16, 4
-
-
-class Net(nn.Module):
-    def __init__(self, compute, **parts):
-        super().__init__()
-        self.compute = compute
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.compute(self, x)
-
-
-def trained(model):
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.add_(0.2 * torch.randn_like(weight))
-        for name, buffer in model.named_buffers():
-            if "running" in name:
-                buffer.uniform_(0.5, 1.5)
-    return model.eval()
-
-
-def dense(width=D, out=D, bias=True):
-    return nn.Linear(width, out, bias)
-
-
-def matrix(*shape):
-    return nn.Parameter(torch.randn(shape) / 4)
-
-
-def heads(x):
-    return x.unflatten(-1, (HEADS, -1)).transpose(1, 2)
-
-
-def attend(q, k, v):
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-
-
-def rotated(x, interleaved):
-    half = x.shape[-1] // 2
-    angles = torch.arange(x.shape[-2])[:, None] * 10.0 ** -(torch.arange(half) / half)
-    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    return torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()], -1)
 
 
 def attention(names="abc", turn=lambda x: x, scale=1.0):

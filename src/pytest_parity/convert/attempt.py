@@ -14,16 +14,17 @@ from ..core.taps import Event, Finished
 from ..core.tensors import Array, Tensor
 from ..core.trace import floats_of
 from ..sides.runs import RunError
-from .decisions import Arrival, Decider, InputEvidence, Key, Pick
-from .likeness import Likeness, TargetInput
+from .arrivals import Arrival
+from .decisions import Decider, InputEvidence, Key, Pick
+from .likeness import DRIFT, Likeness, TargetInput
 from .parts import LayerPart
 from .plan import Plan
 
 OUTPUTS = "the outputs"
 # A run goes on past so many inputs that match nothing, since a later one may match again.
 PATIENCE = 4
-# Rounding builds up, so the limit follows the errors that were accepted, this far and no further.
-DRIFT, MAX_DRIFT = 6, 50
+# The limit drifts up by this factor at most.
+MAX_DRIFT = 50
 # An input that is further from the source's than this is not the same quantity.
 PATCHED_WITHIN = 0.8
 
@@ -51,7 +52,7 @@ class Attempt:
     ) -> None:
         self.plan, self.forced, self._excused, self._patience = plan, forced, excused, patience
         self._run()
-        while self._decider.came_too_late:
+        while self._decider.must_start_again:
             self._run()
 
     @property
@@ -75,6 +76,8 @@ class Attempt:
         self._calls: Counter[str] = Counter()
         self._misses = 0  # in a row
         self._limit = self.plan.limit
+        if not self.plan.enters_the_model:
+            self._on_event(Event("", "in", {}, {}))
         try:
             run = self.plan.target.watch(self.plan.spec, self._on_event, keep=self.plan.error_of)
         except RunError:
@@ -103,11 +106,11 @@ class Attempt:
     def _on_entry(self, event: Event, parts: list[LayerPart]) -> dict[str, Tensor] | None:
         argument, floats = self._first_floats(event)
         ids = [tensor.data for tensor in event.tensors.values() if "int" in tensor.dtype]
-        arrival = Arrival(floats, ids, len(self.waypoints))
+        arrival = Arrival(floats, ids, len(self.waypoints), on_track=not self._misses)
         call, decided = self._calls[event.layer], len(self.decisions)
         decide = self._decider.first_call if call == 1 else self._decider.later_call
         evidence = {part: decide(part, arrival) for part in parts}
-        if self._decider.came_too_late:
+        if self._decider.must_start_again:
             raise Finished
         best = _best(evidence)
         if floats is None or best is None:
@@ -140,7 +143,7 @@ class Attempt:
             raise Finished
 
     def _patch(self, point: Waypoint, shape: tuple[int, ...]) -> Array | None:
-        error, activation, layout = point.likeness
+        error, activation, layout, _ = point.likeness
         is_wanted = not point.matched and point.pattern in self._excused and error < PATCHED_WITHIN
         if is_wanted and layout and activation:
             return layout.whole(activation.kept.get(), shape)

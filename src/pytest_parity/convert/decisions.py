@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from ..core.tensors import Array
 from ..core.terms import Term
-from ..core.trace import Activation
 from ..weights.formulas.assembly import assembled
-from .likeness import UNLIKE, Likeness, TargetInput
+from .arrivals import Arrival, has_same_input, likeness_of
+from .columns import column_options
+from .likeness import Likeness
 from .options import (
+    UNNAMED,
     Pool,
     SameInput,
     SourceOption,
@@ -25,14 +27,15 @@ from .options import (
 from .parts import LayerPart, member_of
 from .plan import Plan
 from .recipes import Change, Made, follower, made_by
+from .shared_rows import Order
 from .stacks import family, for_all_members
 
 Key = tuple[str, str | None]  # a part's name, and its role if that is decided alone
 
 # Added to the cost of leaving a table with no source, if that table is trainable.
 TRAINABLE_PENALTY = 2
-# A layer that is hidden in a fused module may read any of that module's first few arguments.
-FUSED_ARGUMENTS = 3
+# So many of the source's layers are asked whether they were given an input.
+LOOK_AHEAD = 100
 
 
 class Pick(NamedTuple):
@@ -62,14 +65,6 @@ class Decision:
         return self.options[self.pick.label]
 
 
-class Arrival(NamedTuple):
-    """What a run shows as it enters a module."""
-
-    floats: TargetInput | None  # its first input that is of floats
-    ids: list[Array]
-    waypoints: int  # how many came before
-
-
 class InputEvidence(NamedTuple):
     """How like its source's input a part's own is."""
 
@@ -96,7 +91,8 @@ class Decider:
         self._plan, self._forced = plan, forced
         self.decisions: list[Decision] = []
         self.terms: dict[str, Term | None] = {}  # None for a weight that keeps its values
-        self.came_too_late = False  # for a weight that the run has read already
+        self.must_start_again = False
+        self._guesses: dict[LayerPart, LayerPart] = {}  # by a source, who took it with no evidence
         self._pool = Pool(plan.sources)
         for part in plan.reserved:
             self._pool.remove(part)
@@ -109,8 +105,11 @@ class Decider:
         """Writes the part's weights. Returns what its input says, if that says anything."""
         is_stack_of_experts = part.count > 0 and not part.scanned
         member = member_of(part, None) if is_stack_of_experts else None
-        same_input = cache(partial(_has_same_input, part, arrival))
+        same_input = cache(partial(has_same_input, part, arrival))
         question = _Question(part, member, arrival, same_input)
+        self._pool.avoided = self._plan.refuted[part.pattern]
+        self._find_the_time(question)
+        self._merge_calls(question)
         options = self._whole_options(question)
         if part in self._plan.unused:  # nothing would show a wrong choice, so it must be plain
             options = [option for option in options if _is_beyond_doubt(option, arrival)]
@@ -120,8 +119,9 @@ class Decider:
             evidence = self._decide_whole(question, options)
             self._decide_open_roles(question, [])
             return evidence
+        decided = len(self.decisions)
         self._decide_open_roles(question, options)
-        return None
+        return _evidence_of_a_bare_weight(self.decisions[decided:], question)
 
     def later_call(self, part: LayerPart, arrival: Arrival) -> InputEvidence | None:
         """A further call, of a layer that is shared or scanned."""
@@ -131,9 +131,28 @@ class Decider:
         self._pool.remove(source)
         if arrival.floats is None or source.hidden or part.hidden:
             return None
-        return InputEvidence(_likeness(source, arrival.floats))
+        return InputEvidence(likeness_of(source, arrival.floats))
 
     # The options.
+
+    def _find_the_time(self, question: _Question) -> None:
+        """Where in the source's run this is. Two towers may run in either order."""
+        part = question.part
+        if part.hidden or not question.arrival.on_track:
+            return
+        free = filter(self._pool.is_free, self._plan.sources)
+        alike = (s for s in free if not s.hidden and s.kind == part.kind and s.width == part.width)
+        source = next(filter(question.same_input, itertools.islice(alike, LOOK_AHEAD)), None)
+        if source:
+            self._pool.now = source.time
+
+    def _merge_calls(self, question: _Question) -> None:
+        """Where the source takes a batch item by item, one of its calls stands for all."""
+        for calls in self._plan.repeated:
+            free = [source for source in calls if self._pool.is_free(source)]
+            if len(free) > 1 and question.same_input(free[0]):
+                for source in filter(question.same_input, free[1:]):
+                    self._pool.remove(source)
 
     def _is_open(self, part: LayerPart, role: str) -> bool:
         """Whether the weight in this role is to be converted, and has no source yet."""
@@ -145,10 +164,13 @@ class Decider:
         return part.roles[role] not in self._views[weight.name]
 
     def _whole_options(self, question: _Question) -> list[SourceOption]:
-        part, member, _, same_input = question
+        part, member, arrival, same_input = question
         options = []
         if any(self._is_open(part, role) for role in part.roles):
             options = whole_options(part, self._pool, self._plan.sizes, same_input)
+            has_a_counterpart = any(all(map(same_input, o.sources)) for o in options)
+            if arrival.floats and arrival.on_track and not has_a_counterpart:
+                options += column_options(part, arrival.floats, self._pool)
         if part.scanned:
             return self._for_a_stack(options, part)
         if member:
@@ -157,12 +179,13 @@ class Decider:
         return options
 
     def _slot_options(self, question: _Question, role: str) -> list[SourceOption]:
-        part, member = question.part, question.member
-        options = slot_options(part, role, self._pool)
+        part, member, _, same_input = question
+        options = slot_options(part, role, self._pool, same_input)
         if part.scanned:
             return self._for_a_stack(options, part)
         if member:
-            return self._for_a_stack(slot_options(member, role, self._pool), part) + options
+            of_a_member = slot_options(member, role, self._pool, same_input)
+            return self._for_a_stack(of_a_member, part) + options
         return options
 
     def _for_a_stack(self, options: list[SourceOption], stack: LayerPart) -> list[SourceOption]:
@@ -179,16 +202,16 @@ class Decider:
     ) -> InputEvidence | None:
         part = question.part
         options = options + _sourceless_tables(part, options)
-        chosen = self._decide(question, None, options).option.sources
-        floats = question.arrival.floats
-        if floats is None or part.hidden:
+        picked = self._decide(question, None, options).option
+        chosen, floats = picked.sources, question.arrival.floats
+        if floats is None or part.hidden or picked.form == "columns":
             return None
         # If any source read this input, all before was right, whichever source was picked.
         offered = (source for option in options for source in option.sources)
         witness = next(filter(question.same_input, offered), None)
         if witness is None and chosen:
             witness = chosen[0]
-        likeness = _likeness(witness, floats) if witness else None
+        likeness = likeness_of(witness, floats) if witness else None
         return InputEvidence(likeness, sure=not any(source.hidden for source in chosen))
 
     def _decide_open_roles(self, question: _Question, of_the_whole: list[SourceOption]) -> None:
@@ -201,14 +224,43 @@ class Decider:
         self, question: _Question, role: str | None, options: list[SourceOption]
     ) -> Decision:
         part, member, arrival, same_input = question
+        options = [self._dearer_if_spoken_for(option, question) for option in options]
         by_label = ranked(options, part, same_input)
         pick = self._pick(question, role, by_label)
         readers = {rows for option in options for rows in option.rows if same_input(rows.part)}
         has_rivals = len(readers) > 1
         decision = Decision(part, role, pick, by_label, has_rivals, at=arrival.waypoints)
         self.decisions.append(decision)
-        self._carry_out(decision, member if member and decision.option.stacked else part)
+        self._note_a_guess(decision.option, question)
+        made_for = member if member and decision.option.stacked else part
+        self._carry_out(decision, made_for, _other_channels(decision.option, question))
         return decision
+
+    def _dearer_if_spoken_for(self, option: SourceOption, question: _Question) -> SourceOption:
+        for source in option.sources:
+            is_refuted = source.pattern in self._pool.avoided
+            # A further call of a layer that has its place is more often a step than a shared layer.
+            is_taken = self._pool.is_a_further_call(source)
+            if (is_refuted or is_taken) and not question.same_input(source):
+                return option.dearer(UNNAMED)
+        return option
+
+    def _note_a_guess(self, option: SourceOption, question: _Question) -> None:
+        """A bare weight is decided early, and may take the source of a layer that is yet to come.
+
+        That layer then finds none that read its input, and the run starts again without the guess.
+        """
+        part, _, arrival, same_input = question
+        if any(map(same_input, option.sources)):
+            return
+        for source, guesser in self._guesses.items():
+            refuted = self._plan.refuted[guesser.pattern]
+            may_be_its_own = arrival.on_track and source.main.size == part.main.size
+            if may_be_its_own and source.pattern not in refuted and same_input(source):
+                refuted.add(source.pattern)
+                self.must_start_again = True
+        if part.hidden:
+            self._guesses.update(dict.fromkeys(option.sources, part))
 
     def _pick(
         self, question: _Question, role: str | None, options: dict[Hashable, SourceOption]
@@ -231,15 +283,15 @@ class Decider:
 
     # Carrying it out.
 
-    def _carry_out(self, decision: Decision, part: LayerPart) -> None:
+    def _carry_out(self, decision: Decision, part: LayerPart, channels: tuple[Order, ...]) -> None:
         """`part` is the decision's, or its first member."""
         option, role = decision.option, decision.role or part.main_role
-        made = made_by(option, decision.pick.changes, part, role, self._pool)
+        made = made_by(option, decision.pick.changes, part, role, self._pool, channels)
         families = []
         if option.stacked:
             families = [family(source, self._plan.sources, part) for source in option.sources]
         self._take_sources(decision, made, families)
-        if option.is_of_a_whole_part:
+        if option.is_of_a_whole_part and option.form != "columns":
             self._later_sources[decision.part] = self._sources_of_later_calls(decision, families)
         if option.form == "keep":
             self._write(decision, part.unit.slots[role].weight.name, term=None)
@@ -281,7 +333,7 @@ class Decider:
         followers = (
             follower(sources[change.block], change.how, self._pool)
             for change in decision.pick.changes
-            if change.kind == "fold" and change.block < len(sources)
+            if change.kind in ("fold", "weight-norm") and change.block < len(sources)
         )
         return list(filter(None, followers))
 
@@ -302,8 +354,8 @@ class Decider:
         self.terms[name] = term
         decision.weights.append(name)
         changed = self._plan.writer.put(name, term)
-        if changed and decision.part.scanned:  # a scan has read its weights before its first step
-            self.came_too_late = True
+        if changed and decision.part.in_a_scan:  # which has read its weights before its first step
+            self.must_start_again = True
 
 
 def _sourceless_tables(part: LayerPart, options: list[SourceOption]) -> list[SourceOption]:
@@ -315,26 +367,26 @@ def _sourceless_tables(part: LayerPart, options: list[SourceOption]) -> list[Sou
     return [option.dearer(penalty) for option in sourceless_options(part, part.main_role)]
 
 
-def _has_same_input(part: LayerPart, arrival: Arrival, source: LayerPart) -> bool:
-    if part.kind == "embedding" and source.call:
-        source_ids = source.call.integers.values()
-        return any(set(a.flat) == set(b.flat) for a in arrival.ids for b in source_ids)
-    if arrival.floats is None or part.kind == "other":
-        return False
-    return any(map(arrival.floats.is_like, _inputs(source)))
+def _other_channels(option: SourceOption, question: _Question) -> tuple[Order, ...]:
+    """The order in which the part is given the channels that its source was given, if another."""
+    floats = question.arrival.floats
+    if floats is None or not option.sources or not question.same_input(option.sources[0]):
+        return ()
+    if not (question.part.alone and option.sources[0].alone):
+        return ()
+    return likeness_of(option.sources[0], floats).channels
 
 
-def _inputs(source: LayerPart) -> list[Activation]:
-    arguments = list(source.call.entries.values()) if source.call else []
-    if not source.hidden:
-        return arguments[:1]
-    is_in_the_model_itself = source.module == ""
-    return [] if is_in_the_model_itself else arguments[:FUSED_ARGUMENTS]
-
-
-def _likeness(source: LayerPart, floats: TargetInput) -> Likeness:
-    likenesses = map(floats.likeness_to, _inputs(source))
-    return min(likenesses, key=lambda likeness: likeness.error, default=Likeness(UNLIKE))
+def _evidence_of_a_bare_weight(
+    decisions: list[Decision], question: _Question
+) -> InputEvidence | None:
+    """Its layer may do a part of what the source's does, so only a match counts."""
+    part, floats = question.part, question.arrival.floats
+    if floats is None or part.kind != "other" or not part.alone:
+        return None
+    chosen = (source for decision in decisions for source in decision.option.sources)
+    witness = next(filter(question.same_input, chosen), None)
+    return InputEvidence(likeness_of(witness, floats), sure=False) if witness else None
 
 
 def _is_beyond_doubt(option: SourceOption, arrival: Arrival) -> bool:
@@ -342,7 +394,7 @@ def _is_beyond_doubt(option: SourceOption, arrival: Arrival) -> bool:
     source = option.sources[0]
     if option.cost or arrival.floats is None or source.hidden:
         return False
-    likeness = _likeness(source, arrival.floats)
+    likeness = likeness_of(source, arrival.floats)
     return likeness.error <= arrival.floats.limit and likeness.layout is not None
 
 

@@ -1,4 +1,4 @@
-"""The target's weights that no run reached: by their siblings' pattern, or else by name."""
+"""The target's weights that no run reached: by their siblings' pattern, by name, or by place."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from ..core.terms import Term
 from ..weights.formulas.rule_functions import spelled_out
 from ..weights.live import Live
 from ..weights.models.links import FilledSlot, filled_slots, links_of
+from ..weights.models.pair_units import Group
+from .unreached import unreached_pairs
 
-SIBLINGS, NAME = "its siblings", "name"
+SIBLINGS, NAME, PLACE = "its siblings", "name", "its place"
 
 
 class _Sibling(NamedTuple):
@@ -46,7 +48,30 @@ def leftovers(
     taken = {name for leaf in used for name in leaf.sources}
     for name, term in _by_name(source, target, taken | skipped, wanted):
         terms[name] = term, NAME
+        taken.update(term.sources)
+    for name, term in _by_place(source, target, settled, taken | skipped, wanted - terms.keys()):
+        terms[name] = term, PLACE
     return terms
+
+
+def _by_place(
+    source: Live,
+    target: Live,
+    settled: Mapping[str, Term | None],
+    taken: set[str],
+    wanted: set[str],
+) -> Iterator[tuple[str, Term]]:
+    storages = {source.weights[name].first_name for name in taken if name in source.weights}
+    learnt = (unit for unit in source.units if not unit.main.weight.buffer)
+    sources = [unit for unit in learnt if unit.main.weight.first_name not in storages]
+    learnt = (unit for unit in target.units if not unit.main.weight.buffer)
+    targets = [unit for unit in learnt if unit.main.weight.name in wanted]
+    filled: list[FilledSlot] = []
+    for pair in unreached_pairs(source, target, Group(sources, targets), settled):
+        filled += filled_slots(*pair, PLACE)
+    for name, link in links_of(filled).items():
+        if name in wanted:
+            yield name, spelled_out(link.term)
 
 
 def _open_weights(target: Live, done: set[str]) -> Iterator[str]:

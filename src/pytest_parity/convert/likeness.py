@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,16 +12,22 @@ import numpy as np
 from ..core.alignment import Alignment, alignments
 from ..core.tensors import Array
 from ..core.trace import Activation
+from .shared_rows import Order, as_rows, channel_order, nearest_rows
 
 # Two unrelated tensors of one size are about this far apart.
 UNLIKE = 1.5
-MAX_LAYOUTS, ROWS_SAMPLED = 12, 16
+# Rounding builds up, so the limit follows the errors that were accepted, by this factor.
+DRIFT = 6
+# Beyond this distance, the angle between two tensors says more.
+FAR = 0.7
+MAX_LAYOUTS = 12
 
 
 class Likeness(NamedTuple):
     error: float = UNLIKE
     activation: Activation | None = None
     layout: Alignment | None = None  # if the one can be put in the other's place
+    channels: tuple[Order, ...] = ()  # if the target has them in another order
 
 
 class TargetInput:
@@ -61,8 +68,14 @@ class TargetInput:
             if error <= self.limit:
                 return best
         with_no_layout = self._in_any_order(ref)
-        if ref.shape[-1:] == cand.shape[-1:] and ref.size != cand.size:
+        if ref.size != cand.size:
             with_no_layout = min(with_no_layout, self._as_some_rows(ref))
+        # Where all the values must be shared and are not, no order of channels can help.
+        if with_no_layout <= self.limit or ref.size != cand.size or self._padded:
+            orders = self._channel_orders(ref)
+            if orders:
+                error = min(with_no_layout, self.limit / DRIFT)  # so that the limit stays
+                return Likeness(error, activation, None, _changed_orders(orders))
         return Likeness(with_no_layout, activation) if with_no_layout < best.error else best
 
     @cached_property
@@ -78,12 +91,22 @@ class TargetInput:
         return error if error <= self.limit else error * math.sqrt(self._sorted.size) / 2
 
     def _as_some_rows(self, ref: Array) -> float:
-        """As the tokens of one expert are, or the last position."""
-        width = ref.shape[-1]
-        few, many = sorted((ref.reshape(-1, width), self.values.reshape(-1, width)), key=len)
-        few = few[:: max(1, len(few) // ROWS_SAMPLED)]
-        nearest = ((many * many).sum(axis=1) - 2 * few @ many.T).argmin(axis=1)
-        return distance(many[nearest], few, self._padded)
+        """As one item of a batch is, the tokens of one expert, or those that are not padding."""
+        paired = (nearest_rows(*matrices) for matrices in as_rows(ref, self.values))
+        return min((distance(*rows, self._padded) for rows in paired), default=UNLIKE)
+
+    def _channel_orders(self, ref: Array) -> list[Order]:
+        """For each axis that may be that of the channels, if its rows are shared."""
+        share = 0.5 if self._padded else 1
+        orders = [channel_order(*both, self.limit, share) for both in as_rows(ref, self.values)]
+        return list(filter(None, orders))
+
+
+def _changed_orders(orders: list[Order]) -> tuple[Order, ...]:
+    """A weight takes the one of its own length, so two of one length leave that in doubt."""
+    lengths = Counter(map(len, set(orders)))
+    sure = [order for order in dict.fromkeys(orders) if lengths[len(order)] == 1]
+    return tuple(order for order in sure if list(order) != sorted(order))
 
 
 def distance(ref: Array, cand: Array, padded: bool = False) -> float:
@@ -94,4 +117,14 @@ def distance(ref: Array, cand: Array, padded: bool = False) -> float:
         error = float(np.median(rows)) if rows.size else float(np.abs(gap).max())
     else:
         error = float(np.linalg.norm(gap.ravel()) / (np.linalg.norm(ref.ravel()) or 1))
+    if error > FAR:
+        error = max(error, _between_directions(ref, cand))
     return error if error < UNLIKE else UNLIKE
+
+
+def _between_directions(ref: Array, cand: Array) -> float:
+    """A tensor that only shrinks comes closer to any other, though it is no more like it."""
+    norms = float(np.linalg.norm(ref.ravel())) * float(np.linalg.norm(cand.ravel()))
+    if not 0 < norms < math.inf:
+        return UNLIKE
+    return math.sqrt(max(0, 2 - 2 * float(np.vdot(ref, cand).real) / norms))

@@ -13,6 +13,7 @@ from ..weights.models.weight_map import WeightMap
 
 # Fusing, tying and a head more or less change a model's size by less than this.
 SAME_SIZE = 0.05
+_IN_A_LIST = re.compile(r"(.*?)(\d+)\.")
 
 
 def mismatch(source: Live, target: Live) -> str | None:
@@ -50,14 +51,25 @@ def _other_depth(source: Live, target: Live) -> str | None:
     source_block, target_block = (sizes.total() / len(sizes) for sizes in (of_source, of_target))
     if abs(source_block - target_block) > SAME_SIZE * source_block:
         return None
+    # Blocks of a second kind may have a list or a name of their own on one side. Then the weights
+    # that one list lacks are still in the model, or in another list.
+    missing = of_source.total() - of_target.total()
+    in_all = size_of(_parameters(source)) - size_of(_parameters(target))
+    in_lists = _size_in_lists(source) - _size_in_lists(target)
+    if not missing or any(surplus / missing < 0.5 for surplus in (in_all, in_lists)):
+        return None
     return f"the source has {count(len(of_source), 'block')} against {len(of_target)} in the target"
+
+
+def _size_in_lists(model: Live) -> int:
+    return size_of(weight for weight in _parameters(model) if _IN_A_LIST.match(weight.name))
 
 
 def _block_sizes(model: Live) -> Counter[str]:
     """Of the largest numbered list, by each block's number."""
     lists: dict[str, Counter[str]] = defaultdict(Counter)
     for weight in _parameters(model):
-        numbered = re.match(r"(.*?)(\d+)\.", weight.name)
+        numbered = _IN_A_LIST.match(weight.name)
         if numbered:
             lists[numbered[1]][numbered[2]] += weight.size
     return max(lists.values(), key=Counter.total, default=Counter())
@@ -69,6 +81,12 @@ def _other_width(source: Live, target: Live) -> str | None:
         return None
     source_width, target_width = of_source.most_common(1)[0][0], of_target.most_common(1)[0][0]
     if source_width in of_target and target_width in of_source:
+        return None
+    # Fusing, or bare weights, may hide a width. Another width shows in the models' sizes too.
+    source_size, target_size = size_of(_parameters(source)), size_of(_parameters(target))
+    is_smaller = source_size < (1 - SAME_SIZE) * target_size
+    is_larger = target_size < (1 - SAME_SIZE) * source_size
+    if not (is_smaller if source_width < target_width else is_larger):
         return None
     return f"the source is {source_width} wide against {target_width} in the target"
 

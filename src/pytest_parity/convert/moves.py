@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from ..core.modules import RECURRENT
 from ..core.names import affinity
 from .attempt import Attempt, Waypoint
 from .decisions import Decision, Key, Pick
-from .parts import LayerPart
+from .options import MAX_BLOCKS
+from .parts import NEVER, LayerPart
 from .recipes import Change
 
 # Decisions this many further back are tried one round later, and none beyond the last round.
@@ -26,7 +27,10 @@ AFTER_THE_MISMATCH = 3
 ROPE_AMONG = 7
 # Only decisions with this little delay are taken for those queries and keys.
 ROPE_DELAY = 2
+ROTATIONS_PER_TURN = 4
 MAX_FOLDS = 3
+# A bare weight, such as a decay or a temperature, may be stored as its logarithm on one side.
+FUNCTIONS = ("exp", "log", "negative")
 # A bare weight has the time at which its module was entered, before the layers in that module.
 SCALE_AHEAD = 64
 
@@ -50,9 +54,14 @@ def moves(attempt: Attempt, mismatch: int) -> list[Move]:
     """`mismatch` is the first waypoint that fails. The likeliest come first."""
     suspects = _suspects(attempt, mismatch)
     recent = [decision for decision, delay in suspects if delay <= ROPE_DELAY]
-    with_turns = [(move, 0) for move in _rotations(attempt, recent)]
+    with_turns = []
+    # Within a round, the decisions take turns. An attention's moves get several to a turn.
+    turns: Counter[int] = Counter()
+    for move in itertools.chain(_gate_orders(recent), _rotations(attempt, recent)):
+        with_turns.append((move, turns[move.round] // ROTATIONS_PER_TURN))
+        turns[move.round] += 1
     for decision, delay in suspects:
-        turns: Counter[int] = Counter()  # within a round, the decisions take turns
+        turns = Counter()
         for round, pick in itertools.chain(_other_options(decision), _changed(decision, attempt)):
             with_turns.append((Move(round + delay, {decision.key: pick}), turns[round]))
             turns[round] += 1
@@ -69,7 +78,11 @@ def _suspects(attempt: Attempt, mismatch: int) -> list[tuple[Decision, int]]:
     count = failing.decided if failing else len(attempt.decisions)
     before, after = attempt.decisions[:count], attempt.decisions[count:]
     delays = _delays_by_matches(before, attempt.waypoints[:mismatch])
-    for key, delay in [*_makers_of(failing, before), *_bare_weights(before, mismatch)]:
+    for key, delay in itertools.chain(
+        _makers_of(failing, before),
+        _bare_weights(before, mismatch),
+        _not_yet_read(before, attempt.waypoints[:mismatch]),
+    ):
         delays[key] = min(delays[key], delay)
     suspects = [(decision, delays[decision.key]) for decision in reversed(before)]
     return suspects + [(decision, AFTER_THE_MISMATCH) for decision in after]
@@ -112,6 +125,16 @@ def _bare_weights(decisions: list[Decision], mismatch: int) -> Iterator[tuple[Ke
             yield decision.key, 1 if is_the_models_own and mismatch > 0 else 0
 
 
+def _not_yet_read(decisions: list[Decision], passed: list[Waypoint]) -> Iterator[tuple[Key, int]]:
+    """A bare weight is decided early. No match bears it out before the source has read its own."""
+    matched = [point.likeness.activation for point in passed if point.matched]
+    last = matched[-1] if matched else None
+    for decision in decisions:
+        times = [source.time for source in decision.option.sources]
+        if last and decision.part.hidden and times and last.index < max(times) < NEVER:
+            yield decision.key, 0
+
+
 # What to do otherwise in one decision.
 
 
@@ -132,22 +155,34 @@ def _changed(decision: Decision, attempt: Attempt) -> Iterator[tuple[int, Pick]]
         yield 1, Pick(label, tuple(change for change in changes if change != dropped))
     for round, added in _possible_changes(decision, attempt):
         if added not in changes:
-            kept = (c for c in changes if (c.kind, c.block) != (added.kind, added.block))
+            kept = (change for change in changes if not _replaces(added, change))
             yield round, Pick(label, (*kept, added))
+
+
+def _replaces(new: Change, old: Change) -> bool:
+    """Exchanges add up to any order of the blocks. Of another kind, a block has one change."""
+    if {new.kind, old.kind} == {"offset", "function"}:  # 1 + w comes close to exp(w)
+        return True
+    return (new.kind, new.block) == (old.kind, old.block) and new.kind != "exchange"
 
 
 def _possible_changes(decision: Decision, attempt: Attempt) -> _Changes:
     part, option = decision.part, decision.option
     role = decision.role or part.main_role
     shape = _made_shape(decision, role)
-    if not option.rows or not shape or part.kind in RECURRENT:
+    if not option.rows or option.form == "columns" or not shape or part.kind in RECURRENT:
         return
     if len(shape) == 1 and role in ("scale", "value"):
         yield from _changes_to_a_gain(part, shape[0], attempt)
+    if part.kind == "other" and len(shape) < 3 and option.form == "slot":
+        for name in FUNCTIONS:
+            yield 2, Change("function", 0, name)
     yield from _scalings(decision, shape, attempt)
     if len(option.rows) == 1 and not option.stacked:
         yield from _reorderings(decision, shape, attempt)
         yield from _foldings(option.sources[0], shape, attempt)
+    if len(option.rows) == 1 and option.form == "rows" and part.kind == "dense":
+        yield from _exchanges(shape, part, attempt)
 
 
 def _made_shape(decision: Decision, role: str) -> tuple[int, ...]:
@@ -185,11 +220,28 @@ def _scalings(decision: Decision, shape: tuple[int, ...], attempt: Attempt) -> _
 
 def _reorderings(decision: Decision, shape: tuple[int, ...], attempt: Attempt) -> _Changes:
     if len(shape) > 1 and shape[-1] == shape[-2]:
-        yield 3, Change("transpose")
+        is_bare = "other" in (decision.part.kind, decision.option.sources[0].kind)
+        yield 0 if is_bare else 3, Change("transpose")
     if len(shape) > 2:  # frameworks disagree on whether a transposed convolution is mirrored
         yield 2 if decision.part.kind == "conv" else 0, Change("mirror")
     else:
         yield from _moved_channels(shape, _channel_counts(attempt, decision))
+
+
+def _exchanges(shape: tuple[int, ...], part: LayerPart, attempt: Attempt) -> _Changes:
+    """Among many blocks, such as the shifts, scales and gates of two norms, or an LSTM's gates.
+
+    The orders of two or three are options of their own.
+    """
+    readers = (decision.part for decision in attempt.decisions if decision.part is not part)
+    widths = {reader.main.shape[-1] for reader in readers if reader.kind == "dense"}
+    if shape[0] in widths:  # a later layer reads them all as one
+        return
+    for count in range(4, MAX_BLOCKS + 1):
+        length, rest = divmod(shape[0], count)
+        if not rest and length in widths | {shape[-1]}:
+            for pair in itertools.combinations(range(count), 2):
+                yield 2, Change("exchange", 0, (count, *pair))
 
 
 def _moved_channels(shape: tuple[int, ...], counts: list[int]) -> _Changes:
@@ -215,6 +267,8 @@ def _foldings(source: LayerPart, shape: tuple[int, ...], attempt: Attempt) -> _C
     foldable = (part for part in attempt.plan.sources if _folds_into(part, source, shape))
     for part in itertools.islice(foldable, MAX_FOLDS):
         yield 1 if part.kind == "batch-norm" else 2, Change("fold", 0, part.pattern)
+        if part.kind == "other":
+            yield 2, Change("weight-norm", 0, part.pattern)
 
 
 def _folds_into(part: LayerPart, source: LayerPart, shape: tuple[int, ...]) -> bool:
@@ -232,6 +286,26 @@ def _folds_into(part: LayerPart, source: LayerPart, shape: tuple[int, ...]) -> b
 # What to do otherwise in several decisions at once.
 
 
+def _gate_orders(recent: list[Decision]) -> Iterator[Move]:
+    """A cell's gates have one order, for its input and its state, and in each direction."""
+    by_count = defaultdict(list)
+    for decision in recent:
+        option = decision.option
+        if option.form == "rows" and len(option.rows) == 1:
+            (rows,) = option.rows
+            is_whole = rows.length == len(rows.part.main)
+            if is_whole:
+                by_count[decision.part.gates or rows.part.gates].append(decision)
+    for count, halves in by_count.items():
+        for order in itertools.islice(itertools.permutations(range(count)), 1, None):
+            picks = {}
+            for decision in halves:
+                label, changes = decision.pick
+                kept = [change for change in changes if change.kind != "gates"]
+                picks[decision.key] = Pick(label, (*kept, Change("gates", 0, order)))
+            yield Move(0, picks)
+
+
 def _rotations(attempt: Attempt, recent: list[Decision]) -> Iterator[Move]:
     """The rows of queries and keys change their order together, and so do their norms."""
     for first, second in itertools.combinations(_row_blocks(recent)[-ROPE_AMONG:], 2):
@@ -239,12 +313,39 @@ def _rotations(attempt: Attempt, recent: list[Decision]) -> Iterator[Move]:
             continue
         names = first.words | second.words
         by_names = 0 if affinity(["query"], names) and affinity(["key"], names) else 1
+        if first.length % second.length and second.length % first.length:
+            continue  # each key head serves a whole number of query heads
         for size, rotated, is_named in attempt.plan.sizes.rotations(first.length, second.length):
             norms = _norms_after(first.decision, recent, (size, first.length, second.length))
             blocks = [first, second, *(_RowBlock(norm, 0, size) for norm in norms)]
             round = by_names if is_named else by_names + 3
             for to_halves in (True, False):
-                yield Move(round, _with_rope(blocks, (size, rotated, to_halves)))
+                picks = _with_rope(blocks, (size, rotated, to_halves))
+                yield Move(round, picks)
+                if is_named:  # with two mistakes in one attention, neither alone may come closer
+                    for regrouped in _with_heads_regrouped(picks, first, second, size):
+                        yield Move(round + 1, regrouped)
+        as_picked = {block.decision.key: block.decision.pick for block in (first, second)}
+        for size in attempt.plan.sizes.head_sizes_in(max(first.length, second.length)):
+            for regrouped in _with_heads_regrouped(as_picked, first, second, size):
+                yield Move(by_names + 1, regrouped)
+
+
+def _with_heads_regrouped(
+    picks: dict[Key, Pick], first: _RowBlock, second: _RowBlock, size: int
+) -> Iterator[dict[Key, Pick]]:
+    """Query heads that share a key head may lie side by side, or take turns with the others."""
+    keys, queries = sorted((first, second), key=lambda block: block.length)
+    if keys.length % size or queries.length % keys.length:
+        return
+    key_heads, sharing = keys.length // size, queries.length // keys.length
+    if 1 in (key_heads, sharing):
+        return
+    label, changes = picks[queries.decision.key]
+    kept = [change for change in changes if change.kind != "heads"]
+    for grid in dict.fromkeys([(key_heads, sharing, size), (sharing, key_heads, size)]):
+        regrouped = Pick(label, (*kept, Change("heads", queries.number, grid)))
+        yield picks | {queries.decision.key: regrouped}
 
 
 def _row_blocks(recent: list[Decision]) -> list[_RowBlock]:

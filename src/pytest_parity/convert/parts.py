@@ -8,18 +8,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..backends.layout import Unit, WeightSlot, units_of
+from ..backends.layout import Unit, WeightSlot, then, units_of
 from ..core.modules import Layer, ancestors
 from ..core.names import pattern, words
 from ..core.terms import Term
 from ..core.trace import Call, Trace
 from ..weights.formulas.combined import FOLD, combined
 from ..weights.live import Live
+from .cells import GATES, as_dense, has_one_bias, is_written_out
 
 # These may be split, fused or reshaped into one another.
 MATRICES = ("dense", "conv", "conv-transpose", "embedding")
 # A layer that runs more often is a recurrent cell, whose later calls say nothing new.
 MAX_CALLS = 64
+NEVER = 1 << 40  # later than any call
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +31,24 @@ class LayerPart:
     unit: Unit
     roles: Mapping[str, Term]
     module: str  # the nearest that a run calls: its own layer, or else it is hidden in that
+    of_source: bool = False
     call: Call | None = None  # of the source
     member: int | None = None
+    around: tuple[Call, ...] = ()  # the calls that its own is made in, but for the model's
     count: int = 0  # of the members, if its weights are stacked on their first axis
     scanned: bool = False  # each call of its layer takes the next member
+    in_a_scan: bool = False  # it is scanned, or may be the cell of a scan over time
+    alone: bool = False  # its own layer is called, and has no layer with weights in it
+    gates: int = 0  # how many it has the rows of, if it is half of a recurrent layer
 
     @property
     def name(self) -> str:
         return self.unit.name
+
+    @property
+    def identity(self) -> tuple[Unit, int | None]:
+        """Equal for all the calls of one layer."""
+        return self.unit, self.member
 
     @property
     def parent(self) -> str:
@@ -49,7 +61,7 @@ class LayerPart:
     @property
     def hidden(self) -> bool:
         """Whether a run does not show its input, as it is no layer that is called."""
-        return self.module != self.unit.layer.path or self.kind == "other"
+        return self.module != self.unit.layer.path or self.kind == "other" or self.gates > 0
 
     @property
     def main_role(self) -> str:
@@ -60,8 +72,24 @@ class LayerPart:
         return self.roles[self.main_role]
 
     @property
+    def width(self) -> int:
+        """The channels of its input, for a plain layer."""
+        return math.prod(self.main.shape[1:2] or self.main.shape)
+
+    @cached_property
     def time(self) -> int:
+        """A branch that never runs, such as an encoder while decoding, comes last."""
+        below = self.unit.layer.path.removeprefix(self.module).split(".")
+        uncalled = [step for step in below if step and not step.isdigit()]
+        # A module may well read the weights of its own child, and not call that.
+        if len(uncalled) > 1 and not self.module:
+            return NEVER
         return self.call.time if self.call else 0
+
+    def has_ended_by(self, time: int) -> bool:
+        """Whether its module had given a result of its own by then."""
+        results = self.call.exits.values() if self.call else ()
+        return any(self.time <= result.index < time for result in results)
 
     @cached_property
     def pattern(self) -> tuple[str, tuple[int, ...]]:
@@ -82,8 +110,9 @@ class LayerPart:
         kernel = self.main
         if "gain" in self.roles:
             # A source is read with its weight norm folded. A target is written as its direction.
-            is_a_source = self.call is not None
-            return [combined(FOLD, self.roles["gain"], kernel) if is_a_source else kernel]
+            if not self.of_source:
+                return [kernel]
+            kernel = combined(FOLD, self.roles["gain"], kernel)
         if self.kind == "conv":  # over patches, it is a dense layer
             channels_last = kernel.transpose(0, *range(2, kernel.ndim), 1)
             return [kernel, kernel.reshape(len(kernel), -1), channels_last.reshape(len(kernel), -1)]
@@ -104,21 +133,30 @@ def _as_matrices(weight: Term) -> Iterator[Term]:
             yield weight.transpose(*outputs, *sorted(inputs)).reshape(-1, width)
 
 
-def source_parts(model: Live, trace: Trace) -> list[LayerPart]:
+def source_parts(model: Live, trace: Trace, target: Live) -> list[LayerPart]:
     """One for each call, in the order of the run."""
     parts = []
-    for part in _parts(model, {path: len(calls) for path, calls in trace.calls.items()}):
+    counts = {path: len(calls) for path, calls in trace.calls.items()}
+    for part in _parts(model, counts, target, of_source=True):
         calls: list[Call | None] = [*trace.calls[part.module][:MAX_CALLS]] or [None]
         if part.scanned:
             parts += [replace(member_of(part, n), call=call) for n, call in enumerate(calls)]
         else:
             parts += [replace(part, call=call) for call in calls]
             parts += [replace(member_of(part, n), call=calls[0]) for n in range(part.count)]
+    parts = [replace(part, around=tuple(_calls_around(part, trace))) for part in parts]
     return sorted(parts, key=lambda part: part.time)
 
 
-def target_parts(model: Live, calls: Mapping[str, int]) -> list[LayerPart]:
-    return list(_parts(model, calls))
+def _calls_around(part: LayerPart, trace: Trace) -> Iterator[Call]:
+    for path in list(ancestors(part.module))[1:-1]:
+        begun = [call for call in trace.calls[path] if call.time <= part.time]
+        if begun:
+            yield begun[-1]
+
+
+def target_parts(model: Live, calls: Mapping[str, int], source: Live) -> list[LayerPart]:
+    return list(_parts(model, calls, source, of_source=False))
 
 
 def member_of(part: LayerPart, index: int | None) -> LayerPart:
@@ -137,16 +175,44 @@ def member_of(part: LayerPart, index: int | None) -> LayerPart:
     return replace(part, roles=roles, member=index)
 
 
-def _parts(model: Live, calls: Mapping[str, int]) -> Iterator[LayerPart]:
+def _parts(
+    model: Live, calls: Mapping[str, int], other: Live, of_source: bool
+) -> Iterator[LayerPart]:
     scanned = {layer.path for layer in model.layers if _is_scanned(layer, calls.get(layer.path, 0))}
     layers = [_one_member(layer) if layer.path in scanned else layer for layer in model.layers]
-    for unit in units_of(model.model.backend, layers):
+    holders = {path for layer in layers if layer.weights for path in [*ancestors(layer.path)][1:]}
+    for unit, gates in _units(units_of(model.model.backend, layers), other, of_source):
         roles = {role: slot.term for role, slot in unit.slots.items()}
         module = next((path for path in ancestors(unit.layer.path) if calls.get(path)), "")
+        alone = module == unit.layer.path and module not in holders
+        part = LayerPart(unit, roles, module, of_source, alone=alone, gates=gates)
         if unit.layer.path in scanned:
-            yield LayerPart(unit, roles, module, count=calls[unit.layer.path], scanned=True)
+            yield replace(part, count=calls[unit.layer.path], scanned=True, in_a_scan=True)
         else:
-            yield LayerPart(unit, roles, module, count=_experts(unit))
+            in_a_scan = model.framework == "jax" and calls.get(module, 0) > 1
+            yield replace(part, count=_experts(unit), in_a_scan=in_a_scan)
+
+
+def _units(units: list[Unit], other: Live, of_source: bool) -> Iterator[tuple[Unit, int]]:
+    """In the form that is nearest to the other model's, each with its count of gates."""
+    for unit in units:
+        if is_written_out(unit, other.units):
+            share_biases = of_source and has_one_bias(unit, other.units)
+            for half in as_dense(unit, share_biases):
+                yield half, GATES[unit.kind]
+        else:
+            yield _pointwise_as_dense(unit), 0
+
+
+def _pointwise_as_dense(unit: Unit) -> Unit:
+    """A layout does this for a convolution of size 1, but not under weight norm."""
+    if unit.kind != "conv" or set(unit.main.shape[2:]) != {1}:
+        return unit
+    slots = {
+        role: then(slot, lambda term: term.reshape(term.shape[:2]))
+        for role, slot in unit.slots.items()
+    }
+    return replace(unit, kind="dense", slots=slots)
 
 
 def _is_scanned(layer: Layer, calls: int) -> bool:

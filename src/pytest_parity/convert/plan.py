@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -40,14 +40,18 @@ class Plan:
     spec: RunSpec
     writer: Writer
     sources: list[LayerPart]
+    repeated: list[list[LayerPart]]  # the sources that are calls of one layer
     reserved: frozenset[LayerPart]  # the sources that the user's rules have taken
     fixed: frozenset[str]  # the target's weights that rules have settled
     at_entry: Mapping[str, list[LayerPart]]  # the target's parts, by the module that brings them
+    enters_the_model: bool  # a run that calls one of its methods does not, but reads its weights
     unused: frozenset[LayerPart]  # they run, but no output depends on them
     sizes: Sizes
     limit: float
     padded: bool
     error_of: Callable[[Any], float]  # of the target's output
+    # The runs add to this: by a part's pattern, those of its guesses that a later part needed.
+    refuted: dict[Hashable, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
 
 
 def plan_for(
@@ -58,7 +62,7 @@ def plan_for(
     capture = Capture(store, narrow=source_spec.upcast_from is not None)
     expected = source.watch(source_spec, capture).output
     survey = _TargetSurvey(target, target_spec, writer)
-    sources = source_parts(ruled.source, capture.finish({}))
+    sources = source_parts(ruled.source, capture.finish({}), ruled.target)
     masks = Masks(mask, expected, [], backends.export)
     padded = mask is not None or any(True for _ in paddings(source.inputs))
     taken = {weight.name for weight in ruled.paired_sources} | ruled.ruling.dropped
@@ -68,15 +72,25 @@ def plan_for(
         spec=target_spec,
         writer=writer,
         sources=sources,
+        repeated=_repeated(sources),
         reserved=frozenset(part for part in sources if part.unit.main.weight.name in taken),
         fixed=frozenset(ruled.links.keys() | ruled.ruling.kept),
         at_entry=at_entry,
+        enters_the_model=survey.enters_the_model,
         unused=unused,
         sizes=Sizes.of(ruled.source, ruled.target),
         limit=roundoff(digits) * (MATCHED_HALF if digits in HALF else MATCHED_SINGLE),
         padded=padded,
         error_of=partial(_output_error, expected, masks, padded),
     )
+
+
+def _repeated(sources: list[LayerPart]) -> list[list[LayerPart]]:
+    calls = defaultdict(list)
+    for part in sources:
+        if part.member is None:
+            calls[part.unit].append(part)
+    return [parts for parts in calls.values() if len(parts) > 1]
 
 
 def _specs(source: Side, target: Side) -> tuple[RunSpec, RunSpec, str]:
@@ -119,9 +133,13 @@ class _TargetSurvey:
         if event.edge == "in":
             self._calls[event.layer] += 1
 
+    @property
+    def enters_the_model(self) -> bool:
+        return "" in self._calls
+
     def parts_by_module(self) -> tuple[dict[str, list[LayerPart]], frozenset[LayerPart]]:
         """The parts to decide as each module is entered, and those that reach no output."""
-        parts = target_parts(self._writer.target, self._calls)
+        parts = target_parts(self._writer.target, self._calls, self._writer.source)
         last_called = self._in_order_of_calls(parts)[-LAST_TESTED:]
         at_entry = defaultdict(list)
         unused = set()

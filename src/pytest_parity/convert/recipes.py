@@ -7,9 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 from ..core.modules import epsilon_of
 from ..core.terms import Term, concatenate, flip, norm_of, ufunc
-from ..weights.formulas.combined import SUM, combined
+from ..core.terms import blocks as blocks_of
+from ..weights.formulas.combined import FOLD, SUM, combined
 from .options import Pool, Rows, SourceOption
-from .parts import LayerPart
+from .parts import MATRICES, LayerPart
+from .reordering import reordered
+from .shared_rows import Order
 
 Made = dict[str, Term]  # by the target's role; the first is the main one
 
@@ -24,31 +27,83 @@ class Change(NamedTuple):
     | offset            | 1 or -1                                                     |
     | channels          | An axis, its count of channels, and whether they go last    |
     | fold              | The pattern of the source's part that is folded in          |
+    | weight-norm       | The pattern of the source's bare weight that is the gain    |
+    | heads             | A grid of heads, whose first two axes are swapped           |
+    | exchange          | A count of equal blocks of rows, and the two that swap      |
+    | gates             | The order in which equal blocks of rows are taken           |
+    | function          | Its name in numpy                                           |
     | mirror, transpose | Nothing                                                     |
     """
 
-    kind: Literal["rope", "scale", "offset", "channels", "mirror", "transpose", "fold"]
+    kind: Literal[
+        "rope", "scale", "offset", "channels", "mirror", "transpose", "fold",
+        "weight-norm", "heads", "exchange", "gates", "function",
+    ]  # fmt: skip
     block: int = 0  # which of a fused weight's
     how: Any = None
 
 
 def made_by(
-    option: SourceOption, changes: Sequence[Change], target: LayerPart, role: str, pool: Pool
+    option: SourceOption,
+    changes: Sequence[Change],
+    target: LayerPart,
+    role: str,
+    pool: Pool,
+    channels: Sequence[Order],
 ) -> Made:
-    """`role` is the one that the option is for, unless it is for the whole part."""
+    """`role` is the one that the option is for, unless it is for the whole part.
+
+    `channels` has an order for each axis along which the target's input is the source's, reordered.
+    """
     if option.form == "keep":
         return {}
     if option.form == "constant":
         return {role: Term.full(target.roles[role].shape, option.value)}
+    if option.form == "columns":
+        return _of_columns(option.rows, target, pool)
     blocks = [_block(option, rows, target, role) for rows in option.rows]
     for change in changes:
         if change.block < len(blocks):
             source = option.rows[change.block].part
             blocks[change.block] = _changed(blocks[change.block], change, source, pool)
     made = blocks[0] if len(blocks) == 1 else _joined(blocks, option.groups)
+    if not any(change.kind in ("rope", "channels") for change in changes):
+        for order in channels:
+            made = _for_other_channels(made, target, order)
     if option.is_of_a_whole_part and "gain" in target.roles and "gain" not in made:
         made["gain"] = norm_of(made["kernel"], target.roles["gain"].shape)
     return {name: term for name, term in made.items() if name in target.roles}
+
+
+def _of_columns(bands: Sequence[Rows], target: LayerPart, pool: Pool) -> Made:
+    """The layers' results are summed. So their biases are too, or else one layer takes the bias."""
+    kernel = concatenate([band.part.main[:, band.start : band.stop] for band in bands], 1)
+    made = {"kernel": kernel.named("split inputs" if len(bands) == 1 else "join inputs")}
+    biased = [band.part for band in bands if "bias" in band.part.roles]
+    biases = [part.roles["bias"] for part in biased if pool.has(part, "bias")]
+    if "bias" in target.roles:
+        made["bias"] = sum(biases[1:], biases[0]) if biases else Term.full((len(kernel),), 0.0)
+    return made
+
+
+def _for_other_channels(made: Made, target: LayerPart, order: Order) -> Made:
+    """A kernel's columns follow its input's channels, and so does a weight for each channel."""
+    main = next(iter(made))
+    if made[main].ndim == 1:
+        if target.kind in MATRICES:  # a bias, which is of the outputs
+            return made
+        axes = dict.fromkeys(made, 0)
+    elif target.kind in ("dense", "conv", "lstm", "rnn"):
+        axes = {main: 1}
+    else:
+        return made
+    moved = {}
+    for role, axis in axes.items():
+        if made[role].shape[axis : axis + 1] == (len(order),):
+            term = reordered(made[role], axis, order)
+            if term is not None:
+                moved[role] = term.named("reorder inputs")
+    return made | moved
 
 
 def follower(source: LayerPart, pattern: Hashable, pool: Pool) -> LayerPart | None:
@@ -70,6 +125,11 @@ def _block(option: SourceOption, rows: Rows, target: LayerPart, role: str) -> Ma
     whole = {target.main_role: matrix}
     if "bias" in source.roles and source.roles["bias"].shape == matrix.shape[:1]:
         whole["bias"] = source.roles["bias"]
+    # A transposed convolution has its outputs on the second axis, so its bias goes only whole.
+    are_transposed = source.kind == target.kind == "conv-transpose"
+    is_whole = rows.length == len(matrix) == len(target.main)
+    if are_transposed and is_whole and "bias" in source.roles:
+        return whole | {"bias": source.roles["bias"]}
     if option.form == "table":
         length = len(target.matrices[option.view])
         return {name: _resized(term, length, option.offset) for name, term in whole.items()}
@@ -134,8 +194,13 @@ def _changed(block: Made, change: Change, source: LayerPart, pool: Pool) -> Made
     if kind == "fold":
         folded_in = follower(source, how, pool)
         return block if folded_in is None else _folded(block, folded_in)
+    if kind == "weight-norm":
+        gain = follower(source, how, pool)
+        return block if gain is None else _with_weight_norm(block, gain)
     # What is done to a kernel's rows is done to its bias too.
-    is_of_rows = kind in ("rope", "scale") or (kind == "channels" and how[0] == 0)
+    is_of_rows = kind in ("rope", "scale", "heads", "exchange", "gates") or (
+        kind == "channels" and how[0] == 0
+    )
     roles = list(block) if is_of_rows else [next(iter(block))]
     return block | {role: _with_change(block[role], change) for role in roles}
 
@@ -151,6 +216,16 @@ def _with_change(term: Term, change: Change) -> Term:
         return (term + 1).named("plus 1") if how > 0 else (term - 1).named("minus 1")
     if kind == "channels":
         return _channels(term, *how)
+    if kind == "heads":
+        grid = term.reshape(*how, *term.shape[1:])
+        return grid.swapaxes(0, 1).reshape(term.shape).named("regroup heads")
+    if kind == "exchange":
+        return _exchanged(term, *how)
+    if kind == "gates":
+        gates = blocks_of(term, [len(term) // len(how)] * len(how))
+        return concatenate([gates[number] for number in how]).named("reorder gates")
+    if kind == "function":
+        return ufunc(how, term).named(how)
     if kind == "mirror":
         return flip(term, tuple(range(2, term.ndim))).named("mirror")
     return term.swapaxes(-1, -2)
@@ -173,6 +248,19 @@ def _channels(term: Term, axis: int, channels: int, last: bool) -> Term:
     opened = term.reshape(*term.shape[:axis], *split, *term.shape[axis + 1 :])
     moved = opened.swapaxes(axis, axis + 1).reshape(term.shape)
     return moved.named("channels last" if last else "channels first")
+
+
+def _exchanged(term: Term, count: int, first: int, second: int) -> Term:
+    pieces = blocks_of(term, [len(term) // count] * count)
+    pieces[first], pieces[second] = pieces[second], pieces[first]
+    return concatenate(pieces).named(f"exchange blocks {first} and {second}")
+
+
+def _with_weight_norm(block: Made, gain: LayerPart) -> Made:
+    """For a weight norm that is a wrapper, or the model's own code."""
+    main = next(iter(block))
+    for_each_row = gain.main.reshape(-1, *[1] * (block[main].ndim - 1))
+    return block | {main: combined(FOLD, for_each_row, block[main])}
 
 
 def _folded(block: Made, part: LayerPart) -> Made:

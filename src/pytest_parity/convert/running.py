@@ -30,18 +30,21 @@ from ..weights.models.ruling import apply_rules
 from ..weights.models.weight_map import WeightMap
 from ..weights.rules import Rules
 from .attempt import Attempt
-from .leftovers import NAME, SIBLINGS, leftovers
+from .leftovers import NAME, PLACE, SIBLINGS, leftovers
 from .mismatch import mismatch, untying
 from .plan import plan_for
 from .search import search
 from .writer import Writer
 
 RUNNING, ITS_INPUT = "running", "its input"
+# A wrong setting leaves a tensor nearer to the source's than this.
+UNRELATED = 0.9
 UNCHANGED = "so the target is as it was"
 # How a note says that weights were paired by this evidence, which no output has checked.
 _UNCHECKED = {
     SIBLINGS: "follow their siblings",
     NAME: "go by name",
+    PLACE: "go by their place and shape",
     ITS_INPUT: "go by their inputs",
 }
 
@@ -59,9 +62,11 @@ def by_running(sides: tuple[Side, Side], rules: Rules | None, mask: Any) -> Weig
         """The target's earlier runs were on other weights."""
         return sides[0], sides[1].refreshed()
 
-    def has_a_wrong_setting() -> bool:
+    def has_a_wrong_setting(error: float) -> bool:
         if mismatch(source, target):
             return True
+        if error > UNRELATED:  # that is a wrong weight, and `bisect` is slow to explain those
+            return False
         first = bisect(*as_written(), Criteria(mask=mask), None).findings[:1]
         return any(finding.confirmed and finding.setting for finding in first)
 
@@ -196,13 +201,24 @@ def _require_every_weight(weight_map: WeightMap, attempt: Attempt) -> None:
         )
 
 
+def _outlines(model: Live) -> dict[Weight, tuple[int, int]]:
+    """Each weight's size, with that of its layer's main one: a bias does not come alone."""
+    return {
+        weight: (weight.size, unit.main.weight.size)
+        for unit in model.units
+        for weight in unit.weights
+    }
+
+
 def _require_no_lookalike(untrained: list[Weight], weight_map: WeightMap) -> None:
-    by_size = {w.size: w.name for w in weight_map.unpaired_sources if not w.buffer}
-    doubtful = [weight for weight in untrained if weight.size in by_size]
+    of_source, of_target = _outlines(weight_map.source), _outlines(weight_map.target)
+    by_outline = {of_source[w]: w.name for w in weight_map.unpaired_sources if not w.buffer}
+    doubtful = [weight for weight in untrained if of_target[weight] in by_outline]
     if doubtful:
         first = doubtful[0]
+        lookalike = by_outline[of_target[first]]
         raise UsageError(
             f"the outputs agree, but they do not depend on {listed([w.name for w in doubtful])}, "
-            f"so nothing shows whether the source's {by_size[first.size]} belongs there, and the "
+            f"so nothing shows whether the source's {lookalike} belongs there, and the "
             f"target is as it was. Give inputs and calls that reach {first.name}, or a rule for it"
         )

@@ -27,6 +27,8 @@ RUNS_IF_PASSED = 80
 RUNS_BEFORE_SETTINGS = 60
 # An error below this may be rounding, or a setting such as an epsilon, so it gets few runs.
 FAINT, RUNS_IF_FAINT = 1e-3, 60
+# After so many places in a row that nothing mended, the next likely follow from those.
+MAX_UNMENDED, RUNS_IF_FOLLOWING = 2, 20
 
 # The queue is in order of the logarithm of the error, and these count as a rise in that.
 ROUND_COSTS = 0.25  # a move of a later round
@@ -39,20 +41,24 @@ class _WrongSettingError(Exception):
     pass
 
 
-def search(plan: Plan, has_a_wrong_setting: Callable[[], bool]) -> Attempt:
-    """A whole run: one that agrees, or else the nearest that was found."""
+def search(plan: Plan, has_a_wrong_setting: Callable[[float], bool]) -> Attempt:
+    """A whole run: one that agrees, or else the nearest that was found.
+
+    `has_a_wrong_setting` is given the error at a place that the first moves have not mended.
+    """
     return _Conversion(plan, has_a_wrong_setting).result()
 
 
 class _Conversion:
     """Mends the first place that does not match, again and again."""
 
-    def __init__(self, plan: Plan, has_a_wrong_setting: Callable[[], bool]) -> None:
+    def __init__(self, plan: Plan, has_a_wrong_setting: Callable[[float], bool]) -> None:
         self._plan, self._has_a_wrong_setting = plan, has_a_wrong_setting
         self._runs = iter(range(MAX_RUNS))
         # Patterns of waypoints that no move mended: those to patch, and those to pass by.
         self._excused: set[Hashable] = set()
         self._tolerated: set[Hashable] = set()
+        self._unmended = 0  # mismatches in a row
         self._best = Attempt(plan, {}, self._excused)
         self._parts = sum(map(len, plan.at_entry.values()))
         self._parts_shown = 0
@@ -89,12 +95,16 @@ class _Conversion:
             whole = self._to_the_end(self._best)
             if whole.agrees:
                 return whole
-            allowed = self._allowance(0, RUNS_IF_FAINT)
+            allowed = self._allowance(failing, 0, RUNS_IF_FAINT)
+        elif self._unmended >= MAX_UNMENDED:
+            allowed = itertools.islice(self._runs, RUNS_IF_FOLLOWING)
         else:
-            allowed = self._allowance(RUNS_BEFORE_SETTINGS, RUNS_PER_MISMATCH)
+            allowed = self._allowance(failing, RUNS_BEFORE_SETTINGS, RUNS_PER_MISMATCH)
         better = _Mending(self._best, mismatch, self._excused).best_of(allowed)
         if better.progress > self._best.progress:
+            self._unmended = 0
             return better
+        self._unmended += 1
         # The tensors may differ by design. If not, patching lets the search go on.
         whole = self._to_the_end(better)
         if whole.agrees:
@@ -102,11 +112,11 @@ class _Conversion:
         self._excused.add(failing.pattern)
         return Attempt(self._plan, better.forced, self._excused)
 
-    def _allowance(self, before: int, after: int) -> Iterator[int]:
+    def _allowance(self, failing: Waypoint, before: int, after: int) -> Iterator[int]:
         """An item for each run: so many before the settings are checked, and so many after."""
         yield from itertools.islice(self._runs, before)
         self._to_the_end(self._best)
-        if self._has_a_wrong_setting():
+        if self._has_a_wrong_setting(failing.likeness.error):
             raise _WrongSettingError
         yield from itertools.islice(self._runs, after)
 
@@ -236,7 +246,7 @@ class _Mending:
             if attempt.forced.get(decision.key) == self._start.forced.get(decision.key):
                 continue
             kinds = {change.kind for change in decision.pick.changes}
-            if not decision.option.rows or kinds & {"scale", "fold"}:
+            if not decision.option.rows or kinds & {"scale", "fold", "function"}:
                 return True
         return False
 

@@ -34,6 +34,11 @@ class Sizes:
             factors=tuple(x for x in _named(settings, "scal|multipl|alpha") if x != 1),
         )
 
+    @property
+    def widths(self) -> list[int]:
+        """Of all the heads of one kind together."""
+        return sorted({count * size for count in self.heads for size in self.head_sizes})
+
     def groups(self, *lengths: int) -> Iterator[tuple[int, bool]]:
         """The counts of equal groups in all these lengths, each with whether a setting names it."""
         common = math.gcd(*lengths)
@@ -47,7 +52,7 @@ class Sizes:
     def rotations(self, *lengths: int) -> Iterator[tuple[int, int, bool]]:
         """A head's size, how much of it is rotated, and whether the settings name both."""
         common = math.gcd(*lengths)
-        named = self._head_sizes_in(max(lengths))
+        named = self.head_sizes_in(max(lengths))
         possible = [common // count for count, _ in self.groups(common)]
         for size in dict.fromkeys([*named, *possible, common]):
             if size >= MIN_ROTATED and common % size == 0:
@@ -56,7 +61,7 @@ class Sizes:
 
     def scales(self, shape: tuple[int, ...]) -> Iterator[float]:
         """Those of an embedding and of attention scores, then any that a setting holds."""
-        head_sizes = self._head_sizes_in(shape[0])
+        head_sizes = self.head_sizes_in(shape[0])
         if not head_sizes:
             head_sizes = [shape[0] // count for count, _ in self.groups(shape[0]) if count <= 16]
         roots = [math.sqrt(size) for size in (shape[-1], *head_sizes) if size > 1]
@@ -66,7 +71,7 @@ class Sizes:
                 by_digits[f"{value:.9g}"] = value
         return iter(by_digits.values())
 
-    def _head_sizes_in(self, length: int) -> list[int]:
+    def head_sizes_in(self, length: int) -> list[int]:
         return [*self.head_sizes, *_quotients(length, self.heads)]
 
     def _rotated_of(self, size: int) -> Iterator[tuple[int, bool]]:

@@ -80,7 +80,8 @@ class Writer:
         return Tensor(kept.get(), dtype)
 
     def _tensor(self, name: str, term: Term) -> Tensor:
-        tensor = Tensor.of(term.values(self.source.values))
+        with np.errstate(all="ignore"):  # a guess may take the logarithm of any weight
+            tensor = Tensor.of(term.values(self.source.values))
         dtype = self.target.weights[name].dtype
         with np.errstate(invalid="ignore"):
             cast = tensor.astype(dtype)
