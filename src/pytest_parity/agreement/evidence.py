@@ -6,7 +6,8 @@ import statistics
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..core.thresholds import NO_DRIFT
+from ..core.modules import Weight, is_matrix
+from ..core.thresholds import MOSTLY_PADDING, NO_DRIFT
 from .lookup import Lookup, Parting, Walk
 from .runs import Sketch
 
@@ -26,8 +27,19 @@ class Evidence:
 
     @cached_property
     def walk(self) -> Walk:
-        """Through the candidate."""
-        return Walk(self.cand, self.ref)
+        """Through the candidate.
+
+        A step of a loop may be mostly padding. It agrees all the same if it holds one of the last
+        results that the reference has right.
+        """
+        agreed = self._ref_walk.parting.agreed if self._ref_walk.parting else []
+        holders = {step for found in map(self.ref.found, agreed) if found for step in found.steps}
+        vouched_for = (step for step in holders if self.cand.share(step) >= MOSTLY_PADDING)
+        return Walk(self.cand, self.ref, frozenset(vouched_for))
+
+    @cached_property
+    def _ref_walk(self) -> Walk:
+        return Walk(self.ref, self.cand)
 
     @cached_property
     def parting(self) -> Parting | None:
@@ -44,14 +56,33 @@ class Evidence:
     def last_shared(self) -> list[int]:
         """For each of the last results that agree: the first step of the reference to hold it."""
         agreed = self.parting.agreed if self.parting else []
-        return sorted(min(found.steps) for found in map(self.cand.found, agreed) if found)
+        return sorted(
+            min(found.steps) for found in map(self.cand.found, agreed) if found and found.steps
+        )
 
     @cached_property
     def ref_parting(self) -> Parting | None:
         """The same point in the reference, unless its own walk ends before the last agreement."""
-        parting = Walk(self.ref, self.cand).parting
+        parting = self._ref_walk.parting
         is_in_step = parting and parting.landmark > min(self.last_shared, default=-1)
         return parting if is_in_step else None
+
+    @cached_property
+    def is_ref_opaque(self) -> bool:
+        """Whether the reference does several layers' work in one step, with nothing seen inside.
+
+        The candidate's first landmark then has no equal there, even if it is right.
+        """
+        return len(self.ref_matrices) > 1
+
+    @cached_property
+    def ref_matrices(self) -> list[Weight]:
+        """Those that the reference applies at its landmark, each by itself."""
+        sketch, parting = self.ref.sketch, self.ref_parting
+        sources = sketch.inputs[parting.landmark] if parting else ()
+        made_of = [sketch.weights.get(source, ()) for source in sources]
+        names = {name for names in made_of if len(names) == 1 for name in names}
+        return [w for w in sketch.model.weights if w.name in names and is_matrix(w)]
 
     @cached_property
     def outgrown(self) -> set[int]:

@@ -72,12 +72,15 @@ class Walk:
 
     side: Lookup
     other: Lookup
+    vouched_for: frozenset[int] = frozenset()  # these agree, going by the other side's walk
 
     def agrees(self, index: int) -> bool:
         """Whether the other side has this result's values, or this has all of one of the other's.
 
         In the second case the rest is padding, or frames that only this side computes.
         """
+        if index in self.vouched_for:
+            return True
         found = self.side.found(index)
         if found is None or found.share < BESIDE_PADDING:
             return False

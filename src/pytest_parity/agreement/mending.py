@@ -19,6 +19,7 @@ from ..backends.sketches import WholeRun
 from ..core.tensors import Array
 from . import recipes
 from .evidence import Evidence
+from .lookup import Parting
 from .recipes import MAX_FUSED, Fill, Layer, Recipe
 from .runs import Sketch
 from .surroundings import Split, Surroundings
@@ -58,6 +59,7 @@ class Mender:
     def mend(self, evidence: Evidence) -> Mending:
         here: Changes = {}  # only where the values were seen to part
         everywhere: Changes = {}
+        at_first = evidence.parting
         for _ in range(MAX_ROUNDS):
             recipe = self._best_recipe(evidence, here)
             if recipe is None:
@@ -72,7 +74,7 @@ class Mender:
             steps = self.run.sketch(self._whole_weights(here))
             evidence = evidence.with_candidate(Sketch("candidate", steps, self.cand.model))
         if here or evidence.parting is None:
-            return Mending(here, is_whole=False)
+            return Mending(here if _has_moved_on(at_first, evidence) else {}, is_whole=False)
         around = Surroundings(evidence, evidence.parting, self.ref, self.cand)
         return Mending({}, is_whole=False, is_in_the_code=self._has_the_same_weights(around))
 
@@ -229,6 +231,15 @@ class Mender:
         if unit.name not in self.ref.by_name or self.ref.shape(unit) != self.cand.shape(unit):
             return False
         return np.array_equal(self.ref.values(unit), self.cand.values(unit))
+
+
+def _has_moved_on(at_first: Parting | None, now: Evidence) -> bool:
+    """Whether a later layer agrees too. A wrong weight may give one value of the reference's."""
+    if at_first is None or now.parting is None:
+        return True
+    sketch = now.cand.sketch
+    passed = sketch.descendants([at_first.landmark]) & sketch.ancestry(now.parting.agreed)
+    return len({sketch.steps[index].layer for index in passed & sketch.landmarks}) > 1
 
 
 def _ways_to_take(targets: tuple[int, ...], sources: tuple[int, ...]) -> Iterator[Array]:

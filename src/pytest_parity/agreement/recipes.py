@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core.layouts import conventional_orders, regroups, squeezed
 from ..core.tensors import Array
+from ..weights.formulas.combined import SUM, combinable
 from .units import Holdings, Unit
 
 # Q, K and V make three, and an LSTM's gates four.
@@ -52,6 +53,7 @@ def from_one_layer(cand: Holdings, layer: Layer, ref: Holdings, source: Layer) -
             for unit in in_turn
             for order in _orders(ref.shape(unit), cand.shape(target))
         ]
+        fills[:0] = [Fill(target, pair, _summed) for pair in _two_biases(ref, alike)]
         if fills:
             options.append(fills)
     if len(options) > len(source):  # such as the bare parameters of a block, which are no one layer
@@ -59,6 +61,17 @@ def from_one_layer(cand: Holdings, layer: Layer, ref: Holdings, source: Layer) -
         return
     recipes = (recipe for recipe in itertools.product(*options) if _uses_each_once(recipe))
     yield from itertools.islice(filter(None, recipes), MAX_FILLINGS)
+
+
+def _two_biases(ref: Holdings, units: list[Unit]) -> Iterator[tuple[Unit, Unit]]:
+    """A recurrent layer may keep them as their sum."""
+    for how, first, second in combinable(ref.by_name[u.name] for u in units if u.part is None):
+        if how == SUM:
+            yield Unit(first.name), Unit(second.name)
+
+
+def _summed(sources: list[Array], shape: Shape) -> Array:
+    return np.asarray(np.add(*sources).reshape(shape))
 
 
 def _uses_each_once(recipe: Recipe) -> bool:

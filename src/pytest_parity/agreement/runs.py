@@ -25,7 +25,7 @@ class Sketch:
     """One side's steps, each known by its index, and what each depends on."""
 
     def __init__(self, label: str, steps: list[ListedOp], model: Inventory) -> None:
-        self.label, self.steps = label, steps
+        self.label, self.steps, self.model = label, steps, model
         buffers = {w.name for layer in model.layers for w in layer.weights if w.buffer}
         self.inputs = [_read_for_values(step) for step in steps]
         # For each step that no input of the model reaches: the weights that it is made of.
@@ -61,6 +61,10 @@ class Sketch:
     def call_of(self, index: int) -> int:
         """The number of its call. The parts of a fused call are listed just before it."""
         return next(step.op for step in self.steps[index:] if step.op is not None)
+
+    def ends_a_call(self, index: int) -> bool:
+        """Whether it is a whole call's result, or one of several, and no part of a fused call."""
+        return self.steps[index].op is not None
 
     def computes(self, index: int) -> bool:
         """Whether it makes new numbers. A tensor from code that was not seen does."""

@@ -107,10 +107,9 @@ class Surroundings:
     def window(self) -> tuple[set[int], set[int]]:
         """By their numbers: the calls that a trial must replay, and those to judge it by."""
         sketch, landmark = self._sketch, self.parting.landmark
-        following = sorted(sketch.descendants([landmark]))[:FOLLOWED]
-        telling = [
-            index for index in following if index in sketch.pooled and sketch.computes(index)
-        ]
+        later = sorted(sketch.descendants([landmark]))
+        following = [index for index in later if sketch.ends_a_call(index)][:FOLLOWED]
+        telling = [index for index in following if index in sketch.pooled]
         # The reference has the result of a layer with weights, whatever else it spells otherwise.
         judged = sorted(telling, key=lambda index: index not in sketch.landmarks)[:JUDGED]
         between = sketch.descendants([*self._steps_before, *self._steps_beside]) & sketch.ancestry(

@@ -127,6 +127,7 @@ class InnerCall(NamedTuple):
     name: str
     given: list[Any]
     result: Any
+    values: Any = None  # of the result as it was made, if a later part may write to that
 
 
 class Natives(Protocol):
@@ -141,6 +142,9 @@ class Natives(Protocol):
 
     def parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
         """The operations inside a fused one, which `call` runs. Empty for any other."""
+
+    def finer_parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
+        """The same for a sketch, which wants every value that another framework may show."""
 
 
 class ProgramListing(Protocol):
@@ -332,7 +336,7 @@ def add_parts(
         unread = [position for position in unread if position not in inputs]
         unread.append(len(steps))
         by_identity[id(part.result)] = len(steps)
-        value, shape = listed(part.result)
+        value, shape = listed(part.result if part.values is None else part.values)
         steps.append(ListedOp(part.name, inputs, value, op.stack, op.layer, None, {}, None, shape))
     return unread
 

@@ -82,6 +82,9 @@ class BaseOpRecorder(ABC):
     def parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
         return []
 
+    def finer_parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
+        return self.parts(op, call)
+
     def weight_named(self, native: Any) -> str | None:
         return self._names.get(id(native))
 

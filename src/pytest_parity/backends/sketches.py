@@ -90,7 +90,7 @@ class WholeRun:
     def _add_parts(
         self, op: Op, native: Callable[[Any], Any], steps: list[ListedOp], positions: dict[Op, int]
     ) -> list[int]:
-        parts = self._natives.parts(op, lambda: called(op, op.arguments, native))
+        parts = self._natives.finer_parts(op, lambda: called(op, op.arguments, native))
         sources = {id(native(source)): positions[source] for source in op.inputs}
         return add_parts(op, parts, sources, steps, self._listed)
 

@@ -152,3 +152,5 @@ class _Arrays:
 
     def parts(self, op: Op, call: Any) -> list[Any]:
         return []
+
+    finer_parts = parts

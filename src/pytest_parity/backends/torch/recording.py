@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from contextlib import nullcontext
-from typing import Any, Callable, ContextManager
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -15,7 +15,7 @@ from ...core.tensors import HALF, Array, Tensor
 from ...core.trees import leaves
 from ..programs import InnerCall, Op, Program
 from ..recording import BaseOpRecorder
-from .recurrent import TRUSTING, guarded
+from .recurrent import LAYERS, TRUSTING, guarded
 from .signatures import signature_of
 from .snapshot import MAX_STATE
 from .state import running
@@ -120,6 +120,14 @@ class TorchOpRecorder(BaseOpRecorder):
             call()
         return kernels.parts
 
+    def finer_parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
+        if op.name not in LAYERS:
+            return self.parts(op, call)
+        kernels = _NotingSteps()
+        with _plain_recurrence(), kernels:
+            call()
+        return kernels.parts
+
 
 class _NotingCalls(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, recorder: TorchOpRecorder) -> None:
@@ -161,6 +169,33 @@ class _NotingKernels(TorchDispatchMode):  # type: ignore[misc]
         given = _tensors_in((args, kwargs))
         self.parts += [InnerCall(name, given, tensor) for tensor in _tensors_in(result)]
         return result
+
+
+class _NotingSteps(_NotingKernels):
+    """Inside a recurrent kernel, whose steps write over their own results."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start = len(self.parts)
+        if func is torch.ops.aten.addmm.default:
+            # Other frameworks have one bias for torch's two, so only the products are in common.
+            bias, *factors = args
+            product = self.__torch_dispatch__(torch.ops.aten.mm.default, types, factors)
+            return self.__torch_dispatch__(torch.ops.aten.add.Tensor, types, (product, bias))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.parts[start:] = [
+            part._replace(values=part.result.clone()) for part in self.parts[start:]
+        ]
+        return result
+
+
+@contextmanager
+def _plain_recurrence() -> Iterator[None]:
+    """Without the libraries that run all the steps as one kernel."""
+    with ExitStack() as stack:
+        for library in (torch.backends.mkldnn, torch.backends.cudnn):
+            stack.callback(setattr, library, "enabled", library.enabled)
+            library.enabled = False
+        yield
 
 
 def _tensors_in(tree: Any) -> list[Any]:

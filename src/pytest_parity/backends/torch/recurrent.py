@@ -9,10 +9,10 @@ import torch
 from ...core.trees import leaves
 from .tensors import unmoded
 
-_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 TRUSTING = (
-    *_LAYERS,
-    *(f"{n}_cell" for n in _LAYERS),
+    *LAYERS,
+    *(f"{n}_cell" for n in LAYERS),
     "pack_padded_sequence",
     "pad_packed_sequence",
 )
@@ -33,7 +33,7 @@ def guarded(name: str, function: Callable[..., Any], args: Any) -> Callable[...,
 def _outline(name: str, args: Any) -> Any:
     """All but the floats' values, the training flag and the choice of the batch's axis."""
     with unmoded():
-        if name in _LAYERS and len(args) == 9:
+        if name in LAYERS and len(args) == 9:
             args = _fixed_arguments(args)
         return [_size(value) for value in leaves(list(args)).values()]
 

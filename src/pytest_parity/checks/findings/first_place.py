@@ -39,10 +39,12 @@ def with_the_first_placed(
     was_narrowed = first.candidate != match.cand_place
     if was_narrowed and first.cause != "unknown":
         return list(findings)
-    layer = _repaired_layer(diagnosis, result) or _handed_on_from(match, evidence, result)
+    layer = _repaired_layer(diagnosis, evidence, result) or _handed_on_from(match, evidence, result)
     if layer and layer not in ancestors(first.candidate or ""):
         return [_moved(first, layer, result), *other_faults(first, later)]
 
+    if evidence.is_ref_opaque and first.candidate:
+        return list(findings)
     overshoot = _layers_passed(match, evidence, parting, result)
     if overshoot is None or _is_at_the_parting(first, overshoot, evidence, parting):
         return list(findings)
@@ -65,12 +67,16 @@ def _moved(finding: Finding, layer: str, result: SearchResult) -> Finding:
     return replace(finding, candidate=layer, source=source, details=details, call=None)
 
 
-def _repaired_layer(diagnosis: Diagnosis, result: SearchResult) -> str | None:
-    """The one layer whose weights a repair changed, or from whose weights it took other rows."""
+def _repaired_layer(diagnosis: Diagnosis, evidence: Evidence, result: SearchResult) -> str | None:
+    """The one layer whose weights a repair changed, or whose calls, if the values part there."""
     repair, layer_of = diagnosis.explanation, result.by_value.cand_weights.layer_of
     if repair is None or not repair.confirmed:
         return None
-    if repair.cause == "shift" and repair.layer in layer_of.values():
+    wrong = evidence.parting.wrong if evidence.parting else []
+    parts_there = any(evidence.cand.sketch.steps[index].layer == repair.layer for index in wrong)
+    # Other rows of a table are still the reference's values, so they part only later.
+    takes_other_rows = repair.cause == "shift" and repair.layer in layer_of.values()
+    if parts_there or takes_other_rows:
         return repair.layer
     names = {repair.weight, *(op.weight for op in repair.ops)}
     layers = {layer_of[name] for name in names if name in layer_of}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...agreement.evidence import Evidence
 from ...agreement.lengths import OtherLength
 from ...agreement.lookup import Lookup, Parting
-from ...core.modules import epsilon_of
+from ...core.modules import ancestors, epsilon_of, is_matrix, size_of
 from ...core.thresholds import OTHER_EPSILON
 from ...diagnose.calls import GIVEN
 from ...diagnose.diff import Diff, PairedSteps
@@ -23,7 +23,8 @@ from .sources import source_of
 
 def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> Finding:
     ref_parting = evidence.ref_parting
-    place = _place(evidence.cand, parting)
+    is_opaque = evidence.is_ref_opaque
+    place = _whole_block(evidence, parting) if is_opaque else _place(evidence.cand, parting)
     details = [_how_far(evidence.cand, parting)]
     if ref_parting:
         details.append(_what_next(evidence.ref, ref_parting))
@@ -67,6 +68,22 @@ def _place(side: Lookup, parting: Parting) -> str:
     """The model's own code is no place to look, so then it is the next layer to run."""
     layers = (side.sketch.steps[index].layer for index in parting.wrong)
     return next(filter(None, layers), "")
+
+
+def _whole_block(evidence: Evidence, parting: Parting) -> str:
+    """The least that holds as many matrices, from the landmark on, as the reference's one step."""
+    sketch = evidence.cand.sketch
+    matrices = {weight.name: weight for weight in sketch.model.weights if is_matrix(weight)}
+    applied: set[str] = set()
+    layers = []
+    for index in sorted(index for index in sketch.landmarks if index >= parting.landmark):
+        applied.update(name for name in sketch.weights_of(index) if name in matrices)
+        layers.append(sketch.steps[index].layer)
+        if size_of(matrices[name] for name in applied) >= size_of(evidence.ref_matrices):
+            break
+    around = ancestors(layers[0] if layers else "")
+    known = (path for path in around if path in sketch.model.by_path)
+    return next(path for path in known if all(path in ancestors(layer) for layer in layers))
 
 
 def _how_far(side: Lookup, parting: Parting) -> str:

@@ -112,7 +112,10 @@ def _fill_in_words(unit: Unit, change: Change, sources: list[Unit], ref: Holding
     if not sources:
         return f"{unit} with its rows in the order that its code reads"
     names = listed([str(source) for source in sources])
-    how = ", joined" if len(sources) > 1 else _how_taken(ref.values(sources[0]), change.right)
+    if len(sources) == 1:
+        how = _how_taken(ref.values(sources[0]), change.right)
+    else:
+        how = ", summed" if ref.size(sources[0]) == change.right.size else ", joined"
     return f"{unit} from the reference's {names}{how}"
 
 
