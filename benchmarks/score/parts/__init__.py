@@ -16,6 +16,7 @@ NAMES = (
     "probe",
     "hidden",
     "mutants",
+    "independent",
     "fields",
     "mlx",
     "gguf",
