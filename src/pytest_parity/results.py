@@ -237,7 +237,10 @@ class Check:
         return self.ok
 
     def __str__(self) -> str:
-        return self._render([self]) if self._render else repr(self)
+        if self._render:
+            return self._render([self])
+        messages = [finding.message for finding in self.findings]
+        return "\n".join([repr(self), *messages, *self.notes, *self.caveats])
 
     def __repr__(self) -> str:
         """One line, since pytest prints it for a failed `assert check`."""

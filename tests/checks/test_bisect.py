@@ -210,8 +210,8 @@ def test_models_with_nothing_in_common_still_get_a_verdict():
 
     right, wrong = bisect(reference, flat(torch.relu)), bisect(reference, flat(torch.abs))
     assert right and not wrong and not any(places(wrong))
-    for check in (right, wrong):
-        assert "nothing could be placed" in " ".join(check.notes), check
+    assert "whether the reference computes their values" in " ".join(right.notes), right
+    assert any("return act(" in line.text for line in wrong.findings[0].lines), wrong
 
 
 def test_a_candidate_that_raises_is_placed_where_it_did_with_the_faults_before():

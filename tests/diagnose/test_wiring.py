@@ -121,7 +121,7 @@ def test_a_norm_with_another_norms_weights_is():
     original, port, images = pair()
     exchange(port.first, port.second)
     found = first_finding(original, port, images)
-    assert (found.cause, found.confirmed) == ("weight-differs", True)
+    assert (found.cause, found.confirmed) == ("weight-permuted", True)
     assert "the reference's second." in found.message
 
 

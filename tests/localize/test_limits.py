@@ -188,6 +188,9 @@ class TestAPassSaysWhatItCouldNotJudge:
             return nn.Sequential(model, nn.Tanh()) if wrapped else model
 
         check = bisect(build(), build())
+        if kind == "flat":  # its operations show, though it has no layers
+            assert check and check.coverage.parameters == check.coverage.total_parameters, check
+            return
         assert check and "one opaque layer" in first_line(check), check
         assert check.coverage.parameters == 0 and "100%" not in str(check)
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import linear
 
 from pytest_parity import Parity
+from pytest_parity.localize.by_value import ByValue
 from pytest_parity.report import words
 from pytest_parity.report.github import summary
 from pytest_parity.report.html_report import html_report
@@ -155,9 +156,10 @@ class TestBisect:
         lines = lines_of(check)
         assert lines[0] == "parity: 2 faults, in tower.0.mix.value and tower.2.feed"
         assert lines[2] == "fault 1, in tower.0.mix.value"
-        assert lines[3].startswith("cause weight-differs (confirmed): ")
+        assert lines[3].startswith("fix fill tower.0.mix.value.")
+        assert any(line.startswith("cause weight-differs: ") for line in lines[4:6])
         second = lines.index("fault 2, in tower.2.feed")
-        assert re.fullmatch(r"at tests/localize/ports.py:\d+", lines[second - 4])
+        assert any(re.fullmatch(r"at tests/localize/ports.py:\d+", line) for line in lines[:second])
         assert lines[second - 3] == "ref layers.0.v"
         assert re.fullmatch(r"error .*000 times its rounding noise", lines[second - 2])
         assert re.fullmatch(r"in the end: \S+ in the output", lines[-3])
@@ -181,10 +183,12 @@ class TestBisect:
         assert lines[lines.index("bisect:") + 1] == "fault 1, in tower.0.mix.value"
         assert "... and 1 more fault, in tower.2.feed" in lines
 
-    def test_inputs_with_no_counterpart_are_not_said_to_agree(self):
+    def test_inputs_with_no_counterpart_are_not_said_to_agree(self, monkeypatch):
         reference, candidate = (
             ports.Calling(lambda m, x: m.b(m.a(x).relu()), **ports.linears("ab")) for _ in "rc"
         )
+        # As against a recording, whose operations are not known.
+        monkeypatch.setattr(ByValue, "evidence", None)
         check = ports.bisect(
             reference,
             ports.scaled(candidate, "a"),

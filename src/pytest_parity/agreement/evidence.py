@@ -9,6 +9,7 @@ from functools import cached_property
 from ..core.modules import Weight, is_matrix
 from ..core.thresholds import MOSTLY_PADDING, NO_DRIFT
 from .lookup import Lookup, Parting, Walk
+from .pool import MAX_PARTS
 from .runs import Sketch
 
 
@@ -27,15 +28,18 @@ class Evidence:
 
     @cached_property
     def walk(self) -> Walk:
-        """Through the candidate.
+        """Through the candidate, which may compute much that the reference does not.
 
-        A step of a loop may be mostly padding. It agrees all the same if it holds one of the last
-        results that the reference has right.
+        A step may be mostly padding, or an expert's work on tokens that did not choose it. So the
+        reference's own walk, if it gets further, says which steps hold its last right values.
         """
         agreed = self._ref_walk.parting.agreed if self._ref_walk.parting else []
-        holders = {step for found in map(self.ref.found, agreed) if found for step in found.steps}
-        vouched_for = (step for step in holders if self.cand.share(step) >= MOSTLY_PADDING)
-        return Walk(self.cand, self.ref, frozenset(vouched_for))
+        holders: set[int] = set()
+        for found in filter(None, map(self.ref.found, agreed)):
+            is_a_loop = len(found.steps) > MAX_PARTS  # of which only some steps may hold any
+            least = MOSTLY_PADDING if is_a_loop else 0
+            holders.update(step for step in found.steps if self.cand.share(step) >= least)
+        return Walk(self.cand, self.ref, frozenset(holders))
 
     @cached_property
     def _ref_walk(self) -> Walk:
@@ -87,9 +91,11 @@ class Evidence:
     @cached_property
     def outgrown(self) -> set[int]:
         """The candidate's steps from which it goes on to compute a result that agrees."""
+        if self.parting is None:
+            return set()  # the fault is in values that were not sampled, so it could be anywhere
         sketch = self.cand.sketch
         _, agreed = self.walk.from_the_output
         # Some values are right whatever came before, as where a function saturates.
-        wrong = sketch.descendants(self.parting.wrong) if self.parting else set()
+        wrong = sketch.descendants(self.parting.wrong)
         computed = [sketch.source_of(index) for index in agreed if index not in wrong]
         return sketch.ancestry(source for index in computed for source in sketch.inputs[index])

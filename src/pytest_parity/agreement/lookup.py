@@ -104,6 +104,8 @@ class Walk:
         if not differing:
             return None
         landmarks = sketch.landmarks.intersection(differing)
+        # Of several branches, the one that differs on the other side too.
+        landmarks = landmarks & sketch.descendants(self.vouched_for) or landmarks
         landmark = min(landmarks) if landmarks else max(differing)
         passed, agreed = self._back_from(landmark)
         wrong = [index for index in passed if sketch.computes(index) and index in sketch.data]

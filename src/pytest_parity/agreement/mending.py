@@ -120,6 +120,8 @@ class Mender:
             return None
         around = Surroundings(evidence, evidence.parting, self.ref, self.cand)
         calls, judged = around.window()
+        if not judged:
+            return None
         samples = self.run.window(calls, judged, self._whole_weights(so_far))
         least = around.share_that_agrees()
 

@@ -15,7 +15,7 @@ from ...localize.search import SearchResult
 from ...results import Finding
 from .parting import at_the_parting
 from .placed import UNFED
-from .sources import source_of
+from .sources import place_for, source_of
 
 _COPIES = ("to", "clone", "detach", "contiguous", "identity", "float", "type_as")
 
@@ -37,13 +37,18 @@ def with_the_first_placed(
     blame, diagnosis = result.faults[0]
     match = blame.match
     was_narrowed = first.candidate != match.cand_place
-    if was_narrowed and first.cause != "unknown":
+    # A step that only picks values out, as a max pooling does, agrees even if it is the mistake.
+    around = {evidence.cand.sketch.steps[step].layer for step in parting.passed + parting.agreed}
+    if was_narrowed and (first.cause != "unknown" or first.candidate in around):
         return list(findings)
     layer = _repaired_layer(diagnosis, evidence, result) or _handed_on_from(match, evidence, result)
+    layer = layer and place_for(layer, result.comparison.modules.cand)
     if layer and layer not in ancestors(first.candidate or ""):
-        return [_moved(first, layer, result), *other_faults(first, later)]
+        return [_moved(first, layer, result), *later]
 
-    if evidence.is_ref_opaque and first.candidate:
+    # One expert of many may have none of the largest values of a stack of them.
+    is_a_mixture = first.candidate in result.comparison.modules.stacked_blocks
+    if is_a_mixture or (evidence.is_ref_opaque and first.candidate):
         return list(findings)
     overshoot = _layers_passed(match, evidence, parting, result)
     if overshoot is None or _is_at_the_parting(first, overshoot, evidence, parting):

@@ -18,7 +18,7 @@ from ...diagnose.site import other_settings
 from ...diagnose.words import at_frame
 from ...results import Finding
 from ...weights.layers.module_map import ModuleMap
-from .sources import source_of
+from .sources import place_for, source_of
 
 
 def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> Finding:
@@ -67,7 +67,7 @@ def at_another_length(evidence: Evidence, length: OtherLength, modules: ModuleMa
 def _place(side: Lookup, parting: Parting) -> str:
     """The model's own code is no place to look, so then it is the next layer to run."""
     layers = (side.sketch.steps[index].layer for index in parting.wrong)
-    return next(filter(None, layers), "")
+    return place_for(next(filter(None, layers), ""), side.sketch.model)
 
 
 def _whole_block(evidence: Evidence, parting: Parting) -> str:

@@ -6,7 +6,14 @@ import linecache
 import re
 
 from ...backends.recording import is_stock
-from ...core.modules import Inventory, ancestors
+from ...core.modules import RECURRENT, Inventory, ancestors
+
+
+def place_for(path: str, model: Inventory) -> str:
+    """A recurrent layer's cell is no place of its own to the person who wrote the port."""
+    holders = (model.by_path[holder] for holder in ancestors(path) if holder in model.by_path)
+    recurrent = [layer.path for layer in holders if layer.kind in RECURRENT]
+    return recurrent[-1] if recurrent else path
 
 
 def source_of(path: str, model: Inventory) -> str | None:

@@ -19,7 +19,7 @@ from ...phrases import count, listed
 from ...results import Finding
 from ...verdict.causes import Cause
 from ...weights.repairs import account, where
-from .sources import source_of
+from .sources import place_for, source_of
 
 # The weights that a fix names. The others follow the same pattern.
 MAX_NAMED = 3
@@ -34,7 +34,7 @@ def wrong_weights(
     ref, cand = result.by_value.ref_weights, result.by_value.cand_weights
     by_layer: dict[str, list[Unit]] = {}
     for unit in mending.changes:
-        by_layer.setdefault(cand.layer_of[unit.name], []).append(unit)
+        by_layer.setdefault(place_for(cand.layer_of[unit.name], cand.model), []).append(unit)
     measured = {finding.candidate: finding for finding in reversed(placed)}
 
     findings, fills = [], []
