@@ -64,7 +64,9 @@ help: ## List the targets
 demo: $(BASE) $(CHECKPOINTS) ## Show a correct port passing, and one with a planted fault failing
 	$(BIN)/python examples/demo.py
 
-test: install lint ## Lint, then run every test and every example but GGUF and Ludwig
+test: $(VENV) ## Lint, then run every test and every example but GGUF and Ludwig
+	@# On a fresh machine each takes one core for a minute or more, so they share that time.
+	$(MAKE) lint & linting=$$!; $(MAKE) install && wait $$linting
 	@# The examples are few and slow, so they start first.
 	$(PYTEST) examples tests --ignore examples/ludwig --ignore examples/gguf
 

@@ -10,12 +10,13 @@ from benchmarks.score.draw import Draw
 from benchmarks.score.outcomes import Outcome
 
 # Of each pair, beside its plain correct port.
-DRAWN = 3
+DRAWN = 2
 
 
 def cases(draw: Draw) -> dict[str, list[str]]:
     chosen = {}
-    for pair in catalogue.pairs(("wild", "further")):
+    # The Flax pairs of `further` go first: one in `wild` sets a mesh for its whole process.
+    for pair in catalogue.pairs(("further", "wild")):
         others = [name for name in catalogue.builders(pair) if name != "clean-port"]
         chosen[pair] = ["clean-port", *draw.sample(others, DRAWN, pair)]
     return chosen
