@@ -102,6 +102,14 @@ def test_a_weight_that_was_not_loaded_is_named_with_its_source():
     assert finding.fix == "fill blocks.1.norm.weight from the reference's gains[1]"
 
 
+def test_a_stage_places_its_fault_in_the_same_way():
+    reference, port = pair()
+    port.blocks[1].act = nn.Softsign()
+    ids, real = unlike.inputs()
+    check = Parity().stage("hidden", reference, port, inputs=(ids, real), mask=real)
+    assert places(check) == ["blocks.1.act"], check
+
+
 def test_one_transposed_weight_is_not_looked_for_in_the_other_layers():
     reference, port = pair()
     port.blocks[0].out.weight.data = port.blocks[0].out.weight.data.T.contiguous()
@@ -132,6 +140,17 @@ def test_a_fused_weight_that_was_split_head_by_head():
     assert (check.findings[0].cause, check.findings[0].confirmed) == ("weight-permuted", True)
     assert "blocks.0.q.weight from the reference's fused[0], columns 0:24" in check.findings[0].fix
     assert all(torch.equal(before[name], weight) for name, weight in port.state_dict().items())
+
+
+def test_later_layers_that_do_not_fit_in_memory_together_are_mended_in_turn(monkeypatch, caplog):
+    monkeypatch.setenv("PARITY_MEMORY_MB", "0")
+    reference, port = pair()
+    for block in port.blocks:
+        block.norm.weight.data.fill_(1)
+    with caplog.at_level(logging.DEBUG, "pytest_parity"):
+        check = bisect(reference, port)
+    assert places(check) == ["blocks.0.norm", "blocks.1.norm"], check
+    assert "other values mend blocks.1.norm.weight" in caplog.messages
 
 
 def test_a_slice_of_the_candidates_stack_is_named():

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,26 @@ class Fill:
 
 
 Recipe = tuple[Fill, ...]
+
+
+class Change(NamedTuple):
+    right: Array
+    fill: Fill
+
+
+Changes = dict[Unit, Change]
+
+
+def changes_of(recipe: Iterable[Fill], ref: Holdings, cand: Holdings) -> Changes:
+    """Without the weights that have those values already."""
+    changes = {}
+    for fill in recipe:
+        side = cand if fill.is_own else ref
+        held = cand.values(fill.target)
+        right = fill.make([side.values(source) for source in fill.sources], held.shape)
+        if not np.array_equal(right, held):
+            changes[fill.target] = Change(right, fill)
+    return changes
 
 
 def from_one_layer(cand: Holdings, layer: Layer, ref: Holdings, source: Layer) -> Iterator[Recipe]:

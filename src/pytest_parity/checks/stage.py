@@ -12,6 +12,7 @@ from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria
 from .judging.end_to_end import end_to_end
+from .searching.by_value import with_first_fault_by_value
 from .searching.inside import look_inside
 from .wrappers.sharded import on_every_rank
 
@@ -36,6 +37,9 @@ def _stage(
         return check
     try:
         with off_the_record(), closing(Store()) as store:
-            return look_inside(check, reference, candidate, criteria, store)[0]
+            placed, result = look_inside(check, reference, candidate, criteria, store)
+            if result is None:
+                return placed
+            return with_first_fault_by_value(reference, candidate, criteria, placed, result)
     except Unavailable:
         return replace(check, notes=(*check.notes, OUTPUTS_ALONE))

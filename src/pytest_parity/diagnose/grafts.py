@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
@@ -16,9 +16,7 @@ from ..core.masks import visible
 from ..core.tensors import Array
 from ..core.thresholds import SENTINEL
 from ..verdict.causes import Cause
-from .accounts import account_for
 from .calls import MOVES
-from .counterparts import layouts
 from .diff import Diff, PairedSteps
 from .fault import Fault, Idea, Repair
 from .signs import steps_in_words
@@ -169,37 +167,6 @@ def _lacking(ref: PairedSteps, run: list[int], op: Op) -> tuple[Cause, str]:
     if any(ref.masks.intersection(step.inputs) for step in steps):
         return "mask", message
     return "missing-op", message
-
-
-def part_of_a_weight(fault: Fault) -> Iterator[Idea]:
-    """One slice of a stacked or fused weight, where the reference has a weight of its own."""
-    diff, site = fault.diff, fault.site
-    if diff is None or site is None:
-        return
-    for part in _results(fault, diff, sorted({*diff.cand.suspects, *diff.cand.weak})):
-        op = part.op
-        whole = op.inputs[0].weight if op.name in ("getitem", "slice", "gather") else None
-        if not whole:
-            continue
-        for right in itertools.islice(_weights_for(diff, part), MAX_SOURCES):
-            trial = fault.rerun({op: right})
-            if fault.repairs(trial):
-                named = replace(op, weight=_name_of_slice(whole, op))
-                cause, message = account_for(site, named, right, part.values)
-                yield Repair(trial, cause, message, whole, ops=(op,))
-
-
-def _weights_for(diff: Diff, part: CandResult) -> Iterator[Array]:
-    """In each layout: the weight with the same values, or else each that has no partner."""
-    for index in diff.cand.partners.get(part.step) or diff.ref.suspects:
-        values = diff.ref.values(index) if diff.ref.steps[index].weight else None
-        if values is not None:
-            yield from layouts(values, part.values.shape)
-
-
-def _name_of_slice(weight: str, op: Op) -> str:
-    index = op.argument("index")
-    return f"{weight}[{index}]" if type(index) is int else f"{weight}[...]"
 
 
 def other_table(fault: Fault) -> Iterator[Idea]:

@@ -9,7 +9,7 @@ from ..core.modules import Inventory, ancestors
 from .diff import Diff, PairedSteps, does_arithmetic
 from .fault import Fault, Guess, Idea
 from .site import Site
-from .words import at_frame, first_few
+from .words import first_few
 
 MAX_NAMED = 4
 
@@ -40,48 +40,6 @@ def first_steps(diff: Diff) -> list[str]:
             words = steps_in_words(steps)
             notes.append(f"after the last values that agree, the {side.label} has {words}")
     return notes
-
-
-def another_order(fault: Fault) -> Iterator[Idea]:
-    """A step with the same weight is the first of one side's, and comes later in the other's.
-
-    So it is where one side normalises the queries and then rotates them, and the other the reverse.
-    """
-    diff = fault.diff
-    if diff is not None:
-        yield from _first_and_later(early=diff.ref, late=diff.cand)
-        yield from _first_and_later(early=diff.cand, late=diff.ref)
-
-
-def _first_and_later(early: PairedSteps, late: PairedSteps) -> Iterator[Idea]:
-    early_names = {step.name for step in early.at(early.suspects)}
-    for first in early.at(early.first):
-        for index in _with_the_same_weight(first, early, late):
-            # What the late side does before it, the early side must also do.
-            before = sorted(late.ancestry(index) & set(late.first) & late.data)
-            if before and early_names.issuperset(step.name for step in late.at(before)):
-                step, ahead = late.steps[index], late.steps[before[0]]
-                message = (
-                    f"the {late.label} has its {step.name}{at_frame(step.stack)} after its "
-                    f"{ahead.name}{at_frame(ahead.stack)}, and the {early.label} has it first"
-                )
-                yield Guess("op-order", message)
-
-
-def _with_the_same_weight(first: ListedOp, early: PairedSteps, late: PairedSteps) -> Iterator[int]:
-    """The later suspects of the late side that have the name of this step, and its weight."""
-    weights: set[int] = set()
-    for source in first.inputs:
-        if early.steps[source].weight:
-            weights.update(early.partners.get(source, ()))
-    for index in late.suspects:
-        step = late.steps[index]
-        if (
-            step.name == first.name
-            and weights.intersection(step.inputs)
-            and index not in late.first
-        ):
-            yield index
 
 
 def own_table(fault: Fault) -> Iterator[Idea]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -41,6 +42,8 @@ _SYNONYMS = {
     "clip": "clamp",
 }
 _FUSED = ("scaled_dot_product_attention", "multi_head_attention_forward")
+# A fused attention never holds all its scores, and a sketch would hold them several times over.
+MAX_SCORES = 1 << 23
 
 
 class TorchOpRecorder(BaseOpRecorder):
@@ -121,6 +124,8 @@ class TorchOpRecorder(BaseOpRecorder):
         return kernels.parts
 
     def finer_parts(self, op: Op, call: Callable[[], Any]) -> list[InnerCall]:
+        if op.name in _FUSED and _scores_of(op) > MAX_SCORES:
+            return []
         if op.name not in LAYERS:
             return self.parts(op, call)
         kernels = _NotingSteps()
@@ -196,6 +201,12 @@ def _plain_recurrence() -> Iterator[None]:
             stack.callback(setattr, library, "enabled", library.enabled)
             library.enabled = False
         yield
+
+
+def _scores_of(attention: Op) -> int:
+    """Roughly: a row for each query, against the longest axis that may count the keys."""
+    queries, keys = (op.shape or (1,) for op in attention.inputs[:2])
+    return math.prod(queries[:-1]) * max(keys[:-1], default=1)
 
 
 def _tensors_in(tree: Any) -> list[Any]:

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...agreement.mending import Change, Mending
+from ...agreement.mending import Mending
+from ...agreement.recipes import Change
 from ...agreement.units import Holdings, Unit, in_any_layer
 from ...core.tensors import Array, Tensor
 from ...diagnose.accounts import never_loaded, other_arrangement

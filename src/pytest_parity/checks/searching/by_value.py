@@ -39,7 +39,11 @@ def with_first_fault_by_value(
     evidence = result.by_value.evidence
     if evidence is None or not (evidence.parting or other_length(evidence)):
         return check
-    findings = _findings(FailedCheck(check, reference, candidate, criteria), evidence, result)
+    try:
+        findings = _findings(FailedCheck(check, reference, candidate, criteria), evidence, result)
+    except Exception:  # the search's own findings still stand
+        logger.debug("the first fault could not be placed by value", exc_info=True)
+        return check
     notes = tuple(note for note in check.notes if note not in (NOTHING_MATCHED, NO_FAULTY_LAYER))
     return replace(check, findings=findings, notes=notes)
 
