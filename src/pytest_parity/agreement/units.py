@@ -17,7 +17,7 @@ from .runs import Sketch
 # A weight that lacks one of so many values is not looked at further.
 PROBES = 8
 # A fused weight is at most so many times as large as its least part, such as the keys'.
-MAX_PARTS = 16
+MAX_PARTS = 12
 
 
 class Unit(NamedTuple):
@@ -64,8 +64,9 @@ class Holdings:
             return unit != but and all((held == probe).any() for probe in probes)
 
         for name, weight in self.by_name.items():
-            if weight.size >= values.size and holds(Unit(name)):
-                is_a_stack = len(weight.shape) > max(values.squeeze().ndim, 1)
+            is_a_stack = len(weight.shape) > max(values.squeeze().ndim, 1)
+            size = math.prod(weight.shape[1:]) if is_a_stack else weight.size
+            if values.size <= size <= MAX_PARTS * values.size and holds(Unit(name)):
                 for unit in filter(holds, self.slices(name) if is_a_stack else [Unit(name)]):
                     if _is_part_of(values, self.values(unit)):
                         return unit
@@ -121,8 +122,6 @@ class Holdings:
 
 def _is_part_of(values: Array, whole: Array) -> bool:
     """Each as often as it occurs: in 16 bits, any large weight has most numbers at least once."""
-    if whole.size > MAX_PARTS * values.size:
-        return False
     ascending, (distinct, counts) = np.sort(whole, None), np.unique(values, return_counts=True)
     held = np.searchsorted(ascending, distinct, "right") - np.searchsorted(ascending, distinct)
     return bool((held >= counts).all())

@@ -33,6 +33,11 @@ from .trials import Trials
 
 logger = logging.getLogger(__name__)
 
+# The elements of all the results in a segment whose trials are still quick.
+MAX_SEGMENT = 1 << 22
+# No one block applies more weights than this.
+BLOCK = 16
+
 
 class ByValue:
     """The two runs are made when the evidence is first asked for."""
@@ -132,6 +137,7 @@ class ByValue:
         if other_length(self.evidence):
             return []  # every later tensor is cut to fit, and wrong at its edge
         real = [blame for blame in blamed if not self._is_no_pair(blame)]
+        real = [blame for blame in real if not self._is_too_late(blame)]
         return self._without_heirs(self._without_echoes(real)) if self._trials.patched else real
 
     def _is_no_pair(self, blame: Blame) -> bool:
@@ -151,6 +157,25 @@ class ByValue:
             return False
         logger.debug("%s is not what it was paired with: later values agree", match.tap)
         return True
+
+    def _is_too_late(self, blame: Blame) -> bool:
+        """Much of a large model lies before it unjudged, and each trial would run all that again.
+
+        The values say more of where such a fault is, at a small share of the cost.
+        """
+        evidence = self.evidence
+        assert evidence is not None
+        step = self.step_of(blame.match.tap)
+        if evidence.parting is None or step is None:
+            return False
+        sketch = evidence.cand.sketch
+        patched = {self.step_of(match.tap) for match in self._comparison.errors} - {step}
+        segment = {step}
+        for index in range(step, -1, -1):
+            if index in segment:
+                segment.update(source for source in sketch.inputs[index] if source not in patched)
+        is_large = sum(map(sketch.size, segment & sketch.data)) > MAX_SEGMENT
+        return is_large and len(segment & sketch.landmarks) > max(BLOCK, len(sketch.landmarks) / 4)
 
     def _without_echoes(self, blamed: list[Blame]) -> list[Blame]:
         """One value of the reference is one quantity. Of two wrong tensors, at most one is it."""

@@ -56,7 +56,7 @@ def wrong_weights(
             lines=(),
         )
         findings.append(finding)
-        fills.append(_fill_in_words(first, change, sources, ref))
+        fills.append(_fill_in_words(first, change, sources, ref, cand))
     return tuple(_with_fixes(findings, fills))
 
 
@@ -109,9 +109,14 @@ def _account(
     return differs, f"{unit} is not the reference's: {where(right != held, held)}"
 
 
-def _fill_in_words(unit: Unit, change: Change, sources: list[Unit], ref: Holdings) -> str:
-    if not sources:
-        return f"{unit} with its rows in the order that its code reads"
+def _fill_in_words(
+    unit: Unit, change: Change, sources: list[Unit], ref: Holdings, cand: Holdings
+) -> str:
+    if not sources:  # the reference keeps its parts apart, so it is told by what it holds now
+        now = listed([str(source) for source in change.fill.sources])
+        is_alone = change.fill.sources == (unit,)
+        how = _which_part(cand.values(unit), change.right) if is_alone else ", regrouped"
+        return f"{unit} from the present {now}{how}"
     names = listed([str(source) for source in sources])
     if len(sources) == 1:
         how = _how_taken(ref.values(sources[0]), change.right)
