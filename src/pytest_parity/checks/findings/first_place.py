@@ -120,6 +120,8 @@ def _is_at_the_parting(
 ) -> bool:
     if not finding.candidate:
         return not any(evidence.cand.sketch.steps[index].layer for index in parting.wrong)
+    if not passed and not evidence.cand.sketch.steps[parting.wrong[0]].layer:
+        return True  # the mistake is in the model's own code, and this is the next layer to run
     if any(evidence.cand.sketch.steps[index].layer == finding.candidate for index in parting.wrong):
         return True
     # A layer that the reference has folded into the next one has no values in common with it.
