@@ -24,6 +24,8 @@ class Evidence:
         return cls(Lookup(ref, cand, tolerance), Lookup(cand, ref, tolerance), tolerance)
 
     def with_candidate(self, cand: Sketch) -> Evidence:
+        """The same run with other weights, so with the same steps."""
+        cand.verified = self.cand.sketch.verified
         return Evidence.of(self.ref.sketch, cand, self.tolerance)
 
     @cached_property

@@ -30,7 +30,11 @@ def other_length(evidence: Evidence) -> OtherLength | None:
     first = None
     for index in sorted(sketch.ancestry(agreed[-1:]), reverse=True):
         found = evidence.cand.found(index)
-        if found is None or not sketch.computes(index) or not evidence.walk.agrees(index):
+        if (
+            not (found and found.steps)
+            or not sketch.computes(index)
+            or not evidence.walk.agrees(index)
+        ):
             continue
         maker = evidence.ref.sketch.source_of(found.steps[0])  # before any crop
         ref_shape = evidence.ref.sketch.steps[maker].shape or ()

@@ -79,7 +79,7 @@ class Walk:
 
         In the second case the rest is padding, or frames that only this side computes.
         """
-        if index in self.vouched_for:
+        if index in self.vouched_for or index in self.side.sketch.verified:
             return True
         found = self.side.found(index)
         if found is None or found.share < BESIDE_PADDING:

@@ -34,6 +34,7 @@ class Sketch:
         self.landmarks: set[int] = set()  # those that apply a weight to what an input has reached
         # For results with padding: a sample of the values that the outputs depend on.
         self.counted: dict[int, Array] = {}
+        self.verified: set[int] = set()  # the steps whose whole result is known to be right
         for index, step in enumerate(steps):
             sources = self.inputs[index]
             constant = [self.weights[source] for source in sources if source in self.weights]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -85,7 +86,17 @@ class ByValue:
         tolerance = float(np.clip(error * OF_THE_ERROR, least, MOST_APART))
         ref = Sketch("reference", ref_steps, modules.ref)
         ref.counted = self._without_padding(ref)
-        return Evidence.of(ref, Sketch("candidate", cand.steps, modules.cand), tolerance)
+        sketch = Sketch("candidate", cand.steps, modules.cand)
+        sketch.verified = self._right_before_the_first_fault(sketch)
+        return Evidence.of(ref, sketch, tolerance)
+
+    def _right_before_the_first_fault(self, cand: Sketch) -> set[int]:
+        """The search has compared every element of these, which no sample can overrule."""
+        comparison = self._comparison
+        sound = takewhile(lambda match: comparison.kind(match) != "fault", comparison.errors)
+        agreeing = (match for match in sound if comparison.kind(match) == "ok")
+        taps = (match.tap for match in agreeing if match.links[0].alignment.covers_candidate)
+        return {cand.whole_of(cand.by_tap[tap]) for tap in taps if tap in cand.by_tap}
 
     def _without_padding(self, ref: Sketch) -> dict[int, Array]:
         """New samples for the reference's results of which the outputs depend on only some rows."""

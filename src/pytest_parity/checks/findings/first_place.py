@@ -106,6 +106,8 @@ def _layers_passed(
 
     None if the search saw its fault first. It does where the right values are in a wrong order.
     """
+    if match.wrong_input and match.origin.tap != match.tap:
+        return None  # it followed a wrong input back to the call that handed that down
     sketch, step_of = evidence.cand.sketch, result.by_value.step_of
     step = step_of(match.origin.tap) or step_of(match.tap)
     wrong = sketch.descendants(parting.wrong)
