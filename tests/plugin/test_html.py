@@ -13,6 +13,7 @@ import torch._dynamo
 from pytest_parity.cli import main
 from pytest_parity.core.heat import WANTED, heat
 from pytest_parity.core.tensors import Tensor
+from pytest_parity.localize.by_value import ByValue
 from pytest_parity.report.html_report import html_report
 from pytest_parity.report.outcomes import ReportedTest, RunReport
 from pytest_parity.results import Check, Finding, Heat, Place, Row
@@ -101,6 +102,7 @@ def test_the_page_shows_the_checks_the_place_the_cause_and_the_pictures(
 @pytest.mark.slow
 def test_the_page_is_evidence_of_what_was_run(tmp_path, visit, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ByValue, "evidence", None)  # so that its inside is left unjudged
     np.savez("inputs.npz", input=np.ones((2, 4), np.float32))
     spec = "py:torch.nn:LayerNorm"
     options = [f"--{side}-option=normalized_shape=4" for side in ("reference", "candidate")]

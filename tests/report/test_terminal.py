@@ -157,10 +157,10 @@ class TestBisect:
         assert lines[0] == "parity: 2 faults, in tower.0.mix.value and tower.2.feed"
         assert lines[2] == "fault 1, in tower.0.mix.value"
         assert lines[3].startswith("fix fill tower.0.mix.value.")
+        assert "from the reference's layers.0.v" in " ".join(lines[3:5])
         assert any(line.startswith("cause weight-differs: ") for line in lines[4:6])
         second = lines.index("fault 2, in tower.2.feed")
-        assert any(re.fullmatch(r"at tests/localize/ports.py:\d+", line) for line in lines[:second])
-        assert lines[second - 3] == "ref layers.0.v"
+        assert re.fullmatch(r"at tests/localize/ports.py:\d+", lines[second - 3])
         assert re.fullmatch(r"error .*000 times its rounding noise", lines[second - 2])
         assert re.fullmatch(r"in the end: \S+ in the output", lines[-3])
         assert lines[-1] == "bisect: judged 100% of parameters and 35 of 35 layer calls"
