@@ -67,9 +67,9 @@ demo: $(BASE) $(CHECKPOINTS) ## Show a correct port passing, and one with a plan
 test: $(VENV) ## Lint, then run every test and every example but GGUF and Ludwig
 	@# On a fresh machine each takes one core for a minute or more, so they share that time.
 	$(MAKE) lint & linting=$$!; $(MAKE) install && wait $$linting
-	@# The examples are few and slow, so they start first. `make examples` adds wav2vec2's other kernel.
-	$(PYTEST) examples tests --ignore examples/ludwig --ignore examples/gguf \
-		$(foreach name,finetuned pretrained,--deselect 'examples/wav2vec2/test_port.py::test_$(name)[eager]')
+	@# The examples are few and slow, so they start first. The test of the demo runs the quickstart.
+	$(PYTEST) examples tests $(foreach name,ludwig gguf quickstart,--ignore examples/$(name)) \
+		$(foreach name,finetuned[eager] pretrained,--deselect 'examples/wav2vec2/test_port.py::test_$(name)')
 
 quick: install ## Run the tests that need no pretrained weights, TensorFlow or JAX
 	$(PYTEST) tests -m "not slow"

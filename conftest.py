@@ -1,5 +1,6 @@
 """Settings and fixtures for every suite in the repository."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 ENVIRONMENTS = Path(__file__).parent / ".envs"
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Four frameworks leave millions of objects, and each full collection goes through them all.
+gc.set_threshold(20_000, 20, 50)
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ def test_tanh_gelu_fails_at_the_encoder_stage_and_is_placed():
     cand = load(f"hf:{wav2vec2.PRETRAINED_HF}")
     batch = load_batch()
     parity = Parity()
-    parity.inputs(batch.values[-1:, : batch.lengths[-1]])
+    parity.inputs(batch.values[-1:, :16_000])
     with wav2vec2.planted(cand, "gelu") as place:
         assert parity.stage("features", ref.feature_extractor, cand.feature_extractor)
         encoder = parity.stage(

@@ -135,14 +135,14 @@ class _GroupReader:
     def __init__(self, checkpoint: Checkpoint, roots: list[Any], offset: int | None) -> None:
         self.checkpoint, self.roots, self.offset = checkpoint, roots, offset
         self._limits = _Hdf5Limits(checkpoint.data_files)
-        self._above: list[Any] = []  # the ids of the open groups
+        self._above: list[int] = []  # the open groups, by hash: HDF5 is slow to compare ids
 
     def visit(self, path: Path, group: Any, place: tuple[str, ...]) -> None:
         import h5py
 
         check_nesting(len(self._above))
         is_root = not self._above
-        self._above.append(group.id)
+        self._above.append(hash(group.id))
         self.checkpoint.add(read_attributes(group, ".".join(place)))
         for key in group:
             if not isinstance(group.get(key, getlink=True), h5py.HardLink):
@@ -153,7 +153,7 @@ class _GroupReader:
             self._limits.count(node)
             if isinstance(node, h5py.Dataset):
                 self._add_array(path, node, ".".join((*place, key.removesuffix(":0"))))
-            elif isinstance(node, h5py.Group) and node.id not in self._above:
+            elif isinstance(node, h5py.Group) and hash(node.id) not in self._above:
                 self.visit(path, node, place + _step(key, node, place, self.roots))
         self._above.pop()
 
@@ -192,11 +192,11 @@ def _step(key: str, group: Any, place: tuple[str, ...], roots: list[Any]) -> tup
     """What a group adds to the names of the arrays in it."""
     if key == "vars" or key in _LISTS or place[-1:] == (key,):  # legacy files repeat the layer
         return ()
-    given = _layer_name(group, roots)
     # Keras files a listed layer under its class and position. The name that the user gave says
     # more, but an automatic one (dense_17) depends on what else the process had built.
-    listed = group.parent.name.rpartition("/")[2] in _LISTS
-    if listed and isinstance(given, str) and _stem(given) != _stem(key):
+    is_listed = group.name.split("/")[-2] in _LISTS
+    given = _layer_name(group, roots) if is_listed else None
+    if isinstance(given, str) and _stem(given) != _stem(key):
         return (given,)
     return (key,)
 
