@@ -12,6 +12,9 @@ from .lookup import Lookup, Parting, Walk
 from .pool import MAX_PARTS
 from .runs import Sketch
 
+# By which each further look narrows the tolerance.
+NARROWING = 8
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -22,6 +25,14 @@ class Evidence:
     @classmethod
     def of(cls, ref: Sketch, cand: Sketch, tolerance: float) -> Evidence:
         return cls(Lookup(ref, cand, tolerance), Lookup(cand, ref, tolerance), tolerance)
+
+    @classmethod
+    def at_its_sharpest(cls, ref: Sketch, cand: Sketch, widest: float, least: float) -> Evidence:
+        """Values that only just agree may carry a fault already, as where a norm hides a factor."""
+        evidence = cls.of(ref, cand, widest)
+        while evidence.has_drifted and evidence.tolerance > least:
+            evidence = cls.of(ref, cand, max(evidence.tolerance / NARROWING, least))
+        return evidence
 
     def with_candidate(self, cand: Sketch) -> Evidence:
         """The same run with other weights, so with the same steps."""
@@ -50,12 +61,13 @@ class Evidence:
     @cached_property
     def parting(self) -> Parting | None:
         """Where the candidate goes wrong. None if its values do not show that."""
-        parting = self.walk.parting
-        return parting if parting and not self._has_drifted(parting) else None
+        return None if self.has_drifted else self.walk.parting
 
-    def _has_drifted(self, parting: Parting) -> bool:
+    @cached_property
+    def has_drifted(self) -> bool:
         """An error that grows slowly, as rounding does, may cross the tolerance anywhere."""
-        distances = [found.distance for found in map(self.cand.found, parting.agreed) if found]
+        agreed = self.walk.parting.agreed if self.walk.parting else []
+        distances = [found.distance for found in map(self.cand.found, agreed) if found]
         return bool(distances) and statistics.median(distances) > NO_DRIFT
 
     @cached_property

@@ -7,6 +7,8 @@ to apply a weight is the *landmark*: both sides must compute that, so the fault 
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -43,6 +45,25 @@ class Lookup:
     def share(self, index: int) -> float:
         found = self.found(index)
         return found.share if found else 0.0
+
+    @cached_property
+    def may_differ_in_padding(self) -> set[int]:
+        """The steps that may hold padding, unless they follow a result that is wrong without it."""
+        sketch = self.sketch
+        wrong: set[int] = set()
+        for index in sorted(sketch.descendants(sketch.counted)):
+            if index in sketch.counted and self.found(index):
+                is_wrong = self.share(index) < REPRODUCED
+            else:
+                is_wrong = not wrong.isdisjoint(sketch.inputs[index])
+            if is_wrong:
+                wrong.add(index)
+        return sketch.padded - wrong
+
+    def makers(self, steps: Iterable[int]) -> set[int]:
+        """The other side's steps that computed the values of these."""
+        holders = (found.steps for found in map(self.found, steps) if found)
+        return {self._other.source_of(step) for step in itertools.chain(*holders)}
 
     def _look_up(self, index: int) -> Found | None:
         pooled = self.sketch.pooled
@@ -84,12 +105,40 @@ class Walk:
         found = self.side.found(index)
         if found is None or found.share < BESIDE_PADDING:
             return False
-        if found.share >= REPRODUCED or index in self.side.sketch.padded:
+        if found.share >= REPRODUCED or index in self.side.may_differ_in_padding:
             return True
         return all(
-            step in self.other.sketch.padded or self.other.share(step) >= REPRODUCED
+            step in self.other.may_differ_in_padding or self.other.share(step) >= REPRODUCED
             for step in found.steps
         )
+
+    def _picks_alone(self, index: int) -> bool:
+        """Whether only this side has dropped some values here, as a ReLU or a max pooling does.
+
+        The other side has all that are left, so they seem to agree.
+        """
+        sketch, found = self.side.sketch, self.side.found(index)
+        maker = sketch.source_of(index)
+        if found is None or not found.steps or maker in sketch.verified:
+            return False
+        if maker in sketch.landmarks:  # they were dropped before a gain was applied
+            return self._lacks_much_of(maker)
+        # Then the other side's result is the equal of an earlier step of this side's.
+        equals = self.other.makers(found.steps)
+        if maker in equals or not equals.isdisjoint(sketch.descendants([maker])):
+            return False
+        return not equals.isdisjoint(sketch.ancestry([maker]))
+
+    def _lacks_much_of(self, index: int) -> bool:
+        """Whether the other side's results that hold its values are no larger, yet have more."""
+        found, other = self.side.found(index), self.other
+        if found is None or found.share < REPRODUCED or not found.steps:
+            return False
+        if sum(map(other.sketch.size, found.steps)) > self.side.sketch.size(index):
+            return False
+        if not other.sketch.padded.isdisjoint(found.steps):
+            return False
+        return all(0 < other.share(step) < BESIDE_PADDING for step in found.steps)
 
     @cached_property
     def from_the_output(self) -> tuple[list[int], list[int]]:
@@ -117,7 +166,7 @@ class Walk:
         for index in range(end, -1, -1):
             if index not in reached:
                 continue
-            if self.agrees(index):
+            if self.agrees(index) and not self._picks_alone(index):
                 agreed.append(index)
             else:
                 passed.append(index)

@@ -33,7 +33,9 @@ class Proposals:
         idle = [layer for layer in before if any(map(self.cand.is_constant, layer))]
         yield self._from_the_reference(idle, sources)
         yield itertools.chain(
-            self._exchanged(self.around.before), self._reordered(may_reorder_a_copy)
+            self._exchanged(before),
+            *(recipes.restacked(self.cand, layer) for layer in before),
+            self._reordered(may_reorder_a_copy),
         )
         yield self._from_the_reference(self.around.before[::-1], sources)
 

@@ -23,9 +23,12 @@ from .units import Holdings, Unit
 MAX_FUSED = 4
 # Of the ways to fill one layer from one of the reference's.
 MAX_FILLINGS = 8
+# Of a kernel whose axes are tried in every order.
+MAX_AXES = 4
 
 Layer = tuple[Unit, ...]  # the weights of one layer that are applied together, the largest first
 Shape = tuple[int, ...]
+Make = Callable[[list[Array], Shape], Array]  # of the sources, and of the target's shape
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Fill:
 
     target: Unit
     sources: tuple[Unit, ...]
-    make: Callable[[list[Array], Shape], Array]  # of the sources, and of the target's shape
+    make: Make
     is_own: bool = False  # its sources are the candidate's, and not the reference's
 
 
@@ -70,9 +73,9 @@ def from_one_layer(cand: Holdings, layer: Layer, ref: Holdings, source: Layer) -
         alike = [unit for unit in source if ref.size(unit) == size]
         in_turn = alike[rank:] + alike[:rank]  # both sides tend to list a gain before a bias
         fills = [
-            Fill(target, (unit,), partial(_laid_out, order))
+            Fill(target, (unit,), layout)
             for unit in in_turn
-            for order in _orders(ref.shape(unit), cand.shape(target))
+            for layout in _layouts(ref.shape(unit), cand.shape(target))
         ]
         fills[:0] = [Fill(target, pair, _summed) for pair in _two_biases(ref, alike)]
         if fills:
@@ -99,16 +102,46 @@ def _uses_each_once(recipe: Recipe) -> bool:
     return len({fill.sources for fill in recipe}) == len(recipe)
 
 
-def _orders(source: Shape, target: Shape) -> Iterator[tuple[int, ...]]:
-    source = squeezed(source)
-    for order in conventional_orders(len(source)):
+def _layouts(source: Shape, target: Shape) -> Iterator[Make]:
+    source, target = squeezed(source), squeezed(target)
+    orders = conventional_orders(len(source))
+    # A matrix may hold a flattened kernel, such as that of a patch, with its channels anywhere.
+    if len(target) == 2 and 2 < len(source) <= MAX_AXES:
+        orders = list(dict.fromkeys([*orders, *itertools.permutations(range(len(source)))]))
+    for order in orders:
         if regroups(tuple(source[axis] for axis in order), target):
-            yield order
+            yield partial(_laid_out, order)
+    if len(source) == 2 and 2 < len(target) <= MAX_AXES:
+        for order in itertools.permutations(range(len(target))):
+            if regroups(source, tuple(target[axis] for axis in order)):
+                yield partial(_unflattened, order)
+
+
+def _unflattened(order: tuple[int, ...], sources: list[Array], shape: Shape) -> Array:
+    """The source holds the target's axes in this order."""
+    (source,) = sources
+    as_held = [squeezed(shape)[axis] for axis in order]
+    return source.reshape(as_held).transpose(np.argsort(order)).reshape(shape)
 
 
 def _laid_out(order: tuple[int, ...], sources: list[Array], shape: Shape) -> Array:
     (source,) = sources
     return source.reshape(squeezed(source.shape)).transpose(order).reshape(shape)
+
+
+def restacked(cand: Holdings, layer: Layer) -> Iterator[Recipe]:
+    """A few weights that are stacked, such as a gate's and an up projection's, in other orders."""
+    shape = cand.shape(layer[0])
+    if len(shape) < 3 or shape[0] > MAX_FUSED:
+        return
+    parts = shape[0]
+    stacks = [unit for unit in layer if cand.shape(unit)[:1] == (parts,)]
+    for order in exchanges([1] * parts):
+        yield tuple(Fill(unit, (unit,), partial(_slices_taken, order), True) for unit in stacks)
+
+
+def _slices_taken(order: Array, sources: list[Array], shape: Shape) -> Array:
+    return np.asarray(sources[0][order])
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+import numpy as np
+
 from ..backends.programs import ListedOp
 from ..core.modules import Inventory
 from ..core.taps import Tap
@@ -72,7 +74,18 @@ class Sketch:
         step = self.steps[index]
         if step.name == GIVEN:
             return bool(self.inputs[index])
-        return step.name not in _NO_ARITHMETIC
+        return step.name not in _NO_ARITHMETIC and index not in self._idle
+
+    @cached_property
+    def _idle(self) -> set[int]:
+        """The steps that have just their one operand's sample, whatever a framework calls them."""
+        idle = set()
+        for index in self.data - self.landmarks:
+            operands, sample = self._operands(index), self.sample(index)
+            before = self.sample(operands[0]) if len(operands) == 1 else None
+            if sample is not None and before is not None and np.array_equal(sample, before):
+                idle.add(index)
+        return idle
 
     def ancestry(self, ends: Iterable[int]) -> set[int]:
         ancestors = set(ends)

@@ -88,7 +88,7 @@ class ByValue:
         ref.counted = self._without_padding(ref)
         sketch = Sketch("candidate", cand.steps, modules.cand)
         sketch.verified = self._right_before_the_first_fault(sketch)
-        return Evidence.of(ref, sketch, tolerance)
+        return Evidence.at_its_sharpest(ref, sketch, tolerance, least)
 
     def _right_before_the_first_fault(self, cand: Sketch) -> set[int]:
         """The search has compared every element of these, which no sample can overrule."""
@@ -148,6 +148,7 @@ class ByValue:
         if other_length(self.evidence):
             return []  # every later tensor is cut to fit, and wrong at its edge
         real = [blame for blame in blamed if not self._is_no_pair(blame)]
+        real = [blame for blame in real if not self._is_of_other_calls(blame)]
         real = [blame for blame in real if not self._is_too_late(blame)]
         return self._without_heirs(self._without_echoes(real)) if self._trials.patched else real
 
@@ -168,6 +169,17 @@ class ByValue:
             return False
         logger.debug("%s is not what it was paired with: later values agree", match.tap)
         return True
+
+    def _is_of_other_calls(self, blame: Blame) -> bool:
+        """Its values are right, and one side makes them in more calls, so a shape fit by chance."""
+        assert self.evidence is not None
+        match, comparison = blame.match, self._comparison
+        step = self.step_of(match.tap)
+        ref_calls = len(comparison.trace.calls[match.activation.tap.module])
+        if step is None or ref_calls == comparison.calls[match.tap.module]:
+            return False
+        whole = self.evidence.cand.sketch.whole_of(step)
+        return not comparison.is_sure_pair(match) and self.evidence.walk.agrees(whole)
 
     def _is_too_late(self, blame: Blame) -> bool:
         """Much of a large model lies before it unjudged, and each trial would run all that again.

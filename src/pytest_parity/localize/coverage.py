@@ -25,7 +25,8 @@ def coverage_of(comparison: Comparison, by_value: Set[str] = frozenset()) -> Cov
     """`by_value` are the layers whose results the reference was seen to compute, with no pair."""
     model = comparison.modules.cand
     reasons = _reasons(comparison)
-    vouched_for = {path for path in by_value if reasons.get(path) in (UNMATCHED, ONE_LAYER)}
+    # Other code may apply a layer's weights, and then that layer seems never to have run.
+    vouched_for = {path for path in by_value if reasons.get(path, MUTED) != MUTED}
     reasons = {path: why for path, why in reasons.items() if path not in vouched_for}
     further_calls = sum(comparison.calls[path] for path in vouched_for - comparison.seen.judged)
     missed = _missed_parameters(model, reasons)

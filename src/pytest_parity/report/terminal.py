@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..phrases import INPUTS, OUTPUTS, listed, percent
 from ..results import Check, Coverage
-from ..verdict.gaps import Gap
+from ..verdict.gaps import OF_COVERAGE, Gap
 from ..verdict.kinds import GapKind
 from ..verdict.policy import HARMLESS
 from . import context, gaps, words
@@ -319,7 +319,8 @@ def _remarks_on_a_failure(check: Check, others_passed: bool) -> Iterator[str]:
         yield step_summary(check)
     yield from gaps.beside_a_fault(check.gaps)
     # For a check on its own, how much was judged is the one line on what agrees.
-    if check.coverage and _saw_inside(check) and (check._missed_inside or not others_passed):
+    is_wanted = check._missed_inside or not (others_passed or _has_said_how_much(check))
+    if check.coverage and _saw_inside(check) and is_wanted:
         yield _coverage(check.coverage, missed=check._missed_inside)
     # Until the cause is known, even what the input was like may be a lead.
     is_explained = bool(check.findings) and all(finding.confirmed for finding in check.findings)
@@ -328,6 +329,10 @@ def _remarks_on_a_failure(check: Check, others_passed: bool) -> Iterator[str]:
         is_routine = note.startswith((INPUTS, OUTPUTS)) or note in harmless
         if not (is_explained and is_routine):
             yield note
+
+
+def _has_said_how_much(check: Check) -> bool:
+    return any(gap.kind in OF_COVERAGE for gap in check._unjudged)
 
 
 def _coverage(coverage: Coverage, missed: str) -> str:

@@ -29,35 +29,50 @@ def with_the_first_placed(
     if not findings:
         return [by_value]
     first, *later = findings
-    if first.error is None or not result.faults:  # it is of the outputs, or of the lists of weights
+    is_of_a_tensor = first.error is not None and bool(result.faults)
+    if not is_of_a_tensor:  # but of the outputs, or of the lists of weights
         if first.source:
             return list(findings)
         return [by_value, *(findings if first.cause == "shape" else later)]
-
-    blame, diagnosis = result.faults[0]
-    match = blame.match
-    was_narrowed = first.candidate != match.cand_place
-    # A step that only picks values out, as a max pooling does, agrees even if it is the mistake.
-    around = {evidence.cand.sketch.steps[step].layer for step in parting.passed + parting.agreed}
-    if was_narrowed and (first.cause != "unknown" or first.candidate in around):
+    if at_its_layer := _where_its_diagnosis_points(first, evidence, result):
+        return [at_its_layer, *later]
+    if _is_hidden_from_the_values(first, evidence, result):
         return list(findings)
-    layer = _repaired_layer(diagnosis, evidence, result) or _handed_on_from(match, evidence, result)
-    layer = layer and place_for(layer, result.comparison.modules.cand)
-    if layer and layer not in ancestors(first.candidate or ""):
-        return [_moved(first, layer, result), *later]
 
-    # One expert of many may have none of the largest values of a stack of them.
-    is_a_mixture = first.candidate in result.comparison.modules.stacked_blocks
-    if is_a_mixture or (evidence.is_ref_opaque and first.candidate):
-        return list(findings)
-    overshoot = _layers_passed(match, evidence, parting, result)
-    if overshoot is None or _is_at_the_parting(first, overshoot, evidence, parting):
+    match = result.faults[0][0].match
+    passed = _layers_passed(match, evidence, parting, result)
+    if passed is None:
         return list(findings)
     # What was guessed from a tensor that other layers have since mixed says nothing.
-    if first.confirmed or (first.cause != "unknown" and len(overshoot) <= 1):
+    says_more = first.confirmed or (first.cause != "unknown" and len(passed) <= 1)
+    if _is_at_the_parting(first, passed, evidence, parting):
+        return list(findings) if says_more or match.tap.module else [by_value, *later]
+    if says_more:
         moved = _moved(first, by_value.candidate or "", result)
         return [replace(moved, reference=by_value.reference), *other_faults(first, later)]
     return [by_value, *other_faults(first, later)]
+
+
+def _where_its_diagnosis_points(
+    first: Finding, evidence: Evidence, result: SearchResult
+) -> Finding | None:
+    """None unless that is one layer of those in the faulty segment."""
+    blame, diagnosis = result.faults[0]
+    was_narrowed = first.candidate != blame.match.cand_place
+    if was_narrowed and first.cause != "unknown":
+        return first
+    layer = _repaired_layer(diagnosis, evidence, result)
+    layer = layer or _handed_on_from(blame.match, evidence, result)
+    if not layer:
+        return None
+    place = place_for(layer, result.comparison.modules.cand)
+    return None if place in ancestors(first.candidate or "") else _moved(first, place, result)
+
+
+def _is_hidden_from_the_values(first: Finding, evidence: Evidence, result: SearchResult) -> bool:
+    # One expert of many may have none of the largest values of a stack of them.
+    is_a_mixture = first.candidate in result.comparison.modules.stacked_blocks
+    return is_a_mixture or (evidence.is_ref_opaque and bool(first.candidate))
 
 
 def other_faults(replaced: Finding, later: Sequence[Finding]) -> list[Finding]:

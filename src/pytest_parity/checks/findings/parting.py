@@ -7,6 +7,7 @@ from dataclasses import replace
 from ...agreement.evidence import Evidence
 from ...agreement.lengths import OtherLength
 from ...agreement.lookup import Lookup, Parting
+from ...agreement.runs import Sketch
 from ...core.modules import ancestors, epsilon_of, is_matrix, size_of
 from ...core.thresholds import OTHER_EPSILON
 from ...diagnose.calls import GIVEN
@@ -23,8 +24,10 @@ from .sources import place_for, source_of
 
 def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> Finding:
     ref_parting = evidence.ref_parting
-    is_opaque = evidence.is_ref_opaque
-    place = _whole_block(evidence, parting) if is_opaque else _place(evidence.cand, parting)
+    if evidence.is_ref_opaque:
+        place = _whole_block(evidence, parting)
+    else:
+        place = _around_a_missing_step(evidence, parting) or _place(evidence.cand, parting)
     details = [_how_far(evidence.cand, parting)]
     if ref_parting:
         details.append(_what_next(evidence.ref, ref_parting))
@@ -70,6 +73,42 @@ def _place(side: Lookup, parting: Parting) -> str:
     return place_for(next(filter(None, layers), ""), side.sketch.model)
 
 
+def _around_a_missing_step(evidence: Evidence, parting: Parting) -> str | None:
+    """The block that should take a step which only the reference takes between two layers.
+
+    Both layers are right, so neither is the place. The reference shows whose block the step is in.
+    """
+    ref, cand, ref_parting = evidence.ref.sketch, evidence.cand.sketch, evidence.ref_parting
+    if not (ref_parting and ref_parting.agreed and parting.agreed):
+        return None
+    missing = _between_layers(ref, ref_parting)
+    if not missing or _between_layers(cand, parting) or parting.landmark not in cand.landmarks:
+        return None
+    ref_before, ref_after = _layers_around(ref, ref_parting)
+    before, after = _layers_around(cand, parting)
+    its_layer = ref.steps[missing[0]].layer
+    goes_with_the_next = _shared_depth(its_layer, ref_after) > _shared_depth(its_layer, ref_before)
+    blocks = {parent for path in cand.model.by_path for parent in list(ancestors(path))[1:]}
+    around = ancestors(after if goes_with_the_next else before)
+    return next((path for path in around if path in blocks and path in cand.model.by_path), None)
+
+
+def _between_layers(sketch: Sketch, parting: Parting) -> list[int]:
+    """The steps that differ, but for those of the next layer with weights."""
+    next_layer = sketch.steps[parting.landmark].layer
+    return [index for index in parting.wrong if sketch.steps[index].layer != next_layer]
+
+
+def _layers_around(sketch: Sketch, parting: Parting) -> tuple[str, str]:
+    """The last whose result agrees, and the next with weights."""
+    last = sketch.source_of(max(parting.agreed))
+    return sketch.steps[last].layer, sketch.steps[parting.landmark].layer
+
+
+def _shared_depth(one: str, other: str) -> int:
+    return len(set(ancestors(one)).intersection(ancestors(other)))
+
+
 def _whole_block(evidence: Evidence, parting: Parting) -> str:
     """The least that holds as many matrices, from the landmark on, as the reference's one step."""
     sketch = evidence.cand.sketch
@@ -89,7 +128,7 @@ def _whole_block(evidence: Evidence, parting: Parting) -> str:
 def _how_far(side: Lookup, parting: Parting) -> str:
     if not parting.agreed:
         return "nothing is computed before it, so check that both sides were given the same inputs"
-    step = side.sketch.steps[max(parting.agreed)]
+    step = side.sketch.steps[side.sketch.source_of(max(parting.agreed))]
     if step.name == GIVEN and not step.inputs:
         return "the two sides have the same values in their inputs"
     where = f" in {step.layer}" if step.layer else ""

@@ -11,6 +11,7 @@ import numpy as np
 from ...agreement.mending import Mending
 from ...agreement.recipes import Change
 from ...agreement.units import Holdings, Unit, in_any_layer
+from ...core.layouts import squeezed
 from ...core.tensors import Array, Tensor
 from ...diagnose.accounts import never_loaded, other_arrangement
 from ...diagnose.counterparts import equal
@@ -79,10 +80,21 @@ def _with_fixes(findings: list[Finding], fills: list[str]) -> Iterator[Finding]:
 
 def _sources(change: Change, ref: Holdings) -> list[Unit]:
     """The reference's weights that the right values come from."""
-    if not change.fill.is_own:
-        return list(change.fill.sources)
-    holder = ref.holder_of(change.right)
-    return [holder] if holder else []
+    if change.fill.is_own:
+        holder = ref.holder_of(change.right)
+        return [holder] if holder else []
+    offered = change.fill.sources
+    # A recipe may lay several weights side by side, and take the rows of only some.
+    taken = [unit for unit in offered if _gives_rows(ref.values(unit), change.right)]
+    sources = taken or list(offered)
+    stack = sources[0].name
+    is_a_whole_stack = sources[0].part is not None and sources == ref.slices(stack)
+    return [Unit(stack)] if is_a_whole_stack else sources
+
+
+def _gives_rows(source: Array, right: Array) -> bool:
+    """A row or a column at least, since single values are shared by chance."""
+    return int(np.isin(right, source).sum()) >= min(squeezed(right.shape))
 
 
 def _account(

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # These are seen directly, or lie in no value that another run would repeat.
 _NEED_NO_VALUES = (*RANDOM, "error", "inputs", "non-finite", "structure", "dtype")
-IN_THE_CODE = "the next weights are the reference's, and no others helped, so look at the code"
+IN_THE_CODE = "the next weights are the reference's, so look at the code, then at their layout"
 
 
 def with_first_fault_by_value(
@@ -53,13 +53,15 @@ def _is_settled(check: Check, result: SearchResult) -> bool:
     if not check.findings:
         return False
     first, comparison = check.findings[0], result.comparison
-    if first.setting or first.cause in _NEED_NO_VALUES:
+    if first.cause in _NEED_NO_VALUES:
         return True
-    if not (first.confirmed and result.faults):
-        return False
+    if not result.faults:
+        return first.setting is not None
     blame, diagnosis = result.faults[0]
     if not comparison.is_sure_pair(blame.match):
         return False
+    if first.setting or not first.confirmed:
+        return first.setting is not None
     if first.cause in OF_WEIGHTS or (diagnosis.explanation and diagnosis.explanation.weight):
         return True
     # Other weights may be behind what looks like a factor or an offset.

@@ -169,6 +169,8 @@ def _repairing_setting(
 def _blamed_on_setting(finding: Finding, name: str, wrong: Any, right: Any) -> Finding:
     """The name of a setting that repairs the whole model may say more than one place does."""
     finding = replace(finding, setting=(name, right))
+    if finding.cause == "unknown":  # its leads were for a search that is now over
+        finding = replace(finding, details=())
     cause = next((cause for words, cause in _CAUSES.items() if re.search(words, name)), None)
     if cause is None or (finding.confirmed and finding.cause == cause):
         return finding
