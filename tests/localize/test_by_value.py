@@ -3,10 +3,12 @@
 import copy
 import logging
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from pytest_parity import Parity, load
@@ -200,3 +202,131 @@ def test_an_inner_length_that_is_a_frame_short_is_one_finding():
     (finding,) = check.findings
     assert (finding.candidate, finding.cause) == ("1", "shape")
     assert "(2, 8, 80), and the reference's (2, 8, 81)" in finding.message
+
+
+class RowByRow(nn.Module):
+    """Functional code, a row at a time, so none of the port's layers has a counterpart."""
+
+    def __init__(self, port, steps):
+        super().__init__()
+        self.weights = nn.ParameterList(weight.detach().clone() for weight in port.parameters())
+        self.steps = steps
+
+    def forward(self, batch):
+        return torch.stack([self.steps(row, *self.weights) for row in batch])
+
+
+def layers(**named):
+    torch.manual_seed(0)
+    model = nn.Sequential(OrderedDict(named)).eval()
+    for weight in model.parameters():
+        weight.data = torch.randn_like(weight) / weight.shape[-1] ** 0.5 + (weight.dim() == 1)
+    return model
+
+
+def linear():
+    return nn.Linear(WIDTH, WIDTH, bias=False)
+
+
+def against_rows(port, steps, shape=(3, 7, WIDTH), reference=None):
+    inputs = torch.randn(shape, generator=torch.Generator().manual_seed(1))
+    return Parity().bisect(reference or RowByRow(port, steps), port, inputs=inputs)
+
+
+def test_a_missing_relu_is_placed_in_its_block_and_not_at_the_next_layer():
+    port = layers(stem=linear(), block=layers(up=linear(), down=linear()), head=linear())
+    check = against_rows(port, lambda x, a, b, c, d: (x @ a.T @ b.T).relu() @ c.T @ d.T)
+    assert places(check) == ["block"], check
+
+
+def test_a_relu_too_many_is_placed_though_the_reference_has_all_its_values():
+    port = layers(up=linear(), act=nn.ReLU(), down=linear(), head=linear())
+    check = against_rows(port, lambda x, a, b, c: x @ a.T @ b.T @ c.T)
+    assert places(check) == ["act"], check
+
+
+def test_a_relu_before_a_batch_norm_that_it_should_follow():
+    def steps(x, up, gain, bias, down):
+        return ((x @ up.T) * gain / (1 + 1e-5) ** 0.5 + bias).relu() @ down.T
+
+    port = layers(up=linear(), act=nn.ReLU(), norm=nn.BatchNorm1d(WIDTH), down=linear())
+    check = against_rows(port, steps, (20, WIDTH))
+    assert places(check) == ["act"], check
+
+
+def test_a_factor_that_a_norm_nearly_hides_is_placed_before_that_norm():
+    def steps(x, a, gain, b):
+        hidden = x @ a.T * 5
+        return hidden + F.rms_norm(hidden, (WIDTH,), gain, 2e-5) @ b.T
+
+    class Port(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.norm, self.mix = layers(
+                a=linear(), b=nn.RMSNorm(WIDTH, 2e-5), c=linear()
+            )
+
+        def forward(self, x):
+            hidden = self.stem(x)
+            return hidden + self.mix(self.norm(hidden))
+
+    assert places(against_rows(Port().eval(), steps)) == ["norm"]
+
+
+def test_a_kernel_that_was_flattened_with_its_channels_first():
+    kernel = torch.randn(WIDTH, 3, 2, 2, generator=torch.Generator().manual_seed(2))
+
+    class Patches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.kernel = nn.Parameter(kernel)
+
+        def forward(self, batch):
+            images = batch.view(-1, 1, 2, 2, 3).permute(0, 1, 4, 2, 3)
+            return torch.cat([F.conv2d(image, self.kernel).flatten(1) for image in images]).tanh()
+
+    port = layers(embed=nn.Linear(12, WIDTH, bias=False), act=nn.Tanh())
+    port.embed.weight.data = kernel.flatten(1).clone()
+    (finding,) = against_rows(port, None, (5, 12), Patches()).findings
+    assert (finding.candidate, finding.confirmed) == ("embed", True)
+    assert finding.fix.endswith("kernel, with its axes in the order (0, 2, 3, 1)")
+
+
+def test_a_stack_of_a_gate_and_an_up_projection_in_the_other_order():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = nn.Parameter(torch.empty(2, WIDTH, WIDTH))
+
+        def forward(self, x):
+            gate, up = torch.einsum("btw,pwv->pbtv", x, self.stack)
+            return F.silu(gate) * up
+
+    port = layers(gated=Gated(), down=linear())
+    reference = RowByRow(port, lambda x, up, gate, down: (F.silu(x @ gate) * (x @ up)) @ down.T)
+    parts = (*port.gated.stack.data, port.down.weight.data)
+    reference.weights = nn.ParameterList(part.clone() for part in parts)
+    (finding,) = against_rows(port, None, reference=reference).findings
+    assert (finding.candidate, finding.cause) == ("gated", "weight-permuted")
+    assert finding.confirmed
+
+
+def test_a_window_that_only_a_few_queries_feel_is_not_taken_for_padding():
+    """Most values stay right to the end, as they would if the rest were padding."""
+
+    padded = Unrolled(Stacked()).eval()
+    rows = copy.deepcopy(padded)
+
+    def row_by_row(model, ids, real):
+        hidden = torch.zeros(*ids.shape, WIDTH)
+        results = []
+        for row, is_real in zip(ids, real):
+            row = model.words(row[is_real])
+            visible = torch.ones(len(row), len(row), dtype=torch.bool)
+            row = model.blocks[0](row, visible)
+            results.append(model.blocks[1](row, visible.triu(-8)))
+        return hidden.masked_scatter(real[..., None], torch.cat(results))
+
+    ids, real = unlike.inputs()
+    check = Parity().bisect(padded, rows, inputs=(ids, real), cand_call=row_by_row, mask=real)
+    assert places(check) == ["blocks.1"], check

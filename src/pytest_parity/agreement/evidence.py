@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from ..core.modules import Weight, is_matrix
-from ..core.thresholds import MOSTLY_PADDING, NO_DRIFT
+from ..core.thresholds import BESIDE_PADDING, MOSTLY_PADDING, NO_DRIFT, REPRODUCED
 from .lookup import Lookup, Parting, Walk
 from .pool import MAX_PARTS
 from .runs import Sketch
@@ -47,12 +48,19 @@ class Evidence:
         reference's own walk, if it gets further, says which steps hold its last right values.
         """
         agreed = self._ref_walk.parting.agreed if self._ref_walk.parting else []
-        holders: set[int] = set()
-        for found in filter(None, map(self.ref.found, agreed)):
-            is_a_loop = len(found.steps) > MAX_PARTS  # of which only some steps may hold any
+        holders = frozenset(holder for step in agreed for holder in self._holders_of(step))
+        return Walk(self.cand, self.ref, holders)
+
+    def _holders_of(self, ref_step: int) -> Iterator[int]:
+        found = self.ref.found(ref_step)
+        steps = found.steps if found else ()
+        is_a_loop = len(steps) > MAX_PARTS  # of which only some steps may hold any
+        for step in steps:
             least = MOSTLY_PADDING if is_a_loop else 0
-            holders.update(step for step in found.steps if self.cand.share(step) >= least)
-        return Walk(self.cand, self.ref, frozenset(holders))
+            if ref_step in self.ref.sketch.padded and self.cand.leaves_out_padding(step, ref_step):
+                least = REPRODUCED
+            if self.cand.share(step) >= least:
+                yield step
 
     @cached_property
     def _ref_walk(self) -> Walk:
@@ -66,8 +74,14 @@ class Evidence:
     @cached_property
     def has_drifted(self) -> bool:
         """An error that grows slowly, as rounding does, may cross the tolerance anywhere."""
-        agreed = self.walk.parting.agreed if self.walk.parting else []
-        distances = [found.distance for found in map(self.cand.found, agreed) if found]
+        parting = self.walk.parting
+        if parting is None:
+            return False
+        # A fault leaves a value as it was, or far off. It does not bring most to the brink.
+        first = self.cand.found(parting.landmark)
+        if first and first.share > BESIDE_PADDING and first.distance > NO_DRIFT / 2:
+            return True
+        distances = [found.distance for found in map(self.cand.found, parting.agreed) if found]
         return bool(distances) and statistics.median(distances) > NO_DRIFT
 
     @cached_property

@@ -60,6 +60,11 @@ class Lookup:
                 wrong.add(index)
         return sketch.padded - wrong
 
+    def leaves_out_padding(self, index: int, other_step: int) -> bool:
+        """A result that is smaller than the other side's does, unless it is cut from a layer's."""
+        is_smaller = self.sketch.size(index) < self._other.size(other_step)
+        return is_smaller and self.sketch.source_of(index) not in self.sketch.landmarks
+
     def makers(self, steps: Iterable[int]) -> set[int]:
         """The other side's steps that computed the values of these."""
         holders = (found.steps for found in map(self.found, steps) if found)
@@ -108,9 +113,13 @@ class Walk:
         if found.share >= REPRODUCED or index in self.side.may_differ_in_padding:
             return True
         return all(
-            step in self.other.may_differ_in_padding or self.other.share(step) >= REPRODUCED
+            self.other.share(step) >= REPRODUCED or self._may_share_padding(index, step)
             for step in found.steps
         )
+
+    def _may_share_padding(self, index: int, other_step: int) -> bool:
+        has_padding = other_step in self.other.may_differ_in_padding
+        return has_padding and not self.side.leaves_out_padding(index, other_step)
 
     def _picks_alone(self, index: int) -> bool:
         """Whether only this side has dropped some values here, as a ReLU or a max pooling does.

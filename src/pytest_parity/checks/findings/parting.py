@@ -96,6 +96,8 @@ def _around_a_missing_step(evidence: Evidence, parting: Parting) -> str | None:
 def _between_layers(sketch: Sketch, parting: Parting) -> list[int]:
     """The steps that differ, but for those of the next layer with weights."""
     next_layer = sketch.steps[parting.landmark].layer
+    if not next_layer:  # the model's own code is no one layer
+        return parting.wrong[:-1]
     return [index for index in parting.wrong if sketch.steps[index].layer != next_layer]
 
 

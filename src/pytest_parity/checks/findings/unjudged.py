@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 
 from ...core.matches import Match, largest
 from ...core.modules import Inventory, size_of
@@ -68,12 +68,15 @@ def ranking(comparison: Comparison) -> list[str]:
     return [f"{place} ({added[place]:.1e})" for place in worst if added[place]]
 
 
-def notes_on(result: SearchResult, is_judged_by_value: bool) -> Iterator[str]:
+def notes_on(result: SearchResult, by_value: Set[str]) -> Iterator[str]:
+    """`by_value` are the layers whose results the reference was seen to compute."""
     comparison = result.comparison
-    if not is_judged_by_value:
+    if not by_value:
         yield from _notes_on_the_matching(result)
-    if comparison.hints.distinct:
-        yield f"different, with no effect on what follows: {_named(comparison.hints.distinct)}"
+    # Such a layer is not different. It was paired with something else.
+    distinct = [match for match in comparison.hints.distinct if match.tap.module not in by_value]
+    if distinct:
+        yield f"different, with no effect on what follows: {_named(distinct)}"
     if rounding := comparison.judged("rounding"):
         yield f"the same logic, with more rounding: {_named(rounding)}"
     if comparison.hints.differentiable is False and comparison.faults:

@@ -89,7 +89,7 @@ def _covered(check: Check, result: SearchResult) -> Check:
     coverage, raised = coverage_of(result.comparison, by_value), result.comparison.raised
     check = replace(check, places=places_of(result.comparison), coverage=coverage)
     check = _noted(check, BY_VALUE) if by_value else check
-    check = _noted(check, *notes_on(result, is_judged_by_value=bool(by_value)))
+    check = _noted(check, *notes_on(result, by_value))
     missed = coverage.missed
     if raised and check.cand is not None:
         missed = f"the candidate raised {raised.summary} when watched"
