@@ -103,9 +103,9 @@ def test_a_step_that_is_left_out_even_at_the_very_end(layer):
 @pytest.mark.parametrize(
     ("ours", "theirs", "words"),
     [
-        (BY_SIZE, BY_FACTOR, "with scale_factor=, and needs size=(3, 4)"),
-        (BY_FACTOR, BY_SIZE, "needs scale_factor=((3 + 0.1) / 7, (4 + 0.1) / 7)"),
-        (BY_SIZE, {"size": (4, 3)}, "resizes to (4, 3), and must resize to (3, 4)"),
+        (BY_SIZE, BY_FACTOR, "has scale_factor=(0.442857, 0.585714), and needs size=(3, 4)"),
+        (BY_FACTOR, BY_SIZE, "has size=(3, 4), and needs scale_factor=(0.442857, 0.585714)"),
+        (BY_SIZE, {"size": (4, 3)}, "has size=(4, 3), and needs size=(3, 4)"),
     ],
 )
 def test_a_table_that_is_resized_in_another_way(ours, theirs, words):

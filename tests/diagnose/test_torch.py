@@ -26,7 +26,7 @@ def test_a_correct_port_is_never_rerun_for_causes(monkeypatch):
     [
         ("tower.0.a", "epsilon", "norm-epsilon", "is 0.0003 and the reference's 0.001"),
         ("tower.1.b", "epsilon-outside", "norm-epsilon", "after the square root"),
-        ("tower.1.a", "unbiased", "scale", "divides by n - 1"),
+        ("tower.1.a", "unbiased", "scale", "needs unbiased=False; by default it divides by n - 1"),
         ("tower.0.b", "one-plus-gain", "scale", "multiplies by 1 + w"),
         ("tower.1", "gelu", "activation", "exact GELU, the candidate GELU's tanh form"),
         ("tower.0", "base", "rope", "base is 10,000 and the reference's 20,000"),
@@ -170,7 +170,7 @@ class Spread(nn.Linear):
 
 @pytest.mark.parametrize(
     ("correction", "words"),
-    [(None, "divides by n - 1, the reference by n"), (2, "divides by n - 2, the reference by n")],
+    [(None, "needs correction=0; by default"), (2, "has correction=2, and needs correction=0")],
 )
 def test_a_deviation_with_another_correction(correction, words, caplog):
     caplog.set_level("DEBUG", "pytest_parity")

@@ -112,4 +112,4 @@ def test_one_factor_on_every_token_is_not_confirmed_as_a_gain_for_each():
         return torch.nn.Sequential(torch.nn.Linear(32, 32), Calling(norm), torch.nn.Linear(32, 8))
 
     (finding,) = bisect(build(False), build(True), noise(3, 16, 32)).findings
-    assert finding.confirmed and "divides by n - 1, the reference by n" in finding.message
+    assert finding.confirmed and "has unbiased=True, and needs unbiased=False" in finding.message

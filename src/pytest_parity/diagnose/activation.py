@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -102,41 +101,6 @@ def _cause_of_setting(ref: str, cand: str) -> Cause:
     if ref == "linear":
         return "extra-op"
     return "missing-op" if cand == "linear" else CAUSE
-
-
-def other_place(fault: Fault) -> Iterator[Idea]:
-    """The right function on the wrong side of a sum or a product: `x + relu(y)`, `relu(x + y)`."""
-    program = fault.program
-    if program is None:
-        return
-    for curve in _curves(program):
-        joins = [op for op in (curve.source, *program.readers(curve.end)) if _is_join(op)]
-        if not joins:
-            continue
-        name = which(program.value(curve.source), program.value(curve.end))
-        if name:
-            for join in joins:
-                yield from _across(join, curve, name)
-
-
-def _is_join(op: Op) -> bool:
-    """A sum or a product of two tensors of one shape."""
-    shapes = [source.shape for source in op.inputs]
-    return op.name in ("add", "mul") and shapes == [op.shape, op.shape]
-
-
-def _across(join: Op, curve: Curve, name: str) -> Iterator[Idea]:
-    """Moves the function to the other side of the join."""
-    if join is curve.source:
-        cand, ref, places = "after", "before", join.inputs
-    else:
-        cand, ref, places = "before", "after", [join]
-    message = (
-        f"the candidate applies {name}{at(curve.end)} {cand} its {join.name}{at(join)}, "
-        f"and the reference {ref} it"
-    )
-    for place in places:
-        yield Repair({curve.end: curve.source, place: partial(apply, name)}, CAUSE, message)
 
 
 def _curves(program: Program) -> list[Curve]:

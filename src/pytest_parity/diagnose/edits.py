@@ -23,7 +23,7 @@ from .fault import Fault, FieldFactor, FieldHolding, Idea, Repair, Wanted
 from .fitting import fit, rounded, same
 from .operations import extra_call
 from .scale import inner_factor
-from .words import at
+from .words import as_written, at
 
 WRONG: Cause = "wrong-op"
 MAX_LINES = 10
@@ -235,19 +235,15 @@ def _argument(op: Op, key: ArgumentKey, now: Any, value: Any) -> Edit:
     if now is None:
         has = f"no {name}="
     elif isinstance(name, str):
-        has = f"{name}={_as_written(now)}"
+        has = f"{name}={as_written(now)}"
     else:
-        has = _as_written(now)
-    message = f"{op.name}{at(op)} has {has}, and needs {_as_written(value)}"
+        has = as_written(now)
+    message = f"{op.name}{at(op)} has {has}, and needs {as_written(value)}"
     cause = _CAUSE_OF.get(str(name)) or _CAUSE_OF.get(op.name, WRONG)
     # A float in the code is often worked out from the config's, so only the factor carries over.
     is_factor = type(now) is float and type(value) is float and now != 0
     wants = FieldFactor(value / now) if is_factor else FieldHolding(now, value)
     return Edit(partial(_call_with, key, value), cause, message, wants)
-
-
-def _as_written(value: Any) -> str:
-    return f"{value:.6g}" if type(value) is float else repr(value)
 
 
 def _name_of(op: Op, key: ArgumentKey) -> ArgumentKey:
@@ -312,12 +308,17 @@ def _exchanged(a: ArgumentKey, b: ArgumentKey, op: Op) -> Edits:
 
 
 def _out_of_turn(line: SuspectLine) -> Iterator[Edit]:
-    """It belongs before the call whose result it reads."""
+    """It belongs before the call whose result it reads, on one of that call's operands."""
     outer = line.op
     for key, inner in outer.arguments.items():
-        if isinstance(inner, Op) and _can_be_turned(outer, inner):
+        if not isinstance(inner, Op):
+            continue
+        operands = _operands_to_turn(outer, inner)
+        for operand in operands:
             message = f"{outer.name}{at(outer)} must come before {inner.name}{at(inner)}"
-            yield Edit(partial(_turned, line.program, key), "op-order", message)
+            if len(operands) > 1:
+                message += f", on its argument {_name_of(inner, operand)}"
+            yield Edit(partial(_turned, line.program, key, operand), "op-order", message)
 
 
 def _much_too_late(line: SuspectLine) -> Iterator[Edit]:
@@ -341,18 +342,19 @@ def _put_before(program: Program, inner: Op, outer: Op) -> Edits:
     return {inner: {_key_of_first_input(inner): early}, outer: outer.inputs[0]}
 
 
-def _can_be_turned(outer: Op, inner: Op) -> bool:
-    if not inner.inputs or _key_of_first_input(inner) is None:
-        return False
-    keep_the_shape = outer.shape == inner.shape == inner.inputs[0].shape
-    return keep_the_shape and MOVES.isdisjoint((outer.name, inner.name))
+def _operands_to_turn(outer: Op, inner: Op) -> list[ArgumentKey]:
+    """Those of `inner` that `outer` could take, as either term of `relu(x + y)`."""
+    if outer.shape != inner.shape or not MOVES.isdisjoint((outer.name, inner.name)):
+        return []
+    tensors = {key: value for key, value in inner.arguments.items() if isinstance(value, Op)}
+    return [key for key, tensor in tensors.items() if tensor.shape == inner.shape]
 
 
-def _turned(program: Program, key: ArgumentKey, outer: Op) -> Edits:
+def _turned(program: Program, key: ArgumentKey, operand: ArgumentKey, outer: Op) -> Edits:
     """`outer(inner(x))` becomes `inner(outer(x))`."""
     inner = outer.arguments[key]
-    outer_alone = program.run({inner: inner.inputs[0]}, outer)
-    return {outer: program.run({inner: {_key_of_first_input(inner): outer_alone}}, inner)}
+    outer_alone = program.run({inner: inner.arguments[operand]}, outer)
+    return {outer: program.run({inner: {operand: outer_alone}}, inner)}
 
 
 def _key_of_first_input(op: Op) -> ArgumentKey | None:

@@ -18,8 +18,7 @@ from .fault import Explanation, Fault, Hypothesis, confirm
 from .grafts import narrowed
 from .lines import lines_of
 from .profile import shape_of_error
-from .resizing import resizes_in_words
-from .signs import first_steps, unread_weights
+from .signs import first_steps, resizes_in_words, unread_weights
 
 logger = logging.getLogger(__name__)
 

@@ -91,33 +91,28 @@ def _needs_to_be_there(site: Site, end: Op) -> bool:
     return any(op.weight in site.modules.equals for op in end.ancestry())
 
 
-def one_sided_activation(fault: Fault) -> Iterator[Idea]:
+def one_sided_function(fault: Fault) -> Iterator[Idea]:
+    """Only one side ends in an activation, in a softmax, or by scaling to unit length."""
     ref, cand = fault.expected, fault.actual
     if len(fault.sample) < MIN_SAMPLE or cand.dtype.kind != "f":
         return
-    if name := which(cand, ref, fault.sample):
-        message = f"the reference also applies {name}"
-        yield Repair(apply(name, cand), MISSING, message)
-    if name := which(ref, cand, fault.sample):
-        message = f"the candidate also applies {name}"
-        yield Repair(ref + (cand - apply(name, ref)), EXTRA, message)
+    for words, result in _functions_between(fault, cand, ref):
+        yield Repair(result, MISSING, f"the reference also {words}")
+    for words, result in _functions_between(fault, ref, cand):
+        # It cannot be undone, so the trial is off by all that the function does not explain.
+        yield Repair(ref + (cand - result), EXTRA, f"the candidate also {words}")
 
 
-def one_sided_ending(fault: Fault) -> Iterator[Idea]:
-    """Logits for probabilities, or an embedding that only one side makes a unit long."""
-    ref, cand = fault.expected, fault.actual
-    if len(fault.sample) < MIN_SAMPLE or cand.dtype.kind != "f" or cand.shape[-1] < 2:
+def _functions_between(fault: Fault, x: Array, y: Array) -> Iterator[tuple[str, Array]]:
+    """Those that may take `x` to `y`, each in words and with its result."""
+    if name := which(x, y, fault.sample):
+        yield f"applies {name}", apply(name, x)
+    if x.shape[-1] < 2:
         return
-    row = np.unravel_index(fault.sample[0], ref.shape)[:-1]  # one is enough to rule an ending out
-    for name, function in _ENDINGS.items():
-        if np.allclose(function(cand[row]), ref[row], rtol=1e-2, atol=1e-4):
-            message = f"the reference also {name}, along the last axis"
-            yield Repair(function(cand.astype(np.float64)), MISSING, message)
-        if np.allclose(function(ref[row]), cand[row], rtol=1e-2, atol=1e-4):
-            # It cannot be undone, so the trial is off by all that the ending does not explain.
-            unexplained = cand - function(ref.astype(np.float64))
-            message = f"the candidate also {name}, along the last axis"
-            yield Repair(ref + unexplained, EXTRA, message)
+    row = np.unravel_index(fault.sample[0], x.shape)[:-1]  # one is enough to rule an ending out
+    for words, ending in _ENDINGS.items():
+        if np.allclose(ending(x[row]), y[row], rtol=1e-2, atol=1e-4):
+            yield f"{words}, along the last axis", ending(x.astype(np.float64))
 
 
 def _log_softmax(x: Array) -> Array:

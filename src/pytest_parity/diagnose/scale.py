@@ -77,27 +77,9 @@ def inner_factor(fault: Fault) -> Iterator[Idea]:
     program = fault.program
     if program is None:
         return
-    for op in program.named("var", "std", "var_mean", "std_mean"):
-        yield from _other_divisor(op)
     for op, words in list(_scalable_parts(program).items())[:MAX_FITS]:
         if is_float(op):
             yield from _factor_on(fault, op, words)
-
-
-def _other_divisor(op: Op) -> Iterator[Idea]:
-    """torch's variance divides by n - 1 unless it is told otherwise, and a norm's by n."""
-    key = "unbiased" if "unbiased" in op.arguments else op.key("correction")
-    given = op.arguments.get(key)
-    cand = 1 if given is None else given
-    for ref in (0, 1):
-        if ref != cand:
-            value = ref if key == "correction" else bool(ref)  # by position, it is `unbiased`
-            divisors = f"{_divisor(cand)}, the reference by {_divisor(ref)}"
-            yield Repair({op: {key: value}}, "scale", f"{op.name}{at(op)} divides by {divisors}")
-
-
-def _divisor(correction: float) -> str:
-    return f"n - {correction:g}" if correction else "n"
 
 
 def _scalable_parts(program: Program) -> dict[Op, str]:

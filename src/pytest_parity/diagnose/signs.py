@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 
 from ..backends.programs import ListedOp
 from ..core.modules import Inventory, ancestors
+from .calls import shape_of
 from .diff import Diff, PairedSteps, does_arithmetic
 from .fault import Fault, Guess, Idea
 from .site import Site
-from .words import first_few
+from .words import at, first_few
 
 MAX_NAMED = 4
 
@@ -39,6 +40,16 @@ def first_steps(diff: Diff) -> list[str]:
         if steps:
             words = steps_in_words(steps)
             notes.append(f"after the last values that agree, the {side.label} has {words}")
+    return notes
+
+
+def resizes_in_words(fault: Fault) -> list[str]:
+    """For an unknown cause: a resize has many conventions, so it is the first call to check."""
+    notes = []
+    for op in fault.calls_named("interpolate")[-MAX_NAMED:]:
+        sizes = f"from {shape_of(op.inputs[0])[2:]} to {shape_of(op)[2:]}"
+        remedy = "compare its arguments with the reference's"
+        notes.append(f"the value comes through {op.name}{at(op)}, {sizes}; {remedy}")
     return notes
 
 

@@ -24,6 +24,13 @@ def at_frame(stack: Stack) -> str:
     return f" ({os.path.basename(stack[0].file)}:{stack[0].number})"
 
 
+def as_written(value: object) -> str:
+    """An argument as it would stand in code."""
+    if type(value) is tuple and len(value) > 1:
+        return f"({', '.join(map(as_written, value))})"
+    return f"{value:.6g}" if type(value) is float else repr(value)
+
+
 def place_of(activation: Activation) -> str:
     tap = activation.tap
     edge = "input" if tap.edge == "in" else "output"

@@ -9,7 +9,7 @@ _BY_NAMES = {
     "cat stack": "tensors",
     "pad": "_ pad mode",
     "softmax log_softmax cumsum mean sum amax": "_ dim",
-    "var std var_mean std_mean": "_ dim correction",
+    "var std var_mean std_mean": "_ dim unbiased",
     "normalize": "_ _ dim",
     "dropout": "_ p training",
     "rms_norm": "_ _ _ eps",
