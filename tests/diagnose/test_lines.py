@@ -163,6 +163,7 @@ def test_a_result_that_equals_its_sibling_is_not_confirmed_as_a_wrong_input():
     check = Parity().bisect(Turning(torch.cos), Turning(torch.sin), inputs=X)
     assert not check
     assert not [f for f in check.findings if f.confirmed and "candidate uses" in f.message], check
+    assert "result 1 of angles; the reference, the result 0" in check.findings[0].message, check
 
 
 def test_lines_are_few_and_true():

@@ -17,6 +17,7 @@ from pytest_parity.sides.specs import Spec
 from tests.diagnose.viewer import pair
 
 IMAGES = torch.randn(2, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+POOL = partial(F.avg_pool2d, kernel_size=3, padding=1)
 
 
 @pytest.fixture
@@ -55,12 +56,7 @@ class Between(nn.Module):
         (partial(F.pad, pad=(1, 1, 1, 1)), {"mode": "reflect"}, {}, "padding"),
         (F.pad, {"pad": (3, 0)}, {"pad": (1, 2)}, "shift"),
         (F.group_norm, {"num_groups": 4}, {"num_groups": 1}, "layout"),
-        (
-            partial(F.avg_pool2d, kernel_size=3, padding=1),
-            {"count_include_pad": False},
-            {},
-            "padding",
-        ),
+        (POOL, {"count_include_pad": False}, {}, "padding"),
         (partial(F.interpolate, size=9), {"mode": "bicubic"}, {"mode": "bilinear"}, "shift"),
         (partial(F.interpolate, size=9, mode="bilinear"), {"align_corners": True}, {}, "shift"),
     ],
@@ -78,6 +74,7 @@ def test_a_variance_that_is_unbiased_by_position(first_finding):
     port = Between(lambda x: x / x.std(1, True, True))
     found = first_finding(reference.eval(), port.eval(), IMAGES)
     assert (found.cause, found.confirmed) == ("scale", True), found
+    assert "has unbiased=True, and needs unbiased=False" in found.message
 
 
 def test_two_layers_that_hold_each_others_weights(first_finding):

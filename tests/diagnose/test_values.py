@@ -43,6 +43,13 @@ def test_a_repair_confirms(cand, cause, words, options):
     assert words in found.message
 
 
+def test_one_wrong_element_among_ones_is_no_activation():
+    ones = np.ones((4, 16), np.float32)
+    spoilt = ones.copy()
+    spoilt[0, 0] = 1.5  # which a hard tanh would take back to 1
+    assert finding(ones, spoilt).cause == "unknown"
+
+
 def test_a_coarser_grid():
     found = finding(X, X.astype(np.float16).astype(np.float32), atol=1e-6)
     assert (found.cause, found.confirmed) == ("precision", True)

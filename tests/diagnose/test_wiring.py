@@ -211,6 +211,23 @@ def test_a_fault_around_a_convolution(fault, cause, words):
     assert words in found.message
 
 
+class Residual(nn.Linear):
+    def __init__(self, join):
+        torch.manual_seed(0)
+        super().__init__(8, 8)
+        self.join = join
+
+    def forward(self, x):
+        return self.join(x, super().forward(x))
+
+
+def test_an_activation_that_belongs_on_one_term_of_a_sum():
+    original, port = Residual(lambda x, y: x + y.relu()), Residual(lambda x, y: (x + y).relu())
+    found = first_finding(original, port, torch.randn(9, 8))
+    assert (found.cause, found.confirmed) == ("op-order", True), found
+    assert "must come before add" in found.message and "on its argument 1" in found.message
+
+
 def test_an_unknown_cause_lists_the_settings_that_differ():
     class Warp(nn.Linear):
         def forward(self, x):

@@ -20,7 +20,8 @@ _ARITHMETIC = frozenset("add sub rsub mul div rdiv neg to float double type type
 _NONLINEAR = frozenset(
     "relu relu6 leaky_relu gelu silu mish elu selu celu softplus sigmoid tanh hardsigmoid "  # noqa: SIM905
     "hardswish hardtanh erf exp log log1p clamp clamp_min where gt lt ge le maximum pow "
-    "square".split()
+    "square abs absolute sign sqrt clamp_max minimum max min threshold prelu rrelu softsign "
+    "log_sigmoid hardshrink softshrink tanhshrink".split()
 )
 
 
@@ -61,7 +62,7 @@ def _of_the_layer(fault: Fault) -> Iterator[Idea]:
 def _other_curves(fault: Fault, program: Program, curve: Curve) -> Iterator[Idea]:
     x, y = program.value(curve.source), program.value(curve.end)
     cand = which(x, y)
-    if cand is None and curve.end.name in ("pow", "square", "exp", "log"):
+    if cand is None and curve.end.name in ("pow", "square", "sqrt", "exp", "log"):
         return  # a part of a norm or a softmax
     if curve.end is program.result and curve.end.shape == fault.actual.shape:
         names = [which(x, fault.expected, fault.sample)]  # the right value shows which it is
@@ -126,7 +127,8 @@ def _sources_of_nonlinear_results(program: Program) -> dict[Op, Op]:
             continue
         tensors = [source for source in op.inputs if not is_one_number(source)]
         sources = {elementwise.get(tensor, tensor) for tensor in tensors}
-        if len(sources) != 1:
+        keeps_the_shape = all(tensor.shape == op.shape for tensor in tensors)  # `max` may not
+        if len(sources) != 1 or not keeps_the_shape:
             continue
         elementwise[op] = sources.pop()
         if op.name in _NONLINEAR or not nonlinear.keys().isdisjoint(tensors):

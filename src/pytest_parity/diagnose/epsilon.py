@@ -53,8 +53,9 @@ def other_epsilon(fault: Fault) -> Iterator[Idea]:
         for argument in _epsilons(program):
             if stated:
                 yield argument.repair(stated)
-            yield from _fitted(fault, argument)
             yield from _other_side_of_root(program, argument, stated)
+            # Last, since where all rows have much the same spread, some number mends that too.
+            yield from _fitted(fault, argument)
     cand = epsilon_of(site.layer)
     if not cand or not stated or same(cand, stated):
         return

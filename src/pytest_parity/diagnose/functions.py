@@ -52,6 +52,7 @@ FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "SELU": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
     "softplus": lambda x: np.logaddexp(x, 0),
     "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "the absolute value": np.abs,
     **{f"leaky ReLU of slope {slope}": _leaky(slope) for slope in (0.01, 0.1, 0.2, 0.3)},
 }
 

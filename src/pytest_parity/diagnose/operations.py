@@ -14,7 +14,7 @@ from ..core.trace import Activation
 from ..verdict.causes import Cause
 from .attention import Attention, last_attention
 from .calls import MOVES, first_number, is_float, segment_inputs
-from .fault import MIN_SAMPLE, Fault, Idea, Repair
+from .fault import MIN_ELEMENTS, MIN_SAMPLE, Fault, Idea, Repair
 from .functions import apply, which
 from .site import Site, broadcasts
 from .words import at, place_of
@@ -105,7 +105,9 @@ def one_sided_function(fault: Fault) -> Iterator[Idea]:
 
 def _functions_between(fault: Fault, x: Array, y: Array) -> Iterator[tuple[str, Array]]:
     """Those that may take `x` to `y`, each in words and with its result."""
-    if name := which(x, y, fault.sample):
+    # Among a few distinct values, as in a tensor of ones, some function takes any one to another.
+    is_varied = len(np.unique(fault.sample_of(x))) >= MIN_ELEMENTS
+    if is_varied and (name := which(x, y, fault.sample)):
         yield f"applies {name}", apply(name, x)
     if x.shape[-1] < 2:
         return

@@ -6,10 +6,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from ..backends.programs import Edits
+from ..backends.programs import Edits, Op, Program
 from ..core.tensors import Array
 from ..phrases import count
 from ..verdict.causes import Cause
@@ -33,14 +34,22 @@ def other_rope(fault: Fault) -> Iterator[Idea]:
         return
     # Those of the queries and the keys. Earlier ones belong to cached steps.
     rotations = rotations_in(fault.program)[-2:]
-    if not rotations:
+    if not rotations or _reads_a_blank_table(fault.program, rotations[0]):
         return
     styles = [style for style in (HALVES, PAIRS) if all(r.fits(style) for r in rotations)]
     if styles:
         yield from _by_the_same_angles(rotations, styles[0])
+        yield from _after_the_norm(fault.program, rotations, styles[0])
     for style in styles:
         for positions in _positions(fault, rotations):
             yield from _other_frequencies(fault, RotaryTrial(rotations, style, positions))
+
+
+def _reads_a_blank_table(program: Program, rotation: Rotation) -> bool:
+    """Rates that were never loaded turn nothing, just as if every position were 0."""
+    planes = rotation.before.shape[-1] // 2
+    tables = [op for op in rotation.op.ancestry() if op.weight and op.shape == (planes,)]
+    return any(not program.value(table).any() for table in tables)
 
 
 def _by_the_same_angles(rotations: list[Rotation], style: str) -> Iterator[Idea]:
@@ -51,6 +60,28 @@ def _by_the_same_angles(rotations: list[Rotation], style: str) -> Iterator[Idea]
     edits = {r.op: r.turned(style, r.turns(style).conj()) for r in rotations}
     message = f"the candidate rotates the other way{where}; change the sign of the sine"
     yield Repair(edits, CAUSE, message)
+
+
+def _after_the_norm(program: Program, rotations: list[Rotation], style: str) -> Iterator[Idea]:
+    """The gains of a norm on the queries and the keys belong before their rotation."""
+    norms = [norm for r in rotations if (norm := _next_weighted_call(program, r.op))]
+    if len(norms) < len(rotations):
+        return
+    edits: Edits = {}
+    for rotation, norm in zip(rotations, norms):
+        edits[rotation.op] = rotation.before
+        edits[norm] = partial(turned, style=style, turns=rotation.turns(style))
+    message = f"{norms[0].name}{at(norms[0])} must come before the rotation{at(rotations[0].op)}"
+    yield Repair(edits, "op-order", message)
+
+
+def _next_weighted_call(program: Program, source: Op) -> Op | None:
+    """The first that applies a weight to what follows from `source`, and keeps its shape."""
+    for op in program.ops:
+        is_weighted = any(operand.weight for operand in op.inputs)
+        if is_weighted and op.shape == source.shape and source in op.ancestry()[:-1]:
+            return op
+    return None
 
 
 def _positions(fault: Fault, rotations: list[Rotation]) -> Iterator[Array]:

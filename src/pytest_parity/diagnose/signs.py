@@ -60,10 +60,21 @@ def own_table(fault: Fault) -> Iterator[Idea]:
         return
     buffers = {w.name for w in site.modules.cand.weights if w.buffer and not w.is_constant}
     unmatched = buffers - site.modules.equals.keys()
-    for step in diff.cand.at(diff.cand.read_by(diff.cand.first)):
+    # A table that is only laid out in another way is a suspect too, once a later layer reads it
+    # with wrong values. So it must feed the very first step that differs.
+    for step in diff.cand.at(_unpaired_sources(diff.cand, diff.cand.first[:1])):
         if step.weight in unmatched:
             message = f"the values first part where {step.weight} is read"
             yield Guess("buffer-differs", f"{message}; check how that is computed")
+
+
+def _unpaired_sources(side: PairedSteps, ends: list[int]) -> list[int]:
+    """All that leads to these steps without passing through a value that the other side has."""
+    reached = set(ends)
+    for index in reversed(range(len(side.steps))):
+        if index in reached:
+            reached.update(side.steps[index].inputs - side.partners.keys())
+    return sorted(reached)
 
 
 def unread_weights(site: Site, diff: Diff) -> list[str]:

@@ -58,9 +58,8 @@ class WrongTensor:
             return MISSING, f"the candidate leaves out the reference's {name}, a {kind}"
         cause = MISSING if self.taken.index < self.wanted.index else EXTRA
         taken, wanted = place_of(self.taken), place_of(self.wanted)
-        if taken == wanted:  # a layer that is called several times
-            taken += f" in its call {self.taken.tap.call}"
-            wanted = f"that of its call {self.wanted.tap.call}"
+        if taken == wanted:  # a layer that is called several times, or has several results
+            taken, wanted = str(self.taken.tap), str(self.wanted.tap)
         return cause, f"the candidate uses {taken}; the reference, {wanted}"
 
 
