@@ -54,6 +54,17 @@ def test_an_epsilon_outside_the_root_is_no_other_epsilon_though_all_rows_have_on
     assert "after the square root" in found.message
 
 
+def test_a_factor_on_the_input_is_not_confirmed_where_a_folded_weight_may_hold_it():
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Conv1d(6, 8, 3), nn.BatchNorm1d(8), nn.Tanh()).eval()
+    reference[1].running_var.uniform_(0.5, 2)
+    port = nn.Sequential(nn.utils.fuse_conv_bn_eval(*reference[:2]), nn.Tanh())
+    port[0].weight.data *= 1.1
+    found = first_finding(reference, port)
+    assert not (found.cause == "scale" and found.confirmed), found
+    assert "weight" in found.message
+
+
 def rotated(x, cos, sin):
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)

@@ -11,7 +11,7 @@ from ..backends.programs import Edits, Op, Program
 from ..core.tensors import Array
 from ..core.thresholds import FAINT, LIKELY_GAIN
 from .attention import Attention, last_attention
-from .calls import first_number, is_float, segment_inputs, shape_of
+from .calls import GIVEN, first_number, is_float, segment_inputs, shape_of
 from .fault import MIN_SAMPLE, Fault, FieldFactor, Idea, Repair
 from .fitting import SAME, fit
 from .words import at, place_of, ratio_in_words
@@ -106,9 +106,16 @@ def _factor_on(fault: Fault, op: Op, words: str) -> Iterator[Idea]:
 
     factor = fit(fault, edit, 1.0, 0.9)
     # A factor of 0 would leave the part out, and a wrong epsilon passes for one near 1.
-    if factor is not None and abs(factor) > FAINT**2 and abs(factor - 1) > FAINT:
-        message = f"{words} must be multiplied by {ratio_in_words(factor, fault.nearby_lengths)}"
-        yield Repair(edit(factor), "scale", message, wants=FieldFactor(factor))
+    if factor is None or abs(factor) <= FAINT**2 or abs(factor - 1) <= FAINT:
+        return
+    message = f"{words} must be multiplied by {ratio_in_words(factor, fault.nearby_lengths)}"
+    # A weight that is too large by a factor is made up for by one on the layer's input.
+    may_be_a_weight = op.name == GIVEN and fault.site is not None and fault.site.weights_differ
+    if may_be_a_weight:
+        message += ", or else the layer's weight, which is not the reference's"
+    yield Repair(
+        edit(factor), "scale", message, ambiguous=may_be_a_weight, wants=FieldFactor(factor)
+    )
 
 
 def term_factor(fault: Fault) -> Iterator[Idea]:
