@@ -37,8 +37,8 @@ def exchange(a, b):
         ("split merge", "layout", "swap them back before the merge"),
         ("time-first", "layout", "takes heads for time"),
         ("softmax", "layout", "has dim=-2, and needs -1"),
-        ("same", "shift", "adds (0, 1, 0, 1), and must add (1, 1, 1, 1)"),
-        ("reflect", "padding", "has mode='reflect', and needs 'constant'"),
+        ("same", "shift", "has pad=(0, 1, 0, 1), and needs pad=(1, 1, 1, 1)"),
+        ("reflect", "padding", "has mode='reflect', and needs mode='constant'"),
         ("last-token", "shift", "must be 0"),
         ("mean", "extra-op", "takes the mean, and the reference the first position"),
         ("rms", "missing-op", "the reference has a layer norm"),
@@ -198,7 +198,7 @@ class Strip(nn.Module):
     [
         ("dilation", "shift", "dilation=(2,)"),
         ("no-places", "missing-op", "must add what the reference has as the output of places"),
-        ("relu", "activation", "before its add"),
+        ("relu", "op-order", "must come before relu"),
         ("pads", "padding", "the reference the mean without the padding"),
         ("axis", "layout", "has dim=0"),
     ],
@@ -209,6 +209,23 @@ def test_a_fault_around_a_convolution(fault, cause, words):
     found = first_finding(original, port, inputs)
     assert (found.cause, found.confirmed) == (cause, True), found
     assert words in found.message
+
+
+class Residual(nn.Linear):
+    def __init__(self, join):
+        torch.manual_seed(0)
+        super().__init__(8, 8)
+        self.join = join
+
+    def forward(self, x):
+        return self.join(x, super().forward(x))
+
+
+def test_an_activation_that_belongs_on_one_term_of_a_sum():
+    original, port = Residual(lambda x, y: x + y.relu()), Residual(lambda x, y: (x + y).relu())
+    found = first_finding(original, port, torch.randn(9, 8))
+    assert (found.cause, found.confirmed) == ("op-order", True), found
+    assert "must come before add" in found.message and "on its argument 1" in found.message
 
 
 def test_an_unknown_cause_lists_the_settings_that_differ():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,8 @@ _ARITHMETIC = frozenset("add sub rsub mul div rdiv neg to float double type type
 _NONLINEAR = frozenset(
     "relu relu6 leaky_relu gelu silu mish elu selu celu softplus sigmoid tanh hardsigmoid "  # noqa: SIM905
     "hardswish hardtanh erf exp log log1p clamp clamp_min where gt lt ge le maximum pow "
-    "square".split()
+    "square abs absolute sign sqrt clamp_max minimum max min threshold prelu rrelu softsign "
+    "log_sigmoid hardshrink softshrink tanhshrink".split()
 )
 
 
@@ -62,7 +62,7 @@ def _of_the_layer(fault: Fault) -> Iterator[Idea]:
 def _other_curves(fault: Fault, program: Program, curve: Curve) -> Iterator[Idea]:
     x, y = program.value(curve.source), program.value(curve.end)
     cand = which(x, y)
-    if cand is None and curve.end.name in ("pow", "square", "exp", "log"):
+    if cand is None and curve.end.name in ("pow", "square", "sqrt", "exp", "log"):
         return  # a part of a norm or a softmax
     if curve.end is program.result and curve.end.shape == fault.actual.shape:
         names = [which(x, fault.expected, fault.sample)]  # the right value shows which it is
@@ -104,41 +104,6 @@ def _cause_of_setting(ref: str, cand: str) -> Cause:
     return "missing-op" if cand == "linear" else CAUSE
 
 
-def other_place(fault: Fault) -> Iterator[Idea]:
-    """The right function on the wrong side of a sum or a product: `x + relu(y)`, `relu(x + y)`."""
-    program = fault.program
-    if program is None:
-        return
-    for curve in _curves(program):
-        joins = [op for op in (curve.source, *program.readers(curve.end)) if _is_join(op)]
-        if not joins:
-            continue
-        name = which(program.value(curve.source), program.value(curve.end))
-        if name:
-            for join in joins:
-                yield from _across(join, curve, name)
-
-
-def _is_join(op: Op) -> bool:
-    """A sum or a product of two tensors of one shape."""
-    shapes = [source.shape for source in op.inputs]
-    return op.name in ("add", "mul") and shapes == [op.shape, op.shape]
-
-
-def _across(join: Op, curve: Curve, name: str) -> Iterator[Idea]:
-    """Moves the function to the other side of the join."""
-    if join is curve.source:
-        cand, ref, places = "after", "before", join.inputs
-    else:
-        cand, ref, places = "before", "after", [join]
-    message = (
-        f"the candidate applies {name}{at(curve.end)} {cand} its {join.name}{at(join)}, "
-        f"and the reference {ref} it"
-    )
-    for place in places:
-        yield Repair({curve.end: curve.source, place: partial(apply, name)}, CAUSE, message)
-
-
 def _curves(program: Program) -> list[Curve]:
     """The longest ones, so that a GELU which is written out is one."""
     sources = _sources_of_nonlinear_results(program)
@@ -162,7 +127,8 @@ def _sources_of_nonlinear_results(program: Program) -> dict[Op, Op]:
             continue
         tensors = [source for source in op.inputs if not is_one_number(source)]
         sources = {elementwise.get(tensor, tensor) for tensor in tensors}
-        if len(sources) != 1:
+        keeps_the_shape = all(tensor.shape == op.shape for tensor in tensors)  # `max` may not
+        if len(sources) != 1 or not keeps_the_shape:
             continue
         elementwise[op] = sources.pop()
         if op.name in _NONLINEAR or not nonlinear.keys().isdisjoint(tensors):

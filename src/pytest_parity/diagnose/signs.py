@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 
 from ..backends.programs import ListedOp
 from ..core.modules import Inventory, ancestors
+from .calls import shape_of
 from .diff import Diff, PairedSteps, does_arithmetic
 from .fault import Fault, Guess, Idea
 from .site import Site
-from .words import first_few
+from .words import at, first_few
 
 MAX_NAMED = 4
 
@@ -42,6 +43,16 @@ def first_steps(diff: Diff) -> list[str]:
     return notes
 
 
+def resizes_in_words(fault: Fault) -> list[str]:
+    """For an unknown cause: a resize has many conventions, so it is the first call to check."""
+    notes = []
+    for op in fault.calls_named("interpolate")[-MAX_NAMED:]:
+        sizes = f"from {shape_of(op.inputs[0])[2:]} to {shape_of(op)[2:]}"
+        remedy = "compare its arguments with the reference's"
+        notes.append(f"the value comes through {op.name}{at(op)}, {sizes}; {remedy}")
+    return notes
+
+
 def own_table(fault: Fault) -> Iterator[Idea]:
     """The values first part where a buffer is read that the reference has no equal of."""
     diff, site = fault.diff, fault.site
@@ -49,10 +60,21 @@ def own_table(fault: Fault) -> Iterator[Idea]:
         return
     buffers = {w.name for w in site.modules.cand.weights if w.buffer and not w.is_constant}
     unmatched = buffers - site.modules.equals.keys()
-    for step in diff.cand.at(diff.cand.read_by(diff.cand.first)):
+    # A table that is only laid out in another way is a suspect too, once a later layer reads it
+    # with wrong values. So it must feed the very first step that differs.
+    for step in diff.cand.at(_unpaired_sources(diff.cand, diff.cand.first[:1])):
         if step.weight in unmatched:
             message = f"the values first part where {step.weight} is read"
             yield Guess("buffer-differs", f"{message}; check how that is computed")
+
+
+def _unpaired_sources(side: PairedSteps, ends: list[int]) -> list[int]:
+    """All that leads to these steps without passing through a value that the other side has."""
+    reached = set(ends)
+    for index in reversed(range(len(side.steps))):
+        if index in reached:
+            reached.update(side.steps[index].inputs - side.partners.keys())
+    return sorted(reached)
 
 
 def unread_weights(site: Site, diff: Diff) -> list[str]:
