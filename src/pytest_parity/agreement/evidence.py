@@ -9,6 +9,7 @@ from functools import cached_property
 
 from ..core.modules import Weight, is_matrix
 from ..core.thresholds import BESIDE_PADDING, MOSTLY_PADDING, NO_DRIFT, REPRODUCED
+from ..diagnose.diff import Diff, PairedSteps
 from .lookup import Lookup, Parting, Walk
 from .pool import MAX_PARTS
 from .runs import Sketch
@@ -100,6 +101,18 @@ class Evidence:
         return parting if is_in_step else None
 
     @cached_property
+    def suspects(self) -> Diff:
+        """Each side's steps from the last agreement to the landmark."""
+        ref = _suspects(self.ref.sketch, self.ref_parting)
+        return Diff(ref, _suspects(self.cand.sketch, self.parting))
+
+    @cached_property
+    def share_that_agrees(self) -> float:
+        """Of a result's values, going by the last that did: the rest of those is padding."""
+        shares = map(self.cand.share, self.parting.agreed if self.parting else [])
+        return REPRODUCED if min(shares, default=1) >= REPRODUCED else BESIDE_PADDING
+
+    @cached_property
     def is_ref_opaque(self) -> bool:
         """Whether the reference does several layers' work in one step, with nothing seen inside.
 
@@ -127,3 +140,10 @@ class Evidence:
         wrong = sketch.descendants(self.parting.wrong)
         computed = [sketch.source_of(index) for index in agreed if index not in wrong]
         return sketch.ancestry(source for index in computed for source in sketch.inputs[index])
+
+
+def _suspects(sketch: Sketch, parting: Parting | None) -> PairedSteps:
+    if parting is None:
+        return PairedSteps(sketch.label, [], {}, frozenset())
+    steps = sketch.steps[: parting.landmark + 1]
+    return PairedSteps(sketch.label, steps, {}, frozenset(), parting.passed, [], sketch.data)

@@ -109,7 +109,7 @@ class Mender:
         if not judged:
             return None
         samples = self.run.window(calls, judged, self._whole_weights(so_far))
-        least = around.share_that_agrees()
+        least = evidence.share_that_agrees
 
         def agreeing(changes: Changes) -> list[bool]:
             weights = self._whole_weights(so_far | changes, {unit.name for unit in changes})

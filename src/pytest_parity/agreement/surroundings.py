@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..core.thresholds import BESIDE_PADDING, REPRODUCED
 from .evidence import Evidence
 from .lookup import Parting
 from .recipes import MAX_FUSED, Layer
@@ -98,11 +97,6 @@ class Surroundings:
             for length in range(min(len(layers), MAX_FUSED), 0, -1):
                 for start in range(len(layers) - length + 1):
                     yield layers[start : start + length], splits
-
-    def share_that_agrees(self) -> float:
-        """Of a result's values, going by the last that did: the rest of those is padding."""
-        shares = map(self.evidence.cand.share, self.parting.agreed)
-        return REPRODUCED if min(shares, default=1) >= REPRODUCED else BESIDE_PADDING
 
     def window(self) -> tuple[set[int], set[int]]:
         """By their numbers: the calls that a trial must replay, and those to judge it by."""

@@ -8,13 +8,14 @@ A result is dropped after its last use, so a replay takes no more memory than th
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from ..core.tensors import Array, Tensor
 from ..core.thresholds import SENTINEL
-from .programs import ListedOp, Natives, Op, add_parts, called
+from .programs import ListedOp, Natives, Op, add_parts, called, map_nested
 
 KEPT = 512
 # So many times as many are looked at, since a tensor may hold each value several times.
@@ -35,6 +36,14 @@ def largest_magnitudes(values: Array) -> Array:
         magnitudes = np.partition(magnitudes, surplus)[surplus:]
     distinct = np.unique(magnitudes)
     return np.asarray(distinct[distinct > 0][-KEPT:], np.float64)
+
+
+class Excerpt(NamedTuple):
+    """Some calls of a whole run, from which to make a `Program`."""
+
+    result: Op
+    natives: Natives
+    numbers: dict[Op, int]  # of each call in the whole run
 
 
 class WholeRun:
@@ -71,11 +80,7 @@ class WholeRun:
         """
         ops = [self._ops[number] for number in sorted(numbers)]
         wanted = {self._ops[number] for number in sampled}
-        outside = {source for op in ops for source in op.inputs}.difference(ops)
-        before = _ancestry(outside, lambda op: op.inputs)
-        with self._natives.running(), np.errstate(all="ignore"):
-            replay = self._replay(before, {}, weights)
-            known = {op: native(op) for op, native in replay if op in outside}
+        known = self._read_by(ops, weights)
 
         def samples(changes: Weights) -> list[Array]:
             with self._natives.running(), np.errstate(all="ignore"):
@@ -86,6 +91,31 @@ class WholeRun:
                 ]
 
         return samples
+
+    def excerpt(self, numbers: Collection[int], last: int) -> Excerpt:
+        """Copies of these calls, which are given all that they read of the others."""
+        number_of = {op: number for number, op in enumerate(self._ops)}
+        ops = [self._ops[number] for number in sorted(numbers)]
+        copies = {}
+        for op, native in self._read_by(ops, {}).items():
+            copies[op] = replace(op, name="given", function=None, arguments={}, native=native)
+
+        def copy_of(value: Any) -> Any:
+            return copies[value] if isinstance(value, Op) else value
+
+        for op in ops:
+            arguments = {key: map_nested(copy_of, value) for key, value in op.arguments.items()}
+            copies[op] = replace(op, arguments=arguments)
+        by_copy = {copy: number_of[op] for op, copy in copies.items() if op in number_of}
+        return Excerpt(copies[self._ops[last]], self._natives, by_copy)
+
+    def _read_by(self, ops: list[Op], weights: Weights) -> dict[Op, Any]:
+        """The results that these calls read, of all other calls."""
+        outside = {source for op in ops for source in op.inputs}.difference(ops)
+        before = _ancestry(outside, lambda op: op.inputs)
+        with self._natives.running(), np.errstate(all="ignore"):
+            replay = self._replay(before, {}, weights)
+            return {op: native(op) for op, native in replay if op in outside}
 
     def _add_parts(
         self, op: Op, native: Callable[[Any], Any], steps: list[ListedOp], positions: dict[Op, int]

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from ..core.store import Store
+from ..localize.search import SearchResult
 from ..results import Check
 from ..sides.recordings.scopes import off_the_record
 from ..sides.sameness import sameness, shared_memory
@@ -13,9 +14,9 @@ from ..sides.side import Side, leaving_no_trace
 from ..weights.rules import Rules, parse_rules
 from .compare import Criteria
 from .judging.end_to_end import end_to_end
-from .searching.by_value import with_first_fault_by_value
+from .searching.by_value import first_fault_by_value, with_placed
 from .searching.inside import look_inside
-from .searching.remedies import in_padding_alone, with_setting
+from .searching.remedies import FailedCheck, in_padding_alone, with_setting
 from .searching.unreached import with_unreached
 from .wrappers.sharded import on_every_rank
 
@@ -38,9 +39,21 @@ def _bisect(reference: Side, candidate: Side, criteria: Criteria, rules: Rules |
         check, result = look_inside(check, reference, candidate, criteria, store, rules)
         if result is None:
             return check
-        check = with_setting(reference, candidate, criteria, check, result)
-        by_search = check.findings[:1]
-        check = with_first_fault_by_value(reference, candidate, criteria, check, result)
-        if check.findings[:1] != by_search:  # other fields of the config are read there
-            check = with_setting(reference, candidate, criteria, check, result)
+        check = _with_its_cause(FailedCheck(check, reference, candidate, criteria), result)
         return with_unreached(check, reference, candidate, result.comparison)
+
+
+def _with_its_cause(failed: FailedCheck, result: SearchResult) -> Check:
+    """A setting is tried first: if one mends a sure pair, the values need not be asked."""
+    repair = result.faults[0][1].explanation if result.faults else None
+    check = with_setting(failed, repair, result.comparison.modules)
+    placed = first_fault_by_value(replace(failed, check=check), result)
+    if placed is None:
+        return check
+    is_as_it_was = placed.findings[:1] == check.findings[:1]
+    check = with_placed(check, placed)
+    if is_as_it_was:
+        return check
+    # Other fields of the config are read there.
+    failed = replace(failed, check=check)
+    return with_setting(failed, placed.repair or repair, result.comparison.modules)

@@ -12,8 +12,9 @@ from ..sides.sameness import sameness
 from ..sides.side import Side, leaving_no_trace
 from .compare import Criteria
 from .judging.end_to_end import end_to_end
-from .searching.by_value import with_first_fault_by_value
+from .searching.by_value import first_fault_by_value, with_placed
 from .searching.inside import look_inside
+from .searching.remedies import FailedCheck
 from .wrappers.sharded import on_every_rank
 
 OUTPUTS_ALONE = "only its outputs are recorded; to place the fault, use bisect or --parity-live"
@@ -40,6 +41,8 @@ def _stage(
             placed, result = look_inside(check, reference, candidate, criteria, store)
             if result is None:
                 return placed
-            return with_first_fault_by_value(reference, candidate, criteria, placed, result)
+            failed = FailedCheck(placed, reference, candidate, criteria)
+            by_value = first_fault_by_value(failed, result)
+            return with_placed(placed, by_value) if by_value else placed
     except Unavailable:
         return replace(check, notes=(*check.notes, OUTPUTS_ALONE))

@@ -89,6 +89,16 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     signatures.only_padded_rows,
     signatures.from_one_index,
 )
+# These change the candidate's calls, and need no tensor of the reference's in the same layout.
+OF_THE_CODE: tuple[Hypothesis, ...] = (
+    activation.other_activation,
+    arguments.other_arguments,
+    scale.attention_scale,
+    scale.one_plus_gain,
+    operations.extra_call,
+    edits.small_edit,
+    scale.inner_factor,
+)
 # Where one of these fits, the right value is no guide, so no other trial can be judged.
 OVERRIDING: tuple[Hypothesis, ...] = (
     overflow.overflow,

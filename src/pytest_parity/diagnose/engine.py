@@ -57,7 +57,7 @@ class Diagnosis:
 
 def diagnose(fault: Fault) -> Diagnosis:
     """The first confirmed explanation, or else the first likely one, or else what can be seen."""
-    diagnosis = _try_in_turn(fault, HYPOTHESES)
+    diagnosis = try_in_turn(fault, HYPOTHESES)
     if diagnosis.explanation:
         return diagnosis
     settings = fault.site.other_settings()[:MAX_NOTES] if fault.site else []
@@ -66,7 +66,8 @@ def diagnose(fault: Fault) -> Diagnosis:
     return Diagnosis(notes=notes)
 
 
-def _try_in_turn(fault: Fault, hypotheses: Sequence[Hypothesis]) -> Diagnosis:
+def try_in_turn(fault: Fault, hypotheses: Sequence[Hypothesis]) -> Diagnosis:
+    """The first confirmed explanation, or else the first likely one."""
     likely = Diagnosis()
     for hypothesis in hypotheses:
         try:
@@ -97,7 +98,7 @@ def holds_again(diagnosis: Diagnosis, fault: Fault) -> bool:
     first = diagnosis.explanation
     if first is None or diagnosis.by is None:
         return False
-    second = _try_in_turn(fault, [diagnosis.by]).explanation
+    second = try_in_turn(fault, [diagnosis.by]).explanation
     if second is None or not second.confirmed or second.cause != first.cause:
         return False
     if not _same_fit(first.fitted, second.fitted):
@@ -153,7 +154,7 @@ def _kind_of_segment(fault: Fault) -> Hashable:
 def _as_last_time(fault: Fault, last: Diagnosis) -> Diagnosis:
     if last.by is None or not last.confirmed:
         return Diagnosis()
-    return _try_in_turn(fault, [*OVERRIDING, last.by])
+    return try_in_turn(fault, [*OVERRIDING, last.by])
 
 
 def _with_lines(fault: Fault, diagnosis: Diagnosis) -> Diagnosis:

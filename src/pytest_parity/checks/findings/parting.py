@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...agreement.editing import Edited
 from ...agreement.evidence import Evidence
 from ...agreement.lengths import OtherLength
 from ...agreement.lookup import Lookup, Parting
@@ -11,7 +12,6 @@ from ...agreement.runs import Sketch
 from ...core.modules import ancestors, epsilon_of, is_matrix, size_of
 from ...core.thresholds import OTHER_EPSILON
 from ...diagnose.calls import GIVEN
-from ...diagnose.diff import Diff, PairedSteps
 from ...diagnose.epsilon import differing
 from ...diagnose.lines import lines_of
 from ...diagnose.signs import steps_in_words
@@ -32,15 +32,35 @@ def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> 
     if ref_parting:
         details.append(_what_next(evidence.ref, ref_parting))
     details.append(_what_next(evidence.cand, parting))
-    diff = Diff(_suspects(evidence.ref, ref_parting), _suspects(evidence.cand, parting))
     finding = Finding(
         _place(evidence.ref, ref_parting) if ref_parting else None,
         place,
         source=source_of(place, modules.cand),
         details=tuple(details),
-        lines=lines_of(modules, diff, (), "unknown"),
+        lines=lines_of(modules, evidence.suspects, (), "unknown"),
     )
     return _with_other_settings(finding, modules)
+
+
+def with_its_repair(
+    finding: Finding, edited: Edited, evidence: Evidence, modules: ModuleMap
+) -> Finding:
+    """At the layer whose calls were changed, if that is one."""
+    repair = edited.explanation
+    layers = {op.layer for op in repair.ops if op.function}
+    place = finding.candidate or ""
+    if len(layers) == 1 and all(layers):
+        place = place_for(layers.pop(), modules.cand)
+    return replace(
+        finding,
+        candidate=place,
+        source=source_of(place, modules.cand),
+        cause=repair.cause,
+        message=repair.message,
+        confirmed=True,
+        details=(),
+        lines=lines_of(modules, evidence.suspects, edited.calls, repair.cause),
+    )
 
 
 def _with_other_settings(finding: Finding, modules: ModuleMap) -> Finding:
@@ -140,11 +160,3 @@ def _how_far(side: Lookup, parting: Parting) -> str:
 def _what_next(side: Lookup, parting: Parting) -> str:
     steps = [side.sketch.steps[index] for index in parting.wrong]
     return f"next, the {side.sketch.label} has {steps_in_words(steps)}"
-
-
-def _suspects(side: Lookup, parting: Parting | None) -> PairedSteps:
-    sketch = side.sketch
-    if parting is None:
-        return PairedSteps(sketch.label, [], {}, frozenset())
-    steps = sketch.steps[: parting.landmark + 1]
-    return PairedSteps(sketch.label, steps, {}, frozenset(), parting.passed, [], sketch.data)

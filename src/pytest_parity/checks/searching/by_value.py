@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from typing import NamedTuple
 
+from ...agreement.editing import Edited, repair_of_the_code
 from ...agreement.evidence import Evidence
 from ...agreement.lengths import other_length
 from ...agreement.lookup import weighted_layers_from
 from ...agreement.mending import Mender, Mending
 from ...backends.protocol import Capability
 from ...backends.sketches import WholeRun
+from ...diagnose.fault import Explanation
 from ...localize.search import SearchResult
 from ...results import Check, Finding
-from ...sides.side import Side
 from ...verdict.causes import OF_WEIGHTS, RANDOM
-from ..compare import Criteria
 from ..findings.first_place import other_faults, with_the_first_placed
 from ..findings.incomplete import MAX_HEAD
-from ..findings.parting import at_another_length
+from ..findings.parting import at_another_length, with_its_repair
 from ..findings.unjudged import NO_FAULTY_LAYER, NOTHING_MATCHED
 from ..findings.wrong_weights import wrong_weights
 from .remedies import FailedCheck
@@ -30,22 +31,29 @@ _NEED_NO_VALUES = (*RANDOM, "error", "inputs", "non-finite", "structure", "dtype
 IN_THE_CODE = "the next weights are the reference's, so look at the code, then at their layout"
 
 
-def with_first_fault_by_value(
-    reference: Side, candidate: Side, criteria: Criteria, check: Check, result: SearchResult
-) -> Check:
-    outputs_agree = all(row.ok for row in check.rows)
-    if outputs_agree or _is_settled(check, result):
-        return check
+class Placed(NamedTuple):
+    findings: tuple[Finding, ...]
+    repair: Explanation | None = None  # of the first, if an edit to the code was found by value
+
+
+def first_fault_by_value(failed: FailedCheck, result: SearchResult) -> Placed | None:
+    """None if the values have nothing to add to what the search found."""
+    outputs_agree = all(row.ok for row in failed.check.rows)
+    if outputs_agree or _is_settled(failed.check, result):
+        return None
     evidence = result.by_value.evidence
     if evidence is None or not (evidence.parting or other_length(evidence)):
-        return check
+        return None
     try:
-        findings = _findings(FailedCheck(check, reference, candidate, criteria), evidence, result)
+        return _placed(failed, evidence, result)
     except Exception:  # the search's own findings still stand
         logger.debug("the first fault could not be placed by value", exc_info=True)
-        return check
+        return None
+
+
+def with_placed(check: Check, placed: Placed) -> Check:
     notes = tuple(note for note in check.notes if note not in (NOTHING_MATCHED, NO_FAULTY_LAYER))
-    return replace(check, findings=findings, notes=notes)
+    return replace(check, findings=placed.findings, notes=notes)
 
 
 def _is_settled(check: Check, result: SearchResult) -> bool:
@@ -69,27 +77,46 @@ def _is_settled(check: Check, result: SearchResult) -> bool:
     return not comparison.modules.weights_differ(layer, blame.match.ref_module)
 
 
-def _findings(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> tuple[Finding, ...]:
-    by_search = failed.check.findings
+def _placed(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> Placed:
+    """An inner length first, then the weights, and then the code."""
+    by_search, modules = failed.check.findings, result.comparison.modules
     first_cause = by_search[0].cause if by_search else None
     if first_cause == "incomplete":
         if _stops_short(evidence):
-            return by_search
+            return Placed(by_search)
         by_search = ()
     if first_cause == "shape" and by_search[0].source:  # it has found the layer
-        return by_search
+        return Placed(by_search)
     if length := other_length(evidence):
-        return (at_another_length(evidence, length, result.comparison.modules),)
+        return Placed((at_another_length(evidence, length, modules),))
 
     mending = _mending(failed, evidence, result)
     if mending.is_whole:
-        return wrong_weights(mending, by_search, result)
+        return Placed(wrong_weights(mending, by_search, result))
     first, *later = with_the_first_placed(by_search, evidence, result)
-    if mending.changes and not first.confirmed:
-        return (wrong_weights(mending, by_search, result)[0], *other_faults(first, later))
+    if first.confirmed:
+        return Placed((first, *later))
+    if mending.changes:
+        return Placed((wrong_weights(mending, by_search, result)[0], *other_faults(first, later)))
+    if edited := _edited(evidence, result):
+        repaired = with_its_repair(first, edited, evidence, modules)
+        return Placed((repaired, *other_faults(first, later)), edited.explanation)
     if mending.is_in_the_code and first.cause == "unknown":
         first = replace(first, details=(IN_THE_CODE, *first.details))
-    return (first, *later)
+    return Placed((first, *later))
+
+
+def _edited(evidence: Evidence, result: SearchResult) -> Edited | None:
+    """At a sure pair the search has tried every edit, on whole tensors."""
+    run = result.by_value.run
+    was_tried = result.faults and result.comparison.is_sure_pair(result.faults[0][0].match)
+    if was_tried or not isinstance(run, WholeRun):
+        return None
+    try:
+        return repair_of_the_code(run, evidence)
+    except Exception:  # a finding must never be lost for want of its cause
+        logger.debug("other code could not be tried", exc_info=True)
+        return None
 
 
 def _stops_short(evidence: Evidence) -> bool:

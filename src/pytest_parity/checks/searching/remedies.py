@@ -18,11 +18,11 @@ from ...core.tensors import Array, Tensor, is_inexact
 from ...core.thresholds import RELIEVED
 from ...diagnose.fault import Explanation
 from ...diagnose.settings import settings_to_try
-from ...localize.search import SearchResult
 from ...results import Check, Finding, Row
 from ...sides.runs import RunError, RunSpec
 from ...sides.side import Side
 from ...verdict.causes import Cause
+from ...weights.layers.module_map import ModuleMap
 from ..batching.batches import paddings
 from ..compare import Criteria, counted_values, tensors_of
 from ..judging.outputs import judge_runs
@@ -113,10 +113,12 @@ def _fits(mask: Array, rows: list[Row]) -> bool:
     return all(row.shape is not None and row.shape[:2] == mask.shape for row in rows)
 
 
-def with_setting(
-    reference: Side, candidate: Side, criteria: Criteria, check: Check, result: SearchResult
-) -> Check:
-    """If one field of the candidate's config repairs the outputs, there is that one fault."""
+def with_setting(failed: FailedCheck, repair: Explanation | None, modules: ModuleMap) -> Check:
+    """If one field of the candidate's config repairs the outputs, there is that one fault.
+
+    `repair` is that of the first finding, which may tell of a value for the field.
+    """
+    check, reference, candidate = failed.check, failed.reference, failed.candidate
     if not check.findings or check.cand is None:
         return check
     first = check.findings[0]
@@ -127,12 +129,8 @@ def with_setting(
     if not config:
         return check
     ref_config = reference.models[0].config() if Capability.CONFIG in reference.can else {}
-    guesses = settings_to_try(
-        first, _first_explanation(result), result.comparison.modules, config, ref_config
-    )
-    setting = _repairing_setting(
-        FailedCheck(check, reference, candidate, criteria), guesses, config
-    )
+    guesses = settings_to_try(first, repair, modules, config, ref_config)
+    setting = _repairing_setting(failed, guesses, config)
     if setting is None:
         return check
     name, value = setting
@@ -143,13 +141,6 @@ def with_setting(
         if pattern(str(finding.candidate)) == pattern(first.candidate)
     )
     return replace(check, findings=findings)
-
-
-def _first_explanation(result: SearchResult) -> Explanation | None:
-    if not result.faults:
-        return None
-    _, diagnosis = result.faults[0]
-    return diagnosis.explanation
 
 
 def _repairing_setting(

@@ -1,0 +1,164 @@
+"""Tries edits to the candidate's code where the values part, and judges each by value.
+
+No tensor of the reference's is paired with the next layer's result. So an edit is right if that
+result then has the values of a layer of the reference, which the candidate lacked until now.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from ..backends.programs import Edits, Op, Program
+from ..backends.sketches import KEPT, WholeRun, largest_magnitudes
+from ..core.tensors import Array
+from ..diagnose import OF_THE_CODE
+from ..diagnose.calls import segment_inputs
+from ..diagnose.diff import Diff, PairedSteps
+from ..diagnose.engine import try_in_turn
+from ..diagnose.fault import Explanation, Fault, FieldFactor, Idea, Repair
+from ..diagnose.functions import FUNCTIONS, apply
+from ..diagnose.words import at_frame, ratio_in_words
+from .evidence import Evidence
+from .lookup import Parting
+from .pool import merged
+from .runs import Sketch
+
+# A number is fitted to so many of the largest values. Padding is seldom among so few.
+FITTED_TO = 16
+# Of all the results in an excerpt whose trials are still quick, in elements.
+MAX_EXCERPT = 1 << 25
+MAX_INPUTS = 3
+
+
+@dataclass(frozen=True)
+class Edited:
+    explanation: Explanation
+    calls: set[int]  # by their numbers, those that it changed
+
+
+def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
+    """The first edit after which the next layer's result is the reference's, if any is."""
+    parting, ref_parting = evidence.parting, evidence.ref_parting
+    if parting is None or ref_parting is None:
+        return None
+    sketch = evidence.cand.sketch
+    end = _end_of_layer(sketch, parting.landmark)
+    steps = {*parting.passed, *(sketch.descendants([parting.landmark]) & sketch.ancestry([end]))}
+    if sum(map(sketch.size, steps & sketch.data)) > MAX_EXCERPT:
+        return None
+    excerpt = run.excerpt(set(map(sketch.call_of, steps)), sketch.call_of(end))
+    program = _Sampled(excerpt.result, excerpt.natives)
+    fault = _FaultByValue(
+        expected=_in_one_length(_next_of_the_reference(evidence.ref.sketch, ref_parting)),
+        actual=program.run({}),
+        mask=np.arange(KEPT) < FITTED_TO,
+        excess=partial(_excess, evidence),
+        program=program,
+        operations=program,
+        suspects=_in_the_program(evidence.suspects, program, excerpt.numbers),
+    )
+    explanation = try_in_turn(fault, [*OF_THE_CODE, _step_of_the_reference]).explanation
+    if explanation is None or not explanation.confirmed:
+        return None
+    return Edited(explanation, {excerpt.numbers[op] for op in explanation.ops if op.function})
+
+
+class _Sampled(Program):
+    """Its result is known only by its largest magnitudes."""
+
+    def run(self, edits: Edits, until: Op | None = None) -> Array:
+        values = super().run(edits, until)
+        return values if until else _in_one_length(largest_magnitudes(values))
+
+
+def _in_one_length(sample: Array) -> Array:
+    """The largest first, and zeros after the last."""
+    return np.pad(sample[::-1], (0, KEPT - len(sample)))
+
+
+@dataclass(frozen=True, eq=False)
+class _FaultByValue(Fault):
+    suspects: Diff | None = None
+
+    @cached_property
+    def diff(self) -> Diff | None:
+        return self.suspects
+
+    def distance(self, trial: Array | None) -> float:
+        """Right values are not `expected` if one side has padding, or takes an item at a time."""
+        if trial is not None and self.excess(trial) <= 1:
+            return 0.0
+        return super().distance(trial)
+
+
+def _excess(evidence: Evidence, trial: Array) -> float:
+    """Zero for the right values, and over any limit for others."""
+    found = evidence.cand.pool.find(trial[trial > 0][::-1])
+    if found is None or found.share < evidence.share_that_agrees:
+        return np.inf
+    # An edit that leaves the layer out only hands on values that agreed before.
+    ref = evidence.ref.sketch
+    of_layers = [step for step in found.steps if ref.source_of(step) in ref.landmarks]
+    is_new = any(evidence.ref.share(step) < evidence.share_that_agrees for step in of_layers)
+    return 0.0 if is_new else np.inf
+
+
+def _end_of_layer(sketch: Sketch, landmark: int) -> int:
+    """The sum with a bias, if that is a call of its own. Otherwise the landmark."""
+    for index in sketch.rest_of_layer(landmark):
+        if index != landmark and sketch.computes(index):
+            adds_a_bias = index in sketch.landmarks and sketch.steps[index].name == "add"
+            return index if adds_a_bias else landmark
+    return landmark
+
+
+def _next_of_the_reference(sketch: Sketch, parting: Parting) -> Array:
+    """The sample of its next layer's result, for all the items if it takes them in turn."""
+    end = _end_of_layer(sketch, parting.landmark)
+    loop = next((loop for loop in sketch.loops if end in loop), (end,))
+    return merged([sketch.pooled[step] for step in loop])
+
+
+def _in_the_program(suspects: Diff, program: Program, numbers: dict[Op, int]) -> Diff:
+    """With each step's call numbered as in the excerpt, and not as in the whole run."""
+    indices = {numbers[op]: index for index, op in enumerate(program.ops)}
+    steps = [
+        step._replace(op=None if step.op is None else indices.get(step.op))
+        for step in suspects.cand.steps
+    ]
+    calls = {index: program.ops[step.op] for index, step in enumerate(steps) if step.op is not None}
+    masks = frozenset(index for index, op in calls.items() if op.dtype == "bool")
+    return Diff(suspects.ref, replace(suspects.cand, steps=steps, masks=masks))
+
+
+def _step_of_the_reference(fault: Fault) -> Iterator[Idea]:
+    """A factor or an activation that only the reference applies to the last values that agree."""
+    assert fault.program is not None and fault.diff is not None
+    ref = fault.diff.ref
+    for given in segment_inputs(fault.program)[:MAX_INPUTS]:
+        for index in ref.first:
+            where = at_frame(ref.steps[index].stack)
+            if factor := _factor_of(ref, index):
+                words = ratio_in_words(factor, fault.nearby_lengths)
+                message = f"the reference also multiplies by {words}{where}"
+                edits = {given: partial(np.multiply, factor)}
+                yield Repair(edits, "scale", message, wants=FieldFactor(factor))
+        for name in FUNCTIONS:
+            message = f"the reference also applies {name}"
+            yield Repair({given: partial(apply, name)}, "missing-op", message)
+
+
+def _factor_of(side: PairedSteps, index: int) -> float | None:
+    """By which a product or a quotient has changed the largest value."""
+    step = side.steps[index]
+    operands = [source for source in step.inputs if source in side.data]
+    if step.name not in ("mul", "div") or len(operands) != 1:
+        return None
+    before, after = side.values(operands[0]), side.values(index)
+    if before is None or after is None or not (before.size and after.size):
+        return None
+    return float(after[-1] / before[-1])
