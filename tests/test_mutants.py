@@ -48,4 +48,4 @@ def test_the_edited_statement_is_cited(name):
 def test_an_edit_is_cited_against_another_library():
     scores = score_all("fairseq/hubert", 3)
     assert [(score.seen, score.wrongly) for score in scores] == [(True, False)] * 3
-    assert sum(score.in_statement for score in scores) >= 2  # a layer that is left out is missed
+    assert sum(score.in_statement for score in scores) >= 2  # one drops all of an `if`

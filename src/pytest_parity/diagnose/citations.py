@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from ..backends.programs import ListedOp, SourceLine, Stack
 from ..backends.recording import is_stock
-from ..core.modules import Inventory, Layer, ancestors
+from ..core.modules import Inventory, ancestors
 from ..verdict.causes import Cause
-from . import statements
+from . import origins, statements
 from .calls import GIVEN
 from .diff import PairedSteps, does_arithmetic
 
@@ -32,20 +32,37 @@ class Citation(NamedTuple):
     frame: SourceLine
 
 
+class ModelFiles:
+    """Tells a model's own lines from those of an installed library, which other models share."""
+
+    def __init__(self, model: Inventory) -> None:
+        self._files = {(layer.source or "").rpartition(":")[0] for layer in model.layers}
+
+    def has(self, frame: SourceLine) -> bool:
+        return "-packages" not in frame.file or frame.file in self._files
+
+    def frames(self, stack: Stack) -> Stack:
+        """The model's own, or all if it has none."""
+        return tuple(filter(self.has, stack)) or stack
+
+
 class Citer:
     """A line may be cited many times, for several reasons. Its best score counts."""
 
     def __init__(
-        self, side: PairedSteps, opposite: PairedSteps, model: Inventory, cause: Cause
+        self,
+        side: PairedSteps,
+        opposite: PairedSteps,
+        model: Inventory,
+        opposite_model: Inventory,
+        cause: Cause,
     ) -> None:
         self._side, self._model, self._cause = side, model, cause
         self._is_candidate = side.label == "candidate"
         # With no steps to hold these against, every one is a suspect and none is the first.
         self._is_compared = bool(opposite.steps)
-        self._model_files = {_source_of(layer)[0] for layer in model.layers}
-        self._opposite_literals: set[str] = set()
-        for step in opposite.steps:
-            self._opposite_literals.update(map(repr, step.literals.values()))
+        self._files = ModelFiles(model)
+        self._opposite_literals = set(map(repr, _numbers_of(opposite, opposite_model)))
         self._lines_run: set[tuple[str, int]] = set()
         for step in side.steps:
             self._lines_run.update(_lines_in(step.stack))
@@ -64,6 +81,9 @@ class Citer:
         yield from self._own_lines(arithmetic, score=0.6, decay=0.88)
         if first and self._is_candidate and self._cause in ("missing-op", "mask"):
             yield from self._branches_not_taken(first[0])
+        if self._is_candidate and self._cause in ("extra-op", "missing-op", "unknown"):
+            for step in [*changed, *first][:1]:
+                yield from self._conditions(step)
         yield from self._run_here_alone(side.at([*side.suspects, *side.weak]))
         yield from self._when_built(changed, first, arithmetic)
         # If there is nothing else, the side still shows where its result comes from.
@@ -72,13 +92,13 @@ class Citer:
 
     def concerned(self, changed: list[ListedOp]) -> Iterator[SourceLine]:
         """The lines that a cause is about: a step's own, and those that set its numbers."""
-        steps = _one_to_a_line(changed)
+        steps = one_to_a_line(changed)
         if not steps and self._is_compared:  # the repair was to a tensor, and to no call
             steps = self._side.at(self._side.first)[:1]
         if self._cause in ("buffer-differs", "rope"):
             yield from (citation.frame for citation in self._tables())
         for step in steps:
-            own_line = self._model_frames(step.stack)[:1]
+            own_line = self._files.frames(step.stack)[:1]
             yield from own_line
             if self._own_literals(step):
                 setters = [*self._settings(step), *self._built_at(step)]
@@ -111,7 +131,7 @@ class Citer:
 
     def _in_turn(self, steps: list[ListedOp], score: float, decay: float) -> Iterator[Citation]:
         """The lines around each step and those that feed them. Each step scores less."""
-        for rank, step in enumerate(_one_to_a_line(steps)):
+        for rank, step in enumerate(one_to_a_line(steps)):
             # A number that only this side has may well have been computed just above.
             fed = 0.85 if self._own_literals(step) else 0.6
             for near in self._around(step):
@@ -120,13 +140,13 @@ class Citer:
                 yield from _scaled(self._feeders(near.frame, depth=2), line_score * fed)
 
     def _own_lines(self, steps: list[ListedOp], score: float, decay: float) -> Iterator[Citation]:
-        for rank, step in enumerate(_one_to_a_line(steps)):
+        for rank, step in enumerate(one_to_a_line(steps)):
             if step.stack:
-                yield Citation(score * decay**rank, self._model_frames(step.stack)[0])
+                yield Citation(score * decay**rank, self._files.frames(step.stack)[0])
 
     def _around(self, step: ListedOp) -> Iterator[Citation]:
-        stack = self._model_frames(step.stack)
-        producers = [self._model_frames(producer) for producer in self._producers(step)]
+        stack = self._files.frames(step.stack)
+        producers = [self._files.frames(producer) for producer in self._producers(step)]
         if stack:
             yield Citation(0.55, step.stack[0])  # even if that is a library's line
             yield from _arguments_below(stack[0])
@@ -165,26 +185,38 @@ class Citer:
         for number in statements.feeders(frame.file, frame.number):
             if not self._ran(frame.file, statements.span_of(frame.file, number)):
                 feeder = SourceLine(frame.file, number)
-                yield Citation(1, feeder)
+                # A second name for a tensor, such as a residual, is wrong if it is taken too late.
+                yield Citation(1.3 if statements.is_alias(frame.file, number) else 1, feeder)
                 yield from _scaled(self._feeders(feeder, depth - 1), 0.8)
 
     def _branches_not_taken(self, step: ListedOp) -> Iterator[Citation]:
-        """What is left out may be there, behind a condition."""
-        for frame in filter(_is_python, self._model_frames(step.stack)[:3]):
+        """What is left out may be there, behind a condition that came after the step's inputs."""
+        producers = self._producers(step)
+        depth = 1 if self._cause == "mask" else 3  # `clues.py` follows a mask further out
+        for frame in filter(_is_python, self._files.frames(step.stack)[:depth]):
+            made_at = _latest_line_before(frame, producers)
             for branch in statements.branches(frame.file, frame.number):
-                if not self._ran(frame.file, branch):
-                    yield Citation(0.74, SourceLine(frame.file, branch.start))
+                if branch.start > made_at and not self._ran(frame.file, branch):
+                    yield Citation(0.9, SourceLine(frame.file, branch.start))
                     break
+
+    def _conditions(self, step: ListedOp) -> Iterator[Citation]:
+        """A step that only this side takes may be behind a condition that should have failed."""
+        for frame in filter(_is_python, self._files.frames(step.stack)[:1]):
+            if condition := statements.condition_around(frame.file, frame.number):
+                yield Citation(0.9, SourceLine(frame.file, condition))
 
     def _tables(self) -> Iterator[Citation]:
         """Where a buffer that only this side has was set."""
         if not self._is_compared:
             return
-        buffers = {weight.name for weight in self._model.weights if weight.buffer}
+        weights = (weight for layer in self._model.layers for weight in layer.weights)
+        buffers = {weight.name for weight in weights if weight.buffer}
         for step in self._side.at(self._side.suspects):
             if step.weight is not None and step.weight in buffers:
                 path, _, name = step.weight.rpartition(".")
                 yield from self._setters(path, name, 1.1)
+                yield from (Citation(1, line) for line in origins.fillers(self._model, path, name))
 
     def _settings(self, step: ListedOp) -> Iterator[Citation]:
         """Where a number that only this side has was set, as by `self.rate = 1.1`."""
@@ -197,6 +229,12 @@ class Citer:
             for name, value in self._model.by_path[path].settings.items():
                 if name in attributes and _is_among(value, literals):
                     yield from self._setters(path, name, self._score_of_setting(value))
+                elif (
+                    self._cause == "mask"
+                    and type(value) is bool
+                    and step.literals.get(name) is value
+                ):
+                    yield from self._setters(path, name, 0.95)  # such as `is_causal`
 
     def _score_of_setting(self, value: Any) -> float:
         if type(value) is float:  # two floats are hardly equal by chance, as two sizes may be
@@ -208,40 +246,38 @@ class Citer:
         layer = self._model.by_path.get(step.layer)
         if layer is None or not is_stock(layer.source or "") or self._cause.startswith("weight-"):
             return
-        for path in ancestors(step.layer):
-            parent, _, name = path.rpartition(".")
-            if name.isidentifier():  # an item of a list is built where the list is
-                yield from self._setters(parent, name, 0.95 if self._own_literals(step) else 0.5)
-                return
+        score = 0.95 if self._own_literals(step) else 0.5
+        _, lines = origins.builders(self._model, step.layer)
+        for rank, line in enumerate(lines):
+            yield Citation(score * 0.9**rank, line)
+            yield from _scaled(_arguments_below(line), score * 0.9**rank)
 
     def _setters(self, path: str, name: str, score: float) -> Iterator[Citation]:
-        """The lines of a layer's class that set this attribute, the last first."""
-        layer = self._model.by_path.get(path)
-        if layer is None:
-            return
-        file, number = _source_of(layer)
-        if number is None or is_stock(file):
-            return
-        for rank, line in enumerate(reversed(statements.setters(file, number, name))):
-            yield Citation(score * 0.9**rank, SourceLine(file, line))
-
-    def _model_frames(self, stack: Stack) -> Stack:
-        """Without the frames of an installed library, which other models share, if any is left."""
-        kept = tuple(
-            frame
-            for frame in stack
-            if "-packages" not in frame.file or frame.file in self._model_files
-        )
-        return kept or stack
+        for rank, line in enumerate(origins.choosers(self._model, path, name)):
+            yield Citation(score * 0.9**rank, line)
 
     def _own_literals(self, step: ListedOp) -> list[Any]:
         """Its arguments that no call of the other side has. Flags are too common to count."""
         literals = [v for v in step.literals.values() if type(v) not in (bool, NoneType)]
+        if "dropout" in step.name or "attention" in step.name:  # a rate of 0 does nothing
+            literals = [value for value in literals if value != 0]
         return [value for value in literals if repr(value) not in self._opposite_literals]
 
     def _ran(self, file: str, numbers: Iterable[int]) -> bool:
         """Whether any of these lines made a call of the segment."""
         return any((file, number) in self._lines_run for number in numbers)
+
+
+def _numbers_of(side: PairedSteps, model: Inventory) -> Iterator[Any]:
+    """The literals of a side that may do the work of a suspect's on the other."""
+    for index, step in enumerate(side.steps):
+        # A layer that agrees has used its floats up, and they are often round by default.
+        is_settled = index in side.partners and any(s.weight for s in side.at(step.inputs))
+        yield from (v for v in step.literals.values() if not is_settled or type(v) is not float)
+    # A fused call applies a scale that it is never given, but that its layer states.
+    for path in {step.layer for step in side.steps} & model.by_path.keys():
+        settings = model.by_path[path].settings.values()
+        yield from (value for value in settings if type(value) is float and 0 < value < 1)
 
 
 def _score_of_moves(moves: list[ListedOp], first: list[ListedOp]) -> float:
@@ -270,6 +306,12 @@ def _callers(stack: Stack, producers: list[Stack]) -> Iterator[Citation]:
             yield Citation(0.35, frame)
 
 
+def _latest_line_before(frame: SourceLine, stacks: list[Stack]) -> int:
+    """Among these stacks' lines in the same file, or else 0."""
+    numbers = [line.number for stack in stacks for line in stack if line.file == frame.file]
+    return max((number for number in numbers if number < frame.number), default=0)
+
+
 def _parting_depth(stack: Stack, earlier: Stack) -> int:
     """The depth of the outermost frame that has moved on."""
     shared = 0
@@ -280,7 +322,7 @@ def _parting_depth(stack: Stack, earlier: Stack) -> int:
     return max(0, len(stack) - shared - 1)
 
 
-def _one_to_a_line(steps: list[ListedOp]) -> list[ListedOp]:
+def one_to_a_line(steps: list[ListedOp]) -> list[ListedOp]:
     """The first step of each line, as that is reached from one caller."""
     first: dict[object, ListedOp] = {}
     for step in steps:
@@ -295,11 +337,6 @@ def _lines_in(stack: Stack) -> tuple[tuple[str, int], ...]:
 def _is_python(frame: SourceLine) -> bool:
     """A node of a graph brings its own text, and has no statements around it."""
     return not frame.text
-
-
-def _source_of(layer: Layer) -> tuple[str, int | None]:
-    file, _, number = (layer.source or "").rpartition(":")
-    return file, int(number) if number.isdigit() else None
 
 
 def _is_among(value: Any, literals: list[Any]) -> bool:

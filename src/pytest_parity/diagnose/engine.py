@@ -168,7 +168,8 @@ def _with_lines(fault: Fault, diagnosis: Diagnosis) -> Diagnosis:
             whole = fault.diff
             assert whole is not None  # since there is a site
             diff = narrowed(fault, whole)
-        lines = lines_of(site.modules, diff, _repaired_operations(fault, diagnosis), cause)
+        repaired = _repaired_operations(fault, diagnosis)
+        lines = lines_of(site.modules, diff, repaired, cause, site)
     except Exception:
         logger.debug("the two sides' operations could not be compared", exc_info=True)
         return diagnosis

@@ -6,8 +6,9 @@ import ast
 import linecache
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 
-_Simple = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return
+Simple = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return
 
 
 def text_of(file: str, number: int) -> str:
@@ -16,10 +17,10 @@ def text_of(file: str, number: int) -> str:
 
 def span_of(file: str, number: int) -> range:
     """The lines of the statement that holds this one."""
-    statement = _statement_at(file, number)
+    statement = statement_at(file, number)
     if statement is None:
         return range(number, number + 1)
-    return _lines_of(statement)
+    return lines_in(statement)
 
 
 def arguments_below(file: str, number: int) -> list[int]:
@@ -32,6 +33,19 @@ def arguments_below(file: str, number: int) -> list[int]:
     return sorted(lines - {number})
 
 
+def constants_below(file: str, number: int) -> list[int]:
+    """Of a statement's further lines, those on which a number or a flag is written."""
+    constants = (n for n in _nodes_of_statement(file, number) if isinstance(n, ast.Constant))
+    lines = {node.lineno for node in constants if isinstance(node.value, int | float)}
+    return sorted(line for line in lines if line > number)
+
+
+def is_alias(file: str, number: int) -> bool:
+    """Whether a statement only gives a variable another name."""
+    statement = statement_at(file, number)
+    return isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Name)
+
+
 def attributes_in(file: str, number: int) -> set[str]:
     nodes = _nodes_of_statement(file, number)
     return {node.attr for node in nodes if isinstance(node, ast.Attribute)}
@@ -39,40 +53,63 @@ def attributes_in(file: str, number: int) -> set[str]:
 
 def feeders(file: str, number: int) -> Iterator[int]:
     """For each name that a statement reads, the latest line of its function that sets it."""
-    earlier = _statements_before(file, number)
+    earlier = statements_before(file, number)
     names_read = [name.id for name in _names_in(file, number) if isinstance(name.ctx, ast.Load)]
     for name in dict.fromkeys(names_read):
-        lines = [statement.lineno for statement in earlier if name in _set_by(statement)]
+        lines = [statement.lineno for statement in earlier if name in set_by(statement)]
         if lines:
             yield max(lines)
 
 
-def _statements_before(file: str, number: int) -> list[_Simple]:
+def statements_before(file: str, number: int) -> list[Simple]:
     """Those of its function that surely ran before it. One in another branch may not have."""
-    blocks = _within_function(file, number)
+    blocks = within_function(file, number)
     if not blocks:
         return []
     start = blocks[-1].lineno
     earlier = []
     for block in blocks:
         for node in ast.iter_child_nodes(block):
-            if isinstance(node, _Simple) and node.lineno < start:
+            if isinstance(node, Simple) and node.lineno < start:
                 earlier.append(node)
     return earlier
 
 
 def branches(file: str, number: int) -> Iterator[range]:
     """The lines of each earlier `if` that sets a name of this statement, the latest first."""
-    blocks = _within_function(file, number)
+    blocks = within_function(file, number)
     if not blocks:
         return
     names = {name.id for name in _names_in(file, number)}
     conditions = [node for node in ast.walk(blocks[0]) if isinstance(node, ast.If)]
     for condition in sorted(conditions, key=lambda node: -node.lineno):
-        lines = range(condition.lineno, _lines_of(condition.body[-1]).stop)
-        sets_a_name = any(names & _set_by(statement) for statement in condition.body)
+        lines = range(condition.lineno, lines_in(condition.body[-1]).stop)
+        sets_a_name = any(names & set_by(statement) for statement in condition.body)
         if sets_a_name and lines.stop <= number:
             yield lines
+
+
+def function_at(file: str, number: int) -> ast.FunctionDef | None:
+    """The innermost function that holds a line."""
+    blocks = within_function(file, number)
+    return blocks[0] if blocks and isinstance(blocks[0], ast.FunctionDef) else None
+
+
+def statement_before(file: str, number: int) -> int | None:
+    """The line of the one before it in its block or, if it is the first, before that block."""
+    blocks = within_function(file, number)
+    for parent, statement in reversed(list(pairwise(blocks))):
+        block = block_of(statement, parent)
+        position = block.index(statement)
+        if position:
+            return block[position - 1].lineno
+    return None
+
+
+def block_of(statement: ast.stmt, parent: ast.stmt) -> list[ast.stmt]:
+    """The statements that run in a row with this one, such as those of an `else`."""
+    blocks = (getattr(parent, field, []) for field in ("body", "orelse", "finalbody"))
+    return next(block for block in blocks if statement in block)
 
 
 def outermost_start(file: str, number: int) -> int:
@@ -83,13 +120,13 @@ def outermost_start(file: str, number: int) -> int:
 
 def condition_around(file: str, number: int) -> int | None:
     """The line of the innermost `if` that a line is under, within its function."""
-    blocks = _within_function(file, number)
+    blocks = within_function(file, number)
     return next((node.lineno for node in reversed(blocks) if isinstance(node, ast.If)), None)
 
 
 def class_text(file: str, number: int) -> str:
     """The source of the class that holds a line."""
-    holder = _class_at(file, number)
+    holder = class_at(file, number)
     if holder is None:
         return ""
     return "".join(linecache.getlines(file)[holder.lineno - 1 : holder.end_lineno])
@@ -97,14 +134,24 @@ def class_text(file: str, number: int) -> str:
 
 def setters(file: str, number: int, name: str) -> list[int]:
     """In the class that holds a line, those that set an attribute or a variable of this name."""
-    holder = _class_at(file, number)
+    holder = class_at(file, number)
     if holder is None:
         return []
-    simple = [node for node in ast.walk(holder) if isinstance(node, _Simple) and node.value]
-    return sorted(statement.lineno for statement in simple if name in _set_by(statement))
+    simple = [node for node in ast.walk(holder) if isinstance(node, Simple) and node.value]
+    return sorted(statement.lineno for statement in simple if name in set_by(statement))
 
 
-def _set_by(statement: ast.AST) -> set[str]:
+def fillers(file: str, name: str) -> list[int]:
+    """The lines with a call for its effect on an attribute, such as `fill(layer.NAME, values)`."""
+    module = _parsed("".join(linecache.getlines(file)))
+    alone = (
+        (node.value for node in ast.walk(module) if isinstance(node, ast.Expr)) if module else ()
+    )
+    calls = (call for call in alone if isinstance(call, ast.Call) and call.args)
+    return [call.lineno for call in calls if getattr(call.args[0], "attr", None) == name]
+
+
+def set_by(statement: ast.AST) -> set[str]:
     """The variables and the attributes that it sets."""
     names = set()
     for node in ast.walk(statement):
@@ -123,24 +170,24 @@ def _names_in(file: str, number: int) -> list[ast.Name]:
 
 
 def _nodes_of_statement(file: str, number: int) -> list[ast.AST]:
-    statement = _statement_at(file, number)
+    statement = statement_at(file, number)
     return list(ast.walk(statement)) if statement else []
 
 
-def _statement_at(file: str, number: int) -> _Simple | None:
+def statement_at(file: str, number: int) -> Simple | None:
     """None for a line such as the head of a loop."""
     enclosing = _enclosing(file, number)
-    if enclosing and isinstance(enclosing[-1], _Simple):
+    if enclosing and isinstance(enclosing[-1], Simple):
         return enclosing[-1]
     return None
 
 
-def _class_at(file: str, number: int) -> ast.ClassDef | None:
+def class_at(file: str, number: int) -> ast.ClassDef | None:
     innermost_first = reversed(_enclosing(file, number))
     return next((node for node in innermost_first if isinstance(node, ast.ClassDef)), None)
 
 
-def _within_function(file: str, number: int) -> list[ast.stmt]:
+def within_function(file: str, number: int) -> list[ast.stmt]:
     """The statements that hold a line, from its innermost function inwards."""
     enclosing = _enclosing(file, number)
     for depth in reversed(range(len(enclosing))):
@@ -162,12 +209,12 @@ def _enclosing(file: str, number: int) -> list[ast.stmt]:
 
 def _child_at(parent: ast.AST, number: int) -> ast.stmt | None:
     for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.stmt) and number in _lines_of(node):
+        if isinstance(node, ast.stmt) and number in lines_in(node):
             return node
     return None
 
 
-def _lines_of(statement: ast.stmt) -> range:
+def lines_in(statement: ast.stmt) -> range:
     return range(statement.lineno, (statement.end_lineno or 0) + 1)
 
 

@@ -52,10 +52,16 @@ def facts(fault: Fault, *, verbose: bool = False, in_outputs: str = "") -> list[
 def block(fault: Fault, *, verbose: bool = False, in_outputs: str = "") -> list[str]:
     """The facts of a fault inside the models, as lines of text."""
     if fault[0].cause == "incomplete":  # which is no fault of its place
-        return cause(fault[0])
+        return cause(fault[0]) + _skipped_at(fault[0])
     shown = facts(fault, verbose=verbose, in_outputs=in_outputs)
     width = max((len(position(line)) for fact in shown for line in fact.code), default=0)
     return [line for fact in shown for line in _lines_of(fact, width)]
+
+
+def _skipped_at(finding: Finding) -> list[str]:
+    """The lines that keep a port from calling the next layer, if it has that."""
+    width = max((len(position(line)) for line in finding.lines), default=0)
+    return _lines_of(Fact("at", code=finding.lines), width)
 
 
 def _lines_of(fact: Fact, position_width: int) -> list[str]:

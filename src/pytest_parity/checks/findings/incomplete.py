@@ -10,9 +10,10 @@ from ...backends.recording import is_stock
 from ...core.matches import Match
 from ...core.modules import Inventory, ancestors, is_matrix
 from ...core.trace import Activation, Trace
+from ...diagnose.lines import lines_that_skip
 from ...localize.comparison import Comparison
 from ...phrases import listed, short_path
-from ...results import Finding
+from ...results import Finding, Line
 from ...weights.layers.module_map import ModuleMap
 
 # A half-written port may already end in the reference's last norm and projection.
@@ -39,7 +40,8 @@ def stops_short(comparison: Comparison) -> Incomplete | None:
     to_come = _layers_after(_latest_activation(last), comparison.trace)
     # With a head, one missing matrix is a layer that was left out, which the search places itself.
     least_missing = 2 if head else 1
-    if len(_missing_matrices(to_come, comparison)) < least_missing:
+    missing = _missing_matrices(to_come, comparison)
+    if len(missing) < least_missing:
         return None
 
     ref, ref_head = comparison.modules.ref, _ported(head, comparison.modules)
@@ -48,7 +50,10 @@ def stops_short(comparison: Comparison) -> Incomplete | None:
     named = [f"{path} ({ref.by_path[path].type})" for path in outermost if path not in ref_head]
     message = f"the port agrees through `{through}`; next in the reference: {listed(named, 3)}"
     details = _code_to_port(outermost[0], ref)
-    finding = Finding(outermost[0], through, "incomplete", message=message, details=details)
+    lines = _where_it_is_skipped(missing[0], comparison)
+    finding = Finding(
+        outermost[0], through, "incomplete", message=message, details=details, lines=lines
+    )
     return Incomplete(finding, has_head=bool(head))
 
 
@@ -130,6 +135,11 @@ def _outermost(paths: list[str]) -> list[str]:
     """Those that lie inside none of the others."""
     known = set(paths)
     return [path for path in paths if known.intersection(ancestors(path)) == {path}]
+
+
+def _where_it_is_skipped(module: str, comparison: Comparison) -> tuple[Line, ...]:
+    """The port may have the layer that comes next, and only never call it."""
+    return lines_that_skip(module, comparison.modules, comparison.calls)
 
 
 def _code_to_port(module: str, ref: Inventory) -> tuple[str, ...]:
