@@ -147,12 +147,19 @@ def _fit(variable: str, parameter: str) -> int:
 
 
 def _likeliest_call(nodes: list[ast.Call], callee: ast.FunctionDef) -> ast.Call | None:
-    """A layer is not called by the name of its `forward`, so then its line must have no other."""
+    """A layer is not called by the name of its `forward`, so its line may leave a doubt."""
     by_name = [node for node in nodes if ast.unparse(node.func).rpartition(".")[2] == callee.name]
     # In `self.layer(x).view(shape)`, the method of a result enters no Python.
-    direct = [node for node in nodes if not any(_calls_in(node.func))]
+    direct = [node for node in nodes if not _calls_in(node.func)]
     fitting = by_name or direct
-    return fitting[0] if len(fitting) == 1 else None
+    # In `self.norm(self.attention(x, mask))`, only the call with more arguments can lose one.
+    most = max(map(_count_of_arguments, fitting), default=0)
+    fullest = [node for node in fitting if _count_of_arguments(node) == most]
+    return fullest[0] if len(fullest) == 1 else None
+
+
+def _count_of_arguments(node: ast.Call) -> int:
+    return len(node.args) + len(node.keywords)
 
 
 def _keywords(node: ast.Call) -> dict[str, ast.expr]:

@@ -116,7 +116,7 @@ class Citer:
         for file, number in alone:
             if condition := statements.condition_around(file, number):
                 yield Citation(0.95, SourceLine(file, number))
-                yield Citation(0.9, SourceLine(file, condition))
+                yield Citation(0.93, SourceLine(file, condition))
 
     def _when_built(
         self, changed: list[ListedOp], first: list[ListedOp], arithmetic: list[ListedOp]
