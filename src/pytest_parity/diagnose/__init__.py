@@ -9,7 +9,7 @@ from __future__ import annotations
 from . import (
     activation,
     affine,
-    arguments,
+    argument_edits,
     edits,
     epsilon,
     grafts,
@@ -53,7 +53,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     unloaded.nearby_weights,
     activation.other_activation,
     indices.other_indices,
-    arguments.other_arguments,
+    argument_edits.other_arguments,
     affine.constant,
     shift.shifted,
     layout.other_order,
@@ -92,7 +92,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
 # These change the candidate's calls, and need no tensor of the reference's in the same layout.
 OF_THE_CODE: tuple[Hypothesis, ...] = (
     activation.other_activation,
-    arguments.other_arguments,
+    argument_edits.other_arguments,
     scale.attention_scale,
     scale.one_plus_gain,
     operations.extra_call,

@@ -1,165 +1,170 @@
-"""The usual mistakes in the arguments of a stock call, as a table of edits.
+"""Reads the calls on a stack: what each passes for which parameter, and which of those look wrong.
 
-Unlike the search in `edits.py`, these take no value from a call of the reference's, so they also
-serve a recording or another framework. To add a mistake, add a row to `EDITS`.
+A value that is passed down wrongly leaves no operation to cite. But code tends to name a variable
+after the parameter that it is for, so `mask=length` stands out, the more so if `mask` goes unused.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+import ast
+from collections.abc import Iterator
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
-from ..backends.programs import Edits, Op, is_literal
-from ..verdict.causes import Cause
-from .calls import shape_of
-from .fault import Fault, Idea, Repair
-from .fitting import fit
-from .words import as_written, at
+from ..backends.programs import SourceLine, Stack
+from ..core.names import affinity, words
+from . import statements, variables
 
-# Of a segment's calls that a row is for, the last so many are tried.
-MAX_CALLS = 4
-
-Arguments = dict[str, Any]  # by name; they are changed together
-Tries = Callable[[Fault, Op], Iterable[Arguments]]
+SHARED_WORD = 2  # the affinity of two names with one word in common
+# With this many arguments that are named after their parameters, one that is not stands out.
+ENOUGH_ALIKE = 3
 
 
-class ArgumentEdit(NamedTuple):
-    calls: str  # a pattern for the start of their names
-    tries: Tries
-    cause: Cause
-    remark: str = ""  # where the names and the values do not explain themselves
+class WrittenCall(NamedTuple):
+    file: str
+    number: int
+    passed: dict[str, ast.expr]  # by parameter, where that is known
+    by_position: tuple[str, ...] = ()
+    omitted: tuple[str, ...] = ()  # the parameters that are left at their defaults
+
+    @property
+    def line(self) -> SourceLine:
+        return SourceLine(self.file, self.number)
+
+    def line_of(self, parameter: str) -> SourceLine:
+        """That of the argument, or of the call if it passes none."""
+        argument = self.passed.get(parameter)
+        return SourceLine(self.file, argument.lineno) if argument else self.line
+
+    def variables(self) -> dict[str, str]:
+        """The arguments that are one variable, by parameter."""
+        return {
+            parameter: argument.id
+            for parameter, argument in self.passed.items()
+            if isinstance(argument, ast.Name) and argument.id != "self"
+        }
 
 
-def other_arguments(fault: Fault) -> Iterator[Idea]:
-    for edit in EDITS:
-        calls = [op for op in fault.calls if re.match(edit.calls, op.name)]
-        for op in calls[-MAX_CALLS:]:
-            for arguments in edit.tries(fault, op):
-                changes = {name: new for name, new in arguments.items() if op.argument(name) != new}
-                if changes:
-                    yield Repair(_with(op, changes), edit.cause, _advice(op, changes, edit.remark))
+def without_wrappers(stack: Stack) -> Stack:
+    """The frames of Python, but for those of decorators, which pass on what they are given."""
+    in_python = (frame for frame in stack if not frame.text)
+    return tuple(f for f in in_python if "*args" not in statements.text_of(f.file, f.number))
 
 
-def _with(op: Op, arguments: Arguments) -> Edits:
-    return {op: {op.key(name): value for name, value in arguments.items()}}
+def calls_on(stack: Stack) -> Iterator[WrittenCall]:
+    """The innermost first."""
+    for inner, outer in pairwise(without_wrappers(stack)):
+        if call := call_between(outer, inner):
+            yield call
 
 
-def _advice(op: Op, changes: Arguments, remark: str) -> str:
-    """As "pad (port.py:9) has mode='reflect', and needs mode='constant'"."""
-    has = _in_words({name: op.argument(name) for name in changes})
-    needs = f"needs {_in_words(changes)}"
-    advice = f"has {has}, and {needs}" if has else needs
-    if remark:
-        advice += f"; {remark}"
-    return f"{op.name}{at(op)} {advice}"
+def call_between(outer: SourceLine, inner: SourceLine) -> WrittenCall | None:
+    """The call on one frame's line that entered the function of the next."""
+    callee = statements.function_at(inner.file, inner.number)
+    return _call_of(callee, outer) if callee else None
 
 
-def _in_words(arguments: Arguments) -> str:
-    """Without those that are left out, as None is, or that are tensors."""
-    written = []
-    for name, value in arguments.items():
-        if value is not None and is_literal(value):
-            written.append(f"{name}={as_written(value)}")
-    return ", ".join(written)
+def _call_of(callee: ast.FunctionDef, line: SourceLine) -> WrittenCall | None:
+    statement = statements.statement_at(line.file, line.number)
+    nodes = [node for node in _calls_in(statement) if node.lineno == line.number]
+    node = _likeliest_call(nodes, callee)
+    if node is None:
+        return None
+    parameters = variables.parameters(callee)
+    in_place = list(takewhile(lambda argument: not isinstance(argument, ast.Starred), node.args))
+    by_position = dict(zip(parameters, in_place))
+    passed = {**by_position, **_keywords(node)}
+    omitted = tuple(parameter for parameter in parameters if parameter not in passed)
+    if len(in_place) < len(node.args):  # a starred argument may fill any of them
+        omitted = ()
+    return WrittenCall(line.file, node.lineno, passed, tuple(by_position), omitted)
 
 
-# The values to try.
+def calls_by_keyword(file: str, function: ast.FunctionDef) -> Iterator[WrittenCall]:
+    """All of a function's. What they enter is not known, so neither are positional parameters."""
+    for node in _calls_in(function):
+        if node.keywords:
+            yield WrittenCall(file, node.lineno, _keywords(node))
 
 
-def _one_of(name: str, *values: Any) -> Tries:
-    return lambda fault, op: [{name: value} for value in values]
+def passing_over_a_value(call: WrittenCall) -> Iterator[SourceLine]:
+    """Where a variable that suits a parameter is never used, and another or none is passed."""
+    given = {**dict.fromkeys(call.omitted, ""), **call.variables()}
+    for parameter, variable in given.items():
+        if variable == parameter:
+            continue
+        # Where nothing is passed, a shared word such as "states" is too little to go by.
+        least = _fit(variable, parameter) if variable else _fit(parameter, parameter)
+        rivals = [
+            rival
+            for rival in _rivals(call, parameter, least)
+            if _fit(rival, parameter) > least or _last_word(rival) == _last_word(parameter)
+        ]
+        if any(variables.is_wasted(call.file, call.number, rival) for rival in rivals):
+            yield call.line_of(parameter)
 
 
-def _as_the_reference_states(*names: str) -> Tries:
-    """All at once, since a window of another reach needs another padding too."""
-
-    def tries(fault: Fault, op: Op) -> Iterator[Arguments]:
-        settings = fault.site.ref_settings() if fault.site else {}
-        stated = {_in_torch(name): value for name, value in settings.items()}
-        yield {name: stated[_in_torch(name)] for name in names if _in_torch(name) in stated}
-
-    return tries
-
-
-def _in_torch(setting: str) -> str:
-    from_keras = {"dilation_rate": "dilation", "strides": "stride", "pool_size": "kernel_size"}
-    return from_keras.get(setting, setting)
+def misnamed(call: WrittenCall) -> Iterator[SourceLine]:
+    """The arguments whose names have nothing of their parameter's, where that is unusual."""
+    given = call.variables()
+    strangers = [parameter for parameter in given if not _suits(given[parameter], parameter)]
+    is_odd_one_out = len(strangers) == 1 and len(given) > ENOUGH_ALIKE
+    for parameter in strangers:
+        # Whoever writes a keyword sees the other name, and so has mostly meant it.
+        stands_out = is_odd_one_out and parameter in call.by_position
+        if stands_out or _rivals(call, parameter, SHARED_WORD):
+            yield call.line_of(parameter)
 
 
-# From the amounts before and after on one axis, to what they may have to be.
-_MARGINS: tuple[Callable[[int, int], tuple[int, int]], ...] = (
-    lambda a, b: (max(a, b), max(a, b)),  # even, where Keras's "same" is not
-    lambda a, b: ((a + b) // 2, (a + b + 1) // 2),  # centred
-    lambda a, b: (a + b, 0),  # causal
-    lambda a, b: (b, a),
-    lambda a, b: (a - 1, b),
-    lambda a, b: (a - 1, b + 1),
-    lambda a, b: (a + 1, b - 1),
-)
+def shadowing(call: WrittenCall) -> Iterator[SourceLine]:
+    """Where the caller has a variable of the parameter's very name, and passes an unlike one."""
+    for parameter, variable in call.variables().items():
+        if not _suits(variable, parameter) and parameter in _rivals(call, parameter, SHARED_WORD):
+            yield call.line_of(parameter)
 
 
-def _other_margins(fault: Fault, op: Op) -> Iterator[Arguments]:
-    """Each rule, on every axis that is padded."""
-    now = op.argument("pad")
-    for rule in _MARGINS:
-        amounts: list[int] = []
-        for before, after in zip(now[::2], now[1::2]):
-            amounts += rule(before, after) if before or after else (0, 0)
-        yield {"pad": tuple(amounts)}
+def _rivals(call: WrittenCall, parameter: str, least_fit: int) -> list[str]:
+    """The variables that suit a parameter, and that the call does not pass where they belong."""
+    placed = {name for other, name in call.variables().items() if _suits(name, other)}
+    return [
+        name
+        for name in variables.known_at(call.file, call.number)
+        if name not in placed and _fit(name, parameter) >= max(least_fit, SHARED_WORD)
+    ]
 
 
-def _its_size(fault: Fault, op: Op) -> Iterator[Arguments]:
-    if op.argument("scale_factor") is not None:
-        yield _resizing(size=shape_of(op)[2:])
+def _suits(variable: str, parameter: str) -> bool:
+    return variable == parameter or _fit(variable, parameter) > 0
 
 
-def _its_size_reversed(fault: Fault, op: Op) -> Iterator[Arguments]:
-    yield _resizing(size=shape_of(op)[2:][::-1])
+def _last_word(name: str) -> str:
+    """It says what the thing is: a `padding_mask` is a mask, and a `mask_length` is not."""
+    return name.rpartition("_")[2]
 
 
-def _fitted_factors(fault: Fault, op: Op) -> Iterator[Arguments]:
-    """A factor may aim at up to one element beyond the size that it gives."""
-    lengths = list(zip(shape_of(op.inputs[0])[2:], shape_of(op)[2:]))
-
-    def beyond(margin: float) -> Arguments:
-        return _resizing(factors=tuple((new + margin) / old for old, new in lengths))
-
-    margin = fit(fault, lambda margin: _with(op, beyond(margin)), 0.05, 0.25)
-    if margin is not None:
-        yield beyond(margin)
+def _fit(variable: str, parameter: str) -> int:
+    return affinity(words(parameter), words(variable))
 
 
-def _resizing(
-    size: tuple[int, ...] | None = None, factors: tuple[float, ...] | None = None
-) -> Arguments:
-    """A resize takes one of the two, and refuses both."""
-    return {"size": size, "scale_factor": factors, "recompute_scale_factor": None}
+def _likeliest_call(nodes: list[ast.Call], callee: ast.FunctionDef) -> ast.Call | None:
+    """A layer is not called by the name of its `forward`, so its line may leave a doubt."""
+    by_name = [node for node in nodes if ast.unparse(node.func).rpartition(".")[2] == callee.name]
+    # In `self.layer(x).view(shape)`, the method of a result enters no Python.
+    direct = [node for node in nodes if not _calls_in(node.func)]
+    fitting = by_name or direct
+    # In `self.norm(self.attention(x, mask))`, only the call with more arguments can lose one.
+    most = max(map(_count_of_arguments, fitting), default=0)
+    fullest = [node for node in fitting if _count_of_arguments(node) == most]
+    return fullest[0] if len(fullest) == 1 else None
 
 
-_RESIZE_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "area")
-_PAD_MODES = ("constant", "reflect", "replicate", "circular")
-_VARIANCES = "(var|std)(_mean)?$"
-_DIVISOR = "by default it divides by n - 1, and a norm by n"
-_OTHER_POINTS = "a factor samples other points than the size that it gives"
+def _count_of_arguments(node: ast.Call) -> int:
+    return len(node.args) + len(node.keywords)
 
-EDITS = (
-    ArgumentEdit("pad$", _other_margins, "shift"),
-    ArgumentEdit("pad$", _one_of("mode", *_PAD_MODES), "padding"),
-    ArgumentEdit("conv", _as_the_reference_states("stride", "padding", "dilation"), "shift"),
-    ArgumentEdit(".*pool", _as_the_reference_states("kernel_size", "stride", "padding"), "shift"),
-    ArgumentEdit("avg_pool", _one_of("count_include_pad", True, False), "padding"),
-    ArgumentEdit("group_norm", _one_of("num_groups", 32, 16, 8, 4, 2, 1), "layout"),
-    ArgumentEdit(_VARIANCES, _one_of("correction", 0, 1), "scale", _DIVISOR),
-    ArgumentEdit(_VARIANCES, _one_of("unbiased", False, True), "scale", _DIVISOR),
-    ArgumentEdit("interpolate|grid_sample", _one_of("align_corners", True, False), "shift"),
-    ArgumentEdit("interpolate", _one_of("mode", *_RESIZE_MODES), "shift"),
-    ArgumentEdit("interpolate", _one_of("antialias", True, False), "shift"),
-    ArgumentEdit("interpolate", _its_size, "shift", _OTHER_POINTS),
-    ArgumentEdit("interpolate", _its_size_reversed, "shift"),
-    ArgumentEdit("interpolate", _fitted_factors, "shift", _OTHER_POINTS),
-    # Keras's layers, whose padding is no number.
-    ArgumentEdit(".*Conv", _as_the_reference_states("strides", "dilation_rate"), "shift"),
-    ArgumentEdit(".*Pool", _as_the_reference_states("pool_size", "strides"), "shift"),
-    ArgumentEdit("UpSampling|Resizing", _one_of("interpolation", *_RESIZE_MODES), "shift"),
-)
+
+def _keywords(node: ast.Call) -> dict[str, ast.expr]:
+    return {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+
+
+def _calls_in(node: ast.AST | None) -> list[ast.Call]:
+    return [inner for inner in ast.walk(node) if isinstance(inner, ast.Call)] if node else []
