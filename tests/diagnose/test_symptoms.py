@@ -121,3 +121,9 @@ class TwiceByTable(Twice):
 
 def test_a_table_is_not_blamed_for_values_that_parted_before_it_was_read():
     assert first_finding(Twice(), TwiceByTable()).cause != "buffer-differs"
+
+
+def test_a_log_softmax_for_a_softmax_is_no_missing_step():
+    found = first_finding(Between(lambda x: x.softmax(-1)), Between(lambda x: x.log_softmax(-1)))
+    assert (found.cause, found.confirmed) == ("wrong-op", True), found
+    assert "in the place of log_softmax" in found.message

@@ -86,12 +86,28 @@ def test_a_fault_in_the_code_is_placed_and_no_weight_is_blamed(plant, place, lay
     assert not check.findings[0].cause.startswith("weight")
 
 
+@pytest.mark.parametrize(
+    ("plant", "cause", "advice"),
+    [
+        (other_activation, "activation", "the reference computes tanh"),
+        (other_scale, "scale", "has scale=0.1, and needs None"),
+        (other_epsilon, "norm-epsilon", "the reference's 1e-05"),
+    ],
+)
+def test_an_edit_to_the_code_is_confirmed_by_value(plant, cause, advice):
+    reference, port = pair()
+    plant(port.blocks[0])
+    (finding,) = bisect(reference, port).findings
+    assert (finding.cause, finding.confirmed) == (cause, True), finding
+    assert advice in finding.message
+
+
 def test_the_report_says_how_far_the_sides_agree_and_what_each_does_next():
     reference, port = pair()
-    port.blocks[1].act = nn.Softsign()
+    port.blocks[1].act = nn.Softmax(-1)  # which no edit of ours turns into a tanh
     (finding,) = bisect(reference, port).findings
     assert "next, the reference has tanh, matmul" in finding.details
-    assert "next, the candidate has softsign, linear" in finding.details
+    assert "next, the candidate has softmax, linear" in finding.details
     assert any("mixed.tanh()" in line.text for line in finding.lines)
 
 
@@ -233,10 +249,20 @@ def against_rows(port, steps, shape=(3, 7, WIDTH), reference=None):
     return Parity().bisect(reference or RowByRow(port, steps), port, inputs=inputs)
 
 
-def test_a_missing_relu_is_placed_in_its_block_and_not_at_the_next_layer():
-    port = layers(stem=linear(), block=layers(up=linear(), down=linear()), head=linear())
-    check = against_rows(port, lambda x, a, b, c, d: (x @ a.T @ b.T).relu() @ c.T @ d.T)
-    assert places(check) == ["block"], check
+def a_row_at_a_time(model, batch):
+    return torch.stack([model(row) for row in batch])
+
+
+def test_a_missing_relu_is_placed_and_named():
+    port = layers(stem=linear(), block=nn.Sequential(linear(), linear()), head=linear())
+    reference = copy.deepcopy(port)
+    reference.block.insert(1, nn.ReLU())
+    check = Parity().bisect(
+        reference, port, inputs=torch.randn(3, 7, WIDTH), ref_call=a_row_at_a_time
+    )
+    (finding,) = check.findings
+    assert finding.candidate in ("block", "block.1")
+    assert (finding.cause, finding.confirmed) == ("missing-op", True), str(check)
 
 
 def test_a_relu_too_many_is_placed_though_the_reference_has_all_its_values():
@@ -251,6 +277,8 @@ def test_a_relu_before_a_batch_norm_that_it_should_follow():
 
     port = layers(up=linear(), act=nn.ReLU(), norm=nn.BatchNorm1d(WIDTH), down=linear())
     check = against_rows(port, steps, (20, WIDTH))
+    # Without its ReLU, the norm agrees. That is no proof that the ReLU is one too many.
+    assert not (check.findings[0].confirmed and check.findings[0].cause == "extra-op"), check
     assert places(check) == ["act"], check
 
 
@@ -330,3 +358,21 @@ def test_a_window_that_only_a_few_queries_feel_is_not_taken_for_padding():
     ids, real = unlike.inputs()
     check = Parity().bisect(padded, rows, inputs=(ids, real), cand_call=row_by_row, mask=real)
     assert places(check) == ["blocks.1"], check
+
+
+def test_a_sign_that_was_moved_on_purpose_is_not_blamed_for_a_later_fault():
+    class Turned(nn.Module):
+        def __init__(self, sign, act):
+            super().__init__()
+            torch.manual_seed(0)
+            self.step, self.up, self.down = linear(), linear(), linear()
+            self.step.weight.data *= sign
+            self.sign, self.act = sign, act
+
+        def forward(self, x):
+            moved = x + self.sign * self.step(x)
+            return self.down(self.act(self.up(moved)))
+
+    reference, port = Turned(1, nn.Tanh()).eval(), Turned(-1, nn.ReLU()).eval()
+    check = Parity().bisect(reference, port, inputs=torch.randn(3, 7, WIDTH))
+    assert places(check) == ["act"], check

@@ -25,7 +25,7 @@ def ref_call(model, source, real, target):
         "encoder_token_ids": source,
         "encoder_padding_mask": real,
         "decoder_token_ids": target,
-        "decoder_padding_mask": np.ones_like(target),
+        "decoder_padding_mask": target * 0 + 1,  # Keras takes no arrays beside tensors
     }
     return model(inputs)["decoder_sequence_output"]
 

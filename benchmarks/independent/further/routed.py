@@ -154,7 +154,7 @@ def rotation_not_stretched():
 
 def two_experts_for_three():
     """Unlisted: `top_k` is left at its default."""
-    return build(top_k=2).expect(["router", "experts", MIXTURE], ["unknown", "shape"])
+    return build(top_k=2).expect(["router", "experts", MIXTURE], ["unknown", "shape", "wrong-op"])
 
 
 def softmax_before_the_choice():

@@ -41,38 +41,52 @@ class Edited:
 
 
 def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
-    """The first edit after which the next layer's result is the reference's, if any is."""
-    parting, ref_parting = evidence.parting, evidence.ref_parting
-    if parting is None or ref_parting is None:
+    """The first edit after which the next layer's result is the reference's, if any is.
+
+    It is confirmed only if the layer after that agrees too. To leave out a step that is merely
+    too early, say, mends one layer alone.
+    """
+    parting, sketch = evidence.parting, evidence.cand.sketch
+    if parting is None or evidence.ref_parting is None:
         return None
-    sketch = evidence.cand.sketch
-    end = _end_of_layer(sketch, parting.landmark)
-    steps = {*parting.passed, *(sketch.descendants([parting.landmark]) & sketch.ancestry([end]))}
+    near = _end_of_layer(sketch, parting.landmark)
+    later = sketch.landmarks & sketch.descendants([near]) - {near}
+    far = _end_of_layer(sketch, min(later)) if later else near
+    steps = {*parting.passed, *(sketch.descendants([parting.landmark]) & sketch.ancestry([far]))}
     if sum(map(sketch.size, steps & sketch.data)) > MAX_EXCERPT:
         return None
-    excerpt = run.excerpt(set(map(sketch.call_of, steps)), sketch.call_of(end))
-    program = _Sampled(excerpt.result, excerpt.natives)
+    excerpt = run.excerpt(set(map(sketch.call_of, steps)))
+    numbers = {op: number for number, op in excerpt.calls.items()}
+    to_near, to_far = (
+        _Sampled(excerpt.calls[sketch.call_of(end)], excerpt.natives) for end in (near, far)
+    )
     fault = _FaultByValue(
-        expected=_in_one_length(_next_of_the_reference(evidence.ref.sketch, ref_parting)),
-        actual=program.run({}),
+        expected=_in_one_length(_next_of_the_reference(evidence.ref.sketch, evidence.ref_parting)),
+        actual=to_near.run({}),
         mask=np.arange(KEPT) < FITTED_TO,
         excess=partial(_excess, evidence),
-        program=program,
-        operations=program,
-        suspects=_in_the_program(evidence.suspects, program, excerpt.numbers),
+        program=to_near,
+        operations=to_near,
+        suspects=_in_the_program(evidence.suspects, to_near, numbers),
     )
-    explanation = try_in_turn(fault, [*OF_THE_CODE, _step_of_the_reference]).explanation
-    if explanation is None or not explanation.confirmed:
+    repair = try_in_turn(fault, [*OF_THE_CODE, _step_of_the_reference]).explanation
+    if repair is None or not repair.confirmed:
         return None
-    return Edited(explanation, {excerpt.numbers[op] for op in explanation.ops if op.function})
+    holds_further_on = _excess(evidence, to_far.run(to_near.last_edits)) <= 1
+    changed = {numbers[op] for op in repair.ops if op.function}
+    return Edited(repair._replace(confirmed=holds_further_on), changed)
 
 
 class _Sampled(Program):
     """Its result is known only by its largest magnitudes."""
 
+    last_edits: Edits  # of the latest trial, which is the right one once the search has stopped
+
     def run(self, edits: Edits, until: Op | None = None) -> Array:
-        values = super().run(edits, until)
-        return values if until else _in_one_length(largest_magnitudes(values))
+        if until:
+            return super().run(edits, until)
+        self.last_edits = edits
+        return _in_one_length(largest_magnitudes(super().run(edits)))
 
 
 def _in_one_length(sample: Array) -> Array:
@@ -125,7 +139,7 @@ def _next_of_the_reference(sketch: Sketch, parting: Parting) -> Array:
 
 def _in_the_program(suspects: Diff, program: Program, numbers: dict[Op, int]) -> Diff:
     """With each step's call numbered as in the excerpt, and not as in the whole run."""
-    indices = {numbers[op]: index for index, op in enumerate(program.ops)}
+    indices = {numbers[op]: index for index, op in enumerate(program.ops) if op in numbers}
     steps = [
         step._replace(op=None if step.op is None else indices.get(step.op))
         for step in suspects.cand.steps

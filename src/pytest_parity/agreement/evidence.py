@@ -132,14 +132,27 @@ class Evidence:
     @cached_property
     def outgrown(self) -> set[int]:
         """The candidate's steps from which it goes on to compute a result that agrees."""
+        sketch = self.cand.sketch
+        read = (source for index in self._last_right for source in sketch.inputs[index])
+        return sketch.ancestry(read)
+
+    @cached_property
+    def mixed_rightly(self) -> set[int]:
+        """Of those, the steps whose order and signs are right too, or do not matter."""
+        sketch = self.cand.sketch
+        mixing = filter(sketch.mixes, sketch.ancestry(self._last_right))
+        return sketch.ancestry(source for index in mixing for source in sketch.inputs[index])
+
+    @cached_property
+    def _last_right(self) -> list[int]:
+        """On each path to the output, the step that computes the last values that agree."""
         if self.parting is None:
-            return set()  # the fault is in values that were not sampled, so it could be anywhere
+            return []  # the fault is in values that were not sampled, so it could be anywhere
         sketch = self.cand.sketch
         _, agreed = self.walk.from_the_output
         # Some values are right whatever came before, as where a function saturates.
         wrong = sketch.descendants(self.parting.wrong)
-        computed = [sketch.source_of(index) for index in agreed if index not in wrong]
-        return sketch.ancestry(source for index in computed for source in sketch.inputs[index])
+        return [sketch.source_of(index) for index in agreed if index not in wrong]
 
 
 def _suspects(sketch: Sketch, parting: Parting | None) -> PairedSteps:

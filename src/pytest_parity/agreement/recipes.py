@@ -68,9 +68,10 @@ def from_one_layer(cand: Holdings, layer: Layer, ref: Holdings, source: Layer) -
     """Each weight takes one of the same size, in a layout that some framework has."""
     options = []
     for place, target in enumerate(layer):
-        size = cand.size(target)
-        rank = sum(cand.size(earlier) == size for earlier in layer[:place])
-        alike = [unit for unit in source if ref.size(unit) == size]
+        rank = sum(_kind(cand, earlier) == _kind(cand, target) for earlier in layer[:place])
+        # Statistics come from statistics, unless one side keeps its own as parameters.
+        alike = [unit for unit in source if _kind(ref, unit) == _kind(cand, target)]
+        alike = alike or [unit for unit in source if ref.size(unit) == cand.size(target)]
         in_turn = alike[rank:] + alike[:rank]  # both sides tend to list a gain before a bias
         fills = [
             Fill(target, (unit,), layout)
@@ -85,6 +86,10 @@ def from_one_layer(cand: Holdings, layer: Layer, ref: Holdings, source: Layer) -
         return
     recipes = (recipe for recipe in itertools.product(*options) if _uses_each_once(recipe))
     yield from itertools.islice(filter(None, recipes), MAX_FILLINGS)
+
+
+def _kind(side: Holdings, unit: Unit) -> tuple[int, bool]:
+    return side.size(unit), side.by_name[unit.name].buffer
 
 
 def _two_biases(ref: Holdings, units: list[Unit]) -> Iterator[tuple[Unit, Unit]]:

@@ -87,6 +87,11 @@ class Sketch:
                 idle.add(index)
         return idle
 
+    def mixes(self, index: int) -> bool:
+        """Whether it gives other magnitudes if an operand's values are in another order or sign."""
+        is_a_sum = self.steps[index].name in ("add", "sub") and len(self._operands(index)) > 1
+        return is_a_sum and self.computes(index)
+
     def ancestry(self, ends: Iterable[int]) -> set[int]:
         ancestors = set(ends)
         for index in range(max(ancestors, default=0), -1, -1):
@@ -166,6 +171,11 @@ class Sketch:
             }
         )
         return list(dict.fromkeys([*side_by_side, *loops_among(lines)]))
+
+    @cached_property
+    def read(self) -> set[str]:
+        """The weights and the buffers that the output depends on."""
+        return {step.weight for step in self.steps if step.weight}
 
     @cached_property
     def by_tap(self) -> dict[Tap, int]:

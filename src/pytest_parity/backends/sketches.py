@@ -41,9 +41,8 @@ def largest_magnitudes(values: Array) -> Array:
 class Excerpt(NamedTuple):
     """Some calls of a whole run, from which to make a `Program`."""
 
-    result: Op
+    calls: dict[int, Op]  # by their numbers in the whole run
     natives: Natives
-    numbers: dict[Op, int]  # of each call in the whole run
 
 
 class WholeRun:
@@ -92,9 +91,8 @@ class WholeRun:
 
         return samples
 
-    def excerpt(self, numbers: Collection[int], last: int) -> Excerpt:
+    def excerpt(self, numbers: Collection[int]) -> Excerpt:
         """Copies of these calls, which are given all that they read of the others."""
-        number_of = {op: number for number, op in enumerate(self._ops)}
         ops = [self._ops[number] for number in sorted(numbers)]
         copies = {}
         for op, native in self._read_by(ops, {}).items():
@@ -106,8 +104,7 @@ class WholeRun:
         for op in ops:
             arguments = {key: map_nested(copy_of, value) for key, value in op.arguments.items()}
             copies[op] = replace(op, arguments=arguments)
-        by_copy = {copy: number_of[op] for op, copy in copies.items() if op in number_of}
-        return Excerpt(copies[self._ops[last]], self._natives, by_copy)
+        return Excerpt({number: copies[self._ops[number]] for number in numbers}, self._natives)
 
     def _read_by(self, ops: list[Op], weights: Weights) -> dict[Op, Any]:
         """The results that these calls read, of all other calls."""

@@ -131,7 +131,7 @@ ENOUGH_JUDGED = 0.9  # with less of its parameters judged, a pass says so in its
 OF_THE_ERROR = 1 / 30
 # but never more than rounding builds up to in float32, or less than a table in float32 leaves.
 MOST_APART, LEAST_APART, LEAST_APART_IN_FLOAT64 = 3e-5, 4e-6, 1e-6
-REPRODUCED = 0.97  # of a result's numbers, which the other side must have computed too
+REPRODUCED = 0.99  # of a result's numbers, which the other side must have computed too
 BESIDE_PADDING = 0.6  # the same, where padded positions may rightly differ
 MOSTLY_PADDING = 0.25  # the same, if the other side's own walk ends there. Chance finds fewer
 NO_DRIFT = 0.25  # tolerances: the last results that agree are this close, if a fault parts the next

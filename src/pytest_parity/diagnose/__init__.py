@@ -91,6 +91,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
 )
 # These change the candidate's calls, and need no tensor of the reference's in the same layout.
 OF_THE_CODE: tuple[Hypothesis, ...] = (
+    epsilon.other_epsilon,
     activation.other_activation,
     argument_edits.other_arguments,
     scale.attention_scale,

@@ -35,6 +35,10 @@ def account_for(site: Site, op: Op, right: Array, held: Array) -> WeightAccount:
     if mostly_differs and (message := never_loaded(name, held)):
         return WeightAccount(cause, message)
 
+    if is_negated(right, held):
+        message = f"{name} is the negative of the reference's; the code after it may expect that"
+        return WeightAccount(cause, message)
+
     change = other_arrangement(right, held)
     if change and change.cause.startswith("weight"):  # transposed or permuted
         return WeightAccount(change.cause, f"{name}: {change.message}")
@@ -51,6 +55,10 @@ def account_for(site: Site, op: Op, right: Array, held: Array) -> WeightAccount:
         return WeightAccount("weight-permuted" if is_an_exchange else cause, message)
     how = change.message if change else where(differs, held)
     return WeightAccount(cause, f"{name} is not the reference's: {how}")
+
+
+def is_negated(right: Array, held: Array) -> bool:
+    return bool(held.any()) and np.allclose(right, -held, rtol=1e-6, atol=0)
 
 
 def _is_held_elsewhere(site: Site, right: Array, dtype: str) -> bool:

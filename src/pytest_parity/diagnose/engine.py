@@ -73,7 +73,8 @@ def try_in_turn(fault: Fault, hypotheses: Sequence[Hypothesis]) -> Diagnosis:
         try:
             with np.errstate(all="ignore"):
                 for explanation in _explanations(fault, hypothesis):
-                    if explanation.confirmed:
+                    # Once other weights mend it, any change to the result would be a symptom.
+                    if explanation.confirmed or (explanation.weight and explanation.mends):
                         return Diagnosis(explanation, hypothesis)
                     if likely.explanation is None:
                         likely = Diagnosis(explanation, hypothesis)

@@ -45,9 +45,8 @@ def differing(cand: float, ref: float, where: str = "") -> str:
 
 def other_epsilon(fault: Fault) -> Iterator[Idea]:
     site = fault.site
-    if site is None:
-        return
-    stated = next(filter(None, map(epsilon_of, site.reference_layers())), None)
+    ref_layers = site.reference_layers() if site else []
+    stated = next(filter(None, map(epsilon_of, ref_layers)), None)
     # A graph's epsilon is in its own operations, and in 16 bits a wrong one passes for a scale.
     for program in filter(None, dict.fromkeys([fault.program, fault.operations])):
         for argument in _epsilons(program):
@@ -56,6 +55,8 @@ def other_epsilon(fault: Fault) -> Iterator[Idea]:
             yield from _other_side_of_root(program, argument, stated)
             # Last, since where all rows have much the same spread, some number mends that too.
             yield from _fitted(fault, argument)
+    if site is None:
+        return
     cand = epsilon_of(site.layer)
     if not cand or not stated or same(cand, stated):
         return
@@ -85,6 +86,9 @@ def _guards_a_division(program: Program, op: Op) -> bool:
 def _fitted(fault: Fault, argument: EpsilonArgument) -> Iterator[Idea]:
     fitted = fit(fault, argument.set_to, argument.value, argument.value * 2 + 1e-7)
     if fitted is None or not fitted < LARGEST:
+        # With no site the error is only a sample's, to which a number may not fit.
+        others = [] if fault.site else [ref for ref in CUSTOMARY if not same(ref, argument.value)]
+        yield from map(argument.repair, others)
         return
     # An epsilon far under the variance cannot be told from a smaller one, so the usual comes first.
     customary = min(CUSTOMARY, key=lambda epsilon: abs(epsilon - fitted))

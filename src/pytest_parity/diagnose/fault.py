@@ -88,6 +88,7 @@ class Explanation(NamedTuple):
     wants: Wanted | None = None
     fitted: Array | None = None
     shown: bool = False
+    mends: bool = False  # its trial passed, though another cause may do as well
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,9 +232,10 @@ def confirm(fault: Fault, idea: Idea) -> Explanation | None:
     if not (passes or nearly_passes):
         return None
     confirmed = passes and not idea.ambiguous
-    return Explanation(
+    explanation = Explanation(
         idea.cause, idea.message, confirmed, idea.weight, layer, ops, idea.wants, idea.fitted
     )
+    return explanation._replace(mends=passes)
 
 
 def _only_layer(edits: Edits) -> str | None:

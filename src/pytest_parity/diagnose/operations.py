@@ -96,11 +96,27 @@ def one_sided_function(fault: Fault) -> Iterator[Idea]:
     ref, cand = fault.expected, fault.actual
     if len(fault.sample) < MIN_SAMPLE or cand.dtype.kind != "f":
         return
+    yield from _in_the_place_of_the_last_call(fault)
     for words, result in _functions_between(fault, cand, ref):
         yield Repair(result, MISSING, f"the reference also {words}")
     for words, result in _functions_between(fault, ref, cand):
         # It cannot be undone, so the trial is off by all that the function does not explain.
         yield Repair(ref + (cand - result), EXTRA, f"the candidate also {words}")
+
+
+def _in_the_place_of_the_last_call(fault: Fault) -> Iterator[Idea]:
+    """A softmax also mends a log-softmax that it follows, but the mistake is that call."""
+    program = fault.program
+    last = next((op for op in reversed(fault.calls) if op.name not in MOVES), None)
+    if program is None or last is None or len(last.inputs) != 1:
+        return
+    if not last.shape == last.inputs[0].shape == fault.actual.shape:
+        return
+    given = program.value(last.inputs[0])
+    if not np.allclose(given, fault.actual):
+        for words, result in _functions_between(fault, given, fault.expected):
+            message = f"in the place of {last.name}{at(last)}, the reference {words}"
+            yield Repair(result, "wrong-op", message, ops=(last,))
 
 
 def _functions_between(fault: Fault, x: Array, y: Array) -> Iterator[tuple[str, Array]]:

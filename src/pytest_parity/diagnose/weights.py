@@ -12,7 +12,7 @@ from ..backends.programs import Edits, Op, Program
 from ..core.matches import Link, Match
 from ..core.tensors import Array
 from ..verdict.causes import Cause
-from .accounts import account_for, side_as_a_square
+from .accounts import account_for, is_negated, side_as_a_square
 from .counterparts import TrialWeight, trial_weights, weights_of
 from .fault import Fault, Guess, Idea, Repair, confirm
 from .functions import BY_SETTING, FUNCTIONS
@@ -123,7 +123,9 @@ def _with_its_account(site: Site, program: Program, repair: WeightRepair) -> Rep
         roles = ", ".join(str(op.weight).rpartition(".")[2] for op in others)
         message += f"; the repair also changed its {roles}"
     wants = base_wanted(right) if right.ndim == 1 else None  # it may be a rotary table
-    return Repair(repair.trial, cause, message, largest.weight, wants=wants)
+    # A sign is often moved on purpose, as where the two sides subtract in opposite orders.
+    ambiguous = is_negated(right, program.value(largest))
+    return Repair(repair.trial, cause, message, largest.weight, ambiguous, wants=wants)
 
 
 def right_weights(fault: Fault, base: Edits) -> WeightRepair | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import takewhile
 
@@ -17,6 +18,8 @@ from ..backends.programs import Sketchable
 from ..backends.protocol import Capability
 from ..backends.sketches import largest_magnitudes
 from ..core.matches import largest
+from ..core.modules import ancestors
+from ..core.names import pattern
 from ..core.taps import END, Tap
 from ..core.tensors import HALF, Array
 from ..core.thresholds import (
@@ -26,6 +29,7 @@ from ..core.thresholds import (
     OF_THE_ERROR,
     PLAINLY_APART,
 )
+from ..diagnose.engine import Diagnosis
 from ..limits.precision import precision_of
 from .blame import Blame
 from .comparison import Comparison
@@ -38,6 +42,8 @@ logger = logging.getLogger(__name__)
 MAX_SEGMENT = 1 << 22
 # No one block applies more weights than this.
 BLOCK = 16
+
+Diagnosed = tuple[Blame, Diagnosis]
 
 
 class ByValue:
@@ -147,10 +153,65 @@ class ByValue:
             return blamed
         if other_length(self.evidence):
             return []  # every later tensor is cut to fit, and wrong at its edge
-        real = [blame for blame in blamed if not self._is_no_pair(blame)]
-        real = [blame for blame in real if not self._is_of_other_calls(blame)]
-        real = [blame for blame in real if not self._is_too_late(blame)]
+        real = [blame for blame in self._real_pairs(blamed) if not self._is_too_late(blame)]
         return self._without_heirs(self._without_echoes(real)) if self._trials.patched else real
+
+    def _real_pairs(self, blamed: list[Blame]) -> Iterator[Blame]:
+        """Behind the first fault no value agrees, so there a pair goes by its earlier namesakes."""
+        refuted = set()
+        for blame in blamed:
+            tap = blame.match.tap
+            name = pattern(tap.module), tap.edge, tap.arg
+            if self._is_no_pair(blame) or self._is_of_other_calls(blame):
+                refuted.add(name)
+            elif name not in refuted or self.step_of(tap) not in self._behind_the_first_fault:
+                yield blame
+
+    @cached_property
+    def _behind_the_first_fault(self) -> set[int]:
+        evidence = self.evidence
+        assert evidence is not None
+        if evidence.parting is None:
+            return set()
+        landmark = evidence.parting.landmark
+        return evidence.cand.sketch.descendants([landmark]) - {landmark}
+
+    @cached_property
+    def reached_round_the_patches(self) -> set[int]:
+        """The steps that were wrong in the search too, because of the first fault."""
+        evidence = self.evidence
+        if evidence is None or evidence.parting is None:
+            return set()
+        sketch = evidence.cand.sketch
+        patched = {self.step_of(match.tap) for match in self._comparison.errors}
+        wrong = set(evidence.parting.wrong)
+        for index in range(min(wrong), len(sketch.steps)):
+            if any(source in wrong and source not in patched for source in sketch.inputs[index]):
+                wrong.add(index)
+        return wrong
+
+    def credible(self, faults: list[Diagnosed]) -> list[Diagnosed]:
+        """Where pairs are not sure, a later place needs more to show for it than an error."""
+        kept = faults[:1]
+        for fault in faults[1:]:
+            if self._is_a_further_fault(fault, kept):
+                kept.append(fault)
+        return kept if len(kept) == len(faults) or self.evidence is not None else faults
+
+    def _is_a_further_fault(self, fault: Diagnosed, earlier: list[Diagnosed]) -> bool:
+        blame, diagnosis = fault
+        has_as_many_calls = self._has_as_many_calls(blame)
+        if has_as_many_calls and self._comparison.is_sure_pair(blame.match):
+            return True
+        if diagnosis.explanation and diagnosis.confirmed:
+            mended = {other.explanation.layer for _, other in earlier if other.explanation}
+            return not diagnosis.explanation.layer or diagnosis.explanation.layer not in mended
+        place, places = blame.match.cand_place, [other.match.cand_place for other, _ in earlier]
+        if pattern(place) in map(pattern, places):
+            return True
+        # What a block returns carries the error of any layer in it.
+        holds_a_fault = any(place in ancestors(other) for other in places)
+        return has_as_many_calls and diagnosis.explanation is not None and not holds_a_fault
 
     def _is_no_pair(self, blame: Blame) -> bool:
         """The two tensors are far apart, yet the candidate goes on to the reference's values."""
@@ -160,6 +221,8 @@ class ByValue:
             return False
         if not largest(comparison.errors[match]) > PLAINLY_APART:
             return False
+        if self.step_of(match.tap) in self.evidence.mixed_rightly:
+            return True
         # The right values in a wrong order stay the reference's, until something mixes them.
         samples = [largest_magnitudes(link.activation.kept.get()) for link in match.links]
         found = Pool(dict(enumerate(samples)), [], MOST_APART).find(
@@ -173,13 +236,15 @@ class ByValue:
     def _is_of_other_calls(self, blame: Blame) -> bool:
         """Its values are right, and one side makes them in more calls, so a shape fit by chance."""
         assert self.evidence is not None
-        match, comparison = blame.match, self._comparison
-        step = self.step_of(match.tap)
-        ref_calls = len(comparison.trace.calls[match.activation.tap.module])
-        if step is None or ref_calls == comparison.calls[match.tap.module]:
+        step = self.step_of(blame.match.tap)
+        if step is None or self._has_as_many_calls(blame):
             return False
-        whole = self.evidence.cand.sketch.whole_of(step)
-        return not comparison.is_sure_pair(match) and self.evidence.walk.agrees(whole)
+        return self.evidence.walk.agrees(self.evidence.cand.sketch.whole_of(step))
+
+    def _has_as_many_calls(self, blame: Blame) -> bool:
+        match, comparison = blame.match, self._comparison
+        ref_calls = len(comparison.trace.calls[match.activation.tap.module])
+        return ref_calls == comparison.calls[match.tap.module]
 
     def _is_too_late(self, blame: Blame) -> bool:
         """Much of a large model lies before it unjudged, and each trial would run all that again.
@@ -210,16 +275,7 @@ class ByValue:
 
     def _without_heirs(self, blamed: list[Blame]) -> list[Blame]:
         """A later place counts only if no wrong value reaches it round the patches."""
-        evidence = self.evidence
-        assert evidence is not None
-        if evidence.parting is None:
-            return blamed
-        sketch = evidence.cand.sketch
-        patched = {self.step_of(match.tap) for match in self._comparison.errors}
-        wrong = set(evidence.parting.wrong)
-        for index in range(min(wrong), len(sketch.steps)):
-            if any(source in wrong and source not in patched for source in sketch.inputs[index]):
-                wrong.add(index)
+        wrong = self.reached_round_the_patches
         reached = [blame for blame in blamed if self.step_of(blame.match.tap) in wrong]
         for heir in reached[1:]:
             logger.debug("%s reads values that an earlier fault made wrong", heir.match.tap)

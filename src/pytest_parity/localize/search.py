@@ -46,7 +46,7 @@ def search(trials: Trials) -> SearchResult:
         blamed, reordering = blame_up_to_a_reordering(comparison, trials)
         by_value = ByValue(trials, comparison)
         blamed = by_value.supported(blamed)
-        faults = list(zip(blamed, diagnose_each(blamed, comparison, trials)))
+        faults = by_value.credible(list(zip(blamed, diagnose_each(blamed, comparison, trials))))
     thinned = trials.reference.finish(comparison, trials.patched)
     return SearchResult(
         comparison, faults, reordering, trials.digits, trials.patched, thinned, by_value

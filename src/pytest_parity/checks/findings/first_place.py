@@ -47,6 +47,8 @@ def with_the_first_placed(
     says_more = first.confirmed or (first.cause != "unknown" and len(passed) <= 1)
     if _is_at_the_parting(first, passed, evidence, parting):
         return list(findings) if says_more or match.tap.module else [by_value, *later]
+    if result.patched and not _is_fed_by_the_parting(match, result):  # so there are two faults
+        return [by_value, *(finding for finding in findings if finding.confirmed)]
     if says_more:
         moved = _moved(first, by_value.candidate or "", result)
         return [replace(moved, reference=by_value.reference), *other_faults(first, later)]
@@ -67,6 +69,11 @@ def _where_its_diagnosis_points(
         return None
     place = place_for(layer, result.comparison.modules.cand)
     return None if place in ancestors(first.candidate or "") else _moved(first, place, result)
+
+
+def _is_fed_by_the_parting(match: Match, result: SearchResult) -> bool:
+    steps = map(result.by_value.step_of, (match.origin.tap, match.tap))
+    return not result.by_value.reached_round_the_patches.isdisjoint(steps)
 
 
 def _is_hidden_from_the_values(first: Finding, evidence: Evidence, result: SearchResult) -> bool:

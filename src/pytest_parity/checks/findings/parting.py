@@ -21,6 +21,8 @@ from ...results import Finding
 from ...weights.layers.module_map import ModuleMap
 from .sources import place_for, source_of
 
+ONE_LAYER_ALONE = "with that, the next layer agrees, but not yet the one after it"
+
 
 def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> Finding:
     ref_parting = evidence.ref_parting
@@ -57,8 +59,8 @@ def with_its_repair(
         source=source_of(place, modules.cand),
         cause=repair.cause,
         message=repair.message,
-        confirmed=True,
-        details=(),
+        confirmed=repair.confirmed,
+        details=() if repair.confirmed else (ONE_LAYER_ALONE, *finding.details),
         lines=lines_of(modules, evidence.suspects, edited.calls, repair.cause),
     )
 
@@ -116,8 +118,6 @@ def _around_a_missing_step(evidence: Evidence, parting: Parting) -> str | None:
 def _between_layers(sketch: Sketch, parting: Parting) -> list[int]:
     """The steps that differ, but for those of the next layer with weights."""
     next_layer = sketch.steps[parting.landmark].layer
-    if not next_layer:  # the model's own code is no one layer
-        return parting.wrong[:-1]
     return [index for index in parting.wrong if sketch.steps[index].layer != next_layer]
 
 
