@@ -114,11 +114,12 @@ def _excess(evidence: Evidence, trial: Array) -> float:
     found = evidence.cand.pool.find(trial[trial > 0][::-1])
     if found is None or found.share < evidence.share_that_agrees:
         return np.inf
-    # An edit that leaves the layer out only hands on values that agreed before.
-    ref = evidence.ref.sketch
-    of_layers = [step for step in found.steps if ref.source_of(step) in ref.landmarks]
-    is_new = any(evidence.ref.share(step) < evidence.share_that_agrees for step in of_layers)
-    return 0.0 if is_new else np.inf
+    # An edit that leaves the layer out hands on values that the reference has before its own.
+    ref, parting = evidence.ref, evidence.ref_parting
+    assert parting is not None
+    before = ref.sketch.ancestry([parting.landmark]) - {parting.landmark}
+    is_new = any(ref.share(step) < evidence.share_that_agrees for step in found.steps)
+    return 0.0 if is_new and before.isdisjoint(found.steps) else np.inf
 
 
 def _end_of_layer(sketch: Sketch, landmark: int) -> int:
