@@ -1,7 +1,7 @@
 """Hypotheses about why a tensor is wrong, one family to a file, and the order of trying them.
 
 `engine.py` tries them, and `fault.py` has what each is given and what it answers. `diff.py` finds
-where the two sides' operations part, and `lines.py` chooses the source lines to cite there.
+where the two sides' operations part, and `citing/` chooses the source lines to cite there.
 """
 
 from __future__ import annotations

@@ -13,10 +13,10 @@ import numpy as np
 from ..core.thresholds import SAME_FIT
 from ..results import Line
 from . import HYPOTHESES, OVERRIDING
+from .citing.lines import lines_of
 from .diff import PairedSteps
 from .fault import Explanation, Fault, Hypothesis, confirm
 from .grafts import narrowed
-from .lines import lines_of
 from .profile import shape_of_error
 from .signs import first_steps, resizes_in_words, unread_weights
 

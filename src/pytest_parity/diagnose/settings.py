@@ -14,9 +14,9 @@ from ..core.names import affinity, words
 from ..core.settings import counterparts
 from ..results import Finding
 from ..weights.layers.module_map import ModuleMap
+from .citing.statements import class_text
 from .fault import Explanation, FieldFactor, FieldHolding, FieldNamed, Wanted
 from .fitting import rounded
-from .statements import class_text
 
 Config = Mapping[str, Any]  # by dotted names
 FieldValue = tuple[str, Any]

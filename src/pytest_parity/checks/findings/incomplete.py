@@ -10,7 +10,7 @@ from ...backends.recording import is_stock
 from ...core.matches import Match
 from ...core.modules import Inventory, ancestors, is_matrix
 from ...core.trace import Activation, Trace
-from ...diagnose.lines import lines_that_skip
+from ...diagnose.citing.lines import lines_that_skip
 from ...localize.comparison import Comparison
 from ...phrases import listed, short_path
 from ...results import Finding, Line

@@ -12,8 +12,8 @@ from ...agreement.runs import Sketch
 from ...core.modules import ancestors, epsilon_of, is_matrix, size_of
 from ...core.thresholds import OTHER_EPSILON
 from ...diagnose.calls import GIVEN
+from ...diagnose.citing.lines import lines_of
 from ...diagnose.epsilon import differing
-from ...diagnose.lines import lines_of
 from ...diagnose.signs import steps_in_words
 from ...diagnose.site import other_settings
 from ...diagnose.words import at_frame

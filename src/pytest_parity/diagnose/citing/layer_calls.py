@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..backends.programs import SourceLine
-from ..core.modules import Inventory, ancestors
-from ..weights.layers.module_map import ModuleMap
+from ...backends.programs import SourceLine
+from ...core.modules import Inventory, ancestors
+from ...weights.layers.module_map import ModuleMap
 from . import origins, statements, variables
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..backends.programs import SourceLine
-from ..backends.recording import is_stock
-from ..core.modules import Inventory
+from ...backends.programs import SourceLine
+from ...backends.recording import is_stock
+from ...core.modules import Inventory
+from ..diff import Diff, PairedSteps
 from . import statements
-from .diff import Diff, PairedSteps
 
 # Two files with fewer lines in common only share their name.
 LEAST_SHARED = 0.5

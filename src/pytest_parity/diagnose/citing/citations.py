@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 from types import NoneType
 from typing import Any, NamedTuple
 
-from ..backends.programs import ListedOp, SourceLine, Stack
-from ..backends.recording import is_stock
-from ..core.modules import Inventory, ancestors
-from ..verdict.causes import Cause
+from ...backends.programs import ListedOp, SourceLine, Stack
+from ...backends.recording import is_stock
+from ...core.modules import Inventory, ancestors
+from ...verdict.causes import Cause
+from ..calls import GIVEN
+from ..diff import PairedSteps, does_arithmetic
 from . import origins, statements
-from .calls import GIVEN
-from .diff import PairedSteps, does_arithmetic
 
 MAX_TRACED = 12  # the suspects whose numbers are traced back to a setting
 MAX_BUILT = 6  # and those whose layers are traced to the line that built them

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from ..backends.programs import SourceLine, Stack
-from ..core.names import affinity, words
+from ...backends.programs import SourceLine, Stack
+from ...core.names import affinity, words
 from . import statements, variables
 
 SHARED_WORD = 2  # the affinity of two names with one word in common

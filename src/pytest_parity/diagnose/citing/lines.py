@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..backends.programs import SourceLine
-from ..results import Line
-from ..verdict.causes import Cause
-from ..weights.layers.module_map import ModuleMap
+from ...backends.programs import SourceLine
+from ...results import Line
+from ...verdict.causes import Cause
+from ...weights.layers.module_map import ModuleMap
+from ..diff import Diff, does_arithmetic
+from ..site import Site
 from . import layer_calls, statements
 from .citations import Citation, Citer
 from .clues import TELLING, Clues
-from .diff import Diff, does_arithmetic
-from .site import Site
 from .twins import changes_near
 
 MAX_LINES = 6

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ..backends.programs import SourceLine, Stack
-from ..backends.recording import is_stock
-from ..core.modules import Inventory, Layer, ancestors
+from ...backends.programs import SourceLine, Stack
+from ...backends.recording import is_stock
+from ...core.modules import Inventory, Layer, ancestors
 from . import arguments, statements, variables
 
 MAX_ORIGINS = 200

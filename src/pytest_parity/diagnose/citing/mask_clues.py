@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from ..backends.programs import ListedOp, SourceLine, Stack
+from ...backends.programs import ListedOp, SourceLine, Stack
+from ..calls import GIVEN, MOVES
+from ..diff import PairedSteps
 from . import arguments, origins, statements, variables
-from .calls import GIVEN, MOVES
 from .citations import Citation, ModelFiles
-from .diff import PairedSteps
 
 
 def making_masks(side: PairedSteps, files: ModelFiles) -> Iterator[Citation]:

@@ -12,16 +12,16 @@ from itertools import islice
 
 import numpy as np
 
-from ..backends.programs import ListedOp, SourceLine, Stack
-from ..core.modules import ancestors
-from ..core.trace import Activation, Call
-from ..verdict.causes import Cause
-from ..weights.layers.module_map import ModuleMap
+from ...backends.programs import ListedOp, SourceLine, Stack
+from ...core.modules import ancestors
+from ...core.trace import Activation, Call
+from ...verdict.causes import Cause
+from ...weights.layers.module_map import ModuleMap
+from ..calls import GIVEN, MOVES, RESHAPES
+from ..diff import Diff
+from ..site import Site
 from . import arguments, layer_calls, mask_clues, origins, statements, variables
-from .calls import GIVEN, MOVES, RESHAPES
 from .citations import Citation, ModelFiles, one_to_a_line
-from .diff import Diff
-from .site import Site
 
 # A clue with this score is direct evidence, which a short report shows beside a confirmed cause.
 TELLING = 1.0

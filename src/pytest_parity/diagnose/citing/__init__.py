@@ -1,0 +1,1 @@
+"""The source lines that a finding cites. `lines.py` chooses among those that the rest score."""
