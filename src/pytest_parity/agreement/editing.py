@@ -43,15 +43,15 @@ class Edited:
 def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
     """The first edit after which the next layer's result is the reference's, if any is.
 
-    It is confirmed only if the layer after that agrees too. To leave out a step that is merely
-    too early, say, mends one layer alone.
+    It counts only if the layer after that agrees too. To leave out a step that is merely too
+    early, say, mends one layer alone.
     """
     parting, sketch = evidence.parting, evidence.cand.sketch
     if parting is None or evidence.ref_parting is None:
         return None
     near = _end_of_layer(sketch, parting.landmark)
     later = sketch.landmarks & sketch.descendants([near]) - {near}
-    far = _end_of_layer(sketch, min(later)) if later else near
+    far = _end_of_layer(sketch, min(later)) if later else len(sketch.steps) - 1
     steps = {*parting.passed, *(sketch.descendants([parting.landmark]) & sketch.ancestry([far]))}
     if sum(map(sketch.size, steps & sketch.data)) > MAX_EXCERPT:
         return None
@@ -72,9 +72,9 @@ def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
     repair = try_in_turn(fault, [*OF_THE_CODE, _step_of_the_reference]).explanation
     if repair is None or not repair.confirmed:
         return None
-    holds_further_on = _excess(evidence, to_far.run(to_near.last_edits)) <= 1
-    changed = {numbers[op] for op in repair.ops if op.function}
-    return Edited(repair._replace(confirmed=holds_further_on), changed)
+    if _excess(evidence, to_far.run(to_near.last_edits)) > 1:
+        return None
+    return Edited(repair, {numbers[op] for op in repair.ops if op.function})
 
 
 class _Sampled(Program):

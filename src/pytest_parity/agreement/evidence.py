@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..core.modules import Weight, is_matrix
-from ..core.thresholds import BESIDE_PADDING, MOSTLY_PADDING, NO_DRIFT, REPRODUCED
+from ..core.thresholds import (
+    BESIDE_PADDING,
+    MOSTLY_PADDING,
+    NEARLY_REPRODUCED,
+    NO_DRIFT,
+    REPRODUCED,
+)
 from ..diagnose.diff import Diff, PairedSteps
 from .lookup import Lookup, Parting, Walk
 from .pool import MAX_PARTS
@@ -110,7 +116,8 @@ class Evidence:
     def share_that_agrees(self) -> float:
         """Of a result's values, going by the last that did: the rest of those is padding."""
         shares = map(self.cand.share, self.parting.agreed if self.parting else [])
-        return REPRODUCED if min(shares, default=1) >= REPRODUCED else BESIDE_PADDING
+        has_padding = min(shares, default=1) < NEARLY_REPRODUCED
+        return BESIDE_PADDING if has_padding else NEARLY_REPRODUCED
 
     @cached_property
     def is_ref_opaque(self) -> bool:

@@ -172,9 +172,9 @@ def _layers(side: Holdings, sketch: Sketch, landmarks: list[int]) -> list[Layer]
             by_layer[side.layer_of[unit.name], unit.part].add(unit)
     # A norm that is written out subtracts its running mean in a step that is no landmark.
     for (path, part), units in by_layer.items():
-        buffers = (weight for weight in side.model.by_path[path].weights if weight.buffer)
+        buffers = {weight.name for weight in side.model.by_path[path].weights if weight.buffer}
         if part is None:
-            units.update(Unit(weight.name) for weight in buffers if weight.name in sketch.read)
+            units.update(map(Unit, buffers & sketch.read & side.by_name.keys()))
     places = {name: place for place, name in enumerate(side.by_name)}
     return [
         tuple(sorted(units, key=lambda unit: (-side.size(unit), places[unit.name])))

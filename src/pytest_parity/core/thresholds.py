@@ -132,9 +132,11 @@ OF_THE_ERROR = 1 / 30
 # but never more than rounding builds up to in float32, or less than a table in float32 leaves.
 MOST_APART, LEAST_APART, LEAST_APART_IN_FLOAT64 = 3e-5, 4e-6, 1e-6
 REPRODUCED = 0.99  # of a result's numbers, which the other side must have computed too
+NEARLY_REPRODUCED = 0.97  # of a result that is pieced together from several of the other side's
 BESIDE_PADDING = 0.6  # the same, where padded positions may rightly differ
 MOSTLY_PADDING = 0.25  # the same, if the other side's own walk ends there. Chance finds fewer
 NO_DRIFT = 0.25  # tolerances: the last results that agree are this close, if a fault parts the next
+ALL_WRONG = 1.0  # a relative error. Another order of the values gives 1.4, and another sign 2
 PLAINLY_APART = 100 * MOST_APART  # so large an error would show in every result that follows
 
 # Causes.

@@ -23,6 +23,7 @@ from ..core.names import pattern
 from ..core.taps import END, Tap
 from ..core.tensors import HALF, Array
 from ..core.thresholds import (
+    ALL_WRONG,
     LEAST_APART,
     LEAST_APART_IN_FLOAT64,
     MOST_APART,
@@ -221,7 +222,9 @@ class ByValue:
             return False
         if not largest(comparison.errors[match]) > PLAINLY_APART:
             return False
-        if self.step_of(match.tap) in self.evidence.mixed_rightly:
+        # A few wrong rows, or NaN, may be in no sample. Another order or sign changes them all.
+        is_all_wrong = any(ALL_WRONG < error.whole < np.inf for error in comparison.errors[match])
+        if is_all_wrong and self.step_of(match.tap) in self.evidence.mixed_rightly:
             return True
         # The right values in a wrong order stay the reference's, until something mixes them.
         samples = [largest_magnitudes(link.activation.kept.get()) for link in match.links]

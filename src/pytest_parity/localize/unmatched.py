@@ -78,7 +78,9 @@ class Unmatched:
             for alignment in alignments(activation.shape, tensor.shape):
                 link = Link(activation, alignment)
                 ref, mask = link.ref(), link.mask(self._masks)
-                yield _norm(alignment.of_cand(tensor) - ref, mask), _norm(ref, mask)
+                with np.errstate(invalid="ignore"):  # two masks may both hold -inf
+                    difference = alignment.of_cand(tensor) - ref
+                yield _norm(difference, mask), _norm(ref, mask)
 
 
 def _norm(array: Array, mask: Array | None) -> float:

@@ -21,8 +21,6 @@ from ...results import Finding
 from ...weights.layers.module_map import ModuleMap
 from .sources import place_for, source_of
 
-ONE_LAYER_ALONE = "with that, the next layer agrees, but not yet the one after it"
-
 
 def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> Finding:
     ref_parting = evidence.ref_parting
@@ -59,8 +57,8 @@ def with_its_repair(
         source=source_of(place, modules.cand),
         cause=repair.cause,
         message=repair.message,
-        confirmed=repair.confirmed,
-        details=() if repair.confirmed else (ONE_LAYER_ALONE, *finding.details),
+        confirmed=True,
+        details=(),
         lines=lines_of(modules, evidence.suspects, edited.calls, repair.cause),
     )
 
