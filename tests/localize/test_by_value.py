@@ -298,7 +298,8 @@ def test_a_factor_that_a_norm_nearly_hides_is_placed_before_that_norm():
             hidden = self.stem(x)
             return hidden + self.mix(self.norm(hidden))
 
-    assert places(against_rows(Port().eval(), steps)) == ["norm"]
+    (finding,) = against_rows(Port().eval(), steps).findings
+    assert (finding.candidate, finding.cause) == ("norm", "scale")
 
 
 def test_a_kernel_that_was_flattened_with_its_channels_first():
@@ -376,3 +377,54 @@ def test_a_sign_that_was_moved_on_purpose_is_not_blamed_for_a_later_fault():
     reference, port = Turned(1, nn.Tanh()).eval(), Turned(-1, nn.ReLU()).eval()
     check = Parity().bisect(reference, port, inputs=torch.randn(3, 7, WIDTH))
     assert places(check) == ["act"], check
+
+
+def test_a_fault_in_small_values_alone_is_placed_where_it_is():
+    """The next layers work on each row by itself, so their largest values are right too."""
+
+    def steps(x, up, down, head):
+        return (x @ up.T).sinh() @ down.T @ head.T
+
+    class NotForFaintRows(nn.Module):
+        def forward(self, x):
+            return torch.where(x.abs().amax(-1, keepdim=True) < 0.1, x.flip(-1) * 2, x.sinh())
+
+    class Peaks(nn.Module):
+        def forward(self, x):
+            return x / x.abs().amax(-1, keepdim=True)
+
+    port = layers(up=linear(), act=NotForFaintRows(), down=linear(), head=linear(), end=Peaks())
+    reference = RowByRow(port, lambda *given: Peaks()(steps(*given)))
+    inputs = torch.randn(2, 200, WIDTH, generator=torch.Generator().manual_seed(1)) / 2
+    inputs[:, :40] /= 30
+    check = Parity().bisect(reference, port, inputs=inputs)
+    assert places(check) == ["act"], check
+
+
+def test_each_item_keeps_the_counterparts_of_the_first():
+    """No gain is the reference's, so only the order says which norm is which."""
+
+    class OnePlus(nn.RMSNorm):
+        def forward(self, x):
+            return F.rms_norm(x, (WIDTH,), 1 + self.weight, self.eps)
+
+    def stack(norm):
+        return layers(**{f"n{n}": norm(WIDTH, 1e-6) if n % 2 else linear() for n in range(14)})
+
+    reference, port = stack(OnePlus), stack(nn.RMSNorm)
+    for norm in port[1::2]:
+        norm.weight.data += 1
+    inputs = torch.randn(2, 9, WIDTH, generator=torch.Generator().manual_seed(1))
+    faulty = copy.deepcopy(port)
+    faulty.n0.register_forward_hook(lambda layer, given, result: 2 * result)
+    faulty.n1.register_forward_pre_hook(lambda layer, given: given[0].roll(1, -1))
+    check = Parity().bisect(reference, faulty, inputs=inputs, cand_call=a_row_at_a_time)
+    pairs = {(place.candidate, place.reference) for place in check.places if place.edge == "out"}
+    assert all(cand == ref for cand, ref in pairs), pairs
+
+    # Stored in 16 bits, 1 + w is rounded far more coarsely than a small w.
+    for ref_norm, norm in zip(reference[1::2], port[1::2]):
+        ref_norm.weight.data /= 20
+        norm.weight.data = 1 + ref_norm.weight.data
+    check = Parity().bisect(reference, port.bfloat16(), inputs=inputs)
+    assert check.ok and check.caveats, check

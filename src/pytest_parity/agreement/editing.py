@@ -6,6 +6,7 @@ result then has the values of a layer of the reference, which the candidate lack
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -69,7 +70,9 @@ def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
         operations=to_near,
         suspects=_in_the_program(evidence.suspects, to_near, numbers),
     )
-    repair = try_in_turn(fault, [*OF_THE_CODE, _step_of_the_reference]).explanation
+    # A factor before a norm passes for another epsilon, and a wrong function for a missing one.
+    hypotheses = [_factor_of_the_reference, *OF_THE_CODE, _function_of_the_reference]
+    repair = try_in_turn(fault, hypotheses).explanation
     if repair is None or not repair.confirmed:
         return None
     if _excess(evidence, to_far.run(to_near.last_edits)) > 1:
@@ -150,21 +153,27 @@ def _in_the_program(suspects: Diff, program: Program, numbers: dict[Op, int]) ->
     return Diff(suspects.ref, replace(suspects.cand, steps=steps, masks=masks))
 
 
-def _step_of_the_reference(fault: Fault) -> Iterator[Idea]:
-    """A factor or an activation that only the reference applies to the last values that agree."""
-    assert fault.program is not None and fault.diff is not None
+def _factor_of_the_reference(fault: Fault) -> Iterator[Idea]:
+    """One that only the reference applies to the last values that agree."""
+    assert fault.diff is not None
     ref = fault.diff.ref
-    for given in segment_inputs(fault.program)[:MAX_INPUTS]:
-        for index in ref.first:
-            where = at_frame(ref.steps[index].stack)
-            if factor := _factor_of(ref, index):
-                words = ratio_in_words(factor, fault.nearby_lengths)
-                message = f"the reference also multiplies by {words}{where}"
-                edits = {given: partial(np.multiply, factor)}
-                yield Repair(edits, "scale", message, wants=FieldFactor(factor))
-        for name in FUNCTIONS:
-            message = f"the reference also applies {name}"
-            yield Repair({given: partial(apply, name)}, "missing-op", message)
+    for given, index in itertools.product(_last_that_agree(fault), ref.first):
+        if factor := _factor_of(ref, index):
+            words = ratio_in_words(factor, fault.nearby_lengths)
+            message = f"the reference also multiplies by {words}{at_frame(ref.steps[index].stack)}"
+            edits = {given: partial(np.multiply, factor)}
+            yield Repair(edits, "scale", message, wants=FieldFactor(factor))
+
+
+def _function_of_the_reference(fault: Fault) -> Iterator[Idea]:
+    for given, name in itertools.product(_last_that_agree(fault), FUNCTIONS):
+        message = f"the reference also applies {name}"
+        yield Repair({given: partial(apply, name)}, "missing-op", message)
+
+
+def _last_that_agree(fault: Fault) -> list[Op]:
+    assert fault.program is not None
+    return segment_inputs(fault.program)[:MAX_INPUTS]
 
 
 def _factor_of(side: PairedSteps, index: int) -> float | None:

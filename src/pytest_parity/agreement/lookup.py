@@ -12,7 +12,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..core.thresholds import BESIDE_PADDING, REPRODUCED
+import numpy as np
+
+from ..core.thresholds import BESIDE_PADDING, REPRODUCED, SENTINEL
 from .pool import Found, merged
 from .runs import Sketch
 
@@ -32,6 +34,7 @@ class Lookup:
 
     def __init__(self, sketch: Sketch, other: Sketch, tolerance: float) -> None:
         self.sketch, self._other, self.pool = sketch, other, other.pool(tolerance)
+        self._tolerance = tolerance
         self._found: dict[int, Found | None] = {}
         self._loop_of = {index: loop for loop in reversed(sketch.loops) for index in loop}
         self._found_loops: dict[tuple[int, ...], Found | None] = {}
@@ -64,6 +67,18 @@ class Lookup:
         """A result that is smaller than the other side's does, unless it is cut from a layer's."""
         is_smaller = self.sketch.size(index) < self._other.size(other_step)
         return is_smaller and self.sketch.source_of(index) not in self.sketch.landmarks
+
+    def has_another_energy(self, index: int) -> bool:
+        """Whether a few values are wrong, as at a picture's edge. Samples may lack them all."""
+        found, energy = self.found(index), self.sketch.steps[index].energy
+        has_padding = bool(self.sketch.counted or self._other.counted)
+        if has_padding or found is None or not 0 < energy < SENTINEL:
+            return False
+        has_energies = all(self._other.steps[step].energy for step in found.steps)
+        if not has_energies or sum(map(self._other.size, found.steps)) != self.sketch.size(index):
+            return False
+        # A square is twice as far off as its number.
+        return not np.isclose(self._other.energies, energy, 2 * self._tolerance, 0).any()
 
     def makers(self, steps: Iterable[int]) -> set[int]:
         """The other side's steps that computed the values of these."""
@@ -121,6 +136,12 @@ class Walk:
         has_padding = other_step in self.other.may_differ_in_padding
         return has_padding and not self.side.leaves_out_padding(index, other_step)
 
+    def _only_seems_to_agree(self, index: int) -> bool:
+        sketch = self.side.sketch
+        if sketch.source_of(index) in sketch.verified:
+            return False
+        return self._picks_alone(index) or self.side.has_another_energy(index)
+
     def _picks_alone(self, index: int) -> bool:
         """Whether only this side has dropped some values here, as a ReLU or a max pooling does.
 
@@ -128,7 +149,7 @@ class Walk:
         """
         sketch, found = self.side.sketch, self.side.found(index)
         maker = sketch.source_of(index)
-        if found is None or not found.steps or maker in sketch.verified:
+        if found is None or not found.steps:
             return False
         if maker in sketch.landmarks:  # they were dropped before a gain was applied
             return self._lacks_much_of(maker)
@@ -175,7 +196,7 @@ class Walk:
         for index in range(end, -1, -1):
             if index not in reached:
                 continue
-            if self.agrees(index) and not self._picks_alone(index):
+            if self.agrees(index) and not self._only_seems_to_agree(index):
                 agreed.append(index)
             else:
                 passed.append(index)

@@ -173,6 +173,12 @@ class Sketch:
         return list(dict.fromkeys([*side_by_side, *loops_among(lines)]))
 
     @cached_property
+    def energies(self) -> Array:
+        """Those of its results, and of each loop's together."""
+        of_loops = [sum(self.steps[index].energy for index in loop) for loop in self.loops]
+        return np.array([*(self.steps[index].energy for index in self.data), *of_loops])
+
+    @cached_property
     def read(self) -> set[str]:
         """The weights and the buffers that the output depends on."""
         return {step.weight for step in self.steps if step.weight}

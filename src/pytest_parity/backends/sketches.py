@@ -63,11 +63,12 @@ class WholeRun:
                 # A weight can be read from its model, where it is needed.
                 is_sampled = op.shape is not None and not op.weight
                 sample = self._listed(native(op))[0] if is_sampled else None
+                energy = 0.0 if sample is None else _energy(self._natives.export(native(op)))
                 positions[op] = len(steps)
                 step = ListedOp(
                     op.name, inputs, sample, op.stack, op.layer, op.weight, op.literals(), number
                 )
-                steps.append(step._replace(shape=op.shape, taps=op.taps))
+                steps.append(step._replace(shape=op.shape, taps=op.taps, energy=energy))
         return steps
 
     def window(
@@ -147,6 +148,12 @@ class WholeRun:
             for done in {op, *op.inputs}:
                 if not uses_left[done]:
                     del results[done]
+
+
+def _energy(tensor: Tensor) -> float:
+    """No layout changes it either, and unlike the sample it feels a fault in small values."""
+    magnitudes = np.abs(tensor.values()).reshape(-1).astype(np.float64, copy=False)
+    return float(magnitudes @ magnitudes)
 
 
 def _sources(op: Op) -> Sequence[Op]:

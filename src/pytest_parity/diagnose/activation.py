@@ -21,7 +21,7 @@ _NONLINEAR = frozenset(
     "relu relu6 leaky_relu gelu silu mish elu selu celu softplus sigmoid tanh hardsigmoid "  # noqa: SIM905
     "hardswish hardtanh erf exp log log1p clamp clamp_min where gt lt ge le maximum pow "
     "square abs absolute sign sqrt clamp_max minimum max min threshold prelu rrelu softsign "
-    "log_sigmoid hardshrink softshrink tanhshrink".split()
+    "leakyrelu log_sigmoid hardshrink softshrink tanhshrink".split()
 )
 
 

@@ -53,6 +53,7 @@ class ByValue:
     def __init__(self, trials: Trials, comparison: Comparison) -> None:
         self._trials, self._comparison = trials, comparison
         self.run: Sketchable | None = None  # the candidate's, once there is evidence
+        self.has_left_some_out = False  # later places, which may yet be faults of their own
         model = trials.candidate.models[0]
         self.ref_weights = Holdings(comparison.modules.ref, trials.reference.read)
         self.cand_weights = Holdings(comparison.modules.cand, lambda w: model.read(w.name).values())
@@ -194,10 +195,15 @@ class ByValue:
     def credible(self, faults: list[Diagnosed]) -> list[Diagnosed]:
         """Where pairs are not sure, a later place needs more to show for it than an error."""
         kept = faults[:1]
+        if any(self._comparison.is_sure_pair(b.match) and cause.confirmed for b, cause in kept):
+            return faults  # the search has shown that it can pair these two models
         for fault in faults[1:]:
             if self._is_a_further_fault(fault, kept):
                 kept.append(fault)
-        return kept if len(kept) == len(faults) or self.evidence is not None else faults
+        if len(kept) == len(faults) or self.evidence is None:
+            return faults
+        self.has_left_some_out = True
+        return kept
 
     def _is_a_further_fault(self, fault: Diagnosed, earlier: list[Diagnosed]) -> bool:
         blame, diagnosis = fault

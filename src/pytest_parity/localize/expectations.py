@@ -54,13 +54,16 @@ class Expectations:
         self._folds = Folds(trace, modules, self._readers)
         self._matched_bands: Bands = set()
         self._steps: dict[str, int] = {}  # how far each layer that goes step by step has come
+        self._partners: dict[str, str] = {}  # and the reference's module that its last step had
 
-    def met(self, link: Link, tap: Tap) -> None:
+    def met(self, link: Link, tap: Tap, ref_calls: tuple[Call, ...]) -> None:
         """Notes a match, so that the layer's next call is given another band or a later step."""
         step = self._steps.get(tap.module, 0)
         self._matched_bands.add((link.activation, link.alignment.ref_columns, step))
         if tap.edge == "out" and link.alignment.cut_end:
             self._steps[tap.module] = link.alignment.cut_end
+            if ref_calls:
+                self._partners[tap.module] = ref_calls[0].layer
 
     def by_weights(self, call: OpenCall, edge: Edge, cand: Array) -> Fit | None:
         """For the main input or result of a layer that the module map has paired."""
@@ -97,6 +100,8 @@ class Expectations:
             for ref_calls in self._unpaired_calls(option, call.number, fitter.step):
                 choices.append((option, ref_calls))
         choices.sort(key=lambda choice: self._unlikeliness(call, choice[1][0]))
+        if fitter.step:  # each item goes through the same layers, wherever the last one ended
+            choices.sort(key=lambda choice: choice[1][0].layer != self._partners.get(call.layer))
         for option, ref_calls in choices:
             self._note_gather(call, ref_calls[0])
             if edge == "in":

@@ -228,7 +228,7 @@ class Matcher:
             origin = self._origin_of_error(sighting, fit, wrong_input)
         for link in fit.links:
             self._sampler.take(link, agrees)
-            self._expect.met(link, tap)
+            self._expect.met(link, tap, fit.calls)
         self._unmatched.note_a_match()
         return Match(
             tap,

@@ -12,7 +12,7 @@ from ..results import Finding, Line
 from . import words
 from .cited import cited, is_settled, position
 from .faults import Fault, is_uniform
-from .words import figure, wrap
+from .words import count, figure, wrap
 
 LABEL = 8  # the width of the column of labels
 _HANG = " " * (LABEL + 2)
@@ -39,7 +39,7 @@ def facts(fault: Fault, *, verbose: bool = False, in_outputs: str = "") -> list[
     if not is_uniform(fault):
         remarks.append(f"that is of {_name(finding.candidate)}; the others are much the same")
     every = [
-        Fact("fix", fix(finding)),
+        Fact("fix", fix(finding) + _in_the_other_layers(fault)),
         Fact("cause", _cause(finding), details=tuple(remarks)),
         Fact("place", _name(finding.candidate) if verbose else ""),
         _in_the_candidate(finding, verbose),
@@ -47,6 +47,15 @@ def facts(fault: Fault, *, verbose: bool = False, in_outputs: str = "") -> list[
         Fact("error", "; ".join(filter(None, [_error(fault, verbose), in_outputs]))),
     ]
     return [fact for fact in every if fact.text or fact.code]
+
+
+def _in_the_other_layers(fault: Fault) -> str:
+    """Where each place has a fix of its own, the first alone would not mend the port."""
+    first = fault[0]
+    others = {finding.fix for finding in fault} - {first.fix, ""}
+    if first.setting or not (first.fix and others):
+        return ""
+    return f"; and so on in {count(len(others), 'more layer')}"
 
 
 def block(fault: Fault, *, verbose: bool = False, in_outputs: str = "") -> list[str]:

@@ -10,7 +10,7 @@ from ...agreement.lengths import OtherLength
 from ...agreement.lookup import Lookup, Parting
 from ...agreement.runs import Sketch
 from ...core.modules import ancestors, epsilon_of, is_matrix, size_of
-from ...core.thresholds import OTHER_EPSILON
+from ...core.thresholds import OTHER_EPSILON, REPRODUCED
 from ...diagnose.calls import GIVEN
 from ...diagnose.citing.lines import lines_of
 from ...diagnose.epsilon import differing
@@ -152,7 +152,8 @@ def _how_far(side: Lookup, parting: Parting) -> str:
     if step.name == GIVEN and not step.inputs:
         return "the two sides have the same values in their inputs"
     where = f" in {step.layer}" if step.layer else ""
-    return f"the values agree, in some order, up to {step.name}{where}{at_frame(step.stack)}"
+    values = "the values" if side.share(max(parting.agreed)) >= REPRODUCED else "most values"
+    return f"{values} agree, in some order, up to {step.name}{where}{at_frame(step.stack)}"
 
 
 def _what_next(side: Lookup, parting: Parting) -> str:

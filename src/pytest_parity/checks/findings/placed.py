@@ -178,7 +178,7 @@ def _fix_of_a_weight(finding: Finding, diagnosis: Diagnosis) -> str:
         return ""
     if finding.cause == "weight-transposed":
         return f"transpose {weight} when converting"
-    return f"fill {weight} from the reference's {finding.reference}"
+    return f"fill {weight} from its counterpart in the reference's {finding.reference}"
 
 
 def _at_the_overflow(finding: Finding, diagnosis: Diagnosis, model: Inventory) -> Finding:

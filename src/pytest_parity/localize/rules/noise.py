@@ -78,12 +78,12 @@ def _left_in_candidate(
     """The rounding that the candidate has in the search's runs, and the reference's lack."""
     kept = [match for match in suspects if match in comparison.actual]
     responses, regime = _Responses(kept, comparison, trials), trials.regime
+    # Once folded, a layer may lose more to rounding than the reference's weights show: 1 + w does.
     if trials.digits.upcast_from:
         in_float32 = responses.to_its_kernels() or responses.to_large_angles()
-        return larger_of(in_float32, responses.to_its_own_weights(regime.tables))
+        return larger_of(in_float32, responses.to_its_own_weights(regime.tables + regime.folded))
     if is_lossy(trials.candidate) and not trials.candidate.quantised:
         to_its_inputs = responses.to_its_inputs(trials.candidate.digits)
-        # Once folded, a layer may lose more to rounding than the reference's weights show.
         return larger_of(to_its_inputs, responses.to_its_own_weights(regime.folded))
     return {}
 
