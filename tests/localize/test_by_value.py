@@ -415,12 +415,13 @@ def test_each_item_keeps_the_counterparts_of_the_first():
     for norm in port[1::2]:
         norm.weight.data += 1
     inputs = torch.randn(2, 9, WIDTH, generator=torch.Generator().manual_seed(1))
-    faulty = copy.deepcopy(port)
-    faulty.n0.register_forward_hook(lambda layer, given, result: 2 * result)
-    faulty.n1.register_forward_pre_hook(lambda layer, given: given[0].roll(1, -1))
-    check = Parity().bisect(reference, faulty, inputs=inputs, cand_call=a_row_at_a_time)
-    pairs = {(place.candidate, place.reference) for place in check.places if place.edge == "out"}
-    assert all(cand == ref for cand, ref in pairs), pairs
+    # One side's first layer includes a factor, so the first norm's input says nothing either.
+    scaling = copy.deepcopy(port)
+    scaling.n0.weight.data /= 4
+    scaling.n1.register_forward_pre_hook(lambda layer, given: 4 * given[0])
+    check = Parity().bisect(reference, scaling, inputs=inputs, cand_call=a_row_at_a_time)
+    assert check.ok, check
+    assert {place.reference for place in check.places if place.candidate == "n1"} <= {"n0", "n1"}
 
     # Stored in 16 bits, 1 + w is rounded far more coarsely than a small w.
     for ref_norm, norm in zip(reference[1::2], port[1::2]):
@@ -428,3 +429,42 @@ def test_each_item_keeps_the_counterparts_of_the_first():
         norm.weight.data = 1 + ref_norm.weight.data
     check = Parity().bisect(reference, port.bfloat16(), inputs=inputs)
     assert check.ok and check.caveats, check
+
+
+def test_a_kernel_that_only_the_prompt_shares_with_the_reference_keeps_its_noise():
+    """The later steps take another path to the norm, so that one's input is not exact there."""
+
+    class Sums(nn.Module):
+        def forward(self, x):
+            return x.cumsum(1)
+
+    class Running(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.sums, self.up, self.head = Sums(), linear(), linear()
+
+        def forward(self, x, before=None):
+            x = self.up(x)
+            if before is None:
+                return self.head(self.sums(x).sin()), x.double().sum(1, keepdim=True)
+            total = before + x
+            return self.head(total.sin().to(x.dtype)), total
+
+    def in_steps(model, x):
+        result, total = model(x[:, :50])
+        results = [result]
+        for step in x[:, 50:].split(1, 1):
+            result, total = model(step, total)
+            results.append(result)
+        return torch.cat(results, 1)
+
+    inputs = 8 + torch.randn(2, 54, WIDTH, generator=torch.Generator().manual_seed(1))
+    check = Parity().bisect(
+        Running().eval(),
+        Running().eval(),
+        inputs=inputs,
+        ref_call=lambda model, x: model(x)[0],
+        cand_call=in_steps,
+    )
+    assert check.ok, check

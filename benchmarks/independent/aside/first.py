@@ -1,189 +1,216 @@
-"""Kokoro's text encoder: stock Keras layers against the kokoro package.
+"""A small random pyramid of vision transformers: timm's PVTv2 against KerasHub's MiT.
 
-Keras scans over padded rows with a mask. The port cuts the batch to its longest row, packs the
-real tokens for one fused LSTM, and holds each kernel as a direction and a magnitude.
+The reference takes one image at a time through nested stages, and has one layer for keys and
+values. The port is a flat graph over the batch, with a layer for each. In the first two stages
+there are fewer keys than queries.
 """
 
-import numpy as np
 import torch
+from torch import nn
 
 from benchmarks.independent.calls import as_torch, rewrite
 from benchmarks.independent.case import Case
-from benchmarks.independent.support import each, library, loaded, tokens
+from benchmarks.independent.further._keras import keras_hub_module, kernel_to_keras
+from benchmarks.independent.support import library, normal, randomise
 
-LAYERS, CHANNELS, KERNEL, SYMBOLS = 3, 24, 5, 60
-LENGTHS, PADDED_LENGTH = (9, 13, 6), 16
-EPSILON, SLOPE = 1e-3, 0.2
-
-
-def ref_call(model, ids, real):
-    return model([ids, real], training=False)
+IMAGES, SIZE = 2, 48
+DEPTHS, WIDTHS, HEADS, REDUCTIONS = (1, 2, 1), (8, 16, 24), (1, 2, 3), (4, 2, 1)
+STAGES = range(len(DEPTHS))
+EPSILON = 1e-6
 
 
-def cand_call(model, ids, real):
-    ids, real = as_torch(ids, model), as_torch(real, model)
-    lengths = real.sum(dim=1)
-    longest = int(lengths.max())
-    encoded = model(ids[:, :longest], lengths, ~real[:, :longest])
-    padded = torch.nn.functional.pad(encoded, (0, ids.shape[1] - longest))
-    return padded.transpose(1, 2)
+def ref_call(model, pixels):
+    images = as_torch(pixels, model).permute(0, 3, 1, 2)
+    features = [model.forward_features(image) for image in images.split(1)]
+    return torch.cat(features).permute(0, 2, 3, 1)
 
 
-def keras_encoder():
-    import keras
-    from keras import layers
-
-    ids = keras.Input((None,), dtype="int32", name="ids")
-    real = keras.Input((None,), dtype="bool", name="real")
-    keep = keras.ops.cast(keras.ops.expand_dims(real, -1), "float32")
-    x = layers.Embedding(SYMBOLS, CHANNELS, name="embedding")(ids)
-    for index in range(LAYERS):
-        x = layers.Multiply(name=f"zero_pads_{index}")([x, keep])
-        x = layers.Conv1D(CHANNELS, KERNEL, padding="same", name=f"conv_{index}")(x)
-        x = layers.LayerNormalization(epsilon=EPSILON, name=f"norm_{index}")(x)
-        x = layers.LeakyReLU(SLOPE, name=f"activation_{index}")(x)
-    one_way = layers.LSTM(CHANNELS // 2, return_sequences=True, name="lstm")
-    x = layers.Bidirectional(one_way, name="both_ways")(x, mask=real)
-    return keras.Model([ids, real], x, name="text_encoder")
+def cand_call(model, pixels):
+    return model(pixels)
 
 
-def randomise_keras(model):
-    random = np.random.default_rng(0)
-    for weight in model.weights:
-        values = random.standard_normal(tuple(weight.shape))
-        if weight.ndim == 1:
-            values = 0.2 * values + (1 if weight.name == "gamma" else 0)
-        elif weight.name != "embeddings":
-            values = values / np.prod(weight.shape[:-1]) ** 0.5
-        weight.assign(values)
+def make_reference():
+    model = library("timm", "torchvision").models.pvt_v2.PyramidVisionTransformerV2(
+        num_classes=0,
+        depths=DEPTHS,
+        embed_dims=WIDTHS,
+        num_heads=HEADS,
+        sr_ratios=REDUCTIONS,
+        mlp_ratios=4,
+    )
+    for stage in model.stages:
+        for block in stage.blocks:
+            block.mlp.act = nn.GELU("tanh")  # the only form that KerasHub's has
+    return randomise(model)
+
+
+def make_candidate(heads):
+    backbone = keras_hub_module("mit.mit_backbone").MiTBackbone
+    library("keras").utils.clear_session(free_memory=False)  # so the layers get the same names
+    model = backbone(
+        layerwise_depths=DEPTHS,
+        num_layers=len(DEPTHS),
+        layerwise_num_heads=heads,
+        layerwise_sr_ratios=REDUCTIONS,
+        max_drop_path_rate=0.0,
+        layerwise_patch_sizes=(7, 3, 3),
+        layerwise_strides=(4, 2, 2),
+        image_shape=(SIZE, SIZE, 3),
+        hidden_dims=WIDTHS,
+    )
+    for norm in stage_norms(model):
+        norm.epsilon = EPSILON
     return model
 
 
-def tensors_of(layer):
-    return [torch.tensor(weight) for weight in layer.get_weights()]
+def stage_norms(candidate):
+    return [layer for layer in candidate.layers if hasattr(layer, "epsilon")]
 
 
-def magnitudes(weight):
-    """One for each output channel, as `weight_norm` keeps them."""
-    return torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)
+def embedding(candidate, stage):
+    return candidate.get_layer(f"patch_and_embed_{stage}")
 
 
-def converted(reference):
-    state = {"embedding.weight": tensors_of(reference.get_layer("embedding"))[0]}
-    for index in range(LAYERS):
-        kernel, bias = tensors_of(reference.get_layer(f"conv_{index}"))
-        weight = kernel.permute(2, 1, 0)
-        state[f"cnn.{index}.0.weight_v"] = weight
-        state[f"cnn.{index}.0.weight_g"] = magnitudes(weight)
-        state[f"cnn.{index}.0.bias"] = bias
-        gamma, beta = tensors_of(reference.get_layer(f"norm_{index}"))
-        state[f"cnn.{index}.1.gamma"] = gamma
-        state[f"cnn.{index}.1.beta"] = beta
-    both_ways = reference.get_layer("both_ways")
-    directions = {"l0": both_ways.forward_layer, "l0_reverse": both_ways.backward_layer}
-    for suffix, layer in directions.items():
-        kernel, recurrent_kernel, bias = tensors_of(layer)
-        state[f"lstm.weight_ih_{suffix}"] = kernel.T
-        state[f"lstm.weight_hh_{suffix}"] = recurrent_kernel.T
-        state[f"lstm.bias_ih_{suffix}"] = bias
-        state[f"lstm.bias_hh_{suffix}"] = torch.zeros_like(bias)  # torch adds two, and Keras one
-    return state
+def blocks(candidate, stages=STAGES):
+    return [
+        candidate.get_layer(f"hierarchical_encoder_{stage}_{index}")
+        for stage in stages
+        for index in range(DEPTHS[stage])
+    ]
 
 
-def port(reference, skip=None, slope=SLOPE):
-    modules = library("kokoro.modules", "loguru misaki")
-    torch.manual_seed(0)  # a weight that is skipped keeps its initial values
-    model = modules.TextEncoder(CHANNELS, KERNEL, LAYERS, SYMBOLS, torch.nn.LeakyReLU(slope))
-    for block in model.cnn:
-        block[1].eps = EPSILON
-    return loaded(model, converted(reference), skip)
+def names(*layers):
+    return [layer.name for layer in layers]
 
 
-def build(**changes):
-    reference = randomise_keras(keras_encoder())
-    real = np.arange(PADDED_LENGTH) < np.array(LENGTHS)[:, None]
-    ids = tokens(len(LENGTHS), PADDED_LENGTH, SYMBOLS)
-    ids[~real] = 0
-    return Case(reference, port(reference, **changes), (ids, real), ref_call, cand_call, real)
+def fill(layer, weight, bias):
+    weight, bias = weight.detach().numpy(), bias.detach().numpy()
+    layer.set_weights([kernel_to_keras(weight), bias])
+
+
+def copy(source, layer):
+    fill(layer, source.weight, source.bias)
+
+
+def split_in_halves(fused, heads):
+    return fused.chunk(2)
+
+
+def convert_block(source, block, split):
+    copy(source.norm1, block.norm1)
+    copy(source.norm2, block.norm2)
+    for name in ("q", "proj", "sr", "norm"):
+        if getattr(source.attn, name) is not None:
+            copy(getattr(source.attn, name), getattr(block.attn, name))
+    weights, biases = (split(part, source.attn.num_heads) for part in source.attn.kv.parameters())
+    for layer, weight, bias in zip((block.attn.k, block.attn.v), weights, biases):
+        fill(layer, weight, bias)
+    copy(source.mlp.fc1, block.mlp.fc1)
+    copy(source.mlp.fc2, block.mlp.fc2)
+    fill(block.mlp.dwconv, source.mlp.dwconv.weight.transpose(0, 1), source.mlp.dwconv.bias)
+
+
+def build(heads=HEADS, split=split_in_halves):
+    reference, candidate = make_reference(), make_candidate(heads)
+    for index, (stage, norm) in enumerate(zip(reference.stages, stage_norms(candidate))):
+        patches = stage.downsample or reference.patch_embed
+        copy(patches.proj, embedding(candidate, index).proj)
+        copy(patches.norm, embedding(candidate, index).norm)
+        for source, block in zip(stage.blocks, blocks(candidate, [index])):
+            convert_block(source, block, split)
+        copy(stage.norm, norm)
+    return Case(reference, candidate, (normal(IMAGES, SIZE, SIZE, 3),), ref_call, cand_call)
 
 
 def clean_port():
     return build()
 
 
-def clean_other_parameters():
-    """Unit directions, and half of each LSTM bias in each of torch's two, are the same model."""
+def clean_scale_folded_into_the_queries():
     case = build()
-    for block in case.candidate.cnn:
-        block[0].weight_v.data /= block[0].weight_g.data
-    lstm = case.candidate.lstm
-    for suffix in ("l0", "l0_reverse"):
-        half = getattr(lstm, f"bias_ih_{suffix}").data / 2
-        getattr(lstm, f"bias_ih_{suffix}").data.copy_(half)
-        getattr(lstm, f"bias_hh_{suffix}").data.copy_(half)
+    for block in blocks(case.candidate):
+        attention = block.attn
+        attention.q.set_weights([weight * attention.scale for weight in attention.q.get_weights()])
+        attention.scale = 1.0
     return case
 
 
-def magnitudes_not_loaded():
-    places = each(LAYERS, "cnn.{}.0", "cnn.{}.0.weight_g")
-    return build(skip="weight_g").expect(places, ["weight-differs"])
+def keys_and_values_split_by_head():
+    """As if each head's keys were followed by its values. With one head it is the same."""
+
+    def split(fused, heads):
+        return [part.flatten(0, 1) for part in fused.unflatten(0, (heads, 2, -1)).unbind(1)]
+
+    case = build(split=split)
+    attentions = [block.attn for block in blocks(case.candidate, [1, 2])]
+    # The reference has no result for the keys or the values alone.
+    places = [name for layer in attentions for name in names(layer, layer.k, layer.v)]
+    return case.expect(places, ["weight-permuted"])
 
 
-def channels_in_for_out():
-    """One kernel has its two channel axes exchanged. They are of one size, so it still loads."""
+def depthwise_kernels_transposed():
+    """All four axes are reversed, which gives the right shape and exchanges height and width."""
     case = build()
-    conv = case.candidate.cnn[1][0]
-    weight = conv.weight_v.data.transpose(0, 1).contiguous()
-    conv.weight_v.data = weight
-    conv.weight_g.data = magnitudes(weight)
-    return case.expect(["cnn.1.0", "cnn.1.0.weight_v"], ["weight-transposed", "weight-permuted"])
+    convolutions = [block.mlp.dwconv for block in blocks(case.candidate)]
+    for layer in convolutions:
+        kernel, bias = layer.get_weights()
+        layer.set_weights([kernel.swapaxes(0, 1), bias])
+    return case.expect(names(*convolutions), ["weight-transposed"])
 
 
-def directions_exchanged():
+def heads_doubled_at_each_stage():
+    """So the last has 4 for 3, and with them another scale."""
+    case = build(heads=(1, 2, 4))
+    (block,) = blocks(case.candidate, [2])
+    return case.expect(names(block.attn, block.attn.dropout, block.attn.proj), ["layout"])
+
+
+def stage_norms_with_the_default_epsilon():
     case = build()
-    state = case.candidate.lstm.state_dict()
-    exchanged = {}
-    for name, weight in state.items():
-        is_backward = name.endswith("_reverse")
-        other = name.removesuffix("_reverse") if is_backward else f"{name}_reverse"
-        exchanged[other] = weight.clone()
-    case.candidate.lstm.load_state_dict(exchanged)
-    return case.expect(["lstm", *(f"lstm.{name}" for name in state)], ["weight-permuted"])
+    for norm in stage_norms(case.candidate):
+        norm.epsilon = 1e-3
+    return case.expect(names(*stage_norms(case.candidate)), ["norm-epsilon"])
 
 
-def bias_copied_to_both():
+def patches_padded_as_same():
+    """The explicit padding is replaced by `same`, which is uneven at these strides."""
     case = build()
-    lstm = case.candidate.lstm
-    lstm.bias_hh_l0.data.copy_(lstm.bias_ih_l0)
-    lstm.bias_hh_l0_reverse.data.copy_(lstm.bias_ih_l0_reverse)
-    places = ["lstm", "lstm.bias_hh_l0", "lstm.bias_hh_l0_reverse"]
-    return case.expect(places, ["offset", "weight-differs"])
+    places = []
+    for stage in STAGES:
+        patches = embedding(case.candidate, stage)
+        patches.padding.padding = ((0, 0), (0, 0))
+        patches.proj.padding = "same"
+        places += names(patches, patches.padding, patches.proj)
+    return case.expect(places, ["shift", "padding"])
 
 
-def default_slope():
-    """torch's LeakyReLU has a slope of 0.01 unless it is told otherwise."""
-    return build(slope=0.01).expect(each(LAYERS, "cnn.{}.2"), ["activation"])
-
-
-def pads_packed_too():
-    """Every row is packed at the longest row's length, so the backward LSTM starts in the pads."""
+def activation_before_the_convolution():
+    """In each MLP it follows the first layer, as in a plain transformer."""
     case = build()
+    ops = library("keras").ops
 
-    class FullRows(type(case.candidate)):
-        def forward(self, ids, lengths, is_pad):
-            return super().forward(ids, torch.full_like(lengths, ids.shape[1]), is_pad)
+    class FeedForward(keras_hub_module("mit.mit_layers").MixFFN):
+        def call(self, x):
+            hidden = ops.gelu(self.fc1(x))
+            _, length, width = hidden.shape
+            side = round(length**0.5)
+            grid = self.dwconv(ops.reshape(hidden, (-1, side, side, width)))
+            return self.fc2(ops.reshape(grid, (-1, length, width)))
 
-    rewrite(case.candidate, FullRows)
-    return case.expect(["", "lstm"], ["padding", "mask"])
+    places = []
+    for block in blocks(case.candidate):
+        rewrite(block.mlp, FeedForward)
+        places += names(block.mlp, block.mlp.dwconv)
+    return case.expect(places, ["op-order"])
 
 
 BUILDERS = [
     clean_port,
-    clean_other_parameters,
-    magnitudes_not_loaded,
-    channels_in_for_out,
-    directions_exchanged,
-    bias_copied_to_both,
-    default_slope,
-    pads_packed_too,
+    clean_scale_folded_into_the_queries,
+    keys_and_values_split_by_head,
+    depthwise_kernels_transposed,
+    heads_doubled_at_each_stage,
+    stage_norms_with_the_default_epsilon,
+    patches_padded_as_same,
+    activation_before_the_convolution,
 ]

@@ -1,223 +1,223 @@
-"""A small random TimesFM 2.5: the timesfm package's torch model against its Flax nnx model.
+"""A small random StyleGAN2 generator that mixes two styles: spandrel's against flaxmodels'.
 
-The reference has a list of layers with Q, K and V fused. The port scans one stacked layer, with the
-three apart, and attends over a cache that is longer than its input. A place in the scan has no
-index: it stands for all layers.
+The reference makes a kernel for each image, and folds the batch into the groups of one
+convolution. The port, in Flax linen, shares a kernel and scales the channels before and after it.
+It maps both codes in one batch, and has a block for each size where the reference has flat lists.
 """
 
-from dataclasses import replace
-from operator import attrgetter
+from contextlib import nullcontext
+from unittest import mock
 
-import numpy as np
+import torch
+from torch import nn
 
-from benchmarks.independent.calls import as_torch, rewrite
+from benchmarks.independent.calls import call_torch
 from benchmarks.independent.case import Case
-from benchmarks.independent.support import library, normal, randomise
+from benchmarks.independent.further._keras import kernel_to_keras
+from benchmarks.independent.support import library, normal
 
-LAYERS, WIDTH, HEADS = 3, 32, 4
-PATCHES, PATCH, HORIZON, SPARE_SLOTS = 7, 8, 20, 2
-PROJECTIONS = ("query", "key", "value")
-ATTENTION = ["stacked_xf.attn", "stacked_xf.attn.out"]
+IMAGES, SIZE, CHANNELS, STYLE = 3, 16, 8, 12
+MAPPING_LAYERS, RATE, TRUNCATION = 2, 0.01, 0.7
+STYLES, CROSSOVER = 6, 3  # the second code gives the styles from the crossover on
+BLOCKS = [f"synthesis.SynthesisBlock_{index}" for index in range(3)]
+CONVOLUTIONS = [
+    f"{BLOCKS[block]}.SynthesisLayer_{layer}"
+    for block, layer in [(0, 0), (1, 0), (1, 1), (2, 0), (2, 1)]
+]
+UPSAMPLING = CONVOLUTIONS[1::2]
+TO_RGB = [f"{block}.ToRGBLayer_0" for block in BLOCKS]
+MAPPING = [f"mapping.LinearLayer_{index}" for index in range(MAPPING_LAYERS)]
 
 
-def ref_call(model, series, missing):
-    (_, _, forecast, _), _ = model(as_torch(series, model), as_torch(missing, model))
-    return forecast
+def biased_leaky_relu(x, bias, slope=0.2, gain=2**0.5):
+    """For the one step that the library has only as a CUDA kernel."""
+    return gain * nn.functional.leaky_relu(x + bias.view(-1, *[1] * (x.ndim - 2)), slope)
 
 
-def cand_call(model, series, missing):
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        package = "spandrel.architectures.GFPGAN.__arch"
+        for name in ("fused_act", "stylegan2_arch"):
+            module = library(f"{package}.{name}", without="torchvision")
+            module.fused_leaky_relu = biased_leaky_relu
+        self.generator = module.StyleGAN2Generator(
+            SIZE, STYLE, MAPPING_LAYERS, lr_mlp=RATE, narrow=CHANNELS / 512
+        )
+        self.register_buffer("mean_style", 0.5 * torch.randn(STYLE))
+
+    def forward(self, coarse, fine):
+        images, _ = self.generator(
+            [coarse, fine],
+            randomize_noise=False,
+            truncation=TRUNCATION,
+            truncation_latent=self.mean_style,
+            inject_index=CROSSOVER,
+        )
+        return images.permute(0, 2, 3, 1)
+
+
+def cand_call(model, coarse, fine):
     import jax.numpy as jnp
 
-    (_, _, forecast, _), _ = model(jnp.asarray(series), jnp.asarray(missing), empty_cache(series))
-    return forecast
+    return model(jnp.asarray(coarse), jnp.asarray(fine))
 
 
-def empty_cache(series):
-    """The Flax model runs only with a cache. As in a forecast, it has room for further patches."""
+def make_reference():
+    """The kernels keep the library's own random values, which suit its gains."""
+    torch.manual_seed(0)
+    model = Mixer()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith("bias"):
+                weight += 0.2 * torch.randn_like(weight) / (RATE if "style_mlp" in name else 1)
+            elif weight.numel() == 1:  # the strength of the noise
+                weight.uniform_(0.1, 0.4)
+    return model.eval()
+
+
+def converted(reference, flip, built_in_bias, rate):
+    from flax.traverse_util import unflatten_dict
+
+    generator = reference.generator
+    flat = {
+        "params.synthesis.const": generator.constant_input.weight.permute(0, 2, 3, 1),
+        "moving_stats.mapping.w_avg": reference.mean_style,
+    }
+    for path, layer in zip(MAPPING, generator.style_mlp[1:], strict=True):
+        flat[f"params.{path}.weight"] = layer.weight.T * (RATE / rate)
+        flat[f"params.{path}.bias"] = layer.bias * (RATE / rate)
+    convolutions = [generator.style_conv1, *generator.style_convs]
+    for index, (path, layer) in enumerate(zip(CONVOLUTIONS, convolutions, strict=True)):
+        noise = generator.noises.get_buffer(f"noise{index}")
+        flat[f"noise_consts.{path}.noise_const"] = noise.permute(0, 2, 3, 1)
+        flat[f"params.{path}.noise_strength"] = layer.weight[0]
+        flat[f"params.{path}.bias"] = layer.activate.bias
+    to_rgb = [generator.to_rgb1, *generator.to_rgbs]
+    for path, layer in zip(TO_RGB, to_rgb, strict=True):
+        flat[f"params.{path}.bias"] = layer.bias.flatten()
+    for path, layer in zip(CONVOLUTIONS + TO_RGB, convolutions + to_rgb):
+        kernel, affine = layer.modulated_conv.weight[0], layer.modulated_conv.modulation
+        kernel = kernel.flip(2, 3) if flip and path in UPSAMPLING else kernel
+        flat[f"params.{path}.weight"] = kernel_to_keras(kernel.detach().numpy())
+        flat[f"params.{path}.LinearLayer_0.weight"] = affine.weight.T
+        flat[f"params.{path}.LinearLayer_0.bias"] = affine.bias - built_in_bias
+    return unflatten_dict(flat, sep=".")
+
+
+def flax_package():
+    """It calls an argument of `reshape` by a name that JAX has dropped."""
     import jax.numpy as jnp
 
-    rows, patches, _ = series.shape
-    counts = jnp.zeros((LAYERS, rows), jnp.int32)
-    slots = jnp.zeros((LAYERS, rows, patches + SPARE_SLOTS, HEADS, WIDTH // HEADS))
-    return library("timesfm.flax.util").DecodeCache(
-        next_index=counts, num_masked=counts, key=slots, value=slots
-    )
+    class OlderNumpy:
+        def __getattr__(self, name):
+            return getattr(jnp, name)
+
+        def reshape(self, array, newshape):
+            return jnp.reshape(array, newshape)
+
+    package = library("flaxmodels.stylegan2.generator")
+    package.ops.jnp = OlderNumpy()
+    return package
 
 
-def timesfm(module):
-    return library(f"timesfm.timesfm_2p5.timesfm_2p5_{module}", "einshape")
-
-
-def small_config():
-    full = timesfm("base").TimesFM_2p5_200M_Definition()
-    stack = full.stacked_transformers
-    layer = replace(stack.transformer, model_dims=WIDTH, hidden_dims=WIDTH, num_heads=HEADS)
-    head = replace(
-        full.output_projection_point, input_dims=WIDTH, hidden_dims=WIDTH, output_dims=HORIZON
-    )
-    return replace(
-        full,
-        input_patch_len=PATCH,
-        tokenizer=replace(
-            full.tokenizer, input_dims=2 * PATCH, hidden_dims=WIDTH, output_dims=WIDTH
-        ),
-        stacked_transformers=replace(stack, num_layers=LAYERS, transformer=layer),
-        output_projection_point=head,
-        output_projection_quantiles=head,
-    )
-
-
-def small(model_class):
-    """The package reads the sizes from the class, and takes no argument for them."""
-
-    class SmallTimesFM(model_class):
-        config = small_config()
-
-    return SmallTimesFM()
-
-
-def torch_model():
-    model = randomise(small(timesfm("torch").TimesFM_2p5_200M_torch_module))
-    for name, weight in model.named_parameters():
-        if name.endswith("_ln.scale"):  # a gain, which `randomise` does not know by this name
-            weight.data += 1
-    return model
-
-
-def split_in_thirds(fused):
-    return np.split(fused, 3)
-
-
-def split_by_head(fused):
-    """Right for GPT-NeoX, which keeps each head's Q, K and V together."""
-    by_head = fused.reshape(HEADS, 3, -1, WIDTH)
-    return [by_head[:, part].reshape(WIDTH, WIDTH) for part in range(3)]
-
-
-def converted(module, split):
-    """The weights of a torch module, by their names in Flax."""
-    arrays = {}
-    for name, tensor in module.state_dict().items():
-        if name == "attn.qkv_proj.weight":
-            for part, weight in zip(PROJECTIONS, split(tensor.numpy())):
-                arrays[f"attn.{part}.kernel"] = weight.T
-        elif name.endswith(".weight"):
-            arrays[name.removesuffix("weight") + "kernel"] = tensor.numpy().T
-        else:
-            arrays[name] = tensor.numpy()
-    return arrays
-
-
-def assign(module, arrays):
+def make_candidate(rate=RATE, use_noise=True, is_coarse=None, upsample=None):
     import jax.numpy as jnp
+    from flax import linen
 
-    for name, values in arrays.items():
-        parameter = attrgetter(name)(module)
-        parameter[...] = jnp.asarray(values.reshape(parameter.shape))
+    package = flax_package()
+    is_coarse = is_coarse or (lambda index: index < CROSSOVER)
+
+    class FlaxMixer(linen.Module):
+        @linen.compact
+        def __call__(self, coarse, fine):
+            mapping = package.MappingNetwork(
+                z_dim=STYLE,
+                w_dim=STYLE,
+                layer_features=STYLE,
+                num_ws=STYLES,
+                num_layers=MAPPING_LAYERS,
+                lr_multiplier=rate,
+                name="mapping",
+            )
+            synthesis = package.SynthesisNetwork(
+                SIZE, w_dim=STYLE, fmap_max=CHANNELS, use_noise=use_noise, name="synthesis"
+            )
+            both = mapping(jnp.concatenate([coarse, fine]), truncation_psi=TRUNCATION, train=False)
+            styles = jnp.where(is_coarse(jnp.arange(STYLES))[:, None], *jnp.split(both, 2))
+            patch = mock.patch.object(package.ops, "upsample2d", upsample)
+            with patch if upsample else nullcontext():
+                return synthesis(styles, noise_mode="const")
+
+    return FlaxMixer()
 
 
-def port(reference, split=split_in_thirds, skip=None):
-    model = small(timesfm("flax").TimesFM_2p5_200M_flax_module)
-    for name in ("tokenizer", "output_projection_point", "output_projection_quantiles"):
-        assign(getattr(model, name), converted(getattr(reference, name), split))
-    layers = [converted(layer, split) for layer in reference.stacked_xf]
-    names = [name for name in layers[0] if name != skip]
-    assign(model.stacked_xf, {name: np.stack([layer[name] for layer in layers]) for name in names})
-    return model
+def build(flip=True, built_in_bias=1.0, stored_rate=RATE, **changes):
+    import jax
 
-
-def build(pads=3, **changes):
-    """The second series is shorter by `pads` steps, and is padded on the left."""
-    reference = torch_model()
-    missing = np.zeros((2, PATCHES * PATCH), bool)
-    missing[1, :pads] = True
-    missing = missing.reshape(2, PATCHES, PATCH)
-    series = normal(2, PATCHES, PATCH)
-    series[missing] = 0
-    has_data = ~missing.all(axis=-1)
-    mask = None if has_data.all() else has_data
-    return Case(reference, port(reference, **changes), (series, missing), ref_call, cand_call, mask)
+    reference = make_reference()
+    variables = jax.tree.map(
+        lambda value: jax.numpy.array(torch.as_tensor(value).detach().numpy()),
+        converted(reference, flip, built_in_bias, stored_rate),
+    )
+    inputs = normal(IMAGES, STYLE), normal(IMAGES, STYLE, seed=2)
+    return Case(reference, make_candidate(**changes).bind(variables), inputs, call_torch, cand_call)
 
 
 def clean_port():
     return build()
 
 
-def clean_whole_patches_padded():
-    """A padded patch may attend to nothing. torch then gives zeros, and Flax the mean value."""
-    return build(pads=2 * PATCH + 3)
+def clean_rate_folded_into_the_mapping():
+    """Its weights are stored a hundred times smaller, and are not scaled down as it runs."""
+    return build(stored_rate=1.0, rate=1.0)
 
 
-def qkv_split_by_head():
-    places = ["stacked_xf.attn", *(f"stacked_xf.attn.{part}" for part in PROJECTIONS)]
-    return build(split=split_by_head).expect(places, ["weight-permuted", "layout"])
+def upsampling_kernels_not_flipped():
+    """The reference's transposed convolution turns its kernel round, and the port's does not."""
+    return build(flip=False).expect(UPSAMPLING, ["weight-permuted", "weight-transposed"])
 
 
-def query_scales_not_loaded():
-    weight = "attn.per_dim_scale.per_dim_scale"
-    places = ["stacked_xf.attn.per_dim_scale", f"stacked_xf.{weight}"]
-    return build(skip=weight).expect(places, ["weight-differs"])
+def style_biases_copied_as_they_are():
+    """The reference's start at 1. The port's start at 0, and it adds the 1 as it runs."""
+    places = [f"{path}.LinearLayer_0" for path in CONVOLUTIONS + TO_RGB]
+    return build(built_in_bias=0.0).expect(places, ["offset", "weight-differs"])
 
 
-def norms_exchanged():
-    """In the last layer alone, the norms after the attention and before the MLP."""
-    case = build()
-    after_attention = case.candidate.stacked_xf.post_attn_ln.scale
-    before_mlp = case.candidate.stacked_xf.pre_ff_ln.scale
-    first, second = after_attention[...], before_mlp[...]
-    after_attention[...] = first.at[-1].set(second[-1])
-    before_mlp[...] = second.at[-1].set(first[-1])
-    norms = ["stacked_xf.post_attn_ln", "stacked_xf.pre_ff_ln"]
-    return case.expect([*norms, *(f"{norm}.scale" for norm in norms)], ["weight-permuted"])
+def mapping_rate_ten_times_too_large():
+    return build(rate=0.1).expect(MAPPING, ["scale"])
 
 
-def rotary_base():
-    case = build()
-    case.candidate.stacked_xf.attn.rotary_position_embedding.max_timescale = 100_000
-    places = ["stacked_xf.attn", "stacked_xf.attn.rotary_position_embedding"]
-    return case.expect(places, ["rope"])
+def noise_switched_off():
+    return build(use_noise=False).expect(CONVOLUTIONS, ["missing-op"])
 
 
-def scores_scaled_twice():
-    """The queries come scaled already, and the attention divides by the root of their size too."""
-    from flax import nnx
-
-    def attention(query, key, value, **options):
-        return nnx.dot_product_attention(query / query.shape[-1] ** 0.5, key, value, **options)
-
-    case = build()
-    case.candidate.stacked_xf.attn.attention_fn = attention
-    return case.expect(ATTENTION, ["scale"])
+def crossover_one_style_late():
+    """So the first code gives the style that the middle block's image and the next layer read."""
+    readers = [TO_RGB[1], CONVOLUTIONS[3]]
+    places = ["", "synthesis", *readers, *(f"{path}.LinearLayer_0" for path in readers)]
+    case = build(is_coarse=lambda index: index <= CROSSOVER)
+    return case.expect(places, ["shift", "wrong-op", "mask"])
 
 
-def residual_from_the_input():
-    """The MLP's result is added to the layer's input, and not to the sum after the attention."""
-    case = build()
+def image_enlarged_by_a_bilinear_resize():
+    """It is the reference's filter except at the border, where the reference reads zeros."""
+    import jax
 
-    class StaleResidual(type(case.candidate.stacked_xf)):
-        def __call__(self, x, patch_mask, decode_cache=None):
-            attended, decode_cache = self.attn(
-                self.pre_attn_ln(x),
-                decode_cache=decode_cache,
-                patch_mask=patch_mask,
-                deterministic=True,
-            )
-            hidden = self.post_attn_ln(attended) + x
-            widened = self.activation(self.ff0(self.pre_ff_ln(hidden)))
-            return self.post_ff_ln(self.ff1(widened)) + x, decode_cache
+    def resized(image, f, up):
+        count, height, width, channels = image.shape
+        return jax.image.resize(image, (count, up * height, up * width, channels), "bilinear")
 
-    rewrite(case.candidate.stacked_xf, StaleResidual)
-    places = ["stacked_xf", "stacked_xf.pre_attn_ln"]
-    return case.expect(places, ["missing-op", "wrong-op"])
+    return build(upsample=resized).expect(BLOCKS[1:] + TO_RGB[1:], ["padding", "wrong-op"])
 
 
 BUILDERS = [
     clean_port,
-    clean_whole_patches_padded,
-    qkv_split_by_head,
-    query_scales_not_loaded,
-    norms_exchanged,
-    rotary_base,
-    scores_scaled_twice,
-    residual_from_the_input,
+    clean_rate_folded_into_the_mapping,
+    upsampling_kernels_not_flipped,
+    style_biases_copied_as_they_are,
+    mapping_rate_ten_times_too_large,
+    noise_switched_off,
+    crossover_one_style_late,
+    image_enlarged_by_a_bilinear_resize,
 ]

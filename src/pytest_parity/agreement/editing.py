@@ -50,10 +50,32 @@ def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
     parting, sketch = evidence.parting, evidence.cand.sketch
     if parting is None or evidence.ref_parting is None:
         return None
+    edited = _repair_among(set(parting.passed), run, evidence)
+    if edited or len(parting.wrong) > 1:
+        return edited
+    # Nothing seems to differ before the landmark, but a sample may lack all that is wrong.
+    earlier = _since_the_last_weights(sketch, parting.agreed)
+    return _repair_among({*parting.passed, *earlier}, run, evidence) if earlier else None
+
+
+def _since_the_last_weights(sketch: Sketch, ends: list[int]) -> set[int]:
+    """These steps and those before them, as long as each works on one tensor with no weight."""
+    steps = set()
+    for index in ends:
+        while index not in sketch.landmarks and len(sketch.operands(index)) == 1:
+            steps.add(index)
+            (index,) = sketch.operands(index)
+    return steps
+
+
+def _repair_among(before: set[int], run: WholeRun, evidence: Evidence) -> Edited | None:
+    """`before` are the steps up to the landmark that may be edited."""
+    parting, sketch = evidence.parting, evidence.cand.sketch
+    assert parting is not None and evidence.ref_parting is not None
     near = _end_of_layer(sketch, parting.landmark)
     later = sketch.landmarks & sketch.descendants([near]) - {near}
     far = _end_of_layer(sketch, min(later)) if later else len(sketch.steps) - 1
-    steps = {*parting.passed, *(sketch.descendants([parting.landmark]) & sketch.ancestry([far]))}
+    steps = {*before, *(sketch.descendants([parting.landmark]) & sketch.ancestry([far]))}
     if sum(map(sketch.size, steps & sketch.data)) > MAX_EXCERPT:
         return None
     excerpt = run.excerpt(set(map(sketch.call_of, steps)))
@@ -61,6 +83,8 @@ def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
     to_near, to_far = (
         _Sampled(excerpt.calls[sketch.call_of(end)], excerpt.natives) for end in (near, far)
     )
+    if to_near.result.shape is None or to_far.result.shape is None:
+        return None  # a call with several results, such as a recurrent kernel
     fault = _FaultByValue(
         expected=_in_one_length(_next_of_the_reference(evidence.ref.sketch, evidence.ref_parting)),
         actual=to_near.run({}),

@@ -81,7 +81,7 @@ class Sketch:
         """The steps that have just their one operand's sample, whatever a framework calls them."""
         idle = set()
         for index in self.data - self.landmarks:
-            operands, sample = self._operands(index), self.sample(index)
+            operands, sample = self.operands(index), self.sample(index)
             before = self.sample(operands[0]) if len(operands) == 1 else None
             if sample is not None and before is not None and np.array_equal(sample, before):
                 idle.add(index)
@@ -89,7 +89,7 @@ class Sketch:
 
     def mixes(self, index: int) -> bool:
         """Whether it gives other magnitudes if an operand's values are in another order or sign."""
-        is_a_sum = self.steps[index].name in ("add", "sub") and len(self._operands(index)) > 1
+        is_a_sum = self.steps[index].name in ("add", "sub") and len(self.operands(index)) > 1
         return is_a_sum and self.computes(index)
 
     def ancestry(self, ends: Iterable[int]) -> set[int]:
@@ -126,17 +126,17 @@ class Sketch:
 
     def source_of(self, index: int) -> int:
         """The step that made these values, before any were moved."""
-        while not self.computes(index) and len(self._operands(index)) == 1:
-            (index,) = self._operands(index)
+        while not self.computes(index) and len(self.operands(index)) == 1:
+            (index,) = self.operands(index)
         return index
 
     def whole_of(self, index: int) -> int:
         """The same, as long as no value was left out or repeated."""
-        while index in self.data and index not in self.pooled and len(self._operands(index)) == 1:
-            (index,) = self._operands(index)
+        while index in self.data and index not in self.pooled and len(self.operands(index)) == 1:
+            (index,) = self.operands(index)
         return index
 
-    def _operands(self, index: int) -> list[int]:
+    def operands(self, index: int) -> list[int]:
         """Its inputs without the axes, the shapes and the indices."""
         return [source for source in self.inputs[index] if source in self.data]
 
@@ -145,7 +145,7 @@ class Sketch:
         """The samples of the data, but for those that a move has only handed on."""
         samples = {}
         for index in sorted(self.data):
-            sample, sources = self.sample(index), self._operands(index)
+            sample, sources = self.sample(index), self.operands(index)
             is_whole = len(sources) == 1 and self.size(sources[0]) == self.size(index)
             if sample is not None and (self.computes(index) or not is_whole):
                 samples[index] = sample

@@ -160,8 +160,9 @@ def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
     """
     columns: dict[Activation, set[int]] = defaultdict(set)
     rows: dict[Activation, set[int]] = defaultdict(set)
+    links = list(chain.from_iterable(match.links for match in matches))
     whole = set()
-    for link in chain.from_iterable(match.links for match in matches):
+    for link in links:
         if link.alignment.ref_columns is not None:
             columns[link.activation].update(link.alignment.ref_columns)
         elif link.alignment.ref_rows is not None:
@@ -174,4 +175,18 @@ def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
     for activation, taken in rows.items():
         if len(taken) == math.prod(activation.shape[:-1]):
             whole.add(activation.index)
-    return frozenset(whole)
+    return frozenset(whole - _with_steps_left_out(links))
+
+
+def _with_steps_left_out(links: list[Link]) -> set[int]:
+    """Of a candidate that goes step by step: the activations that only some of its steps took."""
+    cuts: dict[Activation, dict[object, float]] = defaultdict(dict)
+    for link in links:
+        cut, shape = link.alignment.ref_cut, link.alignment.ref_shape
+        if cut:
+            size = math.prod(stop - start for start, stop in cut)
+            cuts[link.activation][cut] = size / math.prod(shape)
+    is_partial = {of.index: sum(shares.values()) < 1 - 1e-9 for of, shares in cuts.items()}
+    if all(is_partial.values()):  # it only crops, and computes the rest nowhere
+        return set()
+    return {index for index, partial in is_partial.items() if partial}

@@ -113,9 +113,20 @@ def _factor_on(fault: Fault, op: Op, words: str) -> Iterator[Idea]:
     may_be_a_weight = op.name == GIVEN and fault.site is not None and fault.site.weights_differ
     if may_be_a_weight:
         message += ", or else the layer's weight, which is not the reference's"
-    yield Repair(
-        edit(factor), "scale", message, ambiguous=may_be_a_weight, wants=FieldFactor(factor)
-    )
+    # So is another base by a factor on its exponent, as in a table of rotary rates.
+    may_be_a_base = fault.program is not None and _is_an_exponent(fault.program, op)
+    if may_be_a_base:
+        message += ", or else the base that is raised to it is another"
+    ambiguous = may_be_a_weight or may_be_a_base
+    yield Repair(edit(factor), "scale", message, ambiguous=ambiguous, wants=FieldFactor(factor))
+
+
+def _is_an_exponent(program: Program, op: Op) -> bool:
+    """Of a table, which is a vector. Scores are raised too, and no base is in doubt there."""
+    if op.shape is None or sum(length > 1 for length in op.shape) > 1:
+        return False
+    later = (call for call in program.named("pow", "rpow", "exp") if op in call.ancestry())
+    return any(call.shape == op.shape for call in later)
 
 
 def term_factor(fault: Fault) -> Iterator[Idea]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...core.tensors import Array
+from ...core.trace import Call
 from ...diagnose.site import other_settings
 from ...localize.comparison import Comparison, Misshapen
 from ...phrases import count
@@ -29,7 +30,8 @@ def other_ids(comparison: Comparison, outputs_fit: bool) -> Finding | None:
         if module is None or not ref_calls[module][0].integers:
             continue
         ref, cand = next(iter(ref_calls[module][0].integers.values())), cand_integers[0]
-        if outputs_fit and _are_packed(ref, cand):
+        lacks_only_pads = _lacks_only_pads(ref, cand, ref_calls[module][0], comparison)
+        if outputs_fit and (lacks_only_pads or _are_packed(ref, cand)):
             continue
         if _are_other_inputs(ref, cand, comparison) and not _result_agrees(layer, comparison):
             cause, how = _difference(ref, cand)
@@ -56,6 +58,17 @@ def _are_packed(ref: Array, cand: Array) -> bool:
         (Counter(ids.reshape(-1).tolist()) for ids in (ref, cand)), key=Counter.total
     )
     return fewer <= more
+
+
+def _lacks_only_pads(ref: Array, cand: Array, lookup: Call, comparison: Comparison) -> bool:
+    """Whether the candidate has cut its rows after the last id that any output depends on."""
+    result = lookup.main("out")
+    mask = comparison.masks.get(result.index) if result else None
+    if result is None or mask is None or ref.ndim != 2 or result.shape[:2] != ref.shape:
+        return False
+    length = cand.shape[-1]
+    counted = np.broadcast_to(mask, result.shape)
+    return np.array_equal(ref[:, :length], cand) and not counted[:, length:].any()
 
 
 def _is_among(array: Array, arrays: Iterable[Array]) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...backends.protocol import Capability
+from ...core.modules import ancestors
 from ...core.names import pattern
 from ...core.relative_error import relative_error
 from ...core.tensors import Array, Tensor, is_inexact
@@ -25,6 +26,7 @@ from ...verdict.causes import Cause
 from ...weights.layers.module_map import ModuleMap
 from ..batching.batches import paddings
 from ..compare import Criteria, counted_values, tensors_of
+from ..findings.sources import source_of
 from ..judging.outputs import judge_runs
 
 logger = logging.getLogger(__name__)
@@ -134,6 +136,12 @@ def with_setting(failed: FailedCheck, repair: Explanation | None, modules: Modul
     if setting is None:
         return check
     name, value = setting
+    if not (first.confirmed and first.inputs_agree):  # then its place may be far from the fault
+        stating = _layers_that_state(name, value, failed, modules)
+        if stating and not any(first.candidate in ancestors(path) for path in stating):
+            moved = (Finding(None, path, source=source_of(path, modules.cand)) for path in stating)
+            blamed = (_blamed_on_setting(at, name, config[name], value) for at in moved)
+            return replace(check, findings=tuple(blamed))
     # The first place and its namesakes in other layers stand for the fault. The rest follows.
     findings = tuple(
         _blamed_on_setting(finding, name, config[name], value)
@@ -141,6 +149,20 @@ def with_setting(failed: FailedCheck, repair: Explanation | None, modules: Modul
         if pattern(str(finding.candidate)) == pattern(first.candidate)
     )
     return replace(check, findings=findings)
+
+
+def _layers_that_state(name: str, value: Any, failed: FailedCheck, modules: ModuleMap) -> list[str]:
+    """Those with weights and no layer inside whose own settings change with this field."""
+    rebuilt = failed.candidate.models[0].reconfigured(name, value)
+    layers = modules.cand.by_path
+    holders = {path.rpartition(".")[0] for path in layers}
+    return [
+        layer.path
+        for layer in failed.candidate.with_model(rebuilt).models[0].layers()
+        if layer.path in layers.keys() - holders
+        and layer.weights
+        and layer.settings != layers[layer.path].settings
+    ]
 
 
 def _repairing_setting(
