@@ -468,3 +468,15 @@ def test_a_kernel_that_only_the_prompt_shares_with_the_reference_keeps_its_noise
         cand_call=in_steps,
     )
     assert check.ok, check
+
+
+def test_rows_that_are_cut_after_the_longest_text_are_no_other_ids():
+    def trimmed(model, ids, real):
+        return F.pad(model(ids[:, :12], real[:, :12]), (0, 0, 0, 3))
+
+    reference = Unrolled(Stacked()).eval()
+    port = copy.deepcopy(reference)
+    port.blocks[1].act = nn.Softsign()
+    ids, real = (F.pad(given, (0, 3)) for given in unlike.inputs())
+    check = Parity().bisect(reference, port, inputs=(ids, real), cand_call=trimmed, mask=real)
+    assert places(check) == ["blocks.1.act"], check

@@ -1,50 +1,33 @@
-"""Holds what the search has paired against the values of two whole runs, which need no pairing."""
+"""The values of two whole runs, which need no pairing, and where the search's tensors lie there."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
 from functools import cached_property
 from itertools import takewhile
 
 import numpy as np
 
 from ..agreement.evidence import Evidence
-from ..agreement.lengths import other_length
-from ..agreement.pool import Pool
 from ..agreement.runs import Sketch
 from ..agreement.units import Holdings
 from ..backends.programs import Sketchable
 from ..backends.protocol import Capability
 from ..backends.sketches import largest_magnitudes
-from ..core.matches import largest
-from ..core.modules import ancestors
-from ..core.names import pattern
 from ..core.taps import END, Tap
 from ..core.tensors import HALF, Array
 from ..core.thresholds import (
-    ALL_WRONG,
     LEAST_APART,
     LEAST_APART_IN_FLOAT64,
     MOST_APART,
     OF_THE_ERROR,
-    PLAINLY_APART,
 )
-from ..diagnose.engine import Diagnosis
 from ..limits.precision import precision_of
-from .blame import Blame
 from .comparison import Comparison
 from .operations import sketched
 from .trials import Trials
 
 logger = logging.getLogger(__name__)
-
-# The elements of all the results in a segment whose trials are still quick.
-MAX_SEGMENT = 1 << 22
-# No one block applies more weights than this.
-BLOCK = 16
-
-Diagnosed = tuple[Blame, Diagnosis]
 
 
 class ByValue:
@@ -53,7 +36,6 @@ class ByValue:
     def __init__(self, trials: Trials, comparison: Comparison) -> None:
         self._trials, self._comparison = trials, comparison
         self.run: Sketchable | None = None  # the candidate's, once there is evidence
-        self.has_left_some_out = False  # later places, which may yet be faults of their own
         model = trials.candidate.models[0]
         self.ref_weights = Holdings(comparison.modules.ref, trials.reference.read)
         self.cand_weights = Holdings(comparison.modules.cand, lambda w: model.read(w.name).values())
@@ -145,39 +127,6 @@ class ByValue:
             (agreeing if agrees else doubted).update(layers)
         return agreeing - doubted
 
-    def supported(self, blamed: list[Blame]) -> list[Blame]:
-        """Without the pairs that are none, and the places that only inherit an error."""
-        comparison = self._comparison
-        is_plain = all(comparison.is_sure_pair(blame.match) for blame in blamed)
-        # Between tensors of one shape, no length differs.
-        is_plain = is_plain and not any(link.alignment.crops for link in comparison.links)
-        if not blamed or is_plain or self._trials.outputs.agree or self.evidence is None:
-            return blamed
-        if other_length(self.evidence):
-            return []  # every later tensor is cut to fit, and wrong at its edge
-        real = [blame for blame in self._real_pairs(blamed) if not self._is_too_late(blame)]
-        return self._without_heirs(self._without_echoes(real)) if self._trials.patched else real
-
-    def _real_pairs(self, blamed: list[Blame]) -> Iterator[Blame]:
-        """Behind the first fault no value agrees, so there a pair goes by its earlier namesakes."""
-        refuted = set()
-        for blame in blamed:
-            tap = blame.match.tap
-            name = pattern(tap.module), tap.edge, tap.arg
-            if self._is_no_pair(blame) or self._is_of_other_calls(blame):
-                refuted.add(name)
-            elif name not in refuted or self.step_of(tap) not in self._behind_the_first_fault:
-                yield blame
-
-    @cached_property
-    def _behind_the_first_fault(self) -> set[int]:
-        evidence = self.evidence
-        assert evidence is not None
-        if evidence.parting is None:
-            return set()
-        landmark = evidence.parting.landmark
-        return evidence.cand.sketch.descendants([landmark]) - {landmark}
-
     @cached_property
     def reached_round_the_patches(self) -> set[int]:
         """The steps that were wrong in the search too, because of the first fault."""
@@ -191,101 +140,3 @@ class ByValue:
             if any(source in wrong and source not in patched for source in sketch.inputs[index]):
                 wrong.add(index)
         return wrong
-
-    def credible(self, faults: list[Diagnosed]) -> list[Diagnosed]:
-        """Where pairs are not sure, a later place needs more to show for it than an error."""
-        kept = faults[:1]
-        if any(self._comparison.is_sure_pair(b.match) and cause.confirmed for b, cause in kept):
-            return faults  # the search has shown that it can pair these two models
-        for fault in faults[1:]:
-            if self._is_a_further_fault(fault, kept):
-                kept.append(fault)
-        if len(kept) == len(faults) or self.evidence is None:
-            return faults
-        self.has_left_some_out = True
-        return kept
-
-    def _is_a_further_fault(self, fault: Diagnosed, earlier: list[Diagnosed]) -> bool:
-        blame, diagnosis = fault
-        has_as_many_calls = self._has_as_many_calls(blame)
-        if has_as_many_calls and self._comparison.is_sure_pair(blame.match):
-            return True
-        if diagnosis.explanation and diagnosis.confirmed:
-            mended = {other.explanation.layer for _, other in earlier if other.explanation}
-            return not diagnosis.explanation.layer or diagnosis.explanation.layer not in mended
-        place, places = blame.match.cand_place, [other.match.cand_place for other, _ in earlier]
-        if pattern(place) in map(pattern, places):
-            return True
-        # What a block returns carries the error of any layer in it.
-        holds_a_fault = any(place in ancestors(other) for other in places)
-        return has_as_many_calls and diagnosis.explanation is not None and not holds_a_fault
-
-    def _is_no_pair(self, blame: Blame) -> bool:
-        """The two tensors are far apart, yet the candidate goes on to the reference's values."""
-        assert self.evidence is not None
-        match, comparison = blame.match, self._comparison
-        if self.step_of(match.tap) not in self.evidence.outgrown or match not in comparison.actual:
-            return False
-        if not largest(comparison.errors[match]) > PLAINLY_APART:
-            return False
-        # A few wrong rows, or NaN, may be in no sample. Another order or sign changes them all.
-        is_all_wrong = any(ALL_WRONG < error.whole < np.inf for error in comparison.errors[match])
-        if is_all_wrong and self.step_of(match.tap) in self.evidence.mixed_rightly:
-            return True
-        # The right values in a wrong order stay the reference's, until something mixes them.
-        samples = [largest_magnitudes(link.activation.kept.get()) for link in match.links]
-        found = Pool(dict(enumerate(samples)), [], MOST_APART).find(
-            largest_magnitudes(comparison.actual[match].get())
-        )
-        if found is None or found.share > 1 / 2:
-            return False
-        logger.debug("%s is not what it was paired with: later values agree", match.tap)
-        return True
-
-    def _is_of_other_calls(self, blame: Blame) -> bool:
-        """Its values are right, and one side makes them in more calls, so a shape fit by chance."""
-        assert self.evidence is not None
-        step = self.step_of(blame.match.tap)
-        if step is None or self._has_as_many_calls(blame):
-            return False
-        return self.evidence.walk.agrees(self.evidence.cand.sketch.whole_of(step))
-
-    def _has_as_many_calls(self, blame: Blame) -> bool:
-        match, comparison = blame.match, self._comparison
-        ref_calls = len(comparison.trace.calls[match.activation.tap.module])
-        return ref_calls == comparison.calls[match.tap.module]
-
-    def _is_too_late(self, blame: Blame) -> bool:
-        """Much of a large model lies before it unjudged, and each trial would run all that again.
-
-        The values say more of where such a fault is, at a small share of the cost.
-        """
-        evidence = self.evidence
-        assert evidence is not None
-        step = self.step_of(blame.match.tap)
-        if evidence.parting is None or step is None:
-            return False
-        sketch = evidence.cand.sketch
-        patched = {self.step_of(match.tap) for match in self._comparison.errors} - {step}
-        segment = {step}
-        for index in range(step, -1, -1):
-            if index in segment:
-                segment.update(source for source in sketch.inputs[index] if source not in patched)
-        is_large = sum(map(sketch.size, segment & sketch.data)) > MAX_SEGMENT
-        return is_large and len(segment & sketch.landmarks) > max(BLOCK, len(sketch.landmarks) / 4)
-
-    def _without_echoes(self, blamed: list[Blame]) -> list[Blame]:
-        """One value of the reference is one quantity. Of two wrong tensors, at most one is it."""
-        first_with: dict[object, Blame] = {}
-        for blame in blamed:
-            link = blame.match.links[0]
-            first_with.setdefault((link.activation, link.alignment), blame)
-        return list(first_with.values())
-
-    def _without_heirs(self, blamed: list[Blame]) -> list[Blame]:
-        """A later place counts only if no wrong value reaches it round the patches."""
-        wrong = self.reached_round_the_patches
-        reached = [blame for blame in blamed if self.step_of(blame.match.tap) in wrong]
-        for heir in reached[1:]:
-            logger.debug("%s reads values that an earlier fault made wrong", heir.match.tap)
-        return [blame for blame in blamed if blame not in reached[1:]]

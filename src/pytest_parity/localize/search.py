@@ -23,6 +23,7 @@ from .reference import LostPlaces
 from .rules import RULES, Rule
 from .trials import Trials
 from .unpatched import UnpatchedTrials
+from .vetting import Vetting
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class SearchResult:
     patched: bool  # so each place was judged on the reference's own inputs
     thinned: tuple[str, LostPlaces] | None  # of a recording that lost places: a note, and where
     by_value: ByValue
+    doubted: int  # the later places that were left out, and may yet be faults of their own
 
 
 def search(trials: Trials) -> SearchResult:
@@ -45,11 +47,13 @@ def search(trials: Trials) -> SearchResult:
         comparison = settle(trials)
         blamed, reordering = blame_up_to_a_reordering(comparison, trials)
         by_value = ByValue(trials, comparison)
-        blamed = by_value.supported(blamed)
-        faults = by_value.credible(list(zip(blamed, diagnose_each(blamed, comparison, trials))))
+        vetting = Vetting(by_value, trials, comparison)
+        blamed = vetting.supported(blamed)
+        faults = vetting.credible(list(zip(blamed, diagnose_each(blamed, comparison, trials))))
     thinned = trials.reference.finish(comparison, trials.patched)
+    doubted = len(blamed) - len(faults)
     return SearchResult(
-        comparison, faults, reordering, trials.digits, trials.patched, thinned, by_value
+        comparison, faults, reordering, trials.digits, trials.patched, thinned, by_value, doubted
     )
 
 

@@ -77,7 +77,7 @@ def notes_on(result: SearchResult, by_value: Set[str]) -> Iterator[str]:
     distinct = [match for match in comparison.hints.distinct if match.tap.module not in by_value]
     if distinct:
         yield f"different, with no effect on what follows: {_named(distinct)}"
-    if result.by_value.has_left_some_out:
+    if result.doubted:
         yield "later places differ too, but may only inherit that; mend it and check again"
     if rounding := comparison.judged("rounding"):
         yield f"the same logic, with more rounding: {_named(rounding)}"
