@@ -41,6 +41,7 @@ class Vetting:
 
     def __init__(self, by_value: ByValue, trials: Trials, comparison: Comparison) -> None:
         self._by_value, self._trials, self._comparison = by_value, trials, comparison
+        self._step_of = by_value.step_of
 
     @property
     def _evidence(self) -> Evidence:
@@ -68,10 +69,7 @@ class Vetting:
             name = pattern(tap.module), tap.edge, tap.arg
             if self._is_no_pair(blame) or self._is_of_other_calls(blame):
                 refuted.add(name)
-            elif (
-                name not in refuted
-                or self._by_value.step_of(tap) not in self._behind_the_first_fault
-            ):
+            elif name not in refuted or self._step_of(tap) not in self._behind_the_first_fault:
                 yield blame
 
     @cached_property
@@ -114,7 +112,7 @@ class Vetting:
         """The two tensors are far apart, yet the candidate goes on to the reference's values."""
         match, comparison = blame.match, self._comparison
         if (
-            self._by_value.step_of(match.tap) not in self._evidence.outgrown
+            self._step_of(match.tap) not in self._evidence.outgrown
             or match not in comparison.actual
         ):
             return False
@@ -122,7 +120,7 @@ class Vetting:
             return False
         # A few wrong rows, or NaN, may be in no sample. Another order or sign changes them all.
         is_all_wrong = any(ALL_WRONG < error.whole < np.inf for error in comparison.errors[match])
-        if is_all_wrong and self._by_value.step_of(match.tap) in self._evidence.mixed_rightly:
+        if is_all_wrong and self._step_of(match.tap) in self._evidence.mixed_rightly:
             return True
         # The right values in a wrong order stay the reference's, until something mixes them.
         samples = [largest_magnitudes(link.activation.kept.get()) for link in match.links]
@@ -136,7 +134,7 @@ class Vetting:
 
     def _is_of_other_calls(self, blame: Blame) -> bool:
         """Its values are right, and one side makes them in more calls, so a shape fit by chance."""
-        step = self._by_value.step_of(blame.match.tap)
+        step = self._step_of(blame.match.tap)
         if step is None or self._has_as_many_calls(blame):
             return False
         return self._evidence.walk.agrees(self._evidence.cand.sketch.whole_of(step))
@@ -152,11 +150,11 @@ class Vetting:
         The values say more of where such a fault is, at a small share of the cost.
         """
         evidence = self._evidence
-        step = self._by_value.step_of(blame.match.tap)
+        step = self._step_of(blame.match.tap)
         if evidence.parting is None or step is None:
             return False
         sketch = evidence.cand.sketch
-        patched = {self._by_value.step_of(match.tap) for match in self._comparison.errors} - {step}
+        patched = {self._step_of(match.tap) for match in self._comparison.errors} - {step}
         segment = {step}
         for index in range(step, -1, -1):
             if index in segment:
@@ -175,7 +173,7 @@ class Vetting:
     def _without_heirs(self, blamed: list[Blame]) -> list[Blame]:
         """A later place counts only if no wrong value reaches it round the patches."""
         wrong = self._by_value.reached_round_the_patches
-        reached = [blame for blame in blamed if self._by_value.step_of(blame.match.tap) in wrong]
+        reached = [blame for blame in blamed if self._step_of(blame.match.tap) in wrong]
         for heir in reached[1:]:
             logger.debug("%s reads values that an earlier fault made wrong", heir.match.tap)
         return [blame for blame in blamed if blame not in reached[1:]]
