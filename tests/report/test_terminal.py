@@ -157,7 +157,7 @@ class TestBisect:
         assert lines[0] == "parity: 2 faults, in tower.0.mix.value and tower.2.feed"
         assert lines[2] == "fault 1, in tower.0.mix.value"
         assert lines[3].startswith("fix fill tower.0.mix.value.")
-        assert "from the reference's layers.0.v" in " ".join(lines[3:5])
+        assert "from its counterpart in the reference's layers.0.v" in " ".join(lines[3:5])
         assert any(line.startswith("cause weight-differs: ") for line in lines[4:6])
         second = lines.index("fault 2, in tower.2.feed")
         assert re.fullmatch(r"at tests/localize/ports.py:\d+", lines[second - 3])

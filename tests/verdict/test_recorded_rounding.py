@@ -62,8 +62,12 @@ def recorded(root, check, reference, port):
 def test_a_port_that_has_since_folded_a_scale_is_not_blamed(tmp_path, dtypes):
     check, reference, port = CHECKS["check"], Net().to(dtypes[0]), folded().to(dtypes[1])
     assert check(reference, port)
-    with pytest.raises(RecordingError, match=STALE):
-        recorded(tmp_path, check, reference, Net().to(dtypes[1]))(port)
+    replay = recorded(tmp_path, check, reference, Net().to(dtypes[1]))
+    if dtypes == (F32, BF16):  # all that is rounded is the port's, whose noise is measured anew
+        assert replay(port)
+    else:
+        with pytest.raises(RecordingError, match=STALE):
+            replay(port)
     assert recorded(tmp_path, check, reference, port)(port)
 
 

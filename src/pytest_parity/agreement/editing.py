@@ -16,6 +16,7 @@ import numpy as np
 from ..backends.programs import Edits, Op, Program
 from ..backends.sketches import KEPT, WholeRun, largest_magnitudes
 from ..core.tensors import Array
+from ..core.thresholds import NEARLY_REPRODUCED
 from ..diagnose import OF_THE_CODE
 from ..diagnose.calls import segment_inputs
 from ..diagnose.diff import Diff, PairedSteps
@@ -113,7 +114,10 @@ class _Sampled(Program):
         if until:
             return super().run(edits, until)
         self.last_edits = edits
-        return _in_one_length(largest_magnitudes(super().run(edits)))
+        values = super().run(edits)
+        if not np.isfinite(values).all():  # a sample would hold only the rows that were spared
+            return np.zeros(KEPT)
+        return _in_one_length(largest_magnitudes(values))
 
 
 def _in_one_length(sample: Array) -> Array:
@@ -139,13 +143,14 @@ class _FaultByValue(Fault):
 def _excess(evidence: Evidence, trial: Array) -> float:
     """Zero for the right values, and over any limit for others."""
     found = evidence.cand.pool.find(trial[trial > 0][::-1])
-    if found is None or found.share < evidence.share_that_agrees:
+    # Nothing is allowed for padding, since an edit may mend only some rows.
+    if found is None or found.share < NEARLY_REPRODUCED:
         return np.inf
     # An edit that leaves the layer out hands on values that the reference has before its own.
     ref, parting = evidence.ref, evidence.ref_parting
     assert parting is not None
     before = ref.sketch.ancestry([parting.landmark]) - {parting.landmark}
-    is_new = any(ref.share(step) < evidence.share_that_agrees for step in found.steps)
+    is_new = any(ref.share(step) < NEARLY_REPRODUCED for step in found.steps)
     return 0.0 if is_new and before.isdisjoint(found.steps) else np.inf
 
 

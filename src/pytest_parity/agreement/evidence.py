@@ -147,7 +147,10 @@ class Evidence:
     def mixed_rightly(self) -> set[int]:
         """Of those, the steps whose order and signs are right too, or do not matter."""
         sketch = self.cand.sketch
-        mixing = filter(sketch.mixes, sketch.ancestry(self._last_right))
+        # Rows in another order would pass for padding, so all the values must agree.
+        shares = {index: self.cand.share(index) for index in self._last_right}
+        wholly_right = [index for index, share in shares.items() if share >= REPRODUCED]
+        mixing = filter(sketch.mixes, sketch.ancestry(wholly_right))
         return sketch.ancestry(source for index in mixing for source in sketch.inputs[index])
 
     @cached_property

@@ -77,8 +77,10 @@ class Lookup:
         has_energies = all(self._other.steps[step].energy for step in found.steps)
         if not has_energies or sum(map(self._other.size, found.steps)) != self.sketch.size(index):
             return False
+        of_its_parts = sum(self._other.steps[step].energy for step in found.steps)
+        energies = np.append(self._other.energies, of_its_parts)
         # A square is twice as far off as its number.
-        return not np.isclose(self._other.energies, energy, 2 * self._tolerance, 0).any()
+        return not np.isclose(energies, energy, 2 * self._tolerance, 0).any()
 
     def makers(self, steps: Iterable[int]) -> set[int]:
         """The other side's steps that computed the values of these."""
@@ -166,7 +168,7 @@ class Walk:
             return False
         if sum(map(other.sketch.size, found.steps)) > self.side.sketch.size(index):
             return False
-        if not other.sketch.padded.isdisjoint(found.steps):
+        if index in self.side.sketch.counted or not other.sketch.padded.isdisjoint(found.steps):
             return False
         return all(0 < other.share(step) < BESIDE_PADDING for step in found.steps)
 

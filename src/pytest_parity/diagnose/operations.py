@@ -96,8 +96,9 @@ def one_sided_function(fault: Fault) -> Iterator[Idea]:
     ref, cand = fault.expected, fault.actual
     if len(fault.sample) < MIN_SAMPLE or cand.dtype.kind != "f":
         return
-    yield from _in_the_place_of_the_last_call(fault)
     for words, result in _functions_between(fault, cand, ref):
+        if fault.repairs(result):
+            yield from _in_the_place_of_the_last_call(fault)
         yield Repair(result, MISSING, f"the reference also {words}")
     for words, result in _functions_between(fault, ref, cand):
         # It cannot be undone, so the trial is off by all that the function does not explain.

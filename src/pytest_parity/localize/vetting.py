@@ -120,7 +120,10 @@ class Vetting:
             return False
         # A few wrong rows, or NaN, may be in no sample. Another order or sign changes them all.
         is_all_wrong = any(ALL_WRONG < error.whole < np.inf for error in comparison.errors[match])
-        if is_all_wrong and self._step_of(match.tap) in self._evidence.mixed_rightly:
+        # An input that served rightly elsewhere may still be the wrong one for this call.
+        is_a_result = match.tap.edge == "out"
+        is_mixed_rightly = self._step_of(match.tap) in self._evidence.mixed_rightly
+        if is_all_wrong and is_a_result and is_mixed_rightly:
             return True
         # The right values in a wrong order stay the reference's, until something mixes them.
         samples = [largest_magnitudes(link.activation.kept.get()) for link in match.links]

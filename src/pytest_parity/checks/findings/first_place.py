@@ -10,6 +10,7 @@ from ...agreement.lookup import Parting
 from ...core.matches import Match
 from ...core.modules import ancestors
 from ...core.names import pattern
+from ...core.thresholds import REPRODUCED
 from ...diagnose.engine import Diagnosis
 from ...localize.search import SearchResult
 from ...results import Finding
@@ -46,7 +47,7 @@ def with_the_first_placed(
     # What was guessed from a tensor that other layers have since mixed says nothing.
     says_more = first.confirmed or (first.cause != "unknown" and len(passed) <= 1)
     if _is_at_the_parting(first, passed, evidence, parting):
-        return list(findings) if says_more or match.tap.module else [by_value, *later]
+        return list(findings)
     if result.patched and not _is_fed_by_the_parting(match, result):  # so there are two faults
         return [by_value, *(finding for finding in findings if finding.confirmed)]
     if says_more:
@@ -144,6 +145,9 @@ def _is_at_the_parting(
 ) -> bool:
     if not finding.candidate:
         return not any(evidence.cand.sketch.steps[index].layer for index in parting.wrong)
+    is_blurred = any(evidence.cand.share(index) < REPRODUCED for index in parting.agreed)
+    if not passed and is_blurred:
+        return True  # the values may have parted at any step since the last weights
     if not passed and not evidence.cand.sketch.steps[parting.wrong[0]].layer:
         return True  # the mistake is in the model's own code, and this is the next layer to run
     if any(evidence.cand.sketch.steps[index].layer == finding.candidate for index in parting.wrong):

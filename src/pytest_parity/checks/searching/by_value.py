@@ -98,7 +98,9 @@ def _placed(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> Pl
         return Placed((first, *later))
     if mending.changes:
         return Placed((wrong_weights(mending, by_search, result)[0], *other_faults(first, later)))
-    if edited := _edited(evidence, result):
+    edited = _edited(evidence, result)
+    # The search saw whole tensors, so an edit may confirm its guess but not overrule it.
+    if edited and first.cause in ("unknown", edited.explanation.cause):
         repaired = with_its_repair(first, edited, evidence, modules)
         return Placed((repaired, *other_faults(first, later)), edited.explanation)
     if mending.is_in_the_code and first.cause == "unknown":
