@@ -51,32 +51,11 @@ def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
     parting, sketch = evidence.parting, evidence.cand.sketch
     if parting is None or evidence.ref_parting is None:
         return None
-    edited = _repair_among(set(parting.passed), run, evidence)
-    if edited or len(parting.wrong) > 1:
-        return edited
-    # Nothing seems to differ before the landmark, but a sample may lack all that is wrong.
-    earlier = _since_the_last_weights(sketch, parting.agreed)
-    return _repair_among({*parting.passed, *earlier}, run, evidence) if earlier else None
-
-
-def _since_the_last_weights(sketch: Sketch, ends: list[int]) -> set[int]:
-    """These steps and those before them, as long as each works on one tensor with no weight."""
-    steps = set()
-    for index in ends:
-        while index not in sketch.landmarks and len(sketch.operands(index)) == 1:
-            steps.add(index)
-            (index,) = sketch.operands(index)
-    return steps
-
-
-def _repair_among(before: set[int], run: WholeRun, evidence: Evidence) -> Edited | None:
-    """`before` are the steps up to the landmark that may be edited."""
-    parting, sketch = evidence.parting, evidence.cand.sketch
-    assert parting is not None and evidence.ref_parting is not None
     near = _end_of_layer(sketch, parting.landmark)
     later = sketch.landmarks & sketch.descendants([near]) - {near}
     far = _end_of_layer(sketch, min(later)) if later else len(sketch.steps) - 1
-    steps = {*before, *(sketch.descendants([parting.landmark]) & sketch.ancestry([far]))}
+    up_to_far = sketch.descendants([parting.landmark]) & sketch.ancestry([far])
+    steps = up_to_far.union(parting.passed)
     if sum(map(sketch.size, steps & sketch.data)) > MAX_EXCERPT:
         return None
     excerpt = run.excerpt(set(map(sketch.call_of, steps)))
@@ -98,9 +77,9 @@ def _repair_among(before: set[int], run: WholeRun, evidence: Evidence) -> Edited
     # A factor before a norm passes for another epsilon, and a wrong function for a missing one.
     hypotheses = [_factor_of_the_reference, *OF_THE_CODE, _function_of_the_reference]
     repair = try_in_turn(fault, hypotheses).explanation
-    if repair is None or not repair.confirmed:
+    if repair is None or not repair.confirmed or repair.edits is None:
         return None
-    if _excess(evidence, to_far.run(to_near.last_edits)) > 1:
+    if _excess(evidence, to_far.run(repair.edits)) > 1:
         return None
     return Edited(repair, {numbers[op] for op in repair.ops if op.function})
 
@@ -108,12 +87,9 @@ def _repair_among(before: set[int], run: WholeRun, evidence: Evidence) -> Edited
 class _Sampled(Program):
     """Its result is known only by its largest magnitudes."""
 
-    last_edits: Edits  # of the latest trial, which is the right one once the search has stopped
-
     def run(self, edits: Edits, until: Op | None = None) -> Array:
         if until:
             return super().run(edits, until)
-        self.last_edits = edits
         values = super().run(edits)
         if not np.isfinite(values).all():  # a sample would hold only the rows that were spared
             return np.zeros(KEPT)

@@ -54,9 +54,19 @@ class Evidence:
         A step may be mostly padding, or an expert's work on tokens that did not choose it. So the
         reference's own walk, if it gets further, says which steps hold its last right values.
         """
-        agreed = self._ref_walk.parting.agreed if self._ref_walk.parting else []
-        holders = frozenset(holder for step in agreed for holder in self._holders_of(step))
-        return Walk(self.cand, self.ref, holders)
+        parting = self._ref_walk.parting
+        if parting is None:
+            return Walk(self.cand, self.ref)
+        holders = {holder for step in parting.agreed for holder in self._holders_of(step)}
+        # One that follows wrong values may hold only what they do not reach, such as a marker.
+        partly_wrong = self.ref.makers(parting.wrong) - self.cand.sketch.ancestry(
+            self._whole(holders)
+        )
+        too_late = self.cand.sketch.descendants(partly_wrong - holders)
+        return Walk(self.cand, self.ref, frozenset(holders - too_late))
+
+    def _whole(self, steps: set[int]) -> list[int]:
+        return [step for step in steps if self.cand.share(step) >= BESIDE_PADDING]
 
     def _holders_of(self, ref_step: int) -> Iterator[int]:
         found = self.ref.found(ref_step)

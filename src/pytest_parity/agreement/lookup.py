@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..core.thresholds import BESIDE_PADDING, REPRODUCED, SENTINEL
+from ..core.thresholds import BESIDE_PADDING, REPRODUCED
 from .pool import Found, merged
 from .runs import Sketch
 
@@ -70,17 +70,16 @@ class Lookup:
 
     def has_another_energy(self, index: int) -> bool:
         """Whether a few values are wrong, as at a picture's edge. Samples may lack them all."""
-        found, energy = self.found(index), self.sketch.steps[index].energy
-        has_padding = bool(self.sketch.counted or self._other.counted)
-        if has_padding or found is None or not 0 < energy < SENTINEL:
+        found, whole = self.found(index), self.sketch.without_padding(index)
+        if found is None or whole is None or not whole.energy:
             return False
-        has_energies = all(self._other.steps[step].energy for step in found.steps)
-        if not has_energies or sum(map(self._other.size, found.steps)) != self.sketch.size(index):
+        holders = map(self._other.without_padding, found.steps)
+        parts = [part for part in holders if part and part.energy]
+        if len(parts) < len(found.steps) or sum(part.size for part in parts) != whole.size:
             return False
-        of_its_parts = sum(self._other.steps[step].energy for step in found.steps)
-        energies = np.append(self._other.energies, of_its_parts)
+        energies = np.append(self._other.energies, sum(part.energy for part in parts))
         # A square is twice as far off as its number.
-        return not np.isclose(energies, energy, 2 * self._tolerance, 0).any()
+        return not np.isclose(energies, whole.energy, 2 * self._tolerance, 0).any()
 
     def makers(self, steps: Iterable[int]) -> set[int]:
         """The other side's steps that computed the values of these."""
@@ -91,7 +90,8 @@ class Lookup:
         pooled = self.sketch.pooled
         if index not in pooled:
             return None
-        alone = self.pool.find(self.sketch.counted.get(index, pooled[index]))
+        counted = self.sketch.counted.get(index)
+        alone = self.pool.find(counted.sample if counted else pooled[index])
         loop = self._loop_of.get(index)
         if loop is None or (alone and alone.share > BESIDE_PADDING):
             return alone

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,21 +24,31 @@ _FIRST_ALONE = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _NO_ARITHMETIC = MOVES | {"neg", "abs", "pad", "dropout", "unsafe_view", "repeat", "tile"}
 
 
+class Counted(NamedTuple):
+    """Of a result's values, those that the outputs depend on."""
+
+    sample: Array
+    size: int
+    energy: float
+
+
 class Sketch:
     """One side's steps, each known by its index, and what each depends on."""
 
     def __init__(self, label: str, steps: list[ListedOp], model: Inventory) -> None:
         self.label, self.steps, self.model = label, steps, model
-        buffers = {w.name for layer in model.layers for w in layer.weights if w.buffer}
         self.inputs = [_read_for_values(step) for step in steps]
         # For each step that no input of the model reaches: the weights that it is made of.
         self.weights: dict[int, frozenset[str]] = {}
         self.data: set[int] = set()  # those that an input reaches, through a weight or as floats
         self.landmarks: set[int] = set()  # those that apply a weight to what an input has reached
-        # For results with padding: a sample of the values that the outputs depend on.
-        self.counted: dict[int, Array] = {}
+        self.counted: dict[int, Counted] = {}  # for the results with padding
         self.verified: set[int] = set()  # the steps whose whole result is known to be right
-        for index, step in enumerate(steps):
+        self._trace_weights_and_data()
+
+    def _trace_weights_and_data(self) -> None:
+        buffers = {w.name for layer in self.model.layers for w in layer.weights if w.buffer}
+        for index, step in enumerate(self.steps):
             sources = self.inputs[index]
             constant = [self.weights[source] for source in sources if source in self.weights]
             names = frozenset[str]().union(*constant)
@@ -60,6 +71,14 @@ class Sketch:
         """-1 for a result that is not one tensor."""
         shape = self.steps[index].shape
         return -1 if shape is None else math.prod(shape)
+
+    def without_padding(self, index: int) -> Counted | None:
+        """None if it is not known which of its values are padding."""
+        if index in self.counted:
+            return self.counted[index]
+        if index in self.padded or index not in self.pooled:
+            return None
+        return Counted(self.pooled[index], self.size(index), self.steps[index].energy)
 
     def call_of(self, index: int) -> int:
         """The number of its call. The parts of a fused call are listed just before it."""
@@ -174,9 +193,10 @@ class Sketch:
 
     @cached_property
     def energies(self) -> Array:
-        """Those of its results, and of each loop's together."""
+        """Those of its results, with and without their padding, and of each loop's together."""
+        of_steps = [self.steps[index].energy for index in self.data]
         of_loops = [sum(self.steps[index].energy for index in loop) for loop in self.loops]
-        return np.array([*(self.steps[index].energy for index in self.data), *of_loops])
+        return np.array([*of_steps, *of_loops, *(part.energy for part in self.counted.values())])
 
     @cached_property
     def read(self) -> set[str]:

@@ -107,7 +107,7 @@ class ListedOp(NamedTuple):
     # Only in a sketch, whose `value` is a sample:
     shape: tuple[int, ...] | None = None
     taps: tuple[Tap, ...] = ()
-    energy: float = 0.0  # the sum of the squares of all its values
+    energy: float = 0.0  # the sum of the squares of its values, but for the fills of masks
 
 
 # For each call to change: a dict of other arguments, an `Op` or an array to take its result's

@@ -13,7 +13,7 @@ from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Seq
 
 import numpy as np
 
-from ..core.tensors import Array, Tensor
+from ..core.tensors import Array, Tensor, is_inexact
 from ..core.thresholds import SENTINEL
 from .programs import ListedOp, Natives, Op, add_parts, called, map_nested
 
@@ -26,16 +26,28 @@ Weights = Mapping[str, Array]  # other values, by name
 
 def largest_magnitudes(values: Array) -> Array:
     """Ascending and each once, without zeros and the fills of masks."""
-    if values.dtype.kind == "c":
-        values = np.stack([values.real, values.imag])
-    magnitudes = np.abs(values).reshape(-1)
-    if not magnitudes.max(initial=0) < SENTINEL:
-        magnitudes = magnitudes[magnitudes < SENTINEL]
+    magnitudes = _magnitudes(values)
     surplus = magnitudes.size - KEPT * REPEATS
     if surplus > 0:
         magnitudes = np.partition(magnitudes, surplus)[surplus:]
     distinct = np.unique(magnitudes)
     return np.asarray(distinct[distinct > 0][-KEPT:], np.float64)
+
+
+def energy_of(values: Array) -> float:
+    """The sum of the squares. No layout changes it, and it feels a fault in small values."""
+    magnitudes = _magnitudes(values).astype(np.float64, copy=False)
+    return float(magnitudes @ magnitudes)
+
+
+def _magnitudes(values: Array) -> Array:
+    """Flat, and without the fills of masks, which each side may choose for itself."""
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag])
+    magnitudes: Array = np.abs(values).reshape(-1)
+    if magnitudes.max(initial=0) < SENTINEL:
+        return magnitudes
+    return np.asarray(magnitudes[magnitudes < SENTINEL])
 
 
 class Excerpt(NamedTuple):
@@ -61,9 +73,11 @@ class WholeRun:
                 last_parts = self._add_parts(op, native, steps, positions)
                 inputs = tuple(last_parts or [positions[source] for source in _sources(op)])
                 # A weight can be read from its model, where it is needed.
-                is_sampled = op.shape is not None and not op.weight
-                sample = self._listed(native(op))[0] if is_sampled else None
-                energy = 0.0 if sample is None else _energy(self._natives.export(native(op)))
+                sample, energy = None, 0.0
+                if op.shape is not None and not op.weight:
+                    result = self._natives.export(native(op))
+                    sample = _sample_of(result)
+                    energy = 0.0 if sample is None else energy_of(result.values())
                 positions[op] = len(steps)
                 step = ListedOp(
                     op.name, inputs, sample, op.stack, op.layer, op.weight, op.literals(), number
@@ -124,9 +138,7 @@ class WholeRun:
 
     def _listed(self, native: Any) -> tuple[Tensor | None, tuple[int, ...]]:
         tensor = self._natives.export(native)
-        if "float" not in tensor.dtype and "complex" not in tensor.dtype:
-            return None, tensor.shape
-        return Tensor.of(largest_magnitudes(tensor.values())), tensor.shape
+        return _sample_of(tensor), tensor.shape
 
     def _replay(
         self, ops: list[Op], known: dict[Op, Any], weights: Weights
@@ -150,10 +162,8 @@ class WholeRun:
                     del results[done]
 
 
-def _energy(tensor: Tensor) -> float:
-    """No layout changes it either, and unlike the sample it feels a fault in small values."""
-    magnitudes = np.abs(tensor.values()).reshape(-1).astype(np.float64, copy=False)
-    return float(magnitudes @ magnitudes)
+def _sample_of(result: Tensor) -> Tensor | None:
+    return Tensor.of(largest_magnitudes(result.values())) if is_inexact(result.dtype) else None
 
 
 def _sources(op: Op) -> Sequence[Op]:

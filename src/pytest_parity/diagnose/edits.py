@@ -20,7 +20,7 @@ from .activation import other_activation
 from .calls import MOVES, ArgumentKey
 from .diff import Diff, PairedSteps
 from .fault import Fault, FieldFactor, FieldHolding, Idea, Repair, Wanted
-from .fitting import fit, rounded, same
+from .fitting import SAME, fit, rounded, same
 from .operations import extra_call
 from .scale import inner_factor
 from .words import as_written, at
@@ -129,7 +129,7 @@ def _tried(fault: Fault, line: SuspectLine, edit: Edit) -> Repair:
     else:
         cause = edit.cause
     trial = fault.rerun(edits) if edits else None
-    return Repair(trial, cause, edit.message, ops=tuple(line.calls), wants=edit.wants)
+    return Repair(trial, cause, edit.message, ops=tuple(line.calls), wants=edit.wants, edits=edits)
 
 
 def _on_every_call(line: SuspectLine, change: Callable[[Op], Edits]) -> Edits:
@@ -211,7 +211,9 @@ def _fitted_numbers(fault: Fault, lines: list[SuspectLine]) -> Iterator[Idea]:
         fitted = fit(fault, partial(_line_with, line, key), now, second_guess)
         if not fitted:
             continue
-        for value in (rounded(fitted, 4), fitted):
+        # A term that should not be added fits a number that is only nearly zero.
+        plain = 0.0 if abs(fitted) < SAME * abs(now) else rounded(fitted, 4)
+        for value in (plain, fitted):
             if not same(value, now):
                 yield _tried(fault, line, _argument(line.op, key, now, value))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -64,6 +64,7 @@ class Repair(NamedTuple):
     ops: tuple[Op, ...] = ()  # the calls that it changes, if the trial does not show them
     wants: Wanted | None = None
     fitted: Array | None = None  # numbers taken from the values, which a second input must repeat
+    edits: Edits | None = None  # those that gave the trial, if it is a tensor
 
 
 class Guess(NamedTuple):
@@ -89,6 +90,7 @@ class Explanation(NamedTuple):
     fitted: Array | None = None
     shown: bool = False
     mends: bool = False  # its trial passed, though another cause may do as well
+    edits: Edits | None = None  # of its trial, if that changed calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,7 +221,7 @@ def confirm(fault: Fault, idea: Idea) -> Explanation | None:
     if idea.shown:
         return Explanation(idea.cause, idea.message, confirmed=True, shown=True)
     if isinstance(idea.trial, dict):
-        trial, ops, layer = fault.rerun(idea.trial), tuple(idea.trial), _only_layer(idea.trial)
+        trial, ops, layer = fault.rerun(idea.trial), tuple(idea.trial), only_layer(idea.trial)
     else:
         trial, ops, layer = idea.trial, idea.ops, None
 
@@ -235,10 +237,11 @@ def confirm(fault: Fault, idea: Idea) -> Explanation | None:
     explanation = Explanation(
         idea.cause, idea.message, confirmed, idea.weight, layer, ops, idea.wants, idea.fitted
     )
-    return explanation._replace(mends=passes)
+    edits = idea.trial if isinstance(idea.trial, dict) else idea.edits
+    return explanation._replace(mends=passes, edits=edits)
 
 
-def _only_layer(edits: Edits) -> str | None:
-    """The module that makes every edited call, if one does."""
-    layers = {op.layer for op in edits}
+def only_layer(calls: Iterable[Op]) -> str | None:
+    """The module that makes all these calls, if one does."""
+    layers = {op.layer for op in calls}
     return layers.pop() if len(layers) == 1 else None

@@ -49,7 +49,8 @@ def attention_scale(fault: Fault) -> Iterator[Idea]:
     def repair(trial: Array | Edits | None, factor: float) -> Repair:
         words = ratio_in_words(factor, fault.nearby_lengths)
         message = f"the attention scores{where} must be multiplied by {words}"
-        return Repair(trial, "scale", message, wants=FieldFactor(factor))
+        edits = attention.scaled(factor)
+        return Repair(trial, "scale", message, wants=FieldFactor(factor), edits=edits)
 
     distances = {}
     for factor in _usual_factors(attention, attention.product):

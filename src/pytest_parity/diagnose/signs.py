@@ -83,7 +83,15 @@ def unread_weights(site: Site, diff: Diff) -> list[str]:
         return []
     of_ref = _unpaired_weights(diff.ref, site.modules.ref)
     of_cand = _unpaired_weights(diff.cand, site.modules.cand)
-    return [*_unread_by_candidate(site, of_ref, of_cand), *_unread_by_reference(site, of_cand)]
+    # Code may read the weight of a layer that it never calls.
+    equals = site.modules.equals
+    ref_reads = {step.weight for step in diff.ref.steps}
+    cand_reads = {
+        source for step in diff.cand.steps for source in equals.get(step.weight or "", ())
+    }
+    only_ref = [name for name in of_ref if name not in cand_reads]
+    only_cand = [name for name in of_cand if ref_reads.isdisjoint(equals.get(name, ()))]
+    return [*_unread_by_candidate(site, only_ref, of_cand), *_unread_by_reference(site, only_cand)]
 
 
 def _unread_by_candidate(site: Site, of_ref: list[str], of_cand: list[str]) -> Iterator[str]:

@@ -9,13 +9,13 @@ from itertools import takewhile
 import numpy as np
 
 from ..agreement.evidence import Evidence
-from ..agreement.runs import Sketch
+from ..agreement.runs import Counted, Sketch
 from ..agreement.units import Holdings
 from ..backends.programs import Sketchable
 from ..backends.protocol import Capability
-from ..backends.sketches import largest_magnitudes
+from ..backends.sketches import energy_of, largest_magnitudes
 from ..core.taps import END, Tap
-from ..core.tensors import HALF, Array
+from ..core.tensors import HALF
 from ..core.thresholds import (
     LEAST_APART,
     LEAST_APART_IN_FLOAT64,
@@ -88,17 +88,18 @@ class ByValue:
         taps = (match.tap for match in agreeing if match.links[0].alignment.covers_candidate)
         return {cand.whole_of(cand.by_tap[tap]) for tap in taps if tap in cand.by_tap}
 
-    def _without_padding(self, ref: Sketch) -> dict[int, Array]:
-        """New samples for the reference's results of which the outputs depend on only some rows."""
-        samples = {}
+    def _without_padding(self, ref: Sketch) -> dict[int, Counted]:
+        """For the reference's results of which the outputs depend on only some rows."""
+        counted = {}
         for index, mask in self._comparison.masks.items():
             activation = self._comparison.trace.activations[index]
             is_the_end = activation.tap == Tap("", 0, END, self._worst_output())
             step = len(ref.steps) - 1 if is_the_end else ref.by_tap.get(activation.tap)
             if step is not None and ref.size(step) == activation.size:
-                counted = activation.kept.get()[np.broadcast_to(mask, activation.shape)]
-                samples[ref.whole_of(step)] = largest_magnitudes(counted)
-        return samples
+                values = activation.kept.get()[np.broadcast_to(mask, activation.shape)]
+                sample = largest_magnitudes(values)
+                counted[ref.whole_of(step)] = Counted(sample, values.size, energy_of(values))
+        return counted
 
     def _worst_output(self) -> str:
         errors = self._trials.outputs.errors

@@ -138,7 +138,7 @@ class Vetting:
     def _is_of_other_calls(self, blame: Blame) -> bool:
         """Its values are right, and one side makes them in more calls, so a shape fit by chance."""
         step = self._step_of(blame.match.tap)
-        if step is None or self._has_as_many_calls(blame):
+        if step is None or blame.only_reorders or self._has_as_many_calls(blame):
             return False
         return self._evidence.walk.agrees(self._evidence.cand.sketch.whole_of(step))
 

@@ -14,6 +14,7 @@ from ...core.thresholds import OTHER_EPSILON, REPRODUCED
 from ...diagnose.calls import GIVEN
 from ...diagnose.citing.lines import lines_of
 from ...diagnose.epsilon import differing
+from ...diagnose.fault import only_layer
 from ...diagnose.signs import steps_in_words
 from ...diagnose.site import other_settings
 from ...diagnose.words import at_frame
@@ -47,10 +48,8 @@ def with_its_repair(
 ) -> Finding:
     """At the layer whose calls were changed, if that is one."""
     repair = edited.explanation
-    layers = {op.layer for op in repair.ops if op.function}
-    place = finding.candidate or ""
-    if len(layers) == 1 and all(layers):
-        place = place_for(layers.pop(), modules.cand)
+    layer = only_layer(op for op in repair.ops if op.function)
+    place = place_for(layer, modules.cand) if layer else finding.candidate or ""
     return replace(
         finding,
         candidate=place,

@@ -13,6 +13,7 @@ from ...core.taps import END
 from ...core.tensors import Tensor, roundoff
 from ...diagnose.engine import Diagnosis
 from ...diagnose.epsilon import differing
+from ...diagnose.fault import only_layer
 from ...diagnose.overflow import overflow
 from ...localize.blame import Blame, Reordering
 from ...localize.comparison import Comparison, MatchVerdict
@@ -217,10 +218,17 @@ def _narrowed(
             )
     repair = diagnosis.explanation
     if place and repair and repair.confirmed:
+        edited = only_layer(op for op in repair.edits or () if op.function)
+        if edited and edited in model.by_path and not _are_nested(edited, place):
+            return replace(finding, candidate=edited, source=source_of(edited, model), details=())
         layer = _inner_layer_with(repair.weight, place, model)
         if layer:
             return replace(finding, candidate=layer)
     return finding
+
+
+def _are_nested(one: str, other: str) -> bool:
+    return one in ancestors(other) or other in ancestors(one)
 
 
 def _other_layer_at_fault(place: str, diagnosis: Diagnosis) -> str | None:

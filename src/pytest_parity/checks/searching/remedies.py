@@ -6,10 +6,10 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...backends.protocol import Capability
 from ...core.modules import ancestors
@@ -50,16 +50,17 @@ class FailedCheck:
     def agrees_with_mask(self, mask: dict[str, Array]) -> bool:
         return self._agrees(self.candidate, self.check.cand, replace(self.criteria, mask=mask))
 
-    def agrees_with_setting(self, name: str, value: Any) -> bool:
+    def repaired_by_setting(self, name: str, value: Any) -> Side | None:
+        """The candidate built again with this value, if its outputs then agree."""
         rebuilt = self.candidate.models[0].reconfigured(name, value)
         if rebuilt is None:
-            return False
+            return None
         side = self.candidate.with_model(rebuilt)
         try:
             output = side.run(RunSpec(f"with {name}={value!r}")).output
         except RunError:
-            return False
-        return self._agrees(side, output, self.criteria)
+            return None
+        return side if self._agrees(side, output, self.criteria) else None
 
     def agrees_with_weights(self, weights: Mapping[str, Array]) -> bool:
         model = self.candidate.models[0]
@@ -115,72 +116,82 @@ def _fits(mask: Array, rows: list[Row]) -> bool:
     return all(row.shape is not None and row.shape[:2] == mask.shape for row in rows)
 
 
+class _Setting(NamedTuple):
+    """A field of the candidate's config, with a value that repairs the outputs."""
+
+    name: str
+    wrong: Any
+    right: Any
+    rebuilt: Side  # with that value
+
+
 def with_setting(failed: FailedCheck, repair: Explanation | None, modules: ModuleMap) -> Check:
     """If one field of the candidate's config repairs the outputs, there is that one fault.
 
     `repair` is that of the first finding, which may tell of a value for the field.
     """
-    check, reference, candidate = failed.check, failed.reference, failed.candidate
-    if not check.findings or check.cand is None:
+    check = failed.check
+    if not check.findings or check.cand is None or check.findings[0].candidate is None:
         return check
-    first = check.findings[0]
-    if first.candidate is None:
-        return check
-    model = candidate.models[0]
-    config = model.config() if Capability.CONFIG in model.can else {}
-    if not config:
-        return check
-    ref_config = reference.models[0].config() if Capability.CONFIG in reference.can else {}
-    guesses = settings_to_try(first, repair, modules, config, ref_config)
-    setting = _repairing_setting(failed, guesses, config)
+    setting = _repairing_setting(failed, repair, modules)
     if setting is None:
         return check
-    name, value = setting
+    places = _places_of(setting, check.findings, modules)
+    return replace(check, findings=tuple(_blamed_on_setting(place, setting) for place in places))
+
+
+def _repairing_setting(
+    failed: FailedCheck, repair: Explanation | None, modules: ModuleMap
+) -> _Setting | None:
+    config = _config_of(failed.candidate)
+    if not config:
+        return None
+    first, ref_config = failed.check.findings[0], _config_of(failed.reference)
+    guesses = settings_to_try(first, repair, modules, config, ref_config)
+    for name, value in itertools.islice(guesses, MAX_SETTINGS):
+        rebuilt = failed.repaired_by_setting(name, value)
+        if rebuilt is None:
+            continue
+        # Building again also undoes a fault that was put in afterwards, whatever the setting.
+        if failed.repaired_by_setting(name, config[name]):
+            return None
+        logger.debug("%s=%r repairs the outputs", name, value)
+        return _Setting(name, config[name], value, rebuilt)
+    return None
+
+
+def _config_of(side: Side) -> Mapping[str, Any]:
+    has_one = side.models and Capability.CONFIG in side.models[0].can
+    return side.models[0].config() if has_one else {}
+
+
+def _places_of(setting: _Setting, findings: Sequence[Finding], modules: ModuleMap) -> list[Finding]:
+    first = findings[0]
     if not (first.confirmed and first.inputs_agree):  # then its place may be far from the fault
-        stating = _layers_that_state(name, value, failed, modules)
+        stating = _layers_that_state(setting, modules)
         if stating and not any(first.candidate in ancestors(path) for path in stating):
-            moved = (Finding(None, path, source=source_of(path, modules.cand)) for path in stating)
-            blamed = (_blamed_on_setting(at, name, config[name], value) for at in moved)
-            return replace(check, findings=tuple(blamed))
+            return [Finding(None, path, source=source_of(path, modules.cand)) for path in stating]
     # The first place and its namesakes in other layers stand for the fault. The rest follows.
-    findings = tuple(
-        _blamed_on_setting(finding, name, config[name], value)
-        for finding in check.findings
-        if pattern(str(finding.candidate)) == pattern(first.candidate)
-    )
-    return replace(check, findings=findings)
+    place = pattern(str(first.candidate))
+    return [finding for finding in findings if pattern(str(finding.candidate)) == place]
 
 
-def _layers_that_state(name: str, value: Any, failed: FailedCheck, modules: ModuleMap) -> list[str]:
+def _layers_that_state(setting: _Setting, modules: ModuleMap) -> list[str]:
     """Those with weights and no layer inside whose own settings change with this field."""
-    rebuilt = failed.candidate.models[0].reconfigured(name, value)
     layers = modules.cand.by_path
-    holders = {path.rpartition(".")[0] for path in layers}
+    innermost = layers.keys() - {path.rpartition(".")[0] for path in layers}
     return [
         layer.path
-        for layer in failed.candidate.with_model(rebuilt).models[0].layers()
-        if layer.path in layers.keys() - holders
+        for layer in setting.rebuilt.models[0].layers()
+        if layer.path in innermost
         and layer.weights
         and layer.settings != layers[layer.path].settings
     ]
 
 
-def _repairing_setting(
-    failed: FailedCheck, guesses: Iterable[tuple[str, Any]], config: Mapping[str, Any]
-) -> tuple[str, Any] | None:
-    for name, value in itertools.islice(guesses, MAX_SETTINGS):
-        if not failed.agrees_with_setting(name, value):
-            continue
-        # Building again also undoes a fault that was put in afterwards, whatever the setting.
-        if failed.agrees_with_setting(name, config[name]):
-            return None
-        logger.debug("%s=%r repairs the outputs", name, value)
-        return name, value
-    return None
-
-
-def _blamed_on_setting(finding: Finding, name: str, wrong: Any, right: Any) -> Finding:
+def _blamed_on_setting(finding: Finding, setting: _Setting) -> Finding:
     """The name of a setting that repairs the whole model may say more than one place does."""
+    name, wrong, right, _ = setting
     finding = replace(finding, setting=(name, right))
     if finding.cause == "unknown":  # its leads were for a search that is now over
         finding = replace(finding, details=())
