@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..core.thresholds import BESIDE_PADDING, REPRODUCED
+from ..core.thresholds import BESIDE_PADDING, NEARLY_REPRODUCED, REPRODUCED
 from .pool import Found, merged
 from .runs import Sketch
 
@@ -129,6 +129,8 @@ class Walk:
             return False
         if found.share >= REPRODUCED or index in self.side.may_differ_in_padding:
             return True
+        if index in self.side.sketch.wholly_counted and found.share < NEARLY_REPRODUCED:
+            return False  # the other side is right in some calls only, as in those of a prompt
         return all(
             self.other.share(step) >= REPRODUCED or self._may_share_padding(index, step)
             for step in found.steps
@@ -156,8 +158,8 @@ class Walk:
         if maker in sketch.landmarks:  # they were dropped before a gain was applied
             return self._lacks_much_of(maker)
         # Then the other side's result is the equal of an earlier step of this side's.
-        equals = self.other.makers(found.steps)
-        if maker in equals or not equals.isdisjoint(sketch.descendants([maker])):
+        equals = self.other.makers(found.steps) - {maker}
+        if not equals.isdisjoint(sketch.descendants([maker])):
             return False
         return not equals.isdisjoint(sketch.ancestry([maker]))
 
@@ -187,7 +189,7 @@ class Walk:
         landmarks = sketch.landmarks.intersection(differing)
         # Of several branches, the one that differs on the other side too.
         landmarks = landmarks & sketch.descendants(self.vouched_for) or landmarks
-        landmark = min(landmarks) if landmarks else max(differing)
+        landmark = _nearest_the_input(sketch, landmarks) if landmarks else max(differing)
         passed, agreed = self._back_from(landmark)
         wrong = [index for index in passed if sketch.computes(index) and index in sketch.data]
         return Parting(landmark, wrong or [landmark], passed, agreed)
@@ -204,6 +206,21 @@ class Walk:
                 passed.append(index)
                 reached.update(self.side.sketch.inputs[index])
         return passed[::-1], agreed[::-1]
+
+
+def _nearest_the_input(sketch: Sketch, landmarks: set[int]) -> int:
+    """Of those that follow no other, the one whose weights the model applies first.
+
+    That need not be the first in time: an early layer may go wrong only in a late frame.
+    """
+    followers = sketch.descendants(
+        index for index, sources in enumerate(sketch.inputs) if not landmarks.isdisjoint(sources)
+    )
+    first_use: dict[tuple[str, ...], int] = {}
+    for index in sorted(sketch.landmarks):
+        first_use.setdefault(tuple(sketch.weights_of(index)), index)
+    leading = sorted(landmarks - followers)
+    return min(leading, key=lambda index: first_use[tuple(sketch.weights_of(index))])
 
 
 def weighted_layers_from(sketch: Sketch, parting: Parting | None) -> set[str]:

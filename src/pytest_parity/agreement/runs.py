@@ -43,6 +43,7 @@ class Sketch:
         self.data: set[int] = set()  # those that an input reaches, through a weight or as floats
         self.landmarks: set[int] = set()  # those that apply a weight to what an input has reached
         self.counted: dict[int, Counted] = {}  # for the results with padding
+        self.knows_its_padding = False  # whether `counted` has all such results between layers
         self.verified: set[int] = set()  # the steps whose whole result is known to be right
         self._trace_weights_and_data()
 
@@ -211,8 +212,16 @@ class Sketch:
     @cached_property
     def padded(self) -> set[int]:
         """The steps whose samples may hold padding, since no mask is known between two layers."""
-        between_layers = set(map(self.whole_of, self.by_tap.values()))
-        return self.descendants(self.counted) - between_layers - self.counted.keys()
+        return self.descendants(self.counted) - self._between_layers - self.counted.keys()
+
+    @cached_property
+    def wholly_counted(self) -> set[int]:
+        """The steps whose samples are known to hold nothing but what the outputs depend on."""
+        return self._between_layers if self.knows_its_padding else set()
+
+    @cached_property
+    def _between_layers(self) -> set[int]:
+        return set(map(self.whole_of, self.by_tap.values()))
 
     def pool(self, tolerance: float) -> Pool:
         return Pool(self.pooled, self.loops, tolerance)

@@ -87,7 +87,9 @@ def epsilon_of(layer: Layer) -> float | None:
         return None
     tiny = {name: value for name, value in layer.settings.items() if _may_be_epsilon(value)}
     named = {value for name, value in tiny.items() if "eps" in name.lower()}
-    values = named or set(tiny.values())
+    # More vectors than a gain and a bias may be a recurrence's, with a least step or the like.
+    is_plainly_a_norm = "norm" in layer.kind or len(layer.weights) <= 2
+    values = named or set(tiny.values() if is_plainly_a_norm else ())
     return values.pop() if len(values) == 1 else None
 
 

@@ -76,6 +76,7 @@ class ByValue:
         tolerance = float(np.clip(error * OF_THE_ERROR, least, MOST_APART))
         ref = Sketch("reference", ref_steps, modules.ref)
         ref.counted = self._without_padding(ref)
+        ref.knows_its_padding = bool(self._comparison.hints.differentiable)
         sketch = Sketch("candidate", cand.steps, modules.cand)
         sketch.verified = self._right_before_the_first_fault(sketch)
         return Evidence.at_its_sharpest(ref, sketch, tolerance, least)

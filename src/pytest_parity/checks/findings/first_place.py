@@ -44,15 +44,16 @@ def with_the_first_placed(
     passed = _layers_passed(match, evidence, parting, result)
     if passed is None:
         return list(findings)
-    # What was guessed from a tensor that other layers have since mixed says nothing.
-    says_more = first.confirmed or (first.cause != "unknown" and len(passed) <= 1)
     if _is_at_the_parting(first, passed, evidence, parting):
         return list(findings)
     if result.patched and not _is_fed_by_the_parting(match, result):  # so there are two faults
         return [by_value, *(finding for finding in findings if finding.confirmed)]
-    if says_more:
+    if first.confirmed:
         moved = _moved(first, by_value.candidate or "", result)
         return [replace(moved, reference=by_value.reference), *other_faults(first, later)]
+    # What was guessed from a tensor that other layers have since mixed says nothing.
+    if first.cause != "unknown" and len(passed) <= 1:
+        by_value = replace(by_value, cause=first.cause, message=first.message)
     return [by_value, *other_faults(first, later)]
 
 
@@ -62,7 +63,8 @@ def _where_its_diagnosis_points(
     """None unless that is one layer of those in the faulty segment."""
     blame, diagnosis = result.faults[0]
     was_narrowed = first.candidate != blame.match.cand_place
-    if was_narrowed and first.cause != "unknown":
+    is_borne_out = first.cause != "unknown" and _parts_in(first.candidate, evidence)
+    if was_narrowed and (first.confirmed or is_borne_out):
         return first
     layer = _repaired_layer(diagnosis, evidence, result)
     layer = layer or _handed_on_from(blame.match, evidence, result)
@@ -70,6 +72,11 @@ def _where_its_diagnosis_points(
         return None
     place = place_for(layer, result.comparison.modules.cand)
     return None if place in ancestors(first.candidate or "") else _moved(first, place, result)
+
+
+def _parts_in(layer: str | None, evidence: Evidence) -> bool:
+    wrong = evidence.parting.wrong if evidence.parting else []
+    return any(evidence.cand.sketch.steps[index].layer == layer for index in wrong)
 
 
 def _is_fed_by_the_parting(match: Match, result: SearchResult) -> bool:
@@ -100,11 +107,9 @@ def _repaired_layer(diagnosis: Diagnosis, evidence: Evidence, result: SearchResu
     repair, layer_of = diagnosis.explanation, result.by_value.cand_weights.layer_of
     if repair is None or not repair.confirmed:
         return None
-    wrong = evidence.parting.wrong if evidence.parting else []
-    parts_there = any(evidence.cand.sketch.steps[index].layer == repair.layer for index in wrong)
     # Other rows of a table are still the reference's values, so they part only later.
     takes_other_rows = repair.cause == "shift" and repair.layer in layer_of.values()
-    if parts_there or takes_other_rows:
+    if _parts_in(repair.layer, evidence) or takes_other_rows:
         return repair.layer
     names = {repair.weight, *(op.weight for op in repair.ops)}
     layers = {layer_of[name] for name in names if name in layer_of}
@@ -150,7 +155,7 @@ def _is_at_the_parting(
         return True  # the values may have parted at any step since the last weights
     if not passed and not evidence.cand.sketch.steps[parting.wrong[0]].layer:
         return True  # the mistake is in the model's own code, and this is the next layer to run
-    if any(evidence.cand.sketch.steps[index].layer == finding.candidate for index in parting.wrong):
+    if _parts_in(finding.candidate, evidence):
         return True
     # A layer that the reference has folded into the next one has no values in common with it.
     return finding.confirmed and len(passed) <= 2 and finding.candidate in passed

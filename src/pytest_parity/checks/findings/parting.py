@@ -29,15 +29,11 @@ def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> 
         place = _whole_block(evidence, parting)
     else:
         place = _around_a_missing_step(evidence, parting) or _place(evidence.cand, parting)
-    details = [_how_far(evidence.cand, parting)]
-    if ref_parting:
-        details.append(_what_next(evidence.ref, ref_parting))
-    details.append(_what_next(evidence.cand, parting))
     finding = Finding(
         _place(evidence.ref, ref_parting) if ref_parting else None,
         place,
         source=source_of(place, modules.cand),
-        details=tuple(details),
+        details=(_how_far(evidence.cand, parting), *_what_next(evidence, parting)),
         lines=lines_of(modules, evidence.suspects, (), "unknown"),
     )
     return _with_other_settings(finding, modules)
@@ -147,14 +143,34 @@ def _whole_block(evidence: Evidence, parting: Parting) -> str:
 def _how_far(side: Lookup, parting: Parting) -> str:
     if not parting.agreed:
         return "nothing is computed before it, so check that both sides were given the same inputs"
-    step = side.sketch.steps[side.sketch.source_of(max(parting.agreed))]
+    # Later ones lie on other branches, such as a gate.
+    earlier = [index for index in parting.agreed if index < parting.wrong[0]]
+    last = max(earlier or parting.agreed)
+    step = side.sketch.steps[side.sketch.source_of(last)]
     if step.name == GIVEN and not step.inputs:
         return "the two sides have the same values in their inputs"
     where = f" in {step.layer}" if step.layer else ""
-    values = "the values" if side.share(max(parting.agreed)) >= REPRODUCED else "most values"
+    values = "the values" if side.share(last) >= REPRODUCED else "most values"
     return f"{values} agree, in some order, up to {step.name}{where}{at_frame(step.stack)}"
 
 
-def _what_next(side: Lookup, parting: Parting) -> str:
-    steps = [side.sketch.steps[index] for index in parting.wrong]
-    return f"next, the {side.sketch.label} has {steps_in_words(steps)}"
+def _what_next(evidence: Evidence, parting: Parting) -> list[str]:
+    ref, cand, ref_parting = evidence.ref.sketch, evidence.cand.sketch, evidence.ref_parting
+    of_cand = _in_words(cand, parting.wrong)
+    if ref_parting is None:
+        return [f"next, the candidate has {of_cand}"]
+    of_ref = _in_words(ref, ref_parting.wrong)
+    if of_ref == of_cand:  # so the difference may be in a step that only moves values
+        of_ref = _in_words(ref, _with_moves(ref, ref_parting))
+        of_cand = _in_words(cand, _with_moves(cand, parting))
+    return [f"next, the reference has {of_ref}", f"next, the candidate has {of_cand}"]
+
+
+def _with_moves(sketch: Sketch, parting: Parting) -> list[int]:
+    on_the_data = (index for index in parting.passed if index in sketch.data)
+    moves = (index for index in on_the_data if sketch.steps[index].name != GIVEN)
+    return sorted({*moves, *parting.wrong})
+
+
+def _in_words(sketch: Sketch, steps: list[int]) -> str:
+    return steps_in_words([sketch.steps[index] for index in steps])

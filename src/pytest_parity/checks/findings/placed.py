@@ -220,7 +220,8 @@ def _narrowed(
     if place and repair and repair.confirmed:
         edited = only_layer(op for op in repair.edits or () if op.function)
         if edited and edited in model.by_path and not _are_nested(edited, place):
-            return replace(finding, candidate=edited, source=source_of(edited, model), details=())
+            source = source_of(edited, model)
+            return replace(finding, candidate=edited, reference=None, source=source, details=())
         layer = _inner_layer_with(repair.weight, place, model)
         if layer:
             return replace(finding, candidate=layer)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...agreement.mending import Mending
-from ...agreement.recipes import Change
+from ...agreement.recipes import Change, Changes
 from ...agreement.units import Holdings, Unit, in_any_layer
 from ...core.layouts import squeezed
 from ...core.tensors import Array, Tensor
@@ -35,13 +35,14 @@ def wrong_weights(
     """One for each layer. What the search has measured at a layer, in `placed`, is kept."""
     ref, cand = result.by_value.ref_weights, result.by_value.cand_weights
     by_layer: dict[str, list[Unit]] = {}
-    for unit in mending.changes:
+    changes = _with_slices_joined(mending.changes, cand)
+    for unit in changes:
         by_layer.setdefault(place_for(cand.layer_of[unit.name], cand.model), []).append(unit)
     measured = {finding.candidate: finding for finding in reversed(placed)}
 
     findings, fills = [], []
     for layer, (first, *others) in by_layer.items():
-        change = mending.changes[first]
+        change = changes[first]
         sources = _sources(change, ref)
         cause, message = _account(first, change, sources, ref, cand)
         if others:
@@ -59,6 +60,23 @@ def wrong_weights(
         findings.append(finding)
         fills.append(_fill_in_words(first, change, sources, ref, cand))
     return tuple(_with_fixes(findings, fills))
+
+
+def _with_slices_joined(changes: Changes, cand: Holdings) -> Changes:
+    """Slices that all come from one weight are no stack of layers, but a kernel's taps, say."""
+    joined = {}
+    for unit, change in changes.items():
+        parts = {other: its for other, its in changes.items() if other.name == unit.name}
+        sources = {source.name for its in parts.values() for source in its.fill.sources}
+        is_from_a_stack = any(source.part is not None for source in change.fill.sources)
+        if len(parts) == 1 or len(sources) > 1 or is_from_a_stack:
+            joined[unit] = change
+            continue
+        whole = cand.values(Unit(unit.name)).copy()
+        for part, its in parts.items():
+            whole[part.part] = its.right
+        joined[Unit(unit.name)] = Change(whole, change.fill)
+    return joined
 
 
 def _with_fixes(findings: list[Finding], fills: list[str]) -> Iterator[Finding]:
@@ -142,7 +160,9 @@ def _how_taken(source: Array, right: Array) -> str:
         return _which_part(source, right)
     if np.array_equal(source.reshape(-1), right.reshape(-1)):
         return "" if source.shape == right.shape else f", reshaped to {right.shape}"
-    for order in itertools.permutations(range(source.ndim)):
+    # With an axis of length 1, several orders give the values, and one the shape too.
+    orders = itertools.permutations(range(source.ndim))
+    for order in sorted(orders, key=lambda order: source.transpose(order).shape != right.shape):
         if np.array_equal(source.transpose(order).reshape(-1), right.reshape(-1)):
             return ", transposed" if source.ndim == 2 else f", with its axes in the order {order}"
     return _which_part(source, right)
