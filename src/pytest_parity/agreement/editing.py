@@ -51,9 +51,9 @@ def repair_of_the_code(run: WholeRun, evidence: Evidence) -> Edited | None:
     parting, sketch = evidence.parting, evidence.cand.sketch
     if parting is None or evidence.ref_parting is None:
         return None
-    near = _end_of_layer(sketch, parting.landmark)
+    near = sketch.end_of_layer(parting.landmark)
     later = sketch.landmarks & sketch.descendants([near]) - {near}
-    far = _end_of_layer(sketch, min(later)) if later else len(sketch.steps) - 1
+    far = sketch.end_of_layer(min(later)) if later else len(sketch.steps) - 1
     up_to_far = sketch.descendants([parting.landmark]) & sketch.ancestry([far])
     steps = up_to_far.union(parting.passed)
     if sum(map(sketch.size, steps & sketch.data)) > MAX_EXCERPT:
@@ -130,18 +130,9 @@ def _excess(evidence: Evidence, trial: Array) -> float:
     return 0.0 if is_new and before.isdisjoint(found.steps) else np.inf
 
 
-def _end_of_layer(sketch: Sketch, landmark: int) -> int:
-    """The sum with a bias, if that is a call of its own. Otherwise the landmark."""
-    for index in sketch.rest_of_layer(landmark):
-        if index != landmark and sketch.computes(index):
-            adds_a_bias = index in sketch.landmarks and sketch.steps[index].name == "add"
-            return index if adds_a_bias else landmark
-    return landmark
-
-
 def _next_of_the_reference(sketch: Sketch, parting: Parting) -> Array:
     """The sample of its next layer's result, for all the items if it takes them in turn."""
-    end = _end_of_layer(sketch, parting.landmark)
+    end = sketch.end_of_layer(parting.landmark)
     loop = next((loop for loop in sketch.loops if end in loop), (end,))
     return merged([sketch.pooled[step] for step in loop])
 

@@ -63,7 +63,9 @@ class Evidence:
             self._whole(holders)
         )
         too_late = self.cand.sketch.descendants(partly_wrong - holders)
-        return Walk(self.cand, self.ref, frozenset(holders - too_late))
+        is_sure = parting.landmark not in self.ref.may_differ_in_padding
+        doubted = too_late if is_sure else set()
+        return Walk(self.cand, self.ref, frozenset(holders - too_late), frozenset(doubted))
 
     def _whole(self, steps: set[int]) -> list[int]:
         return [step for step in steps if self.cand.share(step) >= BESIDE_PADDING]

@@ -116,6 +116,7 @@ class Walk:
     side: Lookup
     other: Lookup
     vouched_for: frozenset[int] = frozenset()  # these agree, going by the other side's walk
+    doubted: frozenset[int] = frozenset()  # these follow values that it has found to be wrong
 
     def agrees(self, index: int) -> bool:
         """Whether the other side has this result's values, or this has all of one of the other's.
@@ -129,7 +130,8 @@ class Walk:
             return False
         if found.share >= REPRODUCED or index in self.side.may_differ_in_padding:
             return True
-        if index in self.side.sketch.wholly_counted and found.share < NEARLY_REPRODUCED:
+        has_no_excuse = index in self.side.sketch.wholly_counted or index in self.doubted
+        if has_no_excuse and found.share < NEARLY_REPRODUCED:
             return False  # the other side is right in some calls only, as in those of a prompt
         return all(
             self.other.share(step) >= REPRODUCED or self._may_share_padding(index, step)
@@ -144,7 +146,18 @@ class Walk:
         sketch = self.side.sketch
         if sketch.source_of(index) in sketch.verified:
             return False
-        return self._picks_alone(index) or self.side.has_another_energy(index)
+        if self._picks_alone(index) or self._lacks_a_bias(index):
+            return True
+        return self.side.has_another_energy(index)
+
+    def _lacks_a_bias(self, index: int) -> bool:
+        """Whether it is a layer's result, and the other side has it only before adding a bias."""
+        sketch, other = self.side.sketch, self.other.sketch
+        if index not in sketch.landmarks or sketch.end_of_layer(index) != index:
+            return False
+        makers = self.side.makers([index]) & other.landmarks
+        sums = {other.end_of_layer(maker) for maker in makers} - makers
+        return bool(sums) and all(self.other.share(step) < REPRODUCED for step in sums)
 
     def _picks_alone(self, index: int) -> bool:
         """Whether only this side has dropped some values here, as a ReLU or a max pooling does.

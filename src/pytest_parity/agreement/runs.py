@@ -139,6 +139,16 @@ class Sketch:
                 reached.add(later)
                 yield later
 
+    def end_of_layer(self, landmark: int) -> int:
+        """The sum with a bias, if that is a call of its own. Otherwise the landmark."""
+        for index in self.rest_of_layer(landmark):
+            if index != landmark and self.computes(index):
+                return index if self.adds_a_bias(index) else landmark
+        return landmark
+
+    def adds_a_bias(self, index: int) -> bool:
+        return index in self.landmarks and self.steps[index].name == "add"
+
     def weights_of(self, index: int) -> list[str]:
         """Those that this step applies."""
         sources = (self.weights.get(source, ()) for source in self.inputs[index])
@@ -212,7 +222,11 @@ class Sketch:
     @cached_property
     def padded(self) -> set[int]:
         """The steps whose samples may hold padding, since no mask is known between two layers."""
-        return self.descendants(self.counted) - self._between_layers - self.counted.keys()
+        reached = set(self.counted)
+        for index in range(min(reached, default=0), len(self.steps)):
+            if index not in self._between_layers and not reached.isdisjoint(self.inputs[index]):
+                reached.add(index)
+        return reached - self.counted.keys()
 
     @cached_property
     def wholly_counted(self) -> set[int]:

@@ -122,7 +122,7 @@ def _landmarks_before(sketch: Sketch, landmark: int) -> list[int]:
             continue
         if index in sketch.landmarks:
             before.append(index)
-        if index not in sketch.landmarks or sketch.steps[index].name == "add":
+        if index not in sketch.landmarks or sketch.adds_a_bias(index):
             reached.update(sketch.inputs[index])
     return sorted(before[:BEFORE])
 
@@ -137,8 +137,8 @@ def _with_siblings(sketch: Sketch, landmarks: list[int]) -> list[list[int]]:
         """What its layer was given. A bias is added to that layer's own product."""
         given = next(step for step in sketch.inputs[landmark] if step not in sketch.weights)
         source = sketch.source_of(given)
-        adds_a_bias = source in sketch.landmarks and sketch.steps[landmark].name == "add"
-        return input_of(source) if adds_a_bias else source
+        is_one_layer = source in sketch.landmarks and sketch.adds_a_bias(landmark)
+        return input_of(source) if is_one_layer else source
 
     by_input = defaultdict(list)
     for landmark in sorted(sketch.landmarks):

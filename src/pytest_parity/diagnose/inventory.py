@@ -52,7 +52,8 @@ def _at_the_fault(fault: Fault, site: Site, weights: list[Weight]) -> Weight | N
     for weight in weights:
         if weight.name in read:
             return weight
-    if not site.owner:  # the model itself, which holds them all
+    # The model itself holds them all, and a block may not have come to them yet.
+    if not site.owner or not site.is_layer_result:
         return None
     return next((weight for weight in weights if site.owner in ancestors(weight.name)), None)
 

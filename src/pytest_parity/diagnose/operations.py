@@ -101,6 +101,7 @@ def one_sided_function(fault: Fault) -> Iterator[Idea]:
             yield from _in_the_place_of_the_last_call(fault)
         yield Repair(result, MISSING, f"the reference also {words}")
     for words, result in _functions_between(fault, ref, cand):
+        yield from extra_call(fault)  # which says where, if it is one call
         # It cannot be undone, so the trial is off by all that the function does not explain.
         yield Repair(ref + (cand - result), EXTRA, f"the candidate also {words}")
 

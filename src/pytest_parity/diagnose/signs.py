@@ -83,15 +83,15 @@ def unread_weights(site: Site, diff: Diff) -> list[str]:
         return []
     of_ref = _unpaired_weights(diff.ref, site.modules.ref)
     of_cand = _unpaired_weights(diff.cand, site.modules.cand)
-    # Code may read the weight of a layer that it never calls.
-    equals = site.modules.equals
-    ref_reads = {step.weight for step in diff.ref.steps}
-    cand_reads = {
-        source for step in diff.cand.steps for source in equals.get(step.weight or "", ())
-    }
-    only_ref = [name for name in of_ref if name not in cand_reads]
-    only_cand = [name for name in of_cand if ref_reads.isdisjoint(equals.get(name, ()))]
-    return [*_unread_by_candidate(site, only_ref, of_cand), *_unread_by_reference(site, only_cand)]
+    # If one side reads a layer's weight without calling the layer, the other may well do so too.
+    in_called = [name for name in of_ref if site.trace.calls[_holder(name, site.modules.ref)]]
+    notes = [*_unread_by_candidate(site, in_called, of_cand)]
+    in_called = [name for name in of_cand if site.calls[_holder(name, site.modules.cand)]]
+    return [*notes, *_unread_by_reference(site, in_called)]
+
+
+def _holder(weight: str, model: Inventory) -> str:
+    return next(layer.path for layer in model.layers if weight in (w.name for w in layer.weights))
 
 
 def _unread_by_candidate(site: Site, of_ref: list[str], of_cand: list[str]) -> Iterator[str]:
@@ -126,12 +126,12 @@ def _unread_by_reference(site: Site, of_cand: list[str]) -> Iterator[str]:
 
 def _how_unread(name: str, model: Inventory, was_called: Callable[[str], bool]) -> str | None:
     """Nothing, for a weight of a layer that ran elsewhere."""
-    holder = next(layer for layer in model.layers if any(w.name == name for w in layer.weights))
-    if not was_called(holder.path):
+    holder = _holder(name, model)
+    if not was_called(holder):
         return f"never calls the layer that holds {name}"
     # A layer with others inside it may run and yet leave a bare parameter of its own unread.
-    inside = (path for path in model.by_path if path != holder.path)
-    if any(holder.path in ancestors(path) for path in inside):
+    inside = (path for path in model.by_path if path != holder)
+    if any(holder in ancestors(path) for path in inside):
         return f"does not read {name}"
     return None
 

@@ -34,11 +34,17 @@ class ByValue:
     """The two runs are made when the evidence is first asked for."""
 
     def __init__(self, trials: Trials, comparison: Comparison) -> None:
-        self._trials, self._comparison = trials, comparison
+        self._trials, self.comparison = trials, comparison
         self.run: Sketchable | None = None  # the candidate's, once there is evidence
         model = trials.candidate.models[0]
         self.ref_weights = Holdings(comparison.modules.ref, trials.reference.read)
         self.cand_weights = Holdings(comparison.modules.cand, lambda w: model.read(w.name).values())
+
+    def after(self, comparison: Comparison) -> ByValue:
+        """For another matching of the same two runs."""
+        later = ByValue(self._trials, comparison)
+        later.run, later.evidence = self.run, self.evidence
+        return later
 
     @cached_property
     def evidence(self) -> Evidence | None:
@@ -46,7 +52,7 @@ class ByValue:
         trials = self._trials
         if Capability.RECORD_OPS not in trials.can & trials.reference.side.can:
             return None
-        if trials.digits.rough in HALF or trials.candidate.quantised or self._comparison.raised:
+        if trials.digits.rough in HALF or trials.candidate.quantised or self.comparison.raised:
             return None
         try:
             with trials.on_equal_weights():
@@ -56,7 +62,7 @@ class ByValue:
             return None
 
     def _gather(self) -> Evidence | None:
-        trials, modules = self._trials, self._comparison.modules
+        trials, modules = self._trials, self.comparison.modules
         sides = trials.reference.side, trials.candidate
         in_float64 = all(side.arithmetic.runs_in_float64 for side in sides)
         path = self._worst_output()
@@ -76,14 +82,14 @@ class ByValue:
         tolerance = float(np.clip(error * OF_THE_ERROR, least, MOST_APART))
         ref = Sketch("reference", ref_steps, modules.ref)
         ref.counted = self._without_padding(ref)
-        ref.knows_its_padding = bool(self._comparison.hints.differentiable)
+        ref.knows_its_padding = bool(self.comparison.hints.differentiable)
         sketch = Sketch("candidate", cand.steps, modules.cand)
         sketch.verified = self._right_before_the_first_fault(sketch)
         return Evidence.at_its_sharpest(ref, sketch, tolerance, least)
 
     def _right_before_the_first_fault(self, cand: Sketch) -> set[int]:
         """The search has compared every element of these, which no sample can overrule."""
-        comparison = self._comparison
+        comparison = self.comparison
         sound = takewhile(lambda match: comparison.kind(match) != "fault", comparison.errors)
         agreeing = (match for match in sound if comparison.kind(match) == "ok")
         taps = (match.tap for match in agreeing if match.links[0].alignment.covers_candidate)
@@ -92,8 +98,8 @@ class ByValue:
     def _without_padding(self, ref: Sketch) -> dict[int, Counted]:
         """For the reference's results of which the outputs depend on only some rows."""
         counted = {}
-        for index, mask in self._comparison.masks.items():
-            activation = self._comparison.trace.activations[index]
+        for index, mask in self.comparison.masks.items():
+            activation = self.comparison.trace.activations[index]
             is_the_end = activation.tap == Tap("", 0, END, self._worst_output())
             step = len(ref.steps) - 1 if is_the_end else ref.by_tap.get(activation.tap)
             if step is not None and ref.size(step) == activation.size:
@@ -104,7 +110,7 @@ class ByValue:
 
     def _worst_output(self) -> str:
         errors = self._trials.outputs.errors
-        paths = errors or self._comparison.trace.ends
+        paths = errors or self.comparison.trace.ends
         return max(paths, key=lambda path: errors.get(path, 0), default="")
 
     def step_of(self, tap: Tap) -> int | None:
@@ -136,7 +142,7 @@ class ByValue:
         if evidence is None or evidence.parting is None:
             return set()
         sketch = evidence.cand.sketch
-        patched = {self.step_of(match.tap) for match in self._comparison.errors}
+        patched = {self.step_of(match.tap) for match in self.comparison.errors}
         wrong = set(evidence.parting.wrong)
         for index in range(min(wrong), len(sketch.steps)):
             if any(source in wrong and source not in patched for source in sketch.inputs[index]):

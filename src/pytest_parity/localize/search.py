@@ -16,7 +16,7 @@ from ..weights.layers.module_map import ModuleMap
 from ..weights.rules import Rules
 from .blame import Blame, Reordering, blame_up_to_a_reordering
 from .by_value import ByValue
-from .comparison import ComparedOutputs, Comparison, MatchVerdict, Rematch, Ruling
+from .comparison import ComparedOutputs, Comparison, Hints, MatchVerdict, Rematch, Ruling
 from .diagnosing import diagnose_each
 from .recorded import open_reference
 from .reference import LostPlaces
@@ -44,10 +44,13 @@ class SearchResult:
 
 def search(trials: Trials) -> SearchResult:
     with trials.on_equal_weights():
-        comparison = settle(trials)
-        blamed, reordering = blame_up_to_a_reordering(comparison, trials)
+        comparison = settle(trials, trials.first_hints())
         by_value = ByValue(trials, comparison)
-        vetting = Vetting(by_value, trials, comparison)
+        if rematch := Vetting(by_value, trials).refutation():
+            comparison = settle(trials, comparison.hints_after(rematch))
+            by_value = by_value.after(comparison)
+        blamed, reordering = blame_up_to_a_reordering(comparison, trials)
+        vetting = Vetting(by_value, trials)
         blamed = vetting.supported(blamed)
         faults = vetting.credible(list(zip(blamed, diagnose_each(blamed, comparison, trials))))
     thinned = trials.reference.finish(comparison, trials.patched)
@@ -57,10 +60,9 @@ def search(trials: Trials) -> SearchResult:
     )
 
 
-def settle(trials: Trials) -> Comparison:
+def settle(trials: Trials, hints: Hints) -> Comparison:
     """Match the tensors and ask each rule in turn, starting over when one changes the matching."""
     rules = [rule for rule in RULES if rule.applies(trials)]
-    hints = trials.first_hints()
     for rounds_left in reversed(range(MAX_ROUNDS)):
         comparison = trials.match(hints)
         for rule in rules:

@@ -21,9 +21,10 @@ from ..core.thresholds import (
     PLAINLY_APART,
 )
 from ..diagnose.engine import Diagnosis
-from .blame import Blame
+from .blame import Blame, blame_up_to_a_reordering
 from .by_value import ByValue
-from .comparison import Comparison
+from .comparison import Rematch
+from .rules.equivalent import in_any_call
 from .trials import Trials
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,8 @@ Diagnosed = tuple[Blame, Diagnosis]
 class Vetting:
     """It asks for the evidence only once some pair is not sure."""
 
-    def __init__(self, by_value: ByValue, trials: Trials, comparison: Comparison) -> None:
-        self._by_value, self._trials, self._comparison = by_value, trials, comparison
+    def __init__(self, by_value: ByValue, trials: Trials) -> None:
+        self._by_value, self._trials, self._comparison = by_value, trials, by_value.comparison
         self._step_of = by_value.step_of
 
     @property
@@ -48,13 +49,29 @@ class Vetting:
         assert self._by_value.evidence is not None
         return self._by_value.evidence
 
-    def supported(self, blamed: list[Blame]) -> list[Blame]:
-        """Without the pairs that are none, and the places that only inherit an error."""
+    def refutation(self) -> Rematch | None:
+        """A patch of a pair that is none spoils the next place too, so the search starts over."""
+        comparison, trials = self._comparison, self._trials
+        blamed, _ = blame_up_to_a_reordering(comparison, trials)
+        if not (trials.patched and self._can_be_vetted(blamed)) or other_length(self._evidence):
+            return None
+        real = list(self._real_pairs(blamed))
+        refuted = {in_any_call(blame.match) for blame in blamed if blame not in real}
+        distinct = [match for match in comparison.faults if in_any_call(match) in refuted]
+        return Rematch("the values refute these pairs", distinct) if real and distinct else None
+
+    def _can_be_vetted(self, blamed: list[Blame]) -> bool:
         comparison = self._comparison
         is_plain = all(comparison.is_sure_pair(blame.match) for blame in blamed)
         # Between tensors of one shape, no length differs.
         is_plain = is_plain and not any(link.alignment.crops for link in comparison.links)
-        if not blamed or is_plain or self._trials.outputs.agree or self._by_value.evidence is None:
+        if not blamed or is_plain or self._trials.outputs.agree:
+            return False
+        return self._by_value.evidence is not None
+
+    def supported(self, blamed: list[Blame]) -> list[Blame]:
+        """Without the pairs that are none, and the places that only inherit an error."""
+        if not self._can_be_vetted(blamed):
             return blamed
         if other_length(self._evidence):
             return []  # every later tensor is cut to fit, and wrong at its edge
@@ -83,9 +100,6 @@ class Vetting:
     def credible(self, faults: list[Diagnosed]) -> list[Diagnosed]:
         """Where pairs are not sure, a later place needs more to show for it than an error."""
         kept = faults[:1]
-        for blame, diagnosis in kept:
-            if diagnosis.confirmed and self._comparison.is_sure_pair(blame.match):
-                return faults  # the search has shown that it can pair these two models
         for fault in faults[1:]:
             if self._is_a_further_fault(fault, kept):
                 kept.append(fault)
@@ -109,12 +123,11 @@ class Vetting:
         return has_as_many_calls and diagnosis.explanation is not None and not holds_a_fault
 
     def _is_no_pair(self, blame: Blame) -> bool:
-        """The two tensors are far apart, yet the candidate goes on to the reference's values."""
+        """The two tensors are far apart, yet the candidate's values part only later."""
         match, comparison = blame.match, self._comparison
-        if (
-            self._step_of(match.tap) not in self._evidence.outgrown
-            or match not in comparison.actual
-        ):
+        step = self._step_of(match.tap)
+        is_right = step in self._evidence.outgrown or self._awaits_its_function(step)
+        if not is_right or match not in comparison.actual:
             return False
         if not largest(comparison.errors[match]) > PLAINLY_APART:
             return False
@@ -122,7 +135,7 @@ class Vetting:
         is_all_wrong = any(ALL_WRONG < error.whole < np.inf for error in comparison.errors[match])
         # An input that served rightly elsewhere may still be the wrong one for this call.
         is_a_result = match.tap.edge == "out"
-        is_mixed_rightly = self._step_of(match.tap) in self._evidence.mixed_rightly
+        is_mixed_rightly = step in self._evidence.mixed_rightly
         if is_all_wrong and is_a_result and is_mixed_rightly:
             return True
         # The right values in a wrong order stay the reference's, until something mixes them.
@@ -134,6 +147,15 @@ class Vetting:
             return False
         logger.debug("%s is not what it was paired with: later values agree", match.tap)
         return True
+
+    def _awaits_its_function(self, step: int | None) -> bool:
+        """The values part in a function of this result, which the reference's layer may include."""
+        parting, sketch = self._evidence.parting, self._evidence.cand.sketch
+        if parting is None or step is None or parting.wrong[0] in sketch.landmarks:
+            return False
+        first = parting.wrong[0]
+        reads = {sketch.whole_of(operand) for operand in sketch.operands(first)}
+        return reads == {sketch.whole_of(step)} and sketch.size(first) == sketch.size(step)
 
     def _is_of_other_calls(self, blame: Blame) -> bool:
         """Its values are right, and one side makes them in more calls, so a shape fit by chance."""

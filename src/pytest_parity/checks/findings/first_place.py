@@ -10,10 +10,12 @@ from ...agreement.lookup import Parting
 from ...core.matches import Match
 from ...core.modules import ancestors
 from ...core.names import pattern
-from ...core.thresholds import REPRODUCED
+from ...core.taps import END
+from ...core.thresholds import PLAINLY_APART, REPRODUCED
 from ...diagnose.engine import Diagnosis
 from ...localize.search import SearchResult
 from ...results import Finding
+from .left_out import as_a_layer_left_out
 from .parting import at_the_parting
 from .placed import UNFED
 from .sources import place_for, source_of
@@ -27,6 +29,8 @@ def with_the_first_placed(
     parting = evidence.parting
     assert parting is not None
     by_value = at_the_parting(evidence, parting, result.comparison.modules)
+    left_out = as_a_layer_left_out(by_value, evidence, result.comparison.modules)
+    by_value = left_out or by_value
     if not findings:
         return [by_value]
     first, *later = findings
@@ -43,9 +47,13 @@ def with_the_first_placed(
     match = result.faults[0][0].match
     passed = _layers_passed(match, evidence, parting, result)
     if passed is None:
-        return list(findings)
+        return [by_value] if _is_a_side_issue(findings, evidence, result) else list(findings)
+    if left_out and not first.confirmed:
+        return [left_out, *other_faults(first, later)]
     if _is_at_the_parting(first, passed, evidence, parting):
-        return list(findings)
+        says_nothing = first.cause == "unknown" and match.tap.edge == END
+        is_the_same_place = first.candidate == by_value.candidate
+        return [by_value if says_nothing and is_the_same_place else first, *later]
     if result.patched and not _is_fed_by_the_parting(match, result):  # so there are two faults
         return [by_value, *(finding for finding in findings if finding.confirmed)]
     if first.confirmed:
@@ -72,6 +80,14 @@ def _where_its_diagnosis_points(
         return None
     place = place_for(layer, result.comparison.modules.cand)
     return None if place in ancestors(first.candidate or "") else _moved(first, place, result)
+
+
+def _is_a_side_issue(findings: Sequence[Finding], evidence: Evidence, result: SearchResult) -> bool:
+    """The search saw only a faint difference with no cause, after which the values still agree."""
+    first, match = findings[0], result.faults[0][0].match
+    is_faint = (first.error or 0) < PLAINLY_APART
+    is_outgrown = result.by_value.step_of(match.tap) in evidence.outgrown
+    return is_faint and is_outgrown and all(finding.cause == "unknown" for finding in findings)
 
 
 def _parts_in(layer: str | None, evidence: Evidence) -> bool:

@@ -22,6 +22,10 @@ from ...results import Finding
 from ...weights.layers.module_map import ModuleMap
 from .sources import place_for, source_of
 
+IN_ANOTHER_ORDER = (
+    "so one term of that sum is another tensor, or its order or its sign went wrong earlier"
+)
+
 
 def at_the_parting(evidence: Evidence, parting: Parting, modules: ModuleMap) -> Finding:
     ref_parting = evidence.ref_parting
@@ -163,7 +167,14 @@ def _what_next(evidence: Evidence, parting: Parting) -> list[str]:
     if of_ref == of_cand:  # so the difference may be in a step that only moves values
         of_ref = _in_words(ref, _with_moves(ref, ref_parting))
         of_cand = _in_words(cand, _with_moves(cand, parting))
-    return [f"next, the reference has {of_ref}", f"next, the candidate has {of_cand}"]
+    details = [f"next, the reference has {of_ref}", f"next, the candidate has {of_cand}"]
+    return [*details, IN_ANOTHER_ORDER] if _only_adds_otherwise(evidence, parting) else details
+
+
+def _only_adds_otherwise(evidence: Evidence, parting: Parting) -> bool:
+    """Whether each side first goes wrong in a sum of terms whose values both sides have."""
+    ref, cand, ref_parting = evidence.ref.sketch, evidence.cand.sketch, evidence.ref_parting
+    return bool(ref_parting and ref.mixes(ref_parting.wrong[0]) and cand.mixes(parting.wrong[0]))
 
 
 def _with_moves(sketch: Sketch, parting: Parting) -> list[int]:

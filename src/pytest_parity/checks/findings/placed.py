@@ -13,7 +13,7 @@ from ...core.taps import END
 from ...core.tensors import Tensor, roundoff
 from ...diagnose.engine import Diagnosis
 from ...diagnose.epsilon import differing
-from ...diagnose.fault import only_layer
+from ...diagnose.fault import Explanation, only_layer
 from ...diagnose.overflow import overflow
 from ...localize.blame import Blame, Reordering
 from ...localize.comparison import Comparison, MatchVerdict
@@ -23,7 +23,7 @@ from ...results import Finding, Heat
 from ...verdict.causes import OF_WEIGHTS
 from .facts import other_ids, other_shape
 from .incomplete import stops_short
-from .sources import source_of
+from .sources import place_for, source_of
 
 UNFED = "its input has no counterpart, so the fault may lie earlier"
 SAME_INPUTS = "check that both sides were given the same inputs"
@@ -218,14 +218,28 @@ def _narrowed(
             )
     repair = diagnosis.explanation
     if place and repair and repair.confirmed:
-        edited = only_layer(op for op in repair.edits or () if op.function)
-        if edited and edited in model.by_path and not _are_nested(edited, place):
+        if edited := _edited_layer(repair, place, model):
             source = source_of(edited, model)
-            return replace(finding, candidate=edited, reference=None, source=source, details=())
+            reference = finding.reference if _are_nested(edited, place) else None
+            return replace(
+                finding, candidate=edited, reference=reference, source=source, details=()
+            )
         layer = _inner_layer_with(repair.weight, place, model)
         if layer:
             return replace(finding, candidate=layer)
     return finding
+
+
+def _edited_layer(repair: Explanation, place: str, model: Inventory) -> str | None:
+    """The one whose calls the repair changed, if that is not the place already."""
+    layer = only_layer(op for op in repair.edits or () if op.function)
+    if not layer or layer not in model.by_path:
+        return None
+    # A factor or a term may make up for a mistake just inside that layer, or just around it.
+    if repair.cause in ("scale", "offset") and _are_nested(layer, place):
+        return None
+    layer = place_for(layer, model)
+    return None if layer == place else layer
 
 
 def _are_nested(one: str, other: str) -> bool:
