@@ -146,6 +146,9 @@ class Walk:
         sketch = self.side.sketch
         if sketch.source_of(index) in sketch.verified:
             return False
+        # Padding is no excuse for a whole part of what is joined, so each is judged by itself.
+        if sketch.joins(index) and self.side.share(index) < REPRODUCED:
+            return True
         if self._picks_alone(index) or self._lacks_a_bias(index):
             return True
         return self.side.has_another_energy(index)
@@ -202,7 +205,7 @@ class Walk:
         landmarks = sketch.landmarks.intersection(differing)
         # Of several branches, the one that differs on the other side too.
         landmarks = landmarks & sketch.descendants(self.vouched_for) or landmarks
-        landmark = _nearest_the_input(sketch, landmarks) if landmarks else max(differing)
+        landmark = _nearest_the_input(self.side, landmarks) if landmarks else max(differing)
         passed, agreed = self._back_from(landmark)
         wrong = [index for index in passed if sketch.computes(index) and index in sketch.data]
         return Parting(landmark, wrong or [landmark], passed, agreed)
@@ -221,11 +224,12 @@ class Walk:
         return passed[::-1], agreed[::-1]
 
 
-def _nearest_the_input(sketch: Sketch, landmarks: set[int]) -> int:
+def _nearest_the_input(side: Lookup, landmarks: set[int]) -> int:
     """Of those that follow no other, the one whose weights the model applies first.
 
     That need not be the first in time: an early layer may go wrong only in a late frame.
     """
+    sketch = side.sketch
     followers = sketch.descendants(
         index for index, sources in enumerate(sketch.inputs) if not landmarks.isdisjoint(sources)
     )
@@ -233,7 +237,11 @@ def _nearest_the_input(sketch: Sketch, landmarks: set[int]) -> int:
     for index in sorted(sketch.landmarks):
         first_use.setdefault(tuple(sketch.weights_of(index)), index)
     leading = sorted(landmarks - followers)
-    return min(leading, key=lambda index: first_use[tuple(sketch.weights_of(index))])
+    # Among many frames, one may fall a little short by chance.
+    plainly_wrong = [index for index in leading if side.share(index) < BESIDE_PADDING]
+    return min(
+        plainly_wrong or leading, key=lambda index: first_use[tuple(sketch.weights_of(index))]
+    )
 
 
 def weighted_layers_from(sketch: Sketch, parting: Parting | None) -> set[str]:

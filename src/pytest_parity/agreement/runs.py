@@ -107,6 +107,9 @@ class Sketch:
                 idle.add(index)
         return idle
 
+    def joins(self, index: int) -> bool:
+        return not self.computes(index) and len(self.operands(index)) > 1
+
     def mixes(self, index: int) -> bool:
         """Whether it gives other magnitudes if an operand's values are in another order or sign."""
         is_a_sum = self.steps[index].name in ("add", "sub") and len(self.operands(index)) > 1

@@ -15,6 +15,7 @@ from ..backends.sketches import largest_magnitudes
 from ..core.matches import largest
 from ..core.modules import ancestors
 from ..core.names import pattern
+from ..core.taps import Tap
 from ..core.thresholds import (
     ALL_WRONG,
     MOST_APART,
@@ -80,10 +81,10 @@ class Vetting:
 
     def _real_pairs(self, blamed: list[Blame]) -> Iterator[Blame]:
         """Behind the first fault no value agrees, so there a pair goes by its earlier namesakes."""
-        refuted = set()
+        refuted = {_in_any_layer(match.tap) for match in self._comparison.hints.distinct}
         for blame in blamed:
             tap = blame.match.tap
-            name = pattern(tap.module), tap.edge, tap.arg
+            name = _in_any_layer(tap)
             if self._is_no_pair(blame) or self._is_of_other_calls(blame):
                 refuted.add(name)
             elif name not in refuted or self._step_of(tap) not in self._behind_the_first_fault:
@@ -202,3 +203,7 @@ class Vetting:
         for heir in reached[1:]:
             logger.debug("%s reads values that an earlier fault made wrong", heir.match.tap)
         return [blame for blame in blamed if blame not in reached[1:]]
+
+
+def _in_any_layer(tap: Tap) -> Tap:
+    return tap._replace(module=pattern(tap.module), call=0)

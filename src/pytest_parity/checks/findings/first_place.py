@@ -15,6 +15,7 @@ from ...core.thresholds import PLAINLY_APART, REPRODUCED
 from ...diagnose.engine import Diagnosis
 from ...localize.search import SearchResult
 from ...results import Finding
+from ...verdict.causes import OF_WEIGHTS
 from .left_out import as_a_layer_left_out
 from .parting import at_the_parting
 from .placed import UNFED
@@ -48,7 +49,7 @@ def with_the_first_placed(
     passed = _layers_passed(match, evidence, parting, result)
     if passed is None:
         return [by_value] if _is_a_side_issue(findings, evidence, result) else list(findings)
-    if left_out and not first.confirmed:
+    if left_out and not first.confirmed and first.cause not in OF_WEIGHTS:
         return [left_out, *other_faults(first, later)]
     if _is_at_the_parting(first, passed, evidence, parting):
         says_nothing = first.cause == "unknown" and match.tap.edge == END

@@ -208,6 +208,11 @@ def _narrowed(
 ) -> Finding:
     """A segment may span several modules. Its diagnosis may show which of them is at fault."""
     place, model = match.cand_place, comparison.modules.cand
+    repair = diagnosis.explanation if place and diagnosis.confirmed else None
+    if edited := repair and _edited_layer(repair, place, model):
+        reference = finding.reference if _are_nested(edited, place) else None
+        source = source_of(edited, model)
+        return replace(finding, candidate=edited, reference=reference, source=source, details=())
     # Its input had no counterpart, so a layer before it, such as a wrong GELU, went unjudged.
     if match.origin.tap in comparison.seen.unfed:
         layer = _other_layer_at_fault(place, diagnosis)
@@ -216,17 +221,8 @@ def _narrowed(
             return replace(
                 finding, candidate=layer, source=source_of(layer, model), details=details
             )
-    repair = diagnosis.explanation
-    if place and repair and repair.confirmed:
-        if edited := _edited_layer(repair, place, model):
-            source = source_of(edited, model)
-            reference = finding.reference if _are_nested(edited, place) else None
-            return replace(
-                finding, candidate=edited, reference=reference, source=source, details=()
-            )
-        layer = _inner_layer_with(repair.weight, place, model)
-        if layer:
-            return replace(finding, candidate=layer)
+    if layer := repair and _inner_layer_with(repair.weight, place, model):
+        return replace(finding, candidate=layer)
     return finding
 
 
