@@ -198,13 +198,15 @@ class Walk:
     def parting(self) -> Parting | None:
         """None if the output agrees."""
         sketch = self.side.sketch
-        passed, _ = self.from_the_output
+        passed, last_agreed = self.from_the_output
         differing = [index for index in passed if self.side.found(index)]
         if not differing:
             return None
         landmarks = sketch.landmarks.intersection(differing)
         # Of several branches, the one that differs on the other side too.
-        landmarks = landmarks & sketch.descendants(self.vouched_for) or landmarks
+        shared = self.side.makers(self.vouched_for)  # this side may compute these twice
+        starts = (index for index in last_agreed if self.side.makers([index]) & shared)
+        landmarks = landmarks & sketch.descendants([*self.vouched_for, *starts]) or landmarks
         landmark = _nearest_the_input(self.side, landmarks) if landmarks else max(differing)
         passed, agreed = self._back_from(landmark)
         wrong = [index for index in passed if sketch.computes(index) and index in sketch.data]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from .evidence import Evidence
 from .lookup import Parting
 from .proposals import Proposals
 from .recipes import Changes, Recipe, changes_of
+from .reordered import in_the_order_of_the_reference
 from .runs import Sketch
 from .surroundings import Surroundings
 from .units import Holdings, Unit
@@ -72,6 +73,13 @@ class Mender:
             return Mending(here if _has_moved_on(at_first, evidence) else {}, is_whole=False)
         around = Surroundings(evidence, evidence.parting, self.ref, self.cand)
         return Mending({}, is_whole=False, is_in_the_code=Proposals(around).has_the_same_weights())
+
+    def reorder(self, equals: Mapping[str, Collection[str]]) -> Mending:
+        """`equals` has, for each of the candidate's weights, the reference's with its values."""
+        for changes in in_the_order_of_the_reference(self.ref, self.cand, equals):
+            if self.outputs_agree(self._whole_weights(changes)):
+                return Mending(changes, is_whole=True)
+        return Mending({}, is_whole=False)
 
     def _in_later_layers(self, recipe: Recipe) -> Changes:
         fills = []

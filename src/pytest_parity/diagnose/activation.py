@@ -68,18 +68,19 @@ def _other_curves(fault: Fault, program: Program, curve: Curve) -> Iterator[Idea
         names = [which(x, fault.expected, fault.sample)]  # the right value shows which it is
     else:
         names = [*_likeliest(fault, x, y)]
-    # If it ends in the reference's function, the mistake is the step before that.
-    present = {cand} if cand else _last_functions(program, curve)
+    # If the reference's function is a part of it, the mistake is the step before or after that.
+    present = {cand} if cand else _functions_within(program, curve)
     for ref in names:
         if ref and ref not in present:
             yield _repair({curve.end: apply(ref, x)}, ref, cand, at(curve.end))
 
 
-def _last_functions(program: Program, curve: Curve) -> set[str | None]:
-    """Those that take a result on the way to the curve's end."""
-    before = {curve.end, *curve.source.ancestry()}
-    inner = (op for op in curve.end.ancestry() if op not in before and op.shape == curve.end.shape)
-    return {which(program.value(op), program.value(curve.end)) for op in inner if is_float(op)}
+def _functions_within(program: Program, curve: Curve) -> set[str | None]:
+    """Those with which the curve starts or ends."""
+    x, y = program.value(curve.source), program.value(curve.end)
+    inner = set(curve.end.ancestry()).difference(curve.source.ancestry(), [curve.end])
+    on_the_way = [program.value(op) for op in inner if is_float(op) and op.shape == y.shape]
+    return {name for values in on_the_way for name in (which(x, values), which(values, y))}
 
 
 def _likeliest(fault: Fault, x: Array, y: Array) -> list[str]:

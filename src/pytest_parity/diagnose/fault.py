@@ -65,6 +65,7 @@ class Repair(NamedTuple):
     wants: Wanted | None = None
     fitted: Array | None = None  # numbers taken from the values, which a second input must repeat
     edits: Edits | None = None  # those that gave the trial, if it is a tensor
+    belongs_in: str | None = None  # the candidate's module that should take a missing step
 
 
 class Guess(NamedTuple):
@@ -91,6 +92,7 @@ class Explanation(NamedTuple):
     shown: bool = False
     mends: bool = False  # its trial passed, though another cause may do as well
     edits: Edits | None = None  # of its trial, if that changed calls
+    belongs_in: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,7 +221,9 @@ def confirm(fault: Fault, idea: Idea) -> Explanation | None:
     if isinstance(idea, Guess):
         return Explanation(idea.cause, idea.message)
     if idea.shown:
-        return Explanation(idea.cause, idea.message, confirmed=True, shown=True)
+        return Explanation(
+            idea.cause, idea.message, confirmed=True, shown=True, belongs_in=idea.belongs_in
+        )
     if isinstance(idea.trial, dict):
         trial, ops, layer = fault.rerun(idea.trial), tuple(idea.trial), only_layer(idea.trial)
     else:
@@ -238,7 +242,7 @@ def confirm(fault: Fault, idea: Idea) -> Explanation | None:
         idea.cause, idea.message, confirmed, idea.weight, layer, ops, idea.wants, idea.fitted
     )
     edits = idea.trial if isinstance(idea.trial, dict) else idea.edits
-    return explanation._replace(mends=passes, edits=edits)
+    return explanation._replace(mends=passes, edits=edits, belongs_in=idea.belongs_in)
 
 
 def only_layer(calls: Iterable[Op]) -> str | None:

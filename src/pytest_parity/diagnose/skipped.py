@@ -6,7 +6,7 @@ out, say, or a residual that is taken after the norm and not before it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,9 +14,11 @@ import numpy as np
 
 from ..backends.programs import Op
 from ..core.matches import Link
+from ..core.modules import ancestors
 from ..core.taps import END
 from ..core.trace import Activation
 from ..verdict.causes import Cause
+from ..weights.layers.module_map import ModuleMap
 from .calls import segment_inputs
 from .fault import Fault, Guess, Idea, Repair, confirm
 from .operations import EXTRA, MAX_INPUTS, MISSING
@@ -43,6 +45,13 @@ class WrongTensor:
         return None
 
     @property
+    def belongs_in(self) -> str | None:
+        """The candidate's copy of the skipped layer or, if that never ran, the block around it."""
+        modules = self.site.modules
+        skipped = [weight.name for weight in modules.held.get(self.skipped or "", ())]
+        return where_it_belongs(skipped, modules, lambda path: self.site.calls[path] > 0)
+
+    @property
     def are_siblings(self) -> bool:
         """Whether both are results of layers of one type, such as a cosine and a sine."""
         taken, wanted = self.taken.tap, self.wanted.tap
@@ -61,6 +70,19 @@ class WrongTensor:
         if taken == wanted:  # a layer that is called several times, or has several results
             taken, wanted = str(self.taken.tap), str(self.wanted.tap)
         return cause, f"the candidate uses {taken}; the reference, {wanted}"
+
+
+def where_it_belongs(
+    skipped: Collection[str], modules: ModuleMap, ran: Callable[[str], bool]
+) -> str | None:
+    """The innermost module that ran, of those that hold a copy of these weights of the reference."""
+    copies = modules.copies_of(skipped)
+    holders = {
+        layer.path for layer in modules.cand.layers for w in layer.weights if w.name in copies
+    }
+    if len(holders) != 1:
+        return None
+    return next(filter(ran, ancestors(holders.pop())), None)
 
 
 def _as_a_result(site: Site, activation: Activation) -> Activation:
@@ -98,7 +120,9 @@ def _as_the_result(fault: Fault, site: Site) -> Iterator[Idea]:
     wrong = WrongTensor(site, link.activation, site.activation)
     if wrong.skipped is not None:
         # The reference's own run is the trial: this very input gave the right value there.
-        yield _only_unloaded(fault, wrong) or Repair(None, *wrong.account(), shown=True)
+        yield _only_unloaded(fault, wrong) or Repair(
+            None, *wrong.account(), shown=True, belongs_in=wrong.belongs_in
+        )
 
 
 def _as_an_input(fault: Fault, site: Site, op: Op, link: Link) -> Iterator[Idea]:
@@ -111,7 +135,7 @@ def _as_an_input(fault: Fault, site: Site, op: Op, link: Link) -> Iterator[Idea]
         if fault.distance(values) <= 1e-3:  # it is only a copy of the right value
             continue
         wrong = WrongTensor(site, taken, wanted)
-        repair = Repair({op: values}, *wrong.account())
+        repair = Repair({op: values}, *wrong.account(), belongs_in=wrong.belongs_in)
         instead = _likely_instead(fault, wrong)
         yield instead if instead and confirm(fault, repair) else repair
 

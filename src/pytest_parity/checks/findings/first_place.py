@@ -155,7 +155,9 @@ def _layers_passed(
         return None  # it followed a wrong input back to the call that handed that down
     sketch, step_of = evidence.cand.sketch, result.by_value.step_of
     step = step_of(match.origin.tap) or step_of(match.tap)
-    wrong = sketch.descendants(parting.wrong)
+    # The search may have seen the same lines go wrong in another call.
+    loops = (loop for loop in sketch.loops if parting.landmark in loop)
+    wrong = sketch.descendants([*parting.wrong, *next(loops, ())])
     if step not in wrong:
         return None
     passed = wrong & sketch.ancestry([step]) & sketch.landmarks

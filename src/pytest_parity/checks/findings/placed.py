@@ -44,7 +44,7 @@ def findings_of(result: SearchResult, agree: bool, outputs_fit: bool) -> list[Fi
         if up_to_a_shape:
             return up_to_a_shape
 
-    findings = [_explained(blame, diagnosis, result) for blame, diagnosis in result.faults]
+    findings = _each_once([_explained(*fault, result) for fault in result.faults])
     incomplete = stops_short(comparison) if result.patched and not agree else None
     if incomplete:
         if incomplete.accounts_for(findings):
@@ -55,6 +55,14 @@ def findings_of(result: SearchResult, agree: bool, outputs_fit: bool) -> list[Fi
     if result.reordering:
         findings.append(_out_of_order(result.reordering, result))
     return findings + _faults_in_half(result)
+
+
+def _each_once(findings: list[Finding]) -> list[Finding]:
+    """Several wrong tensors may have been traced to one mistake, as all that read a norm are."""
+    first_of: dict[object, Finding] = {}
+    for finding in findings:
+        first_of.setdefault((finding.candidate, finding.cause), finding)
+    return list(first_of.values())
 
 
 def with_cause(finding: Finding, diagnosis: Diagnosis | None) -> Finding:
@@ -227,8 +235,8 @@ def _narrowed(
 
 
 def _edited_layer(repair: Explanation, place: str, model: Inventory) -> str | None:
-    """The one whose calls the repair changed, if that is not the place already."""
-    layer = only_layer(op for op in repair.edits or () if op.function)
+    """The one whose code the repair would change, if that is not the place already."""
+    layer = repair.belongs_in or only_layer(op for op in repair.edits or () if op.function)
     if not layer or layer not in model.by_path:
         return None
     # A factor or a term may make up for a mistake just inside that layer, or just around it.
@@ -246,7 +254,8 @@ def _other_layer_at_fault(place: str, diagnosis: Diagnosis) -> str | None:
     """The layer whose calls a repair changed, or else the one in which the values first part."""
     parts_in, repair = diagnosis.layer, diagnosis.explanation
     if repair is None or not repair.confirmed:
-        return parts_in if parts_in != place else None
+        is_of_its_weights = repair is not None and repair.cause in OF_WEIGHTS
+        return None if is_of_its_weights or parts_in == place else parts_in
     place_and_around = set(ancestors(place))
     if repair.layer is not None and repair.layer not in place_and_around:
         return repair.layer

@@ -42,10 +42,14 @@ def first_fault_by_value(failed: FailedCheck, result: SearchResult) -> Placed | 
     if outputs_agree or _is_settled(failed.check, result):
         return None
     evidence = result.by_value.evidence
-    if evidence is None or not (evidence.parting or other_length(evidence)):
+    if evidence is None:
         return None
     try:
-        return _placed(failed, evidence, result)
+        if evidence.parting or other_length(evidence):
+            return _placed(failed, evidence, result)
+        # The values may all be right, and only their order wrong.
+        mending = _mending(failed, evidence, result)
+        return Placed(wrong_weights(mending, (), result)) if mending.is_whole else None
     except Exception:  # the search's own findings still stand
         logger.debug("the first fault could not be placed by value", exc_info=True)
         return None
@@ -141,7 +145,11 @@ def _mending(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> M
             may_reorder_a_copy=not (findings and findings[0].confirmed),
         )
         try:
-            return mender.mend(evidence)
+            mending = mender.mend(evidence)
+            if mending.is_whole:
+                return mending
+            reordered = mender.reorder(result.comparison.modules.equals)
+            return reordered if reordered.is_whole else mending
         except Exception:  # a finding must never be lost for want of its cause
             logger.debug("other weights could not be tried", exc_info=True)
     return Mending({}, is_whole=False)

@@ -82,6 +82,11 @@ class ModuleMap:
         """The reference's modules with a matrix that equals one of this layer of the candidate."""
         return self._modules_with(filter(is_matrix, self.cand.by_path[layer].weights))
 
+    def copies_of(self, weights: Iterable[str]) -> set[str]:
+        """The candidate's weights that have the values of these of the reference's."""
+        wanted = set(weights)
+        return {name for name, sources in self.equals.items() if not wanted.isdisjoint(sources)}
+
     def is_unmatched(self, module: str) -> bool:
         """Whether none of a reference layer's weights turned up in the candidate."""
         return module in self._unmatched
