@@ -75,7 +75,7 @@ class WrongTensor:
 def where_it_belongs(
     skipped: Collection[str], modules: ModuleMap, ran: Callable[[str], bool]
 ) -> str | None:
-    """The innermost module that ran, of those that hold a copy of these weights of the reference."""
+    """Of the modules that hold a copy of these weights, the innermost that ran."""
     copies = modules.copies_of(skipped)
     holders = {
         layer.path for layer in modules.cand.layers for w in layer.weights if w.name in copies

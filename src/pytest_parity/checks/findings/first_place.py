@@ -156,8 +156,11 @@ def _layers_passed(
     sketch, step_of = evidence.cand.sketch, result.by_value.step_of
     step = step_of(match.origin.tap) or step_of(match.tap)
     # The search may have seen the same lines go wrong in another call.
-    loops = (loop for loop in sketch.loops if parting.landmark in loop)
-    wrong = sketch.descendants([*parting.wrong, *next(loops, ())])
+    calls = next((loop for loop in sketch.loops if parting.landmark in loop), ())
+    bad_calls = (
+        call for call in calls if evidence.cand.found(call) and not evidence.walk.agrees(call)
+    )
+    wrong = sketch.descendants([*parting.wrong, *bad_calls])
     if step not in wrong:
         return None
     passed = wrong & sketch.ancestry([step]) & sketch.landmarks
