@@ -130,13 +130,20 @@ class Walk:
             return False
         if found.share >= REPRODUCED or index in self.side.may_differ_in_padding:
             return True
-        has_no_excuse = index in self.side.sketch.wholly_counted or index in self.doubted
-        if has_no_excuse and found.share < NEARLY_REPRODUCED:
-            return False  # the other side is right in some calls only, as in those of a prompt
+        if self._is_right_only_in_part(index, found):
+            return False
         return all(
             self.other.share(step) >= REPRODUCED or self._may_share_padding(index, step)
             for step in found.steps
         )
+
+    def _is_right_only_in_part(self, index: int, found: Found) -> bool:
+        """The other side has it in some calls, as in a prompt's, and the rest is no padding."""
+        sketch = self.side.sketch
+        if index not in sketch.wholly_counted and index not in self.doubted:
+            return False
+        held = sum(map(self.other.sketch.size, found.steps))
+        return found.share < NEARLY_REPRODUCED and held < sketch.size(index)
 
     def _may_share_padding(self, index: int, other_step: int) -> bool:
         has_padding = other_step in self.other.may_differ_in_padding
@@ -160,6 +167,7 @@ class Walk:
             return False
         makers = self.side.makers([index]) & other.landmarks
         sums = {other.end_of_layer(maker) for maker in makers} - makers
+        sums &= other.between_layers  # inside a recurrent kernel, terms are added in any order
         return bool(sums) and all(self.other.share(step) < REPRODUCED for step in sums)
 
     def _picks_alone(self, index: int) -> bool:

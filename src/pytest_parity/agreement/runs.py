@@ -14,7 +14,7 @@ from ..core.modules import Inventory
 from ..core.taps import Tap
 from ..core.tensors import Array
 from ..diagnose.calls import GIVEN, MOVES
-from .pool import Pool, loops_among
+from .pool import MAX_PARTS, Pool, loops_among
 
 # These read only a shape.
 _NO_VALUES = frozenset({"shape", "size", "rank", "zeroslike", "oneslike"})
@@ -108,7 +108,8 @@ class Sketch:
         return idle
 
     def joins(self, index: int) -> bool:
-        return not self.computes(index) and len(self.operands(index)) > 1
+        """Whether it sets a few results side by side, and not the many of a loop."""
+        return not self.computes(index) and 1 < len(self.operands(index)) <= MAX_PARTS
 
     def mixes(self, index: int) -> bool:
         """Whether it gives other magnitudes if an operand's values are in another order or sign."""
@@ -227,17 +228,17 @@ class Sketch:
         """The steps whose samples may hold padding, since no mask is known between two layers."""
         reached = set(self.counted)
         for index in range(min(reached, default=0), len(self.steps)):
-            if index not in self._between_layers and not reached.isdisjoint(self.inputs[index]):
+            if index not in self.between_layers and not reached.isdisjoint(self.inputs[index]):
                 reached.add(index)
         return reached - self.counted.keys()
 
     @cached_property
     def wholly_counted(self) -> set[int]:
         """The steps whose samples are known to hold nothing but what the outputs depend on."""
-        return self._between_layers if self.knows_its_padding else set()
+        return self.between_layers if self.knows_its_padding else set()
 
     @cached_property
-    def _between_layers(self) -> set[int]:
+    def between_layers(self) -> set[int]:
         return set(map(self.whole_of, self.by_tap.values()))
 
     def pool(self, tolerance: float) -> Pool:

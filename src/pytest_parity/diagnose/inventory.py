@@ -5,6 +5,7 @@ Copying the matched module's weights would repair either, since that was chosen 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,10 @@ from .fault import Fault, Guess, Idea
 from .site import Site
 
 Lengths = tuple[int, ...]  # of a weight's axes, sorted and without those of 1: alike in any layout
+
+
+# The path of a weight, of its layer, and of the module that holds that layer.
+OWN_LAYERS = 3
 
 
 def other_size(fault: Fault) -> Iterator[Idea]:
@@ -52,10 +57,12 @@ def _at_the_fault(fault: Fault, site: Site, weights: list[Weight]) -> Weight | N
     for weight in weights:
         if weight.name in read:
             return weight
-    # The model itself holds them all, and a block may not have come to them yet.
-    if not site.owner or not site.is_layer_result:
+    if not site.owner:  # the model itself, which holds them all
         return None
-    return next((weight for weight in weights if site.owner in ancestors(weight.name)), None)
+    # A module that has not yet returned may not have come to those of its inner blocks.
+    depth = None if site.is_layer_result else OWN_LAYERS
+    inside = (w for w in weights if site.owner in itertools.islice(ancestors(w.name), depth))
+    return next(inside, None)
 
 
 def _of_another_width(

@@ -89,6 +89,8 @@ class Vetting:
                 refuted.add(name)
             elif name not in refuted or self._step_of(tap) not in self._behind_the_first_fault:
                 yield blame
+            elif blame is blamed[0]:  # it may be all that the search has seen of the first fault
+                yield blame
 
     @cached_property
     def _behind_the_first_fault(self) -> set[int]:

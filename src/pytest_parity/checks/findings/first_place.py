@@ -21,6 +21,8 @@ from .parting import at_the_parting
 from .placed import UNFED
 from .sources import place_for, source_of
 
+# Of the layers through which a mistake may keep its form, as a factor does.
+MAX_PASSED = 2
 _COPIES = ("to", "clone", "detach", "contiguous", "identity", "float", "type_as")
 
 
@@ -57,6 +59,8 @@ def with_the_first_placed(
         return [by_value if says_nothing and is_the_same_place else first, *later]
     if result.patched and not _is_fed_by_the_parting(match, result):  # so there are two faults
         return [by_value, *(finding for finding in findings if finding.confirmed)]
+    if first.confirmed and len(passed) > MAX_PASSED:
+        return list(findings)  # no one change would undo an error that so many layers have mixed
     if first.confirmed:
         moved = _moved(first, by_value.candidate or "", result)
         return [replace(moved, reference=by_value.reference), *other_faults(first, later)]
@@ -180,4 +184,4 @@ def _is_at_the_parting(
     if _parts_in(finding.candidate, evidence):
         return True
     # A layer that the reference has folded into the next one has no values in common with it.
-    return finding.confirmed and len(passed) <= 2 and finding.candidate in passed
+    return finding.confirmed and len(passed) <= MAX_PASSED and finding.candidate in passed
