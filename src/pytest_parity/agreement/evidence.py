@@ -78,7 +78,7 @@ class Evidence:
             least = MOSTLY_PADDING if is_a_loop else 0
             if ref_step in self.ref.sketch.padded and self.cand.leaves_out_padding(step, ref_step):
                 least = REPRODUCED
-            if self.cand.share(step) >= least:
+            if self.cand.share(step) >= least and not self.cand.spoils_its_operand(step):
                 yield step
 
     @cached_property

@@ -68,6 +68,17 @@ class Lookup:
         is_smaller = self.sketch.size(index) < self._other.size(other_step)
         return is_smaller and self.sketch.source_of(index) not in self.sketch.landmarks
 
+    def spoils_its_operand(self, index: int) -> bool:
+        """Whether it makes other numbers from a result of its size that agrees. No padding does."""
+        maker = self.sketch.source_of(index)
+        operands = self.sketch.operands(maker)
+        if maker in self.sketch.landmarks or len(operands) != 1:
+            return False
+        operand = self.sketch.whole_of(operands[0])
+        if self.sketch.size(operand) != self.sketch.size(maker):
+            return False
+        return self.share(operand) >= REPRODUCED and self.share(maker) < BESIDE_PADDING
+
     def has_another_energy(self, index: int) -> bool:
         """Whether a few values are wrong, as at a picture's edge. Samples may lack them all."""
         found, whole = self.found(index), self.sketch.without_padding(index)

@@ -69,18 +69,19 @@ def _other_curves(fault: Fault, program: Program, curve: Curve) -> Iterator[Idea
     else:
         names = [*_likeliest(fault, x, y)]
     # If the reference's function is a part of it, the mistake is the step before or after that.
-    present = {cand} if cand else _functions_within(program, curve)
+    within = [] if cand else [apply(name, x) for name in _functions_within(program, curve)]
     for ref in names:
-        if ref and ref not in present:
+        if ref and ref != cand and not any(np.allclose(apply(ref, x), its) for its in within):
             yield _repair({curve.end: apply(ref, x)}, ref, cand, at(curve.end))
 
 
-def _functions_within(program: Program, curve: Curve) -> set[str | None]:
+def _functions_within(program: Program, curve: Curve) -> set[str]:
     """Those with which the curve starts or ends."""
     x, y = program.value(curve.source), program.value(curve.end)
     inner = set(curve.end.ancestry()).difference(curve.source.ancestry(), [curve.end])
     on_the_way = [program.value(op) for op in inner if is_float(op) and op.shape == y.shape]
-    return {name for values in on_the_way for name in (which(x, values), which(values, y))}
+    names = {name for values in on_the_way for name in (which(x, values), which(values, y))}
+    return set(filter(None, names))
 
 
 def _likeliest(fault: Fault, x: Array, y: Array) -> list[str]:

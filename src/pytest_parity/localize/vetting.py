@@ -87,9 +87,10 @@ class Vetting:
             name = _in_any_layer(tap)
             if self._is_no_pair(blame) or self._is_of_other_calls(blame):
                 refuted.add(name)
-            elif name not in refuted or self._step_of(tap) not in self._behind_the_first_fault:
-                yield blame
-            elif blame is blamed[0]:  # it may be all that the search has seen of the first fault
+                continue
+            is_behind = self._step_of(tap) in self._behind_the_first_fault
+            # The first may be all that the search has seen of that fault.
+            if name not in refuted or not is_behind or blame is blamed[0]:
                 yield blame
 
     @cached_property
@@ -112,6 +113,8 @@ class Vetting:
 
     def _is_a_further_fault(self, fault: Diagnosed, earlier: list[Diagnosed]) -> bool:
         blame, diagnosis = fault
+        if self._follows_a_doubtful_patch(blame, *earlier[-1]):
+            return False
         has_as_many_calls = self._has_as_many_calls(blame)
         if has_as_many_calls and self._comparison.is_sure_pair(blame.match):
             return True
@@ -124,6 +127,13 @@ class Vetting:
         # What a block returns carries the error of any layer in it.
         holds_a_fault = any(place in ancestors(other) for other in places)
         return has_as_many_calls and diagnosis.explanation is not None and not holds_a_fault
+
+    def _follows_a_doubtful_patch(self, blame: Blame, before: Blame, diagnosis: Diagnosis) -> bool:
+        """A weightless step after an unexplained tensor may have been given another quantity."""
+        order = list(self._comparison.errors)
+        follows_at_once = order.index(blame.match) == order.index(before.match) + 1
+        layer = self._comparison.modules.cand.by_path[blame.match.cand_place]
+        return follows_at_once and not diagnosis.confirmed and not layer.weights
 
     def _is_no_pair(self, blame: Blame) -> bool:
         """The two tensors are far apart, yet the candidate's values part only later."""

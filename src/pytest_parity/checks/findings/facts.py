@@ -31,7 +31,7 @@ def other_ids(comparison: Comparison, outputs_fit: bool) -> Finding | None:
             continue
         ref, cand = next(iter(ref_calls[module][0].integers.values())), cand_integers[0]
         lacks_only_pads = _lacks_only_pads(ref, cand, ref_calls[module][0], comparison)
-        if outputs_fit and (lacks_only_pads or _are_packed(ref, cand)):
+        if outputs_fit and (lacks_only_pads or _has_more_pads(ref, cand) or _are_packed(ref, cand)):
             continue
         if _are_other_inputs(ref, cand, comparison) and not _result_agrees(layer, comparison):
             cause, how = _difference(ref, cand)
@@ -69,6 +69,14 @@ def _lacks_only_pads(ref: Array, cand: Array, lookup: Call, comparison: Comparis
     length = cand.shape[-1]
     counted = np.broadcast_to(mask, result.shape)
     return np.array_equal(ref[:, :length], cand) and not counted[:, length:].any()
+
+
+def _has_more_pads(ref: Array, cand: Array) -> bool:
+    """Whether the candidate's rows go on with the id that fills the reference's shorter rows."""
+    if ref.ndim != 2 or cand.ndim != 2 or not np.array_equal(cand[:, : ref.shape[1]], ref):
+        return False
+    more = np.unique(cand[:, ref.shape[1] :])
+    return more.size == 1 and 0 < np.count_nonzero(ref[:, -1] == more[0]) < len(ref)
 
 
 def _is_among(array: Array, arrays: Iterable[Array]) -> bool:

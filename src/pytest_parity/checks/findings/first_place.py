@@ -181,7 +181,9 @@ def _is_at_the_parting(
         return True  # the values may have parted at any step since the last weights
     if not passed and not evidence.cand.sketch.steps[parting.wrong[0]].layer:
         return True  # the mistake is in the model's own code, and this is the next layer to run
-    if _parts_in(finding.candidate, evidence):
+    first_layer = evidence.cand.sketch.steps[parting.wrong[0]].layer
+    begins_outside = bool(first_layer) and finding.candidate not in ancestors(first_layer)
+    if _parts_in(finding.candidate, evidence) and (finding.confirmed or not begins_outside):
         return True
     # A layer that the reference has folded into the next one has no values in common with it.
     return finding.confirmed and len(passed) <= MAX_PASSED and finding.candidate in passed

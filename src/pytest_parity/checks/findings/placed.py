@@ -61,7 +61,9 @@ def _each_once(findings: list[Finding]) -> list[Finding]:
     """Several wrong tensors may have been traced to one mistake, as all that read a norm are."""
     first_of: dict[object, Finding] = {}
     for finding in findings:
-        first_of.setdefault((finding.candidate, finding.cause), finding)
+        names_a_weight = finding.confirmed and finding.fix and finding.cause in OF_WEIGHTS
+        mistake = finding.message if names_a_weight else (finding.candidate, finding.cause)
+        first_of.setdefault(mistake, finding)
     return list(first_of.values())
 
 
