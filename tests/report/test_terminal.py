@@ -241,7 +241,7 @@ def test_one_mistake_in_every_layer_is_told_once_and_hides_no_other():
 
 def test_faults_with_other_figures_are_not_called_the_same():
     check = placed(("a.0", "scale", "multiply by 0.5"), ("a.1", "scale", "multiply by 0.25"))
-    assert "that is of a.0; the others are much the same" in lines_of(check)
+    assert "this is for a.0; the others are much the same" in lines_of(check)
 
 
 def test_headlines_speak_of_stages_only_for_stages():

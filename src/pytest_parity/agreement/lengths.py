@@ -22,9 +22,17 @@ class OtherLength(NamedTuple):
 
 def other_length(evidence: Evidence) -> OtherLength | None:
     """Only one that lasts until the values part, and that a layer began, is a suspect."""
+    parting, length = evidence.parting, _first_in_another_length(evidence)
+    if length is None or parting is None:
+        return length
+    sizes = evidence.ref.sketch.size(length.ref), evidence.cand.sketch.size(length.cand)
+    is_mostly_edge = min(sizes) < FEW_FRAMES * max(sizes)  # as in a small map of features
+    spares_the_rest = evidence.cand.share(parting.landmark) >= BESIDE_AN_EDGE
+    return length if is_mostly_edge or spares_the_rest else None
+
+
+def _first_in_another_length(evidence: Evidence) -> OtherLength | None:
     parting, sketch = evidence.parting, evidence.cand.sketch
-    if parting and evidence.cand.share(parting.landmark) < BESIDE_AN_EDGE:
-        return None
     # The edge of a long output may hold none of the values that were sampled.
     agreed = parting.agreed if parting else evidence.walk.from_the_output[1]
     first = None
@@ -48,9 +56,11 @@ def other_length(evidence: Evidence) -> OtherLength | None:
 
 
 def _a_few_frames_apart(ref: tuple[int, ...], cand: tuple[int, ...]) -> bool:
-    """In one axis, whatever the order of the axes."""
-    lengths = [
-        *(Counter(ref) - Counter(cand)).elements(),
-        *(Counter(cand) - Counter(ref)).elements(),
-    ]
-    return len(ref) == len(cand) and len(lengths) == 2 and min(lengths) >= FEW_FRAMES * max(lengths)
+    """In one axis, or by one in both height and width, whatever the order of the axes."""
+    if len(ref) != len(cand):
+        return False
+    only_ref, only_cand = Counter(ref) - Counter(cand), Counter(cand) - Counter(ref)
+    pairs = list(zip(sorted(only_ref.elements()), sorted(only_cand.elements())))
+    if len(pairs) == 1:
+        return min(pairs[0]) >= FEW_FRAMES * max(pairs[0])
+    return len(pairs) == 2 and {a - b for a, b in pairs} in ({1}, {-1})

@@ -10,7 +10,7 @@ from itertools import chain
 
 import numpy as np
 
-from .alignment import Alignment, Cut
+from .alignment import Alignment
 from .relative_error import RelativeError, relative_error
 from .spans import BLOCK, spans
 from .taps import Tap
@@ -155,13 +155,11 @@ def largest(errors: tuple[RelativeError, ...]) -> float:
 def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
     """The activations of which the candidate takes every column and every row.
 
-    It may take only some, as the queries of a fused projection, the tokens of one expert or a few
-    steps of a loop. The rounding of the others then reaches the places that follow, and is part of
-    their noise.
+    It may take only some, as the queries of a fused projection or the tokens of one expert. The
+    rounding of the others then reaches the places that follow, and is part of their noise.
     """
     columns: dict[Activation, set[int]] = defaultdict(set)
     rows: dict[Activation, set[int]] = defaultdict(set)
-    windows: dict[Activation, set[Cut]] = defaultdict(set)
     links = list(chain.from_iterable(match.links for match in matches))
     whole = set()
     for link in links:
@@ -169,15 +167,10 @@ def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
             columns[link.activation].update(link.alignment.ref_columns)
         elif link.alignment.ref_rows is not None:
             rows[link.activation].update(link.alignment.ref_rows)
-        elif link.alignment.window and link.alignment.ref_cut:
-            windows[link.activation].add(link.alignment.ref_cut)
         else:
             whole.add(link.activation.index)
     for activation, taken in columns.items():
         if len(taken) == activation.shape[-1]:
-            whole.add(activation.index)
-    for activation, cuts in windows.items():
-        if sum(math.prod(stop - start for start, stop in cut) for cut in cuts) >= activation.size:
             whole.add(activation.index)
     for activation, taken in rows.items():
         if len(taken) == math.prod(activation.shape[:-1]):
@@ -194,6 +187,9 @@ def _with_steps_left_out(links: list[Link]) -> set[int]:
             size = math.prod(stop - start for start, stop in cut)
             cuts[link.activation][cut] = size / math.prod(shape)
     is_partial = {of.index: sum(shares.values()) < 1 - 1e-9 for of, shares in cuts.items()}
-    if all(is_partial.values()):  # it only crops, and computes the rest nowhere
-        return set()
-    return {index for index, partial in is_partial.items() if partial}
+    if not all(is_partial.values()):
+        return {index for index, partial in is_partial.items() if partial}
+    if any(len(shares) > 1 for shares in cuts.values()):
+        # Some steps may run unpatched from the inputs on, so the noise is that of a whole run.
+        return {link.activation.index for link in links}
+    return set()  # it only crops, and computes the rest nowhere

@@ -85,7 +85,11 @@ class Vetting:
         for blame in blamed:
             tap = blame.match.tap
             name = _in_any_layer(tap)
-            if self._is_no_pair(blame) or self._is_of_other_calls(blame):
+            if (
+                self._is_no_pair(blame)
+                or self._is_of_other_calls(blame)
+                or self._is_a_bad_guess(blame)
+            ):
                 refuted.add(name)
                 continue
             is_behind = self._step_of(tap) in self._behind_the_first_fault
@@ -160,6 +164,22 @@ class Vetting:
             return False
         logger.debug("%s is not what it was paired with: later values agree", match.tap)
         return True
+
+    def _is_a_bad_guess(self, blame: Blame) -> bool:
+        """An input was held to a value that the candidate had before, and that did not help."""
+        match, comparison = blame.match, self._comparison
+        if match.tap.edge != "in" or comparison.is_sure_pair(match):
+            return False
+        order = list(comparison.errors)
+        place = order.index(match)
+        sound = (earlier for earlier in order[:place] if comparison.kind(earlier) == "ok")
+        if all(earlier.activation is not match.activation for earlier in sound):
+            return False
+        results = (later for later in order[place + 1 : place + 2] if later.tap.edge == "out")
+        return any(
+            result.tap.module == match.tap.module and comparison.kind(result) == "fault"
+            for result in results
+        )
 
     def _awaits_its_function(self, step: int | None) -> bool:
         """The values part in a function of this result, which the reference's layer may include."""

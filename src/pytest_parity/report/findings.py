@@ -37,7 +37,7 @@ def facts(fault: Fault, *, verbose: bool = False, in_outputs: str = "") -> list[
     finding = fault[0]
     remarks = details(finding)
     if not is_uniform(fault):
-        remarks.append(f"that is of {_name(finding.candidate)}; the others are much the same")
+        remarks.append(f"this is for {_name(finding.candidate)}; the others are much the same")
     every = [
         Fact("fix", fix(finding) + _in_the_other_layers(fault)),
         Fact("cause", _cause(finding), details=tuple(remarks)),

@@ -59,8 +59,10 @@ def with_the_first_placed(
         return [by_value if says_nothing and is_the_same_place else first, *later]
     if result.patched and not _is_fed_by_the_parting(match, result):  # so there are two faults
         return [by_value, *(finding for finding in findings if finding.confirmed)]
-    if first.confirmed and len(passed) > MAX_PASSED:
-        return list(findings)  # no one change would undo an error that so many layers have mixed
+    # No change to one tensor would undo an error that so many layers had mixed.
+    repair = result.faults[0][1].explanation
+    if first.confirmed and repair and not repair.ops and len(passed) > MAX_PASSED:
+        return list(findings)
     if first.confirmed:
         moved = _moved(first, by_value.candidate or "", result)
         return [replace(moved, reference=by_value.reference), *other_faults(first, later)]
@@ -114,7 +116,8 @@ def _is_hidden_from_the_values(first: Finding, evidence: Evidence, result: Searc
 def other_faults(replaced: Finding, later: Sequence[Finding]) -> list[Finding]:
     """Once the search's first place has proved wrong, its others count only with a proven cause."""
     place = pattern(replaced.candidate or "")
-    return [f for f in later if f.confirmed and pattern(f.candidate or "") != place]
+    proven = (finding for finding in later if finding.confirmed and UNFED not in finding.details)
+    return [finding for finding in proven if pattern(finding.candidate or "") != place]
 
 
 def _moved(finding: Finding, layer: str, result: SearchResult) -> Finding:

@@ -24,6 +24,7 @@ MAX_HEAD = 3
 class Incomplete:
     finding: Finding
     has_head: bool  # it goes on to the reference's last layers, so it may be meant to be whole
+    lacks_weights: bool  # otherwise its own code may apply them, as that of a tied head does
 
     def accounts_for(self, faults: list[Finding]) -> bool:
         """A port that simply ends has a wrong output too, but that is no second fault."""
@@ -54,7 +55,11 @@ def stops_short(comparison: Comparison) -> Incomplete | None:
     finding = Finding(
         outermost[0], through, "incomplete", message=message, details=details, lines=lines
     )
-    return Incomplete(finding, has_head=bool(head))
+    modules = comparison.modules
+    copies = (modules.copies_of(w.name for w in modules.held[path]) for path in missing)
+    return Incomplete(
+        finding, has_head=bool(head), lacks_weights=len(missing) > 1 or not all(copies)
+    )
 
 
 def _last_sound_result(comparison: Comparison) -> Match | None:

@@ -49,7 +49,7 @@ def findings_of(result: SearchResult, agree: bool, outputs_fit: bool) -> list[Fi
     if incomplete:
         if incomplete.accounts_for(findings):
             return [incomplete.finding]
-        if findings:
+        if findings and incomplete.lacks_weights:
             details = (incomplete.finding.message, *findings[0].details)
             findings[0] = replace(findings[0], details=details)
     if result.reordering:

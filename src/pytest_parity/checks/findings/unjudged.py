@@ -75,7 +75,8 @@ def notes_on(result: SearchResult, by_value: Set[str]) -> Iterator[str]:
         yield from _notes_on_the_matching(result)
     # Such a layer is not different. It was paired with something else.
     distinct = [match for match in comparison.hints.distinct if match.tap.module not in by_value]
-    if distinct:
+    # Beside a fault, a pair may also have been set aside because the fault spoils it.
+    if distinct and not comparison.faults:
         yield f"different, with no effect on what follows: {_named(distinct)}"
     if result.doubted:
         yield "later places differ too, but may only inherit that; mend it and check again"

@@ -19,6 +19,7 @@ from ...results import Check, Finding
 from ...verdict.causes import OF_WEIGHTS, RANDOM
 from ..findings.first_place import other_faults, with_the_first_placed
 from ..findings.incomplete import MAX_HEAD
+from ..findings.left_out import as_a_layer_left_out
 from ..findings.parting import at_another_length, with_its_repair
 from ..findings.unjudged import NO_FAULTY_LAYER, NOTHING_MATCHED
 from ..findings.wrong_weights import wrong_weights
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # These are seen directly, or lie in no value that another run would repeat.
 _NEED_NO_VALUES = (*RANDOM, "error", "inputs", "non-finite", "structure", "dtype")
-IN_THE_CODE = "the next weights are the reference's, so look at the code, then at their layout"
+IN_THE_CODE = "the next layer has the reference's weights, so check the code, then their layout"
 
 
 class Placed(NamedTuple):
@@ -87,7 +88,7 @@ def _placed(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> Pl
     by_search, modules = failed.check.findings, result.comparison.modules
     first_cause = by_search[0].cause if by_search else None
     if first_cause == "incomplete":
-        if _stops_short(evidence):
+        if _stops_short(evidence) and not as_a_layer_left_out(by_search[0], evidence, modules):
             return Placed(by_search)
         by_search = ()
     if first_cause == "shape" and by_search[0].source:  # it has found the layer
