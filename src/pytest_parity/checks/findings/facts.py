@@ -76,7 +76,10 @@ def _has_more_pads(ref: Array, cand: Array) -> bool:
     if ref.ndim != 2 or cand.ndim != 2 or not np.array_equal(cand[:, : ref.shape[1]], ref):
         return False
     more = np.unique(cand[:, ref.shape[1] :])
-    return more.size == 1 and 0 < np.count_nonzero(ref[:, -1] == more[0]) < len(ref)
+    if more.size != 1:
+        return False
+    padded_rows = int(np.count_nonzero(ref[:, -1] == more[0]))
+    return 0 < padded_rows < len(ref)
 
 
 def _is_among(array: Array, arrays: Iterable[Array]) -> bool:

@@ -51,7 +51,7 @@ def with_the_first_placed(
     passed = _layers_passed(match, evidence, parting, result)
     if passed is None:
         return [by_value] if _is_a_side_issue(findings, evidence, result) else list(findings)
-    if left_out and not first.confirmed and first.cause not in OF_WEIGHTS:
+    if left_out and not _says_more_than_a_layer_left_out(first, evidence):
         return [left_out, *other_faults(first, later)]
     if _is_at_the_parting(first, passed, evidence, parting):
         says_nothing = first.cause == "unknown" and match.tap.edge == END
@@ -87,6 +87,15 @@ def _where_its_diagnosis_points(
         return None
     place = place_for(layer, result.comparison.modules.cand)
     return None if place in ancestors(first.candidate or "") else _moved(first, place, result)
+
+
+def _says_more_than_a_layer_left_out(first: Finding, evidence: Evidence) -> bool:
+    if first.confirmed or first.cause in OF_WEIGHTS:
+        return True
+    # It names the layer that runs a second time, in the place of the one that is left out.
+    taps = evidence.cand.sketch.by_tap
+    runs_again = any(tap.module == first.candidate and tap.call > 0 for tap in taps)
+    return first.cause == "missing-op" and runs_again and _parts_in(first.candidate, evidence)
 
 
 def _is_a_side_issue(findings: Sequence[Finding], evidence: Evidence, result: SearchResult) -> bool:

@@ -169,7 +169,8 @@ def _places_of(setting: _Setting, findings: Sequence[Finding], modules: ModuleMa
     first = findings[0]
     if not (first.confirmed and first.inputs_agree):  # then its place may be far from the fault
         stating = _layers_that_state(setting, modules)
-        if stating and not any(first.candidate in ancestors(path) for path in stating):
+        is_around_one = any((first.candidate or "") in ancestors(path) for path in stating)
+        if stating and not is_around_one:
             return [Finding(None, path, source=source_of(path, modules.cand)) for path in stating]
     # The first place and its namesakes in other layers stand for the fault. The rest follows.
     place = pattern(str(first.candidate))
