@@ -8,13 +8,19 @@ to apply a weight is the *landmark*: both sides must compute that, so the fault 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from ..core.thresholds import BESIDE_PADDING, NEARLY_REPRODUCED, REPRODUCED
+from ..core.thresholds import (
+    BESIDE_PADDING,
+    MOSTLY_PADDING,
+    NEARLY_REPRODUCED,
+    NO_FALL,
+    REPRODUCED,
+)
 from .pool import Found, merged
 from .runs import Sketch
 
@@ -37,6 +43,7 @@ class Lookup:
         self._tolerance = tolerance
         self._found: dict[int, Found | None] = {}
         self._loop_of = {index: loop for loop in reversed(sketch.loops) for index in loop}
+        self._pieces_of = {index: pieces for pieces in sketch.pieces for index in pieces}
         self._found_loops: dict[tuple[int, ...], Found | None] = {}
 
     def found(self, index: int) -> Found | None:
@@ -77,7 +84,42 @@ class Lookup:
         operand = self.sketch.whole_of(operands[0])
         if self.sketch.size(operand) != self.sketch.size(maker):
             return False
-        return self.share(operand) >= REPRODUCED and self.share(maker) < BESIDE_PADDING
+        before = self.share(operand)
+        return before >= BESIDE_PADDING and self.share(maker) < BESIDE_PADDING * before
+
+    def pieces_with(self, index: int) -> tuple[int, ...]:
+        """The calls that make the same quantity, with this one."""
+        return self._pieces_of.get(index, (index,))
+
+    def size_of(self, steps: Iterable[int]) -> int:
+        return sum(map(self.sketch.size, steps))
+
+    def has_a_wrong_piece(self, index: int) -> bool:
+        """Whether another call that makes the same quantity, as for a later token, is wrong."""
+        pieces = (
+            piece for piece in self.pieces_with(index) if piece != index and self.found(piece)
+        )
+        return any(
+            self.share(piece) < MOSTLY_PADDING and piece not in self.may_differ_in_padding
+            for piece in pieces
+        )
+
+    def since_the_share_fell(self, index: int) -> set[int]:
+        """The steps before this one that already lack about as much, back to the one that lost it.
+
+        Empty if no step did, since then what they lack is padding.
+        """
+        sketch, lacking = self.sketch, set[int]()
+        while operands := [*filter(self.found, map(sketch.whole_of, sketch.operands(index)))]:
+            worst = min(operands, key=self.share)
+            before = self.share(worst)
+            if self.share(index) < NO_FALL * before:
+                return lacking
+            if not MOSTLY_PADDING <= before < REPRODUCED:
+                break
+            lacking.add(worst)
+            index = worst
+        return set()
 
     def has_another_energy(self, index: int) -> bool:
         """Whether a few values are wrong, as at a picture's edge. Samples may lack them all."""
@@ -137,8 +179,10 @@ class Walk:
         if index in self.vouched_for or index in self.side.sketch.verified:
             return True
         found = self.side.found(index)
-        if found is None or found.share < BESIDE_PADDING:
+        if found is None or found.share < MOSTLY_PADDING:
             return False
+        if found.share < BESIDE_PADDING:
+            return self._is_mostly_padding(index, found)
         if found.share >= REPRODUCED or index in self.side.may_differ_in_padding:
             return True
         if self._is_right_only_in_part(index, found):
@@ -148,10 +192,19 @@ class Walk:
             for step in found.steps
         )
 
+    def _is_mostly_padding(self, index: int, found: Found) -> bool:
+        """As a late token of a padded batch is, where the other side computes no padding."""
+        pieces = self.side.pieces_with(index)
+        its_pieces = {piece for step in found.steps for piece in self.other.pieces_with(step)}
+        is_larger = self.side.size_of(pieces) > self.other.size_of(its_pieces)
+        has_all = all(self.other.share(piece) >= REPRODUCED for piece in its_pieces)
+        return len(pieces) > 1 and is_larger and has_all
+
     def _is_right_only_in_part(self, index: int, found: Found) -> bool:
         """The other side has it in some calls, as in a prompt's, and the rest is no padding."""
         sketch = self.side.sketch
-        if index not in sketch.wholly_counted and index not in self.doubted:
+        has_no_padding = index in sketch.wholly_counted or index in self.doubted
+        if not (has_no_padding or any(map(self.other.has_a_wrong_piece, found.steps))):
             return False
         held = sum(map(self.other.sketch.size, found.steps))
         return found.share < NEARLY_REPRODUCED and held < sketch.size(index)
@@ -192,6 +245,8 @@ class Walk:
             return False
         if maker in sketch.landmarks:  # they were dropped before a gain was applied
             return self._lacks_much_of(maker)
+        if not sketch.keeps_its_values(maker):
+            return False
         # Then the other side's result is the equal of an earlier step of this side's.
         equals = self.other.makers(found.steps) - {maker}
         if not equals.isdisjoint(sketch.descendants([maker])):
@@ -227,17 +282,29 @@ class Walk:
         starts = (index for index in last_agreed if self.side.makers([index]) & shared)
         landmarks = landmarks & sketch.descendants([*self.vouched_for, *starts]) or landmarks
         landmark = _nearest_the_input(self.side, landmarks) if landmarks else max(differing)
-        passed, agreed = self._back_from(landmark)
+        parting = self._up_to(landmark)
+        if self.agrees(parting.wrong[0]):  # it is wrong by other signs than its share
+            return parting
+        # A fault in some rows passes for padding, until a sample happens to hold more of them.
+        lacking = self.side.since_the_share_fell(parting.wrong[0]) - sketch.verified
+        if not lacking:
+            return parting
+        return self._up_to(min(lacking & sketch.landmarks, default=landmark), lacking)
+
+    def _up_to(self, landmark: int, wrong_too: Container[int] = ()) -> Parting:
+        sketch = self.side.sketch
+        passed, agreed = self._back_from(landmark, wrong_too)
         wrong = [index for index in passed if sketch.computes(index) and index in sketch.data]
         return Parting(landmark, wrong or [landmark], passed, agreed)
 
-    def _back_from(self, end: int) -> tuple[list[int], list[int]]:
+    def _back_from(self, end: int, wrong_too: Container[int] = ()) -> tuple[list[int], list[int]]:
         """The steps that are passed, and those that agree, at which the walk stops."""
         reached, passed, agreed = {end}, [], []
         for index in range(end, -1, -1):
             if index not in reached:
                 continue
-            if self.agrees(index) and not self._only_seems_to_agree(index):
+            is_right = self.agrees(index) and not self._only_seems_to_agree(index)
+            if is_right and index not in wrong_too:
                 agreed.append(index)
             else:
                 passed.append(index)

@@ -49,6 +49,10 @@ class Pool:
         # a step before its loop, and a slice before the earlier step that it was cut from.
         self._steps: list[tuple[int, ...]] = [(step,) for step in sorted(samples, reverse=True)]
         self._steps += sorted(map(tuple, loops), key=lambda loop: (len(loop), -loop[0]))
+        self._owners_of: dict[int, list[int]] = defaultdict(list)
+        for owner, steps in enumerate(self._steps):
+            for step in steps:
+                self._owners_of[step].append(owner)
         owned = [merged([samples[step] for step in steps]) for steps in self._steps]
         # Below its least number, a full sample says nothing.
         self._floors = np.array([sample[0] if len(sample) else 0.0 for sample in owned])
@@ -73,8 +77,8 @@ class Pool:
             fresh = ~is_found[hits.query]
             counts = self._counts(_Hits(*(column[fresh] for column in hits)))
             counts[counts < OVER_CHANCE * by_chance] = 0
-            least = max(FEWEST, LEAST_PART * len(queries)) if steps else FEWEST
-            if counts.max(initial=0) < least:
+            counts[counts < self._fewest_to_add(steps, len(queries))] = 0
+            if not counts.any():
                 break
             owner = int(counts.argmax())
             is_found[hits.query[hits.owner == owner]] = True
@@ -84,7 +88,17 @@ class Pool:
                 counts_at_all &= queries + reach >= self._floors[owner]
         if not steps:
             return Found(0.0)
-        return Found(float(is_found[counts_at_all].mean()), tuple(steps), float(max(distances)))
+        share = float(is_found[counts_at_all].mean())
+        return Found(share, tuple(dict.fromkeys(steps)), float(max(distances)))
+
+    def _fewest_to_add(self, holders: list[int], looked_up: int) -> Array:
+        """For each owner, how many numbers make it a further part."""
+        if not holders:
+            return np.full(len(self._steps), FEWEST)
+        fewest = np.full(len(self._steps), max(FEWEST, LEAST_PART * looked_up))
+        # The other calls of a holder's loop are no strangers, as the tokens after a prompt.
+        fewest[self._owners_of[holders[0]]] = FEWEST
+        return fewest
 
     def _queries(self, sample: Array) -> tuple[Array, Array]:
         """The numbers to look up, and how far from each its equal may lie."""

@@ -13,6 +13,7 @@ from ..backends.programs import ListedOp
 from ..core.modules import Inventory
 from ..core.taps import Tap
 from ..core.tensors import Array
+from ..core.thresholds import BESIDE_PADDING
 from ..diagnose.calls import GIVEN, MOVES
 from .pool import MAX_PARTS, Pool, loops_among
 
@@ -111,6 +112,17 @@ class Sketch:
         """Whether it sets a few results side by side, and not the many of a loop."""
         return not self.computes(index) and 1 < len(self.operands(index)) <= MAX_PARTS
 
+    def keeps_its_values(self, index: int) -> bool:
+        """Whether most of its largest values are its operands' own, as after a ReLU."""
+        sample = self.sample(index)
+        given = [self.sample(operand) for operand in self.operands(index)]
+        known = [values for values in given if values is not None and len(values)]
+        if sample is None or not known:
+            return False
+        # Below its least number, a sample says nothing.
+        largest = sample[sample >= max(values[0] for values in known)]
+        return bool(np.isin(largest, np.concatenate(known)).sum() >= BESIDE_PADDING * len(largest))
+
     def mixes(self, index: int) -> bool:
         """Whether it gives other magnitudes if an operand's values are in another order or sign."""
         is_a_sum = self.steps[index].name in ("add", "sub") and len(self.operands(index)) > 1
@@ -192,19 +204,28 @@ class Sketch:
         A line may also serve every layer of a scan. So first come the calls that have as many
         weights behind them, and then all together.
         """
+        steps = {index: self.steps[index] for index in self.pooled}
+        lines = {index: (step.name, step.stack, step.layer) for index, step in steps.items()}
+        one_caller = self._side_by_side(frames=None)
+        return list(dict.fromkeys([*one_caller, *self.pieces, *loops_among(lines)]))
+
+    @cached_property
+    def pieces(self) -> list[tuple[int, ...]]:
+        """The calls that make one quantity, whoever calls: a prompt's, say, and each token's."""
+        return self._side_by_side(frames=1)
+
+    def _side_by_side(self, frames: int | None) -> list[tuple[int, ...]]:
+        """The calls that share so many inner frames, and have as many weights behind them."""
         depths: list[int] = []
         for index, sources in enumerate(self.inputs):
             deepest = max((depths[source] for source in sources), default=0)
             depths.append(deepest + (index in self.landmarks))
-        steps = {index: self.steps[index] for index in self.pooled}
-        lines = {index: (step.name, step.stack, step.layer) for index, step in steps.items()}
-        side_by_side = loops_among(
-            {
-                index: (lines[index], depths[index], repr(step.literals.get("index")))  # Q, K or V
-                for index, step in steps.items()
-            }
-        )
-        return list(dict.fromkeys([*side_by_side, *loops_among(lines)]))
+        keys = {}
+        for index in self.pooled:
+            step = self.steps[index]
+            part = repr(step.literals.get("index"))  # Q, K or V
+            keys[index] = step.name, step.stack[:frames], step.layer, depths[index], part
+        return loops_among(keys)
 
     @cached_property
     def energies(self) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
@@ -152,11 +152,12 @@ def largest(errors: tuple[RelativeError, ...]) -> float:
     return max(error.whole for error in errors)
 
 
-def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
+def wholly_patched(matches: Collection[Match], calls: Mapping[str, int]) -> frozenset[int]:
     """The activations of which the candidate takes every column and every row.
 
     It may take only some, as the queries of a fused projection or the tokens of one expert. The
     rounding of the others then reaches the places that follow, and is part of their noise.
+    `calls` counts those of each of the candidate's modules.
     """
     columns: dict[Activation, set[int]] = defaultdict(set)
     rows: dict[Activation, set[int]] = defaultdict(set)
@@ -175,10 +176,11 @@ def wholly_patched(matches: Iterable[Match]) -> frozenset[int]:
     for activation, taken in rows.items():
         if len(taken) == math.prod(activation.shape[:-1]):
             whole.add(activation.index)
-    return frozenset(whole - _with_steps_left_out(links))
+    is_in_a_loop = any(calls[match.tap.module] > 1 for match in matches)
+    return frozenset(whole - _with_steps_left_out(links, is_in_a_loop))
 
 
-def _with_steps_left_out(links: list[Link]) -> set[int]:
+def _with_steps_left_out(links: list[Link], is_in_a_loop: bool) -> set[int]:
     """Of a candidate that goes step by step: the activations that only some of its steps took."""
     cuts: dict[Activation, dict[object, float]] = defaultdict(dict)
     for link in links:
@@ -189,7 +191,7 @@ def _with_steps_left_out(links: list[Link]) -> set[int]:
     is_partial = {of.index: sum(shares.values()) < 1 - 1e-9 for of, shares in cuts.items()}
     if not all(is_partial.values()):
         return {index for index, partial in is_partial.items() if partial}
-    if any(len(shares) > 1 for shares in cuts.values()):
+    if cuts and is_in_a_loop:
         # Some steps may run unpatched from the inputs on, so the noise is that of a whole run.
         return {link.activation.index for link in links}
     return set()  # it only crops, and computes the rest nowhere

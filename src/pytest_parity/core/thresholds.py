@@ -135,6 +135,7 @@ REPRODUCED = 0.99  # of a result's numbers, which the other side must have compu
 NEARLY_REPRODUCED = 0.97  # of a result that is pieced together from several of the other side's
 BESIDE_PADDING = 0.6  # the same, where padded positions may rightly differ
 MOSTLY_PADDING = 0.25  # the same, if the other side's own walk ends there. Chance finds fewer
+NO_FALL = 0.8  # of its operand's share: a step that keeps this much has only another sample
 NO_DRIFT = 0.25  # tolerances: the last results that agree are this close, if a fault parts the next
 ALL_WRONG = 1.0  # a relative error. Another order of the values gives 1.4, and another sign 2
 PLAINLY_APART = 100 * MOST_APART  # so large an error would show in every result that follows

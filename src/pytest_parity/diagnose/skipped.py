@@ -47,8 +47,10 @@ class WrongTensor:
     @property
     def belongs_in(self) -> str | None:
         """The candidate's copy of the skipped layer or, if that never ran, the block around it."""
+        if not self.skipped:
+            return None
         modules = self.site.modules
-        skipped = [weight.name for weight in modules.held.get(self.skipped or "", ())]
+        skipped = [weight.name for weight in modules.held.get(self.skipped, ())]
         return where_it_belongs(skipped, modules, lambda path: self.site.calls[path] > 0)
 
     @property

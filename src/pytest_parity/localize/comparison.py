@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
@@ -68,6 +69,7 @@ class Rematch:
     straight: Collection[Match] = ()  # the unusual layout of these proved to be a mistake
     masks: PaddingMasks | None = None
     differentiable: bool | None = None
+    farthest: float = math.inf  # tensors that are further apart are no counterparts
 
 
 Ruling = MatchVerdict | Rematch | NoiseFloor
@@ -81,6 +83,7 @@ class Hints:
     differentiable: bool | None = None  # of the reference; not known until it is needed
     distinct: Errors = field(default_factory=dict)  # matches that proved to be two quantities
     straight: frozenset[Tap] = frozenset()  # tensors whose unusual layout proved to be a mistake
+    farthest: float = math.inf  # the distance of any two tensors that match
 
     @cached_property
     def refuted(self) -> dict[Tap, set[Activation]]:
@@ -199,4 +202,5 @@ class Comparison:
             masks={**hints.masks, **(rematch.masks or {})},
             distinct={**hints.distinct, **distinct},
             straight=hints.straight | {match.first_seen for match in rematch.straight},
+            farthest=min(hints.farthest, rematch.farthest),
         )

@@ -140,7 +140,7 @@ class Matcher:
             if sighting is None:
                 continue
             fit = self._fit(sighting, ref_calls)
-            if fit is None:
+            if fit is None or fit.distance > self._hints.farthest:
                 self._note_unmatched(sighting)
                 continue
             if sighting.is_main:

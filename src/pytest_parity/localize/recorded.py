@@ -76,7 +76,8 @@ class RecordingReference(LiveReference):
 
         matched = {link.activation for match in found.errors for link in match.links}
         usual = [activation for activation in kept if activation in matched]
-        in_part = {activation.index for activation in usual} - wholly_patched(found.errors)
+        whole = wholly_patched(found.errors, found.calls)
+        in_part = {activation.index for activation in usual} - whole
         return {
             **to_plain(found.trace, kept),
             "dtype": self._regime.dtype,

@@ -76,7 +76,7 @@ def _with_its_own_noise(second: _SecondInput, matches: list[Match]) -> Compariso
     """At these matches, the noise becomes the larger of that on either input."""
     comparison = second.comparison
     indices = {link.activation.index for match in matches for link in match.links}
-    patched = set(wholly_patched(comparison.errors))
+    patched = set(wholly_patched(comparison.errors, comparison.calls))
     measured = dict(comparison.noise.measured)
     for index, noise in second.trials.reference.noise(indices, patched, comparison.masks).items():
         measured[index] = noise | measured.get(index, noise)

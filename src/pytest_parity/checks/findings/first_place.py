@@ -13,6 +13,7 @@ from ...core.names import pattern
 from ...core.taps import END
 from ...core.thresholds import PLAINLY_APART, REPRODUCED
 from ...diagnose.engine import Diagnosis
+from ...diagnose.inventory import out_of_turn
 from ...localize.search import SearchResult
 from ...results import Finding
 from ...verdict.causes import OF_WEIGHTS
@@ -47,11 +48,14 @@ def with_the_first_placed(
     if _is_hidden_from_the_values(first, evidence, result):
         return list(findings)
 
-    match = result.faults[0][0].match
+    blame, diagnosis = result.faults[0]
+    match = blame.match
     passed = _layers_passed(match, evidence, parting, result)
     if passed is None:
+        if _only_encloses(first, match, by_value):
+            return [by_value, *other_faults(first, later)]
         return [by_value] if _is_a_side_issue(findings, evidence, result) else list(findings)
-    if left_out and not _says_more_than_a_layer_left_out(first, evidence):
+    if left_out and not _says_more_than_a_layer_left_out(first, diagnosis):
         return [left_out, *other_faults(first, later)]
     if _is_at_the_parting(first, passed, evidence, parting):
         says_nothing = first.cause == "unknown" and match.tap.edge == END
@@ -60,7 +64,7 @@ def with_the_first_placed(
     if result.patched and not _is_fed_by_the_parting(match, result):  # so there are two faults
         return [by_value, *(finding for finding in findings if finding.confirmed)]
     # No change to one tensor would undo an error that so many layers had mixed.
-    repair = result.faults[0][1].explanation
+    repair = diagnosis.explanation
     if first.confirmed and repair and not repair.ops and len(passed) > MAX_PASSED:
         return list(findings)
     if first.confirmed:
@@ -89,13 +93,15 @@ def _where_its_diagnosis_points(
     return None if place in ancestors(first.candidate or "") else _moved(first, place, result)
 
 
-def _says_more_than_a_layer_left_out(first: Finding, evidence: Evidence) -> bool:
-    if first.confirmed or first.cause in OF_WEIGHTS:
-        return True
-    # It names the layer that runs a second time, in the place of the one that is left out.
-    taps = evidence.cand.sketch.by_tap
-    runs_again = any(tap.module == first.candidate and tap.call > 0 for tap in taps)
-    return first.cause == "missing-op" and runs_again and _parts_in(first.candidate, evidence)
+def _says_more_than_a_layer_left_out(first: Finding, diagnosis: Diagnosis) -> bool:
+    names_its_stand_in = diagnosis.by is out_of_turn
+    return first.confirmed or first.cause in OF_WEIGHTS or names_its_stand_in
+
+
+def _only_encloses(first: Finding, match: Match, by_value: Finding) -> bool:
+    """The search saw a wrong result with no cause, and the values part in a layer inside."""
+    around = list(ancestors(by_value.candidate or ""))[1:]
+    return first.cause == "unknown" and match.origin.tap.edge != "in" and first.candidate in around
 
 
 def _is_a_side_issue(findings: Sequence[Finding], evidence: Evidence, result: SearchResult) -> bool:

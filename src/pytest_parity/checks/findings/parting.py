@@ -106,6 +106,11 @@ def _around_a_missing_step(evidence: Evidence, parting: Parting) -> str | None:
     ref_before, ref_after = _layers_around(ref, ref_parting)
     before, after = _layers_around(cand, parting)
     its_layer = ref.steps[missing[0]].layer
+    if _holds_both(its_layer, ref_before, ref_after):  # as a block holds those around a residual
+        ran = {tap.module for tap in cand.by_tap}
+        holders = (path for path in ancestors(before) if _holds_both(path, before, after))
+        if (block := next(holders, "")) in ran - {""}:
+            return block
     goes_with_the_next = _shared_depth(its_layer, ref_after) > _shared_depth(its_layer, ref_before)
     blocks = {parent for path in cand.model.by_path for parent in list(ancestors(path))[1:]}
     around = ancestors(after if goes_with_the_next else before)
@@ -122,6 +127,10 @@ def _layers_around(sketch: Sketch, parting: Parting) -> tuple[str, str]:
     """The last whose result agrees, and the next with weights."""
     last = sketch.source_of(max(parting.agreed))
     return sketch.steps[last].layer, sketch.steps[parting.landmark].layer
+
+
+def _holds_both(block: str, one: str, other: str) -> bool:
+    return all(block != layer and block in ancestors(layer) for layer in (one, other))
 
 
 def _shared_depth(one: str, other: str) -> int:

@@ -218,7 +218,7 @@ def _narrowed(
 ) -> Finding:
     """A segment may span several modules. Its diagnosis may show which of them is at fault."""
     place, model = match.cand_place, comparison.modules.cand
-    repair = diagnosis.explanation if place and diagnosis.confirmed else None
+    repair = diagnosis.explanation if diagnosis.confirmed else None
     if edited := repair and _edited_layer(repair, place, model):
         reference = finding.reference if _are_nested(edited, place) else None
         source = source_of(edited, model)
@@ -231,7 +231,7 @@ def _narrowed(
             return replace(
                 finding, candidate=layer, source=source_of(layer, model), details=details
             )
-    if layer := repair and _inner_layer_with(repair.weight, place, model):
+    if layer := repair and place and _inner_layer_with(repair.weight, place, model):
         return replace(finding, candidate=layer)
     return finding
 
@@ -267,7 +267,9 @@ def _other_layer_at_fault(place: str, diagnosis: Diagnosis) -> str | None:
     if repair.layer == place and not parts_inside:
         return None
     # A change to the code around a module may only make up for that module's wrong weights.
-    return parts_in if parts_in not in place_and_around else None
+    around_it = set(ancestors(parts_in or ""))
+    is_in_edited_code = any(op.function and op.layer in around_it for op in repair.ops)
+    return parts_in if is_in_edited_code and parts_in not in place_and_around else None
 
 
 def _inner_layer_with(weight_name: str | None, place: str, model: Inventory) -> str | None:

@@ -216,10 +216,13 @@ def _unmeasured(comparison: Comparison) -> list[Match]:
     noise = comparison.noise
     failed = noise.tried.difference(noise.measured)
     finest = NoiseFloor(noise.floor)
+    inherited = comparison.judged("inherited")
     return [
         match
         for match, errors in comparison.errors.items()
-        if match.activation.index in failed and finest.suspects(match, errors)
+        if match.activation.index in failed
+        and finest.suspects(match, errors)
+        and match not in inherited
     ]
 
 

@@ -33,6 +33,7 @@ RULES = (
     Rule(equivalent.same_mask),
     Rule(absorption.absorbed),
     Rule(equivalent.harmful_patch),
+    Rule(inherited.made_by_a_patch),
     Rule(layout.transposed_axes),
     Rule(rounding.gone_in_float64),
     Rule(inherited.past_a_patch),

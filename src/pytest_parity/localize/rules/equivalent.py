@@ -7,6 +7,7 @@ difference is merely scaled down, as by a layer scale of 1e-6, and stays a fault
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from functools import partial
 
@@ -23,6 +24,8 @@ from ..trials import Patch, Trials
 
 # So many faults in a row may belong together. Beyond this, the port is wrong throughout.
 MAX_IN_A_ROW = 6
+# Of the faults that are tried without their patch. Each takes a run.
+MAX_KINDS = 3
 
 
 def may_be_deliberate(match: Match, comparison: Comparison) -> bool:
@@ -73,7 +76,10 @@ def unfelt(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     if not large:
         return
     if _is_felt_if_scrambled(large, comparison, trials) or _has_no_path(large, comparison, trials):
-        yield Rematch("these differences do not reach the outputs", distinct=large)
+        # In a loop they may be paired with the wrong calls, and so would the next layer's be.
+        is_in_a_loop = any(match.tap.call for match in large)
+        farthest = limit if is_in_a_loop else math.inf
+        yield Rematch("these differences do not reach the outputs", large, farthest=farthest)
 
 
 def _is_felt_if_scrambled(large: list[Match], comparison: Comparison, trials: Trials) -> bool:
@@ -136,37 +142,43 @@ def harmful_patch(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     """If the next fault shrinks when nothing before it is patched, those were no counterparts.
 
     That is so where two steps are out of turn, as when queries are rotated before their norm and
-    not after it. The one fault is then the later place.
+    not after it. The one fault is then the later place. It is also so where a tensor was cut to fit
+    at the wrong offset, and then the later place is no fault either.
     """
-    harmed = _may_be_harmed(comparison)
+    first_of_each_kind: dict[str, Match] = {}
+    for fault in comparison.faults:
+        first_of_each_kind.setdefault(pattern(str(in_any_call(fault))), fault)
+    for first in list(first_of_each_kind.values())[:MAX_KINDS]:
+        if distinct := _harmful_from(first, comparison, trials):
+            yield Rematch("patching these harms the next place", distinct=distinct)
+            return
+
+
+def _harmful_from(first: Match, comparison: Comparison, trials: Trials) -> list[Match]:
+    harmed = _may_be_harmed_by(first, comparison)
     if harmed is None:
-        return
+        return []
     order = list(comparison.errors)
-    between = order[order.index(comparison.faults[0]) : order.index(harmed)]
+    between = order[order.index(first) : order.index(harmed)]
     spec = trials.spec("with nothing patched between two faults")
     errors = trials.replay(comparison, spec, [*between, harmed], free=between)
     if harmed not in errors:
-        return
+        return []
     shrinks = largest(errors[harmed]) < HARMED * largest(comparison.errors[harmed])
     if not shrinks:
-        return
+        return []
     # Every block runs the same code, so what is no counterpart here is none in the others.
     wrong = {
         _in_any_block(match)
         for match in between
-        if largest(errors.get(match, comparison.errors[match])) > trials.close
-        or match is comparison.faults[0]
+        if largest(errors.get(match, comparison.errors[match])) > trials.close or match is first
     }
-    distinct = [match for match in order if _in_any_block(match) in wrong and match is not harmed]
-    yield Rematch("patching these harms the next place", distinct=distinct)
+    return [match for match in order if _in_any_block(match) in wrong and match is not harmed]
 
 
-def _may_be_harmed(comparison: Comparison) -> Match | None:
-    """The later fault that a patch of the first one may have caused."""
-    faults = comparison.faults
-    if not faults:
-        return None
-    first = faults[0]
+def _may_be_harmed_by(first: Match, comparison: Comparison) -> Match | None:
+    """The later fault that a patch of this one may have caused."""
+    faults = comparison.faults[comparison.faults.index(first) :]
     second = next((match for match in faults if in_any_call(match) != in_any_call(first)), None)
     if second is None:
         return None

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.matches import Match
+from ...core.matches import Match, largest
 from ...core.tensors import Array
-from ...core.thresholds import CORRECTED_FACTOR
+from ...core.thresholds import ABSORBED, CORRECTED_FACTOR
 from ...core.trace import Activation
 from ..comparison import Comparison, MatchVerdict, Ruling
 from ..trials import Trials
@@ -35,6 +35,21 @@ def past_a_patch(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
             wrong_inputs.append(match.wrong_input)
         if match.tap.edge == "in" and match in comparison.actual:
             faulty_arguments[match.shape] = match
+
+
+def made_by_a_patch(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
+    """Where the outputs agree, a fault must show in a run with nothing patched as well.
+
+    A patch may put a right value in a wrong place, as where the sides run in other pieces.
+    """
+    faults = comparison.faults
+    if not (faults and trials.outputs.agree):
+        return
+    spec = trials.spec("with nothing patched")
+    unpatched = trials.replay(comparison, spec, faults, free=comparison.errors)
+    for match, errors in unpatched.items():
+        if largest(errors) * ABSORBED < largest(comparison.errors[match]):
+            yield MatchVerdict(match, "inherited", "it is wrong only after a patch")
 
 
 def _adds_a_wrong_input(

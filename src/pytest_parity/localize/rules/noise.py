@@ -37,7 +37,8 @@ def local_noise(comparison: Comparison, trials: Trials) -> Iterator[Ruling]:
     suspects = [match for match in errors if comparison.noise.suspects(match, errors[match])]
     if not suspects:
         return
-    noise = trials.noise(comparison, _needing_noise(suspects, comparison), wholly_patched(errors))
+    patched = wholly_patched(errors, comparison.calls)
+    noise = trials.noise(comparison, _needing_noise(suspects, comparison), patched)
     noise = replace(noise, measured=_believed(noise.measured, trials))
 
     suspects = [match for match in suspects if noise.suspects(match, errors[match])]
