@@ -1,6 +1,7 @@
 """A small decoder that keeps its state between calls, its twin in fused code, and ways to run them.
 
-A mistake is planted by naming it in a module's `mistake`.
+The state is a dict by module, whose keys print alike. To plant a mistake, name it in a module's
+`mistake`.
 """
 
 import copy
@@ -24,7 +25,7 @@ class Attention(nn.Module):
     def forward(self, x, state):
         heads = (layer(x).unflatten(-1, (HEADS, -1)) for layer in (self.q, self.k, self.v))
         q, k, v = (part.transpose(1, 2) for part in heads)
-        return self.out(attend(q, k, v, state, id(self)))
+        return self.out(attend(q, k, v, state, self))
 
 
 def attend(q, k, v, state, key):
@@ -45,9 +46,9 @@ class Convolution(nn.Module):
         self.act, self.out = nn.SiLU(), nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x, state):
-        past = state.get(id(self), x.new_zeros(len(x), WIDTH, 2))
+        past = state.get(self, x.new_zeros(len(x), WIDTH, 2))
         frames = torch.cat([past, self.up(x).mT], -1)
-        state[id(self)] = frames[..., -3:-1] if self.mistake == "stale" else frames[..., -2:]
+        state[self] = frames[..., -3:-1] if self.mistake == "stale" else frames[..., -2:]
         return self.out(self.act(self.conv(frames)).mT)
 
 
@@ -61,10 +62,10 @@ class Recurrence(nn.Module):
     def forward(self, x, state):
         keep, new = self.gate(x).sigmoid(), self.value(x)
         start = x.new_full((len(x), WIDTH), 0.3 if self.mistake == "start" else 0)
-        steps = [state.get(id(self), start)]
+        steps = [state.get(self, start)]
         for time in range(x.shape[1]):
             steps.append(keep[:, time] * steps[-1] + (1 - keep[:, time]) * new[:, time])
-        state[id(self)] = steps[-1]
+        state[self] = steps[-1]
         return self.out(torch.stack(steps[1:], 1))
 
 
@@ -131,20 +132,20 @@ class FusedBlock(nn.Module):
         return x + self.narrow(F.gelu(self.widen(self.norms[1](x))))
 
     def attend(self, x, state):
-        return attend(*x.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4), state, id(self))
+        return attend(*x.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4), state, self)
 
     def convolve(self, x, state):
-        frames = torch.cat([state.get(id(self), x.new_zeros(len(x), 2, WIDTH)), x], 1)
-        state[id(self)] = frames[:, -2:]
+        frames = torch.cat([state.get(self, x.new_zeros(len(x), 2, WIDTH)), x], 1)
+        state[self] = frames[:, -2:]
         terms = (frames[:, tap : tap + x.shape[1]] * self.taps[tap] for tap in range(3))
         return F.silu(sum(terms) + self.shift)
 
     def recur(self, x, state):
         gates, values = x.chunk(2, -1)
-        steps = [state.get(id(self), x.new_zeros(len(x), WIDTH))]
+        steps = [state.get(self, x.new_zeros(len(x), WIDTH))]
         for take, new in zip((-gates).sigmoid().unbind(1), values.unbind(1)):
             steps.append(steps[-1] + take * (new - steps[-1]))
-        state[id(self)] = steps[-1]
+        state[self] = steps[-1]
         return torch.stack(steps[1:], 1)
 
 

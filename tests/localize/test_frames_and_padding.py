@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_parity import Parity
-from tests.localize.test_by_value import a_row_at_a_time, layers, linear, places
+from tests.localize.test_by_value import layers, linear, places
 from tests.localize.test_unlike_sides import normal
 from tests.localize.unlike import WIDTH
 
@@ -55,20 +55,19 @@ def test_the_first_fault_is_the_one_nearest_the_input_though_it_shows_in_a_later
 
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_fault_after_the_prompt_of_a_reference_is_no_padding(rows):
-    class Restarting(nn.Linear):
-        def forward(self, x):
-            return super().forward(x * (1 + (torch.arange(x.shape[1]) > 8))[:, None]).tanh()
+    def steps(x, up, down, more, head):
+        function = torch.tanh if x.shape[1] > 1 else torch.sin
+        return function(x @ up.T) @ down.T @ more.T @ head.T
 
     def prompt_then_tokens(model, x):
         results = [model(x[:, :9])]
         results += [model(token) for token in x[:, 9:].split(1, 1)]
         return torch.cat(results, 1)
 
-    port = layers(up=linear(), mix=Restarting(WIDTH, WIDTH, False), down=linear(), head=linear())
-    reference = Functional(port, lambda x, a, b, c, d: (x @ a.T @ b.T).tanh() @ c.T @ d.T)
-    inputs = normal(rows, 12, WIDTH)
+    port = layers(up=linear(), act=nn.Tanh(), down=linear(), more=linear(), head=linear())
+    reference, inputs = Functional(port, steps), normal(rows, 12, WIDTH)
     check = Parity().bisect(reference, port, inputs=inputs, ref_call=prompt_then_tokens)
-    assert places(check) == ["mix"], check
+    assert places(check) == ["act"], check
 
 
 def trimmed_rows(model, x, real):
@@ -95,6 +94,10 @@ def test_a_function_that_is_right_for_half_of_its_values_is_no_padding(ref_call,
     assert places(check) == ["act"], check
 
 
+def each_row_as_a_batch(model, x):
+    return torch.cat([model(row) for row in x.split(1)])
+
+
 class PostNorm(nn.Module):
     def __init__(self):
         super().__init__()
@@ -107,13 +110,14 @@ class PostNorm(nn.Module):
 def test_a_lost_residual_is_placed_in_the_block_and_not_in_its_branch():
     class Forgetful(PostNorm):
         def forward(self, x):
-            return self.norm(self.mlp(x))
+            return self.norm(self.mlp(x.transpose(0, 1))).transpose(0, 1)
 
     reference = layers(stem=linear(), block=PostNorm(), head=linear())
     port = copy.deepcopy(reference)
     port.block.__class__ = Forgetful
-    check = Parity().bisect(reference, port, inputs=normal(3, 7, WIDTH), ref_call=a_row_at_a_time)
-    assert places(check) in (["block"], ["block.norm"]), check
+    inputs = normal(3, 7, WIDTH)
+    check = Parity().bisect(reference, port, inputs=inputs, ref_call=each_row_as_a_batch)
+    assert places(check) == ["block"], check
 
 
 def test_a_tensor_that_is_cut_to_fit_at_a_wrong_offset_adds_no_finding():
@@ -129,3 +133,30 @@ def test_a_tensor_that_is_cut_to_fit_at_a_wrong_offset_adds_no_finding():
     calls = {"ref_call": drops_its_marker_last, "cand_call": drops_its_marker_first}
     check = Parity().bisect(reference, port, inputs=normal(3, 14, WIDTH), **calls)
     assert places(check) == ["block.mlp.1"], check
+
+
+def test_a_port_that_goes_wrong_only_when_it_is_patched_passes():
+    class Accumulating(nn.Linear):
+        def forward(self, x, state):
+            state["sum"] = (state["sum"][:, :1] + self.total(x)).expand(x.shape)
+            return super().forward(x)
+
+        def total(self, x):
+            return x.sum(1, keepdim=True)
+
+    class RoundingOtherwise(Accumulating):
+        def total(self, x):
+            return (x / 3).sum(1, keepdim=True) * 3
+
+    def in_pieces(model, x):
+        # An expanded tensor cannot be overwritten, so its patch gives the layer a copy of the dict.
+        state = {"sum": x[:, :1]}
+        results = [model.mix(piece, state) for piece in x.split(4, 1)]
+        return torch.cat(results, 1) + state["sum"][:, :1]
+
+    reference = layers(mix=Accumulating(WIDTH, WIDTH))
+    port = copy.deepcopy(reference)
+    port.mix.__class__ = RoundingOtherwise
+    calls = {"ref_call": in_pieces, "cand_call": in_pieces}
+    check = Parity().bisect(reference, port, inputs=normal(2, 12, WIDTH), **calls)
+    assert check.ok, check

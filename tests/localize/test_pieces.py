@@ -46,6 +46,12 @@ def test_rows_of_which_only_the_longest_is_paired_keep_their_noise(twin):
     assert check.ok, check
 
 
+def test_a_patch_leaves_each_layer_its_own_state():
+    port = Decoder(Recurrence)
+    check = bisect(Fused(port), port, chunks, chunks)
+    assert {place.verdict for place in check.places} == {"ok"}, check
+
+
 def test_a_row_that_the_port_has_in_several_calls_is_found_whole():
     port = Decoder(Attention)
     reference = Fused(port)
@@ -54,12 +60,13 @@ def test_a_row_that_the_port_has_in_several_calls_is_found_whole():
     assert places(check) == ["blocks.1.mix.out"], check
 
 
-def test_a_fault_at_the_start_of_each_chunk_is_no_padding():
+@pytest.mark.parametrize("ref_call", [whole, prompt])
+def test_a_fault_at_the_start_of_each_chunk_is_no_padding(ref_call):
     port = Decoder(Convolution)
     reference = Fused(port)
-    port.blocks[1].mix.mistake = "stale"
-    check = bisect(reference, port, whole, chunks)
-    assert places(check) in (["blocks.1.mix"], ["blocks.1.mix.conv"]), check
+    port.blocks[0].mix.mistake = "stale"
+    check = bisect(reference, port, ref_call, chunks)
+    assert places(check) in (["blocks.0.mix"], ["blocks.0.mix.conv"]), check
 
 
 def test_an_edit_to_a_line_that_every_layer_runs_is_placed_in_the_wrong_layer():

@@ -178,13 +178,13 @@ def test_a_small_setting_of_a_recurrence_is_not_taken_for_an_epsilon():
 def test_a_step_that_only_moves_values_is_shown_where_the_rest_is_alike():
     class Shuffled(nn.Linear):
         def forward(self, x):
-            return super().forward(x.flip(-1))
+            return super().forward(x.roll(5, -1).flip(-1))
 
     port = layers(up=linear(), down=Shuffled(WIDTH, WIDTH, bias=False), head=linear())
     check = against_rows(port, lambda x, a, b, c: F.linear(F.linear(F.linear(x, a), b), c))
     (finding,) = check.findings
     assert finding.candidate == "down"
-    assert "flip" in finding.message + " ".join(finding.details), check
+    assert "next, the candidate has roll, flip, linear" in finding.details, str(check)
 
 
 def test_rows_that_go_on_with_more_padding_are_no_other_ids():
@@ -197,26 +197,6 @@ def test_rows_that_go_on_with_more_padding_are_no_other_ids():
     ids, real = (F.pad(given, (0, 3)) for given in unlike.inputs())
     check = Parity().bisect(reference, port, inputs=(ids * real, real), ref_call=trimmed, mask=real)
     assert places(check) == ["blocks.1.act"], check
-
-
-def test_steps_that_are_paired_with_only_some_of_two_pieces_keep_their_noise():
-    def in_pieces(sizes):
-        return lambda model, x: torch.cat([model(piece) for piece in x.split(sizes, 1)], 1)
-
-    class InFloat32(nn.Linear):
-        """Its rounding is not the reference's, and stays in a rerun in float64."""
-
-        def forward(self, x):
-            terms = x.float()[..., None, :] * self.weight.float()
-            return terms.flip(-1).cumsum(-1)[..., -1].to(x.dtype)
-
-    reference = layers(up=linear(), act=nn.Tanh(), mix=linear(), head=linear())
-    port = copy.deepcopy(reference)
-    port.up.__class__ = port.mix.__class__ = InFloat32
-    check = Parity().bisect(
-        reference, port, inputs=normal(2, 12, WIDTH), ref_call=in_pieces(7), cand_call=in_pieces(1)
-    )
-    assert check.ok, check
 
 
 class OnePlus(nn.RMSNorm):

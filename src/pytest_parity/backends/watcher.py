@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from ..core.taps import RESULT, Edge, Event, Hook
 from ..core.tensors import Tensor
-from ..core.trees import map_leaves
+from ..core.trees import leaves, map_leaves
 
 
 @dataclass
@@ -60,32 +60,27 @@ class Watcher:
         self, layer: str, edge: Edge, tree: Any, skippable: bool
     ) -> tuple[Any, Tensor | None]:
         """The tree to go on with, and the layer's result if the hook gave that."""
-        natives, has_successors = self._natives_in(tree)
+        given = {slot: leaf for slot, leaf in leaves(tree).items() if self.is_tensor(leaf)}
+        natives = {slot: self._successor_of(tensor) for slot, tensor in given.items()}
         tensors = {slot: self.export(native) for slot, native in natives.items()}
         serials = {slot: self._seen_as(native).serial for slot, native in natives.items()}
         patches = dict(self.hook(Event(layer, edge, tensors, serials, skippable, natives)) or {})
-        if not patches and not has_successors:
+        if not patches and all(natives[slot] is given[slot] for slot in given):
             return tree, None
         result = patches.pop(RESULT, None)
         for slot, patch in patches.items():
             self._patch(natives, slot, patch, serials[slot])
-        return map_leaves(natives.get, tree), result
 
-    def _natives_in(self, tree: Any) -> tuple[dict[str, Any], bool]:
-        """Its tensors by slot, and whether any of them has given way to a successor."""
-        natives: dict[str, Any] = {}
-        has_successors = False
+        def replaced(slot: str, leaf: Any) -> Any:
+            # Two keys may print alike, as in a cache by module. Then only one of them has the slot.
+            return natives[slot] if slot in given and given[slot] is leaf else leaf
 
-        def collect(slot: str, value: Any) -> Any:
-            nonlocal has_successors
-            if self.is_tensor(value):
-                successor = self._seen_as(value).successor
-                natives[slot] = value if successor is None else successor
-                has_successors = has_successors or successor is not None
-            return value
+        return map_leaves(replaced, tree), result
 
-        map_leaves(collect, tree)
-        return natives, has_successors
+    def _successor_of(self, tensor: Any) -> Any:
+        """The tensor itself, unless it has given way to another."""
+        successor = self._seen_as(tensor).successor
+        return tensor if successor is None else successor
 
     def _patch(self, natives: dict[str, Any], slot: str, patch: Tensor, serial: int) -> None:
         old = natives[slot]
