@@ -1,5 +1,6 @@
 """`transfer` with inputs, between two sides that are built differently."""
 
+import logging
 import runpy
 from itertools import pairwise
 
@@ -28,6 +29,13 @@ def convolutions(by_item, channels_last=False):
         return dense(6, 6) if channels_last else nn.Conv1d(6, 6, 1)
 
     return Net(compute, first=nn.Conv1d(7, 6, 3), a=mixing(), b=mixing(), out=mixing())
+
+
+def in_pieces(length):
+    def compute(m, x):
+        return torch.cat([m.out(m.up(piece).tanh()) for piece in x.split(length, 1)], 1)
+
+    return Net(compute, up=dense(D, 6), out=dense(6, 6))
 
 
 def with_an_encoder(decoder):
@@ -203,6 +211,7 @@ def gru_by_steps():
 # Each is converted in both directions.
 PAIRS = {
     "item by item": lambda: (convolutions(True), convolutions(False, channels_last=True)),
+    "other pieces of a text": lambda: (in_pieces(1), in_pieces(4)),
     "packed tokens": lambda: (grouped_attention(True, packed=True), grouped_attention(False)),
     "tiled heads and RoPE": lambda: (
         grouped_attention(True, True),
@@ -312,3 +321,10 @@ def test_blocks_in_two_lists_are_not_taken_for_missing_ones():
     with pytest.raises(UsageError) as caught:
         transfer(trained(source), target)
     assert "against" not in str(caught.value)
+
+
+def test_sides_that_run_in_other_pieces_need_no_search(caplog):
+    source, target = trained(in_pieces(1)), trained(in_pieces(3))
+    with caplog.at_level(logging.DEBUG, "pytest_parity"):
+        transfer(source, target, inputs=torch.randn(2, 18, D))
+    assert not [message for message in caplog.messages if "is off by" in message]

@@ -160,3 +160,20 @@ def test_a_port_that_goes_wrong_only_when_it_is_patched_passes():
     calls = {"ref_call": in_pieces, "cand_call": in_pieces}
     check = Parity().bisect(reference, port, inputs=normal(2, 12, WIDTH), **calls)
     assert check.ok, check
+
+
+def test_exchanged_norms_are_named_where_padding_is_too_small_to_show_before_them():
+    def steps(x, stem, gain, bias, mix, late_gain, late_bias):
+        mixed = F.layer_norm(x @ stem.T, [WIDTH], gain, bias) @ mix.T
+        return F.layer_norm(mixed, [WIDTH], late_gain, late_bias)
+
+    def with_faint_padding(model, x):
+        return model(torch.cat([x, 0.1 * x[:, :20]], 1))[:, :-20]
+
+    port = layers(stem=linear(), early=nn.LayerNorm(WIDTH), mix=linear(), late=nn.LayerNorm(WIDTH))
+    reference = Functional(port, steps)
+    port.early, port.late = port.late, port.early
+    calls = {"ref_call": each_row_as_a_batch, "cand_call": with_faint_padding}
+    check = Parity().bisect(reference, port, inputs=normal(3, 90, WIDTH), **calls)
+    assert places(check) == ["early", "late"], check
+    assert {(f.cause, f.confirmed) for f in check.findings} == {("weight-permuted", True)}

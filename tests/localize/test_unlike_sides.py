@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_parity import Parity
+from pytest_parity.checks.findings.first_place import as_in_a_later_layer
+from pytest_parity.results import Finding, Line
 from tests.localize import unlike
 from tests.localize.test_by_value import (
     RowByRow,
@@ -240,3 +242,57 @@ def test_a_small_map_with_a_row_and_a_column_more_is_placed_where_it_is_made():
     check = Parity().bisect(net(nn.Conv2d), net(Padded), inputs=normal(2, 5, 7, 7))
     (finding,) = check.findings
     assert (finding.candidate, finding.cause) == ("pool", "shape"), check
+
+
+def test_a_dropout_that_is_off_is_not_among_the_steps_or_the_settings_that_differ():
+    class Squashing(nn.Module):
+        def __init__(self, function, dropout):
+            super().__init__()
+            self.function, self.dropout, self.mix = function, dropout, linear()
+
+        def forward(self, x):
+            return self.mix(self.function(F.dropout(x, self.dropout, self.training)))
+
+    reference = layers(stem=linear(), block=Squashing(torch.tanh, 0.0), head=linear())
+    port = layers(stem=linear(), block=Squashing(torch.atan, 0.1), head=linear())
+    check = Parity().bisect(reference, port, inputs=normal(3, 7, WIDTH), ref_call=a_row_at_a_time)
+    (finding,) = check.findings
+    assert any("the candidate has atan" in detail for detail in finding.details), check
+    assert not any("dropout" in detail for detail in finding.details), check
+
+
+def test_a_table_that_was_copied_to_other_rows_is_the_place_and_both_mends_are_given():
+    class Positions(nn.Module):
+        def __init__(self, first):
+            super().__init__()
+            self.first, self.table = first, nn.Embedding(first + 16, WIDTH)
+            self.norm = nn.LayerNorm(WIDTH)
+
+        def forward(self, x):
+            return self.norm(x + self.table(torch.arange(x.shape[1]) + self.first))
+
+    reference = layers(positions=Positions(0), head=linear())
+    port = copy.deepcopy(reference)
+    port.positions.first = 2
+    rows = F.pad(reference.positions.table.weight.detach(), (0, 0, 0, 2))
+    port.positions.table = nn.Embedding.from_pretrained(rows, freeze=False)
+    check = Parity().bisect(reference, port, inputs=normal(3, 7, WIDTH))
+    assert summary(check) == [("positions.table", "shift", True)], check
+    assert "must be 2 lower" in check.findings[0].message
+    assert "positions.table.weight must lie 2 higher" in check.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("later_place", "later_line", "cause"),
+    [("blocks.1", 7, "op-order"), ("blocks.1", 8, "unknown"), ("head", 7, "unknown")],
+)
+def test_a_cause_proven_in_a_later_layer_is_likely_for_the_same_line(
+    later_place, later_line, cause
+):
+    def at(number):
+        return (Line("candidate", "port.py", number, ""),)
+
+    first = Finding(None, "blocks.0", lines=at(7))
+    later = Finding(None, later_place, "op-order", confirmed=True, lines=at(later_line))
+    explained = as_in_a_later_layer(first, [later])
+    assert (explained.cause, explained.confirmed) == (cause, False)

@@ -127,9 +127,16 @@ class Evidence:
     @cached_property
     def share_that_agrees(self) -> float:
         """Of a result's values, going by the last that did: the rest of those is padding."""
-        shares = map(self.cand.share, self.parting.agreed if self.parting else [])
-        has_padding = min(shares, default=1) < NEARLY_REPRODUCED
-        return BESIDE_PADDING if has_padding else NEARLY_REPRODUCED
+        agreed = self.parting.agreed if self.parting else []
+        return BESIDE_PADDING if any(map(self._has_padding, agreed)) else NEARLY_REPRODUCED
+
+    def _has_padding(self, index: int) -> bool:
+        """Its values may be too small for any sample, until a norm makes them as large as any."""
+        found = self.cand.found(index)
+        if found is None or found.share < NEARLY_REPRODUCED:
+            return True
+        holders = {piece for step in found.steps for piece in self.ref.pieces_with(step)}
+        return 0 < self.ref.size_of(holders) < self.cand.size_of(self.cand.pieces_with(index))
 
     @cached_property
     def is_ref_opaque(self) -> bool:

@@ -127,11 +127,15 @@ class Decider:
         """A further call, of a layer that is shared or scanned."""
         if not self._later_sources.get(part):
             return None
-        source = self._later_sources[part].pop(0)
+        sources = self._later_sources[part]
+        source = sources.pop(0)
         self._pool.remove(source)
         if arrival.floats is None or source.hidden or part.hidden:
             return None
-        return InputEvidence(likeness_of(source, arrival.floats))
+        # The sides may cut a text into other pieces, and then their calls are not in step.
+        in_turn = [source, *sources[:LOOK_AHEAD]]
+        witness = next((s for s in in_turn if has_same_input(part, arrival, s)), source)
+        return InputEvidence(likeness_of(witness, arrival.floats))
 
     # The options.
 

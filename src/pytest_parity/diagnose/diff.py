@@ -54,7 +54,7 @@ class PairedSteps:
             same_path = [source for source in step.inputs if (source in self.data) == is_data]
             if not tainted.isdisjoint(same_path):
                 tainted.add(index)
-            elif index in suspects and step.name != GIVEN:
+            elif index in suspects and not only_hands_on(step):
                 tainted.add(index)
                 first.append(index)
         return sorted(first, key=lambda index: index not in self.data)
@@ -109,8 +109,14 @@ def _holds_floats(step: ListedOp) -> bool:
     return step.value is not None and "float" in step.value.dtype and step.value.size > 1
 
 
+def only_hands_on(step: ListedOp) -> bool:
+    """A tensor that is given, or a dropout that is off. Neither can make a value wrong."""
+    is_off = step.literals.get("training") is False or step.literals.get("p") == 0
+    return step.name == GIVEN or ("dropout" in step.name and is_off)
+
+
 def does_arithmetic(step: ListedOp) -> bool:
-    return step.name != GIVEN and step.name not in MOVES
+    return not only_hands_on(step) and step.name not in MOVES
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Repair(NamedTuple):
     wants: Wanted | None = None
     fitted: Array | None = None  # numbers taken from the values, which a second input must repeat
     edits: Edits | None = None  # those that gave the trial, if it is a tensor
-    belongs_in: str | None = None  # the candidate's module that should take a missing step
+    belongs_in: str | None = None  # the candidate's module to mend, if no changed call shows it
 
 
 class Guess(NamedTuple):

@@ -65,10 +65,17 @@ def _moved_alike(site: Site, lookup: TableLookup, ref_rows: list[Array]) -> Iter
     is_cached_step = site.is_later_call and lookup.rows.shape[-1:] == (1,)
     cause = "cache" if is_cached_step else CAUSE
     gaps = [int(np.median(right - lookup.rows)) for right in ref_rows]
-    for step in dict.fromkeys([*gaps, 1, -1, 2, -2]):
-        if step:
-            message = f"the rows that it looks up{at(lookup.op)} must be {_further(step)}"
-            yield Repair({lookup.indices: np.maximum(lookup.rows + step, 0)}, cause, message)
+    # Whoever converted a table that is no plain copy has chosen where its rows lie.
+    tables = [source.weight for source in lookup.op.inputs if source.weight]
+    table = next((name for name in tables if not site.modules.equals.get(name)), None)
+    for step in filter(None, dict.fromkeys([*gaps, 1, -1, 2, -2])):
+        edits: Edits = {lookup.indices: np.maximum(lookup.rows + step, 0)}
+        message = f"the rows that it looks up{at(lookup.op)} must be {_further(step)}"
+        if table and not is_cached_step:
+            message += f", or else the values in {table} must lie {_further(-step)}"
+            yield Repair(edits, cause, message, belongs_in=lookup.op.layer)
+        else:
+            yield Repair(edits, cause, message)
 
 
 def _as_the_reference(

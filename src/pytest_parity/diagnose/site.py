@@ -197,7 +197,9 @@ def other_settings(reference: Layer, candidate: Layer) -> list[str]:
     notes = []
     for name, cand in candidate.settings.items():
         ref = reference.settings.get(name)
-        if name != "name" and type(ref) is type(cand) and ref != cand:
+        # A dropout that is on is found by the randomness that it gives.
+        says_nothing = name == "name" or "dropout" in name
+        if not says_nothing and type(ref) is type(cand) and ref != cand:
             notes.append(f"its {name} is {cand!r}, and the reference's {ref!r}")
     return notes
 

@@ -135,6 +135,19 @@ def other_faults(replaced: Finding, later: Sequence[Finding]) -> list[Finding]:
     return [finding for finding in proven if pattern(finding.candidate or "") != place]
 
 
+def as_in_a_later_layer(first: Finding, later: Sequence[Finding]) -> Finding:
+    """With the cause that was proven where the same line went wrong again, as likely."""
+    if first.cause != "unknown" or not first.lines:
+        return first
+    line = first.lines[0]
+    for finding in later:
+        is_alike = pattern(finding.candidate or "") == pattern(first.candidate or "")
+        cited = [(its.file, its.number) for its in finding.lines[:1]]
+        if finding.confirmed and is_alike and (line.file, line.number) in cited:
+            return replace(first, cause=finding.cause, message=finding.message)
+    return first
+
+
 def _moved(finding: Finding, layer: str, result: SearchResult) -> Finding:
     details = tuple(detail for detail in finding.details if detail != UNFED)
     source = source_of(layer, result.comparison.modules.cand)

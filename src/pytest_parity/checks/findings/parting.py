@@ -13,6 +13,7 @@ from ...core.modules import ancestors, epsilon_of, is_matrix, size_of
 from ...core.thresholds import OTHER_EPSILON, REPRODUCED
 from ...diagnose.calls import GIVEN
 from ...diagnose.citing.lines import lines_of
+from ...diagnose.diff import only_hands_on
 from ...diagnose.epsilon import differing
 from ...diagnose.fault import only_layer
 from ...diagnose.signs import steps_in_words
@@ -188,9 +189,9 @@ def _only_adds_otherwise(evidence: Evidence, parting: Parting) -> bool:
 
 def _with_moves(sketch: Sketch, parting: Parting) -> list[int]:
     on_the_data = (index for index in parting.passed if index in sketch.data)
-    moves = (index for index in on_the_data if sketch.steps[index].name != GIVEN)
-    return sorted({*moves, *parting.wrong})
+    return sorted({*on_the_data, *parting.wrong})
 
 
-def _in_words(sketch: Sketch, steps: list[int]) -> str:
-    return steps_in_words([sketch.steps[index] for index in steps])
+def _in_words(sketch: Sketch, indices: list[int]) -> str:
+    steps = [sketch.steps[index] for index in indices]
+    return steps_in_words([step for step in steps if not only_hands_on(step)] or steps)

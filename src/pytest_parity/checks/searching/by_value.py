@@ -13,11 +13,12 @@ from ...agreement.lookup import weighted_layers_from
 from ...agreement.mending import Mender, Mending
 from ...backends.protocol import Capability
 from ...backends.sketches import WholeRun
+from ...core.modules import ancestors
 from ...diagnose.fault import Explanation
 from ...localize.search import SearchResult
 from ...results import Check, Finding
 from ...verdict.causes import OF_WEIGHTS, RANDOM
-from ..findings.first_place import other_faults, with_the_first_placed
+from ..findings.first_place import as_in_a_later_layer, other_faults, with_the_first_placed
 from ..findings.incomplete import MAX_HEAD
 from ..findings.left_out import as_a_layer_left_out
 from ..findings.parting import at_another_length, with_its_repair
@@ -109,9 +110,17 @@ def _placed(failed: FailedCheck, evidence: Evidence, result: SearchResult) -> Pl
     if edited and first.cause in ("unknown", edited.explanation.cause):
         repaired = with_its_repair(first, edited, evidence, modules)
         return Placed((repaired, *other_faults(first, later)), edited.explanation)
-    if mending.is_in_the_code and first.cause == "unknown":
+    first = as_in_a_later_layer(first, later)
+    if mending.is_in_the_code and first.cause == "unknown" and _parts_within(first, evidence):
         first = replace(first, details=(IN_THE_CODE, *first.details))
     return Placed((first, *later))
+
+
+def _parts_within(finding: Finding, evidence: Evidence) -> bool:
+    """If not, the weights that were looked at are not those behind this finding."""
+    wrong = evidence.parting.wrong if evidence.parting else []
+    layers = (evidence.cand.sketch.steps[index].layer for index in wrong)
+    return any((finding.candidate or "") in ancestors(layer) for layer in layers)
 
 
 def _edited(evidence: Evidence, result: SearchResult) -> Edited | None:
