@@ -104,8 +104,8 @@ def test_past_the_budget_places_are_coarser_and_still_hold_the_fault(
     assert any("placed more coarsely" in note for note in check["notes"])
     monkeypatch.setenv("FAULT", "activation")
     (finding,) = report(source)["checks"][0]["findings"]
-    # With no inner place at all the whole model is one segment, and the repair shows the layer.
-    assert finding["candidate"] == ("layers.1.act" if megabytes == "0" else "layers.1")
+    # However long the segment is, the repair shows the layer.
+    assert (finding["candidate"], finding["confirmed"]) == ("layers.1.act", True)
 
 
 def test_the_files_are_safetensors_and_tests_share_large_tensors(run, pytester):

@@ -27,6 +27,8 @@ def read(path):
 
 
 VERDICTS = {release: read(STORED / release / "verdicts.json") for release in RELEASES}
+# Those releases gave the block that a thinned recording kept. The repair now shows the layer in it.
+FINER = {"activation": {"torch_checks.py::test_bisect_thinned": [["body.layer.act", "activation"]]}}
 
 
 @pytest.fixture
@@ -71,7 +73,7 @@ def verdict(check):
     indirect=["release"],
 )
 def test_each_port_gets_the_verdict_that_the_release_gave(replay, release, fault):
-    expected = VERDICTS[release][fault]
+    expected = VERDICTS[release][fault] | FINER.get(fault, {})
     tests = replay(*expected, fault=fault)
     assert {name: verdicts(test) for name, test in tests.items()} == expected
     for name, test in tests.items():

@@ -1,1 +1,1 @@
-"""Pairs whose sides are built differently. They are scored, and never developed on."""
+"""Pairs whose sides are built differently. They were kept unread for a first score."""

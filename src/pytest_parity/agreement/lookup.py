@@ -245,7 +245,7 @@ class Walk:
             return False
         if maker in sketch.landmarks:  # they were dropped before a gain was applied
             return self._lacks_much_of(maker)
-        if not sketch.keeps_its_values(maker):
+        if not sketch.keeps_its_values(index):
             return False
         # Then the other side's result is the equal of an earlier step of this side's.
         equals = self.other.makers(found.steps) - {maker}

@@ -113,9 +113,11 @@ class Sketch:
         return not self.computes(index) and 1 < len(self.operands(index)) <= MAX_PARTS
 
     def keeps_its_values(self, index: int) -> bool:
-        """Whether most of its largest values are its operands' own, as after a ReLU."""
-        sample = self.sample(index)
-        given = [self.sample(operand) for operand in self.operands(index)]
+        """Whether most of its largest values were given to the step that made it, as to a ReLU."""
+        maker = self.source_of(index)
+        # A call with several results, such as a maximum with its indices, has no sample itself.
+        sample = self.sample(maker if maker in self.pooled else index)
+        given = [self.sample(operand) for operand in self.operands(maker)]
         known = [values for values in given if values is not None and len(values)]
         if sample is None or not known:
             return False

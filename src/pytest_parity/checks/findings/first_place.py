@@ -95,7 +95,9 @@ def _where_its_diagnosis_points(
 
 def _says_more_than_a_layer_left_out(first: Finding, diagnosis: Diagnosis) -> bool:
     names_its_stand_in = diagnosis.by is out_of_turn
-    return first.confirmed or first.cause in OF_WEIGHTS or names_its_stand_in
+    # To take a step away only gives back the tensor that the missing layer should have read.
+    is_proven = first.confirmed and first.cause != "extra-op"
+    return is_proven or first.cause in OF_WEIGHTS or names_its_stand_in
 
 
 def _only_encloses(first: Finding, match: Match, by_value: Finding) -> bool:

@@ -78,7 +78,8 @@ def _is_settled(check: Check, result: SearchResult) -> bool:
         return first.setting is not None
     if first.cause in OF_WEIGHTS or (diagnosis.explanation and diagnosis.explanation.weight):
         # A doubtful later place is no fault if the right weights alone mend the outputs.
-        return all(finding.confirmed for finding in check.findings)
+        # Blocks in another order are told more briefly as such than weight by weight.
+        return bool(result.reordering) or all(finding.confirmed for finding in check.findings)
     # Other weights may be behind what looks like a factor or an offset.
     layer = comparison.modules.cand.by_path[blame.match.tap.module]
     return not comparison.modules.weights_differ(layer, blame.match.ref_module)
